@@ -1,0 +1,123 @@
+"""The typed errors. Each message names its subject, what was expected and found, and what to do."""
+
+from collections.abc import Sequence
+
+_PROBLEMS_SHOWN = 40
+
+
+class ShardaxError(Exception):
+    """The base of every error that shardax raises."""
+
+
+class ShardaxWarning(UserWarning):
+    """The call goes ahead, but not quite in the way that its input describes."""
+
+
+class GeometryError(ShardaxError, ValueError):
+    """A shape, interval, rank or size that describes no array."""
+
+
+class LayoutError(ShardaxError, ValueError):
+    """A layout that does not fit its mesh or its parameter, or a parameter without a layout."""
+
+
+class ConfigError(ShardaxError, ValueError):
+    """A setting that is unknown, not implemented, or of the wrong type or range."""
+
+
+class CheckpointError(ShardaxError):
+    """A checkpoint that is absent, damaged or ambiguous."""
+
+
+class UnreachableError(CheckpointError):
+    """A checkpoint on a server that does not answer."""
+
+
+class VersionError(CheckpointError):
+    """Stored data in a newer format than this release reads."""
+
+
+class RecordError(CheckpointError):
+    """A rank record of the wrong version, identity, rank, world or shape, or an incomplete set."""
+
+
+class RuleError(ShardaxError, ValueError):
+    """A rule or a view step that does not apply to its tensor."""
+
+
+class ExportError(ShardaxError):
+    """Weights that cannot be written whole."""
+
+
+class FormatError(ShardaxError, ValueError):
+    """A quantization format that is unknown, or that the stored tensors contradict."""
+
+
+class QuantizationError(ShardaxError, ValueError):
+    """A weight that cannot be quantized as asked."""
+
+
+class BackendError(ShardaxError):
+    """A matmul back end that was asked for and cannot run."""
+
+
+class TrainingError(ShardaxError, ValueError):
+    """A batch, loss or model state that a sharded step cannot handle correctly."""
+
+
+class CapacityError(ShardaxError, ValueError):
+    """More tokens than the key-value cache holds."""
+
+
+class MismatchError(ShardaxError, ValueError):
+    """A tree and a checkpoint that disagree. `problems` holds one typed error per disagreement."""
+
+    def __init__(self, message: str, problems: Sequence[ShardaxError] = ()) -> None:
+        super().__init__(message)
+        self.problems: tuple[ShardaxError, ...] = tuple(problems) or (self,)
+
+
+class MissingSourceError(MismatchError, KeyError):
+    """A parameter or key that the checkpoint does not hold."""
+
+    __str__ = Exception.__str__  # KeyError would print the message in quotes
+
+
+class UnusedSourceError(MismatchError):
+    """A stored tensor that no parameter takes and that was not ignored."""
+
+
+class ShapeMismatchError(MismatchError):
+    """Shapes that differ."""
+
+
+class DtypeMismatchError(MismatchError):
+    """Dtypes that differ, with no cast asked for."""
+
+
+class TieMismatchError(MismatchError):
+    """Parameters that are tied on one side and apart on the other."""
+
+
+class TrainabilityMismatchError(MismatchError):
+    """A parameter that is trainable on one side and frozen on the other."""
+
+
+class DeviceMismatchError(MismatchError):
+    """Arrays that should be on one device and are not."""
+
+
+def raise_all(problems: Sequence[ShardaxError]) -> None:
+    """Raises `problems`, if any, as one error: of their type if they share one, else `MismatchError`."""
+    if not problems:
+        return
+    if len(problems) == 1:
+        raise problems[0]
+    lines = [f"{len(problems)} problems:"]
+    lines += [f"- {type(problem).__name__}: {problem}" for problem in problems[:_PROBLEMS_SHOWN]]
+    if len(problems) > _PROBLEMS_SHOWN:
+        lines.append(f"- and {len(problems) - _PROBLEMS_SHOWN} more")
+    message = "\n".join(lines)
+    kinds = {type(problem) for problem in problems}
+    kind = kinds.pop() if len(kinds) == 1 else MismatchError
+    raise kind(message, problems) if issubclass(kind, MismatchError) else kind(message)

@@ -1,0 +1,1 @@
+"""Boxes, flat intervals and strided index maps, in plain Python and NumPy."""

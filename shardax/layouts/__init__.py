@@ -1,0 +1,1 @@
+"""Which elements of a parameter each device holds, and moving arrays between layouts."""

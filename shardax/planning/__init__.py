@@ -1,0 +1,1 @@
+"""Rules, and the plans that load and export by them."""

@@ -1,0 +1,1 @@
+"""Checkpoints and the lazy views over their tensors."""
