@@ -1,0 +1,1 @@
+"""Quantization formats, the packed array, and the way between packed and dense values."""

@@ -1,0 +1,163 @@
+"""How a weight is split over a mesh, and running a function on each device's share of it."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax import lax
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
+
+from shardax.errors import LayoutError
+from shardax.quant.packed import PackedArray
+
+Names = tuple[str, ...]
+"""The mesh axes that split one array axis, major first."""
+
+Spec = tuple[Names, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Split:
+    """The mesh that a weight is on, and the mesh axes that split each of its logical axes."""
+
+    mesh: Mesh | AbstractMesh
+    spec: Spec
+
+    @property
+    def names(self) -> frozenset[str]:
+        """Every mesh axis that splits the weight."""
+        return frozenset(name for names in self.spec for name in names)
+
+    def ways(self, names: Names) -> int:
+        """The number of shares that `names` make."""
+        return math.prod(self.mesh.shape[name] for name in names)
+
+    def axes(self, kind: AxisType) -> frozenset[str]:
+        """The mesh axes of one kind."""
+        return _axes(self.mesh, kind)
+
+    def part_specs(self, w: PackedArray) -> dict[str, Spec]:
+        """The split of each part. Scales that the cuts would not share out evenly are repeated."""
+        specs = {}
+        for name, axes in w.part_axes().items():
+            wanted = [() if axis is None else self.spec[axis] for axis in axes]
+            sizes = getattr(w, name).shape
+            specs[name] = tuple(() if n % self.ways(s) else s for n, s in zip(sizes, wanted, strict=True))
+        for size, grain, names in zip(w.shape, w.grain(), self.spec, strict=True):
+            if size % (grain * self.ways(names)):
+                raise LayoutError(
+                    f"{w} cannot be cut {self.ways(names)} ways along an axis of {size}: each share must be "
+                    f"a multiple of {grain}. Split another axis, or use fewer devices."
+                )
+        return specs
+
+    def sharding(self, spec: Spec) -> NamedSharding:
+        """`spec` on this mesh."""
+        return NamedSharding(self.mesh, _partition_spec(spec))
+
+    def reshard(self, array: Any, spec: Spec) -> jax.Array:
+        """`array` with `spec` in its type. Auto axes are left to the compiler."""
+        explicit = self.axes(AxisType.Explicit)
+        typed = tuple(tuple(name for name in names if name in explicit) for names in spec)
+        if not explicit or (typed_spec(array) == typed and not jax.typeof(array).sharding.mesh.empty):
+            return array
+        return jax.sharding.reshard(array, self.sharding(typed))
+
+    def run(
+        self,
+        function: Callable[..., jax.Array],
+        operands: Sequence[tuple[Any, Spec]],
+        out_spec: Spec,
+        *,
+        whole_mesh: bool = False,
+    ) -> jax.Array:
+        """`function` of each device's share of the operands, which may be arrays or packed arrays.
+
+        Auto axes that do not split the weight stay with the compiler, unless `whole_mesh`.
+        """
+        arrays, specs = [], []
+        for operand, spec in operands:
+            if isinstance(operand, PackedArray):
+                parts = Split(self.mesh, spec).part_specs(operand)
+                placed = {name: self.reshard(part, parts[name]) for name, part in operand.parts().items()}
+                arrays.append(operand.with_parts(placed, None))
+                specs.append(operand.with_parts({n: _partition_spec(s) for n, s in parts.items()}, None))
+            else:
+                arrays.append(self.reshard(operand, spec))  # type: ignore[arg-type]
+                specs.append(_partition_spec(spec))  # type: ignore[arg-type]
+        names = self.axes(AxisType.Explicit) | (self.axes(AxisType.Auto) if whole_mesh else self.names)
+        return jax.shard_map(
+            function,
+            mesh=self.mesh,
+            in_specs=tuple(specs),
+            out_specs=_partition_spec(out_spec),
+            axis_names=names,
+        )(*arrays)
+
+
+def typed_spec(array: Any) -> Spec:
+    """The split that the type of `array` shows, which is that over Explicit axes."""
+    return spec_of(jax.typeof(array).sharding.spec, array.ndim)
+
+
+def split_of(w: Any, *others: Any) -> Split | None:
+    """How the dense or packed `w` is split here, or None if it and the `others` are local arrays.
+
+    An array tells its own sharding, and a tracer that over Explicit axes. Over Auto axes only a packed
+    array's static sharding tells. Axes of an enclosing `shard_map` have done their splitting already.
+    """
+    packed = isinstance(w, PackedArray)
+    array = w.words if packed else w
+    if isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer):
+        known = array.sharding if isinstance(array.sharding, NamedSharding) else None
+        turned = packed and w.transposed
+    else:
+        known, turned = (w.sharding if packed and isinstance(array, jax.Array) else None), False
+    meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(a).sharding.mesh for a in (array, *others))]
+    mesh: Any = next((mesh for mesh in meshes if not mesh.empty), None)
+    if known is not None and (mesh is None or mesh == known.mesh.abstract_mesh):
+        mesh = known.mesh
+    if mesh is None or all(mesh.shape[name] == 1 for name in _axes(mesh, AxisType.Auto)):
+        if mesh is None or not _axes(mesh, AxisType.Explicit):
+            return None
+    typed = _turned(typed_spec(array), packed and w.transposed)
+    if known is None or dict(known.mesh.shape) != dict(mesh.shape):
+        return Split(mesh, typed)
+    auto = _axes(mesh, AxisType.Auto)
+    told = _turned(spec_of(known.spec, w.ndim), turned)
+    return Split(mesh, tuple(t + tuple(n for n in k if n in auto) for t, k in zip(typed, told, strict=True)))
+
+
+def first_index(names: Names, share: int) -> Any:
+    """Inside `Split.run`, where this device's `share` elements start on an axis that `names` split."""
+    return lax.axis_index(names) * share if names else 0
+
+
+def require_arrays(w: PackedArray, verb: str) -> None:
+    """Raises unless the parts of `w` are consistent arrays in their logical shapes."""
+    if any(not jax.tree_util.all_leaves([part]) for part in w.parts().values()):
+        raise LayoutError(f"Cannot {verb} {w} in a flat or ragged layout. Call sx.unshard on it first.")
+    w.check()
+
+
+def _axes(mesh: Mesh | AbstractMesh, kind: AxisType) -> frozenset[str]:
+    return frozenset(name for name, its in zip(mesh.axis_names, mesh.axis_types, strict=True) if its == kind)
+
+
+def spec_of(spec: PartitionSpec, ndim: int) -> Spec:
+    """`spec` with a tuple of mesh axes for each of `ndim` array axes."""
+    entries = [*spec.partitions] if hasattr(spec, "partitions") else [*spec]
+    entries += [None] * (ndim - len(entries))
+    return tuple(
+        entry if isinstance(entry, tuple) else () if entry is None else (entry,) for entry in entries
+    )
+
+
+def _partition_spec(spec: Spec) -> PartitionSpec:
+    return PartitionSpec(*(names or None for names in spec))
+
+
+def _turned(spec: Spec, turn: bool) -> Spec:
+    return (*spec[:-2], spec[-1], spec[-2]) if turn else spec
