@@ -1,0 +1,39 @@
+"""An embedding whose table may be packed."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from shardax.errors import ConfigError
+from shardax.kernels.matmul import matmul
+from shardax.quant.dequantizing import take_rows
+from shardax.quant.packed import PackedArray
+
+
+class Embed(nnx.Embed):
+    """An `nnx.Embed` whose table `[vocab, features]` is dense, or packed in groups along `features`.
+
+    It takes the arguments of `nnx.Embed`. A look-up unpacks only the rows that it returns, and `attend`,
+    the tied head, multiplies by the packed table.
+    """
+
+    def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
+        """Maps integer `inputs` `[...]` to `[..., features]`."""
+        table = self.embedding.get_value()
+        if not isinstance(table, PackedArray):
+            return super().__call__(inputs, out_sharding)
+        if not jnp.issubdtype(inputs.dtype, jnp.integer):
+            raise ConfigError(f"An embedding looks up integers, but got {inputs.dtype}.")
+        rows = take_rows(table, inputs).astype(self.dtype or table.dtype)
+        return rows if out_sharding is None else jax.sharding.reshard(rows, out_sharding)
+
+    def attend(self, query: jax.Array, out_sharding: Any = None) -> jax.Array:
+        """Maps `query` `[..., features]` to its product with every row, `[..., vocab]`."""
+        table = self.embedding.get_value()
+        dtype = self.dtype or jnp.result_type(query.dtype, table.dtype)
+        if not isinstance(table, PackedArray):
+            table = table.astype(dtype)
+        scores = matmul(jnp.asarray(query, dtype), table.T)
+        return scores if out_sharding is None else jax.sharding.reshard(scores, out_sharding)

@@ -1,0 +1,50 @@
+"""Many linear layers in one kernel, each applied to its own rows."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+
+from shardax.kernels.grouped import grouped_matmul
+from shardax.quant.packed import PackedArray
+
+_LECUN_NORMAL_PER_EXPERT = nnx.initializers.lecun_normal(batch_axis=(0,))
+
+
+class Experts(nnx.Module):
+    """A stack of linear layers without biases: one kernel `[experts, in, out]`, dense or packed.
+
+    layer = Experts(8, 64, 128, rngs=nnx.Rngs(0))
+    y = layer(x, group_sizes)  # the first group_sizes[0] rows of x go to expert 0, and so on
+    """
+
+    def __init__(
+        self,
+        num_experts: int,
+        in_features: int,
+        out_features: int,
+        *,
+        param_dtype: DTypeLike = jnp.float32,
+        kernel_init: nnx.Initializer = _LECUN_NORMAL_PER_EXPERT,
+        kernel_metadata: Mapping[str, Any] | None = None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        self.num_experts = num_experts
+        self.in_features = in_features
+        self.out_features = out_features
+        kernel = kernel_init(rngs.params(), (num_experts, in_features, out_features), param_dtype)
+        self.kernel = nnx.Param(kernel, **(kernel_metadata or {}))
+
+    def __call__(self, inputs: jax.Array, group_sizes: jax.Array) -> jax.Array:
+        """Maps `inputs` `[rows, in]`, sorted by expert, to `[rows, out]`; `group_sizes` is `[experts]`."""
+        kernel = self.kernel.get_value()
+        dtype = jnp.result_type(inputs.dtype, kernel.dtype)
+        if not isinstance(kernel, PackedArray):
+            kernel = kernel.astype(dtype)
+        outputs = grouped_matmul(jnp.asarray(inputs, dtype), kernel, group_sizes)
+        if (adapter := getattr(self, "lora", None)) is not None:
+            outputs += adapter(inputs, group_sizes).astype(dtype)
+        return outputs
