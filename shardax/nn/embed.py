@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from shardax.errors import ConfigError
-from shardax.kernels.matmul import matmul
+from shardax.kernels.matmul import matmul_transposed
 from shardax.quant.dequantizing import take_rows
 from shardax.quant.packed import PackedArray
 
@@ -35,5 +35,5 @@ class Embed(nnx.Embed):
         dtype = self.dtype or jnp.result_type(query.dtype, table.dtype)
         if not isinstance(table, PackedArray):
             table = table.astype(dtype)
-        scores = matmul(jnp.asarray(query, dtype), table.T)
+        scores = matmul_transposed(jnp.asarray(query, dtype), table)
         return scores if out_sharding is None else jax.sharding.reshard(scores, out_sharding)
