@@ -1,1 +1,7 @@
-"""Products with packed weights."""
+"""Products with packed weights: a plain reference, XLA tuned for the CPU, and Pallas kernels for GPUs."""
+
+from shardax.kernels.grouped import grouped_matmul
+from shardax.kernels.matmul import explain
+from shardax.kernels.problems import Choice
+
+__all__ = ["Choice", "explain", "grouped_matmul"]

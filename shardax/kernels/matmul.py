@@ -1,15 +1,73 @@
-"""The product of activations and a dense or packed weight."""
+"""The product of activations and a packed or dense weight."""
 
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
-from shardax.quant.dequantizing import dequantize
+from shardax.kernels.operands import checked_operands
+from shardax.kernels.placing import place, placed_product
+from shardax.kernels.problems import Choice
 from shardax.quant.packed import PackedArray
 
 
-def matmul(x: Any, w: Any, *, implementation: str | None = None) -> jax.Array:
-    """`x @ w` for `x` `[..., in]` and `w` `[in, out]`, in the dtype of `x`."""
-    dense = dequantize(w, jnp.float32) if isinstance(w, PackedArray) else w
-    return jnp.matmul(x, dense, preferred_element_type=jnp.float32).astype(x.dtype)
+def matmul(
+    x: ArrayLike, w: PackedArray | ArrayLike, *, implementation: str | Choice | None = None
+) -> jax.Array:
+    """`x @ w` for `x` `[..., in]` and a packed or dense `w` `[in, out]`, in the dtype of `x`.
+
+    Sums are kept in float32. A packed weight is frozen: the gradient flows to `x` alone, and no dense
+    copy is kept for it. A weight that is split over a mesh stays where it is.
+
+    Args:
+        x: Float activations.
+        w: The weight.
+        implementation: "reference", "xla", "pallas", or "interpret" for Pallas without a GPU. One that
+            cannot run raises `BackendError`. None picks by device, format and shape: see `explain`.
+
+    Example:
+        >>> w = sx.quantize(jnp.ones((64, 2)), sx.Affine(bits=4, group_size=64))
+        >>> sx.matmul(jnp.ones((1, 64)), w)
+        Array([[64., 64.]], dtype=float32)
+    """
+    return _product(x, w, implementation, turned=False)
+
+
+def matmul_transposed(
+    x: ArrayLike, table: PackedArray | ArrayLike, *, implementation: str | Choice | None = None
+) -> jax.Array:
+    """`x @ table.T` for a `table` `[out, in]`, as a tied head needs, with no transposed copy of it."""
+    if isinstance(table, PackedArray):
+        return matmul(x, table.T, implementation=implementation)
+    return _product(x, table, implementation, turned=True)
+
+
+def explain(x: Any, w: Any, *, implementation: str | Choice | None = None) -> Choice:
+    """The back end that `matmul(x, w)` takes, or `grouped_matmul` for stacked experts, and why.
+
+    Nothing is computed, and the operands may be `ShapeDtypeStruct`s.
+
+    Example:
+        >>> print(sx.kernels.explain(x, w))
+        xla (fused): this is a CPU, and there are at most 4 rows
+    """
+    found = []
+
+    def look(x: Any, w: Any) -> None:
+        x, w = checked_operands(x, w, grouped=len(getattr(w, "shape", ())) == 3)
+        found.append(place(x, w, implementation, announce=False).choice)
+
+    if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves((x, w))):
+        jax.eval_shape(look, x, w)
+    else:
+        look(x, w)
+    return found[0]
+
+
+def _product(x: Any, w: Any, implementation: str | Choice | None, *, turned: bool) -> jax.Array:
+    x, w = checked_operands(x, w, turned=turned)
+    placement = place(x, w, implementation, turned=turned)
+    if x.size == 0 or w.size == 0:
+        return jnp.zeros((*x.shape[:-1], w.shape[0 if turned else 1]), x.dtype)
+    return placed_product(placement, x, w, None)

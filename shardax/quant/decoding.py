@@ -1,5 +1,7 @@
 """From words to float32 values, as plain elementwise JAX that XLA fuses into whatever uses them."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,32 +12,36 @@ from shardax.quant.formats import WORD_BITS, Format, period
 from shardax.quant.pieces import Piece
 
 
-def codes(words: jax.Array, bits: int) -> jax.Array:
-    """The uint32 codes `[..., in, out]` in `words` `[..., in * bits / 32, out]`."""
-    *leading, count, outputs = words.shape
-    step = period(bits)
-    width = step * bits // WORD_BITS
-    words = words.reshape(*leading, count // width, width, outputs)
-    start = lax.broadcasted_iota(jnp.uint32, (1,) * (words.ndim - 2) + (step, 1), words.ndim - 2) * bits
-    shift = start % WORD_BITS
-    low = high = words[..., :1, :]
+def codes(units: jax.Array, bits: int) -> jax.Array:
+    """The uint32 codes `[..., period, out]` in `units` `[..., width, out]`, the words of one period."""
+    axis, width = units.ndim - 2, units.shape[-2]
+    start = lax.broadcasted_iota(jnp.uint32, (1,) * axis + (period(bits), 1), axis) * bits
+    if width == 1:
+        return (units >> start) & ((1 << bits) - 1)
+    low = high = units[..., :1, :]
     for word in range(1, width):
-        low = jnp.where(start // WORD_BITS == word, words[..., word : word + 1, :], low)
-        high = jnp.where(start // WORD_BITS == word - 1, words[..., word : word + 1, :], high)
+        low = jnp.where(start // WORD_BITS == word, units[..., word : word + 1, :], low)
+        high = jnp.where(start // WORD_BITS == word - 1, units[..., word : word + 1, :], high)
     # XLA defines a shift by 32 as zero. Bits of `high` that the code does not reach are masked off.
-    found = low >> shift if width == 1 else (low >> shift) | (high << (WORD_BITS - shift))
-    return (found & ((1 << bits) - 1)).reshape(*leading, count // width * step, outputs)
+    shift = start % WORD_BITS
+    return ((low >> shift) | (high << (WORD_BITS - shift))) & ((1 << bits) - 1)
 
 
-def levels(q: jax.Array, format: Format) -> jax.Array:
-    """The float32 number that each uint32 code stands for, before its scale and offset."""
+def levels(q: jax.Array, format: Format, *, exact: bool = True) -> jax.Array:
+    """The float32 number that each uint32 code stands for, before its scale and offset.
+
+    Table formats ignore the bits above the code. Unless `exact`, NF4 may be off in its last bits, and
+    E4M3's NaN is left for the caller to find.
+    """
     match format:
         case formats.MXFP4() | formats.NVFP4():
-            return _e2m1(q)
+            return _small_float(q, 2, 1)
         case formats.MXFP8() | formats.FP8():
-            return _e4m3(q)
+            return _e4m3(q) if exact else _small_float(q, 4, 3)
+        case formats.NF4() if exact:
+            return jnp.asarray(formats.NF4_TABLE, jnp.float32).at[q & 15].get(mode="promise_in_bounds")
         case formats.NF4():
-            return _looked_up(q, formats.NF4_TABLE)
+            return _nf4_by_polynomials(q)
     return q.astype(jnp.int32).astype(jnp.float32)
 
 
@@ -62,12 +68,22 @@ def scaled(level: jax.Array, scales: jax.Array, offsets: jax.Array | None, forma
     return level * factor if offsets is None else level * factor + offsets.astype(jnp.float32)
 
 
+def grouped_values(piece: Piece) -> jax.Array:
+    """The float32 weights of `piece` as `[..., groups, periods, period, out]`.
+
+    XLA's loops are simplest if all elementwise work is done in this shape, before merging its axes.
+    """
+    format, leading = piece.format, piece.words.shape[:-2]
+    step = period(format.bits)
+    shape = (*leading, piece.groups, piece.group_size // step, step * format.bits // WORD_BITS, piece.outputs)
+    level = levels(codes(piece.words.reshape(shape), format.bits), format)
+    offsets = None if piece.offsets is None else piece.offsets[..., None, None, :]
+    return scaled(level, piece.scales[..., None, None, :], offsets, format)
+
+
 def values(piece: Piece) -> jax.Array:
     """The float32 weights `[..., in, out]` of `piece`."""
-    level = levels(codes(piece.words, piece.format.bits), piece.format)
-    grouped = level.reshape(*level.shape[:-2], piece.groups, piece.group_size, piece.outputs)
-    offsets = None if piece.offsets is None else piece.offsets[..., None, :]
-    return scaled(grouped, piece.scales[..., None, :], offsets, piece.format).reshape(level.shape)
+    return grouped_values(piece).reshape(*piece.words.shape[:-2], piece.inputs, piece.outputs)
 
 
 def _as_float(bits: jax.Array) -> jax.Array:
@@ -75,27 +91,29 @@ def _as_float(bits: jax.Array) -> jax.Array:
 
 
 def _small_float(q: jax.Array, exponent_bits: int, mantissa_bits: int) -> jax.Array:
-    """Decodes a sign, an exponent and a mantissa without passing through a float32 subnormal."""
+    """Decodes by way of float16, whose subnormals convert exactly where float32's are flushed to zero."""
     width, bias = exponent_bits + mantissa_bits, (1 << (exponent_bits - 1)) - 1
-    magnitude = q & ((1 << width) - 1)
-    normal = _as_float((magnitude << (23 - mantissa_bits)) + ((127 - bias) << 23))
-    # Read as a normal number, a subnormal m comes out as (smallest normal + m) / 2, which is more than m.
-    value = jnp.minimum(normal, 2 * normal - 2.0 ** (1 - bias))
-    return _as_float(lax.bitcast_convert_type(value, jnp.uint32) | ((q >> width) << 31))
-
-
-def _e2m1(q: jax.Array) -> jax.Array:
-    return _small_float(q, 2, 1)
+    magnitude = ((1 << width) - 1) << (10 - mantissa_bits)
+    on_top = lax.bitcast_convert_type(q << (WORD_BITS - 1 - width), jnp.int32)
+    half = (on_top >> (21 - exponent_bits)) & (0x8000 | magnitude)
+    return lax.bitcast_convert_type(half.astype(jnp.uint16), jnp.float16).astype(jnp.float32) * 2.0 ** (
+        15 - bias
+    )
 
 
 def _e4m3(q: jax.Array) -> jax.Array:
-    return jnp.where(q & 0x7F == 0x7F, np.float32(np.nan), _small_float(q, 4, 3))
+    return jnp.where(q & 0x7F == 0x7F, jnp.nan, _small_float(q, 4, 3))
 
 
-def _looked_up(q: jax.Array, table: tuple[float, ...]) -> jax.Array:
-    """A tree of selects, one level for each bit: unlike a gather, it vectorizes."""
-    found: list = [np.float32(entry) for entry in table]
-    for bit in range(len(table).bit_length() - 1):
-        is_set = q & (1 << bit) != 0
-        found = [jnp.where(is_set, odd, even) for even, odd in zip(found[::2], found[1::2], strict=True)]
-    return found[0]
+def _nf4_by_polynomials(q: jax.Array) -> jax.Array:
+    """The table to within 3e-7, from one polynomial through each side of zero. No look-up vectorizes."""
+    steps = (q & 15).astype(jnp.int32).astype(jnp.float32) - 7
+    total: Any = 0
+    for side, points in ((jnp.minimum(steps, 0), np.arange(-7, 0)), (jnp.maximum(steps, 0), np.arange(1, 9))):
+        slopes, middle = np.array(formats.NF4_TABLE)[points + 7] / points, float(points.mean())
+        slope, *rest = np.polyfit(points - middle, slopes, len(points) - 1).tolist()
+        centred = side - middle
+        for coefficient in rest:
+            slope = slope * centred + coefficient
+        total = total + side * slope
+    return total

@@ -1,11 +1,13 @@
 """How a weight is split over a mesh, and running a function on each device's share of it."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
@@ -88,13 +90,38 @@ class Split:
                 arrays.append(self.reshard(operand, spec))  # type: ignore[arg-type]
                 specs.append(_partition_spec(spec))  # type: ignore[arg-type]
         names = self.axes(AxisType.Explicit) | (self.axes(AxisType.Auto) if whole_mesh else self.names)
-        return jax.shard_map(
-            function,
-            mesh=self.mesh,
-            in_specs=tuple(specs),
-            out_specs=_partition_spec(out_spec),
-            axis_names=names,
-        )(*arrays)
+        mapped = functools.partial(jax.shard_map, mesh=self.mesh, axis_names=names)
+        if self.axes(AxisType.Manual):
+            return _nested(mapped, function, tuple(specs), _partition_spec(out_spec))(*arrays)
+        return mapped(function, in_specs=tuple(specs), out_specs=_partition_spec(out_spec))(*arrays)
+
+
+def _nested(
+    mapped: Callable[..., Any],
+    function: Callable[..., jax.Array],
+    specs: tuple[Any, ...],
+    out_spec: PartitionSpec,
+) -> Callable[..., jax.Array]:
+    """`function` in a `shard_map` inside another, differentiated within the map instead of through it.
+
+    JAX gives the residuals of a nested map the outer map's axes again, and then cannot lower them.
+    """
+    forward = mapped(function, in_specs=specs, out_specs=out_spec)
+
+    def backward(operands: tuple[Any, ...], gradient: jax.Array) -> tuple[Any, ...]:
+        live = [isinstance(a, jax.Array) and jnp.issubdtype(a.dtype, jnp.floating) for a in operands]
+
+        def only_live(entries: Sequence[Any]) -> tuple[Any, ...]:
+            return tuple(entry if is_live else None for entry, is_live in zip(entries, live, strict=True))
+
+        def pull_back(gradient: jax.Array, *operands: Any) -> tuple[Any, ...]:
+            return only_live(jax.vjp(function, *operands)[1](gradient))
+
+        return mapped(pull_back, in_specs=(out_spec, *specs), out_specs=only_live(specs))(gradient, *operands)
+
+    differentiable = jax.custom_vjp(lambda *operands: forward(*operands))
+    differentiable.defvjp(lambda *operands: (forward(*operands), operands), backward)
+    return differentiable
 
 
 def typed_spec(array: Any) -> Spec:
@@ -119,13 +146,14 @@ def split_of(w: Any, *others: Any) -> Split | None:
     mesh: Any = next((mesh for mesh in meshes if not mesh.empty), None)
     if known is not None and (mesh is None or mesh == known.mesh.abstract_mesh):
         mesh = known.mesh
-    if mesh is None or all(mesh.shape[name] == 1 for name in _axes(mesh, AxisType.Auto)):
-        if mesh is None or not _axes(mesh, AxisType.Explicit):
-            return None
+    if mesh is None:
+        return None
+    auto = _axes(mesh, AxisType.Auto)
+    if not _axes(mesh, AxisType.Explicit) and all(mesh.shape[name] == 1 for name in auto):
+        return None
     typed = _turned(typed_spec(array), packed and w.transposed)
     if known is None or dict(known.mesh.shape) != dict(mesh.shape):
         return Split(mesh, typed)
-    auto = _axes(mesh, AxisType.Auto)
     told = _turned(spec_of(known.spec, w.ndim), turned)
     return Split(mesh, tuple(t + tuple(n for n in k if n in auto) for t, k in zip(typed, told, strict=True)))
 

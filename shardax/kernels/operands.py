@@ -1,0 +1,43 @@
+"""Checking the operands of a product."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from shardax.errors import DtypeMismatchError, LayoutError, ShapeMismatchError
+from shardax.layouts.flat_array import FlatArray
+from shardax.quant.packed import PackedArray
+from shardax.quant.splits import require_arrays
+
+
+def checked_operands(x: Any, w: Any, *, grouped: bool = False, turned: bool = False) -> tuple[jax.Array, Any]:
+    """`x` and `w` as arrays that can be multiplied. `turned` says that `w` is `[out, in]`."""
+    if isinstance(x, PackedArray):
+        raise DtypeMismatchError(f"The packed weight is the second operand, but the first is {x}.")
+    if isinstance(w, FlatArray):
+        raise LayoutError(
+            "Cannot multiply by a weight in a flat or ragged layout. Call sx.unshard on it first."
+        )
+    x = jnp.asarray(x)
+    if isinstance(w, PackedArray):
+        require_arrays(w, "multiply by")
+    else:
+        w = jnp.asarray(w)
+    if not (jnp.issubdtype(x.dtype, jnp.floating) and jnp.issubdtype(w.dtype, jnp.floating)):
+        raise DtypeMismatchError(f"Both operands must be floats, but x is {x.dtype} and w is {w.dtype}.")
+    if grouped:
+        expected, ranks_fit = "x [rows, in] and w [experts, in, out]", (x.ndim, w.ndim) == (2, 3)
+    else:
+        expected, ranks_fit = (
+            f"x [..., in] and w {'[out, in]' if turned else '[in, out]'}",
+            x.ndim and w.ndim == 2,
+        )
+    if not ranks_fit or x.shape[-1] != w.shape[-1 if turned else -2]:
+        hint = ""
+        if ranks_fit and x.shape[-1] in w.shape[-2:]:
+            hint = " The weight looks transposed: pass w.T."
+        elif w.ndim == 3 and not grouped:
+            hint = " For stacked weights, use vmap, scan or sx.kernels.grouped_matmul."
+        raise ShapeMismatchError(f"Expected {expected}, but x is {x.shape} and w is {w.shape}.{hint}")
+    return x, w

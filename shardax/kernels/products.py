@@ -1,0 +1,122 @@
+"""One device's product by the chosen kernel, and its gradient."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from shardax.kernels.problems import Choice
+from shardax.kernels.tiling import expert_of_each_row
+from shardax.kernels.xla.blocked import blocked_product
+from shardax.kernels.xla.dense import dense_product
+from shardax.kernels.xla.experts import looped_outer_product, looped_product, tile_height
+from shardax.kernels.xla.fused import fused_product
+from shardax.quant.decoding import values
+from shardax.quant.pieces import Piece
+
+_BLOCKED = Choice("xla", "blocked")
+
+
+@dataclasses.dataclass(frozen=True)
+class Product:
+    """How to compute `x @ w`, or `x @ w.T` if `transposed`, into `dtype`."""
+
+    choice: Choice
+    on_cpu: bool
+    transposed: bool
+    dtype: np.dtype
+
+    def __call__(self, x: jax.Array, w: Piece | jax.Array, bounds: jax.Array | None = None) -> jax.Array:
+        """`x` is `[rows, in]`. With `bounds`, expert `e` of `w` takes rows `bounds[e]` to `bounds[e + 1]`."""
+        if isinstance(w, Piece):
+            return _with_frozen_weight(self, x, w, bounds)
+        if bounds is None or self.choice.implementation == "reference":
+            return self.forward(x, w, bounds)
+        return _with_dense_experts(self, x, w, bounds)
+
+    def adjoint(self, dtype: np.dtype) -> "Product":
+        """The product that takes a gradient back to the input."""
+        choice = self.choice if self.choice.implementation == "reference" else _BLOCKED
+        return Product(choice, self.on_cpu, not self.transposed, dtype)
+
+    def forward(self, x: jax.Array, w: Piece | jax.Array, bounds: jax.Array | None) -> jax.Array:
+        """The product with no rule for its gradient."""
+        if self.choice.implementation == "reference":
+            return _reference(x, w, bounds, self.transposed).astype(self.dtype)
+        if self.choice.implementation == "xla":
+            return self._in_xla(x, w, bounds)
+        from shardax.kernels.mosaic.launching import launch  # Pallas takes a second to import
+
+        on_gpu = functools.partial(launch, self.choice, dtype=self.dtype)
+        if self.choice.implementation == "interpret":
+            return on_gpu(x, w, bounds)
+        return on_gpu(x, w, bounds)
+
+    def _in_xla(self, x: jax.Array, w: Any, bounds: jax.Array | None) -> jax.Array:
+        fused = self.choice.kernel == "fused"
+
+        def product(x: jax.Array, w: Any) -> jax.Array:
+            if fused:
+                return fused_product(x, w).astype(self.dtype)
+            kernel: Any = blocked_product if isinstance(w, Piece) else dense_product
+            return kernel(x, w, transposed=self.transposed, on_cpu=self.on_cpu).astype(self.dtype)
+
+        if bounds is None:
+            return product(x, w)
+        return looped_product(product, x, w, bounds, 1 if fused else tile_height(len(x), len(bounds) - 1))
+
+
+def _reference(x: jax.Array, w: Piece | jax.Array, bounds: jax.Array | None, transposed: bool) -> jax.Array:
+    """Dequantize, then multiply at full precision; every row meets every expert."""
+    dense = values(w) if isinstance(w, Piece) else w
+    wide = jnp.result_type(x.dtype, dense.dtype, jnp.float32)
+    y = jnp.matmul(x.astype(wide), (dense.mT if transposed else dense).astype(wide), precision="highest")
+    if bounds is None:
+        return y
+    row = jnp.arange(len(x))
+    routed = (row >= bounds[0]) & (row < bounds[-1])
+    return jnp.where(routed[:, None], y[expert_of_each_row(bounds, len(x)), row], 0)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _with_frozen_weight(product: Product, x: jax.Array, w: Piece, bounds: jax.Array | None) -> jax.Array:
+    return product.forward(x, w, bounds)
+
+
+def _frozen_forward(product: Product, x: jax.Array, w: Piece, bounds: jax.Array | None) -> Any:
+    # The empty slice carries the dtype of x. The weight is kept packed, and decoded again on the way back.
+    return _with_frozen_weight(product, x, w, bounds), (x[:0], w, bounds)
+
+
+def _frozen_backward(product: Product, kept: Any, gradient: jax.Array) -> Any:
+    like, w, bounds = kept
+    return (
+        _with_frozen_weight(product.adjoint(like.dtype), gradient.astype(like.dtype), w, bounds),
+        None,
+        None,
+    )
+
+
+_with_frozen_weight.defvjp(_frozen_forward, _frozen_backward)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _with_dense_experts(product: Product, x: jax.Array, w: jax.Array, bounds: jax.Array) -> jax.Array:
+    return product.forward(x, w, bounds)
+
+
+def _dense_forward(product: Product, x: jax.Array, w: jax.Array, bounds: jax.Array) -> Any:
+    return product.forward(x, w, bounds), (x, w, bounds)
+
+
+def _dense_backward(product: Product, kept: Any, gradient: jax.Array) -> Any:
+    x, w, bounds = kept
+    gradient = gradient.astype(x.dtype)
+    for_weight = looped_outer_product(x, gradient, bounds).astype(w.dtype)
+    return product.adjoint(x.dtype).forward(gradient, w, bounds), for_weight, None
+
+
+_with_dense_experts.defvjp(_dense_forward, _dense_backward)

@@ -1,0 +1,79 @@
+"""Many rows times a packed weight, a block of columns at a time.
+
+    words[:, block] -> dense [in, block], in the dtype of x -> the platform's dense product
+
+A block is small enough to be still in the cache when it is multiplied. Each step of the loop takes
+two, so that one is decoded while the other is multiplied.
+"""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from shardax.kernels.xla.dense import dense_product
+from shardax.kernels.xla.fences import fenced
+from shardax.quant.decoding import grouped_values
+from shardax.quant.pieces import Piece
+
+_CPU_BLOCK_VALUES = 1 << 20
+_ACCELERATOR_BLOCK_VALUES = 1 << 27
+_COLUMN_MULTIPLE = 256
+_BLOCKS_A_STEP = 2
+
+
+def blocked_product(x: jax.Array, piece: Piece, *, transposed: bool = False, on_cpu: bool) -> jax.Array:
+    """`x` `[rows, in]` times `piece`, or `x` `[rows, out]` times its transpose, in float32."""
+    if on_cpu and x.dtype == jnp.float16:
+        x = x.astype(jnp.float32)
+    product = functools.partial(_block_product, transposed=transposed, on_cpu=on_cpu)
+    budget = _CPU_BLOCK_VALUES if on_cpu else _ACCELERATOR_BLOCK_VALUES
+    width = max(1, budget // piece.inputs // _COLUMN_MULTIPLE) * _COLUMN_MULTIPLE
+    if piece.outputs < _BLOCKS_A_STEP * width:
+        return fenced(product, x, piece)
+    return (_sum_of_blocks if transposed else _row_of_blocks)(product, x, piece, width)
+
+
+def _row_of_blocks(product: Callable[..., jax.Array], x: jax.Array, piece: Piece, width: int) -> jax.Array:
+    def step(block: jax.Array, y: jax.Array) -> jax.Array:
+        start = jnp.minimum(block * width, piece.outputs - width)  # the last block overlaps its neighbour
+        return lax.dynamic_update_slice_in_dim(y, product(x, _columns(piece, start, width)), start, 1)
+
+    y = jnp.zeros_like(x, jnp.float32, (len(x), piece.outputs))
+    return lax.fori_loop(0, -(-piece.outputs // width), step, y, unroll=_BLOCKS_A_STEP)
+
+
+def _sum_of_blocks(product: Callable[..., jax.Array], x: jax.Array, piece: Piece, width: int) -> jax.Array:
+    def step(block: jax.Array, y: jax.Array) -> jax.Array:
+        start = jnp.minimum(block * width, piece.outputs - width)
+        fresh = start + jnp.arange(width) >= block * width
+        columns = jnp.where(fresh, lax.dynamic_slice_in_dim(x, start, width, 1), 0)
+        return y + product(columns, _columns(piece, start, width))
+
+    y = jnp.zeros_like(x, jnp.float32, (len(x), piece.inputs))
+    return lax.fori_loop(0, -(-piece.outputs // width), step, y)
+
+
+def _columns(piece: Piece, start: jax.Array, width: int) -> Piece:
+    """A contiguous copy of some columns. Scales are widened here, once each instead of once a weight."""
+
+    def cut(part: jax.Array) -> jax.Array:
+        part = lax.dynamic_slice_in_dim(part, start, width, 1, allow_negative_indices=False)
+        return part.astype(jnp.float32) if jnp.issubdtype(part.dtype, jnp.floating) else part
+
+    return lax.optimization_barrier(piece.map(cut))
+
+
+def _block_product(x: jax.Array, piece: Piece, *, transposed: bool, on_cpu: bool) -> jax.Array:
+    dense = grouped_values(piece)
+    dense = _rounded_to_bfloat16(dense) if on_cpu and x.dtype == jnp.bfloat16 else dense.astype(x.dtype)
+    return dense_product(x, dense.reshape(piece.inputs, -1), transposed=transposed, on_cpu=on_cpu)
+
+
+def _rounded_to_bfloat16(array: jax.Array) -> jax.Array:
+    """`astype` without its care for NaNs with a payload, which costs as much as the decoding."""
+    bits = lax.bitcast_convert_type(array, jnp.uint32)
+    nearest_even = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+    return lax.bitcast_convert_type(nearest_even.astype(jnp.uint16), jnp.bfloat16)

@@ -1,0 +1,25 @@
+"""Keeping XLA from rearranging a computation together with its neighbours."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+# Older compilers drop barriers before they fuse.
+_BARRIERS_STOP_FUSION = jax.__version_info__ >= (0, 11, 2)
+
+
+def fenced(function: Callable[..., jax.Array], x: jax.Array, *weights: Any) -> jax.Array:
+    """`function(x, *weights)`, with its operands and its result in memory.
+
+    It also cannot start before `x` is there. Decoding depends on the weights alone, so without that
+    XLA may decode every layer of a model ahead of time, or move decoding out of a loop.
+    """
+    if _BARRIERS_STOP_FUSION:
+        x, weights = lax.optimization_barrier((x, weights))
+        return lax.optimization_barrier(function(x, *weights))
+    first, result = x[(0,) * x.ndim], jax.eval_shape(function, x, *weights)
+    never = jnp.isnan(first) & (first > 0)
+    return lax.cond(never, lambda x, *_: jnp.zeros_like(x, result.dtype, result.shape), function, x, *weights)

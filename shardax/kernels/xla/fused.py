@@ -1,0 +1,89 @@
+"""Few rows times a packed weight, as one loop that decodes each word in registers.
+
+    words [groups, spans, units, width, out]    a unit is the fewest words that hold whole codes
+      -> sum of code * x over each unit         unrolled, so `out` is the innermost, vectorized loop
+      -> sum over the units of a span           unrolled too: a `reduce` would be run on its own
+      -> times the scale, plus the offset       once a span, not once a weight
+    partial sums [groups, spans, rows, out]     the only temporary, reduced by a second loop
+
+An integer code is masked where it lies instead of being shifted down, and its input is divided by
+the same power of two. That leaves a mask, a conversion and a multiply-add for each weight.
+
+XLA fuses an expression into about 15 uses at most, and beyond that writes it to memory, which is
+twenty times slower here. So no value between a word and its sum may be used twice.
+"""
+
+import functools
+import operator
+from collections.abc import Iterable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from shardax.kernels.xla.fences import fenced
+from shardax.quant import decoding, formats
+from shardax.quant.formats import WORD_BITS, Format, period
+from shardax.quant.pieces import Piece
+
+# Units in a span, by code width: longer spans leave fewer partial sums, until LLVM stops vectorizing.
+_MOST_UNITS = {2: 4, 3: 1, 4: 8, 5: 1, 6: 2, 8: 8}
+
+
+def fused_product(x: jax.Array, piece: Piece) -> jax.Array:
+    """`x` `[rows, in]` times `piece` `[in, out]`, in float32."""
+    format, step = piece.format, period(piece.format.bits)
+    per_group = piece.group_size // step
+    most = 1 if isinstance(format, formats.NF4) else _MOST_UNITS[format.bits]  # its polynomials reuse values
+    units = max(count for count in range(1, most + 1) if per_group % count == 0)
+    inputs = x.astype(jnp.float32).reshape(len(x), piece.groups, per_group // units, units, step)
+    inputs = inputs.transpose(1, 2, 3, 4, 0)[..., None]
+    partial = fenced(
+        _partial_sums, inputs / _magnifications(format)[:, None, None], inputs.sum((2, 3)), piece
+    )
+    return partial.reshape(-1, len(x), piece.outputs).sum(0)
+
+
+def _partial_sums(inputs: jax.Array, totals: jax.Array, piece: Piece) -> jax.Array:
+    """`inputs` are `[groups, spans, units, codes, rows, 1]`, and `totals` their sums over each span."""
+    format, units = piece.format, inputs.shape[2]
+    stacked = piece.words.reshape(*inputs.shape[:3], -1, 1, piece.outputs)
+    words = [stacked[:, :, :, index] for index in range(stacked.shape[3])]
+    products = _sum(_level(words, index, format) * inputs[:, :, :, index] for index in range(inputs.shape[3]))
+    if isinstance(format, formats.FP8 | formats.MXFP8):
+        # A code whose low seven bits are all set is NaN, and only it carries into its top bit.
+        carries = ((words[0] & 0x7F7F7F7F) + 0x01010101) & np.uint32(0x80808080)
+        products += jnp.where(carries, jnp.nan, 0)
+    sums = _sum(products[:, :, unit] for unit in range(units))
+
+    factors = decoding.multipliers(piece.scales, format)[:, None, None]
+    offsets = None if piece.offsets is None else piece.offsets.astype(jnp.float32)[:, None, None]
+    if isinstance(format, formats.Integer):
+        return (sums - totals * (2.0 ** (format.bits - 1) if offsets is None else offsets)) * factors
+    return sums * factors if offsets is None else sums * factors + totals * offsets
+
+
+def _sum(terms: Iterable[jax.Array]) -> jax.Array:
+    return functools.reduce(operator.add, terms)
+
+
+def _magnifications(format: Format) -> np.ndarray:
+    """How much too large `_level` leaves each code of a unit."""
+    shifts = np.arange(period(format.bits)) * format.bits % WORD_BITS
+    in_place = isinstance(format, formats.Affine | formats.Integer) & (shifts + format.bits < WORD_BITS)
+    return np.where(in_place, 2.0**shifts, 1).astype(np.float32)
+
+
+def _level(words: list[jax.Array], index: int, format: Format) -> jax.Array:
+    """Code `index` of a unit's words, as a float32."""
+    word, shift = divmod(index * format.bits, WORD_BITS)
+    if not isinstance(format, formats.Affine | formats.Integer):
+        return decoding.levels(words[word] >> shift, format, exact=False)
+    mask = (1 << format.bits) - 1
+    if shift + format.bits < WORD_BITS:
+        code = words[word] & (mask << shift)
+    elif shift + format.bits == WORD_BITS:  # x86 converts only signed integers in one step
+        code = words[word] >> shift
+    else:
+        code = (words[word] >> shift) | ((words[word + 1] << (WORD_BITS - shift)) & mask)
+    return decoding.levels(code, format)
