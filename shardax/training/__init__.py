@@ -1,0 +1,1 @@
+"""Gradients, scans and optimizers for parameters in flat and ragged shards."""

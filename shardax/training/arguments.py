@@ -1,0 +1,228 @@
+"""Sorting a loss function's arguments into weights, state, keys and batch, and choosing the mesh axes."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.sharding import NamedSharding, PartitionSpec
+
+from shardax.errors import TrainingError
+from shardax.layouts.composite import Composite, Frozen
+from shardax.layouts.flat_array import FlatArray
+from shardax.layouts.placement import Splits, splits_of
+from shardax.layouts.targets import AnyMesh, parts_of
+from shardax.layouts.trees import Leaf, Rebuild, dotted, flatten
+from shardax.training.gathering import buffer_splits
+
+BatchSpec: TypeAlias = PartitionSpec | Sequence[PartitionSpec]
+
+_MODEL, _POSITIONAL, _NAMED = range(3)
+
+
+@dataclass(frozen=True)
+class Rows:
+    """How one batch array is split: over devices by `splits`, and into microbatches along `axis`."""
+
+    splits: Splits
+    axis: int
+    local_shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Arguments:
+    """The leaves of `(model, args, kwargs)`. The lists and `rows` hold indices into `leaves`.
+
+    Attributes:
+        trained: The weights that get a gradient.
+        frozen: The other weights.
+        state: The Variables that the loss may update, such as RNG counters and batch statistics.
+        keys: The PRNG keys, which get a stream of their own on each device.
+        shared: The arguments that every device sees whole.
+        batch_axes: The mesh axes that the batch is split over.
+        manual_axes: Those and the axes of flat layouts. Any other axis is left to the compiler.
+    """
+
+    leaves: list[Leaf]
+    rebuild: Rebuild
+    trained: list[int]
+    frozen: list[int]
+    state: list[int]
+    keys: list[int]
+    shared: list[int]
+    rows: dict[int, Rows]
+    mesh: AnyMesh | None
+    batch_axes: tuple[str, ...]
+    manual_axes: tuple[str, ...]
+
+    @property
+    def batch_devices(self) -> int:
+        """Among how many devices the batch is split."""
+        return _device_count(self.mesh, self.batch_axes)
+
+
+def sort_arguments(
+    model: Any,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    wrt: Any,
+    spec: BatchSpec | None,
+    microbatches: int,
+) -> Arguments:
+    """Finds out what each leaf is, and checks the batch against the mesh."""
+    leaves, rebuild = flatten((model, args, kwargs))
+    selects = nnx.filterlib.to_predicate(wrt)
+    trained, frozen, state, keys, shared, batch = ([] for _ in range(6))  # type: ignore[var-annotated]
+    for index, leaf in enumerate(leaves):
+        if not hasattr(leaf.value, "dtype"):
+            continue  # a Python number stays one
+        if _is_key(leaf):
+            keys.append(index)
+        elif leaf.keys[0] == _MODEL and _is_trained(leaf, wrt, selects, isinstance(model, nnx.Pytree)):
+            trained.append(index)
+        elif is_mutable(leaf):
+            state.append(index)
+        elif _is_weight(leaf):
+            frozen.append(index)
+        else:
+            (batch if leaf.shape else shared).append(index)
+    if not trained:
+        raise TrainingError(f"The model has no floating-point parameter that wrt={wrt!r} selects.")
+
+    weights = [leaves[index] for index in (*trained, *frozen, *state)]
+    flat = [part for leaf in weights for part in parts_of(leaf.value).values() if isinstance(part, FlatArray)]
+    mesh = _mesh_of(flat, leaves) if flat or spec is not None else None
+    default = _unsplit_axes(mesh, weights) if flat else ()
+    rows = {}
+    for index in batch:
+        splits = _batch_splits(leaves[index], spec, len(args), default)
+        if spec is not None and not any(splits):
+            shared.append(index)
+        else:
+            rows[index] = _rows(leaves[index], splits, mesh, microbatches)
+    split = {axis for found in rows.values() for axes in found.splits for axis in axes}
+    manual = split.union(*(part.placement.flat.axes for part in flat))  # type: ignore[union-attr]
+    names = () if mesh is None else mesh.axis_names
+    batch_axes, manual_axes = (tuple(axis for axis in names if axis in axes) for axes in (split, manual))
+    return Arguments(
+        leaves, rebuild, trained, frozen, state, keys, shared, rows, mesh, batch_axes, manual_axes
+    )
+
+
+def is_mutable(leaf: Leaf) -> bool:
+    """Whether a leaf is a Variable that a forward pass may update."""
+    fixed = (nnx.Param, Frozen, nnx.RngKey)
+    return (
+        leaf.variable is not None
+        and not isinstance(leaf.variable, fixed)
+        and not isinstance(leaf.value, Composite)
+    )
+
+
+def name_of(leaf: Leaf) -> str:
+    """The leaf's path as the caller of the loss function would write it."""
+    return dotted((("model", "args", "kwargs")[leaf.keys[0]], *leaf.keys[1:]))
+
+
+def _is_key(leaf: Leaf) -> bool:
+    if isinstance(leaf.value, Composite):
+        return False
+    raw = leaf.shape == (2,) and leaf.dtype == jnp.uint32
+    typed = jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+    # An array of keys among the arguments has one for each row.
+    return raw or (typed and (leaf.shape == () or _is_weight(leaf)))
+
+
+def _is_weight(leaf: Leaf) -> bool:
+    in_module = leaf.variable is not None or leaf.relative != leaf.path
+    return leaf.keys[0] == _MODEL or in_module or isinstance(leaf.value, (FlatArray, Composite))
+
+
+def _is_trained(leaf: Leaf, wrt: Any, selects: Any, in_module: bool) -> bool:
+    if isinstance(leaf.value, Composite) or not jnp.issubdtype(leaf.dtype, jnp.inexact):
+        return False
+    if leaf.variable is not None:
+        return selects(leaf.keys[1:], leaf.variable)
+    return not in_module and leaf.trainable and (wrt is nnx.Param or selects(leaf.keys[1:], leaf.value))
+
+
+def _mesh_of(flat: Sequence[FlatArray], leaves: Sequence[Leaf]) -> AnyMesh:
+    meshes = list(dict.fromkeys(part.placement.mesh for part in flat))
+    if len(meshes) > 1:
+        raise TrainingError(
+            f"The parameters lie on different meshes, {meshes[0]} and {meshes[1]}. Move them to one with "
+            "sx.shard(model, layouts, mesh=mesh)."
+        )
+    for leaf in leaves if not meshes else ():
+        if isinstance(leaf.value, jax.Array):
+            traced = isinstance(leaf.value, jax.core.Tracer)
+            sharding = jax.typeof(leaf.value).sharding if traced else leaf.value.sharding
+            meshes += [sharding.mesh] if isinstance(sharding, NamedSharding) else []
+    meshes.append(jax.sharding.get_abstract_mesh())
+    mesh = next((mesh for mesh in meshes if mesh is not None and not mesh.empty), None)
+    if mesh is None:
+        raise TrainingError(
+            "batch_spec needs a mesh, but the model is on none. Shard it with sx.shard first."
+        )
+    return mesh
+
+
+def _unsplit_axes(mesh: AnyMesh | None, weights: Sequence[Leaf]) -> tuple[str, ...]:
+    """The axes of flat layouts, and those that do no tensor parallelism."""
+    flattening: set[str] = set()
+    splitting: set[str] = set()
+    for leaf in weights:
+        if isinstance(leaf.value, Composite) and leaf.value.sharding is not None:
+            splitting.update(*splits_of(leaf.value.sharding.spec, len(leaf.shape)))
+        for part in parts_of(leaf.value).values():
+            splitting.update(*buffer_splits(part))
+            if isinstance(part, FlatArray):
+                flattening.update(part.placement.flat.axes)  # type: ignore[union-attr]
+    assert mesh is not None
+    return tuple(axis for axis in mesh.axis_names if axis in flattening or axis not in splitting)
+
+
+def _batch_splits(leaf: Leaf, spec: BatchSpec | None, positional: int, default: tuple[str, ...]) -> Splits:
+    if spec is None:
+        return (default,) + ((),) * (len(leaf.shape) - 1)
+    if not isinstance(spec, PartitionSpec):
+        if len(spec) != positional or leaf.keys[0] == _NAMED:
+            raise TrainingError(
+                f"batch_spec has {len(spec)} specs, so the loss takes as many positional arguments after the "
+                f"model and no array by keyword, but it got {positional} and {name_of(leaf)}."
+            )
+        spec = spec[leaf.keys[_POSITIONAL]]
+    splits = splits_of(spec, len(leaf.shape))
+    if any(splits[len(leaf.shape) :]):
+        raise TrainingError(
+            f"batch_spec {spec} has more axes than {name_of(leaf)}, of shape {leaf.shape}. "
+            "Give one spec for each argument."
+        )
+    return splits[: len(leaf.shape)]
+
+
+def _rows(leaf: Leaf, splits: Splits, mesh: AnyMesh | None, microbatches: int) -> Rows:
+    first = next((axis for axis, axes in enumerate(splits) if axes), 0)
+    local_shape = []
+    for axis, (size, axes) in enumerate(zip(leaf.shape, splits, strict=True)):
+        devices = _device_count(mesh, axes)
+        pieces = devices * (microbatches if axis == first else 1)
+        if size % pieces:
+            steps = f" with {microbatches} microbatches each" if pieces > devices else ""
+            raise TrainingError(
+                f"{name_of(leaf)} has shape {leaf.shape}, but axis {axis} must be a multiple of {pieces}, for "
+                f"{devices} devices along {axes}{steps}. Pad it to {-(-size // pieces) * pieces} and mask the "
+                "extra rows out of an sx.Mean. If it is no batch, give it PartitionSpec() in `batch_spec`."
+            )
+        local_shape.append(size // pieces)
+    return Rows(splits, first, tuple(local_shape))
+
+
+def _device_count(mesh: AnyMesh | None, axes: Sequence[str]) -> int:
+    sizes = {} if mesh is None else dict(mesh.shape)
+    if unknown := [axis for axis in axes if axis not in sizes]:
+        raise TrainingError(f"batch_spec names the mesh axis {unknown[0]!r}, but the mesh has {sizes}.")
+    return math.prod(sizes[axis] for axis in axes)

@@ -1,0 +1,109 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+import shardax as sx
+from shardax.errors import TrainingError
+from tests.meshes import mesh_of
+from tests.training.odd_models import assert_close, values
+
+
+def sharded(model, world=4):
+    return sx.shard(model, sx.Flat("fsdp"), mesh=mesh_of(fsdp=world))
+
+
+class Dropping(nnx.Module):
+    def __init__(self):
+        self.gain = nnx.Param(jnp.ones(64))
+        self.dropout = nnx.Dropout(0.5, rngs=nnx.Rngs(0))
+
+
+def dropped(model, x):
+    outputs = model.dropout(x * model.gain[...])
+    return outputs.mean(), outputs
+
+
+def distinct_rows(*arrays):
+    return len(np.unique(np.concatenate(arrays), axis=0))
+
+
+@pytest.mark.parametrize("microbatches", [1, 2])
+def test_dropout_masks_differ_between_devices_microbatches_and_steps(microbatches):
+    model, x = sharded(Dropping()), np.ones((4 * microbatches, 64), np.float32)
+    step = nnx.jit(sx.value_and_grad(dropped, has_aux=True, microbatches=microbatches))
+    (_, first), grads = step(model, x)
+    (_, second), _ = step(model, x)
+    assert distinct_rows(first, second) == 8 * microbatches
+    assert model.dropout.rngs.count[...] == 2 * microbatches
+    assert_close(sx.unshard(grads)["gain"][...], np.mean(first, axis=0) / 64)
+
+
+def test_one_device_draws_the_masks_that_flax_draws():
+    x = np.ones((2, 64), np.float32)
+    result = sx.value_and_grad(dropped, has_aux=True)(sharded(Dropping(), 1), x)
+    assert_close(result, nnx.value_and_grad(dropped, has_aux=True)(Dropping(), x))
+
+
+@pytest.mark.parametrize("make", [jax.random.key, jax.random.PRNGKey, nnx.Rngs])
+def test_a_key_among_the_arguments_differs_on_each_device(make):
+    def loss(gain, x, key):
+        noise = jax.random.normal(key() if callable(key) else key, x.shape)
+        return (noise * gain).mean(), noise
+
+    key = make(0)
+    (_, noise), _ = sx.value_and_grad(loss, has_aux=True)(sharded(jnp.ones(8), 2), np.ones((2, 8)), key)
+    assert distinct_rows(noise) == 2
+    assert not callable(key) or key.default.count[...] == 1
+
+
+class Normed(nnx.Module):
+    def __init__(self, axis_name):
+        self.kernel = nnx.Param(values(5, 7))
+        self.norm = nnx.BatchNorm(7, axis_name=axis_name, rngs=nnx.Rngs(0))
+
+
+def normed(model, x):
+    return jnp.sin(model.norm(x @ model.kernel[...]) + 1).mean()
+
+
+def test_batch_statistics_over_the_batch_axis_equal_one_device():
+    model, reference, x = sharded(Normed("fsdp")), Normed(None), values(12, 5, scale=1)
+    assert_close(
+        nnx.jit(sx.value_and_grad(normed))(model, x), nnx.jit(nnx.value_and_grad(normed))(reference, x)
+    )
+    assert_close(model, reference)
+    assert np.any(reference.norm.mean[...])
+
+
+def test_batch_statistics_of_one_device_s_rows_are_refused_and_left_alone():
+    model = sharded(Normed(None))
+    with pytest.raises(TrainingError, match=r"model.norm.mean.*axis_name=\('fsdp',\)"):
+        sx.value_and_grad(normed)(model, values(12, 5))
+    assert not np.any(model.norm.mean[...])
+
+
+def test_a_flat_variable_that_the_loss_updates_stays_flat():
+    class Tally(nnx.Variable):
+        pass
+
+    model = nnx.Dict(gain=nnx.Param(values(5)), seen=Tally(jnp.ones(5)))
+
+    def loss(model, x):
+        model.seen[...] += jax.lax.psum(x.sum(axis=0), "fsdp")
+        return (x @ model.gain[...]).mean()
+
+    model, x = sharded(model), values(8, 5)
+    sx.value_and_grad(loss, microbatches=2)(model, x)
+    assert model.seen.shape == (8,)
+    assert_close(sx.unshard(model).seen[...], 1 + x.sum(axis=0))
+
+
+def test_a_new_variable_is_refused():
+    def loss(model, x):
+        model.inputs = nnx.Intermediate(x)
+        return dropped(model, x)[0]
+
+    with pytest.raises(TrainingError, match=r"added the Variable model.inputs.*nnx.pop"):
+        sx.value_and_grad(loss)(sharded(Dropping()), np.ones((4, 64), np.float32))
