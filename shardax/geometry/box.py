@@ -1,0 +1,80 @@
+"""Axis-aligned boxes over a logical array."""
+
+import math
+import operator
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from shardax.errors import GeometryError
+
+Shape = tuple[int, ...]
+
+MAX_ELEMENTS = 2**63 - 1
+
+
+@dataclass(frozen=True, slots=True)
+class Box:
+    """The elements from `offsets` up to `offsets + sizes` on each axis."""
+
+    offsets: Shape
+    sizes: Shape
+
+    @staticmethod
+    def whole(shape: Shape) -> "Box":
+        """The box that covers an array of `shape`."""
+        return Box((0,) * len(shape), shape)
+
+    @property
+    def size(self) -> int:
+        """The number of elements."""
+        return math.prod(self.sizes)
+
+    @property
+    def ends(self) -> Shape:
+        """The first index past the box on each axis."""
+        return tuple(map(operator.add, self.offsets, self.sizes))
+
+    @property
+    def slices(self) -> tuple[slice, ...]:
+        """The index that selects the box from the logical array."""
+        return tuple(map(slice, self.offsets, self.ends))
+
+    def intersect(self, other: "Box") -> "Box | None":
+        """The elements in both boxes, or None if there are none."""
+        offsets = tuple(map(max, self.offsets, other.offsets))
+        sizes = tuple(map(operator.sub, map(min, self.ends, other.ends), offsets))
+        return Box(offsets, sizes) if all(size > 0 for size in sizes) else None
+
+    def relative_to(self, outer: "Box") -> "Box":
+        """This box as an index into an array that holds only `outer`."""
+        return Box(tuple(map(operator.sub, self.offsets, outer.offsets)), self.sizes)
+
+
+def checked_shape(shape: Iterable[int]) -> Shape:
+    """`shape` as Python integers, which do not wrap around as NumPy's do."""
+    try:
+        sizes = tuple(map(operator.index, shape))
+    except TypeError:
+        raise GeometryError(f"A shape is a sequence of integers, but got {shape!r}.") from None
+    if any(size < 0 for size in sizes):
+        raise GeometryError(f"A shape has no negative sizes, but got {sizes}.")
+    if math.prod(sizes) > MAX_ELEMENTS:
+        raise GeometryError(f"The shape {sizes} overflows: an array holds at most 2**63 - 1 elements.")
+    return sizes
+
+
+def row_major_strides(shape: Sequence[int]) -> Shape:
+    """How many elements apart the neighbours on each axis are."""
+    strides = [1] * len(shape)
+    for axis in range(len(shape) - 1, 0, -1):
+        strides[axis - 1] = strides[axis] * shape[axis]
+    return tuple(strides)
+
+
+def unravel(position: int, strides: Shape) -> Shape:
+    """The index of the element at a row-major `position`."""
+    index = []
+    for stride in strides:
+        digit, position = divmod(position, stride)
+        index.append(digit)
+    return tuple(index)

@@ -1,0 +1,88 @@
+"""Host buffers on their way to devices."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import make_single_device_sharding
+
+from shardax.geometry.box import Box, Shape
+from shardax.layouts.placement import Placement
+
+# A CPU device adopts a buffer with this alignment and copies nothing, so none may be reused.
+_ALIGNMENT = 64
+
+
+def aligned_empty(shape: Shape, dtype: Any) -> np.ndarray:
+    """A fresh, uninitialised array that a CPU device can adopt."""
+    nbytes = math.prod(shape) * np.dtype(dtype).itemsize
+    raw = np.empty(nbytes + _ALIGNMENT, np.uint8)
+    skip = -raw.ctypes.data % _ALIGNMENT
+    return raw[skip : skip + nbytes].view(dtype).reshape(shape)
+
+
+def local_buffer(placement: Placement, rank: int, dtype: Any) -> np.ndarray:
+    """A fresh buffer for `rank`, with its padding zeroed and its pieces still to be filled."""
+    buffer = aligned_empty(placement.local_shape, dtype)
+    if placement.flat is not None:
+        interval = placement.shard_id(rank)[-1]
+        buffer[..., placement.cuts[interval + 1] - placement.cuts[interval] :].view(np.uint8).fill(0)
+    return buffer
+
+
+def local_shards(placement: Placement) -> list[list[int]]:
+    """This process's ranks, grouped by the shard that they hold."""
+    groups: dict[tuple[int, ...], list[int]] = {}
+    for rank in placement.local_ranks():
+        groups.setdefault(placement.shard_id(rank), []).append(rank)
+    return list(groups.values())
+
+
+def put_on_rank(values: Any, placement: Placement, rank: int) -> jax.Array:
+    """`values` on the device of `rank`, in the placement's kind of memory."""
+    if placement.sharding is None:
+        return jax.device_put(values)
+    memory = placement.sharding.memory_kind
+    return jax.device_put(values, make_single_device_sharding(placement.devices[rank], memory_kind=memory))
+
+
+def put_replicas(buffer: np.ndarray, placement: Placement, ranks: list[int]) -> dict[int, jax.Array]:
+    """A filled buffer on each of `ranks`. The caller must not touch it again."""
+    arrays = {}
+    for rank in ranks:
+        own = buffer
+        if arrays and placement.devices[rank].platform == "cpu":
+            own = aligned_empty(buffer.shape, buffer.dtype)
+            own[...] = buffer
+        arrays[rank] = put_on_rank(own, placement, rank)
+    return arrays
+
+
+def global_buffer(arrays: Mapping[int, jax.Array], placement: Placement, dtype: Any) -> jax.Array:
+    """The placement's buffer, from the array of each of this process's ranks."""
+    sharding = placement.buffer_sharding
+    if sharding is None:
+        return arrays[0]
+    shards = list(arrays.values())
+    return jax.make_array_from_single_device_arrays(placement.buffer_shape, sharding, shards, dtype=dtype)
+
+
+def filled_buffer(placement: Placement, dtype: Any, fill: Callable[[Box, np.ndarray], None]) -> jax.Array:
+    """The placement's buffer. `fill(box, out)` writes each of this process's boxes, once for all replicas."""
+    arrays: dict[int, jax.Array] = {}
+    for ranks in local_shards(placement):
+        buffer = local_buffer(placement, ranks[0], dtype)
+        for piece in placement.pieces(ranks[0]):
+            fill(piece.box, piece.view(buffer))
+        arrays |= put_replicas(buffer, placement, ranks)
+    return global_buffer(arrays, placement, dtype)
+
+
+def shards_by_rank(buffer: jax.Array, placement: Placement) -> dict[int, jax.Array]:
+    """This process's single-device arrays of `buffer`."""
+    if placement.mesh is None:
+        return {0: buffer}
+    by_device = {shard.device: shard.data for shard in buffer.addressable_shards}
+    return {rank: by_device[placement.devices[rank]] for rank in placement.local_ranks()}

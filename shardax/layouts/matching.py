@@ -1,0 +1,91 @@
+"""Choosing each leaf's layout from a table of globs."""
+
+import fnmatch
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Generic, TypeVar
+
+from jax.sharding import PartitionSpec, Sharding
+
+from shardax.errors import LayoutError, ShardaxError
+from shardax.layouts.flat_array import FlatArray
+from shardax.layouts.kinds import Axes, Flat, Layout, Layouts, Ragged
+from shardax.layouts.trees import Leaf
+
+Value = TypeVar("Value")
+
+REPLICATED = PartitionSpec()
+
+
+class Globs(Generic[Value]):
+    """A table from globs over dotted paths to values. `*` crosses dots, and the first match wins."""
+
+    def __init__(self, table: Mapping[str, Value]) -> None:
+        self.globs = list(table)
+        self.values = list(table.values())
+        patterns = (f"(?P<glob{index}>{fnmatch.translate(glob)})" for index, glob in enumerate(table))
+        self._pattern = re.compile("|".join(patterns) or "(?!)")
+
+    def index(self, names: Iterable[str]) -> int | None:
+        """The position of the first glob that matches any of `names`."""
+        first = None
+        for name in names:
+            if match := self._pattern.match(name):
+                index = int(str(match.lastgroup)[4:])
+                first = index if first is None else min(first, index)
+        return first
+
+    def get(self, names: Iterable[str]) -> Value | None:
+        """The value of the first glob that matches any of `names`."""
+        index = self.index(names)
+        return None if index is None else self.values[index]
+
+
+def match_layouts(leaves: Sequence[Leaf], layouts: Layouts, problems: list[ShardaxError]) -> list[Layout]:
+    """Each leaf's layout. Moments follow their parameter, and other state is replicated."""
+    table = Globs(layouts if isinstance(layouts, Mapping) else {"*": layouts})
+    for glob, layout in zip(table.globs, table.values, strict=True):
+        if not isinstance(layout, (PartitionSpec, Sharding, Axes, Flat, Ragged)):
+            raise LayoutError(
+                f"The layout for {glob!r} is {layout!r}. Expected a PartitionSpec, a Sharding, Axes, Flat "
+                "or Ragged; PartitionSpec() replicates."
+            )
+    owners = _owners(leaves)
+    chosen: list[Layout] = []
+    for leaf in leaves:
+        owner = owners.get(leaf.path, leaf)
+        # Factored statistics are small, and no spec of their parameter fits them.
+        factored = owner is not leaf and owner.shape != leaf.shape and not isinstance(leaf.value, FlatArray)
+        if leaf.role == "state" or factored or (owner.role == "moment" and _is_setting(owner)):
+            chosen.append(REPLICATED)
+            continue
+        found = table.get(owner.names)
+        if found is None and owner is leaf:
+            problems.append(
+                LayoutError(
+                    f"{leaf.path} has no layout: it matches none of {table.globs}. Add a glob for it, or "
+                    "end the table with '*': PartitionSpec() to replicate the rest."
+                )
+            )
+        chosen.append(REPLICATED if found is None else found)
+    return chosen
+
+
+def _is_setting(leaf: Leaf) -> bool:
+    """Whether optimizer state that follows no parameter is a scalar such as an injected learning rate."""
+    follows = isinstance(leaf.value, FlatArray) or type(leaf.variable).__name__ == "OptVariable"
+    return leaf.shape == () and not follows
+
+
+def _owners(leaves: Sequence[Leaf]) -> dict[str, Leaf]:
+    """The parameter of each moment: the one with the shortest path that ends as the moment's does."""
+    moments = [leaf for leaf in leaves if leaf.role == "moment"]
+    if not moments:
+        return {}
+    by_ending: dict[str, Leaf] = {}
+    for leaf in sorted(leaves, key=lambda leaf: len(leaf.keys)):
+        if leaf.role == "parameter":
+            steps = leaf.path.split(".")
+            for start in range(len(steps)):
+                by_ending.setdefault(".".join(steps[start:]), leaf)
+    return {leaf.path: by_ending[leaf.relative] for leaf in moments if leaf.relative in by_ending}

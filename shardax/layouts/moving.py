@@ -1,0 +1,229 @@
+"""Moving one array to another placement by sending only the overlaps.
+
+Memory that the host can address is copied with NumPy. Otherwise each source device cuts out one
+message for each receiver, and each receiver joins its messages; between processes they travel by
+`ppermute`. No step holds more than a device's old shard, its new one and its messages.
+"""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, make_single_device_sharding
+
+from shardax.geometry.box import Box, Shape
+from shardax.layouts import buffers
+from shardax.layouts.flat_array import buffer_of, placement_of
+from shardax.layouts.overlaps import Overlap, overlaps
+from shardax.layouts.placement import Piece, Placement
+
+Route = tuple[int, int]  # source rank, target rank
+
+
+def move(array: Any, target: Placement) -> jax.Array:
+    """The buffer that holds a plain, flat or host `array` in `target`. Every process must call it."""
+    buffer = buffer_of(array)
+    with jax.set_mesh(None):
+        if not isinstance(buffer, jax.Array):
+            values = np.asarray(buffer)
+            dtype = jax.dtypes.canonicalize_dtype(values.dtype)
+            source = placement_of(array)
+            return _through_host(_host_shards(values, source), source, target, dtype)
+        if jnp.issubdtype(buffer.dtype, jax.dtypes.prng_key):
+            data = jax.random.key_data(buffer)
+            moved = move(data, Placement(data.shape, target.sharding))
+            return jax.random.wrap_key_data(moved, impl=jax.random.key_impl(buffer))
+        source = placement_of(array)
+        if source.flat is not None and not _lies_in(buffer, source):
+            buffer = move(buffer, Placement(source.buffer_shape, source.buffer_sharding))
+        if source == target and buffer.sharding == target.buffer_sharding and buffer.committed:
+            return buffer
+        shards = buffers.shards_by_rank(buffer, source)
+        local = all(any(rank in shards for rank in ranks) for ranks in source.replicas.values())
+        # Every process must take the same path, so only a mesh within one process counts as local.
+        if buffer.is_fully_addressable and local and _is_host_memory(buffer):
+            views = {rank: np.asarray(shard) for rank, shard in shards.items()}
+            return _through_host(views, source, target, buffer.dtype)
+        return _between_devices(shards, source, target, buffer.dtype)
+
+
+def _is_host_memory(buffer: jax.Array) -> bool:
+    return all(device.platform == "cpu" for device in buffer.sharding.device_set)
+
+
+def _lies_in(buffer: jax.Array, placement: Placement) -> bool:
+    """Whether a flat buffer is sharded as its placement says; a user's `jit` may have replicated it."""
+    sharding = placement.buffer_sharding
+    return sharding is not None and buffer.sharding.is_equivalent_to(sharding, buffer.ndim)
+
+
+def _host_shards(values: np.ndarray, source: Placement) -> dict[int, np.ndarray]:
+    """Each rank's part of a buffer that is whole on the host, as after `jax.device_get`."""
+    if source.flat is None:
+        return {0: values}
+    tiles = Placement(source.buffer_shape, source.buffer_sharding)
+    return {rank: values[piece.box.slices] for rank in range(source.ranks) for piece in tiles.pieces(rank)}
+
+
+def _through_host(
+    shards: dict[int, np.ndarray], source: Placement, target: Placement, dtype: Any
+) -> jax.Array:
+    groups = buffers.local_shards(target)
+    arrays: dict[int, jax.Array] = {}
+    for ranks, found in zip(groups, overlaps(source, target, (ranks[0] for ranks in groups)), strict=True):
+        buffer = buffers.local_buffer(target, ranks[0], dtype)
+        for overlap in found:
+            values = _window(shards[overlap.holders[0]], overlap.source, overlap.box)
+            _window(buffer, overlap.target, overlap.box)[...] = values
+        arrays |= buffers.put_replicas(buffer, target, ranks)
+    return buffers.global_buffer(arrays, target, dtype)
+
+
+def _window(buffer: Any, piece: Piece, box: Box) -> Any:
+    return piece.view(buffer)[(*box.relative_to(piece.box).slices, ...)]
+
+
+def _between_devices(
+    shards: dict[int, jax.Array], source: Placement, target: Placement, dtype: Any
+) -> jax.Array:
+    # An array within one process is taken to exist in every process, as a freshly built model does.
+    private = len(shards) == source.ranks
+    receivers = target.local_ranks() if private else range(target.ranks)
+    routes: dict[Route, list[Overlap]] = {}
+    for rank, found in zip(receivers, overlaps(source, target, receivers), strict=True):
+        for overlap in found:
+            routes.setdefault((_nearest(overlap.holders, source, target, rank), rank), []).append(overlap)
+
+    messages: dict[Route, jax.Array] = {}
+    remote = {} if private else {r: o for r, o in routes.items() if _crosses_processes(r, source, target)}
+    for route, found in routes.items():
+        if route[0] in shards and route not in remote:
+            message = pack(shards[route[0]], tuple(found), sum(overlap.box.size for overlap in found))
+            messages[route] = jax.device_put(message, target.devices[route[1]])
+    for batch in _rounds(list(remote)):
+        messages |= _exchange({route: remote[route] for route in batch}, shards, source, target, dtype)
+
+    arrays = {}
+    for rank in target.local_ranks():
+        incoming = [route for route in routes if route[1] == rank]
+        if incoming:
+            contents = tuple(tuple(routes[route]) for route in incoming)
+            values = unpack([messages.pop(route) for route in incoming], contents, target.local_shape)
+        else:
+            values = np.zeros(target.local_shape, dtype)
+        arrays[rank] = buffers.put_on_rank(values, target, rank)
+    return buffers.global_buffer(arrays, target, dtype)
+
+
+def _nearest(holders: tuple[int, ...], source: Placement, target: Placement, rank: int) -> int:
+    """The replica to send from: the receiver itself, else one in its process, spread over those."""
+    receiver = target.devices[rank]
+    if len(holders) == 1 or receiver is None:
+        return holders[0]
+    same_device = [h for h in holders if source.devices[h] == receiver]
+    same_process = [h for h in holders if source.devices[h].process_index == receiver.process_index]
+    candidates = same_device or same_process or holders
+    return candidates[rank % len(candidates)]
+
+
+def _crosses_processes(route: Route, source: Placement, target: Placement) -> bool:
+    return source.devices[route[0]].process_index != target.devices[route[1]].process_index
+
+
+def _rounds(routes: Sequence[Route]) -> list[list[Route]]:
+    """Batches in which each device sends at most one message and receives at most one."""
+    rounds: list[tuple[set[int], set[int], list[Route]]] = []
+    for sender, receiver in routes:
+        free = next((r for r in rounds if sender not in r[0] and receiver not in r[1]), None)
+        if free is None:
+            free = (set(), set(), [])
+            rounds.append(free)
+        free[0].add(sender)
+        free[1].add(receiver)
+        free[2].append((sender, receiver))
+    return [batch for _, _, batch in rounds]
+
+
+def _exchange(
+    routes: dict[Route, list[Overlap]],
+    shards: dict[int, jax.Array],
+    source: Placement,
+    target: Placement,
+    dtype: Any,
+) -> dict[Route, jax.Array]:
+    """One round of messages between processes, all padded to the longest."""
+    ends = {route: (source.devices[route[0]], target.devices[route[1]]) for route in routes}
+    devices = sorted({*source.devices, *target.devices}, key=lambda device: (device.process_index, device.id))
+    mine = [device for device in devices if device.process_index == jax.process_index()]
+    if not mine:
+        return {}
+    length = max(sum(overlap.box.size for overlap in found) for found in routes.values())
+    outgoing = {
+        ends[r][0]: pack(shards[r[0]], tuple(found), length) for r, found in routes.items() if r[0] in shards
+    }
+    arrays = [
+        outgoing[d] if d in outgoing else jnp.zeros(length, dtype, device=make_single_device_sharding(d))
+        for d in mine
+    ]
+    sharding = NamedSharding(Mesh(np.array(devices), ("device",)), PartitionSpec("device"))
+    sent = jax.make_array_from_single_device_arrays((length * len(devices),), sharding, arrays)
+    position = {device: index for index, device in enumerate(devices)}
+    pairs = tuple((position[sender], position[receiver]) for sender, receiver in ends.values())
+    received = {shard.device: shard.data for shard in _permute(sent, sharding, pairs).addressable_shards}
+    return {route: received[receiver] for route, (_, receiver) in ends.items() if receiver in received}
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _permute(messages: jax.Array, sharding: NamedSharding, pairs: tuple[tuple[int, int], ...]) -> jax.Array:
+    send = functools.partial(jax.lax.ppermute, axis_name="device", perm=pairs)
+    return jax.shard_map(send, mesh=sharding.mesh, in_specs=sharding.spec, out_specs=sharding.spec)(messages)
+
+
+# Both halves use static slices and concatenation alone: a dynamic index would be 32 bits wide.
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def pack(shard: jax.Array, found: tuple[Overlap, ...], length: int) -> jax.Array:
+    """The values of the overlaps, one after another, padded to `length`."""
+    runs = []
+    for overlap in found:
+        piece, inner = overlap.source, overlap.box.relative_to(overlap.source.box)
+        held = jax.lax.slice_in_dim(shard.reshape(piece.rows, -1), piece.start, piece.stop, axis=1)
+        runs.append(jax.lax.slice(held.reshape(piece.box.sizes), inner.offsets, inner.ends).ravel())
+    return jnp.pad(jnp.concatenate(runs), (0, length - sum(run.size for run in runs)))
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def unpack(messages: list[jax.Array], contents: tuple[tuple[Overlap, ...], ...], shape: Shape) -> jax.Array:
+    """A device's zero-padded buffer, from the messages that fill its pieces."""
+    blocks: dict[Piece, list[tuple[Box, jax.Array]]] = {}
+    for message, found in zip(messages, contents, strict=True):
+        ends = itertools.accumulate(overlap.box.size for overlap in found)
+        for overlap, end in zip(found, ends, strict=True):
+            values = jax.lax.slice_in_dim(message, end - overlap.box.size, end).reshape(overlap.box.sizes)
+            blocks.setdefault(overlap.target, []).append((overlap.box, values))
+    pieces = sorted(blocks, key=lambda piece: piece.start)
+    rows = jnp.concatenate([_joined(blocks[piece]).reshape(piece.rows, -1) for piece in pieces], axis=1)
+    length = int(np.prod(shape, dtype=np.int64)) // rows.shape[0]
+    return jnp.pad(rows, ((0, 0), (0, length - rows.shape[1]))).reshape(shape)
+
+
+def _joined(blocks: list[tuple[Box, jax.Array]]) -> jax.Array:
+    """Blocks that tile a box, as one array. Some plane always separates them, as both layouts nest."""
+    if len(blocks) == 1:
+        return blocks[0][1]
+    for axis in range(blocks[0][1].ndim):
+        groups: list[list[tuple[Box, jax.Array]]] = []
+        reach = 0
+        for block in sorted(blocks, key=lambda block: block[0].offsets[axis]):
+            if not groups or block[0].offsets[axis] >= reach:
+                groups.append([])
+            groups[-1].append(block)
+            reach = max(reach, block[0].ends[axis])
+        if len(groups) > 1:
+            return jnp.concatenate([_joined(group) for group in groups], axis=axis)
+    raise AssertionError("the overlaps of two placements do not tile a piece")

@@ -1,0 +1,231 @@
+"""A layout applied to one shape on one mesh: which boxes each rank holds, and where in its buffer.
+
+A rank is a device's position in `mesh.devices.flat`. All of this is arithmetic on the mesh's axis
+sizes, so it works on an `AbstractMesh` too.
+"""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec, Sharding
+
+from shardax.errors import LayoutError
+from shardax.geometry.box import Box, Shape, row_major_strides, unravel
+from shardax.geometry.intervals import boxes, even_interval, proportional_cuts
+from shardax.layouts.kinds import Flat, Ragged
+
+Splits = tuple[tuple[str, ...], ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Piece:
+    """A box of the logical array, held at `start:stop` of each of a local buffer's `rows`."""
+
+    box: Box
+    start: int
+    stop: int
+    rows: int = 1  # more than one when a flat layout keeps leading axes
+
+    def view(self, buffer: Any) -> Any:
+        """The box's values in a device's own buffer. Of a contiguous NumPy buffer this is a view."""
+        if buffer.shape == self.box.sizes:
+            return buffer
+        return buffer.reshape(self.rows, -1)[:, self.start : self.stop].reshape(self.box.sizes)
+
+
+@dataclass(frozen=True, repr=False)
+class Placement:
+    """Where the elements of an array of logical `shape` are.
+
+    `sharding` cuts the array into equal tiles; None leaves it whole on the default device. With
+    `flat`, each tile is then flattened after its kept axes and cut into `world` intervals. The global
+    buffer is then `[*kept axes, *tiles along each other split axis, world * shard_length]`.
+    """
+
+    shape: Shape
+    sharding: Sharding | None = None
+    flat: Flat | Ragged | None = None
+
+    def __repr__(self) -> str:
+        how = self.flat or getattr(self.sharding, "spec", None) or "whole"
+        return f"Placement({self.shape}, {how}, mesh={self.mesh_shape})"
+
+    def __deepcopy__(self, memo: object) -> "Placement":
+        return self  # it is immutable, and its devices cannot be copied
+
+    @property
+    def mesh(self) -> Mesh | AbstractMesh | None:
+        return self.sharding.mesh if isinstance(self.sharding, NamedSharding) else None
+
+    @cached_property
+    def mesh_shape(self) -> dict[str, int]:
+        return {} if self.mesh is None else dict(self.mesh.shape)
+
+    @property
+    def ranks(self) -> int:
+        """The number of devices."""
+        return math.prod(self.mesh_shape.values())
+
+    @cached_property
+    def devices(self) -> tuple[Any, ...]:
+        """The device of each rank. The default device appears as None."""
+        if isinstance(self.mesh, AbstractMesh):
+            raise LayoutError(
+                f"The mesh {self.mesh_shape} is abstract: it can be planned for, but it has no devices. "
+                "Pass a jax.sharding.Mesh as `mesh=`."
+            )
+        if self.mesh is not None:
+            return tuple(self.mesh.devices.flat)
+        return (None,) if self.sharding is None else tuple(self.sharding.device_set)
+
+    def local_ranks(self) -> list[int]:
+        """The ranks whose devices belong to this process."""
+        process = jax.process_index()
+        return [rank for rank, d in enumerate(self.devices) if d is None or d.process_index == process]
+
+    @cached_property
+    def splits(self) -> Splits:
+        """The mesh axes that cut each logical axis into tiles."""
+        spec = self.sharding.spec if isinstance(self.sharding, NamedSharding) else PartitionSpec()
+        return splits_of(spec, len(self.shape))
+
+    @cached_property
+    def tile_shape(self) -> Shape:
+        return tuple(size // self._count(axes) for size, axes in zip(self.shape, self.splits, strict=True))
+
+    @property
+    def world(self) -> int:
+        """Into how many intervals a flat layout cuts each tile."""
+        return self._count(self.flat.axes) if self.flat else 1
+
+    @property
+    def keep(self) -> int:
+        return self.flat.keep if self.flat else 0
+
+    @cached_property
+    def cuts(self) -> tuple[int, ...]:
+        """The `world + 1` ends of the intervals, in elements of a tile's flattened axes."""
+        flattened = self.tile_shape[self.keep :]
+        size = math.prod(flattened)
+        if isinstance(self.flat, Ragged):
+            block = max(math.prod(flattened[1:]), 1) if self.flat.block == "row" else self.flat.block
+            return proportional_cuts(size, self.flat.units, block)
+        return (0, *(even_interval(size, self.world, rank)[1] for rank in range(self.world)))
+
+    @cached_property
+    def shard_length(self) -> int:
+        """The length of each device's flat buffer, padding included."""
+        return max(stop - start for start, stop in zip(self.cuts, self.cuts[1:], strict=False))
+
+    @cached_property
+    def tiled_axes(self) -> tuple[int, ...]:
+        """The flattened logical axes that are cut into tiles. Each has an axis in the buffer."""
+        return tuple(axis for axis in range(self.keep, len(self.shape)) if self.splits[axis])
+
+    @cached_property
+    def buffer_shape(self) -> Shape:
+        """The shape of the `jax.Array` that holds the elements."""
+        if self.flat is None:
+            return self.shape
+        tiles = (self._count(self.splits[axis]) for axis in self.tiled_axes)
+        return (*self.shape[: self.keep], *tiles, self.world * self.shard_length)
+
+    @cached_property
+    def buffer_sharding(self) -> Sharding | None:
+        """The sharding of the `jax.Array` that holds the elements."""
+        if self.flat is None:
+            return self.sharding
+        assert isinstance(self.sharding, NamedSharding)
+        splits = (*self.splits[: self.keep], *(self.splits[axis] for axis in self.tiled_axes), self.flat.axes)
+        return self.sharding.update(spec=spec_of(splits))
+
+    @cached_property
+    def local_shape(self) -> Shape:
+        """The shape of each device's part of the buffer."""
+        if self.flat is None:
+            return self.tile_shape
+        return (*self.tile_shape[: self.keep], *(1 for _ in self.tiled_axes), self.shard_length)
+
+    def shard_id(self, rank: int) -> tuple[int, ...]:
+        """The tile's index on each axis, then the interval's. It is equal for replicas."""
+        sizes = self.mesh_shape
+        position = dict(zip(sizes, unravel(rank, row_major_strides(tuple(sizes.values()))), strict=True))
+
+        def along(axes: tuple[str, ...]) -> int:
+            index = 0
+            for axis in axes:
+                index = index * sizes[axis] + position[axis]
+            return index
+
+        return (*map(along, self.splits), along(self.flat.axes) if self.flat else 0)
+
+    @cached_property
+    def replicas(self) -> dict[tuple[int, ...], list[int]]:
+        """The ranks that hold each distinct shard."""
+        groups: dict[tuple[int, ...], list[int]] = {}
+        for rank in range(self.ranks):
+            groups.setdefault(self.shard_id(rank), []).append(rank)
+        return groups
+
+    def pieces(self, rank: int) -> tuple[Piece, ...]:
+        """The boxes that `rank` holds, in the order of its buffer. An empty shard has none."""
+        *tile_index, interval = self.shard_id(rank)
+        origin = tuple(index * size for index, size in zip(tile_index, self.tile_shape, strict=True))
+        tile = Box(origin, self.tile_shape)
+        if tile.size == 0:
+            return ()
+        if self.flat is None:
+            return (Piece(tile, 0, tile.size),)
+        kept, flattened = tile.sizes[: self.keep], tile.sizes[self.keep :]
+        found = []
+        for box in boxes(flattened or (1,), self.cuts[interval], self.cuts[interval + 1]):
+            inner = (0,) * self.keep + box.offsets[: len(flattened)]
+            offsets = tuple(a + b for a, b in zip(origin, inner, strict=True))
+            sizes = kept + box.sizes[: len(flattened)]
+            found.append(Piece(Box(offsets, sizes), box.start, box.stop, math.prod(kept)))
+        return tuple(found)
+
+    def held(self) -> np.ndarray:
+        """How many logical elements each rank holds; the rest of its buffer is padding."""
+        lengths = np.diff(np.array(self.cuts, np.int64)) * math.prod(self.tile_shape[: self.keep])
+        intervals = [self.shard_id(rank)[-1] for rank in range(self.ranks)] if self.flat else [0] * self.ranks
+        return lengths[intervals]
+
+    def with_leading(self, leading: Shape) -> "Placement":
+        """The flat placement after a scan or vmap has removed or added kept axes."""
+        if leading == self.shape[: self.keep]:
+            return self
+        assert self.flat is not None and isinstance(self.sharding, NamedSharding)
+        added = len(leading) - self.keep
+        splits = ((),) * added + self.splits if added >= 0 else self.splits[-added:]
+        return Placement(
+            leading + self.shape[self.keep :],
+            self.sharding.update(spec=spec_of(splits)),
+            _with_keep(self.flat, len(leading), spec_of(splits) if any(splits) else None),
+        )
+
+    def _count(self, axes: tuple[str, ...]) -> int:
+        return math.prod(self.mesh_shape[axis] for axis in axes)
+
+
+def splits_of(spec: PartitionSpec, ndim: int) -> Splits:
+    """A spec as one tuple of mesh axes for each of `ndim` array axes."""
+    named = tuple(() if entry is None else entry if isinstance(entry, tuple) else (entry,) for entry in spec)
+    return named + ((),) * (ndim - len(named))
+
+
+def spec_of(splits: Splits) -> PartitionSpec:
+    """The inverse of `splits_of`, without trailing Nones, as `jit` writes the specs of its results."""
+    entries = [axes[0] if len(axes) == 1 else axes or None for axes in splits]
+    while entries and entries[-1] is None:
+        entries.pop()
+    return PartitionSpec(*entries)
+
+
+def _with_keep(layout: Flat | Ragged, keep: int, within: PartitionSpec | None) -> Flat | Ragged:
+    return dataclasses.replace(layout, keep=keep, within=within)

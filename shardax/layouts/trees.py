@@ -1,0 +1,243 @@
+"""The one adapter for plain pytrees, NNX graphs and Linen variables.
+
+`flatten` lists a tree's leaves in one form and gives a function that builds the same tree around
+other values. A flat parameter is a `FlatArray` on this side, however its tree holds it.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from flax.core.meta import AxisMetadata
+
+from shardax.geometry.box import Shape
+from shardax.layouts.composite import Composite, Frozen
+from shardax.layouts.flat_array import FlatArray
+
+Keys = tuple[Any, ...]
+Role = Literal["parameter", "moment", "state"]
+Rebuild = Callable[[Sequence[Any]], Any]
+
+PLACEMENT = "placement"
+"""The metadata key under which a Variable holds the `Placement` of its flat buffer."""
+
+# Flax applies these annotations to any Variable made from the metadata, such as a moment. They
+# describe the logical shape, so they wait under other names while the value is flat.
+_SUSPENDED = {"out_sharding": "logical_out_sharding", "optimizer_sharding": "logical_optimizer_sharding"}
+_RESUMED = {suspended: name for name, suspended in _SUSPENDED.items()}
+
+_STATE_VARIABLES = (nnx.RngState, nnx.BatchStat, nnx.Cache, nnx.Intermediate, nnx.OptState)
+_STATE_COLLECTIONS = frozenset(("batch_stats", "cache", "intermediates"))
+_ARRAYS = (jax.ShapeDtypeStruct, np.ndarray, np.generic, FlatArray, jax.Array, Composite)
+
+
+@dataclass(slots=True)
+class Leaf:
+    """One array or number of a tree. A Variable that several paths share is one leaf.
+
+    Attributes:
+        keys: The canonical path: the first in the tree's order, as in `nnx.state`.
+        path: `keys` joined by dots.
+        value: An array, `ShapeDtypeStruct`, `FlatArray`, `Composite` or Python number.
+        role: A "moment" is optimizer state that belongs to one parameter. "state" is step counts,
+            PRNG keys, batch statistics and the like.
+        relative: The path within the leaf's NNX module; for a moment, its parameter's path.
+        variable: The NNX Variable that holds the value, if one does.
+        axes: The names of the logical axes, if they are annotated.
+        aliases: The other paths of a tied Variable.
+    """
+
+    keys: Keys
+    path: str
+    value: Any
+    role: Role
+    relative: str
+    variable: nnx.Variable | None = None
+    axes: tuple[Any, ...] | None = None
+    aliases: tuple[str, ...] = ()
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(getattr(self.value, "shape", ()))
+
+    @property
+    def dtype(self) -> Any:
+        return self.value.dtype if hasattr(self.value, "dtype") else jnp.result_type(self.value)
+
+    @property
+    def trainable(self) -> bool:
+        """Whether it is an `nnx.Param`, or outside NNX a dense floating-point parameter."""
+        if self.variable is not None:
+            return isinstance(self.variable, nnx.Param)
+        dense = not isinstance(self.value, Composite)
+        return self.role == "parameter" and dense and jnp.issubdtype(self.dtype, jnp.inexact)
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """Every path by which a glob may select the leaf."""
+        paths = (self.path, *self.aliases)
+        if self.relative == self.path:
+            return paths
+        prefix = self.path.removesuffix(self.relative)
+        return (*paths, *(path.removeprefix(prefix) for path in paths))
+
+
+def flatten(tree: Any) -> tuple[list[Leaf], Rebuild]:
+    """The leaves of `tree`, and a function from one new value for each to a new tree.
+
+    The new tree shares no Variable or module with the old one, and keeps its ties.
+    """
+    walk = _Walk()
+    build = walk.visit(tree, (), root=0, optimizer=None)
+
+    def rebuild(values: Sequence[Any]) -> Any:
+        return build([_held(leaf, value) for leaf, value in zip(walk.leaves, values, strict=True)])
+
+    return walk.leaves, rebuild
+
+
+def dotted(keys: Keys) -> str:
+    return ".".join(map(str, keys))
+
+
+class _Walk:
+    """Collects leaves. Each visit returns a function that builds its node from all the new leaves."""
+
+    def __init__(self) -> None:
+        self.leaves: list[Leaf] = []
+        self._by_variable: dict[int, int] = {}
+
+    def visit(self, node: Any, keys: Keys, root: int, optimizer: int | None) -> Rebuild:
+        """`keys[root:]` is the path within a module; `keys[optimizer:]` within a field of optax state."""
+        if isinstance(node, (nnx.Variable, AxisMetadata, *_ARRAYS, int, float, complex)):
+            return self._leaf(node, keys, root, optimizer)
+        if isinstance(node, nnx.Pytree):
+            return self._graph(node, keys, root or len(keys), optimizer)
+        if type(node) is dict:
+            # Most large trees are dicts, and this spares them a key object for each entry.
+            entries = {name: self.visit(node[name], (*keys, name), root, optimizer) for name in sorted(node)}
+            return lambda new: {name: entries[name](new) for name in node}
+        pairs, treedef = jax.tree.flatten_with_path(node, is_leaf=_below_top())
+        if jax.tree_util.treedef_is_leaf(treedef):
+            return lambda new: node
+        if isinstance(node, tuple) and type(node).__module__.startswith(("optax.", "shardax.")):
+            optimizer = len(keys) + 1
+        children = [self.visit(child, (*keys, _key(path[0])), root, optimizer) for path, child in pairs]
+        return lambda new: treedef.unflatten([child(new) for child in children])
+
+    def _graph(self, node: nnx.Pytree, keys: Keys, root: int, optimizer: int | None) -> Rebuild:
+        graphdef, state = nnx.split(node, graph=True)
+        flat_state = list(nnx.to_flat_state(state))
+        if not any(isinstance(held, nnx.OptState) for _, held in flat_state):
+            builds = [self.visit(held, (*keys, *path), root, optimizer) for path, held in flat_state]
+        else:
+            # An NNX state forgets which of its levels were optax's, so they are found in the node.
+            fields = set(_optax_states(node))
+            builds = []
+            for path, held in flat_state:
+                depth = max((n for n in range(len(path) + 1) if path[:n] in fields), default=None)
+                inner = optimizer if depth is None else len(keys) + depth + 1
+                builds.append(self.visit(held, (*keys, *path), root, inner))
+        for path, held in jax.tree.leaves_with_path(node, is_leaf=lambda x: isinstance(x, nnx.Variable)):
+            if id(held) in self._by_variable:
+                self._alias(self._by_variable[id(held)], dotted((*keys, *map(_key, path))))
+
+        def build(new: Sequence[Any]) -> Any:
+            entries = [(path, child(new)) for (path, _), child in zip(flat_state, builds, strict=True)]
+            return nnx.merge(graphdef, nnx.from_flat_state(entries))
+
+        return build
+
+    def _leaf(self, node: Any, keys: Keys, root: int, optimizer: int | None) -> Rebuild:
+        path = dotted(keys)
+        index = len(self.leaves)
+        value, variable, axes, box = node, None, None, None
+        if isinstance(node, nnx.Variable):
+            if id(node) in self._by_variable:
+                index = self._by_variable[id(node)]
+                self._alias(index, path)
+                return lambda new: new[index]
+            variable, value, metadata = node, node.get_raw_value(), node.get_metadata()
+            if not isinstance(value, (*_ARRAYS, int, float, complex)):
+                inner = self.visit(value, keys, root, optimizer)
+                return lambda new: type(node).from_metadata(inner(new), metadata)
+            self._by_variable[id(node)] = index
+            axes = (
+                metadata.get("axes") or metadata.get("out_sharding") or metadata.get("logical_out_sharding")
+            )
+            if PLACEMENT in metadata:
+                value = FlatArray(value, metadata[PLACEMENT])
+        elif isinstance(node, AxisMetadata):
+            box, value, axes = node, node.value, getattr(node, "names", None)  # type: ignore[attr-defined]
+        role = _role(value, variable, keys, optimizer)
+        start = optimizer if role == "moment" else root
+        relative = dotted(keys[start:]) if start else path
+        self.leaves.append(Leaf(keys, path, value, role, relative, variable, _axis_names(axes)))
+        if box is not None:
+            return lambda new: box.replace_boxed(new[index])
+        return lambda new: new[index]
+
+    def _alias(self, index: int, path: str) -> None:
+        leaf = self.leaves[index]
+        if path != leaf.path and path not in leaf.aliases:
+            leaf.aliases += (path,)
+
+
+def _below_top() -> Callable[[Any], bool]:
+    """An `is_leaf` that opens only the first node that it is shown."""
+    answers = iter((False,))
+    return lambda _: next(answers, True)
+
+
+def _key(entry: Any) -> Any:
+    for field in ("key", "name", "idx"):
+        if hasattr(entry, field):
+            return getattr(entry, field)
+    return str(entry)
+
+
+def _optax_states(node: Any, keys: Keys = ()) -> Iterator[Keys]:
+    if isinstance(node, (nnx.Variable, nnx.State, nnx.Module)):
+        return
+    if isinstance(node, tuple) and type(node).__module__.startswith(("optax.", "shardax.")):
+        yield keys
+    for path, child in jax.tree.leaves_with_path(node, is_leaf=_below_top()):
+        if path:
+            yield from _optax_states(child, (*keys, _key(path[0])))
+
+
+def _axis_names(annotation: Any) -> tuple[Any, ...] | None:
+    return tuple(annotation) if isinstance(annotation, (tuple, list, jax.sharding.PartitionSpec)) else None
+
+
+def _role(value: Any, variable: nnx.Variable | None, keys: Keys, optimizer: int | None) -> Role:
+    if not hasattr(value, "dtype") or not isinstance(value.dtype, np.dtype):
+        return "state"  # a Python number or a typed PRNG key
+    if isinstance(variable, nnx.Param):
+        return "parameter"
+    if value.dtype.kind in "iub" and (value.shape == () or (value.shape == (2,) and value.dtype == "uint32")):
+        return "state"  # a counter or a raw PRNG key
+    if optimizer is not None:
+        return "moment" if len(keys) > optimizer or value.shape else "state"
+    if variable is not None:
+        return "state" if isinstance(variable, _STATE_VARIABLES) else "parameter"
+    return "parameter" if _STATE_COLLECTIONS.isdisjoint(keys) else "state"
+
+
+def _held(leaf: Leaf, value: Any) -> Any:
+    """`value` as the leaf's tree holds it."""
+    if leaf.variable is None:
+        return value
+    metadata = leaf.variable.get_metadata()
+    metadata.pop(PLACEMENT, None)
+    renamed = _SUSPENDED if isinstance(value, FlatArray) else _RESUMED
+    metadata = {renamed.get(name, name): entry for name, entry in metadata.items()}
+    if isinstance(value, FlatArray):
+        metadata[PLACEMENT] = value.placement
+        value = value.buffer
+    freeze = isinstance(value, Composite) and isinstance(leaf.variable, nnx.Param)
+    return (Frozen if freeze else type(leaf.variable)).from_metadata(value, metadata)
