@@ -1,24 +1,108 @@
 """Choosing a back end by device, format and shape."""
 
+import dataclasses
 import warnings
 
 import jax.numpy as jnp
 
 from shardax.errors import BackendError, ShardaxWarning
-from shardax.kernels.problems import Choice, Problem
+from shardax.kernels.mosaic.fitting import KERNELS, fitted, obstacle, rows_a_weight, tiles_obstacle
+from shardax.kernels.problems import Choice, Device, Problem
+from shardax.kernels.table import tables
 
 IMPLEMENTATIONS = ("reference", "xla", "pallas", "interpret")
+
+_ASKED = "it was asked for"
 _MOST_FUSED_ROWS = 4
+_MOST_FUSED_ROWS_AN_EXPERT = 2
+_INTERPRETED = Device("gpu", architecture=90, cores=2)  # few cores, as it runs one block after another
+_announced: set[str] = set()
 
 
 def choose(problem: Problem, implementation: str | Choice | None, *, announce: bool = False) -> Choice:
+    """The kernel for `problem`. With `announce`, a GPU that has to take XLA warns, once for each cause."""
+    if isinstance(implementation, Choice):
+        return _vetted(problem, implementation)
     if implementation == "reference":
-        return Choice("reference", "dense", reason="it was asked for")
-    return xla_choice(problem, "")
+        return Choice("reference", "dense", reason=_ASKED)
+    if implementation == "xla":
+        return _in_xla(problem, _ASKED)
+    if implementation in ("pallas", "interpret"):
+        return _demanded(problem, implementation)
+    if implementation is not None:
+        raise BackendError(
+            f"implementation must be None or one of {IMPLEMENTATIONS}, not {implementation!r}."
+        )
+    if problem.format is None or problem.device.platform != "gpu":
+        return _in_xla(problem, f"this is {problem.device}")
+    if choice := _from_table(problem, "pallas", demanded=False):
+        return choice
+    cause = (
+        obstacle("decode", problem)
+        or f"there are too many rows for decode, and {obstacle('hopper', problem)}"
+    )
+    if announce and cause not in _announced:
+        _announced.add(cause)
+        message = f"A packed product on {problem.device} takes the slower XLA path: {cause}."
+        warnings.warn(f"{message} Pass implementation='xla' to accept that.", ShardaxWarning, stacklevel=5)
+    return _in_xla(problem, cause)
 
 
-def xla_choice(problem: Problem, why: str = "") -> Choice:
+def _in_xla(problem: Problem, cause: str) -> Choice:
     if problem.format is None:
         return Choice("xla", "dense", reason="the weight is not packed")
-    few = problem.rows <= (2 * problem.experts or _MOST_FUSED_ROWS) and not problem.transposed
-    return Choice("xla", "fused" if few else "blocked", reason="this is a CPU")
+    if problem.dtype == jnp.float64:
+        return Choice("reference", "dense", reason="the other back ends sum in float32, and x is float64")
+    if problem.transposed:
+        return Choice("xla", "blocked", reason=f"{cause}; the weight is grouped along its outputs")
+    most = _MOST_FUSED_ROWS_AN_EXPERT * problem.experts or _MOST_FUSED_ROWS
+    if problem.rows <= most:
+        return Choice("xla", "fused", reason=f"{cause}; there are at most {most} rows")
+    return Choice("xla", "blocked", reason=f"{cause}; there are more than {most} rows")
+
+
+def _from_table(problem: Problem, implementation: str, *, demanded: bool) -> Choice | None:
+    for table in tables():
+        for entry in table.entries:
+            if not entry.covers(problem):
+                continue
+            reason = f"{table.name} gives it for {rows_a_weight(problem)} rows on {problem.device}"
+            if entry.kernel == "xla":
+                if not demanded:
+                    return _in_xla(problem, reason)
+            elif entry.tiles and not obstacle(entry.kernel, problem, interpret=implementation == "interpret"):
+                tiles = fitted(entry.kernel, entry.tiles, entry.blocks_a_core, problem)
+                return Choice(implementation, entry.kernel, tiles, reason)
+    return None
+
+
+def _demanded(problem: Problem, implementation: str) -> Choice:
+    if implementation == "interpret":
+        problem = dataclasses.replace(problem, device=_INTERPRETED)
+    if reason := obstacle("decode", problem, interpret=implementation == "interpret"):
+        raise BackendError(f"implementation={implementation!r} cannot run: {reason}. Pass None or 'xla'.")
+    if choice := _from_table(problem, implementation, demanded=True):
+        return choice
+    fallback = tables()[-1].entries[-1]  # decode, which takes any number of rows
+    assert fallback.tiles is not None
+    tiles = fitted(fallback.kernel, fallback.tiles, fallback.blocks_a_core, problem)
+    return Choice(
+        implementation, fallback.kernel, tiles, f"{_ASKED}, and no faster kernel takes this many rows"
+    )
+
+
+def _vetted(problem: Problem, choice: Choice) -> Choice:
+    reason: str | None = "there is no such kernel for these operands"
+    if choice.implementation in ("pallas", "interpret") and choice.kernel in KERNELS and choice.tiles:
+        interpret = choice.implementation == "interpret"
+        reason = obstacle(choice.kernel, problem, interpret=interpret) or tiles_obstacle(
+            choice.kernel, choice.tiles
+        )
+    elif choice.implementation == "xla":
+        packed = ("blocked",) if problem.transposed else ("fused", "blocked")
+        reason = None if choice.kernel in (packed if problem.format else ("dense",)) else reason
+    elif choice.implementation == "reference":
+        reason = None
+    if reason:
+        raise BackendError(f"{choice.implementation} ({choice.kernel}) cannot run: {reason}.")
+    return choice

@@ -50,7 +50,7 @@ def explain(x: Any, w: Any, *, implementation: str | Choice | None = None) -> Ch
 
     Example:
         >>> print(sx.kernels.explain(x, w))
-        xla (fused): this is a CPU, and there are at most 4 rows
+        xla (fused): this is a CPU; there are at most 4 rows
     """
     found = []
 

@@ -33,6 +33,7 @@ class Placement:
     choice: Choice
     on_cpu: bool
     turned: bool
+    wide_result: bool
     split: Split | None
     row_spec: Spec
 
@@ -57,14 +58,18 @@ def place(
     if packed:
         size = math.gcd(inputs, w.format.group_size or inputs)
         problem = dataclasses.replace(problem, format=w.format, group_size=size, transposed=w.transposed)
+    wide = expert_ways * input_ways > 1 or (packed and w.divisor is not None)
     row_spec: Spec = ((),) * (x.ndim - 1)
     if split is not None and not grouped:
         row_spec = _row_spec(x, split, spread=packed and device.architecture > 0)
     rows = math.prod(
         size // (split.ways(names) if split else 1) for size, names in zip(x.shape, row_spec, strict=False)
     )
-    choice = choose(dataclasses.replace(problem, rows=rows), implementation, announce=announce)
-    return Placement(choice, device.platform == "cpu", turned, split, row_spec)
+    problem = dataclasses.replace(
+        problem, rows=rows, wide_result=wide, devices=split.mesh.size if split else 1
+    )
+    choice = choose(problem, implementation, announce=announce)
+    return Placement(choice, device.platform == "cpu", turned, wide, split, row_spec)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -114,8 +119,7 @@ def _local_product(placement: Placement, x: jax.Array, w: Any, bounds: jax.Array
     if bounds is not None:
         bounds = lax.dynamic_slice_in_dim(bounds, first_index(expert_names, w.shape[0]), w.shape[0] + 1)
     x, w, bounds = _equally_varying(x, lax.stop_gradient(w) if packed else w, bounds)
-    unfinished = bool(summed) or (packed and w.divisor is not None)
-    dtype = jnp.promote_types(x.dtype, jnp.float32) if unfinished else x.dtype
+    dtype = jnp.promote_types(x.dtype, jnp.float32) if placement.wide_result else x.dtype
     product = Product(placement.choice, placement.on_cpu, w.transposed if packed else placement.turned, dtype)
     if packed:
         y = _packed_product(placement, product, x.reshape(-1, x.shape[-1]), w, bounds)

@@ -23,7 +23,10 @@ class Device:
 
 @dataclasses.dataclass(frozen=True)
 class Problem:
-    """`[rows, inputs]` in `dtype` times one device's share of a weight, dense if `format` is None."""
+    """`[rows, inputs]` in `dtype` times one device's share of a weight, dense if `format` is None.
+
+    `wide_result` asks for float32, as the result is still to be summed over devices or divided.
+    """
 
     rows: int
     inputs: int
@@ -34,6 +37,8 @@ class Problem:
     group_size: int = 0
     experts: int = 0
     transposed: bool = False
+    wide_result: bool = False
+    devices: int = 1
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from shardax.kernels.problems import Choice
 from shardax.kernels.tiling import expert_of_each_row
@@ -53,7 +54,9 @@ class Product:
         on_gpu = functools.partial(launch, self.choice, dtype=self.dtype)
         if self.choice.implementation == "interpret":
             return on_gpu(x, w, bounds)
-        return on_gpu(x, w, bounds)
+        # A tracer does not show its device, so the choice was made for the default one.
+        elsewhere = dataclasses.replace(self, choice=_BLOCKED, on_cpu=True)
+        return lax.platform_dependent(x, w, bounds, cuda=on_gpu, default=elsewhere.forward)
 
     def _in_xla(self, x: jax.Array, w: Any, bounds: jax.Array | None) -> jax.Array:
         fused = self.choice.kernel == "fused"

@@ -13,6 +13,7 @@ class RowTiles(NamedTuple):
     start: jax.Array
     stop: jax.Array
     used: jax.Array
+    first_of_expert: jax.Array
 
 
 def row_bounds(group_sizes: jax.Array, rows: int) -> jax.Array:
@@ -36,7 +37,7 @@ def row_tiles(bounds: jax.Array, rows: int, height: int) -> RowTiles:
     expert = jnp.minimum((ends <= index[:, None]).sum(1, dtype=jnp.int32), experts - 1)
     stop = bounds[expert + 1]
     start = jnp.minimum(bounds[expert] + (index - (ends - counts)[expert]) * height, stop)
-    return RowTiles(expert, start, jnp.minimum(start + height, stop), ends[-1])
+    return RowTiles(expert, start, jnp.minimum(start + height, stop), ends[-1], ends - counts)
 
 
 def expert_of_each_row(bounds: jax.Array, rows: int) -> jax.Array:

@@ -1,0 +1,104 @@
+"""The table from which a GPU product takes its kernel and tiles. The first entry that fits wins."""
+
+import dataclasses
+import functools
+import json
+import math
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from shardax.errors import ConfigError
+from shardax.kernels.mosaic.fitting import CODES, KERNELS, codes_of, rows_a_weight, tiles_obstacle
+from shardax.kernels.problems import Problem, Tiles
+
+VARIABLE = "SHARDAX_KERNEL_TABLE"
+BUILT_IN = Path(__file__).with_name("table.json")
+_VERSION = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    """A kernel, or "xla", for the problems within some limits. A limit of None is no limit."""
+
+    kernel: str
+    tiles: Tiles | None = None
+    blocks_a_core: int = 1
+    architecture: int | None = None
+    codes: str | None = None
+    least_rows: int = 1
+    most_rows: int | None = None
+    most_outputs: int | None = None
+
+    def covers(self, problem: Problem) -> bool:
+        """Whether `problem` is within the limits."""
+        return (
+            self.architecture in (None, problem.device.architecture)
+            and self.codes in (None, codes_of(problem.format))
+            and self.least_rows <= rows_a_weight(problem) <= (self.most_rows or math.inf)
+            and problem.outputs <= (self.most_outputs or math.inf)
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Table:
+    """Entries in order, and the name by which a reason refers to them."""
+
+    name: str
+    entries: tuple[Entry, ...]
+
+
+def tables() -> list[Table]:
+    """The table that `SHARDAX_KERNEL_TABLE` names, if it is set, and then the built-in one."""
+    tuned = os.environ.get(VARIABLE)
+    return [*([read_table(Path(tuned))] if tuned else []), read_table(BUILT_IN)]
+
+
+@functools.cache
+def read_table(path: Path) -> Table:
+    """The table in the file at `path`, which is read once."""
+    try:
+        stored = json.loads(path.read_text(encoding="utf-8"))
+        if stored["version"] != _VERSION:
+            raise ValueError(f"it has version {stored['version']!r}, and this release reads {_VERSION}")
+        entries, device = tuple(map(_entry, stored["entries"])), stored["measured_on"]
+    except (OSError, ValueError, TypeError, KeyError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise ConfigError(
+            f"Cannot use the kernel table {path}: {cause}. Write it again with "
+            f"`python -m shardax.kernels.tune`, or unset {VARIABLE}."
+        ) from error
+    name = "the built-in table" if path == BUILT_IN else str(path)
+    return Table(f"{name} ({f'measured on {device}' if device else 'not measured on a GPU'})", entries)
+
+
+def write_table(path: Path, entries: Sequence[Entry], measured_on: str | None) -> None:
+    """Replaces the file at `path` in one step."""
+    stored = {
+        "version": _VERSION,
+        "measured_on": measured_on,
+        "entries": list(map(dataclasses.asdict, entries)),
+    }
+    partial = path.with_name(f"{path.name}.partial")
+    partial.write_text(json.dumps(stored, indent=1) + "\n", encoding="utf-8")
+    partial.replace(path)
+
+
+def _entry(stored: dict[str, Any]) -> Entry:
+    entry = Entry(**stored)
+    if entry.kernel not in (*KERNELS, "xla") or entry.codes not in (*CODES, None):
+        raise ValueError(f"kernel must be in {(*KERNELS, 'xla')} and codes in {CODES}, but found {stored}")
+    limits = [
+        limit for limit in (entry.architecture, entry.most_rows, entry.most_outputs) if limit is not None
+    ]
+    if any(
+        type(number) is not int or number < 1 for number in (entry.blocks_a_core, entry.least_rows, *limits)
+    ):
+        raise ValueError(f"limits and counts must be positive integers, but found {stored}")
+    if entry.kernel == "xla":
+        return entry
+    tiles = Tiles(**stored["tiles"])
+    if reason := tiles_obstacle(entry.kernel, tiles):
+        raise ValueError(reason)
+    return dataclasses.replace(entry, tiles=tiles)
