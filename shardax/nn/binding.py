@@ -23,7 +23,7 @@ def grouped_axis(path: str) -> int:
 
 
 def bind_packed(tree: Tree) -> Tree:
-    """Turns each `nnx.Linear` or `nnx.Embed` of `tree` that holds a packed weight into the layer that runs it.
+    """Turns each `nnx.Linear` or `nnx.Embed` that holds a packed weight into the layer that runs it.
 
     The layers change class in place, so paths, ties and settings stay. Returns `tree`.
     """
@@ -38,7 +38,8 @@ def adopt(layer: Any) -> None:
     """Gives a stock linear or embedding layer, or a subclass of one, the behaviour of ours."""
     for stock, ours, _ in _REPLACEMENTS:
         if isinstance(layer, stock) and not isinstance(layer, ours):
-            kind = ours if type(layer) is stock else _spliced(type(layer), ours)
+            own: Any = type(layer)
+            kind = ours if own is stock else _spliced(own, ours)
             object.__setattr__(layer, "__class__", kind)
 
 

@@ -42,7 +42,7 @@ class LoRA(nnx.Module):
         self.b = nnx.LoRAParam(b, axes=(*axes[:-2], None, axes[-1]))
 
     def __call__(self, inputs: jax.Array, group_sizes: jax.Array | None = None) -> jax.Array:
-        """The correction `[..., out]` for `inputs` `[..., in]`, which experts take sorted into `group_sizes`."""
+        """The correction `[..., out]` for `inputs` `[..., in]`. Experts also take `group_sizes`."""
         a, b = self.a.get_value(), self.b.get_value()
         multiply = (
             matmul if group_sizes is None else functools.partial(grouped_matmul, group_sizes=group_sizes)

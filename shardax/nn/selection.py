@@ -24,13 +24,13 @@ def chosen_formats(
     """The format for each of the `leaves` of `tree`, or None to leave it as it is.
 
     A format alone means every linear, embedding and expert weight. A glob matches a weight's path or its
-    layer's, and can also pick a matrix that no known layer holds. Biases and norms are never picked.
+    layer's, and can also pick a matrix that no known layer holds, but never a bias or a norm.
     """
     table = Globs(formats if isinstance(formats, Mapping) else {"*": formats})
     for glob, format in zip(table.globs, table.values, strict=True):
         if not isinstance(format, Format) and (format is not None or formats is None):
             raise QuantizationError(
-                f"The format for {glob!r} is {format!r}. Expected one such as sx.Affine(bits=4, group_size=64)."
+                f"The format for {glob!r} is {format!r}. Expected one such as sx.Affine(4, 64)."
             )
     owners = _owners(tree)
     chosen: list[Format | None] = []

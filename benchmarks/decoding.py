@@ -1,0 +1,83 @@
+"""Greedy decoding on the CPU against transformers in bfloat16.
+
+    SHARDAX_PEERS_PYTHON=... python benchmarks/decoding.py [SmolLM2 | Granite]
+
+Each contender runs in a process of its own, so that its peak memory is its own. The first generation
+compiles. The figures are medians over the later ones.
+"""
+
+import json
+import os
+import resource
+import statistics
+import subprocess
+import sys
+import time
+from itertools import pairwise
+from pathlib import Path
+
+MODELS = {
+    "SmolLM2": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "Granite": "ibm-granite/granite-3.1-1b-a400m-instruct",
+}
+PROMPT, NEW_TOKENS, RUNS = list(range(1000, 1064)), 32, 3
+
+
+def run_ours(kind, name, prompt, new_tokens, runs):
+    import shardax as sx
+
+    model = sx.load_pretrained(name, quantize=sx.Affine(bits=4, group_size=64) if kind == "4-bit" else None)
+    times = []
+    for _ in range(runs):
+        times.append([time.perf_counter()])
+        for _ in sx.models.stream(model, [prompt], new_tokens, stop_tokens=()):
+            times[-1].append(time.perf_counter())
+    print(json.dumps({"times": times, "peak": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss}))
+
+
+def measure(command, name):
+    """New tokens a second, prompt tokens a second, the extra seconds of the first run, and peak GB."""
+    job = json.dumps([name, PROMPT, NEW_TOKENS, RUNS])
+    done = subprocess.run(
+        [*command, job], capture_output=True, text=True, env=os.environ | {"JAX_PLATFORMS": "cpu"}
+    )
+    if done.returncode:
+        sys.exit(done.stderr)
+    result = json.loads(done.stdout.splitlines()[-1])
+    first, *later = result["times"]
+    step = statistics.median(b - a for times in later for a, b in pairwise(times[1:]))
+    prompt = statistics.median(times[1] - times[0] for times in later)
+    extra = first[-1] - first[0] - statistics.median(times[-1] - times[0] for times in later)
+    peak_bytes = result["peak"] * (1 if sys.platform == "darwin" else 1024)
+    return 1 / step, len(PROMPT) / prompt, max(extra, 0), peak_bytes / 1e9
+
+
+def main(labels):
+    if "SHARDAX_PEERS_PYTHON" not in os.environ:
+        sys.exit("Set SHARDAX_PEERS_PYTHON to a Python that has PyTorch and transformers.")
+    contenders = {
+        "transformers bf16": [
+            os.environ["SHARDAX_PEERS_PYTHON"],
+            Path(__file__).with_name("decoding_peer.py"),
+        ],
+        "shardax bf16": [sys.executable, __file__, "--ours", "bf16"],
+        "shardax 4-bit": [sys.executable, __file__, "--ours", "4-bit"],
+    }
+    print(f"{'':27}{'decode tok/s':>18}{'prompt tok/s':>18}{'compile s':>11}{'peak GB':>9}")
+    for label in labels:
+        peer = None
+        for contender, command in contenders.items():
+            decode, prompt, compiling, peak = figures = measure(command, MODELS[label])
+            peer = peer or figures
+            print(
+                f"{label:9}{contender:18}{decode:10.1f} ({decode / peer[0]:4.2f}x){prompt:10.0f} "
+                f"({prompt / peer[1]:4.2f}x){compiling:11.1f}{peak:9.2f}",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == ["--ours"]:
+        run_ours(sys.argv[2], *json.loads(sys.argv[3]))
+    else:
+        main(sys.argv[1:] or MODELS)

@@ -1,0 +1,80 @@
+"""`load_pretrained` and `save_pretrained`."""
+
+import logging
+import os
+from typing import Any
+
+from jax.sharding import Mesh
+
+from shardax.api import checkpoints
+from shardax.layouts.kinds import Layouts
+from shardax.models import loading, saving
+from shardax.models.cache import CacheConfig
+from shardax.models.decoder import Decoder
+from shardax.nn.selection import Formats
+from shardax.storage.progress import Progress
+
+logger = logging.getLogger("shardax")
+
+
+def load_pretrained(
+    source: Any,
+    mesh: Mesh | None = None,
+    layouts: Layouts | None = None,
+    dtype: Any = None,
+    quantize: Formats | None = None,
+    cache: CacheConfig | None = None,
+    progress: Progress = None,
+    *,
+    revision: str | None = None,
+) -> Decoder:
+    """A published language model as an NNX module, read straight into its layouts.
+
+        model = sx.load_pretrained("Qwen/Qwen3-0.6B", mesh=mesh, layouts=sx.Axes(heads="tp", mlp="tp"))
+
+    Args:
+        source: A folder, a Hub name, or a checkpoint from `sx.open`.
+        mesh: With Auto or Explicit axes. Without one the model is on the default device.
+        layouts: One layout, or `{glob: layout}`. The axes are `vocab`, `embed`, `heads`, `mlp`, `experts`.
+        dtype: None keeps what is stored. Packed weights stay packed and compute in it.
+        quantize: A format, or `{glob: format}`, as for `sx.quantize`. The dense model is never held.
+        cache: How `sx.generate` keeps keys and values.
+        progress: True for a bar, or a function of `(bytes_done, message)`.
+        revision: The branch, tag or commit of a Hub name.
+
+    Raises:
+        ConfigError: If the family or one of its settings is not implemented.
+        MismatchError: If a tensor is missing, left over or of the wrong shape. Nothing has been read.
+    """
+    checkpoint = checkpoints.open(source, revision=revision)
+    plan = loading.plan(checkpoint, mesh=mesh, layouts=layouts, dtype=dtype, quantize=quantize, cache=cache)
+    before = checkpoint.bytes_read
+    model = plan.load(progress)
+    logger.debug(
+        "loaded %s: %d layers, %d tensors, %d bytes",
+        checkpoint.name,
+        len(model.layers),
+        len(checkpoint) - len(plan.ignored),
+        checkpoint.bytes_read - before,
+    )
+    return model
+
+
+def save_pretrained(
+    model: Decoder, folder: str | os.PathLike[str], *, dtype: Any = None, progress: Progress = None
+) -> tuple[str, ...]:
+    """Writes the config, tokenizer files and weights of `model`, from any layout, in its source's form.
+
+    Weights that were quantized since are written as MLX or compressed-tensors. Every process must call it.
+
+    Args:
+        model: From `sx.load_pretrained` or `sx.models.create`, trained, resharded or quantized or not.
+        folder: A local folder. Weights that it holds are replaced, and other files stay.
+        dtype: Of the dense tensors. None never rounds: it takes the source's dtypes if they hold the
+            model's values exactly, and the model's otherwise.
+        progress: As for `load_pretrained`.
+
+    Returns:
+        The source's tensors that were left out, such as those of a vision tower.
+    """
+    return saving.save(model, folder, dtype, progress)

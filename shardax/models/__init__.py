@@ -1,0 +1,39 @@
+"""Pretrained language models: one decoder built from parts, and a config reader and rules for each family."""
+
+from shardax.models.adapters import load_adapter, save_adapter
+from shardax.models.architecture import Architecture, Attention, DeltaNet, Dense, Layer, Routed
+from shardax.models.cache import CacheConfig
+from shardax.models.decoder import Decoder
+from shardax.models.description import Description, describe
+from shardax.models.family import Family
+from shardax.models.form import Form
+from shardax.models.generation import stream
+from shardax.models.loading import abstract, create, plan
+from shardax.models.registry import register, registered
+from shardax.models.rotary import Rotary
+from shardax.models.settings import Settings
+
+__all__ = [
+    "Architecture",
+    "Attention",
+    "CacheConfig",
+    "Decoder",
+    "DeltaNet",
+    "Dense",
+    "Description",
+    "Family",
+    "Form",
+    "Layer",
+    "Rotary",
+    "Routed",
+    "Settings",
+    "abstract",
+    "create",
+    "describe",
+    "load_adapter",
+    "plan",
+    "register",
+    "registered",
+    "save_adapter",
+    "stream",
+]

@@ -1,0 +1,51 @@
+"""Where the tokens of one call stand in their sequences."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Context:
+    """What every layer needs to know of the tokens besides their values."""
+
+    positions: jax.Array  # [batch, time]
+    lengths: jax.Array  # [batch, time]: of the sequence that each token is in, as far as it is known
+    segments: jax.Array | None = None  # [batch, time]: counts up from 0 along each row
+    real: jax.Array | None = None  # [batch, time]: False for padding, which in a cached call ends its row
+    table: jax.Array | None = None  # [batch, blocks]: each sequence's blocks in the key-value cache
+
+
+@jax.jit
+def uncached_context(
+    tokens: jax.Array, positions: jax.Array | None, segment_ids: jax.Array | None, real: jax.Array | None
+) -> Context:
+    """The context of whole sequences. Each run of equal `segment_ids` is a sequence of its own."""
+    steps = jnp.zeros_like(tokens, jnp.int32) + jnp.arange(tokens.shape[1], dtype=jnp.int32)[None]
+    real = None if real is None else jnp.broadcast_to(real, tokens.shape).astype(bool)
+    if segment_ids is None:
+        positions = steps if positions is None else jnp.broadcast_to(positions, tokens.shape)
+        lengths = jnp.broadcast_to(positions.max(axis=1, keepdims=True) + 1, tokens.shape)
+        return Context(positions, lengths, real=real)
+
+    segment_ids = jnp.broadcast_to(segment_ids, tokens.shape)
+    starts = jnp.pad(segment_ids[:, 1:] != segment_ids[:, :-1], ((0, 0), (1, 0)))
+    segments = jnp.cumsum(starts, axis=1, dtype=jnp.int32)
+    if positions is None:
+        positions = steps - jax.lax.cummax(jnp.where(starts, steps, 0), axis=1)
+    positions = jnp.broadcast_to(positions, tokens.shape)
+    last = jax.vmap(functools.partial(jax.ops.segment_max, num_segments=tokens.shape[1]))(positions, segments)
+    return Context(positions, jnp.take_along_axis(last, segments, axis=1) + 1, segments, real)
+
+
+def cached_context(
+    starts: jax.Array, counts: jax.Array, lengths: jax.Array, table: jax.Array, time: int
+) -> Context:
+    """The context of `counts` `[batch]` tokens, padded to `time`, after `starts` `[batch]` cached ones."""
+    steps = jnp.arange(time, dtype=jnp.int32)[None]
+    positions = starts[:, None] + steps
+    lengths = jnp.broadcast_to(lengths[:, None], positions.shape)
+    return Context(positions, lengths, real=steps < counts[:, None], table=table)

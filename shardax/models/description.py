@@ -1,0 +1,63 @@
+"""What a checkpoint's config and headers say about its model."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Mapping
+
+from shardax.errors import ConfigError
+from shardax.models.architecture import Architecture, Routed
+from shardax.models.family import Family
+from shardax.models.form import Form, discover_form
+from shardax.models.registry import read_config
+from shardax.quant.formats import Format
+from shardax.storage.checkpoint import Checkpoint
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Description:
+    """A model as it is stored.
+
+    Attributes:
+        family: Its config reader and rules.
+        architecture: What it computes: each layer's mixer and feed-forward.
+        form: How its tensors are named, and how its experts are stored.
+        formats: The format of each packed weight, by key. The others are dense.
+    """
+
+    family: Family
+    architecture: Architecture
+    form: Form
+    formats: Mapping[str, Format]
+
+    def __repr__(self) -> str:
+        model, form = self.architecture, self.form
+        lines = [
+            f"Description: {len(model.layers)} layers of width {model.hidden} under {form.prefix!r}, "
+            f"{model.vocab} tokens, {'tied' if model.tied else 'separate'} head"
+        ]
+        for layer, count in Counter(model.layers).items():
+            feed_forward = layer.feed_forward
+            routed = isinstance(feed_forward, Routed)
+            stored = f", experts {form.experts}" if routed else ""
+            lines.append(f"  {count} × {type(layer.mixer).__name__}, then {feed_forward}{stored}")
+        lines += [
+            f"  {count} weights in {format}" for format, count in Counter(self.formats.values()).items()
+        ]
+        return "\n".join(lines)
+
+
+def describe(checkpoint: Checkpoint) -> Description:
+    """The model in `checkpoint`, from `sx.open`. No weight is read."""
+    if not isinstance(checkpoint, Checkpoint):
+        raise ConfigError(f"Expected an open checkpoint, but got {checkpoint!r}. Pass sx.open(source).")
+    if checkpoint.config is None:
+        raise ConfigError(
+            f"{checkpoint.name} has no config.json, so its model is unknown. Give the folder that holds one, "
+            "or load the weights into your own model with sx.plan."
+        )
+    family, architecture = read_config(checkpoint.config)
+    form = discover_form(checkpoint, architecture.tied)
+    if form.mlx:  # its norms hold their whole gain
+        architecture = dataclasses.replace(architecture, norm_offset=0.0)
+    formats = {key: view.format for key, view in checkpoint.items() if view.format is not None}
+    return Description(family, architecture, form, formats)

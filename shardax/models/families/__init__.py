@@ -1,0 +1,1 @@
+"""The built-in model families: for each, a config reader and a table of rules."""

@@ -1,0 +1,47 @@
+"""Granite MoE: routed experts, and a multiplier on the embedding, scores, residuals and logits."""
+
+from shardax.models.architecture import Architecture, Layer, Routed
+from shardax.models.families.naming import expert_rules, layer_key, standard_rules
+from shardax.models.families.reading import (
+    read_architecture,
+    read_attention,
+    read_biases,
+    read_expert_count,
+    read_windows,
+)
+from shardax.models.family import Family
+from shardax.models.form import Form
+from shardax.models.settings import Settings
+from shardax.planning.rules import Rule, first_of
+
+
+def _read(settings: Settings) -> Architecture:
+    attention = read_attention(
+        settings, scale=settings.number("attention_multiplier", 1), **read_biases(settings)
+    )
+    routed = Routed(
+        experts=read_expert_count(settings),
+        active=settings.count("num_experts_per_tok", 2),
+        width=settings.count("intermediate_size"),
+    )
+    return read_architecture(
+        settings,
+        [Layer(attention, routed) for _ in read_windows(settings, None)],
+        embedding_scale=settings.number("embedding_multiplier", 1),
+        residual_scale=settings.number("residual_multiplier", 1),
+        logit_divisor=settings.number("logits_scaling", 1),
+    )
+
+
+def _rules(architecture: Architecture, form: Form) -> dict[str, Rule]:
+    block = "block_sparse_moe"
+    fused = f"{block}.input_linear.weight", f"{block}.output_linear.weight"
+    routers = (layer_key(form, f"{block}.{name}.weight").T for name in ("router.layer", "router"))
+    return (
+        standard_rules(form)
+        | expert_rules(form, block, fused=[fused])
+        | {"layers.{i}.mlp.gate.kernel": first_of(*routers)}
+    )
+
+
+GRANITE_MOE = Family(_read, _rules, form=Form(experts="fused"), router="block_sparse_moe.router")

@@ -1,0 +1,40 @@
+"""Mixtral: Mistral with routed experts."""
+
+import dataclasses
+
+from shardax.models.architecture import Architecture, Layer, Routed
+from shardax.models.families.naming import expert_rules, layer_key, standard_rules
+from shardax.models.families.reading import (
+    read_architecture,
+    read_attention,
+    read_expert_count,
+    read_window,
+    read_windows,
+)
+from shardax.models.family import Family
+from shardax.models.form import Form
+from shardax.models.settings import Settings
+from shardax.planning.rules import Rule, first_of
+
+
+def _read(settings: Settings) -> Architecture:
+    attention = read_attention(settings, theta=1e6)
+    routed = Routed(
+        experts=read_expert_count(settings),
+        active=settings.count("num_experts_per_tok", 2),
+        width=settings.count("intermediate_size"),
+    )
+    windows = read_windows(settings, read_window(settings))
+    layers = [Layer(dataclasses.replace(attention, window=window), routed) for window in windows]
+    return read_architecture(settings, layers, epsilon=1e-5)
+
+
+def _rules(architecture: Architecture, form: Form) -> dict[str, Rule]:
+    rules = standard_rules(form)
+    if form.experts != "fused":  # transformers renames the block to `mlp` when it fuses the experts
+        rules |= expert_rules(form, "block_sparse_moe", separate=("w1", "w3", "w2"))
+    routers = (layer_key(form, f"{block}.gate.weight").T for block in ("block_sparse_moe", "mlp"))
+    return rules | {"layers.{i}.mlp.gate.kernel": first_of(*routers)}
+
+
+MIXTRAL = Family(_read, _rules)

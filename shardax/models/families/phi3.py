@@ -1,0 +1,44 @@
+"""Phi-3: Llama with fused projections, and perhaps partial or long rotary positions."""
+
+import dataclasses
+
+from shardax.errors import ConfigError
+from shardax.models.architecture import Architecture, Attention, Dense, Layer
+from shardax.models.families.naming import Fused, fused_rules, standard_rules
+from shardax.models.families.reading import read_architecture, read_attention, read_window, read_windows
+from shardax.models.family import Family
+from shardax.models.form import Form
+from shardax.models.settings import Settings
+from shardax.planning.rules import Rule
+
+
+def _read(settings: Settings) -> Architecture:
+    if "yarn" in (settings.section("rope_scaling") | settings.section("rope_parameters")).values():
+        raise ConfigError(
+            f"{settings.where} has the rope type 'yarn', which early Phi-3 configs used for 'longrope'. "
+            "Change it to 'longrope'."
+        )
+    attention, dense = (
+        read_attention(settings, fraction=1.0),
+        Dense(width=settings.count("intermediate_size")),
+    )
+    windows = read_windows(settings, read_window(settings))
+    layers = [Layer(dataclasses.replace(attention, window=window), dense) for window in windows]
+    return read_architecture(settings, layers, epsilon=1e-5)
+
+
+def _fused(architecture: Architecture) -> list[Fused]:
+    attention = architecture.layers[0].mixer
+    assert isinstance(attention, Attention)
+    heads = (attention.heads, attention.kv_heads, attention.kv_heads)
+    return [
+        Fused("self_attn.qkv_proj", tuple(f"self_attn.{name}_proj" for name in "qkv"), heads),
+        Fused("mlp.gate_up_proj", ("mlp.gate_proj", "mlp.up_proj"), (1, 1)),
+    ]
+
+
+def _rules(architecture: Architecture, form: Form) -> dict[str, Rule]:
+    return standard_rules(form) | fused_rules(form, _fused(architecture))
+
+
+PHI3 = Family(_read, _rules, fused=_fused)

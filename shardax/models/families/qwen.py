@@ -1,0 +1,73 @@
+"""Qwen2, Qwen3 and Qwen3 MoE."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from shardax.models.architecture import Architecture, Attention, Dense, Layer, Routed
+from shardax.models.families.reading import (
+    read_architecture,
+    read_attention,
+    read_biases,
+    read_expert_count,
+    read_window,
+    read_windows,
+)
+from shardax.models.family import Family
+from shardax.models.settings import Settings
+
+
+def read_feed_forwards(settings: Settings, *, renormalize: bool, shared: bool) -> list[Dense | Routed]:
+    """Each layer's feed-forward in a Qwen MoE. `renormalize` is the family's default."""
+    routed = Routed(
+        experts=read_expert_count(settings),
+        active=settings.count("num_experts_per_tok"),
+        width=settings.count("moe_intermediate_size"),
+        renormalize=settings.flag("norm_topk_prob", renormalize),
+        shared_width=settings.count("shared_expert_intermediate_size") if shared else None,
+    )
+    step, dense_layers = settings.count("decoder_sparse_step", 1), settings.indices("mlp_only_layers")
+    return [
+        Dense(width=settings.count("intermediate_size"))
+        if (index + 1) % step or index in dense_layers
+        else routed
+        for index in range(settings.count("num_hidden_layers"))
+    ]
+
+
+def _architecture(
+    settings: Settings, attention: Attention, feed_forwards: Sequence[Dense | Routed], first_windowed: int
+) -> Architecture:
+    window = read_window(settings, absent=4096)
+    windows = read_windows(
+        settings, window if settings.flag("use_sliding_window", False) else None, first_windowed
+    )
+    mixers = [dataclasses.replace(attention, window=window) for window in windows]
+    return read_architecture(settings, map(Layer, mixers, feed_forwards))
+
+
+def _dense(settings: Settings, attention: Attention) -> Architecture:
+    feed_forwards = [Dense(width=settings.count("intermediate_size"))] * settings.count("num_hidden_layers")
+    return _architecture(settings, attention, feed_forwards, settings.count("max_window_layers", 28, least=0))
+
+
+def _read_qwen2(settings: Settings) -> Architecture:
+    settings.skip("attention_bias")  # Qwen2 always has these biases
+    return _dense(settings, read_attention(settings, qkv_bias=True))
+
+
+def _read_qwen3(settings: Settings) -> Architecture:
+    settings.skip("use_qk_norm")  # Qwen3 always has these norms
+    return _dense(settings, read_attention(settings, head_dim=128, qk_norm=True, **read_biases(settings)))
+
+
+def _read_qwen3_moe(settings: Settings) -> Architecture:
+    settings.skip("use_qk_norm")
+    attention = read_attention(settings, qk_norm=True, **read_biases(settings))
+    return _architecture(
+        settings, attention, read_feed_forwards(settings, renormalize=False, shared=False), 0
+    )
+
+
+QWEN2 = Family(_read_qwen2)
+QWEN3 = Family(_read_qwen3)
+QWEN3_MOE = Family(_read_qwen3_moe)

@@ -1,0 +1,74 @@
+"""How a checkpoint names and arranges a decoder's tensors, as its headers show."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from shardax.errors import CheckpointError
+
+# The prefix of the decoder's tensors, and the name of the head that goes with it.
+_HEADS = {
+    "model.": "lm_head",
+    "model.language_model.": "lm_head",
+    "language_model.model.": "language_model.lm_head",
+    "language_model.": "lm_head",
+    "": "lm_head",
+}
+_FUSED_EXPERTS = (".experts.gate_up_proj", ".input_linear.")
+
+# What published checkpoints hold beside the text model: other towers, draft layers, and stored constants.
+NOT_TEXT_WEIGHTS = (
+    *(
+        f"{lead}{part}.*"
+        for part in ("visual", "vision_tower", "vision_model", "multi_modal_projector", "mtp")
+        for lead in ("", "*.")
+    ),
+    "*.rotary_emb.inv_freq",
+)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Form:
+    """One of the ways in which the same model is stored.
+
+    Attributes:
+        prefix: What comes before `layers.0.`, `norm.weight` and `embed_tokens.weight`.
+        embedding: The module that holds the embedding. In a tied model it may be the head.
+        head: The module that holds the head.
+        experts: `"separate"`, a tensor for each expert and projection; `"stacked"`, one for each
+            projection; or `"fused"`, stacked with the gate's rows above those of the up projection.
+        mlx: Whether mlx-lm converted it, which turns convolutions and adds a norm's offset to its weight.
+    """
+
+    prefix: str = "model."
+    embedding: str = "model.embed_tokens"
+    head: str = "lm_head"
+    experts: Literal["separate", "stacked", "fused"] = "separate"
+    mlx: bool = False
+
+
+def discover_form(tensors: Mapping[str, Any], tied: bool) -> Form:
+    """The form of `tensors`, from their names and shapes."""
+    names = list(tensors)
+    prefixes = [prefix for prefix in _HEADS if any(name.startswith(f"{prefix}layers.") for name in names)]
+    if len(prefixes) > 1:
+        raise CheckpointError(
+            f"The checkpoint holds decoder layers under both {prefixes[0]!r} and {prefixes[1]!r}. Keep one."
+        )
+    prefix = prefixes[0] if prefixes else "model."
+    heads = (_HEADS[prefix], "lm_head", "language_model.lm_head", f"{prefix}lm_head")
+    head = next((head for head in heads if f"{head}.weight" in tensors), heads[0])
+    embedding = f"{prefix}embed_tokens"
+    if tied and f"{embedding}.weight" not in tensors and f"{head}.weight" in tensors:
+        embedding = head
+
+    layers = [name for name in names if name.startswith(f"{prefix}layers.")]
+    experts: Literal["separate", "stacked", "fused"] = "separate"
+    if any(".switch_mlp." in name for name in layers):
+        experts = "stacked"
+    elif any(mark in name for mark in _FUSED_EXPERTS for name in layers):
+        experts = "fused"
+    # mlx-lm itself tells by the convolution: [channels, width, 1], where PyTorch has [channels, 1, width].
+    conv = next((tensors[name].shape for name in layers if name.endswith(".conv1d.weight")), (1, 1))
+    mlx = experts == "stacked" if conv[-2:] == (1, 1) else conv[-1] == 1
+    return Form(prefix=prefix, embedding=embedding, head=head, experts=experts, mlx=mlx)

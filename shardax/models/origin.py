@@ -1,0 +1,96 @@
+"""What a model remembers of where it came from, so that it can be written back the same way."""
+
+import dataclasses
+import hashlib
+import json
+from collections.abc import Mapping
+from typing import Any, Self
+
+from shardax.errors import CheckpointError, ConfigError
+from shardax.models.family import Family
+from shardax.models.form import Form
+from shardax.storage.checkpoint import Checkpoint
+from shardax.storage.headers import parse_json
+
+_GENERATION_CONFIG = "generation_config.json"
+_SIDE_FILES = (
+    _GENERATION_CONFIG,
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "merges.txt",
+    "special_tokens_map.json",
+    "tekken.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "vocab.json",
+)
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Origin:
+    """A static part of the model. Two that would be saved alike are equal, wherever their files were.
+
+    Attributes:
+        family: Its config reader and rules.
+        form: How its tensors are named.
+        digest: Of the config, the headers and the side files.
+        config: The object in config.json.
+        checkpoint: The source, for its headers. None for a model made from a config.
+        files: The tokenizer's files and the generation config, which may be gone by the time of saving.
+        end_tokens: The `eos_token_id`s.
+    """
+
+    family: Family
+    form: Form
+    digest: str
+    config: Mapping[str, Any] = dataclasses.field(compare=False)
+    checkpoint: Checkpoint | None = dataclasses.field(compare=False)
+    files: Mapping[str, bytes] = dataclasses.field(compare=False)
+    end_tokens: tuple[int, ...] = dataclasses.field(compare=False)
+
+    @classmethod
+    def of(cls, family: Family, form: Form, config: Mapping[str, Any], checkpoint: Checkpoint | None) -> Self:
+        """The origin of a model with this `config`, from `checkpoint` if it has one."""
+        try:
+            text = json.dumps(dict(config))
+        except (TypeError, ValueError) as error:
+            raise ConfigError(
+                f"A config must hold only what JSON can, such as dtypes by name: {error}."
+            ) from error
+        config = json.loads(text)
+        files = {} if checkpoint is None else _side_files(checkpoint)
+        digest = hashlib.sha256(json.dumps(config, sort_keys=True).encode())
+        for name, content in files.items():
+            digest.update(name.encode() + hashlib.sha256(content).digest())
+        for key, view in sorted((checkpoint or {}).items()):
+            digest.update(f"{key}{view.shape}{view.dtype.char}{view.format}".encode())
+        generation = parse_json(files.get(_GENERATION_CONFIG, b"{}"), _GENERATION_CONFIG)
+        ends = _end_tokens(generation, config, config.get("text_config") or {})
+        return cls(family, form, digest.hexdigest(), config, checkpoint, files, ends)
+
+    def __repr__(self) -> str:
+        return f"Origin({'a config' if self.checkpoint is None else repr(self.checkpoint.name)})"
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self
+
+
+def _side_files(checkpoint: Checkpoint) -> dict[str, bytes]:
+    paths = {name: checkpoint.side_file(name) for name in _SIDE_FILES}
+    try:
+        return {name: path.read_bytes() for name, path in paths.items() if path is not None}
+    except OSError as error:
+        raise CheckpointError(
+            f"A file beside the weights of {checkpoint.name} cannot be read: {error}."
+        ) from error
+
+
+def _end_tokens(*configs: Mapping[str, Any]) -> tuple[int, ...]:
+    """Those of the first of `configs` that names any."""
+    given: Any = next((c["eos_token_id"] for c in configs if c.get("eos_token_id") is not None), [])
+    tokens = tuple(given) if isinstance(given, list) else (given,)
+    if not all(type(token) is int for token in tokens):
+        raise ConfigError(f"eos_token_id must be an integer or a list of them, but is {given!r}.")
+    return tokens

@@ -1,0 +1,116 @@
+"""PEFT's `adapter_config.json`."""
+
+import dataclasses
+import re
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any, Self
+
+from shardax.errors import ConfigError, raise_all
+from shardax.models.settings import Settings
+
+FILE = "adapter_config.json"
+
+# Before this release PEFT swapped the inputs and outputs of an adapter on stacked experts.
+_EXPERTS_SINCE = (0, 19)
+
+# Settings that choose modules, describe the run or steer training. The tensors already show their effect.
+_DESCRIPTIVE = (
+    "auto_mapping",
+    "base_model_name_or_path",
+    "ensure_weight_tying",
+    "eva_config",
+    "exclude_modules",
+    "fan_in_fan_out",
+    "inference_mode",
+    "layers_pattern",
+    "layers_to_transform",
+    "lora_dropout",
+    "megatron_core",
+    "qalora_group_size",
+    "revision",
+    "runtime_config",
+    "target_modules",
+    "task_type",
+)
+_PLAIN_INITIALISATIONS = (True, False, "gaussian", "eva", "orthogonal")
+
+
+@dataclasses.dataclass(frozen=True)
+class PeftConfig:
+    """What loading needs of an adapter's config."""
+
+    rank: int
+    alpha: float
+    ranks: Mapping[str, int]  # by a regular expression over the end of a module's name
+    alphas: Mapping[str, float]
+    rank_stabilized: bool
+    parameters: tuple[str, ...]  # the ends of the names of the bare weights that are adapted
+    lays_out_experts: bool  # as we do
+
+    @classmethod
+    def read(cls, values: Mapping[str, Any]) -> Self:
+        """The config in `values`, if it describes plain LoRA."""
+        settings = Settings(values, FILE)
+        settings.choice("peft_type", ("LORA",))
+        settings.choice("bias", ("none",), "none")
+        settings.skip(*_DESCRIPTIVE, "peft_version", "target_parameters")
+        if values.get("init_lora_weights", True) in _PLAIN_INITIALISATIONS:
+            settings.skip("init_lora_weights")
+        ranks, alphas = (
+            Settings(settings.section(name), f"{name} of {FILE}")
+            for name in ("rank_pattern", "alpha_pattern")
+        )
+        version = tuple(map(int, re.findall(r"\d+", str(values.get("peft_version")))[:2]))
+        config = cls(
+            rank=settings.count("r"),
+            alpha=settings.number("lora_alpha"),
+            ranks={pattern: ranks.count(pattern) for pattern in ranks.values},
+            alphas={pattern: alphas.number(pattern) for pattern in alphas.values},
+            rank_stabilized=settings.flag("use_rslora", False),
+            parameters=tuple(values.get("target_parameters") or ()),
+            lays_out_experts=version >= _EXPERTS_SINCE,
+        )
+        raise_all(
+            [
+                ConfigError(
+                    f"{FILE} sets {name} to {values[name]!r}, which is not plain LoRA. Merge it with PEFT."
+                )
+                for name in settings.unread()
+                if values[name]
+            ]
+        )
+        return config
+
+    def rank_and_scale(self, name: str) -> tuple[int, float]:
+        """Those of the module `name`."""
+        rank, alpha = _by_pattern(self.ranks, name, self.rank), _by_pattern(self.alphas, name, self.alpha)
+        return rank, alpha / (rank**0.5 if self.rank_stabilized else rank)
+
+
+def config_values(
+    adapted: Mapping[str, tuple[int, float]], parameters: list[str], causal: bool
+) -> dict[str, Any]:
+    """The config for `{module: (rank, scale)}`, of which `parameters` are bare weights."""
+    rank, scale = Counter(adapted.values()).most_common(1)[0][0]
+    others = {re.escape(name): own for name, own in adapted.items() if own != (rank, scale)}
+    values = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM" if causal else None,
+        "r": rank,
+        "lora_alpha": rank * scale,
+        "rank_pattern": {pattern: rank for pattern, (rank, _) in others.items()},
+        "alpha_pattern": {pattern: rank * scale for pattern, (rank, scale) in others.items()},
+        "target_modules": [name for name in adapted if name not in parameters],
+        "bias": "none",
+        "lora_dropout": 0.0,
+    }
+    if parameters:
+        values |= {"target_parameters": parameters, "peft_version": "{}.{}.0".format(*_EXPERTS_SINCE)}
+    return values
+
+
+def _by_pattern(table: Mapping[str, Any], name: str, default: Any) -> Any:
+    return next(
+        (value for pattern, value in table.items() if re.fullmatch(rf"(.*\.)?({pattern})", name)), default
+    )

@@ -1,0 +1,63 @@
+"""Choosing the next token from logits."""
+
+import dataclasses
+import math
+import numbers
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from shardax.errors import ConfigError
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Sampler:
+    """Greedy if `key` is None. A new temperature, `top_p` or key needs no new compile."""
+
+    key: Any = None  # the key's data, as a host array, so that it joins any mesh
+    temperature: Any = None
+    top_p: Any = None
+    top_k: int | None = dataclasses.field(default=None, metadata={"static": True})
+    generator: Any = dataclasses.field(default=None, metadata={"static": True})
+
+    @classmethod
+    def checked(cls, temperature: float, top_k: int | None, top_p: float | None, key: Any) -> Self:
+        """The sampler for the arguments of `generate`."""
+        if not isinstance(temperature, numbers.Real) or not 0 <= float(temperature) < math.inf:
+            raise ConfigError(f"temperature must be a number of at least 0, but is {temperature!r}.")
+        if top_k is not None and (not isinstance(top_k, numbers.Integral) or top_k < 1):
+            raise ConfigError(f"top_k must be an integer of at least 1, but is {top_k!r}.")
+        if top_p is not None and (not isinstance(top_p, numbers.Real) or not 0 < float(top_p) <= 1):
+            raise ConfigError(f"top_p must be above 0 and at most 1, but is {top_p!r}.")
+        if temperature == 0:
+            if top_k is not None or top_p is not None:
+                raise ConfigError("top_k and top_p have no effect on greedy decoding. Give a temperature.")
+            return cls()
+        if not isinstance(key, jax.Array | np.ndarray):
+            raise ConfigError(f"Sampling needs a key such as `key=jax.random.key(0)`, but got {key!r}.")
+        return cls(
+            np.asarray(jax.random.key_data(key)),
+            np.float32(temperature),
+            None if top_p is None else np.float32(top_p),
+            None if top_k is None else int(top_k),
+            jax.random.key_impl(key),
+        )
+
+    def __call__(self, logits: jax.Array, step: jax.Array) -> jax.Array:
+        """Tokens `[batch]` from `logits` `[batch, vocab]`, for the `step`-th new token."""
+        logits = logits.astype(jnp.float32)
+        if self.key is None:
+            return jnp.argmax(logits, axis=-1).astype(jnp.int32)
+        key = jax.random.fold_in(jax.random.wrap_key_data(self.key, impl=self.generator), step)
+        logits = (logits - logits.max(axis=-1, keepdims=True)) / self.temperature
+        if self.top_k is None and self.top_p is None:
+            return jax.random.categorical(key, logits).astype(jnp.int32)
+        best, tokens = jax.lax.top_k(logits, min(self.top_k or logits.shape[-1], logits.shape[-1]))
+        if self.top_p is not None:
+            probabilities = jax.nn.softmax(best)
+            better = jnp.cumsum(probabilities, axis=-1) - probabilities
+            best = jnp.where(better < self.top_p, best, -jnp.inf)
+        return jnp.take_along_axis(tokens, jax.random.categorical(key, best)[:, None], axis=-1)[:, 0]

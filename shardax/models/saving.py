@@ -1,0 +1,84 @@
+"""Writing a model back in the form that it came in."""
+
+import copy
+import functools
+import os
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from shardax.errors import ExportError, ShardaxWarning
+from shardax.layouts.flat_array import buffer_of
+from shardax.layouts.trees import Leaf, flatten
+from shardax.models.cache import float_dtype
+from shardax.models.decoder import Decoder
+from shardax.models.headers import headers_of
+from shardax.models.loading import abstract_decoder, plan_of
+from shardax.planning.plan import Plan
+from shardax.quant.packed import PackedArray
+from shardax.storage.progress import Progress
+
+_DTYPE_NAMES = ("dtype", "torch_dtype")
+
+
+def save(model: Decoder, folder: str | os.PathLike[str], dtype: Any, progress: Progress) -> tuple[str, ...]:
+    """See `shardax.save_pretrained`."""
+    if not isinstance(model, Decoder) or model.origin is None:
+        raise ExportError(
+            f"Only a model from sx.load_pretrained or sx.models.create has a form to be saved in, and this "
+            f"{type(model).__name__} is neither. Use `plan.export` or sx.save."
+        )
+    leaves = flatten(model)[0]
+    if adapted := [leaf.path for leaf in leaves if "lora" in leaf.keys]:
+        raise ExportError(
+            f"The model has adapters, such as {adapted[0]}, which its checkpoint has no place for. "
+            "Call sx.nn.merge_lora first, or save them with sx.models.save_adapter."
+        )
+    origin, like = model.origin, abstract_decoder(model.architecture, model.dtype)
+    like.origin = origin
+    checkpoint = headers_of(like) if origin.checkpoint is None else copy.copy(origin.checkpoint)
+    plan = plan_of(like, checkpoint)
+    dtype = _unrounded_dtype(leaves, plan) if dtype is None else float_dtype(dtype, "dtype")
+    named = model.dtype if dtype is None and origin.checkpoint is None else dtype
+    checkpoint.config = _config(origin.config, model.architecture.tied, named)
+    plan.export(model, folder, dtype=dtype, files=origin.files, progress=progress)
+
+    redundant = (f"{origin.form.head}.weight", ".inv_freq")
+    if lost := [key for key in plan.ignored if not key.endswith(redundant)]:
+        warnings.warn(
+            f"{len(lost)} tensors of the source, such as {lost[0]!r}, are no part of the text model and were "
+            f"left out of {os.fspath(folder)}. The result of save_pretrained lists them.",
+            ShardaxWarning,
+            stacklevel=3,
+        )
+    return plan.ignored
+
+
+def _unrounded_dtype(leaves: list[Leaf], plan: Plan) -> np.dtype | None:
+    """None if the source's dtypes hold every dense value exactly, else one that does."""
+    dense = [leaf for leaf in leaves if leaf.path in plan and not isinstance(leaf.value, PackedArray)]
+
+    def survives(leaf: Leaf) -> bool:
+        values, stored = buffer_of(leaf.value), plan[leaf.path].dtype
+        # Not under jit, where XLA would drop the pair of casts.
+        return stored == leaf.dtype or bool((values.astype(stored).astype(leaf.dtype) == values).all())
+
+    if all(map(survives, dense)):
+        return None
+    return functools.reduce(jnp.promote_types, {leaf.dtype for leaf in dense})
+
+
+def _config(source: Mapping[str, Any], tied: bool, dtype: np.dtype | None) -> dict[str, Any]:
+    """The source's config, mended where it no longer describes the weights."""
+    config = copy.deepcopy(dict(source))
+    levels = [config, *([config["text_config"]] if config.get("text_config") else [])]
+    for level in levels:
+        if not tied and level.get("tie_word_embeddings"):
+            level["tie_word_embeddings"] = False
+        if dtype is not None:
+            names = [name for name in _DTYPE_NAMES if name in level] or _DTYPE_NAMES[:1]
+            level.update(dict.fromkeys(names, dtype.name))
+    return config

@@ -1,0 +1,156 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+import shardax as sx
+from shardax.errors import CapacityError, ConfigError, ShapeMismatchError
+from shardax.models import decoding
+from shardax.models.cache import CacheConfig, assign_blocks
+from shardax.models.generation import stream
+from shardax.models.sampling import Sampler
+from tests.models.tiny import HYBRID, NAMES, expected, loaded
+
+QUICK = ("llama", "mistral", "phi3", HYBRID)
+
+
+def with_cache(name, **settings):
+    model = nnx.clone(loaded(name))
+    model.cache = CacheConfig(**settings)
+    return model
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=() if n in QUICK else pytest.mark.slow) for n in NAMES]
+)
+def test_greedy_tokens_match_the_tool_that_wrote_the_checkpoint(name):
+    want = expected(name)
+    np.testing.assert_array_equal(sx.generate(loaded(name), want["tokens"], max_new_tokens=6), want["greedy"])
+
+
+@pytest.mark.parametrize("name", ["llama", HYBRID])
+@pytest.mark.parametrize("longest_chunk", [512, pytest.param(16, marks=pytest.mark.slow)])
+def test_unequal_prompts_continue_as_they_do_without_a_cache(name, longest_chunk, monkeypatch):
+    monkeypatch.setattr(decoding, "_LONGEST_CHUNK", longest_chunk)
+    model, tokens = loaded(name), expected(name)["tokens"]
+    lengths = (tokens.shape[1] - 3, 2)
+    new = sx.generate(model, [row[:n] for row, n in zip(tokens, lengths, strict=True)], 3, stop_tokens=())
+    for row, length in enumerate(lengths):
+        tokens[row, length : length + 3] = new[row]
+    likeliest = np.asarray(model(tokens)).argmax(-1)
+    np.testing.assert_array_equal(new, [likeliest[row, n - 1 : n + 2] for row, n in enumerate(lengths)])
+
+
+def test_a_stop_token_ends_its_row_and_the_stream_ends_with_the_last_row():
+    model, want = loaded("llama"), expected("llama")
+    (first, second), stops = want["greedy"].tolist(), [want["greedy"][0, 1], want["greedy"][1, 3]]
+    assert not set(stops) & {first[0], *second[:3]}
+    ended = [first[:2] + first[1:2] * 4, second[:4] + second[3:4] * 2]
+    np.testing.assert_array_equal(sx.generate(model, want["tokens"], 6, stop_tokens=stops), ended)
+    np.testing.assert_array_equal(
+        list(stream(model, want["tokens"], 6, stop_tokens=stops)), np.transpose(ended)[:4]
+    )
+
+
+def test_sampling_follows_its_key():
+    model, tokens = loaded("llama"), expected("llama")["tokens"]
+    keys = jax.random.key(0), jax.random.PRNGKey(0), jax.random.key(1)
+    first, again, other = (sx.generate(model, tokens, 6, temperature=1.0, key=key) for key in keys)
+    assert (first == again).all() and (first != other).any()
+
+
+@pytest.mark.parametrize(
+    ("temperature", "top_k", "top_p", "weights"),
+    [
+        (0.5, None, None, [1, 16, 4, 9]),
+        (1.0, 3, None, [0, 4, 2, 3]),
+        (1.0, None, 0.65, [0, 4, 0, 3]),
+        (1.0, 2, 0.5, [0, 1, 0, 0]),
+    ],
+)
+def test_samples_have_the_distribution_that_was_asked_for(temperature, top_k, top_p, weights):
+    sampler = Sampler.checked(temperature, top_k, top_p, jax.random.key(0))
+    tokens = jax.jit(Sampler.__call__)(sampler, np.tile(np.log([0.1, 0.4, 0.2, 0.3]), (20000, 1)), 0)
+    counts = np.bincount(tokens, minlength=4)
+    np.testing.assert_allclose(counts / 20000, np.divide(weights, sum(weights)), atol=0.015)
+    np.testing.assert_array_equal(counts == 0, np.equal(weights, 0))
+
+
+def test_a_new_prompt_of_a_similar_length_compiles_nothing(caplog):
+    model, tokens = loaded("llama"), expected("llama")["tokens"]
+    sx.generate(model, tokens, 3)
+    with jax.log_compiles():
+        sx.generate(nnx.clone(model), [tokens[0, :17], tokens[1, :4]], 9)
+        assert not caplog.records
+        jax.jit(lambda: 0)()
+        assert caplog.records
+
+
+def test_a_step_donates_its_cache():
+    tokens = expected("llama")["tokens"]
+    run = decoding.Decoding(loaded("llama"), Sampler(), np.array([20, 20]), 6)
+    first = run.read(list(tokens), 0)
+    before = jax.tree.leaves(run._states)
+    run.advance(first, 1)
+    assert all(pool.is_deleted() for pool in before)
+
+
+def test_a_cache_holds_exactly_its_blocks():
+    model, want = with_cache("llama", block_size=5, blocks=5), expected("llama")
+    np.testing.assert_array_equal(sx.generate(model, want["tokens"], 6), want["greedy"])
+    with pytest.raises(CapacityError, match=r"20 tokens and 7 more.* 6 blocks of 5.* allows 5"):
+        stream(model, want["tokens"], 7)
+
+
+def test_a_cache_has_the_dtype_that_was_asked_for():
+    want = expected("llama")
+    run = decoding.Decoding(with_cache("llama", dtype="float16"), Sampler(), np.array([20, 20]), 6)
+    np.testing.assert_array_equal(run.read(list(want["tokens"]), 0), want["greedy"][:, 0])
+    assert {pool.dtype for pool in jax.tree.leaves(run._states)} == {jnp.dtype("float16")}
+
+
+def test_sequences_get_blocks_of_their_own_and_no_more_than_they_need():
+    rng = np.random.default_rng(0)
+    for _ in range(200):
+        lengths, size, new = (
+            rng.integers(1, 900, rng.integers(1, 6)),
+            int(rng.integers(1, 40)),
+            int(rng.integers(1, 50)),
+        )
+        table, pool = assign_blocks(CacheConfig(block_size=size), lengths, new)
+        held = table < pool
+        assert len(set(table[held])) == held.sum()
+        np.testing.assert_array_equal(held.sum(axis=1), np.ceil((lengths + new - 1) / size))
+
+
+@pytest.mark.parametrize(
+    "settings", [{"blocks": 0}, {"block_size": 0}, {"blocks": 1.5}, {"dtype": "int8"}, {"dtype": "x"}]
+)
+def test_a_cache_that_can_hold_nothing_is_refused(settings):
+    with pytest.raises(ConfigError, match=next(iter(settings))):
+        CacheConfig(**settings)
+
+
+def test_no_new_tokens_is_an_empty_result():
+    assert sx.generate(loaded("llama"), [[1], [2, 3]], 0).shape == (2, 0)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ({"tokens": [1, 2]}, ShapeMismatchError, "batch of one"),
+        ({"tokens": [[1], []]}, ShapeMismatchError, "Prompt 1"),
+        ({"tokens": "Hello"}, ShapeMismatchError, "token ids"),
+        ({"tokens": [[500]]}, ConfigError, "outside the vocabulary"),
+        ({"max_new_tokens": -1}, ConfigError, "max_new_tokens"),
+        ({"temperature": 0.7}, ConfigError, "needs a key"),
+        ({"temperature": -1}, ConfigError, "temperature"),
+        ({"top_k": 5}, ConfigError, "Give a temperature"),
+        ({"temperature": 1, "top_p": 0}, ConfigError, "top_p"),
+        ({"stop_tokens": ["</s>"]}, ConfigError, "stop_tokens"),
+    ],
+)
+def test_bad_arguments_are_refused(arguments, error, message):
+    with pytest.raises(error, match=message):
+        sx.generate(loaded("llama"), **{"tokens": [[1]], "max_new_tokens": 2} | arguments)
