@@ -1,8 +1,9 @@
 """Axis-aligned boxes over a logical array."""
 
+import itertools
 import math
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from shardax.errors import GeometryError
@@ -78,3 +79,32 @@ def unravel(position: int, strides: Shape) -> Shape:
         digit, position = divmod(position, stride)
         index.append(digit)
     return tuple(index)
+
+
+def union(boxes: Iterable[Box]) -> list[Box]:
+    """Disjoint boxes that cover exactly what `boxes` cover, with neighbours merged."""
+    distinct = {(box.offsets, box.sizes) for box in boxes if box.size}
+    if len(distinct) < 2:
+        return [Box(*box) for box in distinct]
+    edges = sorted({edge for offsets, sizes in distinct for edge in (offsets[0], offsets[0] + sizes[0])})
+    slabs: list[tuple[int, int, list[Box]]] = []
+    for start, stop in itertools.pairwise(edges):
+        section = union(Box(o[1:], s[1:]) for o, s in distinct if o[0] <= start < o[0] + s[0])
+        if slabs and slabs[-1][2] == section:
+            start = slabs.pop()[0]
+        slabs.append((start, stop, section))
+    return [Box((a, *box.offsets), (b - a, *box.sizes)) for a, b, section in slabs for box in section]
+
+
+def chunks(box: Box, limit: int, axes: Sequence[int] | None = None) -> Iterator[Box]:
+    """`box` in parts of at most `limit` elements, cut along `axes` in that order of preference."""
+    axes = range(len(box.sizes)) if axes is None else axes
+    if box.size <= limit or not axes:
+        yield box
+        return
+    axis = axes[0]
+    step = max(1, limit // (box.size // box.sizes[axis]))
+    for start in range(box.offsets[axis], box.ends[axis], step):
+        offsets = (*box.offsets[:axis], start, *box.offsets[axis + 1 :])
+        sizes = (*box.sizes[:axis], min(step, box.ends[axis] - start), *box.sizes[axis + 1 :])
+        yield from chunks(Box(offsets, sizes), limit, axes[1:])

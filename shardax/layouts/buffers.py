@@ -1,7 +1,7 @@
-"""Host buffers on their way to devices."""
+"""Host buffers on their way to and from devices."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -9,7 +9,8 @@ import numpy as np
 from jax.sharding import make_single_device_sharding
 
 from shardax.geometry.box import Box, Shape
-from shardax.layouts.placement import Placement
+from shardax.layouts.flat_array import buffer_of, placement_of
+from shardax.layouts.placement import Piece, Placement
 
 # A CPU device adopts a buffer with this alignment and copies nothing, so none may be reused.
 _ALIGNMENT = 64
@@ -86,3 +87,51 @@ def shards_by_rank(buffer: jax.Array, placement: Placement) -> dict[int, jax.Arr
         return {0: buffer}
     by_device = {shard.device: shard.data for shard in buffer.addressable_shards}
     return {rank: by_device[placement.devices[rank]] for rank in placement.local_ranks()}
+
+
+def host_pieces(
+    array: Any, box: Box | None = None, *, owned: bool = False
+) -> Iterator[tuple[Piece, np.ndarray]]:
+    """This process's pieces of a plain or flat array that touch `box`, each once, with its shard on the host.
+
+    With `owned`, a replicated piece goes to just one of the processes that hold it.
+    """
+    placement, buffer = placement_of(array), buffer_of(array)
+    shards: Mapping[int, Any]
+    if isinstance(buffer, jax.Array) and lies_in(buffer, placement):
+        # An array on one device and no mesh is taken to exist in every process, as a fresh model does.
+        shards, everywhere = shards_by_rank(buffer, placement), placement.mesh is None
+    else:
+        shards, everywhere = host_shards(np.asarray(buffer), placement), True
+    if owned and everywhere and jax.process_index() != 0:
+        return
+    for replicas in placement.replicas.values():
+        rank = replicas[0] if owned else next((rank for rank in replicas if rank in shards), None)
+        if rank is None or rank not in shards:
+            continue
+        pieces = [piece for piece in placement.pieces(rank) if box is None or piece.box.intersect(box)]
+        if pieces:
+            shard = shards[rank]
+            # JAX keeps the host copy of an array for as long as the array, so fetch a throw-away one.
+            remote = isinstance(shard, jax.Array) and not is_host_memory(shard)
+            values = np.asarray(shard.copy() if remote else shard, order="C")
+            yield from ((piece, values) for piece in pieces)
+
+
+def is_host_memory(buffer: jax.Array) -> bool:
+    """Whether NumPy can view the array's shards without a transfer."""
+    return all(device.platform == "cpu" for device in buffer.sharding.device_set)
+
+
+def lies_in(buffer: jax.Array, placement: Placement) -> bool:
+    """Whether a buffer is sharded as its placement says; a user's `jit` may have replicated a flat one."""
+    sharding = placement.buffer_sharding
+    return sharding is not None and buffer.sharding.is_equivalent_to(sharding, buffer.ndim)
+
+
+def host_shards(values: np.ndarray, placement: Placement) -> dict[int, np.ndarray]:
+    """Each rank's part of a buffer that is whole on the host, as after `jax.device_get`."""
+    if placement.flat is None:
+        return {0: values}
+    tiles = Placement(placement.buffer_shape, placement.buffer_sharding)
+    return {rank: values[piece.box.slices] for rank in range(tiles.ranks) for piece in tiles.pieces(rank)}

@@ -32,41 +32,21 @@ def move(array: Any, target: Placement) -> jax.Array:
             values = np.asarray(buffer)
             dtype = jax.dtypes.canonicalize_dtype(values.dtype)
             source = placement_of(array)
-            return _through_host(_host_shards(values, source), source, target, dtype)
+            return _through_host(buffers.host_shards(values, source), source, target, dtype)
         if jnp.issubdtype(buffer.dtype, jax.dtypes.prng_key):
             data = jax.random.key_data(buffer)
             moved = move(data, Placement(data.shape, target.sharding))
             return jax.random.wrap_key_data(moved, impl=jax.random.key_impl(buffer))
         source = placement_of(array)
-        if source.flat is not None and not _lies_in(buffer, source):
+        if source.flat is not None and not buffers.lies_in(buffer, source):
             buffer = move(buffer, Placement(source.buffer_shape, source.buffer_sharding))
         if source == target and buffer.sharding == target.buffer_sharding and buffer.committed:
             return buffer
         shards = buffers.shards_by_rank(buffer, source)
-        local = all(any(rank in shards for rank in ranks) for ranks in source.replicas.values())
-        # Every process must take the same path, so only a mesh within one process counts as local.
-        if buffer.is_fully_addressable and local and _is_host_memory(buffer):
+        if buffer.is_fully_addressable and buffers.is_host_memory(buffer):
             views = {rank: np.asarray(shard) for rank, shard in shards.items()}
             return _through_host(views, source, target, buffer.dtype)
         return _between_devices(shards, source, target, buffer.dtype)
-
-
-def _is_host_memory(buffer: jax.Array) -> bool:
-    return all(device.platform == "cpu" for device in buffer.sharding.device_set)
-
-
-def _lies_in(buffer: jax.Array, placement: Placement) -> bool:
-    """Whether a flat buffer is sharded as its placement says; a user's `jit` may have replicated it."""
-    sharding = placement.buffer_sharding
-    return sharding is not None and buffer.sharding.is_equivalent_to(sharding, buffer.ndim)
-
-
-def _host_shards(values: np.ndarray, source: Placement) -> dict[int, np.ndarray]:
-    """Each rank's part of a buffer that is whole on the host, as after `jax.device_get`."""
-    if source.flat is None:
-        return {0: values}
-    tiles = Placement(source.buffer_shape, source.buffer_sharding)
-    return {rank: values[piece.box.slices] for rank in range(source.ranks) for piece in tiles.pieces(rank)}
 
 
 def _through_host(

@@ -15,7 +15,7 @@ from shardax.layouts.flat_array import FlatArray, buffer_of, cut, join
 from shardax.layouts.kinds import Layouts
 from shardax.layouts.moving import move
 from shardax.layouts.placement import Placement, spec_of, splits_of
-from shardax.layouts.targets import AnyMesh, Target, parts_of, targets_of
+from shardax.layouts.targets import AnyMesh, Target, is_abstract, parts_of, targets_of
 from shardax.layouts.trees import flatten
 
 Tree = TypeVar("Tree")
@@ -82,7 +82,7 @@ def init(make: Callable[[], Tree], layouts: Layouts, *, mesh: Mesh | None = None
 def place(value: Any, target: Target) -> Any:
     """One leaf's value, real, abstract or traced, in its target."""
     parts = parts_of(value)
-    if any(isinstance(buffer_of(part), jax.ShapeDtypeStruct) for part in parts.values()):
+    if is_abstract(value):
         return target.abstract()
     return target.assemble(
         {name: _placed_buffer(part, target.placements[name]) for name, part in parts.items()}

@@ -12,7 +12,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec, Shard
 from shardax.errors import GeometryError, LayoutError, ShardaxError, raise_all
 from shardax.geometry.box import Shape, checked_shape
 from shardax.layouts.composite import Composite
-from shardax.layouts.flat_array import placed, placement_of
+from shardax.layouts.flat_array import buffer_of, placed, placement_of
 from shardax.layouts.kinds import Axes, Flat, Layout, Layouts, Ragged
 from shardax.layouts.matching import match_layouts
 from shardax.layouts.placement import Placement, Splits, spec_of, splits_of
@@ -67,6 +67,11 @@ class Target:
 def parts_of(value: Any) -> dict[str, Any]:
     """The plain or flat arrays that make up a leaf's value."""
     return value.parts() if isinstance(value, Composite) else {WHOLE: value}
+
+
+def is_abstract(value: Any) -> bool:
+    """Whether a leaf's value is shapes alone."""
+    return any(isinstance(buffer_of(part), jax.ShapeDtypeStruct) for part in parts_of(value).values())
 
 
 def targets_of(

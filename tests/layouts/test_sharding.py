@@ -16,7 +16,7 @@ from jax.sharding import PartitionSpec as P
 
 import shardax as sx
 from shardax.errors import GeometryError, LayoutError
-from shardax.layouts import moving
+from shardax.layouts import buffers, moving
 from shardax.layouts.flat_array import placement_of
 from shardax.layouts.overlaps import overlaps
 from tests.meshes import mesh_of
@@ -93,7 +93,7 @@ def test_moving_between_any_layouts_and_meshes_keeps_values_and_padding(data):
 @given(st.data())
 def test_the_accelerator_path_moves_the_same_values(data):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(moving, "_is_host_memory", lambda buffer: False)
+        patch.setattr(buffers, "is_host_memory", lambda buffer: False)
         check_move(data)
 
 

@@ -1,0 +1,129 @@
+"""`open` and `plan`: picking the reader for a source."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal
+
+from shardax.errors import CheckpointError
+from shardax.storage.checkpoint import Checkpoint, overlay
+from shardax.storage.folders import INDEX, PathFolder, as_path
+from shardax.storage.opening import NamedFormat, holds_records, open_arrays, open_safetensors
+
+if TYPE_CHECKING:
+    from shardax.layouts.kinds import Layouts
+    from shardax.layouts.targets import AnyMesh
+    from shardax.nn.selection import Formats
+    from shardax.planning.plan import Plan
+    from shardax.planning.rules import Rule
+
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+
+# The readers are imported where they are used, so that listing a safetensors file needs no JAX.
+
+
+def open(
+    source: Any,
+    revision: str | None = None,
+    format: NamedFormat = None,
+    *,
+    config: Mapping[str, Any] | None = None,
+    over: Any = None,
+) -> Checkpoint:
+    """The checkpoint at `source`, from its headers alone.
+
+        checkpoint = sx.open("HuggingFaceTB/SmolLM2-135M-Instruct")
+        norm = checkpoint["model.norm.weight"].load()
+
+    Args:
+        source: A safetensors file or folder, local or remote; a name on the Hugging Face Hub; an Orbax
+            checkpoint; a folder of rank records; or a dict or tree of arrays. `ShapeDtypeStruct`s
+            in a dict can be planned from but not read.
+        revision: For a Hub name, the branch, tag or commit.
+        format: How the weights are quantized, if no config says so: an MLX format such as
+            `Affine(4, 64)`, or the dict that a config's `quantization_config` would hold.
+        config: Stands in for config.json.
+        over: Another source, which gives every entry that `source` lacks.
+    """
+    checkpoint = _open(source, revision, format, config)
+    return checkpoint if over is None else overlay(checkpoint, open(over))
+
+
+def plan(
+    like: Any,
+    source: Any,
+    rules: "Mapping[str, Rule | str] | None" = None,
+    *,
+    mesh: "AnyMesh | None" = None,
+    layouts: "Layouts | None" = None,
+    quantize: "Formats | None" = None,
+    ignore: str | Sequence[str] = (),
+    dtype: Any = None,
+    cast: bool | Literal["stored"] = False,
+) -> "Plan":
+    """The exact plan that fills `like` from `source`. It reads headers only, and reports all problems at once.
+
+        rules = {"layers.{i}.up.kernel": sx.key("model.layers.{i}.mlp.up_proj.weight").T}
+        model = sx.plan(like, folder, rules, mesh=mesh, layouts=sx.Flat("fsdp")).load()
+
+    Args:
+        like: A tree with the logical shapes, real or abstract, or the function that builds it. From
+            a function, only what keeps its initial value is ever computed, such as dropout's keys.
+        source: A `Checkpoint`, or anything that `open` takes.
+        rules: `{path pattern: rule}`. A path without a rule is its own key.
+        mesh: The mesh, which may be abstract.
+        layouts: One layout or `{glob: layout}`. With None, a leaf keeps the layout that `like` gives it.
+        quantize: A format or `{glob: format}`. Each device's piece is quantized as it is read.
+        ignore: Globs of the keys that no parameter takes.
+        dtype: Casts every floating-point parameter to this, whatever `like` says.
+        cast: What a stored dtype that differs from `like`'s means: False is an error, True casts to
+            `like`'s, and "stored" keeps the stored one.
+    """
+    from shardax.planning.planner import make_plan
+
+    return make_plan(
+        like,
+        open(source),
+        rules,
+        mesh=mesh,
+        layouts=layouts,
+        quantize=quantize,
+        ignore=ignore,
+        dtype=dtype,
+        cast=cast,
+    )
+
+
+def _open(
+    source: Any, revision: str | None, format: NamedFormat, config: Mapping[str, Any] | None
+) -> Checkpoint:
+    if isinstance(source, Checkpoint):
+        if (revision, format, config) != (None, None, None):
+            raise CheckpointError(
+                f"{source.name} is open already, so it takes no revision, format or config."
+            )
+        return source
+    path = as_path(source) if isinstance(source, (str, os.PathLike)) else None
+    if path is not None and not path.exists():
+        if not isinstance(source, str) or not _HUB_NAME.fullmatch(source) or source.endswith(".safetensors"):
+            raise CheckpointError(
+                f"{path} does not exist. Give a file, a folder or a Hub name such as 'org/model'."
+            )
+        from shardax.storage.hub import hub_folder
+
+        return open_safetensors(hub_folder(source, revision), None, format, config)
+    if revision is not None:
+        raise CheckpointError(f"Only a Hub name has revisions, but {path or 'a dict of arrays'} is none.")
+    if path is None:
+        return open_arrays(source, format, config)
+    if path.is_dir() and any((path / name).exists() for name in ("_METADATA", "_CHECKPOINT_METADATA")):
+        from shardax.checkpointing.orbax_source import open_orbax
+
+        return open_orbax(path)
+    folder = PathFolder(path if path.is_dir() else path.parent)
+    only = None if path.is_dir() or path.name == INDEX else path.name
+    if holds_records(folder, only):
+        from shardax.checkpointing.record_source import open_records
+
+        return open_records(path)
+    return open_safetensors(folder, only, format, config)

@@ -1,0 +1,87 @@
+"""The bytes that a plan puts on each device and makes each host read."""
+
+import collections
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from shardax.errors import LayoutError
+from shardax.planning.entries import Entry
+from shardax.storage.copies import sharing_groups
+from shardax.storage.packed_views import PackedView
+from shardax.storage.reading import read_cost
+from shardax.storage.recoding import Recoded
+from shardax.storage.tensors import FileTensor
+from shardax.storage.views import Joined, Mapped, Strided, View
+
+
+@dataclass(frozen=True)
+class Host:
+    """The stored bytes that a host's `ranks` need, and those that it fetches: these and the gaps it reads over."""
+
+    ranks: tuple[int, ...]
+    needed: int
+    fetched: int
+
+
+def device_bytes(entries: Sequence[Entry]) -> tuple[np.ndarray, np.ndarray]:
+    """For each rank, the bytes that it holds and how many of them are padding."""
+    counts = collections.Counter(entry.target for entry in entries)
+    ranks = max((target.logical.ranks for target in counts), default=1)
+    held, padding = np.zeros(ranks, np.int64), np.zeros(ranks, np.int64)
+    for target, count in counts.items():
+        for part, placement in target.placements.items():
+            size, weight = math.prod(placement.local_shape), count * target.dtypes[part].itemsize
+            held[: placement.ranks] += size * weight
+            padding[: placement.ranks] += (size - placement.held()) * weight
+    return held, padding
+
+
+def host_bytes(entries: Sequence[Entry], devices_per_host: int | None) -> list[Host]:
+    """What each host reads. Parameters that are alike in source and target are worked out once."""
+    widest = max((entry.target.logical for entry in entries), key=lambda placement: placement.ranks)
+    groups: dict[int, list[int]] = {}
+    if devices_per_host is None:
+        try:
+            devices = widest.devices
+        except LayoutError:
+            raise LayoutError("An abstract mesh has no hosts. Pass `devices_per_host`.") from None
+        for rank, device in enumerate(devices):
+            groups.setdefault(getattr(device, "process_index", 0), []).append(rank)
+    elif devices_per_host < 1:
+        raise LayoutError(f"A host has at least one device, but `devices_per_host` is {devices_per_host}.")
+    else:
+        for rank in range(widest.ranks):
+            groups.setdefault(rank // devices_per_host, []).append(rank)
+
+    kinds: dict[Hashable, list[list[Entry]]] = {}
+    for group in sharing_groups(entries, lambda entry: entry.keys):
+        seen: dict[View, int] = {}
+        kind = tuple((entry.target, tuple(_form(view, seen) for view in entry.views)) for entry in group)
+        kinds.setdefault(kind, []).append(group)
+    hosts = []
+    for _, ranks in sorted(groups.items()):
+        needed = fetched = 0
+        for alike in kinds.values():
+            cost = read_cost(copy for entry in alike[0] for copy in entry.copies(ranks))
+            needed, fetched = needed + cost[0] * len(alike), fetched + cost[1] * len(alike)
+        hosts.append(Host(tuple(ranks), needed, fetched))
+    return hosts
+
+
+def _form(view: View, seen: dict[View, int]) -> Hashable:
+    """All that decides what reading a view costs, which leaves out where its tensors are."""
+    if isinstance(view, Strided):
+        return view.shape, view.offset, view.strides, _form(view.base, seen)
+    if isinstance(view, Mapped):
+        return view.step.name, _form(view.base, seen)
+    if isinstance(view, Joined):
+        return view.axis, tuple(_form(part, seen) for part in view.views)
+    if isinstance(view, PackedView):
+        return view.axis, tuple((name, _form(part, seen)) for name, part in view.parts.items())
+    if isinstance(view, Recoded):
+        return view.shape, view.cell, view.recoding.cell, _form(view.recoding.base, seen)
+    gap = view.source.gap if isinstance(view, FileTensor) else None
+    return view.shape, view.dtype, gap, seen.setdefault(view, len(seen))

@@ -1,0 +1,208 @@
+"""What a plan says about one parameter."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from shardax.errors import GeometryError, MissingSourceError
+from shardax.geometry.box import Box, Shape
+from shardax.geometry.index_maps import IndexMap
+from shardax.layouts.kinds import Layout
+from shardax.layouts.targets import Target
+from shardax.layouts.trees import Leaf
+from shardax.planning.matching import Indices
+from shardax.planning.rules import Rule
+from shardax.quant.formats import WORD_BITS, Format
+from shardax.storage.copies import Copy, piece_copies, unbacked
+from shardax.storage.loading import part_views
+from shardax.storage.packed_views import PackedView
+from shardax.storage.reading import read_cost
+from shardax.storage.recoding import Recoded
+from shardax.storage.views import View
+
+
+@dataclass(frozen=True)
+class Shard:
+    """What one device reads and holds of a parameter. For a packed one, boxes and shape are its words'.
+
+    Attributes:
+        keys: The stored tensors that it reads from.
+        files: Their files.
+        boxes: The boxes that it holds.
+        local_shape: The shape of its buffer.
+        nbytes: The bytes that it holds, padding included.
+        padding: The bytes of padding.
+        stored_bytes: The bytes of the checkpoint that it needs.
+    """
+
+    keys: tuple[str, ...]
+    files: tuple[str, ...]
+    boxes: tuple[Box, ...]
+    local_shape: Shape
+    nbytes: int
+    padding: int
+    stored_bytes: int
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where one element is stored. For a packed or quantized one, the first stored value that it depends on.
+
+    Attributes:
+        file: The file, or None for arrays in memory.
+        key: The stored tensor.
+        index: The element's index in it.
+        byte_offset: The element's offset in the file, or None.
+        steps: What happens to the value on its way.
+    """
+
+    file: str | None
+    key: str
+    index: Shape
+    byte_offset: int | None
+    steps: tuple[str, ...]
+
+
+class Entry:
+    """One parameter of a plan: `plan[path]`.
+
+    Attributes:
+        keys: The checkpoint entries that it is made from.
+        kept: Whether it keeps its initial value instead.
+    """
+
+    __slots__ = ("kept", "keys", "leaf", "rules", "target", "views")
+    target: Target
+
+    def __init__(self, leaf: Leaf) -> None:
+        self.leaf = leaf
+        self.views: tuple[View, ...] = ()  # the source, then any that must agree with it
+        self.rules: tuple[tuple[Rule, Indices], ...] = ()
+        self.keys: tuple[str, ...] = ()
+        self.kept = False
+
+    @property
+    def path(self) -> str:
+        """The canonical path."""
+        return self.leaf.path
+
+    @property
+    def aliases(self) -> tuple[str, ...]:
+        """The other paths of a tied parameter."""
+        return self.leaf.aliases
+
+    @property
+    def shape(self) -> Shape:
+        """The logical shape."""
+        return self.leaf.shape
+
+    @property
+    def dtype(self) -> Any:
+        """The dtype once loaded."""
+        return self.views[0].dtype if self.views else self.leaf.dtype
+
+    @property
+    def format(self) -> Format | None:
+        """The quantization format once loaded, or None if it is dense."""
+        return self.views[0].format if self.views else getattr(self.leaf.value, "format", None)
+
+    @property
+    def layout(self) -> Layout | None:
+        """The layout that it was given."""
+        return self.target.layout
+
+    @property
+    def uncut(self) -> tuple[str, ...]:
+        """The named axes that `Axes` replicated because the mesh does not divide them."""
+        return self.target.uncut
+
+    @property
+    def lossy(self) -> bool:
+        """Whether loading rounds, so that an export does not give back the stored bits."""
+        return bool(self.views) and self.views[0].lossy
+
+    @property
+    def files(self) -> tuple[str, ...]:
+        """The files that it is read from."""
+        return tuple(dict.fromkeys(t.file for view in self.views for t in view.tensors if t.file))
+
+    def shard(self, rank: int) -> Shard:
+        """What the device at `mesh.devices.flat[rank]` reads and holds."""
+        target = self.target
+        if not 0 <= rank < target.logical.ranks:
+            raise GeometryError(
+                f"{self.path} is on {target.logical.ranks} devices, so it has no rank {rank}."
+            )
+        copies = list(self.copies([rank]))
+        tensors = dict.fromkeys(tensor for copy in copies for tensor in copy.holder.tensors)
+        first = next(iter(target.placements.values()))
+        nbytes = held = 0
+        for part, placement in target.placements.items():
+            nbytes += math.prod(placement.local_shape) * target.dtypes[part].itemsize
+            held += sum(piece.box.size for piece in placement.pieces(rank)) * target.dtypes[part].itemsize
+        return Shard(
+            keys=tuple(tensor.key for tensor in tensors),
+            files=tuple(dict.fromkeys(tensor.file for tensor in tensors if tensor.file)),
+            boxes=tuple(piece.box for piece in first.pieces(rank)),
+            local_shape=first.local_shape,
+            nbytes=nbytes,
+            padding=nbytes - held,
+            stored_bytes=read_cost(copies)[0],
+        )
+
+    def explain(self, index: int | Sequence[int]) -> Origin:
+        """The file, key and byte offset of the element at a logical `index`."""
+        if not self.views:
+            raise MissingSourceError(f"{self.path} keeps its initial value, so no file holds it.")
+        given = tuple(index) if isinstance(index, Sequence) else (index,)
+        if len(given) != len(self.shape) or not all(
+            -n <= i < n for i, n in zip(given, self.shape, strict=True)
+        ):
+            raise GeometryError(f"{self.path} has the shape {self.shape}, so it has no element {given}.")
+        at = [int(i) % n for i, n in zip(given, self.shape, strict=True)]
+        view, steps = self.views[0], []
+        if isinstance(view, PackedView):
+            if "order" in view.parts:
+                steps.append("inputs in activation order")
+            at[view.axis] = at[view.axis] * view.format.bits // WORD_BITS
+            steps.append(f"packed as {view.format}")
+            view = view.parts["words"]
+        while True:
+            element = Box(tuple(at), (1,) * len(at))
+            view, found, applied = next(view.resolve(IndexMap.of_box(element, view.shape)))
+            steps = [step.name for step in applied] + steps
+            (element,) = found.bounds(view.shape)
+            if not isinstance(view, Recoded):
+                break
+            at, view = list(view.recoding.box_of(view.cells_of(element)).offsets), view.recoding.base
+        tensor = view.tensors[0]
+        span = tensor.byte_range if tensor is view else None
+        offset = None if span is None else span[0] + found.source * tensor.dtype.itemsize
+        return Origin(tensor.file, tensor.key, element.offsets, offset, tuple(steps))
+
+    def copies(self, ranks: Iterable[int]) -> Iterator[Copy]:
+        """The copies that would fill the distinct shards of `ranks`, without buffers behind them."""
+        ranks = list(ranks)
+        for view in self.views:
+            for part, source in part_views(view).items():
+                placement = self.target.placements[part]
+                for rank in {placement.shard_id(r): r for r in (ranks if placement.mesh else [0])}.values():
+                    for piece in placement.pieces(rank):
+                        yield from piece_copies(
+                            source, piece, unbacked(source), math.prod(placement.local_shape)
+                        )
+
+    def __repr__(self) -> str:
+        more = f" and {len(self.keys) - 1} more" if len(self.keys) > 1 else ""
+        notes = [
+            f"{self.path}: {np.dtype(self.dtype) if self.views else self.dtype}{list(self.shape)}",
+            *([str(self.format)] if self.format else []),
+            f"from {self.keys[0]!r}{more}" if self.keys else "kept",
+            *([str(self.layout)] if self.layout is not None else []),
+            *([f"replicated along {', '.join(self.uncut)}"] if self.uncut else []),
+            *(["lossy"] if self.lossy else []),
+        ]
+        return f"Entry({', '.join(notes)})"

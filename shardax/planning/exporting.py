@@ -1,0 +1,181 @@
+"""Writing a sharded tree as safetensors. Each process writes the elements that its devices hold."""
+
+import contextlib
+import json
+import logging
+import os
+import secrets
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from shardax.errors import ConfigError, ExportError, raise_all
+from shardax.geometry.box import Box
+from shardax.layouts import buffers
+from shardax.layouts.moving import move
+from shardax.layouts.placement import Placement
+from shardax.planning.entries import Entry
+from shardax.planning.inverting import Inverse, Outgoing, invert
+from shardax.storage.checkpoint import Checkpoint
+from shardax.storage.copies import Copy, box_copies, piece_copies, sharing_groups, unbacked
+from shardax.storage.folders import as_path
+from shardax.storage.loading import resources
+from shardax.storage.packed_views import PackedView
+from shardax.storage.progress import Progress, reporter
+from shardax.storage.publishing import Staging
+from shardax.storage.recoding import Recoded
+from shardax.storage.writing import coverage, write_array, write_tasks
+
+logger = logging.getLogger("shardax")
+
+
+def export(
+    entries: Sequence[Entry],
+    source: Checkpoint,
+    tree: Any,
+    folder: str | os.PathLike[str],
+    dtype: Any,
+    kept: str | None,
+    files: Mapping[str, bytes | os.PathLike[str]],
+    shard_bytes: int,
+    progress: Progress,
+) -> None:
+    """See `Plan.export`."""
+    path = as_path(folder)
+    if not isinstance(path, Path) or path.is_file() or (path.suffix == ".safetensors" and not path.is_dir()):
+        raise ExportError(
+            f"An export needs a local folder, but {folder} is none. Export to one, then copy it."
+        )
+    if not isinstance(shard_bytes, int) or shard_bytes < 1:
+        raise ConfigError(f"`shard_bytes` must be a positive integer, but got {shard_bytes!r}.")
+    inverse = invert(entries, source, tree, dtype, kept)
+    groups = sharing_groups(inverse.outgoing, lambda outgoing: outgoing.view.tensors)
+    overlapping = _check_coverage(groups)
+    if inverse.config is not None:
+        files = {"config.json": (json.dumps(inverse.config, indent=2) + "\n").encode(), **files}
+
+    token = np.uint32(secrets.randbits(32))
+    with jax.set_mesh(None):
+        token = multihost_utils.broadcast_one_to_all(token) if jax.process_count() > 1 else token
+        tensors = [tensor for view in inverse.stored.values() for tensor in view.tensors]
+        staging = Staging(path, f"{int(token):08x}", tensors, shard_bytes)
+        leads = jax.process_index() == 0
+        try:
+            with _together(path):  # no process may see the staging folder before it has looked at `path`
+                pass
+            with _together(path):
+                if leads:
+                    staging.create(files)
+                    _write_constants(inverse, staging)
+            _write_groups(groups, overlapping, staging, progress)
+            with _together(path):
+                if leads:
+                    staging.publish()
+        except BaseException:
+            if leads:
+                staging.discard()
+            raise
+    logger.debug("exported %d tensors to %s", len(tensors), path)
+
+
+def _check_coverage(groups: Sequence[Sequence[Outgoing]]) -> list[bool]:
+    """Whether each group covers an element twice. Raises if one leaves any uncovered."""
+    problems, overlapping = [], []
+    for group in groups:
+        uncovered, twice = coverage(outgoing.view for outgoing in group)
+        overlapping.append(twice)
+        problems += [
+            ExportError(
+                f"{count} of the {view.size} elements of {view.tensors[0].key!r} are in no parameter: "
+                f"{sorted({outgoing.path for outgoing in group})} take only the rest. Add a rule for them."
+            )
+            for view, count in uncovered.items()
+        ]
+    raise_all(problems)
+    return overlapping
+
+
+def _write_constants(inverse: Inverse, staging: Staging) -> None:
+    for view in inverse.stored.values():
+        for constant in view.constants if isinstance(view, PackedView) else ():
+            write_array(constant.tensor, Box.whole(constant.tensor.shape), constant.values(), staging.places)
+
+
+def _write_groups(
+    groups: Sequence[Sequence[Outgoing]], overlapping: Sequence[bool], staging: Staging, progress: Progress
+) -> None:
+    sizes = [
+        sum(tensor.nbytes for tensor in {t for out in group for t in out.view.tensors}) for group in groups
+    ]
+    done = 0
+    failure: Exception | None = None
+    with (
+        _together(staging.folder),
+        ThreadPoolExecutor(resources(None, None)[1], thread_name_prefix="shardax-write") as pool,
+        reporter(progress, sum(sizes), "Exporting") as report,
+    ):
+        for number, (group, twice) in enumerate(zip(groups, overlapping, strict=True)):
+            arrays = [outgoing.array for outgoing in group]
+            if jax.process_count() > 1 and (twice or any(map(_is_recoded, group))):
+                arrays = [_in_one_process(array, number) for array in arrays]
+            # After a failure this process still takes part in the moves, which the others wait for.
+            if failure is None:
+                try:
+                    tasks = write_tasks(_copies(group, arrays), staging.places, twice)
+                    list(pool.map(lambda task: task(), tasks))
+                    done += sizes[number]
+                    report(done, group[0].path)
+                except Exception as error:
+                    failure = error
+        if failure is not None:
+            raise failure
+        staging.flush()
+
+
+def _copies(group: Sequence[Outgoing], arrays: Sequence[Any]) -> Iterator[Copy]:
+    for outgoing, array in zip(group, arrays, strict=True):
+        for piece, shard in buffers.host_pieces(array, owned=True):
+            yield from piece_copies(outgoing.view, piece, shard)
+
+
+def _is_recoded(outgoing: Outgoing) -> bool:
+    view = outgoing.view
+    return any(
+        isinstance(copy.holder, Recoded) for copy in box_copies(view, Box.whole(view.shape), unbacked(view))
+    )
+
+
+def _in_one_process(array: Any, turn: int) -> Any:
+    """`array` on one device. Repacking and comparing need elements that several processes may hold."""
+    device = jax.devices()[turn % jax.device_count()]
+    sharding = NamedSharding(Mesh(np.array([device]), ("device",)), PartitionSpec())
+    return move(array, Placement(tuple(array.shape), sharding))
+
+
+@contextlib.contextmanager
+def _together(folder: Path) -> Iterator[None]:
+    """A stage that every process leaves together, and with an error if any had one."""
+    failure: Exception | None = None
+    try:
+        yield
+    except Exception as error:
+        failure = error
+    failed = np.array([failure is not None])
+    if jax.process_count() > 1:
+        failed = multihost_utils.process_allgather(failed)
+    if isinstance(failure, OSError):
+        raise ExportError(
+            f"Writing to {folder} failed: {failure}. It still holds a whole checkpoint if it did."
+        ) from failure
+    if failure is not None:
+        raise failure
+    if failed.any():
+        raise ExportError(
+            f"Process {int(np.argmax(failed))} failed to write its part of {folder}; see its error."
+        )

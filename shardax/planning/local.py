@@ -1,0 +1,117 @@
+"""Loading one rank's own pieces."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from shardax.errors import (
+    DtypeMismatchError,
+    FormatError,
+    GeometryError,
+    LayoutError,
+    MissingSourceError,
+    ShapeMismatchError,
+    ShardaxError,
+    UnusedSourceError,
+    raise_all,
+)
+from shardax.layouts.flat_array import buffer_of
+from shardax.layouts.targets import WHOLE, Target, target_of
+from shardax.layouts.trees import Leaf, Rebuild, flatten
+from shardax.nn.binding import bind_packed
+from shardax.planning.entries import Entry
+from shardax.storage import loading
+from shardax.storage.checkpoint import Checkpoint, suggestion
+from shardax.storage.progress import Progress
+
+
+class LocalPlan:
+    """One rank's part of a plan: `plan.local(rank)`. It needs no mesh of real devices."""
+
+    def __init__(
+        self, entries: Sequence[Entry], rebuild: Rebuild, rank: int, like: Any, overlay: Checkpoint | None
+    ) -> None:
+        ranks = max((entry.target.logical.ranks for entry in entries), default=1)
+        if not 0 <= rank < ranks:
+            raise GeometryError(f"The plan is for {ranks} devices, so it has no rank {rank}.")
+        self.rank = rank
+        problems: list[ShardaxError] = []
+        by_path = {entry.path: entry for entry in entries}
+        slots, self._rebuild = ([entry.leaf for entry in entries], rebuild) if like is None else flatten(like)
+        for path in by_path.keys() - {slot.path for slot in slots}:
+            problems.append(UnusedSourceError(f"The plan loads {path}, but `like` has no slot for it."))
+        for key in set(overlay or ()) - by_path.keys():
+            nearest = suggestion(key, by_path, "paths")
+            problems.append(UnusedSourceError(f"The overlay's {key!r} is no parameter's path.{nearest}"))
+        self._jobs: list[loading.Job] = []
+        for slot in slots:
+            try:
+                if slot.path not in by_path:
+                    nearest = suggestion(slot.path, by_path, "paths")
+                    raise MissingSourceError(f"The plan has no parameter for the slot {slot.path}.{nearest}")
+                self._jobs.append(self._job(by_path[slot.path], None if like is None else slot, overlay))
+            except ShardaxError as error:
+                problems.append(error)
+        raise_all(problems)
+
+    def load(
+        self, progress: Progress = None, *, budget: int | None = None, threads: int | None = None
+    ) -> Any:
+        """The tree of the rank's buffers, on the default device. The arguments are those of `Plan.load`."""
+        loaded = loading.load(self._jobs, rank=self.rank, progress=progress, budget=budget, threads=threads)
+        values = [
+            _piece(job.target, jax.device_put(parts)) for job, parts in zip(self._jobs, loaded, strict=True)
+        ]
+        return bind_packed(self._rebuild(values))
+
+    def _job(self, entry: Entry, slot: Leaf | None, overlay: Checkpoint | None) -> loading.Job:
+        target = entry.target
+        if target.composite is not None and target.logical.flat is not None:
+            raise LayoutError(
+                f"A flat piece of the packed {entry.path} is no weight. Split it by a spec or Axes."
+            )
+        shapes = {
+            part: jax.ShapeDtypeStruct(placement.local_shape, target.dtypes[part])
+            for part, placement in target.placements.items()
+        }
+        piece = _piece(target, shapes)
+        if target.composite is not None:
+            try:
+                piece.check()
+            except FormatError:
+                raise LayoutError(
+                    f"{entry.layout} cuts {entry.path} inside a group. Cut it elsewhere."
+                ) from None
+        if slot is not None:
+            self._check(entry, piece, buffer_of(slot.value), "its slot in `like`")
+        if overlay is not None and entry.path in overlay:
+            view = overlay[entry.path]
+            view = view.astype(piece.dtype) if view.format else view
+            self._check(entry, piece, view, "the overlay's piece")
+            if view.format != entry.format:
+                raise FormatError(
+                    f"{entry.path} is {entry.format}, but the overlay's piece is {view.format}."
+                )
+            whole = dataclasses.replace(entry.leaf, value=loading.abstract_of(view))
+            return loading.Job(entry.path, view, target_of(whole, None, None))
+        if not entry.views:
+            raise MissingSourceError(
+                f"{entry.path} has no stored source. Give the rank's piece in `overlay`."
+            )
+        return loading.Job(entry.path, entry.views[0], target, entry.views[1:])
+
+    def _check(self, entry: Entry, piece: Any, found: Any, what: str) -> None:
+        if tuple(found.shape) != piece.shape:
+            how = "with no layout" if entry.layout is None else f"under {entry.layout}"
+            raise ShapeMismatchError(
+                f"Rank {self.rank} holds {piece.shape} of {entry.path} {entry.shape} {how}, but {what} is "
+                f"{tuple(found.shape)}. Give it the local shape, or change the layout."
+            )
+        if found.dtype != piece.dtype:
+            raise DtypeMismatchError(f"{entry.path} loads as {piece.dtype}, but {what} is {found.dtype}.")
+
+
+def _piece(target: Target, parts: dict[str, Any]) -> Any:
+    return parts[WHOLE] if target.composite is None else target.composite.with_parts(parts, None)

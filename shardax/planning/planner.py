@@ -1,0 +1,261 @@
+"""Making a plan: every parameter gets one source and one target, and every source is accounted for."""
+
+import dataclasses
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal
+
+import jax
+import numpy as np
+from flax import nnx
+
+from shardax.errors import (
+    ConfigError,
+    DtypeMismatchError,
+    FormatError,
+    MissingSourceError,
+    QuantizationError,
+    RuleError,
+    ShapeMismatchError,
+    ShardaxError,
+    TieMismatchError,
+    UnusedSourceError,
+    raise_all,
+)
+from shardax.layouts.composite import Composite
+from shardax.layouts.kinds import Layouts
+from shardax.layouts.matching import Globs
+from shardax.layouts.targets import AnyMesh, current_layout, is_abstract, targets_of
+from shardax.layouts.trees import Leaf, flatten
+from shardax.nn.binding import grouped_axis
+from shardax.nn.selection import Formats, chosen_formats
+from shardax.planning.entries import Entry
+from shardax.planning.matching import Indices, RuleTable, evaluate
+from shardax.planning.plan import Plan
+from shardax.planning.rules import Key, Rule
+from shardax.quant.formats import Format
+from shardax.storage.checkpoint import Checkpoint, suggestion
+from shardax.storage.packed_views import PackedView
+from shardax.storage.requantizing import quantized
+from shardax.storage.steps import is_float
+from shardax.storage.views import View
+
+logger = logging.getLogger("shardax")
+
+_SUGGESTED = 20  # finding the nearest names is slow, and only the first problems are shown
+_RUNTIME_STATE = (nnx.RngState, nnx.Cache, nnx.Intermediate)
+
+
+def make_plan(
+    like: Any,
+    checkpoint: Checkpoint,
+    rules: Mapping[str, Rule | str] | None = None,
+    *,
+    mesh: AnyMesh | None = None,
+    layouts: Layouts | None = None,
+    quantize: Formats | None = None,
+    ignore: str | Sequence[str] = (),
+    dtype: Any = None,
+    cast: bool | Literal["stored"] = False,
+) -> Plan:
+    """The plan that fills `like` from an open checkpoint; see `shardax.plan`."""
+    if cast not in (True, False, "stored"):
+        raise ConfigError(f"`cast` is True, False or 'stored', but got {cast!r}.")
+    if dtype is not None and not is_float(np.dtype(dtype)):
+        raise ConfigError(f"`dtype` applies to floating-point parameters, so it cannot be {np.dtype(dtype)}.")
+    make = like if callable(like) and not flatten(like)[0] else None
+    like = like if make is None else nnx.eval_shape(make)
+    leaves, rebuild = flatten(like)
+    problems: list[ShardaxError] = []
+    formats = [None] * len(leaves) if quantize is None else chosen_formats(like, leaves, quantize, problems)
+
+    ignoring = Globs(dict.fromkeys([ignore] if isinstance(ignore, str) else ignore, True))
+    ignored = {key for key in checkpoint if ignoring.get((key,))} if ignoring.globs else set()
+    lookup = (lambda key: None if key in ignored else checkpoint.get(key)) if ignored else checkpoint.get
+    planner = _Planner(
+        RuleTable(rules or {}), lookup, None if dtype is None else np.dtype(dtype), cast, problems
+    )
+    entries = [
+        planner.entry(leaf, format, make is not None) for leaf, format in zip(leaves, formats, strict=True)
+    ]
+
+    resulting = [_resulting(entry, layouts is None) for entry in entries]
+    for entry, target in zip(entries, targets_of(resulting, layouts, mesh, problems), strict=True):
+        entry.target = target
+    unused = [key for key in checkpoint if key not in planner.used and key not in ignored]
+    raise_all(
+        [
+            *_missing(planner.missing, unused, checkpoint, ignored),
+            *problems,
+            *_unused(unused, planner, checkpoint),
+        ]
+    )
+    logger.debug(
+        "planned %d parameters from %d entries of %s", len(entries), len(planner.used), checkpoint.name
+    )
+    return Plan(entries, rebuild, checkpoint, tuple(key for key in checkpoint if key in ignored), make)
+
+
+@dataclasses.dataclass
+class _Planner:
+    table: RuleTable
+    lookup: Callable[[str], View | None]
+    dtype: np.dtype | None
+    cast: bool | str
+    problems: list[ShardaxError]
+    used: set[str] = dataclasses.field(default_factory=set)
+    missing: list[tuple[Leaf, list[str], bool]] = dataclasses.field(default_factory=list)
+
+    def entry(self, leaf: Leaf, format: Format | None, can_initialise: bool) -> Entry:
+        """The leaf's entry. If it has a problem, that is recorded and the entry has no views."""
+        entry = Entry(leaf)
+        try:
+            self._find_sources(entry)
+            entry.views = tuple([self._fitted(view, leaf, format) for view in entry.views])
+            if len(entry.views) > 1:
+                _check_alike(entry)
+            if entry.kept and is_abstract(leaf.value) and not can_initialise:
+                raise MissingSourceError(
+                    f"{leaf.path} keeps its initial value, but `like` holds only its shape. Pass the "
+                    "function that builds the model as `like`, or a real model."
+                )
+        except (RuleError, QuantizationError) as error:
+            self.problems.append(error if leaf.path in str(error) else type(error)(f"{leaf.path}: {error}"))
+            entry.views = ()
+        except ShardaxError as error:
+            self.problems.append(error)
+            entry.views = ()
+        return entry
+
+    def _find_sources(self, entry: Entry) -> None:
+        leaf = entry.leaf
+        rules: list[tuple[Rule, Indices]] = []
+        has_rule = False
+        for path in (leaf.path, *leaf.aliases):
+            found = self.table.find(path)
+            has_rule = has_rule or found is not None
+            rules.append(found or (Key(path), {}))
+        missing: list[str] = []
+        for rule, indices in rules:
+            outcome = evaluate(rule, indices, self._take, leaf.shape)
+            missing += outcome.missing
+            entry.kept = entry.kept or outcome.kept
+            # A module that is shared under two paths may reach the same tensor by both.
+            if outcome.views and not (entry.views and set(outcome.keys) <= set(entry.keys)):
+                entry.views += tuple(outcome.views)
+                entry.keys += tuple(outcome.keys)
+                entry.rules += ((rule, indices),)
+        if entry.views:
+            entry.kept = False
+        elif not has_rule and _is_runtime_state(leaf):
+            entry.kept = True
+        elif not entry.kept:
+            self.missing.append((leaf, missing, has_rule))
+
+    def _take(self, key: str) -> View | None:
+        view = self.lookup(key)
+        if view is not None:
+            self.used.add(key)
+        return view
+
+    def _fitted(self, view: View, leaf: Leaf, format: Format | None) -> View:
+        """`view` in the leaf's dtype and format, if the user permitted what that takes."""
+        if view.shape != leaf.shape:
+            turned = len(view.shape) == 2 and view.shape[::-1] == leaf.shape
+            advice = (
+                "The shapes are transposes: add or remove `.T`." if turned else "Mend the rule or the model."
+            )
+            raise ShapeMismatchError(
+                f"{leaf.path} needs {leaf.shape}, but {_origin(view)} gives {view.shape}. {advice}"
+            )
+        stored, wanted = view.dtype, leaf.dtype
+        if format is not None:
+            view = quantized(view, format, grouped_axis(leaf.path), leaf.path)
+        if isinstance(leaf.value, Composite) and view.format != getattr(leaf.value, "format", None):
+            raise FormatError(
+                f"{leaf.path} is {leaf.value}, but {_origin(view)} is {view.format or 'dense'}. "
+                "Pass `quantize=` to convert it, or give `like` a dense parameter."
+            )
+        if self.dtype is not None and is_float(stored) and is_float(wanted):
+            return view.astype(self.dtype)
+        if self.cast == "stored" or stored == wanted:
+            return view
+        if view.format is None and not (self.cast and isinstance(wanted, np.dtype)):
+            raise DtypeMismatchError(
+                f"{leaf.path} is {wanted}, but {_origin(view)} is {stored}. Permit the cast with `.astype` in "
+                "its rule or with `cast=True`, or keep what is stored with `cast='stored'`."
+            )
+        return view.astype(wanted)
+
+
+def _is_runtime_state(leaf: Leaf) -> bool:
+    """Whether no checkpoint of weights is expected to hold the leaf."""
+    is_array = isinstance(getattr(leaf.value, "dtype", None), np.dtype)
+    return leaf.role == "state" and (isinstance(leaf.variable, _RUNTIME_STATE) or not is_array)
+
+
+def _check_alike(entry: Entry) -> None:
+    first = entry.views[0]
+    for twin in entry.views[1:]:
+        if (twin.dtype, twin.format) != (first.dtype, first.format):
+            raise TieMismatchError(
+                f"{entry.path} is one parameter, but it has two sources: {first} and {twin}."
+            )
+
+
+def _resulting(entry: Entry, keeps_layout: bool) -> Leaf:
+    """The entry's leaf with the dtype and format that loading gives it."""
+    leaf = entry.leaf
+    view = entry.views[0] if entry.views else None
+    if view is None or (view.format is None and view.dtype == leaf.dtype):
+        return leaf
+    flat, sharding = current_layout(leaf.value) if keeps_layout else (None, None)
+    value: Any = (
+        view.abstract() if isinstance(view, PackedView) else jax.ShapeDtypeStruct(view.shape, view.dtype)
+    )
+    result = Leaf(
+        leaf.keys, leaf.path, value, leaf.role, leaf.relative, leaf.variable, leaf.axes, leaf.aliases
+    )
+    if sharding is not None:
+        result.value = targets_of([result], flat or sharding, getattr(sharding, "mesh", None))[0].abstract()
+    return result
+
+
+def _origin(view: View) -> str:
+    tensor = view.tensors[0]
+    return f"{tensor.key!r}" + (f" in {tensor.file}" if tensor.file else "")
+
+
+def _missing(
+    missing: Sequence[tuple[Leaf, list[str], bool]],
+    unused: list[str],
+    checkpoint: Checkpoint,
+    ignored: set[str],
+) -> list[ShardaxError]:
+    problems: list[ShardaxError] = []
+    for leaf, keys, has_rule in missing:
+        more = f" and {len(keys) - 4} more" if len(keys) > 4 else ""
+        subject = (
+            f"{leaf.path} needs {', '.join(map(repr, keys[:4]))}{more}"
+            if has_rule
+            else f"{leaf.path} has no rule"
+        )
+        lack = f"which {checkpoint.name} lacks" if has_rule else f"and {checkpoint.name} has no such key"
+        nearest = suggestion(keys[0], unused or checkpoint.keys()) if len(problems) < _SUGGESTED else ""
+        if keys[0] in ignored:
+            lack, nearest = "but `ignore` leaves that key out", ""
+        advice = "Give it the right key, or sx.keep() for its initial value."
+        problems.append(MissingSourceError(f"{subject}, {lack}.{nearest} {advice}"))
+    return problems
+
+
+def _unused(unused: Sequence[str], planner: _Planner, checkpoint: Checkpoint) -> list[ShardaxError]:
+    wanting = [leaf.path for leaf, _, _ in planner.missing]
+    return [
+        UnusedSourceError(
+            f"No parameter takes {key!r} of {checkpoint.name}."
+            f"{suggestion(key, wanting, 'parameters without a source') if index < _SUGGESTED else ''} "
+            "Add a rule for it, or list it in `ignore`."
+        )
+        for index, key in enumerate(unused)
+    ]
