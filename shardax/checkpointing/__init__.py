@@ -1,0 +1,1 @@
+"""Training state on disk: everything that touches Orbax, and rank records."""

@@ -1,0 +1,99 @@
+"""The chunk grid of a stored array, and which process writes each chunk.
+
+Two processes that write into one chunk corrupt it without any error. So each chunk has one writer,
+and the others send it their fragments first. Chunks are flat intervals of a tile, and short beside a
+shard, so only the ends of shards travel.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from shardax.geometry.box import Box, Shape
+from shardax.layouts.placement import Piece, Placement
+
+_LARGEST_BYTES = 8 << 20
+_SMALLEST_BYTES = 64 << 10
+_CHUNKS_PER_UNALIGNED_SHARD = 8
+
+
+@dataclass(frozen=True, slots=True)
+class Fragment:
+    """The `box` of a chunk that lies in a `piece` of `rank`, whose device belongs to `process`."""
+
+    box: Box
+    piece: Piece
+    rank: int
+    process: int
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    """One cell of the grid, the fragments that fill it, and the process that writes it."""
+
+    box: Box
+    fragments: tuple[Fragment, ...]
+    writer: int
+
+
+@functools.lru_cache(maxsize=1024)
+def plan_chunks(
+    placement: Placement, itemsize: int, processes: tuple[int, ...]
+) -> tuple[Shape, tuple[Chunk, ...]]:
+    """The chunk shape and all chunks of an array whose ranks belong to `processes`."""
+    shape = chunk_shape(placement, itemsize, len(set(processes)))
+    cells: dict[Box, list[Fragment]] = {}
+    for ordinal, ranks in enumerate(placement.replicas.values()):
+        rank = ranks[ordinal % len(ranks)]  # replicas share the work
+        for piece in placement.pieces(rank):
+            for cell in _cells(piece.box, shape, placement.shape):
+                box = cell.intersect(piece.box)
+                assert box is not None
+                cells.setdefault(cell, []).append(Fragment(box, piece, rank, processes[rank]))
+    return shape, tuple(
+        Chunk(cell, tuple(fragments), max(fragments, key=lambda fragment: fragment.box.size).process)
+        for cell, fragments in cells.items()
+    )
+
+
+def chunk_shape(placement: Placement, itemsize: int, processes: int) -> Shape:
+    """A shape `(1, ..., 1, k, whole, ...)` within a tile, whose edges meet the shards' where they can."""
+    tile = tuple(max(size, 1) for size in placement.tile_shape)
+    largest = max(_LARGEST_BYTES // itemsize, 1)
+    if placement.world == 1:
+        return _interval_shape(tile, largest, math.prod(tile))
+    smallest = max(min(_SMALLEST_BYTES // itemsize, math.prod(tile[placement.keep :]) // processes), 1)
+    period = math.gcd(*placement.cuts)
+    aligned = _interval_shape(tile, max(min(largest, period), smallest), period)
+    short = max(min(largest, placement.shard_length // _CHUNKS_PER_UNALIGNED_SHARD), smallest)
+    if period % math.prod(aligned) == 0 and math.prod(aligned) >= short // 2:
+        return aligned
+    return _interval_shape(tile, short, math.prod(tile))
+
+
+def _interval_shape(tile: Shape, limit: int, period: int) -> Shape:
+    """The largest such shape of at most `limit` elements, or one not much smaller that divides `period`."""
+    inner = 1
+    for axis in reversed(range(len(tile))):
+        if inner * tile[axis] > limit:
+            most = limit // inner
+            steps = math.gcd(period // inner, tile[axis]) if period % inner == 0 else 1
+            counts = range(-(-steps // most), 4 * steps // most + 1)
+            balanced = -(-tile[axis] // -(-tile[axis] // most))
+            size = next((steps // count for count in counts if steps % count == 0), balanced)
+            return (1,) * axis + (size,) + tile[axis + 1 :]
+        inner *= tile[axis]
+    return tile
+
+
+def _cells(box: Box, chunk: Shape, shape: Shape) -> Iterator[Box]:
+    """The cells of the grid that `box` touches, clipped to the array."""
+    ranges = (
+        range(start - start % size, end, size)
+        for start, end, size in zip(box.offsets, box.ends, chunk, strict=True)
+    )
+    for offsets in itertools.product(*ranges):
+        sizes = (min(size, end - start) for start, size, end in zip(offsets, chunk, shape, strict=True))
+        yield Box(offsets, tuple(sizes))
