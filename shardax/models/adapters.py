@@ -122,7 +122,8 @@ def _adapter(name: str, module: PeftModule, pair: Mapping[str, Any], config: Pef
             raise MissingSourceError(f"{_WEIGHTS} has only half of the adapter of {name}: it lacks {key!r}.")
         if tensor.shape != shape:
             raise ShapeMismatchError(
-                f"{name} at rank {rank} needs {key!r} to be {shape}, but it is {tensor.shape}. Is this the right base?"
+                f"{name} at rank {rank} needs {key!r} to be {shape}, but it is {tensor.shape}. "
+                "Is this the adapter's base model?"
             )
     a, b = pair.values()
     return a.reshape(*experts, rank, inputs).swapaxes(-1, -2), b.reshape(outputs, rank, *experts).T, scale

@@ -69,8 +69,8 @@ def assign_blocks(config: CacheConfig, prompt_lengths: np.ndarray, new_tokens: i
             row = int(needed.argmax())
             raise CapacityError(
                 f"Prompt {row} has {prompt_lengths[row]} tokens and {new_tokens} more were asked for, which "
-                f"takes {needed[row]} blocks of {config.block_size}, but the cache allows {config.blocks} for "
-                "each sequence. Shorten it, or load with a larger `cache=CacheConfig(blocks=...)`."
+                f"takes {needed[row]} blocks of {config.block_size}, but the cache allows {config.blocks}. "
+                "Shorten it, or load with a larger `cache=CacheConfig(blocks=...)`."
             )
         width = min(width, config.blocks)
     shortest = len(needed) * -(-_SHORTEST_CAPACITY // config.block_size)

@@ -123,9 +123,12 @@ def plan_of(like: Decoder, checkpoint: Checkpoint, **options: Any) -> Plan:
     family, form = like.origin.family, like.origin.form
     spare_head = [f"{form.head}.weight"] if like.architecture.tied and form.embedding != form.head else []
     rules = family.rules(like.architecture, form)
-    return make_plan(
-        like, checkpoint, rules, ignore=(*NOT_TEXT_WEIGHTS, *spare_head), cast="stored", **options
-    )
+    ignore = (*NOT_TEXT_WEIGHTS, *spare_head)
+    return make_plan(like, checkpoint, rules, ignore=ignore, cast="stored", order=_boundary_first, **options)
+
+
+def _boundary_first(path: str) -> int:
+    return int(path.split(".")[1]) if path.startswith("layers.") else -1
 
 
 def _from_config(config: Mapping[str, Any], dtype: Any) -> tuple[Architecture, np.dtype, Origin]:

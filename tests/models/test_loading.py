@@ -36,6 +36,13 @@ def test_one_layer_may_have_other_bits_and_another_may_be_dense():
     assert [getattr(plan[f"layers.{path}.kernel"].format, "bits", None) for path in paths] == [6, 4, None]
 
 
+def test_a_plan_takes_the_boundary_and_then_each_layer_in_order():
+    checkpoint = headers_of(sx.models.abstract(config_of("llama") | {"num_hidden_layers": 12}))
+    paths = list(sx.models.plan(checkpoint))
+    assert paths[:3] == ["embed_tokens.embedding", "lm_head.kernel", "norm.scale"]
+    assert [int(path.split(".")[1]) for path in paths[3::9]] == list(range(12))
+
+
 def test_a_plan_for_absent_devices_shows_what_is_replicated():
     checkpoint = sx.open(FOLDER / "mixtral")
     mesh, layout = AbstractMesh((4, 4), ("tp", "ep")), sx.Axes(vocab="tp", mlp="tp", experts="ep")

@@ -64,6 +64,7 @@ def _fused(letters: str, sizes: tuple[int, ...], groups: int = 1) -> Fused:
 
 def _qwen3_next_fused(architecture: Architecture) -> list[Fused]:
     heads, keys, values = _channels(architecture)
+    keys, values = keys // heads, values // heads
     return [_fused("qkvz", (keys, keys, values, values), heads), _fused("ba", (1, 1), heads)]
 
 
