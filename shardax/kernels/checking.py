@@ -81,8 +81,8 @@ _ROUTING = (9, 0, 1, 6)
 # Between them they take every way of decoding, ragged edges on all three axes, split inputs, and
 # pipelines that wrap around.
 CASES = (
-    Case("decode", Tiles(1, 64, 512, splits=2), Affine(), (1, 320, 528)),
-    Case("hopper", Tiles(16, 128, 128, stages=2), Affine(), (17, 576, 144)),
+    Case("decode", Tiles(1, 64, 512, splits=2), Affine(), (1, 320, 544)),
+    Case("hopper", Tiles(16, 128, 128, stages=2), Affine(), (17, 576, 160)),
     Case("fused", None, Affine(), (3, 256, 72)),
     Case("blocked", None, MXFP4(), (130, 256, 72)),
     Case("decode", Tiles(4, 64, 128), _ZEROS, (3, 256, 72), jnp.float16, jnp.float16),

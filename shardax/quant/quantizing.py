@@ -46,7 +46,7 @@ def abstract_packed(
             f"Choose a group size that divides {inputs}, or leave it dense."
         )
     dtype = jax.dtypes.canonicalize_dtype(dtype)
-    scale_dtype = dtype if dtype.itemsize > 1 else np.dtype(np.float32)
+    scale_dtype = _scale_dtype(dtype)
     grouped = (*leading, format.groups(inputs), outputs)
     words = jax.ShapeDtypeStruct((*leading, inputs * format.bits // WORD_BITS, outputs), np.uint32)
     scales = jax.ShapeDtypeStruct(grouped, np.uint8 if format.scales_are_bytes else scale_dtype)
@@ -74,6 +74,10 @@ def quantize_array(kernel: Any, format: Format, *, name: str = "array") -> Packe
         return _quantize_shares(kernel, kernel.sharding, abstract, name)
     packed = _quantize_on_host(kernel, format, name)
     return jax.device_put(packed, kernel.sharding if kernel.committed else None)
+
+
+def _scale_dtype(source: np.dtype) -> np.dtype:
+    return source if source.itemsize > 1 else np.dtype(np.float32)
 
 
 def _quantize_shares(
@@ -131,10 +135,10 @@ def _quantize_tile(
             raise QuantizationError(
                 f"{name} holds {found}, which no format can store. Repair the weight first."
             )
-        codes, scales, offsets = rounded(groups, low, high, abstract.format, abstract.scales.dtype)
+        codes, scales, offsets = rounded(groups, low, high, abstract.format, _scale_dtype(abstract.dtype))
         if not np.isfinite(scales.astype(np.float32)).all():
             raise QuantizationError(
-                f"{name} spans {low.min():.3g} to {high.max():.3g}, which overflows its {scales.dtype} scales. "
-                "Leave it dense."
+                f"{name} spans {low.min():.3g} to {high.max():.3g}, which overflows its "
+                f"{scales.dtype} scales. Leave it dense."
             )
     return codes, scales, offsets

@@ -16,12 +16,12 @@ QUANTIZABLE = (Affine, Integer, MXFP4)
 def rounded(
     groups: np.ndarray, low: np.ndarray, high: np.ndarray, format: Format, dtype: np.dtype
 ) -> Rounded:
-    """Quantizes `groups`, which it overwrites. `low` and `high` are each group's extremes."""
+    """Quantizes `groups`, which it overwrites. `low` and `high` are their extremes, `dtype` the source's."""
     if isinstance(format, Affine):
         return _affine(groups, low, high, format.bits, dtype)
     if isinstance(format, Integer):
         return _integer(groups, low, high, format, dtype)
-    return _mxfp4(groups, np.maximum(-low, high))
+    return _mxfp4(groups, np.maximum(-low, high), dtype)
 
 
 def _affine(groups: np.ndarray, low: np.ndarray, high: np.ndarray, bits: int, dtype: np.dtype) -> Rounded:
@@ -54,12 +54,12 @@ def _integer(
     return _codes(groups, top), scales, zeros
 
 
-def _mxfp4(groups: np.ndarray, largest: np.ndarray) -> Rounded:
-    fraction, exponent = np.frexp(largest / np.float32(6))
+def _mxfp4(groups: np.ndarray, largest: np.ndarray, dtype: np.dtype) -> Rounded:
+    fraction, exponent = np.frexp((largest / np.float32(6)).astype(dtype).astype(np.float32))
     exponent = np.where(fraction == 0, -127, np.maximum(exponent - (fraction == 0.5), -127))
-    negative = np.signbit(groups)
+    negative = groups < 0
     np.abs(groups, out=groups)
-    groups *= np.ldexp(np.float32(1), -exponent)
+    groups *= np.ldexp(np.sign(fraction), -exponent)
     codes = negative.view(np.uint8) << 3
     # A value on the midpoint of two levels takes the even code.
     for code, midpoint in enumerate((0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0)):

@@ -144,6 +144,8 @@ def test_split_dense_experts_train_without_being_gathered(explicit, spec):
 @both_kinds
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 def test_tensor_parallel_weight_inside_a_map_over_the_batch(explicit, dtype):
+    if explicit and jax.__version_info__ < (0, 11):
+        pytest.skip("before jax 0.11, a map over some Explicit axes itself gathers along the others")
     mesh, w = mesh_of(explicit, dp=2, tp=2), random_packed((256, 64), sx.Affine())
     x = jax.device_put(normal(12, 256, dtype=dtype), NamedSharding(mesh, P("dp")))
     mapped = jax.shard_map(
@@ -152,9 +154,11 @@ def test_tensor_parallel_weight_inside_a_map_over_the_batch(explicit, dtype):
     check_with_gradient(mapped, x, split(w, mesh, "tp", None), exact_values(w))
 
 
-@both_kinds
-def test_split_dense_experts_inside_a_map_over_the_batch(explicit):
-    mesh, w = mesh_of(explicit, dp=2, ep=2), normal(4, 64, 32)
+@pytest.mark.skipif(
+    jax.__version_info__ < (0, 11), reason="a map over some Explicit axes gathers before 0.11"
+)
+def test_split_dense_experts_inside_a_map_over_the_batch():
+    mesh, w = mesh_of(True, dp=2, ep=2), normal(4, 64, 32)
     x = jax.device_put(normal(20, 64), NamedSharding(mesh, P("dp")))
     mapped = jax.shard_map(
         lambda x, w: grouped_matmul(x, w, SIZES),

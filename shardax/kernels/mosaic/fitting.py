@@ -111,7 +111,7 @@ def fitted(kernel: str, tiles: Tiles, blocks_a_core: int, problem: Problem) -> T
 
 def _within_shared_memory(tiles: Tiles, problem: Problem) -> Tiles:
     assert problem.format is not None
-    groups = max(2, tiles.inputs // hopper_group_size(problem.inputs, problem.group_size))
+    groups = max(1, tiles.inputs // hopper_group_size(problem.inputs, problem.group_size))
     grouped = groups * tiles.outputs * 4 * (1 + problem.format.has_offsets)  # float32 at the widest
     stage = tiles.inputs * (2 * tiles.rows + tiles.outputs * problem.format.bits // 8) + grouped
     result = tiles.rows * tiles.outputs * (2 if tiles.splits == 1 and not problem.wide_result else 4)

@@ -45,6 +45,10 @@ def hopper_product(
 ) -> jax.Array:
     """Partial sums `[splits, rows, out]` of whole tiles of rows, each times its expert of `piece`."""
     piece = piece.regrouped(hopper_group_size(piece.inputs, piece.group_size))
+    if tiles.outputs == 64 and piece.offsets is not None and piece.offsets.dtype == jnp.uint8:
+        piece = dataclasses.replace(
+            piece, offsets=piece.offsets.astype(jnp.uint16)
+        )  # copies are of 128 bytes
     grid = Grid(len(x), -(-piece.inputs // tiles.inputs), piece.outputs, tiles)
     dtype = dtype if grid.splits == 1 else jnp.float32
     kernel = _Kernel(grid, piece.map(lambda part: jax.ShapeDtypeStruct(part.shape, part.dtype)))
@@ -79,8 +83,7 @@ class _Kernel:
 
     def shared(self, x_dtype: Any, y_dtype: Any) -> _Shared:
         tiles, grouped = self.tiles, _grouped(self.like)
-        # Two rows at least, as the target of a copy starts on a multiple of 128 bytes.
-        grouped_shape = (tiles.stages, max(self.groups, 2), tiles.outputs)
+        grouped_shape = (tiles.stages, self.groups, tiles.outputs)
         return _Shared(
             x=_swizzled((tiles.stages, tiles.rows, tiles.inputs), x_dtype),
             words=_swizzled(
@@ -127,7 +130,7 @@ class _Kernel:
             groups = pl.ds(lax.div(start, jnp.int32(self.like.group_size)), self.groups)
             for source, target in zip(_grouped(w), shared.grouped, strict=True):
                 columns = pl.ds(block.column, tiles.outputs)
-                copy(source.at[block.expert, groups, columns], target.at[slot, pl.ds(0, self.groups)])
+                copy(source.at[block.expert, groups, columns], target.at[slot])
 
         @pl.loop(jnp.maximum(steps - tiles.stages, 0), steps)
         def _(count: Any) -> None:  # a barrier must not be left with a phase that nobody awaited

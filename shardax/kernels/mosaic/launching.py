@@ -1,6 +1,5 @@
 """Fitting any shape and any routing to the GPU kernels' whole tiles, in XLA."""
 
-import dataclasses
 import math
 from typing import Any
 
@@ -17,7 +16,8 @@ from shardax.quant.formats import WORD_BITS
 from shardax.quant.pieces import Piece
 
 _KERNELS = {"decode": decode_product, "hopper": hopper_product}
-_ALIGNMENT = 16  # columns, so that rows of byte-wide scales start on the 16 bytes that copies need
+# The Hopper kernel copies words in whole blocks of this size. Any other weight is padded on each call.
+_BLOCK_WORDS, _BLOCK_COLUMNS = 8, 32
 
 
 def launch(choice: Choice, x: jax.Array, piece: Piece, bounds: jax.Array | None, *, dtype: Any) -> jax.Array:
@@ -43,11 +43,11 @@ def _whole_tiles(
 ) -> jax.Array:
     tiles, outputs = choice.tiles, piece.outputs
     assert tiles is not None
-    missing = max(tiles.outputs - outputs, -outputs % _ALIGNMENT)
+    missing = max(tiles.outputs - outputs, -outputs % _BLOCK_COLUMNS)
     if missing:
         piece = piece.map(lambda part: jnp.pad(part, ((0, 0), (0, 0), (0, missing))))
-    if choice.kernel == "hopper" and piece.inputs < tiles.inputs:
-        x, piece = _one_whole_step(x, piece, tiles.inputs)
+    if choice.kernel == "hopper" and (piece.inputs < tiles.inputs or piece.words.shape[1] % _BLOCK_WORDS):
+        x, piece = _in_whole_steps(x, piece, tiles.inputs)
     interpret = plgpu.InterpretGPUParams(detect_races=True) if choice.implementation == "interpret" else None
     y = _KERNELS[choice.kernel](x, piece, experts, tiles, dtype, interpret)
     varying = jax.typeof(x).manual_axis_type.varying - jax.typeof(y).manual_axis_type.varying
@@ -60,15 +60,16 @@ def _whole_tiles(
     return y[:, :outputs]
 
 
-def _one_whole_step(x: jax.Array, piece: Piece, step: int) -> tuple[jax.Array, Piece]:
-    """Lengthens a weight with fewer than `step` inputs, and `x` with zeros to match."""
-    size = math.gcd(piece.group_size, step)
-    piece = piece.regrouped(size)
+def _in_whole_steps(x: jax.Array, piece: Piece, step: int) -> tuple[jax.Array, Piece]:
+    """Lengthens the weight to a multiple of `step` inputs, and `x` with zeros to match."""
+    missing = -piece.inputs % step
 
-    def lengthened(part: jax.Array, rows: int) -> jax.Array:
-        return jnp.pad(part, ((0, 0), (0, rows - part.shape[1]), (0, 0)))
+    def lengthened(part: jax.Array, inputs_a_row: int) -> jax.Array:
+        return jnp.pad(part, ((0, 0), (0, missing // inputs_a_row), (0, 0)))
 
-    scales, offsets = jax.tree.map(lambda part: lengthened(part, step // size), (piece.scales, piece.offsets))
-    words = lengthened(piece.words, step * piece.format.bits // WORD_BITS)
-    longer = dataclasses.replace(piece, words=words, scales=scales, offsets=offsets)
-    return jnp.pad(x, ((0, 0), (0, step - x.shape[1]))), longer
+    grouped = piece.scales, piece.offsets
+    if piece.groups > 1:
+        finer = piece.regrouped(math.gcd(piece.group_size, step))
+        grouped = jax.tree.map(lambda part: lengthened(part, finer.group_size), (finer.scales, finer.offsets))
+    words = lengthened(piece.words, WORD_BITS // piece.format.bits)
+    return jnp.pad(x, ((0, 0), (0, missing))), Piece(words, *grouped, piece.format)

@@ -19,6 +19,10 @@ def fenced(function: Callable[..., jax.Array], x: jax.Array, *weights: Any) -> j
     """
     if _BARRIERS_STOP_FUSION:
         x, weights = lax.optimization_barrier((x, weights))
+        # Inlined late, it is optimized once for all layers of one shape, so a model compiles much sooner.
+        # But shardings do not propagate through such a call.
+        if not jax.typeof(x).sharding.mesh.auto_axes:
+            function = jax.jit(function, inline=jax.Inline.XLA_LATE)
         return lax.optimization_barrier(function(x, *weights))
     first, result = x[(0,) * x.ndim], jax.eval_shape(function, x, *weights)
     never = jnp.isnan(first) & (first > 0)

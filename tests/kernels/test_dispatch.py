@@ -1,0 +1,145 @@
+import json
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import shardax as sx
+from shardax.errors import BackendError, ConfigError, ShardaxWarning
+from shardax.kernels import Choice, dispatch, explain, placing
+from shardax.kernels.problems import Device, Tiles
+from shardax.kernels.samples import random_packed
+from shardax.kernels.table import Entry, write_table
+from shardax.quant.formats import NF4
+from shardax.quant.quantizing import abstract_packed
+
+needs_pallas = pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="the GPU kernels need jax 0.11.2")
+AFFINE = sx.Affine()
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    def pretend(architecture):
+        monkeypatch.setattr(placing, "device_of", lambda *_: Device("gpu", architecture, 132))
+
+    monkeypatch.setattr(dispatch, "_announced", set())
+    return pretend
+
+
+def operands(rows, shape=(4096, 4096), format=AFFINE, dtype=jnp.bfloat16):
+    return jax.ShapeDtypeStruct((rows, shape[-2]), dtype), abstract_packed(shape, jnp.bfloat16, format)
+
+
+def test_cpu_fuses_few_rows_and_blocks_many():
+    assert str(explain(*operands(1))) == "xla (fused): this is a CPU; there are at most 4 rows"
+    assert explain(*operands(16)).kernel == "blocked"
+    assert explain(*operands(16, (32, 512, 512))).kernel == "fused"
+    assert explain(np.ones((1, 8), np.float32), np.ones((8, 8), np.float32)).kernel == "dense"
+
+
+@needs_pallas
+@pytest.mark.parametrize(
+    ("architecture", "rows", "dtype", "kernel"),
+    [
+        (90, 1, jnp.bfloat16, "decode"),
+        (90, 16, jnp.float16, "hopper"),
+        (90, 16, jnp.float32, "decode"),
+        (90, 4096, jnp.bfloat16, "hopper"),
+        (80, 16, jnp.bfloat16, "decode"),
+        (120, 1, jnp.bfloat16, "decode"),
+        (89, 17, jnp.bfloat16, "blocked"),
+        (75, 1, jnp.bfloat16, "fused"),
+    ],
+)
+def test_gpu_kernel_follows_architecture_rows_and_dtype(gpu, architecture, rows, dtype, kernel):
+    gpu(architecture)
+    assert explain(*operands(rows, dtype=dtype)).kernel == kernel
+
+
+@needs_pallas
+@pytest.mark.parametrize("rows", [1, 16])
+def test_narrow_layer_is_split_until_it_fills_the_card(gpu, rows):
+    gpu(90)
+    tiles = explain(*operands(rows, (8192, 1024))).tiles
+    assert tiles.splits * 1024 // tiles.outputs >= 128
+    assert explain(*operands(1024, (8192, 28672))).tiles.splits == 1
+
+
+@pytest.mark.parametrize(
+    ("implementation", "message"),
+    [
+        ("pallas", "NVIDIA.*not a CPU"),
+        ("triton", "one of"),
+        (Choice("xla", "dense"), "no such kernel"),
+        pytest.param(Choice("interpret", "decode", Tiles(3, 64, 128)), "rows in", marks=needs_pallas),
+    ],
+)
+def test_back_end_that_cannot_run_is_an_error(implementation, message):
+    with pytest.raises(BackendError, match=message):
+        sx.matmul(np.ones((1, 64), np.float32), random_packed((64, 8), AFFINE), implementation=implementation)
+
+
+@needs_pallas
+def test_pallas_is_never_replaced_when_asked_for(gpu):
+    gpu(80)
+    assert explain(*operands(500), implementation="pallas").kernel == "decode"
+    with pytest.raises(BackendError, match=r"not Affine\(bits=3"):
+        explain(*operands(1, format=sx.Affine(3, 64)), implementation="pallas")
+
+
+def test_gpu_that_has_to_take_xla_says_so_once(gpu):
+    gpu(90)
+    w = random_packed((64, 8), NF4())
+    with pytest.warns(ShardaxWarning, match="slower XLA path") as caught:
+        for rows in (1, 2):
+            sx.matmul(np.ones((rows, 64), np.float32), w)
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+@needs_pallas
+def test_tuned_table_goes_before_the_built_in_one(gpu, monkeypatch, tmp_path):
+    gpu(90)
+    entries = [Entry("hopper", Tiles(8, 128, 64, 7), codes="int4", most_rows=1), Entry("xla", least_rows=512)]
+    write_table(tmp_path / "table.json", entries, "H100")
+    monkeypatch.setenv("SHARDAX_KERNEL_TABLE", str(tmp_path / "table.json"))
+    tuned = explain(*operands(1))
+    assert (tuned.kernel, tuned.tiles.stages) == ("hopper", 7)
+    assert "measured on H100" in tuned.reason
+    assert "built-in table (not measured on a GPU)" in explain(*operands(1, format=sx.Int8())).reason
+    assert explain(*operands(512)).implementation == "xla"
+    assert explain(*operands(512), implementation="pallas").kernel == "hopper"
+
+
+def table(*entries, version=1):
+    return json.dumps({"version": version, "measured_on": None, "entries": entries})
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (None, "No such file"),
+        ("{", "Expecting"),
+        ("[]", "list"),
+        (table(version=2), "version 2"),
+        (table({"kernel": "marlin"}), "kernel must be"),
+        (table({"kernel": "decode"}), "lacks 'tiles'"),
+        (table({"kernel": "xla", "most_rows": "4"}), "positive integers"),
+        (table({"kernel": "hopper", "tiles": {"rows": 256, "inputs": 128, "outputs": 256}}), "registers"),
+    ],
+)
+def test_damaged_table_is_refused_by_name(gpu, monkeypatch, tmp_path, text, message):
+    gpu(90)
+    if text is not None:
+        (tmp_path / "table.json").write_text(text)
+    monkeypatch.setenv("SHARDAX_KERNEL_TABLE", str(tmp_path / "table.json"))
+    with pytest.raises(ConfigError, match=rf"table\.json.*{message}"):
+        explain(*operands(1))
+
+
+@pytest.mark.slow
+def test_importing_the_kernels_does_not_import_pallas():
+    script = "import sys, shardax.kernels; assert 'shardax.kernels.mosaic.launching' not in sys.modules"
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=60)
