@@ -2,6 +2,7 @@ from . import errors as errors
 from . import kernels as kernels
 from . import models as models
 from . import nn as nn
+from .api.checkpoints import export as export
 from .api.checkpoints import open as open
 from .api.checkpoints import plan as plan
 from .api.pretrained import load_pretrained as load_pretrained

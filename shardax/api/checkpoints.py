@@ -1,4 +1,4 @@
-"""`open` and `plan`: picking the reader for a source."""
+"""`open`, `plan` and `export`: the verbs that take any kind of source."""
 
 import os
 import re
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from shardax.nn.selection import Formats
     from shardax.planning.plan import Plan
     from shardax.planning.rules import Rule
+    from shardax.storage.progress import Progress
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
@@ -91,6 +92,35 @@ def plan(
         ignore=ignore,
         dtype=dtype,
         cast=cast,
+    )
+
+
+def export(
+    source: Any,
+    folder: str | os.PathLike[str],
+    *,
+    dtype: Any = None,
+    quantize: "Formats | None" = None,
+    files: Mapping[str, bytes | os.PathLike[str]] | None = None,
+    shard_bytes: int = 5_000_000_000,
+    progress: "Progress" = None,
+) -> None:
+    """Writes any checkpoint as safetensors, one entry at a time, without a model or a device.
+
+        sx.export("run/100", "weights")  # from Orbax
+        sx.export({"head.weight": checkpoint["head.kernel"].T}, "renamed")
+
+    Args:
+        source: A `Checkpoint`, or anything that `open` takes, such as a dict of views.
+        folder: As for `Plan.export`, like `files`, `shard_bytes` and `progress`.
+        dtype: The dtype of dense floating-point tensors; by default each one's own.
+        quantize: A format, or `{glob over keys: format}`, for `<module>.weight` matrices, which are
+            `[..., out, in]`. The format None makes a weight dense.
+    """
+    from shardax.planning import exporting, inverting
+
+    exporting.write(
+        inverting.convert(open(source), dtype, quantize), folder, files or {}, shard_bytes, progress
     )
 
 

@@ -1,7 +1,7 @@
 """Host buffers on their way to and from devices."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -24,13 +24,23 @@ def aligned_empty(shape: Shape, dtype: Any) -> np.ndarray:
     return raw[skip : skip + nbytes].view(dtype).reshape(shape)
 
 
-def local_buffer(placement: Placement, rank: int, dtype: Any) -> np.ndarray:
-    """A fresh buffer for `rank`, with its padding zeroed and its pieces still to be filled."""
-    buffer = aligned_empty(placement.local_shape, dtype)
-    if placement.flat is not None:
+def local_buffers(placement: Placement, ranks: Sequence[int], dtype: Any) -> list[np.ndarray]:
+    """A fresh buffer for each of `ranks`, with its padding zeroed and its pieces still to be filled.
+
+    They share one allocation, which gets huge pages where several small ones would not.
+    """
+    nbytes = math.prod(placement.local_shape) * np.dtype(dtype).itemsize
+    rows = aligned_empty((len(ranks), nbytes + -nbytes % _ALIGNMENT), np.uint8)
+    found = [row[:nbytes].view(dtype).reshape(placement.local_shape) for row in rows]
+    for rank, buffer in zip(ranks, found, strict=True) if placement.flat else ():
         interval = placement.shard_id(rank)[-1]
         buffer[..., placement.cuts[interval + 1] - placement.cuts[interval] :].view(np.uint8).fill(0)
-    return buffer
+    return found
+
+
+def local_buffer(placement: Placement, rank: int, dtype: Any) -> np.ndarray:
+    """`local_buffers` for one rank."""
+    return local_buffers(placement, [rank], dtype)[0]
 
 
 def local_shards(placement: Placement) -> list[list[int]]:
@@ -51,7 +61,7 @@ def put_on_rank(values: Any, placement: Placement, rank: int) -> jax.Array:
 
 def put_replicas(buffer: np.ndarray, placement: Placement, ranks: list[int]) -> dict[int, jax.Array]:
     """A filled buffer on each of `ranks`. The caller must not touch it again."""
-    arrays = {}
+    arrays: dict[int, jax.Array] = {}
     for rank in ranks:
         own = buffer
         if arrays and placement.devices[rank].platform == "cpu":
@@ -68,6 +78,20 @@ def global_buffer(arrays: Mapping[int, jax.Array], placement: Placement, dtype: 
         return arrays[0]
     shards = list(arrays.values())
     return jax.make_array_from_single_device_arrays(placement.buffer_shape, sharding, shards, dtype=dtype)
+
+
+def put_shards(shards: Sequence[tuple[list[int], np.ndarray]], placement: Placement, dtype: Any) -> jax.Array:
+    """The placement's buffer, from this process's filled buffers and the ranks of each."""
+    sharding = placement.buffer_sharding
+    if sharding is None or not shards or any(len(ranks) > 1 for ranks, _ in shards):
+        arrays = {r: a for ranks, buffer in shards for r, a in put_replicas(buffer, placement, ranks).items()}
+        return global_buffer(arrays, placement, dtype)
+    # One call for all devices costs a fifth of a call for each.
+    indices = sharding.devices_indices_map(placement.buffer_shape)
+    by_index = {repr(indices[placement.devices[rank]]): buffer for (rank,), buffer in shards}
+    if len(by_index) == 1:
+        return jax.make_array_from_callback(placement.buffer_shape, sharding, lambda _: shards[0][1])
+    return jax.make_array_from_callback(placement.buffer_shape, sharding, lambda index: by_index[repr(index)])
 
 
 def filled_buffer(placement: Placement, dtype: Any, fill: Callable[[Box, np.ndarray], None]) -> jax.Array:
@@ -120,7 +144,8 @@ def host_pieces(
 
 def is_host_memory(buffer: jax.Array) -> bool:
     """Whether NumPy can view the array's shards without a transfer."""
-    return all(device.platform == "cpu" for device in buffer.sharding.device_set)
+    devices: Any = buffer.sharding.device_set
+    return all(device.platform == "cpu" for device in devices)
 
 
 def lies_in(buffer: jax.Array, placement: Placement) -> bool:

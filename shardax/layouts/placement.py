@@ -153,6 +153,15 @@ class Placement:
 
     def shard_id(self, rank: int) -> tuple[int, ...]:
         """The tile's index on each axis, then the interval's. It is equal for replicas."""
+        if rank not in self._shard_ids:
+            self._shard_ids[rank] = self._find_shard_id(rank)
+        return self._shard_ids[rank]
+
+    @cached_property
+    def _shard_ids(self) -> dict[int, tuple[int, ...]]:
+        return {}
+
+    def _find_shard_id(self, rank: int) -> tuple[int, ...]:
         sizes = self.mesh_shape
         position = dict(zip(sizes, unravel(rank, row_major_strides(tuple(sizes.values()))), strict=True))
 

@@ -246,7 +246,7 @@ def _named_splits(
     mapping = dict(layout.mapping)
     counts = {name: _device_count(axes, mesh) for name, axes in mapping.items()}
     # Names align from the right, as stacking layers adds axes in front.
-    aligned = ((None,) * len(shape) + (names or ()))[len(names or ()) :]
+    aligned: tuple[Any, ...] = ((None,) * len(shape) + (names or ()))[len(names or ()) :]
     splits: list[tuple[str, ...]] = []
     uncut = []
     for size, step, name in zip(shape, grain, aligned, strict=True):

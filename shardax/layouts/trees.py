@@ -4,6 +4,7 @@
 other values. A flat parameter is a `FlatArray` on this side, however its tree holds it.
 """
 
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -33,6 +34,8 @@ _RESUMED = {suspended: name for name, suspended in _SUSPENDED.items()}
 _STATE_VARIABLES = (nnx.RngState, nnx.BatchStat, nnx.Cache, nnx.Intermediate, nnx.OptState)
 _STATE_COLLECTIONS = frozenset(("batch_stats", "cache", "intermediates"))
 _ARRAYS = (jax.ShapeDtypeStruct, np.ndarray, np.generic, FlatArray, jax.Array, Composite)
+_PLAIN = (jax.ShapeDtypeStruct, np.ndarray)
+_AXIS_LISTS = (tuple, list, jax.sharding.PartitionSpec)
 
 
 @dataclass(slots=True)
@@ -113,21 +116,23 @@ class _Walk:
 
     def visit(self, node: Any, keys: Keys, root: int, optimizer: int | None) -> Rebuild:
         """`keys[root:]` is the path within a module; `keys[optimizer:]` within a field of optax state."""
+        # Large trees are mostly dicts and plain arrays, and Flax's instance checks are slow.
+        if type(node) is dict:
+            entries = {name: self.visit(node[name], (*keys, name), root, optimizer) for name in sorted(node)}
+            return lambda new: {name: entries[name](new) for name in node}
+        if type(node) in _PLAIN:
+            return self._record(node, keys, root, optimizer)
         if isinstance(node, (nnx.Variable, AxisMetadata, *_ARRAYS, int, float, complex)):
             return self._leaf(node, keys, root, optimizer)
         if isinstance(node, nnx.Pytree):
             return self._graph(node, keys, root or len(keys), optimizer)
-        if type(node) is dict:
-            # Most large trees are dicts, and this spares them a key object for each entry.
-            entries = {name: self.visit(node[name], (*keys, name), root, optimizer) for name in sorted(node)}
-            return lambda new: {name: entries[name](new) for name in node}
         pairs, treedef = jax.tree.flatten_with_path(node, is_leaf=_below_top())
         if jax.tree_util.treedef_is_leaf(treedef):
             return lambda new: node
         if isinstance(node, tuple) and type(node).__module__.startswith(("optax.", "shardax.")):
             optimizer = len(keys) + 1
         children = [self.visit(child, (*keys, _key(path[0])), root, optimizer) for path, child in pairs]
-        return lambda new: treedef.unflatten([child(new) for child in children])
+        return lambda new: jax.tree.unflatten(treedef, [child(new) for child in children])
 
     def _graph(self, node: nnx.Pytree, keys: Keys, root: int, optimizer: int | None) -> Rebuild:
         graphdef, state = nnx.split(node, graph=True)
@@ -153,33 +158,41 @@ class _Walk:
         return build
 
     def _leaf(self, node: Any, keys: Keys, root: int, optimizer: int | None) -> Rebuild:
+        if isinstance(node, AxisMetadata):
+            box: Any = node
+            boxed = self._record(box.value, keys, root, optimizer, None, getattr(box, "names", None))
+            return lambda new: box.replace_boxed(boxed(new))
+        if not isinstance(node, nnx.Variable):
+            return self._record(node, keys, root, optimizer)
+        if id(node) in self._by_variable:
+            self._alias(self._by_variable[id(node)], dotted(keys))
+            return operator.itemgetter(self._by_variable[id(node)])
+        value, metadata = node.get_raw_value(), node.get_metadata()
+        if not isinstance(value, (*_ARRAYS, int, float, complex)):
+            inner = self.visit(value, keys, root, optimizer)
+            return lambda new: type(node).from_metadata(inner(new), metadata)
+        self._by_variable[id(node)] = len(self.leaves)
+        axes = metadata.get("axes") or metadata.get("out_sharding") or metadata.get("logical_out_sharding")
+        if PLACEMENT in metadata:
+            value = FlatArray(value, metadata[PLACEMENT])
+        return self._record(value, keys, root, optimizer, node, axes)
+
+    def _record(
+        self,
+        value: Any,
+        keys: Keys,
+        root: int,
+        optimizer: int | None,
+        variable: nnx.Variable | None = None,
+        axes: Any = None,
+    ) -> Rebuild:
         path = dotted(keys)
-        index = len(self.leaves)
-        value, variable, axes, box = node, None, None, None
-        if isinstance(node, nnx.Variable):
-            if id(node) in self._by_variable:
-                index = self._by_variable[id(node)]
-                self._alias(index, path)
-                return lambda new: new[index]
-            variable, value, metadata = node, node.get_raw_value(), node.get_metadata()
-            if not isinstance(value, (*_ARRAYS, int, float, complex)):
-                inner = self.visit(value, keys, root, optimizer)
-                return lambda new: type(node).from_metadata(inner(new), metadata)
-            self._by_variable[id(node)] = index
-            axes = (
-                metadata.get("axes") or metadata.get("out_sharding") or metadata.get("logical_out_sharding")
-            )
-            if PLACEMENT in metadata:
-                value = FlatArray(value, metadata[PLACEMENT])
-        elif isinstance(node, AxisMetadata):
-            box, value, axes = node, node.value, getattr(node, "names", None)  # type: ignore[attr-defined]
         role = _role(value, variable, keys, optimizer)
         start = optimizer if role == "moment" else root
         relative = dotted(keys[start:]) if start else path
-        self.leaves.append(Leaf(keys, path, value, role, relative, variable, _axis_names(axes)))
-        if box is not None:
-            return lambda new: box.replace_boxed(new[index])
-        return lambda new: new[index]
+        names = tuple(axes) if axes is not None and isinstance(axes, _AXIS_LISTS) else None
+        self.leaves.append(Leaf(keys, path, value, role, relative, variable, names))
+        return operator.itemgetter(len(self.leaves) - 1)
 
     def _alias(self, index: int, path: str) -> None:
         leaf = self.leaves[index]
@@ -210,14 +223,10 @@ def _optax_states(node: Any, keys: Keys = ()) -> Iterator[Keys]:
             yield from _optax_states(child, (*keys, _key(path[0])))
 
 
-def _axis_names(annotation: Any) -> tuple[Any, ...] | None:
-    return tuple(annotation) if isinstance(annotation, (tuple, list, jax.sharding.PartitionSpec)) else None
-
-
 def _role(value: Any, variable: nnx.Variable | None, keys: Keys, optimizer: int | None) -> Role:
     if not hasattr(value, "dtype") or not isinstance(value.dtype, np.dtype):
         return "state"  # a Python number or a typed PRNG key
-    if isinstance(variable, nnx.Param):
+    if variable is not None and isinstance(variable, nnx.Param):
         return "parameter"
     if value.dtype.kind in "iub" and (value.shape == () or (value.shape == (2,) and value.dtype == "uint32")):
         return "state"  # a counter or a raw PRNG key

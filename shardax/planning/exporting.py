@@ -3,6 +3,7 @@
 import contextlib
 import json
 import logging
+import operator
 import os
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,33 +21,31 @@ from shardax.geometry.box import Box
 from shardax.layouts import buffers
 from shardax.layouts.moving import move
 from shardax.layouts.placement import Placement
-from shardax.planning.entries import Entry
-from shardax.planning.inverting import Inverse, Outgoing, invert
-from shardax.storage.checkpoint import Checkpoint
+from shardax.planning.inverting import Inverse, Outgoing
 from shardax.storage.copies import Copy, box_copies, piece_copies, sharing_groups, unbacked
 from shardax.storage.folders import as_path
 from shardax.storage.loading import resources
 from shardax.storage.packed_views import PackedView
 from shardax.storage.progress import Progress, reporter
 from shardax.storage.publishing import Staging
+from shardax.storage.reading import read_tasks
 from shardax.storage.recoding import Recoded
+from shardax.storage.views import View
 from shardax.storage.writing import coverage, write_array, write_tasks
 
 logger = logging.getLogger("shardax")
 
+SHARD_BYTES = 5_000_000_000
 
-def export(
-    entries: Sequence[Entry],
-    source: Checkpoint,
-    tree: Any,
+
+def write(
+    inverse: Inverse,
     folder: str | os.PathLike[str],
-    dtype: Any,
-    kept: str | None,
     files: Mapping[str, bytes | os.PathLike[str]],
     shard_bytes: int,
     progress: Progress,
 ) -> None:
-    """See `Plan.export`."""
+    """Writes and publishes an export. Every process must call it."""
     path = as_path(folder)
     if not isinstance(path, Path) or path.is_file() or (path.suffix == ".safetensors" and not path.is_dir()):
         raise ExportError(
@@ -54,8 +53,7 @@ def export(
         )
     if not isinstance(shard_bytes, int) or shard_bytes < 1:
         raise ConfigError(f"`shard_bytes` must be a positive integer, but got {shard_bytes!r}.")
-    inverse = invert(entries, source, tree, dtype, kept)
-    groups = sharing_groups(inverse.outgoing, lambda outgoing: outgoing.view.tensors)
+    groups = sharing_groups(inverse.outgoing, lambda outgoing: (outgoing.path, *outgoing.view.tensors))
     overlapping = _check_coverage(groups)
     if inverse.config is not None:
         files = {"config.json": (json.dumps(inverse.config, indent=2) + "\n").encode(), **files}
@@ -122,13 +120,17 @@ def _write_groups(
     ):
         for number, (group, twice) in enumerate(zip(groups, overlapping, strict=True)):
             arrays = [outgoing.array for outgoing in group]
-            if jax.process_count() > 1 and (twice or any(map(_is_recoded, group))):
+            if isinstance(arrays[0], View):
+                if number % jax.process_count() != jax.process_index():
+                    continue
+            elif jax.process_count() > 1 and (twice or any(map(_is_recoded, group))):
                 arrays = [_in_one_process(array, number) for array in arrays]
             # After a failure this process still takes part in the moves, which the others wait for.
             if failure is None:
                 try:
-                    tasks = write_tasks(_copies(group, arrays), staging.places, twice)
-                    list(pool.map(lambda task: task(), tasks))
+                    reads, writes = _copies(group, arrays)
+                    list(pool.map(operator.call, read_tasks(reads)))
+                    list(pool.map(operator.call, write_tasks(writes, staging.places, twice)))
                     done += sizes[number]
                     report(done, group[0].path)
                 except Exception as error:
@@ -138,10 +140,18 @@ def _write_groups(
         staging.flush()
 
 
-def _copies(group: Sequence[Outgoing], arrays: Sequence[Any]) -> Iterator[Copy]:
+def _copies(group: Sequence[Outgoing], arrays: Sequence[Any]) -> tuple[list[Copy], list[Copy]]:
+    """The copies that fetch what is still in another checkpoint, and those that write this process's part."""
+    reads, writes = [], []
     for outgoing, array in zip(group, arrays, strict=True):
-        for piece, shard in buffers.host_pieces(array, owned=True):
-            yield from piece_copies(outgoing.view, piece, shard)
+        if isinstance(array, View):
+            whole, buffer = Box.whole(array.shape), np.empty(array.shape, array.dtype)
+            reads += box_copies(array, whole, buffer)
+            writes += box_copies(outgoing.view, whole, buffer)
+        else:
+            for piece, shard in buffers.host_pieces(array, owned=True):
+                writes += piece_copies(outgoing.view, piece, shard)
+    return reads, writes
 
 
 def _is_recoded(outgoing: Outgoing) -> bool:

@@ -4,6 +4,7 @@ The rules are applied to the checkpoint that is yet to be written, so a paramete
 their places by the same index maps that loaded them.
 """
 
+import fnmatch
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,13 +15,16 @@ from shardax.errors import (
     ConfigError,
     ExportError,
     MissingSourceError,
+    QuantizationError,
     RuleError,
     ShapeMismatchError,
     ShardaxError,
     raise_all,
 )
+from shardax.layouts.matching import Globs
 from shardax.layouts.targets import is_abstract, parts_of
 from shardax.layouts.trees import Leaf, flatten
+from shardax.nn.selection import Formats
 from shardax.planning.entries import Entry
 from shardax.planning.matching import evaluate
 from shardax.planning.rules import Key
@@ -28,17 +32,18 @@ from shardax.quant.formats import WORD_BITS
 from shardax.quant.packed import PackedArray
 from shardax.storage.checkpoint import Checkpoint
 from shardax.storage.headers import blank
-from shardax.storage.loading import part_views
+from shardax.storage.loading import abstract_of, check_constants, part_views
 from shardax.storage.packed_views import PackedView
+from shardax.storage.requantizing import dequantized, quantized
 from shardax.storage.schemes.registry import CONFIG_KEYS, WRITABLE, with_packed_entries
-from shardax.storage.steps import is_float
+from shardax.storage.steps import float_dtype, is_float
 from shardax.storage.tensors import Tensor
 from shardax.storage.views import View
 
 
 @dataclass(frozen=True, eq=False)
 class Outgoing:
-    """One dense array of the tree, and the view of the export that it fills."""
+    """One dense array of the tree, or view of another checkpoint, and the view of the export that it fills."""
 
     path: str
     array: Any
@@ -58,8 +63,6 @@ def invert(entries: Sequence[Entry], source: Checkpoint, tree: Any, dtype: Any, 
     """The export of `tree` through the entries' rules. Raises all that stands in its way."""
     if kept not in (None, "write", "omit"):
         raise ConfigError(f"`kept` is 'write' or 'omit', but got {kept!r}.")
-    if dtype is not None and not is_float(np.dtype(dtype)):
-        raise ConfigError(f"`dtype` applies to floating-point tensors, so it cannot be {np.dtype(dtype)}.")
     pairs = _paired(entries, flatten(tree)[0], kept)
     users: dict[str, list[Leaf]] = {}
     for entry, leaf in pairs:
@@ -69,7 +72,7 @@ def invert(entries: Sequence[Entry], source: Checkpoint, tree: Any, dtype: Any, 
             )
         for key in entry.keys or (leaf.path,):
             users.setdefault(key, []).append(leaf)
-    stored, config = _stored(users, source, None if dtype is None else np.dtype(dtype))
+    stored, config = _stored(users, source, float_dtype(dtype))
 
     outgoing = []
     problems: list[ShardaxError] = []
@@ -85,6 +88,41 @@ def invert(entries: Sequence[Entry], source: Checkpoint, tree: Any, dtype: Any, 
         except RuleError as error:
             problems.append(ExportError(f"The rule of {leaf.path} cannot be inverted: {error}"))
     raise_all(problems)
+    return Inverse(stored, config, outgoing)
+
+
+def convert(source: Checkpoint, dtype: Any, formats: Formats | None) -> Inverse:
+    """The export of a checkpoint's own entries, with the `<module>.weight` matrices that `formats` picks quantized."""
+    dtype = float_dtype(dtype)
+    table = Globs(formats if isinstance(formats, Mapping) else {} if formats is None else {"*": formats})
+    unmatched = set(table.globs)
+    views: dict[str, View] = {}
+    for key, view in source.items():
+        check_constants(view)
+        names = (key, key.removesuffix(".weight"))
+        if (
+            key.endswith(".weight")
+            and view.ndim > 1
+            and is_float(view.dtype)
+            and table.index(names) is not None
+        ):
+            unmatched -= {
+                glob for glob in unmatched if any(fnmatch.fnmatchcase(name, glob) for name in names)
+            }
+            format = table.get(names)
+            view = dequantized(view) if format is None else quantized(view, format, -1, key)
+        views[key] = view.astype(dtype) if dtype is not None and is_float(view.dtype) else view
+    if unmatched:
+        raise QuantizationError(f"{sorted(unmatched)} match no `<module>.weight` matrix of {source.name}.")
+    leaves = {key: Leaf((key,), key, abstract_of(view), "parameter", key) for key, view in views.items()}
+    stored, config = _stored({key: [leaf] for key, leaf in leaves.items()}, source, dtype)
+    outgoing = []
+    for key, view in views.items():
+        try:
+            parts = part_views(_fitted(stored[key], leaves[key]))
+        except RuleError as error:
+            raise ExportError(f"{key!r} cannot be written: {error}") from None
+        outgoing += [Outgoing(key, part, parts[name]) for name, part in part_views(view).items()]
     return Inverse(stored, config, outgoing)
 
 
@@ -143,8 +181,7 @@ def _stored(
         if isinstance(leaves[0].value, PackedArray):
             packed[key] = leaves[0].value
             stored[key] = was
-            # Tensors that no scheme wrote, such as a PackedArray's own parts, have keys below the entry's.
-            published = isinstance(was, PackedView) and not any(t.key == f"{key}.words" for t in was.tensors)
+            published = isinstance(was, PackedView) and was.published
             changed = changed or not published or _form(was) not in forms
         else:
             changed = changed or isinstance(was, PackedView)

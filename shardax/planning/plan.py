@@ -13,6 +13,7 @@ from shardax.layouts.trees import Rebuild, flatten
 from shardax.nn.binding import bind_packed
 from shardax.planning import costs, exporting
 from shardax.planning.entries import Entry
+from shardax.planning.inverting import invert
 from shardax.planning.local import LocalPlan
 from shardax.storage import loading
 from shardax.storage.checkpoint import Checkpoint, suggestion
@@ -35,9 +36,11 @@ class Plan(Mapping[str, Entry]):
         checkpoint: Checkpoint,
         ignored: tuple[str, ...],
         make: Callable[[], Any] | None,
+        order: Callable[[str], Any] | None,
     ) -> None:
         self.checkpoint, self.ignored = checkpoint, ignored
         self._entries, self._rebuild, self._make = entries, rebuild, make
+        self._ordered = entries if order is None else sorted(entries, key=lambda entry: order(entry.path))
 
     @property
     def device_bytes(self) -> tuple[int, ...]:
@@ -69,7 +72,7 @@ class Plan(Mapping[str, Entry]):
             threads: How many threads read; by default one for each core, from 2 to 16.
         """
         jobs: dict[Any, loading.Job] = {}
-        for entry in self._entries:
+        for entry in self._ordered:
             if entry.views and _identity(entry) not in jobs:
                 jobs[_identity(entry)] = loading.Job(
                     entry.path, entry.views[0], entry.target, entry.views[1:]
@@ -101,7 +104,7 @@ class Plan(Mapping[str, Entry]):
         dtype: Any = None,
         kept: Literal["write", "omit"] | None = None,
         files: Mapping[str, bytes | os.PathLike[str]] | None = None,
-        shard_bytes: int = 5_000_000_000,
+        shard_bytes: int = exporting.SHARD_BYTES,
         progress: Progress = None,
     ) -> None:
         """Writes `tree`, in any layout, as safetensors in the checkpoint's form, by inverting the rules.
@@ -119,9 +122,8 @@ class Plan(Mapping[str, Entry]):
             shard_bytes: The size at which a new file is started.
             progress: As for `load`.
         """
-        exporting.export(
-            self._entries, self.checkpoint, tree, folder, dtype, kept, files or {}, shard_bytes, progress
-        )
+        inverse = invert(self._ordered, self.checkpoint, tree, dtype, kept)
+        exporting.write(inverse, folder, files or {}, shard_bytes, progress)
 
     def __getitem__(self, path: str) -> Entry:
         if path not in self._by_path:
@@ -134,7 +136,7 @@ class Plan(Mapping[str, Entry]):
         return path in self._by_path
 
     def __iter__(self) -> Iterator[str]:
-        return (entry.path for entry in self._entries)
+        return (entry.path for entry in self._ordered)
 
     def __len__(self) -> int:
         return len(self._entries)

@@ -14,7 +14,6 @@ from shardax.errors import (
     DtypeMismatchError,
     FormatError,
     MissingSourceError,
-    QuantizationError,
     RuleError,
     ShapeMismatchError,
     ShardaxError,
@@ -35,9 +34,10 @@ from shardax.planning.plan import Plan
 from shardax.planning.rules import Key, Rule
 from shardax.quant.formats import Format
 from shardax.storage.checkpoint import Checkpoint, suggestion
+from shardax.storage.collector import collector_paused
 from shardax.storage.packed_views import PackedView
 from shardax.storage.requantizing import quantized
-from shardax.storage.steps import is_float
+from shardax.storage.steps import float_dtype, is_float
 from shardax.storage.views import View
 
 logger = logging.getLogger("shardax")
@@ -46,6 +46,7 @@ _SUGGESTED = 20  # finding the nearest names is slow, and only the first problem
 _RUNTIME_STATE = (nnx.RngState, nnx.Cache, nnx.Intermediate)
 
 
+@collector_paused()
 def make_plan(
     like: Any,
     checkpoint: Checkpoint,
@@ -57,12 +58,14 @@ def make_plan(
     ignore: str | Sequence[str] = (),
     dtype: Any = None,
     cast: bool | Literal["stored"] = False,
+    order: Callable[[str], Any] | None = None,
 ) -> Plan:
-    """The plan that fills `like` from an open checkpoint; see `shardax.plan`."""
+    """The plan that fills `like` from an open checkpoint; see `shardax.plan`.
+
+    `order` gives the sort key of a path, for the order in which the plan lists and loads.
+    """
     if cast not in (True, False, "stored"):
         raise ConfigError(f"`cast` is True, False or 'stored', but got {cast!r}.")
-    if dtype is not None and not is_float(np.dtype(dtype)):
-        raise ConfigError(f"`dtype` applies to floating-point parameters, so it cannot be {np.dtype(dtype)}.")
     make = like if callable(like) and not flatten(like)[0] else None
     like = like if make is None else nnx.eval_shape(make)
     leaves, rebuild = flatten(like)
@@ -72,9 +75,7 @@ def make_plan(
     ignoring = Globs(dict.fromkeys([ignore] if isinstance(ignore, str) else ignore, True))
     ignored = {key for key in checkpoint if ignoring.get((key,))} if ignoring.globs else set()
     lookup = (lambda key: None if key in ignored else checkpoint.get(key)) if ignored else checkpoint.get
-    planner = _Planner(
-        RuleTable(rules or {}), lookup, None if dtype is None else np.dtype(dtype), cast, problems
-    )
+    planner = _Planner(RuleTable(rules or {}), lookup, float_dtype(dtype), cast, problems)
     entries = [
         planner.entry(leaf, format, make is not None) for leaf, format in zip(leaves, formats, strict=True)
     ]
@@ -93,7 +94,7 @@ def make_plan(
     logger.debug(
         "planned %d parameters from %d entries of %s", len(entries), len(planner.used), checkpoint.name
     )
-    return Plan(entries, rebuild, checkpoint, tuple(key for key in checkpoint if key in ignored), make)
+    return Plan(entries, rebuild, checkpoint, tuple(key for key in checkpoint if key in ignored), make, order)
 
 
 @dataclasses.dataclass
@@ -119,8 +120,8 @@ class _Planner:
                     f"{leaf.path} keeps its initial value, but `like` holds only its shape. Pass the "
                     "function that builds the model as `like`, or a real model."
                 )
-        except (RuleError, QuantizationError) as error:
-            self.problems.append(error if leaf.path in str(error) else type(error)(f"{leaf.path}: {error}"))
+        except RuleError as error:
+            self.problems.append(RuleError(f"The rule of {leaf.path} does not apply: {error}"))
             entry.views = ()
         except ShardaxError as error:
             self.problems.append(error)
@@ -165,6 +166,8 @@ class _Planner:
             advice = (
                 "The shapes are transposes: add or remove `.T`." if turned else "Mend the rule or the model."
             )
+            if view.format is None and view.dtype.kind in "iu" and is_float(leaf.dtype):
+                advice = "It looks packed, but no config says how: pass `format=` to sx.open."
             raise ShapeMismatchError(
                 f"{leaf.path} needs {leaf.shape}, but {_origin(view)} gives {view.shape}. {advice}"
             )

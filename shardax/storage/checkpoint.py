@@ -1,7 +1,7 @@
 """One interface over every kind of checkpoint."""
 
 import difflib
-import os
+import heapq
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -88,13 +88,9 @@ def overlay(top: Checkpoint, base: Checkpoint) -> Checkpoint:
 def suggestion(name: str, known: Collection[str], kind: str = "keys") -> str:
     """A sentence with the names in `known` that are nearest to `name`, or nothing."""
     if len(known) > _CANDIDATES:
-        steps, backwards = set(name.split(".")), name[::-1]
-
-        def likeness(other: str) -> tuple[int, int]:
-            return len(steps.intersection(other.split("."))), len(
-                os.path.commonprefix([backwards, other[::-1]])
-            )
-
-        known = sorted(known, key=likeness, reverse=True)[:_CANDIDATES]
+        steps = set(name.split("."))
+        known = heapq.nlargest(
+            _CANDIDATES, known, key=lambda other: len(steps.intersection(other.split(".")))
+        )
     nearest = difflib.get_close_matches(name, known, n=3, cutoff=0.4)
     return f" The nearest {kind} are {', '.join(map(repr, nearest))}." if nearest else ""

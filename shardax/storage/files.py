@@ -21,6 +21,9 @@ class Meter:
         self.bytes = 0
         self._lock = threading.Lock()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Meter, ()  # a copy counts its own reads, and a lock cannot be copied
+
     def add(self, nbytes: int, reads: int = 1) -> None:
         with self._lock:
             self.reads += reads

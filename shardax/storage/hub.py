@@ -5,6 +5,7 @@ from pathlib import Path
 
 import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 
 from shardax.errors import CheckpointError, UnreachableError
 from shardax.storage.files import File, LocalFile, Ranges
@@ -16,7 +17,7 @@ _TIMEOUT_SECONDS = 20
 def hub_folder(repository: str, revision: str | None) -> Folder:
     """The repository at one commit. If the Hub does not answer, its copy in the cache."""
     try:
-        info = hub.model_info(repository, revision=revision, timeout=_TIMEOUT_SECONDS)
+        info = hub.HfApi().model_info(repository, revision=revision, timeout=_TIMEOUT_SECONDS)
     except (
         hub_errors.RepositoryNotFoundError,
         hub_errors.RevisionNotFoundError,
@@ -89,13 +90,13 @@ class _HubFile(File):
     def peek(self, offset: int, nbytes: int) -> bytes:
         if self._local is not None or nbytes == 0:
             return super().peek(offset, nbytes) if nbytes else b""
-        headers = hub.utils.build_hf_headers() | {"Range": f"bytes={offset}-{offset + nbytes - 1}"}
+        headers = build_hf_headers() | {"Range": f"bytes={offset}-{offset + nbytes - 1}"}
         try:
             request = hub.get_session().stream(
                 "GET", self._url, headers=headers, follow_redirects=True, timeout=_TIMEOUT_SECONDS
             )
             with request as response:
-                hub.utils.hf_raise_for_status(response)
+                hf_raise_for_status(response)
                 data = response.read() if response.status_code == 206 else None
         except Exception as error:
             raise _failure(self.name, error) from error

@@ -27,6 +27,7 @@ from shardax.storage.views import View
 logger = logging.getLogger("shardax")
 
 DEFAULT_BUDGET = 256 << 20
+_CPU_READ_AHEAD = 512 << 20
 _STAGING_COPIES = 8  # a generous count of the temporaries that a cast or a quantizer makes of its window
 
 
@@ -85,6 +86,8 @@ def load(
     values: dict[Job, Any] = {}
     pending: collections.deque[tuple[list[Job], list[_Shard], list[Future[None]], int]] = collections.deque()
     done = in_flight = 0
+    # A CPU device adopts the buffer that was read into, so there nothing waits for a transfer.
+    ahead = _CPU_READ_AHEAD if jax.default_backend() == "cpu" else budget // 2
     pool = ThreadPoolExecutor(threads, thread_name_prefix="shardax-read")
 
     def finish_oldest() -> None:
@@ -107,10 +110,10 @@ def load(
             # Parameters that are cut from one stored tensor are read together, so that it is read once.
             for group in sharing_groups(jobs, lambda job: job.view.tensors):
                 nbytes = sum(_nbytes(job, rank) for job in group)
-                while pending and in_flight + nbytes > budget // 2:
+                while pending and in_flight + nbytes > ahead:
                     finish_oldest()
                 shards = [shard for job in group for shard in _shards(job, rank)]
-                futures = [pool.submit(_check_constants, job.view) for job in group if job.view.format]
+                futures = [pool.submit(check_constants, job.view) for job in group if job.view.format]
                 futures += [pool.submit(task) for task in read_tasks(_copies(shards), window)]
                 pending.append((group, shards, futures, nbytes))
                 in_flight += nbytes
@@ -146,8 +149,9 @@ def _nbytes(job: Job, rank: int | None) -> int:
 
 def _shards(job: Job, rank: int | None) -> Iterator[_Shard]:
     for part, placement in job.target.placements.items():
-        for ranks in _ranks(job, part, rank):
-            yield _Shard(job, part, ranks, buffers.local_buffer(placement, ranks[0], job.target.dtypes[part]))
+        groups = _ranks(job, part, rank)
+        fresh = buffers.local_buffers(placement, [ranks[0] for ranks in groups], job.target.dtypes[part])
+        yield from (_Shard(job, part, ranks, buffer) for ranks, buffer in zip(groups, fresh, strict=True))
 
 
 def _copies(shards: Sequence[_Shard]) -> Iterator[Copy]:
@@ -160,12 +164,9 @@ def _copies(shards: Sequence[_Shard]) -> Iterator[Copy]:
 def _on_devices(job: Job, shards: Sequence[_Shard]) -> Any:
     parts = {}
     for part, placement in job.target.placements.items():
-        arrays: dict[int, jax.Array] = {}
-        for shard in shards:
-            if shard.part == part:
-                arrays |= buffers.put_replicas(shard.buffer, placement, shard.ranks)
+        filled = [(shard.ranks, shard.buffer) for shard in shards if shard.part == part]
         # The host buffers count against the budget until their transfers end.
-        parts[part] = jax.block_until_ready(buffers.global_buffer(arrays, placement, job.target.dtypes[part]))
+        parts[part] = buffers.put_shards(filled, placement, job.target.dtypes[part]).block_until_ready()
     return job.target.assemble(parts)
 
 
@@ -178,7 +179,8 @@ def _check_dtypes(job: Job) -> None:
             )
 
 
-def _check_constants(view: View) -> None:
+def check_constants(view: View) -> None:
+    """Raises unless the tensors that a packed weight implies hold what it implies."""
     for constant in view.constants if isinstance(view, PackedView) else ():
         expected = (
             constant.values()
@@ -192,7 +194,7 @@ def _check_constants(view: View) -> None:
 
 def _check_twins(job: Job, shards: Sequence[_Shard]) -> None:
     for twin in job.twins:
-        _check_constants(twin)
+        check_constants(twin)
         views = part_views(twin)
         for shard in shards:
             for piece in job.target.placements[shard.part].pieces(shard.ranks[0]):

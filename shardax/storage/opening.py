@@ -10,6 +10,7 @@ import numpy as np
 from shardax.errors import CheckpointError
 from shardax.quant.formats import Format
 from shardax.storage.checkpoint import Checkpoint
+from shardax.storage.collector import collector_paused
 from shardax.storage.files import LocalFile, Meter
 from shardax.storage.folders import INDEX, SINGLE, STAGING_PREFIX, Folder, is_inside, weight_files
 from shardax.storage.headers import read_header
@@ -23,6 +24,7 @@ NamedFormat = Format | Mapping[str, Any] | None
 _HEADER_THREADS = 8
 
 
+@collector_paused()
 def open_safetensors(
     folder: Folder, only: str | None, format: NamedFormat, config: Mapping[str, Any] | None
 ) -> Checkpoint:

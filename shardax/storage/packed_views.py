@@ -34,7 +34,7 @@ class PackedView(View):
     So a step on the other axes is the same step on every part.
     """
 
-    __slots__ = ("axis", "constants", "format", "parts")
+    __slots__ = ("axis", "constants", "format", "parts", "published")
     format: Format
 
     def __init__(
@@ -48,6 +48,7 @@ class PackedView(View):
         words = parts["words"]
         self.parts, self.format, self.dtype = dict(parts), format, np.dtype(dtype)
         self.axis, self.constants = axis % words.ndim, tuple(constants)
+        self.published = False  # true of a scheme's own entry, whose tensors can be written back as they are
         self.shape = _with(words.shape, self.axis, words.shape[self.axis] * WORD_BITS // format.bits)
 
     @staticmethod
@@ -90,7 +91,7 @@ class PackedView(View):
 
         from shardax.quant.packed import PackedArray
 
-        parts = {
+        parts: dict[str, Any] = {
             name: jax.ShapeDtypeStruct(part.shape, part.dtype) for name, part in self.array_parts().items()
         }
         return PackedArray(

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import ml_dtypes
 import numpy as np
 
-from shardax.errors import RuleError
+from shardax.errors import ConfigError, RuleError
 
 Function = Callable[[np.ndarray], np.ndarray]
 
@@ -25,6 +26,13 @@ class Step:
 def is_float(dtype: np.dtype) -> bool:
     """Whether `dtype` is a real floating-point type, NumPy's own or not."""
     return dtype.kind == "f" or (dtype.kind == "V" and "float" in dtype.name)
+
+
+def float_dtype(dtype: Any) -> np.dtype | None:
+    """A `dtype=` argument, which applies to floating-point values only."""
+    if dtype is not None and not is_float(np.dtype(dtype)):
+        raise ConfigError(f"`dtype` applies to floating-point values, so it cannot be {np.dtype(dtype)}.")
+    return None if dtype is None else np.dtype(dtype)
 
 
 def cast(source: np.dtype, target: np.dtype) -> Step:

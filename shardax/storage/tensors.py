@@ -94,7 +94,7 @@ class ArrayTensor(Tensor):
 
     def _values(self, box: Box) -> np.ndarray:
         if isinstance(self.array, (np.ndarray, np.generic)):
-            return np.asarray(self.array[box.slices], self.dtype)
+            return np.asarray(np.asarray(self.array)[box.slices], self.dtype)
         from shardax.layouts import buffers  # headers can be read without importing JAX
 
         values = np.empty(box.sizes, self.dtype)

@@ -72,7 +72,7 @@ def with_packed_entries(
                 FormatError(f"{path} in {name} ({method}): {cause}. Check the config against the files.")
             )
             continue
-        weight.constants = tuple(module.constants)
+        weight.constants, weight.published = tuple(module.constants), True
         for key in module.taken:
             entries.pop(key, None)
         entries[f"{path}.weight"] = weight

@@ -1,0 +1,123 @@
+"""The Hub client against a stand-in server on the loopback address."""
+
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import jax
+import numpy as np
+import pytest
+from huggingface_hub import constants
+from jax.sharding import AbstractMesh
+from safetensors.numpy import save
+
+import shardax as sx
+from shardax.errors import CheckpointError, UnreachableError
+from tests.files import numbered
+
+W = numbered(256, 256)
+COMMITS = {"main": "a" * 40, "old": "b" * 40}
+
+
+def files_at(commit):
+    index = {"weight_map": {"a": "one.safetensors", "b": "two.safetensors"}}
+    return {
+        "config.json": b'{"n": 1}',
+        "model.safetensors.index.json": json.dumps(index).encode(),
+        "one.safetensors": save({"a": W if commit == COMMITS["main"] else -W}),
+        "two.safetensors": save({"b": W + 1}),
+        "consolidated.safetensors": save({"a": W + 2}),
+    }
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        steps = self.path.split("?")[0].strip("/").split("/")
+        if self.server.down or "org/model" not in self.path:
+            return self.answer(
+                400 if self.server.down else 404,
+                b"",
+                {} if self.server.down else {"X-Error-Code": "RepoNotFound"},
+            )
+        if steps[0] == "api":
+            commit = COMMITS[steps[5] if len(steps) > 5 else "main"]
+            siblings = [{"rfilename": name} for name in files_at(commit)]
+            return self.answer(
+                200, json.dumps({"id": "org/model", "sha": commit, "siblings": siblings}).encode(), {}
+            )
+        commit, name = COMMITS.get(steps[3], steps[3]), steps[4]
+        body = files_at(commit)[name]
+        headers = {"X-Repo-Commit": commit, "ETag": hashlib.sha256(body).hexdigest()}
+        if self.server.ranges and (wanted := self.headers.get("Range")):
+            first, last = map(int, wanted.removeprefix("bytes=").split("-"))
+            return self.answer(206, body[first : last + 1], headers)
+        if self.command == "GET" and name.endswith(".safetensors"):
+            self.server.downloads.add(name)
+        return self.answer(200, body, headers)
+
+    do_HEAD = do_GET
+
+    def answer(self, status, body, headers):
+        self.send_response(status)
+        for name, value in {**headers, "Content-Length": len(body)}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.ranges, server.down, server.downloads = True, False, set()
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        address = f"http://127.0.0.1:{server.server_port}"
+        monkeypatch.setattr(constants, "ENDPOINT", address)
+        monkeypatch.setattr(
+            constants, "HUGGINGFACE_CO_URL_TEMPLATE", address + "/{repo_id}/resolve/{revision}/{filename}"
+        )
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        yield server
+        server.shutdown()
+
+
+def test_planning_downloads_no_weights_and_loading_only_the_files_that_it_needs(hub):
+    like = {"a": jax.ShapeDtypeStruct(W.shape, W.dtype)}
+    plan = sx.plan(like, "org/model", ignore="b", mesh=AbstractMesh((4,), ("x",)), layouts=sx.Flat("x"))
+    assert plan.device_bytes == (W.nbytes // 4,) * 4 and plan.checkpoint.config == {"n": 1}
+    assert hub.downloads == set()
+    np.testing.assert_array_equal(plan.checkpoint["a"].load(), W)
+    assert hub.downloads == {"one.safetensors"}
+
+
+def test_a_revision_picks_its_own_weights(hub):
+    np.testing.assert_array_equal(sx.open("org/model", revision="old")["a"].load(), -W)
+
+
+def test_a_server_without_ranges_still_gives_the_right_values(hub):
+    hub.ranges = False
+    np.testing.assert_array_equal(sx.open("org/model")["b"].load(), W + 1)
+
+
+def test_the_cache_serves_when_the_hub_does_not(hub):
+    hub.down = True
+    with pytest.raises(UnreachableError, match="not in the cache"):
+        sx.open("org/model")
+    hub.down = False
+    for view in sx.open("org/model").values():
+        view.load()
+    hub.down = True
+    np.testing.assert_array_equal(sx.open("org/model")["b"].load(), W + 1)
+
+
+def test_an_unknown_name_is_told_from_an_outage(hub):
+    with pytest.raises(CheckpointError, match="no such model") as raised:
+        sx.open("org/typo")
+    assert not isinstance(raised.value, UnreachableError)
