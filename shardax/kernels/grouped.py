@@ -44,7 +44,8 @@ def _check_sizes(group_sizes: ArrayLike, rows: int, experts: int) -> None:
     sizes = group_sizes if isinstance(group_sizes, jax.Array) else np.asarray(group_sizes)
     if sizes.shape != (experts,) or not jnp.issubdtype(sizes.dtype, jnp.integer):
         raise ShapeMismatchError(
-            f"group_sizes must hold one integer for each of {experts} experts, but is {sizes.dtype} {sizes.shape}."
+            f"group_sizes must hold one integer for each of {experts} experts, "
+            f"but is {sizes.dtype} {sizes.shape}."
         )
     if isinstance(sizes, np.ndarray) and ((sizes < 0).any() or sizes.sum() > rows):
         raise ShapeMismatchError(

@@ -43,7 +43,7 @@ class Product:
         choice = self.choice if self.choice.implementation == "reference" else _BLOCKED
         return Product(choice, self.on_cpu, not self.transposed, dtype)
 
-    def forward(self, x: jax.Array, w: Piece | jax.Array, bounds: jax.Array | None) -> jax.Array:
+    def forward(self, x: jax.Array, w: Any, bounds: jax.Array | None) -> jax.Array:
         """The product with no rule for its gradient."""
         if self.choice.implementation == "reference":
             return _reference(x, w, bounds, self.transposed).astype(self.dtype)
@@ -64,8 +64,11 @@ class Product:
         def product(x: jax.Array, w: Any) -> jax.Array:
             if fused:
                 return fused_product(x, w).astype(self.dtype)
-            kernel: Any = blocked_product if isinstance(w, Piece) else dense_product
-            return kernel(x, w, transposed=self.transposed, on_cpu=self.on_cpu).astype(self.dtype)
+            if isinstance(w, Piece):
+                return blocked_product(x, w, transposed=self.transposed, on_cpu=self.on_cpu).astype(
+                    self.dtype
+                )
+            return dense_product(x, w, transposed=self.transposed, on_cpu=self.on_cpu, dtype=self.dtype)
 
         if bounds is None:
             return product(x, w)

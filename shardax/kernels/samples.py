@@ -60,7 +60,7 @@ def exact_values(w: PackedArray) -> np.ndarray:
         scales = scales.view(
             ml_dtypes.float8_e4m3fn if isinstance(format, formats.NVFP4) else ml_dtypes.float8_e8m0fnu
         )
-    offsets = parts["offsets"].astype(np.float64)[..., group, :] if format.has_offsets else None
+    offsets: Any = parts["offsets"].astype(np.float64)[..., group, :] if format.has_offsets else None
     dense = _levels(codes, format).astype(np.float64)
     if isinstance(format, formats.Integer):
         dense -= 1 << (format.bits - 1) if offsets is None else offsets

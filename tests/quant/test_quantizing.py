@@ -117,7 +117,7 @@ import sys, mlx.core as mx, numpy as np
 source, found = mx.array(np.load(sys.argv[1] + "/source.npy")), {}
 for dtype in "float32", "float16", "bfloat16":
     w = source.astype(getattr(mx, dtype))
-    cases = {f"{bits} {size}": mx.quantize(w, size, bits) for bits in (2, 3, 4, 5, 6, 8) for size in (32, 64, 128)}
+    cases = {f"{b} {size}": mx.quantize(w, size, b) for b in (2, 3, 4, 5, 6, 8) for size in (32, 64, 128)}
     for name, parts in (cases | {"mxfp4": mx.quantize(w, mode="mxfp4")}).items():
         found |= {f"{dtype} {name}/{i}": np.array(part.view(mx.uint8)) for i, part in enumerate(parts)}
 np.savez(sys.argv[1] + "/mlx.npz", **found)

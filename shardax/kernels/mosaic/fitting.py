@@ -44,16 +44,17 @@ def obstacle(kernel: str, problem: Problem, *, interpret: bool = False) -> str |
     oldest = (0, 12, 1) if hopper and interpret else (0, 11, 2)
     dtypes = (jnp.bfloat16, jnp.float16) if hopper else (jnp.bfloat16, jnp.float16, jnp.float32)
     if not interpret and (architecture != 90 if hopper else architecture < 80):
-        return f"the {kernel} kernel needs an NVIDIA sm{90 if hopper else '80 or newer'} GPU, not {problem.device}"
+        needed = "sm90" if hopper else "sm80 or newer"
+        return f"the {kernel} kernel needs an NVIDIA {needed} GPU, not {problem.device}"
     if jax.__version_info__ < oldest:
-        return (
-            f"the {kernel} kernel needs jax {'.'.join(map(str, oldest))} or newer here, not {jax.__version__}"
-        )
+        release = ".".join(map(str, oldest))
+        return f"the {kernel} kernel needs jax {release} or newer here, not {jax.__version__}"
     if hopper and interpret and _interpreter_threads() < _THREADS_A_BLOCK * problem.devices:
         wanted = _THREADS_A_BLOCK * problem.devices
         return f"interpreting the hopper kernel needs {wanted} cores, or JAX_NUM_CPU_DEVICES={wanted}"
     if codes_of(problem.format) is None:
-        return f"the GPU kernels take 4-bit and 8-bit integers and MXFP4, not {problem.format or 'dense weights'}"
+        found = problem.format or "dense weights"
+        return f"the GPU kernels take 4-bit and 8-bit integers and MXFP4, not {found}"
     if problem.transposed:
         return "the GPU kernels take weights that are grouped along their inputs, and this one is transposed"
     if problem.dtype not in dtypes:

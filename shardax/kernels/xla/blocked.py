@@ -73,7 +73,10 @@ def _block_product(x: jax.Array, piece: Piece, *, transposed: bool, on_cpu: bool
 
 
 def _rounded_to_bfloat16(array: jax.Array) -> jax.Array:
-    """`astype` without its care for NaNs with a payload, which costs as much as the decoding."""
-    bits = lax.bitcast_convert_type(array, jnp.uint32)
-    nearest_even = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
-    return lax.bitcast_convert_type(nearest_even.astype(jnp.uint16), jnp.bfloat16)
+    """The nearest bfloat16, in two operations where `astype` takes as many as the decoding.
+
+    Ties are common among quantized values. They go up in odd rows and down in even ones, so add no bias.
+    """
+    half = 0x7FFF + (lax.broadcasted_iota(jnp.uint32, (1, 1, array.shape[2], 1), 2) & 1)
+    upper = (lax.bitcast_convert_type(array, jnp.uint32) + half) >> 16
+    return lax.bitcast_convert_type(upper.astype(jnp.uint16), jnp.bfloat16)

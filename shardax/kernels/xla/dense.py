@@ -3,18 +3,30 @@
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
+
+_CPU_NEEDS_FLOAT32_RESULTS = jax.__version_info__ < (0, 12)
 
 
-def dense_product(x: jax.Array, w: jax.Array, *, transposed: bool = False, on_cpu: bool) -> jax.Array:
-    """`x` `[..., in]` times `w` `[in, out]`, or `[out, in]` if `transposed`, in float32 or wider.
+def dense_product(
+    x: jax.Array, w: jax.Array, *, transposed: bool, on_cpu: bool, dtype: DTypeLike = jnp.float32
+) -> jax.Array:
+    """`x` `[..., in]` times `w` `[in, out]`, or `[out, in]` if `transposed`, in `dtype`.
 
     On the CPU, XLA makes a float32 copy of a whole bfloat16 weight if it meets a single row or a
     transpose. So a lone row gets a second one, and the transpose is stated in the contraction.
     """
-    if on_cpu and x.size == x.shape[-1] and x.dtype == w.dtype == jnp.bfloat16:
-        pair = jnp.pad(x.reshape(1, -1), ((0, 1), (0, 0)))
-        return dense_product(pair, w, transposed=transposed, on_cpu=False)[0].reshape(*x.shape[:-1], -1)
-    dtype = jnp.promote_types(x.dtype, w.dtype)
-    contraction = (((x.ndim - 1,), (int(transposed),)), ((), ()))
-    wide = jnp.promote_types(dtype, jnp.float32)
-    return lax.dot_general(x.astype(dtype), w.astype(dtype), contraction, preferred_element_type=wide)
+    operands = jnp.promote_types(x.dtype, w.dtype)
+    # Sums are float32 either way. A narrow result keeps the gradient's two products narrow too.
+    result = jnp.promote_types(operands, jnp.float32 if on_cpu and _CPU_NEEDS_FLOAT32_RESULTS else dtype)
+
+    def product(x: jax.Array) -> jax.Array:
+        contraction = (((x.ndim - 1,), (int(transposed),)), ((), ()))
+        y = lax.dot_general(
+            x.astype(operands), w.astype(operands), contraction, preferred_element_type=result
+        )
+        return y.astype(dtype)
+
+    if on_cpu and x.size == x.shape[-1] and operands == jnp.bfloat16:
+        return product(jnp.pad(x.reshape(1, -1), ((0, 1), (0, 0))))[0].reshape(*x.shape[:-1], -1)
+    return product(x)
