@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from shardax.errors import ConfigError
 from shardax.layouts.sharding import unshard
 from shardax.models.architecture import Attention
 from shardax.models.auto_meshes import on_auto_mesh
@@ -33,9 +34,16 @@ class Decoding:
 
     def __init__(self, model: Decoder, sampler: Sampler, prompt_lengths: np.ndarray, new_tokens: int) -> None:
         self._table, pool = assign_blocks(model.cache, prompt_lengths, new_tokens)
-        leaves, structure = jax.tree.flatten(unshard(model))
+        leaves, structure = jax.tree.flatten(model)
+        if any(isinstance(leaf, jax.core.Tracer | jax.ShapeDtypeStruct) for leaf in leaves):
+            raise ConfigError(
+                "Generation needs real weights, but these are abstract or traced. Call it outside jit: "
+                "it compiles its own steps."
+            )
+        if any(isinstance(getattr(leaf, "sharding", None), NamedSharding) for leaf in leaves):
+            leaves, structure = jax.tree.flatten(unshard(model))
         self._leaves, self._mesh = on_auto_mesh(leaves)
-        self._model: Decoder = jax.tree.unflatten(structure, self._leaves)
+        self._model: Decoder = model if self._mesh is None else jax.tree.unflatten(structure, self._leaves)
         self._sampler = sampler
         self._abstract_states = [
             _abstract_state(self._model, block, self._mesh, len(prompt_lengths), pool)
@@ -50,7 +58,7 @@ class Decoding:
         """Fills an empty cache from `sequences`. Returns the token `[batch]` that follows each."""
         self._lengths = lengths = np.array([len(sequence) for sequence in sequences], np.int32)
         with self._on_mesh():
-            self._states = jax.tree.map(_zeros, self._abstract_states)
+            self._states = _empty(tuple(self._abstract_states))
             last: Any = None
             for start in range(0, lengths.max(), _LONGEST_CHUNK):
                 time = min(bucket(lengths.max() - start, _SHORTEST_CHUNK), _LONGEST_CHUNK)
@@ -116,8 +124,9 @@ def _shardings(state: LayerState) -> Shardings:
     return tuple(leaf.sharding for leaf in jax.tree.leaves(state))
 
 
-def _zeros(like: jax.ShapeDtypeStruct) -> jax.Array:
-    return jnp.zeros(like.shape, like.dtype, device=like.sharding)
+@functools.partial(jax.jit, static_argnums=0)
+def _empty(states: tuple[LayerState, ...]) -> list[LayerState]:
+    return jax.tree.map(lambda like: _pinned(jnp.zeros(like.shape, like.dtype), like.sharding), list(states))
 
 
 def _pinned(array: jax.Array, sharding: NamedSharding | None) -> jax.Array:

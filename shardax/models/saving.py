@@ -1,11 +1,12 @@
 """Writing a model back in the form that it came in."""
 
 import copy
+import dataclasses
 import functools
 import os
 import warnings
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 import jax.numpy as jnp
 import numpy as np
@@ -18,6 +19,7 @@ from shardax.models.decoder import Decoder
 from shardax.models.headers import headers_of
 from shardax.models.loading import abstract_decoder, plan_of
 from shardax.planning.plan import Plan
+from shardax.quant.formats import Integer
 from shardax.quant.packed import PackedArray
 from shardax.storage.progress import Progress
 
@@ -41,20 +43,37 @@ def save(model: Decoder, folder: str | os.PathLike[str], dtype: Any, progress: P
     like.origin = origin
     checkpoint = headers_of(like) if origin.checkpoint is None else copy.copy(origin.checkpoint)
     plan = plan_of(like, checkpoint)
+    left_out = plan.ignored
+    if experts := _form_for_packed_experts(leaves, plan):
+        like = plan.abstract()
+        like.origin = dataclasses.replace(origin, form=dataclasses.replace(origin.form, experts=experts))
+        checkpoint = headers_of(like)
+        plan = plan_of(like, checkpoint)
     dtype = _unrounded_dtype(leaves, plan) if dtype is None else float_dtype(dtype, "dtype")
     named = model.dtype if dtype is None and origin.checkpoint is None else dtype
     checkpoint.config = _config(origin.config, model.architecture.tied, named)
     plan.export(model, folder, dtype=dtype, files=origin.files, progress=progress)
 
     redundant = (f"{origin.form.head}.weight", ".inv_freq")
-    if lost := [key for key in plan.ignored if not key.endswith(redundant)]:
+    if lost := [key for key in left_out if not key.endswith(redundant)]:
         warnings.warn(
             f"{len(lost)} tensors of the source, such as {lost[0]!r}, are no part of the text model and were "
             f"left out of {os.fspath(folder)}. The result of save_pretrained lists them.",
             ShardaxWarning,
             stacklevel=3,
         )
-    return plan.ignored
+    return left_out
+
+
+def _form_for_packed_experts(leaves: list[Leaf], plan: Plan) -> Literal["separate", "stacked"] | None:
+    """How to store experts that were quantized here, if the readers of their scheme need another form."""
+    packed = [leaf for leaf in leaves if ".experts." in leaf.path and isinstance(leaf.value, PackedArray)]
+    if not packed or any(entry.format for entry in plan.values()):
+        return None
+    if not isinstance(packed[0].value.format, Integer):
+        return "stacked"  # as mlx-lm reads them
+    # compressed-tensors can name only the weight of a module, which a bare fused tensor is not.
+    return None if plan[packed[0].path].keys[0].endswith(".weight") else "separate"
 
 
 def _unrounded_dtype(leaves: list[Leaf], plan: Plan) -> np.dtype | None:

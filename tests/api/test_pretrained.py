@@ -115,6 +115,29 @@ def test_quantizing_on_load_and_afterwards_agree_and_survive_saving(format, tmp_
     assert_same_weights(sx.load_pretrained(tmp_path), model)
 
 
+@pytest.mark.parametrize(("format", "experts"), [(AFFINE, "stacked"), (sx.Int8(), "separate")], ids=str)
+def test_fused_experts_that_were_quantized_here_are_saved_as_their_scheme_can_name_them(
+    format, experts, tmp_path
+):
+    model = sx.load_pretrained(FOLDER / "qwen3_5_moe_vl", quantize=format)
+    with pytest.warns(ShardaxWarning, match="visual"):
+        sx.save_pretrained(model, tmp_path)
+    description = sx.models.describe(sx.open(tmp_path))
+    assert (description.form.experts, description.architecture) == (experts, model.architecture)
+    assert_same_weights(sx.load_pretrained(tmp_path), model)
+
+
+@pytest.mark.peers
+@pytest.mark.filterwarnings("ignore:.*no part of the text model")
+@pytest.mark.parametrize("name", ["qwen3_5_moe_vl", "mixtral"])
+def test_mlx_lm_runs_experts_that_were_quantized_here(name, tmp_path):
+    model, tokens = sx.quantize(loaded(name), AFFINE), expected(name)["tokens"]
+    sx.save_pretrained(model, tmp_path / "model", dtype="float32")
+    config = saved_config(tmp_path / "model")  # mlx-lm's Mixtral reads only the older spelling
+    (tmp_path / "model" / "config.json").write_text(json.dumps(config | config.get("rope_parameters", {})))
+    np.testing.assert_allclose(model(tokens), peer_logits(tmp_path, tokens, "mlx", "model"), atol=1e-3)
+
+
 def test_a_packed_model_with_a_merged_adapter_is_saved_and_one_with_an_unmerged_one_is_refused(tmp_path):
     adapted = sx.nn.add_lora(
         sx.load_pretrained(FOLDER / "llama_mlx"), "*.0.*.q_proj", rank=2, rngs=nnx.Rngs(0)

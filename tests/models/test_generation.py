@@ -132,6 +132,11 @@ def test_a_cache_that_can_hold_nothing_is_refused(settings):
         CacheConfig(**settings)
 
 
+def test_generating_under_jit_is_refused():
+    with pytest.raises(ConfigError, match="outside jit"):
+        jax.jit(lambda model: sx.generate(model, [[1]], 1))(loaded("llama"))
+
+
 def test_no_new_tokens_is_an_empty_result():
     assert sx.generate(loaded("llama"), [[1], [2, 3]], 0).shape == (2, 0)
 
