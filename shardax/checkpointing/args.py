@@ -43,7 +43,10 @@ class Handler(ocp.AsyncCheckpointHandler):
             (float, handlers.ScalarHandler()),
             (str, handlers.StringHandler()),
             (Logical, LogicalWriter()),
-            (jax.Array, handlers.ArrayHandler(array_metadata_store=None)),  # unused, but Orbax warns without it
+            (
+                jax.Array,
+                handlers.ArrayHandler(array_metadata_store=None),
+            ),  # unused, but Orbax warns without it
         )
         self._stock = ocp.PyTreeCheckpointHandler(
             use_ocdbt=use_ocdbt,

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import orbax.checkpoint as ocp
 import tensorstore as ts
@@ -17,6 +18,7 @@ from shardax.checkpointing.descriptions import NUMBER, Description, joined
 from shardax.checkpointing.stored_tree import VALUE
 from shardax.errors import CheckpointError, ShardaxError, VersionError
 from shardax.layouts.targets import WHOLE
+from shardax.quant.packed import PackedArray
 
 VERSION = 1
 TREE_FILE = "_METADATA"
@@ -53,6 +55,17 @@ class Folder:
         """The array of each part of a leaf."""
         return {part: self.stores[name] for part, name in self.names[description.path].items()}
 
+    def abstract_packed(self, description: Description, dtype: Any) -> PackedArray:
+        """A packed leaf that computes in `dtype`, with shapes for its parts."""
+        packing, stores = description.packing, self.parts(description)
+        assert packing is not None
+        parts = {
+            name: jax.ShapeDtypeStruct(store.shape, store.dtype.numpy_dtype) for name, store in stores.items()
+        }
+        return PackedArray(
+            **parts, format=packing.format, dtype=jnp.dtype(dtype), transposed=packing.transposed
+        )
+
 
 def manifest_of(descriptions: Iterable[Description]) -> dict[str, Any]:
     """What is stored as Orbax's `custom_metadata`."""
@@ -82,16 +95,11 @@ def open_folder(location: PathLike) -> Folder:
     if not path.exists() and replacement_of(path).exists():
         path = replacement_of(path)  # an overwrite was cut short between its two renames
     if not path.exists() or not holds_checkpoint(path):
-        steps = (
-            sorted(child.name for child in path.iterdir() if child.is_dir() and holds_checkpoint(child))
-            if path.is_dir()
-            else []
-        )
+        children = (child for child in path.iterdir() if child.is_dir()) if path.is_dir() else ()
+        steps = sorted(child.name for child in children if holds_checkpoint(child) and _is_finished(child))
         advice = f"Name one of the checkpoints in it: {steps}." if steps else "Check the path."
         raise CheckpointError(f"There is no Orbax checkpoint at {path}. {advice}")
-    if ocp.utils.TMP_DIR_SUFFIX in path.name or (
-        _is_remote(path) and not ocp.path.step.is_path_finalized(path)
-    ):
+    if not _is_finished(path):
         raise CheckpointError(
             f"{path} is what an unfinished save left behind. Restore an earlier checkpoint."
         )
@@ -126,8 +134,11 @@ def damage_reported(subject: object) -> Iterator[None]:
         ) from error
 
 
-def _is_remote(path: epath.Path) -> bool:
-    return "://" in str(path)
+def _is_finished(path: epath.Path) -> bool:
+    """A local save ends by renaming its folder, and a remote one by adding a file."""
+    if "://" in str(path):
+        return ocp.path.step.is_path_finalized(path)
+    return ocp.utils.TMP_DIR_SUFFIX not in path.name
 
 
 def _add_item(folder: Folder, item: epath.Path, prefix: str) -> None:

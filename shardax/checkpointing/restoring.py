@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 
@@ -32,10 +31,10 @@ from shardax.errors import (
 )
 from shardax.layouts.flat_array import placed
 from shardax.layouts.kinds import Layouts
-from shardax.layouts.targets import WHOLE, AnyMesh, Target, target_of, targets_of
-from shardax.layouts.trees import Leaf, flatten
+from shardax.layouts.targets import WHOLE, AnyMesh, target_of, targets_of
+from shardax.layouts.trees import flatten
 from shardax.nn.binding import bind_packed
-from shardax.quant.packed import PackedArray
+from shardax.training.optimizers import rebind_optimizers
 
 Tree = TypeVar("Tree")
 
@@ -76,7 +75,7 @@ def restore(
     restoration = Restoration(like, mesh, layouts, trainable, problems)
     saved = _matched(folder, restoration.descriptions, Allowed(cast, change_trainability), problems)
     problems += [_missing(name, folder) for name in strings_of(like) if (name or VALUE) not in folder.strings]
-    if not partial:
+    if not partial and not problems:
         problems += _left_out(folder, like, saved)
     raise_all(problems)
 
@@ -84,9 +83,10 @@ def restore(
     requests: dict[tuple[int, str], Request] = {}
     for index, (leaf, found) in enumerate(zip(restoration.leaves, saved, strict=True)):
         stores, subject = folder.parts(found), f"{found.path} in {folder.path}"
-        if found.packing is not None:
-            restoration.targets[index] = _packed_target(leaf, restoration.targets[index], found, stores)
         target = restoration.targets[index]
+        if found.packing is not None:  # the saved parts may include some that `like` knows nothing of
+            packed = dataclasses.replace(leaf, value=folder.abstract_packed(found, leaf.dtype))
+            target = restoration.targets[index] = target_of(packed, target.layout, target.logical.mesh)
         if restoration.stays_on_host(index):
             on_host[index, WHOLE] = _host_value(leaf.value, stores[WHOLE], subject)
             continue
@@ -220,6 +220,7 @@ class Restoration:
                 tree,
                 is_leaf=lambda node: not strings_of(node),
             )
+        rebind_optimizers(tree)
         return bind_packed(tree) if any(target.composite is not None for target in self.targets) else tree
 
 
@@ -264,19 +265,6 @@ def _left_out(folder: Folder, like: Any, saved: Sequence[Description]) -> list[S
         for path in folder.names
         if path not in used and path.startswith(modules)
     ]
-
-
-def _packed_target(leaf: Leaf, target: Target, saved: Description, stores: Mapping[str, Any]) -> Target:
-    """The target of a leaf with the saved parts, which may include an order that `like` knows nothing of."""
-    assert saved.packing is not None
-    parts = {
-        name: jax.ShapeDtypeStruct(store.shape, jnp.dtype(store.dtype.numpy_dtype))
-        for name, store in stores.items()
-    }
-    packed = PackedArray(
-        **parts, format=saved.packing.format, dtype=leaf.dtype, transposed=saved.packing.transposed
-    )
-    return target_of(dataclasses.replace(leaf, value=packed), target.layout, target.logical.mesh)
 
 
 def _host_value(like: Any, store: Any, subject: str) -> Any:

@@ -10,6 +10,7 @@ from etils import epath
 
 from shardax.checkpointing.args import Handler, Save
 from shardax.checkpointing.folder import PathLike, absolute, holds_checkpoint, replacement_of
+from shardax.checkpointing.writing import not_saved
 from shardax.errors import CheckpointError, ShardaxError
 
 _barriers = itertools.count()
@@ -42,10 +43,7 @@ def save(path: PathLike, tree: Any, *, overwrite: bool = False, trainable: Any =
     except ShardaxError:
         raise
     except (OSError, ValueError) as error:
-        cause = str(error).partition(" [")[0]  # TensorStore appends its whole spec
-        raise CheckpointError(
-            f"{path} could not be saved: {cause}. What was saved before is unharmed."
-        ) from error
+        raise not_saved(str(path), error) from error
 
 
 def _replaces(path: epath.Path, overwrite: bool) -> bool:

@@ -77,6 +77,12 @@ class LogicalWriter(ocp.type_handlers.NumpyHandler):
         return [future.CommitFutureAwaitingContractedSignals(_write_all(snapshots, infos), name="shardax")]
 
 
+def not_saved(path: str, error: Exception) -> CheckpointError:
+    """The error for a write that failed, as on a full disk."""
+    cause = str(error).partition(" [")[0] or repr(error)  # TensorStore appends its whole spec
+    return CheckpointError(f"{path} could not be saved: {cause}. What was saved before is unharmed.")
+
+
 def _snapshot(array: Any, name: str) -> _Snapshot:
     if isinstance(buffer_of(array), (jax.ShapeDtypeStruct, jax.core.Tracer)):
         raise CheckpointError(f"{name} is abstract or traced. Save real arrays, outside jit.")
@@ -139,6 +145,13 @@ def _send_shard_ends(snapshots: Sequence[_Snapshot]) -> None:
 
 
 async def _write_all(snapshots: Sequence[_Snapshot], infos: Sequence[Any]) -> None:
+    try:
+        await _write_chunks(snapshots, infos)
+    except (ValueError, OSError) as error:
+        raise not_saved(str(infos[0].parent_dir), error) from error
+
+
+async def _write_chunks(snapshots: Sequence[_Snapshot], infos: Sequence[Any]) -> None:
     me = jax.process_index()
     # Whoever writes to an array creates it. An empty one falls to the first process.
     mine = [

@@ -2,7 +2,6 @@
 
 import contextlib
 import contextvars
-import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -24,22 +23,25 @@ class Gather:
 
     Attributes:
         splits: For each axis of the buffer, the manual mesh axes that cut it.
+        tiles: For each axis of the buffer, the other mesh axes that cut it. Those cuts stay.
         placement: The flat placement, if the buffer is flat.
         dtype: What the shard is cast to before it is sent, if anything.
     """
 
     splits: Splits
+    tiles: Splits
     placement: Placement | None = None
     dtype: Any = None
 
     @staticmethod
     def of(array: Any, manual: Sequence[str], dtype: Any = None) -> "Gather":
         """The gather of a plain or flat array over the `manual` axes."""
-        splits = tuple(tuple(axis for axis in axes if axis in manual) for axes in buffer_splits(array))
+        cuts = buffer_splits(array)
+        splits = tuple(tuple(axis for axis in axes if axis in manual) for axes in cuts)
+        tiles = tuple(() if own else axes for axes, own in zip(cuts, splits, strict=True))
         casts = dtype is not None and jnp.issubdtype(array.dtype, jnp.floating) and array.dtype != dtype
-        return Gather(
-            splits, array.placement if isinstance(array, FlatArray) else None, dtype if casts else None
-        )
+        placement = array.placement if isinstance(array, FlatArray) else None
+        return Gather(splits, tiles, placement, dtype if casts else None)
 
     @property
     def spec(self) -> PartitionSpec:
@@ -50,19 +52,28 @@ class Gather:
         return tuple(axis for axes in self.splits for axis in axes)
 
     def __call__(self, local: jax.Array) -> jax.Array:
-        whole = (
-            _all_gather(local, self.splits)
-            if self.dtype is None
-            else _narrowed(local, self.splits, self.dtype)
-        )
-        return whole if self.placement is None else join(whole, self.placement)
+        tiling = frozenset().union(*self.tiles)
+        if not tiling or not self.axes:
+            return self._of_tile(local)
+        # Tile by tile, as JAX cannot carry several cuts through the reshape to the logical shape.
+        cuts = self.tiles if self.placement is None else self.placement.splits
+        logical = spec_of(tuple(axes if tiling.issuperset(axes) else () for axes in cuts))
+        return jax.shard_map(
+            self._of_tile, in_specs=spec_of(self.tiles), out_specs=logical, axis_names=tiling, check_vma=False
+        )(local)
 
     def of_one_layer(self) -> "Gather":
         """The gather of one slice along the leading axis."""
-        placement = self.placement and self.placement.with_leading(
-            self.placement.shape[1 : self.placement.keep]
-        )
-        return dataclasses.replace(self, splits=self.splits[1:], placement=placement)
+        stacked = self.placement
+        placement = stacked and stacked.with_leading(stacked.shape[1 : stacked.keep])
+        return Gather(self.splits[1:], self.tiles[1:], placement, self.dtype)
+
+    def _of_tile(self, local: jax.Array) -> jax.Array:
+        if self.dtype is None:
+            whole = _all_gather(local, self.splits)
+        else:
+            whole = _narrowed(local, self.splits, self.dtype)
+        return whole if self.placement is None else join(whole, self.placement)
 
 
 def buffer_splits(array: Any) -> Splits:

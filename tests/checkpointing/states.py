@@ -8,7 +8,6 @@ from flax import nnx
 
 from tests.training.odd_models import logical, values
 
-
 ADAMW = optax.adamw(1e-2)
 
 

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from jax.sharding import PartitionSpec as P
 
 import shardax as sx
+from shardax.kernels.samples import random_packed
 from shardax.quant import formats
 from tests.checkpointing.states import Awkward, assert_same, assert_same_buffers, training_state
 from tests.meshes import mesh_of
@@ -144,16 +145,26 @@ def test_host_values_strings_and_empty_nodes_come_back_as_they_were(tmp_path):
 
 @pytest.mark.parametrize(
     "format",
-    [sx.Affine(3, 32), sx.Int8(), sx.MXFP4(), formats.NVFP4(), formats.NF4(), formats.FP8()],
+    [
+        sx.Affine(3, 32),
+        sx.Int8(),
+        sx.MXFP4(),
+        formats.NVFP4(),
+        formats.NF4(),
+        formats.FP8(),
+        formats.MXFP8(),
+        formats.Integer(4, 32, False),
+    ],
     ids=str,
 )
 def test_packed_weights_restore_bit_for_bit_in_another_layout(tmp_path, format):
-    weight = sx.quantize(np.asarray(values(128, 6)), format)
+    weight = random_packed((128, 6), format, order=format == sx.Int8(), divisor=format == formats.NVFP4())
     tree = {"plain": weight, "turned": weight.T}
     sx.save(tmp_path, sx.shard(tree, FLAT, mesh=mesh_of(fsdp=5)))
     layouts, mesh = {"plain": P("tp"), "turned": P("tp")}, mesh_of(tp=2)
     restored = sx.restore(tmp_path, jax.eval_shape(lambda tree: tree, tree), mesh=mesh, layouts=layouts)
     assert_same_buffers(restored, sx.shard(tree, layouts, mesh=mesh))
+    assert_same(sx.open(tmp_path)["turned"].T.load(), weight)
 
 
 def test_a_dense_layer_takes_a_saved_packed_weight_when_asked_and_runs_it(tmp_path):

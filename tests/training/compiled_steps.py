@@ -1,0 +1,98 @@
+"""What a compiled training step sends and how much memory it takes, on CPU devices or absent GPUs."""
+
+import math
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.experimental import topologies
+from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import shardax as sx
+
+WIDTH, ROWS, WORLD = 509, 8, 4
+LAYER_BYTES = 4 * WIDTH * WIDTH
+
+H100 = """
+gpu_device_info {
+  threads_per_block_limit: 1024  threads_per_warp: 32  threads_per_core_limit: 2048
+  shared_memory_per_block: 49152  shared_memory_per_block_optin: 232448  shared_memory_per_core: 233472
+  registers_per_core_limit: 65536  registers_per_block_limit: 65536  core_count: 132  fpus_per_core: 128
+  block_dim_limit_x: 2147483647  block_dim_limit_y: 65535  block_dim_limit_z: 65535
+  memory_bandwidth: 3352320000000  l2_cache_size: 52428800  clock_rate_ghz: 1.98
+  device_memory_size: 84942979072
+  cuda_compute_capability { major: 9 minor: 0 feature_extension: ACCELERATED_FEATURES }
+}
+platform_name: "CUDA"  dnn_version_info { major: 9 minor: 10 }  device_description_str: "NVIDIA H100"
+"""
+
+
+def measure(platform):
+    """Figures of several programs for `platform`, "cpu" or "cuda", as JSON."""
+    devices = jax.devices()[:WORLD]
+    if platform == "cuda":
+        devices = topologies.get_topology_desc(platform="cuda", target_config=H100, topology=f"1x1x{WORLD}").devices
+    auto, explicit = (Mesh(np.array(devices), ("fsdp",), axis_types=(kind,)) for kind in (AxisType.Auto, AxisType.Explicit))
+    with jax.default_device(devices[0]):
+        return {
+            "auto": figures(unrolled_step, auto),
+            "explicit": figures(unrolled_step, explicit),
+            "mixed": figures(unrolled_step, auto, gather_dtype=jnp.bfloat16),
+            "scan": [figures(scanned_gradients, auto, depth=depth) for depth in (4, 16)],
+            "adafactor": [figures(adafactor_update, auto, depth=depth) for depth in (4, 16)],
+        }
+
+
+def figures(build, mesh, **options):
+    with jax.set_mesh(mesh):
+        function, arguments = build(mesh, **options)
+        lowered = jax.jit(function).lower(*arguments)
+        compiled = lowered.compile()
+    found = {"temporary": compiled.memory_analysis().temp_size_in_bytes}
+    for stage, text in {"": compiled.as_text(), "lowered ": lowered.as_text("hlo")}.items():
+        for kind in ("all-gather", "reduce-scatter", "all-reduce"):
+            results = re.findall(rf"= (\(.*?\)|\S+) {kind}(?:-start)?\(", text)
+            arrays = re.findall(r"(\w+)\[([\d,]*)\]", " ".join(results))
+            found[stage + kind] = [[dtype, math.prod(map(int, filter(None, sizes.split(","))))] for dtype, sizes in arrays]
+    return found
+
+
+def layer(kernel, x):
+    return x + jnp.tanh(x @ kernel.astype(x.dtype))
+
+
+def rows(mesh):
+    return jax.ShapeDtypeStruct((ROWS, WIDTH), jnp.float32, sharding=NamedSharding(mesh, P("fsdp")))
+
+
+def kernels(mesh, depth):
+    return sx.shard([jax.ShapeDtypeStruct((WIDTH, WIDTH), jnp.float32)] * depth, sx.Flat("fsdp"), mesh=mesh)
+
+
+def unrolled_step(mesh, **options):
+    def loss(params, x):
+        for kernel in params:
+            x = layer(kernel, x)
+        return (x**2).mean()
+
+    def step(params, x):
+        value, grads = sx.value_and_grad(loss, **options)(params, x)
+        updates, _ = tx.update(grads, tx.init(params), params)
+        return value, optax.apply_updates(params, updates)
+
+    tx = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-3))
+    return step, (kernels(mesh, 3), rows(mesh))
+
+
+def scanned_gradients(mesh, depth):
+    stack = sx.shard(jax.ShapeDtypeStruct((depth, WIDTH, WIDTH), jnp.float32), sx.Flat("fsdp", keep=1), mesh=mesh)
+    return sx.value_and_grad(lambda stack, x: (sx.scan(layer, stack, x) ** 2).mean()), (stack, rows(mesh))
+
+
+def adafactor_update(mesh, depth):
+    params = kernels(mesh, depth)
+    tx = sx.optimizer(optax.adafactor(1e-3), params)
+    return lambda grads, params: tx.update(grads, tx.init(params), params), (params, params)
