@@ -5,7 +5,6 @@ Each contender runs in a process of its own, so that its peak memory is its alon
 
 import gc
 import json
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -26,7 +25,7 @@ import shardax as sx
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 DEVICES = 8
-RUNS = 3
+RUNS = 5  # the least counts: on a virtual machine, memory that is touched for the first time is far slower
 
 
 def abstract(folder: Path, transposed: bool = False) -> dict[str, jax.ShapeDtypeStruct]:
@@ -36,12 +35,14 @@ def abstract(folder: Path, transposed: bool = False) -> dict[str, jax.ShapeDtype
     for key, view in sx.open(folder).items():
         shape = (*view.shape[:-2], *view.shape[:-3:-1]) if transposed else view.shape
         axis = next(axis for axis, size in enumerate(shape) if size % DEVICES == 0)
-        like[key] = jax.ShapeDtypeStruct(shape, view.dtype, sharding=NamedSharding(mesh, P(*[None] * axis, "x")))
+        like[key] = jax.ShapeDtypeStruct(
+            shape, view.dtype, sharding=NamedSharding(mesh, P(*[None] * axis, "x"))
+        )
     return like
 
 
 def plain_read(folder: Path) -> Callable[[], Any]:
-    tensors = [view.tensors[0] for view in sx.open(folder).values()]
+    tensors = [tensor for view in sx.open(folder).values() for tensor in view.tensors]
 
     def read(tensor: Any) -> np.ndarray:
         buffer = np.empty(tensor.nbytes, np.uint8)
@@ -56,7 +57,9 @@ def plain_read(folder: Path) -> Callable[[], Any]:
 def shardax(folder: Path, transposed: bool = False, **options: Any) -> Callable[[], Any]:
     like = abstract(folder, transposed)
     turned = {2: (1, 0), 3: (0, 2, 1)}
-    rules = {key: sx.key(key).transpose(turned[x.ndim]) for key, x in like.items() if transposed and x.ndim > 1}
+    rules = {
+        key: sx.key(key).transpose(turned[x.ndim]) for key, x in like.items() if transposed and x.ndim > 1
+    }
     sx.plan(like, folder, rules)  # imports
 
     def load() -> Any:
@@ -143,7 +146,7 @@ def measure(name: str, folder: Path) -> None:
         FACTS.setdefault("peak", peak_bytes() - before)
         del result
         gc.collect()
-    print(json.dumps(FACTS | {"seconds": statistics.median(seconds)}))
+    print(json.dumps(FACTS | {"seconds": min(seconds)}))
 
 
 def main() -> None:
@@ -153,12 +156,17 @@ def main() -> None:
     print(f"{'':32}{'seconds':>8}{'/ plain':>9}{'peak - result':>15}{'read / needed':>15}")
     plain = None
     for name in CONTENDERS:
-        output = subprocess.run([sys.executable, __file__, name, folder], stdout=subprocess.PIPE, check=True).stdout
+        output = subprocess.run(
+            [sys.executable, __file__, name, folder], stdout=subprocess.PIPE, check=True
+        ).stdout
         facts = json.loads(output)
         plain = plain or facts["seconds"]
         read = f"{facts['read'] / size:.3f}" if "read" in facts else ""
         extra = f"{(facts['peak'] - size) / 1e6:.0f} MB"
-        print(f"{name:32}{facts['seconds']:8.2f}{facts['seconds'] / plain:9.2f}{extra:>15}{read:>15}", flush=True)
+        print(
+            f"{name:32}{facts['seconds']:8.2f}{facts['seconds'] / plain:9.2f}{extra:>15}{read:>15}",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

@@ -35,7 +35,9 @@ def write_checkpoint(folder: Path, layers: int) -> list[bytes]:
 
 def measure(layers: int) -> tuple[float, float, float]:
     """The seconds for `json.loads`, for opening and planning with the bytes of each device, and for each host's."""
-    expert = {name: {"kernel": jax.ShapeDtypeStruct(shape[::-1], jnp.bfloat16)} for name, shape in SHAPES.items()}
+    expert = {
+        name: {"kernel": jax.ShapeDtypeStruct(shape[::-1], jnp.bfloat16)} for name, shape in SHAPES.items()
+    }
     like = {"layers": [{"experts": [expert] * EXPERTS}] * layers}
     with tempfile.TemporaryDirectory() as folder:
         headers = write_checkpoint(Path(folder), layers)
@@ -53,9 +55,13 @@ def main() -> None:
     measure(1)  # imports
     print(f"{'tensors':>8}{'json.loads':>12}{'plan':>8}{'ratio':>8}{'µs each':>9}{'128 hosts':>11}")
     for layers in (25, 50, 100):
-        loads, plan, hosts = (min(column) for column in zip(*(measure(layers) for _ in range(2)), strict=True))
+        loads, plan, hosts = (
+            min(column) for column in zip(*(measure(layers) for _ in range(2)), strict=True)
+        )
         count = layers * EXPERTS * len(SHAPES)
-        print(f"{count:8}{loads:11.3f}s{plan:7.2f}s{plan / loads:8.1f}{plan / count * 1e6:9.1f}{hosts:10.2f}s")
+        print(
+            f"{count:8}{loads:11.3f}s{plan:7.2f}s{plan / loads:8.1f}{plan / count * 1e6:9.1f}{hosts:10.2f}s"
+        )
 
 
 if __name__ == "__main__":

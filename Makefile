@@ -1,0 +1,53 @@
+# Each target makes the environment that it needs. `make PYTHON=/path/to/python ...` picks the interpreter.
+
+VENV ?= .venv
+PINS ?=
+BIN = $(VENV)/bin
+PYTEST = $(BIN)/python -m pytest -q -n 2 --dist worksteal
+PEERS = SHARDAX_PEERS_PYTHON=$(CURDIR)/.venv-peers/bin/python
+CHOSEN = $(or $(PYTHON),$(shell sh tools/find-python.sh))
+
+.PHONY: demo test test-all test-peers test-sass lint bench clean FORCE
+
+demo: $(VENV)/.installed
+	@$(BIN)/python examples/demo.py configs/demo.toml
+
+test: $(VENV)/.installed
+	$(PYTEST) -m "not slow and not peers and not sass"
+
+test-all: $(VENV)/.installed
+	$(PYTEST) -m "not peers and not sass"
+
+test-peers: $(VENV)/.installed .venv-peers
+	$(PEERS) $(PYTEST) -m peers
+
+# Compiles the kernels and a training step for GPUs, without one. JAX= picks the version.
+JAX ?= 0.12.1
+CUDA_WHEELS = jax==$(JAX) jax-cuda13-plugin==$(JAX) jax-cuda13-pjrt==$(JAX) nvidia-cuda-nvcc nvidia-cuda-nvdisasm
+test-sass:
+	@$(MAKE) -s VENV=.venv-cuda-$(JAX) PINS="$(CUDA_WHEELS)" .venv-cuda-$(JAX)/.installed
+	JAX_PLATFORMS=cpu .venv-cuda-$(JAX)/bin/python -m pytest -q -n 2 -m sass
+
+lint: $(VENV)/.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# `make bench ONLY=matmul` runs one of them.
+ONLY ?= matmul decoding loading planning packed_loading fsdp orbax_restore
+bench: $(VENV)/.installed .venv-peers
+	@for name in $(ONLY); do echo "== $$name"; $(PEERS) $(BIN)/python benchmarks/$$name.py || exit 1; done
+
+clean:
+	rm -rf .venv .venv-* dist
+
+# Naming a Python checks the environment again, and remakes it if it was made from another.
+$(VENV)/.installed: pyproject.toml $(if $(PYTHON),FORCE)
+	@sh tools/make-venv.sh "$(CHOSEN)" $(VENV) -e ".[test,lint]" $(PINS)
+
+# PyTorch, transformers and MLX stay apart from JAX. The last three need no dependency beyond those.
+.venv-peers: tools/peers.txt
+	@sh tools/make-venv.sh "$(or $(PEERS_PYTHON),$(shell sh tools/find-python.sh 3.11 || sh tools/find-python.sh))" $@ -r $<
+	@$@/bin/python -m pip install -q --no-deps autoawq==0.2.9 auto-gptq==0.7.1 bitsandbytes
+	@touch $@

@@ -1,0 +1,47 @@
+import os
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import shardax as sx
+from tests.meshes import mesh_of
+
+ROOT = Path(__file__).parent.parent
+
+
+def run_demo(**environment):
+    command = [sys.executable, ROOT / "examples/demo.py"]
+    run = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, check=False)
+    assert run.returncode == 0, run.stderr
+    assert [line.split()[0] for line in run.stderr.splitlines()] == ["Loading"]
+    losses = [float(loss) for loss in re.findall(r"\d+\.\d{3}\b", run.stdout.partition("5. ")[0])]
+    assert len(losses) == 5 and losses == sorted(losses, reverse=True)
+    assert "identical" in run.stdout and "tokens per second through xla" in run.stdout
+    return run.stdout
+
+
+@pytest.mark.slow
+def test_the_demo_says_so_and_runs_a_tiny_model_without_the_hub(tmp_path):
+    assert run_demo(HF_HUB_OFFLINE="1", HF_HUB_CACHE=str(tmp_path)).startswith("The Hub cannot be reached")
+
+
+@pytest.mark.slow
+def test_the_demo_trains_and_runs_the_real_model():
+    assert run_demo().startswith("1. Planned 272 parameters")
+
+
+@pytest.mark.slow
+def test_gpt2_in_stock_layers_gives_the_logits_of_transformers():
+    plan = runpy.run_path(str(ROOT / "examples/gpt2.py"))["plan"](mesh=mesh_of(x=5), layouts=sx.Flat("x"))
+    model = sx.shard(plan.load(), sx.Axes(), mesh=mesh_of(x=1))
+    logits = model(jnp.array([[15496, 11, 616, 1438]]))[0, -1]
+    # The five largest, from transformers 5.27.1 in float32.
+    expected = {318: -44.1353, 338: -46.7877, 373: -49.1176, 2125: -49.2787, 11: -49.6927}
+    assert np.argsort(-logits)[:5].tolist() == list(expected)
+    np.testing.assert_allclose(logits[np.array(list(expected))], list(expected.values()), atol=2e-3)
