@@ -1,6 +1,6 @@
 """The PyTorch and MLX side of matmul.py, which runs it with the peers' Python.
 
-For each line `LIBRARY ROWS WIDTH SECONDS` that it reads, it prints a JSON list of the times of 4-bit products.
+For each line `LIBRARY ROWS WIDTH SECONDS` that it reads, it prints the times of 4-bit products as JSON.
 """
 
 import functools

@@ -32,7 +32,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument(
         "--out", type=Path, default=Path("kernel-table.json"), help="where to write the table"
     )
-    parser.add_argument("--minutes", type=float, default=7, help="start no new sweep after this long")
+    parser.add_argument("--minutes", type=float, default=6.5, help="start no new sweep after this long")
     parser.add_argument("--check-only", action="store_true", help="check the kernels and stop")
     parser.add_argument(
         "--dry", action="store_true", help="rehearse without a GPU, on tiny interpreted problems"

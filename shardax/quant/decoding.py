@@ -35,7 +35,8 @@ def levels(q: jax.Array, format: Format, *, exact: bool = True) -> jax.Array:
     """
     match format:
         case formats.MXFP4() | formats.NVFP4():
-            return _small_float(q, 2, 1)
+            # The bound changes no level. It stops XLA from folding a constant into a scale, and overflowing.
+            return jnp.minimum(_small_float(q, 2, 1), 6) if exact else _small_float(q, 2, 1)
         case formats.MXFP8() | formats.FP8():
             return _e4m3(q) if exact else _small_float(q, 4, 3)
         case formats.NF4() if exact:

@@ -9,14 +9,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
 from jax.sharding import PartitionSpec as P
 
 import shardax as sx
-from shardax.kernels import checking, placing, tune
+from shardax.kernels import checking, grouped_matmul, placing, tune
 from shardax.kernels.checking import CASES, check_case
 from shardax.kernels.problems import Device
 from shardax.kernels.samples import exact_product, exact_values, random_packed, relative_error, tolerance
 from shardax.kernels.table import read_table
+from shardax.quant.formats import Integer
 from tests.meshes import mesh_of
 
 pytestmark = pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="the GPU kernels need jax 0.11.2")
@@ -71,6 +74,44 @@ def test_default_choice_and_its_gradient_lower_for_cuda(h100, rows, kernel):
     text = step.trace(x, w).lower(lowering_platforms=("cuda",)).as_text()
     assert text.count("custom_call @mosaic_gpu") == 1
     assert f"packed_{kernel}" in text
+
+
+@pytest.mark.slow
+def test_any_shape_is_right_in_the_interpreter_and_lowers_for_cuda(h100):
+    formats = [sx.Affine(4, 32), sx.Affine(8, 96), Integer(4, 16, False), Integer(8, 128, False), sx.MXFP4()]
+
+    @settings(max_examples=10)
+    @example(sx.MXFP4(), 3, 1, 1, jnp.bfloat16, False)
+    @given(
+        st.sampled_from([*formats, sx.Int8()]),
+        st.sampled_from([1, 3, 17, 70]),
+        st.integers(1, 14),
+        st.sampled_from([1, 72, 96, 200, 288]),
+        st.sampled_from([jnp.bfloat16, jnp.float16]),
+        st.booleans(),
+    )
+    def check(format, rows, depth, outputs, dtype, grouped):
+        w = random_packed((*[3] * grouped, 32 * depth, outputs), format)
+        x = np.random.default_rng(0).standard_normal((rows, 32 * depth)).astype(dtype)
+        sizes = [np.array([rows // 3, 0, rows - rows // 3])] * grouped
+        product = grouped_matmul if grouped else sx.matmul
+        lowered = jax.jit(product).trace(x, w, *sizes).lower(lowering_platforms=("cuda",))
+        assert "mosaic_gpu" in lowered.as_text()
+        y = product(x, w, *sizes, implementation="interpret")
+        assert relative_error(y, exact_product(x, exact_values(w), *sizes)) < tolerance(dtype)
+
+    check()
+
+
+@pytest.mark.parametrize("rows", [1, 16])
+def test_kernels_lower_under_vmap_scan_and_remat(h100, rows):
+    def model(x, w):
+        layer = jax.checkpoint(lambda x, w: (sx.matmul(x, w), None))
+        return jax.vmap(sx.matmul, (None, 0))(jax.lax.scan(layer, x, w)[0], w).sum()
+
+    operands = np.ones((rows, 128), jnp.bfloat16), random_packed((2, 128, 128), sx.Int8())
+    text = jax.jit(jax.value_and_grad(model)).trace(*operands).lower(lowering_platforms=("cuda",)).as_text()
+    assert text.count("custom_call @mosaic_gpu") >= 2
 
 
 def test_product_that_runs_on_the_cpu_of_a_gpu_machine_is_right(h100):

@@ -45,10 +45,8 @@ def hopper_product(
 ) -> jax.Array:
     """Partial sums `[splits, rows, out]` of whole tiles of rows, each times its expert of `piece`."""
     piece = piece.regrouped(hopper_group_size(piece.inputs, piece.group_size))
-    if tiles.outputs == 64 and piece.offsets is not None and piece.offsets.dtype == jnp.uint8:
-        piece = dataclasses.replace(
-            piece, offsets=piece.offsets.astype(jnp.uint16)
-        )  # copies are of 128 bytes
+    if tiles.outputs == 64 and piece.group_size >= tiles.inputs:  # a copy must be of 128 bytes or more
+        piece = piece.map(lambda part: part.astype(jnp.uint16) if part.dtype == jnp.uint8 else part)
     grid = Grid(len(x), -(-piece.inputs // tiles.inputs), piece.outputs, tiles)
     dtype = dtype if grid.splits == 1 else jnp.float32
     kernel = _Kernel(grid, piece.map(lambda part: jax.ShapeDtypeStruct(part.shape, part.dtype)))
