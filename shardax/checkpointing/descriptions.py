@@ -207,7 +207,8 @@ def _casts(saved: Description, wanted: Description, allowed: Allowed) -> bool:
 
 
 def _form(description: Description) -> tuple[formats.Format, bool] | None:
-    return description.packing and (description.packing.format, description.packing.transposed)
+    packing = description.packing
+    return None if packing is None else (packing.format, packing.transposed)
 
 
 def _shown_form(description: Description) -> str:

@@ -59,7 +59,7 @@ class Folder:
         """A packed leaf that computes in `dtype`, with shapes for its parts."""
         packing, stores = description.packing, self.parts(description)
         assert packing is not None
-        parts = {
+        parts: dict[str, Any] = {
             name: jax.ShapeDtypeStruct(store.shape, store.dtype.numpy_dtype) for name, store in stores.items()
         }
         return PackedArray(

@@ -102,8 +102,8 @@ def _recorded(leaves: list[Leaf], trainable: Any) -> Iterator[tuple[int, FlatArr
             or not isinstance(array.buffer, jax.Array)
         ):
             raise LayoutError(
-                f"{leaf.path} must be a real dense array in a plain Flat layout to have records, but its flat "
-                f"layout is {layout}. Move it with sx.shard, leave it out, or use sx.save."
+                f"{leaf.path} must be a real dense array in a plain Flat layout to have records, but its "
+                f"flat layout is {layout}. Move it with sx.shard, leave it out, or use sx.save."
             )
         identity = {"path": leaf.path, "aliases": leaf.aliases, "shape": description.shape}
         yield (
@@ -139,7 +139,8 @@ def _matched(
         others = sorted(rank for name, rank in given if name == path)
         problems.append(
             RecordError(
-                f"{path} needs the records of ranks {missing}, but got those of {others}. To load a single rank, pass `rank=`."
+                f"{path} needs the records of ranks {missing}, but got those of {others}. "
+                "To load a single rank, pass `rank=`."
             )
         )
     return found

@@ -141,7 +141,8 @@ def disagreement(record: Record, expected: dict[str, Any], holder: str) -> Shard
         found = getattr(record, name)
         if set(found) != set(value) if name == "aliases" else found != value:
             return kinds.get(name, RecordError)(
-                f"Rank {record.rank}'s record of {record.path} has {name} {found!r}, but {holder} has {value!r}. "
+                f"Rank {record.rank}'s record of {record.path} has {name} {found!r}, "
+                f"but {holder} has {value!r}. "
                 + _ADVICE.get(name, "Use records that were taken from the same parameter.")
             )
     return None

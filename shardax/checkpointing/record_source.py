@@ -54,7 +54,8 @@ def repartition(source: Source, rank: int, world: int) -> list[Record]:
         if other := next((record for record in ranks if record.device != ranks[0].device), None):
             raise DeviceMismatchError(
                 f"{other.path} is on {ranks[0].device or 'the host'} for rank 0 and on "
-                f"{other.device or 'the host'} for rank {other.rank}. Bring them together with record.to(device)."
+                f"{other.device or 'the host'} for rank {other.rank}. "
+                "Bring them together with record.to(device)."
             )
     records = []
     for ranks in complete:

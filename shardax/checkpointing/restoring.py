@@ -162,7 +162,8 @@ def attach(buffers: Any, args: Any) -> Any:
             )
         if isinstance(arg, BoxRestoreArgs) and np.shape(values[name]) != arg.placement.buffer_shape:
             raise ShapeMismatchError(
-                f"{name} needs a buffer of shape {arg.placement.buffer_shape}, but has {np.shape(values[name])}. "
+                f"{name} needs a buffer of shape {arg.placement.buffer_shape}, "
+                f"but has {np.shape(values[name])}. "
                 "Pass what was restored with these args."
             )
     slots = ours.origin.slots

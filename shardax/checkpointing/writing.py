@@ -17,7 +17,7 @@ from shardax.checkpointing.chunks import Chunk, Fragment, plan_chunks
 from shardax.checkpointing.exchange import exchange
 from shardax.errors import CheckpointError
 from shardax.geometry.box import Shape
-from shardax.layouts.buffers import shards_by_rank
+from shardax.layouts.buffers import is_host_memory, lies_in, shards_by_rank
 from shardax.layouts.flat_array import FlatArray, buffer_of, placement_of
 from shardax.layouts.moving import move
 from shardax.layouts.placement import Placement
@@ -89,8 +89,9 @@ def _snapshot(array: Any, name: str) -> _Snapshot:
     if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
         array = jax.random.key_data(array)
     placement = placement_of(array)
-    # A user's `jit` may have replicated a flat buffer. One that is in place is not touched.
-    buffer = move(array, placement) if isinstance(array, FlatArray) else array
+    buffer = buffer_of(array)
+    if isinstance(array, FlatArray) and not (isinstance(buffer, jax.Array) and lies_in(buffer, placement)):
+        buffer = move(array, placement)  # a user's `jit` or `device_get` has taken it out of its layout
     processes = _processes(placement, name)
     chunk_shape, chunks = plan_chunks(placement, buffer.dtype.itemsize, processes)
     me = jax.process_index()
@@ -99,7 +100,7 @@ def _snapshot(array: Any, name: str) -> _Snapshot:
         shards: dict[int, Any] = {
             r: shard for r, shard in shards_by_rank(buffer, placement).items() if r in needed
         }
-        for shard in shards.values():
+        for shard in () if is_host_memory(buffer) else shards.values():
             shard.copy_to_host_async()
     else:
         shards = {rank: np.array(buffer) for rank in needed}  # a copy, as the caller may go on to change it
@@ -122,7 +123,7 @@ def _processes(placement: Placement, name: str) -> tuple[int, ...]:
 def _send_shard_ends(snapshots: Sequence[_Snapshot]) -> None:
     """Brings each fragment to the process that writes its chunk, in one exchange for the whole tree."""
     routes: dict[tuple[int, int], list[tuple[_Snapshot, Fragment]]] = collections.defaultdict(list)
-    for snapshot in snapshots:
+    for snapshot in snapshots if jax.process_count() > 1 else ():
         for chunk in snapshot.chunks:
             for fragment in chunk.fragments:
                 if fragment.process != chunk.writer:
@@ -196,6 +197,7 @@ def _writes(store: ts.TensorStore, snapshot: _Snapshot) -> Iterator[tuple[Any, i
     """Begins each write as it is asked for, and gives its future and its bytes."""
     if not snapshot.chunks and store.spec().to_json()["driver"] == "zarr":
         # Orbax takes an array without any chunk for a failed save. This one is never read.
+        assert store.kvstore is not None
         yield store.kvstore.write("0", b""), 0
     for chunk in snapshot.chunks:
         if chunk.writer == jax.process_index():

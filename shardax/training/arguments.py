@@ -213,9 +213,10 @@ def _rows(leaf: Leaf, splits: Splits, mesh: AnyMesh | None, microbatches: int) -
         if size % pieces:
             steps = f" with {microbatches} microbatches each" if pieces > devices else ""
             raise TrainingError(
-                f"{name_of(leaf)} has shape {leaf.shape}, but axis {axis} must be a multiple of {pieces}, for "
-                f"{devices} devices along {axes}{steps}. Pad it to {-(-size // pieces) * pieces} and mask the "
-                "extra rows out of an sx.Mean. If it is no batch, give it PartitionSpec() in `batch_spec`."
+                f"{name_of(leaf)} has shape {leaf.shape}, but axis {axis} must be a multiple of {pieces}, "
+                f"for {devices} devices along {axes}{steps}. Pad it to {-(-size // pieces) * pieces} and "
+                "mask the extra rows out of an sx.Mean. If it is no batch, give it PartitionSpec() in "
+                "`batch_spec`."
             )
         local_shape.append(size // pieces)
     return Rows(splits, first, tuple(local_shape))

@@ -22,29 +22,33 @@ def merge_auxiliary(stacked: Any, labels: Any, uneven: Labels, arguments: Argume
         labels: The lineage of each leaf.
         uneven: The labels that mark a leaf as differing between devices or microbatches.
     """
-    entries, structure = jax.tree.flatten_with_path(stacked, is_leaf=lambda node: isinstance(node, Mean))
+    entries, structure = jax.tree.flatten_with_path(stacked, is_leaf=_is_mean)
     rows = next(iter(arguments.rows.values()), None)
     even: list[Any] = []
     by_row: list[Any] = []
-    for (path, value), found in zip(entries, structure.flatten_up_to(labels), strict=True):
+    for (path, value), found in zip(entries, jax.tree.leaves(labels, is_leaf=_is_mean), strict=True):
         name = f"aux{jax.tree_util.keystr(path)}"
         merged = _merged(value, not isinstance(value, Mean) and found.isdisjoint(uneven), arguments)
         if merged is None and (rows is None or not _has_rows(value, rows) or "batch_stats" in name):
             raise TrainingError(
-                f"{name}, {value.dtype}{list(value.shape[1:])}, differs between devices or microbatches and is "
-                "neither a float scalar nor one entry for each row. Return it as sx.Mean(total, count), or "
+                f"{name}, {value.dtype}{list(value.shape[1:])}, differs between devices or microbatches "
+                "and is neither a float scalar nor one entry for each row. Return sx.Mean(total, count), or "
                 f"reduce it in the loss with jax.lax.psum(value, {arguments.batch_axes}); give a Linen "
                 f"BatchNorm axis_name={arguments.batch_axes} and use one microbatch."
             )
         even.append(merged)
         by_row.append(_joined(value, rows) if merged is None and rows is not None else None)
-    return structure.unflatten(even), structure.unflatten(by_row)
+    return jax.tree.unflatten(structure, even), jax.tree.unflatten(structure, by_row)
 
 
 def summed(stacked: jax.Array, axes: Sequence[str]) -> jax.Array:
     """The sum over microbatches and over the devices along `axes`, in at least float32."""
     total = stacked.astype(jnp.promote_types(stacked.dtype, jnp.float32)).sum(axis=0)
     return jax.lax.psum(total, tuple(axes)) if axes else total
+
+
+def _is_mean(node: Any) -> bool:
+    return isinstance(node, Mean)
 
 
 def _merged(value: Any, is_even: bool, arguments: Arguments) -> jax.Array | None:

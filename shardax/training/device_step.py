@@ -90,7 +90,7 @@ class DeviceStep:
         (_, residual_labels, (_, aux_labels, state_labels)) = lineage(
             linearize, [first], [self._labels()], _DATA
         )
-        self._check_state_is_even(state_labels)
+        self._check_updates(state_labels)
         if not any(gather.axes for parts in self.gathers.values() for gather in parts.values()):
             residual_labels = None
 
@@ -104,7 +104,7 @@ class DeviceStep:
             losses, aux = jax.tree.map(lambda result: result[None], results)
         else:
             zeros = jax.tree.map(lambda shard: _widened(jnp.zeros_like(shard)), inputs.trained)
-            start = (zeros, {index: state[index] for index in state_labels})
+            start = (zeros, {index: state[index] for index in state_labels if index in state})
             (grads, updated), (losses, aux) = jax.lax.scan(accumulate, start, (rows, streams))
 
         loss = Mean(summed(losses.total, arguments.manual_axes), summed(losses.count, arguments.manual_axes))
@@ -145,10 +145,15 @@ class DeviceStep:
             )
             model, args, kwargs = tree
             loss, aux = _split_result(self.loss_fn(model, *args, **kwargs), self.has_aux)
-        return loss.total, (loss.count, aux, self._updates(tree, inputs.state))
+        watched = {
+            index: values[index]
+            for index in (*inputs.state, *inputs.trained, *inputs.frozen)
+            if arguments.leaves[index].variable is not None and not isinstance(values[index], Composite)
+        }
+        return loss.total, (loss.count, aux, self._updates(tree, watched))
 
-    def _updates(self, tree: Any, state: ByLeaf) -> ByLeaf:
-        """The new values of the state that the loss replaced."""
+    def _updates(self, tree: Any, watched: ByLeaf) -> ByLeaf:
+        """The new values of the Variables that the loss replaced, if only by passing them through."""
         before = self.arguments.leaves
         after = {leaf.path: leaf for leaf in flatten(tree)[0]}
         paths = {leaf.path for leaf in before}
@@ -158,14 +163,14 @@ class DeviceStep:
                 "structure. Take it out in the loss with nnx.pop, and return it as an auxiliary output."
             )
         updated = {}
-        for index, old in state.items():
+        for index, old in watched.items():
             new = after[before[index].path].value if before[index].path in after else old
             if new is old:
                 continue
             if jnp.shape(new) != old.shape:
                 raise TrainingError(
                     f"The loss changed the shape of {name_of(before[index])} from {old.shape} to "
-                    f"{jnp.shape(new)}, but a sharded step keeps the shapes of the model's state."
+                    f"{jnp.shape(new)}, but a sharded step keeps the model's shapes."
                 )
             updated[index] = jnp.asarray(new, old.dtype)
         return updated
@@ -184,14 +189,19 @@ class DeviceStep:
             _WEIGHTS, _WEIGHTS, stepped, _DATA, _DATA, rows, stepped.union(self.arguments.batch_axes)
         )
 
-    def _check_state_is_even(self, labels: dict[int, Labels]) -> None:
+    def _check_updates(self, labels: dict[int, Labels]) -> None:
         for index, found in labels.items():
-            if found & (self._uneven() - _MICROBATCH):
-                axes = self.arguments.batch_axes
+            name, axes = name_of(self.arguments.leaves[index]), self.arguments.batch_axes
+            if index not in self.arguments.state and found & _DATA:
                 raise TrainingError(
-                    f"The loss updates {name_of(self.arguments.leaves[index])} from its own device's rows, so "
-                    f"the devices would disagree on it. Give a BatchNorm axis_name={axes}, or reduce the new "
-                    f"value with jax.lax.pmean(value, {axes})."
+                    f"The loss assigns to the weight {name}, but only a gathered copy would change. Hold "
+                    "what the loss updates in a Variable that is no Param, such as an nnx.BatchStat."
+                )
+            if found & (self._uneven() - _MICROBATCH):
+                raise TrainingError(
+                    f"The loss updates {name} from its own device's rows, so the devices would disagree "
+                    f"on it. Give a BatchNorm axis_name={axes}, or reduce the new value with "
+                    f"jax.lax.pmean(value, {axes})."
                 )
 
 
@@ -208,8 +218,10 @@ def _pull_back(
         again = linearize(inputs._replace(trained=trained, frozen=frozen))[1]
         kept, structure = jax.tree.flatten(pullback)
         choices = zip(jax.tree.leaves(labels), kept, jax.tree.leaves(again), strict=True)
-        pullback = structure.unflatten([new if found == _WEIGHTS else old for found, old, new in choices])
+        residuals = [new if found == _WEIGHTS else old for found, old, new in choices]
+        pullback = jax.tree.unflatten(structure, residuals)
     (grads,) = pullback(jnp.ones_like(total))
+    updated = {index: value for index, value in updated.items() if index in inputs.state}
     return grads, updated, (Mean(total, count), aux)
 
 

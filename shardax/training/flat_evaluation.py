@@ -32,6 +32,7 @@ _REDUCTIONS: dict[str, Callable[..., jax.Array]] = {
     "reduce_and": lambda values, where: jnp.all(values, where=where),
     "reduce_or": lambda values, where: jnp.any(values, where=where),
 }
+_REARRANGING = ("broadcast_in_dim", "iota", "reshape", "slice", "squeeze", "transpose")
 _CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call")
 
 
@@ -69,6 +70,7 @@ class _Evaluation:
 
     def __init__(self) -> None:
         self._gathered: dict[FlatArray, jax.Array] = {}
+        self._awaited: list[jax.Array] = []  # what has been computed since the last gather
 
     def run(self, closed: Any, inputs: Sequence[Any]) -> list[Any]:
         jaxpr = getattr(closed, "jaxpr", closed)
@@ -85,7 +87,9 @@ class _Evaluation:
         if not isinstance(value, FlatArray):
             return value.whole if isinstance(value, _Filled) else value
         if value not in self._gathered:
-            self._gathered[value] = _replicated(gathered(value), value.placement)
+            in_turn = FlatArray(_after(self._awaited, value.buffer), value.placement)
+            self._gathered[value] = _replicated(gathered(in_turn), value.placement)
+            self._awaited = []
         return self._gathered[value]
 
     def flat(self, value: Any, placement: Placement) -> FlatArray:
@@ -113,6 +117,8 @@ class _Evaluation:
         if flat is not None and name in _REDUCTIONS and shape == ():
             return [_REDUCTIONS[name](flat.buffer, _is_element(flat.placement))]
         results = _bind(equation, [self.whole(operand) for operand in operands])
+        if self._gathered and name not in _ELEMENTWISE and name not in _REARRANGING:
+            self._awaited += results
         scalars = [operand.scalar if isinstance(operand, _Filled) else operand for operand in operands]
         if shape and flat is None and not any(map(np.ndim, scalars)):
             if name == "broadcast_in_dim":
@@ -160,6 +166,19 @@ def _bind(equation: Any, operands: Sequence[Any], unplaced: bool = False) -> Seq
         params["sharding"] = None
     results = equation.primitive.bind(*operands, **params)
     return results if equation.primitive.multiple_results else [results]
+
+
+def _after(awaited: Sequence[Any], buffer: jax.Array) -> jax.Array:
+    """`buffer`, but not before `awaited` are ready. Otherwise the compiler starts all gathers at once.
+
+    An optimization barrier is gone by the time XLA schedules, so the dependency is in the data.
+    """
+    for array in awaited:
+        if isinstance(array, jax.core.Tracer) and array.size and jnp.issubdtype(array.dtype, jnp.floating):
+            element = array[(0,) * array.ndim]
+            always = (element >= 0) | (element < 0) | jnp.isnan(element)
+            buffer = jnp.where(always, buffer, jnp.zeros((), buffer.dtype))
+    return buffer
 
 
 def _replicated(array: jax.Array, placement: Placement) -> jax.Array:

@@ -48,7 +48,7 @@ def optimizer(tx: optax.GradientTransformation, model: Any) -> optax.GradientTra
 
 
 def rebind_optimizers(tree: Any) -> None:
-    """Tells each `nnx.Optimizer` of `tree` that uses `sx.optimizer` how its model in `tree` is laid out now."""
+    """Tells each `nnx.Optimizer` that uses `sx.optimizer` how its model in `tree` is laid out now."""
     nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, nnx.Pytree))
     found = [inner for node in nodes if isinstance(node, nnx.Pytree) for _, inner in nnx.iter_graph(node)]
     for node in found:
@@ -86,8 +86,8 @@ class _Logical:
         return traced["rebuild"](list(map(buffer_of, state)) if bare else state)
 
     def update(self, updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
-        structure = jax.tree.structure(updates)
-        shaped = {name: given for name, given in extra.items() if jax.tree.structure(given) == structure}
+        structure: Any = jax.tree.structure(updates)
+        shaped = {name: given for name, given in extra.items() if structure == jax.tree.structure(given)}
         update_leaves, rebuild_updates = flatten(updates)
         state_leaves, rebuild_state = flatten(state)
         other_leaves, rebuild_others = flatten((params, shaped))
@@ -122,13 +122,14 @@ class _Logical:
         return rebuild_updates(held[:first]), rebuild_state(held[first:])
 
     def _attached(self, leaf: Leaf, skip: int = 0) -> Any:
-        """A parameter or its gradient, as a `FlatArray` if it is flat. Its own path starts after `skip` keys."""
+        """A parameter or its gradient, as a `FlatArray` if it is flat. Its path follows `skip` keys."""
         if isinstance(leaf.value, FlatArray) or leaf.variable is not None:
             return leaf.value
         placement = self.placements.get(leaf.keys[skip:])
         if placement is None and any(known.flat for known in self.placements.values()):
             raise TrainingError(
-                f"{leaf.path} is not in the model that sx.optimizer was given. Give it the model or the parameters that it updates."
+                f"{leaf.path} is not in the model that sx.optimizer was given. "
+                "Give it the model or the parameters that it updates."
             )
         return _with_placement(leaf, placement)
 
@@ -168,8 +169,8 @@ def _with_placement(leaf: Leaf, placement: Placement | None) -> Any:
     moved = placement.flat is not None and not mesh.empty and dict(mesh.shape) != placement.mesh_shape
     if moved or leaf.shape != placement.buffer_shape:
         raise TrainingError(
-            f"{leaf.path} has a buffer of shape {leaf.shape} on the mesh {dict(mesh.shape)}, but sx.optimizer was "
-            f"made for {placement}. After sharding the model and its optimizer, set "
+            f"{leaf.path} has a buffer of shape {leaf.shape} on the mesh {dict(mesh.shape)}, but "
+            f"sx.optimizer was made for {placement}. After sharding the model and its optimizer, set "
             "`optimizer.tx = sx.optimizer(optimizer.tx, model)`."
         )
     return leaf.value if placement.flat is None else FlatArray(leaf.value, placement)

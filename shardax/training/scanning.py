@@ -90,7 +90,7 @@ def _check_stacked(leaves: list[Leaf]) -> None:
 def _source(leaf: Leaf, array: Any) -> tuple[Any, Gather | None]:
     """What to scan over for one stacked array, and how to gather a slice of it inside a `shard_map`."""
     shard, how = origin_of(array) or (array, None)
-    placement = array.placement if isinstance(array, FlatArray) else how and how.placement
+    placement = array.placement if isinstance(array, FlatArray) else None if how is None else how.placement
     if placement is not None and not placement.keep:
         raise LayoutError(
             f"sx.scan slices {leaf.path} by layer, but {placement.flat} has flattened that axis. Shard the "

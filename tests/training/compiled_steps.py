@@ -34,15 +34,20 @@ def measure(platform):
     """Figures of several programs for `platform`, "cpu" or "cuda", as JSON."""
     devices = jax.devices()[:WORLD]
     if platform == "cuda":
-        devices = topologies.get_topology_desc(platform="cuda", target_config=H100, topology=f"1x1x{WORLD}").devices
-    auto, explicit = (Mesh(np.array(devices), ("fsdp",), axis_types=(kind,)) for kind in (AxisType.Auto, AxisType.Explicit))
+        devices = topologies.get_topology_desc(
+            platform="cuda", target_config=H100, topology=f"1x1x{WORLD}"
+        ).devices
+    auto, explicit = (
+        Mesh(np.array(devices), ("fsdp",), axis_types=(kind,)) for kind in (AxisType.Auto, AxisType.Explicit)
+    )
     with jax.default_device(devices[0]):
         return {
             "auto": figures(unrolled_step, auto),
             "explicit": figures(unrolled_step, explicit),
             "mixed": figures(unrolled_step, auto, gather_dtype=jnp.bfloat16),
             "scan": [figures(scanned_gradients, auto, depth=depth) for depth in (4, 16)],
-            "adafactor": [figures(adafactor_update, auto, depth=depth) for depth in (4, 16)],
+            "adafactor": [figures(update, auto, depth=depth, tx=optax.adafactor(1e-3)) for depth in (2, 6)],
+            "muon": [figures(update, auto, depth=depth, tx=optax.contrib.muon(1e-3)) for depth in (2, 6)],
         }
 
 
@@ -56,7 +61,9 @@ def figures(build, mesh, **options):
         for kind in ("all-gather", "reduce-scatter", "all-reduce"):
             results = re.findall(rf"= (\(.*?\)|\S+) {kind}(?:-start)?\(", text)
             arrays = re.findall(r"(\w+)\[([\d,]*)\]", " ".join(results))
-            found[stage + kind] = [[dtype, math.prod(map(int, filter(None, sizes.split(","))))] for dtype, sizes in arrays]
+            found[stage + kind] = [
+                [dtype, math.prod(map(int, filter(None, sizes.split(","))))] for dtype, sizes in arrays
+            ]
     return found
 
 
@@ -88,11 +95,13 @@ def unrolled_step(mesh, **options):
 
 
 def scanned_gradients(mesh, depth):
-    stack = sx.shard(jax.ShapeDtypeStruct((depth, WIDTH, WIDTH), jnp.float32), sx.Flat("fsdp", keep=1), mesh=mesh)
+    stack = sx.shard(
+        jax.ShapeDtypeStruct((depth, WIDTH, WIDTH), jnp.float32), sx.Flat("fsdp", keep=1), mesh=mesh
+    )
     return sx.value_and_grad(lambda stack, x: (sx.scan(layer, stack, x) ** 2).mean()), (stack, rows(mesh))
 
 
-def adafactor_update(mesh, depth):
+def update(mesh, depth, tx):
     params = kernels(mesh, depth)
-    tx = sx.optimizer(optax.adafactor(1e-3), params)
+    tx = sx.optimizer(tx, params)
     return lambda grads, params: tx.update(grads, tx.init(params), params), (params, params)

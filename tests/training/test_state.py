@@ -107,3 +107,22 @@ def test_a_new_variable_is_refused():
 
     with pytest.raises(TrainingError, match=r"added the Variable model.inputs.*nnx.pop"):
         sx.value_and_grad(loss)(sharded(Dropping()), np.ones((4, 64), np.float32))
+
+
+def test_a_weight_that_the_loss_sets_from_the_batch_is_refused():
+    def loss(model, x):
+        model.gain[...] = jax.lax.pmean(x.std(axis=0), "fsdp")
+        return dropped(model, x)[0]
+
+    with pytest.raises(TrainingError, match=r"assigns to the weight model\.gain"):
+        sx.value_and_grad(loss)(sharded(Dropping()), np.ones((4, 64), np.float32))
+
+
+def test_a_model_s_own_checkpoint_is_kept():
+    def loss(model, x):
+        return nnx.remat(lambda model, x: jnp.sin(jnp.sin(x @ model.kernel[...])))(model, x).mean()
+
+    model, x = sharded(Normed(None)), values(12, 5)
+    step = jax.jit(sx.value_and_grad(loss))
+    assert_close(step(model, x), jax.jit(nnx.value_and_grad(loss))(Normed(None), x))
+    assert step.lower(model, x).as_text().count("stablehlo.sine") == 3  # the inner one runs again
