@@ -14,6 +14,7 @@ import numpy as np
 from shardax.errors import ExportError, ShardaxWarning
 from shardax.layouts.flat_array import buffer_of
 from shardax.layouts.trees import Leaf, flatten
+from shardax.models.architecture import Architecture, DeltaNet
 from shardax.models.cache import float_dtype
 from shardax.models.decoder import Decoder
 from shardax.models.headers import headers_of
@@ -44,7 +45,7 @@ def save(model: Decoder, folder: str | os.PathLike[str], dtype: Any, progress: P
     checkpoint = headers_of(like) if origin.checkpoint is None else copy.copy(origin.checkpoint)
     plan = plan_of(like, checkpoint)
     left_out = plan.ignored
-    if experts := _form_for_packed_experts(leaves, plan):
+    if experts := _form_for_packed_experts(model.architecture, leaves, plan):
         like = plan.abstract()
         like.origin = dataclasses.replace(origin, form=dataclasses.replace(origin.form, experts=experts))
         checkpoint = headers_of(like)
@@ -65,13 +66,18 @@ def save(model: Decoder, folder: str | os.PathLike[str], dtype: Any, progress: P
     return left_out
 
 
-def _form_for_packed_experts(leaves: list[Leaf], plan: Plan) -> Literal["separate", "stacked"] | None:
+def _form_for_packed_experts(
+    architecture: Architecture, leaves: list[Leaf], plan: Plan
+) -> Literal["separate", "stacked"] | None:
     """How to store experts that were quantized here, if the readers of their scheme need another form."""
     packed = [leaf for leaf in leaves if ".experts." in leaf.path and isinstance(leaf.value, PackedArray)]
     if not packed or any(entry.format for entry in plan.values()):
         return None
     if not isinstance(packed[0].value.format, Integer):
-        return "stacked"  # as mlx-lm reads them
+        # mlx-lm reads them stacked. Only a convolution then shows that the norms still lack their offset.
+        mixers = (layer.mixer for layer in architecture.layers)
+        shows = any(isinstance(mixer, DeltaNet) and mixer.conv_width > 1 for mixer in mixers)
+        return "stacked" if shows or not architecture.norm_offset else "separate"
     # compressed-tensors can name only the weight of a module, which a bare fused tensor is not.
     return None if plan[packed[0].path].keys[0].endswith(".weight") else "separate"
 

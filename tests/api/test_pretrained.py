@@ -10,6 +10,7 @@ from flax import nnx
 
 import shardax as sx
 from shardax.errors import ConfigError, ExportError, MismatchError, MissingSourceError, ShardaxWarning
+from shardax.models.headers import headers_of
 from tests.meshes import mesh_of
 from tests.models.tiny import (
     FOLDER,
@@ -27,6 +28,7 @@ from tests.models.tiny import (
 )
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 AFFINE = sx.Affine(bits=4, group_size=32)
 
 
@@ -136,6 +138,23 @@ def test_mlx_lm_runs_experts_that_were_quantized_here(name, tmp_path):
     config = saved_config(tmp_path / "model")  # mlx-lm's Mixtral reads only the older spelling
     (tmp_path / "model" / "config.json").write_text(json.dumps(config | config.get("rope_parameters", {})))
     np.testing.assert_allclose(model(tokens), peer_logits(tmp_path, tokens, "mlx", "model"), atol=1e-3)
+
+
+def test_a_hybrid_without_convolutions_keeps_its_norm_offset_when_quantized_and_saved(tmp_path):
+    config = config_of(HYBRID) | {"layer_types": ["full_attention"] * 2}
+    zeros = {
+        key: np.zeros(view.shape, np.float32) for key, view in headers_of(sx.models.abstract(config)).items()
+    }
+    model = sx.load_pretrained(sx.open(zeros, config=config), quantize={"*.experts.up_proj": AFFINE})
+    sx.save_pretrained(model, tmp_path)
+    assert sx.models.describe(sx.open(tmp_path)).architecture.norm_offset == 1
+
+
+def test_overrides_of_the_format_apply_under_another_prefix(tmp_path):
+    text = json.dumps(config_of("llama_mlx"))
+    assert '"model.layers.0.self_attn.o_proj"' in text
+    config = json.loads(text.replace('"model.layers.', '"language_model.model.layers.'))
+    assert_expected_logits(load(written(tmp_path, config, tensors_of("llama_mlx"))), "llama_mlx")
 
 
 def test_a_packed_model_with_a_merged_adapter_is_saved_and_one_with_an_unmerged_one_is_refused(tmp_path):
@@ -269,6 +288,15 @@ def test_weights_without_a_config_are_refused():
 
 
 @pytest.mark.peers
+def test_smollm2_gives_the_logits_and_greedy_tokens_of_transformers(tmp_path):
+    model, prompt = load(SMOLLM2), np.array([[504, 3575, 282, 4649, 314]])
+    tokens = np.concatenate([prompt, sx.generate(model, prompt, 16, stop_tokens=())], axis=1)
+    theirs = peer_logits(tmp_path, tokens, "torch", SMOLLM2)
+    np.testing.assert_allclose(model(tokens), theirs, atol=5e-3)
+    np.testing.assert_array_equal(tokens[:, 5:], theirs[:, 4:-1].argmax(-1))
+
+
+@pytest.mark.peers
 @pytest.mark.parametrize("name", ["phi3", "granitemoe", "qwen3_next"])
 def test_transformers_runs_a_model_that_was_made_here(name, tmp_path):
     model = sx.models.create(config_of(name) | {"initializer_range": 0.2}, dtype=np.float32)
@@ -284,9 +312,7 @@ def test_transformers_runs_a_model_that_was_made_here(name, tmp_path):
     ids=["affine", "mxfp4", "int8"],
 )
 def test_smollm2_quantized_here_gives_our_logits_in_mlx_lm_and_transformers(job, formats, tmp_path):
-    sx.save_pretrained(
-        sx.load_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct", quantize=formats), tmp_path / "model"
-    )
+    sx.save_pretrained(sx.load_pretrained(SMOLLM2, quantize=formats), tmp_path / "model")
     tokens = np.array([[504, 3575, 282, 4649, 314]])
     np.testing.assert_allclose(
         load(tmp_path / "model")(tokens), peer_logits(tmp_path, tokens, job, "model"), atol=5e-3

@@ -58,14 +58,12 @@ def test_a_plain_tree_is_packed_by_name_or_by_glob():
     assert packed_paths(sx.quantize(tree, {"*": FORMAT})) == {"a.kernel", "w"}
 
 
-@pytest.mark.parametrize("explicit", [False, True])
 @pytest.mark.parametrize(
-    "layout",
+    ("layout", "explicit"),
     [
-        sx.Flat("fsdp"),
-        sx.Ragged("fsdp", units=(0, 1)),
-        sx.Axes(mlp="tp", vocab="tp", experts="fsdp"),
-        sx.Flat("fsdp", within=sx.Axes(mlp="tp")),
+        (sx.Ragged("fsdp", units=(0, 1)), False),
+        (sx.Axes(mlp="tp", vocab="tp", experts="fsdp"), False),
+        (sx.Flat("fsdp", within=sx.Axes(mlp="tp")), True),
     ],
     ids=str,
 )

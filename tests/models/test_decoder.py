@@ -17,7 +17,7 @@ AXES = sx.Axes(heads="tp", mlp="tp", vocab="tp", experts="ep")
 slow = pytest.mark.slow
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [pytest.param(n, marks=slow if n.endswith("_vl") else ()) for n in NAMES])
 def test_logits_match_the_tool_that_wrote_the_checkpoint(name):
     assert_expected_logits(loaded(name), name)
 
@@ -28,6 +28,7 @@ def test_the_balance_loss_matches_transformers(name):
     np.testing.assert_allclose(loaded(name).with_balance_loss(want["tokens"])[1], want["balance"], rtol=1e-5)
 
 
+@slow
 def test_masked_tokens_do_not_count_towards_the_balance_loss():
     model, want = loaded("mixtral"), expected("mixtral")
     padded = np.pad(want["tokens"], ((0, 0), (0, 9)))
@@ -54,12 +55,12 @@ def test_only_the_distances_between_positions_matter():
 @pytest.mark.parametrize(
     ("name", "explicit", "sizes"),
     [
-        ("llama", False, {"tp": 8, "ep": 1}),  # 2 key-value heads on 8 devices
-        ("llama", True, {"tp": 4, "ep": 1}),
-        ("llama_tied", False, {"tp": 5, "ep": 1}),  # a vocabulary of 101 on 5
+        pytest.param("llama", False, {"tp": 8, "ep": 1}, marks=slow),
+        ("llama", True, {"tp": 4, "ep": 1}),  # 2 key-value heads and a vocabulary of 101 on 4 devices
+        pytest.param("llama_tied", False, {"tp": 5, "ep": 1}, marks=slow),
         pytest.param("llama_mlx", True, {"tp": 4, "ep": 1}, marks=slow),
         pytest.param(HYBRID, True, {"tp": 2, "ep": 3}, marks=slow),
-        pytest.param("qwen3_5_moe_mlx", False, {"tp": 4, "ep": 2}, marks=slow),
+        pytest.param("qwen3_5_moe_mlx", False, {"tp": 2, "ep": 2}, marks=slow),
     ],
 )
 def test_tensor_and_expert_parallel_models_compute_and_generate_the_same(name, explicit, sizes):
@@ -70,7 +71,7 @@ def test_tensor_and_expert_parallel_models_compute_and_generate_the_same(name, e
         np.testing.assert_array_equal(sx.generate(model, want["tokens"], 6), want["greedy"])
 
 
-@pytest.mark.parametrize("explicit", [False, True])
+@pytest.mark.parametrize("explicit", [pytest.param(False, marks=slow), True])
 def test_a_flat_model_runs_without_being_unsharded_first(explicit):
     model = sx.shard(
         loaded("llama"), sx.Flat("fsdp", within=sx.Axes(mlp="tp")), mesh=mesh_of(explicit, fsdp=3, tp=2)
@@ -78,6 +79,7 @@ def test_a_flat_model_runs_without_being_unsharded_first(explicit):
     assert_expected_logits(model, "llama")
 
 
+@slow
 def test_rows_split_over_an_explicit_axis_stay_split():
     mesh, want = mesh_of(explicit=True, data=2, tp=2, ep=2), expected("mixtral")
     model = sx.shard(loaded("mixtral"), AXES, mesh=mesh)

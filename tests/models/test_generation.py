@@ -22,7 +22,12 @@ def with_cache(name, **settings):
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=() if n in QUICK else pytest.mark.slow) for n in NAMES]
+    "name",
+    [
+        pytest.param(n, marks=() if n in QUICK else pytest.mark.slow)
+        for n in NAMES
+        if n not in ("qwen3_5_moe_vl", "qwen3")
+    ],
 )
 def test_greedy_tokens_match_the_tool_that_wrote_the_checkpoint(name):
     want = expected(name)

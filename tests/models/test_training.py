@@ -46,7 +46,8 @@ def test_fsdp_combines_with_tensor_and_expert_parallelism(explicit):
     assert_same_gradients(loaded("mixtral"), flat, nnx.Param)
 
 
-@pytest.mark.parametrize("name", ["llama_mlx", pytest.param("qwen3_5_moe_mlx", marks=slow)])
+@pytest.mark.parametrize("name", ["llama_mlx", "qwen3_5_moe_mlx"])
+@slow
 def test_lora_on_packed_weights_trains_under_flat_fsdp(name):
     base = sx.shard(loaded(name), sx.Flat("fsdp"), mesh=mesh_of(fsdp=3))
     model = sx.nn.add_lora(base, ["*.v_proj", "*.0.*down_proj"], rank=2, rngs=nnx.Rngs(0))
@@ -68,6 +69,7 @@ def test_lora_on_packed_weights_trains_under_flat_fsdp(name):
         np.testing.assert_array_equal(before, after)
 
 
+@slow
 def test_the_balance_loss_has_a_gradient_for_the_router():
     def balance(model):
         return model.with_balance_loss(TOKENS)[1]

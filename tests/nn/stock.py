@@ -11,19 +11,28 @@ from shardax.layouts.trees import flatten
 TOKENS = np.arange(24).reshape(6, 4) % 20
 
 
+def _normal(key, shape, dtype):
+    """Spares the tests a compile of JAX's generator for each shape."""
+    return jnp.asarray(np.random.default_rng(shape).normal(0, 0.1, shape), dtype)
+
+
 class Stock(nnx.Module):
     """An embedding that is also the head, two linears that share a kernel, a norm and stacked experts."""
 
     def __init__(self):
         rngs = nnx.Rngs(0)
-        named = {"kernel_metadata": {"axes": ("embed", "mlp")}, "bias_init": nnx.initializers.normal(1.0)}
-        self.embed = nnx.Embed(20, 64, embedding_metadata={"axes": ("vocab", "embed")}, rngs=rngs)
-        self.up = nnx.Linear(64, 128, rngs=rngs, **named)
-        self.twin = nnx.Linear(64, 128, use_bias=False, rngs=rngs)
+
+        def named(*axes):
+            return {"kernel_init": _normal, "kernel_metadata": {"axes": axes}, "rngs": rngs}
+
+        axes = {"axes": ("vocab", "embed")}
+        self.embed = nnx.Embed(20, 64, embedding_init=_normal, embedding_metadata=axes, rngs=rngs)
+        self.up = nnx.Linear(64, 128, bias_init=_normal, **named("embed", "mlp"))
+        self.twin = nnx.Linear(64, 128, use_bias=False, **named())
         self.twin.kernel = self.up.kernel
         self.norm = nnx.LayerNorm(128, rngs=rngs)
-        self.down = nnx.Linear(128, 64, kernel_metadata={"axes": ("mlp", "embed")}, rngs=rngs)
-        self.experts = sx.nn.Experts(2, 64, 64, kernel_metadata={"axes": ("experts", None, None)}, rngs=rngs)
+        self.down = nnx.Linear(128, 64, **named("mlp", "embed"))
+        self.experts = sx.nn.Experts(2, 64, 64, **named("experts", None, None))
 
     def __call__(self, tokens):
         x = self.embed(tokens).reshape(-1, 64)

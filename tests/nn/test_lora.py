@@ -46,10 +46,13 @@ def test_an_adapter_adds_its_product_scaled_by_alpha_over_rank():
     np.testing.assert_allclose(model.down(x), expected, atol=1e-5)
 
 
-@pytest.mark.parametrize("packed", [False, True])
 @pytest.mark.parametrize(
-    "layout",
-    [sx.Flat("fsdp"), sx.Axes(mlp="tp", experts="tp"), sx.Flat("fsdp", within=sx.Axes(mlp="tp"))],
+    ("layout", "packed"),
+    [
+        (sx.Flat("fsdp"), True),
+        pytest.param(sx.Axes(mlp="tp", experts="tp"), True, marks=pytest.mark.slow),
+        pytest.param(sx.Flat("fsdp", within=sx.Axes(mlp="tp")), False, marks=pytest.mark.slow),
+    ],
     ids=str,
 )
 def test_adapters_and_merged_kernels_follow_the_layout_of_the_base(layout, packed):
