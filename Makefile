@@ -7,7 +7,7 @@ PYTEST = $(BIN)/python -m pytest -q -n 2 --dist worksteal
 PEERS = SHARDAX_PEERS_PYTHON=$(CURDIR)/.venv-peers/bin/python
 CHOSEN = $(or $(PYTHON),$(shell sh tools/find-python.sh))
 
-.PHONY: demo test test-all test-peers test-sass lint bench clean FORCE
+.PHONY: demo test test-all test-peers test-sass lint bench notebooks clean FORCE
 
 demo: $(VENV)/.installed
 	@$(BIN)/python examples/demo.py configs/demo.toml
@@ -38,6 +38,9 @@ lint: $(VENV)/.installed
 ONLY ?= matmul decoding loading planning packed_loading fsdp orbax_restore
 bench: $(VENV)/.installed .venv-peers
 	@for name in $(ONLY); do echo "== $$name"; $(PEERS) $(BIN)/python benchmarks/$$name.py || exit 1; done
+
+notebooks: $(VENV)/.installed
+	$(BIN)/python tools/run_notebooks.py notebooks/*.ipynb
 
 clean:
 	rm -rf .venv .venv-* dist

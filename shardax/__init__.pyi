@@ -1,3 +1,4 @@
+from . import display as display
 from . import errors as errors
 from . import kernels as kernels
 from . import models as models
@@ -5,6 +6,7 @@ from . import nn as nn
 from .api.checkpoints import export as export
 from .api.checkpoints import open as open
 from .api.checkpoints import plan as plan
+from .api.configs import read_config as read_config
 from .api.pretrained import load_pretrained as load_pretrained
 from .api.pretrained import save_pretrained as save_pretrained
 from .api.quantizing import quantize as quantize
@@ -14,6 +16,7 @@ from .checkpointing.restoring import attach as attach
 from .checkpointing.restoring import restore as restore
 from .checkpointing.restoring import restore_args as restore_args
 from .checkpointing.saving import save as save
+from .display.tables import show as show
 from .errors import ShardaxError as ShardaxError
 from .geometry.box import Box as Box
 from .geometry.intervals import boxes as boxes

@@ -117,11 +117,11 @@ def export(
         quantize: A format, or `{glob over keys: format}`, for `<module>.weight` matrices, which are
             `[..., out, in]`. The format None makes a weight dense.
     """
-    from shardax.planning import exporting, inverting
+    from shardax.planning import converting, exporting, inverting
 
-    exporting.write(
-        inverting.convert(open(source), dtype, quantize), folder, files or {}, shard_bytes, progress
-    )
+    checkpoint = open(source)
+    inverse = inverting.invert_entries(checkpoint, converting.converted(checkpoint, dtype, quantize), dtype)
+    exporting.write(inverse, folder, files or {}, shard_bytes, progress)
 
 
 def _open(

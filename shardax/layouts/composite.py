@@ -5,15 +5,18 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 import numpy as np
+import treescope
 from flax import nnx
 from jax.sharding import NamedSharding
+
+from shardax.shown import Shown
 
 
 class Frozen(nnx.Variable):
     """The Variable that holds a composite in an NNX module. It is no `Param`, so it gets no gradient."""
 
 
-class Composite(abc.ABC):
+class Composite(Shown, abc.ABC):
     """A pytree node whose parts are laid out, moved and stored each on its own.
 
     A part is an array or a `jax.ShapeDtypeStruct`, or a `FlatArray` under a flat or ragged layout.
@@ -51,3 +54,7 @@ class Composite(abc.ABC):
     @abc.abstractmethod
     def grain(self) -> tuple[int, ...]:
         """For each logical axis, the number of elements that no cut may separate."""
+
+    def __treescope_repr__(self, path: str | None, subtree_renderer: Any) -> Any:
+        fields = {"format": getattr(self, "format", None), **self.parts()}
+        return treescope.repr_lib.render_object_constructor(type(self), fields, path, subtree_renderer)

@@ -1,5 +1,6 @@
 """An array in a flat or ragged layout, and the traceable maps between its buffer and its logical shape."""
 
+import itertools
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -7,15 +8,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import treescope
 from jax.sharding import NamedSharding
 
 from shardax.geometry.box import Shape
 from shardax.layouts.placement import Placement
+from shardax.shown import Shown
 
 
 @jax.tree_util.register_pytree_with_keys_class
 @dataclass(frozen=True, eq=False, repr=False)
-class FlatArray:
+class FlatArray(Shown):
     """A flat or ragged parameter in a plain pytree: a node whose one leaf is the padded `buffer`.
 
     `shape` is the logical shape, and `shardax.unshard` gives the logical values. An NNX Variable
@@ -54,6 +57,10 @@ class FlatArray:
         placement = self.placement
         return f"FlatArray({self.dtype}{list(self.shape)}, {placement.flat}, mesh={placement.mesh_shape})"
 
+    def __treescope_repr__(self, path: str | None, subtree_renderer: Any) -> Any:
+        fields = {"shape": self._placement.shape, "layout": self._placement.flat, "buffer": self.buffer}
+        return treescope.repr_lib.render_object_constructor(type(self), fields, path, subtree_renderer)
+
     def tree_flatten_with_keys(self) -> tuple[Any, Placement]:
         return ((jax.tree_util.GetAttrKey("buffer"), self.buffer),), self._placement
 
@@ -88,7 +95,7 @@ def join(buffer: jax.Array, placement: Placement) -> jax.Array:
     Sizes of the other axes are read from `buffer`, so it may be a `shard_map`'s local part of them.
     """
     keep, length, cuts = placement.keep, placement.shard_length, placement.cuts
-    shares = [stop - start for start, stop in zip(cuts, cuts[1:], strict=False)]
+    shares = [stop - start for start, stop in itertools.pairwise(cuts)]
     if all(cut == min(rank * length, cuts[-1]) for rank, cut in enumerate(cuts)):
         values = jax.lax.slice_in_dim(buffer, 0, cuts[-1], axis=-1)
     else:
@@ -122,7 +129,7 @@ def cut(values: jax.Array, placement: Placement) -> jax.Array:
 
     if all(end == min(rank * length, cuts[-1]) for rank, end in enumerate(cuts)):
         return padded(0, cuts[-1], placement.world * length)
-    return jnp.concatenate([padded(*run, length) for run in zip(cuts, cuts[1:], strict=False)], axis=-1)
+    return jnp.concatenate([padded(*run, length) for run in itertools.pairwise(cuts)], axis=-1)
 
 
 def _interleaving(placement: Placement) -> tuple[int, ...]:

@@ -9,12 +9,13 @@ from typing import Literal, TypeAlias
 from jax.sharding import PartitionSpec, Sharding
 
 from shardax.errors import LayoutError
+from shardax.shown import Shown
 
 MeshAxes: TypeAlias = str | Sequence[str]
 
 
 @dataclass(frozen=True, init=False, repr=False)
-class Axes:
+class Axes(Shown):
     """Splits a parameter's named axes over mesh axes: `Axes(heads="tp", mlp="tp", experts="ep")`.
 
     The names come from the parameter's `axes` metadata or from Flax's logical axis annotations.
@@ -33,7 +34,7 @@ class Axes:
 
 
 @dataclass(frozen=True, init=False, repr=False)
-class Flat:
+class Flat(Shown):
     """Flattens a parameter in row-major order and gives each device `ceil(n / world)` elements.
 
     The last shards are padded with zeros, so any shape fits any number of devices.
@@ -56,7 +57,7 @@ class Flat:
 
 
 @dataclass(frozen=True, init=False, repr=False)
-class Ragged:
+class Ragged(Shown):
     """Flattens a parameter in row-major order and cuts it into unequal shares.
 
     JAX needs equal shards, so each device's buffer is as long as the longest share.

@@ -50,6 +50,12 @@ def match_layouts(leaves: Sequence[Leaf], layouts: Layouts, problems: list[Shard
                 f"The layout for {glob!r} is {layout!r}. Expected a PartitionSpec, a Sharding, Axes, Flat "
                 "or Ragged; PartitionSpec() replicates."
             )
+        split = layout.within if isinstance(layout, (Flat, Ragged)) else layout
+        if isinstance(split, Axes) and split.mapping and not any(leaf.axes for leaf in leaves):
+            raise LayoutError(
+                f"{split} would split nothing, as no parameter names its axes. Annotate them, as in "
+                "nnx.Param(value, axes=('embed', 'mlp')), or use a PartitionSpec."
+            )
     owners = _owners(leaves)
     chosen: list[Layout] = []
     for leaf in leaves:

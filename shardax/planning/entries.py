@@ -16,6 +16,7 @@ from shardax.layouts.trees import Leaf
 from shardax.planning.matching import Indices
 from shardax.planning.rules import Rule
 from shardax.quant.formats import WORD_BITS, Format
+from shardax.shown import Shown
 from shardax.storage.copies import Copy, piece_copies, unbacked
 from shardax.storage.loading import part_views
 from shardax.storage.packed_views import PackedView
@@ -66,7 +67,7 @@ class Origin:
     steps: tuple[str, ...]
 
 
-class Entry:
+class Entry(Shown):
     """One parameter of a plan: `plan[path]`.
 
     Attributes:

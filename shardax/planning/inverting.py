@@ -4,7 +4,6 @@ The rules are applied to the checkpoint that is yet to be written, so a paramete
 their places by the same index maps that loaded them.
 """
 
-import fnmatch
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,16 +14,13 @@ from shardax.errors import (
     ConfigError,
     ExportError,
     MissingSourceError,
-    QuantizationError,
     RuleError,
     ShapeMismatchError,
     ShardaxError,
     raise_all,
 )
-from shardax.layouts.matching import Globs
 from shardax.layouts.targets import is_abstract, parts_of
 from shardax.layouts.trees import Leaf, flatten
-from shardax.nn.selection import Formats
 from shardax.planning.entries import Entry
 from shardax.planning.matching import evaluate
 from shardax.planning.rules import Key
@@ -32,9 +28,8 @@ from shardax.quant.formats import WORD_BITS
 from shardax.quant.packed import PackedArray
 from shardax.storage.checkpoint import Checkpoint
 from shardax.storage.headers import blank
-from shardax.storage.loading import abstract_of, check_constants, part_views
+from shardax.storage.loading import abstract_of, part_views
 from shardax.storage.packed_views import PackedView
-from shardax.storage.requantizing import dequantized, quantized
 from shardax.storage.schemes.registry import CONFIG_KEYS, WRITABLE, with_packed_entries
 from shardax.storage.steps import float_dtype, is_float
 from shardax.storage.tensors import Tensor
@@ -91,31 +86,10 @@ def invert(entries: Sequence[Entry], source: Checkpoint, tree: Any, dtype: Any, 
     return Inverse(stored, config, outgoing)
 
 
-def convert(source: Checkpoint, dtype: Any, formats: Formats | None) -> Inverse:
-    """The export of a checkpoint's own entries, with the `<module>.weight` matrices that `formats` picks quantized."""
-    dtype = float_dtype(dtype)
-    table = Globs(formats if isinstance(formats, Mapping) else {} if formats is None else {"*": formats})
-    unmatched = set(table.globs)
-    views: dict[str, View] = {}
-    for key, view in source.items():
-        check_constants(view)
-        names = (key, key.removesuffix(".weight"))
-        if (
-            key.endswith(".weight")
-            and view.ndim > 1
-            and is_float(view.dtype)
-            and table.index(names) is not None
-        ):
-            unmatched -= {
-                glob for glob in unmatched if any(fnmatch.fnmatchcase(name, glob) for name in names)
-            }
-            format = table.get(names)
-            view = dequantized(view) if format is None else quantized(view, format, -1, key)
-        views[key] = view.astype(dtype) if dtype is not None and is_float(view.dtype) else view
-    if unmatched:
-        raise QuantizationError(f"{sorted(unmatched)} match no `<module>.weight` matrix of {source.name}.")
+def invert_entries(source: Checkpoint, views: Mapping[str, View], dtype: Any) -> Inverse:
+    """The export of `views`, which are the entries of `source`, perhaps in other dtypes and formats."""
     leaves = {key: Leaf((key,), key, abstract_of(view), "parameter", key) for key, view in views.items()}
-    stored, config = _stored({key: [leaf] for key, leaf in leaves.items()}, source, dtype)
+    stored, config = _stored({key: [leaf] for key, leaf in leaves.items()}, source, float_dtype(dtype))
     outgoing = []
     for key, view in views.items():
         try:

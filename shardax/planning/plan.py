@@ -15,13 +15,14 @@ from shardax.planning import costs, exporting
 from shardax.planning.entries import Entry
 from shardax.planning.inverting import invert
 from shardax.planning.local import LocalPlan
+from shardax.shown import Shown
 from shardax.storage import loading
 from shardax.storage.checkpoint import Checkpoint, suggestion
 from shardax.storage.opening import open_arrays
 from shardax.storage.progress import Progress
 
 
-class Plan(Mapping[str, Entry]):
+class Plan(Shown, Mapping[str, Entry]):
     """An exact map from a checkpoint to a sharded tree, by parameter path. Make one with `shardax.plan`.
 
     Attributes:

@@ -6,13 +6,14 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from shardax.errors import MissingSourceError
+from shardax.shown import Shown
 from shardax.storage.files import Meter
 from shardax.storage.views import View
 
 _CANDIDATES = 300
 
 
-class Checkpoint(Mapping[str, View]):
+class Checkpoint(Shown, Mapping[str, View]):
     """Lazy views by key. Make one with `shardax.open`; that reads headers only.
 
     A quantized weight is one entry, `<module>.weight`, whatever tensors store it.

@@ -13,6 +13,20 @@ from shardax.storage.headers import MAX_HEADER_BYTES, parse_json
 INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
 STAGING_PREFIX = ".shardax-export-"
+SIDE_FILES = (
+    "generation_config.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "merges.txt",
+    "special_tokens_map.json",
+    "tekken.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "vocab.json",
+)
+"""The files that belong with a model's weights, beside its config."""
 
 
 class Folder(abc.ABC):

@@ -3,6 +3,7 @@
 The safetensors package gives no byte offsets and needs a local file, so the header is parsed here.
 """
 
+import collections
 import json
 import math
 import re
@@ -185,10 +186,8 @@ def _float4(tensor: Tensor, shape: Shape) -> View:
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found = dict(pairs)
     if len(found) < len(pairs):
-        keys = sorted(key for key, _ in pairs)
-        raise ValueError(
-            f"the key {next(a for a, b in zip(keys, keys[1:], strict=False) if a == b)!r} is repeated"
-        )
+        (key, _), *_ = collections.Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"the key {key!r} is repeated")
     return found
 
 

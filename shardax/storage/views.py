@@ -17,6 +17,7 @@ import numpy as np
 from shardax.errors import RuleError
 from shardax.geometry.box import Box, Shape, row_major_strides
 from shardax.geometry.index_maps import IndexMap
+from shardax.shown import Shown
 from shardax.storage import steps
 from shardax.storage.steps import Step
 
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
 Resolved = Iterator[tuple["View", IndexMap, tuple[Step, ...]]]
 
 
-class View:
+class View(Shown):
     """A tensor of a checkpoint, or something made from tensors, that has not been read.
 
         kernel = checkpoint["up_proj.weight"].T.astype(jnp.float32).load(P(None, "tp"), mesh)

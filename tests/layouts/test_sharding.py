@@ -242,7 +242,7 @@ def test_a_flat_buffer_that_was_gathered_still_moves_rightly():
     ("layouts", "message"),
     [
         (sx.Flat("y"), r"w: the mesh has no axis 'y'.*'x': 4"),
-        (sx.Axes(mlp="y"), "no axis 'y'"),
+        (sx.Axes(mlp="x"), "no parameter names its axes"),
         (sx.Ragged("x", (1, 2)), "2 units for 4 devices"),
         (P("x"), r"cannot cut axis 0 of \(6, 4\) into 4.*\[1, 2, 3, 6\]"),
         (P(None, None, "x"), "more axes"),

@@ -1,0 +1,55 @@
+"""`shardax convert`."""
+
+from pathlib import Path
+
+import click
+
+import shardax as sx
+from shardax.cli import options
+from shardax.quant.formats import Format
+
+
+@click.command("convert")
+@click.argument("source")
+@click.argument("destination", type=click.Path(file_okay=False, path_type=Path))
+@click.option(
+    "--to",
+    "kind",
+    type=click.Choice(["safetensors", "orbax", "records"]),
+    default="safetensors",
+    show_default=True,
+)
+@click.option("--world", type=click.IntRange(1), help="For records: the number of ranks.")
+@click.option("--rank", type=click.IntRange(0), help="For records: write only this rank's file.")
+@click.option("--force", is_flag=True, help="Replace a checkpoint that is in DESTINATION.")
+@options.dtype
+@options.quantize
+@options.revision
+def command(
+    source: str,
+    destination: Path,
+    kind: str,
+    world: int | None,
+    rank: int | None,
+    force: bool,
+    dtype: str | None,
+    quantize: Format | None,
+    revision: str | None,
+) -> None:
+    """Write a checkpoint in another form, holding one tensor at a time.
+
+    \b
+    Examples:
+      shardax convert HuggingFaceTB/SmolLM2-135M-Instruct smol-4bit --quantize 4bit
+      shardax convert records-of-8 records-of-3 --to records --world 3
+    """
+    if (kind == "records") != (world is not None) or (rank is not None and kind != "records"):
+        raise click.UsageError("--to records needs --world, and nothing else takes --world or --rank.")
+    # Each rank adds its own file to a folder of records, and the writer refuses to replace one.
+    if not force and rank is None and destination.exists() and any(destination.iterdir()):
+        raise click.UsageError(f"{destination} is not empty. Pass --force to replace the checkpoint in it.")
+    from shardax.api.converting import convert
+
+    checkpoint = sx.open(source, revision)
+    convert(checkpoint, destination, kind, dtype, quantize, world, rank, force, options.shows_progress())
+    click.echo(f"Wrote {len(checkpoint):,} entries to {destination}.")

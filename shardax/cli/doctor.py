@@ -1,0 +1,38 @@
+"""`shardax doctor`."""
+
+import platform
+from importlib import metadata
+
+import click
+
+import shardax as sx
+from shardax.cli import options
+
+
+@click.command("doctor")
+@options.as_json
+def command(as_json: bool) -> None:
+    """List versions and devices, and check every kernel that they run against float64. Exits with 1 if one fails.
+
+    \b
+    Example:
+      shardax doctor
+    """
+    import jax
+
+    packages = ("shardax", "jax", "jaxlib", "flax", "orbax-checkpoint")
+    versions = {"python": platform.python_version()} | {name: metadata.version(name) for name in packages}
+    devices = [device.device_kind for device in jax.devices()]
+    if not as_json:
+        click.echo(", ".join(f"{name} {version}" for name, version in versions.items()))
+        click.echo(f"{len(devices)} device(s): {', '.join(sorted(set(devices)))}")
+    checks = []
+    for checked in sx.kernels.check():
+        checks.append(checked)
+        if not as_json:
+            click.echo(checked)
+    if as_json:
+        options.print_json(
+            {"versions": versions, "devices": devices, "checks": [vars(checked) for checked in checks]}
+        )
+    click.get_current_context().exit(int(any(checked.status == "failed" for checked in checks)))

@@ -1,0 +1,46 @@
+"""The options that several commands take, and their output."""
+
+import json
+import sys
+from typing import Any
+
+import click
+
+from shardax.quant.formats import MXFP4, Affine, Format, Int8
+
+_FORMATS: dict[str, Format] = {
+    **{f"{bits}bit": Affine(bits, 64) for bits in (2, 3, 4, 5, 6, 8)},
+    "int8": Int8(),
+    "mxfp4": MXFP4(),
+}
+
+as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+revision = click.option("--revision", help="The branch, tag or commit of a Hub name.")
+dtype = click.option("--dtype", type=click.Choice(["bfloat16", "float16", "float32"]), help="Cast to this.")
+config = click.option("--config", metavar="FILE", help="A mesh-and-layout file, such as configs/fsdp.toml.")
+quantize = click.option(
+    "--quantize",
+    type=click.Choice(list(_FORMATS)),
+    callback=lambda context, option, name: _FORMATS.get(name),
+    help="Quantize the weights. The bit widths are affine, in groups of 64.",
+)
+
+
+def model_options(
+    config: str | None, devices: int | None, dtype: str | None, quantize: Format | None
+) -> dict[str, Any]:
+    """The arguments that a config file gives, with those of the command line over them."""
+    import shardax as sx
+
+    options = {} if config is None else sx.read_config(config, devices)
+    return options | {
+        name: value for name, value in (("dtype", dtype), ("quantize", quantize)) if value is not None
+    }
+
+
+def shows_progress() -> bool:
+    return sys.stderr.isatty()
+
+
+def print_json(value: Any) -> None:
+    click.echo(json.dumps(value, indent=2, default=str))

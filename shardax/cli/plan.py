@@ -1,0 +1,75 @@
+"""`shardax plan`."""
+
+import click
+
+import shardax as sx
+from shardax.cli import options
+from shardax.display.figure import in_units
+from shardax.quant.formats import Format
+
+
+@click.command("plan")
+@click.argument("source")
+@click.option(
+    "--devices", type=click.IntRange(1), required=True, help="How many devices to plan for. None need exist."
+)
+@click.option("--devices-per-host", type=click.IntRange(1), help="Also report what each host reads.")
+@click.option(
+    "--tensors", is_flag=True, help="Plan the stored tensors as they are, for a model that is not built in."
+)
+@options.config
+@options.dtype
+@options.quantize
+@options.revision
+@options.as_json
+def command(
+    source: str,
+    devices: int,
+    devices_per_host: int | None,
+    tensors: bool,
+    config: str | None,
+    dtype: str | None,
+    quantize: Format | None,
+    revision: str | None,
+    as_json: bool,
+) -> None:
+    """Show what each device would hold, from headers alone. The default layout is flat shards.
+
+    \b
+    Example:
+      shardax plan HuggingFaceTB/SmolLM2-135M-Instruct --devices 256 --devices-per-host 8
+    """
+    import jax
+
+    chosen = options.model_options(config, devices, dtype, quantize)
+    if chosen.get("mesh") is None:
+        chosen |= {"mesh": jax.sharding.AbstractMesh((devices,), ("fsdp",)), "layouts": sx.Flat("fsdp")}
+    checkpoint = sx.open(source, revision)
+    if tensors or checkpoint.config is None:
+        like = {key: jax.ShapeDtypeStruct(view.shape, view.dtype) for key, view in checkpoint.items()}
+        plan = sx.plan(like, checkpoint, **chosen)
+    else:
+        plan = sx.models.plan(checkpoint, **chosen)
+    hosts = plan.hosts(devices_per_host) if devices_per_host else []
+    if not as_json:
+        click.echo(sx.show(plan).text)
+        if hosts:
+            needed, fetched = (
+                in_units(max(getattr(host, name) for host in hosts)) for name in ("needed", "fetched")
+            )
+            click.echo(
+                f"Each of {len(hosts)} host(s) needs at most {needed} of the checkpoint, and fetches {fetched}."
+            )
+        return
+    fields = ("shape", "dtype", "format", "layout", "keys", "uncut", "lossy")
+    options.print_json(
+        {
+            "device_bytes": plan.device_bytes,
+            "padding_bytes": plan.padding_bytes,
+            "hosts": [vars(host) for host in hosts],
+            "ignored": plan.ignored,
+            "parameters": {
+                path: {name: getattr(entry, name) for name in fields} for path, entry in plan.items()
+            },
+        }
+    )

@@ -1,0 +1,5 @@
+from .charts import memory as memory
+from .charts import quantization_error as quantization_error
+from .figure import Figure as Figure
+from .pictures import moves as moves
+from .pictures import shards as shards

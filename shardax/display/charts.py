@@ -1,0 +1,111 @@
+"""Bar charts of trees: memory on each device, and the error that quantizing made."""
+
+import collections
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from shardax.display.figure import Figure, in_units, table
+from shardax.display.folding import folded
+from shardax.display.svg import GREY, Canvas, colour
+from shardax.errors import MissingSourceError, QuantizationError
+from shardax.layouts.flat_array import placement_of
+from shardax.layouts.sharding import gathered
+from shardax.layouts.targets import parts_of
+from shardax.layouts.trees import flatten
+from shardax.quant.dequantizing import dequantize
+from shardax.quant.packed import PackedArray
+
+_KINDS = ("parameters", "gradients", "optimizer", "padding")
+_BARS = 16
+
+
+def memory(model: Any, optimizer: Any = None) -> Figure:
+    """The bytes on each device, by parameters, gradients, optimizer state and padding. Trees may be abstract.
+
+    Gradients are counted, as large as the trainable parameters, if there is an optimizer. Activations are not.
+    """
+    leaves = [(leaf, "optimizer" if leaf.role == "moment" else "parameters") for leaf in flatten(model)[0]]
+    leaves += [(leaf, "optimizer") for leaf in flatten(optimizer)[0]]
+    if any(kind == "optimizer" for _, kind in leaves):
+        leaves += [(leaf, "gradients") for leaf, kind in leaves if kind == "parameters" and leaf.trainable]
+    counts = collections.Counter(
+        (kind, placement_of(part), part.dtype.itemsize)
+        for leaf, kind in leaves
+        for part in parts_of(leaf.value).values()
+        if hasattr(part, "dtype")
+    )
+    nbytes = np.zeros(
+        (max((placement.ranks for _, placement, _ in counts), default=1), len(_KINDS)), np.int64
+    )
+    for (kind, placement, itemsize), count in counts.items():
+        held = placement.held()
+        nbytes[: placement.ranks, _KINDS.index(kind)] += held * itemsize * count
+        nbytes[: placement.ranks, -1] += (math.prod(placement.local_shape) - held) * itemsize * count
+
+    title = f"Memory on each of {len(nbytes):,} device(s): at most {in_units(nbytes.sum(1).max())}"
+    canvas = Canvas(title)
+    fills = [colour(0), colour(1), colour(2), GREY]
+    for index, kind in enumerate(_KINDS):
+        canvas.rect(80 + 115 * index, 26, 12, 12, fills[index])
+        canvas.text(97 + 115 * index, 36, kind)
+    scale = 520 / max(nbytes.sum(1).max(), 1)
+    shown = [*range(min(len(nbytes), _BARS) - 1), len(nbytes) - 1]
+    for row, rank in enumerate(shown):
+        x, y = 80.0, 48 + 24 * row
+        canvas.text(72, y + 14, f"device {rank}", anchor="end")
+        for kind, fill, size in zip(_KINDS, fills, nbytes[rank], strict=True):
+            if size * scale >= 0.5:
+                canvas.rect(x, y, size * scale, 20, fill, in_units(size), f"{kind}: {size:,} bytes")
+            x += size * scale
+        canvas.text(x + 6, y + 14, in_units(nbytes[rank].sum()))
+    text = table(title, ("device", *_KINDS), [(rank, *map(in_units, nbytes[rank])) for rank in shown]).text
+    return canvas.figure(52 + 24 * len(shown), text)
+
+
+def quantization_error(dense: Any, packed: Any) -> Figure:
+    """For each packed weight, its root-mean-square error over the dense one's size; a bar for each layer.
+
+    This computes with the weights, one pair at a time. Both trees must be on the same devices.
+    """
+    originals = {leaf.path: leaf.value for leaf in flatten(dense)[0]}
+    errors: dict[str, float] = {}
+    for leaf in flatten(packed)[0]:
+        if isinstance(leaf.value, PackedArray):
+            if leaf.path not in originals or isinstance(originals[leaf.path], PackedArray):
+                raise MissingSourceError(f"The first tree has no dense {leaf.path} to compare with.")
+            errors[leaf.path] = float(_relative_error(originals[leaf.path], leaf.value))
+    if not errors:
+        raise QuantizationError("The second tree holds no packed weight. Pass the dense tree first.")
+
+    kinds: dict[str, list[str]] = {}
+    for path in errors:
+        kinds.setdefault(".".join("" if step.isdigit() else step for step in path.split(".")), []).append(
+            path
+        )
+    title = "Quantization error, relative to each weight's size"
+    canvas = Canvas(title)
+    largest, rows = max(max(errors.values()), 1e-12), []
+    for row, paths in enumerate(kinds.values()):
+        ((name, _, _),) = folded((path, None) for path in paths)
+        values, y, width = [errors[path] for path in paths], 26 + 34 * row, min(280 / len(paths), 24)
+        canvas.text(292, y + 24, name[-46:], anchor="end")
+        for index, (path, value) in enumerate(zip(paths, values, strict=True)):
+            height = 30 * value / largest
+            canvas.rect(
+                300 + index * width, y + 30 - height, width, height, colour(row), tip=f"{path}: {value:.2%}"
+            )
+        span = f"{min(values):.1%}" + (f" to {max(values):.1%}" if len(values) > 1 else "")
+        canvas.text(588, y + 24, span)
+        rows.append((name, span, max(paths, key=errors.__getitem__) if len(paths) > 1 else ""))
+    return canvas.figure(30 + 34 * len(kinds), table(title, ("weight", "error", "largest in"), rows).text)
+
+
+@jax.jit
+def _relative_error(dense: Any, packed: PackedArray) -> jax.Array:
+    values = gathered(dense).astype(jnp.float32)
+    squares = jnp.square(dequantize(gathered(packed), jnp.float32) - values).sum()
+    return jnp.sqrt(squares / jnp.maximum(jnp.square(values).sum(), jnp.finfo(jnp.float32).tiny))

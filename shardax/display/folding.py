@@ -1,0 +1,38 @@
+"""Folding names that differ only in their indices, so that 100,000 tensors make a few rows."""
+
+import re
+from collections.abc import Hashable, Iterable
+from typing import TypeVar
+
+Facts = TypeVar("Facts", bound=Hashable)
+
+_INDEX = re.compile(r"(?<![^.])([0-9]{1,9})(?![^.])")
+_RUNS_SHOWN = 4
+
+
+def folded(rows: Iterable[tuple[str, Facts]]) -> list[tuple[str, int, Facts]]:
+    """One row, such as `layers.{0-29}.up`, with its count for each set of names that have equal facts."""
+    groups: dict[tuple[tuple[str, ...], Facts], list[list[str]]] = {}
+    for name, facts in rows:
+        pieces = _INDEX.split(name)
+        groups.setdefault((tuple(pieces[::2]), facts), []).append(pieces[1::2])
+    found = []
+    for (texts, facts), members in groups.items():
+        indices = [_runs(set(column)) for column in zip(*members, strict=True)]
+        found.append(
+            ("".join(a + b for a, b in zip(texts, [*indices, ""], strict=True)), len(members), facts)
+        )
+    return sorted(found, key=lambda row: re.sub(r"\{[^}]*\}|\d+", "", row[0]))
+
+
+def _runs(indices: set[str]) -> str:
+    if len(indices) == 1:
+        return indices.pop()
+    runs: list[list[int]] = []
+    for index in sorted(map(int, indices)):
+        if runs and runs[-1][1] == index - 1:
+            runs[-1][1] = index
+        else:
+            runs.append([index, index])
+    shown = [str(first) if first == last else f"{first}-{last}" for first, last in runs]
+    return "{" + ",".join(shown if len(shown) <= _RUNS_SHOWN else [*shown[:2], "...", shown[-1]]) + "}"

@@ -1,0 +1,76 @@
+"""A small SVG canvas. Text takes the page's colour, and the fills are mid-tones, so any theme can show it."""
+
+from shardax.display.figure import Figure, escaped
+
+WIDTH = 680
+GREY = "#8a8f98"
+_COLOURS = ("#4c9be8", "#f0973a", "#4fb872", "#e56a76", "#a584e0", "#d3b53d", "#43bcc2", "#d783bd")
+_ON_FILL = "#10141a"
+
+
+def colour(index: int) -> str:
+    return _COLOURS[index % len(_COLOURS)]
+
+
+class Canvas:
+    """Shapes under a title, in a picture `WIDTH` wide."""
+
+    def __init__(self, title: str) -> None:
+        self._title = title
+        self._shapes: list[str] = []
+        self.text(0, 14, title if len(title) < 100 else title[:97] + "...", bold=True)
+
+    def rect(
+        self, x: float, y: float, width: float, height: float, fill: str, label: str = "", tip: str = ""
+    ) -> None:
+        """A filled rectangle, with its label if that fits."""
+        inset = 0.5 if min(width, height) > 3 else 0
+        size = f'width="{max(width - 2 * inset, 0.5):.1f}" height="{max(height - 2 * inset, 0.5):.1f}"'
+        title = f"<title>{escaped(tip)}</title>" if tip else ""
+        self._shapes.append(
+            f'<rect x="{x + inset:.1f}" y="{y + inset:.1f}" {size} fill="{fill}">{title}</rect>'
+        )
+        if label and height >= 13 and width >= 6.6 * len(label) + 4:
+            self.text(x + width / 2, y + height / 2 + 4, label, anchor="middle", fill=_ON_FILL)
+
+    def outline(self, x: float, y: float, width: float, height: float) -> None:
+        """A dashed rectangle, which stands for padding."""
+        size = f'width="{max(width - 2, 1):.1f}" height="{height - 2:.1f}"'
+        stroke = f'fill="none" stroke="{GREY}" stroke-dasharray="3 2"'
+        self._shapes.append(f'<rect x="{x + 1:.1f}" y="{y + 1:.1f}" {size} {stroke}/>')
+
+    def band(
+        self, left: float, top: float, right: float, right_top: float, height: float, fill: str, tip: str
+    ) -> None:
+        """A ribbon of constant `height` from one side to the other."""
+        middle, low, right_low = (left + right) / 2, top + height, right_top + height
+        path = (
+            f"M{left} {top:.1f}C{middle} {top:.1f} {middle} {right_top:.1f} {right} {right_top:.1f}V{right_low:.1f}"
+            f"C{middle} {right_low:.1f} {middle} {low:.1f} {left} {low:.1f}Z"
+        )
+        self._shapes.append(
+            f'<path d="{path}" fill="{fill}" opacity=".55"><title>{escaped(tip)}</title></path>'
+        )
+
+    def text(
+        self,
+        x: float,
+        y: float,
+        text: object,
+        anchor: str = "start",
+        fill: str = "currentColor",
+        bold: bool = False,
+    ) -> None:
+        weight = ' font-weight="600"' if bold else ""
+        self._shapes.append(
+            f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}" fill="{fill}"{weight}>{escaped(text)}</text>'
+        )
+
+    def figure(self, height: float, text: str) -> Figure:
+        """The finished picture, with `text` as its form for a terminal."""
+        head = (
+            f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {height:.0f}" width="{WIDTH}" role="img" '
+            f'aria-label="{escaped(self._title)}" font-family="system-ui,sans-serif" font-size="12" '
+            'style="max-width:100%">'
+        )
+        return Figure(text, head + "".join(self._shapes) + "</svg>")

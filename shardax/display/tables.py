@@ -1,0 +1,137 @@
+"""`show`: the table of a checkpoint, view, plan, layout, packed weight or tree."""
+
+import math
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import AbstractMesh, PartitionSpec
+
+from shardax.display import pictures
+from shardax.display.checkpoints import checkpoint_table, view_table
+from shardax.display.figure import Figure, in_units, table
+from shardax.display.folding import folded
+from shardax.layouts.flat_array import FlatArray, placement_of
+from shardax.layouts.kinds import Axes, Flat, Ragged
+from shardax.layouts.placement import splits_of
+from shardax.layouts.sharding import shard
+from shardax.layouts.targets import Target, current_layout, parts_of
+from shardax.layouts.trees import flatten
+from shardax.planning.entries import Entry
+from shardax.planning.plan import Plan
+from shardax.quant.packed import PackedArray
+from shardax.storage.checkpoint import Checkpoint
+from shardax.storage.views import View
+
+
+def show(value: Any) -> Figure:
+    """A short account of a checkpoint, view, plan, layout, packed weight or any tree, with repeated layers folded.
+
+    It reads no weights. Print it, or let Jupyter show it.
+    """
+    if isinstance(value, Checkpoint):
+        return checkpoint_table(value)
+    if isinstance(value, View):
+        return view_table(value)
+    if isinstance(value, Plan):
+        return _plan_table(value)
+    if isinstance(value, (Entry, FlatArray)):
+        return pictures.shards(value)
+    if isinstance(value, (Axes, Flat, Ragged)):
+        return _layout_figure(value)
+    if isinstance(value, PackedArray):
+        return _packed_table(value)
+    return _tree_table(value)
+
+
+def device_bytes(value: Any) -> int:
+    """The bytes that each device holds of a leaf's value."""
+    arrays = (part for part in parts_of(value).values() if hasattr(part, "dtype"))
+    return sum(math.prod(placement_of(part).local_shape) * part.dtype.itemsize for part in arrays)
+
+
+def _plan_table(plan: Plan) -> Figure:
+    def facts(entry: Entry) -> tuple[Target, Any, bool, bool]:
+        return entry.target, entry.format, entry.lossy, entry.kept
+
+    rows = []
+    for name, count, (target, format, lossy, kept) in folded(
+        (path, facts(entry)) for path, entry in plan.items()
+    ):
+        value = target.abstract()
+        notes = [*(f"replicated along {axis}" for axis in target.uncut), *["lossy"] * lossy, *["kept"] * kept]
+        rows.append((*_cells(name, count, value, format), ", ".join(notes)))
+    held, padding = plan.device_bytes, plan.padding_bytes
+    title = f"Plan for {plan.checkpoint.name}: {len(plan):,} parameters on {len(held):,} device(s)"
+    footer = [
+        f"Each device holds at most {in_units(max(held))}, of which up to {in_units(max(padding))} is padding."
+    ]
+    footer += [f"Ignored: {name}" for name, _, _ in folded((key, None) for key in plan.ignored)[:8]]
+    return table(title, (*_HEADER, "notes"), rows, footer)
+
+
+def _tree_table(tree: Any) -> Figure:
+    leaves = flatten(tree)[0]
+    examples: dict[Any, Any] = {}
+    named = []
+    for leaf in leaves:
+        kind = (leaf.shape, leaf.dtype, getattr(leaf.value, "format", None), current_layout(leaf.value))
+        examples.setdefault(kind, leaf.value)
+        named.append((leaf.path, kind))
+    groups = folded(named)
+    rows = [_cells(name, count, examples[kind], kind[2]) for name, count, kind in groups]
+    total = sum(count * device_bytes(examples[kind]) for _, count, kind in groups)
+    return table(
+        f"{type(tree).__name__}: {len(leaves):,} arrays, {in_units(total)} on each device", _HEADER, rows
+    )
+
+
+_HEADER = ("path", "count", "shape", "dtype", "format", "layout", "per device")
+
+
+def _cells(name: str, count: int, value: Any, format: Any) -> tuple[object, ...]:
+    flat, sharding = current_layout(value)
+    spec = getattr(sharding, "spec", None)
+    layout = flat or ("" if spec is None else spec if any(spec) else "replicated")
+    shape, dtype = list(getattr(value, "shape", ())), getattr(value, "dtype", type(value).__name__)
+    return (
+        name,
+        count if count > 1 else "",
+        shape,
+        dtype,
+        format or "",
+        layout,
+        in_units(count * device_bytes(value)),
+    )
+
+
+def _packed_table(weight: PackedArray) -> Figure:
+    rows = [
+        (name, list(part.shape), part.dtype, in_units(math.prod(part.shape) * part.dtype.itemsize))
+        for name, part in weight.parts().items()
+    ]
+    bits = 8 * weight.nbytes / max(weight.size, 1)
+    return table(repr(weight), ("part", "shape", "dtype", "size"), rows, [f"{bits:.2f} bits for each value"])
+
+
+def _layout_figure(layout: Axes | Flat | Ragged) -> Figure:
+    """A layout knows no shape, so it is shown on a small example."""
+    if isinstance(layout, Axes) or isinstance(layout.within, Axes):
+        axes = layout if isinstance(layout, Axes) else layout.within
+        assert isinstance(axes, Axes)
+        rows = [(name, ", ".join(over)) for name, over in axes.mapping]
+        return table(repr(layout), ("parameter axis", "mesh axes"), rows)
+    splits = splits_of(layout.within or PartitionSpec(), layout.keep + 2)
+    world = len(layout.units) if isinstance(layout, Ragged) else 4
+    sizes = (
+        {axis: 2 for axes in splits for axis in axes}
+        | dict.fromkeys(layout.axes, 1)
+        | {layout.axes[0]: world}
+    )
+    base = (*(1,) * (len(splits) - 2), 5, 7)
+    shape = tuple(
+        size * math.prod(sizes[axis] for axis in axes) for size, axes in zip(base, splits, strict=True)
+    )
+    mesh = AbstractMesh(tuple(sizes.values()), tuple(sizes))
+    example = shard(jax.ShapeDtypeStruct(shape, np.float32), layout, mesh=mesh)
+    return Figure(repr(layout), pictures.shards(example).html)

@@ -1,0 +1,12 @@
+"""How a value gets its rich form in a notebook without its package knowing about `display`."""
+
+import importlib
+
+
+class Shown:
+    """Jupyter shows it as `shardax.show` does."""
+
+    __slots__ = ()
+
+    def _repr_html_(self) -> str:
+        return str(importlib.import_module("shardax").show(self).html)
