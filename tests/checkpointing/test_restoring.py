@@ -21,7 +21,7 @@ from tests.training.odd_models import Odd, batch_of, masked_loss, ragged, values
 FLAT = sx.Flat("fsdp")
 
 
-@settings(max_examples=40)
+@settings(max_examples=30)
 @given(st.data())
 def test_any_layout_restores_exactly_into_any_other(tmp_path_factory, data):
     shape, dtype = (

@@ -45,17 +45,16 @@ def test_ten_steps_match_one_device_with_tensor_parallelism(name):
     assert_padding_is_zero(run)
 
 
-def updated(tx, params, steps=2):
-    @jax.jit
-    def step(params, state):
-        grads = jax.tree.map(jnp.sin, params)
-        updates, state = tx.update(grads, state, params)
-        return optax.apply_updates(params, updates), state
+@jax.jit(static_argnums=0)
+def updated(tx, params):
+    """The parameters and the state after two steps."""
 
-    state = tx.init(params)
-    for _ in range(steps):
-        params, state = step(params, state)
-    return params, state
+    def step(carry, _):
+        params, state = carry
+        updates, state = tx.update(jax.tree.map(jnp.sin, params), state, params)
+        return (optax.apply_updates(params, updates), state), None
+
+    return jax.lax.scan(step, (params, tx.init(params)), length=2)[0]
 
 
 @pytest.mark.parametrize(
@@ -66,7 +65,11 @@ def updated(tx, params, steps=2):
         (optax.adagrad(1e-2), False),  # its state does not start at zero
         (optax.apply_if_finite(optax.inject_hyperparams(optax.adam)(1e-2), 3), False),
         (optax.MultiSteps(optax.lion(1e-2), 2), False),
-        (optax.chain(optax.centralize(), optax.add_noise(0.01, 0.5, key=0), optax.sgd(0.1)), True),
+        pytest.param(
+            optax.chain(optax.centralize(), optax.add_noise(0.01, 0.5, key=0), optax.sgd(0.1)),
+            True,
+            marks=pytest.mark.slow,
+        ),
         (OPTIMIZERS["adafactor"], True),
     ],
     ids=["masked adamw", "lamb", "adagrad", "skipping", "accumulating", "noisy", "adafactor"],
