@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from shardax.errors import CheckpointError
 from shardax.storage.checkpoint import Checkpoint, overlay
-from shardax.storage.folders import INDEX, PathFolder, as_path
+from shardax.storage.folders import INDEX, ORBAX_FILES, PathFolder, as_path
 from shardax.storage.opening import NamedFormat, holds_records, open_arrays, open_safetensors
 
 if TYPE_CHECKING:
@@ -146,7 +146,7 @@ def _open(
         raise CheckpointError(f"Only a Hub name has revisions, but {path or 'a dict of arrays'} is none.")
     if path is None:
         return open_arrays(source, format, config)
-    if path.is_dir() and any((path / name).exists() for name in ("_METADATA", "_CHECKPOINT_METADATA")):
+    if path.is_dir() and any((path / name).exists() for name in ORBAX_FILES):
         from shardax.checkpointing.orbax_source import open_orbax
 
         return open_orbax(path)

@@ -1,11 +1,16 @@
 """Writing a checkpoint as another kind, for the command line."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from shardax.api import checkpoints
+from shardax.checkpointing.converting import to_orbax, to_records
+from shardax.errors import CheckpointError
+from shardax.layouts.matching import Globs
+from shardax.planning.converting import converted
 from shardax.quant.formats import Format
-from shardax.storage.checkpoint import Checkpoint
+from shardax.storage.checkpoint import Checkpoint, suggestion
 from shardax.storage.folders import SIDE_FILES
 from shardax.storage.progress import Progress
 
@@ -14,25 +19,34 @@ def convert(
     source: Checkpoint,
     folder: Path,
     kind: str,
+    *,
     dtype: Any,
-    format: Format | None,
-    world: int | None,
-    rank: int | None,
+    quantize: Format | None,
+    ignore: Sequence[str],
     overwrite: bool,
     progress: Progress,
-) -> None:
-    """Writes `source` as "safetensors", "orbax" or "records"."""
+    **ranks: Any,
+) -> int:
+    """Writes `source` as "safetensors", "orbax" or "records", and gives the number of entries."""
+    kept = _without(source, ignore)
     if kind == "safetensors":
         files = {name: path.read_bytes() for name in SIDE_FILES if (path := source.side_file(name))}
-        checkpoints.export(source, folder, dtype=dtype, quantize=format, files=files, progress=progress)
-        return
-    from shardax.checkpointing import converting
-    from shardax.planning.converting import converted
-
-    if dtype is not None or format is not None:
-        source = Checkpoint(converted(source, dtype, format), name=source.name, meters=())
-    if kind == "orbax":
-        converting.to_orbax(source, folder, overwrite=overwrite)
+        checkpoints.export(kept, folder, dtype=dtype, quantize=quantize, files=files, progress=progress)
+    elif kind == "orbax":
+        to_orbax(source, converted(kept, dtype, quantize), folder, overwrite, progress)
     else:
-        assert world is not None
-        converting.to_records(source, folder, world=world, rank=rank, overwrite=overwrite)
+        views = converted(kept, dtype, quantize)
+        to_records(source, views, folder, **ranks, overwrite=overwrite, progress=progress)
+    return len(kept)
+
+
+def _without(source: Checkpoint, globs: Sequence[str]) -> Checkpoint:
+    views = dict(source)
+    for glob in globs:
+        matches = Globs({glob: True})
+        if not (ignored := {key for key in source if matches.get((key,))}):
+            raise CheckpointError(f"{glob!r} matches no key of {source.name}.{suggestion(glob, source)}")
+        views = {key: view for key, view in views.items() if key not in ignored}
+    if not views:
+        raise CheckpointError(f"Nothing of {source.name} is left to write.")
+    return Checkpoint(views, name=source.name, meters=(), config=source.config, side_file=source.side_file)

@@ -9,7 +9,6 @@ Use these in place of `StandardSave` and `PyTreeSave`, which store a flat buffer
 import dataclasses
 from typing import Any
 
-import jax
 import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
@@ -18,7 +17,7 @@ from shardax.checkpointing.descriptions import describe
 from shardax.checkpointing.folder import manifest_of
 from shardax.checkpointing.restoring import restore
 from shardax.checkpointing.stored_tree import stored_tree
-from shardax.checkpointing.writing import Logical, LogicalWriter
+from shardax.checkpointing.writing import Logical, tree_handler
 from shardax.errors import CheckpointError
 from shardax.layouts.kinds import Layouts
 from shardax.layouts.targets import AnyMesh, parts_of
@@ -37,34 +36,18 @@ class Handler(ocp.AsyncCheckpointHandler):
     def __init__(
         self, *, use_ocdbt: bool = True, use_zarr3: bool = False, use_compression: bool = True
     ) -> None:
-        handlers = ocp.type_handlers
-        registry = handlers.create_type_handler_registry(
-            (int, handlers.ScalarHandler()),
-            (float, handlers.ScalarHandler()),
-            (str, handlers.StringHandler()),
-            (Logical, LogicalWriter()),
-            (
-                jax.Array,
-                handlers.ArrayHandler(array_metadata_store=None),
-            ),  # unused, but Orbax warns without it
-        )
-        self._stock = ocp.PyTreeCheckpointHandler(
-            use_ocdbt=use_ocdbt,
-            use_zarr3=use_zarr3,
-            use_compression=use_compression,
-            type_handler_registry=registry,
-        )
+        self._stock = tree_handler(use_ocdbt=use_ocdbt, use_zarr3=use_zarr3, use_compression=use_compression)
         # A step records this name, and by it a manager without shardax finds the stock handler. The
         # class keeps its own, as Orbax allows one class for each.
         self.typestr = self._stock.typestr  # type: ignore[method-assign]
 
     async def async_save(self, directory: epath.Path, args: "Save") -> Any:
         """Copies the arrays to the host, and returns the futures of the writes."""
-        return await self._stock.async_save(directory, args=_stock_args(args))
+        return await self._stock.async_save(directory, args=stock_args(args))
 
     def save(self, directory: epath.Path, args: "Save") -> None:
         """Writes the tree."""
-        self._stock.save(directory, args=_stock_args(args))
+        self._stock.save(directory, args=stock_args(args))
 
     def restore(self, directory: epath.Path, args: "Restore") -> Any:
         """Reads the tree."""
@@ -114,7 +97,8 @@ class Restore(ocp.args.CheckpointArgs):
     partial: bool = False
 
 
-def _stock_args(args: Save) -> ocp.args.PyTreeSave:
+def stock_args(args: Save) -> ocp.args.PyTreeSave:
+    """The tree in its stored form, with its metadata."""
     leaves, _ = flatten(args.tree)
     parts = [{name: _storable(part) for name, part in parts_of(leaf.value).items()} for leaf in leaves]
     manifest = manifest_of(describe(leaves, args.trainable))

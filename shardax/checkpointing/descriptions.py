@@ -4,6 +4,7 @@ import dataclasses
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any
 
 from flax import nnx
@@ -21,6 +22,7 @@ from shardax.layouts.composite import Composite
 from shardax.layouts.trees import Leaf
 from shardax.quant import formats
 from shardax.quant.packed import PackedArray
+from shardax.storage.checkpoint import Checkpoint
 
 NUMBER = "number"
 """The dtype of a Python number."""
@@ -98,6 +100,14 @@ class Description:
         packing = stored["packing"] and Packing.from_json(stored["packing"])
         shape, aliases = tuple(stored["shape"]), tuple(stored["aliases"])
         return Description(stored["path"], shape, stored["dtype"], aliases, stored["trainable"], packing)
+
+
+class DescribedCheckpoint(Checkpoint):
+    """A checkpoint that knows more than its entries' values, so that a conversion can keep that."""
+
+    descriptions: Mapping[str, Description] = MappingProxyType({})
+    strings: Mapping[str, str] = MappingProxyType({})
+    save_id: str | None = None
 
 
 @dataclass(frozen=True)

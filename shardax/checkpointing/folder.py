@@ -15,6 +15,7 @@ import tensorstore as ts
 from etils import epath
 
 from shardax.checkpointing.descriptions import NUMBER, Description, joined
+from shardax.checkpointing.replacing import replacement_of
 from shardax.checkpointing.stored_tree import VALUE
 from shardax.errors import CheckpointError, ShardaxError, VersionError
 from shardax.layouts.targets import WHOLE
@@ -39,6 +40,7 @@ class Folder:
         names: For each canonical path, the stored name of each part.
         stores: Each stored array, opened, by name.
         strings: Each stored string, by name.
+        stock: Whether it lacks our metadata, so that ties and trainability are unknown.
     """
 
     path: epath.Path
@@ -46,6 +48,7 @@ class Folder:
     names: dict[str, dict[str, str]] = field(default_factory=dict)
     stores: dict[str, ts.TensorStore] = field(default_factory=dict)
     strings: dict[str, str] = field(default_factory=dict)
+    stock: bool = False
 
     def find(self, paths: Iterable[str]) -> Description | None:
         """The leaf at the first of `paths` that is stored."""
@@ -78,11 +81,6 @@ def absolute(path: PathLike) -> epath.Path:
     """`path` as Orbax wants it."""
     text = os.fspath(path)
     return epath.Path(text if "://" in text else os.path.abspath(os.path.expanduser(text)))
-
-
-def replacement_of(path: epath.Path) -> epath.Path:
-    """Where an overwrite keeps the new checkpoint from when it is whole until it has taken `path`."""
-    return path.parent / f".{path.name}.new"
 
 
 def holds_checkpoint(path: epath.Path) -> bool:
@@ -156,7 +154,7 @@ def _add_item(folder: Folder, item: epath.Path, prefix: str) -> None:
     stores = _opened(item, kinds, metadata)
     folder.stores |= {joined(prefix, name): store for name, store in stores.items()}
     if manifest is None:
-        described = _inferred(entries, stores)
+        described, folder.stock = _inferred(entries, stores), True
     else:
         descriptions = map(Description.from_json, manifest["leaves"])
         described = [(description, _stored_names(description, stores)) for description in descriptions]

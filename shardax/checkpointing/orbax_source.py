@@ -3,7 +3,7 @@
 import numpy as np
 import tensorstore as ts
 
-from shardax.checkpointing.descriptions import joined
+from shardax.checkpointing.descriptions import DescribedCheckpoint, joined
 from shardax.checkpointing.folder import PathLike, damage_reported, open_folder
 from shardax.geometry.box import Box
 from shardax.layouts.targets import WHOLE
@@ -42,4 +42,6 @@ def open_orbax(path: PathLike) -> Checkpoint:
             views[key] = parts[WHOLE]
         else:
             views[key] = PackedView.of(parts, folder.abstract_packed(description, description.dtype))
-    return Checkpoint(views, name=str(folder.path), meters=[meter])
+    checkpoint = DescribedCheckpoint(views, name=str(folder.path), meters=[meter])
+    checkpoint.descriptions, checkpoint.strings = {} if folder.stock else folder.descriptions, folder.strings
+    return checkpoint

@@ -22,7 +22,7 @@ from shardax.storage.views import View
 
 VERSION = 1
 
-_DTYPES = ("float32", "float16", "bfloat16")
+DTYPES = ("float32", "float16", "bfloat16")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -109,8 +109,8 @@ class Record:
     def _checked_dtype(self) -> np.dtype:
         held = getattr(self.values, "dtype", type(self.values).__name__)
         name = getattr(self.dtype, "__name__", str(self.dtype))
-        if name not in _DTYPES:
-            raise DtypeMismatchError(f"{self.path} is {name}, but a record is one of {_DTYPES}. Use sx.save.")
+        if name not in DTYPES:
+            raise DtypeMismatchError(f"{self.path} is {name}, but a record is one of {DTYPES}. Use sx.save.")
         if str(held) != name:
             raise DtypeMismatchError(f"The record of {self.path} says {name}, but its values are {held}.")
         return np.dtype(self.values.dtype)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from etils import epath
 
+from shardax.checkpointing.descriptions import DescribedCheckpoint, Description
 from shardax.checkpointing.record import Record, check_rank, disagreement
 from shardax.checkpointing.record_files import records_in
 from shardax.errors import DeviceMismatchError, RecordError
@@ -26,11 +27,16 @@ Source = str | os.PathLike[str] | Iterable[str | os.PathLike[str] | Record]
 def open_records(path: str | os.PathLike[str]) -> Checkpoint:
     """The logical tensors of a folder that holds one file for each rank."""
     meter = Meter()
-    views = {}
+    views, descriptions = {}, {}
     for ranks in _complete(_collected(path, meter)):
         first = ranks[0]
         views[first.path] = _flattened(ranks, meter)[: math.prod(first.shape)].reshape(first.shape)
-    return Checkpoint(views, name=os.fspath(path), meters=[meter])
+        descriptions[first.path] = Description(
+            first.path, first.shape, first.dtype.name, first.aliases, first.trainable
+        )
+    checkpoint = DescribedCheckpoint(views, name=os.fspath(path), meters=[meter])
+    checkpoint.descriptions, checkpoint.save_id = descriptions, first.save_id
+    return checkpoint
 
 
 def repartition(source: Source, rank: int, world: int) -> list[Record]:

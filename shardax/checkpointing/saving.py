@@ -8,9 +8,10 @@ import jax
 import orbax.checkpoint as ocp
 from etils import epath
 
-from shardax.checkpointing.args import Handler, Save
-from shardax.checkpointing.folder import PathLike, absolute, holds_checkpoint, replacement_of
-from shardax.checkpointing.writing import not_saved
+from shardax.checkpointing.args import Save, stock_args
+from shardax.checkpointing.folder import PathLike, absolute, holds_checkpoint
+from shardax.checkpointing.replacing import finish_replacing, replacement_of
+from shardax.checkpointing.writing import not_saved, tree_handler
 from shardax.errors import CheckpointError, ShardaxError
 
 _barriers = itertools.count()
@@ -34,12 +35,17 @@ def save(path: PathLike, tree: Any, *, overwrite: bool = False, trainable: Any =
     Raises:
         CheckpointError: if `path` is taken, or the files cannot be written.
     """
-    path = absolute(path)
+    save_stored(path, stock_args(Save(tree, trainable=trainable)), overwrite)
+
+
+def save_stored(location: PathLike, args: ocp.args.PyTreeSave, overwrite: bool) -> None:
+    """Saves a tree that is in its stored form already."""
+    path = absolute(location)
     try:
-        _together(lambda: _finish_replacing(path))
+        _together(lambda: finish_replacing(path))
         replaces = _replaces(path, overwrite)
-        _write(replacement_of(path) if replaces else path, Save(tree, trainable=trainable))
-        _together(lambda: _finish_replacing(path))
+        _write(replacement_of(path) if replaces else path, args)
+        _together(lambda: finish_replacing(path))
     except ShardaxError:
         raise
     except (OSError, ValueError) as error:
@@ -64,8 +70,8 @@ def _replaces(path: epath.Path, overwrite: bool) -> bool:
     return True
 
 
-def _write(path: epath.Path, args: Save) -> None:
-    with ocp.Checkpointer(Handler()) as checkpointer:
+def _write(path: epath.Path, args: ocp.args.PyTreeSave) -> None:
+    with ocp.Checkpointer(tree_handler()) as checkpointer:
         try:
             checkpointer.save(path, args=args)
         except Exception:
@@ -76,19 +82,6 @@ def _write(path: epath.Path, args: Save) -> None:
             ):
                 unfinished.rmtree()
             raise
-
-
-def _finish_replacing(path: epath.Path) -> None:
-    """Moves a whole replacement to `path`. It picks up wherever an earlier call was cut short."""
-    new, old = replacement_of(path), path.parent / f".{path.name}.old"
-    if new.exists():
-        if path.exists():
-            if old.exists():
-                old.rmtree()
-            path.rename(old)
-        new.rename(path)
-    if old.exists():
-        old.rmtree()
 
 
 def _together(action: Callable[[], None]) -> None:

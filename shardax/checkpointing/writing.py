@@ -2,7 +2,7 @@
 
 import asyncio
 import collections
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,6 +21,8 @@ from shardax.layouts.buffers import is_host_memory, lies_in, shards_by_rank
 from shardax.layouts.flat_array import FlatArray, buffer_of, placement_of
 from shardax.layouts.moving import move
 from shardax.layouts.placement import Placement
+from shardax.storage.reading import read_box
+from shardax.storage.views import View
 
 # Encoded chunks wait in memory until they are on disk, so only so many bytes are begun at a time.
 _BYTES_IN_FLIGHT = 512 << 20
@@ -28,9 +30,13 @@ _BYTES_IN_FLIGHT = 512 << 20
 
 @dataclass(frozen=True, eq=False)
 class Logical:
-    """An array to be stored. It is no pytree node, or Orbax would open it and store the padded buffer."""
+    """An array to be stored. It is no pytree node, or Orbax would open it and store the padded buffer.
+
+    A `View` is read chunk by chunk while it is written, and `on_read` is told the bytes of each.
+    """
 
     array: Any
+    on_read: Callable[[int], None] = lambda nbytes: None
 
     @property
     def nbytes(self) -> int:
@@ -64,17 +70,43 @@ class _Snapshot:
         return values
 
 
+@dataclass(kw_only=True)
+class _Unread(_Snapshot):
+    """An array that is still in another checkpoint."""
+
+    source: Logical
+
+    def assembled(self, chunk: Chunk) -> np.ndarray:
+        values = read_box(self.source.array, chunk.box)
+        self.source.on_read(values.nbytes)
+        return values
+
+
 class LogicalWriter(ocp.type_handlers.NumpyHandler):
     """Writes `Logical` leaves. It inherits the type name of NumPy arrays, so that stock Orbax reads them."""
 
     async def serialize(self, values: Sequence[Any], infos: Sequence[Any], args: Any = None) -> Sequence[Any]:
         """Takes the values off their devices, which may then donate them, and writes in the background."""
         with jax.set_mesh(None):
-            snapshots = [_snapshot(value.array, info.name) for value, info in zip(values, infos, strict=True)]
+            snapshots = [_snapshot(value, info.name) for value, info in zip(values, infos, strict=True)]
             for snapshot in snapshots:
                 snapshot.shards = {rank: np.asarray(shard) for rank, shard in snapshot.shards.items()}
         _send_shard_ends(snapshots)
         return [future.CommitFutureAwaitingContractedSignals(_write_all(snapshots, infos), name="shardax")]
+
+
+def tree_handler(**options: bool) -> ocp.PyTreeCheckpointHandler:
+    """The stock handler with its `options`, for trees whose arrays are `Logical`."""
+    handlers = ocp.type_handlers
+    registry = handlers.create_type_handler_registry(
+        (int, handlers.ScalarHandler()),
+        (float, handlers.ScalarHandler()),
+        (str, handlers.StringHandler()),
+        (Logical, LogicalWriter()),
+        # Unused, but Orbax warns without it.
+        (jax.Array, handlers.ArrayHandler(array_metadata_store=None)),
+    )
+    return ocp.PyTreeCheckpointHandler(type_handler_registry=registry, **options)
 
 
 def not_saved(path: str, error: Exception) -> CheckpointError:
@@ -83,7 +115,11 @@ def not_saved(path: str, error: Exception) -> CheckpointError:
     return CheckpointError(f"{path} could not be saved: {cause}. What was saved before is unharmed.")
 
 
-def _snapshot(array: Any, name: str) -> _Snapshot:
+def _snapshot(value: Logical, name: str) -> _Snapshot:
+    array = value.array
+    if isinstance(array, View):
+        chunk_shape, chunks = plan_chunks(Placement(array.shape), array.dtype.itemsize, (0,))
+        return _Unread(array.shape, array.dtype, chunk_shape, chunks, {}, source=value)
     if isinstance(buffer_of(array), (jax.ShapeDtypeStruct, jax.core.Tracer)):
         raise CheckpointError(f"{name} is abstract or traced. Save real arrays, outside jit.")
     if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):

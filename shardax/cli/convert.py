@@ -21,6 +21,8 @@ from shardax.quant.formats import Format
 )
 @click.option("--world", type=click.IntRange(1), help="For records: the number of ranks.")
 @click.option("--rank", type=click.IntRange(0), help="For records: write only this rank's file.")
+@click.option("--save-id", help="For records: the name that all ranks of the save share.")
+@click.option("--ignore", metavar="GLOB", multiple=True, help="Leave out these keys, such as 'optimizer.*'.")
 @click.option("--force", is_flag=True, help="Replace a checkpoint that is in DESTINATION.")
 @options.dtype
 @options.quantize
@@ -31,6 +33,8 @@ def command(
     kind: str,
     world: int | None,
     rank: int | None,
+    save_id: str | None,
+    ignore: tuple[str, ...],
     force: bool,
     dtype: str | None,
     quantize: Format | None,
@@ -43,13 +47,26 @@ def command(
       shardax convert HuggingFaceTB/SmolLM2-135M-Instruct smol-4bit --quantize 4bit
       shardax convert records-of-8 records-of-3 --to records --world 3
     """
-    if (kind == "records") != (world is not None) or (rank is not None and kind != "records"):
-        raise click.UsageError("--to records needs --world, and nothing else takes --world or --rank.")
+    if (world is None) if kind == "records" else (world, rank, save_id) != (None, None, None):
+        raise click.UsageError(
+            "--to records needs --world, and nothing else takes --world, --rank or --save-id."
+        )
     # Each rank adds its own file to a folder of records, and the writer refuses to replace one.
     if not force and rank is None and destination.exists() and any(destination.iterdir()):
         raise click.UsageError(f"{destination} is not empty. Pass --force to replace the checkpoint in it.")
     from shardax.api.converting import convert
 
-    checkpoint = sx.open(source, revision)
-    convert(checkpoint, destination, kind, dtype, quantize, world, rank, force, options.shows_progress())
-    click.echo(f"Wrote {len(checkpoint):,} entries to {destination}.")
+    count = convert(
+        sx.open(source, revision),
+        destination,
+        kind,
+        dtype=dtype,
+        quantize=quantize,
+        ignore=ignore,
+        overwrite=force,
+        progress=options.shows_progress(),
+        world=world,
+        rank=rank,
+        save_id=save_id,
+    )
+    click.echo(f"Wrote {count:,} entries to {destination}.")

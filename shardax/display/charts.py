@@ -46,13 +46,14 @@ def memory(model: Any, optimizer: Any = None) -> Figure:
         nbytes[: placement.ranks, _KINDS.index(kind)] += held * itemsize * count
         nbytes[: placement.ranks, -1] += (math.prod(placement.local_shape) - held) * itemsize * count
 
-    title = f"Memory on each of {len(nbytes):,} device(s): at most {in_units(nbytes.sum(1).max())}"
+    most = int(nbytes.sum(1).max())
+    title = f"Memory on each of {len(nbytes):,} device(s): at most {in_units(most)}"
     canvas = Canvas(title)
     fills = [colour(0), colour(1), colour(2), GREY]
     for index, kind in enumerate(_KINDS):
         canvas.rect(80 + 115 * index, 26, 12, 12, fills[index])
         canvas.text(97 + 115 * index, 36, kind)
-    scale = 520 / max(nbytes.sum(1).max(), 1)
+    scale = 520 / max(most, 1)
     shown = [*range(min(len(nbytes), _BARS) - 1), len(nbytes) - 1]
     for row, rank in enumerate(shown):
         x, y = 80.0, 48 + 24 * row

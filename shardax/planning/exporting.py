@@ -23,7 +23,7 @@ from shardax.layouts.moving import move
 from shardax.layouts.placement import Placement
 from shardax.planning.inverting import Inverse, Outgoing
 from shardax.storage.copies import Copy, box_copies, piece_copies, sharing_groups, unbacked
-from shardax.storage.folders import as_path
+from shardax.storage.folders import ORBAX_FILES, as_path
 from shardax.storage.loading import resources
 from shardax.storage.packed_views import PackedView
 from shardax.storage.progress import Progress, reporter
@@ -50,6 +50,11 @@ def write(
     if not isinstance(path, Path) or path.is_file() or (path.suffix == ".safetensors" and not path.is_dir()):
         raise ExportError(
             f"An export needs a local folder, but {folder} is none. Export to one, then copy it."
+        )
+    if any((path / name).exists() for name in ORBAX_FILES):
+        raise ExportError(
+            f"{folder} holds an Orbax checkpoint, which would be opened in place of the export. "
+            "Choose another folder."
         )
     if not isinstance(shard_bytes, int) or shard_bytes < 1:
         raise ConfigError(f"`shard_bytes` must be a positive integer, but got {shard_bytes!r}.")

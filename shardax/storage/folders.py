@@ -12,6 +12,7 @@ from shardax.storage.headers import MAX_HEADER_BYTES, parse_json
 
 INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
+ORBAX_FILES = ("_METADATA", "_CHECKPOINT_METADATA")
 STAGING_PREFIX = ".shardax-export-"
 SIDE_FILES = (
     "generation_config.json",

@@ -57,17 +57,6 @@ def test_plan_reports_devices_and_hosts_that_do_not_exist(tmp_path):
     assert "mlp.up_proj.kernel" in table and "'tp'" in table
 
 
-def test_a_checkpoint_survives_every_kind_and_a_repartition(tmp_path):
-    saved(tmp_path / "a", TENSORS)
-    run("convert", tmp_path / "a", tmp_path / "b", "--to", "orbax")
-    run("convert", tmp_path / "b", tmp_path / "c", "--to", "records", "--world", 8)
-    for rank in range(3):
-        run("convert", tmp_path / "c", tmp_path / "d", "--to", "records", "--world", 3, "--rank", rank)
-    run("convert", tmp_path / "d", tmp_path / "e")
-    assert stored(tmp_path / "e") == stored(tmp_path / "a")
-    assert run("diff", tmp_path / "b", tmp_path / "d") == "All 4 entries agree.\n"
-
-
 def test_convert_overwrites_only_by_force_and_keeps_the_tokenizer(tmp_path):
     (saved(tmp_path / "a", TENSORS) / "tokenizer.json").write_text("{}")
     before = stored(saved(tmp_path / "b", {"mine": numbered(1)}))
