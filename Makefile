@@ -35,7 +35,7 @@ lint: $(VENV)/.installed
 	$(BIN)/lint-imports
 
 # `make bench ONLY=matmul` runs one of them.
-ONLY ?= matmul decoding loading planning packed_loading fsdp orbax_restore
+ONLY ?= matmul decoding loading packed_loading planning decoder_planning fsdp orbax_checkpoints
 bench: $(VENV)/.installed .venv-peers
 	@for name in $(ONLY); do echo "== $$name"; $(PEERS) $(BIN)/python benchmarks/$$name.py || exit 1; done
 

@@ -66,15 +66,14 @@ def _largest_difference(a: View, b: View) -> float:
         x, y = read_box(a, box), read_box(b, box)
         if x.dtype == y.dtype and x.tobytes() == y.tobytes():
             continue
-        wide = (
-            np.complex128
-            if "c" in (x.dtype.kind, y.dtype.kind)
-            else np.longdouble
-            if x.dtype.kind in "iu"
-            else np.float64
-        )
-        x, y = (values.astype(wide if values.dtype.kind != "V" else np.float64) for values in (x, y))
+        x, y = _widened(x), _widened(y)
         with np.errstate(invalid="ignore"):
             gaps = np.where((x == y) | (np.isnan(x) & np.isnan(y)), 0, np.abs(x - y))
         largest = max(largest, float(np.nan_to_num(gaps, nan=np.inf, posinf=np.inf).max()))
     return largest
+
+
+def _widened(values: np.ndarray) -> np.ndarray:
+    """The values in a dtype in which a difference neither wraps nor rounds away."""
+    wide = {"c": np.complex128, "i": np.longdouble, "u": np.longdouble}
+    return values.astype(wide.get(values.dtype.kind, np.float64))

@@ -75,9 +75,9 @@ def to_records(
             f"Ranks that are written one by one need a name for their save, and {source.name} has none. "
             "Give them all the same --save-id."
         )
-    path, shared = absolute(folder), {"world": world, "save_id": save_id or uuid.uuid4().hex}
+    path, save_id = absolute(folder), save_id or uuid.uuid4().hex
     ranks = range(world) if rank is None else [rank]
-    records = [[_record(source, key, view, rank=r, **shared) for key, view in views.items()] for r in ranks]
+    records = [[_record(source, key, view, r, world, save_id) for key, view in views.items()] for r in ranks]
     nbytes = sum(record.values.size * record.dtype.itemsize for record in records[0])
 
     def write_into(folder: epath.Path) -> None:
@@ -120,7 +120,7 @@ def _replace_whole(path: epath.Path, write_into: Callable[[epath.Path], None]) -
     finish_replacing(path)
 
 
-def _record(source: Checkpoint, key: str, view: View, *, rank: int, world: int, save_id: str) -> Record:
+def _record(source: Checkpoint, key: str, view: View, rank: int, world: int, save_id: str) -> Record:
     start, stop = even_interval(view.size, world, rank)
     pieces = [view.reshape(-1)[start:stop]] if start < stop else []
     if padding := -(-view.size // world) - (stop - start):

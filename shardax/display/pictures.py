@@ -102,7 +102,7 @@ def moves(parameter: Any, layout: Layout, mesh: AnyMesh | None = None) -> Figure
     last_sender = (
         max((sender for sender, _ in flows), default=0) if len(senders) > _SHARDS_DRAWN else len(senders)
     )
-    sides = (list(senders)[: last_sender + 1], receivers[:_SHARDS_DRAWN])
+    sides: list[list[Any]] = [list(senders)[: last_sender + 1], receivers[:_SHARDS_DRAWN]]
     tops: list[list[float]] = [[], []]
     bottom = float(_TOP)
     for side, groups in enumerate(sides):

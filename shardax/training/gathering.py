@@ -69,10 +69,8 @@ class Gather:
         return Gather(self.splits[1:], self.tiles[1:], placement, self.dtype)
 
     def _of_tile(self, local: jax.Array) -> jax.Array:
-        if self.dtype is None:
-            whole = _all_gather(local, self.splits)
-        else:
-            whole = _narrowed(local, self.splits, self.dtype)
+        splits, dtype = self.splits, self.dtype
+        whole = _all_gather(local, splits) if dtype is None else _narrowed(local, splits, dtype)
         return whole if self.placement is None else join(whole, self.placement)
 
 
