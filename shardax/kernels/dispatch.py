@@ -49,13 +49,14 @@ def choose(problem: Problem, implementation: str | Choice | None, *, announce: b
 
 
 def _in_xla(problem: Problem, cause: str) -> Choice:
-    if problem.format is None:
+    most = _MOST_FUSED_ROWS_AN_EXPERT * problem.experts or _MOST_FUSED_ROWS
+    few_for_experts = problem.experts and problem.rows <= most and problem.device.platform == "cpu"
+    if problem.format is None and not few_for_experts:
         return Choice("xla", "dense", reason="the weight is not packed")
-    if problem.dtype == jnp.float64:
+    if problem.format is not None and problem.dtype == jnp.float64:
         return Choice("reference", "dense", reason="the other back ends sum in float32, and x is float64")
     if problem.transposed:
         return Choice("xla", "blocked", reason=f"{cause}; the weight is grouped along its outputs")
-    most = _MOST_FUSED_ROWS_AN_EXPERT * problem.experts or _MOST_FUSED_ROWS
     if problem.rows <= most:
         return Choice("xla", "fused", reason=f"{cause}; there are at most {most} rows")
     return Choice("xla", "blocked", reason=f"{cause}; there are more than {most} rows")
@@ -100,7 +101,8 @@ def _vetted(problem: Problem, choice: Choice) -> Choice:
         )
     elif choice.implementation == "xla":
         packed = ("blocked",) if problem.transposed else ("fused", "blocked")
-        reason = None if choice.kernel in (packed if problem.format else ("dense",)) else reason
+        dense = ("fused", "dense") if problem.experts else ("dense",)
+        reason = None if choice.kernel in (packed if problem.format else dense) else reason
     elif choice.implementation == "reference":
         reason = None
     if reason:

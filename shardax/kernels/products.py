@@ -13,8 +13,9 @@ from shardax.kernels.problems import Choice
 from shardax.kernels.tiling import expert_of_each_row
 from shardax.kernels.xla.blocked import blocked_product
 from shardax.kernels.xla.dense import dense_product
-from shardax.kernels.xla.experts import looped_outer_product, looped_product, tile_height
+from shardax.kernels.xla.experts import looped_outer_product, looped_product
 from shardax.kernels.xla.fused import fused_product
+from shardax.kernels.xla.fused_experts import fused_grouped_product
 from shardax.quant.decoding import values
 from shardax.quant.pieces import Piece
 
@@ -59,20 +60,17 @@ class Product:
         return lax.platform_dependent(x, w, bounds, cuda=on_gpu, default=elsewhere.forward)
 
     def _in_xla(self, x: jax.Array, w: Any, bounds: jax.Array | None) -> jax.Array:
-        fused = self.choice.kernel == "fused"
+        if self.choice.kernel == "fused":
+            y = fused_product(x, w) if bounds is None else fused_grouped_product(x, w, bounds)
+            return y.astype(self.dtype)
 
         def product(x: jax.Array, w: Any) -> jax.Array:
-            if fused:
-                return fused_product(x, w).astype(self.dtype)
             if isinstance(w, Piece):
-                return blocked_product(x, w, transposed=self.transposed, on_cpu=self.on_cpu).astype(
-                    self.dtype
-                )
+                y = blocked_product(x, w, transposed=self.transposed, on_cpu=self.on_cpu)
+                return y.astype(self.dtype)
             return dense_product(x, w, transposed=self.transposed, on_cpu=self.on_cpu, dtype=self.dtype)
 
-        if bounds is None:
-            return product(x, w)
-        return looped_product(product, x, w, bounds, 1 if fused else tile_height(len(x), len(bounds) - 1))
+        return product(x, w) if bounds is None else looped_product(product, x, w, bounds)
 
 
 def _reference(x: jax.Array, w: Piece | jax.Array, bounds: jax.Array | None, transposed: bool) -> jax.Array:

@@ -22,13 +22,14 @@ def tile_height(rows: int, experts: int) -> int:
 
 
 def looped_product(
-    product: Callable[[jax.Array, Any], jax.Array], x: jax.Array, w: Any, bounds: jax.Array, height: int
+    product: Callable[[jax.Array, Any], jax.Array], x: jax.Array, w: Any, bounds: jax.Array
 ) -> jax.Array:
     """`product` of each expert in `w` and its rows of `x`. Rows outside `bounds` give zeros."""
 
     def with_expert(rows: jax.Array, w: Any, expert: jax.Array) -> jax.Array:
         return product(rows, _expert(w, expert))
 
+    height = tile_height(len(x), len(bounds) - 1)
     tiles = row_tiles(bounds, len(x), height)
     result = jax.eval_shape(with_expert, x[:height], w, tiles.used)
 

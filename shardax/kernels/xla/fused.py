@@ -15,7 +15,7 @@ twenty times slower here. So no value between a word and its sum may be used twi
 
 import functools
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -32,38 +32,54 @@ _MOST_UNITS = {2: 4, 3: 1, 4: 8, 5: 1, 6: 2, 8: 8}
 
 def fused_product(x: jax.Array, piece: Piece) -> jax.Array:
     """`x` `[rows, in]` times `piece` `[in, out]`, in float32."""
+    inputs, totals = spread_inputs(x, piece)
+    operands = inputs.transpose(1, 2, 3, 4, 0)[..., None], totals.transpose(1, 2, 0)[..., None]
+    return fenced(_partial_sums, *operands, piece).reshape(-1, len(x), piece.outputs).sum(0)
+
+
+def spread_inputs(x: jax.Array, piece: Piece) -> tuple[jax.Array, jax.Array]:
+    """`x` as `[rows, groups, spans, units, codes]`, ready for `unit_products`, and its sum over each span."""
     format, step = piece.format, period(piece.format.bits)
     per_group = piece.group_size // step
     most = 1 if isinstance(format, formats.NF4) else _MOST_UNITS[format.bits]  # its polynomials reuse values
     units = max(count for count in range(1, most + 1) if per_group % count == 0)
     inputs = x.astype(jnp.float32).reshape(len(x), piece.groups, per_group // units, units, step)
-    inputs = inputs.transpose(1, 2, 3, 4, 0)[..., None]
-    partial = fenced(
-        _partial_sums, inputs / _magnifications(format)[:, None, None], inputs.sum((2, 3)), piece
-    )
-    return partial.reshape(-1, len(x), piece.outputs).sum(0)
+    return inputs / _magnifications(format).reshape(1, 1, 1, 1, -1), inputs.sum((3, 4))
 
 
-def _partial_sums(inputs: jax.Array, totals: jax.Array, piece: Piece) -> jax.Array:
-    """`inputs` are `[groups, spans, units, codes, rows, 1]`, and `totals` their sums over each span."""
-    format, units = piece.format, inputs.shape[2]
-    stacked = piece.words.reshape(*inputs.shape[:3], -1, 1, piece.outputs)
-    words = [stacked[:, :, :, index] for index in range(stacked.shape[3])]
-    products = _sum(_level(words, index, format) * inputs[:, :, :, index] for index in range(inputs.shape[3]))
+def unit_products(words: list[jax.Array], inputs: Sequence[jax.Array], format: Format) -> jax.Array:
+    """The sum over a unit's `words` of each code times its input."""
+    products = unrolled_sum(_level(words, index, format) * x for index, x in enumerate(inputs))
     if isinstance(format, formats.FP8 | formats.MXFP8):
         # A code whose low seven bits are all set is NaN, and only it carries into its top bit.
         carries = ((words[0] & 0x7F7F7F7F) + 0x01010101) & np.uint32(0x80808080)
         products += jnp.where(carries, jnp.nan, 0)
-    sums = _sum(products[:, :, unit] for unit in range(units))
+    return products
 
-    factors = decoding.multipliers(piece.scales, format)[:, None, None]
-    offsets = None if piece.offsets is None else piece.offsets.astype(jnp.float32)[:, None, None]
+
+def scaled_sums(
+    sums: jax.Array, totals: jax.Array, scales: jax.Array, offsets: jax.Array | None, format: Format
+) -> jax.Array:
+    """A span's share of the product, from the `sums` of its codes times inputs and the `totals` of those inputs."""
+    factors = decoding.multipliers(scales, format)
+    offsets = None if offsets is None else offsets.astype(jnp.float32)
     if isinstance(format, formats.Integer):
         return (sums - totals * (2.0 ** (format.bits - 1) if offsets is None else offsets)) * factors
     return sums * factors if offsets is None else sums * factors + totals * offsets
 
 
-def _sum(terms: Iterable[jax.Array]) -> jax.Array:
+def _partial_sums(inputs: jax.Array, totals: jax.Array, piece: Piece) -> jax.Array:
+    """`inputs` are `[groups, spans, units, codes, rows, 1]`, and `totals` `[groups, spans, rows, 1]`."""
+    stacked = piece.words.reshape(*inputs.shape[:3], -1, 1, piece.outputs)
+    words = [stacked[:, :, :, index] for index in range(stacked.shape[3])]
+    products = unit_products(words, [inputs[:, :, :, i] for i in range(inputs.shape[3])], piece.format)
+    sums = unrolled_sum(products[:, :, unit] for unit in range(inputs.shape[2]))
+    scales, offsets = jax.tree.map(lambda part: part[:, None, None], (piece.scales, piece.offsets))
+    return scaled_sums(sums, totals, scales, offsets, piece.format)
+
+
+def unrolled_sum(terms: Iterable[jax.Array]) -> jax.Array:
+    """The sum as a chain of additions, which stays inside a loop."""
     return functools.reduce(operator.add, terms)
 
 
