@@ -26,7 +26,10 @@ from shardax.models.sampling import Sampler
 _SHORTEST_CHUNK = 16
 _LONGEST_CHUNK = 512
 
+_SMALL_LAYER_BYTES = 4 << 20
+
 Shardings = tuple[NamedSharding | None, ...]
+Options = tuple[tuple[str, Any], ...]
 
 
 class Decoding:
@@ -50,7 +53,7 @@ class Decoding:
             for block in self._model.layers
         ]
         shardings = tuple(map(_shardings, self._abstract_states))
-        self._step = _compiled_step(structure, shardings, self._mesh)
+        self._step = _compiled_step(structure, shardings, self._mesh, _compiler_options(self._model))
         self._states: list[LayerState] = []
         self._lengths = prompt_lengths.astype(np.int32)
 
@@ -120,6 +123,16 @@ def _abstract_state(model: Decoder, block: Block, mesh: Mesh | None, batch: int,
     )
 
 
+def _compiler_options(model: Decoder) -> Options:
+    """On a CPU, waking a thread can take longer than one token's product. So fewer are woken."""
+    layer = jax.tree.leaves(model.layers[0])
+    if any(device.platform != "cpu" for device in jnp.asarray(layer[0]).devices()):
+        return ()
+    in_order = ("xla_cpu_scheduler_type", "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED")
+    one_thread = ("xla_disable_hlo_passes", "cpu-parallel-task-assigner")
+    return (in_order, one_thread) if sum(leaf.nbytes for leaf in layer) < _SMALL_LAYER_BYTES else (in_order,)
+
+
 def _shardings(state: LayerState) -> Shardings:
     return tuple(leaf.sharding for leaf in jax.tree.leaves(state))
 
@@ -163,7 +176,9 @@ def _first_token(sampler: Sampler, logits: jax.Array, step: jax.Array, mesh: Mes
 
 
 @functools.lru_cache(maxsize=16)
-def _compiled_step(structure: Any, shardings: tuple[Shardings, ...], mesh: Mesh | None) -> Callable[..., Any]:
+def _compiled_step(
+    structure: Any, shardings: tuple[Shardings, ...], mesh: Mesh | None, options: Options
+) -> Callable[..., Any]:
     """One token through the whole model. It takes bare leaves: flattening a model costs milliseconds."""
 
     def decode_step(
@@ -183,4 +198,4 @@ def _compiled_step(structure: Any, shardings: tuple[Shardings, ...], mesh: Mesh 
             new_states.append(state)
         return _replicated(sampler(model.unembed(hidden[:, 0]), step), mesh), new_states
 
-    return jax.jit(decode_step, donate_argnums=1)
+    return jax.jit(decode_step, donate_argnums=1, compiler_options=dict(options))

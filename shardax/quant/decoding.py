@@ -36,7 +36,7 @@ def levels(q: jax.Array, format: Format, *, exact: bool = True) -> jax.Array:
     match format:
         case formats.MXFP4() | formats.NVFP4():
             # The bound changes no level. It stops XLA from folding a constant into a scale, and overflowing.
-            return jnp.minimum(_small_float(q, 2, 1), 6) if exact else _small_float(q, 2, 1)
+            return jnp.minimum(_small_float(q, 2, 1), 6)
         case formats.MXFP8() | formats.FP8():
             return _e4m3(q) if exact else _small_float(q, 4, 3)
         case formats.NF4() if exact:
@@ -44,6 +44,17 @@ def levels(q: jax.Array, format: Format, *, exact: bool = True) -> jax.Array:
         case formats.NF4():
             return _nf4_by_polynomials(q)
     return q.astype(jnp.int32).astype(jnp.float32)
+
+
+def doubled_e2m1(word: jax.Array, shift: int) -> jax.Array:
+    """Twice the level of the 4-bit float at `shift`, from a table that fits in one word.
+
+    Both fields are cut from the word itself: by way of a shared code, it takes twice as long.
+    """
+    place = ((word >> (shift - 2)) if shift else (word << 2)) & 0b11100
+    magnitude = ((np.uint32(0xC8643210) >> place) & 15).astype(jnp.int32).astype(jnp.float32)
+    sign = (word << (WORD_BITS - 4 - shift)) & np.uint32(1 << 31)
+    return _as_float(lax.bitcast_convert_type(magnitude, jnp.uint32) | sign)
 
 
 def multipliers(scales: jax.Array, format: Format) -> jax.Array:

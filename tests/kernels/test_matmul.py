@@ -16,6 +16,7 @@ from shardax.kernels.matmul import matmul_transposed
 from shardax.kernels.samples import exact_product, exact_values, random_packed, relative_error, tolerance
 from shardax.kernels.xla import blocked
 from shardax.quant.formats import FP8, MXFP8, NF4, NVFP4, Integer
+from shardax.quant.pieces import piece_of
 from shardax.quant.streams import pack
 
 FORMATS = [
@@ -205,6 +206,23 @@ def test_packed_experts_under_any_routing(implementation, rows):
         assert_close(gradient, exact_product(cotangent, dense.mT, sizes), jnp.bfloat16)
 
     check()
+
+
+@pytest.mark.parametrize("format", [*FORMATS, None], ids=str)
+def test_every_format_on_the_fused_path_for_experts(format):
+    w = normal(12, 196, 24) if format is None else random_packed((12, 192, 24), format)
+    x, sizes = normal(19, w.shape[1]), np.array([0, 5, 1, 0, 0, 9, 1, 1, 0, 0, 0, 1])
+    assert sx.kernels.explain(x, w).kernel == "fused"
+    dense = w.astype(np.float64) if format is None else exact_values(w)
+    assert_close(grouped_matmul(x, w, sizes), exact_product(x, dense, sizes))
+
+
+@pytest.mark.parametrize("native", [False, True])
+def test_blocks_are_right_whether_or_not_the_cpu_multiplies_bfloat16(native, monkeypatch):
+    monkeypatch.setattr(blocked, "cpu_multiplies_bfloat16", lambda: native)
+    w, x = random_packed((128, 40), sx.Affine()), normal(9, 128, dtype=jnp.bfloat16)
+    y = blocked.blocked_product(jnp.asarray(x), piece_of(jax.device_put(w)), on_cpu=True)
+    assert_close(y.astype(x.dtype), exact_product(x, exact_values(w)), x.dtype)
 
 
 @pytest.mark.parametrize("implementation", ["reference", "xla"])

@@ -1,6 +1,6 @@
 """Many rows times a packed weight, a block of columns at a time.
 
-    words[:, block] -> dense [in, block], in the dtype of x -> the platform's dense product
+    words[:, block] -> dense [in, block], in a dtype that the device multiplies -> its dense product
 
 A block is small enough to be still in the cache when it is multiplied. Each step of the loop takes
 two, so that one is decoded while the other is multiplied.
@@ -8,6 +8,7 @@ two, so that one is decoded while the other is multiplied.
 
 import functools
 from collections.abc import Callable
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -26,7 +27,7 @@ _BLOCKS_A_STEP = 2
 
 def blocked_product(x: jax.Array, piece: Piece, *, transposed: bool = False, on_cpu: bool) -> jax.Array:
     """`x` `[rows, in]` times `piece`, or `x` `[rows, out]` times its transpose, in float32."""
-    if on_cpu and x.dtype == jnp.float16:
+    if on_cpu and not (x.dtype == jnp.bfloat16 and cpu_multiplies_bfloat16()):
         x = x.astype(jnp.float32)
     product = functools.partial(_block_product, transposed=transposed, on_cpu=on_cpu)
     budget = _CPU_BLOCK_VALUES if on_cpu else _ACCELERATOR_BLOCK_VALUES
@@ -34,6 +35,13 @@ def blocked_product(x: jax.Array, piece: Piece, *, transposed: bool = False, on_
     if piece.outputs < _BLOCKS_A_STEP * width:
         return fenced(product, x, piece)
     return (_sum_of_blocks if transposed else _row_of_blocks)(product, x, piece, width)
+
+
+@functools.cache
+def cpu_multiplies_bfloat16() -> bool:
+    """Whether Linux lists such instructions. Without them the product is a quarter slower than in float32."""
+    flags = Path("/proc/cpuinfo")
+    return flags.exists() and "bf16" in flags.read_text()
 
 
 def _row_of_blocks(product: Callable[..., jax.Array], x: jax.Array, piece: Piece, width: int) -> jax.Array:

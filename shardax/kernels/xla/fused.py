@@ -85,6 +85,8 @@ def unrolled_sum(terms: Iterable[jax.Array]) -> jax.Array:
 
 def _magnifications(format: Format) -> np.ndarray:
     """How much too large `_level` leaves each code of a unit."""
+    if isinstance(format, formats.MXFP4 | formats.NVFP4):
+        return np.full(period(format.bits), 2, np.float32)
     shifts = np.arange(period(format.bits)) * format.bits % WORD_BITS
     in_place = isinstance(format, formats.Affine | formats.Integer) & (shifts + format.bits < WORD_BITS)
     return np.where(in_place, 2.0**shifts, 1).astype(np.float32)
@@ -93,6 +95,8 @@ def _magnifications(format: Format) -> np.ndarray:
 def _level(words: list[jax.Array], index: int, format: Format) -> jax.Array:
     """Code `index` of a unit's words, as a float32."""
     word, shift = divmod(index * format.bits, WORD_BITS)
+    if isinstance(format, formats.MXFP4 | formats.NVFP4):
+        return decoding.doubled_e2m1(words[word], shift)
     if not isinstance(format, formats.Affine | formats.Integer):
         return decoding.levels(words[word] >> shift, format, exact=False)
     mask = (1 << format.bits) - 1
