@@ -157,8 +157,10 @@ def _runs(parts: Sequence[Copy], gap: int, itemsize: int) -> tuple[tuple[np.ndar
 def _read_window(tensor: FileTensor, start: int, stop: int, parts: Sequence[Copy]) -> None:
     size = tensor.dtype.itemsize
     raw = np.empty((stop - start) * size, np.uint8)
-    _, (starts, stops) = _runs(parts, tensor.source.gap, size)
-    runs = zip((starts * size).tolist(), (stops * size).tolist(), strict=True)
+    runs: Iterable[tuple[int, int]] = [(0, len(raw))]
+    if len(parts) > 1 or parts[0].index_map.size != stop - start:
+        _, (starts, stops) = _runs(parts, tensor.source.gap, size)
+        runs = zip((starts * size).tolist(), (stops * size).tolist(), strict=True)
     _fetch(tensor, [(tensor.offset + start * size + a, raw[a:b]) for a, b in runs])
     for part in parts:
         part.pull(raw.view(tensor.dtype))
