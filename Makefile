@@ -7,7 +7,7 @@ PYTEST = $(BIN)/python -m pytest -q -n 2 --dist worksteal
 PEERS = SHARDAX_PEERS_PYTHON=$(CURDIR)/.venv-peers/bin/python
 CHOSEN = $(or $(PYTHON),$(shell sh tools/find-python.sh))
 
-.PHONY: demo test test-all test-peers test-sass lint bench notebooks clean FORCE
+.PHONY: demo test test-all test-peers test-sass test-wheel lint bench notebooks clean FORCE
 
 demo: $(VENV)/.installed
 	@$(BIN)/python examples/demo.py configs/demo.toml
@@ -27,6 +27,9 @@ CUDA_WHEELS = jax==$(JAX) jax-cuda13-plugin==$(JAX) jax-cuda13-pjrt==$(JAX) nvid
 test-sass:
 	@$(MAKE) -s VENV=.venv-cuda-$(JAX) PINS="$(CUDA_WHEELS)" .venv-cuda-$(JAX)/.installed
 	JAX_PLATFORMS=cpu .venv-cuda-$(JAX)/bin/python -m pytest -q -n 2 -m sass
+
+test-wheel:
+	sh tools/check-wheel.sh "$(CHOSEN)"
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .

@@ -3,6 +3,7 @@
 from shardax.display.figure import Figure, in_units, table
 from shardax.display.folding import folded
 from shardax.storage.checkpoint import Checkpoint
+from shardax.storage.tensors import Tensor
 from shardax.storage.views import View
 
 
@@ -31,20 +32,16 @@ def view_table(view: View) -> Figure:
     tensors = view.tensors
     if len(tensors) > 8:
         groups = folded((tensor.key, (tensor.shape, tensor.dtype)) for tensor in tensors)
-        rows = [(name, count, list(shape), dtype, "", "") for name, count, (shape, dtype) in groups]
-    else:
-        rows = [
-            (
-                t.key,
-                "",
-                list(t.shape),
-                t.dtype,
-                (t.file or "").rpartition("/")[2],
-                "{}..{}".format(*span) if span else "",
-            )  # type: ignore[misc]
-            for t in tensors
-            for span in [t.byte_range]
+        rows: list[tuple[object, ...]] = [
+            (name, count, list(shape), dtype, "", "") for name, count, (shape, dtype) in groups
         ]
+    else:
+        rows = [(t.key, "", list(t.shape), t.dtype, *_place(t)) for t in tensors]
     title = f"View {view.dtype}{list(view.shape)}" + (f", {view.format}" if view.format else "")
     notes = ["A step rounds the stored values."] if view.lossy else []
     return table(title, ("stored tensor", "count", "shape", "dtype", "file", "bytes"), rows, notes)
+
+
+def _place(tensor: Tensor) -> tuple[str, str]:
+    span = tensor.byte_range
+    return (tensor.file or "").rpartition("/")[2], f"{span[0]}..{span[1]}" if span else ""

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 _ROWS_SHOWN = 120
 _NAME_LENGTH = 120
+_WRAPPED_LENGTH = 24
 
 
 @dataclass(frozen=True, repr=False)
@@ -60,12 +61,13 @@ def table(
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells if row]
     text = "\n".join([printable(title), *lines, *map(printable, notes)])
 
-    cell = "text-align:left;padding:1px 14px 1px 0;white-space:nowrap"
+    cell = "text-align:left;padding:1px 14px 1px 0"
     head = "".join(
         f'<th style="{cell};border-bottom:1px solid #8888">{escaped(name)}</th>' for name in cells[0]
     )
     body = "".join(
-        "<tr>" + "".join(f'<td style="{cell}">{escaped(c)}</td>' for c in row) + "</tr>" for row in cells[1:]
+        "<tr>" + "".join(f'<td style="{cell}{_wrapping(c)}">{escaped(c)}</td>' for c in row) + "</tr>"
+        for row in cells[1:]
     )
     footer = "".join(f'<div style="opacity:.75">{escaped(note)}</div>' for note in notes)
     markup = (
@@ -74,6 +76,10 @@ def table(
         f"<tr>{head}</tr>{body}</table>{footer}</div>"
     )
     return Figure(text, markup)
+
+
+def _wrapping(text: str) -> str:
+    return ";white-space:nowrap" if len(text) < _WRAPPED_LENGTH else ""
 
 
 def _shortened(text: str, whole: bool) -> str:

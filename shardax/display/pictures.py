@@ -30,10 +30,10 @@ def shards(parameter: Any) -> Figure:
     `parameter` is an array in any layout, real or abstract, an NNX Variable, or `plan[path]`.
     Of a packed weight, the words are shown.
     """
-    placement = _placement(parameter)
+    placement = _first_part(parameter)[1]
     groups = list(placement.replicas.values())
     drawn = groups[:_SHARDS_DRAWN]
-    title = f"{list(placement.shape)} {_described(placement)}"
+    title = f"{_subject(parameter)} {_described(placement)}"
     canvas = Canvas(f"{parameter.path}: {title}" if isinstance(parameter, Entry) else title)
 
     rows, columns = _as_matrix(placement.shape)
@@ -78,7 +78,7 @@ def moves(parameter: Any, layout: Layout, mesh: AnyMesh | None = None) -> Figure
 
     `parameter` is as for `shards`, in the layout that it is saved from. Nothing is moved.
     """
-    source = _placement(parameter)
+    source = _first_part(parameter)[1]
     leaf = parameter.leaf if isinstance(parameter, Entry) else flatten(parameter)[0][0]
     if isinstance(parameter, Entry):
         leaf = flatten(parameter.target.abstract())[0][0]
@@ -94,7 +94,7 @@ def moves(parameter: Any, layout: Layout, mesh: AnyMesh | None = None) -> Figure
             route = (senders[overlap.holders], index)
             flows[route] = flows.get(route, 0) + overlap.box.size
 
-    title = f"{list(source.shape)}: from {source.ranks} device(s) to {target.ranks}"
+    title = f"{_subject(parameter)}: from {source.ranks} device(s) to {target.ranks}"
     canvas = Canvas(title)
     canvas.text(0, _TOP - 8, _described(source))
     canvas.text(WIDTH, _TOP - 8, _described(target), anchor="end")
@@ -132,15 +132,21 @@ def moves(parameter: Any, layout: Layout, mesh: AnyMesh | None = None) -> Figure
     return canvas.figure(bottom + 4, table(title, ("from", "to", "elements"), lines, notes).text)
 
 
-def _placement(parameter: Any) -> Placement:
+def _first_part(parameter: Any) -> tuple[str, Placement]:
     if isinstance(parameter, Entry):
-        return next(iter(parameter.target.placements.values()))
+        return next(iter(parameter.target.placements.items()))
     leaves = flatten(parameter)[0]
     if len(leaves) != 1:
         raise LayoutError(
             f"A picture shows one parameter, but this has {len(leaves)}. Pick one, or use sx.show."
         )
-    return placement_of(next(iter(parts_of(leaves[0].value).values())))
+    name, part = next(iter(parts_of(leaves[0].value).items()))
+    return name, placement_of(part)
+
+
+def _subject(parameter: Any) -> str:
+    name, placement = _first_part(parameter)
+    return f"{name} {list(placement.shape)}".strip()
 
 
 def _described(placement: Placement) -> str:

@@ -75,7 +75,8 @@ def _tree_table(tree: Any) -> Figure:
     examples: dict[Any, Any] = {}
     named = []
     for leaf in leaves:
-        kind = (leaf.shape, leaf.dtype, getattr(leaf.value, "format", None), current_layout(leaf.value))
+        format = leaf.value.format if isinstance(leaf.value, PackedArray) else None
+        kind = (leaf.shape, leaf.dtype, format, current_layout(leaf.value))
         examples.setdefault(kind, leaf.value)
         named.append((leaf.path, kind))
     groups = folded(named)

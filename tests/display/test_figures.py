@@ -124,3 +124,9 @@ def test_the_quantization_error_is_numpys():
     packed = sx.quantize(kernel, sx.MXFP4())
     expected = np.linalg.norm(sx.dequantize(packed) - kernel) / np.linalg.norm(kernel)
     assert rows(sx.display.quantization_error({"w": kernel}, {"w": packed})) == [["w", f"{expected:.1%}"]]
+
+
+def test_only_a_packed_weight_has_a_format_and_its_picture_says_that_it_shows_words():
+    dense = jax.numpy.ones((64, 2))
+    assert "format" not in str(sx.show({"dense": dense})).lower()
+    assert str(sx.display.shards(sx.quantize(dense, sx.Affine()))).startswith("words [8, 2]")
