@@ -57,6 +57,8 @@ def read_config(path: str | os.PathLike[str], devices: Sequence[Any] | int | Non
     try:
         kinds: dict[str, tuple[type, ...]] = {"version": (int,), "dtype": (str,)}
         _check(settings, "", kinds | dict.fromkeys(("mesh", "layouts", "quantize"), (dict,)))
+        if not any(settings.get(key) for key in ("mesh", "layouts", "dtype", "quantize")):
+            raise ConfigError("it sets nothing. Give it [mesh] and [layouts], [quantize] or a dtype.")
         if ("mesh" in settings) != ("layouts" in settings):
             raise ConfigError("[mesh] and [layouts] go together, and it has only one of them.")
         mesh = _mesh(settings["mesh"], devices) if "mesh" in settings else None

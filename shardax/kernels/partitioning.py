@@ -4,7 +4,6 @@ Left to itself it would gather the weight for the loop over experts. So the loop
 custom operations, and it calls back with the weight's sharding.
 """
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -53,7 +52,7 @@ def _forward(product: Product, x: jax.Array, w: jax.Array, spans: jax.Array) -> 
 
 def _backward(product: Product, kept: Any, gradient: jax.Array) -> Any:
     x, w, spans = kept
-    for_input = _rows_times_experts(dataclasses.replace(product, transposed=True))(w, spans, gradient)
+    for_input = _rows_times_experts(product.adjoint(product.dtype))(w, spans, gradient)
     return for_input.astype(x.dtype), _weight_gradient()(w, spans, x, gradient), None
 
 

@@ -61,6 +61,7 @@ class Product:
 
     def _in_xla(self, x: jax.Array, w: Any, bounds: jax.Array | None) -> jax.Array:
         if self.choice.kernel == "fused":
+            assert not self.transposed
             y = fused_product(x, w) if bounds is None else fused_grouped_product(x, w, bounds)
             return y.astype(self.dtype)
 

@@ -100,3 +100,8 @@ def test_a_misspelt_axis_name_is_pointed_out(tmp_path):
 def test_a_newer_version_is_refused(tmp_path):
     with pytest.raises(errors.VersionError, match="version 2"):
         read(tmp_path, "version = 2\nnew = true")
+
+
+def test_an_empty_file_is_refused(tmp_path):
+    with pytest.raises(errors.ConfigError, match="sets nothing"):
+        read(tmp_path, "")

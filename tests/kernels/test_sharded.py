@@ -17,6 +17,9 @@ from tests.meshes import mesh_of
 
 both_kinds = pytest.mark.parametrize("explicit", [False, True], ids=["auto", "explicit"])
 SIZES = np.array([3, 0, 5, 2])
+few_and_many = pytest.mark.parametrize(
+    ("rows", "sizes"), [(4, np.array([1, 0, 2, 0])), (12, SIZES)], ids=["fused", "looped"]
+)
 
 
 def normal(*shape, dtype=np.float32):
@@ -116,22 +119,24 @@ def test_split_dense_weight_at_one_row(explicit, spec):
 
 @both_kinds
 @pytest.mark.parametrize("spec", [("ep", None, "tp"), ("ep", "tp", None)])
-def test_split_packed_experts_are_never_gathered(explicit, spec):
+@few_and_many
+def test_split_packed_experts_are_never_gathered(explicit, spec, rows, sizes):
     w = random_packed((4, 192, 32), Integer(4, 64), order=True, divisor=True)
     on_mesh = split(w, mesh_of(explicit, ep=2, tp=2), *spec)
     check_with_gradient(
-        lambda x, w: grouped_matmul(x, w, SIZES), normal(12, 192), on_mesh, exact_values(w), SIZES
+        lambda x, w: grouped_matmul(x, w, sizes), normal(rows, 192), on_mesh, exact_values(w), sizes
     )
 
 
 @both_kinds
 @pytest.mark.parametrize("spec", [("ep", None, "tp"), ("ep", "tp", None), ()])
-def test_split_dense_experts_train_without_being_gathered(explicit, spec):
-    w, x, mesh = normal(4, 64, 32), normal(12, 64), mesh_of(explicit, ep=2, tp=2)
+@few_and_many
+def test_split_dense_experts_train_without_being_gathered(explicit, spec, rows, sizes):
+    w, x, mesh = normal(4, 64, 32), normal(rows, 64), mesh_of(explicit, ep=2, tp=2)
     on_mesh = split(w, mesh, *spec)
 
     def gradients(product):
-        return jax.jit(jax.grad(lambda x, w: jnp.sin(product(x, w, SIZES) / 8).sum(), (0, 1)))
+        return jax.jit(jax.grad(lambda x, w: jnp.sin(product(x, w, sizes) / 8).sum(), (0, 1)))
 
     compiled = gradients(grouped_matmul).lower(x, on_mesh).compile()
     found = compiled(x, on_mesh)
