@@ -5,12 +5,11 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import orbax.checkpoint as ocp
 
 from shardax.checkpointing.descriptions import NUMBER, Allowed, Description, disagreements, tie_disagreements
 from shardax.checkpointing.folder import open_folder
-from shardax.checkpointing.reading import Request, check_number, read_buffers
+from shardax.checkpointing.reading import Request, check_number, read_buffers, read_on_host
 from shardax.errors import ShardaxError, raise_all
 from shardax.geometry.box import Box
 from shardax.layouts.placement import Placement
@@ -34,6 +33,7 @@ class BoxRestoreArgs(ocp.ArrayRestoreArgs):
     description: Description
     allowed: Allowed
     origin: Any  # the `restoring.Restoration` that `attach` builds the tree with
+    on_host: Any = None  # for a leaf that stays on the host, a value of its type
 
     @property
     def boxes(self) -> dict[Any, tuple[Box, ...]]:
@@ -54,7 +54,7 @@ class BoxReader(ocp.type_handlers.NumpyHandler):
     def typestr(self) -> str:
         return "shardax.Boxes"
 
-    async def deserialize(self, infos: Sequence[Any], args: Any = None) -> Sequence[jax.Array]:
+    async def deserialize(self, infos: Sequence[Any], args: Any = None) -> Sequence[Any]:
         folder = open_folder(infos[0].parent_dir)
         where = str(folder.path)
         owners = {
@@ -76,9 +76,14 @@ class BoxReader(ocp.type_handlers.NumpyHandler):
             for info, arg in zip(infos, args, strict=True)
         ]
         for info, request in zip(infos, requests, strict=True):
-            if info.name in owners and owners[info.name].dtype == NUMBER:
+            if request.dtype is not None and info.name in owners and owners[info.name].dtype == NUMBER:
                 check_number(request.store, request.dtype, request.subject)
-        return read_buffers(requests)
+        reads = [(request, arg.on_host) for request, arg in zip(requests, args, strict=True)]
+        buffers = iter(read_buffers([request for request, like in reads if like is None]))
+        return [
+            next(buffers) if like is None else read_on_host(request.store, like, request.subject)
+            for request, like in reads
+        ]
 
 
 def register_reader() -> None:

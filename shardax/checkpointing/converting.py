@@ -87,7 +87,7 @@ def to_records(
                 report(nbytes * count, _file_name(rank))
 
     finish_replacing(path)
-    _check_replaceable(path, "*" if rank is None else _file_name(rank), overwrite)
+    _check_replaceable(path, rank, overwrite)
     if rank is None:
         _replace_whole(path, write_into)
     else:
@@ -98,11 +98,17 @@ def _file_name(rank: int) -> str:
     return f"rank-{rank:05d}.safetensors"
 
 
-def _check_replaceable(folder: epath.Path, pattern: str, overwrite: bool) -> None:
-    for path in folder.glob(pattern) if folder.exists() else ():
+def _check_replaceable(folder: epath.Path, rank: int | None, overwrite: bool) -> None:
+    if not folder.exists():
+        return
+    if not folder.is_dir():
+        raise CheckpointError(f"{folder} is a file, but rank records need a folder. Choose another path.")
+    for path in folder.iterdir():  # a glob would pass over hidden files
+        if rank is not None and path.name != _file_name(rank):
+            continue
         try:
             record_files.read(path)
-        except (CheckpointError, RecordError):
+        except CheckpointError:
             raise CheckpointError(
                 f"{path} is no file of rank records, so {folder} is left alone. Choose another folder."
             ) from None

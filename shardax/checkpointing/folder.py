@@ -78,9 +78,16 @@ def manifest_of(descriptions: Iterable[Description]) -> dict[str, Any]:
 
 
 def absolute(path: PathLike) -> epath.Path:
-    """`path` as Orbax wants it."""
+    """`path` as Orbax wants it. A link gives its folder, as renaming would move the link alone."""
+    if not isinstance(path, (str, os.PathLike)):
+        raise CheckpointError(
+            f"The first argument is the checkpoint's path, but got a {type(path).__name__}."
+        )
     text = os.fspath(path)
-    return epath.Path(text if "://" in text else os.path.abspath(os.path.expanduser(text)))
+    if "://" in text:
+        return epath.Path(text)
+    text = os.path.abspath(os.path.expanduser(text))
+    return epath.Path(os.path.realpath(text) if os.path.islink(text) else text)
 
 
 def holds_checkpoint(path: epath.Path) -> bool:

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import jax
 
 from shardax.checkpointing.descriptions import describe
-from shardax.checkpointing.record import Record, check_rank, disagreement
+from shardax.checkpointing.record import Record, check_rank, disagreement, listed
 from shardax.errors import LayoutError, RecordError, ShardaxError, raise_all
 from shardax.layouts import buffers
 from shardax.layouts.flat_array import FlatArray
@@ -55,7 +55,7 @@ def load(tree: Tree, records: Iterable[Record], *, rank: int | None = None, trai
         trainable: As for `take`.
     """
     given: dict[tuple[str, int], Record] = {}
-    for record in records:
+    for record in listed(records):
         first = next(iter(given.values()), record)
         if error := disagreement(record, {"save_id": first.save_id}, f"that of {first.path}"):
             raise error

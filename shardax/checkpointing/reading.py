@@ -42,7 +42,7 @@ def read_buffers(requests: Sequence[Request]) -> list[jax.Array]:
         return results + [reading.result() for reading in pending]
 
 
-def begin_reads(store: ts.TensorStore, boxes: Iterable[tuple[Box, np.ndarray]]) -> list[Any]:
+def _begin_reads(store: ts.TensorStore, boxes: Iterable[tuple[Box, np.ndarray]]) -> list[Any]:
     """Begins to fill each array with its box, cast to its dtype, and gives the futures."""
     # In one batch, a chunk that several boxes touch is fetched and decoded once.
     with ts.Batch() as batch:
@@ -52,15 +52,19 @@ def begin_reads(store: ts.TensorStore, boxes: Iterable[tuple[Box, np.ndarray]]) 
         ]
 
 
-def read_on_host(store: ts.TensorStore, dtype: Any, subject: str) -> np.ndarray:
-    """A whole stored array."""
+def read_on_host(store: ts.TensorStore, like: Any, subject: str) -> Any:
+    """A whole stored array, as a Python number, a NumPy scalar or a NumPy array, whichever `like` is."""
     with damage_reported(subject):
-        return np.asarray(store.read().result(), dtype)
+        values = np.asarray(store.read().result(), getattr(like, "dtype", None))
+    if not hasattr(like, "dtype"):
+        return values.item()
+    return values[()] if isinstance(like, np.generic) else values
 
 
 def check_number(store: ts.TensorStore, dtype: Any, subject: str) -> None:
     """Raises unless a stored scalar keeps its value as `dtype`, up to the rounding of floats."""
-    value = read_on_host(store, None, subject)
+    with damage_reported(subject):
+        value = store.read().result()
     floats = jax.numpy.issubdtype(dtype, np.inexact) and jax.numpy.issubdtype(value.dtype, np.inexact)
     with np.errstate(all="ignore"):
         if not floats and value.astype(dtype) != value:
@@ -92,7 +96,7 @@ class _Reading:
             for piece in placement.pieces(ranks[0])
         ]
         with damage_reported(request.subject):
-            self._futures = begin_reads(request.store, boxes)
+            self._futures = _begin_reads(request.store, boxes)
 
     def result(self) -> jax.Array:
         with damage_reported(self._request.subject):

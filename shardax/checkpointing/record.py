@@ -2,6 +2,8 @@
 
 import dataclasses
 import math
+import reprlib
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -114,6 +116,17 @@ class Record:
         if str(held) != name:
             raise DtypeMismatchError(f"The record of {self.path} says {name}, but its values are {held}.")
         return np.dtype(self.values.dtype)
+
+
+def listed(records: Any) -> list[Record]:
+    """`records` as a list, if that is what they are."""
+    found = list(records) if isinstance(records, Iterable) else None
+    if found is None or not all(isinstance(record, Record) for record in found):
+        raise RecordError(
+            "The records must be one flat list, as from sx.records.take, read or repartition, but got "
+            f"{reprlib.repr(records)}."
+        )
+    return found
 
 
 def check_version(version: Any, subject: str) -> None:

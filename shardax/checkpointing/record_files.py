@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from shardax.checkpointing.record import VERSION, Record, check_version, disagreement
+from shardax.checkpointing.record import VERSION, Record, check_version, disagreement, listed
 from shardax.errors import CheckpointError, RecordError, ShardaxError
 from shardax.storage.files import File, LocalFile, Meter
 from shardax.storage.headers import make_header, parse_json, read_header
@@ -20,7 +20,7 @@ METADATA_KEY = "shardax.records"
 
 def write(path: str | os.PathLike[str], records: Iterable[Record]) -> None:
     """Writes one rank's records of one save as a safetensors file. It appears whole or not at all."""
-    records, path = list(records), Path(path)
+    records, path = listed(records), Path(path)
     if not records:
         raise RecordError(f"There is no record to write to {path}.")
     shared = {name: getattr(records[0], name) for name in ("save_id", "rank", "world")}

@@ -10,7 +10,7 @@ import numpy as np
 from etils import epath
 
 from shardax.checkpointing.descriptions import DescribedCheckpoint, Description
-from shardax.checkpointing.record import Record, check_rank, disagreement
+from shardax.checkpointing.record import Record, check_rank, disagreement, listed
 from shardax.checkpointing.record_files import records_in
 from shardax.errors import DeviceMismatchError, RecordError
 from shardax.geometry.box import Box
@@ -76,9 +76,9 @@ def repartition(source: Source, rank: int, world: int) -> list[Record]:
 
 def _collected(source: Source, meter: Meter) -> list[Record]:
     records: list[Record] = []
-    for entry in [source] if isinstance(source, (str, os.PathLike)) else source:
-        if isinstance(entry, Record):
-            records.append(entry)
+    for entry in source if isinstance(source, Iterable) and not isinstance(source, str) else [source]:
+        if not isinstance(entry, (str, os.PathLike)):
+            records += listed([entry])
             continue
         path = epath.Path(entry)
         files: list[Any] = sorted(path.glob("*.safetensors")) if path.is_dir() else [path]

@@ -31,6 +31,7 @@ from shardax.errors import (
 )
 from shardax.layouts.flat_array import placed
 from shardax.layouts.kinds import Layouts
+from shardax.layouts.placement import Placement
 from shardax.layouts.targets import WHOLE, AnyMesh, target_of, targets_of
 from shardax.layouts.trees import flatten
 from shardax.nn.binding import bind_packed
@@ -64,7 +65,7 @@ def restore(
         cast: Whether to cast where a dtype of `like` is not the saved one.
         trainable: An NNX filter for which parameters of `like` are trainable, as for `sx.save`.
         change_trainability: Whether a parameter may be trainable on one side only.
-        partial: Whether a module of `like` may lack leaves that the saved module had.
+        partial: Whether a module of `like`, or a `TrainState`'s `params`, may lack leaves that were saved.
 
     Raises:
         MismatchError: of a type for each kind of disagreement, before any payload is read.
@@ -74,7 +75,7 @@ def restore(
     problems: list[ShardaxError] = []
     restoration = Restoration(like, mesh, layouts, trainable, problems)
     saved = _matched(folder, restoration.descriptions, Allowed(cast, change_trainability), problems)
-    problems += [_missing(name, folder) for name in strings_of(like) if (name or VALUE) not in folder.strings]
+    problems += [_missing(name, folder) for name in strings_of(like) if _string(folder.strings, name) is None]
     if not partial and not problems:
         problems += _left_out(folder, like, saved)
     raise_all(problems)
@@ -87,11 +88,11 @@ def restore(
         if found.packing is not None:  # the saved parts may include some that `like` knows nothing of
             packed = dataclasses.replace(leaf, value=folder.abstract_packed(found, leaf.dtype))
             target = restoration.targets[index] = target_of(packed, target.layout, target.logical.mesh)
-        if restoration.stays_on_host(index):
-            on_host[index, WHOLE] = _host_value(leaf.value, stores[WHOLE], subject)
-            continue
-        if found.dtype == NUMBER:
+        if found.dtype == NUMBER and hasattr(leaf.value, "dtype"):
             check_number(stores[WHOLE], leaf.dtype, subject)
+        if restoration.stays_on_host(index):
+            on_host[index, WHOLE] = read_on_host(stores[WHOLE], leaf.value, subject)
+            continue
         for part, store in stores.items():
             requests[index, part] = Request(store, target.placements[part], target.dtypes[part], subject)
     buffers = dict(zip(requests, read_buffers(list(requests.values())), strict=True))
@@ -123,17 +124,21 @@ def restore_args(
 
     def args_of(index: int) -> dict[str, Any]:
         target, value = restoration.targets[index], restoration.leaves[index].value
+        shared: dict[str, Any] = {
+            "description": restoration.descriptions[index],
+            "allowed": allowed,
+            "origin": restoration,
+        }
         if restoration.stays_on_host(index):
-            return {WHOLE: ocp.RestoreArgs(np.ndarray if hasattr(value, "dtype") else type(value))}
+            whole, dtype = Placement(restoration.leaves[index].shape), getattr(value, "dtype", None)
+            return {WHOLE: BoxRestoreArgs(dtype=dtype, placement=whole, on_host=value, **shared)}
         return {
             part: BoxRestoreArgs(
                 dtype=target.dtypes[part],
                 sharding=placement.buffer_sharding,
                 global_shape=placement.shape,
                 placement=placement,
-                description=restoration.descriptions[index],
-                allowed=allowed,
-                origin=restoration,
+                **shared,
             )
             for part, placement in target.placements.items()
         }
@@ -192,6 +197,8 @@ class Restoration:
         problems: list[ShardaxError] | None = None,
     ) -> None:
         self.leaves, self._rebuild = flatten(like)
+        # What could not have been saved would come back unrestored.
+        stored_tree(like, self.leaves, [{WHOLE: 0}] * len(self.leaves), str)
         self.descriptions = describe(self.leaves, trainable)
         self.targets = targets_of(self.leaves, layouts, mesh, problems)
         self.slots: dict[str, tuple[int, str] | None] = {}
@@ -200,11 +207,13 @@ class Restoration:
         return self
 
     def stays_on_host(self, index: int) -> bool:
-        """Whether a leaf is a Python number, or a NumPy value that has no layout or that JAX would narrow."""
+        """Whether a leaf is a Python number, a NumPy value without a layout, or one that JAX would narrow."""
         value = self.leaves[index].value
-        if not isinstance(value, (np.ndarray, np.generic)):
-            return not hasattr(value, "dtype")
-        return self.targets[index].layout is None or jax.dtypes.canonicalize_dtype(value.dtype) != value.dtype
+        if not hasattr(value, "dtype"):
+            return True
+        if isinstance(value, (np.ndarray, np.generic)) and self.targets[index].layout is None:
+            return True
+        return isinstance(value.dtype, np.dtype) and jax.dtypes.canonicalize_dtype(value.dtype) != value.dtype
 
     def assemble(self, buffers: Mapping[tuple[int, str], Any], strings: Mapping[str, Any]) -> Any:
         """The tree, from the buffer of each leaf and part, and from its strings by name."""
@@ -217,7 +226,7 @@ class Restoration:
         tree = self._rebuild(values)
         if strings_of(tree):
             tree = jax.tree.map_with_path(
-                lambda keys, node: strings[name_of(keys) or VALUE] if isinstance(node, str) else node,
+                lambda keys, node: _string(strings, name_of(keys)) if isinstance(node, str) else node,
                 tree,
                 is_leaf=lambda node: not strings_of(node),
             )
@@ -268,8 +277,6 @@ def _left_out(folder: Folder, like: Any, saved: Sequence[Description]) -> list[S
     ]
 
 
-def _host_value(like: Any, store: Any, subject: str) -> Any:
-    values = read_on_host(store, getattr(like, "dtype", None), subject)
-    if not hasattr(like, "dtype"):
-        return values.item()
-    return values[()] if isinstance(like, np.generic) else values
+def _string(strings: Mapping[str, Any], name: str) -> str | None:
+    """The string at `name`. In an NNX module, a Variable's is stored under the Variable's own path."""
+    return strings.get(name or VALUE, strings.get(name.removesuffix(f".{VALUE}")))

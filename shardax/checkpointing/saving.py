@@ -9,7 +9,7 @@ import orbax.checkpoint as ocp
 from etils import epath
 
 from shardax.checkpointing.args import Save, stock_args
-from shardax.checkpointing.folder import PathLike, absolute, holds_checkpoint
+from shardax.checkpointing.folder import STEP_FILE, PathLike, absolute, holds_checkpoint
 from shardax.checkpointing.replacing import finish_replacing, replacement_of
 from shardax.checkpointing.writing import not_saved, tree_handler
 from shardax.errors import CheckpointError, ShardaxError
@@ -28,14 +28,15 @@ def save(path: PathLike, tree: Any, *, overwrite: bool = False, trainable: Any =
     Args:
         path: The folder to create.
         tree: Any pytree of arrays, numbers, strings, NNX objects and packed weights.
-        overwrite: Whether to replace a checkpoint at `path`. It is kept until the new one is whole.
+        overwrite: Whether to replace a checkpoint at `path`, with every file in its folder. It is
+            kept until the new one is whole.
         trainable: An NNX filter for which parameters are recorded as trainable. By default those
             are the `nnx.Param`s, and outside NNX all dense floating-point parameters.
 
     Raises:
         CheckpointError: if `path` is taken, or the files cannot be written.
     """
-    save_stored(path, stock_args(Save(tree, trainable=trainable)), overwrite)
+    save_stored(absolute(path), stock_args(Save(tree, trainable=trainable)), overwrite)
 
 
 def save_stored(location: PathLike, args: ocp.args.PyTreeSave, overwrite: bool) -> None:
@@ -66,6 +67,10 @@ def _replaces(path: epath.Path, overwrite: bool) -> bool:
     if "://" in str(path):
         raise CheckpointError(
             f"{path} cannot be replaced safely, as its storage renames no folders. Choose another path."
+        )
+    if inner := next(path.glob(f"*/{STEP_FILE}"), None):
+        raise CheckpointError(
+            f"Replacing {path} would delete the checkpoint {inner.parent}. Move that out of it first."
         )
     return True
 

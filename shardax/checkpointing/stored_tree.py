@@ -4,8 +4,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 import orbax.checkpoint as ocp
 from flax import nnx
+from flax.training.train_state import TrainState
 
 from shardax.errors import CheckpointError
 from shardax.layouts.composite import Composite
@@ -36,7 +38,10 @@ def stored_tree(
             raise CheckpointError(
                 f"Two leaves have the path {name!r}, so one would overwrite the other. Rename one."
             )
+        if keys and "" in (name_of([key]) for key in keys):
+            raise CheckpointError(f"The path {name!r} has an empty key, which cannot be stored. Rename it.")
         names.add(name)
+        _check_value(name or "The tree", node)
         held = by_path.get(name, by_path.get(name.removesuffix(VALUE).removesuffix(".")))
         keys = keys or (jax.tree_util.DictKey(VALUE),)
         if isinstance(node, str):
@@ -45,7 +50,7 @@ def stored_tree(
             entries.append((keys, node if type(node) in (dict, list, tuple) else None))
         elif held is None:
             raise CheckpointError(
-                f"{name} is a {type(node).__name__}, but only arrays, numbers and strings are stored."
+                f"{name or 'The tree'} is a {type(node).__name__}, but only arrays, numbers and strings are stored."
             )
         else:
             entries += [
@@ -70,9 +75,26 @@ def strings_of(tree: Any) -> list[str]:
 
 
 def module_paths(tree: Any) -> list[str]:
-    """Where the outermost NNX modules and optimizers of a tree stand."""
-    nodes = jax.tree.leaves_with_path(tree, is_leaf=_is_module)
-    return [name_of(keys) for keys, node in nodes if _is_module(node)]
+    """Where the outermost NNX modules and optimizers of a tree stand, and each `TrainState`'s parameters."""
+    nodes = jax.tree.leaves_with_path(tree, is_leaf=lambda node: isinstance(node, (nnx.Pytree, TrainState)))
+    return [
+        name_of(keys if _is_module(node) else (*keys, jax.tree_util.GetAttrKey("params")))
+        for keys, node in nodes
+        if _is_module(node) or (isinstance(node, TrainState) and node.params is not None)
+    ]
+
+
+def _check_value(name: str, node: Any) -> None:
+    """Refuses now, and by name, what would fail in the background or could not be read again."""
+    if isinstance(node, int) and not -(2**63) <= node < 2**64:
+        raise CheckpointError(f"{name} is {node}, which needs more than 64 bits. Store it as a string.")
+    if isinstance(node, (np.ndarray, np.generic)):
+        dtype = node.dtype
+        if dtype.kind in "OSUMm" or dtype.names or not dtype.isnative:
+            raise CheckpointError(
+                f"{name} has the dtype {dtype}, but an array is stored only if it holds numbers in the "
+                "machine's byte order. Convert it first."
+            )
 
 
 def _is_module(node: Any) -> bool:

@@ -4,9 +4,11 @@ import shutil
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import orbax.checkpoint as ocp
 import pytest
 from flax import nnx
+from flax.training.train_state import TrainState
 
 import shardax as sx
 from shardax import errors
@@ -178,9 +180,47 @@ def test_what_is_no_finished_checkpoint_is_refused(hollow, tmp_path):
         ({"w": jax.ShapeDtypeStruct((2,), jnp.float32)}, "abstract"),
         ({"w": 1.0, "call": print}, "call is a builtin"),
         ({"empty": {}}, "no array"),
+        ({"": 1.0, "w": 1.0}, "empty key"),
+        ({"seed": 2**100}, "seed is .* more than 64 bits"),
+        ({"names": np.array(["a"])}, "names has the dtype"),
+        ({"name": np.str_("a"), "w": 1.0}, "name has the dtype"),
+        ({"w": np.ones(2, ">f4")}, "w has the dtype"),
     ],
 )
 def test_a_tree_that_cannot_be_stored_leaves_nothing_behind(tmp_path, tree, message):
     with pytest.raises(errors.CheckpointError, match=message):
         sx.save(tmp_path / "saved", tree)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("like", [model, None, {"embed": values(6, 4), "up": object()}])
+def test_a_target_that_cannot_be_filled_does_not_come_back_unrestored(hollow, like):
+    with pytest.raises(errors.CheckpointError, match="array"):
+        sx.restore(hollow, like)
+
+
+def test_swapped_arguments_are_refused(tmp_path):
+    with pytest.raises(errors.CheckpointError, match="first argument"):
+        sx.save({"w": 1.0}, tmp_path)
+
+
+@pytest.mark.parametrize("restore", [sx.restore, through_orbax])
+def test_host_values_are_checked_and_never_narrowed(tmp_path, restore):
+    saved = {"best": 0.5, "counts": np.array([2**40 + 1]), "tokens": 2**40}
+    sx.save(tmp_path, saved)
+    like = {"best": 0, "counts": jax.ShapeDtypeStruct((1,), np.int64), "tokens": np.int64(0)}
+    assert restore(tmp_path, like) == saved
+    with pytest.raises(errors.DtypeMismatchError, match="int32 cannot hold"):
+        restore(tmp_path, like | {"tokens": np.int32(0)})
+    with pytest.raises(errors.ShapeMismatchError):
+        restore(tmp_path, like | {"counts": np.zeros(2, np.int64)})
+
+
+def test_a_train_state_takes_a_part_of_its_parameters_only_when_asked(tmp_path):
+    def state(*layers):
+        return TrainState.create(apply_fn=None, params=dict.fromkeys(layers, values(3)), tx=optax.sgd(0.1))
+
+    sx.save(tmp_path, state("first", "second"))
+    with pytest.raises(errors.UnusedSourceError, match=r"params\.second"):
+        sx.restore(tmp_path, state("first"))
+    assert_same(sx.restore(tmp_path, state("first"), partial=True).params, state("first").params)

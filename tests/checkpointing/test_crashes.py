@@ -13,6 +13,7 @@ import pytest
 from etils import epath
 
 import shardax as sx
+from shardax.checkpointing.converting import to_records
 from shardax.errors import CheckpointError
 from tests.checkpointing.states import assert_same
 from tests.meshes import mesh_of
@@ -146,3 +147,30 @@ def test_nothing_is_replaced_unasked_and_never_a_folder_of_other_files(tmp_path)
     with pytest.raises(CheckpointError, match="is no checkpoint"):
         sx.save(tmp_path, {"w": 2.0}, overwrite=True)
     assert sx.restore(tmp_path / "saved", {"w": 0.0}) == {"w": 1.0}
+
+
+def test_an_overwrite_spares_a_checkpoint_inside_the_old_one(tmp_path):
+    sx.save(tmp_path / "run", {"w": 1.0})
+    sx.save(tmp_path / "run/best", {"w": 2.0})
+    with pytest.raises(CheckpointError, match=r"would delete.*best"):
+        sx.save(tmp_path / "run", {"w": 3.0}, overwrite=True)
+    assert sx.restore(tmp_path / "run/best", {"w": 0.0}) == {"w": 2.0}
+
+
+def test_an_overwrite_follows_a_link(tmp_path):
+    sx.save(tmp_path / "scratch", {"w": 1.0})
+    (tmp_path / "latest").symlink_to(tmp_path / "scratch")
+    sx.save(tmp_path / "latest", {"w": 2.0}, overwrite=True)
+    assert sx.restore(tmp_path / "scratch", {"w": 0.0}) == {"w": 2.0}
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["latest", "scratch"]
+
+
+@pytest.mark.parametrize("victim", ["ranks", "ranks/.env"])
+def test_a_conversion_to_records_spares_a_file_and_hidden_files(tmp_path, victim):
+    (tmp_path / victim).parent.mkdir(exist_ok=True)
+    (tmp_path / victim).write_text("mine")
+    source = sx.open({"w": np.ones(3, np.float32)})
+    options = {"world": 2, "rank": None, "save_id": None, "overwrite": True, "progress": None}
+    with pytest.raises(CheckpointError, match="Choose another"):
+        to_records(source, source, tmp_path / "ranks", **options)
+    assert (tmp_path / victim).read_text() == "mine"

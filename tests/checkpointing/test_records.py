@@ -249,3 +249,16 @@ def test_write_items_name_their_boxes_and_refuse_what_has_none():
         sx.records.write_items("w", parameter, 4)
     with pytest.raises(errors.LayoutError, match="flat or ragged"):
         sx.records.write_items("w", values(3, 4), 0)
+
+
+def test_what_is_no_flat_list_of_records_is_refused(tmp_path):
+    tree = sx.shard({"w": np.ones(4, np.float32)}, sx.Flat("fsdp"), mesh=mesh_of(fsdp=2))
+    by_rank = [sx.records.take(tree, rank, save_id="step") for rank in range(2)]
+    for call in (
+        lambda: sx.records.load(tree, "ranks"),
+        lambda: sx.records.load(tree, by_rank),
+        lambda: sx.records.repartition(by_rank, 0, 3),
+        lambda: sx.records.write(tmp_path / "rank", by_rank[0][0]),
+    ):
+        with pytest.raises(errors.RecordError, match="one flat list"):
+            call()

@@ -182,3 +182,9 @@ def test_a_flat_buffer_that_jit_replicated_is_saved_rightly(tmp_path):
     flat = sx.shard({"w": array}, ragged(3), mesh=mesh)
     sx.save(tmp_path, jax.device_put(flat, jax.NamedSharding(mesh, P())))
     assert_same(sx.restore(tmp_path, {"w": array}), {"w": array})
+
+
+def test_a_string_in_a_variable_is_restored(tmp_path):
+    sx.save(tmp_path, nnx.Dict(phase=nnx.Variable("decay"), w=nnx.Param(1.0)))
+    restored = sx.restore(tmp_path, nnx.Dict(phase=nnx.Variable("warmup"), w=nnx.Param(0.0)))
+    assert restored.phase.get_value() == "decay"
