@@ -1,5 +1,6 @@
 """Sorting a loss function's arguments into weights, state, keys and batch, and choosing the mesh axes."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,7 +21,7 @@ from shardax.training.gathering import buffer_splits
 
 BatchSpec: TypeAlias = PartitionSpec | Sequence[PartitionSpec]
 
-_MODEL, _POSITIONAL, _NAMED = range(3)
+_MODEL, _NAMED = 0, 2  # the first key of a leaf of `(model, args, kwargs)`
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,11 @@ class Rows:
     splits: Splits
     axis: int
     local_shape: tuple[int, ...]
+
+    def fits(self, shape: tuple[int, ...]) -> bool:
+        """Whether an array of `shape` has an entry for each of one microbatch's rows."""
+        cut = [axis for axis, axes in enumerate(self.splits) if axes or axis == self.axis]
+        return all(axis < len(shape) and shape[axis] == self.local_shape[axis] for axis in cut)
 
 
 @dataclass(frozen=True)
@@ -74,6 +80,7 @@ def sort_arguments(
 ) -> Arguments:
     """Finds out what each leaf is, and checks the batch against the mesh."""
     leaves, rebuild = flatten((model, args, kwargs))
+    leaves = list(map(_as_array, leaves))
     selects = nnx.filterlib.to_predicate(wrt)
     trained, frozen, state, keys, shared, batch = ([] for _ in range(6))  # type: ignore[var-annotated]
     for index, leaf in enumerate(leaves):
@@ -103,6 +110,10 @@ def sort_arguments(
             shared.append(index)
         else:
             rows[index] = _rows(leaves[index], splits, mesh, microbatches)
+    if spec is None:
+        _check_one_batch(
+            [leaves[index] for index, found in rows.items() if found.local_shape != leaves[index].shape]
+        )
     split = {axis for found in rows.values() for axes in found.splits for axis in axes}
     manual = split.union(*(part.placement.flat.axes for part in flat))  # type: ignore[union-attr]
     names = () if mesh is None else mesh.axis_names
@@ -122,9 +133,23 @@ def is_mutable(leaf: Leaf) -> bool:
     )
 
 
+def in_module(leaf: Leaf) -> bool:
+    """Whether a leaf of the arguments is a Variable, or a bare array of an NNX module."""
+    return leaf.variable is not None or leaf.relative != leaf.path
+
+
 def name_of(leaf: Leaf) -> str:
     """The leaf's path as the caller of the loss function would write it."""
     return dotted((("model", "args", "kwargs")[leaf.keys[0]], *leaf.keys[1:]))
+
+
+def _as_array(leaf: Leaf) -> Leaf:
+    """A Python number that may be trained or updated becomes an array, as it does under `jit`."""
+    is_parameter = leaf.keys[0] == _MODEL and isinstance(leaf.value, float)
+    if hasattr(leaf.value, "dtype") or not (is_parameter or leaf.variable is not None):
+        return leaf
+    role = "parameter" if is_parameter and leaf.variable is None else leaf.role
+    return dataclasses.replace(leaf, value=jnp.asarray(leaf.value), role=role)
 
 
 def _is_key(leaf: Leaf) -> bool:
@@ -137,16 +162,15 @@ def _is_key(leaf: Leaf) -> bool:
 
 
 def _is_weight(leaf: Leaf) -> bool:
-    in_module = leaf.variable is not None or leaf.relative != leaf.path
-    return leaf.keys[0] == _MODEL or in_module or isinstance(leaf.value, (FlatArray, Composite))
+    return leaf.keys[0] == _MODEL or in_module(leaf) or isinstance(leaf.value, (FlatArray, Composite))
 
 
-def _is_trained(leaf: Leaf, wrt: Any, selects: Any, in_module: bool) -> bool:
+def _is_trained(leaf: Leaf, wrt: Any, selects: Any, is_module: bool) -> bool:
     if isinstance(leaf.value, Composite) or not jnp.issubdtype(leaf.dtype, jnp.inexact):
         return False
     if leaf.variable is not None:
         return selects(leaf.keys[1:], leaf.variable)
-    return not in_module and leaf.trainable and (wrt is nnx.Param or selects(leaf.keys[1:], leaf.value))
+    return not is_module and leaf.trainable and (wrt is nnx.Param or selects(leaf.keys[1:], leaf.value))
 
 
 def _mesh_of(flat: Sequence[FlatArray], leaves: Sequence[Leaf]) -> AnyMesh:
@@ -194,7 +218,7 @@ def _batch_splits(leaf: Leaf, spec: BatchSpec | None, positional: int, default: 
                 f"batch_spec has {len(spec)} specs, so the loss takes as many positional arguments after the "
                 f"model and no array by keyword, but it got {positional} and {name_of(leaf)}."
             )
-        spec = spec[leaf.keys[_POSITIONAL]]
+        spec = spec[leaf.keys[1]]
     splits = splits_of(spec, len(leaf.shape))
     if any(splits[len(leaf.shape) :]):
         raise TrainingError(
@@ -202,6 +226,16 @@ def _batch_splits(leaf: Leaf, spec: BatchSpec | None, positional: int, default: 
             "Give one spec for each argument."
         )
     return splits[: len(leaf.shape)]
+
+
+def _check_one_batch(cut: Sequence[Leaf]) -> None:
+    """A table beside the batch, such as class weights, would be cut too and then indexed wrongly."""
+    if other := next((leaf for leaf in cut if leaf.shape[0] != cut[0].shape[0]), None):
+        raise TrainingError(
+            f"{name_of(cut[0])} has {cut[0].shape[0]} rows and {name_of(other)} has {other.shape[0]}, but "
+            "both would be split as the batch. Give `batch_spec` one spec for each argument, with "
+            "PartitionSpec() for what every device needs whole."
+        )
 
 
 def _rows(leaf: Leaf, splits: Splits, mesh: AnyMesh | None, microbatches: int) -> Rows:

@@ -29,7 +29,7 @@ def merge_auxiliary(stacked: Any, labels: Any, uneven: Labels, arguments: Argume
     for (path, value), found in zip(entries, jax.tree.leaves(labels, is_leaf=_is_mean), strict=True):
         name = f"aux{jax.tree_util.keystr(path)}"
         merged = _merged(value, not isinstance(value, Mean) and found.isdisjoint(uneven), arguments)
-        if merged is None and (rows is None or not _has_rows(value, rows) or "batch_stats" in name):
+        if merged is None and (rows is None or not rows.fits(value.shape[1:]) or "batch_stats" in name):
             raise TrainingError(
                 f"{name}, {value.dtype}{list(value.shape[1:])}, differs between devices or microbatches "
                 "and is neither a float scalar nor one entry for each row. Return sx.Mean(total, count), or "
@@ -43,8 +43,13 @@ def merge_auxiliary(stacked: Any, labels: Any, uneven: Labels, arguments: Argume
 
 def summed(stacked: jax.Array, axes: Sequence[str]) -> jax.Array:
     """The sum over microbatches and over the devices along `axes`, in at least float32."""
-    total = stacked.astype(jnp.promote_types(stacked.dtype, jnp.float32)).sum(axis=0)
+    total = widened(stacked).sum(axis=0)
     return jax.lax.psum(total, tuple(axes)) if axes else total
+
+
+def widened(array: jax.Array) -> jax.Array:
+    """`array` in at least float32."""
+    return array.astype(jnp.promote_types(array.dtype, jnp.float32))
 
 
 def _is_mean(node: Any) -> bool:
@@ -60,12 +65,6 @@ def _merged(value: Any, is_even: bool, arguments: Arguments) -> jax.Array | None
     if value.ndim == 1 and jnp.issubdtype(value.dtype, jnp.inexact):
         return (summed(value, axes) / (len(value) * arguments.batch_devices)).astype(value.dtype)
     return None
-
-
-def _has_rows(stacked: jax.Array, rows: Rows) -> bool:
-    shape = stacked.shape[1:]
-    cut = [axis for axis, axes in enumerate(rows.splits) if axes or axis == rows.axis]
-    return all(axis < len(shape) and shape[axis] == rows.local_shape[axis] for axis in cut)
 
 
 def _joined(stacked: jax.Array, rows: Rows) -> jax.Array:

@@ -4,6 +4,7 @@ The gradient is taken inside the `shard_map`. A gather transposes to a reduce-sc
 the loss to a `psum`, so the result is the gradient of the sum of all devices' totals.
 """
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,14 +13,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from shardax.errors import TrainingError
+from shardax.errors import ShardaxWarning, TrainingError
 from shardax.layouts.composite import Composite
 from shardax.layouts.targets import WHOLE, parts_of
 from shardax.layouts.trees import flatten
-from shardax.training.arguments import Arguments, Rows, name_of
-from shardax.training.auxiliary import merge_auxiliary, summed
+from shardax.training.arguments import Arguments, Rows, in_module, name_of
+from shardax.training.auxiliary import merge_auxiliary, summed, widened
 from shardax.training.gathering import Gather, remembered_gathers, with_gathered_parts
-from shardax.training.lineage import Labels, lineage
+from shardax.training.lineage import Draw, Labels, lineage
 from shardax.training.mean import Mean, divisor
 
 ByLeaf = dict[int, Any]
@@ -87,10 +88,11 @@ class DeviceStep:
         first = inputs._replace(
             state=state, rows=jax.tree.map(lambda array: array[0], rows), position=streams[0]
         )
-        (_, residual_labels, (_, aux_labels, state_labels)) = lineage(
+        (loss_labels, residual_labels, (_, aux_labels, state_labels)) = lineage(
             linearize, [first], [self._labels()], _DATA
         )
         self._check_updates(state_labels)
+        self._check_draws(loss_labels)
         if not any(gather.axes for parts in self.gathers.values() for gather in parts.values()):
             residual_labels = None
 
@@ -103,14 +105,14 @@ class DeviceStep:
             grads, updated, results = _pull_back(linearize, first, residual_labels)
             losses, aux = jax.tree.map(lambda result: result[None], results)
         else:
-            zeros = jax.tree.map(lambda shard: _widened(jnp.zeros_like(shard)), inputs.trained)
+            zeros = jax.tree.map(lambda shard: widened(jnp.zeros_like(shard)), inputs.trained)
             start = (zeros, {index: state[index] for index in state_labels if index in state})
             (grads, updated), (losses, aux) = jax.lax.scan(accumulate, start, (rows, streams))
 
         loss = Mean(summed(losses.total, arguments.manual_axes), summed(losses.count, arguments.manual_axes))
         reduced = {}
         for index, parts in grads.items():
-            grad = _widened(parts[WHOLE])
+            grad = widened(parts[WHOLE])
             replicas = tuple(
                 axis for axis in arguments.manual_axes if axis not in self.gathers[index][WHOLE].axes
             )
@@ -148,7 +150,7 @@ class DeviceStep:
         watched = {
             index: values[index]
             for index in (*inputs.state, *inputs.trained, *inputs.frozen)
-            if arguments.leaves[index].variable is not None and not isinstance(values[index], Composite)
+            if in_module(arguments.leaves[index]) and not isinstance(values[index], Composite)
         }
         return loss.total, (loss.count, aux, self._updates(tree, watched))
 
@@ -172,6 +174,13 @@ class DeviceStep:
                     f"The loss changed the shape of {name_of(before[index])} from {old.shape} to "
                     f"{jnp.shape(new)}, but a sharded step keeps the model's shapes."
                 )
+            if jnp.issubdtype(jnp.result_type(new), jnp.inexact) and not jnp.issubdtype(
+                old.dtype, jnp.inexact
+            ):
+                raise TrainingError(
+                    f"The loss stores floats in {name_of(before[index])}, which is {old.dtype}, but a sharded "
+                    "step keeps the model's dtypes. Start it as a float."
+                )
             updated[index] = jnp.asarray(new, old.dtype)
         return updated
 
@@ -188,6 +197,17 @@ class DeviceStep:
         return Inputs(
             _WEIGHTS, _WEIGHTS, stepped, _DATA, _DATA, rows, stepped.union(self.arguments.batch_axes)
         )
+
+    def _check_draws(self, labels: Labels) -> None:
+        uneven, batch = self._uneven(), self.arguments.rows.values()
+        shared = (label for label in labels if isinstance(label, Draw) and label.key.isdisjoint(uneven))
+        if uneven and any(rows.fits(draw.shape) for draw in shared for rows in batch):
+            warnings.warn(
+                "The loss draws random numbers for its rows from a key that it closes over, so every device "
+                "and microbatch gets the same ones, such as one dropout mask. Pass the key as an argument.",
+                ShardaxWarning,
+                stacklevel=2,
+            )
 
     def _check_updates(self, labels: dict[int, Labels]) -> None:
         for index, found in labels.items():
@@ -259,7 +279,3 @@ def _folded(key: jax.Array, stream: jax.Array) -> jax.Array:
     if key.ndim and jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
         return jax.vmap(_folded, (0, None))(key, stream)
     return jax.random.fold_in(key, stream)
-
-
-def _widened(array: jax.Array) -> jax.Array:
-    return array.astype(jnp.promote_types(array.dtype, jnp.float32))

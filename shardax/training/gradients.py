@@ -19,6 +19,7 @@ from shardax.layouts.trees import flatten
 from shardax.training.arguments import Arguments, BatchSpec, sort_arguments
 from shardax.training.device_step import DeviceStep, Inputs, Outputs
 from shardax.training.gathering import constrained_like, stored_like
+from shardax.training.sightings import remember_layouts
 
 _REPLICATED = PartitionSpec()
 
@@ -46,7 +47,8 @@ def value_and_grad(
         loss_fn: Takes an ordinary model and its device's rows of the other arguments. It returns a
             scalar, in which case devices weigh equally, or an `sx.Mean`. It may reduce over the
             batch with `jax.lax.psum` and the batch's mesh axes. PRNG keys, in the model or among
-            the arguments, differ on each device. RNG counters and statistics advance.
+            the arguments, differ on each device. RNG counters and statistics advance. What it
+            closes over is the same on all devices, so pass the batch and the keys as arguments.
         has_aux: Whether it returns `(loss, aux)`. In `aux`, an `sx.Mean` or a float scalar is
             averaged, an array with an entry for each row is concatenated, and what is equal on all
             devices is returned as it is.
@@ -63,7 +65,7 @@ def value_and_grad(
     """
     if type(microbatches) is not int or microbatches < 1:
         raise TrainingError(f"microbatches must be a positive integer, but is {microbatches!r}.")
-    if gather_dtype is not None and not jnp.issubdtype(gather_dtype, jnp.floating):
+    if gather_dtype is not None and not _is_float(gather_dtype):
         raise TrainingError(
             f"gather_dtype must be a float dtype such as jnp.bfloat16, but is {gather_dtype!r}."
         )
@@ -80,6 +82,7 @@ def value_and_grad(
     @functools.wraps(loss_fn)
     def differentiated(model: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         arguments = sort_arguments(model, args, kwargs, wrt, batch_spec, microbatches)
+        remember_layouts(arguments.leaves[index].value for index in arguments.trained)
         step = DeviceStep(loss_fn, arguments, has_aux, gather_dtype, microbatches)
         outputs = jax.jit(functools.partial(_on_all_devices, step))(_inputs(arguments))
         for index, value in outputs.state.items():
@@ -92,6 +95,13 @@ def value_and_grad(
         return (outputs.loss, aux), grads
 
     return differentiated
+
+
+def _is_float(dtype: Any) -> bool:
+    try:
+        return jnp.issubdtype(dtype, jnp.floating)
+    except TypeError:
+        return False
 
 
 def _inputs(arguments: Arguments) -> Inputs:

@@ -7,7 +7,7 @@ it marks a value that differs between the devices along that axis, until a colle
 """
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.extend.core import Literal
@@ -19,6 +19,13 @@ NO_LABELS: Labels = frozenset()
 _EVENING = ("psum", "pmax", "pmin", "all_gather")
 _SCATTERING = ("axis_index", "ppermute", "all_to_all", "ragged_all_to_all", "reduce_scatter")
 _CALLS = ("jit", "closed_call", "remat2", "custom_jvp_call", "custom_vjp_call", "shard_map")
+
+
+class Draw(NamedTuple):
+    """The label of what depends on random numbers of `shape`, from a key with the labels `key`."""
+
+    shape: tuple[int, ...]
+    key: Labels
 
 
 def lineage(
@@ -63,7 +70,13 @@ def _results(equation: Any, inputs: list[Labels]) -> list[Labels]:
     if name == "optimization_barrier":
         return inputs
     merged = NO_LABELS.union(*inputs)
-    if name.startswith(_SCATTERING):
+    if name == "while":
+        for inner in map(_opened, (params["cond_jaxpr"], params["body_jaxpr"])):
+            merged = merged.union(*_through(inner, [merged] * len(inner.invars)))
+    elif name == "random_bits":
+        sources = frozenset(label for label in merged if not isinstance(label, Draw))
+        merged |= {Draw(equation.outvars[0].aval.shape, sources)}
+    elif name.startswith(_SCATTERING):
         merged |= _named_axes(params)
     elif name.startswith(_EVENING) and params.get("axis_index_groups") is None:
         merged -= _named_axes(params)

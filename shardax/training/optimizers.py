@@ -16,6 +16,7 @@ from shardax.layouts.flat_array import FlatArray, buffer_of
 from shardax.layouts.placement import Placement
 from shardax.layouts.trees import Keys, Leaf, flatten
 from shardax.training.flat_evaluation import evaluate
+from shardax.training.sightings import seen_layout
 
 
 def optimizer(tx: optax.GradientTransformation, model: Any) -> optax.GradientTransformationExtraArgs:
@@ -167,10 +168,18 @@ def _with_placement(leaf: Leaf, placement: Placement | None) -> Any:
         return leaf.value
     mesh = jax.typeof(leaf.value).sharding.mesh
     moved = placement.flat is not None and not mesh.empty and dict(mesh.shape) != placement.mesh_shape
-    if moved or leaf.shape != placement.buffer_shape:
+    # Ragged units in another order leave the mesh and every shape as they were.
+    seen = seen_layout(leaf.value)
+    recut = seen is not None and placement.flat is not None and _cutting(seen) != _cutting(placement)
+    if moved or recut or leaf.shape != placement.buffer_shape:
+        found = seen or f"a buffer of shape {leaf.shape} on the mesh {dict(mesh.shape)}"
         raise TrainingError(
-            f"{leaf.path} has a buffer of shape {leaf.shape} on the mesh {dict(mesh.shape)}, but "
+            f"{leaf.path} has {found}, but "
             f"sx.optimizer was made for {placement}. After sharding the model and its optimizer, set "
             "`optimizer.tx = sx.optimizer(optimizer.tx, model)`."
         )
     return leaf.value if placement.flat is None else FlatArray(leaf.value, placement)
+
+
+def _cutting(placement: Placement) -> tuple[Any, ...]:
+    return placement.shape, placement.splits, placement.cuts

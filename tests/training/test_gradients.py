@@ -258,6 +258,33 @@ def test_batch_spec_splits_each_argument_its_own_way():
     assert_close(result, jax.jit(jax.value_and_grad(loss))(odd_parameters(), columns, table))
 
 
+def test_a_table_beside_the_batch_is_not_split_unasked():
+    def loss(params, labels, weights):
+        return (params[labels] ** 2 * weights[labels]).mean()
+
+    labels, weights = np.arange(12) % 6, values(6, seed=1)
+    params = sx.shard(values(6), FLAT, mesh=mesh_of(fsdp=3))
+    with pytest.raises(TrainingError, match=r"args.0 has 12 rows and args.1 has 6.*batch_spec"):
+        sx.value_and_grad(loss)(params, labels, weights)
+    result = sx.value_and_grad(loss, batch_spec=(P("fsdp"), P()))(params, labels, weights)
+    assert_close(result, jax.value_and_grad(loss)(values(6), labels, weights))
+
+
+def test_a_batch_that_the_loss_closes_over_is_run_whole(expected):
+    step = jax.jit(lambda params, batch: sx.value_and_grad(lambda params: masked_loss(params, batch))(params))
+    assert_close(step(sx.shard(odd_parameters(), FLAT, mesh=mesh_of(fsdp=3)), batch_of()), expected)
+
+
+def test_an_output_that_a_while_loop_makes_uneven_is_refused():
+    def loss(params, x):
+        return (params * x).sum(), jax.lax.while_loop(
+            lambda i: i < jax.lax.axis_index("fsdp"), lambda i: i + 1, 0
+        )
+
+    with pytest.raises(TrainingError, match="differs between devices"):
+        sx.value_and_grad(loss, has_aux=True)(sx.shard(values(2), FLAT, mesh=mesh_of(fsdp=3)), values(3, 2))
+
+
 def test_a_recurrent_loss_that_starts_from_zeros_needs_no_change():
     def loss(params, x):
         cell = lambda state, column: (jnp.tanh(state + column[:, None] * params["bias"]), None)  # noqa: E731
@@ -275,6 +302,7 @@ def test_a_recurrent_loss_that_starts_from_zeros_needs_no_change():
         (masked_loss, {"microbatches": 7}, 120, "multiple of 21.*7 microbatches"),
         (masked_loss, {"microbatches": 0}, 120, "positive integer"),
         (masked_loss, {"gather_dtype": jnp.int8}, 120, "float dtype"),
+        (masked_loss, {"gather_dtype": "bf16"}, 120, "float dtype"),
         (masked_loss, {"batch_spec": P("data")}, 120, "mesh axis 'data'"),
         (masked_loss, {"batch_spec": "fsdp"}, 120, "must be a PartitionSpec"),
         (masked_loss, {"batch_spec": (P(), P())}, 120, "2 specs"),

@@ -8,7 +8,7 @@ from jax.sharding import PartitionSpec as P
 import shardax as sx
 from shardax.errors import TrainingError
 from tests.meshes import mesh_of
-from tests.training.odd_models import Odd, assert_close, logical, odd_parameters, ragged
+from tests.training.odd_models import Odd, assert_close, logical, odd_parameters, ragged, values
 from tests.training.runs import OPTIMIZERS, assert_padding_is_zero, flat_leaves, in_shards, on_one_device
 
 FLAT = sx.Flat("fsdp")
@@ -115,6 +115,26 @@ def test_an_optimizer_for_another_layout_is_refused_until_it_is_told():
     update(model, optimizer)
     update(*reference)
     assert_close((model, optimizer), reference)
+
+
+def test_an_optimizer_for_reordered_ragged_units_is_refused_until_it_is_told():
+    def make(model):
+        return model, nnx.Optimizer(model, sx.optimizer(optax.sgd(0.1, momentum=0.9), model), wrt=nnx.Param)
+
+    @nnx.jit
+    def step(model, optimizer):
+        _, grads = sx.value_and_grad(lambda model, x: (model(x) ** 2).mean())(model, values(6, 4))
+        optimizer.update(model, jax.tree.map(lambda grad: grad / 2, grads))
+
+    mesh, layer = mesh_of(fsdp=3), nnx.Linear(4, 4, rngs=nnx.Rngs(0))
+    before = make(sx.shard(layer, sx.Ragged("fsdp", units=(2, 1, 1)), mesh=mesh))
+    model, optimizer = sx.shard(before, sx.Ragged("fsdp", units=(1, 1, 2)), mesh=mesh)
+    with pytest.raises(TrainingError, match=r"units=\(1, 1, 2\).*made for.*units=\(2, 1, 1\)"):
+        step(model, optimizer)
+    optimizer.tx = sx.optimizer(optimizer.tx, model)
+    step(model, optimizer)
+    step(*make(layer))
+    assert_close(model, layer)
 
 
 def test_a_restored_optimizer_follows_the_new_layout(tmp_path):

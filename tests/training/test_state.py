@@ -5,7 +5,7 @@ import pytest
 from flax import nnx
 
 import shardax as sx
-from shardax.errors import TrainingError
+from shardax.errors import ShardaxWarning, TrainingError
 from tests.meshes import mesh_of
 from tests.training.odd_models import assert_close, values
 
@@ -126,3 +126,49 @@ def test_a_model_s_own_checkpoint_is_kept():
     step = jax.jit(sx.value_and_grad(loss))
     assert_close(step(model, x), jax.jit(nnx.value_and_grad(loss))(Normed(None), x))
     assert step.lower(model, x).as_text().count("stablehlo.sine") == 3  # the inner one runs again
+
+
+def test_a_key_that_the_loss_closes_over_warns_only_if_it_draws_for_the_rows():
+    def step(params, x, key, shape):
+        loss = lambda params, x: (params * x * jax.random.bernoulli(key, shape=shape)).mean()  # noqa: E731
+        return sx.value_and_grad(loss)(params, x)
+
+    trace = jax.jit(step, static_argnums=3).trace
+    arguments = (sharded(values(5)), values(8, 5), jax.random.key(0))
+    trace(*arguments, (5,))
+    with pytest.warns(ShardaxWarning, match="Pass the key as an argument"):
+        trace(*arguments, (2, 5))
+
+
+def test_python_numbers_are_trained_and_updated_outside_jit_too():
+    def loss(model, x):
+        model.calls.set_value(model.calls.get_value() + 1)
+        return (model.gain.get_value() * model.scale.get_value() * x).mean()
+
+    layers = {"gain": nnx.Param(jnp.ones(5)), "scale": nnx.Param(2.0), "calls": nnx.BatchStat(0)}
+    model, x = nnx.Dict(layers | {"gain": sharded(layers["gain"])}), values(8, 5)
+    _, grads = sx.value_and_grad(loss)(model, x)
+    assert model.calls.get_value() == 1
+    assert_close(grads["scale"].get_value(), x.mean())
+    _, grads = sx.value_and_grad(lambda tree, x: (tree[0] * tree[1] * x).mean())(
+        [sharded(jnp.ones(5)), 2.0], x
+    )
+    assert_close(grads[1], x.mean())
+
+
+@pytest.mark.parametrize(
+    ("start", "message"),
+    [(nnx.BatchStat(jnp.int32(0)), "floats in model.total"), (jnp.zeros(()), "model.total")],
+)
+def test_an_update_that_would_be_truncated_or_lost_is_refused(start, message):
+    def loss(model, x):
+        total = model.total[...] + jax.lax.psum(x.sum(), "fsdp")
+        if isinstance(model.total, nnx.Variable):
+            model.total.set_value(total)
+        else:
+            model.total = total
+        return (model.gain[...] * x).mean()
+
+    model = nnx.Dict(gain=sharded(nnx.Param(jnp.ones(5))), total=start)
+    with pytest.raises(TrainingError, match=message):
+        sx.value_and_grad(loss)(model, values(8, 5))
