@@ -163,12 +163,8 @@ class IndexMap(NamedTuple):
         for count, old, step in self.dims:
             new = _dot(unravel(old, own), strides)
             if new < 0:
-                source, target, new, step = (
-                    source + (count - 1) * new,
-                    target + (count - 1) * step,
-                    -new,
-                    -step,
-                )
+                source, target = source + (count - 1) * new, target + (count - 1) * step
+                new, step = -new, -step
             dims.append((count, new, step))
         return IndexMap(source, target, tuple(dims))
 

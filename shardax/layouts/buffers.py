@@ -1,7 +1,7 @@
 """Host buffers on their way to and from devices."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -92,17 +92,6 @@ def put_shards(shards: Sequence[tuple[list[int], np.ndarray]], placement: Placem
     if len(by_index) == 1:
         return jax.make_array_from_callback(placement.buffer_shape, sharding, lambda _: shards[0][1])
     return jax.make_array_from_callback(placement.buffer_shape, sharding, lambda index: by_index[repr(index)])
-
-
-def filled_buffer(placement: Placement, dtype: Any, fill: Callable[[Box, np.ndarray], None]) -> jax.Array:
-    """The placement's buffer. `fill(box, out)` writes each of this process's boxes, once for all replicas."""
-    arrays: dict[int, jax.Array] = {}
-    for ranks in local_shards(placement):
-        buffer = local_buffer(placement, ranks[0], dtype)
-        for piece in placement.pieces(ranks[0]):
-            fill(piece.box, piece.view(buffer))
-        arrays |= put_replicas(buffer, placement, ranks)
-    return global_buffer(arrays, placement, dtype)
 
 
 def shards_by_rank(buffer: jax.Array, placement: Placement) -> dict[int, jax.Array]:

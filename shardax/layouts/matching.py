@@ -1,13 +1,14 @@
 """Choosing each leaf's layout from a table of globs."""
 
 import fnmatch
+import itertools
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Generic, TypeVar
 
 from jax.sharding import PartitionSpec, Sharding
 
-from shardax.errors import LayoutError, ShardaxError
+from shardax.errors import ConfigError, LayoutError, ShardaxError
 from shardax.layouts.flat_array import FlatArray
 from shardax.layouts.kinds import Axes, Flat, Layout, Layouts, Ragged
 from shardax.layouts.trees import Leaf
@@ -21,6 +22,8 @@ class Globs(Generic[Value]):
     """A table from globs over dotted paths to values. `*` crosses dots, and the first match wins."""
 
     def __init__(self, table: Mapping[str, Value]) -> None:
+        if wrong := [glob for glob in table if not isinstance(glob, str)]:
+            raise ConfigError(f"A glob is a string such as 'layers.*.kernel', but got {wrong[0]!r}.")
         self.globs = list(table)
         self.values = list(table.values())
         patterns = (f"(?P<glob{index}>{fnmatch.translate(glob)})" for index, glob in enumerate(table))
@@ -84,14 +87,25 @@ def _is_setting(leaf: Leaf) -> bool:
 
 
 def _owners(leaves: Sequence[Leaf]) -> dict[str, Leaf]:
-    """The parameter of each moment: the one with the shortest path that ends as the moment's does."""
+    """The parameter of each moment: of those whose path ends as the moment's does, the nearest."""
     moments = [leaf for leaf in leaves if leaf.role == "moment"]
     if not moments:
         return {}
-    by_ending: dict[str, Leaf] = {}
-    for leaf in sorted(leaves, key=lambda leaf: len(leaf.keys)):
+    by_ending: dict[str, list[Leaf]] = {}
+    for leaf in leaves:
         if leaf.role == "parameter":
             steps = leaf.path.split(".")
             for start in range(len(steps)):
-                by_ending.setdefault(".".join(steps[start:]), leaf)
-    return {leaf.path: by_ending[leaf.relative] for leaf in moments if leaf.relative in by_ending}
+                by_ending.setdefault(".".join(steps[start:]), []).append(leaf)
+    return {
+        moment.path: min(by_ending[moment.relative], key=lambda leaf: _distance(moment, leaf))
+        for moment in moments
+        if moment.relative in by_ending
+    }
+
+
+def _distance(moment: Leaf, parameter: Leaf) -> tuple[int, ...]:
+    """Tells apart the models of a tree that holds several, such as `critic` for `critic_optimizer`."""
+    pairs = zip(moment.path, parameter.path, strict=False)
+    shared = [a for a, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)]
+    return -shared.count("."), len(parameter.keys), moment.shape != parameter.shape, -len(shared)

@@ -215,7 +215,9 @@ class Placement:
         return Placement(
             leading + self.shape[self.keep :],
             self.sharding.update(spec=spec_of(splits)),
-            _with_keep(self.flat, len(leading), spec_of(splits) if any(splits) else None),
+            dataclasses.replace(
+                self.flat, keep=len(leading), within=spec_of(splits) if any(splits) else None
+            ),
         )
 
     def _count(self, axes: tuple[str, ...]) -> int:
@@ -234,7 +236,3 @@ def spec_of(splits: Splits) -> PartitionSpec:
     while entries and entries[-1] is None:
         entries.pop()
     return PartitionSpec(*entries)
-
-
-def _with_keep(layout: Flat | Ragged, keep: int, within: PartitionSpec | None) -> Flat | Ragged:
-    return dataclasses.replace(layout, keep=keep, within=within)

@@ -3,22 +3,27 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import jax
+from flax import nnx
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 
-from shardax.errors import LayoutError
+from shardax.errors import ConfigError, LayoutError
 from shardax.layouts.composite import Composite
 from shardax.layouts.flat_array import FlatArray, buffer_of, cut, join
-from shardax.layouts.kinds import Layouts
+from shardax.layouts.kinds import Flat, Layouts
 from shardax.layouts.moving import move
 from shardax.layouts.placement import Placement, spec_of, splits_of
 from shardax.layouts.targets import AnyMesh, Target, is_abstract, parts_of, targets_of
 from shardax.layouts.trees import flatten
 
 Tree = TypeVar("Tree")
+
+_SMALL = 1 << 16  # elements: it does not matter if a device computes all of these
+_BATCHES, _BATCH_BYTES = 8, 64 << 20
 
 
 def shard(tree: Tree, layouts: Layouts | None, *, mesh: AnyMesh | None = None) -> Tree:
@@ -54,6 +59,11 @@ def init(make: Callable[[], Tree], layouts: Layouts, *, mesh: Mesh | None = None
 
     model = sx.init(lambda: Model(nnx.Rngs(0)), sx.Flat("fsdp"), mesh=mesh)
     """
+    if not callable(make) or isinstance(make, nnx.Module):
+        raise ConfigError(
+            f"init takes a function such as `lambda: Model(nnx.Rngs(0))`, but got a {type(make).__name__}. "
+            "Use `shard` for a tree that exists."
+        )
     ambient = jax.sharding.get_mesh()
     mesh = mesh if mesh is not None or ambient.empty else ambient
     traced: dict[str, Any] = {}
@@ -63,19 +73,23 @@ def init(make: Callable[[], Tree], layouts: Layouts, *, mesh: Mesh | None = None
         leaves, traced["rebuild"] = flatten(make())
         traced["targets"] = targets_of(leaves, layouts, mesh)
         return [
-            {name: _born(part, target.placements[name]) for name, part in parts_of(leaf.value).items()}
+            {
+                name: _born(part, _cradle(target.placements[name]))
+                for name, part in parts_of(leaf.value).items()
+            }
             for leaf, target in zip(leaves, traced["targets"], strict=True)
         ]
 
+    values = []
     # Explicit axes would pin every initialiser to the replicated type that it has before its constraint.
     with contextlib.nullcontext() if ambient.empty else jax.set_mesh(_with_auto_axes(ambient)):
-        built = build()
-    values = [
-        target.assemble(
-            {name: _relabelled(buffer, target.placements[name]) for name, buffer in parts.items()}
-        )
-        for parts, target in zip(built, traced["targets"], strict=True)
-    ]
+        for batch in _batches(jax.eval_shape(build)):
+            built = jax.jit(lambda batch=batch: build()[batch])()
+            for target in traced["targets"][batch]:
+                parts = built.pop(0)
+                values.append(
+                    target.assemble({name: _settled(parts[name], target.placements[name]) for name in parts})
+                )
     return traced["rebuild"](values)
 
 
@@ -163,6 +177,43 @@ def _with_auto_axes(mesh: AnyMesh) -> Any:
     if isinstance(mesh, AbstractMesh):
         return mesh.update(axis_types=auto)
     return Mesh(mesh.devices, mesh.axis_names, axis_types=auto)
+
+
+def _batches(shapes: Sequence[Any]) -> Iterator[slice]:
+    """Runs of leaves to compute together. In one program XLA holds all initialisers' temporaries at once."""
+    sizes = [sum(part.size * part.dtype.itemsize for part in parts.values()) for parts in shapes]
+    limit = max(_BATCH_BYTES, sum(sizes) // _BATCHES)
+    start = filled = 0
+    for index, size in enumerate(sizes):
+        if filled and filled + size > limit:
+            yield slice(start, index)
+            start, filled = index, 0
+        filled += size
+    yield slice(start, None)
+
+
+def _cradle(placement: Placement) -> Placement:
+    """Where a leaf is computed before it moves to `placement`.
+
+    The partitioner gathers the whole array to make ragged cuts, or flat ones from too few rows.
+    """
+    if placement.flat is None or math.prod(placement.shape) < _SMALL:
+        return placement
+    tile, world = placement.tile_shape, placement.world
+    axes = range(placement.keep, len(tile))
+    if not axes:
+        return placement
+    even = (axis for axis in axes if tile[axis] % world == 0 or tile[axis] >= 8 * world)
+    rows = next(even, max(axes, key=tile.__getitem__))
+    return dataclasses.replace(
+        placement, flat=Flat(placement.flat.axes, keep=rows, within=placement.flat.within)
+    )
+
+
+def _settled(buffer: jax.Array, placement: Placement) -> jax.Array:
+    cradle = _cradle(placement)
+    buffer = _relabelled(buffer, cradle)
+    return buffer if cradle == placement else move(FlatArray(buffer, cradle), placement)
 
 
 def _born(array: Any, placement: Placement) -> jax.Array:

@@ -109,7 +109,10 @@ def targets_of(
             try:
                 shared[key] = target_of(leaf, layout, on)
             except (LayoutError, GeometryError) as error:
-                found.append(type(error)(f"{leaf.path or 'The array'}: {error}"))
+                problem = type(error)(f"{leaf.path or 'The array'}: {error}")
+                if on is None and isinstance(layout, (PartitionSpec, Axes, Flat, Ragged)):
+                    raise problem from None  # a missing mesh is one mistake, not one for each leaf
+                found.append(problem)
                 targets.append(Target(None, Placement(()), {}, {}))
                 continue
         targets.append(shared[key])

@@ -31,7 +31,8 @@ PLACEMENT = "placement"
 _SUSPENDED = {"out_sharding": "logical_out_sharding", "optimizer_sharding": "logical_optimizer_sharding"}
 _RESUMED = {suspended: name for name, suspended in _SUSPENDED.items()}
 
-_STATE_VARIABLES = (nnx.RngState, nnx.BatchStat, nnx.Cache, nnx.Intermediate, nnx.OptState)
+_TRANSIENT_VARIABLES = (nnx.RngState, nnx.Cache, nnx.Intermediate)
+_STATE_VARIABLES = (*_TRANSIENT_VARIABLES, nnx.BatchStat, nnx.OptState)
 _STATE_COLLECTIONS = frozenset(("batch_stats", "cache", "intermediates"))
 _ARRAYS = (jax.ShapeDtypeStruct, np.ndarray, np.generic, FlatArray, jax.Array, Composite)
 _PLAIN = (jax.ShapeDtypeStruct, np.ndarray)
@@ -78,6 +79,12 @@ class Leaf:
             return isinstance(self.variable, nnx.Param)
         dense = not isinstance(self.value, Composite)
         return self.role == "parameter" and dense and jnp.issubdtype(self.dtype, jnp.inexact)
+
+    @property
+    def transient(self) -> bool:
+        """Whether it is state that no checkpoint of weights holds: a PRNG key, a cache or a Python number."""
+        is_array = isinstance(getattr(self.value, "dtype", None), np.dtype)
+        return self.role == "state" and (isinstance(self.variable, _TRANSIENT_VARIABLES) or not is_array)
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -129,7 +136,7 @@ class _Walk:
         pairs, treedef = jax.tree.flatten_with_path(node, is_leaf=_below_top())
         if jax.tree_util.treedef_is_leaf(treedef):
             return lambda new: node
-        if isinstance(node, tuple) and type(node).__module__.startswith(("optax.", "shardax.")):
+        if _is_optax_state(node):
             optimizer = len(keys) + 1
         children = [self.visit(child, (*keys, _key(path[0])), root, optimizer) for path, child in pairs]
         return lambda new: jax.tree.unflatten(treedef, [child(new) for child in children])
@@ -213,10 +220,14 @@ def _key(entry: Any) -> Any:
     return str(entry)
 
 
+def _is_optax_state(node: Any) -> bool:
+    return isinstance(node, tuple) and type(node).__module__.startswith(("optax.", "shardax."))
+
+
 def _optax_states(node: Any, keys: Keys = ()) -> Iterator[Keys]:
     if isinstance(node, (nnx.Variable, nnx.State, nnx.Module)):
         return
-    if isinstance(node, tuple) and type(node).__module__.startswith(("optax.", "shardax.")):
+    if _is_optax_state(node):
         yield keys
     for path, child in jax.tree.leaves_with_path(node, is_leaf=_below_top()):
         if path:

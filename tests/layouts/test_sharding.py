@@ -15,8 +15,8 @@ from jax.sharding import AbstractMesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import shardax as sx
-from shardax.errors import GeometryError, LayoutError
-from shardax.layouts import buffers, moving
+from shardax.errors import ConfigError, GeometryError, LayoutError
+from shardax.layouts import buffers, moving, sharding
 from shardax.layouts.flat_array import placement_of
 from shardax.layouts.overlaps import overlaps
 from tests.meshes import mesh_of
@@ -277,3 +277,47 @@ def test_a_layout_that_means_nothing_is_refused(make):
 def test_a_size_that_overflows_is_refused():
     with pytest.raises(GeometryError, match="overflows"):
         sx.shard(jax.ShapeDtypeStruct((2**40, 2**40), np.int8), sx.Flat("x"), mesh=mesh_of(x=2))
+
+
+@pytest.mark.parametrize(
+    ("shape", "layout"),
+    [
+        ((2, 256, 256), sx.Flat("x")),
+        ((3, 3, 128, 128), sx.Flat("x")),
+        ((512, 256), sx.Ragged("x", (1, 2) * 4)),
+    ],
+)
+def test_init_holds_no_large_parameter_whole_and_computes_a_few_at_a_time(monkeypatch, shape, layout):
+    def make():
+        return [jax.random.uniform(jax.random.key(seed), shape) for seed in range(2)]
+
+    def measuring(function, jit=jax.jit):
+        if function.__name__ == "build":
+            return jit(function)
+        compiled = jit(function).lower().compile()
+        temporaries.append(compiled.memory_analysis().temp_size_in_bytes)
+        return compiled
+
+    temporaries, mesh = [], mesh_of(x=8)
+    expected = sx.shard(make(), layout, mesh=mesh)
+    monkeypatch.setattr(sharding, "_BATCH_BYTES", 1)
+    monkeypatch.setattr(jax, "jit", measuring)
+    born = sx.init(make, layout, mesh=mesh)
+    assert len(temporaries) == 2 and max(temporaries) < 4 * math.prod(shape) / 2
+    assert list(map(shards, born)) == list(map(shards, expected))
+
+
+def test_init_refuses_a_model_that_exists():
+    with pytest.raises(ConfigError, match="Use `shard`"):
+        sx.init(nnx.Linear(2, 2, rngs=nnx.Rngs(0)), P(), mesh=mesh_of(x=2))
+
+
+@pytest.mark.parametrize("width", [3, 7])
+def test_the_moments_of_two_models_each_follow_their_own(width):
+    models = {"actor": nnx.Linear(3, 4, rngs=nnx.Rngs(0)), "critic": nnx.Linear(width, 4, rngs=nnx.Rngs(0))}
+    optimizers = {
+        f"{k}_optimizer": nnx.Optimizer(m, optax.adam(1.0), wrt=nnx.Param) for k, m in models.items()
+    }
+    tree = sx.shard(models | optimizers, {"actor.*": P(), "critic.*": sx.Flat("x")}, mesh=mesh_of(x=2))
+    assert tree["actor_optimizer"].opt_state[0].mu["kernel"].shape == (3, 4)
+    assert tree["critic_optimizer"].opt_state[0].mu["kernel"].shape == (4 * width,)
