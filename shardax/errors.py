@@ -1,12 +1,22 @@
 """The typed errors. Each message names its subject, what was expected and found, and what to do."""
 
+import re
 from collections.abc import Sequence
 
 _PROBLEMS_SHOWN = 40
+_FOLDED_FROM = 4
+_INDEX_OR_FILE = re.compile(r"(?<=\.)\d+\b|\d+-of-\d+")
 
 
 class ShardaxError(Exception):
     """The base of every error that shardax raises."""
+
+    _problems: tuple["ShardaxError", ...] = ()
+
+    @property
+    def problems(self) -> tuple["ShardaxError", ...]:
+        """One typed error for each problem, if several were reported together; else this one."""
+        return self._problems or (self,)
 
 
 class ShardaxWarning(UserWarning):
@@ -70,11 +80,7 @@ class CapacityError(ShardaxError, ValueError):
 
 
 class MismatchError(ShardaxError, ValueError):
-    """A tree and a checkpoint that disagree. `problems` holds one typed error per disagreement."""
-
-    def __init__(self, message: str, problems: Sequence[ShardaxError] = ()) -> None:
-        super().__init__(message)
-        self.problems: tuple[ShardaxError, ...] = tuple(problems) or (self,)
+    """A tree and a checkpoint that disagree, or problems of several kinds."""
 
 
 class MissingSourceError(MismatchError, KeyError):
@@ -113,11 +119,25 @@ def raise_all(problems: Sequence[ShardaxError]) -> None:
         return
     if len(problems) == 1:
         raise problems[0]
-    lines = [f"{len(problems)} problems:"]
-    lines += [f"- {type(problem).__name__}: {problem}" for problem in problems[:_PROBLEMS_SHOWN]]
-    if len(problems) > _PROBLEMS_SHOWN:
-        lines.append(f"- and {len(problems) - _PROBLEMS_SHOWN} more")
-    message = "\n".join(lines)
+    lines = _folded(problems)
+    if len(lines) > _PROBLEMS_SHOWN:
+        lines[_PROBLEMS_SHOWN:] = ["and more, which `error.problems` lists"]
     kinds = {type(problem) for problem in problems}
     kind = kinds.pop() if len(kinds) == 1 else MismatchError
-    raise kind(message, problems) if issubclass(kind, MismatchError) else kind(message)
+    error = kind("\n- ".join([f"{len(problems)} problems:", *lines]))
+    error._problems = tuple(problems)
+    raise error
+
+
+def _folded(problems: Sequence[ShardaxError]) -> list[str]:
+    """A line for each problem. One mistake that repeats in every layer would otherwise hide the others."""
+    alike: dict[str, list[str]] = {}
+    for problem in problems:
+        line = f"{type(problem).__name__}: {problem}"
+        # What follows the first sentence is advice, such as the nearest names.
+        alike.setdefault(_INDEX_OR_FILE.sub("", line.partition(". ")[0]), []).append(line)
+    lines = []
+    for group in alike.values():
+        folded = f"{group[0]} The same goes for {len(group) - 1} more, with other indices."
+        lines += group if len(group) < _FOLDED_FROM else [folded]
+    return lines

@@ -5,10 +5,11 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
-from shardax.errors import CheckpointError
+from shardax.errors import CheckpointError, ConfigError
 from shardax.storage.checkpoint import Checkpoint, overlay
 from shardax.storage.folders import INDEX, ORBAX_FILES, PathFolder, as_path
 from shardax.storage.opening import NamedFormat, holds_records, open_arrays, open_safetensors
+from shardax.storage.publishing import SHARD_BYTES
 
 if TYPE_CHECKING:
     from shardax.layouts.kinds import Layouts
@@ -102,7 +103,7 @@ def export(
     dtype: Any = None,
     quantize: "Formats | None" = None,
     files: Mapping[str, bytes | os.PathLike[str]] | None = None,
-    shard_bytes: int = 5_000_000_000,
+    shard_bytes: int = SHARD_BYTES,
     progress: "Progress" = None,
 ) -> None:
     """Writes any checkpoint as safetensors, one entry at a time, without a model or a device.
@@ -127,6 +128,8 @@ def export(
 def _open(
     source: Any, revision: str | None, format: NamedFormat, config: Mapping[str, Any] | None
 ) -> Checkpoint:
+    if not isinstance(config, Mapping | None):
+        raise ConfigError(f"`config` is the dict that a config.json holds, but got {config!r}.")
     if isinstance(source, Checkpoint):
         if (revision, format, config) != (None, None, None):
             raise CheckpointError(
@@ -149,11 +152,21 @@ def _open(
     if path.is_dir() and any((path / name).exists() for name in ORBAX_FILES):
         from shardax.checkpointing.orbax_source import open_orbax
 
-        return open_orbax(path)
+        return _self_described(open_orbax(path), format, config)
     folder = PathFolder(path if path.is_dir() else path.parent)
     only = None if path.is_dir() or path.name == INDEX else path.name
     if holds_records(folder, only):
         from shardax.checkpointing.record_source import open_records
 
-        return open_records(path)
+        return _self_described(open_records(path), format, config)
     return open_safetensors(folder, only, format, config)
+
+
+def _self_described(
+    checkpoint: Checkpoint, format: NamedFormat, config: Mapping[str, Any] | None
+) -> Checkpoint:
+    if format is not None:
+        raise CheckpointError(f"{checkpoint.name} records its own formats, so it takes no `format`.")
+    if config is not None:
+        checkpoint.config = dict(config)
+    return checkpoint

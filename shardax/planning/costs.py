@@ -41,6 +41,8 @@ def device_bytes(entries: Sequence[Entry]) -> tuple[np.ndarray, np.ndarray]:
 
 def host_bytes(entries: Sequence[Entry], devices_per_host: int | None) -> list[Host]:
     """What each host reads. Parameters that are alike in source and target are worked out once."""
+    if not entries:
+        return []
     widest = max((entry.target.logical for entry in entries), key=lambda placement: placement.ranks)
     groups: dict[int, list[int]] = {}
     if devices_per_host is None:
@@ -50,8 +52,8 @@ def host_bytes(entries: Sequence[Entry], devices_per_host: int | None) -> list[H
             raise LayoutError("An abstract mesh has no hosts. Pass `devices_per_host`.") from None
         for rank, device in enumerate(devices):
             groups.setdefault(getattr(device, "process_index", 0), []).append(rank)
-    elif devices_per_host < 1:
-        raise LayoutError(f"A host has at least one device, but `devices_per_host` is {devices_per_host}.")
+    elif not isinstance(devices_per_host, (int, np.integer)) or devices_per_host < 1:
+        raise LayoutError(f"A host has at least one device, but `devices_per_host` is {devices_per_host!r}.")
     else:
         for rank in range(widest.ranks):
             groups.setdefault(rank // devices_per_host, []).append(rank)

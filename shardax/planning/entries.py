@@ -133,9 +133,9 @@ class Entry(Shown):
     def shard(self, rank: int) -> Shard:
         """What the device at `mesh.devices.flat[rank]` reads and holds."""
         target = self.target
-        if not 0 <= rank < target.logical.ranks:
+        if rank not in range(target.logical.ranks):
             raise GeometryError(
-                f"{self.path} is on {target.logical.ranks} devices, so it has no rank {rank}."
+                f"{self.path} is on {target.logical.ranks} devices, so it has no rank {rank!r}."
             )
         copies = list(self.copies([rank]))
         tensors = dict.fromkeys(tensor for copy in copies for tensor in copy.holder.tensors)
@@ -158,9 +158,9 @@ class Entry(Shown):
         """The file, key and byte offset of the element at a logical `index`."""
         if not self.views:
             raise MissingSourceError(f"{self.path} keeps its initial value, so no file holds it.")
-        given = tuple(index) if isinstance(index, Sequence) else (index,)
+        given = tuple(np.atleast_1d(index).tolist())
         if len(given) != len(self.shape) or not all(
-            -n <= i < n for i, n in zip(given, self.shape, strict=True)
+            i in range(-n, n) for i, n in zip(given, self.shape, strict=True)
         ):
             raise GeometryError(f"{self.path} has the shape {self.shape}, so it has no element {given}.")
         at = [int(i) % n for i, n in zip(given, self.shape, strict=True)]

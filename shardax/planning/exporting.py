@@ -1,5 +1,6 @@
 """Writing a sharded tree as safetensors. Each process writes the elements that its devices hold."""
 
+import collections
 import contextlib
 import json
 import logging
@@ -16,26 +17,26 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from shardax.errors import ConfigError, ExportError, raise_all
+from shardax.errors import CheckpointError, ConfigError, ExportError, raise_all
 from shardax.geometry.box import Box
 from shardax.layouts import buffers
 from shardax.layouts.moving import move
 from shardax.layouts.placement import Placement
 from shardax.planning.inverting import Inverse, Outgoing
 from shardax.storage.copies import Copy, box_copies, piece_copies, sharing_groups, unbacked
-from shardax.storage.folders import ORBAX_FILES, as_path
+from shardax.storage.folders import ORBAX_FILES, PathFolder, as_path
 from shardax.storage.loading import resources
 from shardax.storage.packed_views import PackedView
 from shardax.storage.progress import Progress, reporter
-from shardax.storage.publishing import Staging
+from shardax.storage.publishing import Staging, weights_in
 from shardax.storage.reading import read_tasks
 from shardax.storage.recoding import Recoded
+from shardax.storage.schemes.registry import settings_in, with_settings
+from shardax.storage.tensors import Tensor
 from shardax.storage.views import View
 from shardax.storage.writing import coverage, write_array, write_tasks
 
 logger = logging.getLogger("shardax")
-
-SHARD_BYTES = 5_000_000_000
 
 
 def write(
@@ -46,7 +47,7 @@ def write(
     progress: Progress,
 ) -> None:
     """Writes and publishes an export. Every process must call it."""
-    path = as_path(folder)
+    path = as_path(folder) if isinstance(folder, (str, os.PathLike)) else None
     if not isinstance(path, Path) or path.is_file() or (path.suffix == ".safetensors" and not path.is_dir()):
         raise ExportError(
             f"An export needs a local folder, but {folder} is none. Export to one, then copy it."
@@ -58,15 +59,23 @@ def write(
         )
     if not isinstance(shard_bytes, int) or shard_bytes < 1:
         raise ConfigError(f"`shard_bytes` must be a positive integer, but got {shard_bytes!r}.")
+    if not isinstance(files, Mapping) or not all(
+        isinstance(f, (bytes, str, os.PathLike)) for f in files.values()
+    ):
+        raise ConfigError(
+            "`files` is a dict from file names to their bytes, or to the paths to copy them from."
+        )
+    tensors = [tensor for view in inverse.stored.values() for tensor in view.tensors]
+    _check_keys(tensors)
+    _check_nothing_is_lost(inverse, path)
     groups = sharing_groups(inverse.outgoing, lambda outgoing: (outgoing.path, *outgoing.view.tensors))
     overlapping = _check_coverage(groups)
-    if inverse.config is not None:
-        files = {"config.json": (json.dumps(inverse.config, indent=2) + "\n").encode(), **files}
+    if (config := _config(inverse, path)) is not None:
+        files = {"config.json": (json.dumps(config, indent=2) + "\n").encode(), **files}
 
     token = np.uint32(secrets.randbits(32))
     with jax.set_mesh(None):
         token = multihost_utils.broadcast_one_to_all(token) if jax.process_count() > 1 else token
-        tensors = [tensor for view in inverse.stored.values() for tensor in view.tensors]
         staging = Staging(path, f"{int(token):08x}", tensors, shard_bytes)
         leads = jax.process_index() == 0
         try:
@@ -85,6 +94,37 @@ def write(
                 staging.discard()
             raise
     logger.debug("exported %d tensors to %s", len(tensors), path)
+
+
+def _config(inverse: Inverse, folder: Path) -> dict[str, Any] | None:
+    """The config to write. If the source has none, the folder's stays, but not its quantization settings."""
+    if inverse.source.config is None:
+        with contextlib.suppress(CheckpointError):
+            old = PathFolder(folder).json("config.json")
+            new = with_settings(old, settings_in(inverse.config))
+            return None if new == old else new
+    return inverse.config
+
+
+def _check_keys(tensors: Sequence[Tensor]) -> None:
+    if not tensors:
+        raise ExportError("There is no tensor to export.")
+    counts = collections.Counter(["__metadata__", *(tensor.key for tensor in tensors)])
+    if taken := [key for key, count in counts.items() if count > 1]:
+        raise ExportError(f"The keys {taken} would each be in the header twice. Rename them.")
+
+
+def _check_nothing_is_lost(inverse: Inverse, folder: Path) -> None:
+    """An export over its own source would delete the only copy of what the plan ignores."""
+    omitted = (view for key, view in inverse.source.items() if key not in inverse.stored)
+    files = {tensor.file: tensor.key for view in omitted for tensor in view.tensors if tensor.file}
+    replaced = weights_in(folder) if files and folder.is_dir() else set()
+    for file, key in files.items():
+        if Path(file).name in replaced and Path(file).parent.resolve() == folder.resolve():
+            raise ExportError(
+                f"Exporting into {folder} would delete tensors of the source that the model does not hold, "
+                f"such as {key!r}. Choose another folder."
+            )
 
 
 def _check_coverage(groups: Sequence[Sequence[Outgoing]]) -> list[bool]:
@@ -186,7 +226,7 @@ def _together(folder: Path) -> Iterator[None]:
         failed = multihost_utils.process_allgather(failed)
     if isinstance(failure, OSError):
         raise ExportError(
-            f"Writing to {folder} failed: {failure}. It still holds a whole checkpoint if it did."
+            f"Writing to {folder} failed: {failure}. A checkpoint that was there is whole, or wholly replaced."
         ) from failure
     if failure is not None:
         raise failure

@@ -22,15 +22,15 @@ from shardax.errors import (
 from shardax.layouts.targets import is_abstract, parts_of
 from shardax.layouts.trees import Leaf, flatten
 from shardax.planning.entries import Entry
-from shardax.planning.matching import evaluate
-from shardax.planning.rules import Key
+from shardax.planning.matching import Indices, evaluate, first_key
+from shardax.planning.rules import Key, Rule
 from shardax.quant.formats import WORD_BITS
 from shardax.quant.packed import PackedArray
 from shardax.storage.checkpoint import Checkpoint
 from shardax.storage.headers import blank
 from shardax.storage.loading import abstract_of, part_views
 from shardax.storage.packed_views import PackedView
-from shardax.storage.schemes.registry import CONFIG_KEYS, WRITABLE, with_packed_entries
+from shardax.storage.schemes.registry import WRITABLE, with_packed_entries, with_settings
 from shardax.storage.steps import float_dtype, is_float
 from shardax.storage.tensors import Tensor
 from shardax.storage.views import View
@@ -52,6 +52,7 @@ class Inverse:
     stored: dict[str, View]
     config: dict[str, Any] | None
     outgoing: list[Outgoing]
+    source: Checkpoint
 
 
 def invert(entries: Sequence[Entry], source: Checkpoint, tree: Any, dtype: Any, kept: str | None) -> Inverse:
@@ -59,21 +60,25 @@ def invert(entries: Sequence[Entry], source: Checkpoint, tree: Any, dtype: Any, 
     if kept not in (None, "write", "omit"):
         raise ConfigError(f"`kept` is 'write' or 'omit', but got {kept!r}.")
     pairs = _paired(entries, flatten(tree)[0], kept)
+    before = {key: source[key] for entry in entries for key in entry.keys}
     users: dict[str, list[Leaf]] = {}
+    rules = {}
     for entry, leaf in pairs:
-        if not entry.keys and leaf.path in source:
-            raise ExportError(
-                f"{leaf.path} was kept, so it would be written over the checkpoint's own such key."
-            )
-        for key in entry.keys or (leaf.path,):
+        rules[entry], keys = entry.rules, entry.keys
+        if entry.kept:
+            new_rule, tensor = _new_tensor(entry, leaf)
+            if tensor.key in before:
+                raise ExportError(f"{leaf.path} would be written as {tensor.key!r}, which is another's key.")
+            rules[entry], keys, before[tensor.key] = (new_rule,), (tensor.key,), tensor
+        for key in keys:
             users.setdefault(key, []).append(leaf)
-    stored, config = _stored(users, source, float_dtype(dtype))
+    stored, config = _stored(users, before, source.config, float_dtype(dtype))
 
     outgoing = []
     problems: list[ShardaxError] = []
     for entry, leaf in pairs:
         try:
-            for rule, indices in entry.rules or ((Key(leaf.path), {}),):
+            for rule, indices in rules[entry]:
                 for view in evaluate(rule, indices, stored.get, leaf.shape).views:
                     views = part_views(_fitted(view, leaf))
                     outgoing += [
@@ -83,13 +88,15 @@ def invert(entries: Sequence[Entry], source: Checkpoint, tree: Any, dtype: Any, 
         except RuleError as error:
             problems.append(ExportError(f"The rule of {leaf.path} cannot be inverted: {error}"))
     raise_all(problems)
-    return Inverse(stored, config, outgoing)
+    return Inverse(stored, config, outgoing, source)
 
 
 def invert_entries(source: Checkpoint, views: Mapping[str, View], dtype: Any) -> Inverse:
     """The export of `views`, which are the entries of `source`, perhaps in other dtypes and formats."""
     leaves = {key: Leaf((key,), key, abstract_of(view), "parameter", key) for key, view in views.items()}
-    stored, config = _stored({key: [leaf] for key, leaf in leaves.items()}, source, float_dtype(dtype))
+    stored, config = _stored(
+        {key: [leaf] for key, leaf in leaves.items()}, source, source.config, float_dtype(dtype)
+    )
     outgoing = []
     for key, view in views.items():
         try:
@@ -97,7 +104,17 @@ def invert_entries(source: Checkpoint, views: Mapping[str, View], dtype: Any) ->
         except RuleError as error:
             raise ExportError(f"{key!r} cannot be written: {error}") from None
         outgoing += [Outgoing(key, part, parts[name]) for name, part in part_views(view).items()]
-    return Inverse(stored, config, outgoing)
+    return Inverse(stored, config, outgoing, source)
+
+
+def _new_tensor(entry: Entry, leaf: Leaf) -> tuple[tuple[Rule, Indices], Tensor]:
+    """Where a kept parameter is written: under the key that its `first_of` looked for, else its path."""
+    try:
+        found = first_key(*entry.rules[0], leaf.shape)
+    except RuleError as error:
+        raise ExportError(f"The rule of {leaf.path} cannot be inverted: {error}") from None
+    rule, key, shape = found or (Key(leaf.path), leaf.path, leaf.shape)
+    return (rule, entry.rules[0][1]), Tensor(key, shape, leaf.dtype)
 
 
 def _paired(entries: Sequence[Entry], leaves: Sequence[Leaf], kept: str | None) -> list[tuple[Entry, Leaf]]:
@@ -113,7 +130,7 @@ def _paired(entries: Sequence[Entry], leaves: Sequence[Leaf], kept: str | None) 
     pairs = []
     for entry in entries:
         leaf = by_path.get(entry.path)
-        if entry.kept and (kept == "omit" or entry.leaf.role == "state"):
+        if entry.kept and (kept == "omit" or entry.leaf.transient):
             continue
         if entry.kept and kept is None:
             problems.append(
@@ -138,11 +155,15 @@ def _paired(entries: Sequence[Entry], leaves: Sequence[Leaf], kept: str | None) 
 
 
 def _stored(
-    users: Mapping[str, Sequence[Leaf]], source: Checkpoint, dtype: np.dtype | None
+    users: Mapping[str, Sequence[Leaf]],
+    before: Mapping[str, View],
+    config: dict[str, Any] | None,
+    dtype: np.dtype | None,
 ) -> tuple[dict[str, View], dict[str, Any] | None]:
     """Each key's view, in the form that its parameters have now, and the config that describes them."""
     stored: dict[str, View] = {}
     packed: dict[str, PackedArray] = {}
+    settings: list[Mapping[str, Any]] = []
     changed = False
     for key, leaves in users.items():
         forms = {_form(leaf.value) for leaf in leaves}
@@ -151,25 +172,28 @@ def _stored(
             raise ExportError(
                 f"{paths} are stored together in {key!r}, so they need one format. Quantize all alike."
             )
-        was = source.get(key, leaves[0])
+        was = before[key]
         if isinstance(leaves[0].value, PackedArray):
             packed[key] = leaves[0].value
             stored[key] = was
-            published = isinstance(was, PackedView) and was.published
-            changed = changed or not published or _form(was) not in forms
+            published = was.published if isinstance(was, PackedView) else None
+            if published is None or published.key != key or _form(was) not in forms:
+                changed = True
+            elif published.settings not in settings:
+                settings.append(published.settings)
         else:
             changed = changed or isinstance(was, PackedView)
             stored[key] = blank(
                 key, was.shape, dtype if dtype is not None and is_float(was.dtype) else was.dtype
             )
 
-    config = None if source.config is None else dict(source.config)
     if config is not None and dtype is not None:
-        config |= {name: dtype.name for name in ("dtype", "torch_dtype") if name in config}
-    if not changed:
-        return stored, config
+        config = config | {name: dtype.name for name in ("dtype", "torch_dtype") if name in config}
+    if not changed and len(settings) < 2:
+        # The settings may have come from `format=`, a side file or another checkpoint.
+        return stored, with_settings(config or {}, settings[0]) if settings else config
     if config is not None:
-        config = _without_quantization(config)
+        config = with_settings(config, None)
     if not packed:
         return stored, config
     scheme = next(
@@ -178,8 +202,9 @@ def _stored(
     if scheme is None:
         formats = sorted({str(weight.format) for weight in packed.values()})
         raise ExportError(
-            f"The tree's formats differ from the source's, and no one scheme stores {formats}. MLX takes Affine "
-            "and MXFP4, compressed-tensors takes Int8; quantize the whole tree to one of those, or dequantize it."
+            f"The weights' formats or keys differ from the source's, and no one scheme stores {formats}. "
+            "MLX takes Affine and MXFP4, compressed-tensors takes Int8; "
+            "quantize the whole tree to one of those, or dequantize it."
         )
     tensors: dict[str, View] = {}
     for key, weight in packed.items():
@@ -198,6 +223,8 @@ def _stored(
     config = (config or {}) | scheme.config(
         {key[:-7]: weight.format for key, weight in packed.items()}, dense
     )
+    if taken := sorted(tensors.keys() & stored.keys() - packed.keys()):
+        raise ExportError(f"{taken} would hold both a parameter and part of a packed weight. Rename them.")
     return stored | with_packed_entries(tensors, config, None, "the export"), config
 
 
@@ -220,14 +247,6 @@ def _blank_packed(key: str, shape: tuple[int, ...], like: PackedArray) -> Packed
         name: Tensor(key, (*shape[:-1], widths[name]), part.dtype) for name, part in like.parts().items()
     }
     return PackedView(parts, format, like.dtype)
-
-
-def _without_quantization(config: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        name: _without_quantization(value) if name == "text_config" and isinstance(value, Mapping) else value
-        for name, value in config.items()
-        if name not in CONFIG_KEYS
-    }
 
 
 def _fitted(view: View, leaf: Leaf) -> View:

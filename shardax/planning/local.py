@@ -34,8 +34,8 @@ class LocalPlan:
         self, entries: Sequence[Entry], rebuild: Rebuild, rank: int, like: Any, overlay: Checkpoint | None
     ) -> None:
         ranks = max((entry.target.logical.ranks for entry in entries), default=1)
-        if not 0 <= rank < ranks:
-            raise GeometryError(f"The plan is for {ranks} devices, so it has no rank {rank}.")
+        if rank not in range(ranks):
+            raise GeometryError(f"The plan is for {ranks} devices, so it has no rank {rank!r}.")
         self.rank = rank
         problems: list[ShardaxError] = []
         by_path = {entry.path: entry for entry in entries}

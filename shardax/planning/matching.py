@@ -4,9 +4,10 @@ import functools
 import itertools
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from shardax.errors import RuleError
+from shardax.geometry.box import Shape
 from shardax.planning.rules import Concat, FirstOf, Keep, Key, Rule, Stack, as_rule
 from shardax.storage import views
 from shardax.storage.views import View
@@ -79,6 +80,17 @@ def evaluate(rule: Rule, indices: Indices, lookup: Callable[[str], View | None],
         except RuleError as error:
             raise RuleError(f"{outcome.keys[0]!r}: {error}") from None
     return outcome
+
+
+def first_key(rule: Rule, indices: Indices, shape: Shape) -> tuple[Rule, str, Shape] | None:
+    """For `first_of(key(...), keep())`: that key's rule alone, the key, and the shape that would give `shape`."""
+    if not isinstance(rule, FirstOf) or not isinstance(first := rule.rules[0], Key):
+        return None
+    alone = replace(first, steps=first.steps + rule.steps)
+    key, stored = _filled(alone.pattern, indices), _before_steps(alone, shape)
+    if stored is None:
+        raise RuleError(f"the shape of the new tensor {key!r} does not follow from its steps.")
+    return alone, key, tuple(size or 0 for size in stored)
 
 
 def _combine(rule: Rule, indices: Indices, lookup: Callable[[str], View | None], wanted: Wanted) -> Outcome:

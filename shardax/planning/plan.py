@@ -20,6 +20,7 @@ from shardax.storage import loading
 from shardax.storage.checkpoint import Checkpoint, suggestion
 from shardax.storage.opening import open_arrays
 from shardax.storage.progress import Progress
+from shardax.storage.publishing import SHARD_BYTES
 
 
 class Plan(Shown, Mapping[str, Entry]):
@@ -105,7 +106,7 @@ class Plan(Shown, Mapping[str, Entry]):
         dtype: Any = None,
         kept: Literal["write", "omit"] | None = None,
         files: Mapping[str, bytes | os.PathLike[str]] | None = None,
-        shard_bytes: int = exporting.SHARD_BYTES,
+        shard_bytes: int = SHARD_BYTES,
         progress: Progress = None,
     ) -> None:
         """Writes `tree`, in any layout, as safetensors in the checkpoint's form, by inverting the rules.
@@ -117,8 +118,8 @@ class Plan(Shown, Mapping[str, Entry]):
                 compressed-tensors, and one that was made dense is written dense.
             folder: A local folder. Weights that it holds are replaced, and other files stay.
             dtype: The dtype of dense floating-point tensors; by default the source's.
-            kept: Parameters under `keep()` have no key. "write" stores them under their paths, and
-                "omit" leaves them out.
+            kept: What to do with parameters that kept their initial value. "omit" leaves them out. "write"
+                stores them under their paths, or under the key in `first_of(key(...), keep())`.
             files: More files to publish with the weights. The source's config.json is written too.
             shard_bytes: The size at which a new file is started.
             progress: As for `load`.

@@ -5,7 +5,6 @@ import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
-import jax
 import numpy as np
 from flax import nnx
 
@@ -35,7 +34,7 @@ from shardax.planning.rules import Key, Rule
 from shardax.quant.formats import Format
 from shardax.storage.checkpoint import Checkpoint, suggestion
 from shardax.storage.collector import collector_paused
-from shardax.storage.packed_views import PackedView
+from shardax.storage.loading import abstract_of
 from shardax.storage.requantizing import quantized
 from shardax.storage.steps import float_dtype, is_float
 from shardax.storage.views import View
@@ -43,7 +42,6 @@ from shardax.storage.views import View
 logger = logging.getLogger("shardax")
 
 _SUGGESTED = 20  # finding the nearest names is slow, and only the first problems are shown
-_RUNTIME_STATE = (nnx.RngState, nnx.Cache, nnx.Intermediate)
 
 
 @collector_paused()
@@ -72,7 +70,7 @@ def make_plan(
     problems: list[ShardaxError] = []
     formats = [None] * len(leaves) if quantize is None else chosen_formats(like, leaves, quantize, problems)
 
-    ignoring = Globs(dict.fromkeys([ignore] if isinstance(ignore, str) else ignore, True))
+    ignoring = Globs(dict.fromkeys([ignore] if isinstance(ignore, str) else ignore or (), True))
     ignored = {key for key in checkpoint if ignoring.get((key,))} if ignoring.globs else set()
     lookup = (lambda key: None if key in ignored else checkpoint.get(key)) if ignored else checkpoint.get
     planner = _Planner(RuleTable(rules or {}), lookup, float_dtype(dtype), cast, problems)
@@ -106,10 +104,12 @@ class _Planner:
     problems: list[ShardaxError]
     used: set[str] = dataclasses.field(default_factory=set)
     missing: list[tuple[Leaf, list[str], bool]] = dataclasses.field(default_factory=list)
+    _seen: list[str] = dataclasses.field(default_factory=list)
 
     def entry(self, leaf: Leaf, format: Format | None, can_initialise: bool) -> Entry:
         """The leaf's entry. If it has a problem, that is recorded and the entry has no views."""
         entry = Entry(leaf)
+        self._seen.clear()
         try:
             self._find_sources(entry)
             entry.views = tuple([self._fitted(view, leaf, format) for view in entry.views])
@@ -126,6 +126,8 @@ class _Planner:
         except ShardaxError as error:
             self.problems.append(error)
             entry.views = ()
+        # An alternative that is only partly there gives nothing, so its keys are left over.
+        self.used.update(entry.keys if entry.views else self._seen)
         return entry
 
     def _find_sources(self, entry: Entry) -> None:
@@ -142,21 +144,24 @@ class _Planner:
             missing += outcome.missing
             entry.kept = entry.kept or outcome.kept
             # A module that is shared under two paths may reach the same tensor by both.
-            if outcome.views and not (entry.views and set(outcome.keys) <= set(entry.keys)):
+            again = bool(entry.views) and set(outcome.keys) <= set(entry.keys)
+            if outcome.views and not (again and any(rule.steps == taken.steps for taken, _ in entry.rules)):
                 entry.views += tuple(outcome.views)
                 entry.keys += tuple(outcome.keys)
                 entry.rules += ((rule, indices),)
         if entry.views:
             entry.kept = False
-        elif not has_rule and _is_runtime_state(leaf):
+        elif not has_rule and leaf.transient:
             entry.kept = True
-        elif not entry.kept:
+        elif entry.kept:
+            entry.rules = tuple(rules)
+        else:
             self.missing.append((leaf, missing, has_rule))
 
     def _take(self, key: str) -> View | None:
         view = self.lookup(key)
         if view is not None:
-            self.used.add(key)
+            self._seen.append(key)
         return view
 
     def _fitted(self, view: View, leaf: Leaf, format: Format | None) -> View:
@@ -191,12 +196,6 @@ class _Planner:
         return view.astype(wanted)
 
 
-def _is_runtime_state(leaf: Leaf) -> bool:
-    """Whether no checkpoint of weights is expected to hold the leaf."""
-    is_array = isinstance(getattr(leaf.value, "dtype", None), np.dtype)
-    return leaf.role == "state" and (isinstance(leaf.variable, _RUNTIME_STATE) or not is_array)
-
-
 def _check_alike(entry: Entry) -> None:
     first = entry.views[0]
     for twin in entry.views[1:]:
@@ -213,9 +212,7 @@ def _resulting(entry: Entry, keeps_layout: bool) -> Leaf:
     if view is None or (view.format is None and view.dtype == leaf.dtype):
         return leaf
     flat, sharding = current_layout(leaf.value) if keeps_layout else (None, None)
-    value: Any = (
-        view.abstract() if isinstance(view, PackedView) else jax.ShapeDtypeStruct(view.shape, view.dtype)
-    )
+    value = abstract_of(view)
     result = Leaf(
         leaf.keys, leaf.path, value, leaf.role, leaf.relative, leaf.variable, leaf.axes, leaf.aliases
     )

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-import numpy as np
-
 from shardax.errors import RuleError
+from shardax.storage.steps import as_dtype
+from shardax.storage.views import integers
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,11 +22,11 @@ class Rule:
 
     def transpose(self, *axes: int | Sequence[int]) -> Self:
         """Puts the axes in the given order."""
-        return self._then("transpose", *_unwrapped(axes))
+        return self._then("transpose", *integers(axes))
 
     def reshape(self, *shape: int | Sequence[int]) -> Self:
         """Gives the elements another shape. One size may be -1."""
-        return self._then("reshape", *_unwrapped(shape))
+        return self._then("reshape", *integers(shape))
 
     def __getitem__(self, index: Any) -> Self:
         """Takes integers, slices, `...` and None, as NumPy does."""
@@ -39,11 +39,13 @@ class Rule:
 
     def split(self, sizes: int | Sequence[int], index: int, axis: int = 0, groups: int = 1) -> Self:
         """Takes piece `index` of a fused tensor; see `View.split`."""
-        return self._then("split", sizes if isinstance(sizes, int) else tuple(sizes), index, axis, groups)
+        return self._then(
+            "split", tuple(sizes) if isinstance(sizes, Sequence) else sizes, index, axis, groups
+        )
 
     def astype(self, dtype: Any) -> Self:
         """Casts, and so permits the change of dtype."""
-        return self._then("astype", np.dtype(dtype))
+        return self._then("astype", as_dtype(dtype))
 
     def negate_log(self) -> Self:
         """Takes `log(-x)`."""
@@ -99,14 +101,14 @@ def key(pattern: str) -> Rule:
 
 def stack(rule: Rule | str, *, over: str, axis: int = 0) -> Rule:
     """`rule` for `{over}` = 0, 1, 2 and so on, stacked along a new axis: experts, or layers for a scan."""
-    return Stack(as_rule(rule, "stack"), over, axis)
+    return Stack(as_rule(rule, "stack"), over, *integers((axis,)))
 
 
 def concat(rules: Sequence[Rule | str], axis: int = 0) -> Rule:
     """The results of `rules`, joined along an axis."""
     if isinstance(rules, (str, Rule)) or not rules:
         raise RuleError(f"concat takes a list of rules, but got {rules!r}.")
-    return Concat(tuple(as_rule(rule, "concat") for rule in rules), axis)
+    return Concat(tuple(as_rule(rule, "concat") for rule in rules), *integers((axis,)))
 
 
 def first_of(*rules: Rule | str) -> Rule:
@@ -128,7 +130,3 @@ def as_rule(rule: object, owner: str, *, may_keep: bool = False) -> Rule:
     if not isinstance(rule, Rule) or (isinstance(rule, Keep) and not may_keep):
         raise RuleError(f"{owner} needs a key or a rule such as sx.key(...), but got {rule!r}.")
     return rule
-
-
-def _unwrapped(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-    return tuple(arguments[0]) if len(arguments) == 1 and isinstance(arguments[0], Sequence) else arguments

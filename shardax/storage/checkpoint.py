@@ -54,7 +54,7 @@ class Checkpoint(Shown, Mapping[str, View]):
 
     def __getitem__(self, key: str) -> View:
         if key not in self._views:
-            raise MissingSourceError(f"{self.name} has no {key!r}.{suggestion(str(key), self._views)}")
+            raise MissingSourceError(f"{self.name} has no {key!r}.{suggestion(key, self._views)}")
         return self._views[key]
 
     def __contains__(self, key: object) -> bool:
@@ -86,8 +86,9 @@ def overlay(top: Checkpoint, base: Checkpoint) -> Checkpoint:
     )
 
 
-def suggestion(name: str, known: Collection[str], kind: str = "keys") -> str:
+def suggestion(name: object, known: Collection[str], kind: str = "keys") -> str:
     """A sentence with the names in `known` that are nearest to `name`, or nothing."""
+    name = str(name)
     if len(known) > _CANDIDATES:
         steps = set(name.split("."))
         known = heapq.nlargest(

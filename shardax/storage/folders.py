@@ -91,7 +91,12 @@ def as_path(source: str | os.PathLike[str]) -> Any:
         return Path(text).expanduser().absolute()
     from etils import epath  # slow to import, and seldom needed
 
-    return epath.Path(text)
+    try:
+        return epath.Path(text)
+    except KeyError:
+        raise CheckpointError(
+            f"{text} is no path that can be read. Give a local one, gs://, s3:// or a Hub name such as 'org/model'."
+        ) from None
 
 
 def weight_files(folder: Folder) -> tuple[list[str], dict[str, str] | None]:

@@ -49,6 +49,7 @@ _DTYPES = {
     }.items()
 }
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
+_OTHER_FORMATS = (b"PK\x03\x04", b"\x80\x02\x8a", b"\x93NUMPY", b"GGUF", b"{\n", b"{\r", b'{"')
 _BYTE, _FLOAT4 = _DTYPES["U8"], _DTYPES["F4"]
 
 
@@ -81,6 +82,11 @@ def read_header(file: File, meter: Meter) -> tuple[dict[str, View], dict[str, st
     if start.startswith(b"version https://git-lfs"):
         raise CheckpointError(f"{file.name} is a Git LFS pointer, not the weights. Run `git lfs pull`.")
     length = int.from_bytes(start[:8], "little")
+    if length > MAX_HEADER_BYTES and start.startswith(_OTHER_FORMATS):
+        raise CheckpointError(
+            f"{file.name} is a PyTorch, NumPy, GGUF or JSON file, not safetensors. Give the folder, or "
+            "convert the weights to safetensors first."
+        )
     if length > MAX_HEADER_BYTES:
         raise damaged(f"it declares a header of {length} bytes, and the limit is {MAX_HEADER_BYTES}")
     if 8 + length > file.size:

@@ -182,9 +182,8 @@ def _check_dtypes(job: Job) -> None:
 def check_constants(view: View) -> None:
     """Raises unless the tensors that a packed weight implies hold what it implies."""
     for constant in view.constants if isinstance(view, PackedView) else ():
-        expected = (
-            constant.values()
-        )  # this also keeps a carried tensor, in case its file is gone by the export
+        # This also keeps a carried tensor, in case its file is gone by the export.
+        expected = constant.values()
         if constant.meaning and not np.array_equal(found := read_box(constant.tensor), expected):
             raise FormatError(
                 f"{constant.tensor.key!r} should hold {constant.meaning}, but it starts "
@@ -201,7 +200,16 @@ def _check_twins(job: Job, shards: Sequence[_Shard]) -> None:
                 for box in chunks(piece.box, 4 * WINDOW_BYTES):
                     loaded = piece.view(shard.buffer)[box.relative_to(piece.box).slices]
                     if read_box(views[shard.part], box).tobytes() != loaded.tobytes():
-                        raise TieMismatchError(
-                            f"{job.name} is one parameter, but {job.view.tensors[0].key!r} and "
-                            f"{twin.tensors[0].key!r} hold different values. Untie it, or ignore one of them."
-                        )
+                        raise _untied(job, twin)
+
+
+def _untied(job: Job, twin: View) -> TieMismatchError:
+    first, second = job.view.tensors[0].key, twin.tensors[0].key
+    if first == second:
+        return TieMismatchError(
+            f"{job.name} is one parameter, but its rules take different values of {first!r}."
+        )
+    return TieMismatchError(
+        f"{job.name} is one parameter, but {first!r} and {second!r} hold different values. "
+        "Untie it, or ignore one of them."
+    )

@@ -1,5 +1,6 @@
 """Checkpoints from safetensors files and from arrays."""
 
+import numbers
 import posixpath
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -79,6 +80,8 @@ def holds_records(folder: Folder, only: str | None) -> bool:
 
 def open_arrays(tree: Any, format: NamedFormat, config: Mapping[str, Any] | None) -> Checkpoint:
     """A checkpoint over a dict, or any tree, of arrays, views or `ShapeDtypeStruct`s. Nested keys are dotted."""
+    if isinstance(tree, (bytes, numbers.Number, type(None))):
+        raise CheckpointError(f"A source is a path, a Hub name or a dict of arrays, but got {tree!r}.")
     meter = Meter()
     views = {key: _view_of(key, value, meter) for key, value in _entries(tree)}
     name = "the given arrays"
@@ -121,6 +124,8 @@ def _view_of(key: str, value: Any, meter: Meter) -> View:
     if isinstance(value, View):
         return value
     if isinstance(value, np.ndarray):
+        if value.dtype.kind in "OSUMm":
+            raise CheckpointError(f"{key!r} should hold numbers, but its dtype is {value.dtype}.")
         return ArrayTensor(key, np.asarray(value), meter)
     import jax
 

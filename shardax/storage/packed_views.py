@@ -11,7 +11,7 @@ from shardax.errors import RuleError
 from shardax.geometry.box import Shape, row_major_strides
 from shardax.geometry.index_maps import IndexMap
 from shardax.quant.formats import WORD_BITS, Format, period
-from shardax.storage.steps import is_float
+from shardax.storage.steps import as_dtype, is_float
 from shardax.storage.tensors import Tensor
 from shardax.storage.views import Strided, View, concatenate
 
@@ -26,6 +26,14 @@ class Constant:
     tensor: Tensor
     values: Callable[[], np.ndarray]
     meaning: str | None = None  # None if the values were taken from the tensor itself
+
+
+@dataclass(frozen=True)
+class Published:
+    """Marks a scheme's own entry. Its tensors can be written back as they are, under this key and settings."""
+
+    key: str
+    settings: Mapping[str, Any]
 
 
 class PackedView(View):
@@ -48,7 +56,7 @@ class PackedView(View):
         words = parts["words"]
         self.parts, self.format, self.dtype = dict(parts), format, np.dtype(dtype)
         self.axis, self.constants = axis % words.ndim, tuple(constants)
-        self.published = False  # true of a scheme's own entry, whose tensors can be written back as they are
+        self.published: Published | None = None
         self.shape = _with(words.shape, self.axis, words.shape[self.axis] * WORD_BITS // format.bits)
 
     @staticmethod
@@ -65,7 +73,7 @@ class PackedView(View):
         return list(dict.fromkeys([*super().tensors, *(constant.tensor for constant in self.constants)]))
 
     def astype(self, dtype: Any) -> View:
-        if not is_float(np.dtype(dtype)):
+        if not is_float(as_dtype(dtype)):
             raise RuleError(f"A packed weight computes in a float dtype, not {np.dtype(dtype)}.")
         return PackedView(self.parts, self.format, dtype, self.axis, self.constants)
 

@@ -16,6 +16,8 @@ from shardax.storage.folders import INDEX, SINGLE, STAGING_PREFIX, PathFolder, i
 from shardax.storage.headers import make_header
 from shardax.storage.tensors import Tensor
 
+SHARD_BYTES = 5_000_000_000
+
 _METADATA = {"format": "pt", "shardax.export": "1"}  # transformers expects the first
 _SHARD = re.compile(r"model-\d+-of-\d+\.safetensors")
 
@@ -74,7 +76,7 @@ class Staging:
             self.path.rename(self.folder)
             _sync(self.folder.parent)
             return
-        stale = self._old_weights() - self._files.keys()
+        stale = weights_in(self.folder) - self._files.keys()
         staged = [path for path in self.path.rglob("*") if path.is_file()]
         self._write_index(self.folder, f"{self.path.name}/")
         for path in staged:
@@ -93,21 +95,8 @@ class Staging:
 
     def discard(self) -> None:
         """Removes what was staged, unless the folder's index has come to depend on it."""
-        if not any(name.startswith(self.path.name) for name in self._indexed()):
+        if not any(name.startswith(self.path.name) for name in _indexed(self.folder)):
             shutil.rmtree(self.path, ignore_errors=True)
-
-    def _indexed(self) -> set[str]:
-        try:
-            names = PathFolder(self.folder).json(INDEX)["weight_map"].values()
-        except (CheckpointError, KeyError, AttributeError):
-            return set()
-        return {name for name in names if isinstance(name, str) and is_inside(name)}
-
-    def _old_weights(self) -> set[str]:
-        usual = {
-            path.name for path in self.folder.iterdir() if path.name == SINGLE or _SHARD.fullmatch(path.name)
-        }
-        return usual | {name for name in self._indexed() if name.endswith(".safetensors") and "/" not in name}
 
     def _write_index(self, folder: Path, prefix: str) -> None:
         weight_map = {tensor.key: prefix + Path(path).name for tensor, (path, _) in self.places.items()}
@@ -120,6 +109,20 @@ class Staging:
         _sync(draft)
         draft.replace(folder / INDEX)
         _sync(folder)
+
+
+def weights_in(folder: Path) -> set[str]:
+    """The names of the files that an export into `folder` replaces."""
+    usual = {path.name for path in folder.iterdir() if path.name == SINGLE or _SHARD.fullmatch(path.name)}
+    return usual | {name for name in _indexed(folder) if name.endswith(".safetensors") and "/" not in name}
+
+
+def _indexed(folder: Path) -> set[str]:
+    try:
+        names = PathFolder(folder).json(INDEX)["weight_map"].values()
+    except (CheckpointError, KeyError, AttributeError):
+        return set()
+    return {name for name in names if isinstance(name, str) and is_inside(name)}
 
 
 def _sync(path: Path) -> None:

@@ -44,13 +44,8 @@ class Recoded(View):
     __slots__ = ("cell", "name", "recoding")
 
     def __init__(self, recoding: Recoding, name: str, shape: Shape, dtype: Any, cell: Shape) -> None:
-        self.recoding, self.name, self.shape, self.dtype, self.cell = (
-            recoding,
-            name,
-            shape,
-            np.dtype(dtype),
-            cell,
-        )
+        self.recoding, self.name, self.cell = recoding, name, cell
+        self.shape, self.dtype = shape, np.dtype(dtype)
 
     @property
     def lossy(self) -> bool:

@@ -1,5 +1,6 @@
 """Changes to single values, each with its inverse. They run on a device's piece after the copy."""
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -28,15 +29,25 @@ def is_float(dtype: np.dtype) -> bool:
     return dtype.kind == "f" or (dtype.kind == "V" and "float" in dtype.name)
 
 
+def as_dtype(dtype: Any) -> np.dtype:
+    """A dtype as the user gave it."""
+    if dtype is not None:  # which NumPy takes for float64
+        with contextlib.suppress(TypeError):
+            return np.dtype(dtype)
+    raise ConfigError(f"{dtype!r} is no dtype. Give one such as jnp.bfloat16 or 'float32'.")
+
+
 def float_dtype(dtype: Any) -> np.dtype | None:
     """A `dtype=` argument, which applies to floating-point values only."""
-    if dtype is not None and not is_float(np.dtype(dtype)):
+    if dtype is not None and not is_float(as_dtype(dtype)):
         raise ConfigError(f"`dtype` applies to floating-point values, so it cannot be {np.dtype(dtype)}.")
     return None if dtype is None else np.dtype(dtype)
 
 
 def cast(source: np.dtype, target: np.dtype) -> Step:
     """Rounds to `target`, and refuses a value that is out of its range."""
+    if (source.kind == "c") != (target.kind == "c"):
+        raise RuleError(f"{source} cannot be cast to {target}: only one of them is complex.")
     forward, backward = _converter(source, target), _converter(target, source)
     return Step(f"astype({target})", target, forward, backward, not _holds(target, source))
 
@@ -88,15 +99,20 @@ def _converter(source: np.dtype, target: np.dtype) -> Function:
     if _holds(target, source):
         return lambda values: values.astype(target)
 
+    # Four- and six-bit floats have neither infinity nor NaN, so an overflow leaves no trace in them.
+    saturates = is_float(target) and np.isfinite(np.float32("inf").astype(target))
+
     def convert(values: np.ndarray) -> np.ndarray:
         with np.errstate(all="ignore"):
             result = values.astype(target)
-            if not is_float(target):
+            if saturates:
+                lost = ~(np.abs(_widened(values)) <= float(ml_dtypes.finfo(target).max))
+            elif not is_float(target):
                 lost = result != values
             elif np.isfinite(result).all():
                 return result
             else:
-                lost = np.isfinite(values) & ~np.isfinite(result)
+                lost = (np.isfinite(values) & np.isinf(result)) | (np.isnan(result) & ~np.isnan(values))
         if lost.any():
             raise RuleError(
                 f"the {source} value {values[lost][0]} does not fit in {target}. Use a wider dtype."

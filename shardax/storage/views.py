@@ -8,6 +8,7 @@ import bisect
 import functools
 import itertools
 import math
+import numbers
 import operator
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
@@ -73,7 +74,7 @@ class View(Shown):
 
     def transpose(self, *axes: int | Sequence[int]) -> "View":
         """The view with its axes in the given order."""
-        given = _integers(axes)
+        given = integers(axes)
         order = tuple(self._axis(axis) for axis in given)
         if given and sorted(order) != list(range(self.ndim)):
             raise RuleError(f"transpose{given} must name each axis of {self.shape} once.")
@@ -81,7 +82,7 @@ class View(Shown):
 
     def reshape(self, *shape: int | Sequence[int]) -> "View":
         """The same elements in another shape. One size may be -1."""
-        wanted = _integers(shape)
+        wanted = integers(shape)
         known = math.prod(size for size in wanted if size != -1)
         sizes = tuple(self.size // known if size == -1 and known else size for size in wanted)
         if math.prod(sizes) != self.size or wanted.count(-1) > 1 or any(size < 0 for size in sizes):
@@ -91,7 +92,9 @@ class View(Shown):
     def __getitem__(self, index: Any) -> "View":
         """Integers, slices, `...` and None, as in NumPy."""
         entries = list(index) if isinstance(index, tuple) else [index]
-        if not all(e is None or e is ... or isinstance(e, (slice, int, np.integer)) for e in entries):
+        if not all(
+            e is None or e is ... or type(e) in (slice, int) or isinstance(e, np.integer) for e in entries
+        ):
             raise RuleError(f"A view takes integers, slices, ... and None as indices, but got {index!r}.")
         taken = sum(entry is not None and entry is not ... for entry in entries)
         if taken > self.ndim or entries.count(...) > 1:
@@ -122,7 +125,9 @@ class View(Shown):
             axis: The fused axis.
             groups: The axis holds this many groups, such as heads, each with its part of every piece.
         """
-        shares = (1,) * sizes if isinstance(sizes, int) else tuple(sizes)
+        shares = integers((sizes,))
+        shares = shares if isinstance(sizes, Sequence) else (1,) * shares[0]
+        index, groups = integers((index, groups))
         axis = self._axis(axis)
         if not shares or min(*shares, groups) < 1 or self.shape[axis] % (sum(shares) * groups):
             raise RuleError(
@@ -141,7 +146,7 @@ class View(Shown):
 
     def astype(self, dtype: Any) -> "View":
         """The values rounded to `dtype`. A packed weight stays packed, and computes in it."""
-        dtype = np.dtype(dtype)
+        dtype = steps.as_dtype(dtype)
         return self if dtype == self.dtype else Mapped(self, _cast(self.dtype, dtype))
 
     def negate_log(self) -> "View":
@@ -150,6 +155,8 @@ class View(Shown):
 
     def add(self, amount: float) -> "View":
         """`x + amount`, such as the 1 that some checkpoints leave out of a norm's gain."""
+        if not isinstance(amount, numbers.Real):
+            raise RuleError(f"add takes a number, but got {amount!r}.")
         return Mapped(self._of_floats("add"), steps.add(self.dtype, amount))
 
     def load(self, layout: "Layout | None" = None, mesh: "AnyMesh | None" = None) -> Any:
@@ -188,8 +195,8 @@ class View(Shown):
         return Joined(views, axis)
 
     def _axis(self, axis: int) -> int:
-        if not -self.ndim <= axis < self.ndim:
-            raise RuleError(f"The shape {self.shape} has no axis {axis}.")
+        if axis not in range(-self.ndim, self.ndim):
+            raise RuleError(f"The shape {self.shape} has no axis {axis!r}.")
         return axis % self.ndim
 
     def _of_floats(self, step: str) -> "View":
@@ -206,13 +213,8 @@ class Strided(View):
     __slots__ = ("base", "offset", "strides")
 
     def __init__(self, base: View, shape: Shape, offset: int, strides: Shape | None) -> None:
-        self.base, self.shape, self.dtype, self.offset, self.strides = (
-            base,
-            shape,
-            base.dtype,
-            offset,
-            strides,
-        )
+        self.base, self.offset, self.strides = base, offset, strides
+        self.shape, self.dtype = shape, base.dtype
 
     def resolve(self, index_map: IndexMap, after: tuple[Step, ...] = ()) -> Resolved:
         parts = (
@@ -296,7 +298,8 @@ _strides = functools.lru_cache(1024)(row_major_strides)
 _cast = functools.cache(steps.cast)
 
 
-def _integers(arguments: tuple[Any, ...]) -> Shape:
+def integers(arguments: tuple[Any, ...]) -> Shape:
+    """Integers that were given one by one or as one sequence."""
     given = arguments[0] if len(arguments) == 1 and isinstance(arguments[0], Sequence) else arguments
     try:
         return tuple(map(operator.index, given))

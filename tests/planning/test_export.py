@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.numpy import load_file
@@ -204,3 +205,61 @@ def test_a_checkpoint_is_cast_and_quantized_without_a_model(tmp_path):
     )
     with pytest.raises(errors.QuantizationError, match="'c'"):
         sx.export(source, tmp_path / "typo", quantize={"c": sx.Int8()})
+
+
+def test_a_new_head_is_written_under_the_key_that_its_rule_looks_for(tmp_path):
+    like, rules = (
+        {"a": numbered(2), "head": numbered(2, 3)},
+        {"head": sx.first_of(sx.key("cls").T, sx.keep())},
+    )
+    plan = sx.plan(like, {"a": numbered(2), "cls": numbered(9, 2)}, rules, ignore="cls")
+    plan.export(plan.load() | {"head": -like["head"]}, tmp_path, kept="write")
+    assert values_in(tmp_path)["cls"] == (-like["head"].T).tolist()
+    np.testing.assert_array_equal(sx.plan(like, tmp_path, rules).load()["head"], -like["head"])
+
+    plan = sx.plan(like, {"head": numbered(2)}, {"a": "head", "head": sx.keep()})
+    with pytest.raises(errors.ExportError, match="another's key"):
+        plan.export(like, tmp_path, kept="write")
+
+
+def test_kept_batch_statistics_are_written_and_prng_keys_are_not(tmp_path):
+    model = nnx.Dict(norm=nnx.BatchNorm(2, rngs=nnx.Rngs(0)), drop=nnx.Dropout(0.5, rngs=nnx.Rngs(0)))
+    sx.plan(model, {}, {"*": sx.keep()}).export(model, tmp_path, kept="write")
+    assert set(stored(tmp_path)) == {"norm.bias", "norm.scale", "norm.mean", "norm.var"}
+
+
+def test_an_export_never_deletes_what_its_plan_ignored(tmp_path):
+    source = saved(tmp_path / "source", {"text": numbered(2), "vision": numbered(3)})
+    (tmp_path / "link").symlink_to(source)
+    plan = sx.plan({"text": numbered(2)}, source, ignore="vision")
+    for folder in (source, tmp_path / "link"):
+        with pytest.raises(errors.ExportError, match="would delete.*'vision'"):
+            plan.export(plan.load(), folder)
+    plan.export(plan.load(), source / "text")
+    assert set(stored(source)) == {"text", "vision"} and set(stored(source / "text")) == {"text"}
+
+
+@pytest.mark.parametrize(
+    ("source", "options"),
+    [
+        ({}, {}),
+        ({"__metadata__": numbered(1)}, {}),
+        ({"a.weight": numbered(2, 64), "a.scales": numbered(1)}, {"quantize": sx.Affine(4, 64)}),
+        ({"a": numbered(1)}, {"files": ["tokenizer.json"]}),
+    ],
+)
+def test_what_would_make_a_broken_export_leaves_the_old_one(tmp_path, source, options):
+    with pytest.raises(errors.ShardaxError):
+        sx.export(source, saved(tmp_path, {"old": numbered(1)}), **options)
+    assert values_in(tmp_path) == {"old": [1]}
+
+
+def test_an_export_without_a_config_keeps_the_folders_but_not_its_quantization(tmp_path):
+    dense = {"a.weight": numbered(8, 128)}
+    sx.export(dense, tmp_path / "4bit", quantize=sx.Affine(4, 64))
+    # Eight bits in groups of 32 have tensors of the same shapes, so nothing else would notice.
+    sx.export(sx.open(dense, config={"model_type": "mine"}), tmp_path / "out", quantize=sx.Affine(8, 32))
+    sx.export(dict(sx.open(tmp_path / "4bit")), tmp_path / "out")
+    assert sx.open(tmp_path / "out")["a.weight"].format == sx.Affine(4, 64)
+    sx.export(dense, tmp_path / "out")
+    assert sx.open(tmp_path / "out").config == {"model_type": "mine"}

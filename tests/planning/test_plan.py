@@ -288,3 +288,54 @@ def test_a_budget_bounds_the_memory_beside_the_result(tmp_path):
         return peak - 4 * 2048**2
 
     assert extra_bytes(2 << 20) < 2 << 20 < extra_bytes(256 << 20)
+
+
+def test_the_keys_of_an_alternative_that_is_only_partly_there_are_left_over():
+    rules = {"w": sx.first_of(sx.concat(["gate", "up"]), "fused")}
+    with pytest.raises(errors.UnusedSourceError, match="'gate'"):
+        sx.plan({"w": slot(2, 2)}, {"gate": numbered(1, 2), "fused": numbered(2, 2)}, rules)
+
+
+def test_a_tie_whose_rules_take_different_parts_of_one_tensor_is_refused():
+    rules = RULES | {"embed.embedding": sx.key("wte")[:5], "head": sx.key("wte")[5:]}
+    with pytest.raises(errors.TieMismatchError, match="different values of 'wte'"):
+        sx.plan(NET, WEIGHTS | {"wte": numbered(10, 4)}, rules).load()
+
+
+def test_a_mistake_in_every_layer_is_one_line_and_hides_no_other():
+    source = {f"h.{i}.w": numbered(2, 3) for i in range(50)}
+    like = {"h": [{"w": slot(3, 2)}] * 50}
+    with pytest.raises(errors.MismatchError, match="same goes for 49 more.*\n.*'spare'") as raised:
+        sx.plan(like, source | {"spare": numbered(1)})
+    assert len(raised.value.problems) == 51
+    with pytest.raises(errors.RuleError) as raised:
+        sx.plan(like, source, {"*": sx.key("*").reshape(5)})
+    assert len(raised.value.problems) == 50
+    with pytest.raises(errors.LayoutError, match="needs a mesh") as raised:
+        sx.plan(source, source, layouts=sx.Flat("x"))
+    assert len(raised.value.problems) == 1
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda tree: sx.open(3),
+        lambda tree: sx.open(tree, config="config.json"),
+        lambda tree: sx.open({"w": np.array(["text"])}),
+        lambda tree: sx.open(tree)["w"][True],
+        lambda tree: sx.plan(tree, tree, dtype="bf16"),
+        lambda tree: sx.plan(tree, tree, ignore=[3]),
+        lambda tree: sx.plan(tree, tree, layouts={("w",): P()}, mesh=mesh_of(x=2)),
+        lambda tree: sx.plan(tree, tree, {"w": sx.key("w").astype(None)}),
+        lambda tree: sx.plan(tree, tree, {"w": sx.key("w").split(2, "q")}),
+        lambda tree: sx.plan(tree, tree, {"w": sx.key("w").add("1")}),
+        lambda tree: sx.plan(tree, tree, {"w": sx.concat(["w"], axis="0")}),
+        lambda tree: sx.plan(tree, tree).local("0"),
+        lambda tree: sx.plan(tree, tree)[0],
+        lambda tree: sx.plan(tree, tree)["w"].explain((0.5, 1)),
+        lambda tree: sx.plan(tree, tree).export(tree, None),
+    ],
+)
+def test_an_argument_of_the_wrong_kind_gives_a_typed_error(call):
+    with pytest.raises(errors.ShardaxError):
+        call({"w": numbered(2, 2)})

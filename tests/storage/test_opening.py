@@ -210,3 +210,16 @@ def test_reading_headers_does_not_import_jax(tmp_path):
         [sys.executable, "-c", program, saved(tmp_path, {"w": W})], capture_output=True, text=True
     )
     assert run.stdout == "['w'] False\n"
+
+
+def test_a_file_of_another_format_is_not_called_damaged(tmp_path):
+    np.savez(tmp_path / "weights.npz", w=np.zeros(2))
+    with pytest.raises(sx.errors.CheckpointError, match="not safetensors"):
+        sx.open(tmp_path / "weights.npz")
+
+
+def test_an_orbax_checkpoint_takes_a_config_and_refuses_a_format(tmp_path):
+    sx.save(tmp_path / "run", {"w": np.zeros(2, np.float32)})
+    assert sx.open(tmp_path / "run", config={"n": 1}).config == {"n": 1}
+    with pytest.raises(sx.errors.CheckpointError, match="takes no `format`"):
+        sx.open(tmp_path / "run", format=sx.Affine(4, 64))

@@ -210,3 +210,17 @@ def test_a_weight_that_was_quantized_here_is_exported_in_a_published_scheme(tmp_
     exported = sx.open(tmp_path)
     assert exported.config["quantization_config"].get("quant_method") == method
     np.testing.assert_array_equal(dense(exported["proj.weight"].T.load()), dense(tree["kernel"]))
+
+
+@pytest.mark.parametrize("name", ["mlx_3bit", "awq", "gptq_4bit_ordered"])
+def test_settings_from_outside_the_config_are_exported_in_it(tmp_path, name):
+    tensors, settings, weight = case(name)
+    sx.export(sx.open(tensors, format=settings), tmp_path)
+    assert_decodes_to(sx.open(tmp_path)["proj.weight"].load(), weight)
+
+
+def test_packed_weights_can_be_renamed_and_mixed(tmp_path):
+    names = ("mlx_3bit", "mlx_4bit")
+    sx.export({f"{name}.weight": sx.open(FIXTURES / name)["proj.weight"] for name in names}, tmp_path)
+    for name in names:
+        assert_decodes_to(sx.open(tmp_path)[f"{name}.weight"].load(), case(name)[2])

@@ -129,3 +129,16 @@ def test_64_bit_values_are_not_narrowed_silently():
 def test_a_step_that_does_not_fit_is_a_rule_error(step):
     with pytest.raises(RuleError):
         step(sx.open({"w": numbered(3, 4)})["w"])
+
+
+@pytest.mark.parametrize(
+    ("value", "dtype"),
+    [
+        (np.float32(100), jnp.float4_e2m1fn),
+        (np.float32("inf"), jnp.float8_e4m3fn),
+        (np.complex64(1j), np.float32),
+    ],
+)
+def test_a_cast_never_replaces_a_value_that_the_dtype_lacks(value, dtype):
+    with pytest.raises(RuleError):
+        read_box(sx.open({"w": np.array([value])})["w"].astype(dtype))

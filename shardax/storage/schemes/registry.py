@@ -9,6 +9,7 @@ from typing import Any
 
 from shardax.errors import FormatError, ShardaxError, raise_all
 from shardax.quant.formats import Format
+from shardax.storage.packed_views import Published
 from shardax.storage.schemes import awq, bitsandbytes, compressed_tensors, fp8, gptq, mlx
 from shardax.storage.schemes.module import Module, Settings
 from shardax.storage.views import View
@@ -25,14 +26,14 @@ _SCHEMES: dict[str, Any] = {
 WRITABLE: tuple[Any, ...] = (mlx, compressed_tensors)
 """The schemes that can store a weight that was quantized here."""
 
-CONFIG_KEYS = ("quantization", "quantization_config", "compression_config")
+_CONFIG_KEYS = ("quantization", "quantization_config", "compression_config")
 
 
 def with_packed_entries(
     views: dict[str, View], config: Settings | None, format: Format | Settings | None, name: str
 ) -> dict[str, View]:
     """`views` with one entry, `<module>.weight`, in place of the tensors of each packed weight."""
-    settings = mlx.settings_of(format) if isinstance(format, Format) else format or _settings_in(config)
+    settings = mlx.settings_of(format) if isinstance(format, Format) else format or settings_in(config)
     if settings is None:
         return views
     if not isinstance(settings, Mapping):
@@ -72,7 +73,7 @@ def with_packed_entries(
                 FormatError(f"{path} in {name} ({method}): {cause}. Check the config against the files.")
             )
             continue
-        weight.constants, weight.published = tuple(module.constants), True
+        weight.constants, weight.published = tuple(module.constants), Published(f"{path}.weight", settings)
         for key in module.taken:
             entries.pop(key, None)
         entries[f"{path}.weight"] = weight
@@ -80,9 +81,26 @@ def with_packed_entries(
     return entries
 
 
-def _settings_in(config: Settings | None) -> Any:
+def with_settings(config: Settings, settings: Settings | None) -> dict[str, Any]:
+    """`config`, changed if need be so that it gives these quantization settings, or none."""
+    if settings_in(config) == settings:
+        return dict(config)
+    changed = {
+        name: with_settings(value, None) if name == "text_config" and isinstance(value, Mapping) else value
+        for name, value in config.items()
+        if name not in _CONFIG_KEYS
+    }
+    if settings is not None:
+        changed["quantization_config"] = dict(settings)
+        if settings.get("quant_method") in (None, "mlx"):
+            changed["quantization"] = dict(settings)
+    return changed
+
+
+def settings_in(config: Settings | None) -> Any:
+    """The quantization settings that a config gives, or None."""
     for level in (config, (config or {}).get("text_config")):
-        for key in CONFIG_KEYS if isinstance(level, Mapping) else ():
+        for key in _CONFIG_KEYS if isinstance(level, Mapping) else ():
             if found := level.get(key):  # type: ignore[union-attr]
                 return found
     return None
