@@ -16,6 +16,7 @@ from shardax.layouts.trees import Leaf
 from shardax.planning.matching import Indices
 from shardax.planning.rules import Rule
 from shardax.quant.formats import WORD_BITS, Format
+from shardax.quant.packed import PackedArray
 from shardax.shown import Shown
 from shardax.storage.copies import Copy, piece_copies, unbacked
 from shardax.storage.loading import part_views
@@ -108,7 +109,8 @@ class Entry(Shown):
     @property
     def format(self) -> Format | None:
         """The quantization format once loaded, or None if it is dense."""
-        return self.views[0].format if self.views else getattr(self.leaf.value, "format", None)
+        holder = self.views[0] if self.views else self.leaf.value
+        return holder.format if isinstance(holder, (View, PackedArray)) else None
 
     @property
     def layout(self) -> Layout | None:

@@ -339,3 +339,8 @@ def test_a_mistake_in_every_layer_is_one_line_and_hides_no_other():
 def test_an_argument_of_the_wrong_kind_gives_a_typed_error(call):
     with pytest.raises(errors.ShardaxError):
         call({"w": numbered(2, 2)})
+
+
+def test_a_kept_dense_array_has_no_format():
+    like = {"read": slot(2), "kept": jnp.ones(2)}
+    assert sx.plan(like, {"read": numbered(2)}, {"kept": sx.keep()})["kept"].format is None

@@ -49,8 +49,10 @@ def obstacle(kernel: str, problem: Problem, *, interpret: bool = False) -> str |
     if jax.__version_info__ < oldest:
         release = ".".join(map(str, oldest))
         return f"the {kernel} kernel needs jax {release} or newer here, not {jax.__version__}"
-    if hopper and interpret and _interpreter_threads() < _THREADS_A_BLOCK * problem.devices:
-        wanted = _THREADS_A_BLOCK * problem.devices
+    if hopper and interpret and problem.devices > 1:
+        # The first device to finish checks that no device holds a barrier, without waiting for the others.
+        return "the interpreter runs the hopper kernel on one device only"
+    if hopper and interpret and _interpreter_threads() < (wanted := _THREADS_A_BLOCK):
         return f"interpreting the hopper kernel needs {wanted} cores, or JAX_NUM_CPU_DEVICES={wanted}"
     if codes_of(problem.format) is None:
         found = problem.format or "dense weights"

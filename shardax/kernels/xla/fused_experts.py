@@ -5,6 +5,7 @@ its own, because XLA would first copy out an expert that many operations share.
 """
 
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +22,7 @@ _ROWS_AT_ONCE = 16  # bounds the partial sums
 
 def fused_grouped_product(x: jax.Array, w: Piece | jax.Array, bounds: jax.Array) -> jax.Array:
     """`x` `[rows, in]` times `w` `[experts, in, out]`, in at least float32. Rows outside `bounds` give zeros."""
-    product = _packed if isinstance(w, Piece) else _dense
+    product: Callable[..., jax.Array] = _packed if isinstance(w, Piece) else _dense
     rows, experts = len(x), expert_of_each_row(bounds, len(x))
     steps = -(-rows // _ROWS_AT_ONCE)
     if steps == 1:
