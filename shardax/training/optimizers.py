@@ -9,11 +9,13 @@ import jax
 import jax.numpy as jnp
 import optax
 from flax import nnx
+from jax.sharding import NamedSharding, PartitionSpec
 
 from shardax.errors import TrainingError
 from shardax.layouts.composite import Composite
 from shardax.layouts.flat_array import FlatArray, buffer_of
 from shardax.layouts.placement import Placement
+from shardax.layouts.sharding import constrain
 from shardax.layouts.trees import Keys, Leaf, flatten
 from shardax.training.flat_evaluation import evaluate
 from shardax.training.sightings import seen_layout
@@ -116,6 +118,10 @@ class _Logical:
             value.placement if isinstance(value, FlatArray) else None for value in gradients + moments
         ]
         results = evaluate(logical_update, gradients + moments + others, lambda: placements)
+        results[first:] = [
+            _settled(result, _parameter_of(leaf, owners))
+            for leaf, result in zip(state_leaves, results[first:], strict=True)
+        ]
         held = [
             result if isinstance(leaf.value, FlatArray) else buffer_of(result)
             for leaf, result in zip(update_leaves + state_leaves, results, strict=True)
@@ -155,10 +161,22 @@ def _flat_placements(leaves: Sequence[Leaf], values: Sequence[Any]) -> dict[Keys
     }
 
 
-def _owner(leaf: Leaf, owners: Mapping[Keys, Placement | None]) -> Placement | None:
-    """The flat placement of the parameter whose path ends that of a logical moment of its shape."""
+def _parameter_of(leaf: Leaf, owners: Mapping[Keys, Placement | None]) -> Placement | None:
+    """The flat placement of the parameter whose path ends that of a leaf of the state."""
     endings = (leaf.keys[start:] for start in range(len(leaf.keys) + 1))
-    placement = next((owners[ending] for ending in endings if ending in owners), None)
+    return next((owners[ending] for ending in endings if ending in owners), None)
+
+
+def _settled(state: Any, parameter: Placement | None) -> Any:
+    """Replicates a flat parameter's other state, or the compiler splits it and the step compiles again."""
+    if parameter is None or parameter.mesh is None or isinstance(state, FlatArray):
+        return state
+    return constrain(state, NamedSharding(parameter.mesh, PartitionSpec()))
+
+
+def _owner(leaf: Leaf, owners: Mapping[Keys, Placement | None]) -> Placement | None:
+    """The flat placement that a logical moment shares with its parameter, if it has its shape."""
+    placement = _parameter_of(leaf, owners)
     is_counter = leaf.shape == () and not jnp.issubdtype(leaf.dtype, jnp.inexact)
     return placement if placement is not None and placement.shape == leaf.shape and not is_counter else None
 

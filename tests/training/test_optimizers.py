@@ -91,6 +91,13 @@ def test_tensor_parallel_pieces_on_an_explicit_mesh_see_their_whole_parameter():
     assert_close(result, updated(tx, odd_parameters()))
 
 
+def test_state_of_another_shape_stays_replicated_where_the_mesh_would_divide_it():
+    params = sx.shard({"square": values(64, 64)}, ragged(4), mesh=mesh_of(fsdp=4))
+    tx = sx.optimizer(OPTIMIZERS["adafactor"], params)
+    factors = jax.jit(tx.update)(params, tx.init(params), params)[1][0]
+    assert all(leaf.sharding.is_fully_replicated for leaf in jax.tree.leaves(factors))
+
+
 def test_unwrapped_adafactor_computes_something_else():
     tx, params = OPTIMIZERS["adafactor"], sx.shard(odd_parameters(), FLAT, mesh=mesh_of(fsdp=3))
     with pytest.raises(AssertionError):
