@@ -13,7 +13,7 @@ from shardax.layouts.flat_array import FlatArray, buffer_of
 from shardax.layouts.moving import move
 from shardax.layouts.placement import Placement, spec_of
 from shardax.layouts.sharding import gathered, place
-from shardax.layouts.targets import Target, current_layout, target_of
+from shardax.layouts.targets import Target, current_layout, is_abstract, target_of
 from shardax.layouts.trees import Leaf, flatten
 from shardax.nn.binding import bind_packed, grouped_axis
 from shardax.nn.selection import Formats, chosen_formats
@@ -89,7 +89,7 @@ def _target(leaf: Leaf, format: Format) -> Target | None:
 
 
 def _packed(leaf: Leaf, format: Format, target: Target | None) -> PackedArray:
-    if isinstance(buffer_of(leaf.value), jax.ShapeDtypeStruct):
+    if is_abstract(leaf.value):
         return _abstract(leaf, format) if target is None else target.abstract()
     grouped, dense = grouped_axis(leaf.path), leaf.value
     if target is not None:

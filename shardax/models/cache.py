@@ -17,6 +17,7 @@ import numpy as np
 
 from shardax.errors import CapacityError, ConfigError
 from shardax.models.context import Context
+from shardax.storage.steps import float_dtype
 
 _SHORTEST_CAPACITY = 128
 
@@ -40,18 +41,7 @@ class CacheConfig:
         for name, size in sizes.items():
             if isinstance(size, bool) or not isinstance(size, int | np.integer) or size < 1:
                 raise ConfigError(f"The cache's {name} must be an integer of at least 1, but is {size!r}.")
-        if self.dtype is not None:
-            object.__setattr__(self, "dtype", float_dtype(self.dtype, "The cache's dtype"))
-
-
-def float_dtype(dtype: Any, subject: str) -> np.dtype:
-    """`dtype` as a NumPy dtype, if it names a float."""
-    try:
-        if jnp.issubdtype(jnp.dtype(dtype), jnp.floating):
-            return jnp.dtype(dtype)
-    except TypeError:
-        pass
-    raise ConfigError(f"{subject} must be a float dtype such as bfloat16, but is {dtype!r}.")
+        object.__setattr__(self, "dtype", float_dtype(self.dtype))
 
 
 def bucket(size: int | np.integer, least: int = 1) -> int:

@@ -21,6 +21,8 @@ from shardax.models.parts import Parts, RMSNorm
 from shardax.nn.embed import Embed
 from shardax.nn.linear import Linear
 
+AXES = ("vocab", "embed", "heads", "mlp", "experts")
+
 
 class Decoder(nnx.Module):
     """A causal language model: an embedding, layers of a mixer and a feed-forward, a norm and a head.
@@ -93,6 +95,8 @@ class Decoder(nnx.Module):
     def _run(
         self, tokens: Any, positions: Any, segment_ids: Any, mask: Any, *, balance: bool
     ) -> tuple[jax.Array, ...]:
+        if isinstance(jax.tree.leaves(self.norm)[0], jax.ShapeDtypeStruct):
+            raise ConfigError("This model has only shapes. Load its weights, or call it under eval_shape.")
         tokens = checked_tokens(tokens, self.architecture.vocab)
         given = {"positions": positions, "segment_ids": segment_ids, "mask": mask}
         beside = [_checked_beside(tokens, name, array) for name, array in given.items()]
@@ -100,13 +104,17 @@ class Decoder(nnx.Module):
         return with_auto_axes(forward, ranks, self, tokens, *beside)
 
 
+def rectangular(values: Any, name: str) -> Any:
+    """`values` as an array, on the host unless it is JAX's already."""
+    try:
+        return values if isinstance(values, jax.Array) else np.asarray(values)
+    except ValueError as error:
+        raise ShapeMismatchError(f"The rows of {name} differ in length. Pad them at the end.") from error
+
+
 def checked_tokens(tokens: Any, vocab: int) -> Any:
     """`tokens` as an array, if they are `[batch, time]` integers and, unless traced, in `vocab`."""
-    if not isinstance(tokens, jax.Array):
-        try:
-            tokens = np.asarray(tokens)
-        except ValueError as error:
-            raise ShapeMismatchError("The rows of tokens differ in length. Pad them at the end.") from error
+    tokens = rectangular(tokens, "tokens")
     if tokens.ndim != 2 or 0 in tokens.shape:
         raise ShapeMismatchError(
             f"Tokens must be [batch, time] with at least one of each, but have shape {tokens.shape}."
@@ -126,7 +134,10 @@ def checked_tokens(tokens: Any, vocab: int) -> Any:
 def _checked_beside(tokens: jax.Array, name: str, array: Any) -> Any:
     if array is None:
         return None
-    array = array if isinstance(array, jax.Array) else np.asarray(array)
+    array = rectangular(array, name)
+    # transformers takes its attention mask where we take positions, and a mask of booleans gives that away.
+    if name != "mask" and array.dtype.kind not in ("iu" if name == "positions" else "iub"):
+        raise ConfigError(f"{name} must be integers, but are {array.dtype}.")
     if array.shape not in (tokens.shape, tokens.shape[1:], (1, tokens.shape[1])):
         raise ShapeMismatchError(f"{name} has shape {array.shape}, but the tokens have {tokens.shape}.")
     return array

@@ -1,7 +1,7 @@
 """Generating tokens from prompts."""
 
 import numbers
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -9,7 +9,7 @@ import numpy as np
 
 from shardax.errors import ConfigError, ShapeMismatchError
 from shardax.models.architecture import Attention
-from shardax.models.decoder import Decoder, checked_tokens
+from shardax.models.decoder import Decoder, checked_tokens, rectangular
 from shardax.models.decoding import Decoding
 from shardax.models.sampling import Sampler
 
@@ -109,7 +109,7 @@ def _prompts(tokens: Any, vocab: int) -> list[np.ndarray]:
     tokens = np.asarray(tokens) if isinstance(tokens, jax.Array) else tokens
     if isinstance(tokens, str) or not hasattr(tokens, "__len__") or not len(tokens):
         raise ShapeMismatchError(f"Expected a batch of prompts as token ids, but got {tokens!r}.")
-    prompts = [np.asarray(prompt) for prompt in tokens]
+    prompts = [np.asarray(rectangular(prompt, "a prompt")) for prompt in tokens]
     for row, prompt in enumerate(prompts):
         if prompt.ndim != 1 or not prompt.size:
             raise ShapeMismatchError(
@@ -122,7 +122,12 @@ def _prompts(tokens: Any, vocab: int) -> list[np.ndarray]:
 def _stop_tokens(model: Decoder, given: int | Sequence[int] | None) -> np.ndarray:
     if given is None:
         given = () if model.origin is None else model.origin.end_tokens
-    stops = np.ravel(list(given) if isinstance(given, set | frozenset) else given)
-    if stops.size and not np.issubdtype(stops.dtype, np.integer):
+    if isinstance(given, np.ndarray | jax.Array):
+        given = given.tolist()
+    stops: list[Any] = list(given) if isinstance(given, Collection) else [given]
+    if any(np.ndim(stop) for stop in stops):
+        raise ConfigError(f"stop_tokens must be single token ids, not sequences, but is {given!r}.")
+    ids = np.array(stops)
+    if ids.size and not np.issubdtype(ids.dtype, np.integer):
         raise ConfigError(f"stop_tokens must be token ids, but is {given!r}.")
-    return stops
+    return ids

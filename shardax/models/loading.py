@@ -11,12 +11,12 @@ import numpy as np
 from flax import nnx
 
 from shardax.errors import ConfigError, ShardaxWarning
-from shardax.layouts.kinds import Layouts
+from shardax.layouts.kinds import Axes, Layouts
 from shardax.layouts.sharding import init
 from shardax.layouts.targets import AnyMesh
 from shardax.models.architecture import Architecture
-from shardax.models.cache import CacheConfig, float_dtype
-from shardax.models.decoder import Decoder
+from shardax.models.cache import CacheConfig
+from shardax.models.decoder import AXES, Decoder
 from shardax.models.description import describe
 from shardax.models.form import NOT_TEXT_WEIGHTS
 from shardax.models.headers import headers_of
@@ -26,6 +26,9 @@ from shardax.nn.selection import Formats
 from shardax.planning.plan import Plan
 from shardax.planning.planner import make_plan
 from shardax.storage.checkpoint import Checkpoint
+from shardax.storage.loading import part_views
+from shardax.storage.reading import read_box
+from shardax.storage.steps import float_dtype
 from shardax.storage.views import View
 
 _COMPARED_AT_ONCE = 1 << 23  # values
@@ -45,8 +48,9 @@ def plan(
 
     It reads headers only, unless a tied model stores a head too: that is compared with the embedding.
     """
-    dtype = None if dtype is None else float_dtype(dtype, "dtype")
+    dtype = float_dtype(dtype)
     cache = _checked_cache(cache)
+    _warn_of_unknown_axes(layouts)
     description = describe(checkpoint)
     architecture, form = description.architecture, description.form
     origin = Origin.of(description.family, form, checkpoint.config or {}, checkpoint)
@@ -96,6 +100,7 @@ def create(
     """
     architecture, dtype, origin = _from_config(config, dtype)
     cache = _checked_cache(cache)
+    _warn_of_unknown_axes(layouts)
 
     def make() -> Decoder:
         model = Decoder(architecture, dtype=dtype, rngs=nnx.Rngs(seed))
@@ -131,7 +136,7 @@ def _boundary_first(path: str) -> int:
     return int(path.split(".")[1]) if path.startswith("layers.") else -1
 
 
-def _from_config(config: Mapping[str, Any], dtype: Any) -> tuple[Architecture, np.dtype, Origin]:
+def _from_config(config: Mapping[str, Any], dtype: Any) -> tuple[Architecture, Any, Origin]:
     if not isinstance(config, Mapping):
         raise ConfigError(f"Expected the object in a config.json, as a dict, but got {config!r}.")
     family, architecture = read_config(config)
@@ -139,7 +144,7 @@ def _from_config(config: Mapping[str, Any], dtype: Any) -> tuple[Architecture, n
     named = [level.get(name) for level in levels for name in ("dtype", "torch_dtype")]
     dtype = next((choice for choice in (dtype, *named) if choice is not None), jnp.float32)
     dense = {name: value for name, value in config.items() if name not in _QUANTIZATION_BLOCKS}
-    return architecture, float_dtype(dtype, "dtype"), Origin.of(family, family.form, dense, None)
+    return architecture, float_dtype(dtype), Origin.of(family, family.form, dense, None)
 
 
 def _checked_cache(cache: CacheConfig | None) -> CacheConfig:
@@ -148,13 +153,28 @@ def _checked_cache(cache: CacheConfig | None) -> CacheConfig:
     return cache or CacheConfig()
 
 
+def _warn_of_unknown_axes(layouts: Layouts | None) -> None:
+    """`Axes` passes over a name that no parameter has, so a misspelt one would replicate the weights."""
+    given = layouts.values() if isinstance(layouts, Mapping) else [layouts]
+    splits = [getattr(layout, "within", layout) for layout in given]
+    names = {name for split in splits if isinstance(split, Axes) for name, _ in split.mapping}
+    if unknown := sorted(names.difference(AXES)):
+        warnings.warn(
+            f"The layout names {', '.join(unknown)}, which splits nothing: the model's axes are "
+            f"{', '.join(AXES)}.",
+            ShardaxWarning,
+            stacklevel=3,
+        )
+
+
 def _hold_the_same(first: View, second: View) -> bool:
     if (first.shape, first.format) != (second.shape, second.format):
         return False
     step = max(1, _COMPARED_AT_ONCE // first.shape[1])
     for start in range(0, first.shape[0], step):
-        here = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
-        ours, theirs = (jax.tree.leaves(view[start : start + step].load(here)) for view in (first, second))
-        if len(ours) != len(theirs) or not all(map(np.array_equal, ours, theirs)):
+        ours, theirs = (part_views(view[start : start + step]) for view in (first, second))
+        if ours.keys() != theirs.keys():
+            return False
+        if not all(np.array_equal(read_box(ours[name]), read_box(theirs[name])) for name in ours):
             return False
     return True

@@ -10,22 +10,10 @@ from shardax.errors import CheckpointError, ConfigError
 from shardax.models.family import Family
 from shardax.models.form import Form
 from shardax.storage.checkpoint import Checkpoint
+from shardax.storage.folders import SIDE_FILES
 from shardax.storage.headers import parse_json
 
 _GENERATION_CONFIG = "generation_config.json"
-_SIDE_FILES = (
-    _GENERATION_CONFIG,
-    "added_tokens.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "merges.txt",
-    "special_tokens_map.json",
-    "tekken.json",
-    "tokenizer.json",
-    "tokenizer.model",
-    "tokenizer_config.json",
-    "vocab.json",
-)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -78,7 +66,7 @@ class Origin:
 
 
 def _side_files(checkpoint: Checkpoint) -> dict[str, bytes]:
-    paths = {name: checkpoint.side_file(name) for name in _SIDE_FILES}
+    paths = {name: checkpoint.side_file(name) for name in SIDE_FILES}
     try:
         return {name: path.read_bytes() for name, path in paths.items() if path is not None}
     except OSError as error:

@@ -54,13 +54,15 @@ class PeftConfig:
         settings = Settings(values, FILE)
         settings.choice("peft_type", ("LORA",))
         settings.choice("bias", ("none",), "none")
-        settings.skip(*_DESCRIPTIVE, "peft_version", "target_parameters")
+        settings.skip(*_DESCRIPTIVE, "peft_version")
         if values.get("init_lora_weights", True) in _PLAIN_INITIALISATIONS:
             settings.skip("init_lora_weights")
         ranks, alphas = (
             Settings(settings.section(name), f"{name} of {FILE}")
             for name in ("rank_pattern", "alpha_pattern")
         )
+        for patterns in (ranks, alphas):
+            _check_patterns(patterns)
         version = tuple(map(int, re.findall(r"\d+", str(values.get("peft_version")))[:2]))
         config = cls(
             rank=settings.count("r"),
@@ -68,13 +70,14 @@ class PeftConfig:
             ranks={pattern: ranks.count(pattern) for pattern in ranks.values},
             alphas={pattern: alphas.number(pattern) for pattern in alphas.values},
             rank_stabilized=settings.flag("use_rslora", False),
-            parameters=tuple(values.get("target_parameters") or ()),
+            parameters=tuple(settings.names("target_parameters")),
             lays_out_experts=version >= _EXPERTS_SINCE,
         )
         raise_all(
             [
                 ConfigError(
-                    f"{FILE} sets {name} to {values[name]!r}, which is not plain LoRA. Merge it with PEFT."
+                    f"{FILE} sets {name} to {values[name]!r}, which is no setting of plain LoRA. "
+                    "Merge the adapter with PEFT, or remove the setting if it changes nothing."
                 )
                 for name in settings.unread()
                 if values[name]
@@ -89,14 +92,15 @@ class PeftConfig:
 
 
 def config_values(
-    adapted: Mapping[str, tuple[int, float]], parameters: list[str], causal: bool
+    adapted: Mapping[str, tuple[int, float]], parameters: list[str], causal: bool, base: str | None
 ) -> dict[str, Any]:
-    """The config for `{module: (rank, scale)}`, of which `parameters` are bare weights."""
+    """The config for `{module: (rank, scale)}`, of which `parameters` are bare weights, over `base`."""
     rank, scale = Counter(adapted.values()).most_common(1)[0][0]
     others = {re.escape(name): own for name, own in adapted.items() if own != (rank, scale)}
     values = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM" if causal else None,
+        "base_model_name_or_path": base,
         "r": rank,
         "lora_alpha": rank * scale,
         "rank_pattern": {pattern: rank for pattern, (rank, _) in others.items()},
@@ -108,6 +112,16 @@ def config_values(
     if parameters:
         values |= {"target_parameters": parameters, "peft_version": "{}.{}.0".format(*_EXPERTS_SINCE)}
     return values
+
+
+def _check_patterns(patterns: Settings) -> None:
+    for pattern in patterns.values:
+        try:
+            _by_pattern({pattern: None}, "", None)
+        except re.error as error:
+            raise ConfigError(
+                f"{pattern!r} in {patterns.where} is no regular expression: {error.msg}."
+            ) from None
 
 
 def _by_pattern(table: Mapping[str, Any], name: str, default: Any) -> Any:

@@ -9,8 +9,7 @@ import numpy as np
 
 from shardax.models.decoder import Decoder
 from shardax.models.families.naming import Fused
-from shardax.nn.experts import Experts
-from shardax.nn.lora import adaptable_layers
+from shardax.nn.lora import adaptable_layers, kernel_shape
 
 Adapter = tuple[np.ndarray, np.ndarray, float]
 """`a` `[..., in, rank]`, `b` `[..., rank, out]`, and the scale of their product."""
@@ -28,10 +27,9 @@ class PeftModule:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """`[in, out]`, after the number of experts if it has any."""
-        first = next(iter(self.layers.values()))
-        outputs = sum(layer.out_features for layer in self.layers.values())
-        return (*([first.num_experts] if isinstance(first, Experts) else []), first.in_features, outputs)
+        """`[in, out]`, after the axes of a stack of layers or experts."""
+        shapes = [kernel_shape(layer) for layer in self.layers.values()]
+        return (*shapes[0][:-1], sum(shape[-1] for shape in shapes))
 
     def columns(self) -> dict[str, np.ndarray]:
         """Each layer's outputs among the module's."""
@@ -42,11 +40,12 @@ class PeftModule:
 
     def joined(self, adapters: Mapping[str, Adapter]) -> Adapter:
         """One adapter that does what those of its layers do. Its rank is the sum of theirs."""
+        outputs = self.shape[-1]
         present = [(adapters[path], columns) for path, columns in self.columns().items() if path in adapters]
         common = present[0][0][2]
         blocks = []
         for (_, b, scale), columns in present:
-            blocks.append(np.zeros((*b.shape[:-1], self.shape[-1]), b.dtype))
+            blocks.append(np.zeros((*b.shape[:-1], outputs), b.dtype))
             blocks[-1][..., columns] = b if scale == common else b * (scale / common)
         return (
             np.concatenate([a for (a, _, _), _ in present], axis=-1),
@@ -75,7 +74,7 @@ def peft_modules(model: Any) -> dict[str, PeftModule]:
     """The modules by their names in transformers, or for a model that is no decoder by their own paths."""
     layers = dict(adaptable_layers(model))
     if not isinstance(model, Decoder) or model.origin is None:
-        stacked = {path for path, layer in layers.items() if isinstance(layer, Experts)}
+        stacked = {path for path, layer in layers.items() if len(kernel_shape(layer)) > 2}
         return {
             f"{path}.weight" if path in stacked else path: PeftModule(
                 {path: layer}, parameter=path in stacked

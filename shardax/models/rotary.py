@@ -59,6 +59,8 @@ def read_rotary(
             + ("This family turns all of an even number." if fraction is None else "It needs an even number.")
         )
     theta = rope.number("rope_theta", theta)
+    if theta <= 1:
+        raise ConfigError(f"rope_theta in {rope.where} must be above 1, but is {theta}.")
     rotary = _SCALINGS[kind](rope, theta ** (-np.arange(0, width, 2) / width), theta)
     # Text has the same position on each of the multimodal axes, so their sections change nothing.
     rope.skip("mrope_section", "mrope_interleaved", "max_position_embeddings", _TRAINED_LENGTH)

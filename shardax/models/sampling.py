@@ -36,7 +36,7 @@ class Sampler:
             if top_k is not None or top_p is not None:
                 raise ConfigError("top_k and top_p have no effect on greedy decoding. Give a temperature.")
             return cls()
-        if not isinstance(key, jax.Array | np.ndarray):
+        if not _is_one_key(key):
             raise ConfigError(f"Sampling needs a key such as `key=jax.random.key(0)`, but got {key!r}.")
         return cls(
             np.asarray(jax.random.key_data(key)),
@@ -61,3 +61,10 @@ class Sampler:
             better = jnp.cumsum(probabilities, axis=-1) - probabilities
             best = jnp.where(better < self.top_p, best, -jnp.inf)
         return jnp.take_along_axis(tokens, jax.random.categorical(key, best)[:, None], axis=-1)[:, 0]
+
+
+def _is_one_key(key: Any) -> bool:
+    try:
+        return jax.random.key_data(key).ndim == 1
+    except TypeError:
+        return False

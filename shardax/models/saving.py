@@ -13,9 +13,9 @@ import numpy as np
 
 from shardax.errors import ExportError, ShardaxWarning
 from shardax.layouts.flat_array import buffer_of
+from shardax.layouts.targets import is_abstract
 from shardax.layouts.trees import Leaf, flatten
 from shardax.models.architecture import Architecture, DeltaNet
-from shardax.models.cache import float_dtype
 from shardax.models.decoder import Decoder
 from shardax.models.headers import headers_of
 from shardax.models.loading import abstract_decoder, plan_of
@@ -23,6 +23,7 @@ from shardax.planning.plan import Plan
 from shardax.quant.formats import Integer
 from shardax.quant.packed import PackedArray
 from shardax.storage.progress import Progress
+from shardax.storage.steps import float_dtype
 
 _DTYPE_NAMES = ("dtype", "torch_dtype")
 
@@ -35,6 +36,8 @@ def save(model: Decoder, folder: str | os.PathLike[str], dtype: Any, progress: P
             f"{type(model).__name__} is neither. Use `plan.export` or sx.save."
         )
     leaves = flatten(model)[0]
+    if any(is_abstract(leaf.value) for leaf in leaves):
+        raise ExportError("Saving needs real weights, but this model has only shapes. Load them first.")
     if adapted := [leaf.path for leaf in leaves if "lora" in leaf.keys]:
         raise ExportError(
             f"The model has adapters, such as {adapted[0]}, which its checkpoint has no place for. "
@@ -50,11 +53,19 @@ def save(model: Decoder, folder: str | os.PathLike[str], dtype: Any, progress: P
         like.origin = dataclasses.replace(origin, form=dataclasses.replace(origin.form, experts=experts))
         checkpoint = headers_of(like)
         plan = plan_of(like, checkpoint)
-    dtype = _unrounded_dtype(leaves, plan) if dtype is None else float_dtype(dtype, "dtype")
+    dtype = _unrounded_dtype(leaves, plan) if dtype is None else float_dtype(dtype)
     named = model.dtype if dtype is None and origin.checkpoint is None else dtype
     checkpoint.config = _config(origin.config, model.architecture.tied, named)
     plan.export(model, folder, dtype=dtype, files=origin.files, progress=progress)
 
+    if unread := _unread_by_transformers(leaves, plan):
+        warnings.warn(
+            f"transformers does not read {len(unread)} routers or experts of {os.fspath(folder)} as "
+            f"compressed-tensors, such as {unread[0]}, and would give them random weights. shardax reads "
+            "them. For transformers, leave them dense.",
+            ShardaxWarning,
+            stacklevel=3,
+        )
     redundant = (f"{origin.form.head}.weight", ".inv_freq")
     if lost := [key for key in left_out if not key.endswith(redundant)]:
         warnings.warn(
@@ -64,6 +75,17 @@ def save(model: Decoder, folder: str | os.PathLike[str], dtype: Any, progress: P
             stacklevel=3,
         )
     return left_out
+
+
+def _unread_by_transformers(leaves: list[Leaf], plan: Plan) -> list[str]:
+    """The routers and stacks of experts that go out as compressed-tensors, which it reads into linears only."""
+    return [
+        leaf.path
+        for leaf in leaves
+        if isinstance(getattr(leaf.value, "format", None), Integer)
+        and not plan[leaf.path].format
+        and (leaf.path.endswith(".mlp.gate.kernel") or plan.checkpoint[plan[leaf.path].keys[0]].ndim == 3)
+    ]
 
 
 def _form_for_packed_experts(

@@ -103,6 +103,15 @@ class Settings:
             lambda v: isinstance(v, list | tuple) and all(type(i) is int for i in v),
         )
 
+    def names(self, name: str) -> Sequence[str]:
+        """A list of strings, empty if absent."""
+        return self._get(
+            name,
+            (),
+            "a list of strings",
+            lambda v: isinstance(v, list | tuple) and all(isinstance(i, str) for i in v),
+        )
+
     def section(self, name: str) -> dict[str, Any]:
         """A nested object, empty if absent."""
         return dict(self._get(name, {}, "an object", lambda v: isinstance(v, Mapping)))

@@ -9,6 +9,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from shardax.kernels.grouped import grouped_matmul
+from shardax.nn.adapter import adapter_of
 from shardax.quant.packed import PackedArray
 
 _LECUN_NORMAL_PER_EXPERT = nnx.initializers.lecun_normal(batch_axis=(0,))
@@ -45,6 +46,6 @@ class Experts(nnx.Module):
         if not isinstance(kernel, PackedArray):
             kernel = kernel.astype(dtype)
         outputs = grouped_matmul(jnp.asarray(inputs, dtype), kernel, group_sizes)
-        if (adapter := getattr(self, "lora", None)) is not None:
+        if (adapter := adapter_of(self)) is not None:
             outputs += adapter(inputs, group_sizes).astype(dtype)
         return outputs

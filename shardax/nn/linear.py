@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from shardax.kernels.matmul import matmul
+from shardax.nn.adapter import adapter_of
 from shardax.quant.packed import PackedArray
 
 
@@ -26,7 +27,7 @@ class Linear(nnx.Linear):
             outputs = super().__call__(inputs, out_sharding)
         else:
             outputs = self._multiply(inputs, kernel)
-        if (adapter := getattr(self, "lora", None)) is not None:
+        if (adapter := adapter_of(self)) is not None:
             outputs += adapter(inputs).astype(outputs.dtype)
         return outputs if out_sharding is None else jax.sharding.reshard(outputs, out_sharding)
 

@@ -1,10 +1,9 @@
 """Low-rank adapters over linear and expert layers, dense or packed, in any layout."""
 
 import dataclasses
-import functools
 import math
 import numbers
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -14,40 +13,18 @@ from jax.sharding import NamedSharding
 from jax.typing import DTypeLike
 
 from shardax.errors import ConfigError, raise_all
-from shardax.kernels.grouped import grouped_matmul
-from shardax.kernels.matmul import matmul
-from shardax.layouts.flat_array import buffer_of
 from shardax.layouts.matching import Globs
 from shardax.layouts.placement import Placement, Splits, spec_of
 from shardax.layouts.sharding import gathered, place
-from shardax.layouts.targets import current_layout, parts_of, target_of
+from shardax.layouts.targets import current_layout, is_abstract, target_of
 from shardax.layouts.trees import Leaf, dotted, flatten
+from shardax.nn.adapter import LoRA, adapter_of
 from shardax.nn.binding import adopt
 from shardax.nn.experts import Experts
 from shardax.quant.dequantizing import dequantize
 from shardax.quant.packed import PackedArray
 
 Model = TypeVar("Model")
-
-
-class LoRA(nnx.Module):
-    """What a layer's `lora` attribute holds: it adds `scale * x @ a @ b` to the layer's output.
-
-    `a` `[..., in, rank]` and `b` `[..., rank, out]` are `nnx.LoRAParam`s.
-    """
-
-    def __init__(self, a: Any, b: Any, scale: float, axes: tuple[Any, ...]) -> None:
-        self.scale = scale
-        self.a = nnx.LoRAParam(a, axes=(*axes[:-1], None))
-        self.b = nnx.LoRAParam(b, axes=(*axes[:-2], None, axes[-1]))
-
-    def __call__(self, inputs: jax.Array, group_sizes: jax.Array | None = None) -> jax.Array:
-        """The correction `[..., out]` for `inputs` `[..., in]`. Experts also take `group_sizes`."""
-        a, b = self.a.get_value(), self.b.get_value()
-        multiply = (
-            matmul if group_sizes is None else functools.partial(grouped_matmul, group_sizes=group_sizes)
-        )
-        return multiply(self.scale * multiply(jnp.asarray(inputs, a.dtype), a), b)
 
 
 def add_lora(
@@ -78,21 +55,15 @@ def add_lora(
         raise ConfigError(f"A LoRA rank must be an integer of at least 1, but is {rank!r}.")
     if alpha is not None and not (isinstance(alpha, numbers.Real) and 0 < float(alpha) < math.inf):
         raise ConfigError(f"LoRA's alpha must be a positive number, but is {alpha!r}.")
-    globs = [targets] if isinstance(targets, str) else list(targets)
+    if not jnp.issubdtype(dtype, jnp.floating):
+        raise ConfigError(f"LoRA's dtype must be a float dtype such as float32, but is {dtype!r}.")
+    if not isinstance(rngs, nnx.Rngs):
+        raise ConfigError(f"rngs must be an nnx.Rngs, such as nnx.Rngs(0), but is {rngs!r}.")
     layers = dict(adaptable_layers(model))
-    matches = {glob: [path for path in layers if Globs({glob: True}).get([path])] for glob in globs}
-    unmatched = [glob for glob in globs if not matches[glob]] if globs else [globs]
-    known = f"such as {list(layers)[-1]!r}" if layers else "of which the model has none"
-    raise_all(
-        [
-            ConfigError(f"The target {glob!r} matches no linear or expert layer, {known}.")
-            for glob in unmatched
-        ]
-    )
 
     adapters = {}
-    for path in sorted(set().union(*matches.values())):
-        *leading, inputs, outputs = _leaf(layers[path].kernel).shape
+    for path in _matching(list(layers), targets):
+        *leading, inputs, outputs = kernel_shape(layers[path])
         bound = inputs**-0.5  # as PEFT starts it
         a = jax.random.uniform(rngs.params(), (*leading, inputs, rank), dtype, -bound, bound)
         adapters[path] = a, jnp.zeros((*leading, rank, outputs), dtype), float(alpha or rank) / rank
@@ -106,11 +77,13 @@ def merge_lora(model: Model) -> Model:
     """
     merged = _copy(model)
     layers = dict(adaptable_layers(merged))
-    adapted = {path: layer for path, layer in layers.items() if hasattr(layer, "lora")}
+    adapted = {path: layer for path, layer in layers.items() if adapter_of(layer) is not None}
     if not adapted:
         raise ConfigError("The model has no adapter to merge. Add or load one first.")
-    for layer in adapted.values():
+    for path, layer in adapted.items():
         kernel = _leaf(layer.kernel)
+        if is_abstract(kernel.value):
+            raise ConfigError(f"Merging needs real weights, but {path} has only shapes. Load them first.")
         a, b = (gathered(_leaf(matrix).value) for matrix in (layer.lora.a, layer.lora.b))
         dense = _merged(gathered(kernel.value), a, b, layer.lora.scale)
         # A new Variable, so that a layer that shared the kernel but not the adapter keeps the old values.
@@ -126,6 +99,11 @@ def adaptable_layers(model: Any) -> Iterator[tuple[str, Any]]:
             yield dotted(path), node
 
 
+def kernel_shape(layer: Any) -> tuple[int, ...]:
+    """`[in, out]` in any layout, after the axes of a stack of layers or experts."""
+    return _leaf(layer.kernel).shape
+
+
 def with_adapters(model: Model, adapters: dict[str, tuple[Any, Any, float]]) -> Model:
     """A new model with `{layer path: (a, b, scale)}`, each laid out as its layer's kernel is."""
     adapted = _copy(model)
@@ -134,13 +112,33 @@ def with_adapters(model: Model, adapters: dict[str, tuple[Any, Any, float]]) -> 
         raise ConfigError(f"{taken[0]} has an adapter already. Merge it first, or start from the base model.")
     for path, (a, b, scale) in adapters.items():
         kernel = _leaf(layers[path].kernel)
-        lora = LoRA(jnp.asarray(a), jnp.asarray(b), scale, kernel.axes or (None, None))
+        lora = LoRA(jnp.asarray(a), jnp.asarray(b), scale, kernel.axes or (None,) * len(kernel.shape))
         *leading, inputs, outputs = _splits(kernel)
         lora.a = _laid_out(lora.a, kernel, (*leading, inputs, ()))
         lora.b = _laid_out(lora.b, kernel, (*leading, (), outputs))
         adopt(layers[path])
         layers[path].lora = nnx.data(lora)
     return adapted
+
+
+def _matching(paths: list[str], targets: Any) -> list[str]:
+    """The `paths` that `targets` match, if each of those matches any."""
+    globs = list(targets) if isinstance(targets, Iterable) and not isinstance(targets, str) else [targets]
+    if not globs or not all(isinstance(glob, str) for glob in globs):
+        raise ConfigError(f"targets must be one or more globs such as '*.q_proj', but is {targets!r}.")
+
+    def matched(glob: str) -> list[str]:
+        table = Globs({glob: True})
+        return [path for path in paths if table.get([path])]
+
+    def unmatched(glob: str) -> ConfigError:
+        known = f"such as {paths[-1]!r}" if paths else "of which the model has none"
+        hint = f" A glob matches the whole path: use '*.{glob}'." if matched(f"*.{glob}") else ""
+        return ConfigError(f"The target {glob!r} matches no linear or expert layer, {known}.{hint}")
+
+    matches = {glob: matched(glob) for glob in globs}
+    raise_all([unmatched(glob) for glob, found in matches.items() if not found])
+    return sorted(set().union(*matches.values()))
 
 
 @jax.jit
@@ -168,7 +166,7 @@ def _laid_out(variable: Any, kernel: Leaf, splits: Splits) -> Any:
     (leaf,), rebuild = flatten(variable)
     flat, sharding = current_layout(kernel.value)
     value = leaf.value
-    if any(isinstance(buffer_of(part), jax.ShapeDtypeStruct) for part in parts_of(kernel.value).values()):
+    if is_abstract(kernel.value):
         value = jax.ShapeDtypeStruct(leaf.shape, leaf.dtype)
     if not isinstance(sharding, NamedSharding):
         return rebuild([value])

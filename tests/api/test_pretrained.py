@@ -1,3 +1,4 @@
+import contextlib
 import json
 import logging
 import shutil
@@ -16,6 +17,7 @@ from tests.models.tiny import (
     FOLDER,
     HYBRID,
     NAMES,
+    SMOLLM2,
     assert_expected_logits,
     assert_same_tensors,
     config_of,
@@ -28,7 +30,6 @@ from tests.models.tiny import (
 )
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
-SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 AFFINE = sx.Affine(bits=4, group_size=32)
 
 
@@ -113,7 +114,9 @@ def test_quantizing_on_load_and_afterwards_agree_and_survive_saving(format, tmp_
     assert_same_weights(
         model, sx.quantize(sx.load_pretrained(FOLDER / "granitemoe"), {"*.down_proj": None, "*": format})
     )
-    sx.save_pretrained(model, tmp_path)
+    unread = pytest.warns(ShardaxWarning, match="transformers does not read 6 routers or experts")
+    with unread if format == sx.Int8() else contextlib.nullcontext():
+        sx.save_pretrained(model, tmp_path)
     assert_same_weights(sx.load_pretrained(tmp_path), model)
 
 
@@ -121,7 +124,7 @@ def test_quantizing_on_load_and_afterwards_agree_and_survive_saving(format, tmp_
 def test_fused_experts_that_were_quantized_here_are_saved_as_their_scheme_can_name_them(
     format, experts, tmp_path
 ):
-    model = sx.load_pretrained(FOLDER / "qwen3_5_moe_vl", quantize=format)
+    model = sx.load_pretrained(FOLDER / "qwen3_5_moe_vl", quantize={"*.gate": None, "*": format})
     with pytest.warns(ShardaxWarning, match="visual"):
         sx.save_pretrained(model, tmp_path)
     description = sx.models.describe(sx.open(tmp_path))
@@ -138,6 +141,14 @@ def test_mlx_lm_runs_experts_that_were_quantized_here(name, tmp_path):
     config = saved_config(tmp_path / "model")  # mlx-lm's Mixtral reads only the older spelling
     (tmp_path / "model" / "config.json").write_text(json.dumps(config | config.get("rope_parameters", {})))
     np.testing.assert_allclose(model(tokens), peer_logits(tmp_path, tokens, "mlx", "model"), atol=1e-3)
+
+
+@pytest.mark.peers
+@pytest.mark.parametrize("name", ["mixtral", HYBRID])
+def test_transformers_runs_experts_that_were_quantized_here(name, tmp_path):
+    model, tokens = sx.quantize(loaded(name), {"*_proj": sx.Int8()}), expected(name)["tokens"]
+    sx.save_pretrained(model, tmp_path / "model")
+    np.testing.assert_allclose(model(tokens), peer_logits(tmp_path, tokens, "torch", "model"), atol=1e-3)
 
 
 def test_a_hybrid_without_convolutions_keeps_its_norm_offset_when_quantized_and_saved(tmp_path):
@@ -187,6 +198,17 @@ def test_a_head_that_differs_from_its_tied_embedding_is_kept(tmp_path):
     sx.save_pretrained(model, tmp_path / "out")
     assert_same_tensors(tensors_in(tmp_path / "out"), tensors_of("llama"))
     assert saved_config(tmp_path / "out")["tie_word_embeddings"] is False
+
+
+def test_a_packed_head_is_compared_with_its_tied_embedding_too(tmp_path):
+    config, tensors = config_of("llama_mlx") | {"tie_word_embeddings": True}, tensors_of("llama_mlx")
+    tensors |= {
+        f"lm_head.{part}": tensors[f"model.embed_tokens.{part}"] for part in ("weight", "scales", "biases")
+    }
+    assert not hasattr(load(written(tmp_path, config, tensors)), "lm_head")
+    tensors["lm_head.scales"] = -tensors["lm_head.scales"]
+    with pytest.warns(ShardaxWarning, match="differs"):
+        assert hasattr(load(written(tmp_path, config, tensors)), "lm_head")
 
 
 def test_the_tie_may_stand_in_the_text_config_alone(tmp_path):
@@ -276,10 +298,24 @@ def test_generation_stops_at_the_end_tokens_of_the_generation_config(tmp_path):
     assert np.array_equal(list(sx.models.stream(load(folder), want["tokens"], 6)), [ends])
 
 
-@pytest.mark.parametrize("options", [{"dtype": "int8"}, {"cache": 16}])
+@pytest.mark.parametrize("options", [{"dtype": "int8"}, {"dtype": "auto"}, {"cache": 16}])
 def test_bad_options_are_refused(options):
     with pytest.raises(ConfigError, match=next(iter(options))):
         sx.load_pretrained(FOLDER / "llama", **options)
+
+
+def test_a_misspelt_axis_name_is_pointed_out():
+    layouts = {"*": sx.Flat("fsdp", within=sx.Axes(head="tp", mlp="tp"))}
+    with pytest.warns(ShardaxWarning, match="names head, which splits nothing"):
+        sx.load_pretrained(FOLDER / "llama", mesh=mesh_of(fsdp=1, tp=2), layouts=layouts)
+
+
+def test_a_model_of_shapes_can_be_neither_run_nor_saved(tmp_path):
+    like = sx.models.abstract(sx.open(FOLDER / "llama"), dtype=np.float32)
+    with pytest.raises(ConfigError, match="only shapes"):
+        like([[1]])
+    with pytest.raises(ExportError, match="only shapes"):
+        sx.save_pretrained(like, tmp_path)
 
 
 def test_weights_without_a_config_are_refused():
@@ -312,8 +348,7 @@ def test_transformers_runs_a_model_that_was_made_here(name, tmp_path):
     ids=["affine", "mxfp4", "int8"],
 )
 def test_smollm2_quantized_here_gives_our_logits_in_mlx_lm_and_transformers(job, formats, tmp_path):
-    sx.save_pretrained(sx.load_pretrained(SMOLLM2, quantize=formats), tmp_path / "model")
-    tokens = np.array([[504, 3575, 282, 4649, 314]])
-    np.testing.assert_allclose(
-        load(tmp_path / "model")(tokens), peer_logits(tmp_path, tokens, job, "model"), atol=5e-3
-    )
+    model, tokens = load(SMOLLM2, quantize=formats), np.array([[504, 3575, 282, 4649, 314]])
+    sx.save_pretrained(model, tmp_path / "model")
+    assert len(sx.models.describe(sx.open(tmp_path / "model")).formats) >= 7 * len(model.layers)
+    np.testing.assert_allclose(model(tokens), peer_logits(tmp_path, tokens, job, "model"), atol=5e-3)

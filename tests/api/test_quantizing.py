@@ -117,3 +117,14 @@ def test_a_packed_weight_is_never_rounded_twice():
     assert packed_paths(sx.quantize(packed, FORMAT)) == WEIGHTS
     with pytest.raises(QuantizationError, match=r"down\.kernel is packed already"):
         sx.quantize(packed, sx.Int8())
+
+
+@pytest.mark.parametrize("devices", [2, 4])
+def test_three_groups_split_over_devices_that_cut_them_give_the_right_product(devices):
+    rng = np.random.default_rng(0)
+    kernel, x = (rng.normal(size=shape).astype(np.float32) for shape in ((384, 8), (2, 384)))
+    format = sx.Affine(bits=4, group_size=128)
+    split = sx.quantize(sx.shard({"kernel": kernel}, P("tp"), mesh=mesh_of(tp=devices)), format)["kernel"]
+    assert not split.words.is_fully_replicated
+    want = x @ np.asarray(sx.dequantize(sx.quantize(kernel, format)))
+    np.testing.assert_allclose(sx.matmul(x, split), want, atol=1e-4)

@@ -17,7 +17,7 @@ from shardax.errors import (
 )
 from shardax.layouts.trees import flatten
 from tests.meshes import mesh_of
-from tests.models.tiny import FOLDER, expected, loaded, peer_logits
+from tests.models.tiny import FOLDER, SMOLLM2, expected, loaded, peer_logits
 from tests.nn.stock import Stock
 
 Q_PROJ = "base_model.model.model.layers.0.self_attn.q_proj"
@@ -29,10 +29,20 @@ def trained(model, *targets):
         model = sx.nn.add_lora(model, target, rank=rank, alpha=5, rngs=nnx.Rngs(rank))
     (leaves, rebuild), rng = flatten(model), np.random.default_rng(0)
     values = [
-        rng.normal(0, 0.1, x.shape).astype(np.float32) if x.path.endswith("lora.b") else x.value
+        jax.numpy.asarray(rng.normal(0, 0.1, x.shape), np.float32) if x.path.endswith("lora.b") else x.value
         for x in leaves
     ]
-    return rebuild([jax.numpy.asarray(value) for value in values])
+    return rebuild(values)
+
+
+def stacked():
+    """Three layers with a leading axis, as `sx.scan` takes them."""
+    layers = {
+        "linear": nnx.Linear(8, 4, rngs=nnx.Rngs(0)),
+        "experts": sx.nn.Experts(2, 8, 4, rngs=nnx.Rngs(0)),
+    }
+    layers["experts"].kernel = nnx.Param(layers["experts"].kernel[...])
+    return jax.tree.map(lambda weight: jax.numpy.stack([weight] * 3), layers)
 
 
 def corrections(model):
@@ -47,10 +57,11 @@ def corrections(model):
     ("base", "targets"),
     [
         (Stock, ["up", "experts"]),
+        (stacked, ["linear", "experts"]),
         (lambda: loaded("phi3"), ["*.q_proj", "*.v_proj"]),
         (lambda: loaded("mixtral"), [["*.0.*.down_proj", "*.gate"], "*.up_proj"]),
     ],
-    ids=["stock", "fused", "experts"],
+    ids=["stock", "stacked", "fused", "experts"],
 )
 def test_adapters_come_back_as_they_were_saved(base, targets, tmp_path):
     model = trained(base(), *targets)
@@ -84,10 +95,12 @@ def test_a_flat_model_saves_the_same_file_and_loads_it_flat(folder):
         {"peft_type": "IA3"},
         {"modules_to_save": ["lm_head"]},
         {"init_lora_weights": "pissa"},
+        {"rank_pattern": {"*.q_proj": 2}},
+        {"target_parameters": "gate.weight"},
     ],
     ids=lambda setting: next(iter(setting)),
 )
-def test_a_variant_that_is_not_plain_lora_is_refused_by_name(folder, setting):
+def test_a_variant_that_is_not_plain_lora_or_is_malformed_is_refused_by_name(folder, setting):
     config = folder / "adapter_config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | setting))
     with pytest.raises(ConfigError, match=next(iter(setting))):
@@ -109,11 +122,33 @@ def test_tensors_that_do_not_fit_the_model_are_named(folder, changes, error):
         sx.models.load_adapter(loaded("llama"), folder)
 
 
+def test_an_adapter_loads_from_an_open_checkpoint_and_from_a_config_in_utf_16(folder):
+    want, file = corrections(sx.models.load_adapter(loaded("llama"), folder)), folder / "adapter_config.json"
+    assert json.loads(file.read_text())["base_model_name_or_path"] == str(FOLDER / "llama")
+    file.write_text(file.read_text(), encoding="utf-16")
+    np.testing.assert_equal(corrections(sx.models.load_adapter(loaded("llama"), sx.open(folder))), want)
+
+
+def test_an_adapter_is_saved_where_its_path_means(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    model = trained(Stock(), "up")
+    sx.models.save_adapter(model, "~/adapter")
+    assert corrections(sx.models.load_adapter(Stock(), "~/adapter"))
+    with pytest.raises(ExportError, match="local folder"):
+        sx.models.save_adapter(model, "gs://bucket/adapter")
+    assert [path.name for path in tmp_path.iterdir()] == ["home"]
+
+
 def test_a_missing_folder_and_a_model_without_adapters_are_refused(tmp_path):
     with pytest.raises(CheckpointError, match="adapter_config"):
         sx.models.load_adapter(loaded("llama"), tmp_path)
     with pytest.raises(ExportError, match="no adapter"):
         sx.models.save_adapter(loaded("llama"), tmp_path)
+    with pytest.raises(ExportError, match="only shapes"):
+        sx.models.save_adapter(
+            sx.nn.add_lora(nnx.eval_shape(Stock), "up", rank=1, rngs=nnx.Rngs(0)), tmp_path
+        )
 
 
 @pytest.mark.peers
@@ -133,6 +168,16 @@ def test_peft_loads_our_adapter(name, targets, tmp_path):
     np.testing.assert_allclose(
         model(tokens), peer_logits(tmp_path, tokens, "torch", FOLDER / name, "adapter"), atol=1e-3
     )
+
+
+@pytest.mark.peers
+def test_peft_loads_our_adapter_for_smollm2(tmp_path):
+    base, tokens = sx.load_pretrained(SMOLLM2, dtype=np.float32), np.array([[504, 3575, 282, 4649, 314]])
+    model = trained(base, ["*.q_proj", "*.v_proj"])
+    sx.models.save_adapter(model, tmp_path / "adapter")
+    assert np.abs(model(tokens) - base(tokens)).max() > 0.5
+    theirs = peer_logits(tmp_path, tokens, "torch", SMOLLM2, "adapter")
+    np.testing.assert_allclose(model(tokens), theirs, atol=5e-3)
 
 
 @pytest.mark.peers

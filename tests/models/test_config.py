@@ -29,6 +29,8 @@ def test_the_older_spelling_of_rope_settings_means_the_same(name):
         ("llama", {"num_key_value_heads": 3}, "8 attention heads cannot share 3"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "rope_type.*dynamic"),
         ("llama", {"rope_parameters": {"rope_type": "default", "factor": 2.0}}, "factor.*not implemented"),
+        ("llama", {"rope_parameters": {"rope_theta": 1}}, "rope_theta.*above 1"),
+        ("llama", {"head_dim": None, "num_attention_heads": 64}, "more attention heads"),
         ("llama", {"rope_theta": 7.0}, "rope_theta twice"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("llama", {"rope_interleaved": True}, "rope_interleaved"),

@@ -111,6 +111,8 @@ def test_a_model_runs_under_eval_shape():
         (([[101]],), ConfigError, "101 is outside"),
         (([[-100]],), ConfigError, "-100 is outside"),
         (([[1, 2]], [0, 1, 2]), ShapeMismatchError, "positions"),
+        (([[1, 2]], [[True, True]]), ConfigError, "positions must be integers"),
+        (([[1, 2], [3, 4]], None, [[0, 0], [0]]), ShapeMismatchError, "segment_ids differ in length"),
     ],
 )
 def test_bad_tokens_are_refused(arguments, error, message):

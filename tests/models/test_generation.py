@@ -58,6 +58,15 @@ def test_a_stop_token_ends_its_row_and_the_stream_ends_with_the_last_row():
     )
 
 
+@pytest.mark.parametrize(
+    "kind", [int, np.int64, jnp.array, lambda token: {token}, lambda token: jnp.array([token])]
+)
+def test_a_stop_token_may_come_alone_or_in_any_collection(kind):
+    want = expected("llama")
+    first = int(want["greedy"][0, 0])
+    assert sx.generate(loaded("llama"), want["tokens"], 6, stop_tokens=kind(first))[0].tolist() == [first] * 6
+
+
 def test_sampling_follows_its_key():
     model, tokens = loaded("llama"), expected("llama")["tokens"]
     keys = jax.random.key(0), jax.random.PRNGKey(0), jax.random.key(1)
@@ -159,6 +168,10 @@ def test_no_new_tokens_is_an_empty_result():
         ({"top_k": 5}, ConfigError, "Give a temperature"),
         ({"temperature": 1, "top_p": 0}, ConfigError, "top_p"),
         ({"stop_tokens": ["</s>"]}, ConfigError, "stop_tokens"),
+        ({"stop_tokens": [[1, 2], [3, 4]]}, ConfigError, "not sequences"),
+        ({"tokens": [[[1], [2, 3]]]}, ShapeMismatchError, "differ in length"),
+        ({"temperature": 1, "key": np.array(0)}, ConfigError, "needs a key"),
+        ({"temperature": 1, "key": np.zeros((3, 2), np.uint32)}, ConfigError, "needs a key"),
     ],
 )
 def test_bad_arguments_are_refused(arguments, error, message):

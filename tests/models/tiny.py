@@ -16,6 +16,7 @@ import shardax as sx
 FOLDER = Path(__file__).parents[1] / "fixtures" / "models"
 NAMES = sorted(path.name for path in FOLDER.iterdir() if path.is_dir())
 HYBRID = "qwen3_5_moe"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @functools.cache

@@ -91,20 +91,39 @@ def test_the_backward_pass_keeps_no_dense_weight():
 def test_an_abstract_model_gets_abstract_adapters():
     model = sx.nn.add_lora(nnx.eval_shape(Stock), "up", rank=2, rngs=nnx.Rngs(0))
     assert model.up.lora.a.get_raw_value() == jax.ShapeDtypeStruct((64, 2), jnp.float32)
+    with pytest.raises(ConfigError, match="only shapes"):
+        sx.nn.merge_lora(model)
 
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         ({"targets": ["up", "norm"], "rank": 2}, "'norm' matches no linear"),
-        ({"targets": [], "rank": 2}, "matches no linear"),
+        ({"targets": [], "rank": 2}, "one or more globs"),
+        ({"targets": None, "rank": 2}, "one or more globs"),
+        ({"targets": "up", "rank": 2, "dtype": "int8"}, "dtype"),
+        ({"targets": "up", "rank": 2, "rngs": 0}, r"nnx\.Rngs\(0\)"),
         ({"targets": "up", "rank": 0}, "rank"),
         ({"targets": "up", "rank": 2, "alpha": -1}, "alpha"),
     ],
 )
 def test_bad_arguments_are_refused(arguments, message):
     with pytest.raises(ConfigError, match=message):
-        sx.nn.add_lora(Stock(), rngs=nnx.Rngs(0), **arguments)
+        sx.nn.add_lora(Stock(), **{"rngs": nnx.Rngs(0)} | arguments)
+
+
+def test_a_bare_layer_name_is_answered_with_its_glob():
+    with pytest.raises(ConfigError, match=r"use '\*\.up'"):
+        adapted({"block": Stock()}, ["up"])
+
+
+def test_a_layer_that_applies_an_adapter_of_its_own_applies_it_once():
+    layer = nnx.LoRALinear(64, 2, lora_rank=1, kernel_init=nnx.initializers.ones, rngs=nnx.Rngs(0))
+    layer.lora.lora_a[...], layer.lora.lora_b[...] = jnp.ones((64, 1)), jnp.ones((1, 2))
+    packed = sx.quantize(layer, FORMAT)
+    np.testing.assert_allclose(packed(jnp.ones((1, 64))), [[128, 128]], rtol=1e-6)
+    with pytest.raises(ConfigError, match="no adapter"):
+        sx.nn.merge_lora(packed)
 
 
 def test_a_second_adapter_and_a_merge_of_none_are_refused():

@@ -40,6 +40,8 @@ def read_attention(
     """
     heads = settings.count("num_attention_heads")
     size = settings.count("head_dim", head_dim or settings.count("hidden_size") // heads)
+    if not size:
+        raise ConfigError(f"{settings.where} has more attention heads, {heads}, than its hidden_size.")
     return Attention(
         heads=heads,
         kv_heads=settings.count("num_key_value_heads", heads),
