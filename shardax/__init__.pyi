@@ -10,11 +10,13 @@ from .api.configs import read_config as read_config
 from .api.pretrained import load_pretrained as load_pretrained
 from .api.pretrained import save_pretrained as save_pretrained
 from .api.quantizing import quantize as quantize
+from .api.sharding import init as init
+from .api.sharding import shard as shard
 from .checkpointing import args as args
 from .checkpointing import records as records
-from .checkpointing.restoring import attach as attach
+from .checkpointing.attaching import attach as attach
+from .checkpointing.attaching import restore_args as restore_args
 from .checkpointing.restoring import restore as restore
-from .checkpointing.restoring import restore_args as restore_args
 from .checkpointing.saving import save as save
 from .display.tables import show as show
 from .errors import ShardaxError as ShardaxError
@@ -25,8 +27,6 @@ from .layouts.flat_array import FlatArray as FlatArray
 from .layouts.kinds import Axes as Axes
 from .layouts.kinds import Flat as Flat
 from .layouts.kinds import Ragged as Ragged
-from .layouts.sharding import init as init
-from .layouts.sharding import shard as shard
 from .layouts.sharding import unshard as unshard
 from .models.generation import generate as generate
 from .planning.plan import Plan as Plan

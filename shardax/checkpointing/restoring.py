@@ -1,41 +1,29 @@
-"""`restore`, `restore_args` and `attach`: an Orbax checkpoint into any layout."""
+"""`restore`: an Orbax checkpoint into any layout."""
 
 import dataclasses
 import difflib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
-import jax
-import numpy as np
-import orbax.checkpoint as ocp
-
-from shardax.checkpointing.box_args import BoxRestoreArgs, register_reader
 from shardax.checkpointing.descriptions import (
     NUMBER,
     Allowed,
     Description,
-    describe,
     disagreements,
     tie_disagreements,
 )
 from shardax.checkpointing.folder import Folder, PathLike, open_folder
 from shardax.checkpointing.reading import Request, check_number, read_buffers, read_on_host
-from shardax.checkpointing.stored_tree import VALUE, module_paths, name_of, stored_tree, strings_of
+from shardax.checkpointing.restoration import Restoration, string_at
+from shardax.checkpointing.stored_tree import module_paths, strings_of
 from shardax.errors import (
-    CheckpointError,
     MissingSourceError,
-    ShapeMismatchError,
     ShardaxError,
     UnusedSourceError,
     raise_all,
 )
-from shardax.layouts.flat_array import placed
 from shardax.layouts.kinds import Layouts
-from shardax.layouts.placement import Placement
-from shardax.layouts.targets import WHOLE, AnyMesh, target_of, targets_of
-from shardax.layouts.trees import flatten
-from shardax.nn.binding import bind_packed
-from shardax.training.optimizers import rebind_optimizers
+from shardax.layouts.targets import WHOLE, AnyMesh, target_of
 
 Tree = TypeVar("Tree")
 
@@ -75,7 +63,9 @@ def restore(
     problems: list[ShardaxError] = []
     restoration = Restoration(like, mesh, layouts, trainable, problems)
     saved = _matched(folder, restoration.descriptions, Allowed(cast, change_trainability), problems)
-    problems += [_missing(name, folder) for name in strings_of(like) if _string(folder.strings, name) is None]
+    problems += [
+        _missing(name, folder) for name in strings_of(like) if string_at(folder.strings, name) is None
+    ]
     if not partial and not problems:
         problems += _left_out(folder, like, saved)
     raise_all(problems)
@@ -97,141 +87,6 @@ def restore(
             requests[index, part] = Request(store, target.placements[part], target.dtypes[part], subject)
     buffers = dict(zip(requests, read_buffers(list(requests.values())), strict=True))
     return restoration.assemble(on_host | buffers, folder.strings)
-
-
-def restore_args(
-    like: Any,
-    *,
-    mesh: AnyMesh | None = None,
-    layouts: Layouts | None = None,
-    cast: bool = False,
-    trainable: Any = None,
-    change_trainability: bool = False,
-) -> Any:
-    """A tree of `ocp.ArrayRestoreArgs` that carry each device's boxes, for a stock Orbax restore.
-
-        args = sx.restore_args(like, mesh=mesh, layouts=sx.Flat("fsdp"))
-        buffers = ocp.PyTreeCheckpointer().restore(path, restore_args=args)
-        tree = sx.attach(buffers, args)
-
-    The tree has the stored structure: nested dicts and lists. Orbax returns each flat leaf as its
-    bare buffer, as a sharded NNX model holds it. The arguments and checks are those of `sx.restore`.
-    `StandardRestore` takes no restore arguments, so use `PyTreeRestore` or `sx.args.Restore`.
-    """
-    register_reader()
-    restoration = Restoration(like, mesh, layouts, trainable)
-    allowed = Allowed(cast, change_trainability)
-
-    def args_of(index: int) -> dict[str, Any]:
-        target, value = restoration.targets[index], restoration.leaves[index].value
-        shared: dict[str, Any] = {
-            "description": restoration.descriptions[index],
-            "allowed": allowed,
-            "origin": restoration,
-        }
-        if restoration.stays_on_host(index):
-            whole, dtype = Placement(restoration.leaves[index].shape), getattr(value, "dtype", None)
-            return {WHOLE: BoxRestoreArgs(dtype=dtype, placement=whole, on_host=value, **shared)}
-        return {
-            part: BoxRestoreArgs(
-                dtype=target.dtypes[part],
-                sharding=placement.buffer_sharding,
-                global_shape=placement.shape,
-                placement=placement,
-                **shared,
-            )
-            for part, placement in target.placements.items()
-        }
-
-    parts = list(map(args_of, range(len(restoration.leaves))))
-    args = stored_tree(like, restoration.leaves, parts, lambda _: ocp.RestoreArgs(str))
-    owners = {id(arg): (index, part) for index, held in enumerate(parts) for part, arg in held.items()}
-    restoration.slots = {name_of(keys): owners.get(id(arg)) for keys, arg in jax.tree.leaves_with_path(args)}
-    return args
-
-
-def attach(buffers: Any, args: Any) -> Any:
-    """What Orbax restored with `sx.restore_args`, in the types and layouts of the tree they were made from.
-
-    `args` may also be a part of those arguments, or a larger tree that holds them.
-    """
-    named = {name_of(keys): arg for keys, arg in jax.tree.leaves_with_path(args)}
-    ours = next((arg for arg in named.values() if isinstance(arg, BoxRestoreArgs)), None)
-    if ours is None:
-        return buffers
-    values = {name_of(keys): buffer for keys, buffer in jax.tree.leaves_with_path(buffers)}
-    for name, arg in named.items():
-        if name not in values:
-            raise CheckpointError(
-                f"The buffers have nothing at {name!r}. Pass what was restored with these args."
-            )
-        if isinstance(arg, BoxRestoreArgs) and np.shape(values[name]) != arg.placement.buffer_shape:
-            raise ShapeMismatchError(
-                f"{name} needs a buffer of shape {arg.placement.buffer_shape}, "
-                f"but has {np.shape(values[name])}. "
-                "Pass what was restored with these args."
-            )
-    slots = ours.origin.slots
-    if slots.keys() == named.keys():
-        return ours.origin.assemble({slot: values[name] for name, slot in slots.items() if slot}, values)
-    if args is ours:
-        return placed(buffers, ours.placement)
-    return jax.tree.map(
-        lambda arg, held: attach(held, arg), args, buffers, is_leaf=lambda node: node is not args
-    )
-
-
-class Restoration:
-    """A tree to restore into: each leaf's description and target.
-
-    Attributes:
-        slots: For `attach`, the leaf and part that each stored name fills; None for a string.
-    """
-
-    def __init__(
-        self,
-        like: Any,
-        mesh: AnyMesh | None,
-        layouts: Layouts | None,
-        trainable: Any,
-        problems: list[ShardaxError] | None = None,
-    ) -> None:
-        self.leaves, self._rebuild = flatten(like)
-        # What could not have been saved would come back unrestored.
-        stored_tree(like, self.leaves, [{WHOLE: 0}] * len(self.leaves), str)
-        self.descriptions = describe(self.leaves, trainable)
-        self.targets = targets_of(self.leaves, layouts, mesh, problems)
-        self.slots: dict[str, tuple[int, str] | None] = {}
-
-    def __deepcopy__(self, memo: object) -> "Restoration":
-        return self
-
-    def stays_on_host(self, index: int) -> bool:
-        """Whether a leaf is a Python number, a NumPy value without a layout, or one that JAX would narrow."""
-        value = self.leaves[index].value
-        if not hasattr(value, "dtype"):
-            return True
-        if isinstance(value, (np.ndarray, np.generic)) and self.targets[index].layout is None:
-            return True
-        return isinstance(value.dtype, np.dtype) and jax.dtypes.canonicalize_dtype(value.dtype) != value.dtype
-
-    def assemble(self, buffers: Mapping[tuple[int, str], Any], strings: Mapping[str, Any]) -> Any:
-        """The tree, from the buffer of each leaf and part, and from its strings by name."""
-        values = [
-            buffers[index, WHOLE]
-            if self.stays_on_host(index)
-            else target.assemble({part: buffers[index, part] for part in target.placements})
-            for index, target in enumerate(self.targets)
-        ]
-        tree = self._rebuild(values)
-        if strings_of(tree):
-            tree = jax.tree.map_with_path(
-                lambda keys, node: _string(strings, name_of(keys)) if isinstance(node, str) else node,
-                tree,
-                is_leaf=lambda node: not strings_of(node),
-            )
-        rebind_optimizers(tree)
-        return bind_packed(tree) if any(target.composite is not None for target in self.targets) else tree
 
 
 def _matched(
@@ -275,8 +130,3 @@ def _left_out(folder: Folder, like: Any, saved: Sequence[Description]) -> list[S
         for path in folder.names
         if path not in used and path.startswith(modules)
     ]
-
-
-def _string(strings: Mapping[str, Any], name: str) -> str | None:
-    """The string at `name`. In an NNX module, a Variable's is stored under the Variable's own path."""
-    return strings.get(name or VALUE, strings.get(name.removesuffix(f".{VALUE}")))

@@ -143,6 +143,7 @@ class _Walk:
 
     def _graph(self, node: nnx.Pytree, keys: Keys, root: int, optimizer: int | None) -> Rebuild:
         graphdef, state = nnx.split(node, graph=True)
+        first = len(self.leaves)
         flat_state = list(nnx.to_flat_state(state))
         if not any(isinstance(held, nnx.OptState) for _, held in flat_state):
             builds = [self.visit(held, (*keys, *path), root, optimizer) for path, held in flat_state]
@@ -154,6 +155,10 @@ class _Walk:
                 depth = max((n for n in range(len(path) + 1) if path[:n] in fields), default=None)
                 inner = optimizer if depth is None else len(keys) + depth + 1
                 builds.append(self.visit(held, (*keys, *path), root, inner))
+        bare = {(*keys, *path) for path, held in flat_state if not isinstance(held, nnx.Variable)}
+        for leaf in self.leaves[first:]:
+            if leaf.keys in bare:  # no Variable could hold its placement, so it is never flattened
+                leaf.role = "state"
         for path, held in jax.tree.leaves_with_path(node, is_leaf=lambda x: isinstance(x, nnx.Variable)):
             if id(held) in self._by_variable:
                 self._alias(self._by_variable[id(held)], dotted((*keys, *map(_key, path))))

@@ -33,8 +33,8 @@ def optimizer(tx: optax.GradientTransformation, model: Any) -> optax.GradientTra
     Args:
         tx: Any optax transformation.
         model: The sharded model or parameters. NNX hands optax bare buffers, so their layouts are
-            taken from here. `sx.restore` keeps them up to date. After `sx.shard` has moved an NNX
-            model, set `optimizer.tx = sx.optimizer(optimizer.tx, model)`.
+            taken from here. They follow when the model and its optimizer are moved or restored
+            together. Otherwise set `optimizer.tx = sx.optimizer(optimizer.tx, model)`.
     """
     if not (callable(getattr(tx, "init", None)) and callable(getattr(tx, "update", None))):
         raise TrainingError(

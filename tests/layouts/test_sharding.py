@@ -321,3 +321,17 @@ def test_the_moments_of_two_models_each_follow_their_own(width):
     tree = sx.shard(models | optimizers, {"actor.*": P(), "critic.*": sx.Flat("x")}, mesh=mesh_of(x=2))
     assert tree["actor_optimizer"].opt_state[0].mu["kernel"].shape == (3, 4)
     assert tree["critic_optimizer"].opt_state[0].mu["kernel"].shape == (4 * width,)
+
+
+def test_a_modules_bare_array_is_replicated_so_that_it_trains_and_restores(tmp_path):
+    class Shifted(nnx.Module):
+        def __init__(self, first):
+            self.gain, self.shift = nnx.Param(jnp.ones(4)), jnp.arange(4.0) + first
+
+    model = sx.shard(Shifted(1), sx.Flat("fsdp"), mesh=mesh_of(fsdp=3))
+    loss, _ = sx.value_and_grad(lambda model, x: (x * model.gain * model.shift).mean())(
+        model, np.ones((3, 4))
+    )
+    assert loss == 2.5
+    sx.save(tmp_path / "saved", model)
+    assert sx.restore(tmp_path / "saved", Shifted(0)).shift.tolist() == [1, 2, 3, 4]

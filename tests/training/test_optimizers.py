@@ -114,17 +114,20 @@ def update(model, optimizer):
     optimizer.update(model, jax.tree.map(jnp.sin, nnx.state(model)))
 
 
-def test_an_optimizer_for_another_layout_is_refused_until_it_is_told():
-    reference, (model, optimizer) = make_state(), sx.shard(make_state(), FLAT, mesh=mesh_of(fsdp=3))
+def test_an_optimizer_follows_its_model_and_one_for_another_layout_is_refused_until_it_is_told():
+    reference, (model, optimizer) = make_state(), sx.init(make_state, FLAT, mesh=mesh_of(fsdp=3))
+    update(model, optimizer)
+    optimizer.tx = reference[1].tx
     with pytest.raises(TrainingError, match=r"optimizer.tx = sx.optimizer\(optimizer.tx, model\)"):
         update(model, optimizer)
     optimizer.tx = sx.optimizer(optimizer.tx, model)
     update(model, optimizer)
-    update(*reference)
+    for _ in range(2):
+        update(*reference)
     assert_close((model, optimizer), reference)
 
 
-def test_an_optimizer_for_reordered_ragged_units_is_refused_until_it_is_told():
+def test_an_optimizer_for_reordered_ragged_units_is_refused_unless_it_moved_with_its_model():
     def make(model):
         return model, nnx.Optimizer(model, sx.optimizer(optax.sgd(0.1, momentum=0.9), model), wrt=nnx.Param)
 
@@ -135,13 +138,17 @@ def test_an_optimizer_for_reordered_ragged_units_is_refused_until_it_is_told():
 
     mesh, layer = mesh_of(fsdp=3), nnx.Linear(4, 4, rngs=nnx.Rngs(0))
     before = make(sx.shard(layer, sx.Ragged("fsdp", units=(2, 1, 1)), mesh=mesh))
-    model, optimizer = sx.shard(before, sx.Ragged("fsdp", units=(1, 1, 2)), mesh=mesh)
+    reordered = sx.Ragged("fsdp", units=(1, 1, 2))
+    together = sx.shard(before, reordered, mesh=mesh)
+    model, optimizer = (sx.shard(part, reordered, mesh=mesh) for part in before)
     with pytest.raises(TrainingError, match=r"units=\(1, 1, 2\).*made for.*units=\(2, 1, 1\)"):
         step(model, optimizer)
     optimizer.tx = sx.optimizer(optimizer.tx, model)
     step(model, optimizer)
     step(*make(layer))
     assert_close(model, layer)
+    step(*together)
+    assert_close(together[0], layer)
 
 
 def test_a_restored_optimizer_follows_the_new_layout(tmp_path):
