@@ -59,7 +59,8 @@ def figures(build, mesh, **options):
     found = {"temporary": compiled.memory_analysis().temp_size_in_bytes}
     for stage, text in {"": compiled.as_text(), "lowered ": lowered.as_text("hlo")}.items():
         for kind in ("all-gather", "reduce-scatter", "all-reduce"):
-            results = re.findall(rf"= (\(.*?\)|\S+) {kind}(?:-start)?\(", text)
+            # The start of an asynchronous collective lists its operands too, so its end is read.
+            results = re.findall(rf"= (\(.*?\)|\S+) {kind}(?:-done)?\(", text)
             arrays = re.findall(r"(\w+)\[([\d,]*)\]", " ".join(results))
             found[stage + kind] = [
                 [dtype, math.prod(map(int, filter(None, sizes.split(","))))] for dtype, sizes in arrays
