@@ -40,7 +40,7 @@ def command(
     quantize: Format | None,
     revision: str | None,
 ) -> None:
-    """Write a checkpoint in another form, holding one tensor at a time.
+    """Write a checkpoint in another form, in bounded memory.
 
     \b
     Examples:

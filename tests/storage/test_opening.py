@@ -223,3 +223,10 @@ def test_an_orbax_checkpoint_takes_a_config_and_refuses_a_format(tmp_path):
     assert sx.open(tmp_path / "run", config={"n": 1}).config == {"n": 1}
     with pytest.raises(sx.errors.CheckpointError, match="takes no `format`"):
         sx.open(tmp_path / "run", format=sx.Affine(4, 64))
+
+
+def test_reads_that_return_only_a_few_bytes_each_still_fill_every_shard(tmp_path, monkeypatch):
+    checkpoint, whole = sx.open(saved(tmp_path, {"w": numbered(8, 3)})), os.preadv
+    monkeypatch.setattr(os, "preadv", lambda file, buffers, at: min(17, whole(file, buffers, at)))
+    loaded = checkpoint["w"].load(jax.P("x"), mesh_of(x=8))
+    np.testing.assert_array_equal(loaded, numbered(8, 3))
