@@ -1,5 +1,5 @@
 #!/bin/sh
-# check-wheel.sh PYTHON: installs shardax outside the checkout, from a wheel and then from the last commit,
+# check-wheel.sh PYTHON: installs shardax outside the checkout, from a wheel and then from a git URL,
 # and runs the README's example and `shardax generate` with each.
 set -eu
 checkout=$PWD scratch=$(mktemp -d)
@@ -27,5 +27,10 @@ pip wheel --no-deps -w dist "$checkout"
 pip install dist/shardax-*.whl
 use
 pip uninstall -y shardax
-pip install "git+file://$checkout"
+# A repository of its own, so that this checks the files as they are now, in a source archive too.
+git init -q repository
+(cd "$checkout" && cp -R .gitignore README.md pyproject.toml shardax "$scratch/repository")
+git -C repository add .
+git -C repository -c user.name=shardax -c user.email= -c commit.gpgsign=false commit -qm "Check"
+pip install "git+file://$scratch/repository"
 use
