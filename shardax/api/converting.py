@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from shardax.api import checkpoints
-from shardax.checkpointing.converting import to_orbax, to_records
 from shardax.errors import CheckpointError
 from shardax.layouts.matching import Globs
 from shardax.planning.converting import converted
@@ -32,10 +31,13 @@ def convert(
     if kind == "safetensors":
         files = {name: path.read_bytes() for name in SIDE_FILES if (path := source.side_file(name))}
         checkpoints.export(kept, folder, dtype=dtype, quantize=quantize, files=files, progress=progress)
-    elif kind == "orbax":
-        to_orbax(source, converted(kept, dtype, quantize), folder, overwrite, progress)
+        return len(kept)
+    from shardax.checkpointing.converting import to_orbax, to_records  # Orbax is slow to import
+
+    views = converted(kept, dtype, quantize)
+    if kind == "orbax":
+        to_orbax(source, views, folder, overwrite, progress)
     else:
-        views = converted(kept, dtype, quantize)
         to_records(source, views, folder, **ranks, overwrite=overwrite, progress=progress)
     return len(kept)
 

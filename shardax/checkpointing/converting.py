@@ -49,7 +49,7 @@ def to_orbax(
                 for name, part in held.items()
             }
         manifest = manifest_of(_described(source, key, view) for key, view in views.items())
-        save_stored(path, ocp.args.PyTreeSave(_nested(leaves), custom_metadata=manifest), overwrite)
+        save_stored(absolute(path), ocp.args.PyTreeSave(_nested(leaves), custom_metadata=manifest), overwrite)
 
 
 def to_records(
@@ -131,7 +131,7 @@ def _record(source: Checkpoint, key: str, view: View, rank: int, world: int, sav
     pieces = [view.reshape(-1)[start:stop]] if start < stop else []
     if padding := -(-view.size // world) - (stop - start):
         pieces.append(ArrayTensor("padding", np.zeros(padding, view.dtype), Meter()))
-    known = source.descriptions.get(key) if isinstance(source, DescribedCheckpoint) else None
+    known = _known(source, key)
     return Record(
         path=key,
         aliases=known.aliases if known else (),
@@ -145,17 +145,19 @@ def _record(source: Checkpoint, key: str, view: View, rank: int, world: int, sav
     )
 
 
+def _known(source: Checkpoint, key: str) -> Description | None:
+    return source.descriptions.get(key) if isinstance(source, DescribedCheckpoint) else None
+
+
 def _described(source: Checkpoint, key: str, view: View) -> Description:
     """What `source` says of the entry, with the dtype and the packing that it has now."""
-    known = source.descriptions.get(key) if isinstance(source, DescribedCheckpoint) else None
+    known = _known(source, key)
     if known and (view.dtype, view.format) == (source[key].dtype, source[key].format):
         return known
     described = dataclasses.replace(known or Description(key, view.shape, ""), dtype=view.dtype.name)
     if not isinstance(view, PackedView):
         return described
-    packed = view.abstract()
-    packing = Packing(packed.format, packed.transposed, tuple(packed.parts()))
-    return dataclasses.replace(described, packing=packing, trainable=False)
+    return dataclasses.replace(described, packing=Packing.of(view.abstract()), trainable=False)
 
 
 def _nested(leaves: Mapping[str, Any]) -> dict[str, Any]:

@@ -47,6 +47,10 @@ class Packing:
     transposed: bool
     parts: tuple[str, ...]
 
+    @staticmethod
+    def of(weight: PackedArray) -> "Packing":
+        return Packing(weight.format, weight.transposed, tuple(weight.parts()))
+
     def to_json(self) -> dict[str, Any]:
         name = next(name for name, kind in _FORMATS.items() if isinstance(self.format, kind))
         format = {"name": name, **dataclasses.asdict(self.format)}  # type: ignore[call-overload]
@@ -132,7 +136,7 @@ def describe(leaves: Sequence[Leaf], trainable: Any) -> list[Description]:
 def _described(leaf: Leaf, selects: Callable[[Any, Any], bool] | None) -> Description:
     value, packing, trainable = leaf.value, None, None
     if isinstance(value, PackedArray):
-        packing = Packing(value.format, value.transposed, tuple(value.parts()))
+        packing = Packing.of(value)
     elif isinstance(value, Composite):
         raise FormatError(f"{leaf.path} is a {type(value).__name__}, which has no stored form.")
     if leaf.role == "parameter":

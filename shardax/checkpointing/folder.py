@@ -20,10 +20,10 @@ from shardax.checkpointing.stored_tree import VALUE
 from shardax.errors import CheckpointError, ShardaxError, VersionError
 from shardax.layouts.targets import WHOLE
 from shardax.quant.packed import PackedArray
+from shardax.storage.folders import ORBAX_FILES
 
 VERSION = 1
-TREE_FILE = "_METADATA"
-STEP_FILE = "_CHECKPOINT_METADATA"
+TREE_FILE, STEP_FILE = ORBAX_FILES
 
 _MANIFEST = "shardax"
 _ONLY_ITEM = "default"  # what a CheckpointManager calls an item that has no name

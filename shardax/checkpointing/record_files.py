@@ -13,9 +13,8 @@ from shardax.checkpointing.record import VERSION, Record, check_version, disagre
 from shardax.errors import CheckpointError, RecordError, ShardaxError
 from shardax.storage.files import File, LocalFile, Meter
 from shardax.storage.headers import make_header, parse_json, read_header
+from shardax.storage.opening import RECORDS_KEY
 from shardax.storage.tensors import Tensor
-
-METADATA_KEY = "shardax.records"
 
 
 def write(path: str | os.PathLike[str], records: Iterable[Record]) -> None:
@@ -33,7 +32,7 @@ def write(path: str | os.PathLike[str], records: Iterable[Record]) -> None:
         tensors[record.path] = Tensor(record.path, record.values.shape, record.dtype)
     described = {r.path: {"shape": r.shape, "aliases": r.aliases, "trainable": r.trainable} for r in records}
     metadata = json.dumps({"version": VERSION, **shared, "records": described})
-    header, offsets = make_header(list(tensors.values()), {METADATA_KEY: metadata})
+    header, offsets = make_header(list(tensors.values()), {RECORDS_KEY: metadata})
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -60,10 +59,10 @@ def read(path: str | os.PathLike[str]) -> list[Record]:
 
 def records_in(file: File, meter: Meter) -> list[Record]:
     views, metadata = read_header(file, meter)
-    if METADATA_KEY not in metadata:
+    if RECORDS_KEY not in metadata:
         raise RecordError(f"{file.name} holds no rank records. Move it away, or read it alone with sx.open.")
     try:
-        stored = parse_json(metadata[METADATA_KEY].encode(), f"The metadata of {file.name}")
+        stored = parse_json(metadata[RECORDS_KEY].encode(), f"The metadata of {file.name}")
         check_version(stored["version"], "The file")
         if not views or stored["records"].keys() != views.keys():
             raise RecordError(f"It describes {sorted(stored['records'])}, but holds {sorted(views)}.")

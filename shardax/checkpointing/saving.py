@@ -39,9 +39,8 @@ def save(path: PathLike, tree: Any, *, overwrite: bool = False, trainable: Any =
     save_stored(absolute(path), stock_args(Save(tree, trainable=trainable)), overwrite)
 
 
-def save_stored(location: PathLike, args: ocp.args.PyTreeSave, overwrite: bool) -> None:
+def save_stored(path: epath.Path, args: ocp.args.PyTreeSave, overwrite: bool) -> None:
     """Saves a tree that is in its stored form already."""
-    path = absolute(location)
     try:
         _together(lambda: finish_replacing(path))
         replaces = _replaces(path, overwrite)

@@ -18,7 +18,8 @@ from shardax.kernels.placing import Placement
 from shardax.kernels.products import Product
 from shardax.kernels.tiling import row_bounds
 from shardax.kernels.xla.experts import looped_outer_product
-from shardax.quant.splits import Split, spec_of
+from shardax.layouts.placement import splits_of
+from shardax.quant.splits import Split
 
 
 def needs_partitioner(placement: Placement, w: Any) -> bool:
@@ -86,7 +87,7 @@ def _operation(
 
     def partition(mesh: Any, arguments: Any, _: Any) -> Any:
         weight = arguments[0]
-        split = Split(mesh, spec_of(weight.sharding.spec, 3))
+        split = Split(mesh, splits_of(weight.sharding.spec, 3))
         shares = zip("eio", split.spec, weight.shape, strict=True)
         names = {letter: axes for letter, axes, size in shares if size % split.ways(axes) == 0}
         over = tuple(name for letter in summed for name in names.get(letter, ()))

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from shardax.kernels.problems import Choice
-from shardax.kernels.tiling import expert_of_each_row
+from shardax.kernels.tiling import expert_of_each_row, only_routed
 from shardax.kernels.xla.blocked import blocked_product
 from shardax.kernels.xla.dense import dense_product
 from shardax.kernels.xla.experts import looped_outer_product, looped_product
@@ -81,9 +81,7 @@ def _reference(x: jax.Array, w: Piece | jax.Array, bounds: jax.Array | None, tra
     y = jnp.matmul(x.astype(wide), (dense.mT if transposed else dense).astype(wide), precision="highest")
     if bounds is None:
         return y
-    row = jnp.arange(len(x))
-    routed = (row >= bounds[0]) & (row < bounds[-1])
-    return jnp.where(routed[:, None], y[expert_of_each_row(bounds, len(x)), row], 0)
+    return only_routed(y[expert_of_each_row(bounds, len(x)), jnp.arange(len(x))], bounds)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

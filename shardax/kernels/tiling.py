@@ -43,3 +43,9 @@ def row_tiles(bounds: jax.Array, rows: int, height: int) -> RowTiles:
 def expert_of_each_row(bounds: jax.Array, rows: int) -> jax.Array:
     """int32 `[rows]`. A row outside `bounds` gets the nearest expert."""
     return (bounds[1:-1] <= jnp.arange(rows)[:, None]).sum(1, dtype=jnp.int32)
+
+
+def only_routed(y: jax.Array, bounds: jax.Array) -> jax.Array:
+    """`y` `[rows, out]`, with zeros in the rows outside `bounds`."""
+    row = jnp.arange(len(y))[:, None]
+    return jnp.where((row >= bounds[0]) & (row < bounds[-1]), y, 0)

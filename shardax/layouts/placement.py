@@ -226,7 +226,10 @@ class Placement:
 
 def splits_of(spec: PartitionSpec, ndim: int) -> Splits:
     """A spec as one tuple of mesh axes for each of `ndim` array axes."""
-    named = tuple(() if entry is None else entry if isinstance(entry, tuple) else (entry,) for entry in spec)
+    entries = getattr(spec, "partitions", spec)
+    named = tuple(
+        () if entry is None else entry if isinstance(entry, tuple) else (entry,) for entry in entries
+    )
     return named + ((),) * (ndim - len(named))
 
 

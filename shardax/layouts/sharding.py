@@ -82,7 +82,7 @@ def init(make: Callable[[], Tree], layouts: Layouts, *, mesh: Mesh | None = None
 
     values = []
     # Explicit axes would pin every initialiser to the replicated type that it has before its constraint.
-    with contextlib.nullcontext() if ambient.empty else jax.set_mesh(_with_auto_axes(ambient)):
+    with contextlib.nullcontext() if ambient.empty else jax.set_mesh(auto_twin(ambient)):
         for batch in _batches(jax.eval_shape(build)):
             built = jax.jit(lambda batch=batch: build()[batch])()
             for target in traced["targets"][batch]:
@@ -172,7 +172,8 @@ def _all_gather(buffer: jax.Array, placement: Placement) -> jax.Array:
     return mapped(constrain(buffer, sharding))
 
 
-def _with_auto_axes(mesh: AnyMesh) -> Any:
+def auto_twin(mesh: AnyMesh) -> Any:
+    """The same mesh with Auto axes."""
     auto = (AxisType.Auto,) * len(mesh.axis_names)
     if isinstance(mesh, AbstractMesh):
         return mesh.update(axis_types=auto)
@@ -221,7 +222,7 @@ def _born(array: Any, placement: Placement) -> jax.Array:
     values = jax.numpy.asarray(gathered(array))
     if not isinstance(placement.sharding, NamedSharding):
         return values
-    sharding = NamedSharding(_with_auto_axes(placement.sharding.mesh), placement.sharding.spec)
+    sharding = NamedSharding(auto_twin(placement.sharding.mesh), placement.sharding.spec)
     placement = dataclasses.replace(placement, sharding=sharding)
     if placement.flat is None:
         return jax.lax.with_sharding_constraint(values, sharding)

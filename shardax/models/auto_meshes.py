@@ -9,9 +9,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from shardax.layouts.sharding import unshard
+from shardax.layouts.sharding import auto_twin, unshard
 
 Forward = Callable[..., tuple[jax.Array, ...]]
 
@@ -45,7 +45,7 @@ def on_auto_mesh(arrays: Sequence[jax.Array]) -> tuple[list[jax.Array], Mesh | N
     mesh: Any = next((sharding.mesh for sharding in shardings if isinstance(sharding, NamedSharding)), None)
     if mesh is None or not mesh.explicit_axes:
         return list(arrays), mesh
-    auto = Mesh(mesh.devices, mesh.axis_names, axis_types=(AxisType.Auto,) * len(mesh.axis_names))
+    auto = auto_twin(mesh)
 
     def moved(array: jax.Array) -> jax.Array:
         if not isinstance(getattr(array, "sharding", None), NamedSharding):

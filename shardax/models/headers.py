@@ -8,7 +8,7 @@ from shardax.errors import ExportError
 from shardax.geometry.box import Shape
 from shardax.layouts.trees import flatten
 from shardax.models.decoder import Decoder
-from shardax.planning.matching import Indices, RuleTable, evaluate
+from shardax.planning.matching import Indices, RuleTable, before_transpose, evaluate
 from shardax.planning.rules import FirstOf, Key, Rule, Stack
 from shardax.storage.checkpoint import Checkpoint
 from shardax.storage.opening import open_arrays
@@ -30,9 +30,8 @@ def headers_of(model: Decoder) -> Checkpoint:
 def _sources(rule: Rule, indices: Indices, shape: Shape, path: str) -> Iterator[tuple[str, Shape]]:
     sizes = list(shape)
     for step, arguments in reversed(rule.steps):
-        if step == "transpose":
-            order = [axis % len(sizes) for axis in arguments] or list(range(len(sizes)))[::-1]
-            sizes = [sizes[order.index(axis)] for axis in range(len(sizes))]
+        if step == "transpose" and (turned := before_transpose(arguments, sizes)) is not None:
+            sizes = turned
         elif step == "split":
             shares, index, axis, _ = arguments
             shares = (1,) * shares if isinstance(shares, int) else shares

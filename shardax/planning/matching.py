@@ -5,6 +5,7 @@ import itertools
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from shardax.errors import RuleError
 from shardax.geometry.box import Shape
@@ -134,10 +135,15 @@ def _before_steps(rule: Rule, wanted: Wanted) -> Wanted:
         if wanted is None or step in ("reshape", "split", "__getitem__"):
             return None
         if step == "transpose":
-            order = [axis % max(len(wanted), 1) for axis in arguments] or list(range(len(wanted)))[::-1]
-            fits = sorted(order) == list(range(len(wanted)))
-            wanted = [wanted[order.index(axis)] for axis in range(len(wanted))] if fits else None
+            wanted = before_transpose(arguments, wanted)
     return wanted
+
+
+def before_transpose(axes: Sequence[int], shape: Sequence[Any]) -> list[Any] | None:
+    """The shape that `transpose(*axes)` turns into `shape`, or None if the axes do not fit it."""
+    order = [axis % max(len(shape), 1) for axis in axes] or list(range(len(shape)))[::-1]
+    fits = sorted(order) == list(range(len(shape)))
+    return [shape[order.index(axis)] for axis in range(len(shape))] if fits else None
 
 
 @functools.lru_cache(4096)

@@ -15,10 +15,11 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
 from shardax.errors import QuantizationError
+from shardax.layouts.placement import splits_of
 from shardax.quant.formats import WORD_BITS, Format, Integer, period
 from shardax.quant.packed import PackedArray
 from shardax.quant.rounding import QUANTIZABLE, rounded
-from shardax.quant.splits import Split, spec_of
+from shardax.quant.splits import Split
 from shardax.quant.streams import pack
 
 _TILE_VALUES = 1 << 17  # so that a tile's dozen passes stay in the cache
@@ -83,7 +84,7 @@ def _scale_dtype(source: np.dtype) -> np.dtype:
 def _quantize_shares(
     kernel: jax.Array, sharding: NamedSharding, abstract: PackedArray, name: str
 ) -> PackedArray:
-    split = Split(sharding.mesh, spec_of(sharding.spec, kernel.ndim))
+    split = Split(sharding.mesh, splits_of(sharding.spec, kernel.ndim))
     wanted = split.part_specs(abstract)
     if wanted["scales"] != wanted["words"]:  # a group spans devices, so bring its values together
         split = Split(split.mesh, (*split.spec[:-2], (), split.spec[-1]))

@@ -12,6 +12,7 @@ from jax import lax
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 from shardax.errors import LayoutError
+from shardax.layouts.placement import splits_of
 from shardax.quant.packed import PackedArray
 
 Names = tuple[str, ...]
@@ -126,7 +127,7 @@ def _nested(
 
 def typed_spec(array: Any) -> Spec:
     """The split that the type of `array` shows, which is that over Explicit axes."""
-    return spec_of(jax.typeof(array).sharding.spec, array.ndim)
+    return splits_of(jax.typeof(array).sharding.spec, array.ndim)
 
 
 def split_of(w: Any, *others: Any) -> Split | None:
@@ -154,7 +155,7 @@ def split_of(w: Any, *others: Any) -> Split | None:
     typed = _turned(typed_spec(array), packed and w.transposed)
     if known is None or dict(known.mesh.shape) != dict(mesh.shape):
         return Split(mesh, typed)
-    told = _turned(spec_of(known.spec, w.ndim), turned)
+    told = _turned(splits_of(known.spec, w.ndim), turned)
     return Split(mesh, tuple(t + tuple(n for n in k if n in auto) for t, k in zip(typed, told, strict=True)))
 
 
@@ -172,15 +173,6 @@ def require_arrays(w: PackedArray, verb: str) -> None:
 
 def _axes(mesh: Mesh | AbstractMesh, kind: AxisType) -> frozenset[str]:
     return frozenset(name for name, its in zip(mesh.axis_names, mesh.axis_types, strict=True) if its == kind)
-
-
-def spec_of(spec: PartitionSpec, ndim: int) -> Spec:
-    """`spec` with a tuple of mesh axes for each of `ndim` array axes."""
-    entries = [*spec.partitions] if hasattr(spec, "partitions") else [*spec]
-    entries += [None] * (ndim - len(entries))
-    return tuple(
-        entry if isinstance(entry, tuple) else () if entry is None else (entry,) for entry in entries
-    )
 
 
 def _partition_spec(spec: Spec) -> PartitionSpec:

@@ -22,6 +22,9 @@ from shardax.storage.views import View
 
 NamedFormat = Format | Mapping[str, Any] | None
 
+RECORDS_KEY = "shardax.records"
+"""The metadata entry that marks a file of rank records."""
+
 _HEADER_THREADS = 8
 
 
@@ -75,7 +78,7 @@ def holds_records(folder: Folder, only: str | None) -> bool:
     """Whether the files are rank records, as their metadata says."""
     if only is None and (folder.has(INDEX) or folder.has(SINGLE)):
         return False
-    return "shardax.records" in read_header(folder.file(only or weight_files(folder)[0][0]), Meter())[1]
+    return RECORDS_KEY in read_header(folder.file(only or weight_files(folder)[0][0]), Meter())[1]
 
 
 def open_arrays(tree: Any, format: NamedFormat, config: Mapping[str, Any] | None) -> Checkpoint:

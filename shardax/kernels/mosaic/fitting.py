@@ -52,7 +52,8 @@ def obstacle(kernel: str, problem: Problem, *, interpret: bool = False) -> str |
     if hopper and interpret and problem.devices > 1:
         # The first device to finish checks that no device holds a barrier, without waiting for the others.
         return "the interpreter runs the hopper kernel on one device only"
-    if hopper and interpret and _interpreter_threads() < (wanted := _THREADS_A_BLOCK):
+    if hopper and interpret and _interpreter_threads() < _THREADS_A_BLOCK:
+        wanted = _THREADS_A_BLOCK
         return f"interpreting the hopper kernel needs {wanted} cores, or JAX_NUM_CPU_DEVICES={wanted}"
     if codes_of(problem.format) is None:
         found = problem.format or "dense weights"

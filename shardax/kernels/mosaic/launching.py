@@ -11,7 +11,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from shardax.kernels.mosaic.decode import decode_product
 from shardax.kernels.mosaic.hopper import hopper_product
 from shardax.kernels.problems import Choice
-from shardax.kernels.tiling import expert_of_each_row, row_tiles
+from shardax.kernels.tiling import expert_of_each_row, only_routed, row_tiles
 from shardax.quant.formats import WORD_BITS
 from shardax.quant.pieces import Piece
 
@@ -34,8 +34,7 @@ def launch(choice: Choice, x: jax.Array, piece: Piece, bounds: jax.Array | None,
     y = _whole_tiles(choice, x[sources], piece, experts, dtype)
     row, expert = jnp.arange(rows), expert_of_each_row(bounds, rows)
     places = tiles.first_of_expert[expert] * height + row - bounds[expert]
-    routed = (row >= bounds[0]) & (row < bounds[-1])
-    return jnp.where(routed[:, None], jnp.take(y, places, axis=0, mode="clip"), 0)
+    return only_routed(jnp.take(y, places, axis=0, mode="clip"), bounds)
 
 
 def _whole_tiles(

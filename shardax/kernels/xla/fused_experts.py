@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from shardax.kernels.tiling import expert_of_each_row
+from shardax.kernels.tiling import expert_of_each_row, only_routed
 from shardax.kernels.xla.fences import fenced
 from shardax.kernels.xla.fused import scaled_sums, spread_inputs, unit_products, unrolled_sum
 from shardax.quant.pieces import Piece
@@ -33,8 +33,7 @@ def fused_grouped_product(x: jax.Array, w: Piece | jax.Array, bounds: jax.Array)
         chosen = jnp.pad(experts, (0, spare)).reshape(steps, -1)
         y = lax.map(lambda batch: product(batch[0], w, batch[1]), (batches, chosen))
         y = y.reshape(rows + spare, -1)[:rows]
-    row = jnp.arange(rows)[:, None]
-    return jnp.where((row >= bounds[0]) & (row < bounds[-1]), y, 0)
+    return only_routed(y, bounds)
 
 
 def _dense(x: jax.Array, w: jax.Array, experts: jax.Array) -> jax.Array:
