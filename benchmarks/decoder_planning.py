@@ -5,7 +5,7 @@ import time
 import jax
 
 import shardax as sx
-from shardax.models.headers import headers_of
+from shardax.models.blank_headers import headers_of
 
 CONFIG = {
     "model_type": "qwen3_5_moe_text",

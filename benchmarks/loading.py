@@ -56,10 +56,8 @@ def plain_read(folder: Path) -> Callable[[], Any]:
 
 def shardax(folder: Path, transposed: bool = False, **options: Any) -> Callable[[], Any]:
     like = abstract(folder, transposed)
-    turned = {2: (1, 0), 3: (0, 2, 1)}
-    rules = {
-        key: sx.key(key).transpose(turned[x.ndim]) for key, x in like.items() if transposed and x.ndim > 1
-    }
+    axes = {2: (1, 0), 3: (0, 2, 1)}
+    rules = {key: sx.key(key).transpose(axes[x.ndim]) for key, x in like.items() if transposed and x.ndim > 1}
     sx.plan(like, folder, rules)  # imports
 
     def load() -> Any:

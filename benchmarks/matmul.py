@@ -18,7 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import shardax as sx
-from shardax.kernels.samples import random_packed
+from shardax.kernels.tuning.samples import random_packed
 from shardax.quant.formats import FP8, MXFP8, NF4, NVFP4, Integer
 
 WIDTH, ROUNDS, TURN_SECONDS = 4096, 7, 0.04

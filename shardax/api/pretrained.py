@@ -6,13 +6,13 @@ from typing import Any
 
 from jax.sharding import Mesh
 
-from shardax.api import checkpoints
+from shardax.api import sources
+from shardax.io.transfer.progress import Progress
 from shardax.layouts.kinds import Layouts
-from shardax.models import loading, saving
-from shardax.models.cache import CacheConfig
+from shardax.models import builders, source_form
 from shardax.models.decoder import Decoder
+from shardax.models.layers.cache import CacheConfig
 from shardax.nn.selection import Formats
-from shardax.storage.progress import Progress
 
 logger = logging.getLogger("shardax")
 
@@ -46,8 +46,8 @@ def load_pretrained(
         ConfigError: If the family or one of its settings is not implemented.
         MismatchError: If a tensor is missing, left over or of the wrong shape. Nothing has been read.
     """
-    checkpoint = checkpoints.open(source, revision=revision)
-    plan = loading.plan(checkpoint, mesh=mesh, layouts=layouts, dtype=dtype, quantize=quantize, cache=cache)
+    checkpoint = sources.open(source, revision=revision)
+    plan = builders.plan(checkpoint, mesh=mesh, layouts=layouts, dtype=dtype, quantize=quantize, cache=cache)
     before = checkpoint.bytes_read
     model = plan.load(progress)
     logger.debug(
@@ -77,4 +77,4 @@ def save_pretrained(
     Returns:
         The source's tensors that were left out, such as those of a vision tower.
     """
-    return saving.save(model, folder, dtype, progress)
+    return source_form.save(model, folder, dtype, progress)

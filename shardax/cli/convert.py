@@ -54,7 +54,7 @@ def command(
     # Each rank adds its own file to a folder of records, and the writer refuses to replace one.
     if not force and rank is None and destination.exists() and any(destination.iterdir()):
         raise click.UsageError(f"{destination} is not empty. Pass --force to replace the checkpoint in it.")
-    from shardax.api.converting import convert
+    from shardax.api.conversion import convert
 
     count = convert(
         sx.open(source, revision),

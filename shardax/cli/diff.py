@@ -23,7 +23,7 @@ def command(first: str, second: str, tolerance: float | None, as_json: bool) -> 
     Example:
       shardax diff run/100 exported --tolerance 1e-6
     """
-    from shardax.api.comparing import differences
+    from shardax.api.differences import differences
 
     a, b = sx.open(first), sx.open(second)
     found, total = differences(a, b, tolerance, options.shows_progress()), len({*a, *b})

@@ -18,7 +18,7 @@ def command(source: str, unfolded: bool, revision: str | None, as_json: bool) ->
     Example:
       shardax inspect HuggingFaceTB/SmolLM2-135M-Instruct
     """
-    from shardax.display.checkpoints import checkpoint_table
+    from shardax.display.checkpoint_tables import checkpoint_table
 
     checkpoint = sx.open(source, revision)
     if not as_json:

@@ -9,14 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from shardax.display.figure import Figure, in_units, table
-from shardax.display.folding import folded
+from shardax.display.name_groups import folded
 from shardax.display.svg import GREY, Canvas, colour
 from shardax.errors import MissingSourceError, QuantizationError
 from shardax.layouts.flat_array import placement_of
-from shardax.layouts.sharding import gathered
 from shardax.layouts.targets import parts_of
+from shardax.layouts.tree_moves import gathered
 from shardax.layouts.trees import flatten
-from shardax.quant.dequantizing import dequantize
+from shardax.quant.dense_values import dequantize
 from shardax.quant.packed import PackedArray
 
 _KINDS = ("parameters", "gradients", "optimizer", "padding")

@@ -8,20 +8,20 @@ import numpy as np
 from jax.sharding import AbstractMesh, PartitionSpec
 
 from shardax.display import pictures
-from shardax.display.checkpoints import checkpoint_table, view_table
+from shardax.display.checkpoint_tables import checkpoint_table, view_table
 from shardax.display.figure import Figure, in_units, table
-from shardax.display.folding import folded
+from shardax.display.name_groups import folded
+from shardax.io.views.checkpoint import Checkpoint
+from shardax.io.views.view import View
 from shardax.layouts.flat_array import FlatArray, placement_of
 from shardax.layouts.kinds import Axes, Flat, Ragged
 from shardax.layouts.placement import splits_of
-from shardax.layouts.sharding import shard
 from shardax.layouts.targets import Target, current_layout, parts_of
+from shardax.layouts.tree_moves import shard
 from shardax.layouts.trees import flatten
 from shardax.planning.entries import Entry
-from shardax.planning.plan import Plan
+from shardax.planning.plans import Plan
 from shardax.quant.packed import PackedArray
-from shardax.storage.checkpoint import Checkpoint
-from shardax.storage.views import View
 
 
 def show(value: Any) -> Figure:

@@ -1,8 +1,8 @@
 """Products with packed weights: a plain reference, XLA tuned for the CPU, and Pallas kernels for GPUs."""
 
-from shardax.kernels.checking import Checked, check
 from shardax.kernels.grouped import grouped_matmul
 from shardax.kernels.matmul import explain
 from shardax.kernels.problems import Choice
+from shardax.kernels.tuning.checks import Checked, check
 
 __all__ = ["Checked", "Choice", "check", "explain", "grouped_matmul"]

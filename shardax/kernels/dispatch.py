@@ -6,7 +6,7 @@ import warnings
 import jax.numpy as jnp
 
 from shardax.errors import BackendError, ShardaxWarning
-from shardax.kernels.mosaic.fitting import KERNELS, fitted, obstacle, rows_a_weight, tiles_obstacle
+from shardax.kernels.mosaic.limits import KERNELS, fitted, obstacle, rows_a_weight, tiles_obstacle
 from shardax.kernels.problems import Choice, Device, Problem
 from shardax.kernels.table import tables
 

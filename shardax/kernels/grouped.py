@@ -6,9 +6,9 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from shardax.errors import ShapeMismatchError
+from shardax.kernels.mesh_product import place, placed_product
 from shardax.kernels.operands import checked_operands
-from shardax.kernels.partitioning import needs_partitioner, partitioned_product
-from shardax.kernels.placing import place, placed_product
+from shardax.kernels.partitioner import needs_partitioner, partitioned_product
 from shardax.kernels.problems import Choice
 from shardax.quant.packed import PackedArray
 
@@ -32,11 +32,11 @@ def grouped_matmul(
     """
     x, w = checked_operands(x, w, grouped=True)
     _check_sizes(group_sizes, len(x), w.shape[0])
-    placement = place(x, w, implementation)
+    setup = place(x, w, implementation)
     if x.size == 0 or w.size == 0:
         return jnp.zeros((len(x), w.shape[-1]), x.dtype)
-    product = partitioned_product if needs_partitioner(placement, w) else placed_product
-    return product(placement, x, w, jnp.asarray(group_sizes))
+    product = partitioned_product if needs_partitioner(setup, w) else placed_product
+    return product(setup, x, w, jnp.asarray(group_sizes))
 
 
 def _check_sizes(group_sizes: ArrayLike, rows: int, experts: int) -> None:

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from shardax.kernels.mesh_product import place, placed_product
 from shardax.kernels.operands import checked_operands
-from shardax.kernels.placing import place, placed_product
 from shardax.kernels.problems import Choice
 from shardax.quant.packed import PackedArray
 
@@ -31,7 +31,7 @@ def matmul(
         >>> sx.matmul(jnp.ones((1, 64)), w)
         Array([[64., 64.]], dtype=float32)
     """
-    return _product(x, w, implementation, turned=False)
+    return _product(x, w, implementation, transposed=False)
 
 
 def matmul_transposed(
@@ -40,7 +40,7 @@ def matmul_transposed(
     """`x @ table.T` for a `table` `[out, in]`, as a tied head needs, with no transposed copy of it."""
     if isinstance(table, PackedArray):
         return matmul(x, table.T, implementation=implementation)
-    return _product(x, table, implementation, turned=True)
+    return _product(x, table, implementation, transposed=True)
 
 
 def explain(x: Any, w: Any, *, implementation: str | Choice | None = None) -> Choice:
@@ -65,9 +65,9 @@ def explain(x: Any, w: Any, *, implementation: str | Choice | None = None) -> Ch
     return found[0]
 
 
-def _product(x: Any, w: Any, implementation: str | Choice | None, *, turned: bool) -> jax.Array:
-    x, w = checked_operands(x, w, turned=turned)
-    placement = place(x, w, implementation, turned=turned)
+def _product(x: Any, w: Any, implementation: str | Choice | None, *, transposed: bool) -> jax.Array:
+    x, w = checked_operands(x, w, transposed=transposed)
+    setup = place(x, w, implementation, transposed=transposed)
     if x.size == 0 or w.size == 0:
-        return jnp.zeros((*x.shape[:-1], w.shape[0 if turned else 1]), x.dtype)
-    return placed_product(placement, x, w, None)
+        return jnp.zeros((*x.shape[:-1], w.shape[0 if transposed else 1]), x.dtype)
+    return placed_product(setup, x, w, None)

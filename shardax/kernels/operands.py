@@ -11,8 +11,10 @@ from shardax.quant.packed import PackedArray
 from shardax.quant.splits import require_arrays
 
 
-def checked_operands(x: Any, w: Any, *, grouped: bool = False, turned: bool = False) -> tuple[jax.Array, Any]:
-    """`x` and `w` as arrays that can be multiplied. `turned` says that `w` is `[out, in]`."""
+def checked_operands(
+    x: Any, w: Any, *, grouped: bool = False, transposed: bool = False
+) -> tuple[jax.Array, Any]:
+    """`x` and `w` as arrays that can be multiplied. `transposed` says that `w` is `[out, in]`."""
     if isinstance(x, PackedArray):
         raise DtypeMismatchError(f"The packed weight is the second operand, but the first is {x}.")
     if isinstance(w, FlatArray):
@@ -30,10 +32,10 @@ def checked_operands(x: Any, w: Any, *, grouped: bool = False, turned: bool = Fa
         expected, ranks_fit = "x [rows, in] and w [experts, in, out]", (x.ndim, w.ndim) == (2, 3)
     else:
         expected, ranks_fit = (
-            f"x [..., in] and w {'[out, in]' if turned else '[in, out]'}",
+            f"x [..., in] and w {'[out, in]' if transposed else '[in, out]'}",
             x.ndim and w.ndim == 2,
         )
-    if not ranks_fit or x.shape[-1] != w.shape[-1 if turned else -2]:
+    if not ranks_fit or x.shape[-1] != w.shape[-1 if transposed else -2]:
         hint = ""
         if ranks_fit and x.shape[-1] in w.shape[-2:]:
             hint = " The weight looks transposed: pass w.T."

@@ -9,15 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from shardax.kernels.expert_tiles import expert_of_each_row, only_routed
 from shardax.kernels.problems import Choice
-from shardax.kernels.tiling import expert_of_each_row, only_routed
 from shardax.kernels.xla.blocked import blocked_product
 from shardax.kernels.xla.dense import dense_product
-from shardax.kernels.xla.experts import looped_outer_product, looped_product
+from shardax.kernels.xla.expert_loop import looped_outer_product, looped_product
 from shardax.kernels.xla.fused import fused_product
 from shardax.kernels.xla.fused_experts import fused_grouped_product
-from shardax.quant.decoding import values
-from shardax.quant.pieces import Piece
+from shardax.quant.local_weight import LocalWeight
+from shardax.quant.values import values
 
 _BLOCKED = Choice("xla", "blocked")
 
@@ -31,9 +31,11 @@ class Product:
     transposed: bool
     dtype: np.dtype
 
-    def __call__(self, x: jax.Array, w: Piece | jax.Array, bounds: jax.Array | None = None) -> jax.Array:
+    def __call__(
+        self, x: jax.Array, w: LocalWeight | jax.Array, bounds: jax.Array | None = None
+    ) -> jax.Array:
         """`x` is `[rows, in]`. With `bounds`, expert `e` of `w` takes rows `bounds[e]` to `bounds[e + 1]`."""
-        if isinstance(w, Piece):
+        if isinstance(w, LocalWeight):
             return _with_frozen_weight(self, x, w, bounds)
         if bounds is None or self.choice.implementation == "reference":
             return self.forward(x, w, bounds)
@@ -50,7 +52,7 @@ class Product:
             return _reference(x, w, bounds, self.transposed).astype(self.dtype)
         if self.choice.implementation == "xla":
             return self._in_xla(x, w, bounds)
-        from shardax.kernels.mosaic.launching import launch  # Pallas takes a second to import
+        from shardax.kernels.mosaic.launcher import launch  # Pallas takes a second to import
 
         on_gpu = functools.partial(launch, self.choice, dtype=self.dtype)
         if self.choice.implementation == "interpret":
@@ -66,7 +68,7 @@ class Product:
             return y.astype(self.dtype)
 
         def product(x: jax.Array, w: Any) -> jax.Array:
-            if isinstance(w, Piece):
+            if isinstance(w, LocalWeight):
                 y = blocked_product(x, w, transposed=self.transposed, on_cpu=self.on_cpu)
                 return y.astype(self.dtype)
             return dense_product(x, w, transposed=self.transposed, on_cpu=self.on_cpu, dtype=self.dtype)
@@ -74,9 +76,11 @@ class Product:
         return product(x, w) if bounds is None else looped_product(product, x, w, bounds)
 
 
-def _reference(x: jax.Array, w: Piece | jax.Array, bounds: jax.Array | None, transposed: bool) -> jax.Array:
+def _reference(
+    x: jax.Array, w: LocalWeight | jax.Array, bounds: jax.Array | None, transposed: bool
+) -> jax.Array:
     """Dequantize, then multiply at full precision; every row meets every expert."""
-    dense = values(w) if isinstance(w, Piece) else w
+    dense = values(w) if isinstance(w, LocalWeight) else w
     wide = jnp.result_type(x.dtype, dense.dtype, jnp.float32)
     y = jnp.matmul(x.astype(wide), (dense.mT if transposed else dense).astype(wide), precision="highest")
     if bounds is None:
@@ -85,11 +89,13 @@ def _reference(x: jax.Array, w: Piece | jax.Array, bounds: jax.Array | None, tra
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _with_frozen_weight(product: Product, x: jax.Array, w: Piece, bounds: jax.Array | None) -> jax.Array:
+def _with_frozen_weight(
+    product: Product, x: jax.Array, w: LocalWeight, bounds: jax.Array | None
+) -> jax.Array:
     return product.forward(x, w, bounds)
 
 
-def _frozen_forward(product: Product, x: jax.Array, w: Piece, bounds: jax.Array | None) -> Any:
+def _frozen_forward(product: Product, x: jax.Array, w: LocalWeight, bounds: jax.Array | None) -> Any:
     # The empty slice carries the dtype of x. The weight is kept packed, and decoded again on the way back.
     return _with_frozen_weight(product, x, w, bounds), (x[:0], w, bounds)
 

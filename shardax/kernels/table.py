@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from shardax.errors import ConfigError
-from shardax.kernels.mosaic.fitting import CODES, KERNELS, codes_of, rows_a_weight, tiles_obstacle
+from shardax.kernels.mosaic.limits import CODES, KERNELS, codes_of, rows_a_weight, tiles_obstacle
 from shardax.kernels.problems import Problem, Tiles
 
 VARIABLE = "SHARDAX_KERNEL_TABLE"
@@ -19,7 +19,7 @@ _VERSION = 1
 
 
 @dataclasses.dataclass(frozen=True)
-class Entry:
+class TableRow:
     """A kernel, or "xla", for the problems within some limits. A limit of None is no limit."""
 
     kernel: str
@@ -46,7 +46,7 @@ class Table:
     """Entries in order, and the name by which a reason refers to them."""
 
     name: str
-    entries: tuple[Entry, ...]
+    entries: tuple[TableRow, ...]
 
 
 def tables() -> list[Table]:
@@ -73,7 +73,7 @@ def read_table(path: Path) -> Table:
     return Table(f"{name} ({f'measured on {device}' if device else 'not measured on a GPU'})", entries)
 
 
-def write_table(path: Path, entries: Sequence[Entry], measured_on: str | None) -> None:
+def write_table(path: Path, entries: Sequence[TableRow], measured_on: str | None) -> None:
     """Replaces the file at `path` in one step."""
     stored = {
         "version": _VERSION,
@@ -85,8 +85,8 @@ def write_table(path: Path, entries: Sequence[Entry], measured_on: str | None) -
     partial.replace(path)
 
 
-def _entry(stored: dict[str, Any]) -> Entry:
-    entry = Entry(**stored)
+def _entry(stored: dict[str, Any]) -> TableRow:
+    entry = TableRow(**stored)
     if entry.kernel not in (*KERNELS, "xla") or entry.codes not in (*CODES, None):
         raise ValueError(f"kernel must be in {(*KERNELS, 'xla')} and codes in {CODES}, but found {stored}")
     limits = [

@@ -14,10 +14,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from shardax.kernels.checking import CASES, check_case
 from shardax.kernels.problems import Device, Problem, device_of
-from shardax.kernels.sweeping import Sweep, copy_bandwidth
-from shardax.kernels.table import VARIABLE, Entry, write_table
+from shardax.kernels.table import VARIABLE, TableRow, write_table
+from shardax.kernels.tuning.checks import CASES, check_case
+from shardax.kernels.tuning.sweep import Sweep, copy_bandwidth
 from shardax.quant.formats import MXFP4, Affine
 
 _FORMATS = (Affine(4, 64), MXFP4(), Affine(8, 64))
@@ -64,7 +64,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _tune(device: Device, name: str | None, out: Path, deadline: float, *, dry: bool) -> int:
     bandwidth, failed = copy_bandwidth(dry=dry), False
     _say(f"Copy bandwidth {bandwidth / 1e12:.2f} TB/s")
-    winners: list[Entry] = []
+    winners: list[TableRow] = []
     for problem in _problems(device, dry=dry):
         if time.monotonic() > deadline:
             _say("Out of time: the other problems keep the built-in table.")
@@ -98,7 +98,7 @@ def _problems(device: Device, *, dry: bool) -> Iterator[Problem]:
                 )
 
 
-def _with_limits(entry: Entry, problem: Problem) -> Entry:
+def _with_limits(entry: TableRow, problem: Problem) -> TableRow:
     return dataclasses.replace(
         entry,
         least_rows=1 + max((rows for rows in _ROWS if rows < problem.rows), default=0),

@@ -13,8 +13,8 @@ from shardax.errors import GeometryError, LayoutError, ShardaxError, raise_all
 from shardax.geometry.box import Shape, checked_shape
 from shardax.layouts.composite import Composite
 from shardax.layouts.flat_array import buffer_of, placed, placement_of
+from shardax.layouts.globs import match_layouts
 from shardax.layouts.kinds import Axes, Flat, Layout, Layouts, Ragged
-from shardax.layouts.matching import match_layouts
 from shardax.layouts.placement import Placement, Splits, spec_of, splits_of
 from shardax.layouts.trees import Leaf
 

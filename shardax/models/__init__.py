@@ -1,16 +1,16 @@
 """Pretrained language models: one decoder built from parts, and a config reader and rules for each family."""
 
-from shardax.models.adapters import load_adapter, save_adapter
+from shardax.models.adapters.peft import load_adapter, save_adapter
 from shardax.models.architecture import Architecture, Attention, DeltaNet, Dense, Layer, Routed
-from shardax.models.cache import CacheConfig
+from shardax.models.builders import abstract, create, plan
 from shardax.models.decoder import Decoder
 from shardax.models.description import Description, describe
-from shardax.models.family import Family
-from shardax.models.form import Form
-from shardax.models.generation import stream
-from shardax.models.loading import abstract, create, plan
-from shardax.models.registry import register, registered
-from shardax.models.rotary import Rotary
+from shardax.models.families.catalog import register, registered
+from shardax.models.families.family import Family
+from shardax.models.families.form import Form
+from shardax.models.generate.loop import stream
+from shardax.models.layers.cache import CacheConfig
+from shardax.models.layers.rotary import Rotary
 from shardax.models.settings import Settings
 
 __all__ = [

@@ -3,7 +3,7 @@
 import dataclasses
 
 from shardax.errors import ConfigError
-from shardax.models.rotary import Rotary
+from shardax.models.layers.rotary import Rotary
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

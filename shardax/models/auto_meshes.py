@@ -11,7 +11,7 @@ from typing import Any
 import jax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from shardax.layouts.sharding import auto_twin, unshard
+from shardax.layouts.tree_moves import auto_form, unshard
 
 Forward = Callable[..., tuple[jax.Array, ...]]
 
@@ -40,12 +40,12 @@ def _under_auto_axes(
 
 
 def on_auto_mesh(arrays: Sequence[jax.Array]) -> tuple[list[jax.Array], Mesh | None]:
-    """The same buffers on the Auto twin of their mesh, and that mesh if they have one."""
+    """The same buffers on the Auto form of their mesh, and that mesh if they have one."""
     shardings = (getattr(array, "sharding", None) for array in arrays)
     mesh: Any = next((sharding.mesh for sharding in shardings if isinstance(sharding, NamedSharding)), None)
     if mesh is None or not mesh.explicit_axes:
         return list(arrays), mesh
-    auto = auto_twin(mesh)
+    auto = auto_form(mesh)
 
     def moved(array: jax.Array) -> jax.Array:
         if not isinstance(getattr(array, "sharding", None), NamedSharding):

@@ -10,14 +10,14 @@ from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
 from shardax.errors import ConfigError, ShapeMismatchError
-from shardax.layouts.sharding import unshard
+from shardax.layouts.tree_moves import unshard
 from shardax.models.architecture import Architecture
 from shardax.models.auto_meshes import with_auto_axes
-from shardax.models.block import Block, LayerState
-from shardax.models.cache import CacheConfig
-from shardax.models.context import Context, uncached_context
-from shardax.models.feed_forward import Load, balance_loss
-from shardax.models.parts import Parts, RMSNorm
+from shardax.models.layers.block import Block, LayerState
+from shardax.models.layers.cache import CacheConfig
+from shardax.models.layers.context import Context, uncached_context
+from shardax.models.layers.feed_forward import Load, balance_loss
+from shardax.models.layers.parts import Parts, RMSNorm
 from shardax.nn.embed import Embed
 from shardax.nn.linear import Linear
 

@@ -5,12 +5,12 @@ from collections import Counter
 from collections.abc import Mapping
 
 from shardax.errors import ConfigError
+from shardax.io.views.checkpoint import Checkpoint
 from shardax.models.architecture import Architecture, Routed
-from shardax.models.family import Family
-from shardax.models.form import Form, discover_form
-from shardax.models.registry import read_config
+from shardax.models.families.catalog import read_config
+from shardax.models.families.family import Family
+from shardax.models.families.form import Form, discover_form
 from shardax.quant.formats import Format
-from shardax.storage.checkpoint import Checkpoint
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

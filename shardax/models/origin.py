@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 from shardax.errors import CheckpointError, ConfigError
-from shardax.models.family import Family
-from shardax.models.form import Form
-from shardax.storage.checkpoint import Checkpoint
-from shardax.storage.folders import SIDE_FILES
-from shardax.storage.headers import parse_json
+from shardax.io.files.folder import SIDE_FILES
+from shardax.io.formats.safetensors.header import parse_json
+from shardax.io.views.checkpoint import Checkpoint
+from shardax.models.families.family import Family
+from shardax.models.families.form import Form
 
 _GENERATION_CONFIG = "generation_config.json"
 

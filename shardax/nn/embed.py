@@ -8,7 +8,7 @@ from flax import nnx
 
 from shardax.errors import ConfigError
 from shardax.kernels.matmul import matmul_transposed
-from shardax.quant.dequantizing import take_rows
+from shardax.quant.dense_values import take_rows
 from shardax.quant.packed import PackedArray
 
 

@@ -13,15 +13,15 @@ from jax.sharding import NamedSharding
 from jax.typing import DTypeLike
 
 from shardax.errors import ConfigError, raise_all
-from shardax.layouts.matching import Globs
+from shardax.layouts.globs import Globs
 from shardax.layouts.placement import Placement, Splits, spec_of
-from shardax.layouts.sharding import gathered, place
 from shardax.layouts.targets import current_layout, is_abstract, target_of
+from shardax.layouts.tree_moves import gathered, place
 from shardax.layouts.trees import Leaf, dotted, flatten
 from shardax.nn.adapter import LoRA, adapter_of
-from shardax.nn.binding import adopt
 from shardax.nn.experts import Experts
-from shardax.quant.dequantizing import dequantize
+from shardax.nn.stock_layers import adopt
+from shardax.quant.dense_values import dequantize
 from shardax.quant.packed import PackedArray
 
 Model = TypeVar("Model")

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from shardax.errors import QuantizationError, ShardaxError
-from shardax.layouts.matching import Globs
+from shardax.layouts.globs import Globs
 from shardax.layouts.trees import Leaf
 from shardax.nn.experts import Experts
 from shardax.quant.formats import Format

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from shardax.errors import LayoutError
+from shardax.io.transfer.copies import sharing_groups
+from shardax.io.transfer.read_path import read_cost
+from shardax.io.views.packed_view import PackedView
+from shardax.io.views.recode import Recoded
+from shardax.io.views.tensors import FileTensor
+from shardax.io.views.view import Joined, Mapped, Strided, View
 from shardax.planning.entries import Entry
-from shardax.storage.copies import sharing_groups
-from shardax.storage.packed_views import PackedView
-from shardax.storage.reading import read_cost
-from shardax.storage.recoding import Recoded
-from shardax.storage.tensors import FileTensor
-from shardax.storage.views import Joined, Mapped, Strided, View
 
 
 @dataclass(frozen=True)

@@ -10,20 +10,20 @@ import numpy as np
 from shardax.errors import GeometryError, MissingSourceError
 from shardax.geometry.box import Box, Shape
 from shardax.geometry.index_maps import IndexMap
+from shardax.io.transfer.copies import Copy, piece_copies, unbacked
+from shardax.io.transfer.loader import part_views
+from shardax.io.transfer.read_path import read_cost
+from shardax.io.views.packed_view import PackedView
+from shardax.io.views.recode import Recoded
+from shardax.io.views.view import View
 from shardax.layouts.kinds import Layout
 from shardax.layouts.targets import Target
 from shardax.layouts.trees import Leaf
-from shardax.planning.matching import Indices
+from shardax.planning.rule_table import Indices
 from shardax.planning.rules import Rule
 from shardax.quant.formats import WORD_BITS, Format
 from shardax.quant.packed import PackedArray
 from shardax.shown import Shown
-from shardax.storage.copies import Copy, piece_copies, unbacked
-from shardax.storage.loading import part_views
-from shardax.storage.packed_views import PackedView
-from shardax.storage.reading import read_cost
-from shardax.storage.recoding import Recoded
-from shardax.storage.views import View
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Shard:
 
 
 @dataclass(frozen=True)
-class Origin:
+class StoredElement:
     """Where one element is stored. For a packed or quantized one, the first stored value that it depends on.
 
     Attributes:
@@ -156,7 +156,7 @@ class Entry(Shown):
             stored_bytes=read_cost(copies)[0],
         )
 
-    def explain(self, index: int | Sequence[int]) -> Origin:
+    def explain(self, index: int | Sequence[int]) -> StoredElement:
         """The file, key and byte offset of the element at a logical `index`."""
         if not self.views:
             raise MissingSourceError(f"{self.path} keeps its initial value, so no file holds it.")
@@ -184,7 +184,7 @@ class Entry(Shown):
         tensor = view.tensors[0]
         span = tensor.byte_range if tensor is view else None
         offset = None if span is None else span[0] + found.source * tensor.dtype.itemsize
-        return Origin(tensor.file, tensor.key, element.offsets, offset, tuple(steps))
+        return StoredElement(tensor.file, tensor.key, element.offsets, offset, tuple(steps))
 
     def copies(self, ranks: Iterable[int]) -> Iterator[Copy]:
         """The copies that would fill the distinct shards of `ranks`, without buffers behind them."""

@@ -17,14 +17,14 @@ from shardax.errors import (
     UnusedSourceError,
     raise_all,
 )
+from shardax.io.transfer import loader
+from shardax.io.transfer.progress import Progress
+from shardax.io.views.checkpoint import Checkpoint, suggestion
 from shardax.layouts.flat_array import buffer_of
 from shardax.layouts.targets import WHOLE, Target, target_of
 from shardax.layouts.trees import Leaf, Rebuild, flatten
-from shardax.nn.binding import bind_packed
+from shardax.nn.stock_layers import bind_packed
 from shardax.planning.entries import Entry
-from shardax.storage import loading
-from shardax.storage.checkpoint import Checkpoint, suggestion
-from shardax.storage.progress import Progress
 
 
 class LocalPlan:
@@ -45,7 +45,7 @@ class LocalPlan:
         for key in set(overlay or ()) - by_path.keys():
             nearest = suggestion(key, by_path, "paths")
             problems.append(UnusedSourceError(f"The overlay's {key!r} is no parameter's path.{nearest}"))
-        self._jobs: list[loading.Job] = []
+        self._jobs: list[loader.Job] = []
         for slot in slots:
             try:
                 if slot.path not in by_path:
@@ -60,13 +60,13 @@ class LocalPlan:
         self, progress: Progress = None, *, budget: int | None = None, threads: int | None = None
     ) -> Any:
         """The tree of the rank's buffers, on the default device. The arguments are those of `Plan.load`."""
-        loaded = loading.load(self._jobs, rank=self.rank, progress=progress, budget=budget, threads=threads)
+        loaded = loader.load(self._jobs, rank=self.rank, progress=progress, budget=budget, threads=threads)
         values = [
             _piece(job.target, jax.device_put(parts)) for job, parts in zip(self._jobs, loaded, strict=True)
         ]
         return bind_packed(self._rebuild(values))
 
-    def _job(self, entry: Entry, slot: Leaf | None, overlay: Checkpoint | None) -> loading.Job:
+    def _job(self, entry: Entry, slot: Leaf | None, overlay: Checkpoint | None) -> loader.Job:
         target = entry.target
         if target.composite is not None and target.logical.flat is not None:
             raise LayoutError(
@@ -94,13 +94,13 @@ class LocalPlan:
                 raise FormatError(
                     f"{entry.path} is {entry.format}, but the overlay's piece is {view.format}."
                 )
-            whole = dataclasses.replace(entry.leaf, value=loading.abstract_of(view))
-            return loading.Job(entry.path, view, target_of(whole, None, None))
+            whole = dataclasses.replace(entry.leaf, value=loader.abstract_of(view))
+            return loader.Job(entry.path, view, target_of(whole, None, None))
         if not entry.views:
             raise MissingSourceError(
                 f"{entry.path} has no stored source. Give the rank's piece in `overlay`."
             )
-        return loading.Job(entry.path, entry.views[0], target, entry.views[1:])
+        return loader.Job(entry.path, entry.views[0], target, entry.views[1:])
 
     def _check(self, entry: Entry, piece: Any, found: Any, what: str) -> None:
         if tuple(found.shape) != piece.shape:

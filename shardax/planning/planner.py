@@ -20,24 +20,24 @@ from shardax.errors import (
     UnusedSourceError,
     raise_all,
 )
+from shardax.io.collector import collector_paused
+from shardax.io.transfer.loader import abstract_of
+from shardax.io.transfer.requantize import quantized
+from shardax.io.views.checkpoint import Checkpoint, suggestion
+from shardax.io.views.steps import float_dtype, is_float
+from shardax.io.views.view import View
 from shardax.layouts.composite import Composite
+from shardax.layouts.globs import Globs
 from shardax.layouts.kinds import Layouts
-from shardax.layouts.matching import Globs
 from shardax.layouts.targets import AnyMesh, current_layout, is_abstract, targets_of
 from shardax.layouts.trees import Leaf, flatten
-from shardax.nn.binding import grouped_axis
 from shardax.nn.selection import Formats, chosen_formats
+from shardax.nn.stock_layers import grouped_axis
 from shardax.planning.entries import Entry
-from shardax.planning.matching import Indices, RuleTable, evaluate
-from shardax.planning.plan import Plan
+from shardax.planning.plans import Plan
+from shardax.planning.rule_table import Indices, RuleTable, evaluate
 from shardax.planning.rules import Key, Rule
 from shardax.quant.formats import Format
-from shardax.storage.checkpoint import Checkpoint, suggestion
-from shardax.storage.collector import collector_paused
-from shardax.storage.loading import abstract_of
-from shardax.storage.requantizing import quantized
-from shardax.storage.steps import float_dtype, is_float
-from shardax.storage.views import View
 
 logger = logging.getLogger("shardax")
 
@@ -167,9 +167,11 @@ class _Planner:
     def _fitted(self, view: View, leaf: Leaf, format: Format | None) -> View:
         """`view` in the leaf's dtype and format, if the user permitted what that takes."""
         if view.shape != leaf.shape:
-            turned = len(view.shape) == 2 and view.shape[::-1] == leaf.shape
+            transposed = len(view.shape) == 2 and view.shape[::-1] == leaf.shape
             advice = (
-                "The shapes are transposes: add or remove `.T`." if turned else "Mend the rule or the model."
+                "The shapes are transposes: add or remove `.T`."
+                if transposed
+                else "Mend the rule or the model."
             )
             if view.format is None and view.dtype.kind in "iu" and is_float(leaf.dtype):
                 advice = "It looks packed, but no config says how: pass `format=` to sx.open."
@@ -198,10 +200,10 @@ class _Planner:
 
 def _check_alike(entry: Entry) -> None:
     first = entry.views[0]
-    for twin in entry.views[1:]:
-        if (twin.dtype, twin.format) != (first.dtype, first.format):
+    for tied in entry.views[1:]:
+        if (tied.dtype, tied.format) != (first.dtype, first.format):
             raise TieMismatchError(
-                f"{entry.path} is one parameter, but it has two sources: {first} and {twin}."
+                f"{entry.path} is one parameter, but it has two sources: {first} and {tied}."
             )
 
 

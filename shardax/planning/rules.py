@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from shardax.errors import RuleError
-from shardax.storage.steps import as_dtype
-from shardax.storage.views import integers
+from shardax.io.views.steps import as_dtype
+from shardax.io.views.view import integers
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -101,9 +101,9 @@ class PackedArray(Composite):
         if sharding is not None:
             *leading, rows, columns = sharding.spec
             sharding = sharding.update(spec=PartitionSpec(*leading, columns, rows))
-        turned = self.with_parts(self.parts(), sharding)
-        turned.transposed = not self.transposed
-        return turned
+        transposed = self.with_parts(self.parts(), sharding)
+        transposed.transposed = not self.transposed
+        return transposed
 
     T = mT
 
@@ -192,9 +192,9 @@ class PackedArray(Composite):
     def __repr__(self) -> str:
         if len(getattr(self.words, "shape", ())) < 2:
             return f"PackedArray({self.format}, {self.parts()})"
-        turned = ", transposed" if self.transposed else ""
+        transposed = ", transposed" if self.transposed else ""
         split = "" if self.sharding is None else f", {self.sharding.spec}"
-        return f"PackedArray({self._dtype.name}{list(self.shape)}, {self.format}{turned}{split})"
+        return f"PackedArray({self._dtype.name}{list(self.shape)}, {self.format}{transposed}{split})"
 
 
 def _float_dtype(dtype: DTypeLike) -> np.dtype:

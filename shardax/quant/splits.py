@@ -140,9 +140,9 @@ def split_of(w: Any, *others: Any) -> Split | None:
     array = w.words if packed else w
     if isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer):
         known = array.sharding if isinstance(array.sharding, NamedSharding) else None
-        turned = packed and w.transposed
+        transposed = packed and w.transposed
     else:
-        known, turned = (w.sharding if packed and isinstance(array, jax.Array) else None), False
+        known, transposed = (w.sharding if packed and isinstance(array, jax.Array) else None), False
     meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(a).sharding.mesh for a in (array, *others))]
     mesh: Any = next((mesh for mesh in meshes if not mesh.empty), None)
     if known is not None and (mesh is None or mesh == known.mesh.abstract_mesh):
@@ -152,10 +152,10 @@ def split_of(w: Any, *others: Any) -> Split | None:
     auto = _axes(mesh, AxisType.Auto)
     if not _axes(mesh, AxisType.Explicit) and all(mesh.shape[name] == 1 for name in auto):
         return None
-    typed = _turned(typed_spec(array), packed and w.transposed)
+    typed = _swapped_if(typed_spec(array), packed and w.transposed)
     if known is None or dict(known.mesh.shape) != dict(mesh.shape):
         return Split(mesh, typed)
-    told = _turned(splits_of(known.spec, w.ndim), turned)
+    told = _swapped_if(splits_of(known.spec, w.ndim), transposed)
     return Split(mesh, tuple(t + tuple(n for n in k if n in auto) for t, k in zip(typed, told, strict=True)))
 
 
@@ -179,5 +179,5 @@ def _partition_spec(spec: Spec) -> PartitionSpec:
     return PartitionSpec(*(names or None for names in spec))
 
 
-def _turned(spec: Spec, turn: bool) -> Spec:
+def _swapped_if(spec: Spec, turn: bool) -> Spec:
     return (*spec[:-2], spec[-1], spec[-2]) if turn else spec

@@ -17,7 +17,7 @@ from shardax.layouts.flat_array import FlatArray
 from shardax.layouts.placement import Splits, splits_of
 from shardax.layouts.targets import AnyMesh, parts_of
 from shardax.layouts.trees import Leaf, Rebuild, dotted, flatten
-from shardax.training.gathering import buffer_splits
+from shardax.training.weight_shards import buffer_splits
 
 BatchSpec: TypeAlias = PartitionSpec | Sequence[PartitionSpec]
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from shardax.errors import TrainingError
 from shardax.training.arguments import Arguments, Rows
-from shardax.training.lineage import Labels
+from shardax.training.dependencies import Labels
 from shardax.training.mean import Mean
 
 
@@ -19,7 +19,7 @@ def merge_auxiliary(stacked: Any, labels: Any, uneven: Labels, arguments: Argume
 
     Args:
         stacked: The output, with a leading axis over microbatches on each leaf.
-        labels: The lineage of each leaf.
+        labels: The dependencies of each leaf.
         uneven: The labels that mark a leaf as differing between devices or microbatches.
     """
     entries, structure = jax.tree.flatten_with_path(stacked, is_leaf=_is_mean)

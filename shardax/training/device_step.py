@@ -19,9 +19,9 @@ from shardax.layouts.targets import WHOLE, parts_of
 from shardax.layouts.trees import flatten
 from shardax.training.arguments import Arguments, Rows, in_module, name_of
 from shardax.training.auxiliary import merge_auxiliary, summed, widened
-from shardax.training.gathering import Gather, remembered_gathers, with_gathered_parts
-from shardax.training.lineage import Draw, Labels, lineage
+from shardax.training.dependencies import Draw, Labels, dependencies
 from shardax.training.mean import Mean, divisor
+from shardax.training.weight_shards import Gather, remembered_gathers, with_gathered_parts
 
 ByLeaf = dict[int, Any]
 
@@ -88,7 +88,7 @@ class DeviceStep:
         first = inputs._replace(
             state=state, rows=jax.tree.map(lambda array: array[0], rows), position=streams[0]
         )
-        (loss_labels, residual_labels, (_, aux_labels, state_labels)) = lineage(
+        (loss_labels, residual_labels, (_, aux_labels, state_labels)) = dependencies(
             linearize, [first], [self._labels()], _DATA
         )
         self._check_updates(state_labels)

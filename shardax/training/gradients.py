@@ -18,8 +18,8 @@ from shardax.layouts.targets import parts_of
 from shardax.layouts.trees import flatten
 from shardax.training.arguments import Arguments, BatchSpec, sort_arguments
 from shardax.training.device_step import DeviceStep, Inputs, Outputs
-from shardax.training.gathering import constrained_like, stored_like
-from shardax.training.sightings import remember_layouts
+from shardax.training.known_layouts import remember_layouts
+from shardax.training.weight_shards import constrained_like, stored_like
 
 _REPLICATED = PartitionSpec()
 

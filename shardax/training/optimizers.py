@@ -15,10 +15,10 @@ from shardax.errors import TrainingError
 from shardax.layouts.composite import Composite
 from shardax.layouts.flat_array import FlatArray, buffer_of
 from shardax.layouts.placement import Placement
-from shardax.layouts.sharding import constrain
+from shardax.layouts.tree_moves import constrain
 from shardax.layouts.trees import Keys, Leaf, flatten
-from shardax.training.flat_evaluation import evaluate
-from shardax.training.sightings import seen_layout
+from shardax.training.flat_ops import evaluate
+from shardax.training.known_layouts import known_layout
 
 
 def optimizer(tx: optax.GradientTransformation, model: Any) -> optax.GradientTransformationExtraArgs:
@@ -187,7 +187,7 @@ def _with_placement(leaf: Leaf, placement: Placement | None) -> Any:
     mesh = jax.typeof(leaf.value).sharding.mesh
     moved = placement.flat is not None and not mesh.empty and dict(mesh.shape) != placement.mesh_shape
     # Ragged units in another order leave the mesh and every shape as they were.
-    seen = seen_layout(leaf.value)
+    seen = known_layout(leaf.value)
     recut = seen is not None and placement.flat is not None and _cutting(seen) != _cutting(placement)
     if moved or recut or leaf.shape != placement.buffer_shape:
         found = seen or f"a buffer of shape {leaf.shape} on the mesh {dict(mesh.shape)}"

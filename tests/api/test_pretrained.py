@@ -11,7 +11,7 @@ from flax import nnx
 
 import shardax as sx
 from shardax.errors import ConfigError, ExportError, MismatchError, MissingSourceError, ShardaxWarning
-from shardax.models.headers import headers_of
+from shardax.models.blank_headers import headers_of
 from tests.meshes import mesh_of
 from tests.models.tiny import (
     FOLDER,

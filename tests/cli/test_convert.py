@@ -6,10 +6,10 @@ import pytest
 from flax import nnx
 
 import shardax as sx
-from tests.checkpointing.states import assert_same, training_state
 from tests.cli.test_commands import TENSORS, run
 from tests.files import numbered, saved, stored
 from tests.meshes import mesh_of
+from tests.state.states import assert_same, training_state
 
 SCHEMES = Path(__file__).parents[1] / "fixtures/schemes"
 

@@ -17,12 +17,12 @@ import numpy as np
 from jax.experimental import topologies
 
 import shardax as sx
-from shardax.kernels.checking import CASES
-from shardax.kernels.mosaic.fitting import fitted, obstacle
+from shardax.kernels.mosaic.limits import fitted, obstacle
 from shardax.kernels.problems import Choice, Device, Problem
-from shardax.kernels.sweeping import candidates
+from shardax.kernels.tuning.checks import CASES
+from shardax.kernels.tuning.sweep import candidates
 from shardax.quant.formats import Integer
-from shardax.quant.quantizing import abstract_packed
+from shardax.quant.quantizer import abstract_packed
 
 SHARED_BYTES = {80: 166912, 86: 101376, 89: 101376, 90: 232448, 100: 232448, 120: 101376}
 FORMATS = (sx.Affine(), sx.Affine(8, 32), Integer(4, 128, symmetric=False), sx.Int8(), sx.MXFP4())

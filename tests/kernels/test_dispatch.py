@@ -9,12 +9,12 @@ import pytest
 
 import shardax as sx
 from shardax.errors import BackendError, ConfigError, ShardaxWarning
-from shardax.kernels import Choice, dispatch, explain, placing
+from shardax.kernels import Choice, dispatch, explain, mesh_product
 from shardax.kernels.problems import Device, Tiles
-from shardax.kernels.samples import random_packed
-from shardax.kernels.table import Entry, write_table
+from shardax.kernels.table import TableRow, write_table
+from shardax.kernels.tuning.samples import random_packed
 from shardax.quant.formats import NF4
-from shardax.quant.quantizing import abstract_packed
+from shardax.quant.quantizer import abstract_packed
 
 needs_pallas = pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="the GPU kernels need jax 0.11.2")
 AFFINE = sx.Affine()
@@ -23,7 +23,7 @@ AFFINE = sx.Affine()
 @pytest.fixture
 def gpu(monkeypatch):
     def pretend(architecture):
-        monkeypatch.setattr(placing, "device_of", lambda *_: Device("gpu", architecture, 132))
+        monkeypatch.setattr(mesh_product, "device_of", lambda *_: Device("gpu", architecture, 132))
 
     monkeypatch.setattr(dispatch, "_announced", set())
     return pretend
@@ -102,7 +102,10 @@ def test_gpu_that_has_to_take_xla_says_so_once(gpu):
 @needs_pallas
 def test_tuned_table_goes_before_the_built_in_one(gpu, monkeypatch, tmp_path):
     gpu(90)
-    entries = [Entry("hopper", Tiles(8, 128, 64, 7), codes="int4", most_rows=1), Entry("xla", least_rows=512)]
+    entries = [
+        TableRow("hopper", Tiles(8, 128, 64, 7), codes="int4", most_rows=1),
+        TableRow("xla", least_rows=512),
+    ]
     write_table(tmp_path / "table.json", entries, "H100")
     monkeypatch.setenv("SHARDAX_KERNEL_TABLE", str(tmp_path / "table.json"))
     tuned = explain(*operands(1))
@@ -141,5 +144,5 @@ def test_damaged_table_is_refused_by_name(gpu, monkeypatch, tmp_path, text, mess
 
 @pytest.mark.slow
 def test_importing_the_kernels_does_not_import_pallas():
-    script = "import sys, shardax.kernels; assert 'shardax.kernels.mosaic.launching' not in sys.modules"
+    script = "import sys, shardax.kernels; assert 'shardax.kernels.mosaic.launcher' not in sys.modules"
     subprocess.run([sys.executable, "-c", script], check=True, timeout=60)

@@ -13,10 +13,16 @@ import shardax as sx
 from shardax.errors import DtypeMismatchError, ShapeMismatchError
 from shardax.kernels import Choice, grouped_matmul
 from shardax.kernels.matmul import matmul_transposed
-from shardax.kernels.samples import exact_product, exact_values, random_packed, relative_error, tolerance
+from shardax.kernels.tuning.samples import (
+    exact_product,
+    exact_values,
+    random_packed,
+    relative_error,
+    tolerance,
+)
 from shardax.kernels.xla import blocked
 from shardax.quant.formats import FP8, MXFP8, NF4, NVFP4, Integer
-from shardax.quant.pieces import piece_of
+from shardax.quant.local_weight import local_weight
 from shardax.quant.streams import pack
 
 FORMATS = [
@@ -221,7 +227,7 @@ def test_every_format_on_the_fused_path_for_experts(format):
 def test_blocks_are_right_whether_or_not_the_cpu_multiplies_bfloat16(native, monkeypatch):
     monkeypatch.setattr(blocked, "cpu_multiplies_bfloat16", lambda: native)
     w, x = random_packed((128, 40), sx.Affine()), normal(9, 128, dtype=jnp.bfloat16)
-    y = blocked.blocked_product(jnp.asarray(x), piece_of(jax.device_put(w)), on_cpu=True)
+    y = blocked.blocked_product(jnp.asarray(x), local_weight(jax.device_put(w)), on_cpu=True)
     assert_close(y.astype(x.dtype), exact_product(x, exact_values(w)), x.dtype)
 
 

@@ -14,11 +14,18 @@ from hypothesis import strategies as st
 from jax.sharding import PartitionSpec as P
 
 import shardax as sx
-from shardax.kernels import checking, grouped_matmul, placing, tune
-from shardax.kernels.checking import CASES, check_case
+from shardax.kernels import grouped_matmul, mesh_product, tune
 from shardax.kernels.problems import Device
-from shardax.kernels.samples import exact_product, exact_values, random_packed, relative_error, tolerance
 from shardax.kernels.table import read_table
+from shardax.kernels.tuning import checks
+from shardax.kernels.tuning.checks import CASES, check_case
+from shardax.kernels.tuning.samples import (
+    exact_product,
+    exact_values,
+    random_packed,
+    relative_error,
+    tolerance,
+)
 from shardax.quant.formats import Integer
 from tests.meshes import mesh_of
 
@@ -27,7 +34,7 @@ pytestmark = pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="the G
 
 @pytest.fixture
 def h100(monkeypatch):
-    monkeypatch.setattr(placing, "device_of", lambda *_: Device("gpu", 90, 132))
+    monkeypatch.setattr(mesh_product, "device_of", lambda *_: Device("gpu", 90, 132))
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
@@ -43,7 +50,7 @@ def test_kernel_matches_float64_without_a_race(case):
 def test_check_finds_a_missing_fence():
     script = """
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from shardax.kernels.checking import CASES, check_case
+from shardax.kernels.tuning.checks import CASES, check_case
 plgpu.commit_smem = lambda: None
 print(check_case(CASES[1], interpret=True))
 """
@@ -62,7 +69,7 @@ def test_check_skips_what_cannot_run_and_fails_wrong_numbers(monkeypatch):
         ("fused", "ok"),
         ("blocked", "ok"),
     }
-    monkeypatch.setattr(checking, "exact_values", lambda w: 1.05 * exact_values(w))
+    monkeypatch.setattr(checks, "exact_values", lambda w: 1.05 * exact_values(w))
     assert check_case(CASES[2]).status == "failed"
 
 
@@ -157,7 +164,7 @@ def test_tuning_without_a_gpu_says_so(capsys):
 
 
 def test_tuning_writes_no_table_after_a_failed_check(monkeypatch, tmp_path):
-    failed = checking.Checked("decode", "failed", "wrong")
+    failed = checks.Checked("decode", "failed", "wrong")
     monkeypatch.setattr(tune, "check_case", lambda case, **_: dataclasses.replace(failed, case=str(case)))
     assert tune.main(["--dry", "--out", str(tmp_path / "table.json")]) == 1
     assert not list(tmp_path.iterdir())

@@ -11,7 +11,13 @@ import shardax as sx
 from shardax.errors import LayoutError
 from shardax.kernels import grouped_matmul
 from shardax.kernels.matmul import matmul_transposed
-from shardax.kernels.samples import exact_product, exact_values, random_packed, relative_error, tolerance
+from shardax.kernels.tuning.samples import (
+    exact_product,
+    exact_values,
+    random_packed,
+    relative_error,
+    tolerance,
+)
 from shardax.quant.formats import FP8, NVFP4, Integer
 from tests.meshes import mesh_of
 

@@ -16,7 +16,7 @@ from jax.sharding import PartitionSpec as P
 
 import shardax as sx
 from shardax.errors import ConfigError, GeometryError, LayoutError
-from shardax.layouts import buffers, moving, sharding
+from shardax.layouts import buffers, reshard, tree_moves
 from shardax.layouts.flat_array import placement_of
 from shardax.layouts.overlaps import overlaps
 from tests.meshes import mesh_of
@@ -132,10 +132,10 @@ def test_shards_past_two_to_the_31_elements_index_correctly():
     (found,) = overlaps(source.placement, target, [1])
     second = tuple(overlap for overlap in found if overlap.holders == (1,))
     shard = jax.ShapeDtypeStruct(source.placement.local_shape, np.int8)
-    assert f"{2**31}:{3 * 2**31 + 1}" in moving.pack.lower(shard, second, 3 * 2**31 + 1).as_text()
+    assert f"{2**31}:{3 * 2**31 + 1}" in reshard.pack.lower(shard, second, 3 * 2**31 + 1).as_text()
     messages = [jax.ShapeDtypeStruct((overlap.box.size,), np.int8) for overlap in found]
     contents = tuple((overlap,) for overlap in found)
-    assert moving.unpack.eval_shape(messages, contents, target.local_shape).shape == target.local_shape
+    assert reshard.unpack.eval_shape(messages, contents, target.local_shape).shape == target.local_shape
 
 
 def test_an_nnx_model_keeps_its_ties_and_replicates_its_state():
@@ -206,10 +206,10 @@ def test_a_scan_over_the_kept_axis_sees_one_flat_layer():
 @pytest.mark.parametrize("explicit", [False, True])
 def test_init_gives_the_values_of_an_ordinary_init(explicit):
     mesh, layout = mesh_of(explicit, x=3), sx.Ragged("x", (1, 0, 2))
-    born = sx.init(lambda: Tied(nnx.Rngs(0)), layout, mesh=mesh)
+    made = sx.init(lambda: Tied(nnx.Rngs(0)), layout, mesh=mesh)
     moved = sx.shard(Tied(nnx.Rngs(0)), layout, mesh=mesh)
-    assert born.head is born.embed.embedding and nnx.graphdef(born) == nnx.graphdef(moved)
-    for a, b in zip(*(jax.tree.leaves(nnx.state(m, nnx.Param)) for m in (born, moved)), strict=True):
+    assert made.head is made.embed.embedding and nnx.graphdef(made) == nnx.graphdef(moved)
+    for a, b in zip(*(jax.tree.leaves(nnx.state(m, nnx.Param)) for m in (made, moved)), strict=True):
         assert a.sharding == b.sharding
         np.testing.assert_allclose(a, b, rtol=1e-6)
 
@@ -300,11 +300,11 @@ def test_init_holds_no_large_parameter_whole_and_computes_a_few_at_a_time(monkey
 
     temporaries, mesh = [], mesh_of(x=8)
     expected = sx.shard(make(), layout, mesh=mesh)
-    monkeypatch.setattr(sharding, "_BATCH_BYTES", 1)
+    monkeypatch.setattr(tree_moves, "_BATCH_BYTES", 1)
     monkeypatch.setattr(jax, "jit", measuring)
-    born = sx.init(make, layout, mesh=mesh)
+    made = sx.init(make, layout, mesh=mesh)
     assert len(temporaries) == 2 and max(temporaries) < 4 * math.prod(shape) / 2
-    assert list(map(shards, born)) == list(map(shards, expected))
+    assert list(map(shards, made)) == list(map(shards, expected))
 
 
 def test_init_refuses_a_model_that_exists():

@@ -2,7 +2,7 @@ import pytest
 
 from shardax.errors import ConfigError, ShardaxWarning
 from shardax.models.architecture import Attention, Dense
-from shardax.models.registry import read_config
+from shardax.models.families.catalog import read_config
 from tests.models.tiny import config_of
 
 

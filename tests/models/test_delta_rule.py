@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from shardax.models.delta_rule import chunked, recurrent_step
+from shardax.models.layers.delta_rule import chunked, recurrent_step
 
 compiled = jax.jit(chunked, static_argnames="chunk_size")
 

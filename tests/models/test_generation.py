@@ -6,10 +6,10 @@ from flax import nnx
 
 import shardax as sx
 from shardax.errors import CapacityError, ConfigError, ShapeMismatchError
-from shardax.models import decoding
-from shardax.models.cache import CacheConfig, assign_blocks
-from shardax.models.generation import stream
-from shardax.models.sampling import Sampler
+from shardax.models.generate import compiled_steps
+from shardax.models.generate.loop import stream
+from shardax.models.generate.sampler import Sampler
+from shardax.models.layers.cache import CacheConfig, assign_blocks
 from tests.models.tiny import HYBRID, NAMES, expected, loaded
 
 QUICK = ("llama", "mistral", "phi3", HYBRID)
@@ -37,7 +37,7 @@ def test_greedy_tokens_match_the_tool_that_wrote_the_checkpoint(name):
 @pytest.mark.parametrize("name", ["llama", HYBRID])
 @pytest.mark.parametrize("longest_chunk", [512, pytest.param(16, marks=pytest.mark.slow)])
 def test_unequal_prompts_continue_as_they_do_without_a_cache(name, longest_chunk, monkeypatch):
-    monkeypatch.setattr(decoding, "_LONGEST_CHUNK", longest_chunk)
+    monkeypatch.setattr(compiled_steps, "_LONGEST_CHUNK", longest_chunk)
     model, tokens = loaded(name), expected(name)["tokens"]
     lengths = (tokens.shape[1] - 3, 2)
     new = sx.generate(model, [row[:n] for row, n in zip(tokens, lengths, strict=True)], 3, stop_tokens=())
@@ -103,7 +103,7 @@ def test_a_new_prompt_of_a_similar_length_compiles_nothing(caplog):
 
 def test_a_step_donates_its_cache():
     tokens = expected("llama")["tokens"]
-    run = decoding.Decoding(loaded("llama"), Sampler(), np.array([20, 20]), 6)
+    run = compiled_steps.Decoding(loaded("llama"), Sampler(), np.array([20, 20]), 6)
     first = run.read(list(tokens), 0)
     before = jax.tree.leaves(run._states)
     run.advance(first, 1)
@@ -119,7 +119,7 @@ def test_a_cache_holds_exactly_its_blocks():
 
 def test_a_cache_has_the_dtype_that_was_asked_for():
     want = expected("llama")
-    run = decoding.Decoding(with_cache("llama", dtype="float16"), Sampler(), np.array([20, 20]), 6)
+    run = compiled_steps.Decoding(with_cache("llama", dtype="float16"), Sampler(), np.array([20, 20]), 6)
     np.testing.assert_array_equal(run.read(list(want["tokens"]), 0), want["greedy"][:, 0])
     assert {pool.dtype for pool in jax.tree.leaves(run._states)} == {jnp.dtype("float16")}
 

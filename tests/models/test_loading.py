@@ -9,8 +9,8 @@ from jax.sharding import AbstractMesh
 
 import shardax as sx
 from shardax.errors import ConfigError
-from shardax.models import registry
-from shardax.models.headers import headers_of
+from shardax.models.blank_headers import headers_of
+from shardax.models.families import catalog
 from tests.meshes import mesh_of
 from tests.models.tiny import FOLDER, NAMES, config_of, expected, loaded, tensors_of, written
 
@@ -83,7 +83,7 @@ def test_an_abstract_model_may_be_quantized():
 
 
 def test_a_registered_family_brings_its_own_settings_and_names(tmp_path, monkeypatch):
-    monkeypatch.setattr(registry, "_FAMILIES", dict(registry._FAMILIES))
+    monkeypatch.setattr(catalog, "_FAMILIES", dict(catalog._FAMILIES))
     llama = sx.models.registered("llama")
     mine = sx.models.Family(
         lambda settings: dataclasses.replace(

@@ -6,7 +6,7 @@ from flax import nnx
 
 import shardax as sx
 from shardax.layouts.composite import Frozen
-from shardax.nn.binding import bind_packed, grouped_axis
+from shardax.nn.stock_layers import bind_packed, grouped_axis
 
 FORMAT = sx.Affine(bits=4, group_size=64)
 

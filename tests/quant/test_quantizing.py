@@ -13,9 +13,9 @@ from jax.sharding import PartitionSpec as P
 
 import shardax as sx
 from shardax.errors import QuantizationError
-from shardax.kernels.samples import exact_values
+from shardax.kernels.tuning.samples import exact_values
 from shardax.quant.formats import NF4, Integer
-from shardax.quant.quantizing import abstract_packed, quantize_array
+from shardax.quant.quantizer import abstract_packed, quantize_array
 from shardax.quant.streams import unpack
 from tests.meshes import mesh_of
 

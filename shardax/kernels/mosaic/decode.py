@@ -20,27 +20,27 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from shardax.kernels.mosaic.bit_tricks import coefficients, levels
-from shardax.kernels.mosaic.blocks import AXIS, Block, Grid
+from shardax.kernels.mosaic.thread_blocks import AXIS, Grid, ThreadBlock
 from shardax.kernels.problems import Tiles
 from shardax.quant.formats import WORD_BITS
-from shardax.quant.pieces import Piece
+from shardax.quant.local_weight import LocalWeight
 
 THREADS = 128
 
 
 def decode_product(
-    x: jax.Array, piece: Piece, experts: jax.Array | None, tiles: Tiles, dtype: Any, interpret: Any
+    x: jax.Array, weight: LocalWeight, experts: jax.Array | None, tiles: Tiles, dtype: Any, interpret: Any
 ) -> jax.Array:
-    """Partial sums `[splits, rows, out]` of whole tiles of rows, each times its expert of `piece`."""
-    format, per_word = piece.format, WORD_BITS // piece.format.bits
-    step = math.gcd(piece.inputs, tiles.inputs)
-    span = math.gcd(step, piece.group_size)  # the inputs of a step that share a scale
-    grid = Grid(len(x), piece.inputs // step, piece.outputs, tiles)
+    """Partial sums `[splits, rows, out]` of whole tiles of rows, each times its expert of `weight`."""
+    format, per_word = weight.format, WORD_BITS // weight.format.bits
+    step = math.gcd(weight.inputs, tiles.inputs)
+    span = math.gcd(step, weight.group_size)  # the inputs of a step that share a scale
+    grid = Grid(len(x), weight.inputs // step, weight.outputs, tiles)
     dtype = dtype if grid.splits == 1 else jnp.float32
     layout = plgpu.Layout.WG_STRIDED((tiles.outputs,), vec_size=min(4, tiles.outputs // THREADS))
-    rows, group_size = range(tiles.rows), piece.group_size
+    rows, group_size = range(tiles.rows), weight.group_size
 
-    def multiply(x_ref: Any, totals_ref: Any, w: Piece, out_ref: Any, block: Block) -> None:
+    def multiply(x_ref: Any, totals_ref: Any, w: LocalWeight, out_ref: Any, block: ThreadBlock) -> None:
         def load(ref: Any, row: Any) -> jax.Array:
             return plgpu.layout_cast(ref[block.expert, row, pl.ds(block.column, tiles.outputs)], layout)
 
@@ -72,7 +72,7 @@ def decode_product(
         for row, y in enumerate(lax.fori_loop(block.first, block.stop, add_step, zeros())):
             out_ref[block.split, block.top + row, pl.ds(block.target, tiles.outputs)] = y.astype(dtype)
 
-    def packed_decode(x_ref: Any, totals_ref: Any, w: Piece, experts_ref: Any, out_ref: Any) -> None:
+    def packed_decode(x_ref: Any, totals_ref: Any, w: LocalWeight, experts_ref: Any, out_ref: Any) -> None:
         grid.run(experts_ref, functools.partial(multiply, x_ref, totals_ref, w, out_ref))
 
     inputs = x.astype(jnp.float32).T
@@ -83,7 +83,7 @@ def decode_product(
         grid_names=(AXIS,),
         compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
         interpret=interpret,
-    )(inputs, inputs.reshape(-1, span, len(x)).sum(1), piece, experts)
+    )(inputs, inputs.reshape(-1, span, len(x)).sum(1), weight, experts)
 
 
 def _unrolled(count: int, body: Any, carry: Any) -> Any:

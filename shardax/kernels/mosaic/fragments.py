@@ -19,7 +19,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from shardax.kernels.mosaic.bit_tricks import coefficients, levels
 from shardax.quant.formats import MXFP4, WORD_BITS
-from shardax.quant.pieces import Piece
+from shardax.quant.local_weight import LocalWeight
 
 DEPTH = 64
 _WORDS = 16
@@ -38,15 +38,15 @@ def in_fragment_order(x: jax.Array, step: int, per_word: int) -> jax.Array:
     return x.reshape(len(x), -1, _WORDS, per_word).swapaxes(2, 3).reshape(x.shape)
 
 
-def decoded(words_ref: Any, grouped_refs: list[Any], like: Piece, dtype: Any) -> Iterator[jax.Array]:
+def decoded(words_ref: Any, grouped_refs: list[Any], like: LocalWeight, dtype: Any) -> Iterator[jax.Array]:
     """Yields one step's weights as `[outputs, DEPTH]` operands in `dtype`."""
     format = like.format
     # Pairs of 16-bit floats halve the work, where they hold a code and a scale exactly.
     scale_dtype = jnp.bfloat16 if isinstance(format, MXFP4) else like.scales.dtype
     exact = dtype if format.bits == 4 and scale_dtype == dtype else jnp.float32
     for first in range(0, words_ref.shape[0], _WORDS):
-        turned = words_ref.at[pl.ds(first, _WORDS)].transpose((1, 0))
-        words = plgpu.layout_cast(plgpu.load(turned, layout=_UNPAIRED, optimized=False), _WGMMA)
+        transposed = words_ref.at[pl.ds(first, _WORDS)].transpose((1, 0))
+        words = plgpu.layout_cast(plgpu.load(transposed, layout=_UNPAIRED, optimized=False), _WGMMA)
         factor, zero, offset = _word_coefficients(grouped_refs, first, like, exact)
         planes = []
         for index in range(WORD_BITS // format.bits):
@@ -58,7 +58,7 @@ def decoded(words_ref: Any, grouped_refs: list[Any], like: Piece, dtype: Any) ->
                 planes = []
 
 
-def _word_coefficients(refs: list[Any], first: int, like: Piece, dtype: Any) -> list[Any]:
+def _word_coefficients(refs: list[Any], first: int, like: LocalWeight, dtype: Any) -> list[Any]:
     """`coefficients` as `[outputs, 16]`, for the sixteen words from word `first` of the step."""
     shape, words_a_group = (refs[0].shape[1], _WORDS), like.group_size * like.format.bits // WORD_BITS
     word = plgpu.broadcasted_iota(jnp.int32, shape, 1, layout=_WGMMA)

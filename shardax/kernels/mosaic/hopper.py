@@ -23,12 +23,12 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from shardax.kernels.mosaic.blocks import AXIS, Block, Grid
-from shardax.kernels.mosaic.fitting import hopper_group_size
 from shardax.kernels.mosaic.fragments import DEPTH, decoded, in_fragment_order
+from shardax.kernels.mosaic.limits import hopper_group_size
+from shardax.kernels.mosaic.thread_blocks import AXIS, Grid, ThreadBlock
 from shardax.kernels.problems import Tiles
 from shardax.quant.formats import WORD_BITS
-from shardax.quant.pieces import Piece
+from shardax.quant.local_weight import LocalWeight
 
 
 class _Shared(NamedTuple):
@@ -41,17 +41,17 @@ class _Shared(NamedTuple):
 
 
 def hopper_product(
-    x: jax.Array, piece: Piece, experts: jax.Array | None, tiles: Tiles, dtype: Any, interpret: Any
+    x: jax.Array, weight: LocalWeight, experts: jax.Array | None, tiles: Tiles, dtype: Any, interpret: Any
 ) -> jax.Array:
-    """Partial sums `[splits, rows, out]` of whole tiles of rows, each times its expert of `piece`."""
-    piece = piece.regrouped(hopper_group_size(piece.inputs, piece.group_size))
-    if tiles.outputs == 64 and piece.group_size >= tiles.inputs:  # a copy must be of 128 bytes or more
-        piece = piece.map(lambda part: part.astype(jnp.uint16) if part.dtype == jnp.uint8 else part)
-    grid = Grid(len(x), -(-piece.inputs // tiles.inputs), piece.outputs, tiles)
+    """Partial sums `[splits, rows, out]` of whole tiles of rows, each times its expert of `weight`."""
+    weight = weight.regrouped(hopper_group_size(weight.inputs, weight.group_size))
+    if tiles.outputs == 64 and weight.group_size >= tiles.inputs:  # a copy must be of 128 bytes or more
+        weight = weight.map(lambda part: part.astype(jnp.uint16) if part.dtype == jnp.uint8 else part)
+    grid = Grid(len(x), -(-weight.inputs // tiles.inputs), weight.outputs, tiles)
     dtype = dtype if grid.splits == 1 else jnp.float32
-    kernel = _Kernel(grid, piece.map(lambda part: jax.ShapeDtypeStruct(part.shape, part.dtype)))
+    kernel = _Kernel(grid, weight.map(lambda part: jax.ShapeDtypeStruct(part.shape, part.dtype)))
 
-    def packed_hopper(x_ref: Any, w: Piece, experts_ref: Any, out_ref: Any, *shared: Any) -> None:
+    def packed_hopper(x_ref: Any, w: LocalWeight, experts_ref: Any, out_ref: Any, *shared: Any) -> None:
         grid.run(experts_ref, functools.partial(kernel.divide_labour, x_ref, w, out_ref, _Shared(*shared)))
 
     return plgpu.kernel(
@@ -64,13 +64,13 @@ def hopper_product(
         thread_name="warpgroup",
         compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
         interpret=interpret,
-    )(in_fragment_order(x, tiles.inputs, kernel.per_word), piece, experts)
+    )(in_fragment_order(x, tiles.inputs, kernel.per_word), weight, experts)
 
 
 @dataclasses.dataclass
 class _Kernel:
     grid: Grid
-    like: Piece
+    like: LocalWeight
 
     def __post_init__(self) -> None:
         self.tiles = self.grid.tiles
@@ -93,7 +93,9 @@ class _Kernel:
             emptied=plgpu.Barrier(num_arrivals=self.workers, num_barriers=tiles.stages),
         )
 
-    def divide_labour(self, x_ref: Any, w: Piece, out_ref: Any, shared: _Shared, block: Block) -> None:
+    def divide_labour(
+        self, x_ref: Any, w: LocalWeight, out_ref: Any, shared: _Shared, block: ThreadBlock
+    ) -> None:
         worker = lax.axis_index("warpgroup")
         # Small tiles need few registers, and leave them for other blocks on the same core.
         rebalance = self.workers == 2 and self.width * self.tiles.rows > 64 * 64
@@ -111,7 +113,7 @@ class _Kernel:
             compute = functools.partial(self.compute, out_ref, shared, block, worker)
             pl.run_scoped(compute, plgpu.ACC((self.width, self.tiles.rows), jnp.float32))
 
-    def copy_in(self, x_ref: Any, w: Piece, shared: _Shared, block: Block) -> None:
+    def copy_in(self, x_ref: Any, w: LocalWeight, shared: _Shared, block: ThreadBlock) -> None:
         tiles, steps = self.tiles, block.stop - block.first
 
         @pl.loop(0, steps)
@@ -134,7 +136,7 @@ class _Kernel:
         def _(count: Any) -> None:  # a barrier must not be left with a phase that nobody awaited
             plgpu.barrier_wait(shared.emptied.at[lax.rem(count, jnp.int32(tiles.stages))])
 
-    def compute(self, out_ref: Any, shared: _Shared, block: Block, worker: Any, sums: Any) -> None:
+    def compute(self, out_ref: Any, shared: _Shared, block: ThreadBlock, worker: Any, sums: Any) -> None:
         @pl.loop(0, block.stop - block.first)
         def _(count: Any) -> None:
             slot = lax.rem(count, jnp.int32(self.tiles.stages))
@@ -157,8 +159,8 @@ class _Kernel:
         plgpu.wait_smem_to_gmem(0)
 
 
-def _grouped(piece: Piece) -> list[Any]:
-    return [piece.scales] if piece.offsets is None else [piece.scales, piece.offsets]
+def _grouped(weight: LocalWeight) -> list[Any]:
+    return [weight.scales] if weight.offsets is None else [weight.scales, weight.offsets]
 
 
 def _swizzled(shape: tuple[int, ...], dtype: Any) -> Any:

@@ -16,8 +16,8 @@ from jax import lax
 
 from shardax.kernels.xla.dense import dense_product
 from shardax.kernels.xla.fences import fenced
-from shardax.quant.decoding import grouped_values
-from shardax.quant.pieces import Piece
+from shardax.quant.local_weight import LocalWeight
+from shardax.quant.values import grouped_values
 
 _CPU_BLOCK_VALUES = 1 << 20
 _ACCELERATOR_BLOCK_VALUES = 1 << 27
@@ -25,16 +25,18 @@ _COLUMN_MULTIPLE = 256
 _BLOCKS_A_STEP = 2
 
 
-def blocked_product(x: jax.Array, piece: Piece, *, transposed: bool = False, on_cpu: bool) -> jax.Array:
-    """`x` `[rows, in]` times `piece`, or `x` `[rows, out]` times its transpose, in float32."""
+def blocked_product(
+    x: jax.Array, weight: LocalWeight, *, transposed: bool = False, on_cpu: bool
+) -> jax.Array:
+    """`x` `[rows, in]` times `weight`, or `x` `[rows, out]` times its transpose, in float32."""
     if on_cpu and not (x.dtype == jnp.bfloat16 and cpu_multiplies_bfloat16()):
         x = x.astype(jnp.float32)
     product = functools.partial(_block_product, transposed=transposed, on_cpu=on_cpu)
     budget = _CPU_BLOCK_VALUES if on_cpu else _ACCELERATOR_BLOCK_VALUES
-    width = max(1, budget // piece.inputs // _COLUMN_MULTIPLE) * _COLUMN_MULTIPLE
-    if piece.outputs < _BLOCKS_A_STEP * width:
-        return fenced(product, x, piece)
-    return (_sum_of_blocks if transposed else _row_of_blocks)(product, x, piece, width)
+    width = max(1, budget // weight.inputs // _COLUMN_MULTIPLE) * _COLUMN_MULTIPLE
+    if weight.outputs < _BLOCKS_A_STEP * width:
+        return fenced(product, x, weight)
+    return (_sum_of_blocks if transposed else _row_of_blocks)(product, x, weight, width)
 
 
 @functools.cache
@@ -44,40 +46,44 @@ def cpu_multiplies_bfloat16() -> bool:
     return flags.exists() and "bf16" in flags.read_text()
 
 
-def _row_of_blocks(product: Callable[..., jax.Array], x: jax.Array, piece: Piece, width: int) -> jax.Array:
+def _row_of_blocks(
+    product: Callable[..., jax.Array], x: jax.Array, weight: LocalWeight, width: int
+) -> jax.Array:
     def step(block: jax.Array, y: jax.Array) -> jax.Array:
-        start = jnp.minimum(block * width, piece.outputs - width)  # the last block overlaps its neighbour
-        return lax.dynamic_update_slice_in_dim(y, product(x, _columns(piece, start, width)), start, 1)
+        start = jnp.minimum(block * width, weight.outputs - width)  # the last block overlaps its neighbour
+        return lax.dynamic_update_slice_in_dim(y, product(x, _columns(weight, start, width)), start, 1)
 
-    y = jnp.zeros_like(x, jnp.float32, (len(x), piece.outputs))
-    return lax.fori_loop(0, -(-piece.outputs // width), step, y, unroll=_BLOCKS_A_STEP)
+    y = jnp.zeros_like(x, jnp.float32, (len(x), weight.outputs))
+    return lax.fori_loop(0, -(-weight.outputs // width), step, y, unroll=_BLOCKS_A_STEP)
 
 
-def _sum_of_blocks(product: Callable[..., jax.Array], x: jax.Array, piece: Piece, width: int) -> jax.Array:
+def _sum_of_blocks(
+    product: Callable[..., jax.Array], x: jax.Array, weight: LocalWeight, width: int
+) -> jax.Array:
     def step(block: jax.Array, y: jax.Array) -> jax.Array:
-        start = jnp.minimum(block * width, piece.outputs - width)
+        start = jnp.minimum(block * width, weight.outputs - width)
         fresh = start + jnp.arange(width) >= block * width
         columns = jnp.where(fresh, lax.dynamic_slice_in_dim(x, start, width, 1), 0)
-        return y + product(columns, _columns(piece, start, width))
+        return y + product(columns, _columns(weight, start, width))
 
-    y = jnp.zeros_like(x, jnp.float32, (len(x), piece.inputs))
-    return lax.fori_loop(0, -(-piece.outputs // width), step, y)
+    y = jnp.zeros_like(x, jnp.float32, (len(x), weight.inputs))
+    return lax.fori_loop(0, -(-weight.outputs // width), step, y)
 
 
-def _columns(piece: Piece, start: jax.Array, width: int) -> Piece:
+def _columns(weight: LocalWeight, start: jax.Array, width: int) -> LocalWeight:
     """A contiguous copy of some columns. Scales are widened here, once each instead of once a weight."""
 
     def cut(part: jax.Array) -> jax.Array:
         part = lax.dynamic_slice_in_dim(part, start, width, 1, allow_negative_indices=False)
         return part.astype(jnp.float32) if jnp.issubdtype(part.dtype, jnp.floating) else part
 
-    return lax.optimization_barrier(piece.map(cut))
+    return lax.optimization_barrier(weight.map(cut))
 
 
-def _block_product(x: jax.Array, piece: Piece, *, transposed: bool, on_cpu: bool) -> jax.Array:
-    dense = grouped_values(piece)
+def _block_product(x: jax.Array, weight: LocalWeight, *, transposed: bool, on_cpu: bool) -> jax.Array:
+    dense = grouped_values(weight)
     dense = _rounded_to_bfloat16(dense) if on_cpu and x.dtype == jnp.bfloat16 else dense.astype(x.dtype)
-    return dense_product(x, dense.reshape(piece.inputs, -1), transposed=transposed, on_cpu=on_cpu)
+    return dense_product(x, dense.reshape(weight.inputs, -1), transposed=transposed, on_cpu=on_cpu)
 
 
 def _rounded_to_bfloat16(array: jax.Array) -> jax.Array:

@@ -22,28 +22,28 @@ import jax.numpy as jnp
 import numpy as np
 
 from shardax.kernels.xla.fences import fenced
-from shardax.quant import decoding, formats
+from shardax.quant import formats, values
 from shardax.quant.formats import WORD_BITS, Format, period
-from shardax.quant.pieces import Piece
+from shardax.quant.local_weight import LocalWeight
 
 # Units in a span, by code width: longer spans leave fewer partial sums, until LLVM stops vectorizing.
 _MOST_UNITS = {2: 4, 3: 1, 4: 8, 5: 1, 6: 2, 8: 8}
 
 
-def fused_product(x: jax.Array, piece: Piece) -> jax.Array:
-    """`x` `[rows, in]` times `piece` `[in, out]`, in float32."""
-    inputs, totals = spread_inputs(x, piece)
+def fused_product(x: jax.Array, weight: LocalWeight) -> jax.Array:
+    """`x` `[rows, in]` times `weight` `[in, out]`, in float32."""
+    inputs, totals = spread_inputs(x, weight)
     operands = inputs.transpose(1, 2, 3, 4, 0)[..., None], totals.transpose(1, 2, 0)[..., None]
-    return fenced(_partial_sums, *operands, piece).reshape(-1, len(x), piece.outputs).sum(0)
+    return fenced(_partial_sums, *operands, weight).reshape(-1, len(x), weight.outputs).sum(0)
 
 
-def spread_inputs(x: jax.Array, piece: Piece) -> tuple[jax.Array, jax.Array]:
+def spread_inputs(x: jax.Array, weight: LocalWeight) -> tuple[jax.Array, jax.Array]:
     """`x` as `[rows, groups, spans, units, codes]`, ready for `unit_products`, and its sum over each span."""
-    format, step = piece.format, period(piece.format.bits)
-    per_group = piece.group_size // step
+    format, step = weight.format, period(weight.format.bits)
+    per_group = weight.group_size // step
     most = 1 if isinstance(format, formats.NF4) else _MOST_UNITS[format.bits]  # its polynomials reuse values
     units = max(count for count in range(1, most + 1) if per_group % count == 0)
-    inputs = x.astype(jnp.float32).reshape(len(x), piece.groups, per_group // units, units, step)
+    inputs = x.astype(jnp.float32).reshape(len(x), weight.groups, per_group // units, units, step)
     return inputs / _magnifications(format).reshape(1, 1, 1, 1, -1), inputs.sum((3, 4))
 
 
@@ -61,21 +61,21 @@ def scaled_sums(
     sums: jax.Array, totals: jax.Array, scales: jax.Array, offsets: jax.Array | None, format: Format
 ) -> jax.Array:
     """A span's share of the product, from the `sums` of its codes times inputs and the `totals` of those inputs."""
-    factors = decoding.multipliers(scales, format)
+    factors = values.multipliers(scales, format)
     offsets = None if offsets is None else offsets.astype(jnp.float32)
     if isinstance(format, formats.Integer):
         return (sums - totals * (2.0 ** (format.bits - 1) if offsets is None else offsets)) * factors
     return sums * factors if offsets is None else sums * factors + totals * offsets
 
 
-def _partial_sums(inputs: jax.Array, totals: jax.Array, piece: Piece) -> jax.Array:
+def _partial_sums(inputs: jax.Array, totals: jax.Array, weight: LocalWeight) -> jax.Array:
     """`inputs` are `[groups, spans, units, codes, rows, 1]`, and `totals` `[groups, spans, rows, 1]`."""
-    stacked = piece.words.reshape(*inputs.shape[:3], -1, 1, piece.outputs)
+    stacked = weight.words.reshape(*inputs.shape[:3], -1, 1, weight.outputs)
     words = [stacked[:, :, :, index] for index in range(stacked.shape[3])]
-    products = unit_products(words, [inputs[:, :, :, i] for i in range(inputs.shape[3])], piece.format)
+    products = unit_products(words, [inputs[:, :, :, i] for i in range(inputs.shape[3])], weight.format)
     sums = unrolled_sum(products[:, :, unit] for unit in range(inputs.shape[2]))
-    scales, offsets = jax.tree.map(lambda part: part[:, None, None], (piece.scales, piece.offsets))
-    return scaled_sums(sums, totals, scales, offsets, piece.format)
+    scales, offsets = jax.tree.map(lambda part: part[:, None, None], (weight.scales, weight.offsets))
+    return scaled_sums(sums, totals, scales, offsets, weight.format)
 
 
 def unrolled_sum(terms: Iterable[jax.Array]) -> jax.Array:
@@ -96,9 +96,9 @@ def _level(words: list[jax.Array], index: int, format: Format) -> jax.Array:
     """Code `index` of a unit's words, as a float32."""
     word, shift = divmod(index * format.bits, WORD_BITS)
     if isinstance(format, formats.MXFP4 | formats.NVFP4):
-        return decoding.doubled_e2m1(words[word], shift)
+        return values.doubled_e2m1(words[word], shift)
     if not isinstance(format, formats.Affine | formats.Integer):
-        return decoding.levels(words[word] >> shift, format, exact=False)
+        return values.levels(words[word] >> shift, format, exact=False)
     mask = (1 << format.bits) - 1
     if shift + format.bits < WORD_BITS:
         code = words[word] & (mask << shift)
@@ -106,4 +106,4 @@ def _level(words: list[jax.Array], index: int, format: Format) -> jax.Array:
         code = words[word] >> shift
     else:
         code = (words[word] >> shift) | ((words[word + 1] << (WORD_BITS - shift)) & mask)
-    return decoding.levels(code, format)
+    return values.levels(code, format)

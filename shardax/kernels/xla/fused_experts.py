@@ -11,18 +11,18 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from shardax.kernels.tiling import expert_of_each_row, only_routed
+from shardax.kernels.expert_tiles import expert_of_each_row, only_routed
 from shardax.kernels.xla.fences import fenced
 from shardax.kernels.xla.fused import scaled_sums, spread_inputs, unit_products, unrolled_sum
-from shardax.quant.pieces import Piece
+from shardax.quant.local_weight import LocalWeight
 
 _DENSE_SPAN = 8
 _ROWS_AT_ONCE = 16  # bounds the partial sums
 
 
-def fused_grouped_product(x: jax.Array, w: Piece | jax.Array, bounds: jax.Array) -> jax.Array:
+def fused_grouped_product(x: jax.Array, w: LocalWeight | jax.Array, bounds: jax.Array) -> jax.Array:
     """`x` `[rows, in]` times `w` `[experts, in, out]`, in at least float32. Rows outside `bounds` give zeros."""
-    product: Callable[..., jax.Array] = _packed if isinstance(w, Piece) else _dense
+    product: Callable[..., jax.Array] = _packed if isinstance(w, LocalWeight) else _dense
     rows, experts = len(x), expert_of_each_row(bounds, len(x))
     steps = -(-rows // _ROWS_AT_ONCE)
     if steps == 1:
@@ -46,24 +46,26 @@ def _dense(x: jax.Array, w: jax.Array, experts: jax.Array) -> jax.Array:
     return _total(fenced(partial_sums, x.astype(wide).reshape(len(x), -1, 1, span), w, experts))
 
 
-def _packed(x: jax.Array, piece: Piece, experts: jax.Array) -> jax.Array:
-    return _total(fenced(_packed_partial_sums, *spread_inputs(x, piece), piece, experts))
+def _packed(x: jax.Array, weight: LocalWeight, experts: jax.Array) -> jax.Array:
+    return _total(fenced(_packed_partial_sums, *spread_inputs(x, weight), weight, experts))
 
 
-def _packed_partial_sums(inputs: jax.Array, totals: jax.Array, piece: Piece, experts: jax.Array) -> jax.Array:
+def _packed_partial_sums(
+    inputs: jax.Array, totals: jax.Array, weight: LocalWeight, experts: jax.Array
+) -> jax.Array:
     _, groups, spans, units, codes = inputs.shape
-    words = piece.words.reshape(len(piece.words), groups, spans, -1, piece.outputs)
+    words = weight.words.reshape(len(weight.words), groups, spans, -1, weight.outputs)
     width = words.shape[3] // units
 
     def of_unit(unit: int) -> jax.Array:
         lines = [_line(words, experts, unit * width + index) for index in range(width)]
-        return unit_products(lines, [inputs[..., unit, code, None] for code in range(codes)], piece.format)
+        return unit_products(lines, [inputs[..., unit, code, None] for code in range(codes)], weight.format)
 
     scales, offsets = jax.tree.map(
-        lambda part: _line(part[:, :, None, None], experts, 0), (piece.scales, piece.offsets)
+        lambda part: _line(part[:, :, None, None], experts, 0), (weight.scales, weight.offsets)
     )
     sums = unrolled_sum(map(of_unit, range(units)))
-    return scaled_sums(sums, totals[..., None], scales, offsets, piece.format)
+    return scaled_sums(sums, totals[..., None], scales, offsets, weight.format)
 
 
 def _line(part: jax.Array, experts: jax.Array, index: int) -> jax.Array:

@@ -1,16 +1,16 @@
 """Granite MoE: routed experts, and a multiplier on the embedding, scores, residuals and logits."""
 
 from shardax.models.architecture import Architecture, Layer, Routed
-from shardax.models.families.naming import expert_rules, layer_key, standard_rules
-from shardax.models.families.reading import (
+from shardax.models.families.family import Family
+from shardax.models.families.form import Form
+from shardax.models.families.shared_rules import expert_rules, layer_key, standard_rules
+from shardax.models.families.shared_settings import (
     read_architecture,
     read_attention,
     read_biases,
     read_expert_count,
     read_windows,
 )
-from shardax.models.family import Family
-from shardax.models.form import Form
 from shardax.models.settings import Settings
 from shardax.planning.rules import Rule, first_of
 

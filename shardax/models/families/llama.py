@@ -3,14 +3,14 @@
 import dataclasses
 
 from shardax.models.architecture import Architecture, Dense, Layer
-from shardax.models.families.reading import (
+from shardax.models.families.family import Family
+from shardax.models.families.shared_settings import (
     read_architecture,
     read_attention,
     read_biases,
     read_window,
     read_windows,
 )
-from shardax.models.family import Family
 from shardax.models.settings import Settings
 
 

@@ -3,16 +3,16 @@
 import dataclasses
 
 from shardax.models.architecture import Architecture, Layer, Routed
-from shardax.models.families.naming import expert_rules, layer_key, standard_rules
-from shardax.models.families.reading import (
+from shardax.models.families.family import Family
+from shardax.models.families.form import Form
+from shardax.models.families.shared_rules import expert_rules, layer_key, standard_rules
+from shardax.models.families.shared_settings import (
     read_architecture,
     read_attention,
     read_expert_count,
     read_window,
     read_windows,
 )
-from shardax.models.family import Family
-from shardax.models.form import Form
 from shardax.models.settings import Settings
 from shardax.planning.rules import Rule, first_of
 

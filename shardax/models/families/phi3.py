@@ -4,10 +4,15 @@ import dataclasses
 
 from shardax.errors import ConfigError
 from shardax.models.architecture import Architecture, Attention, Dense, Layer
-from shardax.models.families.naming import Fused, fused_rules, standard_rules
-from shardax.models.families.reading import read_architecture, read_attention, read_window, read_windows
-from shardax.models.family import Family
-from shardax.models.form import Form
+from shardax.models.families.family import Family
+from shardax.models.families.form import Form
+from shardax.models.families.shared_rules import Fused, fused_rules, standard_rules
+from shardax.models.families.shared_settings import (
+    read_architecture,
+    read_attention,
+    read_window,
+    read_windows,
+)
 from shardax.models.settings import Settings
 from shardax.planning.rules import Rule
 

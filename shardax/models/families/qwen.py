@@ -4,7 +4,8 @@ import dataclasses
 from collections.abc import Sequence
 
 from shardax.models.architecture import Architecture, Attention, Dense, Layer, Routed
-from shardax.models.families.reading import (
+from shardax.models.families.family import Family
+from shardax.models.families.shared_settings import (
     read_architecture,
     read_attention,
     read_biases,
@@ -12,7 +13,6 @@ from shardax.models.families.reading import (
     read_window,
     read_windows,
 )
-from shardax.models.family import Family
 from shardax.models.settings import Settings
 
 

@@ -2,11 +2,11 @@
 
 from shardax.errors import ConfigError
 from shardax.models.architecture import Architecture, DeltaNet, Layer
-from shardax.models.families.naming import Fused, fused_rules, layer_key, standard_rules
+from shardax.models.families.family import Family
+from shardax.models.families.form import Form
 from shardax.models.families.qwen import read_feed_forwards
-from shardax.models.families.reading import read_architecture, read_attention, read_biases
-from shardax.models.family import Family
-from shardax.models.form import Form
+from shardax.models.families.shared_rules import Fused, fused_rules, layer_key, standard_rules
+from shardax.models.families.shared_settings import read_architecture, read_attention, read_biases
 from shardax.models.settings import Settings
 from shardax.planning.rules import Rule
 

@@ -1,0 +1,114 @@
+"""`quantize`: an array, or the weights of a whole model."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding
+
+from shardax.errors import QuantizationError, ShardaxError, raise_all
+from shardax.layouts.flat_array import FlatArray, buffer_of
+from shardax.layouts.placement import Placement, spec_of
+from shardax.layouts.reshard import move
+from shardax.layouts.targets import Target, current_layout, is_abstract, target_of
+from shardax.layouts.tree_moves import gathered, place
+from shardax.layouts.trees import Leaf, flatten
+from shardax.nn.selection import Formats, chosen_formats
+from shardax.nn.stock_layers import bind_packed, grouped_axis
+from shardax.quant.formats import Format
+from shardax.quant.packed import PackedArray
+from shardax.quant.quantizer import abstract_packed, quantize_array
+
+
+def quantize(tree: Any, formats: Formats) -> Any:
+    """A kernel `[..., in, out]` as a `PackedArray`, or a new tree with packed weights in the same layouts.
+
+        w = sx.quantize(kernel, sx.Affine(bits=4, group_size=64))
+        model = sx.quantize(model, {"lm_head": None, "*.gate": sx.Int8(), "*": sx.MXFP4()})
+
+    Stock `nnx.Linear` and `nnx.Embed` layers become ones that run their packed weight, and ties are kept.
+    A packed weight is frozen: it is no `nnx.Param`.
+
+    Args:
+        tree: An array, a pytree or an NNX module; real or abstract, sharded or not.
+        formats: A format for every linear, embedding and expert weight, or `{glob: format}` over the
+            dotted paths of weights or their layers. The first match wins, and None leaves a weight dense.
+
+    Raises:
+        QuantizationError: If a weight holds NaN or an infinity, its groups do not divide its inputs, or
+            a glob matches nothing.
+    """
+    if isinstance(tree, np.ndarray | jax.Array | jax.ShapeDtypeStruct | PackedArray):
+        return quantize_array(tree, formats)  # type: ignore[arg-type]  # it refuses a table by name
+    leaves, rebuild = flatten(tree)
+    problems: list[ShardaxError] = []
+    jobs: dict[int, tuple[Format, Target | None]] = {}
+    for index, (leaf, format) in enumerate(
+        zip(leaves, chosen_formats(tree, leaves, formats, problems), strict=True)
+    ):
+        if format is not None and getattr(leaf.value, "format", None) != format:
+            try:
+                jobs[index] = format, _target(leaf, format)
+            except ShardaxError as error:
+                problems.append(error)
+    raise_all(problems)
+    values = [
+        _packed(leaf, *jobs[index]) if index in jobs else leaf.value for index, leaf in enumerate(leaves)
+    ]
+    return bind_packed(rebuild(values))
+
+
+def _abstract(leaf: Leaf, format: Format) -> PackedArray:
+    if grouped_axis(leaf.path) == -2:
+        return abstract_packed(leaf.shape, leaf.dtype, format, name=leaf.path)
+    return abstract_packed((*leaf.shape[:-2], *leaf.shape[:-3:-1]), leaf.dtype, format, name=leaf.path).T
+
+
+def _target(leaf: Leaf, format: Format) -> Target | None:
+    """Where the packed weight goes: where the dense one is. None if that is on no mesh."""
+    if isinstance(leaf.value, PackedArray):
+        raise QuantizationError(
+            f"{leaf.path} is packed already, as {leaf.value.format}, and {format} would round it a second "
+            "time. Map it to None, or start from dense weights."
+        )
+    packed = _abstract(leaf, format)
+    flat, sharding = current_layout(leaf.value)
+    if not isinstance(sharding, NamedSharding):
+        return None
+    # A share that is no whole number of words cannot be packed, so such an axis is replicated, as by `Axes`.
+    splits = tuple(
+        axes if size % (step * math.prod(sharding.mesh.shape[axis] for axis in axes)) == 0 else ()
+        for size, step, axes in zip(
+            leaf.shape, packed.grain(), Placement(leaf.shape, sharding).splits, strict=True
+        )
+    )
+    layout = spec_of(splits) if flat is None else dataclasses.replace(flat, within=spec_of(splits))
+    return target_of(dataclasses.replace(leaf, value=packed), layout, sharding.mesh)
+
+
+def _packed(leaf: Leaf, format: Format, target: Target | None) -> PackedArray:
+    if is_abstract(leaf.value):
+        return _abstract(leaf, format) if target is None else target.abstract()
+    grouped, dense = grouped_axis(leaf.path), leaf.value
+    if target is not None:
+        dense = _in_whole_columns(dense, target, -1 if grouped == -2 else -2)
+    if grouped == -2:
+        packed = quantize_array(dense, format, name=leaf.path)
+    else:
+        packed = quantize_array(dense.swapaxes(-1, -2), format, name=leaf.path).T
+    return packed if target is None else place(packed, target)
+
+
+def _in_whole_columns(dense: Any, target: Target, outputs: int) -> jax.Array:
+    """`dense` in its logical shape. Flat shards become shares of the outputs, if those divide."""
+    if isinstance(buffer_of(dense), jax.core.Tracer):
+        return gathered(dense)
+    sharding, splits = target.logical.sharding, list(target.logical.splits)
+    assert isinstance(sharding, NamedSharding)
+    if isinstance(dense, FlatArray) and target.logical.flat is not None:
+        finer = splits[outputs] + target.logical.flat.axes
+        if dense.shape[outputs] % math.prod(sharding.mesh.shape[axis] for axis in finer) == 0:
+            splits[outputs] = finer
+    return move(dense, Placement(dense.shape, sharding.update(spec=spec_of(tuple(splits)))))

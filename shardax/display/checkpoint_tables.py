@@ -1,0 +1,47 @@
+"""The tables of checkpoints and views. They need no JAX."""
+
+from shardax.display.figure import Figure, in_units, table
+from shardax.display.name_groups import folded
+from shardax.io.views.checkpoint import Checkpoint
+from shardax.io.views.tensors import Tensor
+from shardax.io.views.view import View
+
+
+def stored_bytes(view: View) -> int:
+    return sum(tensor.nbytes for tensor in view.tensors)
+
+
+def checkpoint_table(checkpoint: Checkpoint, fold: bool = True) -> Figure:
+    entries = [
+        (key, (view.shape, view.dtype, view.format, stored_bytes(view))) for key, view in checkpoint.items()
+    ]
+    groups = folded(entries) if fold else [(key, 1, facts) for key, facts in entries]
+    rows = [
+        (name, count if count > 1 else "", list(shape), dtype, format or "", in_units(count * nbytes))
+        for name, count, (shape, dtype, format, nbytes) in groups
+    ]
+    values = sum(view.size for view in checkpoint.values())
+    total = sum(facts[-1] for _, facts in entries)
+    family = (checkpoint.config or {}).get("model_type")
+    title = f"{checkpoint.name}: {len(checkpoint):,} entries, {values:,} values, {in_units(total)}"
+    header = ("key", "count", "shape", "dtype", "format", "stored")
+    return table(title + (f", {family}" if family else ""), header, rows, whole=not fold)
+
+
+def view_table(view: View) -> Figure:
+    tensors = view.tensors
+    if len(tensors) > 8:
+        groups = folded((tensor.key, (tensor.shape, tensor.dtype)) for tensor in tensors)
+        rows: list[tuple[object, ...]] = [
+            (name, count, list(shape), dtype, "", "") for name, count, (shape, dtype) in groups
+        ]
+    else:
+        rows = [(t.key, "", list(t.shape), t.dtype, *_place(t)) for t in tensors]
+    title = f"View {view.dtype}{list(view.shape)}" + (f", {view.format}" if view.format else "")
+    notes = ["A step rounds the stored values."] if view.lossy else []
+    return table(title, ("stored tensor", "count", "shape", "dtype", "file", "bytes"), rows, notes)
+
+
+def _place(tensor: Tensor) -> tuple[str, str]:
+    span = tensor.byte_range
+    return (tensor.file or "").rpartition("/")[2], f"{span[0]}..{span[1]}" if span else ""

@@ -1,0 +1,1 @@
+"""The one engine that reads and writes checkpoints of every kind."""

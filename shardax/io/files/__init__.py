@@ -1,0 +1,1 @@
+"""Where bytes live: this machine, the Hub or an object store."""

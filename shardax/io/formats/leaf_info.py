@@ -1,0 +1,240 @@
+"""What a checkpoint says about each leaf beside its values, and the check of a target against that."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import Any
+
+from flax import nnx
+
+from shardax.errors import (
+    DtypeMismatchError,
+    FormatError,
+    ShapeMismatchError,
+    ShardaxError,
+    TieMismatchError,
+    TrainabilityMismatchError,
+)
+from shardax.geometry.box import Shape
+from shardax.io.views.checkpoint import Checkpoint
+from shardax.layouts.composite import Composite
+from shardax.layouts.trees import Leaf
+from shardax.quant import formats
+from shardax.quant.packed import PackedArray
+
+VALUE = "value"
+"""The key under which an NNX Variable or a Linen box holds its array, and so does a bare array."""
+
+NUMBER = "number"
+"""The dtype of a Python number."""
+
+# The stored name of each format. These never change.
+_FORMATS: dict[str, type[formats.Format]] = {
+    "affine": formats.Affine,
+    "integer": formats.Integer,
+    "mxfp4": formats.MXFP4,
+    "mxfp8": formats.MXFP8,
+    "nvfp4": formats.NVFP4,
+    "fp8": formats.FP8,
+    "nf4": formats.NF4,
+}
+
+
+@dataclass(frozen=True)
+class Packing:
+    """What makes a packed weight of its stored `parts`."""
+
+    format: formats.Format
+    transposed: bool
+    parts: tuple[str, ...]
+
+    @staticmethod
+    def of(weight: PackedArray) -> "Packing":
+        return Packing(weight.format, weight.transposed, tuple(weight.parts()))
+
+    def to_json(self) -> dict[str, Any]:
+        name = next(name for name, kind in _FORMATS.items() if isinstance(self.format, kind))
+        format = {"name": name, **dataclasses.asdict(self.format)}  # type: ignore[call-overload]
+        return {"format": format, "transposed": self.transposed, "parts": list(self.parts)}
+
+    @staticmethod
+    def from_json(stored: Mapping[str, Any]) -> "Packing":
+        settings = dict(stored["format"])
+        if (name := settings.pop("name")) not in _FORMATS:
+            raise FormatError(f"The format {name!r} is unknown to this release, which has {list(_FORMATS)}.")
+        return Packing(_FORMATS[name](**settings), stored["transposed"], tuple(stored["parts"]))
+
+
+@dataclass(frozen=True)
+class LeafInfo:
+    """One leaf, whatever its layout.
+
+    Attributes:
+        aliases: The other paths of a tied parameter.
+        dtype: A dtype's name, such as "bfloat16" or "key<fry>", or `NUMBER`.
+        trainable: None for what is no parameter, and where a checkpoint does not say.
+    """
+
+    path: str
+    shape: Shape
+    dtype: str
+    aliases: tuple[str, ...] = ()
+    trainable: bool | None = None
+    packing: Packing | None = None
+
+    @property
+    def paths(self) -> tuple[str, ...]:
+        return (self.path, *self.aliases)
+
+    @property
+    def is_key(self) -> bool:
+        return self.dtype.startswith("key<")
+
+    def under(self, prefix: str) -> "LeafInfo":
+        """The description of the same leaf when its tree stands at `prefix` in a larger one."""
+        path, *aliases = (joined(prefix, path) for path in self.paths)
+        return dataclasses.replace(self, path=path, aliases=tuple(aliases))
+
+    def to_json(self) -> dict[str, Any]:
+        stored = {"path": self.path, "shape": list(self.shape), "dtype": self.dtype}
+        packing = self.packing and self.packing.to_json()
+        return {**stored, "aliases": list(self.aliases), "trainable": self.trainable, "packing": packing}
+
+    @staticmethod
+    def from_json(stored: Mapping[str, Any]) -> "LeafInfo":
+        packing = stored["packing"] and Packing.from_json(stored["packing"])
+        shape, aliases = tuple(stored["shape"]), tuple(stored["aliases"])
+        return LeafInfo(stored["path"], shape, stored["dtype"], aliases, stored["trainable"], packing)
+
+
+class DescribedCheckpoint(Checkpoint):
+    """A checkpoint that knows more than its entries' values, so that a conversion can keep that."""
+
+    descriptions: Mapping[str, LeafInfo] = MappingProxyType({})
+    strings: Mapping[str, str] = MappingProxyType({})
+    save_id: str | None = None
+
+
+@dataclass(frozen=True)
+class Allowed:
+    """The changes that a restore was asked to make."""
+
+    cast: bool = False
+    change_trainability: bool = False
+
+
+def joined(*steps: str) -> str:
+    """A dotted path of the steps that are not empty."""
+    return ".".join(filter(None, steps))
+
+
+def describe(leaves: Sequence[Leaf], trainable: Any) -> list[LeafInfo]:
+    """Each leaf's description. `trainable` is an NNX filter, or None for the leaves' own answer."""
+    selects = None if trainable is None else nnx.filterlib.to_predicate(trainable)
+    return [_described(leaf, selects) for leaf in leaves]
+
+
+def _described(leaf: Leaf, selects: Callable[[Any, Any], bool] | None) -> LeafInfo:
+    value, packing, trainable = leaf.value, None, None
+    if isinstance(value, PackedArray):
+        packing = Packing.of(value)
+    elif isinstance(value, Composite):
+        raise FormatError(f"{leaf.path} is a {type(value).__name__}, which has no stored form.")
+    if leaf.role == "parameter":
+        held = value if leaf.variable is None else leaf.variable
+        trainable = bool(leaf.trainable if selects is None else packing is None and selects(leaf.keys, held))
+    dtype = str(value.dtype) if hasattr(value, "dtype") else NUMBER
+    return LeafInfo(leaf.path, tuple(map(int, leaf.shape)), dtype, leaf.aliases, trainable, packing)
+
+
+def disagreements(saved: LeafInfo, wanted: LeafInfo, allowed: Allowed, where: str) -> list[ShardaxError]:
+    """Why `saved`, in the checkpoint `where`, cannot be restored as `wanted`. Ties are checked apart."""
+    name = wanted.path or "The array"
+    problems: list[ShardaxError] = []
+    # Orbax itself stores a typed key as bare integers.
+    bare_key = wanted.is_key and saved.dtype == "uint32" and saved.shape[:-1] == wanted.shape
+    if saved.shape != wanted.shape and not bare_key:
+        problems.append(
+            ShapeMismatchError(
+                f"{name} needs {wanted.shape}, but {where} has {saved.shape}. {_advice(saved, wanted)}"
+            )
+        )
+    elif saved.dtype != wanted.dtype and not bare_key and not _casts(saved, wanted, allowed):
+        remedy = "Give the target that dtype" + (
+            "." if saved.is_key or wanted.is_key else ", or pass cast=True."
+        )
+        problems.append(
+            DtypeMismatchError(f"{name} is {wanted.dtype}, but {where} has {saved.dtype}. {remedy}")
+        )
+    if wanted.packing is not None and _form(saved) != _form(wanted):
+        problems.append(
+            FormatError(
+                f"{name} is {_shown_form(wanted)}, but {where} has it {_shown_form(saved)}. "
+                "Restore it as it was saved, then use sx.quantize or sx.dequantize."
+            )
+        )
+    if {saved.trainable, wanted.trainable} == {True, False} and not allowed.change_trainability:
+        was, now = ("trainable", "frozen") if saved.trainable else ("frozen", "trainable")
+        problems.append(
+            TrainabilityMismatchError(
+                f"{name} is {now}, but {where} has it {was}. Make the target match, with `trainable=` if it "
+                "was saved with one, or pass change_trainability=True."
+            )
+        )
+    return problems
+
+
+def tie_disagreements(
+    stored: Mapping[str, LeafInfo], wanted: LeafInfo, canonical: Collection[str], where: str
+) -> list[ShardaxError]:
+    """Where `wanted` is tied and `stored`, by any of its paths, is not, or the reverse.
+
+    `canonical` holds the canonical path of each leaf of the target.
+    """
+    found = list(dict.fromkeys(stored[path].path for path in wanted.paths if path in stored))
+    if len(found) > 1:
+        return [
+            TieMismatchError(
+                f"{' and '.join(wanted.paths)} are one parameter, but {where} holds {' and '.join(found)} "
+                "apart. Untie them in the target."
+            )
+        ]
+    saved = stored[found[0]].paths if found else ()
+    if others := [
+        path for path in saved if path in canonical and path < wanted.path and path not in wanted.paths
+    ]:
+        return [
+            TieMismatchError(
+                f"{others[0]} and {wanted.path} are apart, but {where} holds them as one tied parameter. "
+                "Tie them in the target."
+            )
+        ]
+    return []
+
+
+def _casts(saved: LeafInfo, wanted: LeafInfo, allowed: Allowed) -> bool:
+    if saved.is_key or wanted.is_key:
+        return False
+    # A step count starts as a Python number, and is an array once it has been through `jit`.
+    return allowed.cast or NUMBER in (saved.dtype, wanted.dtype)
+
+
+def _form(description: LeafInfo) -> tuple[formats.Format, bool] | None:
+    packing = description.packing
+    return None if packing is None else (packing.format, packing.transposed)
+
+
+def _shown_form(description: LeafInfo) -> str:
+    packing = description.packing
+    return "dense" if packing is None else f"packed as {packing.format}{', transposed' * packing.transposed}"
+
+
+def _advice(saved: LeafInfo, wanted: LeafInfo) -> str:
+    if len(saved.shape) == 1 and saved.shape[0] >= math.prod(wanted.shape):
+        return (
+            "If Orbax itself saved a flat or ragged buffer, it kept the padding and lost the shape: "
+            "save with sx.save or sx.args.Save."
+        )
+    return "To rename, transpose or restack, read it with sx.open and sx.plan."

@@ -1,0 +1,1 @@
+"""Orbax checkpoints, ours and stock."""

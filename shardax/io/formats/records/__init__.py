@@ -1,0 +1,1 @@
+"""Rank records: each rank's flat pieces in a file of its own."""

@@ -1,0 +1,119 @@
+"""A complete set of rank records: as logical tensors, and cut again for another number of ranks."""
+
+import dataclasses
+import math
+import os
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from etils import epath
+
+from shardax.errors import DeviceMismatchError, RecordError
+from shardax.geometry.box import Box
+from shardax.geometry.intervals import even_interval
+from shardax.io.files.file import LocalFile, Meter, RemoteFile
+from shardax.io.formats.leaf_info import DescribedCheckpoint, LeafInfo
+from shardax.io.formats.records.rank_file import records_in
+from shardax.io.formats.records.record import Record, check_rank, disagreement, listed
+from shardax.io.transfer.read_path import read_box
+from shardax.io.views.checkpoint import Checkpoint
+from shardax.io.views.tensors import ArrayTensor
+from shardax.io.views.view import View, concatenate
+
+Source = str | os.PathLike[str] | Iterable[str | os.PathLike[str] | Record]
+
+
+def open_records(path: str | os.PathLike[str]) -> Checkpoint:
+    """The logical tensors of a folder that holds one file for each rank."""
+    meter = Meter()
+    views, descriptions = {}, {}
+    for ranks in _complete(_collected(path, meter)):
+        first = ranks[0]
+        views[first.path] = _flattened(ranks, meter)[: math.prod(first.shape)].reshape(first.shape)
+        descriptions[first.path] = LeafInfo(
+            first.path, first.shape, first.dtype.name, first.aliases, first.trainable
+        )
+    checkpoint = DescribedCheckpoint(views, name=os.fspath(path), meters=[meter])
+    checkpoint.descriptions, checkpoint.save_id = descriptions, first.save_id
+    return checkpoint
+
+
+def repartition(source: Source, rank: int, world: int) -> list[Record]:
+    """The records of `rank` among `world`, from a complete set for any other number of ranks.
+
+    Only the overlaps are read, and the padding is zero. No mesh is needed.
+
+    Args:
+        source: A folder of record files, or files and records. Records in memory must all be on one
+            device, where the new ones will be too.
+        rank: Which of the new ranks.
+        world: How many new ranks there are.
+
+    Raises:
+        RecordError: if a rank is missing, repeated or foreign, or the records are from different saves.
+    """
+    check_rank(rank, world, "repartition")
+    meter = Meter()
+    complete = _complete(_collected(source, meter))
+    for ranks in complete:
+        if other := next((record for record in ranks if record.device != ranks[0].device), None):
+            raise DeviceMismatchError(
+                f"{other.path} is on {ranks[0].device or 'the host'} for rank 0 and on "
+                f"{other.device or 'the host'} for rank {other.rank}. "
+                "Bring them together with record.to(device)."
+            )
+    records = []
+    for ranks in complete:
+        first, size = ranks[0], math.prod(ranks[0].shape)
+        start, stop = even_interval(size, world, rank)
+        values = np.zeros(-(-size // world), first.dtype)
+        if start < stop:
+            values[: stop - start] = read_box(_flattened(ranks, meter), Box((start,), (stop - start,)))
+        records.append(dataclasses.replace(first, rank=rank, world=world, values=values).to(first.device))
+    return records
+
+
+def _collected(source: Source, meter: Meter) -> list[Record]:
+    records: list[Record] = []
+    for entry in source if isinstance(source, Iterable) and not isinstance(source, str) else [source]:
+        if not isinstance(entry, (str, os.PathLike)):
+            records += listed([entry])
+            continue
+        path = epath.Path(entry)
+        files: list[Any] = sorted(path.glob("*.safetensors")) if path.is_dir() else [path]
+        for file in files:
+            records += records_in(RemoteFile(file) if "://" in str(file) else LocalFile(file), meter)
+    if not records:
+        raise RecordError(f"There are no records in {source!r}. Name a folder of their .safetensors files.")
+    return records
+
+
+def _complete(records: list[Record]) -> list[list[Record]]:
+    """Each parameter's records in the order of their ranks, if every one has them all."""
+    first = records[0]
+    by_path: dict[str, dict[int, Record]] = {}
+    for record in records:
+        ranks = by_path.setdefault(record.path, {})
+        peer = next(iter(ranks.values()), record)
+        alike = {name: getattr(peer, name) for name in ("aliases", "shape", "dtype", "trainable")}
+        error = disagreement(record, {"save_id": first.save_id, "world": first.world}, f"rank {first.rank}")
+        if error := error or disagreement(record, alike, f"rank {peer.rank}"):
+            raise error
+        if record.rank in ranks:
+            raise RecordError(f"Rank {record.rank} has two records of {record.path}. Remove the copy.")
+        ranks[record.rank] = record
+    for path, ranks in by_path.items():
+        if len(ranks) < first.world:
+            missing = next(rank for rank in range(first.world) if rank not in ranks)
+            raise RecordError(
+                f"{path} has records of {len(ranks)} of its {first.world} ranks, and none of rank {missing}. "
+                "Bring the files of all ranks together."
+            )
+    return [[ranks[rank] for rank in range(first.world)] for ranks in by_path.values()]
+
+
+def _flattened(ranks: list[Record], meter: Meter) -> View:
+    """The flat parameter, followed by its padding."""
+    views = [r.values if isinstance(r.values, View) else ArrayTensor(r.path, r.values, meter) for r in ranks]
+    return concatenate(views, 0)

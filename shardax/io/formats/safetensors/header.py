@@ -1,0 +1,207 @@
+"""Reading and writing safetensors headers.
+
+The safetensors package gives no byte offsets and needs a local file, so the header is parsed here.
+"""
+
+import collections
+import json
+import math
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from shardax.errors import CheckpointError, ExportError
+from shardax.geometry.box import MAX_ELEMENTS, Box, Shape
+from shardax.io.files.file import File, Meter
+from shardax.io.views.recode import recoded
+from shardax.io.views.tensors import FileTensor, Tensor
+from shardax.io.views.view import View
+
+MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+MAX_NESTING = 64
+
+_DTYPES = {
+    code: np.dtype(dtype)
+    for code, dtype in {
+        "BOOL": np.bool_,
+        "U8": np.uint8,
+        "I8": np.int8,
+        "U16": np.uint16,
+        "I16": np.int16,
+        "U32": np.uint32,
+        "I32": np.int32,
+        "U64": np.uint64,
+        "I64": np.int64,
+        "F4": ml_dtypes.float4_e2m1fn,
+        "F8_E4M3": ml_dtypes.float8_e4m3fn,
+        "F8_E4M3FNUZ": ml_dtypes.float8_e4m3fnuz,
+        "F8_E5M2": ml_dtypes.float8_e5m2,
+        "F8_E5M2FNUZ": ml_dtypes.float8_e5m2fnuz,
+        "F8_E8M0": ml_dtypes.float8_e8m0fnu,
+        "F16": np.float16,
+        "BF16": ml_dtypes.bfloat16,
+        "F32": np.float32,
+        "F64": np.float64,
+        "C64": np.complex64,
+    }.items()
+}
+_CODES = {dtype: code for code, dtype in _DTYPES.items()}
+_OTHER_FORMATS = (b"PK\x03\x04", b"\x80\x02\x8a", b"\x93NUMPY", b"GGUF", b"{\n", b"{\r", b'{"')
+_BYTE, _FLOAT4 = _DTYPES["U8"], _DTYPES["F4"]
+
+
+def parse_json(data: bytes, name: str, **options: Any) -> dict[str, Any]:
+    """The JSON object in a file's bytes, in whichever Unicode encoding an editor saved it."""
+    if data.startswith(b"version https://git-lfs"):
+        raise CheckpointError(f"{name} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
+    try:
+        if _nesting(text := data.decode(json.detect_encoding(data))) > MAX_NESTING:
+            raise ValueError(f"it is nested more than {MAX_NESTING} deep")
+        found = json.loads(text, **options)
+    except ValueError as error:
+        raise CheckpointError(f"{name} is not valid JSON: {error}. Mend it or fetch it again.") from None
+    if not isinstance(found, dict):
+        raise CheckpointError(f"{name} should hold a JSON object, but holds a {type(found).__name__}.")
+    return found
+
+
+def read_header(file: File, meter: Meter) -> tuple[dict[str, View], dict[str, str]]:
+    """The tensors of a safetensors file and its metadata. The offsets must tile the rest of the file."""
+
+    def damaged(cause: str) -> CheckpointError:
+        return CheckpointError(
+            f"{file.name} is not a whole safetensors file: {cause}. Fetch or write it again."
+        )
+
+    if file.size < 8:
+        raise damaged("it is empty" if file.size == 0 else f"it has only {file.size} bytes")
+    start = file.peek(0, min(file.size, 32))
+    if start.startswith(b"version https://git-lfs"):
+        raise CheckpointError(f"{file.name} is a Git LFS pointer, not the weights. Run `git lfs pull`.")
+    length = int.from_bytes(start[:8], "little")
+    if length > MAX_HEADER_BYTES and start.startswith(_OTHER_FORMATS):
+        raise CheckpointError(
+            f"{file.name} is a PyTorch, NumPy, GGUF or JSON file, not safetensors. Give the folder, or "
+            "convert the weights to safetensors first."
+        )
+    if length > MAX_HEADER_BYTES:
+        raise damaged(f"it declares a header of {length} bytes, and the limit is {MAX_HEADER_BYTES}")
+    if 8 + length > file.size:
+        raise damaged(f"its header of {length} bytes is cut off after {file.size - 8}")
+    header = parse_json(
+        file.peek(8, length), f"The header of {file.name}", object_pairs_hook=_without_repeats
+    )
+    metadata = header.pop("__metadata__", None) or {}
+    if not isinstance(metadata, dict):
+        raise damaged(f"its __metadata__ is a {type(metadata).__name__}, not an object")
+
+    views: dict[str, View] = {}
+    spans = []
+    for key, entry in header.items():
+        try:
+            code, shape, (first, end) = entry["dtype"], tuple(entry["shape"]), entry["data_offsets"]
+            dtype = _DTYPES.get(code)
+        except (TypeError, KeyError, ValueError):
+            raise damaged(f"the entry of {key!r} lacks a dtype, a shape or two offsets") from None
+        if dtype is None:
+            raise CheckpointError(
+                f"{key!r} in {file.name} has the dtype {code!r}. Known are {list(_DTYPES)}."
+            )
+        for number in (*shape, first, end):
+            if type(number) is not int or not 0 <= number <= MAX_ELEMENTS:
+                raise damaged(f"{key!r} has the shape {list(shape)} and the offsets {[first, end]}")
+        bits = math.prod(shape) * (4 if dtype is _FLOAT4 else 8 * dtype.itemsize)
+        if bits != 8 * (end - first):
+            raise damaged(f"{key!r} is {code}{list(shape)}, but its offsets span {end - first} bytes")
+        spans.append((first, end, key))
+        if dtype is _FLOAT4:
+            views[key] = _float4(FileTensor(key, (bits // 8,), _BYTE, file, 8 + length + first, meter), shape)
+        else:
+            views[key] = FileTensor(key, shape, dtype, file, 8 + length + first, meter)
+
+    reached, previous = 0, None
+    for first, end, key in sorted(spans):
+        if first != reached:
+            raise damaged(
+                f"{key!r} overlaps {previous!r}" if first < reached else f"a gap comes before {key!r}"
+            )
+        reached, previous = end, key
+    if 8 + length + reached != file.size:
+        raise damaged(f"its header describes {8 + length + reached} bytes, but it has {file.size}")
+    return views, metadata
+
+
+class _Float4Bytes(Tensor):
+    """The bytes of a four-bit float tensor that is to be written under its `logical` shape."""
+
+    __slots__ = ("logical",)
+    logical: Shape
+
+
+def blank(key: str, shape: Shape, dtype: np.dtype) -> View:
+    """The view of a tensor that is yet to be written."""
+    if dtype not in _CODES or (dtype == _FLOAT4 and math.prod(shape) % 2):
+        raise ExportError(f"{key!r} is {dtype}{list(shape)}, which safetensors cannot store. Cast it first.")
+    if dtype != _FLOAT4:
+        return Tensor(key, shape, dtype)
+    tensor = _Float4Bytes(key, (math.prod(shape) // 2,), _BYTE)
+    tensor.logical = shape
+    return _float4(tensor, shape)
+
+
+def make_header(tensors: Sequence[Tensor], metadata: Mapping[str, str]) -> tuple[bytes, dict[Tensor, int]]:
+    """A file's first bytes, and each tensor's offset in it. Wide dtypes come first, so all are aligned."""
+    header: dict[str, Any] = {"__metadata__": dict(metadata)}
+    offsets = {}
+    reached = 0
+    for tensor in sorted(tensors, key=lambda tensor: -tensor.dtype.itemsize):
+        code, shape = (
+            ("F4", tensor.logical)
+            if isinstance(tensor, _Float4Bytes)
+            else (_CODES[tensor.dtype], tensor.shape)
+        )
+        header[tensor.key] = {
+            "dtype": code,
+            "shape": shape,
+            "data_offsets": (reached, reached + tensor.nbytes),
+        }
+        offsets[tensor] = reached
+        reached += tensor.nbytes
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-(8 + len(text)) % 64)
+    start = 8 + len(text)
+    return len(text).to_bytes(8, "little") + text, {tensor: start + at for tensor, at in offsets.items()}
+
+
+def _float4(tensor: Tensor, shape: Shape) -> View:
+    """Two values in each byte, the first in the low half."""
+
+    def decode(raw: np.ndarray, _: Box) -> np.ndarray:
+        return np.stack([raw & 15, raw >> 4], axis=-1).reshape(-1).view(_FLOAT4)
+
+    def encode(values: np.ndarray, _: Box) -> np.ndarray:
+        codes = values.view(np.uint8)
+        return codes[::2] & 15 | codes[1::2] << 4
+
+    return recoded(tensor, (1,), (2,), _FLOAT4, decode, encode).reshape(shape)
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found = dict(pairs)
+    if len(found) < len(pairs):
+        (key, _), *_ = collections.Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"the key {key!r} is repeated")
+    return found
+
+
+def _nesting(text: str) -> int:
+    """How deep brackets nest outside strings; the JSON parser recurses that deep."""
+    raw = np.frombuffer(re.sub(r"\\.", "", text).encode(errors="replace"), np.uint8)
+    folded = raw | 32  # square brackets become curly ones
+    marks = raw[(raw == ord('"')) | (folded == ord("{")) | (folded == ord("}"))]
+    outside = ~np.logical_xor.accumulate(marks == ord('"'))
+    brackets = marks[outside & (marks != ord('"'))] | 32
+    return int(np.where(brackets == ord("{"), np.int8(1), np.int8(-1)).cumsum(dtype=np.int32).max(initial=0))

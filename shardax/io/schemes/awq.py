@@ -1,0 +1,59 @@
+"""AWQ's GEMM layout: `qweight` `[in, out / 8]` and `qzeros` `[groups, out / 8]`, both packed along `out`."""
+
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from shardax.errors import FormatError
+from shardax.geometry.box import Box
+from shardax.io.schemes.module import FLOATS, Module, Settings, setting
+from shardax.io.views.packed_view import PackedView
+from shardax.io.views.recode import recoded
+from shardax.io.views.view import View
+from shardax.quant import streams
+from shardax.quant.formats import Integer
+
+CODES = {"qweight": None}
+
+_COLUMN_OF_NIBBLE = np.array([0, 2, 4, 6, 1, 3, 5, 7])
+
+
+def reader(settings: Settings, views: Mapping[str, View]) -> Callable[[Module], PackedView]:
+    setting(settings, "bits", [4])
+    setting(settings, "version" if "version" in settings else "format", ["gemm"], "gemm")
+    setting(settings, "zero_point", [True], True)
+    size = setting(settings, "group_size", int)
+    format = Integer(4, None if size == -1 else size, symmetric=False)
+
+    def weight(module: Module) -> PackedView:
+        stored = module.matrix("qweight", "int32")
+        *leading, inputs, width = stored.shape
+        if inputs % 8:
+            raise FormatError(f"its {inputs} inputs do not fill whole 32-bit words, which shardax needs")
+        scales = module.take("scales", FLOATS, (*leading, format.groups(inputs), 8 * width))
+        zeros = module.take("qzeros", "int32", (*scales.shape[:-1], width))
+        words = recoded(
+            stored,
+            (8, 1),
+            (1, 8),
+            np.uint32,
+            lambda block, box: streams.pack(_codes(block, box), 4, -2),
+            lambda block, box: _stored(streams.unpack(block, 4, -2), box),
+        )
+        offsets = recoded(zeros, (1,), (8,), np.uint8, _codes, _stored)
+        view = PackedView({"words": words, "scales": scales, "offsets": offsets}, format, scales.dtype, -2)
+        return view.transpose(*range(len(leading)), -1, -2)  # type: ignore[return-value]
+
+    return weight
+
+
+def _codes(words: np.ndarray, _: Box) -> np.ndarray:
+    return _reordered(streams.unpack(words, 4, -1), np.argsort(_COLUMN_OF_NIBBLE))
+
+
+def _stored(codes: np.ndarray, _: Box) -> np.ndarray:
+    return streams.pack(_reordered(codes, _COLUMN_OF_NIBBLE), 4, -1).view(np.int32)
+
+
+def _reordered(codes: np.ndarray, order: np.ndarray) -> np.ndarray:
+    return codes.reshape(*codes.shape[:-1], -1, 8)[..., order].reshape(codes.shape)

@@ -1,0 +1,188 @@
+"""compressed-tensors: `weight_packed` or `weight` `[out, ...]`, with `weight_scale` and more beside it.
+
+Packed integers are offset binary in little-endian int32 words, and their zero points are packed along
+`out`. The config's groups each give the settings of the layers that they target.
+"""
+
+import collections
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from shardax.errors import FormatError
+from shardax.io.schemes import repack
+from shardax.io.schemes.module import (
+    FLOATS,
+    Headers,
+    Module,
+    Settings,
+    block_of,
+    setting,
+    warn_weights_only,
+    whole_codes,
+)
+from shardax.io.views.packed_view import PackedView, swap_last
+from shardax.io.views.view import View
+from shardax.quant.formats import FP8, NVFP4, Format, Integer
+
+CODES = {"weight_packed": None, "weight": ("int8", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2")}
+
+_LAYOUTS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "nvfp4-pack-quantized")
+_ACTIVATION_TENSORS = (
+    "input_scale",
+    "input_zero_point",
+    "input_global_scale",
+    "output_scale",
+    "output_zero_point",
+)
+
+
+def reader(settings: Settings, views: Mapping[str, View]) -> Callable[[Module], PackedView]:
+    groups = list(setting(settings, "config_groups", dict).values())
+    if not all(isinstance(group, dict) for group in groups):
+        raise FormatError(
+            f"each of `config_groups` should be an object with targets and weights, not {groups}"
+        )
+    if settings.get("transform_config"):
+        raise FormatError("its `transform_config` rotates the weights, which shardax does not implement")
+    setting(settings.get("sparsity_config") or {}, "format", ["dense"], None)
+    if any(group.get("input_activations") or group.get("output_activations") for group in groups):
+        warn_weights_only()
+
+    def weight(module: Module) -> PackedView:
+        group = _group_of(module.name, groups)
+        layout = setting(group if group.get("format") else settings, "format", _LAYOUTS)
+        for suffix in filter(module.has, _ACTIVATION_TENSORS):
+            module.carry(suffix)
+        weights = setting(group, "weights", dict)
+        return (
+            _nvfp4(module, weights) if layout == "nvfp4-pack-quantized" else _weight(module, layout, weights)
+        )
+
+    return weight
+
+
+def can_store(format: Format, parts: Iterable[str]) -> bool:
+    return isinstance(format, Integer) and format.bits in (4, 8) and "order" not in parts
+
+
+def headers(view: PackedView) -> Headers:
+    """The tensors that would store a weight like `view`, which is `[..., out, in]`."""
+    scales = view.parts["scales"]
+    found: Headers = {
+        "weight_packed": (view.parts["words"].shape, np.int32),
+        "weight_scale": (scales.shape, scales.dtype),
+        "weight_shape": ((view.ndim,), np.int64),
+    }
+    if view.format.has_offsets:
+        found["weight_zero_point"] = (_zero_point_shape(scales, view.format.bits), np.int32)
+    return found
+
+
+def config(formats: Mapping[str, Format], dense: Iterable[str]) -> dict[str, Any]:
+    """The entries of config.json for modules in `formats`, beside the `dense` ones."""
+    targets = collections.defaultdict(list)
+    for name, format in formats.items():
+        targets[format].append(name)
+    groups = {}
+    for index, (format, names) in enumerate(targets.items()):
+        weights = {
+            "num_bits": format.bits,
+            "type": "int",
+            "symmetric": not format.has_offsets,
+            "strategy": "channel" if format.group_size is None else "group",
+            "group_size": format.group_size,
+        }
+        groups[f"group_{index}"] = {"format": "pack-quantized", "targets": names, "weights": weights}
+    block = {
+        "quant_method": "compressed-tensors",
+        "format": "pack-quantized",
+        "quantization_status": "compressed",
+        "config_groups": groups,
+        "ignore": list(dense),
+    }
+    return {"quantization_config": block}
+
+
+def _group_of(name: str, groups: list[Settings]) -> Settings:
+    """The group that targets a module by its name, else by a pattern, else by its class."""
+    tests: tuple[Callable[[str], Any], ...] = (
+        lambda target: target == name,
+        lambda target: target.startswith("re:") and re.match(target[3:], name),
+        lambda target: (
+            target.isidentifier() and target[0].isupper() and ("Embed" in target) == ("embed" in name)
+        ),
+    )
+    for test in tests:
+        for group in groups:
+            if any(map(test, group.get("targets") or ())):
+                return group
+    raise FormatError("it is stored quantized, but none of `config_groups` targets it")
+
+
+def _weight(module: Module, layout: str, weights: Settings) -> PackedView:
+    kind = setting(weights, "type", ("int", "float"), "int")
+    packed = layout == "pack-quantized"
+    bits = setting(weights, "num_bits", int if packed and kind == "int" else [8])
+    symmetric = setting(weights, "symmetric", bool if kind == "int" else [True], True)
+    if packed:
+        words = repack.bitcast(module.matrix("weight_packed", "int32"), np.uint32)
+    elif kind == "int":
+        words = repack.bytes_as_words(repack.offset_binary(module.matrix("weight", "int8")))
+    else:
+        words = repack.bytes_as_words(module.matrix("weight", "float8_e4m3fn"))
+    shape = (*words.shape[:-1], whole_codes(words.shape[-1], bits, module.name))
+    if packed or module.has("weight_shape"):
+        stored_shape = module.take("weight_shape", ("int64", "int32"), (len(shape),))
+        module.imply(stored_shape, lambda: np.array(shape), f"the shape {shape} that its words give")
+
+    strategies = ("channel", "group", "tensor", "block") if symmetric else ("channel", "group")
+    strategy = setting(weights, "strategy", strategies)
+    block, group_size = 1, setting(weights, "group_size", int) if strategy == "group" else None
+    if strategy == "block":
+        block, group_size = block_of(weights, "block_structure")
+    format = Integer(bits, group_size, symmetric) if kind == "int" else FP8(group_size)
+    if strategy == "tensor":
+        stored = scales = module.take("weight_scale", FLOATS)
+        if scales.size != np.prod(shape[:-2]):
+            raise FormatError(f"the config gives it one scale, but it has {list(scales.shape)}")
+        scales = repack.per_tensor(scales, shape[:-2], shape[-2])
+    else:
+        grouped = (*shape[:-2], -(-shape[-2] // block), format.groups(shape[-1]))
+        stored = scales = module.take("weight_scale", FLOATS, grouped)
+        scales = scales if block == 1 else repack.per_output(scales, block, shape[-2])
+
+    parts = {"words": words, "scales": scales}
+    if symmetric and module.has("weight_zero_point"):
+        zeros = module.take("weight_zero_point", ("int8", "float8_e4m3fn"), stored.shape)
+        module.imply(zeros, lambda: np.zeros(zeros.shape), "zeros, as the weight is symmetric")
+    elif not symmetric and packed:
+        zeros = module.take("weight_zero_point", "int32", _zero_point_shape(scales, bits))
+        parts["offsets"] = swap_last(repack.unpacked(swap_last(zeros), bits, shape[-2]))
+    elif not symmetric:
+        parts["offsets"] = repack.offset_binary(module.take("weight_zero_point", "int8", scales.shape))
+    if module.has("weight_g_idx") or weights.get("actorder") in ("group", "dynamic", True):
+        groups = module.take("weight_g_idx", ("int32", "int64"), shape[-1:])
+        parts = repack.in_group_order(parts, groups, bits, group_size or shape[-1])
+    return PackedView(parts, format, scales.dtype)
+
+
+def _nvfp4(module: Module, weights: Settings) -> PackedView:
+    setting(weights, "num_bits", [4])
+    setting(weights, "group_size", [16])
+    codes = module.matrix("weight_packed", "uint8")
+    *leading, outputs, nbytes = codes.shape
+    scales = module.take("weight_scale", "float8_e4m3fn", (*leading, outputs, -(-nbytes // 8)))
+    divisor = module.take("weight_global_scale", "float32", (*leading, 1))
+    parts = {
+        "words": repack.bytes_as_words(codes),
+        "scales": repack.bitcast(scales, np.uint8),
+        "divisor": repack.per_tensor(divisor, tuple(leading), outputs),
+    }
+    return PackedView(parts, NVFP4(), "bfloat16")
+
+
+def _zero_point_shape(scales: View, bits: int) -> tuple[int, ...]:
+    return (*scales.shape[:-2], -(-scales.shape[-2] * bits // 32), scales.shape[-1])

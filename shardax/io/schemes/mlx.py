@@ -1,0 +1,101 @@
+"""MLX: `weight` is uint32 `[..., out, in * bits / 32]`, with `scales` and, if affine, `biases` for each group.
+
+The config holds `{group_size, bits, mode}`, and the same or `false` under the path of a layer that differs.
+"""
+
+import collections
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from shardax.errors import FormatError
+from shardax.io.schemes.module import FLOATS, Headers, Module, Settings, setting, whole_codes
+from shardax.io.views.packed_view import PackedView
+from shardax.io.views.view import View
+from shardax.quant.formats import MXFP4, MXFP8, NVFP4, Affine, Format
+
+CODES = {"weight": ("uint32",)}
+
+_TABLES: dict[str, Format] = {"mxfp4": MXFP4(), "mxfp8": MXFP8(), "nvfp4": NVFP4()}
+_WITHIN_MODEL = re.compile(r"[^.]+\.\d+\..*|[^.]+$")
+
+
+def reader(settings: Settings, views: Mapping[str, View]) -> Callable[[Module], PackedView]:
+    overrides = {path: value for path, value in settings.items() if isinstance(value, (dict, bool))}
+    # Converters add and drop prefixes such as `language_model.` without rewriting the overrides.
+    moved = collections.defaultdict(list)
+    for path, value in overrides.items():
+        if f"{path}.weight" not in views:
+            moved[_unprefixed(path)].append(value)
+
+    def weight(module: Module) -> PackedView:
+        found = (
+            [overrides[module.name]]
+            if module.name in overrides
+            else moved.get(_unprefixed(module.name), [True])
+        )
+        if any(value != found[0] for value in found):
+            raise FormatError(f"the config has overrides that disagree for it: {found}")
+        if found[0] is False:
+            raise FormatError("the config says that it is not quantized, but it is stored as words")
+        return _weight(module, _format(settings if found[0] is True else found[0]))
+
+    return weight
+
+
+def can_store(format: Format, parts: Iterable[str]) -> bool:
+    return (isinstance(format, Affine) or format in _TABLES.values()) and "divisor" not in parts
+
+
+def headers(view: PackedView) -> Headers:
+    """The tensors that would store a weight like `view`, which is `[..., out, in]`."""
+    suffixes = {"words": "weight", "scales": "scales", "offsets": "biases"}
+    return {suffixes[name]: (part.shape, part.dtype) for name, part in view.parts.items()}
+
+
+def config(formats: Mapping[str, Format], dense: Iterable[str]) -> dict[str, Any]:
+    """The entries of config.json for modules in `formats`. A layer without scales is dense anyway."""
+    usual = collections.Counter(formats.values()).most_common(1)[0][0]
+    block = settings_of(usual) | {
+        name: settings_of(format) for name, format in formats.items() if format != usual
+    }
+    return {"quantization": block, "quantization_config": block}
+
+
+def settings_of(format: Format) -> dict[str, Any]:
+    if not can_store(format, ()):
+        raise FormatError(
+            f"{format} does not say how its tensors are stored. Pass the settings as a dict instead, as in a "
+            "config's quantization_config: {'quant_method': 'gptq', 'bits': 4, 'group_size': 128}."
+        )
+    mode = next((mode for mode, table in _TABLES.items() if table == format), "affine")
+    return {"group_size": format.group_size, "bits": format.bits, "mode": mode}
+
+
+def _unprefixed(path: str) -> str:
+    match = _WITHIN_MODEL.search(path)
+    return match[0] if match else path
+
+
+def _format(settings: Settings) -> Format:
+    mode = setting(settings, "mode", ("affine", *_TABLES), "affine")
+    if mode == "affine":
+        return Affine(setting(settings, "bits", int), setting(settings, "group_size", int))
+    setting(settings, "bits", [_TABLES[mode].bits], None)
+    setting(settings, "group_size", [_TABLES[mode].group_size], None)
+    return _TABLES[mode]
+
+
+def _weight(module: Module, format: Format) -> PackedView:
+    words = module.matrix("weight", "uint32")
+    inputs = whole_codes(words.shape[-1], format.bits, module.name)
+    if inputs % (format.group_size or 1):
+        raise FormatError(f"its words hold {inputs} inputs of {format}, which are no whole groups")
+    grouped = (*words.shape[:-1], format.groups(inputs))
+    if not isinstance(format, Affine):
+        return PackedView(
+            {"words": words, "scales": module.take("scales", "uint8", grouped)}, format, "bfloat16"
+        )
+    scales = module.take("scales", FLOATS, grouped)
+    offsets = module.take("biases", scales.dtype.name, grouped)
+    return PackedView({"words": words, "scales": scales, "offsets": offsets}, format, scales.dtype)

@@ -1,0 +1,118 @@
+"""The lossless changes of packing that the schemes share. Views here are `[..., out, in]`."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from shardax.errors import ExportError, FormatError
+from shardax.geometry.box import Box
+from shardax.io.views import steps
+from shardax.io.views.packed_view import broadcast
+from shardax.io.views.recode import recoded
+from shardax.io.views.view import Mapped, View
+from shardax.quant import streams
+from shardax.quant.formats import WORD_BITS, period
+
+
+def bitcast(view: View, dtype: Any) -> View:
+    """The same bits as another dtype of the same width."""
+    return view if view.dtype == dtype else Mapped(view, steps.bitcast(view.dtype, np.dtype(dtype)))
+
+
+def offset_binary(view: View) -> View:
+    """Signed bytes as unsigned ones that are larger by 128."""
+    flip = steps.Step(
+        "add(128)",
+        np.dtype(np.uint8),
+        lambda x: x.view(np.uint8) ^ 128,
+        lambda x: (x ^ 128).view(np.int8),
+        False,
+    )
+    return Mapped(view, flip)
+
+
+def bytes_as_words(view: View) -> View:
+    """Each four bytes along the last axis as one word."""
+    if view.shape[-1] % 4:
+        raise FormatError(
+            f"rows of {view.shape[-1]} bytes do not fill whole 32-bit words, which shardax needs"
+        )
+    return recoded(
+        view,
+        (4,),
+        (1,),
+        np.uint32,
+        lambda raw, _: np.ascontiguousarray(raw).view(np.uint32),
+        lambda words, _: np.ascontiguousarray(words).view(view.dtype),
+    )
+
+
+def unpacked(view: View, bits: int, count: int, plus: int = 0) -> View:
+    """The first `count` codes of the bit streams along the last axis as bytes, each raised by `plus`."""
+    step, mask = period(bits), (1 << bits) - 1
+
+    def decode(words: np.ndarray, _: Box) -> np.ndarray:
+        return (streams.unpack(words, bits, -1) + plus) & mask
+
+    def encode(codes: np.ndarray, _: Box) -> np.ndarray:
+        return streams.pack((codes - np.uint8(plus)) & mask, bits, -1).view(view.dtype)
+
+    return recoded(view, (step * bits // WORD_BITS,), (step,), np.uint8, decode, encode, (count,))
+
+
+def per_output(view: View, block: int, outputs: int) -> View:
+    """Scales `[..., blocks, groups]` repeated for each of a block's outputs. The last block may be short."""
+
+    def encode(scales: np.ndarray, _: Box) -> np.ndarray:
+        first = scales[..., ::block, :]
+        if np.repeat(first, block, -2)[..., : scales.shape[-2], :].tobytes() != scales.tobytes():
+            raise ExportError(
+                f"{view.tensors[0].key!r} holds one scale for {block} outputs, but theirs differ."
+            )
+        return first
+
+    sizes = (outputs, view.shape[-1])
+    return recoded(view, (1, 1), (block, 1), view.dtype, lambda x, _: np.repeat(x, block, -2), encode, sizes)
+
+
+def per_tensor(view: View, leading: tuple[int, ...], outputs: int) -> View:
+    """One scale for each matrix, repeated for each output."""
+    return per_output(view.reshape(*leading, 1, 1), outputs, outputs)
+
+
+def in_group_order(parts: dict[str, View], groups: View, bits: int, group_size: int) -> dict[str, View]:
+    """The parts with their inputs sorted by `groups`, each input's group, and an `order` that records it."""
+    words, tensor = parts["words"], groups.tensors[0]
+    if words.ndim != 2:
+        raise FormatError(
+            f"{tensor.key!r} gives an activation order, which shardax reads only for a single matrix"
+        )
+    sorted_groups = np.arange(groups.size) // group_size
+
+    def order_of(values: np.ndarray) -> np.ndarray:
+        order = np.argsort(values, kind="stable").astype(np.int32)
+        if not np.array_equal(values[order], sorted_groups):
+            raise FormatError(f"{tensor.key!r} should put {group_size} inputs in each group, but does not.")
+        return order
+
+    stored_order = functools.cache(lambda: order_of(tensor.peek()))
+
+    def groups_of(order: np.ndarray, _: Box) -> np.ndarray:
+        if not np.array_equal(order, stored_order()):
+            raise ExportError(
+                f"The weight's activation order is not that of {tensor.key!r}. Use its own plan."
+            )
+        return sorted_groups[np.argsort(order)].astype(groups.dtype)
+
+    def permuting(order: Callable[[], np.ndarray]) -> Callable[[np.ndarray, Box], np.ndarray]:
+        return lambda rows, _: streams.pack(streams.unpack(rows, bits, -1)[..., order()], bits, -1)
+
+    row, inputs = (words.shape[-1],), (groups.size,)
+    order = recoded(groups, inputs, inputs, np.int32, lambda values, _: order_of(values), groups_of)
+    inverse = functools.cache(lambda: np.argsort(stored_order()))
+    return parts | {
+        "words": recoded(words, row, row, np.uint32, permuting(stored_order), permuting(inverse)),
+        "order": broadcast(order[None], 0, words.shape[0]),
+    }

@@ -1,0 +1,1 @@
+"""Lazy arrays that say which stored elements fill a box."""

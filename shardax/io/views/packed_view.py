@@ -1,0 +1,170 @@
+"""A quantized weight in a checkpoint: one logical entry over the views of its parts."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from shardax.errors import RuleError
+from shardax.geometry.box import Shape, row_major_strides
+from shardax.geometry.index_maps import IndexMap
+from shardax.io.views.steps import as_dtype, is_float
+from shardax.io.views.tensors import Tensor
+from shardax.io.views.view import Strided, View, concatenate
+from shardax.quant.formats import WORD_BITS, Format, period
+
+if TYPE_CHECKING:
+    from shardax.quant.packed import PackedArray
+
+
+@dataclass(frozen=True, eq=False)
+class Constant:
+    """A stored tensor that no device keeps, as its values are implied. Loading checks it; export writes it."""
+
+    tensor: Tensor
+    values: Callable[[], np.ndarray]
+    meaning: str | None = None  # None if the values were taken from the tensor itself
+
+
+@dataclass(frozen=True)
+class Published:
+    """Marks a scheme's own entry. Its tensors can be written back as they are, under this key and settings."""
+
+    key: str
+    settings: Mapping[str, Any]
+
+
+class PackedView(View):
+    """Each part has the logical axes, and differs from the logical shape only along `axis`, the inputs.
+
+    So a step on the other axes is the same step on every part.
+    """
+
+    __slots__ = ("axis", "constants", "format", "parts", "published")
+    format: Format
+
+    def __init__(
+        self,
+        parts: Mapping[str, View],
+        format: Format,
+        dtype: Any,
+        axis: int = -1,
+        constants: Sequence[Constant] = (),
+    ) -> None:
+        words = parts["words"]
+        self.parts, self.format, self.dtype = dict(parts), format, np.dtype(dtype)
+        self.axis, self.constants = axis % words.ndim, tuple(constants)
+        self.published: Published | None = None
+        self.shape = _with(words.shape, self.axis, words.shape[self.axis] * WORD_BITS // format.bits)
+
+    @staticmethod
+    def of(parts: Mapping[str, View], like: "PackedArray") -> "PackedView":
+        """The view over parts that are shaped as those of a `PackedArray`."""
+        full = dict(parts)
+        if "order" in parts:
+            full["order"] = broadcast(parts["order"][..., None], -1, parts["words"].shape[-1])
+        view = PackedView(full, like.format, like.dtype, -2)
+        return swap_last(view) if like.transposed else view  # type: ignore[return-value]
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return list(dict.fromkeys([*super().tensors, *(constant.tensor for constant in self.constants)]))
+
+    def astype(self, dtype: Any) -> View:
+        if not is_float(as_dtype(dtype)):
+            raise RuleError(f"A packed weight computes in a float dtype, not {np.dtype(dtype)}.")
+        return PackedView(self.parts, self.format, dtype, self.axis, self.constants)
+
+    def array_parts(self) -> dict[str, View]:
+        """The views of the parts as a `PackedArray` holds them, `[..., in, out]`."""
+        if self.ndim < 2 or self.axis < self.ndim - 2:
+            raise RuleError(f"{self} is packed along axis {self.axis}, which must be one of the last two.")
+        parts = {
+            name: part if self.axis == self.ndim - 2 else swap_last(part) for name, part in self.parts.items()
+        }
+        if "order" in parts:
+            ends = (
+                next(parts["order"].resolve(IndexMap(at, 0, ()))) for at in (0, parts["order"].shape[-1] - 1)
+            )
+            if len({(holder, found.source) for holder, found, _ in ends}) > 1:
+                raise RuleError(f"{self} joins weights with activation orders of their own. Keep them apart.")
+            parts["order"] = parts["order"][..., 0]
+        return parts
+
+    def abstract(self) -> "PackedArray":
+        """The `PackedArray` that loading gives, with shapes for parts."""
+        import jax  # headers can be read without importing JAX
+
+        from shardax.quant.packed import PackedArray
+
+        parts: dict[str, Any] = {
+            name: jax.ShapeDtypeStruct(part.shape, part.dtype) for name, part in self.array_parts().items()
+        }
+        return PackedArray(
+            **parts, format=self.format, dtype=self.dtype, transposed=self.axis == self.ndim - 1
+        )
+
+    def _bases(self) -> Sequence[View]:
+        return list(self.parts.values())
+
+    def _each(self, step: Callable[[View], View], axis: int) -> View:
+        parts = {name: step(part) for name, part in self.parts.items()}
+        return PackedView(parts, self.format, self.dtype, axis, self.constants)
+
+    def _transposed(self, order: Shape) -> View:
+        return self._each(lambda part: part._transposed(order), order.index(self.axis))
+
+    def _reshaped(self, shape: Shape) -> View:
+        before, inputs = math.prod(self.shape[: self.axis]), self.shape[self.axis]
+        axis = next(
+            (a for a, size in enumerate(shape) if size == inputs and math.prod(shape[:a]) == before), None
+        )
+        if axis is None:
+            raise RuleError(f"Reshaping {self} to {shape} would break up its packed axis of {inputs}.")
+        return self._each(lambda part: part._reshaped(_with(shape, axis, part.shape[self.axis])), axis)
+
+    def _sliced(self, ranges: tuple[range, ...]) -> View:
+        picked, inputs = ranges[self.axis], self.shape[self.axis]
+        if picked != range(inputs):
+            step = self._whole_groups()
+            if picked.step != 1 or picked.start % step or picked.stop % step:
+                raise RuleError(f"{self} can be cut along its packed axis only at multiples of {step}.")
+
+        def sliced(part: View) -> View:
+            size = part.shape[self.axis]
+            scaled = range(picked.start * size // inputs, -(-picked.stop * size // inputs))
+            return part._sliced((*ranges[: self.axis], scaled, *ranges[self.axis + 1 :]))
+
+        return self._each(sliced, self.axis)
+
+    def _joined(self, views: Sequence[View], axis: int) -> View:
+        packed = [view for view in views if isinstance(view, PackedView)]
+        if any(view.axis != self.axis or view.parts.keys() != self.parts.keys() for view in packed):
+            raise RuleError(f"The weights joined with {self} are not all packed in the same way.")
+        if axis == self.axis:
+            raise RuleError(f"{self} cannot be joined to others along its packed axis.")
+        parts = {name: concatenate([view.parts[name] for view in packed], axis) for name in self.parts}
+        return PackedView(parts, self.format, self.dtype, self.axis, [c for v in packed for c in v.constants])
+
+    def _whole_groups(self) -> int:
+        inputs = self.shape[self.axis]
+        if "order" in self.parts or inputs % (self.format.group_size or 1):
+            return inputs
+        return self.format.group_size or period(self.format.bits)
+
+
+def swap_last(view: View) -> View:
+    """The view with its last two axes swapped."""
+    return view.transpose(*range(view.ndim - 2), -1, -2)
+
+
+def broadcast(view: View, axis: int, size: int) -> View:
+    """A view with an axis of one element, repeated `size` times along it."""
+    axis %= view.ndim
+    return Strided(view, _with(view.shape, axis, size), 0, _with(row_major_strides(view.shape), axis, 0))
+
+
+def _with(sizes: Shape, axis: int, size: int) -> Shape:
+    return (*sizes[:axis], size, *sizes[axis + 1 :])

@@ -1,0 +1,94 @@
+"""Views whose values are computed block by block, such as repacked or freshly quantized words."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from shardax.geometry.box import Box, Shape
+from shardax.io.views.view import View
+
+Arrays = Mapping[str, np.ndarray]
+
+
+@dataclass(frozen=True, eq=False)
+class Recoding:
+    """Cuts `base` into cells that each give one cell of every output, on their own.
+
+    Attributes:
+        base: The view that is read.
+        cell: The shape of its cells. The last cell on an axis may be short.
+        decode: From the values in a box of whole cells of `base`, and that box, to each output's.
+        encode: The exact inverse, or None if there is none.
+    """
+
+    base: View
+    cell: Shape
+    decode: Callable[[np.ndarray, Box], Arrays]
+    encode: Callable[[Arrays, Box], np.ndarray] | None
+
+    @property
+    def grid(self) -> Shape:
+        """The number of cells on each axis."""
+        return tuple(-(-size // step) for size, step in zip(self.base.shape, self.cell, strict=True))
+
+    def box_of(self, cells: Box) -> Box:
+        """The elements of `base` in a box of cells."""
+        return _elements(cells, self.cell, self.base.shape)
+
+
+class Recoded(View):
+    """One output of a recoding."""
+
+    __slots__ = ("cell", "name", "recoding")
+
+    def __init__(self, recoding: Recoding, name: str, shape: Shape, dtype: Any, cell: Shape) -> None:
+        self.recoding, self.name, self.cell = recoding, name, cell
+        self.shape, self.dtype = shape, np.dtype(dtype)
+
+    @property
+    def lossy(self) -> bool:
+        return self.recoding.encode is None or self.recoding.base.lossy
+
+    def cells_of(self, box: Box) -> Box:
+        """The cells that a box of this output touches."""
+        first = tuple(offset // step for offset, step in zip(box.offsets, self.cell, strict=True))
+        last = tuple(-(-end // step) for end, step in zip(box.ends, self.cell, strict=True))
+        return Box(first, tuple(b - a for a, b in zip(first, last, strict=True)))
+
+    def box_of(self, cells: Box) -> Box:
+        """The elements of this output in a box of cells."""
+        return _elements(cells, self.cell, self.shape)
+
+    def _bases(self) -> Sequence[View]:
+        return (self.recoding.base,)
+
+
+def recoded(
+    base: View,
+    cell: Shape,
+    new_cell: Shape,
+    dtype: Any,
+    decode: Callable[[np.ndarray, Box], np.ndarray],
+    encode: Callable[[np.ndarray, Box], np.ndarray],
+    sizes: Shape | None = None,
+) -> View:
+    """`base` with each `cell` of its last axes turned into a `new_cell`, and back without loss.
+
+    `sizes` gives the new last axes where their last cell is short. `decode` may return that cell whole.
+    """
+    ones = (1,) * (base.ndim - len(cell))
+    recoding = Recoding(
+        base, ones + cell, lambda x, box: {"": decode(x, box)}, lambda outputs, box: encode(outputs[""], box)
+    )
+    whole = tuple(count * step for count, step in zip(recoding.grid, ones + new_cell, strict=True))
+    return Recoded(
+        recoding, "", whole if sizes is None else whole[: len(ones)] + sizes, dtype, ones + new_cell
+    )
+
+
+def _elements(cells: Box, cell: Shape, shape: Shape) -> Box:
+    first = tuple(offset * step for offset, step in zip(cells.offsets, cell, strict=True))
+    ends = (min(end * step, size) for end, step, size in zip(cells.ends, cell, shape, strict=True))
+    return Box(first, tuple(b - a for a, b in zip(first, ends, strict=True)))

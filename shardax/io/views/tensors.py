@@ -1,0 +1,112 @@
+"""The stored tensors at the bottom of every view."""
+
+from typing import Any
+
+import numpy as np
+
+from shardax.errors import CheckpointError
+from shardax.geometry.box import Box, Shape
+from shardax.io.files.file import File, Meter
+from shardax.io.views.view import View
+
+
+class Tensor(View):
+    """A tensor under its own `key`. This base class is a header alone; subclasses can be read.
+
+    A source that is no file, such as an array or an Orbax store, overrides `read_box`.
+    """
+
+    __slots__ = ("key",)
+
+    def __init__(self, key: str, shape: Shape, dtype: Any) -> None:
+        self.key, self.shape, self.dtype = key, shape, np.dtype(dtype)
+
+    @property
+    def tensors(self) -> list["Tensor"]:
+        return [self]
+
+    @property
+    def lossy(self) -> bool:
+        return False
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes that it takes in storage."""
+        return self.size * self.dtype.itemsize
+
+    @property
+    def file(self) -> str | None:
+        """The file that holds it, if one does."""
+        return None
+
+    @property
+    def byte_range(self) -> tuple[int, int] | None:
+        """Where in `file` its bytes start and stop."""
+        return None
+
+    def read_box(self, box: Box) -> np.ndarray:
+        """The values in `box`. Called from several threads; it counts what it reads in its `Meter`."""
+        raise CheckpointError(f"{self.key!r} is a header without values: it can be planned from, not read.")
+
+    def peek(self) -> np.ndarray:
+        """All of a small tensor that describes others. Like a header, it does not count as payload."""
+        return self.read_box(Box.whole(self.shape))
+
+
+class FileTensor(Tensor):
+    """Row-major little-endian values at `offset` of a file."""
+
+    __slots__ = ("meter", "offset", "source")
+
+    def __init__(
+        self, key: str, shape: Shape, dtype: np.dtype, source: File, offset: int, meter: Meter
+    ) -> None:
+        self.key, self.shape, self.dtype = key, shape, dtype
+        self.source, self.offset, self.meter = source, offset, meter
+
+    @property
+    def file(self) -> str:
+        return self.source.name
+
+    @property
+    def byte_range(self) -> tuple[int, int]:
+        return self.offset, self.offset + self.nbytes
+
+    def peek(self) -> np.ndarray:
+        return np.frombuffer(self.source.peek(self.offset, self.nbytes), self.dtype).reshape(self.shape)
+
+
+class ArrayTensor(Tensor):
+    """A NumPy array, or a plain or flat JAX array, of which only the shards that are asked for are copied."""
+
+    __slots__ = ("array", "meter")
+
+    def __init__(self, key: str, array: Any, meter: Meter) -> None:
+        super().__init__(key, tuple(array.shape), np.dtype(array.dtype).newbyteorder("="))
+        self.array, self.meter = array, meter
+
+    def read_box(self, box: Box) -> np.ndarray:
+        self.meter.add(box.size * self.dtype.itemsize)
+        return self._values(box)
+
+    def peek(self) -> np.ndarray:
+        return self._values(Box.whole(self.shape))
+
+    def _values(self, box: Box) -> np.ndarray:
+        if isinstance(self.array, (np.ndarray, np.generic)):
+            return np.asarray(np.asarray(self.array)[box.slices], self.dtype)
+        from shardax.layouts import buffers  # headers can be read without importing JAX
+
+        values = np.empty(box.sizes, self.dtype)
+        filled = 0
+        for piece, shard in buffers.host_pieces(self.array, box):
+            if overlap := piece.box.intersect(box):
+                values[overlap.relative_to(box).slices] = piece.view(shard)[
+                    overlap.relative_to(piece.box).slices
+                ]
+                filled += overlap.size
+        if filled < box.size:
+            raise CheckpointError(
+                f"Part of {self.key!r} is in another process. Move it with `shard` instead."
+            )
+        return values

@@ -1,0 +1,179 @@
+"""A product over a mesh: each device multiplies the share of the weight that it holds.
+
+    weight split by outputs   x is whole, and y is split
+    weight split by inputs    x is split, and the partial products are summed in float32
+    weight split by experts   each device does its experts' rows, and the results are summed
+
+Only activations move. Rows stay split as they came, over the axes that do not split the weight.
+"""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.sharding import AxisType
+
+from shardax.kernels.dispatch import choose
+from shardax.kernels.expert_tiles import expert_of_each_row, row_bounds
+from shardax.kernels.problems import Choice, Problem, device_of
+from shardax.kernels.products import Product
+from shardax.quant.local_weight import local_weight
+from shardax.quant.packed import PackedArray
+from shardax.quant.splits import Names, Spec, Split, first_index, split_of, typed_spec
+
+
+@dataclasses.dataclass(frozen=True)
+class ProductSetup:
+    """Everything static about a product. `transposed` says that a dense weight is given as `[out, in]`."""
+
+    choice: Choice
+    on_cpu: bool
+    transposed: bool
+    wide_result: bool
+    split: Split | None
+    row_spec: Spec
+
+    @property
+    def names(self) -> tuple[Names, Names, Names]:
+        """The mesh axes that split the experts, the inputs and the outputs."""
+        return _names(self.split, self.transposed)
+
+
+def place(
+    x: jax.Array,
+    w: Any,
+    implementation: str | Choice | None,
+    *,
+    transposed: bool = False,
+    announce: bool = True,
+) -> ProductSetup:
+    """Works out each device's problem, and chooses its kernel."""
+    packed, grouped = isinstance(w, PackedArray), w.ndim == 3
+    split, device = split_of(w, x), device_of(w.words if packed else w, x)
+    if split is not None and packed:
+        split.part_specs(w)
+    expert_ways, input_ways, output_ways = (split.ways(n) if split else 1 for n in _names(split, transposed))
+    inputs, outputs = w.shape[-1] if transposed else w.shape[-2], w.shape[-2] if transposed else w.shape[-1]
+    inputs, outputs = inputs // input_ways, outputs // output_ways
+    problem = Problem(0, inputs, outputs, x.dtype, device, experts=grouped * w.shape[0] // expert_ways)
+    if packed:
+        size = math.gcd(inputs, w.format.group_size or inputs)
+        problem = dataclasses.replace(problem, format=w.format, group_size=size, transposed=w.transposed)
+    wide = expert_ways * input_ways > 1 or (packed and w.divisor is not None)
+    row_spec: Spec = ((),) * (x.ndim - 1)
+    if split is not None and not grouped:
+        row_spec = _row_spec(x, split, spread=packed and device.architecture > 0)
+    rows = math.prod(
+        size // (split.ways(names) if split else 1) for size, names in zip(x.shape, row_spec, strict=False)
+    )
+    problem = dataclasses.replace(
+        problem, rows=rows, wide_result=wide, devices=split.mesh.size if split else 1
+    )
+    choice = choose(problem, implementation, announce=announce)
+    return ProductSetup(choice, device.platform == "cpu", transposed, wide, split, row_spec)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def placed_product(setup: ProductSetup, x: jax.Array, w: Any, group_sizes: jax.Array | None) -> jax.Array:
+    """`x @ w` as `setup` says, or with `group_sizes` the grouped product."""
+    split, (_, input_names, output_names) = setup.split, setup.names
+    local = functools.partial(_local_product, setup)
+    if split is None:
+        return local(x, w, None if group_sizes is None else row_bounds(group_sizes, len(x)))
+    if isinstance(w, PackedArray) and w.order is not None:  # the permuted axis is whole on every device
+        input_names, output_names = (input_names, ()) if w.transposed else ((), output_names)
+    operands = [(x, (*setup.row_spec, input_names)), (w, split.spec)]
+    if group_sizes is not None:
+        operands.append((row_bounds(split.reshard(group_sizes, ((),)), len(x)), ((),)))
+    whole_mesh = setup.choice.implementation in ("pallas", "interpret") or any(
+        name in split.axes(AxisType.Auto) for names in setup.row_spec for name in names
+    )
+    if not (whole_mesh or split.names or split.axes(AxisType.Explicit)):
+        return local(*(operand for operand, _ in operands))
+    y = split.run(local, operands, (*setup.row_spec, output_names), whole_mesh=whole_mesh)
+    rows = typed_spec(x)[:-1]
+    taken = {name for names in rows for name in names}
+    return split.reshard(y, (*rows, tuple(name for name in output_names if name not in taken)))
+
+
+def _names(split: Split | None, transposed: bool) -> tuple[Names, Names, Names]:
+    experts, first, second = ((), (), (), *(split.spec if split else ()))[-3:]
+    return (experts, second, first) if transposed else (experts, first, second)
+
+
+def _row_spec(x: jax.Array, split: Split, *, spread: bool) -> Spec:
+    """The split of the leading axes of `x`.
+
+    A GPU kernel cannot leave Auto axes to the compiler, and no tracer shows how they split the rows.
+    With `spread`, the first axis is shared out over them, which is where a batch usually lies.
+    """
+    spec = [tuple(name for name in names if name not in split.names) for names in typed_spec(x)[:-1]]
+    for name in split.mesh.axis_names if spread and spec else ():
+        if name in split.axes(AxisType.Auto) - split.names and len(x) % split.ways((*spec[0], name)) == 0:
+            spec[0] += (name,)
+    return tuple(spec)
+
+
+def _local_product(setup: ProductSetup, x: jax.Array, w: Any, bounds: jax.Array | None = None) -> jax.Array:
+    expert_names, input_names, _ = setup.names
+    packed, summed = isinstance(w, PackedArray), expert_names + input_names
+    if bounds is not None:
+        bounds = lax.dynamic_slice_in_dim(bounds, first_index(expert_names, w.shape[0]), w.shape[0] + 1)
+    x, w, bounds = _equally_varying(x, lax.stop_gradient(w) if packed else w, bounds)
+    dtype = jnp.promote_types(x.dtype, jnp.float32) if setup.wide_result else x.dtype
+    product = Product(setup.choice, setup.on_cpu, w.transposed if packed else setup.transposed, dtype)
+    if packed:
+        y = _packed_product(setup, product, x.reshape(-1, x.shape[-1]), w, bounds)
+        y = y.reshape(*x.shape[:-1], y.shape[-1])
+    else:
+        y = product(x, w, bounds)
+    return (lax.psum(y, summed) if summed else y).astype(x.dtype)
+
+
+def _equally_varying(x: jax.Array, *others: Any) -> tuple[Any, ...]:
+    """Inside `shard_map`, types all operands as differing between the same devices, as loops need.
+
+    The gradient of an operand that was the same on those devices is summed over them. That of `x` is
+    summed in float32, which is more exact, and avoids a crash of XLA's CPU compiler on bfloat16.
+    """
+
+    def varying(array: jax.Array) -> frozenset[str]:
+        return jax.typeof(array).manual_axis_type.varying
+
+    def cast(array: jax.Array) -> jax.Array:
+        missing = tuple(sorted(names - varying(array)))
+        return lax.pcast(array, missing, to="varying") if missing else array
+
+    names = varying(x).union(*map(varying, jax.tree.leaves(others)))
+    if names != varying(x):
+        x = cast(x.astype(jnp.promote_types(x.dtype, jnp.float32))).astype(x.dtype)
+    return x, *jax.tree.map(cast, others)
+
+
+def _packed_product(
+    setup: ProductSetup, product: Product, x: jax.Array, w: PackedArray, bounds: jax.Array | None
+) -> jax.Array:
+    """Applies the weight's row order and divisor to the activations, where they cost least."""
+    stored_names, stored = setup.names[2 if w.transposed else 1], w.shape[-1 if w.transposed else -2]
+    first = first_index(stored_names, stored)
+
+    def for_each_row(part: jax.Array) -> jax.Array:
+        return part[None] if bounds is None else part[expert_of_each_row(bounds, len(x))]
+
+    divisor = None if w.divisor is None else for_each_row(w.divisor[..., 0, :])
+    order = None if w.order is None else for_each_row(lax.dynamic_slice_in_dim(w.order, first, stored, -1))
+    if not w.transposed:
+        y = product(x if order is None else jnp.take_along_axis(x, order, 1), local_weight(w, first), bounds)
+        return y if divisor is None else y / divisor
+    if divisor is not None:  # float16 would underflow
+        x = (x / divisor).astype(jnp.float32 if x.dtype == jnp.float16 else x.dtype)
+    y = product(x, local_weight(w, first), bounds)
+    if order is None:
+        return y
+    whole = jnp.zeros_like(y, jnp.float32, (len(y), w.order.shape[-1]))
+    whole = whole.at[jnp.arange(len(y))[:, None], order].set(y.astype(jnp.float32), unique_indices=True)
+    return lax.psum(whole, stored_names) if stored_names else whole

@@ -1,0 +1,1 @@
+"""Checking and timing the kernels on the device at hand."""

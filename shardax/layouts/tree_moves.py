@@ -1,0 +1,249 @@
+"""`shard`, `unshard` and `init`: whole trees into and out of layouts."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import jax
+from flax import nnx
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
+
+from shardax.errors import ConfigError, LayoutError
+from shardax.layouts.composite import Composite
+from shardax.layouts.flat_array import FlatArray, buffer_of, cut, join
+from shardax.layouts.kinds import Flat, Layouts
+from shardax.layouts.placement import Placement, spec_of, splits_of
+from shardax.layouts.reshard import move
+from shardax.layouts.targets import AnyMesh, Target, is_abstract, parts_of, targets_of
+from shardax.layouts.trees import flatten
+
+Tree = TypeVar("Tree")
+
+_SMALL = 1 << 16  # elements: it does not matter if a device computes all of these
+_BATCHES, _BATCH_BYTES = 8, 64 << 20
+
+
+def shard(tree: Tree, layouts: Layouts | None, *, mesh: AnyMesh | None = None) -> Tree:
+    """A new tree with every array in its layout, from whatever layout and mesh it is in now.
+
+    Only the overlaps between old and new shards are sent. With several processes, all must call it.
+
+        model = sx.shard(model, sx.Flat("fsdp"), mesh=mesh)
+
+    Args:
+        tree: A pytree, an NNX module, optimizer or state, or Linen variables; real or abstract.
+        layouts: One layout, or `{glob: layout}` over dotted paths, where the first match wins.
+            Moments follow their parameter; counters, PRNG keys and statistics are replicated.
+            None keeps each leaf's layout, on `mesh`.
+        mesh: By default the one set by `jax.set_mesh`, else the one that the tree is on.
+    """
+    leaves, rebuild = flatten(tree)
+    targets = targets_of(leaves, layouts, mesh)
+    return rebuild([place(leaf.value, target) for leaf, target in zip(leaves, targets, strict=True)])
+
+
+def unshard(tree: Tree) -> Tree:
+    """A new tree whose flat and ragged leaves have their logical shape. Splits by spec are kept.
+
+    This gathers. It works under `jit` and `grad` too.
+    """
+    leaves, rebuild = flatten(tree)
+    return rebuild([gathered(leaf.value) for leaf in leaves])
+
+
+def init(make: Callable[[], Tree], layouts: Layouts, *, mesh: Mesh | None = None) -> Tree:
+    """The tree that `make()` returns, computed straight into its layouts, with the same values.
+
+    model = sx.init(lambda: Model(nnx.Rngs(0)), sx.Flat("fsdp"), mesh=mesh)
+    """
+    if not callable(make) or isinstance(make, nnx.Module):
+        raise ConfigError(
+            f"init takes a function such as `lambda: Model(nnx.Rngs(0))`, but got a {type(make).__name__}. "
+            "Use `shard` for a tree that exists."
+        )
+    ambient = jax.sharding.get_mesh()
+    mesh = mesh if mesh is not None or ambient.empty else ambient
+    traced: dict[str, Any] = {}
+
+    @jax.jit
+    def build() -> list[dict[str, jax.Array]]:
+        leaves, traced["rebuild"] = flatten(make())
+        traced["targets"] = targets_of(leaves, layouts, mesh)
+        return [
+            {
+                name: _initialised(part, _initial_placement(target.placements[name]))
+                for name, part in parts_of(leaf.value).items()
+            }
+            for leaf, target in zip(leaves, traced["targets"], strict=True)
+        ]
+
+    values = []
+    # Explicit axes would pin every initialiser to the replicated type that it has before its constraint.
+    with contextlib.nullcontext() if ambient.empty else jax.set_mesh(auto_form(ambient)):
+        for batch in _batches(jax.eval_shape(build)):
+            built = jax.jit(lambda batch=batch: build()[batch])()
+            for target in traced["targets"][batch]:
+                parts = built.pop(0)
+                values.append(
+                    target.assemble({name: _settled(parts[name], target.placements[name]) for name in parts})
+                )
+    return traced["rebuild"](values)
+
+
+def place(value: Any, target: Target) -> Any:
+    """One leaf's value, real, abstract or traced, in its target."""
+    parts = parts_of(value)
+    if is_abstract(value):
+        return target.abstract()
+    return target.assemble(
+        {name: _placed_buffer(part, target.placements[name]) for name, part in parts.items()}
+    )
+
+
+def gathered(value: Any) -> Any:
+    """One leaf's value in its logical shape."""
+    if isinstance(value, Composite):
+        return value.with_parts(
+            {name: gathered(part) for name, part in value.parts().items()}, value.sharding
+        )
+    if not isinstance(value, FlatArray):
+        return value
+    placement = value.placement
+    if isinstance(value.buffer, jax.ShapeDtypeStruct):
+        return jax.ShapeDtypeStruct(placement.shape, value.dtype, sharding=placement.sharding)
+    if value.buffer.shape != placement.buffer_shape:
+        raise LayoutError(
+            f"{placement} needs a buffer of shape {placement.buffer_shape}, but it is {value.buffer.shape}. "
+            "Unshard outside shard_map, and do not reshape a flat parameter."
+        )
+    if isinstance(value.buffer, jax.core.Tracer):
+        return _all_gather(value.buffer, placement)
+    return move(value, Placement(placement.shape, placement.sharding))
+
+
+def constrain(array: jax.Array, sharding: NamedSharding) -> jax.Array:
+    """A traced array under `sharding`, whether its mesh axes are Auto, Explicit or both."""
+    mesh = sharding.mesh
+    if mesh.explicit_axes:
+        splits = splits_of(sharding.spec, array.ndim)
+        explicit = tuple(tuple(axis for axis in axes if axis in mesh.explicit_axes) for axes in splits)
+        array = jax.sharding.reshard(array, sharding.update(spec=spec_of(explicit)))
+        if mesh.auto_axes:
+            auto = tuple(tuple(axis for axis in axes if axis in mesh.auto_axes) for axes in splits)
+            array = jax.lax.with_sharding_constraint(array, sharding.update(spec=spec_of(auto)))
+        return array
+    return jax.lax.with_sharding_constraint(array, sharding)
+
+
+def _placed_buffer(array: Any, placement: Placement) -> jax.Array:
+    if not isinstance(buffer_of(array), jax.core.Tracer):
+        return move(array, placement)
+    if isinstance(array, FlatArray) and array.placement == placement:
+        return array.buffer
+    values = gathered(array)
+    if isinstance(placement.sharding, NamedSharding):
+        values = constrain(values, placement.sharding)
+    if placement.flat is None:
+        return values
+    assert isinstance(placement.buffer_sharding, NamedSharding)
+    return constrain(cut(values, placement), placement.buffer_sharding)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _all_gather(buffer: jax.Array, placement: Placement) -> jax.Array:
+    sharding = placement.buffer_sharding
+    assert placement.flat is not None and isinstance(sharding, NamedSharding)
+    assert isinstance(placement.sharding, NamedSharding)
+    if buffer.size == 0:
+        return constrain(jax.numpy.zeros(placement.shape, buffer.dtype), placement.sharding)
+    axes = placement.flat.axes
+
+    def gather(local: jax.Array) -> jax.Array:
+        return join(
+            jax.lax.all_gather(local, axes, axis=local.ndim - 1, tiled=True, to="invarying"), placement
+        )
+
+    mapped = jax.shard_map(
+        gather, mesh=sharding.mesh, in_specs=sharding.spec, out_specs=placement.sharding.spec
+    )
+    return mapped(constrain(buffer, sharding))
+
+
+def auto_form(mesh: AnyMesh) -> Any:
+    """The same mesh with Auto axes."""
+    auto = (AxisType.Auto,) * len(mesh.axis_names)
+    if isinstance(mesh, AbstractMesh):
+        return mesh.update(axis_types=auto)
+    return Mesh(mesh.devices, mesh.axis_names, axis_types=auto)
+
+
+def _batches(shapes: Sequence[Any]) -> Iterator[slice]:
+    """Runs of leaves to compute together. In one program XLA holds all initialisers' temporaries at once."""
+    sizes = [sum(part.size * part.dtype.itemsize for part in parts.values()) for parts in shapes]
+    limit = max(_BATCH_BYTES, sum(sizes) // _BATCHES)
+    start = filled = 0
+    for index, size in enumerate(sizes):
+        if filled and filled + size > limit:
+            yield slice(start, index)
+            start, filled = index, 0
+        filled += size
+    yield slice(start, None)
+
+
+def _initial_placement(placement: Placement) -> Placement:
+    """Where a leaf is computed before it moves to `placement`.
+
+    The partitioner gathers the whole array to make ragged cuts, or flat ones from too few rows.
+    """
+    if placement.flat is None or math.prod(placement.shape) < _SMALL:
+        return placement
+    tile, world = placement.tile_shape, placement.world
+    axes = range(placement.keep, len(tile))
+    if not axes:
+        return placement
+    even = (axis for axis in axes if tile[axis] % world == 0 or tile[axis] >= 8 * world)
+    rows = next(even, max(axes, key=tile.__getitem__))
+    return dataclasses.replace(
+        placement, flat=Flat(placement.flat.axes, keep=rows, within=placement.flat.within)
+    )
+
+
+def _settled(buffer: jax.Array, placement: Placement) -> jax.Array:
+    initial = _initial_placement(placement)
+    buffer = _relabelled(buffer, initial)
+    return buffer if initial == placement else move(FlatArray(buffer, initial), placement)
+
+
+def _initialised(array: Any, placement: Placement) -> jax.Array:
+    """An initialiser's result, constrained so that each device computes only about its own share."""
+    values = jax.numpy.asarray(gathered(array))
+    if not isinstance(placement.sharding, NamedSharding):
+        return values
+    sharding = NamedSharding(auto_form(placement.sharding.mesh), placement.sharding.spec)
+    placement = dataclasses.replace(placement, sharding=sharding)
+    if placement.flat is None:
+        return jax.lax.with_sharding_constraint(values, sharding)
+    # The partitioner cannot carry a flat sharding back through the reshape. Rows are the nearest
+    # thing that it can, and inside a computation they need not divide.
+    rows = next((a for a in range(placement.keep, values.ndim) if values.shape[a] > 1), None)
+    if rows is not None:
+        splits = list(placement.splits)
+        splits[rows] += placement.flat.axes
+        values = jax.lax.with_sharding_constraint(
+            values, NamedSharding(sharding.mesh, spec_of(tuple(splits)))
+        )
+    return jax.lax.with_sharding_constraint(cut(values, placement), placement.buffer_sharding)
+
+
+def _relabelled(buffer: jax.Array, placement: Placement) -> jax.Array:
+    """A buffer that was computed on the Auto form of a mesh, on the mesh itself."""
+    sharding = placement.buffer_sharding
+    if sharding is None:
+        return buffer
+    if isinstance(buffer.dtype, jax.numpy.dtype) and buffer.sharding.is_equivalent_to(sharding, buffer.ndim):
+        shards = [shard.data for shard in buffer.addressable_shards]
+        return jax.make_array_from_single_device_arrays(buffer.shape, sharding, shards, dtype=buffer.dtype)
+    return move(buffer, Placement(buffer.shape, sharding))

@@ -1,0 +1,57 @@
+"""The headers that a model made from a config would be loaded from: its rules, run backwards on shapes."""
+
+from collections.abc import Iterator
+
+import jax
+
+from shardax.errors import ExportError
+from shardax.geometry.box import Shape
+from shardax.io.formats.safetensors.reader import open_arrays
+from shardax.io.views.checkpoint import Checkpoint
+from shardax.layouts.trees import flatten
+from shardax.models.decoder import Decoder
+from shardax.planning.rule_table import Indices, RuleTable, before_transpose, evaluate
+from shardax.planning.rules import FirstOf, Key, Rule, Stack
+
+_VALUE_STEPS = ("astype", "negate_log", "add")
+
+
+def headers_of(model: Decoder) -> Checkpoint:
+    """A checkpoint of shapes that holds `model` in its family's usual form."""
+    table = RuleTable(model.origin.family.rules(model.architecture, model.origin.form))
+    tensors = {}
+    for leaf in flatten(model)[0]:
+        rule, indices = table.find(leaf.path) or (Key(leaf.path), {})
+        for key, shape in _sources(rule, indices, leaf.shape, leaf.path):
+            tensors[key] = jax.ShapeDtypeStruct(shape, leaf.dtype)
+    return open_arrays(tensors, None, model.origin.config)
+
+
+def _sources(rule: Rule, indices: Indices, shape: Shape, path: str) -> Iterator[tuple[str, Shape]]:
+    sizes = list(shape)
+    for step, arguments in reversed(rule.steps):
+        if step == "transpose" and (before := before_transpose(arguments, sizes)) is not None:
+            sizes = before
+        elif step == "split":
+            shares, index, axis, _ = arguments
+            shares = (1,) * shares if isinstance(shares, int) else shares
+            sizes[axis] = sizes[axis] * sum(shares) // shares[index]
+        elif step not in _VALUE_STEPS:
+            raise _unknowable(path, step)
+    if isinstance(rule, Key):
+        (key,) = evaluate(Key(rule.pattern), indices, lambda key: None, None).missing
+        yield key, tuple(sizes)
+    elif isinstance(rule, FirstOf):
+        yield from _sources(rule.rules[0], indices, tuple(sizes), path)
+    elif isinstance(rule, Stack):
+        for index in range(sizes.pop(rule.axis)):
+            yield from _sources(rule.rule, {**indices, rule.over: str(index)}, tuple(sizes), path)
+    else:
+        raise _unknowable(path, type(rule).__name__.lower())
+
+
+def _unknowable(path: str, step: str) -> ExportError:
+    return ExportError(
+        f"The rule of {path} uses {step}, so its stored shape does not follow from the config. "
+        "Load the model from a checkpoint to export it, or keep it with sx.save."
+    )

@@ -1,0 +1,180 @@
+"""From a checkpoint or a config to a model: its plan, its shapes, or fresh weights."""
+
+import dataclasses
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from shardax.errors import ConfigError, ShardaxWarning
+from shardax.io.transfer.loader import part_views
+from shardax.io.transfer.read_path import read_box
+from shardax.io.views.checkpoint import Checkpoint
+from shardax.io.views.steps import float_dtype
+from shardax.io.views.view import View
+from shardax.layouts.kinds import Axes, Layouts
+from shardax.layouts.targets import AnyMesh
+from shardax.layouts.tree_moves import init
+from shardax.models.architecture import Architecture
+from shardax.models.blank_headers import headers_of
+from shardax.models.decoder import AXES, Decoder
+from shardax.models.description import describe
+from shardax.models.families.catalog import read_config
+from shardax.models.families.form import NOT_TEXT_WEIGHTS
+from shardax.models.layers.cache import CacheConfig
+from shardax.models.origin import Origin
+from shardax.nn.selection import Formats
+from shardax.planning.planner import make_plan
+from shardax.planning.plans import Plan
+
+_COMPARED_AT_ONCE = 1 << 23  # values
+_QUANTIZATION_BLOCKS = ("quantization", "quantization_config")
+
+
+def plan(
+    checkpoint: Checkpoint,
+    *,
+    mesh: AnyMesh | None = None,
+    layouts: Layouts | None = None,
+    dtype: Any = None,
+    quantize: Formats | None = None,
+    cache: CacheConfig | None = None,
+) -> Plan:
+    """The plan that `sx.load_pretrained` runs, for a checkpoint from `sx.open`. The mesh may be abstract.
+
+    It reads headers only, unless a tied model stores a head too: that is compared with the embedding.
+    """
+    dtype = float_dtype(dtype)
+    cache = _checked_cache(cache)
+    _warn_of_unknown_axes(layouts)
+    description = describe(checkpoint)
+    architecture, form = description.architecture, description.form
+    origin = Origin.of(description.family, form, checkpoint.config or {}, checkpoint)
+
+    def planned(architecture: Architecture) -> Plan:
+        like = abstract_decoder(architecture, jnp.float32 if dtype is None else dtype)
+        like.origin, like.cache = origin, cache
+        return plan_of(like, checkpoint, mesh=mesh, layouts=layouts, dtype=dtype, quantize=quantize)
+
+    as_configured = planned(architecture)
+    embedding, head = f"{form.embedding}.weight", f"{form.head}.weight"
+    if head not in as_configured.ignored or _hold_the_same(checkpoint[embedding], checkpoint[head]):
+        return as_configured
+    warnings.warn(
+        f"The config of {checkpoint.name} ties the head to the embedding, but {head!r} differs from "
+        f"{embedding!r}. Both are loaded, and the model is not tied.",
+        ShardaxWarning,
+        stacklevel=2,
+    )
+    return planned(dataclasses.replace(architecture, tied=False))
+
+
+def abstract(
+    source: Checkpoint | Mapping[str, Any], *, dtype: Any = None, quantize: Formats | None = None
+) -> Decoder:
+    """The model of an open checkpoint or a config, with shapes for weights: a `like` for `sx.restore`."""
+    if isinstance(source, Checkpoint) or not isinstance(source, Mapping):
+        return plan(source, dtype=dtype, quantize=quantize).abstract()
+    architecture, dtype, origin = _from_config(source, dtype)
+    like = abstract_decoder(architecture, dtype)
+    like.origin = origin
+    return like if quantize is None else plan_of(like, headers_of(like), quantize=quantize).abstract()
+
+
+def create(
+    config: Mapping[str, Any],
+    *,
+    seed: int = 0,
+    mesh: jax.sharding.Mesh | None = None,
+    layouts: Layouts | None = None,
+    dtype: Any = None,
+    cache: CacheConfig | None = None,
+) -> Decoder:
+    """A dense model with random weights, made in its layouts, from the object in a config.json.
+
+    `dtype=None` takes the config's, else float32. The other arguments are those of `sx.load_pretrained`.
+    """
+    architecture, dtype, origin = _from_config(config, dtype)
+    cache = _checked_cache(cache)
+    _warn_of_unknown_axes(layouts)
+
+    def make() -> Decoder:
+        model = Decoder(architecture, dtype=dtype, rngs=nnx.Rngs(seed))
+        model.origin, model.cache = origin, cache
+        return model
+
+    if layouts is None and mesh is None:
+        return make()
+    return init(make, jax.sharding.PartitionSpec() if layouts is None else layouts, mesh=mesh)
+
+
+def abstract_decoder(architecture: Architecture, dtype: Any) -> Decoder:
+    """The decoder with shapes for weights. Only one layer of each kind is traced."""
+    kinds = tuple(dict.fromkeys(architecture.layers))
+    short = dataclasses.replace(architecture, layers=kinds)
+    model = nnx.eval_shape(lambda: Decoder(short, dtype=dtype, rngs=nnx.Rngs(0)))
+    blocks = dict(zip(kinds, model.layers, strict=True))
+    model.layers = nnx.List([nnx.clone(blocks[layer]) for layer in architecture.layers])
+    model.architecture = architecture
+    return model
+
+
+def plan_of(like: Decoder, checkpoint: Checkpoint, **options: Any) -> Plan:
+    """The plan that fills `like` from `checkpoint` by the rules of its origin."""
+    family, form = like.origin.family, like.origin.form
+    spare_head = [f"{form.head}.weight"] if like.architecture.tied and form.embedding != form.head else []
+    rules = family.rules(like.architecture, form)
+    ignore = (*NOT_TEXT_WEIGHTS, *spare_head)
+    return make_plan(like, checkpoint, rules, ignore=ignore, cast="stored", order=_boundary_first, **options)
+
+
+def _boundary_first(path: str) -> int:
+    return int(path.split(".")[1]) if path.startswith("layers.") else -1
+
+
+def _from_config(config: Mapping[str, Any], dtype: Any) -> tuple[Architecture, Any, Origin]:
+    if not isinstance(config, Mapping):
+        raise ConfigError(f"Expected the object in a config.json, as a dict, but got {config!r}.")
+    family, architecture = read_config(config)
+    levels = (config, config.get("text_config") or {})
+    named = [level.get(name) for level in levels for name in ("dtype", "torch_dtype")]
+    dtype = next((choice for choice in (dtype, *named) if choice is not None), jnp.float32)
+    dense = {name: value for name, value in config.items() if name not in _QUANTIZATION_BLOCKS}
+    return architecture, float_dtype(dtype), Origin.of(family, family.form, dense, None)
+
+
+def _checked_cache(cache: CacheConfig | None) -> CacheConfig:
+    if not isinstance(cache, CacheConfig | None):
+        raise ConfigError(f"`cache` must be an sx.models.CacheConfig, but is {cache!r}.")
+    return cache or CacheConfig()
+
+
+def _warn_of_unknown_axes(layouts: Layouts | None) -> None:
+    """`Axes` passes over a name that no parameter has, so a misspelt one would replicate the weights."""
+    given = layouts.values() if isinstance(layouts, Mapping) else [layouts]
+    splits = [getattr(layout, "within", layout) for layout in given]
+    names = {name for split in splits if isinstance(split, Axes) for name, _ in split.mapping}
+    if unknown := sorted(names.difference(AXES)):
+        warnings.warn(
+            f"The layout names {', '.join(unknown)}, which splits nothing: the model's axes are "
+            f"{', '.join(AXES)}.",
+            ShardaxWarning,
+            stacklevel=3,
+        )
+
+
+def _hold_the_same(first: View, second: View) -> bool:
+    if (first.shape, first.format) != (second.shape, second.format):
+        return False
+    step = max(1, _COMPARED_AT_ONCE // first.shape[1])
+    for start in range(0, first.shape[0], step):
+        ours, theirs = (part_views(view[start : start + step]) for view in (first, second))
+        if ours.keys() != theirs.keys():
+            return False
+        if not all(np.array_equal(read_box(ours[name]), read_box(theirs[name])) for name in ours):
+            return False
+    return True

@@ -1,0 +1,63 @@
+"""The families by their `model_type`, and reading a config with the right one."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from shardax.errors import ConfigError
+from shardax.models.architecture import Architecture
+from shardax.models.families import granite, llama, mixtral, phi3, qwen, qwen_hybrid
+from shardax.models.families.family import Family
+from shardax.models.settings import Settings
+
+_FAMILIES: dict[str, Family] = {
+    "granitemoe": granite.GRANITE_MOE,
+    "llama": llama.LLAMA,
+    "mistral": llama.MISTRAL,
+    "mixtral": mixtral.MIXTRAL,
+    "phi3": phi3.PHI3,
+    "qwen2": qwen.QWEN2,
+    "qwen3": qwen.QWEN3,
+    "qwen3_5_moe": qwen_hybrid.QWEN3_5_MOE,
+    "qwen3_5_moe_text": qwen_hybrid.QWEN3_5_MOE,
+    "qwen3_moe": qwen.QWEN3_MOE,
+    "qwen3_next": qwen_hybrid.QWEN3_NEXT,
+}
+
+
+def register(model_type: str, family: Family, *, replace: bool = False) -> None:
+    """Makes checkpoints whose config has this `model_type` load as `family`."""
+    if not isinstance(family, Family):
+        raise ConfigError(f"Expected an sx.models.Family for {model_type!r}, but got {family!r}.")
+    if not replace and _FAMILIES.get(model_type, family) != family:
+        raise ConfigError(
+            f"The family {model_type!r} is registered already. Pass replace=True to replace it."
+        )
+    _FAMILIES[model_type] = family
+
+
+def registered(model_type: Any) -> Family:
+    """The family that is registered for `model_type`."""
+    if not isinstance(model_type, str) or model_type not in _FAMILIES:
+        raise ConfigError(
+            f"The model_type {model_type!r} is not implemented. "
+            f"The families are {', '.join(sorted(_FAMILIES))}. "
+            "Add one with sx.models.register, or load the weights into your own model with sx.plan."
+        )
+    return _FAMILIES[model_type]
+
+
+def read_config(config: Mapping[str, Any]) -> tuple[Family, Architecture]:
+    """The family of `config`, and the text model that it describes."""
+    outer = Settings(config)
+    text = outer.section("text_config")
+    model_type = config.get("model_type", text.get("model_type"))
+    found = registered(model_type)
+    settings = outer
+    if text:
+        # Either level may hold the tie. The checkpoint's own head decides between them.
+        if outer.flag("tie_word_embeddings", False):
+            text["tie_word_embeddings"] = True
+        settings = Settings(text, "text_config of config.json")
+    architecture = found.read(settings)
+    settings.refuse_unimplemented(model_type)
+    return found, architecture

@@ -1,0 +1,86 @@
+"""The config settings that most families spell the same way."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from shardax.errors import ConfigError
+from shardax.models.architecture import Architecture, Attention, Layer
+from shardax.models.layers.parts import ACTIVATIONS
+from shardax.models.layers.rotary import read_rotary
+from shardax.models.settings import Settings
+
+
+def read_architecture(
+    settings: Settings, layers: Iterable[Layer], *, epsilon: float = 1e-6, **fields: Any
+) -> Architecture:
+    """The decoder around `layers`. `epsilon` is the family's default; `fields` go to `Architecture`."""
+    return Architecture(
+        vocab=settings.count("vocab_size"),
+        hidden=settings.count("hidden_size"),
+        layers=tuple(layers),
+        tied=settings.flag("tie_word_embeddings", False),
+        activation=settings.choice("hidden_act", tuple(ACTIVATIONS), "silu"),
+        norm_epsilon=settings.number("rms_norm_eps", epsilon),
+        init_deviation=settings.number("initializer_range", 0.02),
+        **fields,
+    )
+
+
+def read_attention(
+    settings: Settings,
+    *,
+    head_dim: int | None = None,
+    theta: float = 10000.0,
+    fraction: float | None = None,
+    **fields: Any,
+) -> Attention:
+    """The attention. `head_dim`, `theta` and the rotary `fraction` are the family's defaults.
+
+    Without a `fraction` the family always turns whole heads. `fields` go to `Attention`.
+    """
+    heads = settings.count("num_attention_heads")
+    size = settings.count("head_dim", head_dim or settings.count("hidden_size") // heads)
+    if not size:
+        raise ConfigError(f"{settings.where} has more attention heads, {heads}, than its hidden_size.")
+    return Attention(
+        heads=heads,
+        kv_heads=settings.count("num_key_value_heads", heads),
+        head_dim=size,
+        rotary=read_rotary(settings, size, theta=theta, fraction=fraction),
+        **fields,
+    )
+
+
+def read_biases(settings: Settings) -> dict[str, Any]:
+    """The fields of `Attention` for `attention_bias`, which covers all four projections."""
+    bias = settings.flag("attention_bias", False)
+    return {"qkv_bias": bias, "output_bias": bias}
+
+
+def read_windows(settings: Settings, window: int | None, first: int = 0) -> list[int | None]:
+    """Each layer's sliding window: as `layer_types` says, else `window` from layer `first` on."""
+    count = settings.count("num_hidden_layers")
+    kinds = settings.choices("layer_types", ("full_attention", "sliding_attention"), count, None)
+    if kinds is None:
+        return [window if index >= first else None for index in range(count)]
+    if window is None and "sliding_attention" in kinds:
+        raise ConfigError(
+            f"layer_types in {settings.where} has sliding_attention, but no sliding window is in force. "
+            "Set sliding_window, in a family that has one."
+        )
+    return [window if kind == "sliding_attention" else None for kind in kinds]
+
+
+def read_window(settings: Settings, absent: int | None = None) -> int | None:
+    """`sliding_window`, where `null` means none even if the family's default for an `absent` one is not."""
+    return settings.count("sliding_window", None if "sliding_window" in settings.values else absent)
+
+
+def read_expert_count(settings: Settings) -> int:
+    """The number of routed experts, under either of its names."""
+    local, plain = settings.count("num_local_experts", None), settings.count("num_experts", None)
+    if local and plain and local != plain:
+        raise ConfigError(
+            f"{settings.where} has num_experts {plain} but num_local_experts {local}. Keep one."
+        )
+    return local or settings.count("num_experts")

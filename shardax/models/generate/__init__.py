@@ -1,0 +1,1 @@
+"""Generating tokens: the loop, its compiled steps and the sampler."""

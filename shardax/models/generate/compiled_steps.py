@@ -1,0 +1,201 @@
+"""The compiled steps of generation, and the cache that they carry."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from shardax.errors import ConfigError
+from shardax.layouts.tree_moves import unshard
+from shardax.models.architecture import Attention
+from shardax.models.auto_meshes import on_auto_mesh
+from shardax.models.decoder import Decoder, run_block
+from shardax.models.generate.sampler import Sampler
+from shardax.models.layers.block import Block, LayerState
+from shardax.models.layers.cache import Pages, assign_blocks, bucket
+from shardax.models.layers.context import Context, cached_context
+from shardax.models.layers.delta_net import DeltaState
+
+# Prompts go through in chunks whose length is a power of two between these.
+_SHORTEST_CHUNK = 16
+_LONGEST_CHUNK = 512
+
+_SMALL_LAYER_BYTES = 4 << 20
+
+Shardings = tuple[NamedSharding | None, ...]
+Options = tuple[tuple[str, Any], ...]
+
+
+class Decoding:
+    """A batch of sequences on their way through a model. They share its weights and one cache."""
+
+    def __init__(self, model: Decoder, sampler: Sampler, prompt_lengths: np.ndarray, new_tokens: int) -> None:
+        self._table, pool = assign_blocks(model.cache, prompt_lengths, new_tokens)
+        leaves, structure = jax.tree.flatten(model)
+        if any(isinstance(leaf, jax.core.Tracer | jax.ShapeDtypeStruct) for leaf in leaves):
+            raise ConfigError(
+                "Generation needs real weights, but these are abstract or traced. Call it outside jit: "
+                "it compiles its own steps."
+            )
+        if any(isinstance(getattr(leaf, "sharding", None), NamedSharding) for leaf in leaves):
+            leaves, structure = jax.tree.flatten(unshard(model))
+        self._leaves, self._mesh = on_auto_mesh(leaves)
+        self._model: Decoder = model if self._mesh is None else jax.tree.unflatten(structure, self._leaves)
+        self._sampler = sampler
+        self._abstract_states = [
+            _abstract_state(self._model, block, self._mesh, len(prompt_lengths), pool)
+            for block in self._model.layers
+        ]
+        shardings = tuple(map(_shardings, self._abstract_states))
+        self._step = _compiled_step(structure, shardings, self._mesh, _compiler_options(self._model))
+        self._states: list[LayerState] = []
+        self._lengths = prompt_lengths.astype(np.int32)
+
+    def read(self, sequences: Sequence[np.ndarray], step: int) -> jax.Array:
+        """Fills an empty cache from `sequences`. Returns the token `[batch]` that follows each."""
+        self._lengths = lengths = np.array([len(sequence) for sequence in sequences], np.int32)
+        with self._on_mesh():
+            self._states = _empty(tuple(self._abstract_states))
+            last: Any = None
+            for start in range(0, lengths.max(), _LONGEST_CHUNK):
+                time = min(bucket(lengths.max() - start, _SHORTEST_CHUNK), _LONGEST_CHUNK)
+                tokens = np.zeros((len(lengths), time), np.int32)
+                for row, sequence in zip(tokens, sequences, strict=True):
+                    piece = sequence[start : start + time]
+                    row[: len(piece)] = piece
+                counts = np.clip(lengths - start, 0, time)
+                context = _chunk_context(np.minimum(lengths, start), counts, lengths, self._table, time)
+                last = _keep_last(last, self._through_layers(tokens, context), counts)
+            return _first_token(self._sampler, self._model.unembed(last), np.int32(step), self._mesh)
+
+    def advance(self, tokens: jax.Array, step: int) -> jax.Array:
+        """Appends `tokens` `[batch]`. Returns those that follow, without waiting for them."""
+        with self._on_mesh():
+            tokens, self._states = self._step(
+                self._leaves, self._states, tokens, self._lengths, self._table, self._sampler, np.int32(step)
+            )
+        self._lengths = self._lengths + 1
+        return tokens
+
+    def _through_layers(self, tokens: Any, context: Context) -> jax.Array:
+        # Layer by layer, so that a new prompt length compiles one layer of each kind, not the whole model.
+        hidden = self._model.embed(tokens)
+        for index, block in enumerate(self._model.layers):
+            shardings = _shardings(self._abstract_states[index])
+            hidden, self._states[index] = _donating_block(
+                block, hidden, context, self._states[index], shardings
+            )
+        return hidden
+
+    def _on_mesh(self) -> Any:
+        return contextlib.nullcontext() if self._mesh is None else jax.set_mesh(self._mesh)
+
+
+def _abstract_state(model: Decoder, block: Block, mesh: Mesh | None, batch: int, pool: int) -> LayerState:
+    """The shapes of a layer's cache, with its heads split as those of the layer's weights are."""
+    spec = block.spec.mixer
+    projection = block.mixer.v_proj if isinstance(spec, Attention) else block.mixer.in_proj_v
+    sharding = getattr(projection.kernel.get_value(), "sharding", None)
+    split = (*getattr(sharding, "spec", ()), None, None)[1] or ()
+    names = (split,) if isinstance(split, str) else tuple(split)
+
+    def array(shape: tuple[int, ...], dtype: Any, heads_axis: int) -> Any:
+        if mesh is None:
+            return jax.ShapeDtypeStruct(shape, dtype)
+        divides = names and shape[heads_axis] % math.prod(mesh.shape[name] for name in names) == 0
+        entries = (*[None] * heads_axis, names) if divides else ()
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, PartitionSpec(*entries)))
+
+    if isinstance(spec, Attention):
+        shape = (pool, model.cache.block_size, spec.kv_heads, spec.head_dim)
+        pages = array(shape, model.dtype if model.cache.dtype is None else model.cache.dtype, 2)
+        return Pages(pages, pages)
+    keys, values = spec.key_heads * spec.key_dim, spec.value_heads * spec.value_dim
+    return DeltaState(
+        array((batch, spec.value_heads, spec.key_dim, spec.value_dim), jnp.float32, 1),
+        tuple(array((batch, spec.conv_width - 1, size), model.dtype, 2) for size in (keys, keys, values)),
+    )
+
+
+def _compiler_options(model: Decoder) -> Options:
+    """On a CPU, waking a thread can take longer than one token's product. So fewer are woken."""
+    layer = jax.tree.leaves(model.layers[0])
+    if any(device.platform != "cpu" for device in jnp.asarray(layer[0]).devices()):
+        return ()
+    in_order = ("xla_cpu_scheduler_type", "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED")
+    one_thread = ("xla_disable_hlo_passes", "cpu-parallel-task-assigner")
+    return (in_order, one_thread) if sum(leaf.nbytes for leaf in layer) < _SMALL_LAYER_BYTES else (in_order,)
+
+
+def _shardings(state: LayerState) -> Shardings:
+    return tuple(leaf.sharding for leaf in jax.tree.leaves(state))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _empty(states: tuple[LayerState, ...]) -> list[LayerState]:
+    return jax.tree.map(lambda like: _pinned(jnp.zeros(like.shape, like.dtype), like.sharding), list(states))
+
+
+def _pinned(array: jax.Array, sharding: NamedSharding | None) -> jax.Array:
+    return array if sharding is None else jax.lax.with_sharding_constraint(array, sharding)
+
+
+def _replicated(array: jax.Array, mesh: Mesh | None) -> jax.Array:
+    return _pinned(array, None if mesh is None else NamedSharding(mesh, PartitionSpec()))
+
+
+def _cached_block(
+    block: Block, hidden: jax.Array, context: Context, state: LayerState, shardings: Shardings
+) -> tuple[jax.Array, LayerState]:
+    """Runs a layer. Its state keeps its layout, so the buffers are reused and the next call is not new."""
+    hidden, state, _ = run_block(block, hidden, context, state)
+    leaves, structure = jax.tree.flatten(state)
+    return hidden, jax.tree.unflatten(structure, map(_pinned, leaves, shardings))
+
+
+_donating_block = jax.jit(_cached_block, donate_argnums=3, static_argnums=4)
+_chunk_context = jax.jit(cached_context, static_argnums=4)
+
+
+@jax.jit
+def _keep_last(last: jax.Array | None, hidden: jax.Array, counts: jax.Array) -> jax.Array:
+    """Each row's last real token of `hidden` `[batch, time, hidden]`, or `last` if it has none here."""
+    here = jnp.take_along_axis(hidden, jnp.maximum(counts - 1, 0)[:, None, None], axis=1)[:, 0]
+    return here if last is None else jnp.where(counts[:, None] > 0, here, last)
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _first_token(sampler: Sampler, logits: jax.Array, step: jax.Array, mesh: Mesh | None) -> jax.Array:
+    return _replicated(sampler(logits, step), mesh)
+
+
+@functools.lru_cache(maxsize=16)
+def _compiled_step(
+    structure: Any, shardings: tuple[Shardings, ...], mesh: Mesh | None, options: Options
+) -> Callable[..., Any]:
+    """One token through the whole model. It takes bare leaves: flattening a model costs milliseconds."""
+
+    def decode_step(
+        leaves: list[jax.Array],
+        states: list[LayerState],
+        tokens: jax.Array,
+        lengths: jax.Array,
+        table: jax.Array,
+        sampler: Sampler,
+        step: jax.Array,
+    ) -> tuple[jax.Array, list[LayerState]]:
+        model: Decoder = structure.unflatten(leaves)
+        context = cached_context(lengths, jnp.ones_like(lengths), lengths + 1, table, 1)
+        hidden, new_states = model.embed(tokens[:, None]), []
+        for block, state, kept in zip(model.layers, states, shardings, strict=True):
+            hidden, state = _cached_block(block, hidden, context, state, kept)
+            new_states.append(state)
+        return _replicated(sampler(model.unembed(hidden[:, 0]), step), mesh), new_states
+
+    return jax.jit(decode_step, donate_argnums=1, compiler_options=dict(options))

@@ -1,0 +1,133 @@
+"""Generating tokens from prompts."""
+
+import numbers
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from shardax.errors import ConfigError, ShapeMismatchError
+from shardax.models.architecture import Attention
+from shardax.models.decoder import Decoder, checked_tokens, rectangular
+from shardax.models.generate.compiled_steps import Decoding
+from shardax.models.generate.sampler import Sampler
+
+
+def generate(
+    model: Decoder,
+    tokens: Any,
+    max_new_tokens: int,
+    *,
+    temperature: float = 0.0,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    key: jax.Array | None = None,
+    stop_tokens: int | Sequence[int] | None = None,
+) -> np.ndarray:
+    """The tokens `[batch, max_new_tokens]` that continue each prompt.
+
+        new_tokens = sx.generate(model, [[1, 5, 9], [1, 7]], max_new_tokens=8)
+
+    Args:
+        model: From `sx.load_pretrained` or `sx.models.create`. Flat or ragged weights are gathered once.
+        tokens: The prompts: an array `[batch, time]`, or a list of lists of any lengths, without padding.
+        max_new_tokens: How many tokens to generate at most.
+        temperature: 0 takes the likeliest token. Any other samples, and needs `key`.
+        top_k: Samples among this many of the likeliest tokens.
+        top_p: Samples among the fewest likeliest tokens, of those `top_k`, whose probabilities reach this.
+        key: A JAX random key.
+        stop_tokens: A sequence ends with the first of these, which then fills the rest of its row.
+            None takes the model's end tokens, and `()` never stops early.
+
+    Raises:
+        CapacityError: If a prompt and its continuation would not fit the model's cache.
+    """
+    options: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "key": key}
+    steps = list(stream(model, tokens, max_new_tokens, stop_tokens=stop_tokens, **options))
+    if not steps:
+        return np.zeros((len(tokens), 0), np.int32)
+    return np.stack(steps + steps[-1:] * (max_new_tokens - len(steps)), axis=1)
+
+
+def stream(
+    model: Decoder,
+    tokens: Any,
+    max_new_tokens: int,
+    *,
+    temperature: float = 0.0,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    key: jax.Array | None = None,
+    stop_tokens: int | Sequence[int] | None = None,
+) -> Iterator[np.ndarray]:
+    """As `sx.generate`, but yields each step's tokens `[batch]`, until every sequence has ended."""
+    if not isinstance(model, Decoder):
+        raise ConfigError(
+            f"Expected a model from sx.load_pretrained or sx.models.create, not {type(model).__name__}."
+        )
+    if not isinstance(max_new_tokens, numbers.Integral) or max_new_tokens < 0:
+        raise ConfigError(f"max_new_tokens must be an integer of at least 0, but is {max_new_tokens!r}.")
+    prompts = _prompts(tokens, model.architecture.vocab)
+    sampler = Sampler.checked(temperature, top_k, top_p, key)
+    stops = _stop_tokens(model, stop_tokens)
+    if max_new_tokens == 0:
+        return iter(())
+    lengths = np.array([len(prompt) for prompt in prompts])
+    decoding = Decoding(model, sampler, lengths, max_new_tokens)
+    return _steps(decoding, prompts, max_new_tokens, stops, _rereading_steps(model, lengths))
+
+
+def _steps(
+    decoding: Decoding, prompts: list[np.ndarray], count: int, stops: np.ndarray, rereading: set[int]
+) -> Iterator[np.ndarray]:
+    pending = decoding.read(prompts, 0)
+    produced = np.zeros((count, len(prompts)), np.int32)
+    ended = np.zeros(len(prompts), bool)
+    for step in range(count):
+        current, following = pending, step + 1
+        if following < count and following not in rereading:
+            pending = decoding.advance(current, following)  # runs while the caller has this token
+        produced[step] = np.where(ended, produced[step - 1], np.asarray(current))
+        ended |= np.isin(produced[step], stops)
+        yield produced[step].copy()
+        if ended.all():
+            return
+        if following < count and following in rereading:
+            so_far = [np.append(prompt, produced[:following, row]) for row, prompt in enumerate(prompts)]
+            pending = decoding.read(so_far, following)
+
+
+def _rereading_steps(model: Decoder, lengths: np.ndarray) -> set[int]:
+    """The steps at which a sequence switches to its long rotary frequencies, which makes its cache stale."""
+    mixers = (layer.mixer for layer in model.architecture.layers)
+    limits = {mixer.rotary.long_after for mixer in mixers if isinstance(mixer, Attention)}
+    return {limit + 1 - int(length) for limit in limits if limit is not None for length in lengths}
+
+
+def _prompts(tokens: Any, vocab: int) -> list[np.ndarray]:
+    tokens = np.asarray(tokens) if isinstance(tokens, jax.Array) else tokens
+    if isinstance(tokens, str) or not hasattr(tokens, "__len__") or not len(tokens):
+        raise ShapeMismatchError(f"Expected a batch of prompts as token ids, but got {tokens!r}.")
+    prompts = [np.asarray(rectangular(prompt, "a prompt")) for prompt in tokens]
+    for row, prompt in enumerate(prompts):
+        if prompt.ndim != 1 or not prompt.size:
+            raise ShapeMismatchError(
+                f"Prompt {row} must be a list of at least one token id, but has shape {prompt.shape}. "
+                "Give one prompt as a batch of one: `[ids]`."
+            )
+    return [checked_tokens(prompt[None], vocab)[0] for prompt in prompts]
+
+
+def _stop_tokens(model: Decoder, given: int | Sequence[int] | None) -> np.ndarray:
+    if given is None:
+        given = () if model.origin is None else model.origin.end_tokens
+    if isinstance(given, np.ndarray | jax.Array):
+        given = given.tolist()
+    stops: list[Any] = list(given) if isinstance(given, Collection) else [given]
+    if any(np.ndim(stop) for stop in stops):
+        raise ConfigError(f"stop_tokens must be single token ids, not sequences, but is {given!r}.")
+    ids = np.array(stops)
+    if ids.size and not np.issubdtype(ids.dtype, np.integer):
+        raise ConfigError(f"stop_tokens must be token ids, but is {given!r}.")
+    return ids

@@ -1,0 +1,120 @@
+"""The Gated DeltaNet mixer."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from shardax.models.architecture import DeltaNet
+from shardax.models.layers import delta_rule
+from shardax.models.layers.context import Context
+from shardax.models.layers.parts import ACTIVATIONS, Parts
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class DeltaState:
+    """All that a layer keeps of its sequences, however long they are."""
+
+    memory: jax.Array  # [batch, value heads, key dim, value dim], float32
+    recent: tuple[jax.Array, ...]  # the convolutions' last inputs, each [batch, conv width - 1, channels]
+
+
+class ShortConv(nnx.Module):
+    """A causal convolution of each channel on its own, with a kernel `[width, 1, channels]`."""
+
+    def __init__(self, width: int, channels: int, parts: Parts) -> None:
+        kernel = parts.initializer(parts.rngs.params(), (width, 1, channels), parts.dtype)
+        self.taps = nnx.Param(kernel, axes=(None, None, "heads"))
+
+    def __call__(
+        self, x: jax.Array, context: Context, recent: jax.Array | None
+    ) -> tuple[jax.Array, jax.Array]:
+        """Convolves `x` `[batch, time, channels]` after `recent`. Returns float32, and the new `recent`."""
+        taps = self.taps[...].astype(jnp.float32)
+        past, time = len(taps) - 1, x.shape[1]
+        if recent is None:
+            inputs = jnp.pad(x, ((0, 0), (past, 0), (0, 0)))
+        else:
+            inputs = jnp.concatenate([recent, x.astype(recent.dtype)], axis=1)
+        windows = [inputs[:, tap : tap + time].astype(jnp.float32) for tap in range(past + 1)]
+        if context.segments is not None:
+            earlier = jnp.pad(context.segments, ((0, 0), (past, 0)))
+            same = [earlier[:, tap : tap + time] == context.segments for tap in range(past + 1)]
+            windows = [jnp.where(keep[..., None], w, 0) for keep, w in zip(same, windows, strict=True)]
+        outputs = jnp.asarray(sum(window * taps[tap][None] for tap, window in enumerate(windows)))
+        if context.real is None:
+            return outputs, inputs[:, time:]
+        last = context.real.sum(axis=1, keepdims=True) + jnp.arange(past)[None]
+        return outputs, jnp.take_along_axis(inputs, last[..., None], axis=1)
+
+
+class GatedDeltaNet(nnx.Module):
+    """The mixer that a `DeltaNet` describes. Its projections are apart, so that each splits by head."""
+
+    def __init__(self, spec: DeltaNet, parts: Parts) -> None:
+        self.spec = spec
+        self.activation = parts.architecture.activation
+        keys, values = spec.key_heads * spec.key_dim, spec.value_heads * spec.value_dim
+        self.in_proj_q = parts.project_in(keys, "heads")
+        self.in_proj_k = parts.project_in(keys, "heads")
+        self.in_proj_v = parts.project_in(values, "heads")
+        self.in_proj_z = parts.project_in(values, "heads")
+        self.in_proj_b = parts.project_in(spec.value_heads, "heads")
+        self.in_proj_a = parts.project_in(spec.value_heads, "heads")
+        self.conv_q = ShortConv(spec.conv_width, keys, parts)
+        self.conv_k = ShortConv(spec.conv_width, keys, parts)
+        self.conv_v = ShortConv(spec.conv_width, values, parts)
+        speeds = jax.random.uniform(parts.rngs.params(), (spec.value_heads,), minval=0.01, maxval=16)
+        self.A_log = nnx.Param(jnp.log(speeds).astype(parts.dtype), axes=("heads",))
+        self.dt_bias = nnx.Param(jnp.ones(spec.value_heads, parts.dtype), axes=("heads",))
+        self.norm = parts.norm(spec.value_dim, offset=0.0)
+        self.out_proj = parts.project_out(values, "heads")
+
+    def __call__(
+        self, x: jax.Array, context: Context, state: DeltaState | None
+    ) -> tuple[jax.Array, DeltaState | None]:
+        """Mixes `x` `[batch, time, hidden]`, after the tokens in `state` if there is one."""
+        spec, (batch, time) = self.spec, x.shape[:2]
+        (query, key, value), recent = self._convolved(x, context, state)
+        query, key = (self._unit_heads(part) for part in (query, key))
+        query *= spec.key_dim**-0.5
+        value = value.reshape(batch, time, spec.value_heads, spec.value_dim)
+
+        rate = jax.nn.sigmoid(self.in_proj_b(x).astype(jnp.float32))
+        speed, bias = (weight[...].astype(jnp.float32)[None, None] for weight in (self.A_log, self.dt_bias))
+        log_decay = -jnp.exp(speed) * jax.nn.softplus(self.in_proj_a(x).astype(jnp.float32) + bias)
+        if state is None:
+            # Made from `value`, so that inside a shard_map it varies over the same mesh axes.
+            memory = jnp.zeros_like(value[:, 0, :, None, :]).repeat(spec.key_dim, axis=2)
+        else:
+            assert context.real is not None
+            memory = state.memory
+            rate, log_decay = (jnp.where(context.real[..., None], gate, 0) for gate in (rate, log_decay))
+
+        inputs = (query, key, value, log_decay, rate)
+        if time == 1:
+            memory, mixed = delta_rule.recurrent_step(memory, *(part[:, 0] for part in inputs))
+            mixed = mixed[:, None]
+        else:
+            memory, mixed = delta_rule.chunked(memory, *inputs, segments=context.segments)
+        gated = self.norm(mixed).reshape(batch, time, -1) * jax.nn.silu(self.in_proj_z(x).astype(jnp.float32))
+        return self.out_proj(gated.astype(x.dtype)), None if state is None else DeltaState(memory, recent)
+
+    def _convolved(
+        self, x: jax.Array, context: Context, state: DeltaState | None
+    ) -> tuple[list[jax.Array], tuple[jax.Array, ...]]:
+        paths = ((self.in_proj_q, self.conv_q), (self.in_proj_k, self.conv_k), (self.in_proj_v, self.conv_v))
+        results = [
+            conv(project(x), context, None if state is None else state.recent[index])
+            for index, (project, conv) in enumerate(paths)
+        ]
+        activation = ACTIVATIONS[self.activation]
+        return [activation(outputs) for outputs, _ in results], tuple(recent for _, recent in results)
+
+    def _unit_heads(self, x: jax.Array) -> jax.Array:
+        """`[batch, time, channels]` to `[batch, time, value heads, key dim]`, each head of length one."""
+        x = x.reshape(*x.shape[:2], self.spec.key_heads, self.spec.key_dim)
+        x *= jax.lax.rsqrt(jnp.sum(x * x, axis=-1, keepdims=True) + 1e-6)
+        return jnp.repeat(x, self.spec.value_heads // self.spec.key_heads, axis=2)

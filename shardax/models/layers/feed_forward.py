@@ -1,0 +1,98 @@
+"""The feed-forwards: one for all tokens, or experts that a router picks."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from shardax.models.architecture import Dense, Routed
+from shardax.models.layers.parts import ACTIVATIONS, Parts
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Load:
+    """How one router spread its tokens, as means over the tokens; both `[experts]`."""
+
+    chosen: jax.Array
+    probability: jax.Array
+
+
+def balance_loss(loads: Sequence[Load]) -> jax.Array:
+    """The Switch Transformer loss over all routers' tokens together, as transformers computes it.
+
+    It is the number of active experts when the load is even, and 0 without routers.
+    """
+    if not loads:
+        return jnp.zeros((), jnp.float32)
+    chosen = jnp.mean(jnp.stack([load.chosen for load in loads]), axis=0)
+    probability = jnp.mean(jnp.stack([load.probability for load in loads]), axis=0)
+    return len(chosen) * jnp.sum(chosen * probability)
+
+
+def _gated(activation: str, gate: jax.Array, up: jax.Array) -> jax.Array:
+    return (ACTIVATIONS[activation](gate.astype(jnp.float32)) * up.astype(jnp.float32)).astype(up.dtype)
+
+
+class DenseFeedForward(nnx.Module):
+    """The feed-forward that a `Dense` describes."""
+
+    def __init__(self, spec: Dense, parts: Parts) -> None:
+        self.activation = parts.architecture.activation
+        self.gate_proj = parts.project_in(spec.width, "mlp", spec.bias)
+        self.up_proj = parts.project_in(spec.width, "mlp", spec.bias)
+        self.down_proj = parts.project_out(spec.width, "mlp", spec.bias)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return self.down_proj(_gated(self.activation, self.gate_proj(x), self.up_proj(x)))
+
+
+class ExpertFeedForwards(nnx.Module):
+    """Every expert's feed-forward, on rows sorted by expert."""
+
+    def __init__(self, spec: Routed, parts: Parts) -> None:
+        self.activation = parts.architecture.activation
+        hidden = parts.architecture.hidden
+        self.gate_proj = parts.experts(spec.experts, hidden, spec.width, ("embed", "mlp"))
+        self.up_proj = parts.experts(spec.experts, hidden, spec.width, ("embed", "mlp"))
+        self.down_proj = parts.experts(spec.experts, spec.width, hidden, ("mlp", "embed"))
+
+    def __call__(self, x: jax.Array, group_sizes: jax.Array) -> jax.Array:
+        inner = _gated(self.activation, self.gate_proj(x, group_sizes), self.up_proj(x, group_sizes))
+        return self.down_proj(inner, group_sizes)
+
+
+class RoutedFeedForward(nnx.Module):
+    """The feed-forward that a `Routed` describes. No token is dropped, however uneven the load."""
+
+    def __init__(self, spec: Routed, parts: Parts) -> None:
+        self.spec = spec
+        self.gate = parts.project_in(spec.experts, None)
+        self.experts = ExpertFeedForwards(spec, parts)
+        if spec.shared_width is not None:
+            self.shared_expert = DenseFeedForward(Dense(width=spec.shared_width), parts)
+            self.shared_expert_gate = parts.project_in(1, None)
+
+    def __call__(self, x: jax.Array, real: jax.Array | None) -> tuple[jax.Array, Load]:
+        """Maps `x` `[batch, time, hidden]`. Only the tokens that are `real` count towards the load."""
+        spec, tokens = self.spec, x.reshape(-1, x.shape[-1])
+        probabilities = jax.nn.softmax(self.gate(tokens).astype(jnp.float32))
+        weights, choices = jax.lax.top_k(probabilities, spec.active)
+        if spec.renormalize:
+            weights /= weights.sum(axis=-1, keepdims=True)
+        chosen = jax.nn.one_hot(choices, spec.experts, dtype=jnp.int32).sum(axis=1)
+
+        by_expert = jnp.argsort(choices.reshape(-1))
+        outputs = self.experts(tokens[by_expert // spec.active], chosen.sum(axis=0))
+        outputs = outputs[jnp.argsort(by_expert)].reshape(len(tokens), spec.active, -1)
+        mixed = jnp.sum(weights[..., None] * outputs.astype(jnp.float32), axis=1)
+        if spec.shared_width is not None:
+            share = jax.nn.sigmoid(self.shared_expert_gate(tokens).astype(jnp.float32))
+            mixed += share * self.shared_expert(tokens).astype(jnp.float32)
+
+        counted = jnp.ones((len(tokens), 1)) if real is None else real.reshape(-1, 1).astype(jnp.float32)
+        counted /= jnp.maximum(counted.sum(), 1)
+        load = Load(jnp.sum(counted * chosen, axis=0), jnp.sum(counted * probabilities, axis=0))
+        return mixed.astype(x.dtype).reshape(x.shape), load

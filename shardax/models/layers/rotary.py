@@ -1,0 +1,154 @@
+"""Rotary positions: their frequencies from a config, and the rotation itself."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from shardax.errors import ConfigError
+from shardax.models.settings import Settings
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Rotary:
+    """Turns features `i` and `i + n` of a head by `frequencies[i]` radians a position, for `n` frequencies.
+
+    A sequence of more than `long_after` tokens uses `long_frequencies` at every position.
+    """
+
+    frequencies: tuple[float, ...]
+    amplitude: float = 1.0
+    long_frequencies: tuple[float, ...] = ()
+    long_after: int | None = None
+
+    def __repr__(self) -> str:
+        return f"Rotary({len(self.frequencies)} frequencies, amplitude={self.amplitude:.4g})"
+
+    def rotate(self, x: jax.Array, positions: jax.Array, lengths: jax.Array) -> jax.Array:
+        """Rotates `x` `[batch, time, heads, dim]`; `positions` and `lengths` are as in `Context`."""
+        frequencies = jnp.asarray(self.frequencies, jnp.float32)[None, None]
+        if self.long_after is not None:
+            long = jnp.asarray(self.long_frequencies, jnp.float32)[None, None]
+            frequencies = jnp.where(lengths[..., None] > self.long_after, long, frequencies)
+        angles = (positions[..., None].astype(jnp.float32) * frequencies)[:, :, None]
+        cos, sin = jnp.cos(angles) * self.amplitude, jnp.sin(angles) * self.amplitude
+        pairs = len(self.frequencies)
+        first, second, rest = jnp.split(x.astype(jnp.float32), [pairs, 2 * pairs], axis=-1)
+        rotated = [first * cos - second * sin, second * cos + first * sin, rest]
+        return jnp.concatenate(rotated, axis=-1).astype(x.dtype)
+
+
+def read_rotary(
+    settings: Settings, head_dim: int, *, theta: float = 10000.0, fraction: float | None = None
+) -> Rotary:
+    """The rotary positions of a config, in its older or its newer spelling.
+
+    `theta` and `fraction`, the share of a head that turns, are the family's defaults. A family whose
+    `fraction` is None always turns whole heads.
+    """
+    rope = _rope_settings(settings)
+    kind = rope.choice("rope_type", tuple(_SCALINGS), "default")
+    share = rope.number("partial_rotary_factor", fraction or 1.0)
+    width = int(head_dim * share)
+    if share > 1 or width % 2 or not width or (fraction is None and share != 1):
+        raise ConfigError(
+            f"partial_rotary_factor is {share}, which turns {width} of a head's {head_dim} features. "
+            + ("This family turns all of an even number." if fraction is None else "It needs an even number.")
+        )
+    theta = rope.number("rope_theta", theta)
+    if theta <= 1:
+        raise ConfigError(f"rope_theta in {rope.where} must be above 1, but is {theta}.")
+    rotary = _SCALINGS[kind](rope, theta ** (-np.arange(0, width, 2) / width), theta)
+    # Text has the same position on each of the multimodal axes, so their sections change nothing.
+    rope.skip("mrope_section", "mrope_interleaved", "max_position_embeddings", _TRAINED_LENGTH)
+    if unread := rope.unread():
+        raise ConfigError(f"{', '.join(unread)} in {rope.where} is not implemented for rope type {kind!r}.")
+    return rotary
+
+
+_TRAINED_LENGTH = "original_max_position_embeddings"
+
+
+def _rope_settings(settings: Settings) -> Settings:
+    """The rope settings from all the places where they may stand, which must agree."""
+    outer = {name: settings.values.get(name) for name in ("rope_theta", "partial_rotary_factor")}
+    merged: dict[str, object] = {}
+    for place in (outer, settings.section("rope_scaling"), settings.section("rope_parameters")):
+        for name, value in place.items():
+            name = "rope_type" if name == "type" else name
+            if value is not None and merged.setdefault(name, value) != value:
+                raise ConfigError(
+                    f"{settings.where} gives {name} twice, as {merged[name]!r} and as {value!r}. Keep one."
+                )
+    longest = merged.setdefault("max_position_embeddings", settings.count("max_position_embeddings", None))
+    # As in transformers, the trained length at the top level wins over the one among the rope settings.
+    merged[_TRAINED_LENGTH] = settings.count(_TRAINED_LENGTH, merged.get(_TRAINED_LENGTH, longest))
+    return Settings(merged, f"the rope settings of {settings.where}")
+
+
+def _floats(values: np.ndarray) -> tuple[float, ...]:
+    return tuple(values.tolist())
+
+
+def _unscaled(rope: Settings, frequencies: np.ndarray, theta: float) -> Rotary:
+    return Rotary(_floats(frequencies))
+
+
+def _linear(rope: Settings, frequencies: np.ndarray, theta: float) -> Rotary:
+    return Rotary(_floats(frequencies / rope.number("factor")))
+
+
+def _slowed(frequencies: np.ndarray, factor: float, share: np.ndarray) -> tuple[float, ...]:
+    """Each frequency moved by its `share`, clipped to [0, 1], of the way to `factor` times slower."""
+    return _floats(frequencies * (1 + np.clip(share, 0, 1) * (1 / factor - 1)))
+
+
+def _llama3(rope: Settings, frequencies: np.ndarray, theta: float) -> Rotary:
+    low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
+    turns = frequencies * rope.count(_TRAINED_LENGTH) / (2 * math.pi)
+    share = (high - turns) / (high - low) if high > low else 1.0 * (turns < low)
+    return Rotary(_slowed(frequencies, rope.number("factor"), share))
+
+
+def _stretch(rope: Settings) -> float:
+    return rope.number("factor", None) or rope.count("max_position_embeddings") / rope.count(_TRAINED_LENGTH)
+
+
+def _yarn(rope: Settings, frequencies: np.ndarray, theta: float) -> Rotary:
+    factor, pairs = _stretch(rope), len(frequencies)
+
+    def pair_making(turns: float) -> float:
+        return pairs * math.log(rope.count(_TRAINED_LENGTH) / (2 * math.pi * turns), theta)
+
+    def gain(strength: float) -> float:
+        return 1 + 0.1 * strength * math.log(max(factor, 1))
+
+    first, last = pair_making(rope.number("beta_fast", 32)), pair_making(rope.number("beta_slow", 1))
+    if rope.flag("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, 2 * pairs - 1)
+    above, below = rope.number("mscale", None), rope.number("mscale_all_dim", None)
+    amplitude = rope.number("attention_factor", gain(above) / gain(below) if above and below else gain(1))
+    return Rotary(
+        _slowed(frequencies, factor, (np.arange(pairs) - first) / (last - first or 1e-3)), amplitude
+    )
+
+
+def _longrope(rope: Settings, frequencies: np.ndarray, theta: float) -> Rotary:
+    trained = rope.count(_TRAINED_LENGTH)
+    amplitude = rope.number("attention_factor", math.sqrt(1 + math.log(max(_stretch(rope), 1), trained)))
+    short, long = (rope.numbers(name, len(frequencies)) for name in ("short_factor", "long_factor"))
+    return Rotary(_floats(frequencies / short), amplitude, _floats(frequencies / long), trained)
+
+
+_SCALINGS: dict[str, Callable[[Settings, np.ndarray, float], Rotary]] = {
+    "default": _unscaled,
+    "linear": _linear,
+    "llama3": _llama3,
+    "yarn": _yarn,
+    "longrope": _longrope,
+    "su": _longrope,
+}

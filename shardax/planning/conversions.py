@@ -1,0 +1,41 @@
+"""A checkpoint's own entries in another dtype or format, with no model to load them into."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from shardax.errors import QuantizationError
+from shardax.io.transfer.loader import check_constants
+from shardax.io.transfer.requantize import dequantized, quantized
+from shardax.io.views.checkpoint import Checkpoint
+from shardax.io.views.steps import float_dtype, is_float
+from shardax.io.views.view import View
+from shardax.layouts.globs import Globs
+from shardax.nn.selection import Formats
+
+
+def converted(source: Checkpoint, dtype: Any, formats: Formats | None) -> dict[str, View]:
+    """The lazy entries, with floats cast to `dtype` and the `<module>.weight` matrices in their `formats`."""
+    dtype = float_dtype(dtype)
+    table = Globs(formats if isinstance(formats, Mapping) else {} if formats is None else {"*": formats})
+    matrices = {
+        key: (key, key.removesuffix(".weight"))
+        for key, view in source.items()
+        if key.endswith(".weight") and _is_matrix(view)
+    }
+    if unmatched := [
+        glob for glob in table.globs if not any(map(Globs({glob: True}).get, matrices.values()))
+    ]:
+        raise QuantizationError(f"{unmatched} match no `<module>.weight` matrix of {source.name}.")
+    views = {}
+    for key, view in source.items():
+        check_constants(view)
+        if table.index(matrices.get(key, ())) is not None:
+            format = table.get(matrices[key])
+            view = dequantized(view) if format is None else quantized(view, format, -1, key)
+        views[key] = view.astype(dtype) if dtype is not None and is_float(view.dtype) else view
+    return views
+
+
+def _is_matrix(view: View) -> bool:
+    """Whether it is a matrix or a stack of them. A convolution's kernel has an axis of one, or four axes."""
+    return is_float(view.dtype) and (view.ndim == 2 or (view.ndim == 3 and 1 not in view.shape[1:]))

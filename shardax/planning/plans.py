@@ -1,0 +1,184 @@
+"""`Plan`: which stored bytes go to which device, and back."""
+
+import functools
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Literal
+
+import jax
+
+from shardax.errors import MissingSourceError
+from shardax.io.formats.safetensors.reader import open_arrays
+from shardax.io.formats.safetensors.shard_files import SHARD_BYTES
+from shardax.io.transfer import loader
+from shardax.io.transfer.progress import Progress
+from shardax.io.views.checkpoint import Checkpoint, suggestion
+from shardax.layouts.tree_moves import place
+from shardax.layouts.trees import Rebuild, flatten
+from shardax.nn.stock_layers import bind_packed
+from shardax.planning import costs, exporter
+from shardax.planning.entries import Entry
+from shardax.planning.inverse import invert
+from shardax.planning.local import LocalPlan
+from shardax.shown import Shown
+
+
+class Plan(Shown, Mapping[str, Entry]):
+    """An exact map from a checkpoint to a sharded tree, by parameter path. Make one with `shardax.plan`.
+
+    Attributes:
+        checkpoint: The source.
+        ignored: Its keys that `ignore` left out.
+    """
+
+    def __init__(
+        self,
+        entries: Sequence[Entry],
+        rebuild: Rebuild,
+        checkpoint: Checkpoint,
+        ignored: tuple[str, ...],
+        make: Callable[[], Any] | None,
+        order: Callable[[str], Any] | None,
+    ) -> None:
+        self.checkpoint, self.ignored = checkpoint, ignored
+        self._entries, self._rebuild, self._make = entries, rebuild, make
+        self._ordered = entries if order is None else sorted(entries, key=lambda entry: order(entry.path))
+
+    @property
+    def device_bytes(self) -> tuple[int, ...]:
+        """The bytes that each device will hold, in the order of `mesh.devices.flat`."""
+        return tuple(self._device_costs[0].tolist())
+
+    @property
+    def padding_bytes(self) -> tuple[int, ...]:
+        """How many of each device's bytes are padding."""
+        return tuple(self._device_costs[1].tolist())
+
+    def hosts(self, devices_per_host: int | None = None) -> list[costs.Host]:
+        """The bytes that each host needs and fetches. An abstract mesh needs `devices_per_host`."""
+        return costs.host_bytes(self._entries, devices_per_host)
+
+    def abstract(self) -> Any:
+        """The tree that `load` returns, with a `ShapeDtypeStruct` for each array."""
+        return bind_packed(self._rebuild([entry.target.abstract() for entry in self._entries]))
+
+    def load(
+        self, progress: Progress = None, *, budget: int | None = None, threads: int | None = None
+    ) -> Any:
+        """Reads the tree. Each process reads only what its devices hold, and each byte once.
+
+        Args:
+            progress: True for a bar, or a function of `(bytes_done, message)`.
+            budget: The host bytes that may be staged or in transit at once; 256 MiB by default. A
+                parameter whose local shards are larger than half of it is loaded alone.
+            threads: How many threads read; by default one for each core, from 2 to 16.
+        """
+        jobs: dict[Any, loader.Job] = {}
+        for entry in self._ordered:
+            if entry.views and _identity(entry) not in jobs:
+                jobs[_identity(entry)] = loader.Job(entry.path, entry.views[0], entry.target, entry.views[1:])
+        values = loader.load(list(jobs.values()), progress=progress, budget=budget, threads=threads)
+        loaded = dict(zip(jobs, values, strict=True))
+        initial = self._initial_values()
+        tree = self._rebuild([loaded[_identity(e)] if e.views else initial[e.path] for e in self._entries])
+        return bind_packed(tree) if any(entry.format for entry in self._entries) else tree
+
+    def local(self, rank: int, *, like: Any = None, overlay: Any = None) -> LocalPlan:
+        """The plan for one rank's own pieces, for `shard_map` code and serving runtimes.
+
+        Args:
+            rank: The device's position in `mesh.devices.flat`.
+            like: A tree of the slots to fill, in their local shapes. They are checked against the layouts.
+            overlay: A checkpoint or dict, by parameter path, of pieces that are this rank's already.
+                Each is taken whole: no rule, quantizer or layout is applied to it again.
+        """
+        if overlay is not None and not isinstance(overlay, Checkpoint):
+            overlay = open_arrays(overlay, None, None)
+        return LocalPlan(self._entries, self._rebuild, rank, like, overlay)
+
+    def export(
+        self,
+        tree: Any,
+        folder: str | os.PathLike[str],
+        *,
+        dtype: Any = None,
+        kept: Literal["write", "omit"] | None = None,
+        files: Mapping[str, bytes | os.PathLike[str]] | None = None,
+        shard_bytes: int = SHARD_BYTES,
+        progress: Progress = None,
+    ) -> None:
+        """Writes `tree`, in any layout, as safetensors in the checkpoint's form, by inverting the rules.
+
+        Nothing is gathered, and the result appears at once or not at all. Every process must call it.
+
+        Args:
+            tree: The parameters. A weight that was quantized since is written as MLX or
+                compressed-tensors, and one that was made dense is written dense.
+            folder: A local folder. Weights that it holds are replaced, and other files stay.
+            dtype: The dtype of dense floating-point tensors; by default the source's.
+            kept: What to do with parameters that kept their initial value. "omit" leaves them out. "write"
+                stores them under their paths, or under the key in `first_of(key(...), keep())`.
+            files: More files to publish with the weights. The source's config.json is written too.
+            shard_bytes: The size at which a new file is started.
+            progress: As for `load`.
+        """
+        inverse = invert(self._ordered, self.checkpoint, tree, dtype, kept)
+        exporter.write(inverse, folder, files or {}, shard_bytes, progress)
+
+    def __getitem__(self, path: str) -> Entry:
+        if path not in self._by_path:
+            raise MissingSourceError(
+                f"The plan has no parameter {path!r}.{suggestion(path, self._by_path, 'paths')}"
+            )
+        return self._by_path[path]
+
+    def __contains__(self, path: object) -> bool:
+        return path in self._by_path
+
+    def __iter__(self) -> Iterator[str]:
+        return (entry.path for entry in self._ordered)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __repr__(self) -> str:
+        held, padding = self.device_bytes, self.padding_bytes
+        lines = [
+            f"Plan: {len(self)} parameters from {self.checkpoint.name}",
+            f"  {len(held)} device(s), each with at most {max(held):,} bytes, {max(padding):,} of them padding",
+        ]
+        notes = {
+            "replicated along an axis that the mesh does not divide": [
+                e.path for e in self._entries if e.uncut
+            ],
+            "rounded on load": [entry.path for entry in self._entries if entry.lossy],
+            "kept as initialised": [entry.path for entry in self._entries if entry.kept],
+            "ignored": self.ignored,
+        }
+        lines += [f"  {len(names)} {note}, such as {names[0]!r}" for note, names in notes.items() if names]
+        return "\n".join(lines)
+
+    @functools.cached_property
+    def _by_path(self) -> dict[str, Entry]:
+        return {path: entry for entry in self._entries for path in (entry.path, *entry.aliases)}
+
+    @functools.cached_property
+    def _device_costs(self) -> tuple[Any, Any]:
+        return costs.device_bytes(self._entries)
+
+    def _initial_values(self) -> dict[str, Any]:
+        kept = [entry for entry in self._entries if not entry.views]
+        values = {entry.path: entry.leaf.value for entry in kept}
+        if kept and (make := self._make):
+            # The compiler drops the initialisers of all the other parameters.
+            values = jax.jit(
+                lambda: {leaf.path: leaf.value for leaf in flatten(make())[0] if leaf.path in values}
+            )()
+        return {entry.path: place(values[entry.path], entry.target) for entry in kept}
+
+
+def _identity(entry: Entry) -> Any:
+    """Equal for the leaves of a plain pytree that are tied by having the same rule and layout."""
+    if entry.leaf.variable is not None:
+        return entry
+    return entry.keys, repr([rule for rule, _ in entry.rules]), entry.target

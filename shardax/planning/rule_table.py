@@ -1,0 +1,166 @@
+"""Finding a path's rule, and the view that the rule makes of a checkpoint."""
+
+import functools
+import itertools
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from shardax.errors import RuleError
+from shardax.geometry.box import Shape
+from shardax.io.views.view import View, concatenate, stack
+from shardax.planning.rules import Concat, FirstOf, Keep, Key, Rule, Stack, as_rule
+
+Indices = Mapping[str, str]
+Wanted = Sequence[int | None] | None  # the shape that a rule should give, as far as it is known
+
+_WILDCARD = re.compile(r"\{(\w+)\}|\*")
+
+
+class RuleTable:
+    """Rules by path. A literal path comes before any pattern, and of patterns the first match wins."""
+
+    def __init__(self, rules: Mapping[str, Rule | str]) -> None:
+        if not isinstance(rules, Mapping) or not all(isinstance(path, str) for path in rules):
+            raise RuleError(f"Rules are a dict from dotted paths to rules, but got {rules!r}.")
+        checked = {path: as_rule(rule, f"The path {path!r}", may_keep=True) for path, rule in rules.items()}
+        self._literal = {path: rule for path, rule in checked.items() if not _WILDCARD.search(path)}
+        self._patterns = {}
+        alternatives = []
+        group = 1
+        for path, rule in checked.items():
+            if path not in self._literal:
+                texts, names = _parsed(path)
+                holes = [*("(.*)" if name.startswith("*") else r"(\d+)" for name in names), ""]
+                alternatives.append(
+                    "(" + "".join(re.escape(t) + h for t, h in zip(texts, holes, strict=True)) + ")"
+                )
+                self._patterns[group] = (rule, tuple(enumerate(names, group + 1)))
+                group += 1 + len(names)
+        self._match = re.compile("|".join(alternatives) or "(?!)").fullmatch
+
+    def find(self, path: str) -> tuple[Rule, Indices] | None:
+        """The rule for `path`, and what its wildcards matched."""
+        if path in self._literal:
+            return self._literal[path], {}
+        match = self._match(path)
+        if match is None:
+            return None
+        rule, names = self._patterns[match.lastindex or 0]
+        return rule, {name: match[group] for group, name in names}
+
+
+@dataclass(slots=True)
+class Outcome:
+    """What a rule gives: its view, then those of other alternatives that are present; or what is missing."""
+
+    views: list[View] = field(default_factory=list)
+    keys: list[str] = field(default_factory=list)
+    missing: list[str] = field(default_factory=list)
+    kept: bool = False
+
+
+def evaluate(rule: Rule, indices: Indices, lookup: Callable[[str], View | None], wanted: Wanted) -> Outcome:
+    """Applies `rule` to the entries that `lookup` gives. A step that does not fit raises `RuleError`."""
+    if isinstance(rule, Key):
+        key = _filled(rule.pattern, indices)
+        view = lookup(key)
+        outcome = Outcome([], [], [key]) if view is None else Outcome([view], [key], [])
+    elif isinstance(rule, Keep):
+        return Outcome(kept=True)
+    else:
+        outcome = _combine(rule, indices, lookup, _before_steps(rule, wanted))
+    for step, arguments in rule.steps:
+        try:
+            if step == "transpose" and not arguments:
+                outcome.views = [view.T for view in outcome.views]
+            else:
+                outcome.views = [getattr(view, step)(*arguments) for view in outcome.views]
+        except RuleError as error:
+            raise RuleError(f"{outcome.keys[0]!r}: {error}") from None
+    return outcome
+
+
+def first_key(rule: Rule, indices: Indices, shape: Shape) -> tuple[Rule, str, Shape] | None:
+    """For `first_of(key(...), keep())`: that key's rule alone, the key, and the shape that would give `shape`."""
+    if not isinstance(rule, FirstOf) or not isinstance(first := rule.rules[0], Key):
+        return None
+    alone = replace(first, steps=first.steps + rule.steps)
+    key, stored = _filled(alone.pattern, indices), _before_steps(alone, shape)
+    if stored is None:
+        raise RuleError(f"the shape of the new tensor {key!r} does not follow from its steps.")
+    return alone, key, tuple(size or 0 for size in stored)
+
+
+def _combine(rule: Rule, indices: Indices, lookup: Callable[[str], View | None], wanted: Wanted) -> Outcome:
+    if isinstance(rule, FirstOf):
+        outcomes = [evaluate(inner, indices, lookup, wanted) for inner in rule.rules]
+        if present := [outcome for outcome in outcomes if outcome.views]:
+            return Outcome([v for o in present for v in o.views], [k for o in present for k in o.keys])
+        # Keys that are partly there show which form the checkpoint has, so name what that form lacks.
+        partial = next((outcome for outcome in outcomes if outcome.keys), None)
+        if partial is None and any(outcome.kept for outcome in outcomes):
+            return Outcome(kept=True)
+        return partial or Outcome(missing=[key for outcome in outcomes for key in outcome.missing[:1]])
+
+    assert isinstance(rule, (Stack, Concat))
+    inner = list(wanted) if wanted is not None and -len(wanted) <= rule.axis < len(wanted) else None
+    if isinstance(rule, Concat):
+        if inner is not None:
+            inner[rule.axis] = None
+        outcomes = [evaluate(part, indices, lookup, inner) for part in rule.rules]
+    else:
+        count = None if inner is None else inner.pop(rule.axis)
+        outcomes = []
+        for index in itertools.count() if count is None else range(max(count, 1)):
+            outcome = evaluate(rule.rule, {**indices, rule.over: str(index)}, lookup, inner)
+            if count is None and index and not outcome.keys:
+                break
+            if index == 1 and outcome.keys and outcome.keys == outcomes[0].keys:
+                raise RuleError(f"the stack is over {rule.over!r}, but its key has no {{{rule.over}}}.")
+            outcomes.append(outcome)
+    keys, missing = [k for o in outcomes for k in o.keys], [k for o in outcomes for k in o.missing]
+    if missing:
+        return Outcome([], keys, missing)
+    if any(len(outcome.views) != len(outcomes[0].views) or outcome.kept for outcome in outcomes):
+        raise RuleError(f"the pieces joined from {keys[:3]} are not all stored in the same way.")
+    join = stack if isinstance(rule, Stack) else concatenate
+    return Outcome([join(parts, rule.axis) for parts in zip(*(o.views for o in outcomes), strict=True)], keys)
+
+
+def _before_steps(rule: Rule, wanted: Wanted) -> Wanted:
+    for step, arguments in reversed(rule.steps):
+        if wanted is None or step in ("reshape", "split", "__getitem__"):
+            return None
+        if step == "transpose":
+            wanted = before_transpose(arguments, wanted)
+    return wanted
+
+
+def before_transpose(axes: Sequence[int], shape: Sequence[Any]) -> list[Any] | None:
+    """The shape that `transpose(*axes)` turns into `shape`, or None if the axes do not fit it."""
+    order = [axis % max(len(shape), 1) for axis in axes] or list(range(len(shape)))[::-1]
+    fits = sorted(order) == list(range(len(shape)))
+    return [shape[order.index(axis)] for axis in range(len(shape))] if fits else None
+
+
+@functools.lru_cache(4096)
+def _parsed(pattern: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The literal stretches of a pattern and the wildcards between them. Stars are numbered."""
+    stars = itertools.count()
+    pieces = _WILDCARD.split(pattern)
+    return tuple(pieces[::2]), tuple(name or f"*{next(stars)}" for name in pieces[1::2])
+
+
+def _filled(pattern: str, indices: Indices) -> str:
+    if "{" not in pattern and "*" not in pattern:
+        return pattern
+    texts, names = _parsed(pattern)
+    key = texts[0]
+    for name, text in zip(names, texts[1:], strict=True):
+        if name not in indices:
+            wildcard = "a *" if name.startswith("*") else f"{{{name}}}"
+            raise RuleError(f"the key {pattern!r} has {wildcard} that neither its path nor a stack gives.")
+        key += indices[name] + text
+    return key

@@ -1,0 +1,104 @@
+"""Dense values from a packed weight: all of them, or some rows of an embedding."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike, DTypeLike
+
+from shardax.errors import FormatError, ShapeMismatchError
+from shardax.quant.local_weight import local_weight
+from shardax.quant.packed import PackedArray
+from shardax.quant.splits import Names, Split, first_index, require_arrays, split_of, typed_spec
+from shardax.quant.values import values
+
+
+def dequantize(w: PackedArray, dtype: DTypeLike | None = None) -> jax.Array:
+    """The dense weight, in `dtype` or else `w.dtype`, and split as `w` is.
+
+    Values are computed in float32 and rounded once.
+    """
+    if not isinstance(w, PackedArray):
+        raise FormatError(f"dequantize takes a PackedArray, not {type(w).__name__}.")
+    require_arrays(w, "dequantize")
+    return _dequantize(w, (w if dtype is None else w.astype(dtype)).dtype, split_of(w))
+
+
+def take_rows(w: PackedArray, ids: ArrayLike) -> jax.Array:
+    """Rows `ids` of an embedding `[vocab, hidden]`, as `[*ids.shape, hidden]`, reading only those rows.
+
+    The embedding is grouped along `hidden`, so it is a transposed packed array. As with `jnp.take`,
+    a negative id counts from the end and one out of range gives NaN.
+    """
+    ids = jnp.asarray(ids)
+    if w.ndim != 2 or not w.transposed:
+        raise ShapeMismatchError(
+            f"An embedding is [vocab, hidden], grouped along hidden, but found {w}. "
+            "Make it as quantize(table.T, format).T."
+        )
+    if not jnp.issubdtype(ids.dtype, jnp.integer):
+        raise ShapeMismatchError(f"Row ids must be integers, not {ids.dtype}.")
+    require_arrays(w, "take rows of")
+    return _take_rows(w, ids, split_of(w, ids))
+
+
+def stored_values(w: PackedArray, input_names: Names = ()) -> jax.Array:
+    """The float32 `[..., in, out]` of one device's parts, with rows in stored order."""
+    inputs = w.shape[-1 if w.transposed else -2]
+    dense = values(local_weight(w, first_index(input_names, inputs)))
+    return dense if w.divisor is None else dense / w.divisor
+
+
+def _local_values(w: PackedArray, input_names: Names = ()) -> jax.Array:
+    dense = stored_values(w, input_names)
+    if w.order is not None:
+        dense = jnp.take_along_axis(dense, jnp.argsort(w.order)[..., None], axis=-2)
+    return dense.mT if w.transposed else dense
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _dequantize(w: PackedArray, dtype: np.dtype, split: Split | None) -> jax.Array:
+    if split is None:
+        return _local_values(w).astype(dtype)
+    axis, spec = -1 if w.transposed else -2, list(split.spec)
+    if w.order is not None:  # a device's logical rows are stored on all the others
+        spec[axis] = ()
+    dense = split.run(lambda w: _local_values(w, spec[axis]).astype(dtype), [(w, tuple(spec))], tuple(spec))
+    return split.reshard(dense, split.spec)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _take_rows(w: PackedArray, ids: jax.Array, split: Split | None) -> jax.Array:
+    vocabulary = w.shape[0]
+    vocabulary_names, hidden_names = ((), ()) if split is None else split.spec
+
+    def look_up(w: PackedArray, ids: jax.Array) -> jax.Array:
+        wanted = ids.reshape(-1).astype(jnp.int32)
+        wanted = jnp.where(wanted < 0, wanted + vocabulary, wanted)
+        local = wanted - first_index(vocabulary_names, w.shape[0])
+        parts = {
+            name: part if name == "order" else jnp.take(part, local, axis=-1, mode="clip")
+            for name, part in w.parts().items()
+        }
+        rows = stored_values(w.with_parts(parts, None), hidden_names).T
+        if vocabulary_names:
+            rows = lax.psum(
+                jnp.where(((local >= 0) & (local < w.shape[0]))[:, None], rows, 0), vocabulary_names
+            )
+        if hidden_names:
+            whole = jnp.zeros((len(rows), hidden), rows.dtype)
+            start = first_index(hidden_names, rows.shape[1])
+            rows = lax.psum(lax.dynamic_update_slice_in_dim(whole, rows, start, 1), hidden_names)
+        if w.order is not None:
+            rows = rows[:, jnp.argsort(w.order)]
+        rows = jnp.where(((wanted >= 0) & (wanted < vocabulary))[:, None], rows, jnp.nan)
+        return rows.astype(w.dtype).reshape(*ids.shape, hidden)
+
+    hidden = w.shape[1]
+    if split is None:
+        return look_up(w, ids)
+    given = typed_spec(ids)
+    free = tuple(tuple(name for name in names if name not in split.names) for names in given)
+    return split.reshard(split.run(look_up, [(w, split.spec), (ids, free)], (*free, ())), (*given, ()))

@@ -1,0 +1,74 @@
+"""`LocalWeight`: the codes that one device holds, in the one form that every kernel takes."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from shardax.quant.formats import WORD_BITS, Format
+from shardax.quant.packed import PackedArray
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class LocalWeight:
+    """Words `[..., in * bits / 32, out]` in equal, whole groups, with their scales `[..., groups, out]`.
+
+    The groups may be finer than the format's. Rows are in stored order, and no divisor is applied.
+    """
+
+    words: Any
+    scales: Any
+    offsets: Any
+    format: Format = dataclasses.field(metadata={"static": True})
+
+    @property
+    def inputs(self) -> int:
+        """The number of rows."""
+        return self.words.shape[-2] * WORD_BITS // self.format.bits
+
+    @property
+    def outputs(self) -> int:
+        """The number of columns."""
+        return self.words.shape[-1]
+
+    @property
+    def groups(self) -> int:
+        """The number of scales in a column."""
+        return self.scales.shape[-2]
+
+    @property
+    def group_size(self) -> int:
+        """The number of rows that share a scale."""
+        return self.inputs // self.groups
+
+    def map(self, function: Callable[[Any], Any]) -> "LocalWeight":
+        """The weight with `function` applied to the words, the scales and the offsets."""
+        return jax.tree.map(function, self)
+
+    def regrouped(self, group_size: int) -> "LocalWeight":
+        """The same values in groups of `group_size`, which divides the present one."""
+        repeats = self.group_size // group_size
+        if repeats == 1:
+            return self
+        scales, offsets = jax.tree.map(
+            lambda part: jnp.repeat(part, repeats, -2), (self.scales, self.offsets)
+        )
+        return LocalWeight(self.words, scales, offsets, self.format)
+
+
+def local_weight(w: PackedArray, first_row: Any = 0) -> LocalWeight:
+    """The local parts of `w`, whose words start at stored row `first_row` of the whole.
+
+    Where the words end inside a group, the scales are those of the whole weight. The groups are then
+    refined until each lies within one of the format's.
+    """
+    weight, size = LocalWeight(w.words, w.scales, w.offsets, w.format), w.format.group_size
+    if size is None or weight.groups * size == weight.inputs or weight.groups == 1:
+        return weight
+    groups = (first_row + jnp.arange(0, weight.inputs, math.gcd(weight.inputs, size))) // size
+    scales, offsets = jax.tree.map(lambda part: part[..., groups, :], (w.scales, w.offsets))
+    return LocalWeight(w.words, scales, offsets, w.format)

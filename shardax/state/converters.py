@@ -1,0 +1,170 @@
+"""Writing a checkpoint's views as an Orbax checkpoint or as rank records, with no model and no device."""
+
+import dataclasses
+import uuid
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import orbax.checkpoint as ocp
+from etils import epath
+
+from shardax.errors import CheckpointError, DtypeMismatchError, RecordError
+from shardax.geometry.intervals import even_interval
+from shardax.io.files.file import Meter
+from shardax.io.files.publisher import finish_replacing, replacement_of
+from shardax.io.formats.leaf_info import VALUE, DescribedCheckpoint, LeafInfo, Packing
+from shardax.io.formats.orbax.contents import PathLike, absolute, manifest_of
+from shardax.io.formats.orbax.logical_writer import Logical
+from shardax.io.formats.records import rank_file
+from shardax.io.formats.records.record import DTYPES, Record
+from shardax.io.transfer.loader import part_views
+from shardax.io.transfer.progress import Progress, reporter
+from shardax.io.views.checkpoint import Checkpoint
+from shardax.io.views.packed_view import PackedView
+from shardax.io.views.tensors import ArrayTensor
+from shardax.io.views.view import View, concatenate
+from shardax.state.save import save_stored
+
+
+def to_orbax(
+    source: Checkpoint, views: Mapping[str, View], path: PathLike, overwrite: bool, progress: Progress
+) -> None:
+    """Writes `views`, which are entries of `source` or their conversions, a few chunks at a time."""
+    parts = {key: part_views(view) for key, view in views.items()}
+    total = sum(part.size * part.dtype.itemsize for held in parts.values() for part in held.values())
+    with reporter(progress, total, "Converting") as report:
+        done = 0
+
+        def advance(nbytes: int) -> None:
+            nonlocal done
+            done += nbytes
+            report(done, str(path))
+
+        leaves: dict[str, Any] = dict(source.strings) if isinstance(source, DescribedCheckpoint) else {}
+        for key, held in parts.items():
+            leaves |= {
+                f"{key or VALUE}.{name}" if name else key or VALUE: Logical(part, advance)
+                for name, part in held.items()
+            }
+        manifest = manifest_of(_described(source, key, view) for key, view in views.items())
+        save_stored(absolute(path), ocp.args.PyTreeSave(_nested(leaves), custom_metadata=manifest), overwrite)
+
+
+def to_records(
+    source: Checkpoint,
+    views: Mapping[str, View],
+    folder: PathLike,
+    *,
+    world: int,
+    rank: int | None,
+    save_id: str | None,
+    overwrite: bool,
+    progress: Progress,
+) -> None:
+    """Writes a file for each rank, or adds that of `rank`, one record at a time."""
+    if unfit := [key for key, view in views.items() if view.format or view.dtype.name not in DTYPES]:
+        raise DtypeMismatchError(
+            f"A record is dense and one of {DTYPES}, but {len(unfit)} entries are not, such as {unfit[:3]}. "
+            "Leave them out with --ignore, or convert to Orbax."
+        )
+    save_id = save_id or (source.save_id if isinstance(source, DescribedCheckpoint) else None)
+    if save_id is None and rank is not None:
+        raise RecordError(
+            f"Ranks that are written one by one need a name for their save, and {source.name} has none. "
+            "Give them all the same --save-id."
+        )
+    path, save_id = absolute(folder), save_id or uuid.uuid4().hex
+    ranks = range(world) if rank is None else [rank]
+    records = [[_record(source, key, view, r, world, save_id) for key, view in views.items()] for r in ranks]
+    nbytes = sum(record.values.size * record.dtype.itemsize for record in records[0])
+
+    def write_into(folder: epath.Path) -> None:
+        with reporter(progress, nbytes * len(ranks), "Converting") as report:
+            for count, (rank, held) in enumerate(zip(ranks, records, strict=True), 1):
+                rank_file.write(folder / _file_name(rank), held)
+                report(nbytes * count, _file_name(rank))
+
+    finish_replacing(path)
+    _check_replaceable(path, rank, overwrite)
+    if rank is None:
+        _replace_whole(path, write_into)
+    else:
+        write_into(path)
+
+
+def _file_name(rank: int) -> str:
+    return f"rank-{rank:05d}.safetensors"
+
+
+def _check_replaceable(folder: epath.Path, rank: int | None, overwrite: bool) -> None:
+    if not folder.exists():
+        return
+    if not folder.is_dir():
+        raise CheckpointError(f"{folder} is a file, but rank records need a folder. Choose another path.")
+    for path in folder.iterdir():  # a glob would pass over hidden files
+        if rank is not None and path.name != _file_name(rank):
+            continue
+        try:
+            rank_file.read(path)
+        except CheckpointError:
+            raise CheckpointError(
+                f"{path} is no file of rank records, so {folder} is left alone. Choose another folder."
+            ) from None
+        if not overwrite:
+            raise CheckpointError(f"{path} exists already. Pass --force to replace it.")
+
+
+def _replace_whole(path: epath.Path, write_into: Callable[[epath.Path], None]) -> None:
+    draft = path.parent / f".{path.name}.{uuid.uuid4().hex}"
+    try:
+        write_into(draft)
+        draft.rename(replacement_of(path))
+    finally:
+        draft.rmtree(missing_ok=True)
+    finish_replacing(path)
+
+
+def _record(source: Checkpoint, key: str, view: View, rank: int, world: int, save_id: str) -> Record:
+    start, stop = even_interval(view.size, world, rank)
+    pieces = [view.reshape(-1)[start:stop]] if start < stop else []
+    if padding := -(-view.size // world) - (stop - start):
+        pieces.append(ArrayTensor("padding", np.zeros(padding, view.dtype), Meter()))
+    known = _known(source, key)
+    return Record(
+        path=key,
+        aliases=known.aliases if known else (),
+        trainable=bool(known.trainable) if known else True,  # a file of weights holds parameters
+        shape=view.shape,
+        dtype=view.dtype,
+        values=concatenate(pieces, 0) if pieces else view,
+        rank=rank,
+        world=world,
+        save_id=save_id,
+    )
+
+
+def _known(source: Checkpoint, key: str) -> LeafInfo | None:
+    return source.descriptions.get(key) if isinstance(source, DescribedCheckpoint) else None
+
+
+def _described(source: Checkpoint, key: str, view: View) -> LeafInfo:
+    """What `source` says of the entry, with the dtype and the packing that it has now."""
+    known = _known(source, key)
+    if known and (view.dtype, view.format) == (source[key].dtype, source[key].format):
+        return known
+    described = dataclasses.replace(known or LeafInfo(key, view.shape, ""), dtype=view.dtype.name)
+    if not isinstance(view, PackedView):
+        return described
+    return dataclasses.replace(described, packing=Packing.of(view.abstract()), trainable=False)
+
+
+def _nested(leaves: Mapping[str, Any]) -> dict[str, Any]:
+    """Dotted keys as nested dicts. From a step that is empty or a key itself, the rest stays one name."""
+    tree: dict[str, Any] = {}
+    for key, leaf in leaves.items():
+        steps, node, depth = key.split("."), tree, 0
+        while depth < len(steps) - 1 and all(steps) and ".".join(steps[: depth + 1]) not in leaves:
+            node, depth = node.setdefault(steps[depth], {}), depth + 1
+        node[".".join(steps[depth:])] = leaf
+    return tree

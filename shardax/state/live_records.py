@@ -1,0 +1,150 @@
+"""Taking records from a live tree in flat shards, and loading them into one."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeVar
+
+import jax
+
+from shardax.errors import LayoutError, RecordError, ShardaxError, raise_all
+from shardax.io.formats.leaf_info import describe
+from shardax.io.formats.records.record import Record, check_rank, disagreement, listed
+from shardax.layouts import buffers
+from shardax.layouts.flat_array import FlatArray
+from shardax.layouts.kinds import Flat
+from shardax.layouts.reshard import move
+from shardax.layouts.trees import Leaf, flatten
+
+Tree = TypeVar("Tree")
+
+
+def take(tree: Any, rank: int, *, save_id: str, trainable: Any = None) -> list[Record]:
+    """One rank's record of each parameter and moment of `tree`. Nothing is sent or copied.
+
+    Step counts, PRNG keys and statistics are the same on all ranks and have no records: keep them
+    another way, such as with `sx.save`.
+
+    Args:
+        tree: Any tree whose parameters have a plain `sx.Flat` layout.
+        rank: The position along the layout's mesh axes. It must belong to this process.
+        save_id: A name for this save, such as the run and step, that all its ranks use.
+        trainable: An NNX filter for which parameters are trainable, as for `sx.save`.
+    """
+    records = []
+    for _, array, fields in _recorded(flatten(tree)[0], trainable):
+        check_rank(rank, fields["world"], fields["path"])
+        shards = _shards(array)
+        holder = next((held for held in shards if array.placement.shard_id(held)[-1] == rank), None)
+        if holder is None:
+            raise RecordError(
+                f"Rank {rank} of {fields['path']} is in another process. Take its records there."
+            )
+        records.append(Record(**fields, rank=rank, save_id=save_id, values=shards[holder]))
+    return records
+
+
+def load(tree: Tree, records: Iterable[Record], *, rank: int | None = None, trainable: Any = None) -> Tree:
+    """A new tree whose parameters and moments hold the records' values, bit for bit.
+
+    Identity, shape, rank, world, dtype and trainability must all match, and are checked before any
+    values are read. What has no records, such as a step count, stays as it is in `tree`.
+
+    Args:
+        tree: A real tree, as for `take`.
+        records: One for each parameter and moment, and each rank of this process.
+        rank: Load only this rank, and leave the shards of the others as they are.
+        trainable: As for `take`.
+    """
+    given: dict[tuple[str, int], Record] = {}
+    for record in listed(records):
+        first = next(iter(given.values()), record)
+        if error := disagreement(record, {"save_id": first.save_id}, f"that of {first.path}"):
+            raise error
+        if given.setdefault((record.path, record.rank), record) is not record:
+            raise RecordError(f"Rank {record.rank} has two records of {record.path}. Remove the copy.")
+    leaves, rebuild = flatten(tree)
+    problems: list[ShardaxError] = []
+    chosen: dict[int, dict[int, Record]] = {}
+    for index, array, fields in _recorded(leaves, trainable):
+        chosen[index] = _matched(array, fields, given, rank, problems)
+    used = {(record.path, record.rank) for found in chosen.values() for record in found.values()}
+    raise_all(problems)
+    raise_all(
+        [
+            RecordError(
+                f"Rank {held}'s record of {path} belongs to no parameter or rank that is being loaded."
+            )
+            for path, held in given
+            if (path, held) not in used
+        ]
+    )
+    values = [leaf.value for leaf in leaves]
+    for index, found in chosen.items():
+        placement, shards = values[index].placement, _shards(values[index])
+        for holder, record in found.items():
+            loaded = record.to(placement.devices[holder]).values
+            with jax.set_mesh(None):  # a copy, or donating the tree would take the record's values
+                shards[holder] = loaded if record.device is None else loaded.copy()
+        values[index] = FlatArray(buffers.global_buffer(shards, placement, values[index].dtype), placement)
+    return rebuild(values)
+
+
+def _recorded(leaves: list[Leaf], trainable: Any) -> Iterator[tuple[int, FlatArray, dict[str, Any]]]:
+    """The index of each leaf that has records, its array, and the fields that all of them share."""
+    for index, (leaf, description) in enumerate(zip(leaves, describe(leaves, trainable), strict=True)):
+        if leaf.role == "state":
+            continue
+        array = leaf.value
+        layout = array.placement.flat if isinstance(array, FlatArray) else None
+        if (
+            not isinstance(layout, Flat)
+            or layout.keep
+            or layout.within
+            or not isinstance(array.buffer, jax.Array)
+        ):
+            raise LayoutError(
+                f"{leaf.path} must be a real dense array in a plain Flat layout to have records, but its "
+                f"flat layout is {layout}. Move it with sx.shard, leave it out, or use sx.save."
+            )
+        identity = {"path": leaf.path, "aliases": leaf.aliases, "shape": description.shape}
+        yield (
+            index,
+            array,
+            {
+                **identity,
+                "world": array.placement.world,
+                "dtype": array.dtype,
+                "trainable": bool(description.trainable),
+            },
+        )
+
+
+def _matched(
+    array: FlatArray,
+    fields: dict[str, Any],
+    given: dict[tuple[str, int], Record],
+    only: int | None,
+    problems: list[ShardaxError],
+) -> dict[int, Record]:
+    """The record for each of this process's devices, by its place in the mesh."""
+    path, placement = fields["path"], array.placement
+    ranks = {holder: placement.shard_id(holder)[-1] for holder in placement.local_ranks()}
+    if only is not None:
+        check_rank(only, placement.world, path)
+        ranks = {holder: rank for holder, rank in ranks.items() if rank == only}
+    found = {holder: given[path, rank] for holder, rank in ranks.items() if (path, rank) in given}
+    errors = (disagreement(record, fields, "the live parameter") for record in found.values())
+    if error := next(filter(None, errors), None):
+        problems.append(error)
+    elif missing := sorted({rank for holder, rank in ranks.items() if holder not in found}):
+        others = sorted(rank for name, rank in given if name == path)
+        problems.append(
+            RecordError(
+                f"{path} needs the records of ranks {missing}, but got those of {others}. "
+                "To load a single rank, pass `rank=`."
+            )
+        )
+    return found
+
+
+def _shards(array: FlatArray) -> dict[int, jax.Array]:
+    return buffers.shards_by_rank(move(array, array.placement), array.placement)

@@ -1,0 +1,132 @@
+"""`restore`: an Orbax checkpoint into any layout."""
+
+import dataclasses
+import difflib
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+from shardax.errors import (
+    MissingSourceError,
+    ShardaxError,
+    UnusedSourceError,
+    raise_all,
+)
+from shardax.io.formats.leaf_info import (
+    NUMBER,
+    Allowed,
+    LeafInfo,
+    disagreements,
+    tie_disagreements,
+)
+from shardax.io.formats.orbax.contents import Contents, PathLike, open_folder
+from shardax.layouts.kinds import Layouts
+from shardax.layouts.targets import WHOLE, AnyMesh, target_of
+from shardax.state.box_reads import Request, check_number, read_buffers, read_on_host
+from shardax.state.restoration import Restoration, string_at
+from shardax.state.stored_tree import module_paths, strings_of
+
+Tree = TypeVar("Tree")
+
+
+def restore(
+    path: PathLike,
+    like: Tree,
+    *,
+    mesh: AnyMesh | None = None,
+    layouts: Layouts | None = None,
+    cast: bool = False,
+    trainable: Any = None,
+    change_trainability: bool = False,
+    partial: bool = False,
+) -> Tree:
+    """A new tree like `like`, with the values of an Orbax checkpoint, in any layout on any mesh.
+
+        state = sx.restore(path, {"model": model, "optimizer": optimizer}, mesh=mesh, layouts=layouts)
+
+    Each device reads only its boxes. Shapes, dtypes, ties and trainability are checked first.
+
+    Args:
+        path: A checkpoint of `sx.save` or of stock Orbax, or a step of a `CheckpointManager`.
+        like: The saved tree or a part of it, abstract or real, in any layout.
+        mesh: As for `sx.shard`.
+        layouts: As for `sx.shard`. None keeps the layout that `like` gives each leaf.
+        cast: Whether to cast where a dtype of `like` is not the saved one.
+        trainable: An NNX filter for which parameters of `like` are trainable, as for `sx.save`.
+        change_trainability: Whether a parameter may be trainable on one side only.
+        partial: Whether a module of `like`, or a `TrainState`'s `params`, may lack leaves that were saved.
+
+    Raises:
+        MismatchError: of a type for each kind of disagreement, before any payload is read.
+        CheckpointError: if the checkpoint is absent, unfinished, damaged or of a newer version.
+    """
+    folder = open_folder(path)
+    problems: list[ShardaxError] = []
+    restoration = Restoration(like, mesh, layouts, trainable, problems)
+    saved = _matched(folder, restoration.descriptions, Allowed(cast, change_trainability), problems)
+    problems += [
+        _missing(name, folder) for name in strings_of(like) if string_at(folder.strings, name) is None
+    ]
+    if not partial and not problems:
+        problems += _left_out(folder, like, saved)
+    raise_all(problems)
+
+    on_host: dict[tuple[int, str], Any] = {}
+    requests: dict[tuple[int, str], Request] = {}
+    for index, (leaf, found) in enumerate(zip(restoration.leaves, saved, strict=True)):
+        stores, subject = folder.parts(found), f"{found.path} in {folder.path}"
+        target = restoration.targets[index]
+        if found.packing is not None:  # the saved parts may include some that `like` knows nothing of
+            packed = dataclasses.replace(leaf, value=folder.abstract_packed(found, leaf.dtype))
+            target = restoration.targets[index] = target_of(packed, target.layout, target.logical.mesh)
+        if found.dtype == NUMBER and hasattr(leaf.value, "dtype"):
+            check_number(stores[WHOLE], leaf.dtype, subject)
+        if restoration.stays_on_host(index):
+            on_host[index, WHOLE] = read_on_host(stores[WHOLE], leaf.value, subject)
+            continue
+        for part, store in stores.items():
+            requests[index, part] = Request(store, target.placements[part], target.dtypes[part], subject)
+    buffers = dict(zip(requests, read_buffers(list(requests.values())), strict=True))
+    return restoration.assemble(on_host | buffers, folder.strings)
+
+
+def _matched(
+    folder: Contents, wanted: Sequence[LeafInfo], allowed: Allowed, problems: list[ShardaxError]
+) -> list[LeafInfo]:
+    """The saved leaf for each wanted one. What is missing or disagrees goes to `problems`."""
+    canonical, where = {description.path for description in wanted}, str(folder.path)
+    saved = []
+    for description in wanted:
+        if (found := folder.find(description.paths)) is None:
+            problems.append(_missing(description.path, folder))
+            continue
+        saved.append(found)
+        problems += disagreements(found, description, allowed, where)
+        problems += tie_disagreements(folder.descriptions, description, canonical, where)
+    return saved
+
+
+def _missing(path: str, folder: Contents) -> MissingSourceError:
+    stored = list(folder.descriptions)
+    if f"{path}.buffer" in folder.descriptions:
+        advice = (
+            "Orbax itself saved it as a padded buffer without its shape: save with sx.save or sx.args.Save."
+        )
+    elif nested := next((name for name in stored if name.endswith(f".{path}")), None):
+        advice = f"It has {nested}: nest the target as it was saved."
+    else:
+        advice = f"The closest paths are {difflib.get_close_matches(path, stored[:2000], cutoff=0)}."
+    return MissingSourceError(f"{path or 'The array'} is not in {folder.path}. {advice}")
+
+
+def _left_out(folder: Contents, like: Any, saved: Sequence[LeafInfo]) -> list[ShardaxError]:
+    """What a module of `like` would silently go without."""
+    modules = tuple(f"{path}." if path else "" for path in module_paths(like))
+    used = {description.path for description in saved}
+    return [
+        UnusedSourceError(
+            f"{path} in {folder.path} has no place in its module. Build the module as it was saved, or pass "
+            "partial=True."
+        )
+        for path in folder.names
+        if path not in used and path.startswith(modules)
+    ]

@@ -1,0 +1,104 @@
+"""`restore_args` and `attach`: restoring into any layout through a user's own Orbax call."""
+
+from typing import Any
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+
+from shardax.errors import (
+    CheckpointError,
+    ShapeMismatchError,
+)
+from shardax.io.formats.leaf_info import (
+    Allowed,
+)
+from shardax.layouts.flat_array import placed
+from shardax.layouts.kinds import Layouts
+from shardax.layouts.placement import Placement
+from shardax.layouts.targets import WHOLE, AnyMesh
+from shardax.state.box_args import BoxRestoreArgs, register_reader
+from shardax.state.restoration import Restoration
+from shardax.state.stored_tree import name_of, stored_tree
+
+
+def restore_args(
+    like: Any,
+    *,
+    mesh: AnyMesh | None = None,
+    layouts: Layouts | None = None,
+    cast: bool = False,
+    trainable: Any = None,
+    change_trainability: bool = False,
+) -> Any:
+    """A tree of `ocp.ArrayRestoreArgs` that carry each device's boxes, for a stock Orbax restore.
+
+        args = sx.restore_args(like, mesh=mesh, layouts=sx.Flat("fsdp"))
+        buffers = ocp.PyTreeCheckpointer().restore(path, restore_args=args)
+        tree = sx.attach(buffers, args)
+
+    The tree has the stored structure: nested dicts and lists. Orbax returns each flat leaf as its
+    bare buffer, as a sharded NNX model holds it. The arguments and checks are those of `sx.restore`.
+    `StandardRestore` takes no restore arguments, so use `PyTreeRestore` or `sx.args.Restore`.
+    """
+    register_reader()
+    restoration = Restoration(like, mesh, layouts, trainable)
+    allowed = Allowed(cast, change_trainability)
+
+    def args_of(index: int) -> dict[str, Any]:
+        target, value = restoration.targets[index], restoration.leaves[index].value
+        shared: dict[str, Any] = {
+            "description": restoration.descriptions[index],
+            "allowed": allowed,
+            "origin": restoration,
+        }
+        if restoration.stays_on_host(index):
+            whole, dtype = Placement(restoration.leaves[index].shape), getattr(value, "dtype", None)
+            return {WHOLE: BoxRestoreArgs(dtype=dtype, placement=whole, on_host=value, **shared)}
+        return {
+            part: BoxRestoreArgs(
+                dtype=target.dtypes[part],
+                sharding=placement.buffer_sharding,
+                global_shape=placement.shape,
+                placement=placement,
+                **shared,
+            )
+            for part, placement in target.placements.items()
+        }
+
+    parts = list(map(args_of, range(len(restoration.leaves))))
+    args = stored_tree(like, restoration.leaves, parts, lambda _: ocp.RestoreArgs(str))
+    owners = {id(arg): (index, part) for index, held in enumerate(parts) for part, arg in held.items()}
+    restoration.slots = {name_of(keys): owners.get(id(arg)) for keys, arg in jax.tree.leaves_with_path(args)}
+    return args
+
+
+def attach(buffers: Any, args: Any) -> Any:
+    """What Orbax restored with `sx.restore_args`, in the types and layouts of the tree they were made from.
+
+    `args` may also be a part of those arguments, or a larger tree that holds them.
+    """
+    named = {name_of(keys): arg for keys, arg in jax.tree.leaves_with_path(args)}
+    ours = next((arg for arg in named.values() if isinstance(arg, BoxRestoreArgs)), None)
+    if ours is None:
+        return buffers
+    values = {name_of(keys): buffer for keys, buffer in jax.tree.leaves_with_path(buffers)}
+    for name, arg in named.items():
+        if name not in values:
+            raise CheckpointError(
+                f"The buffers have nothing at {name!r}. Pass what was restored with these args."
+            )
+        if isinstance(arg, BoxRestoreArgs) and np.shape(values[name]) != arg.placement.buffer_shape:
+            raise ShapeMismatchError(
+                f"{name} needs a buffer of shape {arg.placement.buffer_shape}, "
+                f"but has {np.shape(values[name])}. "
+                "Pass what was restored with these args."
+            )
+    slots = ours.origin.slots
+    if slots.keys() == named.keys():
+        return ours.origin.assemble({slot: values[name] for name, slot in slots.items() if slot}, values)
+    if args is ours:
+        return placed(buffers, ours.placement)
+    return jax.tree.map(
+        lambda arg, held: attach(held, arg), args, buffers, is_leaf=lambda node: node is not args
+    )

@@ -1,1 +1,0 @@
-"""Checkpoints and the lazy views over their tensors."""

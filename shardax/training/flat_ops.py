@@ -1,0 +1,214 @@
+"""Running a computation that was traced on logical shapes, on flat shards wherever that gives the same.
+
+Elementwise operations and reductions over a whole array do not care how elements are arranged, so
+they run on the buffers. For any other operation its operands are gathered.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Literal
+from jax.sharding import NamedSharding, PartitionSpec
+
+from shardax.layouts.flat_array import FlatArray, cut
+from shardax.layouts.placement import Placement
+from shardax.layouts.tree_moves import constrain, gathered
+
+_ELEMENTWISE = frozenset(
+    """abs add add_any and atan2 cbrt ceil clamp complex conj convert_element_type copy cos div eq erf exp
+    exp2 expm1 floor ge gt imag integer_pow is_finite le log log1p logistic lt max min mul ne neg nextafter
+    not or pow real reduce_precision rem round rsqrt select_n sign sin sqrt square stop_gradient sub tan
+    tanh xor""".split()  # noqa: SIM905 - one name a line would fill the screen
+)
+_REDUCTIONS: dict[str, Callable[..., jax.Array]] = {
+    "reduce_sum": lambda values, where: jnp.sum(values, dtype=values.dtype, where=where),
+    "reduce_max": lambda values, where: jnp.max(values, initial=_limits(values.dtype)[0], where=where),
+    "reduce_min": lambda values, where: jnp.min(values, initial=_limits(values.dtype)[1], where=where),
+    "reduce_and": lambda values, where: jnp.all(values, where=where),
+    "reduce_or": lambda values, where: jnp.any(values, where=where),
+}
+_REARRANGING = ("broadcast_in_dim", "iota", "reshape", "slice", "squeeze", "transpose")
+_CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call")
+
+
+@dataclass(frozen=True)
+class _Filled:
+    """A `whole` array that repeats one `scalar`, and so fits any layout for nothing."""
+
+    scalar: Any
+    whole: Any
+
+
+def evaluate(
+    function: Callable[..., Sequence[Any]],
+    inputs: Sequence[Any],
+    placements: Callable[[], Sequence[Placement | None]],
+) -> list[Any]:
+    """`function(*inputs)` as if the `FlatArray`s among `inputs` were logical arrays.
+
+    `placements()` is called after `function` has been traced. It gives each result's flat placement,
+    for a `FlatArray` with zero padding, or None for an ordinary array.
+    """
+    logical = [jax.ShapeDtypeStruct(x.shape, x.dtype) if isinstance(x, FlatArray) else x for x in inputs]
+    evaluation = _Evaluation()
+    results = evaluation.run(jax.make_jaxpr(function)(*logical), inputs)
+    return [
+        evaluation.whole(result)
+        if placement is None
+        else _with_zero_padding(evaluation.flat(result, placement))
+        for result, placement in zip(results, placements(), strict=True)
+    ]
+
+
+class _Evaluation:
+    """Values are arrays, `_Filled`, or `FlatArray`s whose padding holds anything."""
+
+    def __init__(self) -> None:
+        self._gathered: dict[FlatArray, jax.Array] = {}
+        self._awaited: list[jax.Array] = []  # what has been computed since the last gather
+
+    def run(self, closed: Any, inputs: Sequence[Any]) -> list[Any]:
+        jaxpr = getattr(closed, "jaxpr", closed)
+        known = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*closed.consts, *inputs), strict=True))
+
+        def read(atoms: Sequence[Any]) -> list[Any]:
+            return [atom.val if isinstance(atom, Literal) else known[atom] for atom in atoms]
+
+        for equation in jaxpr.eqns:
+            known.update(zip(equation.outvars, self._apply(equation, read(equation.invars)), strict=True))
+        return read(jaxpr.outvars)
+
+    def whole(self, value: Any) -> Any:
+        if not isinstance(value, FlatArray):
+            return value.whole if isinstance(value, _Filled) else value
+        if value not in self._gathered:
+            in_turn = FlatArray(_after(self._awaited, value.buffer), value.placement)
+            self._gathered[value] = _replicated(gathered(in_turn), value.placement)
+            self._awaited = []
+        return self._gathered[value]
+
+    def flat(self, value: Any, placement: Placement) -> FlatArray:
+        if isinstance(value, FlatArray) and value.placement == placement:
+            return value
+        if isinstance(value, _Filled):
+            buffer = jnp.broadcast_to(value.scalar, placement.buffer_shape)
+        else:
+            buffer = cut(
+                _replicated(jnp.broadcast_to(self.whole(value), placement.shape), placement), placement
+            )
+        assert isinstance(placement.buffer_sharding, NamedSharding)
+        return FlatArray(constrain(buffer, placement.buffer_sharding), placement)
+
+    def _apply(self, equation: Any, operands: list[Any]) -> Sequence[Any]:
+        name, params = equation.primitive.name, equation.params
+        if name in _CALLS:
+            return self.run(params.get("jaxpr") or params["call_jaxpr"], operands)
+        if name == "cond" and any(isinstance(operand, FlatArray) for operand in operands):
+            return self._branch(params["branches"], self.whole(operands[0]), operands[1:])
+        shape = getattr(equation.outvars[0].aval, "shape", None) if equation.outvars else None
+        flat = next((operand for operand in operands if isinstance(operand, FlatArray)), None)
+        if flat is not None and name in _ELEMENTWISE and flat.shape == shape:
+            return [self._elementwise(equation, operands, flat.placement)]
+        if flat is not None and name in _REDUCTIONS and shape == ():
+            return [_REDUCTIONS[name](flat.buffer, _is_element(flat.placement))]
+        results = _bind(equation, [self.whole(operand) for operand in operands])
+        if self._gathered and name not in _ELEMENTWISE and name not in _REARRANGING:
+            self._awaited += results
+        scalars = [operand.scalar if isinstance(operand, _Filled) else operand for operand in operands]
+        if shape and flat is None and not any(map(np.ndim, scalars)):
+            if name == "broadcast_in_dim":
+                return [_Filled(scalars[0], results[0])]
+            if name in _ELEMENTWISE:
+                return [_Filled(_bind(equation, scalars, unplaced=True)[0], results[0])]
+        return results
+
+    def _elementwise(self, equation: Any, operands: list[Any], placement: Placement) -> FlatArray:
+        def buffer(operand: Any, atom: Any) -> Any:
+            if not isinstance(operand, FlatArray) and not atom.aval.shape:
+                if placement.shape or equation.primitive.name == "pow":
+                    return operand
+                operand = _Filled(operand, operand)  # a scalar parameter's buffer has an axis
+            return self.flat(operand, placement).buffer
+
+        return FlatArray(
+            _bind(equation, list(map(buffer, operands, equation.invars)), unplaced=True)[0], placement
+        )
+
+    def _branch(self, branches: Sequence[Any], index: Any, operands: list[Any]) -> list[Any]:
+        """A `cond`, as around an update that may be skipped. What any branch leaves flat stays flat."""
+        placements: dict[int, Placement] = {}
+
+        def run(branch: Any) -> list[Any]:
+            inner = _Evaluation()
+            results = inner.run(branch, operands)
+            for position, result in enumerate(results):
+                if isinstance(result, FlatArray):
+                    placements.setdefault(position, result.placement)
+            return [
+                inner.flat(result, placements[position]) if position in placements else inner.whole(result)
+                for position, result in enumerate(results)
+            ]
+
+        for branch in branches:
+            jax.eval_shape(functools.partial(run, branch))
+        return jax.lax.switch(index, [functools.partial(run, branch) for branch in branches])
+
+
+def _bind(equation: Any, operands: Sequence[Any], unplaced: bool = False) -> Sequence[Any]:
+    """Applies an equation. With `unplaced`, a sharding that it names for its logical result is dropped."""
+    params = dict(equation.primitive.get_bind_params(equation.params))
+    if unplaced and "sharding" in params:
+        params["sharding"] = None
+    results = equation.primitive.bind(*operands, **params)
+    return results if equation.primitive.multiple_results else [results]
+
+
+def _after(awaited: Sequence[Any], buffer: jax.Array) -> jax.Array:
+    """`buffer`, but not before `awaited` are ready. Otherwise the compiler starts all gathers at once.
+
+    An optimization barrier is gone by the time XLA schedules, so the dependency is in the data.
+    """
+    for array in awaited:
+        if isinstance(array, jax.core.Tracer) and array.size and jnp.issubdtype(array.dtype, jnp.floating):
+            element = array[(0,) * array.ndim]
+            always = (element >= 0) | (element < 0) | jnp.isnan(element)
+            buffer = jnp.where(always, buffer, jnp.zeros((), buffer.dtype))
+    return buffer
+
+
+def _replicated(array: jax.Array, placement: Placement) -> jax.Array:
+    """`array` with the type that it was traced with, which on Explicit axes shows no split."""
+    mesh = placement.mesh
+    assert mesh is not None
+    return jax.sharding.reshard(array, NamedSharding(mesh, PartitionSpec())) if mesh.explicit_axes else array
+
+
+def _is_element(placement: Placement) -> jax.Array | None:
+    """Which positions of the buffer are no padding, or None if it has none."""
+    shares = np.diff(placement.cuts)
+    if (shares == placement.shard_length).all():
+        return None
+    positions = jax.lax.broadcasted_iota(np.uint32, (placement.world, placement.shard_length), 1)
+    mask = (positions < shares.astype(np.uint32)[:, None]).reshape(-1)
+    assert isinstance(placement.buffer_sharding, NamedSharding)
+    return constrain(jnp.broadcast_to(mask, placement.buffer_shape), placement.buffer_sharding)
+
+
+def _with_zero_padding(array: FlatArray) -> FlatArray:
+    mask = _is_element(array.placement)
+    return (
+        array
+        if mask is None
+        else FlatArray(jnp.where(mask, array.buffer, jnp.zeros((), array.dtype)), array.placement)
+    )
+
+
+def _limits(dtype: Any) -> tuple[Any, Any]:
+    if jnp.issubdtype(dtype, jnp.integer):
+        return jnp.iinfo(dtype).min, jnp.iinfo(dtype).max
+    return (False, True) if dtype == jnp.bool_ else (-np.inf, np.inf)
