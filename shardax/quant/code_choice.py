@@ -3,6 +3,8 @@
 The affine and MXFP4 rules give MLX's bits, so the order of their float32 operations matters.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 
 from shardax.quant.formats import MXFP4, Affine, Format, Integer
@@ -10,22 +12,19 @@ from shardax.quant.formats import MXFP4, Affine, Format, Integer
 Rounded = tuple[np.ndarray, np.ndarray, np.ndarray | None]
 """Codes as uint8, with scales and offsets `[groups, 1, out]` in their stored dtypes."""
 
-QUANTIZABLE = (Affine, Integer, MXFP4)
-
 
 def rounded(
     groups: np.ndarray, low: np.ndarray, high: np.ndarray, format: Format, dtype: np.dtype
 ) -> Rounded:
     """Quantizes `groups`, which it overwrites. `low` and `high` are their extremes, `dtype` the source's."""
-    if isinstance(format, Affine):
-        return _affine(groups, low, high, format.bits, dtype)
-    if isinstance(format, Integer):
-        return _integer(groups, low, high, format, dtype)
-    return _mxfp4(groups, np.maximum(-low, high), dtype)
+    rule = next(rule for kind, rule in _RULES.items() if isinstance(format, kind))
+    return rule(groups, low, high, format, dtype)
 
 
-def _affine(groups: np.ndarray, low: np.ndarray, high: np.ndarray, bits: int, dtype: np.dtype) -> Rounded:
-    top = (1 << bits) - 1
+def _affine(
+    groups: np.ndarray, low: np.ndarray, high: np.ndarray, format: Affine, dtype: np.dtype
+) -> Rounded:
+    top = (1 << format.bits) - 1
     step = np.maximum((high - low) / np.float32(top), np.float32(1e-7))
     # The extreme of larger magnitude is code 0, and the step is bent so that zero is a code too.
     from_low = np.abs(low) > np.abs(high)
@@ -54,7 +53,8 @@ def _integer(
     return _codes(groups, top), scales, zeros
 
 
-def _mxfp4(groups: np.ndarray, largest: np.ndarray, dtype: np.dtype) -> Rounded:
+def _mxfp4(groups: np.ndarray, low: np.ndarray, high: np.ndarray, format: MXFP4, dtype: np.dtype) -> Rounded:
+    largest = np.maximum(-low, high)
     fraction, exponent = np.frexp((largest / np.float32(6)).astype(dtype).astype(np.float32))
     exponent = np.where(fraction == 0, -127, np.maximum(exponent - (fraction == 0.5), -127))
     negative = groups < 0
@@ -70,3 +70,7 @@ def _mxfp4(groups: np.ndarray, largest: np.ndarray, dtype: np.dtype) -> Rounded:
 def _codes(scaled: np.ndarray, top: int) -> np.ndarray:
     np.rint(scaled, out=scaled)
     return np.clip(scaled, 0, top, out=scaled).astype(np.uint8)
+
+
+_RULES: dict[type[Format], Callable[..., Rounded]] = {Affine: _affine, Integer: _integer, MXFP4: _mxfp4}
+QUANTIZABLE = tuple(_RULES)

@@ -1,17 +1,23 @@
-"""What the codes of a packed weight mean.
+"""What the codes of a packed weight mean. Each format says so itself, as data, and needs no JAX for it.
 
-There are few forms in memory, and every scheme on disk maps onto one of them without loss: codes
-with a scale and an offset per group, or codes through a small table with a scale per group.
+There are few forms in memory, and every scheme on disk maps onto one of them without loss.
 """
 
 import dataclasses
 import math
-from typing import ClassVar
+import reprlib
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
 
 from shardax.errors import FormatError
+from shardax.quant.levels import E2M1, E4M3, E8M0, NF4_TABLE
 
 WORD_BITS = 32
 _INTEGER_WIDTHS = (2, 3, 4, 5, 6, 8)
+_DECODING = ("levels", "scale_levels", "has_offsets", "offsets_are_zeros")
+_BY_STORED_NAME: dict[str, type["Format"]] = {}
 
 
 def period(bits: int) -> int:
@@ -20,30 +26,119 @@ def period(bits: int) -> int:
 
 
 class Format:
-    """The base of all formats. `group_size` inputs share a scale; None means all of a column's do."""
+    """The base of all formats: `w = (levels[q] - zero) * scale + offset`, for each unsigned code `q`.
+
+    A format of your own is a frozen dataclass that gives the first four attributes.
+
+    Attributes:
+        bits: The width of a code.
+        group_size: The inputs that share a scale. None means all of a column's do.
+        levels: The number that each of the `2**bits` codes stands for.
+        stored_name: What a checkpoint calls the format, beside its fields. It must never change.
+        scale_levels: If scales are bytes, the factor that each of the 256 stands for. Else they are floats.
+        has_offsets: Whether a group has an offset beside its scale.
+        offsets_are_zeros: Whether the offsets are uint8 values of `zero`. Else they are floats.
+    """
 
     bits: int
     group_size: int | None
-    scales_are_bytes: ClassVar[bool] = False
+    stored_name: ClassVar[str | None] = None
+    scale_levels: ClassVar[Sequence[float] | None] = None
+    offsets_are_zeros: ClassVar[bool] = False
+
+    @property
+    def levels(self) -> Sequence[float]:
+        """The number that each code stands for."""
+        raise FormatError(
+            f"The format {type(self).__name__} does not say how it decodes. Give it `levels`, the number "
+            "that each code stands for."
+        )
 
     @property
     def has_offsets(self) -> bool:
         """Whether a group has an offset beside its scale."""
         return False
 
+    @property
+    def scales_are_bytes(self) -> bool:
+        """Whether scales are uint8 codes of `scale_levels`."""
+        return self.scale_levels is not None
+
+    def part_dtypes(self, floats: Any) -> dict[str, Any]:
+        """The dtype of the scales, and of the offsets if there are any. Those that are floats get `floats`."""
+        are_bytes = {"scales": self.scales_are_bytes}
+        if self.has_offsets:
+            are_bytes["offsets"] = self.offsets_are_zeros
+        return {name: np.uint8 if is_bytes else floats for name, is_bytes in are_bytes.items()}
+
     def groups(self, inputs: int) -> int:
         """The number of scales in a column of `inputs` values. The last group may be short."""
         return 1 if self.group_size is None else -(-inputs // self.group_size)
 
-    def __post_init__(self) -> None:
-        if type(self.bits) is not int or self.bits not in _INTEGER_WIDTHS:
-            raise FormatError(f"{self!r}: bits must be one of {_INTEGER_WIDTHS}, not {self.bits!r}.")
-        size, step = self.group_size, period(self.bits)
+    def to_json(self) -> dict[str, Any]:
+        """The stored name and the fields."""
+        if self.stored_name is None or not dataclasses.is_dataclass(self):
+            raise FormatError(
+                f"The format {type(self).__name__} cannot be saved. Make it a frozen dataclass with a "
+                "`stored_name`."
+            )
+        fields = dataclasses.fields(_BY_STORED_NAME[self.stored_name])  # type: ignore[arg-type]
+        return {"name": self.stored_name, **{field.name: getattr(self, field.name) for field in fields}}
+
+    @staticmethod
+    def from_json(stored: Mapping[str, Any]) -> "Format":
+        """The format that `to_json` described."""
+        fields = {key: tuple(value) if isinstance(value, list) else value for key, value in stored.items()}
+        name = fields.pop("name", None)
+        if not isinstance(name, str) or name not in _BY_STORED_NAME:
+            raise FormatError(
+                f"The format {name!r} is unknown to this release, which has {list(_BY_STORED_NAME)}. "
+                "If it is a format of your own, import its class first."
+            )
+        try:
+            return _BY_STORED_NAME[name](**fields)
+        except TypeError as error:
+            raise FormatError(f"The format {name!r} cannot have the stored fields {fields}.") from error
+
+    def check(self) -> None:
+        """Raises `FormatError` unless the format says how its codes are laid out and what they mean."""
+        bits = getattr(self, "bits", None)
+        if type(bits) is not int or bits not in _INTEGER_WIDTHS:
+            raise FormatError(f"{self!r}: bits must be one of {_INTEGER_WIDTHS}, not {bits!r}.")
+        size, step = getattr(self, "group_size", "missing"), period(bits)
         if size is not None and (type(size) is not int or size <= 0 or size % step):
             raise FormatError(
                 f"{self!r}: a group must fill whole 32-bit words, so group_size must be a positive "
                 f"multiple of {step}, not {size!r}."
             )
+        self._check_levels("levels", 1 << bits)
+        if self.scales_are_bytes:
+            self._check_levels("scale_levels", 256)
+
+    def _check_levels(self, name: str, count: int) -> None:
+        levels = getattr(self, name)
+        if np.shape(levels) != (count,) or np.asarray(levels).dtype.kind not in "iuf":
+            raise FormatError(f"{self!r}: {name} must be {count} numbers, not {reprlib.repr(levels)}.")
+
+    def __post_init__(self) -> None:
+        self.check()
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        # A subclass is saved, exported and quantized as its parent is, so it must mean the same.
+        parent = next((base for base in cls.__mro__[1:] if vars(base).get("stored_name")), None)
+        if parent and (changed := [name for name in _DECODING if name in vars(cls)]):
+            raise FormatError(
+                f"{cls.__name__} changes the {changed[0]} of {parent.__name__}. Derive it from Format instead."
+            )
+        if name := vars(cls).get("stored_name"):
+            # The same class may be defined again, as when a notebook's cell is run twice.
+            owner = _BY_STORED_NAME.get(name, cls)
+            if (owner.__module__, owner.__name__) != (cls.__module__, cls.__name__):
+                raise FormatError(
+                    f"{owner.__name__} has the stored_name {name!r}. Give {cls.__name__} another."
+                )
+            _BY_STORED_NAME[name] = cls
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,11 +147,16 @@ class Affine(Format):
 
     bits: int = 4
     group_size: int = 64
+    stored_name = "affine"
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.group_size is None:
             raise FormatError(f"{self!r} needs a group size, such as 64. For one scale a column, use Int8().")
+
+    @property
+    def levels(self) -> Sequence[float]:
+        return range(1 << self.bits)
 
     @property
     def has_offsets(self) -> bool:
@@ -73,6 +173,13 @@ class Integer(Format):
     bits: int
     group_size: int | None = None
     symmetric: bool = True
+    stored_name = "integer"
+    offsets_are_zeros = True
+
+    @property
+    def levels(self) -> Sequence[float]:
+        zero = 1 << (self.bits - 1) if self.symmetric else 0
+        return range(-zero, (1 << self.bits) - zero)
 
     @property
     def has_offsets(self) -> bool:
@@ -100,7 +207,9 @@ class MXFP4(Format):
 
     bits = 4
     group_size = 32
-    scales_are_bytes = True
+    stored_name = "mxfp4"
+    levels = E2M1
+    scale_levels = E8M0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,7 +218,9 @@ class MXFP8(Format):
 
     bits = 8
     group_size = 32
-    scales_are_bytes = True
+    stored_name = "mxfp8"
+    levels = E4M3
+    scale_levels = E8M0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -118,7 +229,9 @@ class NVFP4(Format):
 
     bits = 4
     group_size = 16
-    scales_are_bytes = True
+    stored_name = "nvfp4"
+    levels = E2M1
+    scale_levels = E4M3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -127,6 +240,8 @@ class FP8(Format):
 
     bits = 8
     group_size: int | None = None
+    stored_name = "fp8"
+    levels = E4M3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -135,23 +250,5 @@ class NF4(Format):
 
     bits = 4
     group_size: int = 64
-
-
-NF4_TABLE = (
-    -1.0,
-    -0.6961928009986877,
-    -0.5250730514526367,
-    -0.39491748809814453,
-    -0.28444138169288635,
-    -0.18477343022823334,
-    -0.09105003625154495,
-    0.0,
-    0.07958029955625534,
-    0.16093020141124725,
-    0.24611230194568634,
-    0.33791524171829224,
-    0.44070982933044434,
-    0.5626170039176941,
-    0.7229568362236023,
-    1.0,
-)
+    stored_name = "nf4"
+    levels = NF4_TABLE

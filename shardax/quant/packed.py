@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 
 from shardax.errors import FormatError, LayoutError
 from shardax.layouts.composite import Composite
-from shardax.quant.formats import WORD_BITS, Format, Integer, period
+from shardax.quant.formats import WORD_BITS, Format, period
 
 _PARTS = ("words", "scales", "offsets", "order", "divisor")
 
@@ -48,6 +48,7 @@ class PackedArray(Composite):
     ) -> None:
         if not isinstance(format, Format):
             raise FormatError(f"Expected a format such as Affine(bits=4, group_size=64), found {format!r}.")
+        format.check()
         self.words = words
         self.scales = scales
         self.offsets = offsets
@@ -160,8 +161,7 @@ class PackedArray(Composite):
         grouped = (*leading, format.groups(inputs), outputs)
         expected: dict[str, tuple[tuple[int, ...], Any]] = {
             "words": (tuple(self.words.shape), jnp.uint32),
-            "scales": (grouped, jnp.uint8 if format.scales_are_bytes else jnp.floating),
-            "offsets": (grouped, jnp.uint8 if isinstance(format, Integer) else jnp.floating),
+            **{name: (grouped, kind) for name, kind in format.part_dtypes(jnp.floating).items()},
             "order": ((*leading, inputs), jnp.int32),
             "divisor": ((*leading, 1, outputs), jnp.float32),
         }

@@ -17,7 +17,7 @@ from jax.typing import DTypeLike
 from shardax.errors import QuantizationError
 from shardax.layouts.placement import splits_of
 from shardax.quant.code_choice import QUANTIZABLE, rounded
-from shardax.quant.formats import WORD_BITS, Format, Integer, period
+from shardax.quant.formats import WORD_BITS, Format, period
 from shardax.quant.packed import PackedArray
 from shardax.quant.splits import Split
 from shardax.quant.streams import pack
@@ -47,12 +47,11 @@ def abstract_packed(
             f"Choose a group size that divides {inputs}, or leave it dense."
         )
     dtype = jax.dtypes.canonicalize_dtype(dtype)
-    scale_dtype = _scale_dtype(dtype)
     grouped = (*leading, format.groups(inputs), outputs)
     words = jax.ShapeDtypeStruct((*leading, inputs * format.bits // WORD_BITS, outputs), np.uint32)
-    scales = jax.ShapeDtypeStruct(grouped, np.uint8 if format.scales_are_bytes else scale_dtype)
-    offsets = jax.ShapeDtypeStruct(grouped, np.uint8 if isinstance(format, Integer) else scale_dtype)
-    return PackedArray(words, scales, offsets if format.has_offsets else None, format=format, dtype=dtype)
+    dtypes = format.part_dtypes(_scale_dtype(dtype))
+    parts = {part: jax.ShapeDtypeStruct(grouped, its) for part, its in dtypes.items()}
+    return PackedArray(words, format=format, dtype=dtype, **parts)  # type: ignore[arg-type]
 
 
 def quantize_array(kernel: Any, format: Format, *, name: str = "array") -> PackedArray:

@@ -30,17 +30,6 @@ VALUE = "value"
 NUMBER = "number"
 """The dtype of a Python number."""
 
-# The stored name of each format. These never change.
-_FORMATS: dict[str, type[formats.Format]] = {
-    "affine": formats.Affine,
-    "integer": formats.Integer,
-    "mxfp4": formats.MXFP4,
-    "mxfp8": formats.MXFP8,
-    "nvfp4": formats.NVFP4,
-    "fp8": formats.FP8,
-    "nf4": formats.NF4,
-}
-
 
 @dataclass(frozen=True)
 class Packing:
@@ -55,16 +44,14 @@ class Packing:
         return Packing(weight.format, weight.transposed, tuple(weight.parts()))
 
     def to_json(self) -> dict[str, Any]:
-        name = next(name for name, kind in _FORMATS.items() if isinstance(self.format, kind))
-        format = {"name": name, **dataclasses.asdict(self.format)}  # type: ignore[call-overload]
+        format = self.format.to_json()
         return {"format": format, "transposed": self.transposed, "parts": list(self.parts)}
 
     @staticmethod
     def from_json(stored: Mapping[str, Any]) -> "Packing":
-        settings = dict(stored["format"])
-        if (name := settings.pop("name")) not in _FORMATS:
-            raise FormatError(f"The format {name!r} is unknown to this release, which has {list(_FORMATS)}.")
-        return Packing(_FORMATS[name](**settings), stored["transposed"], tuple(stored["parts"]))
+        return Packing(
+            formats.Format.from_json(stored["format"]), stored["transposed"], tuple(stored["parts"])
+        )
 
 
 @dataclass(frozen=True)

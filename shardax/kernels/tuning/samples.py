@@ -10,7 +10,6 @@ import ml_dtypes
 import numpy as np
 from jax.typing import DTypeLike
 
-from shardax.quant import formats
 from shardax.quant.formats import WORD_BITS, Format
 from shardax.quant.packed import PackedArray
 from shardax.quant.streams import unpack
@@ -32,17 +31,19 @@ def random_packed(
     )
     grouped, levels = (*leading, format.groups(inputs), outputs), 1 << format.bits
     parts: dict[str, Any] = {"scales": (random.uniform(0.5, 2, grouped) / levels).astype(dtype)}
-    if isinstance(format, formats.FP8 | formats.MXFP8):
+    if format.bits == 8:
         codes = words.view(np.uint8)
-        codes[codes & 0x7F == 0x7F] = 0  # NaN
-    if format.scales_are_bytes:
-        lowest = 0x28 if isinstance(format, formats.NVFP4) else 125 - format.bits
+        codes[np.isnan(format.levels)[codes]] = 0
+    if format.scale_levels is not None:
+        lowest = np.nanargmin(np.abs(np.array(format.scale_levels) - 0.25 / levels))
         parts["scales"] = random.integers(lowest, lowest + 4, grouped, np.uint8)
-    elif isinstance(format, formats.Affine):
-        parts["scales"] *= random.choice(np.array([-1, 1], dtype), grouped)
-        parts["offsets"] = (parts["scales"] * random.uniform(-0.6, -0.4, grouped) * levels).astype(dtype)
-    elif format.has_offsets:
+    if format.has_offsets and format.offsets_are_zeros:
         parts["offsets"] = random.integers(levels // 4, 3 * levels // 4 + 1, grouped, np.uint8)
+    elif format.has_offsets:
+        if not format.scales_are_bytes:
+            parts["scales"] *= random.choice(np.array([-1, 1], dtype), grouped)
+        middle = _factors(parts["scales"], format) * levels
+        parts["offsets"] = (middle * random.uniform(-0.6, -0.4, grouped)).astype(dtype)
     if order:
         parts["order"] = random.random((*leading, inputs)).argsort().astype(np.int32)
     if divisor:
@@ -55,18 +56,10 @@ def exact_values(w: PackedArray) -> np.ndarray:
     format, parts = w.format, {name: np.asarray(part) for name, part in w.parts().items()}
     codes = unpack(parts["words"], format.bits, -2)
     group = np.arange(codes.shape[-2]) // (format.group_size or codes.shape[-2])
-    scales = parts["scales"]
-    if format.scales_are_bytes:
-        scales = scales.view(
-            ml_dtypes.float8_e4m3fn if isinstance(format, formats.NVFP4) else ml_dtypes.float8_e8m0fnu
-        )
-    offsets: Any = parts["offsets"].astype(np.float64)[..., group, :] if format.has_offsets else None
-    dense = _levels(codes, format).astype(np.float64)
-    if isinstance(format, formats.Integer):
-        dense -= 1 << (format.bits - 1) if offsets is None else offsets
-    dense *= scales.astype(np.float64)[..., group, :]
-    if isinstance(format, formats.Affine):
-        dense += offsets
+    offsets = parts["offsets"].astype(np.float64)[..., group, :] if format.has_offsets else 0
+    zeros, offsets = (offsets, 0) if format.offsets_are_zeros else (0, offsets)
+    levels = np.array(format.levels, np.float64)[codes]
+    dense = (levels - zeros) * _factors(parts["scales"], format)[..., group, :] + offsets
     if "order" in parts:
         np.put_along_axis(dense, parts["order"][..., None], dense.copy(), axis=-2)
     dense /= parts.get("divisor", 1)
@@ -95,12 +88,5 @@ def tolerance(dtype: DTypeLike) -> float:
     return max(2 * float(ml_dtypes.finfo(dtype).eps), 1e-5)
 
 
-def _levels(codes: np.ndarray, format: Format) -> np.ndarray:
-    match format:
-        case formats.MXFP4() | formats.NVFP4():
-            return codes.view(ml_dtypes.float4_e2m1fn)
-        case formats.MXFP8() | formats.FP8():
-            return codes.view(ml_dtypes.float8_e4m3fn)
-        case formats.NF4():
-            return np.array(formats.NF4_TABLE)[codes]
-    return codes
+def _factors(scales: np.ndarray, format: Format) -> np.ndarray:
+    return np.array(format.scale_levels)[scales] if format.scales_are_bytes else scales.astype(np.float64)
