@@ -11,6 +11,7 @@ from jax import lax
 
 from shardax.kernels.expert_tiles import expert_of_each_row, only_routed
 from shardax.kernels.problems import Choice
+from shardax.kernels.xla.accelerator import panel_product, reduced_product
 from shardax.kernels.xla.blocked import blocked_product
 from shardax.kernels.xla.dense import dense_product
 from shardax.kernels.xla.expert_loop import looped_outer_product, looped_product
@@ -64,16 +65,19 @@ class Product:
     def _in_xla(self, x: jax.Array, w: Any, bounds: jax.Array | None) -> jax.Array:
         if self.choice.kernel == "fused":
             assert not self.transposed
+            if not self.on_cpu and isinstance(w, LocalWeight):
+                return reduced_product(x, w, bounds).astype(self.dtype)
             y = fused_product(x, w) if bounds is None else fused_grouped_product(x, w, bounds)
             return y.astype(self.dtype)
 
         def product(x: jax.Array, w: Any) -> jax.Array:
-            if isinstance(w, LocalWeight):
-                y = blocked_product(x, w, transposed=self.transposed, on_cpu=self.on_cpu)
-                return y.astype(self.dtype)
-            return dense_product(x, w, transposed=self.transposed, on_cpu=self.on_cpu, dtype=self.dtype)
+            if not isinstance(w, LocalWeight):
+                return dense_product(x, w, transposed=self.transposed, on_cpu=self.on_cpu, dtype=self.dtype)
+            if self.on_cpu:
+                return blocked_product(x, w, transposed=self.transposed).astype(self.dtype)
+            return panel_product(x, w, transposed=self.transposed, dtype=self.dtype)
 
-        return product(x, w) if bounds is None else looped_product(product, x, w, bounds)
+        return product(x, w) if bounds is None else looped_product(product, x, w, bounds, on_cpu=self.on_cpu)
 
 
 def _reference(

@@ -82,7 +82,7 @@ def test_gradient_reaches_the_input_through_order_and_divisor(implementation):
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 def test_loop_over_blocks_with_a_ragged_last_one_in_both_directions(dtype, monkeypatch):
-    monkeypatch.setattr(blocked, "_CPU_BLOCK_VALUES", 1)
+    monkeypatch.setattr(blocked, "_BLOCK_VALUES", 1)
     w, x, back = (
         random_packed((64, 700), sx.Affine()),
         normal(5, 64, dtype=dtype),
@@ -227,7 +227,7 @@ def test_every_format_on_the_fused_path_for_experts(format):
 def test_blocks_are_right_whether_or_not_the_cpu_multiplies_bfloat16(native, monkeypatch):
     monkeypatch.setattr(blocked, "cpu_multiplies_bfloat16", lambda: native)
     w, x = random_packed((128, 40), sx.Affine()), normal(9, 128, dtype=jnp.bfloat16)
-    y = blocked.blocked_product(jnp.asarray(x), local_weight(jax.device_put(w)), on_cpu=True)
+    y = blocked.blocked_product(jnp.asarray(x), local_weight(jax.device_put(w)))
     assert_close(y.astype(x.dtype), exact_product(x, exact_values(w)), x.dtype)
 
 

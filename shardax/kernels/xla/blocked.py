@@ -1,4 +1,4 @@
-"""Many rows times a packed weight, a block of columns at a time.
+"""Many rows times a packed weight on a CPU, a block of columns at a time.
 
     words[:, block] -> dense [in, block], in a dtype that the device multiplies -> its dense product
 
@@ -19,21 +19,17 @@ from shardax.kernels.xla.fences import fenced
 from shardax.quant.local_weight import LocalWeight
 from shardax.quant.values import grouped_values
 
-_CPU_BLOCK_VALUES = 1 << 20
-_ACCELERATOR_BLOCK_VALUES = 1 << 27
+_BLOCK_VALUES = 1 << 20
 _COLUMN_MULTIPLE = 256
 _BLOCKS_A_STEP = 2
 
 
-def blocked_product(
-    x: jax.Array, weight: LocalWeight, *, transposed: bool = False, on_cpu: bool
-) -> jax.Array:
+def blocked_product(x: jax.Array, weight: LocalWeight, *, transposed: bool = False) -> jax.Array:
     """`x` `[rows, in]` times `weight`, or `x` `[rows, out]` times its transpose, in float32."""
-    if on_cpu and not (x.dtype == jnp.bfloat16 and cpu_multiplies_bfloat16()):
+    if not (x.dtype == jnp.bfloat16 and cpu_multiplies_bfloat16()):
         x = x.astype(jnp.float32)
-    product = functools.partial(_block_product, transposed=transposed, on_cpu=on_cpu)
-    budget = _CPU_BLOCK_VALUES if on_cpu else _ACCELERATOR_BLOCK_VALUES
-    width = max(1, budget // weight.inputs // _COLUMN_MULTIPLE) * _COLUMN_MULTIPLE
+    product = functools.partial(_block_product, transposed=transposed)
+    width = max(1, _BLOCK_VALUES // weight.inputs // _COLUMN_MULTIPLE) * _COLUMN_MULTIPLE
     if weight.outputs < _BLOCKS_A_STEP * width:
         return fenced(product, x, weight)
     return (_sum_of_blocks if transposed else _row_of_blocks)(product, x, weight, width)
@@ -80,10 +76,10 @@ def _columns(weight: LocalWeight, start: jax.Array, width: int) -> LocalWeight:
     return lax.optimization_barrier(weight.map(cut))
 
 
-def _block_product(x: jax.Array, weight: LocalWeight, *, transposed: bool, on_cpu: bool) -> jax.Array:
+def _block_product(x: jax.Array, weight: LocalWeight, *, transposed: bool) -> jax.Array:
     dense = grouped_values(weight)
-    dense = _rounded_to_bfloat16(dense) if on_cpu and x.dtype == jnp.bfloat16 else dense.astype(x.dtype)
-    return dense_product(x, dense.reshape(weight.inputs, -1), transposed=transposed, on_cpu=on_cpu)
+    dense = _rounded_to_bfloat16(dense) if x.dtype == jnp.bfloat16 else dense.astype(x.dtype)
+    return dense_product(x, dense.reshape(weight.inputs, -1), transposed=transposed, on_cpu=True)
 
 
 def _rounded_to_bfloat16(array: jax.Array) -> jax.Array:

@@ -1,6 +1,7 @@
 """Rows sorted by expert times their experts, as a loop over the tiles that hold any rows.
 
-The loop's length is decided when it runs, so an expert that no row chose is never read.
+On a CPU the loop's length is decided when it runs, so an expert that no row chose is never read. An
+accelerator would wait for the host at each step of such a loop, so there it has the worst routing's length.
 """
 
 from collections.abc import Callable
@@ -22,7 +23,7 @@ def tile_height(rows: int, experts: int) -> int:
 
 
 def looped_product(
-    product: Callable[[jax.Array, Any], jax.Array], x: jax.Array, w: Any, bounds: jax.Array
+    product: Callable[[jax.Array, Any], jax.Array], x: jax.Array, w: Any, bounds: jax.Array, *, on_cpu: bool
 ) -> jax.Array:
     """`product` of each expert in `w` and its rows of `x`. Rows outside `bounds` give zeros."""
 
@@ -35,11 +36,13 @@ def looped_product(
 
     def step(index: jax.Array, y: jax.Array) -> jax.Array:
         top, mine = _window(tiles, index, len(x), height)
-        tile = fenced(with_expert, lax.dynamic_slice_in_dim(x, top, height), w, tiles.expert[index])
+        operands = lax.dynamic_slice_in_dim(x, top, height), w, tiles.expert[index]
+        tile = fenced(with_expert, *operands) if on_cpu else with_expert(*operands)
         merged = jnp.where(mine, tile, lax.dynamic_slice_in_dim(y, top, height))
         return lax.dynamic_update_slice_in_dim(y, merged, top, 0)
 
-    return lax.fori_loop(0, tiles.used, step, jnp.zeros_like(x, result.dtype, (len(x), result.shape[1])))
+    steps = tiles.used if on_cpu else len(tiles.expert)
+    return lax.fori_loop(0, steps, step, jnp.zeros_like(x, result.dtype, (len(x), result.shape[1])))
 
 
 def looped_outer_product(left: jax.Array, right: jax.Array, bounds: jax.Array) -> jax.Array:
