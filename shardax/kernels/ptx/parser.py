@@ -1,0 +1,48 @@
+"""Reading PTX: a thread program, or a whole module with one entry."""
+
+import functools
+import re
+from typing import NamedTuple
+
+_NOISE = re.compile(r"//.*|^\s*\.(?:loc|file)\b.*", re.MULTILINE)
+_STATEMENT = re.compile(r"[\s{}]*(?:([$\w]+):(?!:)|([^;]*);)")
+_INSTRUCTION = re.compile(r"(?:@(\S+)\s+)?([\w.:]+)\s*(.*)", re.DOTALL)
+_OPERAND = re.compile(r"\{[^}]*\}|[^,\s][^,]*")
+
+
+class Instruction(NamedTuple):
+    """`@guard name.modifiers operands`. The last modifier is usually the type."""
+
+    guard: str | None
+    name: str
+    modifiers: tuple[str, ...]
+    operands: tuple[str, ...]
+    text: str
+
+
+class Listing(NamedTuple):
+    """The instructions, where each label stands among them, and the names of an entry's parameters."""
+
+    instructions: list[Instruction]
+    labels: dict[str, int]
+    parameters: list[str]
+
+
+@functools.lru_cache(maxsize=16)
+def parse(text: str) -> Listing:
+    """The listing of `text`. Declarations are passed over, and so are scopes."""
+    head, _, body = _NOISE.sub("", text).partition(".section")[0].partition("{")
+    listing = Listing([], {}, re.findall(r"\.param\b.*\s(\w+_param_\d+)", head))
+    for label, statement in _STATEMENT.findall(body):
+        if label:
+            listing.labels[label] = len(listing.instructions)
+        elif not statement.startswith(".") and (found := _INSTRUCTION.fullmatch(statement.strip())):
+            name, *modifiers = found[2].split(".")
+            operands = tuple(operand.strip() for operand in _OPERAND.findall(found[3]))
+            listing.instructions.append(Instruction(found[1], name, tuple(modifiers), operands, found[0]))
+    return listing
+
+
+def elements(vector: str) -> list[str]:
+    """The registers of `{a, b}`, or of a lone `a`."""
+    return [name.strip() for name in vector.strip("{}").split(",")]
