@@ -1,5 +1,6 @@
 """`shardax doctor`."""
 
+import collections
 import platform
 from importlib import metadata
 
@@ -26,11 +27,15 @@ def command(as_json: bool) -> None:
     if not as_json:
         click.echo(", ".join(f"{name} {version}" for name, version in versions.items()))
         click.echo(f"{len(devices)} device(s): {', '.join(sorted(set(devices)))}")
-    checks = []
+    checks, skipped = [], collections.Counter[str]()
     for checked in sx.kernels.check():
         checks.append(checked)
-        if not as_json:
+        if checked.status == "skipped":
+            skipped[checked.detail] += 1
+        elif not as_json:
             click.echo(checked)
+    for reason, count in () if as_json else skipped.items():
+        click.echo(f"skipped {count} cases: {reason}")
     if as_json:
         options.print_json(
             {"versions": versions, "devices": devices, "checks": [vars(checked) for checked in checks]}

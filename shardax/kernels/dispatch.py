@@ -1,12 +1,20 @@
 """Choosing a back end by device, format and shape."""
 
 import dataclasses
+import math
 import warnings
 
 import jax.numpy as jnp
 
 from shardax.errors import BackendError, ShardaxWarning
-from shardax.kernels.mosaic.limits import KERNELS, fitted, obstacle, rows_a_weight, tiles_obstacle
+from shardax.kernels.mosaic.limits import (
+    KERNELS,
+    fitted,
+    memory_obstacle,
+    obstacle,
+    rows_a_weight,
+    tiles_obstacle,
+)
 from shardax.kernels.problems import Choice, Device, Problem
 from shardax.kernels.table import tables
 
@@ -20,7 +28,7 @@ _announced: set[str] = set()
 
 
 def choose(problem: Problem, implementation: str | Choice | None, *, announce: bool = False) -> Choice:
-    """The kernel for `problem`. With `announce`, a GPU that has to take XLA warns, once for each cause."""
+    """The kernel for `problem`. With `announce`, an accelerator without one for it warns, once for each cause."""
     if isinstance(implementation, Choice):
         return _vetted(problem, implementation)
     if implementation == "reference":
@@ -33,14 +41,11 @@ def choose(problem: Problem, implementation: str | Choice | None, *, announce: b
         raise BackendError(
             f"implementation must be None or one of {IMPLEMENTATIONS}, not {implementation!r}."
         )
-    if problem.format is None or problem.device.platform != "gpu":
+    if problem.format is None or problem.device.platform == "cpu":
         return _in_xla(problem, f"this is {problem.device}")
-    if choice := _from_table(problem, "pallas", demanded=False):
-        return choice
-    cause = (
-        obstacle("decode", problem)
-        or f"there are too many rows for decode, and {obstacle('hopper', problem)}"
-    )
+    cause = obstacle("decode", problem) if problem.device.architecture else "only NVIDIA GPUs have kernels"
+    if cause is None:
+        return _from_table(problem, "pallas")
     if announce and cause not in _announced:
         _announced.add(cause)
         message = f"A packed product on {problem.device} takes the slower XLA path: {cause}."
@@ -62,19 +67,29 @@ def _in_xla(problem: Problem, cause: str) -> Choice:
     return Choice("xla", "blocked", reason=f"{cause}; there are more than {most} rows")
 
 
-def _from_table(problem: Problem, implementation: str, *, demanded: bool) -> Choice | None:
+def _from_table(problem: Problem, implementation: str, *, demanded: bool = False) -> Choice:
+    """The first entry that fits. If a kernel is `demanded` and the entry is XLA, the kernel for the most rows."""
     for table in tables():
         for entry in table.entries:
             if not entry.covers(problem):
                 continue
             reason = f"{table.name} gives it for {rows_a_weight(problem)} rows on {problem.device}"
-            if entry.kernel == "xla":
+            if entry.tiles is None:
                 if not demanded:
                     return _in_xla(problem, reason)
-            elif entry.tiles and not obstacle(entry.kernel, problem, interpret=implementation == "interpret"):
+            elif not obstacle(entry.kernel, problem, interpret=implementation == "interpret"):
                 tiles = fitted(entry.kernel, entry.tiles, entry.blocks_a_core, problem)
                 return Choice(implementation, entry.kernel, tiles, reason)
-    return None
+    usable = (entry for entry in tables()[-1].entries if entry.tiles and entry.architecture is None)
+    entry = max(
+        (entry for entry in usable if not obstacle(entry.kernel, problem, interpret=True)),
+        key=lambda entry: entry.most_rows or math.inf,
+    )
+    assert entry.tiles is not None
+    tiles = fitted(entry.kernel, entry.tiles, entry.blocks_a_core, problem)
+    return Choice(
+        implementation, entry.kernel, tiles, f"{_ASKED}, though XLA may be faster for this many rows"
+    )
 
 
 def _demanded(problem: Problem, implementation: str) -> Choice:
@@ -82,22 +97,18 @@ def _demanded(problem: Problem, implementation: str) -> Choice:
         problem = dataclasses.replace(problem, device=_INTERPRETED)
     if reason := obstacle("decode", problem, interpret=implementation == "interpret"):
         raise BackendError(f"implementation={implementation!r} cannot run: {reason}. Pass None or 'xla'.")
-    if choice := _from_table(problem, implementation, demanded=True):
-        return choice
-    fallback = tables()[-1].entries[-1]  # decode, which takes any number of rows
-    assert fallback.tiles is not None
-    tiles = fitted(fallback.kernel, fallback.tiles, fallback.blocks_a_core, problem)
-    return Choice(
-        implementation, fallback.kernel, tiles, f"{_ASKED}, and no faster kernel takes this many rows"
-    )
+    return _from_table(problem, implementation, demanded=True)
 
 
 def _vetted(problem: Problem, choice: Choice) -> Choice:
     reason: str | None = "there is no such kernel for these operands"
     if choice.implementation in ("pallas", "interpret") and choice.kernel in KERNELS and choice.tiles:
         interpret = choice.implementation == "interpret"
-        reason = obstacle(choice.kernel, problem, interpret=interpret) or tiles_obstacle(
-            choice.kernel, choice.tiles
+        problem = dataclasses.replace(problem, device=_INTERPRETED) if interpret else problem
+        reason = (
+            obstacle(choice.kernel, problem, interpret=interpret)
+            or tiles_obstacle(choice.kernel, choice.tiles)
+            or memory_obstacle(choice.kernel, choice.tiles, problem)
         )
     elif choice.implementation == "xla":
         packed = ("blocked",) if problem.transposed else ("fused", "blocked")

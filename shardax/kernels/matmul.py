@@ -23,7 +23,7 @@ def matmul(
     Args:
         x: Float activations.
         w: The weight.
-        implementation: "reference", "xla", "pallas", or "interpret" for Pallas without a GPU. One that
+        implementation: "reference", "xla", "pallas", or "interpret" to emulate a GPU kernel. One that
             cannot run raises `BackendError`. None picks by device, format and shape: see `explain`.
 
     Example:

@@ -50,6 +50,7 @@ def place(
     *,
     transposed: bool = False,
     announce: bool = True,
+    other_outputs: int = 0,
 ) -> ProductSetup:
     """Works out each device's problem, and chooses its kernel."""
     packed, grouped = isinstance(w, PackedArray), w.ndim == 3
@@ -70,23 +71,31 @@ def place(
     rows = math.prod(
         size // (split.ways(names) if split else 1) for size, names in zip(x.shape, row_spec, strict=False)
     )
-    problem = dataclasses.replace(
-        problem, rows=rows, wide_result=wide, devices=split.mesh.size if split else 1
-    )
+    problem = dataclasses.replace(problem, rows=rows, other_outputs=other_outputs // output_ways)
     choice = choose(problem, implementation, announce=announce)
     return ProductSetup(choice, device.platform == "cpu", transposed, wide, split, row_spec)
 
 
-@functools.partial(jax.jit, static_argnums=0)
 def placed_product(setup: ProductSetup, x: jax.Array, w: Any, group_sizes: jax.Array | None) -> jax.Array:
     """`x @ w` as `setup` says, or with `group_sizes` the grouped product."""
-    split, (_, input_names, output_names) = setup.split, setup.names
-    local = functools.partial(_local_product, setup)
+    return placed_products(setup, x, [w], group_sizes)[0]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def placed_products(
+    setup: ProductSetup, x: jax.Array, weights: list[Any], group_sizes: jax.Array | None
+) -> list[jax.Array]:
+    """`placed_product` of each weight. If there are several, all are packed, and none is transposed or has an order."""
+    split, (_, input_names, output_names), w = setup.split, setup.names, weights[0]
+
+    def local(x: jax.Array, *others: Any) -> list[jax.Array]:
+        return _local_products(setup, x, list(others[: len(weights)]), *others[len(weights) :])
+
     if split is None:
-        return local(x, w, None if group_sizes is None else row_bounds(group_sizes, len(x)))
+        return local(x, *weights, None if group_sizes is None else row_bounds(group_sizes, len(x)))
     if isinstance(w, PackedArray) and w.order is not None:  # the permuted axis is whole on every device
         input_names, output_names = (input_names, ()) if w.transposed else ((), output_names)
-    operands = [(x, (*setup.row_spec, input_names)), (w, split.spec)]
+    operands = [(x, (*setup.row_spec, input_names)), *((w, split.spec) for w in weights)]
     if group_sizes is not None:
         operands.append((row_bounds(split.reshard(group_sizes, ((),)), len(x)), ((),)))
     whole_mesh = setup.choice.implementation in ("pallas", "interpret") or any(
@@ -94,10 +103,10 @@ def placed_product(setup: ProductSetup, x: jax.Array, w: Any, group_sizes: jax.A
     )
     if not (whole_mesh or split.names or split.axes(AxisType.Explicit)):
         return local(*(operand for operand, _ in operands))
-    y = split.run(local, operands, (*setup.row_spec, output_names), whole_mesh=whole_mesh)
+    ys = split.run(local, operands, (*setup.row_spec, output_names), whole_mesh=whole_mesh)
     rows = typed_spec(x)[:-1]
     taken = {name for names in rows for name in names}
-    return split.reshard(y, (*rows, tuple(name for name in output_names if name not in taken)))
+    return [split.reshard(y, (*rows, tuple(name for name in output_names if name not in taken))) for y in ys]
 
 
 def _names(split: Split | None, transposed: bool) -> tuple[Names, Names, Names]:
@@ -118,20 +127,22 @@ def _row_spec(x: jax.Array, split: Split, *, spread: bool) -> Spec:
     return tuple(spec)
 
 
-def _local_product(setup: ProductSetup, x: jax.Array, w: Any, bounds: jax.Array | None = None) -> jax.Array:
-    expert_names, input_names, _ = setup.names
+def _local_products(
+    setup: ProductSetup, x: jax.Array, weights: list[Any], bounds: jax.Array | None = None
+) -> list[jax.Array]:
+    (expert_names, input_names, _), w = setup.names, weights[0]
     packed, summed = isinstance(w, PackedArray), expert_names + input_names
     if bounds is not None:
         bounds = lax.dynamic_slice_in_dim(bounds, first_index(expert_names, w.shape[0]), w.shape[0] + 1)
-    x, w, bounds = _equally_varying(x, lax.stop_gradient(w) if packed else w, bounds)
+    x, weights, bounds = _equally_varying(x, lax.stop_gradient(weights) if packed else weights, bounds)
     dtype = jnp.promote_types(x.dtype, jnp.float32) if setup.wide_result else x.dtype
     product = Product(setup.choice, setup.on_cpu, w.transposed if packed else setup.transposed, dtype)
     if packed:
-        y = _packed_product(setup, product, x.reshape(-1, x.shape[-1]), w, bounds)
-        y = y.reshape(*x.shape[:-1], y.shape[-1])
+        ys = _packed_products(setup, product, x.reshape(-1, x.shape[-1]), weights, bounds)
+        ys = [y.reshape(*x.shape[:-1], y.shape[-1]) for y in ys]
     else:
-        y = product(x, w, bounds)
-    return (lax.psum(y, summed) if summed else y).astype(x.dtype)
+        ys = [product(x, w, bounds) for w in weights]
+    return [(lax.psum(y, summed) if summed else y).astype(x.dtype) for y in ys]
 
 
 def _equally_varying(x: jax.Array, *others: Any) -> tuple[Any, ...]:
@@ -154,26 +165,30 @@ def _equally_varying(x: jax.Array, *others: Any) -> tuple[Any, ...]:
     return x, *jax.tree.map(cast, others)
 
 
-def _packed_product(
-    setup: ProductSetup, product: Product, x: jax.Array, w: PackedArray, bounds: jax.Array | None
-) -> jax.Array:
-    """Applies the weight's row order and divisor to the activations, where they cost least."""
+def _packed_products(
+    setup: ProductSetup, product: Product, x: jax.Array, weights: list[PackedArray], bounds: jax.Array | None
+) -> list[jax.Array]:
+    """Applies a weight's row order and divisor to the activations, where they cost least."""
+    w = weights[0]
     stored_names, stored = setup.names[2 if w.transposed else 1], w.shape[-1 if w.transposed else -2]
     first = first_index(stored_names, stored)
 
     def for_each_row(part: jax.Array) -> jax.Array:
         return part[None] if bounds is None else part[expert_of_each_row(bounds, len(x))]
 
-    divisor = None if w.divisor is None else for_each_row(w.divisor[..., 0, :])
+    def divided(array: jax.Array, w: PackedArray) -> jax.Array:
+        return array if w.divisor is None else array / for_each_row(w.divisor[..., 0, :])
+
     order = None if w.order is None else for_each_row(lax.dynamic_slice_in_dim(w.order, first, stored, -1))
     if not w.transposed:
-        y = product(x if order is None else jnp.take_along_axis(x, order, 1), local_weight(w, first), bounds)
-        return y if divisor is None else y / divisor
-    if divisor is not None:  # float16 would underflow
-        x = (x / divisor).astype(jnp.float32 if x.dtype == jnp.float16 else x.dtype)
+        ordered = x if order is None else jnp.take_along_axis(x, order, 1)
+        ys = product.of_each(ordered, [local_weight(w, first) for w in weights], bounds)
+        return list(map(divided, ys, weights))
+    if w.divisor is not None:  # float16 would underflow
+        x = divided(x, w).astype(jnp.float32 if x.dtype == jnp.float16 else x.dtype)
     y = product(x, local_weight(w, first), bounds)
     if order is None:
-        return y
+        return [y]
     whole = jnp.zeros_like(y, jnp.float32, (len(y), w.order.shape[-1]))
     whole = whole.at[jnp.arange(len(y))[:, None], order].set(y.astype(jnp.float32), unique_indices=True)
-    return lax.psum(whole, stored_names) if stored_names else whole
+    return [lax.psum(whole, stored_names) if stored_names else whole]

@@ -25,7 +25,7 @@ class Device:
 class Problem:
     """`[rows, inputs]` in `dtype` times one device's share of a weight, dense if `format` is None.
 
-    `wide_result` asks for float32, as the result is still to be summed over devices or divided.
+    `other_outputs` are those of other weights that can share the launch.
     """
 
     rows: int
@@ -37,15 +37,15 @@ class Problem:
     group_size: int = 0
     experts: int = 0
     transposed: bool = False
-    wide_result: bool = False
-    devices: int = 1
+    other_outputs: int = 0
 
 
 @dataclasses.dataclass(frozen=True)
 class Tiles:
-    """The work of one GPU thread block: a `[rows, outputs]` tile, from `1 / splits` of the inputs.
+    """The work of one GPU thread block: a `[rows, outputs]` tile of the result.
 
-    The block walks its inputs `inputs` at a time, with `stages` such steps in flight.
+    The block walks its inputs `inputs` at a time, with `stages` such steps in shared memory. `splits` warps
+    share each step, or in the hopper kernel `splits` blocks share the steps.
     """
 
     rows: int
@@ -60,8 +60,8 @@ class Choice:
     """The back end that a product takes, and why.
 
     Attributes:
-        implementation: "reference", "xla", "pallas", or "interpret" for Pallas in its interpreter.
-        kernel: "dense", "fused" or "blocked" in XLA, and "decode" or "hopper" in Pallas.
+        implementation: "reference", "xla", "pallas", or "interpret" for a GPU kernel in the emulator.
+        kernel: "dense", "fused" or "blocked" in XLA, and "decode", "prefill" or "hopper" in Pallas.
         tiles: A Pallas kernel's tile sizes.
         reason: Why, in words.
     """

@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 
 from shardax.kernels.expert_tiles import expert_of_each_row, only_routed
+from shardax.kernels.mosaic.launcher import launch
 from shardax.kernels.problems import Choice
 from shardax.kernels.xla.accelerator import panel_product, reduced_product
 from shardax.kernels.xla.blocked import blocked_product
@@ -37,10 +38,14 @@ class Product:
     ) -> jax.Array:
         """`x` is `[rows, in]`. With `bounds`, expert `e` of `w` takes rows `bounds[e]` to `bounds[e + 1]`."""
         if isinstance(w, LocalWeight):
-            return _with_frozen_weight(self, x, w, bounds)
+            return self.of_each(x, [w], bounds)[0]
         if bounds is None or self.choice.implementation == "reference":
             return self.forward(x, w, bounds)
         return _with_dense_experts(self, x, w, bounds)
+
+    def of_each(self, x: jax.Array, weights: list[LocalWeight], bounds: jax.Array | None) -> list[jax.Array]:
+        """The products with several packed weights, in one launch if the kernel can."""
+        return _with_frozen_weights(self, x, weights, bounds)
 
     def adjoint(self, dtype: np.dtype) -> "Product":
         """The product that takes a gradient back to the input."""
@@ -48,19 +53,23 @@ class Product:
         return Product(choice, self.on_cpu, not self.transposed, dtype)
 
     def forward(self, x: jax.Array, w: Any, bounds: jax.Array | None) -> jax.Array:
-        """The product with no rule for its gradient."""
+        """The product in XLA, with no rule for its gradient."""
         if self.choice.implementation == "reference":
             return _reference(x, w, bounds, self.transposed).astype(self.dtype)
-        if self.choice.implementation == "xla":
-            return self._in_xla(x, w, bounds)
-        from shardax.kernels.mosaic.launcher import launch  # Pallas takes a second to import
+        return self._in_xla(x, w, bounds)
 
+    def forward_each(
+        self, x: jax.Array, weights: list[LocalWeight], bounds: jax.Array | None
+    ) -> list[jax.Array]:
+        """`of_each`, with no rule for its gradient."""
+        if self.choice.implementation in ("reference", "xla"):
+            return [self.forward(x, w, bounds) for w in weights]
         on_gpu = functools.partial(launch, self.choice, dtype=self.dtype)
         if self.choice.implementation == "interpret":
-            return on_gpu(x, w, bounds)
+            return on_gpu(x, weights, bounds)
         # A tracer does not show its device, so the choice was made for the default one.
         elsewhere = dataclasses.replace(self, choice=_BLOCKED, on_cpu=True)
-        return lax.platform_dependent(x, w, bounds, cuda=on_gpu, default=elsewhere.forward)
+        return lax.platform_dependent(x, weights, bounds, cuda=on_gpu, default=elsewhere.forward_each)
 
     def _in_xla(self, x: jax.Array, w: Any, bounds: jax.Array | None) -> jax.Array:
         if self.choice.kernel == "fused":
@@ -93,27 +102,30 @@ def _reference(
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _with_frozen_weight(
-    product: Product, x: jax.Array, w: LocalWeight, bounds: jax.Array | None
-) -> jax.Array:
-    return product.forward(x, w, bounds)
+def _with_frozen_weights(
+    product: Product, x: jax.Array, weights: list[LocalWeight], bounds: jax.Array | None
+) -> list[jax.Array]:
+    return product.forward_each(x, weights, bounds)
 
 
-def _frozen_forward(product: Product, x: jax.Array, w: LocalWeight, bounds: jax.Array | None) -> Any:
-    # The empty slice carries the dtype of x. The weight is kept packed, and decoded again on the way back.
-    return _with_frozen_weight(product, x, w, bounds), (x[:0], w, bounds)
+def _frozen_forward(
+    product: Product, x: jax.Array, weights: list[LocalWeight], bounds: jax.Array | None
+) -> Any:
+    # The empty slice carries the dtype of x. A weight is kept packed, and decoded again on the way back.
+    return _with_frozen_weights(product, x, weights, bounds), (x[:0], weights, bounds)
 
 
-def _frozen_backward(product: Product, kept: Any, gradient: jax.Array) -> Any:
-    like, w, bounds = kept
-    return (
-        _with_frozen_weight(product.adjoint(like.dtype), gradient.astype(like.dtype), w, bounds),
-        None,
-        None,
+def _frozen_backward(product: Product, kept: Any, gradients: list[jax.Array]) -> Any:
+    like, weights, bounds = kept
+    adjoint = product.adjoint(like.dtype)
+    shares = (
+        adjoint(gradient.astype(like.dtype), w, bounds)
+        for gradient, w in zip(gradients, weights, strict=True)
     )
+    return functools.reduce(jnp.add, shares), None, None
 
 
-_with_frozen_weight.defvjp(_frozen_forward, _frozen_backward)
+_with_frozen_weights.defvjp(_frozen_forward, _frozen_backward)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

@@ -15,7 +15,7 @@ from shardax.kernels.problems import Problem, Tiles
 
 VARIABLE = "SHARDAX_KERNEL_TABLE"
 BUILT_IN = Path(__file__).with_name("table.json")
-_VERSION = 1
+_VERSION = 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,12 +30,14 @@ class TableRow:
     least_rows: int = 1
     most_rows: int | None = None
     most_outputs: int | None = None
+    grouped: bool | None = None
 
     def covers(self, problem: Problem) -> bool:
         """Whether `problem` is within the limits."""
         return (
             self.architecture in (None, problem.device.architecture)
             and self.codes in (None, codes_of(problem.format))
+            and self.grouped in (None, problem.experts > 0)
             and self.least_rows <= rows_a_weight(problem) <= (self.most_rows or math.inf)
             and problem.outputs <= (self.most_outputs or math.inf)
         )
@@ -60,9 +62,10 @@ def read_table(path: Path) -> Table:
     """The table in the file at `path`, which is read once."""
     try:
         stored = json.loads(path.read_text(encoding="utf-8"))
-        if stored["version"] != _VERSION:
-            raise ValueError(f"it has version {stored['version']!r}, and this release reads {_VERSION}")
-        entries, device = tuple(map(_entry, stored["entries"])), stored["measured_on"]
+        if stored["version"] not in (1, _VERSION):
+            raise ValueError(f"it has version {stored['version']!r}, and this release reads up to {_VERSION}")
+        entries = map(_from_version_1, stored["entries"]) if stored["version"] == 1 else stored["entries"]
+        entries, device = tuple(map(_entry, entries)), stored["measured_on"]
     except (OSError, ValueError, TypeError, KeyError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise ConfigError(
@@ -70,7 +73,8 @@ def read_table(path: Path) -> Table:
             f"`python -m shardax.kernels.tune`, or unset {VARIABLE}."
         ) from error
     name = "the built-in table" if path == BUILT_IN else str(path)
-    return Table(f"{name} ({f'measured on {device}' if device else 'not measured on a GPU'})", entries)
+    measured = f"measured on {device}{' with earlier kernels' * (stored['version'] == 1)}"
+    return Table(f"{name} ({measured if device else 'not measured on a GPU'})", entries)
 
 
 def write_table(path: Path, entries: Sequence[TableRow], measured_on: str | None) -> None:
@@ -85,6 +89,14 @@ def write_table(path: Path, entries: Sequence[TableRow], measured_on: str | None
     partial.replace(path)
 
 
+def _from_version_1(stored: dict[str, Any]) -> dict[str, Any]:
+    """An entry keeps its limits and its kernel. Its tiles suited the kernels of its time, so it takes today's."""
+    like = next((entry for entry in read_table(BUILT_IN).entries if entry.kernel == stored["kernel"]), None)
+    if like is None or like.tiles is None:
+        return stored
+    return {**stored, "tiles": dataclasses.asdict(like.tiles), "blocks_a_core": like.blocks_a_core}
+
+
 def _entry(stored: dict[str, Any]) -> TableRow:
     entry = TableRow(**stored)
     if entry.kernel not in (*KERNELS, "xla") or entry.codes not in (*CODES, None):
@@ -96,6 +108,8 @@ def _entry(stored: dict[str, Any]) -> TableRow:
         type(number) is not int or number < 1 for number in (entry.blocks_a_core, entry.least_rows, *limits)
     ):
         raise ValueError(f"limits and counts must be positive integers, but found {stored}")
+    if not isinstance(entry.grouped, bool | None):
+        raise ValueError(f"grouped must be true, false or null, but found {stored}")
     if entry.kernel == "xla":
         return entry
     tiles = Tiles(**stored["tiles"])

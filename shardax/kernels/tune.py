@@ -1,9 +1,11 @@
-"""Checks every kernel on this GPU, sweeps its tile sizes beside the peers, and writes the table.
+"""Checks every kernel on this GPU, sweeps the tile sizes of those that pass, and writes the table.
 
-It needs no network. Set SHARDAX_KERNEL_TABLE to the file that it writes, and `matmul` uses it.
+Each kernel runs in a process of its own, under a time limit. The command needs no network, and runs from
+a checkout as it is. Set SHARDAX_KERNEL_TABLE to the file that it writes, and `matmul` uses it.
 """
 
 import argparse
+import collections
 import dataclasses
 import sys
 import time
@@ -14,13 +16,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from shardax.errors import BackendError
+from shardax.kernels.mosaic.limits import codes_of
 from shardax.kernels.problems import Device, Problem, device_of
 from shardax.kernels.table import VARIABLE, TableRow, write_table
-from shardax.kernels.tuning.checks import CASES, check_case
-from shardax.kernels.tuning.sweep import Sweep, copy_bandwidth
-from shardax.quant.formats import MXFP4, Affine
+from shardax.kernels.tuning import sweep
+from shardax.kernels.tuning.checks import CASES, Case, Checked, check_case
+from shardax.kernels.tuning.worker import Worker
+from shardax.quant.formats import FP8, MXFP4, NF4, NVFP4, Affine
 
-_FORMATS = (Affine(4, 64), MXFP4(), Affine(8, 64))
+_FORMATS = (Affine(4, 64), MXFP4(), FP8(128), NVFP4(), Affine(8, 64), NF4())
 _WIDE, _NARROW = (8192, 28672), (4096, 4096)
 _ROWS = (1, 16, 1024, 4, 64, 256)  # those with published targets first, in case time runs out
 _NARROW_OUTPUTS = 8192
@@ -33,66 +38,121 @@ def main(arguments: Sequence[str] | None = None) -> int:
         "--out", type=Path, default=Path("kernel-table.json"), help="where to write the table"
     )
     parser.add_argument("--minutes", type=float, default=6.5, help="start no new sweep after this long")
+    parser.add_argument(
+        "--limit", type=float, default=60, help="the seconds that one check or timing may take"
+    )
     parser.add_argument("--check-only", action="store_true", help="check the kernels and stop")
     parser.add_argument(
-        "--dry", action="store_true", help="rehearse without a GPU, on tiny interpreted problems"
+        "--dry", action="store_true", help="rehearse without a GPU, on tiny emulated problems"
     )
     options = parser.parse_args(arguments)
-    deadline, dry = time.monotonic() + 60 * options.minutes, options.dry
-    device = Device("gpu", 90, cores=2) if dry else device_of()
-    if device.architecture < 80:
-        parser.error(f"tuning needs an NVIDIA sm80 or newer GPU, but JAX has {device}. Rehearse with --dry.")
     if options.out.is_dir() or not options.out.parent.is_dir():
         parser.error(f"--out must name a file in a folder that exists, not {options.out}.")
-    name = None if dry else jax.local_devices()[0].device_kind
-    _say(f"{name or 'Dry run, so the times mean nothing'}; jax {jax.__version__}")
-
-    statuses = []
-    for case in CASES[:2] if dry and not options.check_only else CASES:
-        result = check_case(case, interpret=dry)
-        statuses.append(result.status if case.tiles or result.status == "failed" else "skipped")
-        _say(result)
-    if "failed" in statuses or "ok" not in statuses:
-        _say(
-            "No table was written: "
-            + ("a kernel failed." if "failed" in statuses else "no GPU kernel can run.")
+    if not 0 < options.limit <= 86400:
+        parser.error(f"--limit must be between 0 and a day's seconds, not {options.limit}.")
+    tuner = _Tuner(options.limit, time.monotonic() + 60 * options.minutes, options.dry)
+    try:
+        device, name = (
+            (Device("gpu", 90, cores=2), None) if options.dry else tuner.workers["xla"].call(_device)
         )
-        return 1
-    return 0 if options.check_only else _tune(device, name, options.out, deadline, dry=dry)
-
-
-def _tune(device: Device, name: str | None, out: Path, deadline: float, *, dry: bool) -> int:
-    bandwidth, failed = copy_bandwidth(dry=dry), False
-    _say(f"Copy bandwidth {bandwidth / 1e12:.2f} TB/s")
-    winners: list[TableRow] = []
-    for problem in _problems(device, dry=dry):
-        if time.monotonic() > deadline:
-            _say("Out of time: the other problems keep the built-in table.")
-            break
-        _say(f"{problem.format}, {problem.rows}×{problem.inputs}×{problem.outputs}")
-        sweep, timed = Sweep(problem, dry=dry), []
-        for trial in sweep.trials():
-            outcome = (
-                f"FAILED: {trial.failure}" if trial.seconds is None else f"{trial.seconds * 1e6:9.1f} µs"
+        if device.architecture < 80:
+            parser.error(
+                f"tuning needs an NVIDIA sm80 or newer GPU, but JAX has {device}. Rehearse with --dry."
             )
-            _say(f"  {outcome}  {trial.choice.kernel} {trial.choice.tiles or ''}")
-            failed |= trial.seconds is None
-            timed += [] if trial.seconds is None else [(trial.seconds, trial.entry)]
-        if timed:
-            seconds, entry = min(timed, key=lambda pair: pair[0])
-            _say(f"  best: {entry.kernel}, {_against_peers(sweep, seconds, bandwidth)}")
-            winners.append(_with_limits(entry, problem))
-            winners.sort(key=lambda entry: entry.most_outputs is None)
-            write_table(out, winners, name)  # now, so that a later crash loses nothing
-    if winners:
-        _say(f"Wrote {len(winners)} entries. To use them: export {VARIABLE}={out.resolve()}")
-    return int(failed or not winners)
+        _say(f"{name or 'Dry run, so the times mean nothing'}; jax {jax.__version__}")
+        if not tuner.check(CASES[:3] if options.dry and not options.check_only else CASES):
+            _say("No table was written: no GPU kernel passed.")
+            return 1
+        return int(tuner.failed) if options.check_only else tuner.tune(device, name, options.out)
+    except BackendError as error:
+        parser.error(f"JAX could not start: {error}")
+    finally:
+        for worker in tuner.workers.values():
+            worker.stop()
+
+
+class _Tuner:
+    def __init__(self, limit: float, deadline: float, dry: bool) -> None:
+        self.workers = collections.defaultdict(lambda: Worker(limit, on_cpu=dry))  # type: ignore[var-annotated]
+        self.deadline, self.dry, self.failed = deadline, dry, False
+        self.broken: set[tuple[str, str | None]] = set()
+
+    def check(self, cases: Sequence[Case]) -> bool:
+        """Notes which kernels fail for which codes. Returns whether any GPU kernel passed."""
+        passed = False
+        for case in cases:
+            worker = self.workers[case.kernel if case.tiles else "xla"]
+            try:
+                result = worker.call(_checked, case, self.dry)
+            except BackendError as error:
+                result = Checked(str(case), "failed", str(error))
+            _say(result)
+            passed |= result.status == "ok" and case.tiles is not None
+            if result.status == "failed":
+                self.failed = True
+                self.broken.add((case.kernel, codes_of(case.format)))
+                worker.stop()
+        return passed
+
+    def tune(self, device: Device, name: str | None, out: Path) -> int:
+        winners: list[TableRow] = []
+        for problem in _problems(device, dry=self.dry):
+            if time.monotonic() > self.deadline:
+                _say("Out of time: the other problems keep the built-in table.")
+                break
+            _say(f"{problem.format}, {problem.rows}×{problem.inputs}×{problem.outputs}")
+            if timed := list(self._timings(problem)):
+                seconds, entry = min(timed, key=lambda pair: pair[0])
+                winners.append(_with_limits(entry, problem))
+                winners.sort(key=lambda entry: entry.most_outputs is None)
+                write_table(out, winners, name)  # now, so that a later crash loses nothing
+                _say(f"  best: {entry.kernel}, {self._against_peers(problem, seconds)}")
+        if winners:
+            _say(f"Wrote {len(winners)} entries. To use them: export {VARIABLE}={out.resolve()}")
+        return int(self.failed or not winners)
+
+    def _timings(self, problem: Problem) -> Iterator[tuple[float, TableRow]]:
+        for choice, entry in sweep.candidates(problem, dry=self.dry).items():
+            if (choice.kernel, entry.codes) in self.broken:
+                continue
+            try:
+                seconds = self.workers[entry.kernel].call(sweep.choice_seconds, problem, choice, self.dry)
+            except BackendError as error:
+                self.failed = True
+                _say(f"  FAILED: {error}  {choice.kernel} {choice.tiles or ''}")
+                continue
+            _say(f"  {seconds * 1e6:9.1f} µs  {choice.kernel} {choice.tiles or ''}")
+            yield seconds, entry
+
+    def _against_peers(self, problem: Problem, seconds: float) -> str:
+        try:
+            times = self.workers["xla"].call(sweep.baseline_seconds, problem, self.dry)
+        except BackendError as error:
+            return f"with nothing to compare: {error}"
+        ratios = [
+            f"{times.copy / seconds:.0%} of copy bandwidth",
+            f"{times.dense / seconds:.2f}× the speed of dense bfloat16",
+        ]
+        if problem.format == _FORMATS[0] and problem.rows in _ROWS[: 1 if self.dry else 2]:
+            theirs = sweep.torch_seconds(problem, self.dry)
+            ratios.append(
+                f"PyTorch: {theirs}" if isinstance(theirs, str) else f"{theirs / seconds:.2f}× PyTorch's int4"
+            )
+        return ", ".join(ratios)
+
+
+def _device() -> tuple[Device, str]:
+    return device_of(), jax.local_devices()[0].device_kind
+
+
+def _checked(case: Case, dry: bool) -> Checked:
+    return check_case(case, interpret=dry)
 
 
 def _problems(device: Device, *, dry: bool) -> Iterator[Problem]:
     for format in _FORMATS[:1] if dry else _FORMATS:
         for inputs, outputs in [(128, 128)] if dry else (_WIDE, _NARROW):
-            for rows in _ROWS[:2] if dry else _ROWS:
+            for rows in (1, 16, 64) if dry else _ROWS:
                 yield Problem(
                     rows, inputs, outputs, np.dtype(jnp.bfloat16), device, format, format.group_size or 0
                 )
@@ -107,26 +167,9 @@ def _with_limits(entry: TableRow, problem: Problem) -> TableRow:
     )
 
 
-def _against_peers(sweep: Sweep, seconds: float, bandwidth: float) -> str:
-    ratios = [
-        f"{sweep.w.nbytes / seconds / bandwidth:.0%} of copy bandwidth",
-        f"{sweep.dense_seconds() / seconds:.2f}× the speed of dense bfloat16",
-    ]
-    problem = sweep.problem
-    if problem.format == _FORMATS[0] and problem.rows in _ROWS[: 1 if sweep.dry else 2]:
-        theirs = sweep.torch_seconds()
-        ratios.append(
-            f"PyTorch: {theirs}" if isinstance(theirs, str) else f"{theirs / seconds:.2f}× PyTorch's int4"
-        )
-    return ", ".join(ratios)
-
-
 def _say(line: object) -> None:
     print(line, flush=True)
 
 
 if __name__ == "__main__":
-    if "--dry" in sys.argv:  # XLA starts a thread for each device, and the interpreter needs four
-        jax.config.update("jax_platforms", "cpu")
-        jax.config.update("jax_num_cpu_devices", 8)
     sys.exit(main())

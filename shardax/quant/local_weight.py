@@ -45,6 +45,11 @@ class LocalWeight:
         """The number of rows that share a scale."""
         return self.inputs // self.groups
 
+    @property
+    def parts(self) -> list[Any]:
+        """The words, the scales, and the offsets if there are any."""
+        return [self.words, self.scales] + ([] if self.offsets is None else [self.offsets])
+
     def map(self, function: Callable[[Any], Any]) -> "LocalWeight":
         """The weight with `function` applied to the words, the scales and the offsets."""
         return jax.tree.map(function, self)

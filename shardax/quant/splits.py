@@ -70,15 +70,16 @@ class Split:
 
     def run(
         self,
-        function: Callable[..., jax.Array],
+        function: Callable[..., Any],
         operands: Sequence[tuple[Any, Spec]],
         out_spec: Spec,
         *,
         whole_mesh: bool = False,
-    ) -> jax.Array:
+    ) -> Any:
         """`function` of each device's share of the operands, which may be arrays or packed arrays.
 
-        Auto axes that do not split the weight stay with the compiler, unless `whole_mesh`.
+        Each array that it returns is split by `out_spec`. Auto axes that do not split the weight stay with
+        the compiler, unless `whole_mesh`.
         """
         arrays, specs = [], []
         for operand, spec in operands:

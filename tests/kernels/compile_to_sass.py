@@ -1,10 +1,13 @@
-"""Compiles the GPU kernels for one architecture without a device, and prints a JSON line for each.
+"""Compiles for one GPU architecture without a device, and prints a JSON line for each program.
 
-    python compile_to_sass.py 90 DUMP_FOLDER
+    python -m tests.kernels.compile_to_sass 90 JOB DUMP_FOLDER
 
 ptxas cannot serve two architectures in one process, so the tests run this once for each.
 """
 
+import collections
+import dataclasses
+import functools
 import json
 import os
 import re
@@ -17,16 +20,28 @@ import numpy as np
 from jax.experimental import topologies
 
 import shardax as sx
-from shardax.kernels.mosaic.limits import fitted, obstacle
-from shardax.kernels.problems import Choice, Device, Problem
+from shardax.kernels.expert_tiles import row_bounds
+from shardax.kernels.mosaic import launcher, pallas_launch
+from shardax.kernels.problems import Device, Problem
+from shardax.kernels.together import matmul_together
 from shardax.kernels.tuning.checks import CASES
+from shardax.kernels.tuning.samples import (
+    exact_product,
+    exact_values,
+    random_packed,
+    relative_error,
+    tolerance,
+)
 from shardax.kernels.tuning.sweep import candidates
-from shardax.quant.formats import Integer
-from shardax.quant.quantizer import abstract_packed
+from shardax.quant.local_weight import local_weight
+from tests.kernels.budgets import FORMATS, ROWS
+from tests.kernels.mosaic_products import mosaic_products
 
 SHARED_BYTES = {80: 166912, 86: 101376, 89: 101376, 90: 232448, 100: 232448, 120: 101376}
-FORMATS = (sx.Affine(), sx.Affine(8, 32), Integer(4, 128, symmetric=False), sx.Int8(), sx.MXFP4())
 INPUTS, OUTPUTS, CORES = 8192, 28672, 132
+# These share the pipe for integer logic, which takes half as many threads a clock as are issued.
+INTEGER_PIPE = re.compile(r"LOP3|SHF|PRMT|F?SEL|IADD3?|LEA|ISETP|PLOP3|MOV|\w*MNMX2?|VIADD|F2FP|SGXT")
+NOT_LAUNCHED = {"parameter", "bitcast", "get-tuple-element", "tuple", "constant", "opt-barrier"}
 
 
 def absent_gpus(architecture):
@@ -47,58 +62,73 @@ def absent_gpus(architecture):
     return topologies.get_topology_desc(platform="cuda", target_config=config, topology="1x1x2").devices
 
 
-def products(architecture):
-    """Yields a name, a function and its operands: the checks, the table's choices and the sweep's."""
-    for case in CASES:
-        if case.tiles and (case.kernel == "decode" or architecture == 90):
-            yield str(case), case.product(case.choice()), case.operands()
-    hopper = architecture == 90
-    for format in FORMATS:
-        for dtype in (jnp.bfloat16, jnp.float16):
-            w = abstract_packed((INPUTS, OUTPUTS), jnp.bfloat16, format)
-            for rows in (1, 16, 64, 1024) if hopper else (1, 16) if dtype == jnp.bfloat16 else ():
-                x = jax.ShapeDtypeStruct((rows, INPUTS), dtype)
-                yield f"{format} {x.dtype} {rows} rows", sx.matmul, (x, w)
-    experts, sizes = abstract_packed((32, 2880, 2880), jnp.bfloat16, sx.MXFP4()), np.zeros(32, np.int32)
-    for rows in (4, 256, 4096) if hopper else (4, 256):
-        x = jax.ShapeDtypeStruct((rows, 2880), jnp.bfloat16)
-        yield f"experts, {rows} rows", sx.kernels.grouped_matmul, (x, experts, sizes)
-    for rows in (4, 1024) if hopper else ():
-        problem = Problem(
-            rows, INPUTS, OUTPUTS, np.dtype(jnp.bfloat16), Device("gpu", 90, CORES), sx.Affine(), 64
-        )
-        operands = (
-            jax.ShapeDtypeStruct((rows, INPUTS), jnp.bfloat16),
-            abstract_packed((INPUTS, OUTPUTS), jnp.bfloat16, sx.Affine()),
-        )
-        for entry in candidates(problem):
-            if entry.tiles and not obstacle(entry.kernel, problem):
-                choice = Choice(
-                    "pallas", entry.kernel, fitted(entry.kernel, entry.tiles, entry.blocks_a_core, problem)
-                )
-                yield (
-                    f"candidate {choice.tiles}",
-                    lambda x, w, c=choice: sx.matmul(x, w, implementation=c),
-                    operands,
-                )
+class AbsentGpu:
+    def __init__(self, architecture, dump):
+        os.environ.update(MOSAIC_GPU_DUMP_TO=str(dump), MOSAIC_GPU_DUMP_PTXAS="1")
+        self.architecture, self.dump, self.devices = architecture, dump, absent_gpus(architecture)
+
+    def compile(self, function, operands, mesh=None, **options):
+        """The executable, and by suffix the files that Mosaic wrote for its kernels."""
+        if mesh is None:
+            mesh = jax.sharding.Mesh(self.devices[:1], ("tp",))
+            operands = placed(operands, mesh)
+        with jax.default_device(self.devices[0]), jax.set_mesh(mesh):
+            compiled = jax.jit(function, **options).lower(*operands).compile()
+        files = collections.defaultdict(list)
+        for path in self.dump.iterdir():
+            files[path.suffix].append(path.read_text(errors="replace"))
+            path.unlink()
+        return compiled, files
+
+    def report(self, name, function, *operands, choice=None, mesh=None):
+        """With `choice`, its inner loop is measured too."""
+        compiled, files = self.compile(function, operands, mesh)
+        text, log = compiled.as_text(), "".join(files[".ptxas"])
+        found = {
+            "name": name,
+            "launches": launches(text),
+            "collectives": re.findall(r" (all-gather|all-reduce|all-to-all)(?:-start)?\(", text),
+            "temporary_bytes": compiled.memory_analysis().temp_size_in_bytes,
+            "spills": list(map(int, re.findall(r"(\d+) bytes spill", log))),
+            "warnings": re.findall(r"C75\d\d.*", log),
+        }
+        if choice and choice.tiles:
+            (sass,) = (sass for sass in files[".sass_ctrl"] if "MMA" in sass)
+            loop = inner_loop(sass)
+            weights = choice.tiles.inputs // (1 if choice.kernel == "hopper" else choice.tiles.splits)
+            opcodes = [re.match(r"(?:@\S+ )?(\w+)", line)[1] for line in loop]
+            found |= {
+                "kernel": choice.kernel,
+                "instructions": len(loop) / weights,
+                "integer": sum(bool(INTEGER_PIPE.fullmatch(opcode)) for opcode in opcodes) / weights,
+                "opcodes": sorted(set(opcodes)),
+                "products_left_running": [int(n, 16) for n in re.findall(r"gsb0, (0x\w+)", "\n".join(loop))],
+                "registers": max(map(int, re.findall(r"Used (\d+) reg", log))),
+                "hands_over_registers": "USETMAXREG" in sass,
+            }
+        print(json.dumps(found), flush=True)
 
 
-def report(name, function, operands, mesh, dump):
-    with jax.set_mesh(mesh):
-        text = jax.jit(function).lower(*operands).compile().as_text()
-    log, sass = ("".join(path.read_text() for path in dump.glob(glob)) for glob in ("*.ptxas", "*.sass*"))
-    for path in dump.iterdir():
-        path.unlink()
-    found = {
-        "name": name,
-        "launches": text.count('custom_call_target="mosaic_gpu'),
-        "gathers": len(re.findall(r"all-gather(?:-start)?\(", text)),
-        "registers": [int(count) for count in re.findall(r"Used (\d+) registers", log)],
-        "spilled_bytes": sum(map(int, re.findall(r"(\d+) bytes spill", log))),
-        "serialized": "serialized" in log,
-        "instructions": sorted(set(re.findall(r"\*/\s+(?:@\S+ )?([A-Z][A-Z0-9]+)", sass))),
-    }
-    print(json.dumps(found), flush=True)
+def launches(text):
+    """What each instruction of the program's entry launches."""
+    found = []
+    for line in text[text.index("\nENTRY") :].splitlines():
+        opcode = re.match(r"\s+(?:ROOT )?\S+ = (?:\(.*?\)|\S+) ([\w-]+)\(", line)
+        if opcode and opcode[1] not in NOT_LAUNCHED:
+            found.append("kernel" if 'custom_call_target="mosaic_gpu' in line else opcode[1])
+    return found
+
+
+def inner_loop(sass):
+    """The instructions of the shortest loop that holds the most tensor-core products."""
+    lines, labels, loops = [], {}, []
+    for label, line in re.findall(r"^(\.L_x_\d+):|/\*[0-9a-f]{4,}\*/ +(.*)", sass, re.MULTILINE):
+        labels[label] = len(lines)
+        lines += [line] if line else []
+        if (branch := re.search(r"BRA.*(\.L_x_\d+)", line)) and branch[1] in labels:
+            loops.append(lines[labels[branch[1]] :])
+    loops = [loop for loop in loops if not any("EXIT" in line for line in loop)]
+    return max(loops, key=lambda loop: (sum(bool(re.search(r"HG?MMA", line)) for line in loop), -len(loop)))
 
 
 def placed(tree, mesh, *spec):
@@ -106,17 +136,88 @@ def placed(tree, mesh, *spec):
     return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding), tree)
 
 
-def main(architecture, dump):
-    os.environ.update(MOSAIC_GPU_DUMP_TO=str(dump), MOSAIC_GPU_DUMP_PTXAS="1")
-    devices = absent_gpus(architecture)
-    one, two = (jax.sharding.Mesh(devices[:count], ("tp",)) for count in (1, 2))
-    with jax.default_device(devices[0]):
-        for name, function, operands in products(architecture):
-            report(name, function, placed(operands, one), one, dump)
-        w = placed(abstract_packed((4096, 1024), jnp.bfloat16, sx.Affine()), two, "tp")
-        x = placed(jax.ShapeDtypeStruct((16, 4096), jnp.bfloat16), two, None, "tp")
-        report("split inputs", sx.matmul, (x, w.with_parts(w.parts(), w.words.sharding)), two, dump)
+def abstract(shape, format, scale_dtype=jnp.bfloat16):
+    column = random_packed((shape[-2], 1), format, scale_dtype)
+    return jax.tree.map(
+        lambda part: jax.ShapeDtypeStruct((*shape[:-2], len(part), shape[-1]), part.dtype), column
+    )
+
+
+def rows_of(rows, inputs=INPUTS, dtype=jnp.bfloat16):
+    return jax.ShapeDtypeStruct((rows, inputs), dtype)
+
+
+def formats(gpu):
+    """What the table gives each format at full size."""
+    for name, (format, dtype, scale_dtype) in FORMATS.items():
+        w = abstract((INPUTS, OUTPUTS), format, scale_dtype)
+        for rows in ROWS[gpu.architecture]:
+            x = rows_of(rows, dtype=dtype)
+            with jax.default_device(gpu.devices[0]):
+                choice = sx.kernels.explain(x, w)
+            gpu.report(f"{name}, {rows} rows", sx.matmul, x, w, choice=choice)
+
+
+def uses(gpu):
+    """Experts, odd shapes, the tuner's tiles, a mesh, and the paths without a kernel."""
+    w, sizes = abstract((INPUTS, OUTPUTS), sx.Affine()), jax.ShapeDtypeStruct((32,), np.int32)
+    for rows in (4, 4096):
+        experts = abstract((32, 2880, 2880), sx.MXFP4())
+        gpu.report(f"experts, {rows} rows", sx.kernels.grouped_matmul, rows_of(rows, 2880), experts, sizes)
+    gpu.report("odd outputs", sx.matmul, rows_of(1, 1024), abstract((1024, 49155), sx.Affine()))
+    gpu.report("float32", sx.matmul, rows_of(16, dtype=jnp.float32), w)
+    three = [abstract((4096, outputs), sx.Affine()) for outputs in (4096, 1024, 1024)]
+    gpu.report("together", matmul_together, rows_of(1, 4096), three)
+    for rows in (16, 64):
+        problem = Problem(
+            rows,
+            INPUTS,
+            OUTPUTS,
+            np.dtype(jnp.bfloat16),
+            Device("gpu", gpu.architecture, CORES),
+            w.format,
+            64,
+        )
+        for choice in filter(lambda choice: choice.tiles, candidates(problem)):
+            product = functools.partial(sx.matmul, implementation=choice)
+            gpu.report(f"candidate {choice.tiles}", product, rows_of(rows), w, choice=choice)
+    in_xla = functools.partial(sx.matmul, implementation="xla")
+    for rows in (4, 256):
+        gpu.report(f"xla, {rows} rows", in_xla, rows_of(rows), abstract((INPUTS, OUTPUTS), sx.Affine(6, 64)))
+    gpu.report("xla, gradient", lambda x, w: in_xla(x, w.T), rows_of(256, OUTPUTS), w)
+    two = jax.sharding.Mesh(gpu.devices, ("tp",))
+    w, x = placed(abstract((4096, 1024), sx.Affine()), two, "tp"), placed(rows_of(16, 4096), two, None, "tp")
+    gpu.report("split inputs", sx.matmul, x, w.with_parts(w.parts(), w.words.sharding), mesh=two)
+
+
+def emitted(gpu):
+    """Emulates the whole module that goes to ptxas, for every check, and for Mosaic's own products."""
+
+    def compiled_first(choice, kernel, operands, results):
+        arrays = jax.tree.leaves(operands)
+        if kernel not in modules:  # Mosaic would not write it out again
+            _, files = gpu.compile(lambda *arrays: pallas_launch.on_gpu(kernel, arrays, results), arrays)
+            (modules[kernel],) = files[".ptx"]
+        return run(choice, dataclasses.replace(kernel, text=modules[kernel]), operands, results)
+
+    modules = {}
+    run, launcher._run = launcher._run, compiled_first
+    for case in CASES:
+        if case.tiles and (case.kernel == "hopper") == (gpu.architecture == 90):
+            x, w, *sizes = case.operands()
+            bounds = row_bounds(jnp.asarray(*sizes), len(x)) if sizes else None
+            weights = [local_weight(jax.device_put(w))]
+            (y,) = launcher.launch(
+                case.choice(interpret=True), jnp.asarray(x), weights, bounds, dtype=x.dtype
+            )
+            error = relative_error(y, exact_product(x, exact_values(w), *sizes))
+            print(
+                json.dumps({"name": str(case), "error": error, "allowed": tolerance(case.dtype)}), flush=True
+            )
+    for name, error in mosaic_products(gpu) if gpu.architecture == 90 else ():
+        print(json.dumps({"name": name, "error": error, "allowed": tolerance(np.float32)}), flush=True)
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), Path(sys.argv[2]))
+    job = {job.__name__: job for job in (formats, uses, emitted)}[sys.argv[2]]
+    job(AbsentGpu(int(sys.argv[1]), Path(sys.argv[3])))

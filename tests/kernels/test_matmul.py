@@ -32,9 +32,7 @@ FORMATS = [
     ),
     *(sx.Int8(), Integer(4, 32, symmetric=False), sx.MXFP4(), MXFP8(), NVFP4(), FP8(128), NF4()),
 ]
-needs_pallas = pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="the GPU kernels need jax 0.11.2")
-INTERPRET = pytest.param("interpret", marks=needs_pallas)
-SLOWLY_INTERPRET = pytest.param("interpret", marks=[needs_pallas, pytest.mark.slow])
+SLOWLY_INTERPRET = pytest.param("interpret", marks=pytest.mark.slow)
 FUSED, BLOCKED = Choice("xla", "fused"), Choice("xla", "blocked")
 
 
@@ -71,7 +69,7 @@ def test_ragged_edges_are_right_and_repeatable(implementation, rows, outputs, dt
     np.testing.assert_array_equal(y, sx.matmul(x, w, implementation=implementation))
 
 
-@pytest.mark.parametrize("implementation", ["reference", "xla", INTERPRET])
+@pytest.mark.parametrize("implementation", ["reference", "xla", "interpret"])
 def test_gradient_reaches_the_input_through_order_and_divisor(implementation):
     w = random_packed((64, 24), Integer(4, 32), order=True, divisor=True)
     x, cotangent = normal(2, 1, 64), normal(2, 1, 24)

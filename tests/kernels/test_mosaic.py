@@ -1,9 +1,6 @@
-"""The GPU kernels without a GPU: in the interpreter with race detection, and lowered for CUDA."""
+"""The GPU kernels without a GPU: emulated, and lowered for CUDA."""
 
 import dataclasses
-import os
-import subprocess
-import sys
 
 import jax
 import jax.numpy as jnp
@@ -14,9 +11,9 @@ from hypothesis import strategies as st
 from jax.sharding import PartitionSpec as P
 
 import shardax as sx
-from shardax.kernels import grouped_matmul, mesh_product, tune
-from shardax.kernels.problems import Device
-from shardax.kernels.table import read_table
+from shardax.kernels import Choice, grouped_matmul, mesh_product
+from shardax.kernels.problems import Device, Tiles
+from shardax.kernels.together import matmul_together
 from shardax.kernels.tuning import checks
 from shardax.kernels.tuning.checks import CASES, check_case
 from shardax.kernels.tuning.samples import (
@@ -26,10 +23,21 @@ from shardax.kernels.tuning.samples import (
     relative_error,
     tolerance,
 )
-from shardax.quant.formats import Integer
+from shardax.quant.formats import FP8, MXFP8, NF4, NVFP4, Format, Integer
+from shardax.quant.streams import pack
 from tests.meshes import mesh_of
 
-pytestmark = pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="the GPU kernels need jax 0.11.2")
+needs_pallas = pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="the GPU kernels need jax 0.11.2")
+SMALLEST = {"decode": Tiles(8, 32, 128, 2), "prefill": Tiles(32, 32, 128, 2), "hopper": Tiles(16, 64, 128, 2)}
+
+
+@dataclasses.dataclass(frozen=True)
+class Uneven(Format):
+    """A table of its own, with offsets, and with scale bytes that no kernel knows."""
+
+    bits, group_size, has_offsets = 4, 32, True
+    levels = tuple(code**3 / 100 for code in range(-8, 8))
+    scale_levels = tuple(byte / 1000 for byte in range(256))
 
 
 @pytest.fixture
@@ -40,76 +48,109 @@ def h100(monkeypatch):
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_kernel_matches_float64_without_a_race(case):
     result = check_case(case, interpret=True)
-    if result.status == "skipped" and jax.__version_info__ < (0, 12, 1):
-        pytest.skip(result.detail)
     assert result.status == "ok", result.detail
 
 
-@pytest.mark.slow
-@pytest.mark.skipif(jax.__version_info__ < (0, 12, 1), reason="interpreting wgmma needs jax 0.12.1")
-def test_check_finds_a_missing_fence():
-    script = """
-from jax.experimental.pallas import mosaic_gpu as plgpu
-from shardax.kernels.tuning.checks import CASES, check_case
-plgpu.commit_smem = lambda: None
-print(check_case(CASES[1], interpret=True))
-"""
-    environment = {**os.environ, "JAX_NUM_CPU_DEVICES": "8"}
-    done = subprocess.run(
-        [sys.executable, "-c", script], env=environment, capture_output=True, text=True, timeout=120
-    )
-    assert done.stdout.startswith("failed") or "\nfailed" in done.stdout
-    assert "RACE DETECTED" in done.stdout + done.stderr
-
-
-def test_check_skips_what_cannot_run_and_fails_wrong_numbers(monkeypatch):
-    assert {(r.case.split(",")[0], r.status) for r in sx.kernels.check()} == {
-        ("decode", "skipped"),
-        ("hopper", "skipped"),
-        ("fused", "ok"),
-        ("blocked", "ok"),
-    }
+def test_check_passes_or_skips_every_case_and_fails_wrong_numbers(monkeypatch):
+    architecture = mesh_product.device_of().architecture
+    runs = {"decode": architecture >= 80, "prefill": architecture >= 80, "hopper": architecture == 90}
+    for case, result in zip(CASES, sx.kernels.check(), strict=True):
+        assert result.status == ("ok" if runs.get(case.kernel, True) else "skipped"), result
     monkeypatch.setattr(checks, "exact_values", lambda w: 1.05 * exact_values(w))
-    assert check_case(CASES[2]).status == "failed"
+    assert check_case(CASES[-1]).status == "failed"
 
 
-@pytest.mark.parametrize(("rows", "kernel"), [(1, "decode"), (16, "hopper"), (1024, "hopper")])
+@pytest.mark.parametrize("kernel", SMALLEST)
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+@pytest.mark.parametrize("format", [sx.MXFP4(), NVFP4(), MXFP8(), sx.Int8()], ids=str)
+def test_every_code_and_scale_byte_is_exact_and_nan_stays_in_its_column(kernel, dtype, format):
+    codes = np.zeros((32, 256), np.uint8)
+    codes[np.arange(256) % 8, np.arange(256)] = np.arange(256) % (1 << format.bits)
+    if format == NVFP4():
+        scales = np.tile(np.arange(256, dtype=np.uint8)[::-1], (2, 1))
+    else:
+        scales = (np.arange(256) % 3 + 127).astype(np.uint8 if format.scales_are_bytes else dtype)[None]
+        scales[0, 1] = 255 if format.scales_are_bytes else np.nan
+    w = sx.PackedArray(pack(codes, format.bits, 0), scales, format=format, dtype=dtype)
+    if format == sx.Int8():
+        w.scales /= 256
+    x = np.eye(8, 32, dtype=dtype)
+    y = sx.matmul(x, w, implementation=Choice("interpret", kernel, SMALLEST[kernel]))
+    exact = exact_product(x, exact_values(w)).astype(dtype).astype(np.float32)
+    assert 0 < np.isnan(exact[0]).sum() <= 3
+    np.testing.assert_array_equal(np.asarray(y, np.float32), exact)
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float32])
+def test_users_table_with_offsets_gets_the_kernels(dtype):
+    w, x = random_packed((96, 8), Uneven()), np.linspace(-1, 2, 192).reshape(2, 96).astype(dtype)
+    y = sx.matmul(x, w, implementation="interpret")
+    assert relative_error(y, exact_product(x, exact_values(w))) < tolerance(dtype)
+
+
+@pytest.mark.parametrize("grouped", [False, True])
+def test_several_weights_share_a_launch_and_a_gradient(monkeypatch, grouped):
+    choose = mesh_product.choose
+    monkeypatch.setattr(mesh_product, "choose", lambda problem, _, announce: choose(problem, "interpret"))
+    weights = [random_packed((*[3] * grouped, 64, n), NVFP4(), divisor=True, seed=n) for n in (40, 7, 16)]
+    x, sizes = (
+        np.linspace(-1, 2, 192).reshape(3, 64).astype(jnp.bfloat16),
+        np.array([2, 0, 1]) if grouped else None,
+    )
+
+    def both(x):
+        ys, pull_back = jax.vjp(lambda x: matmul_together(x, weights, sizes), x)
+        return jnp.concatenate(ys, 1), *pull_back(list(map(jnp.ones_like, ys)))
+
+    assert str(jax.make_jaxpr(both)(x)).count("pure_callback") == 1
+    (y, gradient), dense = jax.jit(both)(x), np.concatenate(list(map(exact_values, weights)), -1)
+    assert relative_error(y, exact_product(x, dense, sizes)) < tolerance(x.dtype)
+    assert relative_error(gradient, exact_product(np.ones(y.shape), dense.mT, sizes)) < tolerance(x.dtype)
+
+
+@needs_pallas
+@pytest.mark.parametrize(("rows", "kernel"), [(1, "decode"), (32, "prefill"), (1024, "hopper")])
 def test_default_choice_and_its_gradient_lower_for_cuda(h100, rows, kernel):
     x = jax.ShapeDtypeStruct((rows, 8192), jnp.bfloat16)
     w = sx.quantize(jax.ShapeDtypeStruct((8192, 28672), jnp.bfloat16), sx.Affine())
     step = jax.jit(jax.value_and_grad(lambda x, w: sx.matmul(x, w).sum()))
     text = step.trace(x, w).lower(lowering_platforms=("cuda",)).as_text()
-    assert text.count("custom_call @mosaic_gpu") == 1
+    assert text.count("custom_call @mosaic_gpu") == 1 + (kernel == "hopper")
     assert f"packed_{kernel}" in text
 
 
 @pytest.mark.slow
-def test_any_shape_is_right_in_the_interpreter_and_lowers_for_cuda(h100):
-    formats = [sx.Affine(4, 32), sx.Affine(8, 96), Integer(4, 16, False), Integer(8, 128, False), sx.MXFP4()]
+def test_any_shape_format_and_routing_is_right_in_the_emulator():
+    integers = [
+        sx.Affine(4, 8),
+        sx.Affine(4, 32),
+        sx.Affine(8, 96),
+        Integer(4, 16, False),
+        Integer(8, 128, False),
+    ]
 
-    @settings(max_examples=10)
-    @example(sx.MXFP4(), 3, 1, 1, jnp.bfloat16, False)
+    @settings(max_examples=40)
+    @example(sx.MXFP4(), 3, 1, 1, jnp.bfloat16, [])
+    @example(NF4(), 70, 2, 16, jnp.float16, [1] * 33 + [20, 0, 9])
     @given(
-        st.sampled_from([*formats, sx.Int8()]),
-        st.sampled_from([1, 3, 17, 70]),
-        st.integers(1, 14),
-        st.sampled_from([1, 72, 96, 200, 288]),
-        st.sampled_from([jnp.bfloat16, jnp.float16]),
-        st.booleans(),
+        st.sampled_from([*integers, sx.Int8(), sx.MXFP4(), NVFP4(), FP8(128), NF4()]),
+        st.sampled_from([1, 3, 17, 70, 130]),
+        st.integers(1, 50),
+        st.sampled_from([1, 6, 72, 96, 201]),
+        st.sampled_from([jnp.bfloat16, jnp.float16, jnp.float32]),
+        st.lists(st.integers(0, 40), max_size=4),
     )
-    def check(format, rows, depth, outputs, dtype, grouped):
-        w = random_packed((*[3] * grouped, 32 * depth, outputs), format)
-        x = np.random.default_rng(0).standard_normal((rows, 32 * depth)).astype(dtype)
-        sizes = [np.array([rows // 3, 0, rows - rows // 3])] * grouped
-        product = grouped_matmul if grouped else sx.matmul
-        lowered = jax.jit(product).trace(x, w, *sizes).lower(lowering_platforms=("cuda",))
-        assert "mosaic_gpu" in lowered.as_text()
-        y = product(x, w, *sizes, implementation="interpret")
+    def check(format, rows, words, outputs, dtype, counts):
+        w = random_packed((*[len(counts)] * bool(counts), 8 * words, outputs), format)
+        x = np.random.default_rng(0).standard_normal((rows, 8 * words)).astype(dtype)
+        sizes = [np.diff(np.minimum(np.cumsum(counts), rows), prepend=0)] if counts else []
+        y = (grouped_matmul if counts else sx.matmul)(x, w, *sizes, implementation="interpret")
         assert relative_error(y, exact_product(x, exact_values(w), *sizes)) < tolerance(dtype)
 
     check()
 
 
+@needs_pallas
 @pytest.mark.parametrize("rows", [1, 16])
 def test_kernels_lower_under_vmap_scan_and_remat(h100, rows):
     def model(x, w):
@@ -121,11 +162,13 @@ def test_kernels_lower_under_vmap_scan_and_remat(h100, rows):
     assert text.count("custom_call @mosaic_gpu") >= 2
 
 
+@needs_pallas
 def test_product_that_runs_on_the_cpu_of_a_gpu_machine_is_right(h100):
     w, x = random_packed((64, 8), sx.Affine()), np.ones((1, 64), np.float32)
     assert relative_error(jax.jit(sx.matmul)(x, w), x @ exact_values(w)) < tolerance(np.float32)
 
 
+@needs_pallas
 @pytest.mark.parametrize("explicit", [False, True])
 def test_split_weight_lowers_to_one_local_kernel(h100, explicit):
     w = sx.shard({"w": random_packed((256, 256), sx.Affine())}, P("tp"), mesh=mesh_of(explicit, dp=2, tp=2))[
@@ -137,34 +180,18 @@ def test_split_weight_lowers_to_one_local_kernel(h100, explicit):
     assert "tensor<1x16x256xui32>" in launch
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("rows", [1, 9])
-def test_interpreted_kernels_under_shard_map_with_a_cut_inside_a_group(rows):
+@pytest.mark.parametrize("rows", [1, pytest.param(40, marks=pytest.mark.slow)])
+def test_emulated_kernels_under_shard_map_with_a_cut_inside_a_group(rows):
     w, x = random_packed((384, 16), sx.Affine(4, 128)), np.linspace(-1, 2, rows * 384).astype(jnp.bfloat16)
     split, x = sx.shard({"w": w}, P("tp"), mesh=mesh_of(tp=2))["w"], x.reshape(rows, 384)
     y = sx.matmul(x, split, implementation="interpret")
     assert relative_error(y, exact_product(x, exact_values(w))) < tolerance(x.dtype)
 
 
-@pytest.mark.slow
-def test_tuning_rehearses_on_the_cpu_and_writes_a_table_that_loads(tmp_path):
-    command = [sys.executable, "-m", "shardax.kernels.tune", "--dry", "--out", tmp_path / "table.json"]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert "of copy bandwidth" in done.stdout
-    table = read_table(tmp_path / "table.json")
-    assert [(entry.least_rows, entry.most_rows) for entry in table.entries] == [(1, 1), (5, 16)]
-    assert "not measured" in table.name
-
-
-def test_tuning_without_a_gpu_says_so(capsys):
-    with pytest.raises(SystemExit, match="2"):
-        tune.main([])
-    assert "--dry" in capsys.readouterr().err
-
-
-def test_tuning_writes_no_table_after_a_failed_check(monkeypatch, tmp_path):
-    failed = checks.Checked("decode", "failed", "wrong")
-    monkeypatch.setattr(tune, "check_case", lambda case, **_: dataclasses.replace(failed, case=str(case)))
-    assert tune.main(["--dry", "--out", str(tmp_path / "table.json")]) == 1
-    assert not list(tmp_path.iterdir())
+@pytest.mark.parametrize("rows", [5, pytest.param(150, marks=pytest.mark.slow)])
+def test_emulated_experts_that_are_split_over_devices(rows):
+    w, x = random_packed((4, 32, 16), sx.MXFP4()), np.linspace(-1, 2, rows * 32).astype(jnp.bfloat16)
+    split, x = sx.shard({"w": w}, P("ep"), mesh=mesh_of(ep=2))["w"], x.reshape(rows, 32)
+    sizes = np.array([1, rows // 2, 0, rows // 3])
+    y = grouped_matmul(x, split, sizes, implementation="interpret")
+    assert relative_error(y, exact_product(x, exact_values(w), sizes)) < tolerance(x.dtype)

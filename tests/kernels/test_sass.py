@@ -9,6 +9,11 @@ from pathlib import Path
 import jax
 import pytest
 
+from shardax.kernels.mosaic.limits import KERNELS
+from shardax.kernels.tuning.checks import CASES
+from shardax.kernels.xla.accelerator import PANEL_VALUES
+from tests.kernels.budgets import BUDGETS, ROWS
+
 TOOLS = Path(sysconfig.get_path("purelib"), "nvidia", "cu13", "bin")
 
 pytestmark = [
@@ -21,23 +26,74 @@ pytestmark = [
 ]
 
 
-@pytest.mark.parametrize("architecture", [80, 86, 89, 90, 100, 120])
-def test_every_kernel_compiles_without_spills_or_integer_conversions(architecture, tmp_path):
+def reports(architecture, job, folder):
     environment = {**os.environ, "JAX_PLATFORMS": "cpu", "PATH": f"{TOOLS}{os.pathsep}{os.environ['PATH']}"}
-    command = [sys.executable, Path(__file__).with_name("compile_to_sass.py"), str(architecture), tmp_path]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=800, check=False)
+    command = [sys.executable, "-m", "tests.kernels.compile_to_sass", str(architecture), job, folder]
+    options = {"cwd": Path(__file__).parents[2], "env": environment, "timeout": 800}
+    done = subprocess.run(command, capture_output=True, text=True, check=False, **options)
     assert done.returncode == 0, done.stderr[-4000:]
-    reports = [json.loads(line) for line in done.stdout.splitlines() if line.startswith("{")]
-    assert reports[-1]["name"] == "split inputs"
-    assert sum(bool(report["registers"]) for report in reports) > 0.7 * len(reports)
-    for report in reports:
-        name, instructions = report["name"], set(report["instructions"])
-        assert (report["launches"], report["gathers"], report["spilled_bytes"]) == (1, 0, 0), name
-        if not report["registers"]:  # the compiler had this very kernel in its cache
-            continue
-        assert instructions & {"FFMA", "FFMA2", "HGMMA"}, name
-        assert not instructions & {"I2F", "I2FP"}, name
-        assert not report["serialized"], name
-        if "USETMAXREG" in instructions:  # with fewer to hand over, the warpgroups would wait for ever
-            assert report["registers"] == [168], name
-    assert any("HGMMA" in report["instructions"] for report in reports) == (architecture == 90)
+    found = [json.loads(line) for line in done.stdout.splitlines() if line.startswith("{")]
+    return {report["name"]: report for report in found}
+
+
+def assert_sound(report):
+    """A kernel's loop is on the tensor cores, converts no integer, and keeps all in registers."""
+    name, opcodes, hopper = report["name"], set(report["opcodes"]), report["kernel"] == "hopper"
+    assert report["spills"] and not any(report["spills"]) and not report["warnings"], name
+    assert ("HGMMA" if hopper else "HMMA") in opcodes and not opcodes & {"I2F", "I2FP", "MUFU"}, name
+    if hopper:  # every wait leaves a batch running, and no step meets a barrier of the block or a fence
+        assert set(report["products_left_running"]) == {1} and not opcodes & {"BAR", "FENCE", "MEMBAR"}, name
+    if report["hands_over_registers"]:  # with fewer to hand over, the warpgroups would wait for ever
+        assert report["registers"] == 168, name
+
+
+@pytest.mark.parametrize("architecture", ROWS)
+def test_every_format_keeps_to_its_budget_of_instructions_launches_and_memory(architecture, tmp_path):
+    found = reports(architecture, "formats", tmp_path)
+    for format, (*most, integer) in BUDGETS.items():
+        for rows in ROWS[architecture]:
+            report = found[f"{format}, {rows} rows"]
+            kernel = "decode" if rows <= 16 else "hopper" if rows == 1024 else "prefill"
+            assert report["kernel"] == kernel
+            assert_sound(report)
+            assert 1 < report["instructions"] <= most[KERNELS.index(kernel)], report
+            assert 0.5 < report["integer"] <= integer, report
+            # Only the hopper kernel has a launch before it, which makes a copy of x.
+            expected = (["kernel"] * 2, 2 * rows * 8192) if kernel == "hopper" else (["kernel"], 0)
+            assert (report["launches"], report["temporary_bytes"]) == expected, report
+            assert kernel != "decode" or report["registers"] <= 128, report  # so that a core holds two blocks
+
+
+@pytest.mark.parametrize("architecture", [80, 90])
+def test_experts_edges_meshes_and_the_xla_path_launch_little_and_copy_no_weight(architecture, tmp_path):
+    found = reports(architecture, "uses", tmp_path)
+    for name in ("odd outputs", "float32", "together"):
+        assert (found[name]["launches"], found[name]["temporary_bytes"]) == (["kernel"], 0), name
+    few, many = found["experts, 4 rows"], found["experts, 4096 rows"]
+    assert (
+        few["launches"].count("kernel") == 1
+        and len(few["launches"]) <= 3
+        and few["temporary_bytes"] < 1 << 16
+    )
+    assert "kernel" in many["launches"] and len(many["launches"]) <= 5
+    assert many["temporary_bytes"] < 2 * (2 * 4096 * 2880)
+    assert found["split inputs"]["collectives"] == ["all-reduce"]
+    assert found["split inputs"]["launches"].count("kernel") == 1
+    for name in ("xla, 4 rows", "xla, 256 rows", "xla, gradient"):
+        assert 0 < found[name]["temporary_bytes"] < 3 * PANEL_VALUES, name
+    candidates = [report for name, report in found.items() if name.startswith("candidate")]
+    assert len(candidates) >= 8
+    for report in candidates:
+        assert_sound(report)
+    assert not any(size for report in found.values() for size in report["spills"])
+
+
+@pytest.mark.parametrize("architecture", [80, 90])
+def test_the_module_that_goes_to_ptxas_matches_float64_in_the_emulator(architecture, tmp_path):
+    found = reports(architecture, "emitted", tmp_path)
+    expected = {
+        str(case) for case in CASES if case.tiles and (case.kernel == "hopper") == (architecture == 90)
+    }
+    assert set(found) == expected | ({"Mosaic's mma", "Mosaic's wgmma"} if architecture == 90 else set())
+    for report in found.values():
+        assert report["error"] <= report["allowed"], report

@@ -57,6 +57,7 @@ def check_with_gradient(product, x, w, dense, sizes=None):
     gradient, y = compiled(x, w)
     assert relative_error(y, exact_product(x, dense, sizes)) < tolerance(x.dtype)
     assert relative_error(gradient, exact_product(cotangent, dense.mT, sizes)) < tolerance(x.dtype)
+    assert moved(compiled)  # one direction or the other has a sum over devices
     for dtype, shape in moved(compiled):
         assert dtype in ("f32", "bf16")
         assert np.prod(shape) <= max(x.size, cotangent.size)
@@ -149,6 +150,7 @@ def test_split_dense_experts_train_without_being_gathered(explicit, spec, rows, 
     for ours, theirs in zip(found, gradients(jax.lax.ragged_dot)(x, w), strict=True):
         assert relative_error(ours, np.asarray(theirs)) < tolerance(x.dtype)
     assert found[1].sharding.is_equivalent_to(on_mesh.sharding, 3)
+    assert bool(moved(compiled)) == bool(spec)
     assert all(np.prod(shape) <= x.size for _, shape in moved(compiled))
 
 

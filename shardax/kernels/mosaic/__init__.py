@@ -1,1 +1,1 @@
-"""The Pallas Mosaic GPU kernels. Only `launching` and the kernels themselves import Pallas."""
+"""The GPU kernels: thread programs in PTX, which Pallas Mosaic GPU launches. Only `pallas_launch` imports it."""

@@ -1,168 +1,210 @@
-"""The Hopper kernel: tensor cores, with the weights decoded in registers.
+"""The Hopper kernel: many rows on `wgmma`, with the weights decoded in registers.
 
-It computes y.T = w.T @ x.T, because `wgmma` takes only its left operand from registers.
+    warpgroup 0 (, 1)   each has 128 outputs: decodes, multiplies, and sums in float32
+    last warpgroup      one thread of it drives the copy engine, up to `stages` steps ahead
+    shared, a stage     x [rows, inputs], swizzled, and the words, scales and offsets for it
+    registers           sums [128 outputs, rows], and two batches of weights [128 outputs, 32 inputs]
 
-    warpgroup 0 (, 1)   each has 64 or 128 outputs: decodes, multiplies, and sums in float32
-    last warpgroup      only copies, by TMA, up to `stages` steps ahead
-    shared, a stage     x [rows, 128], words [128 * bits / 32, outputs], their scales and offsets
-    registers           sums [outputs, rows], and two decoded operands [outputs, 64], so that
-                        the second is decoded while the first is multiplied
+A batch is decoded while the one before it is multiplied, from one step into the next too: the tensor
+cores run dry only at the end. A small kernel first lays `x` out in stages, so that each is one plain copy.
 
-Fences: `filled[slot]` completes when a stage's copies have landed. `emptied[slot]` completes when every
-computing warpgroup has waited for its last `wgmma` on that stage and committed its own reads of it. The
-result is committed to shared memory before its copy starts, and the copy is awaited before the block ends.
+`filled[slot]` completes when a stage's copies have landed. `emptied[slot]` completes when every computing
+warp has seen its last `wgmma` on that stage finish, which is one batch into the following step.
 """
 
-import dataclasses
-import functools
-from typing import Any, NamedTuple
+from typing import Any
 
-import jax
-import jax.numpy as jnp
-from jax import lax
-from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
-
-from shardax.kernels.mosaic.fragments import DEPTH, decoded, in_fragment_order
-from shardax.kernels.mosaic.limits import hopper_group_size
-from shardax.kernels.mosaic.thread_blocks import AXIS, Grid, ThreadBlock
+from shardax.kernels.mosaic.halves import half_for
+from shardax.kernels.mosaic.stages import StagedPart, StageReader, fragments, staged_parts
+from shardax.kernels.mosaic.thread_blocks import Grid, Operands, Sums, ThreadBlock, row_slots, store_sums
 from shardax.kernels.problems import Tiles
+from shardax.kernels.ptx.builder import At, Kernel, Program, Register
 from shardax.quant.formats import WORD_BITS
 from shardax.quant.local_weight import LocalWeight
 
-
-class _Shared(NamedTuple):
-    x: Any
-    words: Any
-    grouped: list[Any]  # the scales, and the offsets if there are any
-    y: Any
-    filled: Any
-    emptied: Any
+WARPGROUP = 128
+_BATCH = 32
+_SWIZZLED_INPUTS = 64  # a row of 128 bytes
+_SWIZZLE_BYTES = 1024  # eight such rows, after which the pattern repeats
+_DESCRIPTOR_TOP = 1 << 30 | _SWIZZLE_BYTES >> 4  # the 128-byte swizzle, and the stride between eight rows
+_BARRIER_BYTES = 8
 
 
-def hopper_product(
-    x: jax.Array, weight: LocalWeight, experts: jax.Array | None, tiles: Tiles, dtype: Any, interpret: Any
-) -> jax.Array:
-    """Partial sums `[splits, rows, out]` of whole tiles of rows, each times its expert of `weight`."""
-    weight = weight.regrouped(hopper_group_size(weight.inputs, weight.group_size))
-    if tiles.outputs == 64 and weight.group_size >= tiles.inputs:  # a copy must be of 128 bytes or more
-        weight = weight.map(lambda part: part.astype(jnp.uint16) if part.dtype == jnp.uint8 else part)
-    grid = Grid(len(x), -(-weight.inputs // tiles.inputs), weight.outputs, tiles)
-    dtype = dtype if grid.splits == 1 else jnp.float32
-    kernel = _Kernel(grid, weight.map(lambda part: jax.ShapeDtypeStruct(part.shape, part.dtype)))
-
-    def packed_hopper(x_ref: Any, w: LocalWeight, experts_ref: Any, out_ref: Any, *shared: Any) -> None:
-        grid.run(experts_ref, functools.partial(kernel.divide_labour, x_ref, w, out_ref, _Shared(*shared)))
-
-    return plgpu.kernel(
-        packed_hopper,
-        out_type=jax.ShapeDtypeStruct(grid.result_shape, dtype),
-        scratch_types=list(kernel.shared(x.dtype, dtype)),
-        grid=(grid.size,),
-        grid_names=(AXIS,),
-        num_threads=kernel.workers + 1,
-        thread_name="warpgroup",
-        compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
-        interpret=interpret,
-    )(in_fragment_order(x, tiles.inputs, kernel.per_word), weight, experts)
+def staged_shape(x: Any, bounds: Any, tiles: Tiles) -> tuple[int, ...]:
+    """What `staging_kernel` makes of `x`: `[slots, steps, inputs / 64, rows, 64]`."""
+    slots, steps = row_slots(len(x), bounds, tiles).count, -(-x.shape[1] // tiles.inputs)
+    return slots, steps, tiles.inputs // _SWIZZLED_INPUTS, tiles.rows, _SWIZZLED_INPUTS
 
 
-@dataclasses.dataclass
-class _Kernel:
-    grid: Grid
-    like: LocalWeight
-
-    def __post_init__(self) -> None:
-        self.tiles = self.grid.tiles
-        self.workers = 1 if self.tiles.outputs == 64 else 2
-        self.width = self.tiles.outputs // self.workers
-        self.per_word = WORD_BITS // self.like.format.bits
-        self.groups = max(1, self.tiles.inputs // self.like.group_size)
-
-    def shared(self, x_dtype: Any, y_dtype: Any) -> _Shared:
-        tiles, grouped = self.tiles, _grouped(self.like)
-        grouped_shape = (tiles.stages, self.groups, tiles.outputs)
-        return _Shared(
-            x=_swizzled((tiles.stages, tiles.rows, tiles.inputs), x_dtype),
-            words=_swizzled(
-                (tiles.stages, self.workers, tiles.inputs // self.per_word, self.width), jnp.uint32
-            ),
-            grouped=[plgpu.SMEM(grouped_shape, part.dtype) for part in grouped],
-            y=_swizzled((self.workers, tiles.rows, self.width), y_dtype),
-            filled=plgpu.Barrier(num_arrivals=1 + self.workers + len(grouped), num_barriers=tiles.stages),
-            emptied=plgpu.Barrier(num_arrivals=self.workers, num_barriers=tiles.stages),
-        )
-
-    def divide_labour(
-        self, x_ref: Any, w: LocalWeight, out_ref: Any, shared: _Shared, block: ThreadBlock
-    ) -> None:
-        worker = lax.axis_index("warpgroup")
-        # Small tiles need few registers, and leave them for other blocks on the same core.
-        rebalance = self.workers == 2 and self.width * self.tiles.rows > 64 * 64
-
-        @pl.when(worker == self.workers)
-        def _() -> None:
-            if rebalance:
-                plgpu.set_max_registers(40, action="decrease")
-            self.copy_in(x_ref, w, shared, block)
-
-        @pl.when(worker < self.workers)
-        def _() -> None:
-            if rebalance:
-                plgpu.set_max_registers(232, action="increase")
-            compute = functools.partial(self.compute, out_ref, shared, block, worker)
-            pl.run_scoped(compute, plgpu.ACC((self.width, self.tiles.rows), jnp.float32))
-
-    def copy_in(self, x_ref: Any, w: LocalWeight, shared: _Shared, block: ThreadBlock) -> None:
-        tiles, steps = self.tiles, block.stop - block.first
-
-        @pl.loop(0, steps)
-        def _(count: Any) -> None:
-            slot, at = lax.rem(count, jnp.int32(tiles.stages)), (block.first + count) * tiles.inputs
-            pl.when(count >= tiles.stages)(lambda: plgpu.barrier_wait(shared.emptied.at[slot]))
-            copy = functools.partial(plgpu.copy_gmem_to_smem, barrier=shared.filled.at[slot])
-            copy(x_ref.at[pl.ds(block.top, tiles.rows), pl.ds(at, tiles.inputs)], shared.x.at[slot])
-            start = jnp.minimum(at, self.like.inputs - tiles.inputs)  # a short last step starts early
-            words = pl.ds(lax.div(start, jnp.int32(self.per_word)), tiles.inputs // self.per_word)
-            for worker in range(self.workers):
-                columns = pl.ds(block.column + worker * self.width, self.width)
-                copy(w.words.at[block.expert, words, columns], shared.words.at[slot, worker])
-            groups = pl.ds(lax.div(start, jnp.int32(self.like.group_size)), self.groups)
-            for source, target in zip(_grouped(w), shared.grouped, strict=True):
-                columns = pl.ds(block.column, tiles.outputs)
-                copy(source.at[block.expert, groups, columns], target.at[slot])
-
-        @pl.loop(jnp.maximum(steps - tiles.stages, 0), steps)
-        def _(count: Any) -> None:  # a barrier must not be left with a phase that nobody awaited
-            plgpu.barrier_wait(shared.emptied.at[lax.rem(count, jnp.int32(tiles.stages))])
-
-    def compute(self, out_ref: Any, shared: _Shared, block: ThreadBlock, worker: Any, sums: Any) -> None:
-        @pl.loop(0, block.stop - block.first)
-        def _(count: Any) -> None:
-            slot = lax.rem(count, jnp.int32(self.tiles.stages))
-            plgpu.barrier_wait(shared.filled.at[slot])
-            grouped = [ref.at[slot, :, pl.ds(worker * self.width, self.width)] for ref in shared.grouped]
-            operands = decoded(shared.words.at[slot, worker], grouped, self.like, shared.x.dtype)
-            for index, operand in enumerate(operands):
-                plgpu.wgmma(
-                    sums, operand, shared.x.at[slot, :, pl.ds(index * DEPTH, DEPTH)].transpose((1, 0))
+def staging_kernel(x: Any, bounds: Any, bits: int, tiles: Tiles) -> Kernel:
+    """Lays out a stage of `x` in each block: in the order of `fragments`, swizzled, and filled up with zeros."""
+    p, per_word, (slots, steps, lines, *_) = Program(), WORD_BITS // bits, staged_shape(x, bounds, tiles)
+    block, thread, inputs = p.copy("$0"), p.copy("%tid.x"), x.shape[1]
+    with row_slots(len(x), bounds, tiles).used(block // steps, 1) as (_, top, stop):
+        # A thread writes 16 bytes of a row: one pair of inputs for each of the four lanes of a slab.
+        chunk, line, row = thread % 8, thread // 8 % lines, thread // (8 * lines)
+        slab, pair = chunk // (per_word // 2), chunk % (per_word // 2)
+        input = block % steps * tiles.inputs + line * _SWIZZLED_INPUTS + slab * (4 * per_word) + 2 * pair
+        source = p.argument(0).advanced(top + row, 2 * inputs).advanced(input, 2)
+        target = p.argument(1 + (bounds is not None)).advanced(block, 2 * tiles.rows * tiles.inputs)
+        target = target.advanced((line * tiles.rows + row) * 8 + (chunk ^ row % 8), 16)
+        downs = range(0, tiles.rows, WARPGROUP // (8 * lines))
+        chunks = [[p.copy(0) for _ in range(4)] for _ in downs]
+        for down, pairs in zip(downs, chunks, strict=True):
+            for lane, value in enumerate(pairs):
+                inside = (top + row + down < stop) & (input + lane * per_word < inputs)
+                p.emit(
+                    "ld.global.nc.b32", value, At(source, 2 * (down * inputs + lane * per_word)), when=inside
                 )
-            plgpu.wgmma_wait(0)
-            plgpu.commit_smem()
-            plgpu.barrier_arrive(shared.emptied.at[slot])
-
-        staged, result = shared.y.at[worker], sums[...].astype(out_ref.dtype)
-        staged.transpose((1, 0))[...] = plgpu.layout_cast(result, plgpu.Layout.WGMMA_TRANSPOSED)
-        plgpu.commit_smem()
-        columns = pl.ds(block.target + worker * self.width, self.width)
-        plgpu.copy_smem_to_gmem(staged, out_ref.at[block.split, pl.ds(block.top, self.tiles.rows), columns])
-        plgpu.wait_smem_to_gmem(0)
+        for down, pairs in zip(downs, chunks, strict=True):
+            p.emit("st.global.v4.b32", At(target, 2 * down * _SWIZZLED_INPUTS), pairs)
+    return Kernel("stage_inputs", p.text(), slots * steps, WARPGROUP, 0)
 
 
-def _grouped(weight: LocalWeight) -> list[Any]:
-    return [weight.scales] if weight.offsets is None else [weight.scales, weight.offsets]
+def hopper_kernel(operands: Operands, tiles: Tiles) -> Kernel:
+    """One launch for the partial sums `[splits, rows, out]` of one weight. `x` comes from `staging_kernel`."""
+    p, grid, (weight,), (result,) = (
+        Program(),
+        Grid(operands, tiles, tiles.splits),
+        operands.weights,
+        operands.results,
+    )
+    with grid.block(p, 0) as block:
+        pipeline = _Pipeline(block, weight, tiles)
+        thread = p.copy("%tid.x")
+        with p.when(thread.equals(0)):
+            pipeline.initialize()
+        p.emit("bar.sync", 0)
+        # The shuffle shows the compiler that a warp takes one branch, so descriptors stay in uniform registers.
+        copies = p.value("shfl.sync.idx.b32", thread, 0, 31, -1) >= tiles.outputs
+        rebalance = tiles.outputs * tiles.rows == 2 * WARPGROUP * 128
+        with p.when(copies):
+            if rebalance:
+                p.emit("setmaxnreg.dec.sync.aligned.u32", 40)
+            with p.when(thread.equals(tiles.outputs)):
+                pipeline.copy_in()
+            p.emit("exit")
+        if rebalance:
+            p.emit("setmaxnreg.inc.sync.aligned.u32", 232)
+        column = thread // 4 * 4
+        store_sums(block, result, column, *pipeline.multiply(operands.x.dtype, column))
+    return Kernel(
+        "packed_hopper", p.text(), grid.size, tiles.outputs + WARPGROUP, hopper_shared_bytes(weight, tiles)
+    )
 
 
-def _swizzled(shape: tuple[int, ...], dtype: Any) -> Any:
-    tiling = plgpu.TilingTransform((8, 128 // jnp.dtype(dtype).itemsize))  # type: ignore[abstract]
-    return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(128)))  # type: ignore[abstract]
+def hopper_shared_bytes(weight: LocalWeight, tiles: Tiles) -> int:
+    """The shared memory of a block: its stages, their barriers, and room to align them."""
+    return tiles.stages * (_stage_bytes(_parts(weight, tiles)) + 2 * _BARRIER_BYTES) + _SWIZZLE_BYTES
+
+
+def _parts(weight: LocalWeight, tiles: Tiles) -> list[StagedPart]:
+    return staged_parts(weight, tiles, 2 * tiles.rows * tiles.inputs)
+
+
+def _stage_bytes(parts: list[StagedPart]) -> int:
+    return -(-parts[-1].end // _SWIZZLE_BYTES) * _SWIZZLE_BYTES
+
+
+class _Pipeline:
+    def __init__(self, block: ThreadBlock, weight: LocalWeight, tiles: Tiles) -> None:
+        self.p, self.block, self.weight, self.tiles = block.top.program, block, weight, tiles
+        self.parts, self.steps = _parts(weight, tiles), -(-weight.inputs // tiles.inputs)
+        self.first, self.stop = ((block.split + more) * self.steps // tiles.splits for more in (0, 1))
+        self.ring = (self.p.copy("$1") + (_SWIZZLE_BYTES - 1)) & -_SWIZZLE_BYTES
+        self.filled = self.ring + tiles.stages * _stage_bytes(self.parts)
+        self.emptied = self.filled + tiles.stages * _BARRIER_BYTES
+
+    def initialize(self) -> None:
+        for slot in range(self.tiles.stages):
+            self.p.emit("mbarrier.init.shared::cta.b64", At(self.filled, slot * _BARRIER_BYTES), 1)
+            self.p.emit(
+                "mbarrier.init.shared::cta.b64",
+                At(self.emptied, slot * _BARRIER_BYTES),
+                self.tiles.outputs // 32,
+            )
+
+    def copy_in(self) -> None:
+        """Past the last row of a part it copies the last again, which meets zeros."""
+        p, block, weight, tiles = self.p, self.block, self.weight, self.tiles
+        columns, x_bytes = (
+            (p.copy(weight.outputs) - block.column).at_most(tiles.outputs),
+            self.parts[0].offset,
+        )
+        total = columns * sum(part.rows * part.dtype.itemsize for part in self.parts) + x_bytes
+        slot, parity = p.copy(0), p.copy(1)  # the phase before the first counts as complete
+        with p.loop(self.first, self.stop) as step:
+            self._wait(self.emptied, slot, parity)
+            # The copy engine must not overtake the reads of the stage, nor the barrier's initialization.
+            p.emit("fence.proxy.async")
+            stage, filled = self._stage(slot), At(self.filled + slot * _BARRIER_BYTES)
+            p.emit("mbarrier.arrive.expect_tx.shared::cta.b64", "_", filled, total)
+            copy = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
+            p.emit(
+                copy,
+                At(stage),
+                At(block.x.advanced(block.slot * self.steps + step, x_bytes)),
+                x_bytes,
+                filled,
+            )
+            for part, address, stored in zip(self.parts, block.parts, weight.parts, strict=True):
+                size, rows = part.dtype.itemsize, stored.shape[1]
+                for row in range(part.rows):
+                    index = ((step * tiles.inputs + row * part.span) // (weight.inputs // rows)).at_most(
+                        rows - 1
+                    )
+                    source = address.advanced(block.column, size).advanced(index, weight.outputs * size)
+                    p.emit(
+                        copy, At(stage, part.offset + row * part.pitch), At(source), columns * size, filled
+                    )
+            self._advance(slot, parity)
+
+    def multiply(self, dtype: Any, column: Register) -> tuple[Sums, float]:
+        """The thread's sums, and the factor that they lack."""
+        p, tiles, half = self.p, self.tiles, half_for(dtype)
+        opcode = f"wgmma.mma_async.sync.aligned.m64n{tiles.rows}k16.f32.{half.name}.{half.name}"
+        sums, add = [[p.copy(0) for _ in range(tiles.rows // 2)] for _ in range(2)], p.copy(0).equals(0)
+        slot, parity, previous = p.copy(0), p.copy(0), p.copy(0)
+        reader = StageReader(self.weight, self.parts, half, column, p.copy(0))
+        leads_warp = (p.copy("%tid.x") % 32).equals(0)
+        with p.loop(self.first, self.stop) as step:
+            self._wait(self.filled, slot, parity)
+            stage = self._stage(slot)
+            reader.turn_to(stage)
+            for start in range(0, tiles.inputs, _BATCH):
+                slabs = range(start, start + _BATCH, reader.slab)
+                batch = [operands for at in slabs for operands in fragments(reader.weights(at))]
+                p.emit("wgmma.fence.sync.aligned")
+                for index, operands in enumerate(batch):
+                    descriptor = self._descriptor(stage, start + 16 * index)
+                    for tile, operand in zip(sums, operands, strict=True):
+                        p.emit(opcode, tile, operand, descriptor, add, 1, 1, 0)
+                p.emit("wgmma.commit_group.sync.aligned")
+                p.emit("wgmma.wait_group.sync.aligned", 1)
+                if start == 0:
+                    releases = (step > self.first) & leads_warp
+                    emptied = At(self.emptied + previous * _BARRIER_BYTES)
+                    p.emit("mbarrier.arrive.shared::cta.b64", "_", emptied, when=releases)
+            previous.assign(slot)
+            self._advance(slot, parity)
+        p.emit("wgmma.wait_group.sync.aligned", 0)
+        return [
+            [tile[first : first + 4] for tile in sums] for first in range(0, tiles.rows // 2, 4)
+        ], reader.weight_unit
+
+    def _descriptor(self, stage: Register, input: int) -> Register:
+        line, within = divmod(input, _SWIZZLED_INPUTS)
+        offset = 2 * (line * self.tiles.rows * _SWIZZLED_INPUTS + within)
+        low = ((stage & 0x3FFFF) >> 4) + (offset >> 4)
+        return self.p.value("mov.b64", [low, self.p.copy(_DESCRIPTOR_TOP)], kind="b64")
+
+    def _stage(self, slot: Register) -> Register:
+        return self.ring + slot * _stage_bytes(self.parts)
+
+    def _wait(self, barriers: Register, slot: Register, parity: Register) -> None:
+        self.p.spin("mbarrier.try_wait.parity.shared::cta.b64", At(barriers + slot * _BARRIER_BYTES), parity)
+
+    def _advance(self, slot: Register, parity: Register) -> None:
+        wraps = slot.equals(self.tiles.stages - 1)
+        parity.assign(self.p.select(wraps, parity ^ 1, parity))
+        slot.assign(self.p.select(wraps, 0, slot + 1))

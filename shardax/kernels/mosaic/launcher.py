@@ -1,76 +1,77 @@
-"""Fitting any shape and any routing to the GPU kernels' whole tiles, in XLA."""
+"""From arrays to a kernel's launch, on the GPU or in the emulator."""
 
-import math
+import dataclasses
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from shardax.kernels.expert_tiles import expert_of_each_row, only_routed, row_tiles
-from shardax.kernels.mosaic.decode import decode_product
-from shardax.kernels.mosaic.hopper import hopper_product
+from shardax.kernels.expert_tiles import only_routed
+from shardax.kernels.mosaic.hopper import hopper_kernel, staged_shape, staging_kernel
+from shardax.kernels.mosaic.mma import mma_kernel
+from shardax.kernels.mosaic.stages import reads_scale_bytes
+from shardax.kernels.mosaic.thread_blocks import Operands
 from shardax.kernels.problems import Choice
-from shardax.quant.formats import WORD_BITS
+from shardax.kernels.ptx.builder import Kernel
 from shardax.quant.local_weight import LocalWeight
+from shardax.quant.values import multipliers
 
-_KERNELS = {"decode": decode_product, "hopper": hopper_product}
-# The Hopper kernel copies words in whole blocks of this size. Any other weight is padded on each call.
-_BLOCK_WORDS, _BLOCK_COLUMNS = 8, 32
+_FLOATS = (jnp.bfloat16, jnp.float16, jnp.float32)
 
 
 def launch(
-    choice: Choice, x: jax.Array, weight: LocalWeight, bounds: jax.Array | None, *, dtype: Any
+    choice: Choice, x: jax.Array, weights: Sequence[LocalWeight], bounds: jax.Array | None, *, dtype: Any
+) -> list[jax.Array]:
+    """`x` `[rows, in]` times each of `weights` by the chosen kernel, or with `bounds` the grouped products."""
+    assert choice.tiles is not None
+    weights = [
+        _readable(weight if bounds is not None else weight.map(lambda part: part[None])) for weight in weights
+    ]
+    if choice.kernel == "hopper":
+        ys = [_on_hopper(choice, x, weight, bounds, dtype) for weight in weights]
+    else:
+        results = [jax.ShapeDtypeStruct((len(x), weight.outputs), dtype) for weight in weights]
+        kernel = mma_kernel(choice.kernel, Operands(x, weights, bounds, results), choice.tiles)
+        ys = _run(choice, kernel, (x, weights, bounds), results)
+    return ys if bounds is None else [only_routed(y, bounds) for y in ys]
+
+
+def _readable(weight: LocalWeight) -> LocalWeight:
+    """`weight`, with float32 in place of any scales or offsets that the kernels cannot decode."""
+    format, scales, offsets = weight.format, weight.scales, weight.offsets
+    known = scales.dtype in _FLOATS or reads_scale_bytes(format)
+    if offsets is not None and offsets.dtype not in (*_FLOATS, jnp.uint8):
+        offsets = offsets.astype(jnp.float32)
+    return LocalWeight(weight.words, scales if known else multipliers(scales, format), offsets, format)
+
+
+def _on_hopper(
+    choice: Choice, x: jax.Array, weight: LocalWeight, bounds: jax.Array | None, dtype: Any
 ) -> jax.Array:
-    """`x` `[rows, in]` times `weight` by the chosen kernel, or with `bounds` the grouped product."""
-    height, rows = choice.tiles.rows, len(x)  # type: ignore[union-attr]
-    if bounds is None:
-        x = jnp.pad(x, ((0, -rows % height), (0, 0)))
-        return _whole_tiles(choice, x, weight.map(lambda part: part[None]), None, dtype)[:rows]
-
-    # Each expert's rows are copied to whole tiles of their own, so a block meets one expert only.
-    tiles = row_tiles(bounds, rows, height)
-    sources = jnp.minimum(tiles.start[:, None] + jnp.arange(height), rows - 1).reshape(-1)
-    experts = jnp.where(jnp.arange(len(tiles.expert)) < tiles.used, tiles.expert, -1)
-    y = _whole_tiles(choice, x[sources], weight, experts, dtype)
-    row, expert = jnp.arange(rows), expert_of_each_row(bounds, rows)
-    places = tiles.first_of_expert[expert] * height + row - bounds[expert]
-    return only_routed(jnp.take(y, places, axis=0, mode="clip"), bounds)
+    assert choice.tiles is not None
+    splits = min(choice.tiles.splits, -(-weight.inputs // choice.tiles.inputs))  # each has a step to do
+    tiles = dataclasses.replace(choice.tiles, splits=splits)
+    like = jax.ShapeDtypeStruct(staged_shape(x, bounds, tiles), x.dtype)
+    (staged,) = _run(choice, staging_kernel(x, bounds, weight.format.bits, tiles), (x, bounds), [like])
+    result = jax.ShapeDtypeStruct((splits, len(x), weight.outputs), dtype if splits == 1 else jnp.float32)
+    kernel = hopper_kernel(Operands(staged, [weight], bounds, [result]), tiles)
+    (y,) = _run(choice, kernel, (staged, weight, bounds), [result])
+    return y[0] if splits == 1 else y.sum(0).astype(dtype)
 
 
-def _whole_tiles(
-    choice: Choice, x: jax.Array, weight: LocalWeight, experts: jax.Array | None, dtype: Any
-) -> jax.Array:
-    tiles, outputs = choice.tiles, weight.outputs
-    assert tiles is not None
-    missing = max(tiles.outputs - outputs, -outputs % _BLOCK_COLUMNS)
-    if missing:
-        weight = weight.map(lambda part: jnp.pad(part, ((0, 0), (0, 0), (0, missing))))
-    if choice.kernel == "hopper" and (weight.inputs < tiles.inputs or weight.words.shape[1] % _BLOCK_WORDS):
-        x, weight = _in_whole_steps(x, weight, tiles.inputs)
-    interpret = plgpu.InterpretGPUParams(detect_races=True) if choice.implementation == "interpret" else None
-    y = _KERNELS[choice.kernel](x, weight, experts, tiles, dtype, interpret)
-    varying = jax.typeof(x).manual_axis_type.varying - jax.typeof(y).manual_axis_type.varying
-    y = lax.pcast(y, tuple(sorted(varying)), to="varying") if varying else y
-    y = y.sum(0, dtype=jnp.float32).astype(dtype) if len(y) > 1 else y[0].astype(dtype)
-    overlap = y.shape[1] - weight.outputs
-    if overlap:
-        last = y.shape[1] - tiles.outputs
-        y = jnp.concatenate([y[:, :last], y[:, last + overlap :]], axis=1)
-    return y[:, :outputs]
+def _run(choice: Choice, kernel: Kernel, operands: Any, results: list[Any]) -> list[jax.Array]:
+    arrays = jax.tree.leaves(operands)
+    if choice.implementation == "interpret":
+        from shardax.kernels.ptx.emulator import emulate
 
+        run = functools.partial(emulate, kernel, results)
+        ys = jax.pure_callback(run, results, *arrays, vmap_method="sequential")
+    else:
+        from shardax.kernels.mosaic.pallas_launch import on_gpu  # Pallas takes a second to import
 
-def _in_whole_steps(x: jax.Array, weight: LocalWeight, step: int) -> tuple[jax.Array, LocalWeight]:
-    """Lengthens the weight to a multiple of `step` inputs, and `x` with zeros to match."""
-    missing = -weight.inputs % step
-
-    def lengthened(part: jax.Array, inputs_a_row: int) -> jax.Array:
-        return jnp.pad(part, ((0, 0), (0, missing // inputs_a_row), (0, 0)))
-
-    grouped = weight.scales, weight.offsets
-    if weight.groups > 1:
-        finer = weight.regrouped(math.gcd(weight.group_size, step))
-        grouped = jax.tree.map(lambda part: lengthened(part, finer.group_size), (finer.scales, finer.offsets))
-    words = lengthened(weight.words, WORD_BITS // weight.format.bits)
-    return jnp.pad(x, ((0, 0), (0, missing))), LocalWeight(words, *grouped, weight.format)
+        ys = on_gpu(kernel, arrays, results)
+    varying = jax.typeof(arrays[0]).manual_axis_type.varying - jax.typeof(ys[0]).manual_axis_type.varying
+    return [lax.pcast(y, tuple(sorted(varying)), to="varying") if varying else y for y in ys]

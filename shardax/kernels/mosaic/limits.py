@@ -1,88 +1,116 @@
-"""What each GPU kernel can run, and its tiles cut to a problem. This module does not import Pallas."""
+"""What each GPU kernel can run, and its tiles cut to a problem."""
 
 import dataclasses
-import math
-import os
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 
+from shardax.kernels.mosaic.hopper import hopper_shared_bytes
+from shardax.kernels.mosaic.mma import mma_shared_bytes
+from shardax.kernels.mosaic.stages import reads_scale_bytes
 from shardax.kernels.problems import Problem, Tiles
-from shardax.quant.formats import MXFP4, Affine, Format, Integer
+from shardax.quant.codebooks import E2M1Codes, E4M3Codes, IntegerCodes, codebook_of
+from shardax.quant.formats import WORD_BITS, Format
+from shardax.quant.local_weight import LocalWeight
 
-KERNELS = ("decode", "hopper")
-CODES = ("int4", "int8", "mxfp4")
+KERNELS = ("decode", "prefill", "hopper")
+CODES = ("int4", "int8", "mxfp4", "nvfp4", "fp8", "table")
 
-# Tile sizes by kernel: rows, inputs and outputs.
-_SIZES = {
-    "decode": ((1, 2, 4), (32, 64, 128), (128, 256, 512)),
-    "hopper": ((8, 16, 32, 64, 128, 256), (128,), (64, 128, 256)),
+_HEIGHTS: dict[str, Sequence[int]] = {
+    "decode": (8, 16),
+    "prefill": (32, 48, 64),
+    "hopper": range(16, 129, 16),
 }
-_HOPPER_STEP = 128
-_MOST_SUMS = 128 * 256  # in a block's registers
-_SHARED_BYTES = 226 * 1024
-_LEAST_STEPS_A_SPLIT = 2
-_THREADS_A_BLOCK = 4  # in the interpreter: one for each warpgroup, and one that starts them
+_WIDTHS = {"decode": (32, 64, 128, 256), "prefill": (32, 64, 128, 256), "hopper": (128, 256)}
+# The inputs of a warp's step.
+_DEPTHS = {"decode": (32, 64, 128), "prefill": (32, 64, 128, 256), "hopper": (64, 128)}
+_THREADS = (128, 256)
+_STAGES = range(2, 13)
+_LEAST_STEPS_A_SPLIT = 4
+# The shared memory of a core, of which the driver takes a kilobyte for each block.
+_SHARED_KILOBYTES = {80: 164, 87: 164, 90: 228, 100: 228, 103: 228, 110: 228}
+_LEAST_SHARED_KILOBYTES = 100
 
 
 def codes_of(format: Format | None) -> str | None:
-    """The kind of code that the kernels see in `format`, or None if they have none for it."""
-    if isinstance(format, Affine | Integer) and format.bits in (4, 8):
+    """The kind of code that the kernels see in `format`, or None if they have no decoder for it."""
+    if format is None or format.bits not in (4, 8):
+        return None
+    codebook = codebook_of(format.levels)
+    if (
+        format.has_offsets
+        and format.offsets_are_zeros
+        and (type(codebook), format.levels[0]) != (IntegerCodes, 0)
+    ):
+        return None
+    if isinstance(codebook, IntegerCodes):
         return f"int{format.bits}"
-    return "mxfp4" if isinstance(format, MXFP4) else None
-
-
-def hopper_group_size(inputs: int, group_size: int) -> int:
-    """Groups that no step of the Hopper kernel starts in the middle of, unless it ends there too."""
-    whole_steps = group_size == inputs or group_size % _HOPPER_STEP == 0
-    return group_size if whole_steps else math.gcd(group_size, _HOPPER_STEP)
+    if isinstance(codebook, E2M1Codes):
+        return "nvfp4" if format.group_size == 16 else "mxfp4"
+    return "fp8" if isinstance(codebook, E4M3Codes) else "table" if format.bits == 4 else None
 
 
 def obstacle(kernel: str, problem: Problem, *, interpret: bool = False) -> str | None:
-    """Why `kernel` cannot run `problem`, or None if it can."""
+    """Why `kernel` cannot run `problem`, or None if it can. The decode kernel runs whatever another does."""
     hopper, architecture = kernel == "hopper", problem.device.architecture
-    oldest = (0, 12, 1) if hopper and interpret else (0, 11, 2)
-    dtypes = (jnp.bfloat16, jnp.float16) if hopper else (jnp.bfloat16, jnp.float16, jnp.float32)
     if not interpret and (architecture != 90 if hopper else architecture < 80):
-        needed = "sm90" if hopper else "sm80 or newer"
-        return f"the {kernel} kernel needs an NVIDIA {needed} GPU, not {problem.device}"
-    if jax.__version_info__ < oldest:
-        release = ".".join(map(str, oldest))
-        return f"the {kernel} kernel needs jax {release} or newer here, not {jax.__version__}"
-    if hopper and interpret and problem.devices > 1:
-        # The first device to finish checks that no device holds a barrier, without waiting for the others.
-        return "the interpreter runs the hopper kernel on one device only"
-    if hopper and interpret and _interpreter_threads() < _THREADS_A_BLOCK:
-        wanted = _THREADS_A_BLOCK
-        return f"interpreting the hopper kernel needs {wanted} cores, or JAX_NUM_CPU_DEVICES={wanted}"
+        return f"the {kernel} kernel needs an NVIDIA {'sm90' if hopper else 'sm80 or newer'} GPU, not {problem.device}"
+    if not interpret and jax.__version_info__ < (0, 11, 2):
+        return f"the GPU kernels need jax 0.11.2 or newer, not {jax.__version__}"
     if codes_of(problem.format) is None:
         found = problem.format or "dense weights"
-        return f"the GPU kernels take 4-bit and 8-bit integers and MXFP4, not {found}"
+        return f"the GPU kernels take 4-bit codes, 8-bit integers and FP8, not {found}"
     if problem.transposed:
         return "the GPU kernels take weights that are grouped along their inputs, and this one is transposed"
-    if problem.dtype not in dtypes:
+    if problem.dtype not in (jnp.bfloat16, jnp.float16, *[jnp.float32] * (kernel == "decode")):
         return f"the {kernel} kernel takes no {problem.dtype} inputs"
-    if hopper and hopper_group_size(problem.inputs, problem.group_size) < 16:
-        return f"the hopper kernel takes groups of 16 or more, not {problem.group_size}"
+    if hopper and problem.outputs % 16:
+        return f"the hopper kernel copies 16 outputs at a time, and there are {problem.outputs}"
     return None
-
-
-def _interpreter_threads() -> int:
-    """The size of XLA's thread pool. A waiting warpgroup holds a thread, so too few would wait for ever."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(cores, jax.local_device_count("cpu"))
 
 
 def tiles_obstacle(kernel: str, tiles: Tiles) -> str | None:
     """Why `kernel` cannot have `tiles`, or None if it can."""
-    for name, sizes in zip(("rows", "inputs", "outputs"), _SIZES[kernel], strict=True):
-        if type(getattr(tiles, name)) is not int or getattr(tiles, name) not in sizes:
-            return f"a {kernel} tile has {name} in {sizes}, not {getattr(tiles, name)!r}"
-    if any(type(count) is not int or count < 1 for count in (tiles.stages, tiles.splits)):
-        return f"stages and splits are positive integers, not {tiles.stages!r} and {tiles.splits!r}"
-    if tiles.rows * tiles.outputs > _MOST_SUMS:
-        return f"{tiles.rows} × {tiles.outputs} sums do not fit in a block's registers"
+    if any(type(count) is not int or count < 1 for count in dataclasses.astuple(tiles)):
+        return f"tile sizes are positive integers, not {tiles}"
+    within = _splits_within(kernel, tiles)
+    allowed = {
+        "rows": _HEIGHTS[kernel],
+        "outputs": _WIDTHS[kernel],
+        "stages": _STAGES,
+        "splits": [tiles.splits]
+        if kernel == "hopper"
+        else [n // tiles.outputs for n in _THREADS if n >= tiles.outputs],
+        "inputs": [depth * within for depth in _DEPTHS[kernel]],
+    }
+    for name, sizes in allowed.items():
+        if getattr(tiles, name) not in sizes:
+            return f"this {kernel} tile needs {name} in {tuple(sizes)}, not {getattr(tiles, name)}"
     return None
+
+
+def memory_obstacle(kernel: str, tiles: Tiles, problem: Problem, blocks_a_core: int = 1) -> str | None:
+    """Why that many blocks with `tiles` do not fit in a core's shared memory, or None if they do."""
+    format = problem.format
+    assert format is not None
+    grouped, dtypes = (
+        (1, problem.inputs // problem.group_size, 1),
+        format.part_dtypes(jnp.float32),
+    )  # at the widest
+    if not reads_scale_bytes(format):
+        dtypes["scales"] = jnp.float32
+    scales, *offsets = (jax.ShapeDtypeStruct(grouped, dtype) for dtype in dtypes.values())
+    words = jax.ShapeDtypeStruct((1, problem.inputs * format.bits // WORD_BITS, 1), jnp.uint32)
+    weight = LocalWeight(words, scales, offsets[0] if offsets else None, format)
+    x = jax.ShapeDtypeStruct((problem.rows, problem.inputs), problem.dtype)
+    needed = hopper_shared_bytes(weight, tiles) if kernel == "hopper" else mma_shared_bytes(x, weight, tiles)
+    there = 1024 * (
+        _SHARED_KILOBYTES.get(problem.device.architecture, _LEAST_SHARED_KILOBYTES) // blocks_a_core - 1
+    )
+    return (
+        f"{tiles} need {needed} bytes of shared memory, and a block has {there}" if needed > there else None
+    )
 
 
 def rows_a_weight(problem: Problem) -> int:
@@ -95,31 +123,47 @@ def rows_a_weight(problem: Problem) -> int:
 
 
 def fitted(kernel: str, tiles: Tiles, blocks_a_core: int, problem: Problem) -> Tiles:
-    """`tiles`, no larger than `problem` needs, split until each core has `blocks_a_core` blocks."""
-    heights, _, widths = _SIZES[kernel]
-    rows = min([tiles.rows, *(height for height in heights if height >= rows_a_weight(problem))])
-    # The widest that wastes at most an eighth of its columns.
-    snug = [
-        w
-        for w in widths
-        if w <= min(tiles.outputs, problem.outputs) and -problem.outputs % w * 8 <= problem.outputs
-    ]
-    outputs = max(snug, default=widths[0])
-    row_tiles = max(-(-problem.rows // rows), min(problem.rows, problem.experts), 1)
-    blocks = row_tiles * max(1, -(-problem.outputs // outputs))
-    most = problem.inputs // tiles.inputs // _LEAST_STEPS_A_SPLIT
-    splits = max(1, min(most, blocks_a_core * problem.device.cores // blocks))
-    tiles = dataclasses.replace(tiles, rows=rows, outputs=outputs, splits=splits)
-    return _within_shared_memory(tiles, problem) if kernel == "hopper" else tiles
+    """`tiles`, no larger than `problem` needs, and narrowed until the cores have about `blocks_a_core` blocks each."""
+    rows, outputs = max(1, rows_a_weight(problem)), problem.outputs
+    if kernel != "hopper":
+        outputs += problem.other_outputs
+    height = min(height for height in _HEIGHTS[kernel] if height >= rows / -(-rows // tiles.rows))
+    row_tiles = max(-(-problem.rows // height), min(problem.rows, problem.experts), 1)
+    places = blocks_a_core * problem.device.cores
+    widths = [width for width in _WIDTHS[kernel] if width <= tiles.outputs]
+    enough = (
+        width
+        for width in widths
+        if width < 2 * outputs and 4 * row_tiles * -(-outputs // width) >= 3 * places
+    )
+    width = max(enough, default=widths[0])
+    blocks = row_tiles * max(1, -(-outputs // width))
+    if kernel == "hopper":
+        splits = max(1, min(places // blocks, problem.inputs // tiles.inputs // _LEAST_STEPS_A_SPLIT))
+        tiles = Tiles(height, tiles.inputs, width, tiles.stages, splits)
+    else:  # the warps that a narrower tile sets free split its inputs
+        narrowing = tiles.outputs // width
+        tiles = Tiles(height, tiles.inputs * narrowing, width, tiles.stages, tiles.splits * narrowing)
+    return _within_shared_memory(
+        kernel, tiles, problem, min(blocks_a_core, -(-blocks // problem.device.cores))
+    )
 
 
-def _within_shared_memory(tiles: Tiles, problem: Problem) -> Tiles:
-    assert problem.format is not None
-    groups = max(1, tiles.inputs // hopper_group_size(problem.inputs, problem.group_size))
-    grouped = groups * tiles.outputs * 4 * (1 + problem.format.has_offsets)  # float32 at the widest
-    stage = tiles.inputs * (2 * tiles.rows + tiles.outputs * problem.format.bits // 8) + grouped
-    result = tiles.rows * tiles.outputs * (2 if tiles.splits == 1 and not problem.wide_result else 4)
-    stages = min(tiles.stages, (_SHARED_BYTES - result) // stage)
-    if stages < min(tiles.stages, 2):
-        return _within_shared_memory(dataclasses.replace(tiles, rows=tiles.rows // 2), problem)
-    return dataclasses.replace(tiles, stages=stages)
+def _within_shared_memory(kernel: str, tiles: Tiles, problem: Problem, blocks_a_core: int) -> Tiles:
+    """The deepest step that leaves enough stages. Where multiplying takes longer than a copy, two are enough."""
+    within, enough = _splits_within(kernel, tiles), min(tiles.stages, 2 if kernel == "prefill" else 3)
+    steps = [depth * within for depth in reversed(_DEPTHS[kernel]) if depth * within <= tiles.inputs]
+    steps = [step for step in steps if step < 2 * problem.inputs] or steps[-1:]
+    for blocks, least in ((blocks_a_core, enough), (1, enough), (1, 2)):
+        for step in steps:
+            most = max(2, min(tiles.stages, -(-problem.inputs // step) + 1))
+            for stages in range(most, min(least, most) - 1, -1):
+                smaller = dataclasses.replace(tiles, inputs=step, stages=stages)
+                if not memory_obstacle(kernel, smaller, problem, blocks):
+                    return smaller
+    shorter = max(height for height in _HEIGHTS[kernel] if height < tiles.rows)
+    return _within_shared_memory(kernel, dataclasses.replace(tiles, rows=shorter), problem, 1)
+
+
+def _splits_within(kernel: str, tiles: Tiles) -> int:
+    return 1 if kernel == "hopper" else tiles.splits

@@ -20,7 +20,7 @@ from shardax.kernels.tuning.samples import (
     relative_error,
     tolerance,
 )
-from shardax.quant.formats import MXFP4, Affine, Format, Int8, Integer
+from shardax.quant.formats import FP8, MXFP4, MXFP8, NF4, NVFP4, Affine, Format, Int8, Integer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,26 +81,47 @@ class Case:
         )
 
 
-_ZEROS = Integer(4, 128, symmetric=False)
-_ROUTING = (9, 0, 1, 6)
+# Each format with the dtypes of x and of its scales, as checkpoints have them.
+_FORMATS = (
+    (Affine(), jnp.bfloat16, jnp.bfloat16),
+    (Affine(4, 32), jnp.bfloat16, jnp.float16),
+    (Integer(4, 128, symmetric=False), jnp.float16, jnp.float16),
+    (Integer(4, 16), jnp.bfloat16, jnp.float32),
+    (Affine(8, 96), jnp.float16, jnp.bfloat16),
+    (Int8(), jnp.bfloat16, jnp.bfloat16),
+    (MXFP4(), jnp.bfloat16, jnp.bfloat16),
+    (NVFP4(), jnp.bfloat16, jnp.bfloat16),
+    (FP8(128), jnp.bfloat16, jnp.float32),
+    (MXFP8(), jnp.float16, jnp.float16),
+    (NF4(), jnp.bfloat16, jnp.float32),
+)
+# The formats take turns at these. They have ragged edges on all three axes, every alignment of a row,
+# split inputs, and pipelines that wrap around.
+_TILINGS = {
+    "decode": (
+        (Tiles(16, 256, 32, 2, 4), (11, 576, 40)),
+        (Tiles(8, 128, 64, 3, 2), (1, 512, 63)),
+        (Tiles(16, 128, 128, 2, 2), (16, 384, 18)),
+    ),
+    "prefill": ((Tiles(32, 64, 64, 2, 2), (35, 192, 36)), (Tiles(64, 64, 128, 3), (50, 224, 101))),
+    "hopper": ((Tiles(16, 64, 128, 2), (17, 224, 48)), (Tiles(48, 128, 128, 2), (40, 384, 128))),
+}
 
-# Between them they take every way of decoding, ragged edges on all three axes, split inputs, and
-# pipelines that wrap around.
 CASES = (
-    Case("decode", Tiles(1, 64, 512, splits=2), Affine(), (1, 320, 544)),
-    Case("hopper", Tiles(16, 128, 128, stages=2), Affine(), (17, 576, 160)),
+    *(
+        Case(kernel, tiles, format, shape, dtype, scale_dtype)
+        for turn, (format, dtype, scale_dtype) in enumerate(_FORMATS)
+        for kernel, tilings in _TILINGS.items()
+        for tiles, shape in [tilings[turn % len(tilings)]]
+    ),
+    Case("decode", Tiles(8, 128, 32, 2, 4), Affine(4, 16), (3, 200, 8), jnp.float32, jnp.float32),
+    Case("decode", Tiles(8, 64, 128, 2), NF4(), (2, 192, 72), jnp.float32, jnp.float32),
+    Case("hopper", Tiles(128, 64, 256, 2, 2), Affine(8, 64), (100, 192, 144)),
+    Case("decode", Tiles(8, 128, 32, 2, 4), MXFP4(), (13, 160, 8), group_sizes=(9, 0, 1, 2)),
+    Case("prefill", Tiles(32, 64, 128, 2), NVFP4(), (40, 128, 24), group_sizes=(0, 35, 0, 3)),
+    Case("hopper", Tiles(16, 64, 128, 2), FP8(), (21, 100, 16), group_sizes=(18, 0, 1)),
     Case("fused", None, Affine(), (3, 256, 72)),
     Case("blocked", None, MXFP4(), (130, 256, 72)),
-    Case("decode", Tiles(4, 64, 128), _ZEROS, (3, 256, 72), jnp.float16, jnp.float16),
-    Case("decode", Tiles(2, 32, 256), Int8(), (3, 96, 8), jnp.float32, jnp.float32),
-    Case("decode", Tiles(1, 64, 128), MXFP4(), (2, 96, 72)),
-    Case("decode", Tiles(1, 64, 128, splits=2), Affine(8, 32), (4, 128, 8), group_sizes=(2, 0, 1, 0)),
-    Case("hopper", Tiles(8, 128, 64, stages=2, splits=2), _ZEROS, (3, 640, 72), jnp.float16, jnp.float16),
-    Case("hopper", Tiles(8, 128, 64, stages=2), Integer(4, 32), (1, 96, 8), jnp.bfloat16, jnp.float16),
-    Case("hopper", Tiles(128, 128, 256, stages=2), Affine(8, 64), (130, 384, 256)),
-    Case("hopper", Tiles(32, 128, 64, stages=3), Int8(), (17, 200, 8), jnp.float16, jnp.float32),
-    Case("hopper", Tiles(8, 128, 64, stages=2), MXFP4(), (3, 160, 72), jnp.float16),
-    Case("hopper", Tiles(8, 128, 64, stages=2), MXFP4(), (17, 256, 64), group_sizes=_ROUTING),
 )
 
 
@@ -110,7 +131,7 @@ def check(*, interpret: bool = False) -> Iterator[Checked]:
     A case is ok if it is within rounding of the exact product and gives the same bits each time.
 
     Args:
-        interpret: Run the GPU kernels in the Pallas interpreter, with race detection, not on a GPU.
+        interpret: Run the GPU kernels in the emulator, which detects races, and not on a GPU.
 
     Example:
         >>> failures = [result for result in sx.kernels.check() if result.status == "failed"]
@@ -126,7 +147,7 @@ def check_case(case: Case, *, interpret: bool = False) -> Checked:
         choice = explain(x, w, implementation=case.choice(interpret=interpret))
     except BackendError as error:
         return Checked(str(case), "skipped", str(error))
-    runs = 20 if device_of().platform == "gpu" and not interpret else 2  # a race may show only now and then
+    runs = 1 if interpret else 20 if device_of().platform == "gpu" else 2  # a race may show only now and then
     try:
         product = case.product(choice)
         first, *others = (np.asarray(product(*operands)) for _ in range(runs))

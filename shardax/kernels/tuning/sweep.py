@@ -1,4 +1,4 @@
-"""Timing one product under every candidate kernel and tiling, and beside its peers."""
+"""The tilings that are worth trying, and timing a product with one of them or with a peer."""
 
 import dataclasses
 import functools
@@ -8,7 +8,7 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from shardax.errors import BackendError
+from shardax.kernels.dispatch import choose
 from shardax.kernels.matmul import matmul
 from shardax.kernels.mosaic.limits import codes_of, fitted, obstacle
 from shardax.kernels.problems import Choice, Problem, Tiles
@@ -27,104 +29,114 @@ from shardax.quant.packed import PackedArray
 
 _ROTATED_BYTES = 1 << 29  # several times any GPU's cache
 _MOST_COPIES = 32
-_DECODE = ((64, 512, 4), (64, 512, 8), (128, 512, 4), (64, 256, 8), (128, 256, 6), (128, 128, 12))
-_HOPPER_FEW = ((128, 5, 2), (128, 4, 4), (128, 8, 1), (64, 6, 3), (64, 4, 6), (256, 4, 2))
-_HOPPER_MANY = ((128, 256, 3), (256, 128, 2), (128, 128, 4), (64, 256, 4), (64, 128, 3))
+# By kernel, the fewest and the most rows to try it for, and its largest tiles with the blocks for each core.
+_CANDIDATES: dict[str, tuple[Any, ...]] = {
+    "decode": (
+        (1, 16),
+        (Tiles(16, 256, 128, 4, 2), 2),
+        (Tiles(16, 128, 128, 6, 1), 3),
+        (Tiles(16, 256, 64, 4, 2), 4),
+        (Tiles(16, 128, 256, 8, 1), 1),
+        (Tiles(16, 128, 128, 6, 2), 2),
+    ),
+    "prefill": (
+        (17, 1024),
+        (Tiles(64, 256, 256, 4), 1),
+        (Tiles(64, 128, 256, 4), 1),
+        (Tiles(64, 128, 128, 2), 2),
+        (Tiles(32, 256, 128, 3, 2), 2),
+    ),
+    "hopper": (
+        (16, None),
+        (Tiles(128, 128, 256, 6), 1),
+        (Tiles(128, 64, 256, 8), 1),
+        (Tiles(128, 128, 128, 4), 2),
+    ),
+}
+
+
+def candidates(problem: Problem, *, dry: bool = False) -> dict[Choice, TableRow]:
+    """The distinct choices worth trying for `problem`, with XLA last, and the entry that gives each."""
+    limits: dict[str, Any] = {"architecture": problem.device.architecture, "codes": codes_of(problem.format)}
+    found: dict[Choice, TableRow] = {}
+    for kernel, ((fewest, most), *tilings) in _CANDIDATES.items():
+        if fewest <= problem.rows <= (most or problem.rows) and not obstacle(kernel, problem, interpret=dry):
+            for tiles, blocks in tilings[:1] if dry else tilings:
+                choice = Choice(
+                    "interpret" if dry else "pallas", kernel, fitted(kernel, tiles, blocks, problem)
+                )
+                found.setdefault(choice, TableRow(kernel, tiles, blocks, **limits))
+    # XLA's loop over experts is not timed, so it must not win their products too.
+    return found | {choose(problem, "xla"): TableRow("xla", grouped=False, **limits)}
+
+
+def choice_seconds(problem: Problem, choice: Choice, dry: bool) -> float:
+    """The time of the product by `choice`. Raises `BackendError` if its result is wrong."""
+    x, w = _operands(problem)
+    expected = np.asarray(matmul(x.astype(jnp.float32), w, implementation="reference"))
+    seconds, y = _timed(functools.partial(matmul, implementation=choice), x, w, dry)
+    if (found := relative_error(y, expected)) > tolerance(x.dtype):
+        raise BackendError(f"the result is wrong by {found:.1e}")
+    return seconds
 
 
 @dataclasses.dataclass(frozen=True)
-class Trial:
-    """A table entry, and its time for one product; or None, and what went wrong."""
+class Baselines:
+    """The time to copy as many bytes as the weight has, and that of the product with a dense weight."""
 
-    entry: TableRow
-    choice: Choice
-    seconds: float | None
-    failure: str = ""
+    copy: float
+    dense: float
 
 
-def candidates(problem: Problem) -> list[TableRow]:
-    """The entries worth trying for `problem`, with XLA last."""
-    found = []
-    if problem.rows <= (4 if problem.device.architecture == 90 else 16):
-        found += [TableRow("decode", Tiles(4, step, width), blocks) for step, width, blocks in _DECODE]
-    if problem.rows <= 64:
-        found += [
-            TableRow("hopper", Tiles(64, 128, width, stages), blocks) for width, stages, blocks in _HOPPER_FEW
-        ]
-    else:
-        found += [TableRow("hopper", Tiles(rows, 128, width, stages)) for rows, width, stages in _HOPPER_MANY]
-    limits: dict[str, Any] = {"architecture": problem.device.architecture, "codes": codes_of(problem.format)}
-    return [dataclasses.replace(entry, **limits) for entry in (*found, TableRow("xla"))]
+def baseline_seconds(problem: Problem, dry: bool) -> Baselines:
+    """What a product's time is compared with."""
+    x, w = _operands(problem)
+    copy = w.nbytes / copy_bandwidth(dry)
+    return Baselines(copy, _timed(jnp.matmul, x, dequantize(w, x.dtype), dry)[0])
 
 
-class Sweep:
-    """One problem's operands on the device, with enough copies of the weight to defeat the cache.
-
-    With `dry`, the kernels run in the interpreter, and only the first candidate of each is tried.
-    """
-
-    def __init__(self, problem: Problem, *, dry: bool = False) -> None:
-        self.problem, self.dry = problem, dry
-        self.x = jax.random.normal(jax.random.key(0), (problem.rows, problem.inputs), problem.dtype)
-        self.w = _weight(problem.inputs, problem.outputs, problem.format)
-        self.weights = self._rotation(self.w)
-        self.expected = np.asarray(matmul(self.x.astype(jnp.float32), self.w, implementation="reference"))
-
-    def trials(self) -> Iterator[Trial]:
-        """Checks and times each distinct candidate that can run here."""
-        seen: set[Any] = set()
-        for entry in candidates(self.problem):
-            choice = Choice("xla", "fused" if self.problem.rows <= 4 else "blocked")
-            if entry.tiles is not None:
-                if obstacle(entry.kernel, self.problem, interpret=self.dry):
-                    continue
-                tiles = fitted(entry.kernel, entry.tiles, entry.blocks_a_core, self.problem)
-                choice = Choice("interpret" if self.dry else "pallas", entry.kernel, tiles)
-            if (key := choice.kernel if self.dry else choice) not in seen:
-                seen.add(key)
-                yield self._trial(entry, choice)
-
-    def dense_seconds(self) -> float:
-        """The time of the same product with a dense weight."""
-        return self._timed(jnp.matmul, self._rotation(dequantize(self.w, self.x.dtype)))[0]
-
-    def torch_seconds(self) -> float | str:
-        """The time of PyTorch's 4-bit product, or why there is none."""
-        python = os.environ.get("SHARDAX_PEERS_PYTHON") or (
-            importlib.util.find_spec("torch") and sys.executable
-        )
-        if not python:
-            return "not installed"
-        sizes = (self.problem.rows, self.problem.inputs, self.problem.outputs, len(self.weights))
-        script = str(Path(__file__).with_name("torch_peer.py"))
-        command = [python, "-P", script, "cpu" if self.dry else "cuda", *map(str, sizes)]
-        try:
-            done = subprocess.run(command, capture_output=True, text=True, timeout=30, check=False)
-        except (OSError, subprocess.TimeoutExpired) as error:
-            return str(error)
-        return done.stderr.strip().rpartition("\n")[2] if done.returncode else float(done.stdout.split()[-1])
-
-    def _trial(self, entry: TableRow, choice: Choice) -> Trial:
-        try:
-            seconds, y = self._timed(functools.partial(matmul, implementation=choice), self.weights)
-        except Exception as error:  # one bad tiling must not end the sweep
-            return Trial(entry, choice, None, f"{type(error).__name__}: {error}")
-        found = relative_error(y, self.expected)
-        wrong = found > tolerance(self.x.dtype)
-        return Trial(entry, choice, None, f"wrong by {found:.1e}") if wrong else Trial(entry, choice, seconds)
-
-    def _rotation(self, w: Any) -> list[Any]:
-        copies = 1 if self.dry else min(_MOST_COPIES, max(4, _ROTATED_BYTES // w.nbytes))
-        return [jax.tree.map(jnp.copy, w) for _ in range(copies)]
-
-    def _timed(self, product: Callable[..., jax.Array], weights: Sequence[Any]) -> tuple[float, jax.Array]:
-        run = jax.jit(lambda x, weights: [product(x, w) for w in weights])
-        y = run(self.x, weights)[-1]
-        return seconds_of(lambda: run(self.x, weights), dry=self.dry) / len(weights), y
+def torch_seconds(problem: Problem, dry: bool) -> float | str:
+    """The time of PyTorch's 4-bit product, or why there is none."""
+    python = os.environ.get("SHARDAX_PEERS_PYTHON") or (importlib.util.find_spec("torch") and sys.executable)
+    if not python:
+        return "not installed"
+    sizes = (
+        problem.rows,
+        problem.inputs,
+        problem.outputs,
+        _copies(problem.inputs * problem.outputs // 2, dry),
+    )
+    script = str(Path(__file__).with_name("torch_peer.py"))
+    command = [python, "-P", script, "cpu" if dry else "cuda", *map(str, sizes)]
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, timeout=30, check=False)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return str(error)
+    return done.stderr.strip().rpartition("\n")[2] if done.returncode else float(done.stdout.split()[-1])
 
 
-def seconds_of(run: Callable[[], Any], *, dry: bool) -> float:
-    """The median time of `run`, queued several deep so that the device never waits for Python."""
+@functools.cache
+def copy_bandwidth(dry: bool) -> float:
+    """Bytes a second that the device reads and writes in a plain pass over an array."""
+    array, flip = jnp.zeros(1 << (10 if dry else 27), jnp.uint32), jax.jit(jnp.invert)
+    flip(array).block_until_ready()
+    return 2 * array.nbytes / _median_seconds(lambda: flip(array), dry)
+
+
+def _timed(product: Callable[..., jax.Array], x: jax.Array, w: Any, dry: bool) -> tuple[float, jax.Array]:
+    """Multiplies by enough copies of the weight to defeat the cache."""
+    weights: Sequence[Any] = [jax.tree.map(jnp.copy, w) for _ in range(_copies(w.nbytes, dry))]
+    run = jax.jit(lambda x, weights: [product(x, w) for w in weights])
+    y = run(x, weights)[-1]
+    return _median_seconds(lambda: run(x, weights), dry) / len(weights), y
+
+
+def _copies(weight_bytes: int, dry: bool) -> int:
+    return 1 if dry else min(_MOST_COPIES, max(4, _ROTATED_BYTES // weight_bytes))
+
+
+def _median_seconds(run: Callable[[], Any], dry: bool) -> float:
+    """`run` is queued several deep, so that the device never waits for Python."""
     depth, times = 1 if dry else 8, []
     for _ in range(1 if dry else 5):
         start = time.perf_counter()
@@ -133,11 +145,9 @@ def seconds_of(run: Callable[[], Any], *, dry: bool) -> float:
     return statistics.median(times)
 
 
-def copy_bandwidth(*, dry: bool) -> float:
-    """Bytes a second that the device reads and writes in a plain pass over an array."""
-    array, flip = jnp.zeros(1 << (10 if dry else 27), jnp.uint32), jax.jit(jnp.invert)
-    flip(array).block_until_ready()
-    return 2 * array.nbytes / seconds_of(lambda: flip(array), dry=dry)
+def _operands(problem: Problem) -> tuple[jax.Array, PackedArray]:
+    x = jax.random.normal(jax.random.key(0), (problem.rows, problem.inputs), problem.dtype)
+    return x, _weight(problem.inputs, problem.outputs, problem.format)
 
 
 @functools.lru_cache(maxsize=1)

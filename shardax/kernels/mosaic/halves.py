@@ -1,0 +1,63 @@
+"""Pairs of 16-bit floats in 32-bit registers, which is what tensor cores multiply."""
+
+import dataclasses
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from shardax.kernels.ptx.builder import Register
+
+
+@dataclasses.dataclass(frozen=True)
+class Half:
+    """bfloat16 or float16. A number as an operand stands for a pair of it."""
+
+    name: str
+    dtype: Any
+    mantissa_bits: int
+    bias: int
+
+    def bits(self, low: float, high: float | None = None) -> int:
+        """The register that holds these two numbers, or `low` twice."""
+        return int(np.array([low, low if high is None else high], self.dtype).view(np.uint32)[0])
+
+    def fma(self, pair: Register, factor: Register | float, addend: Register | float = -0.0) -> Register:
+        """`pair * factor + addend`, rounded once. Subnormal numbers keep their value."""
+        p = pair.program
+        operands = (it if isinstance(it, Register) else p.copy(self.bits(it)) for it in (factor, addend))
+        return p.value(f"fma.rn.{self.name}x2", pair, *operands)
+
+    def pack(self, low: Register, high: Register) -> Register:
+        """Two float32 values, rounded."""
+        return low.program.value(f"cvt.rn.{self.name}x2.f32", high, low)
+
+    def each_twice(self, pair: Register) -> list[Register]:
+        """A pair of the first value, and one of the second."""
+        p = pair.program
+        return [p.copy([half, half]) for half in p.values(2, "mov.b32", pair, kind="b16")]
+
+    def unpack(self, pair: Register) -> list[Register]:
+        """The two values as float32."""
+        if self is BF16:
+            return [pair << 16, pair & 0xFFFF0000]
+        p = pair.program
+        return [p.value("cvt.f32.f16", half) for half in p.values(2, "mov.b32", pair, kind="b16")]
+
+
+BF16 = Half("bf16", ml_dtypes.bfloat16, 7, 127)
+F16 = Half("f16", np.float16, 10, 15)
+
+
+def half_for(dtype: Any) -> Half:
+    """What values of `dtype` are multiplied in. A float32 is a sum of `bfloat16_terms`."""
+    return F16 if dtype == np.float16 else BF16
+
+
+def bfloat16_terms(low: Register, high: Register) -> list[Register]:
+    """Three pairs whose sum is exactly these two float32 values, largest first."""
+    p, terms = low.program, []
+    for _ in range(2):
+        terms.append(p.permute(low, high, 0x7632))
+        low, high = (p.value("sub.rn.f32", value, value & 0xFFFF0000) for value in (low, high))
+    return [*terms, p.permute(low, high, 0x7632)]

@@ -1,0 +1,183 @@
+"""The kernels on `mma.sync`, for every NVIDIA GPU from Ampere on: decode for few rows, prefill for many.
+
+    block       [rows, outputs] of the result: a warp for every 32 columns, times `splits` along the inputs
+    shared      a ring of `stages` steps, each x [rows, inputs] and the words, scales and offsets for it
+    registers   float32 sums [32 columns, rows] for each warp, and the weights of one slab
+
+The decode kernel multiplies the bare levels, which are exact in 16 bits, and scales each group's sums in
+float32. With more rows or smaller groups it is cheaper to scale the weights, as the prefill kernel does.
+
+A step waits for its own copies, and meets the other warps at one barrier. After that everybody's copies
+have landed, and nobody reads the stage before it any more, so that stage is filled again. At the end the
+warps that split the inputs add up their sums through shared memory, so one launch is enough.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from shardax.kernels.mosaic.halves import bfloat16_terms, half_for
+from shardax.kernels.mosaic.ring import StageCopier, x_pitch
+from shardax.kernels.mosaic.stages import StagedPart, StageReader, fragments, staged_parts
+from shardax.kernels.mosaic.thread_blocks import Grid, Operands, Sums, ThreadBlock, store_sums
+from shardax.kernels.problems import Tiles
+from shardax.kernels.ptx.builder import At, Kernel, Program, Register
+from shardax.quant.local_weight import LocalWeight
+
+MOST_DECODE_ROWS = 16
+
+
+def mma_kernel(name: str, operands: Operands, tiles: Tiles) -> Kernel:
+    """One launch that multiplies `x` by each of the weights."""
+    p, grid = Program(), Grid(operands, tiles)
+    for which, (weight, result) in enumerate(zip(operands.weights, operands.results, strict=True)):
+        with grid.block(p, which) as block:
+            _multiply(block, operands.x, weight, result, tiles)
+    shared = max(mma_shared_bytes(operands.x, weight, tiles) for weight in operands.weights)
+    return Kernel(f"packed_{name}", p.text(), grid.size, tiles.outputs * tiles.splits, shared)
+
+
+def mma_shared_bytes(x: Any, weight: LocalWeight, tiles: Tiles) -> int:
+    """The shared memory of a block: its ring, which later holds the sums of all splits but the first."""
+    sums = (tiles.splits - 1) * tiles.rows * tiles.outputs * 4
+    return max(tiles.stages * _parts(x, weight, tiles)[-1].end, sums)
+
+
+def _parts(x: Any, weight: LocalWeight, tiles: Tiles) -> list[StagedPart]:
+    return staged_parts(weight, tiles, min(len(x), tiles.rows) * x_pitch(weight, tiles, x.dtype.itemsize))
+
+
+def _multiply(block: ThreadBlock, x: Any, weight: LocalWeight, result: Any, tiles: Tiles) -> None:
+    p, parts, depth = block.top.program, _parts(x, weight, tiles), tiles.inputs // tiles.splits
+    thread, ring, stage_bytes = p.copy("%tid.x"), p.copy("$1"), parts[-1].end
+    split, column = thread // tiles.outputs, thread % tiles.outputs // 4 * 4
+    copier = StageCopier(block, x, weight, parts, tiles)
+    ahead = tiles.stages - 1
+    stores = [copier.start(p.copy(step), ring + step * stage_bytes) for step in range(ahead)]
+    for store in (store for step in stores for store in step):
+        store()
+
+    sums: Sums = [[[p.copy(0) for _ in range(4)] for _ in range(2)] for _ in range(tiles.rows // 8)]
+    warp = _Warp(x, weight, parts, tiles, column, split * depth)
+    stage, free = p.copy(0), p.copy(ahead * stage_bytes)
+    with p.loop(ahead, ahead + -(-weight.inputs // tiles.inputs)) as coming:
+        p.emit("cp.async.wait_group", ahead - 1)
+        p.emit("bar.sync", 0)
+        later = copier.start(coming, ring + free)
+        factor = warp.add_to(sums, ring + stage, depth)
+        for store in later:
+            store()
+        free.assign(stage)
+        stage.assign(p.select(stage.equals(ahead * stage_bytes), 0, stage + stage_bytes))
+
+    _add_splits(sums, ring + thread * 16, split, tiles)
+    with p.when(split.equals(0)):
+        store_sums(block, result, column, sums, factor)
+
+
+def _add_splits(sums: Sums, own: Register, split: Register, tiles: Tiles) -> None:
+    """Leaves the total with the first split. The order is fixed, so the bits are the same on every run."""
+    if tiles.splits == 1:
+        return
+    p, vectors = own.program, [tile for eight in sums for tile in eight]
+    a_split = 16 * tiles.outputs
+    a_vector = a_split * (tiles.splits - 1)
+    p.emit("bar.sync", 0)
+    for index, vector in enumerate(vectors):
+        p.emit("st.shared.v4.b32", At(own - a_split, index * a_vector), vector, when=split > 0)
+    p.emit("bar.sync", 0)
+    with p.when(split.equals(0)):
+        for index, vector in enumerate(vectors):
+            for offset in range(index * a_vector, (index + 1) * a_vector, a_split):
+                for total, more in zip(vector, p.load("shared", At(own, offset), 4), strict=True):
+                    p.emit("add.rn.f32", total, total, more)
+
+
+class _Warp:
+    """A warp's share of each step: its 32 columns, and the inputs from `first`."""
+
+    def __init__(
+        self,
+        x: Any,
+        weight: LocalWeight,
+        parts: list[StagedPart],
+        tiles: Tiles,
+        column: Register,
+        first: Register,
+    ) -> None:
+        self.p, self.half, self.wide = column.program, half_for(x.dtype), x.dtype == np.float32
+        self.reader, self.size = StageReader(weight, parts, self.half, column, first), x.dtype.itemsize
+        row, pitch = self.p.copy("%tid.x") % 32 // 4, x_pitch(weight, tiles, self.size)
+        within = (first + self.reader.own_input) * self.size
+        place = row * pitch + within
+        # A stage has no more rows than x, so the lanes of other rows read the last.
+        self.x_rows = [
+            At(place, top * pitch)
+            if top + 8 <= len(x)
+            else At((row + top).at_most(len(x) - 1) * pitch + within)
+            for top in range(0, tiles.rows, 8)
+        ]
+
+    def add_to(self, sums: Sums, stage: Register, depth: int) -> float:
+        """Adds the products of `depth` inputs of `stage`. Returns the factor that the sums then lack."""
+        reader, self.stage = self.reader, stage
+        reader.turn_to(stage)
+        if self.wide or (len(sums) * 8 <= MOST_DECODE_ROWS and reader.span >= 32 * len(sums)):
+            run = max(reader.slab, min(reader.span, depth))
+            for start in range(0, depth, run):
+                self._add_scaled_sums(sums, start, run)
+            return float(reader.decoder.magnification)
+        for start in range(0, depth, reader.slab):
+            weights = fragments(reader.weights(start))
+            for eight, (pairs,) in zip(sums, self._inputs(start), strict=True):
+                self._accumulate(eight, weights, pairs)
+        return reader.weight_unit
+
+    def _add_scaled_sums(self, sums: Sums, start: int, run: int) -> None:
+        """Sums levels times inputs over each group, and the bare inputs for its offset, then scales both."""
+        p, reader = self.p, self.reader
+        slabs = [
+            (list(map(fragments, reader.levels(at, 3 if self.wide else 1))), self._inputs(at))
+            for at in range(start, start + run, reader.slab)
+        ]
+        ones = [[[p.copy(self.half.bits(1 / reader.decoder.magnification))] * 4]] * (reader.slab // 16)
+        for within in range(0, run, reader.span):
+            coefficients = [
+                reader.singles(part, start + within) for part in (1, 2)[: 1 + reader.adds_offsets]
+            ]
+            for index, eight in enumerate(sums):
+                dots, totals = ([[p.copy(0) for _ in range(4)] for _ in range(count)] for count in (2, 1))
+                for levels, inputs in slabs:
+                    for term, pairs in reversed(list(enumerate(inputs[index]))):
+                        if reader.span < reader.slab:  # the other groups of the slab meet zeros
+                            mine = (reader.own_input // reader.span).equals(within // reader.span)
+                            pairs = [p.select(mine, pair, 0) for pair in pairs]
+                        for weights in levels[: 3 - term]:
+                            self._accumulate(dots, weights, pairs)
+                        if reader.adds_offsets:
+                            self._accumulate(totals, ones, pairs)
+                for factors, found in zip(coefficients, (dots, totals * 2), strict=False):
+                    for m, place in np.ndindex(2, 4):
+                        total = eight[m][place]
+                        p.emit("fma.rn.f32", total, found[m][place], factors[2 * m + place // 2], total)
+
+    def _inputs(self, start: int) -> list[list[list[Register]]]:
+        """The thread's inputs of the slab at `start`, as `[8 rows][term][pair]`."""
+        words = self.reader.slab // 4 * self.size // 4
+        loaded = [
+            self.p.load("shared", At(self.stage + row, top + start * self.size), words)
+            for row, top in self.x_rows
+        ]
+        if not self.wide:
+            return [[pairs] for pairs in loaded]
+        return [
+            list(map(list, zip(*map(bfloat16_terms, row[::2], row[1::2]), strict=True))) for row in loaded
+        ]
+
+    def _accumulate(
+        self, sums: list[list[Register]], weights: list[list[Any]], inputs: list[Register]
+    ) -> None:
+        opcode = f"mma.sync.aligned.m16n8k16.row.col.f32.{self.half.name}.{self.half.name}.f32"
+        for index, operands in enumerate(weights):
+            for tile, operand in zip(sums, operands, strict=True):
+                self.p.emit(opcode, tile, operand, inputs[2 * index : 2 * index + 2], tile)

@@ -1,0 +1,191 @@
+"""One step's weights in shared memory, and the way from there to the operands of a tensor core.
+
+The kernels compute y.T = w.T @ x.T, so that a weight is the operand that comes from registers.
+
+    a warp has 32 columns           lane = 4 * g + t has columns 4g to 4g + 3
+    a slab is 4 rows of words       lane t has row t, so one 16-byte load gives it 4 words
+    two columns, four codes each    its share of a [16 columns, 16 inputs] operand
+
+No value passes between threads, and the stored layout needs no repacking: a tensor core does not mind
+the order of the inputs, as long as `x` has the same.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from shardax.kernels.mosaic.decoders import decoder_of
+from shardax.kernels.mosaic.halves import BF16, Half, half_for
+from shardax.kernels.problems import Tiles
+from shardax.kernels.ptx.builder import At, Register
+from shardax.quant.codebooks import E4M3Codes, E8M0Codes, codebook_of
+from shardax.quant.formats import WORD_BITS, Format
+from shardax.quant.local_weight import LocalWeight
+
+_ROW_PADDING = 32  # bytes, so that the four rows of a slab lie in different banks
+_SHRINKING = 2.0**-32  # leaves a boosted scale room up to 2**26, and the sums room down to 2**-94
+
+
+@dataclasses.dataclass(frozen=True)
+class StagedPart:
+    """`rows` rows of the words, scales or offsets, from byte `offset` of a stage, one for every `span` inputs."""
+
+    offset: int
+    rows: int
+    span: int
+    pitch: int
+    dtype: np.dtype
+
+    @property
+    def end(self) -> int:
+        """The byte after the last row."""
+        return self.offset + self.rows * self.pitch
+
+
+def staged_parts(weight: LocalWeight, tiles: Tiles, start: int) -> list[StagedPart]:
+    """Where a step's words, scales and offsets lie in a stage, from byte `start`."""
+    per_group = tiles.inputs if weight.groups == 1 else math.gcd(weight.group_size, tiles.inputs)
+    parts = []
+    for part, span in zip(
+        weight.parts, (WORD_BITS // weight.format.bits, per_group, per_group), strict=False
+    ):
+        pitch = tiles.outputs * part.dtype.itemsize + _ROW_PADDING
+        parts.append(StagedPart(start, tiles.inputs // span, span, pitch, np.dtype(part.dtype)))
+        start = parts[-1].end
+    return parts
+
+
+def reads_scale_bytes(format: Format) -> bool:
+    """Whether the format's scales are bytes that the kernels decode themselves."""
+    return format.scale_levels is not None and isinstance(
+        codebook_of(format.scale_levels), E4M3Codes | E8M0Codes
+    )
+
+
+class StageReader:
+    """One thread's reads of a stage. Its four columns start at `column`, and its warp's inputs at `first`."""
+
+    def __init__(
+        self, weight: LocalWeight, parts: list[StagedPart], half: Half, column: Register, first: Register
+    ) -> None:
+        self.format, self.parts, self.half, self.p = weight.format, parts, half, column.program
+        self.decoder = decoder_of(weight.format.levels, half)
+        self.slab, self.span = 4 * parts[0].span, parts[1].span
+        self.own_input = self.p.copy("%tid.x") % 4 * parts[0].span
+
+        def places(input: Register) -> list[Register]:
+            return [input // part.span * part.pitch + column * part.dtype.itemsize for part in parts]
+
+        self._own, self._first = places(first + self.own_input), places(first)
+        if self.span >= self.slab:
+            self._own[1:] = self._first[1:]
+        self.has_zeros = self.format.has_offsets and self.format.offsets_are_zeros
+        self.adds_offsets = self.format.has_offsets and not self.has_zeros
+        # bfloat16 has the range for a scale to take over the boost, so that a pair needs one multiplication.
+        exact = not self.decoder.first or not (self.adds_offsets or math.log2(-self.decoder.first) % 1)
+        self._boosts_scales = half is BF16 and exact and not (self.has_zeros or self.decoder.has_nan)
+
+    def turn_to(self, stage: Register) -> None:
+        """Reads the stage at this address from now on."""
+        self._stage = stage
+        self._zeros = functools.cache(self._read_zeros)
+        self._coefficients = functools.cache(self._read_coefficients)
+
+    def levels(self, input: int, terms: int = 1) -> list[list[list[Register]]]:
+        """The pairs of `LevelDecoder.levels` in the slab at `input`, as `[term][column][pair]`."""
+        columns = list(
+            zip(self._load(0, input, self._own), self._zeros(input - input % self.span), strict=True)
+        )
+        terms = min(terms, len(self.decoder.terms))
+        return [[self.decoder.levels(word, term, zero) for word, zero in columns] for term in range(terms)]
+
+    def weights(self, input: int) -> list[list[Register]]:
+        """The pairs of weights over `weight_unit` in the slab at `input`, rounded, as `[column][pair]`."""
+        if self._boosts_scales:
+            columns = list(map(self.decoder.terms[0], self._load(0, input, self._own)))
+        else:
+            (columns,) = self.levels(input)
+        coefficients = self._coefficients(input - input % self.span)
+        return [
+            [self.half.fma(pair, *its) for pair in pairs]
+            for pairs, its in zip(columns, coefficients, strict=True)
+        ]
+
+    @property
+    def weight_unit(self) -> float:
+        """The factor that sums of `weights` lack."""
+        return 1 / _SHRINKING if self._boosts_scales else 1.0
+
+    def singles(self, part: int, input: int) -> list[Register]:
+        """The four columns' scales (part 1) or offsets (part 2) at `input`, as float32."""
+        return self._as_singles(*self._floats(part, input, self._first))
+
+    def _read_zeros(self, input: int) -> Sequence[Register | None]:
+        return self.decoder.negated_zeros(*self._load(2, input, self._own)) if self.has_zeros else [None] * 4
+
+    def _read_coefficients(self, input: int) -> list[tuple[Register, ...]]:
+        """For each column, the factor of a pair and perhaps its addend."""
+        decoder, shrinking = self.decoder, 1 / self.weight_unit
+        boosts = decoder.boosts if self._boosts_scales else (1, 1)
+        scales = self._twice(1, input, [boost * decoder.magnification * shrinking for boost in boosts])
+        if self.adds_offsets:
+            return list(zip(scales, self._twice(2, input, [shrinking] * 2), strict=True))
+        if self._boosts_scales and decoder.first:
+            return list(zip(scales, self._twice(1, input, [decoder.first * shrinking] * 2), strict=True))
+        return [(scale,) for scale in scales]
+
+    def _twice(self, part: int, input: int, factors: list[float]) -> list[Register]:
+        """For each column, a pair of its scale or offset times the two `factors`."""
+        (values, given, lacking), half = self._floats(part, input, self._own), self.half
+        first, second = (factor * lacking for factor in factors)
+        if given is not half:
+            early = 1 if half is BF16 else first  # float16 might not hold the number before the factor
+            singles = self._as_singles(values, given, early)
+            values, first, second = (
+                [half.pack(*singles[:2]), half.pack(*singles[2:])],
+                first / early,
+                second / early,
+            )
+        if first == second:
+            return [
+                twice
+                for pair in values
+                for twice in half.each_twice(pair if first == 1 else half.fma(pair, first))
+            ]
+        both = self.p.copy(half.bits(first, second))
+        return [half.fma(twice, both) for pair in values for twice in half.each_twice(pair)]
+
+    def _floats(
+        self, part: int, input: int, places: list[Register]
+    ) -> tuple[list[Register], Half | None, float]:
+        """Four numbers, as two pairs or else as float32, and the factor that they still lack."""
+        values, dtype = self._load(part, input, places), self.parts[part].dtype
+        if dtype != np.uint8:
+            return values, None if dtype == np.float32 else half_for(dtype), 1
+        assert self.format.scale_levels is not None
+        if isinstance(codebook_of(self.format.scale_levels), E4M3Codes):
+            decoder = decoder_of(self.format.scale_levels, self.half)
+            return decoder.levels(values[0]), self.half, decoder.magnification
+        powers = [self.p.permute(values[0], 0, two) << BF16.mantissa_bits for two in (0x4140, 0x4342)]
+        return [BF16.fma(pair, 0.0, pair) for pair in powers], BF16, 1  # the last power, infinity, means NaN
+
+    def _as_singles(self, values: list[Register], half: Half | None, factor: float) -> list[Register]:
+        singles = values if half is None else [single for pair in values for single in half.unpack(pair)]
+        return singles if factor == 1 else [self.p.value("mul.rn.f32", one, float(factor)) for one in singles]
+
+    def _load(self, index: int, input: int, places: list[Register]) -> list[Register]:
+        part = self.parts[index]
+        at = At(self._stage + places[index], part.offset + input // part.span * part.pitch)
+        return self.p.load("shared", at, part.dtype.itemsize)
+
+
+def fragments(pairs: list[list[Register]]) -> list[list[list[Any]]]:
+    """`[column][pair]` as `[16 inputs][16 columns]` operands. Operand `m` has the columns `2m` and `2m + 1`."""
+    return [
+        [[pairs[2 * m + column][first + pair] for pair in (0, 1) for column in (0, 1)] for m in (0, 1)]
+        for first in range(0, len(pairs[0]), 2)
+    ]
