@@ -5,18 +5,25 @@ PINS ?=
 BIN = $(VENV)/bin
 PYTEST = $(BIN)/python -m pytest -q -n 2 --dist worksteal
 PEERS = SHARDAX_PEERS_PYTHON=$(CURDIR)/.venv-peers/bin/python
+MINIO ?= $(or $(shell command -v minio),$(CURDIR)/.venv-s3/bin/minio)
+S3 = SHARDAX_MINIO=$(MINIO)
 CHOSEN = $(or $(PYTHON),$(shell sh tools/find-python.sh))
 
-.PHONY: demo test test-all test-peers test-sass test-wheel lint bench notebooks clean FORCE
+.PHONY: demo test test-slow test-all test-s3 test-peers test-sass test-wheel lint bench notebooks clean FORCE
 
 demo: $(VENV)/.installed
 	@$(BIN)/python examples/demo.py configs/demo.toml
 
 test: $(VENV)/.installed
-	$(PYTEST) -m "not slow and not peers and not sass"
+	$(PYTEST) -m "not slow and not peers and not sass and not s3"
 
-test-all: $(VENV)/.installed
-	$(PYTEST) -m "not peers and not sass"
+test-slow: $(VENV)/.installed
+	$(PYTEST) -m "slow and not peers and not sass"
+
+test-all: test test-slow
+
+test-s3: $(VENV)/.installed $(MINIO)
+	$(S3) $(PYTEST) -m s3
 
 test-peers: $(VENV)/.installed .venv-peers
 	$(PEERS) $(PYTEST) -m peers
@@ -38,9 +45,9 @@ lint: $(VENV)/.installed
 	$(BIN)/lint-imports
 
 # `make bench ONLY=matmul` runs one of them.
-ONLY ?= matmul decoding loading packed_loading planning decoder_planning fsdp orbax_checkpoints
-bench: $(VENV)/.installed .venv-peers
-	@for name in $(ONLY); do echo "== $$name"; $(PEERS) $(BIN)/python benchmarks/$$name.py || exit 1; done
+ONLY ?= matmul decoding loading packed_loading planning decoder_planning fsdp orbax_checkpoints object_store
+bench: $(VENV)/.installed .venv-peers $(MINIO)
+	@for name in $(ONLY); do echo "== $$name"; $(PEERS) $(S3) $(BIN)/python benchmarks/$$name.py || exit 1; done
 
 notebooks: $(VENV)/.installed
 	$(BIN)/python tools/run_notebooks.py notebooks/*.ipynb
@@ -57,3 +64,7 @@ $(VENV)/.installed: pyproject.toml $(if $(PYTHON),FORCE)
 	@sh tools/make-venv.sh "$(or $(PEERS_PYTHON),$(shell sh tools/find-python.sh 3.11 || sh tools/find-python.sh))" $@ -r $<
 	@$@/bin/python -m pip install -q --no-deps autoawq==0.2.9 auto-gptq==0.7.1 bitsandbytes
 	@touch $@
+
+# The S3 server of the tests, unless one is on the PATH.
+$(CURDIR)/.venv-s3/bin/minio:
+	micromamba create -qy -p $(CURDIR)/.venv-s3 -c conda-forge minio-server

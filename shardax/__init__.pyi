@@ -1,5 +1,6 @@
 from . import display as display
 from . import errors as errors
+from . import io as io
 from . import kernels as kernels
 from . import models as models
 from . import nn as nn

@@ -3,12 +3,19 @@
 import re
 from collections.abc import Sequence
 
+from shardax.text import printable
+
 _PROBLEMS_SHOWN = 40
 _FOLDED_FROM = 4
 _INDEX_OR_FILE = re.compile(r"(?<=\.)\d+\b|\d+-of-\d+")
 
 
-class ShardaxError(Exception):
+class _Printable(Exception):
+    def __str__(self) -> str:
+        return "\n".join(map(printable, Exception.__str__(self).split("\n")))
+
+
+class ShardaxError(_Printable):
     """The base of every error that shardax raises."""
 
     _problems: tuple["ShardaxError", ...] = ()
@@ -19,7 +26,7 @@ class ShardaxError(Exception):
         return self._problems or (self,)
 
 
-class ShardaxWarning(UserWarning):
+class ShardaxWarning(_Printable, UserWarning):
     """The call goes ahead, but not quite in the way that its input describes."""
 
 
@@ -86,8 +93,6 @@ class MismatchError(ShardaxError, ValueError):
 class MissingSourceError(MismatchError, KeyError):
     """A parameter or key that the checkpoint does not hold."""
 
-    __str__ = Exception.__str__  # KeyError would print the message in quotes
-
 
 class UnusedSourceError(MismatchError):
     """A stored tensor that no parameter takes and that was not ignored."""
@@ -99,6 +104,10 @@ class ShapeMismatchError(MismatchError):
 
 class DtypeMismatchError(MismatchError):
     """Dtypes that differ, with no cast asked for."""
+
+
+class RangeError(DtypeMismatchError, RuleError):
+    """A value that the dtype which it is cast to cannot hold."""
 
 
 class TieMismatchError(MismatchError):

@@ -1,22 +1,21 @@
 """Writing a checkpoint as another kind, for the command line."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from shardax.api import sources
 from shardax.errors import CheckpointError
-from shardax.io.files.folder import SIDE_FILES
 from shardax.io.transfer.progress import Progress
-from shardax.io.views.checkpoint import Checkpoint, suggestion
+from shardax.io.views.checkpoint import Checkpoint
 from shardax.layouts.globs import Globs
 from shardax.planning.conversions import converted
 from shardax.quant.formats import Format
+from shardax.text import suggestion
 
 
 def convert(
     source: Checkpoint,
-    folder: Path,
+    folder: str,
     kind: str,
     *,
     dtype: Any,
@@ -29,8 +28,7 @@ def convert(
     """Writes `source` as "safetensors", "orbax" or "records", and gives the number of entries."""
     kept = _without(source, ignore)
     if kind == "safetensors":
-        files = {name: path.read_bytes() for name in SIDE_FILES if (path := source.side_file(name))}
-        sources.export(kept, folder, dtype=dtype, quantize=quantize, files=files, progress=progress)
+        sources.export(kept, folder, dtype=dtype, quantize=quantize, progress=progress)
         return len(kept)
     from shardax.state.converters import to_orbax, to_records  # Orbax is slow to import
 
@@ -51,4 +49,4 @@ def _without(source: Checkpoint, globs: Sequence[str]) -> Checkpoint:
         views = {key: view for key, view in views.items() if key not in ignored}
     if not views:
         raise CheckpointError(f"Nothing of {source.name} is left to write.")
-    return Checkpoint(views, name=source.name, meters=(), config=source.config, side_file=source.side_file)
+    return source._with_views(views)

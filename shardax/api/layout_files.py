@@ -1,12 +1,12 @@
 """Mesh-and-layout files in TOML, which the library and the command line both read."""
 
+import itertools
 import json
 import math
 import os
 import tomllib
 import warnings
 from collections.abc import Collection, Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -15,11 +15,13 @@ import numpy as np
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
 from shardax.errors import ConfigError, FormatError, LayoutError, ShardaxWarning, VersionError
-from shardax.io.views.checkpoint import suggestion
 from shardax.layouts.kinds import Axes, Flat, Layout, Ragged
+from shardax.limits import MAX_DEVICES, MAX_NESTING
 from shardax.quant.formats import MXFP4, Affine, Format, Int8
+from shardax.text import suggestion
 
 VERSION = 1
+MAX_BYTES = 1 << 20
 
 _DTYPES = ("bfloat16", "float16", "float32")
 _MODEL_AXES = ("vocab", "embed", "heads", "mlp", "experts")
@@ -44,11 +46,22 @@ def read_config(path: str | os.PathLike[str], devices: Sequence[Any] | int | Non
         devices: The mesh's devices, by default all. A number gives an abstract mesh, to plan for.
     """
     try:
-        data = Path(path).read_bytes()
+        with open(path, "rb") as file:
+            if len(data := file.read(MAX_BYTES + 1)) > MAX_BYTES:
+                raise ValueError(f"it is larger than the limit of {MAX_BYTES:,} bytes")
+        if (
+            max(itertools.accumulate((byte in b"[{") - (byte in b"]}") for byte in data), default=0)
+            > MAX_NESTING
+        ):
+            raise ValueError(f"it is nested more than {MAX_NESTING} deep")
+        if (
+            max(line.count(b".") for line in data.split(b"\n")) > 4 * MAX_NESTING
+        ):  # each dot in a key nests too
+            raise ValueError(f"a line has more than {4 * MAX_NESTING} dots")
         settings = tomllib.loads(
             data.decode(json.detect_encoding(data)).replace("\r\n", "\n").replace("\r", "\n")
         )
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise ConfigError(f"{path} cannot be read as TOML: {error}.") from None
     if type(settings.get("version")) is int and settings["version"] > VERSION:
         raise VersionError(
@@ -110,6 +123,8 @@ def _mesh(sizes: dict[str, Any], devices: Sequence[Any] | int | None) -> Mesh | 
         raise ConfigError(f"[mesh] needs axes of positive size, and at most one of -1, but has {sizes}.")
     pool = jax.devices() if devices is None else devices
     count = pool if isinstance(pool, int) else len(pool)
+    if count > MAX_DEVICES:
+        raise ConfigError(f"{count:,} devices are more than the limit of {MAX_DEVICES:,}.")
     fixed = math.prod(size for size in sizes.values() if size != -1)
     shape = tuple(count // fixed if size == -1 else size for size in sizes.values())
     if count < 1 or math.prod(shape) != count:

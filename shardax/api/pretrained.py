@@ -6,6 +6,7 @@ from typing import Any
 
 from jax.sharding import Mesh
 
+from shardax import distributed
 from shardax.api import sources
 from shardax.io.transfer.progress import Progress
 from shardax.layouts.kinds import Layouts
@@ -46,8 +47,11 @@ def load_pretrained(
         ConfigError: If the family or one of its settings is not implemented.
         MismatchError: If a tensor is missing, left over or of the wrong shape. Nothing has been read.
     """
-    checkpoint = sources.open(source, revision=revision)
-    plan = builders.plan(checkpoint, mesh=mesh, layouts=layouts, dtype=dtype, quantize=quantize, cache=cache)
+    with distributed.before_load(mesh):
+        checkpoint = sources.open(source, revision=revision)
+        plan = builders.plan(
+            checkpoint, mesh=mesh, layouts=layouts, dtype=dtype, quantize=quantize, cache=cache
+        )
     before = checkpoint.bytes_read
     model = plan.load(progress)
     logger.debug(
@@ -69,7 +73,7 @@ def save_pretrained(
 
     Args:
         model: From `sx.load_pretrained` or `sx.models.create`, trained, resharded or quantized or not.
-        folder: A local folder. Weights that it holds are replaced, and other files stay.
+        folder: Local, or under s3:// or gs://. Weights that it holds are replaced, and other files stay.
         dtype: Of the dense tensors. None never rounds: it takes the source's dtypes if they hold the
             model's values exactly, and the model's otherwise.
         progress: As for `load_pretrained`.
@@ -77,4 +81,5 @@ def save_pretrained(
     Returns:
         The source's tensors that were left out, such as those of a vision tower.
     """
-    return source_form.save(model, folder, dtype, progress)
+    with distributed.together():
+        return source_form.save(model, folder, dtype, progress)

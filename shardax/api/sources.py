@@ -1,14 +1,12 @@
 """`open`, `plan` and `export`: the verbs that take any kind of source."""
 
 import os
-import re
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
-from shardax.errors import CheckpointError, ConfigError
-from shardax.io.files.folder import INDEX, ORBAX_FILES, PathFolder, as_path
-from shardax.io.formats.safetensors.reader import NamedFormat, holds_records, open_arrays, open_safetensors
-from shardax.io.formats.safetensors.shard_files import SHARD_BYTES
+from shardax.io.formats.arrays import NamedFormat
+from shardax.io.formats.detect import open_source
+from shardax.io.formats.safetensors.header import SHARD_BYTES
 from shardax.io.views.checkpoint import Checkpoint, overlay
 
 if TYPE_CHECKING:
@@ -19,9 +17,7 @@ if TYPE_CHECKING:
     from shardax.planning.plans import Plan
     from shardax.planning.rules import Rule
 
-_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-
-# The readers are imported where they are used, so that listing a safetensors file needs no JAX.
+# Planning is imported where it is used, so that listing a safetensors file needs no JAX.
 
 
 def open(
@@ -31,6 +27,7 @@ def open(
     *,
     config: Mapping[str, Any] | None = None,
     over: Any = None,
+    stream: bool = False,
 ) -> Checkpoint:
     """The checkpoint at `source`, from its headers alone.
 
@@ -46,8 +43,10 @@ def open(
             `Affine(4, 64)`, or the dict that a config's `quantization_config` would hold.
         config: Stands in for config.json.
         over: Another source, which gives every entry that `source` lacks.
+        stream: For a Hub name, whether each process fetches just its own byte ranges, each time that
+            it loads. By default it downloads the files that it needs into the Hub's cache.
     """
-    checkpoint = _open(source, revision, format, config)
+    checkpoint = open_source(source, revision, format, config, stream)
     return checkpoint if over is None else overlay(checkpoint, open(over))
 
 
@@ -81,19 +80,21 @@ def plan(
         cast: What a stored dtype that differs from `like`'s means: False is an error, True casts to
             `like`'s, and "stored" keeps the stored one.
     """
+    from shardax.distributed import before_load
     from shardax.planning.planner import make_plan
 
-    return make_plan(
-        like,
-        open(source),
-        rules,
-        mesh=mesh,
-        layouts=layouts,
-        quantize=quantize,
-        ignore=ignore,
-        dtype=dtype,
-        cast=cast,
-    )
+    with before_load(mesh):
+        return make_plan(
+            like,
+            open(source),
+            rules,
+            mesh=mesh,
+            layouts=layouts,
+            quantize=quantize,
+            ignore=ignore,
+            dtype=dtype,
+            cast=cast,
+        )
 
 
 def export(
@@ -122,53 +123,8 @@ def export(
     from shardax.planning.conversions import converted
     from shardax.planning.inverse import invert_entries
 
-    checkpoint = open(source)
-    inverse = invert_entries(checkpoint, converted(checkpoint, dtype, quantize), dtype)
-    exporter.write(inverse, folder, files or {}, shard_bytes, progress)
+    def inverted() -> Any:
+        checkpoint = open(source)
+        return invert_entries(checkpoint, converted(checkpoint, dtype, quantize), dtype)
 
-
-def _open(
-    source: Any, revision: str | None, format: NamedFormat, config: Mapping[str, Any] | None
-) -> Checkpoint:
-    if not isinstance(config, Mapping | None):
-        raise ConfigError(f"`config` is the dict that a config.json holds, but got {config!r}.")
-    if isinstance(source, Checkpoint):
-        if (revision, format, config) != (None, None, None):
-            raise CheckpointError(
-                f"{source.name} is open already, so it takes no revision, format or config."
-            )
-        return source
-    path = as_path(source) if isinstance(source, (str, os.PathLike)) else None
-    if path is not None and not path.exists():
-        if not isinstance(source, str) or not _HUB_NAME.fullmatch(source) or source.endswith(".safetensors"):
-            raise CheckpointError(
-                f"{path} does not exist. Give a file, a folder or a Hub name such as 'org/model'."
-            )
-        from shardax.io.files.hub import hub_folder
-
-        return open_safetensors(hub_folder(source, revision), None, format, config)
-    if revision is not None:
-        raise CheckpointError(f"Only a Hub name has revisions, but {path or 'a dict of arrays'} is none.")
-    if path is None:
-        return open_arrays(source, format, config)
-    if path.is_dir() and any((path / name).exists() for name in ORBAX_FILES):
-        from shardax.io.formats.orbax.stored_arrays import open_orbax
-
-        return _self_described(open_orbax(path), format, config)
-    folder = PathFolder(path if path.is_dir() else path.parent)
-    only = None if path.is_dir() or path.name == INDEX else path.name
-    if holds_records(folder, only):
-        from shardax.io.formats.records.rank_set import open_records
-
-        return _self_described(open_records(path), format, config)
-    return open_safetensors(folder, only, format, config)
-
-
-def _self_described(
-    checkpoint: Checkpoint, format: NamedFormat, config: Mapping[str, Any] | None
-) -> Checkpoint:
-    if format is not None:
-        raise CheckpointError(f"{checkpoint.name} records its own formats, so it takes no `format`.")
-    if config is not None:
-        checkpoint.config = dict(config)
-    return checkpoint
+    exporter.write(inverted, folder, files, shard_bytes, progress)

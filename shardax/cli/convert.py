@@ -1,17 +1,19 @@
 """`shardax convert`."""
 
-from pathlib import Path
-
 import click
 
 import shardax as sx
 from shardax.cli import options
+from shardax.io.files.folder import Folder
+from shardax.io.files.locations import locate
+from shardax.io.files.switch import PREFIX
+from shardax.limits import MAX_DEVICES
 from shardax.quant.formats import Format
 
 
 @click.command("convert")
 @click.argument("source")
-@click.argument("destination", type=click.Path(file_okay=False, path_type=Path))
+@click.argument("destination", type=click.Path(file_okay=False))
 @click.option(
     "--to",
     "kind",
@@ -19,7 +21,7 @@ from shardax.quant.formats import Format
     default="safetensors",
     show_default=True,
 )
-@click.option("--world", type=click.IntRange(1), help="For records: the number of ranks.")
+@click.option("--world", type=click.IntRange(1, MAX_DEVICES), help="For records: the number of ranks.")
 @click.option("--rank", type=click.IntRange(0), help="For records: write only this rank's file.")
 @click.option("--save-id", help="For records: the name that all ranks of the save share.")
 @click.option("--ignore", metavar="GLOB", multiple=True, help="Leave out these keys, such as 'optimizer.*'.")
@@ -29,7 +31,7 @@ from shardax.quant.formats import Format
 @options.revision
 def command(
     source: str,
-    destination: Path,
+    destination: str,
     kind: str,
     world: int | None,
     rank: int | None,
@@ -52,7 +54,7 @@ def command(
             "--to records needs --world, and nothing else takes --world, --rank or --save-id."
         )
     # Each rank adds its own file to a folder of records, and the writer refuses to replace one.
-    if not force and rank is None and destination.exists() and any(destination.iterdir()):
+    if not force and rank is None and (found := locate(destination)) and _has_files(found[0]):
         raise click.UsageError(f"{destination} is not empty. Pass --force to replace the checkpoint in it.")
     from shardax.api.conversion import convert
 
@@ -70,3 +72,8 @@ def command(
         save_id=save_id,
     )
     click.echo(f"Wrote {count:,} entries to {destination}.")
+
+
+def _has_files(folder: Folder) -> bool:
+    """Whether it holds more than what a killed writer left."""
+    return any(not name.startswith(PREFIX) for names in folder.listed() for name in names)

@@ -6,19 +6,20 @@ import click
 
 import shardax as sx
 from shardax.cli import options
-from shardax.display.figure import printable
 from shardax.errors import CheckpointError
+from shardax.limits import MAX_TOKENS
 from shardax.quant.formats import Format
+from shardax.text import printable
 
 
 @click.command("generate")
 @click.argument("source")
 @click.argument("prompt")
-@click.option("--max-new-tokens", type=click.IntRange(1), default=64, show_default=True)
+@click.option("--max-new-tokens", type=click.IntRange(1, MAX_TOKENS), default=64, show_default=True)
 @click.option(
     "--temperature", type=click.FloatRange(0), default=0.0, help="0, the default, takes the likeliest token."
 )
-@click.option("--top-k", type=click.IntRange(1), help="Sample among this many tokens.")
+@click.option("--top-k", type=click.IntRange(1, MAX_TOKENS), help="Sample among this many tokens.")
 @click.option(
     "--top-p",
     type=click.FloatRange(0, 1, min_open=True),

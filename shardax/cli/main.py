@@ -6,8 +6,8 @@ from typing import Any
 import click
 
 from shardax.cli import convert, diff, doctor, generate, inspect, plan
-from shardax.display.figure import printable
 from shardax.errors import ShardaxError
+from shardax.text import printable
 
 FAILED = 2  # `diff` and `doctor` exit with 1 for what they find
 

@@ -5,15 +5,21 @@ import click
 import shardax as sx
 from shardax.cli import options
 from shardax.display.figure import in_units
+from shardax.limits import MAX_DEVICES
 from shardax.quant.formats import Format
 
 
 @click.command("plan")
 @click.argument("source")
 @click.option(
-    "--devices", type=click.IntRange(1), required=True, help="How many devices to plan for. None need exist."
+    "--devices",
+    type=click.IntRange(1, MAX_DEVICES),
+    required=True,
+    help="How many devices to plan for. None need exist.",
 )
-@click.option("--devices-per-host", type=click.IntRange(1), help="Also report what each host reads.")
+@click.option(
+    "--devices-per-host", type=click.IntRange(1, MAX_DEVICES), help="Also report what each host reads."
+)
 @click.option(
     "--tensors", is_flag=True, help="Plan the stored tensors as they are, for a model that is not built in."
 )

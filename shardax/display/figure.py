@@ -7,6 +7,8 @@ import html
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from shardax.text import printable
+
 _ROWS_SHOWN = 120
 _NAME_LENGTH = 120
 _WRAPPED_LENGTH = 24
@@ -24,12 +26,6 @@ class Figure:
 
     def _repr_html_(self) -> str:
         return self.html
-
-
-def printable(text: object) -> str:
-    """`text` with control characters written out, so that it cannot steer a terminal."""
-    text = str(text)
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def escaped(text: object) -> str:

@@ -96,6 +96,27 @@ def union(boxes: Iterable[Box]) -> list[Box]:
     return [Box((a, *box.offsets), (b - a, *box.sizes)) for a, b, section in slabs for box in section]
 
 
+def cells_touched(box: Box, cell: Shape) -> Box:
+    """Which cells of a regular grid a box touches."""
+    first = tuple(offset // step for offset, step in zip(box.offsets, cell, strict=True))
+    last = tuple(-(-end // step) for end, step in zip(box.ends, cell, strict=True))
+    return Box(first, tuple(map(operator.sub, last, first)))
+
+
+def box_of_cells(cells: Box, cell: Shape, shape: Shape) -> Box:
+    """The elements of an array in some cells of a regular grid. The last cell on an axis may be short."""
+    first = tuple(map(operator.mul, cells.offsets, cell))
+    ends = map(min, map(operator.mul, cells.ends, cell), shape)
+    return Box(first, tuple(map(operator.sub, ends, first)))
+
+
+def grid_cells(box: Box, cell: Shape, shape: Shape) -> Iterator[Box]:
+    """The elements of each cell that a box touches, in row-major order."""
+    touched = cells_touched(box, cell)
+    for index in itertools.product(*map(range, touched.offsets, touched.ends)):
+        yield box_of_cells(Box(index, (1,) * len(index)), cell, shape)
+
+
 def chunks(box: Box, limit: int, axes: Sequence[int] | None = None) -> Iterator[Box]:
     """`box` in parts of at most `limit` elements, cut along `axes` in that order of preference."""
     axes = range(len(box.sizes)) if axes is None else axes

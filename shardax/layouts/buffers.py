@@ -107,28 +107,28 @@ def host_pieces(
 ) -> Iterator[tuple[Piece, np.ndarray]]:
     """This process's pieces of a plain or flat array that touch `box`, each once, with its shard on the host.
 
-    With `owned`, a replicated piece goes to just one of the processes that hold it.
+    With `owned`, a piece that a mesh replicates goes to just one of the processes that hold it.
     """
     placement, buffer = placement_of(array), buffer_of(array)
-    shards: Mapping[int, Any]
-    if isinstance(buffer, jax.Array) and lies_in(buffer, placement):
-        # An array on one device and no mesh is taken to exist in every process, as a fresh model does.
-        shards, everywhere = shards_by_rank(buffer, placement), placement.mesh is None
-    else:
-        shards, everywhere = host_shards(np.asarray(buffer), placement), True
-    if owned and everywhere and jax.process_index() != 0:
-        return
+    is_placed = isinstance(buffer, jax.Array) and lies_in(buffer, placement)
+    shards: Mapping[int, Any] = (
+        shards_by_rank(buffer, placement) if is_placed else host_shards(np.asarray(buffer), placement)
+    )
     for replicas in placement.replicas.values():
         rank = replicas[0] if owned else next((rank for rank in replicas if rank in shards), None)
         if rank is None or rank not in shards:
             continue
         pieces = [piece for piece in placement.pieces(rank) if box is None or piece.box.intersect(box)]
         if pieces:
-            shard = shards[rank]
-            # JAX keeps the host copy of an array for as long as the array, so fetch a throw-away one.
-            remote = isinstance(shard, jax.Array) and not is_host_memory(shard)
-            values = np.asarray(shard.copy() if remote else shard, order="C")
+            values = np.asarray(unshared(shards[rank]), order="C")
             yield from ((piece, values) for piece in pieces)
+
+
+def unshared(shard: Any) -> Any:
+    """Another array over the same device memory. JAX keeps an array's host copy for as long as the array."""
+    if not isinstance(shard, jax.Array):
+        return shard
+    return jax.make_array_from_single_device_arrays(shard.shape, shard.sharding, [shard])
 
 
 def is_host_memory(buffer: jax.Array) -> bool:

@@ -37,6 +37,10 @@ class Piece:
             return buffer
         return buffer.reshape(self.rows, -1)[:, self.start : self.stop].reshape(self.box.sizes)
 
+    def window(self, buffer: Any, box: Box) -> Any:
+        """As `view`, for a part of the box."""
+        return self.view(buffer)[(*box.relative_to(self.box).slices, ...)]
+
 
 @dataclass(frozen=True, repr=False)
 class Placement:

@@ -15,6 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, make_single_device_sharding
 
+from shardax import distributed
+from shardax.dtypes import checked_cast
 from shardax.geometry.box import Box, Shape
 from shardax.layouts import buffers
 from shardax.layouts.flat_array import buffer_of, placement_of
@@ -30,8 +32,8 @@ def move(array: Any, target: Placement) -> jax.Array:
     with jax.set_mesh(None):
         if not isinstance(buffer, jax.Array):
             values = np.asarray(buffer)
-            dtype = jax.dtypes.canonicalize_dtype(values.dtype)
-            source = placement_of(array)
+            dtype = jax.dtypes.canonicalize_dtype(int if values.dtype == object else values.dtype)
+            source, values = placement_of(array), checked_cast(values, dtype)
             return _through_host(buffers.host_shards(values, source), source, target, dtype)
         if jnp.issubdtype(buffer.dtype, jax.dtypes.prng_key):
             data = jax.random.key_data(buffer)
@@ -43,10 +45,18 @@ def move(array: Any, target: Placement) -> jax.Array:
         if source == target and buffer.sharding == target.buffer_sharding and buffer.committed:
             return buffer
         shards = buffers.shards_by_rank(buffer, source)
-        if buffer.is_fully_addressable and buffers.is_host_memory(buffer):
+        # Every process may have its own copy, as of a freshly built model. Of a mesh, only the others can tell.
+        private = buffer.is_fully_addressable
+        if (
+            source.mesh is not None
+            and distributed.spans_processes(target.mesh)
+            and _is_in_one_process(source)
+        ):
+            (private,) = distributed.holds_everywhere([private])
+        if private and buffers.is_host_memory(buffer):
             views = {rank: np.asarray(shard) for rank, shard in shards.items()}
             return _through_host(views, source, target, buffer.dtype)
-        return _between_devices(shards, source, target, buffer.dtype)
+        return _between_devices(shards, source, target, buffer.dtype, private)
 
 
 def _through_host(
@@ -57,21 +67,19 @@ def _through_host(
     for ranks, found in zip(groups, overlaps(source, target, (ranks[0] for ranks in groups)), strict=True):
         buffer = buffers.local_buffer(target, ranks[0], dtype)
         for overlap in found:
-            values = _window(shards[overlap.holders[0]], overlap.source, overlap.box)
-            _window(buffer, overlap.target, overlap.box)[...] = values
+            values = overlap.source.window(shards[overlap.holders[0]], overlap.box)
+            overlap.target.window(buffer, overlap.box)[...] = values
         arrays |= buffers.put_replicas(buffer, target, ranks)
     return buffers.global_buffer(arrays, target, dtype)
 
 
-def _window(buffer: Any, piece: Piece, box: Box) -> Any:
-    return piece.view(buffer)[(*box.relative_to(piece.box).slices, ...)]
+def _is_in_one_process(placement: Placement) -> bool:
+    return len({device.process_index for device in placement.devices}) == 1
 
 
 def _between_devices(
-    shards: dict[int, jax.Array], source: Placement, target: Placement, dtype: Any
+    shards: dict[int, jax.Array], source: Placement, target: Placement, dtype: Any, private: bool
 ) -> jax.Array:
-    # An array within one process is taken to exist in every process, as a freshly built model does.
-    private = len(shards) == source.ranks
     receivers = target.local_ranks() if private else range(target.ranks)
     routes: dict[Route, list[Overlap]] = {}
     for rank, found in zip(receivers, overlaps(source, target, receivers), strict=True):

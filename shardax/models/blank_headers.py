@@ -6,7 +6,7 @@ import jax
 
 from shardax.errors import ExportError
 from shardax.geometry.box import Shape
-from shardax.io.formats.safetensors.reader import open_arrays
+from shardax.io.formats.arrays import open_arrays
 from shardax.io.views.checkpoint import Checkpoint
 from shardax.layouts.trees import flatten
 from shardax.models.decoder import Decoder

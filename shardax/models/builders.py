@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from shardax.dtypes import float_dtype
 from shardax.errors import ConfigError, ShardaxWarning
 from shardax.io.transfer.loader import part_views
 from shardax.io.transfer.read_path import read_box
 from shardax.io.views.checkpoint import Checkpoint
-from shardax.io.views.steps import float_dtype
 from shardax.io.views.view import View
 from shardax.layouts.kinds import Axes, Layouts
 from shardax.layouts.targets import AnyMesh

@@ -6,9 +6,9 @@ import json
 from collections.abc import Mapping
 from typing import Any, Self
 
-from shardax.errors import CheckpointError, ConfigError
-from shardax.io.files.folder import SIDE_FILES
-from shardax.io.formats.safetensors.header import parse_json
+from shardax.errors import ConfigError
+from shardax.io.files.json_text import parse_json
+from shardax.io.formats import side_files
 from shardax.io.views.checkpoint import Checkpoint
 from shardax.models.families.family import Family
 from shardax.models.families.form import Form
@@ -26,7 +26,7 @@ class Origin:
         digest: Of the config, the headers and the side files.
         config: The object in config.json.
         checkpoint: The source, for its headers. None for a model made from a config.
-        files: The tokenizer's files and the generation config, which may be gone by the time of saving.
+        files: The tokenizer and the other side files, which may be gone by the time of saving.
         end_tokens: The `eos_token_id`s.
     """
 
@@ -43,12 +43,12 @@ class Origin:
         """The origin of a model with this `config`, from `checkpoint` if it has one."""
         try:
             text = json.dumps(dict(config))
-        except (TypeError, ValueError) as error:
+        except (TypeError, ValueError, RecursionError) as error:
             raise ConfigError(
                 f"A config must hold only what JSON can, such as dtypes by name: {error}."
             ) from error
         config = json.loads(text)
-        files = {} if checkpoint is None else _side_files(checkpoint)
+        files = {} if checkpoint is None else side_files.of(checkpoint)
         digest = hashlib.sha256(json.dumps(config, sort_keys=True).encode())
         for name, content in files.items():
             digest.update(name.encode() + hashlib.sha256(content).digest())
@@ -63,16 +63,6 @@ class Origin:
 
     def __deepcopy__(self, memo: Any) -> Self:
         return self
-
-
-def _side_files(checkpoint: Checkpoint) -> dict[str, bytes]:
-    paths = {name: checkpoint.side_file(name) for name in SIDE_FILES}
-    try:
-        return {name: path.read_bytes() for name, path in paths.items() if path is not None}
-    except OSError as error:
-        raise CheckpointError(
-            f"A file beside the weights of {checkpoint.name} cannot be read: {error}."
-        ) from error
 
 
 def _end_tokens(*configs: Mapping[str, Any]) -> tuple[int, ...]:

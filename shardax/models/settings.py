@@ -1,6 +1,8 @@
 """Reading a `config.json` so that no setting that changes the maths goes unnoticed."""
 
 import math
+import re
+import reprlib
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -42,6 +44,14 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "use_qk_norm": (False,),
     "use_sliding_window": (False,),
 }
+# Far beyond any published model. Planning takes time for each layer and expert, and memory for each angle.
+_LIMITS = {
+    r"^(num|n)_.*layers$": 2**10,
+    r"experts$": 2**13,
+    r"heads$|head_dim$|kernel_dim$": 2**14,
+    r"_size$": 2**24,
+}
+_LARGEST_COUNT = 2**40
 _TRAINING_NOISE = ("attention_dropout", "embd_pdrop", "resid_pdrop", "router_jitter_noise")
 
 
@@ -57,10 +67,10 @@ class Settings:
         self._read: set[str] = set()
 
     def count(self, name: str, default: Any = _REQUIRED, *, least: int = 1) -> Any:
-        """An integer of at least `least`."""
-        return self._get(
-            name, default, f"an integer of at least {least}", lambda v: type(v) is int and v >= least
-        )
+        """An integer of at least `least`, and within the limit for what it counts."""
+        most = next((limit for words, limit in _LIMITS.items() if re.search(words, name)), _LARGEST_COUNT)
+        expected = f"an integer of at least {least} and at most {most:,}"
+        return self._get(name, default, expected, lambda v: type(v) is int and least <= v <= most)
 
     def number(self, name: str, default: Any = _REQUIRED) -> Any:
         """A positive number, as a float."""
@@ -153,7 +163,7 @@ class Settings:
                 raise ConfigError(f"{self.where} lacks {name}, which must be {expected}.")
             return default
         if not accepts(value):
-            raise ConfigError(f"{name} in {self.where} must be {expected}, but is {value!r}.")
+            raise ConfigError(f"{name} in {self.where} must be {expected}, but is {reprlib.repr(value)}.")
         return value
 
 

@@ -11,9 +11,10 @@ from typing import Any, Literal
 import jax.numpy as jnp
 import numpy as np
 
+from shardax import distributed
+from shardax.dtypes import float_dtype
 from shardax.errors import ExportError, ShardaxWarning
 from shardax.io.transfer.progress import Progress
-from shardax.io.views.steps import float_dtype
 from shardax.layouts.flat_array import buffer_of
 from shardax.layouts.targets import is_abstract
 from shardax.layouts.trees import Leaf, flatten
@@ -53,10 +54,12 @@ def save(model: Decoder, folder: str | os.PathLike[str], dtype: Any, progress: P
         like.origin = dataclasses.replace(origin, form=dataclasses.replace(origin.form, experts=experts))
         checkpoint = headers_of(like)
         plan = plan_of(like, checkpoint)
+    distributed.barrier()  # comparing the values is a collective
     dtype = _unrounded_dtype(leaves, plan) if dtype is None else float_dtype(dtype)
     named = model.dtype if dtype is None and origin.checkpoint is None else dtype
     checkpoint.config = _config(origin.config, model.architecture.tied, named)
-    plan.export(model, folder, dtype=dtype, files=origin.files, progress=progress)
+    checkpoint._carried = origin.files
+    plan.export(model, folder, dtype=dtype, progress=progress)
 
     if unread := _unread_by_transformers(leaves, plan):
         warnings.warn(

@@ -8,10 +8,12 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax.sharding import NamedSharding
 from jax.typing import DTypeLike
 
+from shardax.dtypes import checked_cast
 from shardax.errors import ConfigError, raise_all
 from shardax.layouts.globs import Globs
 from shardax.layouts.placement import Placement, Splits, spec_of
@@ -112,13 +114,19 @@ def with_adapters(model: Model, adapters: dict[str, tuple[Any, Any, float]]) -> 
         raise ConfigError(f"{taken[0]} has an adapter already. Merge it first, or start from the base model.")
     for path, (a, b, scale) in adapters.items():
         kernel = _leaf(layers[path].kernel)
-        lora = LoRA(jnp.asarray(a), jnp.asarray(b), scale, kernel.axes or (None,) * len(kernel.shape))
+        lora = LoRA(_narrowed(a, path), _narrowed(b, path), scale, kernel.axes or (None,) * len(kernel.shape))
         *leading, inputs, outputs = _splits(kernel)
         lora.a = _laid_out(lora.a, kernel, (*leading, inputs, ()))
         lora.b = _laid_out(lora.b, kernel, (*leading, (), outputs))
         adopt(layers[path])
         layers[path].lora = nnx.data(lora)
     return adapted
+
+
+def _narrowed(matrix: Any, path: str) -> jax.Array:
+    if isinstance(matrix, np.ndarray):
+        matrix = checked_cast(matrix, jax.dtypes.canonicalize_dtype(matrix.dtype), f"The adapter of {path}")
+    return jnp.asarray(matrix)
 
 
 def _matching(paths: list[str], targets: Any) -> list[str]:

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
+from shardax.dtypes import float_dtype, is_float
 from shardax.errors import QuantizationError
 from shardax.io.transfer.loader import check_constants
 from shardax.io.transfer.requantize import dequantized, quantized
 from shardax.io.views.checkpoint import Checkpoint
-from shardax.io.views.steps import float_dtype, is_float
 from shardax.io.views.view import View
 from shardax.layouts.globs import Globs
 from shardax.nn.selection import Formats

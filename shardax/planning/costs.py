@@ -8,18 +8,22 @@ from dataclasses import dataclass
 import numpy as np
 
 from shardax.errors import LayoutError
+from shardax.io.files.file import File
 from shardax.io.transfer.copies import sharing_groups
 from shardax.io.transfer.read_path import read_cost
 from shardax.io.views.packed_view import PackedView
 from shardax.io.views.recode import Recoded
-from shardax.io.views.tensors import FileTensor
+from shardax.io.views.tensors import ChunkedTensor, Tensor
 from shardax.io.views.view import Joined, Mapped, Strided, View
 from shardax.planning.entries import Entry
 
 
 @dataclass(frozen=True)
 class Host:
-    """The stored bytes that a host's `ranks` need, and those that it fetches: these and the gaps it reads over."""
+    """The stored bytes that a host's `ranks` need, and those that it fetches.
+
+    It also fetches the gaps that it reads over, the rest of each chunk, and all of a file that it downloads.
+    """
 
     ranks: tuple[int, ...]
     needed: int
@@ -66,11 +70,26 @@ def host_bytes(entries: Sequence[Entry], devices_per_host: int | None) -> list[H
     hosts = []
     for _, ranks in sorted(groups.items()):
         needed = fetched = 0
+        downloads: set[File] = set()
         for alike in kinds.values():
-            cost = read_cost(copy for entry in alike[0] for copy in entry.copies(ranks))
-            needed, fetched = needed + cost[0] * len(alike), fetched + cost[1] * len(alike)
-        hosts.append(Host(tuple(ranks), needed, fetched))
+            copies = [copy for entry in alike[0] for copy in entry.copies(ranks)]
+            cost, stored = read_cost(copies), _tensors(alike[0])
+            needed += cost[0] * len(alike)
+            if not any(tensor.source is not None and tensor.source.downloads for tensor in stored):
+                fetched += cost[1] * len(alike)
+                continue
+            read = {tensor for copy in copies for tensor in copy.holder.tensors}
+            for group in alike:
+                pairs = zip(stored, _tensors(group), strict=True)
+                downloads.update(
+                    own.source for first, own in pairs if first in read and own.source is not None
+                )
+        hosts.append(Host(tuple(ranks), needed, fetched + sum(file.size for file in downloads)))
     return hosts
+
+
+def _tensors(group: Sequence[Entry]) -> list[Tensor]:
+    return [tensor for entry in group for view in entry.views for tensor in view.tensors]
 
 
 def _form(view: View, seen: dict[View, int]) -> Hashable:
@@ -85,5 +104,9 @@ def _form(view: View, seen: dict[View, int]) -> Hashable:
         return view.axis, tuple((name, _form(part, seen)) for name, part in view.parts.items())
     if isinstance(view, Recoded):
         return view.shape, view.cell, view.recoding.cell, _form(view.recoding.base, seen)
-    gap = view.source.gap if isinstance(view, FileTensor) else None
-    return view.shape, view.dtype, gap, seen.setdefault(view, len(seen))
+    source = view.source if isinstance(view, Tensor) else None
+    reading = (
+        source and (source.gap, source.downloads),
+        view.chunk if isinstance(view, ChunkedTensor) else None,
+    )
+    return view.shape, view.dtype, reading, seen.setdefault(view, len(seen))

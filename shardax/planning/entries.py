@@ -24,6 +24,7 @@ from shardax.planning.rules import Rule
 from shardax.quant.formats import WORD_BITS, Format
 from shardax.quant.packed import PackedArray
 from shardax.shown import Shown
+from shardax.text import printable
 
 
 @dataclass(frozen=True)
@@ -208,4 +209,4 @@ class Entry(Shown):
             *([f"replicated along {', '.join(self.uncut)}"] if self.uncut else []),
             *(["lossy"] if self.lossy else []),
         ]
-        return f"Entry({', '.join(notes)})"
+        return printable(f"Entry({', '.join(notes)})")

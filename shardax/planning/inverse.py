@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from shardax.dtypes import float_dtype, is_float
 from shardax.errors import (
     ConfigError,
     ExportError,
@@ -22,9 +23,9 @@ from shardax.errors import (
 from shardax.io.formats.safetensors.header import blank
 from shardax.io.schemes.registry import WRITABLE, with_packed_entries, with_settings
 from shardax.io.transfer.loader import abstract_of, part_views
+from shardax.io.transfer.saver import Outgoing
 from shardax.io.views.checkpoint import Checkpoint
 from shardax.io.views.packed_view import PackedView
-from shardax.io.views.steps import float_dtype, is_float
 from shardax.io.views.tensors import Tensor
 from shardax.io.views.view import View
 from shardax.layouts.targets import is_abstract, parts_of
@@ -34,15 +35,6 @@ from shardax.planning.rule_table import Indices, evaluate, first_key
 from shardax.planning.rules import Key, Rule
 from shardax.quant.formats import WORD_BITS
 from shardax.quant.packed import PackedArray
-
-
-@dataclass(frozen=True, eq=False)
-class Outgoing:
-    """One dense array of the tree, or view of another checkpoint, and the view of the export that it fills."""
-
-    path: str
-    array: Any
-    view: View
 
 
 @dataclass(frozen=True)

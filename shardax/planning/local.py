@@ -19,12 +19,13 @@ from shardax.errors import (
 )
 from shardax.io.transfer import loader
 from shardax.io.transfer.progress import Progress
-from shardax.io.views.checkpoint import Checkpoint, suggestion
+from shardax.io.views.checkpoint import Checkpoint
 from shardax.layouts.flat_array import buffer_of
 from shardax.layouts.targets import WHOLE, Target, target_of
 from shardax.layouts.trees import Leaf, Rebuild, flatten
 from shardax.nn.stock_layers import bind_packed
 from shardax.planning.entries import Entry
+from shardax.text import suggestion
 
 
 class LocalPlan:

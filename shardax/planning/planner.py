@@ -8,6 +8,7 @@ from typing import Any, Literal
 import numpy as np
 from flax import nnx
 
+from shardax.dtypes import float_dtype, is_float
 from shardax.errors import (
     ConfigError,
     DtypeMismatchError,
@@ -23,8 +24,7 @@ from shardax.errors import (
 from shardax.io.collector import collector_paused
 from shardax.io.transfer.loader import abstract_of
 from shardax.io.transfer.requantize import quantized
-from shardax.io.views.checkpoint import Checkpoint, suggestion
-from shardax.io.views.steps import float_dtype, is_float
+from shardax.io.views.checkpoint import Checkpoint
 from shardax.io.views.view import View
 from shardax.layouts.composite import Composite
 from shardax.layouts.globs import Globs
@@ -38,6 +38,7 @@ from shardax.planning.plans import Plan
 from shardax.planning.rule_table import Indices, RuleTable, evaluate
 from shardax.planning.rules import Key, Rule
 from shardax.quant.formats import Format
+from shardax.text import suggestion
 
 logger = logging.getLogger("shardax")
 

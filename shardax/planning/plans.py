@@ -8,11 +8,11 @@ from typing import Any, Literal
 import jax
 
 from shardax.errors import MissingSourceError
-from shardax.io.formats.safetensors.reader import open_arrays
-from shardax.io.formats.safetensors.shard_files import SHARD_BYTES
+from shardax.io.formats.arrays import open_arrays
+from shardax.io.formats.safetensors.header import SHARD_BYTES
 from shardax.io.transfer import loader
 from shardax.io.transfer.progress import Progress
-from shardax.io.views.checkpoint import Checkpoint, suggestion
+from shardax.io.views.checkpoint import Checkpoint
 from shardax.layouts.tree_moves import place
 from shardax.layouts.trees import Rebuild, flatten
 from shardax.nn.stock_layers import bind_packed
@@ -21,6 +21,7 @@ from shardax.planning.entries import Entry
 from shardax.planning.inverse import invert
 from shardax.planning.local import LocalPlan
 from shardax.shown import Shown
+from shardax.text import printable, suggestion
 
 
 class Plan(Shown, Mapping[str, Entry]):
@@ -114,16 +115,16 @@ class Plan(Shown, Mapping[str, Entry]):
         Args:
             tree: The parameters. A weight that was quantized since is written as MLX or
                 compressed-tensors, and one that was made dense is written dense.
-            folder: A local folder. Weights that it holds are replaced, and other files stay.
+            folder: Local, or under s3:// or gs://. Weights that it holds are replaced, and other files stay.
             dtype: The dtype of dense floating-point tensors; by default the source's.
             kept: What to do with parameters that kept their initial value. "omit" leaves them out. "write"
                 stores them under their paths, or under the key in `first_of(key(...), keep())`.
-            files: More files to publish with the weights. The source's config.json is written too.
+            files: More files to publish with the weights, beside the source's config, tokenizer and code.
             shard_bytes: The size at which a new file is started.
             progress: As for `load`.
         """
-        inverse = invert(self._ordered, self.checkpoint, tree, dtype, kept)
-        exporter.write(inverse, folder, files or {}, shard_bytes, progress)
+        inverted = functools.partial(invert, self._ordered, self.checkpoint, tree, dtype, kept)
+        exporter.write(inverted, folder, files, shard_bytes, progress)
 
     def __getitem__(self, path: str) -> Entry:
         if path not in self._by_path:
@@ -156,7 +157,7 @@ class Plan(Shown, Mapping[str, Entry]):
             "ignored": self.ignored,
         }
         lines += [f"  {len(names)} {note}, such as {names[0]!r}" for note, names in notes.items() if names]
-        return "\n".join(lines)
+        return "\n".join(map(printable, lines))
 
     @functools.cached_property
     def _by_path(self) -> dict[str, Entry]:

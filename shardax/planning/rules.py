@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+from shardax.dtypes import as_dtype
 from shardax.errors import RuleError
-from shardax.io.views.steps import as_dtype
 from shardax.io.views.view import integers
 
 

@@ -7,21 +7,21 @@ Use these in place of `StandardSave` and `PyTreeSave`, which store a flat buffer
 """
 
 import dataclasses
+import functools
 from typing import Any
 
-import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 
+from shardax import distributed
 from shardax.errors import CheckpointError
-from shardax.io.formats.leaf_info import describe
-from shardax.io.formats.orbax.contents import manifest_of
-from shardax.io.formats.orbax.logical_writer import Logical, tree_handler
+from shardax.io.files.publisher import failures_reported
+from shardax.io.formats.orbax.logical_writer import tree_handler
+from shardax.io.transfer.progress import Progress
 from shardax.layouts.kinds import Layouts
-from shardax.layouts.targets import AnyMesh, parts_of
-from shardax.layouts.trees import flatten
+from shardax.layouts.targets import AnyMesh
 from shardax.state.restore import restore
-from shardax.state.stored_tree import stored_tree
+from shardax.state.save import check_name, finalize, stock_args
 
 __all__ = ["Handler", "Restore", "Save"]
 
@@ -43,11 +43,17 @@ class Handler(ocp.AsyncCheckpointHandler):
 
     async def async_save(self, directory: epath.Path, args: "Save") -> Any:
         """Copies the arrays to the host, and returns the futures of the writes."""
-        return await self._stock.async_save(directory, args=stock_args(args))
+        with distributed.together():
+            check_name(str(directory))
+            stored = stock_args(args.tree, args.trainable)
+        verdict = distributed.Verdict()
+        return [_Commit(await self._stock.async_save(directory, args=stored), verdict, str(directory))]
 
     def save(self, directory: epath.Path, args: "Save") -> None:
         """Writes the tree."""
-        self._stock.save(directory, args=stock_args(args))
+        with distributed.together(), failures_reported(str(directory)):
+            check_name(str(directory))
+            self._stock.save(directory, args=stock_args(args.tree, args.trainable))
 
     def restore(self, directory: epath.Path, args: "Restore") -> Any:
         """Reads the tree."""
@@ -65,8 +71,8 @@ class Handler(ocp.AsyncCheckpointHandler):
         return self._stock.metadata(directory)
 
     def finalize(self, directory: epath.Path) -> None:
-        """Merges what the processes wrote."""
-        self._stock.finalize(directory)
+        """Merges what the processes wrote, and checks that it is whole."""
+        finalize(self._stock, directory)
 
     def close(self) -> None:
         """Frees the stock handler."""
@@ -95,17 +101,31 @@ class Restore(ocp.args.CheckpointArgs):
     trainable: Any = None
     change_trainability: bool = False
     partial: bool = False
+    progress: Progress = None
+    budget: int | None = None
 
 
-def stock_args(args: Save) -> ocp.args.PyTreeSave:
-    """The tree in its stored form, with its metadata."""
-    leaves, _ = flatten(args.tree)
-    parts = [{name: _storable(part) for name, part in parts_of(leaf.value).items()} for leaf in leaves]
-    manifest = manifest_of(describe(leaves, args.trainable))
-    return ocp.args.PyTreeSave(stored_tree(args.tree, leaves, parts, str), custom_metadata=manifest)
+class _Commit:
+    """The future of a save in the background, which fails in every process if it does in one."""
 
+    def __init__(self, futures: Any, verdict: distributed.Verdict, where: str) -> None:
+        self._futures, self._where, self._verdict = futures, where, verdict
 
-def _storable(value: Any) -> Any:
-    if hasattr(value, "dtype"):
-        return Logical(value)
-    return Logical(np.asarray(value)) if isinstance(value, complex) else value
+    def result(self, timeout: float | None = None) -> None:
+        if self._failure is not None:
+            raise self._failure
+
+    @functools.cached_property
+    def _failure(self) -> Exception | None:
+        failure = None
+        try:
+            with failures_reported(self._where):
+                for future in self._futures:
+                    future.result()
+        except Exception as error:
+            failure = error
+        if self._verdict.failed_anywhere(failure is not None) and failure is None:
+            return CheckpointError(
+                f"Another process failed to write its part of {self._where}; see its error."
+            )
+        return failure

@@ -7,12 +7,13 @@ from typing import Any
 
 import orbax.checkpoint as ocp
 
+from shardax import distributed
 from shardax.errors import ShardaxError, raise_all
 from shardax.geometry.box import Box
-from shardax.io.formats.leaf_info import NUMBER, Allowed, LeafInfo, disagreements, tie_disagreements
-from shardax.io.formats.orbax.contents import open_folder
+from shardax.io.formats.leaf_info import Allowed, LeafInfo, disagreements, tie_disagreements
+from shardax.io.formats.orbax.contents import Contents, open_contents
 from shardax.layouts.placement import Placement
-from shardax.state.box_reads import Request, check_number, read_buffers, read_on_host
+from shardax.state.requests import Request, read_buffers
 
 _REGISTERING = threading.Lock()
 
@@ -32,8 +33,8 @@ class BoxRestoreArgs(ocp.ArrayRestoreArgs):
     placement: Placement
     description: LeafInfo
     allowed: Allowed
-    origin: Any  # the `restoring.Restoration` that `attach` builds the tree with
-    on_host: Any = None  # for a leaf that stays on the host, a value of its type
+    origin: Any  # the `Restoration` that `attach` builds the tree with
+    on_host: type | None = None  # for a leaf that stays on the host, its type
 
     @property
     def boxes(self) -> dict[Any, tuple[Box, ...]]:
@@ -55,35 +56,33 @@ class BoxReader(ocp.type_handlers.NumpyHandler):
         return "shardax.Boxes"
 
     async def deserialize(self, infos: Sequence[Any], args: Any = None) -> Sequence[Any]:
-        folder = open_folder(infos[0].parent_dir)
-        where = str(folder.path)
-        owners = {
-            name: folder.descriptions[path] for path, names in folder.names.items() for name in names.values()
-        }
-        pairs: dict[LeafInfo, tuple[LeafInfo, Allowed]] = {}
-        for info, arg in zip(infos, args, strict=True):
-            if info.name in owners:  # else it repeats a tied parameter that is checked at its first path
-                saved = owners[info.name]
-                pairs[_rebased(arg.description, saved)] = (saved, arg.allowed)
-        canonical = {wanted.path for wanted in pairs}
-        problems: list[ShardaxError] = []
-        for wanted, (saved, allowed) in pairs.items():
-            problems += disagreements(saved, wanted, allowed, where)
-            problems += tie_disagreements(folder.descriptions, wanted, canonical, where)
-        raise_all(problems)
-        requests = [
-            Request(folder.stores[info.name], arg.placement, arg.dtype, f"{info.name} in {where}")
-            for info, arg in zip(infos, args, strict=True)
-        ]
-        for info, request in zip(infos, requests, strict=True):
-            if request.dtype is not None and info.name in owners and owners[info.name].dtype == NUMBER:
-                check_number(request.store, request.dtype, request.subject)
-        reads = [(request, arg.on_host) for request, arg in zip(requests, args, strict=True)]
-        buffers = iter(read_buffers([request for request, like in reads if like is None]))
-        return [
-            next(buffers) if like is None else read_on_host(request.store, like, request.subject)
-            for request, like in reads
-        ]
+        placements = [arg.placement for arg in args]
+        with distributed.before_load(max(placements, key=lambda placement: placement.ranks).mesh):
+            folder = open_contents(infos[0].parent_dir)
+            _check(folder, [info.name for info in infos], args)
+        return read_buffers(
+            [
+                Request(folder.arrays[i.name], a.placement, a.dtype, a.on_host)
+                for i, a in zip(infos, args, strict=True)
+            ]
+        )
+
+
+def _check(folder: Contents, names: Sequence[str], args: Sequence[BoxRestoreArgs]) -> None:
+    owners = {
+        name: folder.descriptions[path] for path, held in folder.names.items() for name in held.values()
+    }
+    pairs = {
+        _rebased(arg.description, owners[name]): (owners[name], arg.allowed)
+        for name, arg in zip(names, args, strict=True)
+        if name in owners  # else it repeats a tied parameter that is checked at its first path
+    }
+    canonical = {wanted.path for wanted in pairs}
+    problems: list[ShardaxError] = []
+    for wanted, (saved, allowed) in pairs.items():
+        problems += disagreements(saved, wanted, allowed, folder.path)
+        problems += tie_disagreements(folder.descriptions, wanted, canonical, folder.path)
+    raise_all(problems)
 
 
 def register_reader() -> None:

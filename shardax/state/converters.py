@@ -1,21 +1,24 @@
 """Writing a checkpoint's views as an Orbax checkpoint or as rank records, with no model and no device."""
 
 import dataclasses
+import functools
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import orbax.checkpoint as ocp
-from etils import epath
 
 from shardax.errors import CheckpointError, DtypeMismatchError, RecordError
 from shardax.geometry.intervals import even_interval
 from shardax.io.files.file import Meter
-from shardax.io.files.publisher import finish_replacing, replacement_of
-from shardax.io.formats.leaf_info import VALUE, DescribedCheckpoint, LeafInfo, Packing
-from shardax.io.formats.orbax.contents import PathLike, absolute, manifest_of
-from shardax.io.formats.orbax.logical_writer import Logical
+from shardax.io.files.folder import Folder
+from shardax.io.files.locations import PathLike, destination
+from shardax.io.files.publisher import published
+from shardax.io.files.switch import PREFIX, switched
+from shardax.io.formats.leaf_info import VALUE, DescribedCheckpoint, LeafInfo, Packing, joined
+from shardax.io.formats.orbax.contents import manifest_of
+from shardax.io.formats.orbax.logical_writer import snapshot_of
 from shardax.io.formats.records import rank_file
 from shardax.io.formats.records.record import DTYPES, Record
 from shardax.io.transfer.loader import part_views
@@ -44,11 +47,10 @@ def to_orbax(
         leaves: dict[str, Any] = dict(source.strings) if isinstance(source, DescribedCheckpoint) else {}
         for key, held in parts.items():
             leaves |= {
-                f"{key or VALUE}.{name}" if name else key or VALUE: Logical(part, advance)
-                for name, part in held.items()
+                joined(key or VALUE, name): snapshot_of(part, key, advance) for name, part in held.items()
             }
         manifest = manifest_of(_described(source, key, view) for key, view in views.items())
-        save_stored(absolute(path), ocp.args.PyTreeSave(_nested(leaves), custom_metadata=manifest), overwrite)
+        save_stored(path, lambda: ocp.args.PyTreeSave(_nested(leaves), custom_metadata=manifest), overwrite)
 
 
 def to_records(
@@ -74,55 +76,43 @@ def to_records(
             f"Ranks that are written one by one need a name for their save, and {source.name} has none. "
             "Give them all the same --save-id."
         )
-    path, save_id = absolute(folder), save_id or uuid.uuid4().hex
-    ranks = range(world) if rank is None else [rank]
-    records = [[_record(source, key, view, r, world, save_id) for key, view in views.items()] for r in ranks]
-    nbytes = sum(record.values.size * record.dtype.itemsize for record in records[0])
+    save_id, ranks = save_id or uuid.uuid4().hex, range(world) if rank is None else [rank]
 
-    def write_into(folder: epath.Path) -> None:
-        with reporter(progress, nbytes * len(ranks), "Converting") as report:
-            for count, (rank, held) in enumerate(zip(ranks, records, strict=True), 1):
-                rank_file.write(folder / _file_name(rank), held)
-                report(nbytes * count, _file_name(rank))
+    def records(rank: int) -> list[Record]:
+        return [_record(source, key, view, rank, world, save_id) for key, view in views.items()]
 
-    finish_replacing(path)
-    _check_replaceable(path, rank, overwrite)
-    if rank is None:
-        _replace_whole(path, write_into)
-    else:
-        write_into(path)
+    target, nbytes = destination(folder), sum(r.values.size * r.dtype.itemsize for r in records(ranks[0]))
+    with reporter(progress, nbytes * len(ranks), "Converting") as report:
+        if rank is not None:
+            _replaced(switched(target), rank, overwrite)
+            rank_file.write(f"{target.name}/{_file_name(rank)}", records(rank))
+            return report(nbytes, _file_name(rank))
+        replaced = functools.partial(_replaced, rank=None, overwrite=overwrite)
+        with published(target, replaced=replaced, entries=(_file_name(0),)) as draft:
+            for each in ranks:
+                rank_file.write_file(draft.folder, _file_name(each), records(each))
+                report(nbytes * (each + 1), _file_name(each))
+    return None
 
 
 def _file_name(rank: int) -> str:
     return f"rank-{rank:05d}.safetensors"
 
 
-def _check_replaceable(folder: epath.Path, rank: int | None, overwrite: bool) -> None:
-    if not folder.exists():
-        return
-    if not folder.is_dir():
-        raise CheckpointError(f"{folder} is a file, but rank records need a folder. Choose another path.")
-    for path in folder.iterdir():  # a glob would pass over hidden files
-        if rank is not None and path.name != _file_name(rank):
-            continue
+def _replaced(folder: Folder, rank: int | None, overwrite: bool) -> list[str]:
+    """The files of an older set, which may have had other names and another number of ranks."""
+    files, subfolders = ([name for name in names if not name.startswith(PREFIX)] for names in folder.listed())
+    names = files + subfolders if rank is None else [name for name in files if name == _file_name(rank)]
+    for name in names:
         try:
-            rank_file.read(path)
+            rank_file.records_in(folder.file(name), folder.meter)
         except CheckpointError:
             raise CheckpointError(
-                f"{path} is no file of rank records, so {folder} is left alone. Choose another folder."
+                f"{folder.name}/{name} is no file of rank records, so its folder is left alone. Choose another folder."
             ) from None
         if not overwrite:
-            raise CheckpointError(f"{path} exists already. Pass --force to replace it.")
-
-
-def _replace_whole(path: epath.Path, write_into: Callable[[epath.Path], None]) -> None:
-    draft = path.parent / f".{path.name}.{uuid.uuid4().hex}"
-    try:
-        write_into(draft)
-        draft.rename(replacement_of(path))
-    finally:
-        draft.rmtree(missing_ok=True)
-    finish_replacing(path)
+            raise CheckpointError(f"{folder.name}/{name} exists already. Pass --force to replace it.")
+    return names
 
 
 def _record(source: Checkpoint, key: str, view: View, rank: int, world: int, save_id: str) -> Record:

@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 import jax
 
+from shardax import distributed
 from shardax.errors import LayoutError, RecordError, ShardaxError, raise_all
 from shardax.io.formats.leaf_info import describe
 from shardax.io.formats.records.record import Record, check_rank, disagreement, listed
@@ -54,6 +55,14 @@ def load(tree: Tree, records: Iterable[Record], *, rank: int | None = None, trai
         rank: Load only this rank, and leave the shards of the others as they are.
         trainable: As for `take`.
     """
+    leaves, rebuild = flatten(tree)
+    placements = [leaf.value.placement for leaf in leaves if isinstance(leaf.value, FlatArray)]
+    # A loop over single ranks need not take equally many turns in every process.
+    with distributed.together_if_met(placements[0].mesh if placements and rank is None else None):
+        return rebuild(_loaded(leaves, records, rank, trainable))
+
+
+def _loaded(leaves: list[Leaf], records: Iterable[Record], rank: int | None, trainable: Any) -> list[Any]:
     given: dict[tuple[str, int], Record] = {}
     for record in listed(records):
         first = next(iter(given.values()), record)
@@ -61,7 +70,9 @@ def load(tree: Tree, records: Iterable[Record], *, rank: int | None = None, trai
             raise error
         if given.setdefault((record.path, record.rank), record) is not record:
             raise RecordError(f"Rank {record.rank} has two records of {record.path}. Remove the copy.")
-    leaves, rebuild = flatten(tree)
+    distributed.agree(
+        repr({record.save_id for record in given.values()}), "the save that their records are of"
+    )
     problems: list[ShardaxError] = []
     chosen: dict[int, dict[int, Record]] = {}
     for index, array, fields in _recorded(leaves, trainable):
@@ -85,7 +96,7 @@ def load(tree: Tree, records: Iterable[Record], *, rank: int | None = None, trai
             with jax.set_mesh(None):  # a copy, or donating the tree would take the record's values
                 shards[holder] = loaded if record.device is None else loaded.copy()
         values[index] = FlatArray(buffers.global_buffer(shards, placement, values[index].dtype), placement)
-    return rebuild(values)
+    return values
 
 
 def _recorded(leaves: list[Leaf], trainable: Any) -> Iterator[tuple[int, FlatArray, dict[str, Any]]]:

@@ -14,8 +14,9 @@ from shardax.io.formats.leaf_info import (
     describe,
 )
 from shardax.layouts.kinds import Layouts
-from shardax.layouts.targets import WHOLE, AnyMesh, targets_of
-from shardax.layouts.trees import flatten
+from shardax.layouts.placement import Placement
+from shardax.layouts.targets import WHOLE, AnyMesh, Target, targets_of
+from shardax.layouts.trees import Leaf, flatten
 from shardax.nn.stock_layers import bind_packed
 from shardax.state.stored_tree import name_of, stored_tree, strings_of
 from shardax.training.optimizers import rebind_optimizers
@@ -41,25 +42,26 @@ class Restoration:
         stored_tree(like, self.leaves, [{WHOLE: 0}] * len(self.leaves), str)
         self.descriptions = describe(self.leaves, trainable)
         self.targets = targets_of(self.leaves, layouts, mesh, problems)
+        self._host_types = list(map(_host_type, self.leaves, self.targets))
+        # Restore arguments outlive the call, and must not keep the old state's memory.
+        self.leaves, self._rebuild = flatten(self._rebuild([_shapes_of(leaf.value) for leaf in self.leaves]))
         self.slots: dict[str, tuple[int, str] | None] = {}
 
     def __deepcopy__(self, memo: object) -> "Restoration":
         return self
 
-    def stays_on_host(self, index: int) -> bool:
-        """Whether a leaf is a Python number, a NumPy value without a layout, or one that JAX would narrow."""
-        value = self.leaves[index].value
-        if not hasattr(value, "dtype"):
-            return True
-        if isinstance(value, (np.ndarray, np.generic)) and self.targets[index].layout is None:
-            return True
-        return isinstance(value.dtype, np.dtype) and jax.dtypes.canonicalize_dtype(value.dtype) != value.dtype
+    def destination(self, index: int, part: str) -> tuple[Placement, Any, type | None]:
+        """The placement and dtype of a leaf's part, and its type if it stays on the host."""
+        if (kind := self._host_types[index]) is not None:
+            leaf = self.leaves[index]
+            return Placement(leaf.shape), getattr(leaf.value, "dtype", None), kind
+        return self.targets[index].placements[part], self.targets[index].dtypes[part], None
 
     def assemble(self, buffers: Mapping[tuple[int, str], Any], strings: Mapping[str, Any]) -> Any:
         """The tree, from the buffer of each leaf and part, and from its strings by name."""
         values = [
             buffers[index, WHOLE]
-            if self.stays_on_host(index)
+            if self._host_types[index] is not None
             else target.assemble({part: buffers[index, part] for part in target.placements})
             for index, target in enumerate(self.targets)
         ]
@@ -72,6 +74,19 @@ class Restoration:
             )
         rebind_optimizers(tree)
         return bind_packed(tree) if any(target.composite is not None for target in self.targets) else tree
+
+
+def _host_type(leaf: Leaf, target: Target) -> type | None:
+    """The type of a Python number, a NumPy value without a layout, or one that JAX would narrow."""
+    value = leaf.value
+    if not hasattr(value, "dtype") or (isinstance(value, (np.ndarray, np.generic)) and target.layout is None):
+        return type(value)
+    narrowed = isinstance(value.dtype, np.dtype) and jax.dtypes.canonicalize_dtype(value.dtype) != value.dtype
+    return type(value) if narrowed else None
+
+
+def _shapes_of(value: Any) -> Any:
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype) if hasattr(x, "dtype") else x, value)
 
 
 def string_at(strings: Mapping[str, Any], name: str) -> str | None:

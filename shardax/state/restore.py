@@ -5,23 +5,26 @@ import difflib
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
+from shardax import distributed
 from shardax.errors import (
     MissingSourceError,
     ShardaxError,
     UnusedSourceError,
     raise_all,
 )
+from shardax.io.files.locations import PathLike
 from shardax.io.formats.leaf_info import (
-    NUMBER,
     Allowed,
     LeafInfo,
     disagreements,
     tie_disagreements,
 )
-from shardax.io.formats.orbax.contents import Contents, PathLike, open_folder
+from shardax.io.formats.orbax.contents import Contents, open_contents
+from shardax.io.transfer.loader import widest_mesh
+from shardax.io.transfer.progress import Progress
 from shardax.layouts.kinds import Layouts
-from shardax.layouts.targets import WHOLE, AnyMesh, target_of
-from shardax.state.box_reads import Request, check_number, read_buffers, read_on_host
+from shardax.layouts.targets import AnyMesh, target_of
+from shardax.state.requests import Request, read_buffers
 from shardax.state.restoration import Restoration, string_at
 from shardax.state.stored_tree import module_paths, strings_of
 
@@ -38,6 +41,8 @@ def restore(
     trainable: Any = None,
     change_trainability: bool = False,
     partial: bool = False,
+    progress: Progress = None,
+    budget: int | None = None,
 ) -> Tree:
     """A new tree like `like`, with the values of an Orbax checkpoint, in any layout on any mesh.
 
@@ -54,39 +59,34 @@ def restore(
         trainable: An NNX filter for which parameters of `like` are trainable, as for `sx.save`.
         change_trainability: Whether a parameter may be trainable on one side only.
         partial: Whether a module of `like`, or a `TrainState`'s `params`, may lack leaves that were saved.
+        progress: As for `Plan.load`, like `budget`.
 
     Raises:
         MismatchError: of a type for each kind of disagreement, before any payload is read.
         CheckpointError: if the checkpoint is absent, unfinished, damaged or of a newer version.
     """
-    folder = open_folder(path)
     problems: list[ShardaxError] = []
     restoration = Restoration(like, mesh, layouts, trainable, problems)
-    saved = _matched(folder, restoration.descriptions, Allowed(cast, change_trainability), problems)
-    problems += [
-        _missing(name, folder) for name in strings_of(like) if string_at(folder.strings, name) is None
-    ]
-    if not partial and not problems:
-        problems += _left_out(folder, like, saved)
-    raise_all(problems)
+    with distributed.before_load(widest_mesh(restoration.targets)):
+        folder = open_contents(path)
+        saved = _matched(folder, restoration.descriptions, Allowed(cast, change_trainability), problems)
+        problems += [
+            _missing(name, folder) for name in strings_of(like) if string_at(folder.strings, name) is None
+        ]
+        if not partial and not problems:
+            problems += _left_out(folder, like, saved)
+        raise_all(problems)
 
-    on_host: dict[tuple[int, str], Any] = {}
     requests: dict[tuple[int, str], Request] = {}
     for index, (leaf, found) in enumerate(zip(restoration.leaves, saved, strict=True)):
-        stores, subject = folder.parts(found), f"{found.path} in {folder.path}"
         target = restoration.targets[index]
         if found.packing is not None:  # the saved parts may include some that `like` knows nothing of
             packed = dataclasses.replace(leaf, value=folder.abstract_packed(found, leaf.dtype))
             target = restoration.targets[index] = target_of(packed, target.layout, target.logical.mesh)
-        if found.dtype == NUMBER and hasattr(leaf.value, "dtype"):
-            check_number(stores[WHOLE], leaf.dtype, subject)
-        if restoration.stays_on_host(index):
-            on_host[index, WHOLE] = read_on_host(stores[WHOLE], leaf.value, subject)
-            continue
-        for part, store in stores.items():
-            requests[index, part] = Request(store, target.placements[part], target.dtypes[part], subject)
-    buffers = dict(zip(requests, read_buffers(list(requests.values())), strict=True))
-    return restoration.assemble(on_host | buffers, folder.strings)
+        for part, array in folder.parts(found).items():
+            requests[index, part] = Request(array, *restoration.destination(index, part))
+    buffers = read_buffers(list(requests.values()), progress, budget)
+    return restoration.assemble(dict(zip(requests, buffers, strict=True)), folder.strings)
 
 
 def _matched(

@@ -1,20 +1,36 @@
 """`save`: a tree in any layout as an ordinary Orbax checkpoint."""
 
-import itertools
-from collections.abc import Callable
+import contextlib
+import json
+import os
+import posixpath
+import re
+import tempfile
+import time
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import orbax.checkpoint as ocp
 from etils import epath
 
-from shardax.errors import CheckpointError, ShardaxError
-from shardax.io.files.publisher import finish_replacing, replacement_of
-from shardax.io.formats.orbax.contents import STEP_FILE, PathLike, absolute, holds_checkpoint
-from shardax.io.formats.orbax.logical_writer import not_saved, tree_handler
-from shardax.state.args import Save, stock_args
+from shardax import distributed
+from shardax.errors import CheckpointError
+from shardax.io.files.folder import Folder
+from shardax.io.files.locations import PathLike, destination, locate, text_of
+from shardax.io.files.publisher import failures_reported, published
+from shardax.io.formats import checksums, orbax
+from shardax.io.formats.leaf_info import describe
+from shardax.io.formats.orbax.contents import UNFINISHED, manifest_of
+from shardax.io.formats.orbax.logical_writer import settle, snapshot_of, tree_handler
+from shardax.io.formats.orbax.seal import seal
+from shardax.io.formats.orbax.stored_arrays import damage_reported
+from shardax.layouts.targets import parts_of
+from shardax.layouts.trees import flatten
+from shardax.state.stored_tree import stored_tree
 
-_barriers = itertools.count()
+# Orbax puts a path into a URL to write there, and into a glob to merge what the processes wrote.
+_URL_SYNTAX, _PLAIN = re.compile(r"[%#?|]"), re.compile(r"[\w/.:@+=,-]*", re.ASCII)
 
 
 def save(path: PathLike, tree: Any, *, overwrite: bool = False, trainable: Any = None) -> None:
@@ -26,7 +42,7 @@ def save(path: PathLike, tree: Any, *, overwrite: bool = False, trainable: Any =
     call it. To save in the background, use `sx.args.Save` with an `ocp.CheckpointManager`.
 
     Args:
-        path: The folder to create.
+        path: The folder to create: a local one, or a new one under gs://.
         tree: Any pytree of arrays, numbers, strings, NNX objects and packed weights.
         overwrite: Whether to replace a checkpoint at `path`, with every file in its folder. It is
             kept until the new one is whole.
@@ -36,60 +52,117 @@ def save(path: PathLike, tree: Any, *, overwrite: bool = False, trainable: Any =
     Raises:
         CheckpointError: if `path` is taken, or the files cannot be written.
     """
-    save_stored(absolute(path), stock_args(Save(tree, trainable=trainable)), overwrite)
+    save_stored(path, lambda: stock_args(tree, trainable), overwrite)
 
 
-def save_stored(path: epath.Path, args: ocp.args.PyTreeSave, overwrite: bool) -> None:
-    """Saves a tree that is in its stored form already."""
-    try:
-        _together(lambda: finish_replacing(path))
-        replaces = _replaces(path, overwrite)
-        _write(replacement_of(path) if replaces else path, args)
-        _together(lambda: finish_replacing(path))
-    except ShardaxError:
-        raise
-    except (OSError, ValueError) as error:
-        raise not_saved(str(path), error) from error
+def stock_args(tree: Any, trainable: Any) -> ocp.args.PyTreeSave:
+    """The tree in its stored form and on the host, with its metadata. Every process must call it."""
+    leaves, _ = flatten(tree)
+    stored_tree(tree, leaves, [{"": 0}] * len(leaves), str)  # refuses what cannot be stored
+    manifest = manifest_of(describe(leaves, trainable))
+    if distributed.process_count() > 1:
+        distributed.agree(checksums.of_json(manifest), "the trees that they save")
+    with jax.set_mesh(None):
+        parts = [
+            {name: snapshot_of(part, leaf.path) for name, part in parts_of(leaf.value).items()}
+            for leaf in leaves
+        ]
+        settle([snapshot for held in parts for snapshot in held.values()])
+    return ocp.args.PyTreeSave(stored_tree(tree, leaves, parts, str), custom_metadata=manifest)
 
 
-def _replaces(path: epath.Path, overwrite: bool) -> bool:
-    if not path.exists():
-        return False
-    if not path.is_dir() or (any(path.iterdir()) and not holds_checkpoint(path)):
+def save_stored(path: PathLike, stored: Callable[[], ocp.args.PyTreeSave], overwrite: bool) -> None:
+    """Saves the tree that `stored` gives in its stored form."""
+    with distributed.together(), contextlib.closing(tree_handler()) as handler:
+        where, began = text_of(path), time.time_ns()
+        if UNFINISHED in posixpath.basename(where):
+            raise CheckpointError(f"Orbax would take {where} for an unfinished save. Choose another name.")
+        with _draft(where, overwrite) as draft:
+            args = stored()
+            distributed.barrier()
+            # Or the handler would await the signals of the last save that Orbax began, which may have failed.
+            ocp.Checkpointer(handler).synchronize_next_awaitable_signal_operation_id()
+            handler.save(draft, args=args)
+            distributed.barrier()
+            if distributed.process_index() == 0:
+                finalize(handler, draft)
+                times = {"init_timestamp_nsecs": began, "commit_timestamp_nsecs": time.time_ns()}
+                step = {"item_handlers": handler.typestr(), "metrics": {}, "performance_metrics": {}}
+                (draft / orbax.STEP_FILE).write_text(json.dumps(step | times | {"custom_metadata": {}}))
+                (draft / orbax.COMMIT_FILE).write_text("")
+
+
+def finalize(handler: ocp.PyTreeCheckpointHandler, path: epath.Path) -> None:
+    """Merges what the processes wrote, and raises unless that is whole."""
+    with _plainly_named(path) as plain, damage_reported(f"What was just written to {path}"):
+        handler.finalize(plain)
+    seal(path)
+
+
+def check_name(path: str) -> None:
+    """Raises if Orbax would write somewhere else than at `path`."""
+    if path.startswith("s3://"):
         raise CheckpointError(
-            f"{path} exists and is no checkpoint, so it is left alone. Choose another path."
+            f"Orbax cannot write to {path}. Save to a disk and copy the folder, which sx.restore reads from "
+            "there, or use sx.export or sx.records."
         )
-    if holds_checkpoint(path) and not overwrite:
+    if _URL_SYNTAX.search(path) or ("://" in path and not _PLAIN.fullmatch(path)):
         raise CheckpointError(
-            f"{path} holds a checkpoint already. Choose another path, or pass overwrite=True."
+            f"Orbax cannot write to {path}, as it takes some of its characters for a URL's or a glob's. Rename "
+            "the folder, or on a disk use sx.save, which takes any name."
         )
-    if "://" in str(path):
+
+
+@contextlib.contextmanager
+def _draft(where: str, overwrite: bool) -> Iterator[epath.Path]:
+    if "://" not in where:
+        folder = destination(where)
+        with (
+            published(folder, replaced=lambda old: _check_replaceable(old, overwrite)) as draft,
+            _plainly_named(epath.Path(draft.folder.name)) as plain,
+        ):
+            yield plain
+        return
+    check_name(where)
+    if distributed.process_index() == 0 and locate(where) is not None:
         raise CheckpointError(
-            f"{path} cannot be replaced safely, as its storage renames no folders. Choose another path."
+            f"{where} exists and cannot be replaced safely, as its storage renames no folders. Choose another path."
         )
-    if inner := next(path.glob(f"*/{STEP_FILE}"), None):
+    with failures_reported(where):
+        if distributed.process_index() == 0:
+            epath.Path(where).mkdir(parents=True, exist_ok=True)
+        distributed.barrier()
+        yield epath.Path(where)  # it is a checkpoint once its last file is there
+
+
+def _check_replaceable(old: Folder, overwrite: bool) -> tuple[()]:
+    if any(old.listed()) and not orbax.matches(old):
         raise CheckpointError(
-            f"Replacing {path} would delete the checkpoint {inner.parent}. Move that out of it first."
+            f"{old.name} exists and is no checkpoint, so it is left alone. Choose another path."
         )
-    return True
+    if orbax.matches(old) and not overwrite:
+        raise CheckpointError(
+            f"{old.name} holds a checkpoint already. Choose another path, or pass overwrite=True."
+        )
+    for inner, _, names in os.walk(old.name):
+        # The items of a manager's step are parts of it. Everything else was saved on its own.
+        is_item = os.path.dirname(inner) == old.name and not old.has(orbax.TREE_FILE)
+        marks = {orbax.STEP_FILE} if is_item else {orbax.STEP_FILE, orbax.TREE_FILE}
+        if (inner != old.name and marks.intersection(names)) or any(
+            n.endswith(".safetensors") for n in names
+        ):
+            raise CheckpointError(
+                f"Replacing {old.name} would delete the checkpoint in {inner}. Move that out of it first."
+            )
+    return ()
 
 
-def _write(path: epath.Path, args: ocp.args.PyTreeSave) -> None:
-    with ocp.Checkpointer(tree_handler()) as checkpointer:
-        try:
-            checkpointer.save(path, args=args)
-        except Exception:
-            # On a full disk, the space is needed. Other processes may still be writing there.
-            if (
-                jax.process_count() == 1
-                and (unfinished := checkpointer.get_temporary_path(path).get()).exists()
-            ):
-                unfinished.rmtree()
-            raise
-
-
-def _together(action: Callable[[], None]) -> None:
-    """Runs `action` in the first process while the others wait."""
-    if jax.process_index() == 0:
-        action()
-    ocp.multihost.sync_global_processes(f"shardax:save:{next(_barriers)}")
+@contextlib.contextmanager
+def _plainly_named(path: epath.Path) -> Iterator[epath.Path]:
+    """The folder itself, or a link to it whose name holds no character that Orbax would misread."""
+    if _PLAIN.fullmatch(str(path)):
+        yield path
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        os.symlink(path, f"{scratch}/checkpoint")
+        yield epath.Path(f"{scratch}/checkpoint")

@@ -15,8 +15,7 @@ from shardax.io.formats.leaf_info import (
 )
 from shardax.layouts.flat_array import placed
 from shardax.layouts.kinds import Layouts
-from shardax.layouts.placement import Placement
-from shardax.layouts.targets import WHOLE, AnyMesh
+from shardax.layouts.targets import AnyMesh
 from shardax.state.box_args import BoxRestoreArgs, register_reader
 from shardax.state.restoration import Restoration
 from shardax.state.stored_tree import name_of, stored_tree
@@ -46,25 +45,20 @@ def restore_args(
     allowed = Allowed(cast, change_trainability)
 
     def args_of(index: int) -> dict[str, Any]:
-        target, value = restoration.targets[index], restoration.leaves[index].value
-        shared: dict[str, Any] = {
-            "description": restoration.descriptions[index],
-            "allowed": allowed,
-            "origin": restoration,
-        }
-        if restoration.stays_on_host(index):
-            whole, dtype = Placement(restoration.leaves[index].shape), getattr(value, "dtype", None)
-            return {WHOLE: BoxRestoreArgs(dtype=dtype, placement=whole, on_host=value, **shared)}
-        return {
-            part: BoxRestoreArgs(
-                dtype=target.dtypes[part],
+        args = {}
+        for part in restoration.targets[index].placements:
+            placement, dtype, on_host = restoration.destination(index, part)
+            args[part] = BoxRestoreArgs(
+                dtype=dtype,
                 sharding=placement.buffer_sharding,
-                global_shape=placement.shape,
+                global_shape=None if on_host else placement.shape,
                 placement=placement,
-                **shared,
+                description=restoration.descriptions[index],
+                allowed=allowed,
+                origin=restoration,
+                on_host=on_host,
             )
-            for part, placement in target.placements.items()
-        }
+        return args
 
     parts = list(map(args_of, range(len(restoration.leaves))))
     args = stored_tree(like, restoration.leaves, parts, lambda _: ocp.RestoreArgs(str))

@@ -5,12 +5,12 @@ from typing import Any
 
 import jax
 import numpy as np
-import orbax.checkpoint as ocp
 from flax import nnx
 from flax.training.train_state import TrainState
 
 from shardax.errors import CheckpointError
 from shardax.io.formats.leaf_info import VALUE
+from shardax.io.formats.orbax import deprecated_calls
 from shardax.layouts.composite import Composite
 from shardax.layouts.flat_array import FlatArray
 from shardax.layouts.targets import WHOLE
@@ -44,7 +44,7 @@ def stored_tree(
         keys = keys or (jax.tree_util.DictKey(VALUE),)
         if isinstance(node, str):
             entries.append((keys, text(node)))
-        elif not isinstance(node, (FlatArray, Composite)) and ocp.utils.is_empty_node(node):
+        elif not isinstance(node, (FlatArray, Composite)) and deprecated_calls.is_empty_node(node):
             entries.append((keys, node if type(node) in (dict, list, tuple) else None))
         elif held is None:
             raise CheckpointError(
@@ -57,14 +57,12 @@ def stored_tree(
             ]
     if not names or not (leaves or strings_of(tree)):
         raise CheckpointError("The tree holds no array, number or string.")
-    return ocp.utils.from_flattened_with_keypath(
-        [(tuple(map(_stored_key, keys)), value) for keys, value in entries]
-    )
+    return deprecated_calls.nested([(tuple(map(_stored_key, keys)), value) for keys, value in entries])
 
 
 def name_of(keys: Sequence[Any]) -> str:
     """The name under which Orbax stores the leaf at a key path."""
-    return ".".join(str(ocp.utils.get_key_name(key)) for key in keys)
+    return ".".join(deprecated_calls.key_name(key) for key in keys)
 
 
 def strings_of(tree: Any) -> list[str]:
@@ -113,9 +111,9 @@ def _without_modules(tree: Any) -> Any:
 
 
 def _is_stored_whole(node: Any) -> bool:
-    return isinstance(node, (FlatArray, Composite)) or ocp.utils.is_empty_or_leaf(node)
+    return isinstance(node, (FlatArray, Composite)) or deprecated_calls.is_empty_or_leaf(node)
 
 
 def _stored_key(key: Any) -> Any:
     is_index = isinstance(key, jax.tree_util.SequenceKey)
-    return key if is_index else jax.tree_util.DictKey(str(ocp.utils.get_key_name(key)))
+    return key if is_index else jax.tree_util.DictKey(deprecated_calls.key_name(key))

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import jax
@@ -34,6 +35,9 @@ def files_at(commit):
 class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         steps = self.path.split("?")[0].strip("/").split("/")
+        self.server.requests.append((self.command, steps[-1], self.headers.get("Range")))
+        if fault := self.server.fault(self):
+            return self.answer(fault[0], b"", fault[1])
         if self.server.down or "org/model" not in self.path:
             return self.answer(
                 400 if self.server.down else 404,
@@ -42,10 +46,9 @@ class Hub(BaseHTTPRequestHandler):
             )
         if steps[0] == "api":
             commit = COMMITS[steps[5] if len(steps) > 5 else "main"]
-            siblings = [{"rfilename": name} for name in files_at(commit)]
-            return self.answer(
-                200, json.dumps({"id": "org/model", "sha": commit, "siblings": siblings}).encode(), {}
-            )
+            siblings = [{"rfilename": name, "size": len(body)} for name, body in files_at(commit).items()]
+            info = {"id": "org/model", "sha": commit, "siblings": siblings, "gated": self.server.gated}
+            return self.answer(200, json.dumps(info).encode(), {})
         commit, name = COMMITS.get(steps[3], steps[3]), steps[4]
         body = files_at(commit)[name]
         headers = {"X-Repo-Commit": commit, "ETag": hashlib.sha256(body).hexdigest()}
@@ -74,6 +77,7 @@ class Hub(BaseHTTPRequestHandler):
 def hub(tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.ranges, server.down, server.downloads = True, False, set()
+        server.gated, server.requests, server.fault = False, [], lambda request: None
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         address = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setattr(constants, "ENDPOINT", address)
@@ -121,3 +125,52 @@ def test_an_unknown_name_is_told_from_an_outage(hub):
     with pytest.raises(CheckpointError, match="no such model") as raised:
         sx.open("org/typo")
     assert not isinstance(raised.value, UnreachableError)
+
+
+@pytest.mark.parametrize("status", [429, 503])
+@pytest.mark.parametrize("stream", [False, True])
+def test_every_request_is_repeated_after_a_busy_answer(hub, status, stream, monkeypatch):
+    monkeypatch.setattr(time, "sleep", lambda seconds: None)
+    hub.fault = lambda _: (
+        (status, {"Retry-After": "0"}) if hub.requests.count(hub.requests[-1]) == 1 else None
+    )
+    np.testing.assert_array_equal(sx.open("org/model", stream=stream)["a"].load(), W)
+    hub.fault = lambda _: (status, {})
+    with pytest.raises(UnreachableError, match=str(status)):
+        sx.open("org/model", revision="old")
+
+
+@pytest.mark.parametrize("gated", [False, "manual"])
+def test_the_cache_serves_without_a_token(hub, gated):
+    def unauthorised(request):
+        if not gated:
+            return 401, {"X-Error-Code": "RepoNotFound"}
+        is_listing = "/api/" in request.path and "auth-check" not in request.path
+        return None if is_listing else (401, {"X-Error-Code": "GatedRepo"})
+
+    hub.gated, hub.fault = gated, unauthorised
+    with pytest.raises(CheckpointError, match="hf auth login"):
+        sx.open("org/model")
+    hub.fault = lambda request: None
+    sx.open("org/model")["a"].load()
+    hub.fault = unauthorised
+    with pytest.raises(CheckpointError, match=r"missing: \['two.safetensors'\]"):
+        sx.open("org/model")
+    hub.fault = lambda request: None
+    sx.open("org/model")["b"].load()
+    hub.fault = unauthorised
+    np.testing.assert_array_equal(sx.open("org/model")["b"].load(), W + 1)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_plan_says_what_a_host_fetches_whether_it_streams_or_downloads(hub, stream):
+    like = {"a": jax.ShapeDtypeStruct(W.shape, W.dtype)}
+    source, mesh = sx.open("org/model", stream=stream), AbstractMesh((4,), ("x",))
+    plan = sx.plan(like, source, ignore="b", mesh=mesh, layouts=sx.Flat("x"))
+    host = plan.hosts(devices_per_host=1)[2]
+    hub.requests.clear()
+    np.testing.assert_array_equal(plan.local(2).load()["a"], W[128:192].ravel())
+    ranges = [wanted.removeprefix("bytes=").split("-") for _, _, wanted in hub.requests if wanted]
+    downloaded = sum(len(files_at(COMMITS["main"])[name]) for name in hub.downloads)
+    assert host.fetched == downloaded + sum(int(last) + 1 - int(first) for first, last in ranges)
+    assert (host.needed, host.fetched == host.needed) == (W.nbytes // 4, stream)

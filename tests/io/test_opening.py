@@ -111,13 +111,15 @@ def test_brackets_in_keys_and_an_odd_header_length_do_no_harm(tmp_path):
     np.testing.assert_array_equal(view.T.load(), W.T)
 
 
-def test_the_index_decides_then_the_single_file_then_all_files(tmp_path):
+def test_the_single_file_decides_then_the_index_then_all_files(tmp_path):
     saved(tmp_path, {"w": W}, "consolidated.safetensors")
     saved(tmp_path, {"w": W + 1, "v": W}, "part.safetensors")
     with pytest.raises(CheckpointError, match="'w' is in both consolidated.safetensors and part.safetensors"):
         sx.open(tmp_path)
     np.testing.assert_array_equal(sx.open(saved(tmp_path, {"w": W + 2}))["w"].load(), W + 2)
     indexed(tmp_path, {"w": "consolidated.safetensors", "v": "part.safetensors"})
+    np.testing.assert_array_equal(sx.open(tmp_path)["w"].load(), W + 2)  # as in transformers
+    (tmp_path / "model.safetensors").unlink()
     np.testing.assert_array_equal(sx.open(tmp_path)["w"].load(), W)
 
 
@@ -185,7 +187,8 @@ def test_an_overlay_hides_the_entries_below_it(tmp_path):
     assert (checkpoint.bytes_read, checkpoint.config) == (64, {"n": 1})
 
 
-def test_a_remote_folder_is_read_through_epath_with_nearby_ranges_merged(tmp_path):
+def test_without_the_cloud_extra_a_remote_folder_is_read_through_epath(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "obstore", None)
     saved(tmp_path, {"w": numbered(64, 4)}, config={"n": 1})
 
     def local(original, path, *args):
@@ -198,7 +201,8 @@ def test_a_remote_folder_is_read_through_epath_with_nearby_ranges_merged(tmp_pat
 
     names = ("exists", "isdir", "listdir", "open", "stat")
     with epath.testing.mock_epath(**{name: through_disk(name) for name in names}):
-        checkpoint = sx.open("gs://bucket")
+        with pytest.warns(sx.errors.ShardaxWarning, match="slow without the `cloud` extra"):
+            checkpoint = sx.open("gs://bucket")
         np.testing.assert_array_equal(checkpoint["w"][:, 1].load(), numbered(64, 4)[:, 1])
     assert (checkpoint.reads, checkpoint.config) == (1, {"n": 1})
     assert checkpoint["w"].tensors[0].file == "gs://bucket/model.safetensors"

@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from jax.sharding import PartitionSpec as P
 
 import shardax as sx
 from shardax.errors import DtypeMismatchError, RuleError
-from shardax.io.transfer import loader
+from shardax.io.transfer import copies, device_transpose, pipeline
 from shardax.io.transfer.read_path import read_box
 from shardax.io.views.view import concatenate, stack
 from tests.files import numbered, saved
@@ -50,7 +51,8 @@ def random_step(data, view, array):
 def test_any_chain_of_steps_loads_what_numpy_computes_and_reads_no_byte_twice(data):
     array = numbered(*data.draw(shapes_of(data.draw(st.sampled_from([24, 36, 60, 210])))))
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(loader, "resources", lambda *_: (1 << 20, 1, 64))
+        patch.setattr(pipeline, "WINDOW_BYTES", 64)
+        patch.setattr(pipeline, "SMALLEST_WINDOW", 64)
         patch.setattr("shardax.io.files.file.File.gap", data.draw(st.sampled_from([0, 8])))
         on_disk = data.draw(st.booleans())
         checkpoint = sx.open(saved(Path(folder), {"w": array}) if on_disk else {"w": array})
@@ -143,3 +145,19 @@ def test_a_step_that_does_not_fit_is_a_rule_error(step):
 def test_a_cast_never_replaces_a_value_that_the_dtype_lacks(value, dtype):
     with pytest.raises(RuleError):
         read_box(sx.open({"w": np.array([value])})["w"].astype(dtype))
+
+
+@pytest.mark.parametrize(
+    "layout", [P(None, None, "x"), sx.Flat("x"), sx.Ragged("x", (2, 0, 1), keep=1)], ids=str
+)
+def test_an_accelerator_is_sent_the_stored_order_and_transposes_it_itself(tmp_path, monkeypatch, layout):
+    def plain_copy(target, values):
+        assert values.ndim < 2 or np.argmin(np.abs(values.strides)) == np.argmin(np.abs(target.strides))
+        target[...] = values
+
+    monkeypatch.setattr(device_transpose, "is_accelerator", lambda placement: True)
+    monkeypatch.setattr(device_transpose, "SMALLEST_BYTES", 0)
+    monkeypatch.setattr(copies, "assign", plain_copy)
+    array = numbered(2, 12, 7)
+    view = sx.open(saved(tmp_path, {"w": array}))["w"].transpose(0, 2, 1)
+    np.testing.assert_array_equal(sx.unshard(view.load(layout, mesh_of(x=3))), array.transpose(0, 2, 1))

@@ -135,8 +135,8 @@ def test_an_adapter_is_saved_where_its_path_means(tmp_path, monkeypatch):
     model = trained(Stock(), "up")
     sx.models.save_adapter(model, "~/adapter")
     assert corrections(sx.models.load_adapter(Stock(), "~/adapter"))
-    with pytest.raises(ExportError, match="local folder"):
-        sx.models.save_adapter(model, "gs://bucket/adapter")
+    with pytest.raises(ExportError, match="no path that can be"):
+        sx.models.save_adapter(model, "nowhere://bucket/adapter")
     assert [path.name for path in tmp_path.iterdir()] == ["home"]
 
 

@@ -137,17 +137,17 @@ def test_another_format_key_kind_or_narrower_number_is_refused(tmp_path):
         sx.restore(tmp_path, {"w": packed(sx.Affine(4, 64))})
     with pytest.raises(errors.DtypeMismatchError, match="key<urbg>"):
         sx.restore(tmp_path, {"key": jax.random.key(0, impl="unsafe_rbg")}, cast=True)
-    with pytest.raises(errors.DtypeMismatchError, match="int32 cannot hold"):
+    with pytest.raises(errors.DtypeMismatchError, match="does not fit in int32"):
         sx.restore(tmp_path, {"tokens": jnp.int32(0)})
 
 
 def test_newer_metadata_is_refused_by_name(hollow, tmp_path):
     path = shutil.copytree(hollow, tmp_path / "newer")
     metadata = json.loads((path / "_METADATA").read_text())
-    metadata["custom_metadata"]["shardax"] = {"version": 2}
+    metadata["custom_metadata"]["shardax"] = {"version": 3}
     (path / "_METADATA").write_text(json.dumps(metadata))
     for read in (sx.open, lambda path: sx.restore(path, model()), lambda path: through_orbax(path, model())):
-        with pytest.raises(errors.VersionError, match=r"version 2.*Upgrade shardax"):
+        with pytest.raises(errors.VersionError, match=r"version 3.*Upgrade shardax"):
             read(path)
 
 
@@ -210,7 +210,7 @@ def test_host_values_are_checked_and_never_narrowed(tmp_path, restore):
     sx.save(tmp_path, saved)
     like = {"best": 0, "counts": jax.ShapeDtypeStruct((1,), np.int64), "tokens": np.int64(0)}
     assert restore(tmp_path, like) == saved
-    with pytest.raises(errors.DtypeMismatchError, match="int32 cannot hold"):
+    with pytest.raises(errors.DtypeMismatchError, match="does not fit in int32"):
         restore(tmp_path, like | {"tokens": np.int32(0)})
     with pytest.raises(errors.ShapeMismatchError):
         restore(tmp_path, like | {"counts": np.zeros(2, np.int64)})

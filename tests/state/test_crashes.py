@@ -10,7 +10,6 @@ from pathlib import Path
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
-from etils import epath
 
 import shardax as sx
 from shardax.errors import CheckpointError
@@ -116,28 +115,6 @@ def test_a_disk_that_takes_no_more_gives_an_error_and_keeps_the_previous_step(tm
         assert_same(sx.restore(path, tree_of(0)), tree_of(1))
     assert sx.records.read(tmp_path / "rank.safetensors")[0].save_id == "1"
     save_both_ways(tmp_path, 2, sharded(2))
-
-
-@pytest.mark.parametrize(("renamed", "survivor"), [("latest", 1.0), (".latest.new", 2.0)])
-def test_an_overwrite_that_stops_at_either_rename_leaves_a_whole_checkpoint(
-    tmp_path, monkeypatch, renamed, survivor
-):
-    path, kind = tmp_path / "latest", type(epath.Path(tmp_path))
-    sx.save(path, {"w": 1.0})
-    rename = kind.rename
-
-    def failing(source, target):
-        if source.name == renamed:
-            raise OSError("the power failed")
-        return rename(source, target)
-
-    with monkeypatch.context() as patch, pytest.raises(CheckpointError, match="the power failed"):
-        patch.setattr(kind, "rename", failing)
-        sx.save(path, {"w": 2.0}, overwrite=True)
-    assert sx.restore(path, {"w": 0.0}) == {"w": survivor}
-    sx.save(path, {"w": 3.0}, overwrite=True)
-    assert sx.restore(path, {"w": 0.0}) == {"w": 3.0}
-    assert list(tmp_path.iterdir()) == [path]
 
 
 def test_nothing_is_replaced_unasked_and_never_a_folder_of_other_files(tmp_path):

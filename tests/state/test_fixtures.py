@@ -7,7 +7,7 @@ from flax import nnx
 
 import shardax as sx
 from shardax.io.formats.orbax import contents
-from shardax.io.formats.records import record
+from shardax.io.formats.records import rank_file
 from tests.fixtures.write_checkpoints import ROOT, model, state
 from tests.meshes import mesh_of
 from tests.state.states import assert_same
@@ -26,7 +26,7 @@ def test_a_stored_orbax_checkpoint_restores(version):
         sx.restore(path, like)
 
 
-@pytest.mark.parametrize("version", range(1, record.VERSION + 1))
+@pytest.mark.parametrize("version", range(1, rank_file.FILE_VERSION + 1))
 def test_stored_rank_records_load(version):
     path = ROOT / f"records-{version}"
     blank = sx.shard(model(), FLAT, mesh=mesh_of(fsdp=2))

@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import xxhash
 from flax import nnx
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -53,8 +54,11 @@ def test_the_reference_reader_sees_a_rank_s_padded_piece(tmp_path):
     files = write_set(tmp_path, sx.shard({"w": jnp.arange(1.0, 8)}, FLAT, mesh=mesh_of(fsdp=3)), 3)
     with safe_open(files[2], "numpy") as file:
         assert file.get_tensor("w").tolist() == [7, 0, 0]
-        assert json.loads(file.metadata()["shardax.records"]) == {
-            "version": 1,
+        stored = json.loads(file.metadata()["shardax.records"])
+        assert len(stored.pop("checksum")) == 8
+        assert stored == {
+            "version": 2,
+            "checksums": {"w": xxhash.xxh3_64_hexdigest(np.float32([7, 0, 0]).tobytes())[:8]},
             "save_id": "run/100",
             "rank": 2,
             "world": 3,
@@ -89,11 +93,13 @@ def test_repartition_equals_cutting_the_flat_array_and_zeroes_the_padding(shape,
     np.testing.assert_array_equal(cut.values, pieces(new, 0)[rank])
 
 
-def test_repartition_reads_only_the_overlaps(tmp_path):
-    files = write_set(tmp_path, sx.shard({"w": values(100, 10)}, FLAT, mesh=mesh_of(fsdp=4)), 4)
+def test_repartition_reads_only_the_blocks_that_overlap(tmp_path):
+    files = write_set(
+        tmp_path, sx.shard({"w": np.ones((20, 2**18), np.float32)}, FLAT, mesh=mesh_of(fsdp=4)), 4
+    )
     records = [sx.records.read(file)[0] for file in files]
     sx.records.repartition(records, 1, 5)
-    assert [record.values.meter.bytes // 4 for record in records] == [50, 150, 0, 0]
+    assert [record.values.meter.bytes / 2**20 for record in records] == [1, 3, 0, 0]
 
 
 def test_open_reads_a_complete_set_as_logical_tensors(tmp_path):
@@ -189,7 +195,8 @@ def test_an_incomplete_or_mixed_set_is_refused(tmp_path):
 @pytest.mark.parametrize(
     ("metadata", "error", "message"),
     [
-        ({"version": 2}, errors.RecordError, "version 2"),
+        ({"version": 3}, errors.RecordError, "version 3"),
+        ({"version": 2}, errors.RecordError, "damaged"),
         ({"records": {}}, errors.RecordError, "describes"),
         ({"records": {"w": {"aliases": []}}}, errors.RecordError, "damaged"),
         ({"rank": 9}, errors.GeometryError, "rank 9 of 4"),

@@ -1,16 +1,21 @@
 """Files that give byte ranges, and the count of what was read from them."""
 
 import abc
+import contextlib
+import functools
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from shardax.errors import CheckpointError
 
 Ranges = Sequence[tuple[int, np.ndarray]]  # an offset, and the uint8 buffer to fill from there
+
+_SAMPLES, _SAMPLE_BYTES = 32, 256
 
 
 class Meter:
@@ -31,11 +36,21 @@ class Meter:
 
 
 class File(abc.ABC):
-    """A file of `size` bytes. Skipping fewer than `gap` bytes costs more than reading them."""
+    """A file of `size` bytes. It refuses to be read once it has been changed or replaced.
+
+    Attributes:
+        gap: Skipping fewer bytes than this costs more than reading them.
+        task_bytes: The most that one task reads straight into buffers.
+        remote: Whether a read waits for a server.
+        downloads: Whether the first read fetches the whole file.
+    """
 
     name: str
     size: int
     gap: int = 256
+    task_bytes: int = 32 << 20
+    remote: bool = False
+    downloads: bool = False
 
     @abc.abstractmethod
     def read(self, ranges: Ranges) -> None:
@@ -44,37 +59,44 @@ class File(abc.ABC):
     def peek(self, offset: int, nbytes: int) -> bytes:
         """A few bytes that describe the rest, such as the header."""
         buffer = np.empty(nbytes, np.uint8)
-        self.read([(offset, buffer)])
+        self.read([(offset, buffer)] if nbytes else [])
         return buffer.tobytes()
+
+    def check_unchanged(self) -> None:
+        """Raises if the file is no longer the one that was opened."""
+        self.peek(0, min(1, self.size))
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """Equal for copies of the file, and most likely not for another step's. It reads a few kilobytes."""
+        nbytes = min(self.size, _SAMPLE_BYTES)
+        offsets = ((self.size - nbytes) * index // (_SAMPLES - 1) for index in range(_SAMPLES))
+        return f"{self.size}:{checksum(b''.join(self.peek(offset, nbytes) for offset in offsets))}"
 
     def _cut_short(self) -> CheckpointError:
         return CheckpointError(f"{self.name} ended before its {self.size} bytes. Fetch it again.")
 
+    def _changed(self) -> CheckpointError:
+        return CheckpointError(f"{self.name} has changed since it was opened. Open it again.")
+
 
 class LocalFile(File):
-    """A file on this machine. It refuses to be read once it has been changed or replaced."""
+    """A file on this machine."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.name = os.path.abspath(path)
-        try:
+        with self._readable():
             status = os.stat(path)
-        except OSError as error:
-            raise CheckpointError(f"{self.name} cannot be read: {error.strerror}.") from error
-        self.size = status.st_size
-        self._identity = (status.st_ino, status.st_size, status.st_mtime_ns)
+        self.size, self._identity = status.st_size, _identity(status)
 
     def read(self, ranges: Ranges) -> None:
-        try:
-            with open(self.name, "rb", buffering=0) as file:
-                status = os.fstat(file.fileno())
-                if (status.st_ino, status.st_size, status.st_mtime_ns) != self._identity:
-                    raise CheckpointError(
-                        f"{self.name} has changed since its header was read. Open it again."
-                    )
-                for offset, buffer in ranges:
-                    self._fill(file.fileno(), offset, buffer)
-        except OSError as error:
-            raise CheckpointError(f"{self.name} cannot be read: {error.strerror}.") from error
+        with self._readable(), open(self.name, "rb", buffering=0) as file:
+            if _identity(os.fstat(file.fileno())) != self._identity:
+                raise self._changed()
+            for offset, buffer in ranges:
+                self._fill(file.fileno(), offset, buffer)
+            if _identity(os.fstat(file.fileno())) != self._identity:  # rewritten in place meanwhile
+                raise self._changed()
 
     def _fill(self, descriptor: int, offset: int, buffer: Any) -> None:
         while (count := os.preadv(descriptor, [buffer], offset)) < len(buffer):
@@ -82,30 +104,46 @@ class LocalFile(File):
                 raise self._cut_short()
             offset, buffer = offset + count, buffer[count:]
 
+    @contextlib.contextmanager
+    def _readable(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise CheckpointError(f"{self.name} cannot be read: {error.strerror}.") from error
+
 
 class RemoteFile(File):
-    """A file in an object store, behind an `etils.epath.Path`."""
+    """A file on a server. Ranges that follow each other come in one request."""
 
-    gap = 1 << 20
+    gap, task_bytes, remote = 1 << 20, 4 << 20, True
 
-    def __init__(self, path: Any) -> None:
-        self.name = str(path)
-        self._path = path
-        status = path.stat()
-        self.size = status.length
-        self._identity = (status.length, status.mtime)
+    @abc.abstractmethod
+    def fetch(self, start: int, stop: int) -> Iterable[Any]:
+        """The bytes `start:stop`, in parts as they arrive."""
 
     def read(self, ranges: Ranges) -> None:
-        try:
-            status = self._path.stat()
-            if (status.length, status.mtime) != self._identity:
-                raise CheckpointError(f"{self.name} has changed since its header was read. Open it again.")
-            with self._path.open("rb") as file:
-                for offset, buffer in ranges:
-                    file.seek(offset)
-                    data = file.read(len(buffer))
-                    if len(data) < len(buffer):
-                        raise self._cut_short()
-                    buffer[:] = np.frombuffer(data, np.uint8)
-        except OSError as error:
-            raise CheckpointError(f"{self.name} cannot be read: {error}.") from error
+        buffers: list[np.ndarray] = []
+        for index, (offset, buffer) in enumerate(ranges, 1):
+            buffers.append(buffer)
+            stop = offset + len(buffer)
+            if index == len(ranges) or ranges[index][0] != stop:
+                self._spread(self.fetch(stop - sum(map(len, buffers)), stop), buffers)
+
+    def _spread(self, parts: Iterable[Any], buffers: list[np.ndarray]) -> None:
+        for part in parts:
+            data = np.frombuffer(part, np.uint8)
+            while len(data) and buffers:
+                count = min(len(data), len(buffers[0]))
+                buffers[0][:count] = data[:count]
+                data, buffers[:1] = data[count:], [buffers[0][count:]] * (count < len(buffers[0]))
+        if buffers:
+            raise self._cut_short()
+
+
+def checksum(data: Any) -> str:
+    """Eight hex digits of the XXH3 hash of contiguous bytes."""
+    return xxhash.xxh3_64_hexdigest(data)[:8]
+
+
+def _identity(status: os.stat_result) -> tuple[int, int, int]:
+    return status.st_ino, status.st_size, status.st_mtime_ns

@@ -1,131 +1,152 @@
-"""Where a checkpoint's files are, and which of them hold its weights."""
+"""Files under relative names, wherever they are."""
 
 import abc
-import os
+import contextlib
 import posixpath
-from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from shardax.errors import CheckpointError
-from shardax.io.files.file import File, LocalFile, RemoteFile
-from shardax.io.formats.safetensors.header import MAX_HEADER_BYTES, parse_json
+from shardax.io.files.file import File, Meter
+from shardax.io.files.json_text import parse_json
+from shardax.limits import MAX_JSON_BYTES
 
-INDEX = "model.safetensors.index.json"
-SINGLE = "model.safetensors"
-ORBAX_FILES = ("_METADATA", "_CHECKPOINT_METADATA")
-STAGING_PREFIX = ".shardax-export-"
-SIDE_FILES = (
-    "generation_config.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "merges.txt",
-    "special_tokens_map.json",
-    "tekken.json",
-    "tokenizer.json",
-    "tokenizer.model",
-    "tokenizer_config.json",
-    "vocab.json",
-)
-"""The files that belong with a model's weights, beside its config."""
+WAIT_SECONDS = 60
+"""How long a writer waits for another one of the same path."""
 
 
 class Folder(abc.ABC):
-    """Files under relative names."""
+    """A folder on this machine, in an object store or on the Hub.
 
-    name: str
+    Attributes:
+        name: Its path, URL or Hub name.
+        meter: Counts the payload that is read from its files.
+    """
+
+    def __init__(self, name: str) -> None:
+        self.name, self.meter = name, Meter()
 
     @abc.abstractmethod
-    def names(self) -> list[str]:
-        """The files at the top level."""
-
-    @abc.abstractmethod
-    def has(self, name: str) -> bool:
-        """Whether the file exists."""
+    def listed(self, subfolder: str = "") -> tuple[list[str], list[str]]:
+        """The names of the files, and of the folders, that are directly in it or in a `subfolder`."""
 
     @abc.abstractmethod
     def file(self, name: str) -> File:
-        """A large file, to be read in ranges."""
+        """A file, to be read in ranges."""
 
-    @abc.abstractmethod
+    def names(self, subfolder: str = "") -> list[str]:
+        """The files that are directly in it or in a `subfolder`, in order, without hidden ones."""
+        return sorted(posixpath.join(subfolder, n) for n in self.listed(subfolder)[0] if n[0] != ".")
+
+    def has(self, name: str) -> bool:
+        """Whether the file exists."""
+        subfolder, base = posixpath.split(name)
+        return base in self.listed(subfolder)[0]
+
     def path(self, name: str) -> Any:
         """A small file, as a path with `read_bytes`."""
+        return _SmallFile(self, name)
+
+    def read(self, name: str) -> bytes:
+        """The bytes of a small file."""
+        file = self.file(name)
+        if file.size > MAX_JSON_BYTES:
+            raise CheckpointError(f"{file.name} is larger than the limit of {MAX_JSON_BYTES} bytes.")
+        return file.peek(0, file.size)
 
     def json(self, name: str) -> dict[str, Any]:
         """The object in a small JSON file."""
-        where = f"{self.name}/{name}"
-        try:
-            with self.path(name).open("rb") as file:
-                data = file.read(MAX_HEADER_BYTES + 1)
-        except OSError as error:
-            raise CheckpointError(f"{where} cannot be read: {error}.") from error
-        if len(data) > MAX_HEADER_BYTES:
-            raise CheckpointError(f"{where} is larger than the limit of {MAX_HEADER_BYTES} bytes.")
-        return parse_json(data, where)
+        return parse_json(self.read(name), f"{self.name}/{name}")
 
 
-class PathFolder(Folder):
-    """A folder on this machine, or in an object store through `etils.epath`."""
+class Sink(Protocol):
+    """A file that is being written, from any thread and in any order."""
 
-    def __init__(self, root: Any) -> None:
-        self.name = str(root)
-        self._root = root
+    def write(self, offset: int, data: Any) -> None:
+        """Takes contiguous bytes, which the caller must not change afterwards."""
 
-    def names(self) -> list[str]:
-        return sorted(path.name for path in self._root.iterdir())
+    def close(self) -> None:
+        """Makes what was written durable."""
 
-    def has(self, name: str) -> bool:
-        return self.path(name).exists() and not self.path(name).is_dir()
-
-    def file(self, name: str) -> File:
-        return LocalFile(self.path(name)) if isinstance(self._root, Path) else RemoteFile(self.path(name))
-
-    def path(self, name: str) -> Any:
-        return self._root / name
+    def abort(self) -> None:
+        """Gives the file up."""
 
 
-def as_path(source: str | os.PathLike[str]) -> Any:
-    """An absolute `pathlib.Path`, or an `etils.epath.Path` for a URL such as gs://bucket/folder."""
-    text = str(source) if "://" in str(source) else os.fspath(source)
-    if "://" not in text:
-        return Path(text).expanduser().absolute()
-    from etils import epath  # slow to import, and seldom needed
+class WritableFolder(Folder):
+    """A folder that the publisher can write to. Its failures are `OSError`s.
 
-    try:
-        return epath.Path(text)
-    except KeyError:
-        raise CheckpointError(
-            f"{text} is no path that can be read. Give a local one, gs://, s3:// or a Hub name such as 'org/model'."
-        ) from None
-
-
-def weight_files(folder: Folder) -> tuple[list[str], dict[str, str] | None]:
-    """The files that hold the weights, and the index's map from keys to them if there is one.
-
-    The index decides; else model.safetensors; else every safetensors file.
+    Attributes:
+        streams: Whether a file is written by one process, and best from start to end.
     """
-    if folder.has(INDEX):
-        weight_map = folder.json(INDEX).get("weight_map")
-        if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
-            raise CheckpointError(f"{folder.name}/{INDEX} has no `weight_map` from keys to file names.")
-        names = sorted(set(weight_map.values()))
-        if outside := [name for name in names if not is_inside(name)]:
-            raise CheckpointError(f"{folder.name}/{INDEX} names files outside its folder: {outside}.")
-        if missing := [name for name in names if not folder.has(name)]:
-            raise CheckpointError(
-                f"{folder.name}/{INDEX} names files that are missing: {missing}. Fetch them."
-            )
-        return names, weight_map
-    if folder.has(SINGLE):
-        return [SINGLE], None
-    present = folder.names()
-    names = [name for name in present if name.endswith(".safetensors") and not name.startswith(".")]
-    if not names:
-        raise CheckpointError(
-            f"{folder.name} holds no safetensors file and no Orbax checkpoint, only {present[:8]}. "
-            "Convert other formats, such as PyTorch's .bin, to safetensors first."
-        )
-    return names, None
+
+    streams: bool
+
+    @abc.abstractmethod
+    def below(self, subfolder: str) -> "WritableFolder":
+        """One of its folders, which need not exist yet."""
+
+    @abc.abstractmethod
+    def sink(self, name: str, size: int) -> Sink:
+        """The file, opened for writing."""
+
+    @abc.abstractmethod
+    def move(self, name: str, new_name: str) -> None:
+        """Puts a file in another's place. Readers of that place see one or the other."""
+
+    @abc.abstractmethod
+    def remove(self, name: str) -> None:
+        """Deletes a file or a folder, if it is there."""
+
+    @abc.abstractmethod
+    def version(self, name: str) -> Any:
+        """What changes whenever a file is written, or None if there is no such file."""
+
+    @abc.abstractmethod
+    def claim(self, name: str, version: Any) -> Any:
+        """Writes a file if it has `version`, and gives the new one. Else it gives None."""
+
+    def lock(self, name: str) -> contextlib.AbstractContextManager[None]:
+        """Has other writers wait, if the storage has locks that end with their process."""
+        return contextlib.nullcontext()
+
+    def refresh(self) -> None:
+        """Forgets what it has listed."""
+        return
+
+    def write(self, name: str, data: bytes) -> None:
+        """Writes a small file."""
+        sink = self.sink(name, len(data))
+        try:
+            sink.write(0, data)
+        except BaseException:
+            sink.abort()
+            raise
+        sink.close()
+
+    def walk(self, subfolder: str = "") -> list[str]:
+        """The files at any depth."""
+        files, folders = ([posixpath.join(subfolder, n) for n in found] for found in self.listed(subfolder))
+        return files + [name for folder in folders for name in self.walk(folder)]
+
+
+class _SmallFile:
+    def __init__(self, folder: Folder, name: str) -> None:
+        self._folder, self._name = folder, name
+
+    def read_bytes(self) -> bytes:
+        return self._folder.read(self._name)
+
+    def read_text(self, encoding: str = "utf-8") -> str:
+        return self.read_bytes().decode(encoding)
+
+    def __fspath__(self) -> str:
+        return f"{self._folder.name}/{self._name}"
+
+    __str__ = __fspath__
+
+
+def busy() -> OSError:
+    """The error of a writer that has waited in vain."""
+    return OSError(f"another job has been writing there for {WAIT_SECONDS} seconds")
 
 
 def is_inside(name: str) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 
 from shardax.errors import ExportError, FormatError
 from shardax.geometry.box import Box
-from shardax.io.formats.safetensors.header import parse_json
+from shardax.io.files.json_text import parse_json
 from shardax.io.schemes import repack
 from shardax.io.schemes.module import FLOATS, Module, Settings, block_of, setting
 from shardax.io.views.packed_view import PackedView

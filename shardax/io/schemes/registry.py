@@ -1,20 +1,31 @@
-"""Finding a checkpoint's scheme in its config, and folding each packed weight's tensors into one entry.
+"""Finding a checkpoint's scheme in its config, and folding each packed weight's tensors into one entry."""
 
-A scheme is a module with `CODES`, the suffixes and dtypes of the tensors that mark a packed weight,
-and `reader(settings, views)`, which gives the function from a `Module` to its `PackedView`.
-"""
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, Protocol
 
-from collections.abc import Mapping
-from typing import Any
-
-from shardax.errors import FormatError, ShardaxError, raise_all
+from shardax.errors import ConfigError, FormatError, ShardaxError, raise_all
 from shardax.io.schemes import awq, bitsandbytes, compressed_tensors, fp8, gptq, mlx
 from shardax.io.schemes.module import Module, Settings
-from shardax.io.views.packed_view import Published
+from shardax.io.views.packed_view import PackedView, Published
 from shardax.io.views.view import View
 from shardax.quant.formats import Format
 
-_SCHEMES: dict[str, Any] = {
+
+class Scheme(Protocol):
+    """How one tool stores quantized weights. A module with these two names is one.
+
+    Attributes:
+        CODES: The suffixes of the tensors that mark a packed weight, each with the names of its dtypes or None.
+    """
+
+    @property
+    def CODES(self) -> Mapping[str, Collection[str] | None]: ...
+
+    def reader(self, settings: Settings, views: Mapping[str, View]) -> Callable[[Module], PackedView]:
+        """From the config's settings, the function that makes one module's tensors a weight `[..., out, in]`."""
+
+
+_SCHEMES: dict[str, Scheme] = {
     "awq": awq,
     "bitsandbytes": bitsandbytes,
     "compressed-tensors": compressed_tensors,
@@ -27,6 +38,17 @@ WRITABLE: tuple[Any, ...] = (mlx, compressed_tensors)
 """The schemes that can store a weight that was quantized here."""
 
 _CONFIG_KEYS = ("quantization", "quantization_config", "compression_config")
+
+
+def register_scheme(method: str, scheme: Scheme) -> None:
+    """Lets `sx.open` read the checkpoints whose config gives this `quant_method`, and export them again."""
+    if not isinstance(getattr(scheme, "CODES", None), Mapping) or not callable(
+        getattr(scheme, "reader", None)
+    ):
+        raise ConfigError(
+            f"The scheme of {method!r} needs a dict `CODES` and a function `reader`, but is {scheme!r}."
+        )
+    _SCHEMES[method] = scheme
 
 
 def with_packed_entries(

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -11,8 +11,8 @@ from shardax.geometry.box import Box, Shape, row_major_strides
 from shardax.geometry.index_maps import IndexMap
 from shardax.io.transfer.transpose import assign
 from shardax.io.views.recode import Recoded, Recoding
-from shardax.io.views.steps import Step
-from shardax.io.views.tensors import Tensor
+from shardax.io.views.steps import Function, Step
+from shardax.io.views.tensors import ChunkedTensor, Tensor
 from shardax.io.views.view import View
 from shardax.layouts.placement import Piece
 
@@ -33,23 +33,26 @@ class Copy(NamedTuple):
 
     def pull(self, stored: np.ndarray) -> None:
         """Fills the buffer's side from the flat `stored` values."""
-        values = self.index_map.source_view(stored)
-        try:
-            for step in self.steps:
-                values = np.asarray(step.forward(values))
-        except RuleError as error:
-            raise RuleError(f"{self.holder.tensors[0].key!r}: {error}") from None
+        values = self._through([step.forward for step in self.steps], self.index_map.source_view(stored))
         assign(self.index_map.target_view(self.buffer), values)
 
     def push(self, stored: np.ndarray) -> None:
         """Fills the flat `stored` values from the buffer's side."""
-        values = self.index_map.target_view(self.buffer)
+        assign(self.index_map.source_view(stored), self.stored_values())
+
+    def stored_values(self) -> np.ndarray:
+        """The buffer's side as it is stored, in the order of the map."""
+        return self._through(
+            [step.backward for step in self.steps[::-1]], self.index_map.target_view(self.buffer)
+        )
+
+    def _through(self, functions: Sequence[Function], values: np.ndarray) -> np.ndarray:
         try:
-            for step in reversed(self.steps):
-                values = np.asarray(step.backward(values))
+            for function in functions:
+                values = np.asarray(function(values))
         except RuleError as error:
-            raise RuleError(f"{self.holder.tensors[0].key!r}: {error}") from None
-        assign(self.index_map.source_view(stored), values)
+            raise type(error)(f"{self.holder.tensors[0].key!r}: {error}") from None
+        return values
 
 
 def box_copies(view: View, box: Box, buffer: np.ndarray) -> list[Copy]:
@@ -62,11 +65,18 @@ def unbacked(view: View) -> np.ndarray:
     return np.empty(0, view.dtype)
 
 
-def piece_copies(view: View, piece: Piece, buffer: np.ndarray, size: int | None = None) -> list[Copy]:
-    """The copies between a piece of `view` and its place in a device's contiguous buffer of `size`."""
+def piece_copies(
+    view: View, piece: Piece, buffer: np.ndarray, size: int | None = None, order: Shape | None = None
+) -> list[Copy]:
+    """The copies between a piece of `view` and its place in a device's contiguous buffer of `size`.
+
+    With `order`, the piece's axes lie in that order in its place.
+    """
     row, length = (size or buffer.size) // piece.rows, piece.stop - piece.start
+    axes = range(view.ndim) if order is None else order
+    by_axis = dict(zip(axes, row_major_strides([piece.box.sizes[axis] for axis in axes]), strict=True))
     # The axes that count rows are a whole row of the buffer apart, not just the piece's length.
-    strides = [s // length * row if s >= length else s for s in row_major_strides(piece.box.sizes)]
+    strides = [s // length * row if s >= length else s for s in map(by_axis.__getitem__, range(view.ndim))]
     return _copies(view, IndexMap.of_box(piece.box, view.shape, piece.start, strides), buffer)
 
 
@@ -99,15 +109,31 @@ def windows(tensor: View, copies: Sequence[Copy], nbytes: int) -> Iterator[tuple
 
 def storage_order(view: View) -> list[int]:
     """The axes of `view`, from the one whose neighbours are stored farthest apart to the nearest."""
+    distances = _distances(view)[1]
+    return sorted(range(view.ndim), key=distances.__getitem__, reverse=True)
+
+
+def stored_block(view: View) -> Shape | None:
+    """If `view` comes from a chunked tensor, the shape that a chunk has in it, as far as it keeps one."""
+    holder, distances = _distances(view)
+    if not isinstance(holder, ChunkedTensor):
+        return None
+    axes = zip(row_major_strides(holder.shape), holder.chunk, holder.shape, strict=True)
+    extents = {stride: extent for stride, extent, size in axes if size > 1}
+    return tuple(extents.get(distance, size) for distance, size in zip(distances, view.shape, strict=True))
+
+
+def _distances(view: View) -> tuple[View, list[Any]]:
+    """What holds the first element of `view`, and how far from it the next one on each axis is stored."""
     holder, first, _ = next(view.resolve(IndexMap(0, 0, ())))
 
-    def distance(axis: int) -> float:
-        if view.shape[axis] == 1:
+    def distance(size: int, stride: int) -> float:
+        if size == 1:
             return 0
-        other, found, _ = next(view.resolve(IndexMap(row_major_strides(view.shape)[axis], 0, ())))
+        other, found, _ = next(view.resolve(IndexMap(stride, 0, ())))
         return abs(found.source - first.source) if other is holder else float("inf")
 
-    return sorted(range(view.ndim), key=distance, reverse=True)
+    return holder, list(map(distance, view.shape, row_major_strides(view.shape)))
 
 
 def sharing_groups(items: Sequence[Item], shared: Callable[[Item], Iterable[Hashable]]) -> list[list[Item]]:

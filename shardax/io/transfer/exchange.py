@@ -1,56 +1,48 @@
-"""Sending bytes between processes, through one device of each."""
+"""Sending values between the processes that work together, through one device of each."""
 
 import functools
+import pickle
 from collections.abc import Mapping
+from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from shardax import distributed
+
 _AXIS = "process"
+_UNIT = 1024  # lengths travel as 32-bit integers, so they count these
 
 
-def exchange(
-    outgoing: Mapping[int, np.ndarray], sizes: Mapping[tuple[int, int], int]
-) -> dict[int, np.ndarray]:
-    """The bytes that each other process sends to this one. Every process must call it.
-
-    Args:
-        outgoing: This process's uint8 message for each receiver.
-        sizes: The length of every message, by sender and receiver. It is the same in every process.
-    """
-    if not sizes:
-        return {}
-    count, me = jax.process_count(), jax.process_index()
+def exchange(outgoing: Mapping[int, list[Any]]) -> list[Any]:
+    """The items that all processes, this one included, have listed for this one. Every process must call it."""
+    count, me = distributed.process_count(), distributed.process_index()
+    received = list(outgoing.get(me, ()))
+    if count == 1:
+        return received
+    messages = {(to - me) % count: pickle.dumps(items) for to, items in outgoing.items() if to != me}
+    lengths = np.array([-(-len(messages.get(distance, b"")) // _UNIT) for distance in range(count)], np.int32)
     devices = [jax.local_devices(process_index=process)[0] for process in range(count)]
     sharding = NamedSharding(Mesh(np.array(devices), (_AXIS,)), PartitionSpec(_AXIS))
-    # Messages that go equally far travel together, padded to the longest.
-    rounds: dict[int, list[tuple[int, int]]] = {}
-    for sender, receiver in sorted(sizes):
-        rounds.setdefault((receiver - sender) % count, []).append((sender, receiver))
+    distributed.barrier()
     with jax.set_mesh(None):
-        sent = []
-        for distance, routes in rounds.items():
-            row = np.zeros((1, max(sizes[route] for route in routes)), np.uint8)
-            if (message := outgoing.get((me + distance) % count)) is not None:
-                row[0, : message.size] = message
+        lengths = multihost_utils.process_allgather(lengths)
+        # Messages that go equally far travel together. Padding them to a power of two spares compilations.
+        for distance in np.flatnonzero(lengths.any(axis=0)).tolist():
+            width = _UNIT << (int(lengths[:, distance].max()) - 1).bit_length()
+            row = np.frombuffer(messages.pop(distance, b"").ljust(width, b"\0"), np.uint8)[None]
             local = [jax.device_put(row, devices[me])]
-            sent.append(jax.make_array_from_single_device_arrays((count, row.shape[1]), sharding, local))
-        received = _permute(sent, sharding, tuple(map(tuple, rounds.values())))
-        rows = [np.asarray(array.addressable_data(0))[0] for array in received]
-    senders = ((me - distance) % count for distance in rounds)
-    return {
-        sender: row[: sizes[sender, me]]
-        for sender, row in zip(senders, rows, strict=True)
-        if (sender, me) in sizes
-    }
+            rows = jax.make_array_from_single_device_arrays((count, width), sharding, local)
+            arrived = np.asarray(_shifted(rows, sharding, distance).addressable_data(0))
+            if lengths[(me - distance) % count, distance]:
+                received += pickle.loads(arrived[0].data)
+    return received
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
-def _permute(
-    rows: list[jax.Array], sharding: NamedSharding, rounds: tuple[tuple[tuple[int, int], ...], ...]
-) -> list[jax.Array]:
-    def send(rows: list[jax.Array]) -> list[jax.Array]:
-        return [jax.lax.ppermute(row, _AXIS, routes) for row, routes in zip(rows, rounds, strict=True)]
-
+def _shifted(rows: jax.Array, sharding: NamedSharding, distance: int) -> jax.Array:
+    routes = [(sender, (sender + distance) % len(rows)) for sender in range(len(rows))]
+    send = functools.partial(jax.lax.ppermute, axis_name=_AXIS, perm=routes)
     return jax.shard_map(send, mesh=sharding.mesh, in_specs=sharding.spec, out_specs=sharding.spec)(rows)

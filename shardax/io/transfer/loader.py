@@ -1,34 +1,36 @@
 """Reading views onto devices: several threads read while finished parameters are transferred."""
 
-import collections
+import functools
 import logging
 import math
-import os
-from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import numpy as np
 
-from shardax.errors import ConfigError, DtypeMismatchError, FormatError, TieMismatchError
-from shardax.geometry.box import chunks
+from shardax import distributed
+from shardax.errors import DtypeMismatchError, FormatError, TieMismatchError
+from shardax.geometry.box import Shape, chunks
+from shardax.io.files.file import checksum
+from shardax.io.transfer import device_transpose
 from shardax.io.transfer.copies import Copy, piece_copies, sharing_groups
+from shardax.io.transfer.pipeline import WINDOW_BYTES, Pipeline, Task
 from shardax.io.transfer.progress import Progress, reporter
-from shardax.io.transfer.read_path import WINDOW_BYTES, read_box, read_tasks
+from shardax.io.transfer.read_path import is_remote, read_box, read_tasks, release
 from shardax.io.views.packed_view import PackedView
 from shardax.io.views.view import View
 from shardax.layouts import buffers
 from shardax.layouts.kinds import Layout
+from shardax.layouts.placement import Placement
 from shardax.layouts.targets import WHOLE, AnyMesh, Target, targets_of
 from shardax.layouts.trees import Leaf
 
 logger = logging.getLogger("shardax")
 
-DEFAULT_BUDGET = 256 << 20
 _CPU_READ_AHEAD = 512 << 20
-_STAGING_COPIES = 8  # a generous count of the temporaries that a cast or a quantizer makes of its window
+_CHECK_IN_BYTES = 256 << 20  # what each device takes between two barriers
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,6 +49,7 @@ class _Shard:
     part: str
     ranks: list[int]
     buffer: np.ndarray
+    order: Shape | None  # of the axes in `buffer`, if its device is to transpose it
 
 
 def part_views(view: View) -> dict[str, View]:
@@ -79,22 +82,14 @@ def load(
     `budget` bounds the host bytes that are staged or on their way to a device. A parameter whose local
     shards exceed it is loaded alone.
     """
-    budget, threads, window = resources(budget, threads)
     for job in jobs:
         _check_dtypes(job)
-    total = sum(_nbytes(job, rank) for job in jobs)
+    total, mesh = sum(_nbytes(job, rank) for job in jobs), widest_mesh(job.target for job in jobs)
     values: dict[Job, Any] = {}
-    pending: collections.deque[tuple[list[Job], list[_Shard], list[Future[None]], int]] = collections.deque()
-    done = in_flight = 0
-    # A CPU device adopts the buffer that was read into, so there nothing waits for a transfer.
-    ahead = _CPU_READ_AHEAD if jax.default_backend() == "cpu" else budget // 2
-    pool = ThreadPoolExecutor(threads, thread_name_prefix="shardax-read")
+    done = unchecked = 0
 
-    def finish_oldest() -> None:
-        nonlocal done, in_flight
-        group, shards, futures, nbytes = pending.popleft()
-        for future in futures:
-            future.result()
+    def finish(group: Sequence[Job], shards: Sequence[_Shard]) -> None:
+        nonlocal done
         for job in group:
             own = [shard for shard in shards if shard.job is job]
             _check_tied_sources(job, own)
@@ -102,37 +97,48 @@ def load(
             done += _nbytes(job, rank)
             logger.debug("loaded %s: %s", job.name, job.view)
             report(done, job.name)
-        in_flight -= nbytes
+        release(view for job in group for view in (job.view, *job.tied_sources))
 
-    try:
-        with reporter(progress, total, "Loading") as report, jax.set_mesh(None):
-            report(0, "starting")
-            # Parameters that are cut from one stored tensor are read together, so that it is read once.
-            for group in sharing_groups(jobs, lambda job: job.view.tensors):
-                nbytes = sum(_nbytes(job, rank) for job in group)
-                while pending and in_flight + nbytes > ahead:
-                    finish_oldest()
-                shards = [shard for job in group for shard in _shards(job, rank)]
-                futures = [pool.submit(check_constants, job.view) for job in group if job.view.format]
-                futures += [pool.submit(task) for task in read_tasks(_copies(shards), window)]
-                pending.append((group, shards, futures, nbytes))
-                in_flight += nbytes
-            while pending:
-                finish_oldest()
-    finally:
-        pool.shutdown(cancel_futures=True)
-    logger.debug("loaded %d parameters, %d bytes, on %d threads", len(jobs), total, threads)
+    with (
+        distributed.together_if_met(mesh if rank is None else None),
+        reporter(progress, total, "Loading") as report,
+        jax.set_mesh(None),
+        Pipeline(budget, threads, is_remote(job.view for job in jobs)) as pipeline,
+    ):
+        if (
+            jax.default_backend() == "cpu"
+        ):  # a device adopts the buffer, so that is no memory beside the result
+            pipeline.ahead = _CPU_READ_AHEAD
+        if distributed.process_count() > 1:
+            distributed.agree(fingerprint([job.view for job in jobs]), "the files that they load")
+        report(0, "starting")
+        # Parameters that are cut from one stored tensor are read together, so that it is read once.
+        for group in sharing_groups(jobs, lambda job: job.view.tensors):
+            if (unchecked := unchecked + sum(_nbytes(job, 0) for job in group)) > _CHECK_IN_BYTES:
+                unchecked = 0
+                distributed.barrier()
+            nbytes = sum(_nbytes(job, rank) for job in group)
+            pipeline.make_room(nbytes)
+            shards = [shard for job in group for shard in _shards(job, rank)]
+            tasks = [Task(functools.partial(check_constants, job.view)) for job in group if job.view.format]
+            tasks += read_tasks(_copies(shards), pipeline.window)
+            pipeline.start(tasks, nbytes, functools.partial(finish, group, shards))
+            del shards, tasks
+    logger.debug("loaded %d parameters, %d bytes", len(jobs), total)
     return [values[job] for job in jobs]
 
 
-def resources(budget: int | None, threads: int | None) -> tuple[int, int, int]:
-    """The budget and the threads, with defaults filled in, and the window that each thread may stage."""
-    for name, value in (("budget", budget), ("threads", threads)):
-        if value is not None and (not isinstance(value, (int, np.integer)) or value < 1):
-            raise ConfigError(f"`{name}` must be a positive integer, but got {value!r}.")
-    budget = budget or DEFAULT_BUDGET
-    threads = threads or min(16, max(2, os.cpu_count() or 2))
-    return budget, threads, max(4096, min(WINDOW_BYTES, budget // (2 * threads * _STAGING_COPIES)))
+def widest_mesh(targets: Iterable[Target]) -> AnyMesh | None:
+    """The mesh with the most devices."""
+    return max((target.logical for target in set(targets)), key=lambda p: p.ranks, default=Placement(())).mesh
+
+
+def fingerprint(views: Sequence[View]) -> str:
+    """Equal in processes whose views are of the same tensors in copies of the same files."""
+    stored = (tensor for view in views for tensor in view.tensors if tensor.source is not None)
+    return checksum(
+        repr([(t.key, t.shape, t.dtype.name, t.source and t.source.fingerprint) for t in stored]).encode()
+    )
 
 
 def _ranks(job: Job, part: str, rank: int | None) -> list[list[int]]:
@@ -148,25 +154,36 @@ def _nbytes(job: Job, rank: int | None) -> int:
 
 
 def _shards(job: Job, rank: int | None) -> Iterator[_Shard]:
+    views = part_views(job.view)
     for part, placement in job.target.placements.items():
         groups = _ranks(job, part, rank)
         fresh = buffers.local_buffers(placement, [ranks[0] for ranks in groups], job.target.dtypes[part])
-        yield from (_Shard(job, part, ranks, buffer) for ranks, buffer in zip(groups, fresh, strict=True))
+        order = (
+            device_transpose.order_of(views[part], placement)
+            if rank is None and not job.tied_sources
+            else None
+        )
+        yield from (
+            _Shard(job, part, ranks, buffer, order) for ranks, buffer in zip(groups, fresh, strict=True)
+        )
 
 
 def _copies(shards: Sequence[_Shard]) -> Iterator[Copy]:
     views = {job: part_views(job.view) for job in {shard.job for shard in shards}}
     for shard in shards:
         for piece in shard.job.target.placements[shard.part].pieces(shard.ranks[0]):
-            yield from piece_copies(views[shard.job][shard.part], piece, shard.buffer)
+            yield from piece_copies(views[shard.job][shard.part], piece, shard.buffer, order=shard.order)
 
 
 def _on_devices(job: Job, shards: Sequence[_Shard]) -> Any:
     parts = {}
     for part, placement in job.target.placements.items():
-        filled = [(shard.ranks, shard.buffer) for shard in shards if shard.part == part]
+        own = [shard for shard in shards if shard.part == part]
+        array = buffers.put_shards([(s.ranks, s.buffer) for s in own], placement, job.target.dtypes[part])
+        if own and own[0].order is not None:
+            array = device_transpose.restored(array, placement, own[0].order)
         # The host buffers count against the budget until their transfers end.
-        parts[part] = buffers.put_shards(filled, placement, job.target.dtypes[part]).block_until_ready()
+        parts[part] = array.block_until_ready()
     return job.target.assemble(parts)
 
 
@@ -198,7 +215,7 @@ def _check_tied_sources(job: Job, shards: Sequence[_Shard]) -> None:
         for shard in shards:
             for piece in job.target.placements[shard.part].pieces(shard.ranks[0]):
                 for box in chunks(piece.box, 4 * WINDOW_BYTES):
-                    loaded = piece.view(shard.buffer)[box.relative_to(piece.box).slices]
+                    loaded = piece.window(shard.buffer, box)
                     if read_box(views[shard.part], box).tobytes() != loaded.tobytes():
                         raise _untied(job, tied)
 

@@ -3,24 +3,28 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from shardax.geometry.box import Box, chunks, union
+from shardax.geometry.box import Box, cells_touched, chunks, grid_cells, union
 from shardax.geometry.index_maps import merged_runs
 from shardax.io.files.file import File
-from shardax.io.transfer.copies import Copy, box_copies, by_holder, storage_order, unbacked, windows
+from shardax.io.transfer.chunk_reads import chunk_cost, chunk_tasks
+from shardax.io.transfer.copies import (
+    Copy,
+    box_copies,
+    by_holder,
+    storage_order,
+    stored_block,
+    unbacked,
+    windows,
+)
+from shardax.io.transfer.pipeline import WINDOW_BYTES, Task
 from shardax.io.views.recode import Recoded, Recoding
-from shardax.io.views.tensors import FileTensor, Tensor
+from shardax.io.views.tensors import ChunkedTensor, FileTensor, Tensor
 from shardax.io.views.view import View
 
-Task = Callable[[], None]
-
-WINDOW_BYTES = 2 << 20
-"""How much one task stages. It should stay in the cache between the read and the copy out."""
-
-_DIRECT_BYTES = 32 << 20
 _FEW_READS = 32  # on a local disk this many reads cost nothing, so no gap between them is read
 
 
@@ -28,25 +32,48 @@ def read_box(view: View, box: Box | None = None) -> np.ndarray:
     """The values in a box of a dense view, read in the calling thread."""
     box = Box.whole(view.shape) if box is None else box
     values = np.empty(box.sizes, view.dtype)
-    for task in read_tasks(box_copies(view, box, values)):
-        task()
+    for task in read_tasks(box_copies(view, box, values), more_follow=True):
+        task.run()
     return values
 
 
-def read_tasks(copies: Iterable[Copy], window: int = WINDOW_BYTES) -> Iterator[Task]:
-    """Tasks that together fill the buffers. They may run in any order and on any threads."""
+def read_tasks(
+    copies: Iterable[Copy], window: int = WINDOW_BYTES, more_follow: bool = False
+) -> Iterator[Task]:
+    """Tasks that together fill the buffers. They may run in any order and on any threads.
+
+    With `more_follow`, the rest of a chunk that they need in part is kept for later reads.
+    """
     for holder, found in by_holder(copies).items():
         if isinstance(holder, Recoding):
             for cells in needed_cells(holder, found, window):
-                yield functools.partial(_decode, holder, cells, found)
+                yield Task(functools.partial(_decode, holder, cells, found))
+        elif isinstance(holder, ChunkedTensor):
+            yield from chunk_tasks(holder, found, window, more_follow)
         elif not isinstance(holder, FileTensor):
             for box in needed_boxes(holder, found):
-                yield functools.partial(_read_box, holder, box, found)
+                yield Task(functools.partial(_read_box, holder, box, found))
         elif _is_direct(found):
             yield from _direct_tasks(holder, found)
         else:
-            for start, stop, parts in windows(holder, found, max(window, 8 * holder.source.gap)):
-                yield functools.partial(_read_window, holder, start, stop, parts)
+            nbytes = max(window, 4 * holder.source.gap)
+            for start, stop, parts in windows(holder, found, nbytes):
+                staged = (stop - start) * holder.dtype.itemsize * (nbytes > window)
+                yield Task(functools.partial(_read_window, holder, start, stop, parts), staged)
+
+
+def release(views: Iterable[View]) -> None:
+    """Drops what was kept for reads that will not follow."""
+    for tensor in (tensor for view in views for tensor in view.tensors):
+        if isinstance(tensor, ChunkedTensor):
+            tensor.held.clear()
+
+
+def is_remote(views: Iterable[View]) -> bool:
+    """Whether reading the views waits for a server."""
+    return any(
+        tensor.source is not None and tensor.source.remote for view in views for tensor in view.tensors
+    )
 
 
 def read_cost(copies: Iterable[Copy]) -> tuple[int, int]:
@@ -54,18 +81,24 @@ def read_cost(copies: Iterable[Copy]) -> tuple[int, int]:
     needed = fetched = 0
     for holder, found in by_holder(copies).items():
         if isinstance(holder, Recoding):
-            boxes = [holder.box_of(cells) for cells in needed_cells(holder, found, WINDOW_BYTES)]
-            costs = [read_cost(box_copies(holder.base, box, unbacked(holder.base))) for box in boxes]
-            needed, fetched = needed + sum(c[0] for c in costs), fetched + sum(c[1] for c in costs)
-        elif _is_direct(found):
+            boxes = map(holder.box_of, _touched_cells(found))
+            cost = read_cost(
+                copy for box in boxes for copy in box_copies(holder.base, box, unbacked(holder.base))
+            )
+            needed, fetched = needed + cost[0], fetched + cost[1]
+            continue
+        before = fetched
+        if _is_direct(found):
             nbytes = sum(copy.index_map.size for copy in found) * holder.dtype.itemsize
             needed, fetched = needed + nbytes, fetched + nbytes
         else:
             gap = holder.source.gap if isinstance(holder, FileTensor) else 0
-            for _, _, parts in windows(holder, found, max(WINDOW_BYTES, 8 * gap)):
+            for _, _, parts in windows(holder, found, max(WINDOW_BYTES, 4 * gap)):
                 exact, joined = _runs(parts, gap, holder.dtype.itemsize)
                 needed += int((exact[1] - exact[0]).sum()) * holder.dtype.itemsize
                 fetched += int((joined[1] - joined[0]).sum()) * holder.dtype.itemsize
+        if isinstance(holder, ChunkedTensor):
+            fetched = before + chunk_cost(holder, found)
     return needed, fetched
 
 
@@ -76,11 +109,17 @@ def needed_boxes(tensor: Tensor, copies: Sequence[Copy]) -> list[Box]:
 
 def needed_cells(recoding: Recoding, copies: Sequence[Copy], window: int) -> Iterator[Box]:
     """The cells that the copies touch, in boxes of a few windows that are cut along the stored rows."""
-    touched = (_output(c).cells_of(box) for c in copies for box in c.index_map.bounds(c.holder.shape))
     limit = max(1, 2 * window // (math.prod(recoding.cell) * recoding.base.dtype.itemsize))
-    order = storage_order(recoding.base)
-    for cells in union(touched):
-        yield from chunks(cells, limit, order)
+    order, grid = storage_order(recoding.base), recoding.grid
+    # Chunk by chunk, so that few of them are in memory at a time.
+    block = cells_touched(Box.whole(stored_block(recoding.base) or recoding.base.shape), recoding.cell).sizes
+    for cells in _touched_cells(copies):
+        for part in grid_cells(cells, block, grid):
+            yield from chunks(part.intersect(cells) or part, limit, order)
+
+
+def _touched_cells(copies: Sequence[Copy]) -> list[Box]:
+    return union(_output(c).cells_of(box) for c in copies for box in c.index_map.bounds(c.holder.shape))
 
 
 def _output(copy: Copy) -> Recoded:
@@ -129,16 +168,19 @@ def _direct_tasks(tensor: FileTensor, copies: Sequence[Copy]) -> Iterator[Task]:
     pending = 0
     for _, index_map, _, buffer in sorted(copies, key=lambda copy: copy.index_map.source):
         raw = buffer[index_map.target : index_map.target + index_map.size].view(np.uint8)
-        for start in range(0, len(raw), _DIRECT_BYTES):
+        for start in range(0, len(raw), tensor.source.task_bytes):
             ranges.append(
-                (tensor.offset + index_map.source * size + start, raw[start : start + _DIRECT_BYTES])
+                (
+                    tensor.offset + index_map.source * size + start,
+                    raw[start : start + tensor.source.task_bytes],
+                )
             )
             pending += len(ranges[-1][1])
-            if pending >= _DIRECT_BYTES:
-                yield functools.partial(_fetch, tensor, ranges)
+            if pending >= tensor.source.task_bytes:
+                yield Task(functools.partial(_fetch, tensor, ranges))
                 ranges, pending = [], 0
     if ranges:
-        yield functools.partial(_fetch, tensor, ranges)
+        yield Task(functools.partial(_fetch, tensor, ranges))
 
 
 def _fetch(tensor: FileTensor, ranges: list[tuple[int, np.ndarray]]) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from shardax.dtypes import checked_cast
 from shardax.geometry.box import Box, chunks
 from shardax.io.transfer.read_path import read_box
 from shardax.io.views.packed_view import PackedView, swap_last
@@ -73,6 +74,8 @@ class _Dequantized(Tensor):
             view = self.packed[(*leading, slice(None), columns)]
             assert isinstance(view, PackedView)
             parts = {name: read_box(part) for name, part in view.array_parts().items()}
-            dense = np.asarray(dequantize(view.abstract().with_parts(parts, None)))
-            values[chunk.relative_to(box).slices] = dense[..., rows, :]
+            dense = np.asarray(dequantize(view.abstract().with_parts(parts, None), np.float32))
+            values[chunk.relative_to(box).slices] = checked_cast(
+                dense[..., rows, :], self.dtype, repr(self.key)
+            )
         return values

@@ -1,16 +1,14 @@
 """One interface over every kind of checkpoint."""
 
-import difflib
-import heapq
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+import copy
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from shardax.errors import MissingSourceError
 from shardax.io.files.file import Meter
 from shardax.io.views.view import View
 from shardax.shown import Shown
-
-_CANDIDATES = 300
+from shardax.text import suggestion
 
 
 class Checkpoint(Shown, Mapping[str, View]):
@@ -31,12 +29,14 @@ class Checkpoint(Shown, Mapping[str, View]):
         meters: Sequence[Meter],
         config: Mapping[str, Any] | None = None,
         side_file: Callable[[str], Any] = lambda name: None,
+        side_names: Callable[[str], Sequence[str]] | None = None,
     ) -> None:
         self.name = name
         self.config = None if config is None else dict(config)
         self._views = dict(views)
         self._meters = tuple(dict.fromkeys(meters))
-        self._side_file = side_file
+        self._side_file, self._side_names = side_file, side_names
+        self._carried: Mapping[str, bytes] | None = None  # the side files, if they were read in advance
 
     @property
     def bytes_read(self) -> int:
@@ -51,6 +51,15 @@ class Checkpoint(Shown, Mapping[str, View]):
     def side_file(self, name: str) -> Any:
         """The path of a file beside the weights, such as tokenizer.json, or None. It is fetched if need be."""
         return self._side_file(name)
+
+    def _listed(self, subfolder: str) -> Sequence[str]:
+        """The names of the files beside the weights, or in a subfolder there."""
+        return () if self._side_names is None else self._side_names(subfolder)
+
+    def _with_views(self, views: Mapping[str, View]) -> "Checkpoint":
+        changed = copy.copy(self)
+        changed._views = dict(views)
+        return changed
 
     def __getitem__(self, key: str) -> View:
         if key not in self._views:
@@ -83,16 +92,5 @@ def overlay(top: Checkpoint, base: Checkpoint) -> Checkpoint:
         meters=top._meters + base._meters,
         config=base.config if top.config is None else top.config,
         side_file=lambda name: top.side_file(name) or base.side_file(name),
+        side_names=lambda subfolder: sorted({*top._listed(subfolder), *base._listed(subfolder)}),
     )
-
-
-def suggestion(name: object, known: Collection[str], kind: str = "keys") -> str:
-    """A sentence with the names in `known` that are nearest to `name`, or nothing."""
-    name = str(name)
-    if len(known) > _CANDIDATES:
-        steps = set(name.split("."))
-        known = heapq.nlargest(
-            _CANDIDATES, known, key=lambda other: len(steps.intersection(other.split(".")))
-        )
-    nearest = difflib.get_close_matches(name, known, n=3, cutoff=0.4)
-    return f" The nearest {kind} are {', '.join(map(repr, nearest))}." if nearest else ""

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from shardax.dtypes import as_dtype, is_float
 from shardax.errors import RuleError
 from shardax.geometry.box import Shape, row_major_strides
 from shardax.geometry.index_maps import IndexMap
-from shardax.io.views.steps import as_dtype, is_float
 from shardax.io.views.tensors import Tensor
 from shardax.io.views.view import Strided, View, concatenate
 from shardax.quant.formats import WORD_BITS, Format, period
@@ -37,8 +37,9 @@ class Published:
 
 
 class PackedView(View):
-    """Each part has the logical axes, and differs from the logical shape only along `axis`, the inputs.
+    """A packed weight that computes in `dtype`, from views of its `words`, `scales` and perhaps `offsets`.
 
+    Each part has the logical axes, and differs from the logical shape only along `axis`, the inputs.
     So a step on the other axes is the same step on every part.
     """
 

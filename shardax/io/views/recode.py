@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from shardax.geometry.box import Box, Shape
+from shardax.geometry.box import Box, Shape, box_of_cells, cells_touched
 from shardax.io.views.view import View
 
 Arrays = Mapping[str, np.ndarray]
@@ -35,7 +35,7 @@ class Recoding:
 
     def box_of(self, cells: Box) -> Box:
         """The elements of `base` in a box of cells."""
-        return _elements(cells, self.cell, self.base.shape)
+        return box_of_cells(cells, self.cell, self.base.shape)
 
 
 class Recoded(View):
@@ -53,13 +53,11 @@ class Recoded(View):
 
     def cells_of(self, box: Box) -> Box:
         """The cells that a box of this output touches."""
-        first = tuple(offset // step for offset, step in zip(box.offsets, self.cell, strict=True))
-        last = tuple(-(-end // step) for end, step in zip(box.ends, self.cell, strict=True))
-        return Box(first, tuple(b - a for a, b in zip(first, last, strict=True)))
+        return cells_touched(box, self.cell)
 
     def box_of(self, cells: Box) -> Box:
         """The elements of this output in a box of cells."""
-        return _elements(cells, self.cell, self.shape)
+        return box_of_cells(cells, self.cell, self.shape)
 
     def _bases(self) -> Sequence[View]:
         return (self.recoding.base,)
@@ -86,9 +84,3 @@ def recoded(
     return Recoded(
         recoding, "", whole if sizes is None else whole[: len(ones)] + sizes, dtype, ones + new_cell
     )
-
-
-def _elements(cells: Box, cell: Shape, shape: Shape) -> Box:
-    first = tuple(offset * step for offset, step in zip(cells.offsets, cell, strict=True))
-    ends = (min(end * step, size) for end, step, size in zip(cells.ends, cell, shape, strict=True))
-    return Box(first, tuple(b - a for a, b in zip(first, ends, strict=True)))

@@ -17,6 +17,7 @@ class Tensor(View):
     """
 
     __slots__ = ("key",)
+    source: File | None = None  # a file that changes whenever the values do
 
     def __init__(self, key: str, shape: Shape, dtype: Any) -> None:
         self.key, self.shape, self.dtype = key, shape, np.dtype(dtype)
@@ -37,7 +38,7 @@ class Tensor(View):
     @property
     def file(self) -> str | None:
         """The file that holds it, if one does."""
-        return None
+        return None if self.source is None else self.source.name
 
     @property
     def byte_range(self) -> tuple[int, int] | None:
@@ -54,19 +55,14 @@ class Tensor(View):
 
 
 class FileTensor(Tensor):
-    """Row-major little-endian values at `offset` of a file."""
+    """Row-major little-endian values at `offset` of a file from `folder.file`. `meter` is the folder's."""
 
     __slots__ = ("meter", "offset", "source")
+    source: File
 
-    def __init__(
-        self, key: str, shape: Shape, dtype: np.dtype, source: File, offset: int, meter: Meter
-    ) -> None:
-        self.key, self.shape, self.dtype = key, shape, dtype
+    def __init__(self, key: str, shape: Shape, dtype: Any, source: File, offset: int, meter: Meter) -> None:
+        self.key, self.shape, self.dtype = key, tuple(shape), np.dtype(dtype)
         self.source, self.offset, self.meter = source, offset, meter
-
-    @property
-    def file(self) -> str:
-        return self.source.name
 
     @property
     def byte_range(self) -> tuple[int, int]:
@@ -74,6 +70,34 @@ class FileTensor(Tensor):
 
     def peek(self) -> np.ndarray:
         return np.frombuffer(self.source.peek(self.offset, self.nbytes), self.dtype).reshape(self.shape)
+
+
+class ChunkedTensor(Tensor):
+    """A tensor that is stored in chunks of one shape, each of which can be read only whole.
+
+    Attributes:
+        held: The chunks of which a part has been read, until the rest has been too.
+    """
+
+    __slots__ = ("chunk", "held", "meter", "source")
+    source: File
+    chunk: Shape
+    copies_made: int = 1  # how many times a read holds its bytes
+
+    def __init__(self, key: str, shape: Shape, dtype: Any, chunk: Shape, source: File, meter: Meter) -> None:
+        super().__init__(key, shape, dtype)
+        self.chunk, self.source, self.meter = chunk, source, meter
+        self.held: dict[Shape, Any] = {}
+
+    def read_chunks(self, box: Box, out: np.ndarray) -> None:
+        """Fills the contiguous `out` with a box of whole chunks, and raises if one is damaged."""
+        raise NotImplementedError
+
+    def peek(self) -> np.ndarray:
+        values = np.empty(self.shape, self.dtype)
+        if values.size:
+            self.read_chunks(Box.whole(self.shape), values)
+        return values
 
 
 class ArrayTensor(Tensor):
@@ -101,9 +125,7 @@ class ArrayTensor(Tensor):
         filled = 0
         for piece, shard in buffers.host_pieces(self.array, box):
             if overlap := piece.box.intersect(box):
-                values[overlap.relative_to(box).slices] = piece.view(shard)[
-                    overlap.relative_to(piece.box).slices
-                ]
+                values[overlap.relative_to(box).slices] = piece.window(shard, overlap)
                 filled += overlap.size
         if filled < box.size:
             raise CheckpointError(

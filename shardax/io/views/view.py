@@ -6,6 +6,7 @@ before anything is read. Casts and other value steps run after the read.
 
 import bisect
 import functools
+import importlib
 import itertools
 import math
 import numbers
@@ -15,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from shardax.dtypes import as_dtype, is_float
 from shardax.errors import RuleError
 from shardax.geometry.box import Box, Shape, row_major_strides
 from shardax.geometry.index_maps import IndexMap
@@ -146,7 +148,7 @@ class View(Shown):
 
     def astype(self, dtype: Any) -> "View":
         """The values rounded to `dtype`. A packed weight stays packed, and computes in it."""
-        dtype = steps.as_dtype(dtype)
+        dtype = as_dtype(dtype)
         return self if dtype == self.dtype else Mapped(self, _cast(self.dtype, dtype))
 
     def negate_log(self) -> "View":
@@ -161,9 +163,8 @@ class View(Shown):
 
     def load(self, layout: "Layout | None" = None, mesh: "AnyMesh | None" = None) -> Any:
         """Reads the view into a layout: a `jax.Array`, a `FlatArray` or a `PackedArray`."""
-        from shardax.io.transfer.loader import load_view  # headers can be read without importing JAX
-
-        return load_view(self, layout, mesh)
+        # As with `Shown`, the method is a convenience over a package above, which also imports JAX.
+        return importlib.import_module("shardax.io.transfer.loader").load_view(self, layout, mesh)
 
     def resolve(self, index_map: IndexMap, after: tuple[Step, ...] = ()) -> Resolved:
         """The views that hold elements themselves, each with its part of the map and the steps to apply."""
@@ -200,7 +201,7 @@ class View(Shown):
         return axis % self.ndim
 
     def _of_floats(self, step: str) -> "View":
-        if self.format is not None or not steps.is_float(self.dtype):
+        if self.format is not None or not is_float(self.dtype):
             raise RuleError(
                 f"{step} needs dense floating-point values, but these are {self.format or self.dtype}."
             )

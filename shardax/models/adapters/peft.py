@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 from jax.experimental import multihost_utils
 
+from shardax import distributed
 from shardax.errors import (
     ConfigError,
     ExportError,
@@ -35,6 +36,12 @@ _ROOT = "base_model.model."
 
 def save_adapter(model: Any, folder: str | os.PathLike[str]) -> None:
     """Writes the adapters of `model`, in any layout, as a folder that PEFT loads. All processes call it."""
+    with distributed.together():
+        peft_files.write(folder, *_as_peft(model))
+
+
+def _as_peft(model: Any) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    """The config and the tensors."""
     modules, adapters = peft_modules(model), {}
     for name, module in modules.items():
         held = {path: adapter_of(layer) for path, layer in module.layers.items()}
@@ -54,7 +61,7 @@ def save_adapter(model: Any, folder: str | os.PathLike[str]) -> None:
     causal = isinstance(model, Decoder)
     source = model.origin.checkpoint if causal and model.origin is not None else None
     config = config_values(sizes, parameters, causal, None if source is None else source.name)
-    peft_files.write(folder, config, tensors)
+    return config, tensors
 
 
 def load_adapter(model: Model, source: str | os.PathLike[str] | Checkpoint) -> Model:
@@ -128,6 +135,7 @@ def _adapter(name: str, module: PeftModule, pair: Mapping[str, Any], config: Pef
 def _on_host(lora: LoRA) -> Adapter:
     if is_abstract(lora.a.get_raw_value()):
         raise ExportError("Saving needs real adapters, but these have only shapes.")
+    distributed.barrier()
     whole = unshard(lora)
     a, b = (
         np.asarray(matrix)

@@ -23,6 +23,8 @@ _FAMILIES: dict[str, Family] = {
     "qwen3_next": qwen_hybrid.QWEN3_NEXT,
 }
 
+MAX_EXPERTS = 2**17
+
 
 def register(model_type: str, family: Family, *, replace: bool = False) -> None:
     """Makes checkpoints whose config has this `model_type` load as `family`."""
@@ -60,4 +62,10 @@ def read_config(config: Mapping[str, Any]) -> tuple[Family, Architecture]:
         settings = Settings(text, "text_config of config.json")
     architecture = found.read(settings)
     settings.refuse_unimplemented(model_type)
+    if (
+        experts := sum(getattr(layer.feed_forward, "experts", 0) for layer in architecture.layers)
+    ) > MAX_EXPERTS:
+        raise ConfigError(
+            f"The config has {experts:,} experts in all its layers, and the limit is {MAX_EXPERTS:,}."
+        )
     return found, architecture

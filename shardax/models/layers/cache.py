@@ -15,8 +15,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from shardax.dtypes import float_dtype
 from shardax.errors import CapacityError, ConfigError
-from shardax.io.views.steps import float_dtype
 from shardax.models.layers.context import Context
 
 _SHORTEST_CAPACITY = 128

@@ -6,12 +6,10 @@ shard, so only the ends of shards travel.
 """
 
 import functools
-import itertools
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 
-from shardax.geometry.box import Box, Shape
+from shardax.geometry.box import Box, Shape, grid_cells
 from shardax.layouts.placement import Piece, Placement
 
 _LARGEST_BYTES = 8 << 20
@@ -48,7 +46,7 @@ def plan_chunks(
     for ordinal, ranks in enumerate(placement.replicas.values()):
         rank = ranks[ordinal % len(ranks)]  # replicas share the work
         for piece in placement.pieces(rank):
-            for cell in _cells(piece.box, shape, placement.shape):
+            for cell in grid_cells(piece.box, shape, placement.shape):
                 box = cell.intersect(piece.box)
                 assert box is not None
                 cells.setdefault(cell, []).append(Fragment(box, piece, rank, processes[rank]))
@@ -86,14 +84,3 @@ def _interval_shape(tile: Shape, limit: int, period: int) -> Shape:
             return (1,) * axis + (size,) + tile[axis + 1 :]
         inner *= tile[axis]
     return tile
-
-
-def _cells(box: Box, chunk: Shape, shape: Shape) -> Iterator[Box]:
-    """The cells of the grid that `box` touches, clipped to the array."""
-    ranges = (
-        range(start - start % size, end, size)
-        for start, end, size in zip(box.offsets, box.ends, chunk, strict=True)
-    )
-    for offsets in itertools.product(*ranges):
-        sizes = (min(size, end - start) for start, size, end in zip(offsets, chunk, shape, strict=True))
-        yield Box(offsets, tuple(sizes))

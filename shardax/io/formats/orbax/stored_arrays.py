@@ -1,47 +1,102 @@
-"""An Orbax checkpoint as lazy views, for rules and exports."""
+"""The arrays of an Orbax checkpoint, opened through TensorStore."""
+
+import contextlib
+import math
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 import tensorstore as ts
 
+from shardax.errors import CheckpointError, ShardaxError
 from shardax.geometry.box import Box
-from shardax.io.files.file import Meter
-from shardax.io.formats.leaf_info import DescribedCheckpoint, joined
-from shardax.io.formats.orbax.contents import PathLike, damage_reported, open_folder
-from shardax.io.views.checkpoint import Checkpoint
-from shardax.io.views.packed_view import PackedView
-from shardax.io.views.tensors import Tensor
-from shardax.io.views.view import View
-from shardax.layouts.targets import WHOLE
+from shardax.io.files.file import File, Meter
+from shardax.io.formats.checksums import check_chunks
+from shardax.io.views.tensors import ChunkedTensor
+
+_NODE_CACHE = {"cache_pool#ocdbt": {"total_bytes_limit": 100_000_000}, "file_io_concurrency": {"limit": 128}}
 
 
-class _StoredTensor(Tensor):
-    __slots__ = ("meter", "store", "subject")
+class StoredArray(ChunkedTensor):
+    """One zarr array. Its `source` is a small file of the checkpoint, which is replaced along with it.
 
-    def __init__(self, key: str, store: ts.TensorStore, meter: Meter, where: object) -> None:
-        super().__init__(key, store.shape, store.dtype.numpy_dtype)
-        self.store, self.meter, self.subject = store, meter, f"{key} in {where}"
+    Attributes:
+        checksums: Those of its chunks, or None if the checkpoint has none.
+    """
 
-    def read_box(self, box: Box) -> np.ndarray:
-        self.meter.add(box.size * self.dtype.itemsize)
-        with damage_reported(self.subject):
-            return self.store[box.slices].read().result()
+    __slots__ = ("checksums", "store", "subject")
+    copies_made = 3  # as it is stored, decoded and staged
+
+    def __init__(self, key: str, store: ts.TensorStore, source: File, meter: Meter, where: str) -> None:
+        chunk = tuple(max(size or 1, 1) for size in store.chunk_layout.read_chunk.shape or ())
+        super().__init__(key, store.shape, store.dtype.numpy_dtype, chunk, source, meter)
+        self.store, self.subject = store, f"{key} in {where}"
+        self.checksums: str | None = None
+
+    @property
+    def file(self) -> None:
+        return None
+
+    @property
+    def chunk_count(self) -> int:
+        return math.prod(-(-size // step) for size, step in zip(self.shape, self.chunk, strict=True))
+
+    def read_chunks(self, box: Box, out: np.ndarray) -> None:
+        try:
+            with damage_reported(self.subject):
+                ts.array(out, copy=False, write=True).write(self.store[box.slices]).result()
+            if self.checksums is not None:
+                check_chunks(self, box, out, self.checksums, self.subject)
+        finally:
+            self.source.check_unchanged()
 
 
-def open_orbax(path: PathLike) -> Checkpoint:
-    """One view for each array and number, under its canonical path. A PRNG key is its uint32 data."""
-    folder, meter = open_folder(path), Meter()
-    views: dict[str, View] = {}
-    for key in folder.names:
-        description = folder.descriptions[key]
-        stores = folder.parts(description)
-        parts = {
-            name: _StoredTensor(joined(key, name), store, meter, folder.path)
-            for name, store in stores.items()
-        }
-        if description.packing is None:
-            views[key] = parts[WHOLE]
-        else:
-            views[key] = PackedView.of(parts, folder.abstract_packed(description, description.dtype))
-    checkpoint = DescribedCheckpoint(views, name=str(folder.path), meters=[meter])
-    checkpoint.descriptions, checkpoint.strings = {} if folder.stock else folder.descriptions, folder.strings
-    return checkpoint
+def opened(
+    url: str, names: Iterable[str], metadata: Mapping[str, Any], ocdbt: bool
+) -> dict[str, ts.TensorStore]:
+    """The arrays of the item at a path or URL, whose `_METADATA` holds `metadata`."""
+    store = key_value_store(url, ocdbt)
+    spec = {
+        "driver": "zarr3" if metadata.get("use_zarr3") else "zarr",
+        "recheck_cached_data": False,
+        "recheck_cached_metadata": False,
+        # Old releases of Orbax left out chunks of zeros. Elsewhere a missing chunk is damage.
+        "fill_missing_data_reads": not metadata.get("store_array_data_equal_to_fill_value", False),
+    }
+    opening = {name: ts.open(spec, kvstore=store / f"{name}/", open=True, read=True) for name in names}
+    return {name: future.result() for name, future in opening.items()}
+
+
+def key_value_store(url: str, ocdbt: bool) -> ts.KvStore:
+    """The keys of the item at a path or URL."""
+    scheme, remote, rest = url.partition("://")
+    bucket, _, path = rest.partition("/")
+    spec: dict[str, Any] = {"driver": "file", "path": f"{url}/"}
+    if remote:
+        spec = {"driver": {"gs": "gcs"}.get(scheme, scheme), "bucket": bucket, "path": f"{path}/".lstrip("/")}
+    if scheme == "s3":
+        settings = {"endpoint": "AWS_ENDPOINT_URL", "aws_region": "AWS_REGION"}
+        spec |= {name: os.environ[variable] for name, variable in settings.items() if variable in os.environ}
+    if ocdbt:
+        spec = {"driver": "ocdbt", "base": spec, "cache_pool": "cache_pool#ocdbt"}
+    return ts.KvStore.open(spec, context=ts.Context(_NODE_CACHE)).result()
+
+
+@contextlib.contextmanager
+def damage_reported(subject: object) -> Iterator[None]:
+    """Turns what JSON and TensorStore raise about stored data into a `CheckpointError`."""
+    try:
+        yield
+    except ShardaxError:
+        raise
+    except (ValueError, KeyError, TypeError, AttributeError, OSError) as error:
+        raise CheckpointError(
+            f"{subject} is damaged or incomplete ({type(error).__name__}: {cause_of(error)}). Copy it again, or "
+            "restore an earlier checkpoint."
+        ) from error
+
+
+def cause_of(error: Exception) -> str:
+    """The error's message without the whole spec that TensorStore appends."""
+    return str(error).partition(" [")[0] or repr(error)

@@ -1,1 +1,28 @@
-"""Rank records: each rank's flat pieces in a file of its own."""
+"""Rank records: each rank's flat pieces in a file of its own. Telling them from other files imports no JAX."""
+
+from shardax.io.files.folder import Folder
+from shardax.io.formats.safetensors import reader
+from shardax.io.formats.safetensors.header import read_header
+from shardax.io.views.checkpoint import Checkpoint
+
+RECORDS_KEY = "shardax.records"
+"""The metadata entry that marks a file of rank records."""
+
+
+def matches(folder: Folder, only: str | None) -> bool:
+    """Whether the files are rank records, as their metadata says."""
+    names = reader.loose_files(folder) if only is None else [only]
+    if (
+        not names
+        or only == reader.INDEX
+        or (only is None and (folder.has(reader.INDEX) or reader.SINGLE in names))
+    ):
+        return False
+    return RECORDS_KEY in read_header(folder.file(names[0]), folder.meter)[1]
+
+
+def read(folder: Folder, only: str | None) -> Checkpoint:
+    """The logical tensors of a folder that holds one file for each rank."""
+    from shardax.io.formats.records.rank_set import open_records
+
+    return open_records(folder, only)

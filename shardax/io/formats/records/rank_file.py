@@ -1,28 +1,68 @@
 """A rank's records in one safetensors file."""
 
-import contextlib
+import collections
 import json
-import os
-import uuid
-from collections.abc import Iterable
-from pathlib import Path
+import posixpath
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, cast
 
 import numpy as np
 
 from shardax.errors import CheckpointError, RecordError, ShardaxError
-from shardax.io.files.file import File, LocalFile, Meter
-from shardax.io.formats.records.record import VERSION, Record, check_version, disagreement, listed
-from shardax.io.formats.safetensors.header import make_header, parse_json, read_header
-from shardax.io.formats.safetensors.reader import RECORDS_KEY
-from shardax.io.views.tensors import Tensor
+from shardax.geometry.box import Box
+from shardax.io.files.disk import LocalFolder
+from shardax.io.files.file import File, Meter
+from shardax.io.files.folder import WritableFolder
+from shardax.io.files.json_text import parse_json
+from shardax.io.files.locations import PathLike, destination, locate, text_of
+from shardax.io.files.publisher import failures_reported, published
+from shardax.io.formats import checksums
+from shardax.io.formats.records import RECORDS_KEY
+from shardax.io.formats.records.record import Record, check_version, disagreement, listed
+from shardax.io.formats.safetensors.header import make_header, read_header
+from shardax.io.views.tensors import ChunkedTensor, FileTensor, Tensor
+from shardax.io.views.view import View
+
+FILE_VERSION = 2
+
+_BLOCK_BYTES = 1 << 20  # each has a checksum, so that a part can be read and checked alone
 
 
-def write(path: str | os.PathLike[str], records: Iterable[Record]) -> None:
+class _CheckedValues(ChunkedTensor):
+    __slots__ = ("checksums", "offset")
+
+    def __init__(self, plain: FileTensor, checksums: str) -> None:
+        block = (_BLOCK_BYTES // plain.dtype.itemsize,)
+        super().__init__(plain.key, plain.shape, plain.dtype, block, plain.source, plain.meter)
+        self.offset, self.checksums = plain.offset, checksums
+
+    @property
+    def byte_range(self) -> tuple[int, int]:
+        return self.offset, self.offset + self.nbytes
+
+    def read_chunks(self, box: Box, out: np.ndarray) -> None:
+        self.source.read([(self.offset + box.offsets[0] * self.dtype.itemsize, out.view(np.uint8))])
+        checksums.check_chunks(self, box, out, self.checksums, f"{self.key} in {self.file}")
+
+
+def write(path: PathLike, records: Iterable[Record]) -> None:
     """Writes one rank's records of one save as a safetensors file. It appears whole or not at all."""
-    records, path = listed(records), Path(path)
+    records, (parent, name) = listed(records), posixpath.split(text_of(path))
     if not records:
         raise RecordError(f"There is no record to write to {path}.")
-    shared = {name: getattr(records[0], name) for name in ("save_id", "rank", "world")}
+    folder = destination(parent)
+    with failures_reported(text_of(path)):
+        if folder.streams:  # an object appears whole
+            return write_file(folder, name, records)
+        assert isinstance(folder, LocalFolder)
+        folder.root.mkdir(parents=True, exist_ok=True)
+    with published(folder, replaced=lambda _: (), entries=(name,)) as draft:
+        return write_file(draft.folder, name, records)
+
+
+def write_file(folder: WritableFolder, name: str, records: Sequence[Record]) -> None:
+    """Writes the file, a record at a time, and reads its header back."""
+    shared = {field: getattr(records[0], field) for field in ("save_id", "rank", "world")}
     tensors: dict[str, Tensor] = {}
     for record in records:
         if error := disagreement(record, shared, "the file's first record"):
@@ -30,31 +70,46 @@ def write(path: str | os.PathLike[str], records: Iterable[Record]) -> None:
         if record.path in tensors or record.path == "__metadata__":
             raise RecordError(f"A file holds one record under the key {record.path!r}, and it is taken.")
         tensors[record.path] = Tensor(record.path, record.values.shape, record.dtype)
-    described = {r.path: {"shape": r.shape, "aliases": r.aliases, "trainable": r.trainable} for r in records}
-    metadata = json.dumps({"version": VERSION, **shared, "records": described})
-    header, offsets = make_header(list(tensors.values()), {RECORDS_KEY: metadata})
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    sums = {path: "0" * checksums.DIGITS * -(-t.nbytes // _BLOCK_BYTES) for path, t in tensors.items()}
+
+    def header() -> tuple[bytes, dict[Tensor, int]]:
+        described = {
+            r.path: {"shape": r.shape, "aliases": r.aliases, "trainable": r.trainable} for r in records
+        }
+        stored = {"version": FILE_VERSION, **shared, "records": described, "checksums": sums}
+        stored["checksum"] = _checksum(stored, tensors)
+        return make_header(list(tensors.values()), {RECORDS_KEY: json.dumps(stored)})
+
+    def payload() -> Iterator[tuple[int, np.ndarray]]:
+        for record in sorted(records, key=lambda record: offsets[tensors[record.path]]):
+            raw = np.ascontiguousarray(record.to(None).values).view(np.uint8)
+            blocks = (raw[start : start + _BLOCK_BYTES] for start in range(0, len(raw), _BLOCK_BYTES))
+            sums[record.path] = "".join(map(checksums.of_values, blocks))
+            yield offsets[tensors[record.path]], raw
+
+    blank, offsets = header()
+    sink = folder.sink(name, len(blank) + sum(tensor.nbytes for tensor in tensors.values()))
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with open(draft, "wb") as file:
-            file.write(header)
-            for record in sorted(records, key=lambda record: offsets[tensors[record.path]]):
-                file.write(np.ascontiguousarray(record.to(None).values).view(np.uint8).data)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    except OSError as error:
-        raise CheckpointError(
-            f"{path} could not be written: {error.strerror}. What was there is unharmed."
-        ) from error
+        if folder.streams:  # an upload starts with the header, so the checksums take a pass of their own
+            collections.deque(payload(), maxlen=0)
+            sink.write(0, header()[0])
+        for offset, raw in payload():
+            sink.write(offset, raw)
+        if not folder.streams:
+            sink.write(0, header()[0])
+        sink.close()
     finally:
-        with contextlib.suppress(OSError):
-            draft.unlink()
+        sink.abort()
+    folder.refresh()
+    read_header(folder.file(name), folder.meter)
 
 
-def read(path: str | os.PathLike[str]) -> list[Record]:
+def read(path: PathLike) -> list[Record]:
     """The validated records of a file. Only its header is read: each record's values are a view."""
-    return records_in(LocalFile(path), Meter())
+    folder, name = locate(path) or (None, None)
+    if folder is None or name is None:
+        raise CheckpointError(f"{text_of(path)} cannot be read: there is no such file.")
+    return records_in(folder.file(name), folder.meter)
 
 
 def records_in(file: File, meter: Meter) -> list[Record]:
@@ -63,9 +118,16 @@ def records_in(file: File, meter: Meter) -> list[Record]:
         raise RecordError(f"{file.name} holds no rank records. Move it away, or read it alone with sx.open.")
     try:
         stored = parse_json(metadata[RECORDS_KEY].encode(), f"The metadata of {file.name}")
-        check_version(stored["version"], "The file")
+        check_version(stored["version"], FILE_VERSION, "The file")
         if not views or stored["records"].keys() != views.keys():
             raise RecordError(f"It describes {sorted(stored['records'])}, but holds {sorted(views)}.")
+        if stored["version"] > 1 or "checksum" in stored:
+            if stored.pop("checksum") != _checksum(stored, views):
+                raise RecordError("Its metadata does not have the checksum that was saved. Copy it again.")
+            views = {
+                path: _CheckedValues(cast(FileTensor, view), stored["checksums"][path])
+                for path, view in views.items()
+            }
         shared = {name: stored[name] for name in ("save_id", "rank", "world")}
         return [
             Record(path=path, dtype=views[path].dtype, values=views[path], **shared, **described)
@@ -75,3 +137,7 @@ def records_in(file: File, meter: Meter) -> list[Record]:
         raise type(error)(f"{file.name}: {error}") from None
     except (KeyError, TypeError, AttributeError) as error:
         raise RecordError(f"{file.name} has damaged record metadata ({error!r}). Write it again.") from None
+
+
+def _checksum(stored: Mapping[str, Any], tensors: Mapping[str, View]) -> str:
+    return checksums.of_json([stored, {path: tensor.dtype.name for path, tensor in tensors.items()}])

@@ -4,18 +4,19 @@ import dataclasses
 import math
 import os
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
-from etils import epath
 
-from shardax.errors import DeviceMismatchError, RecordError
+from shardax.errors import CheckpointError, DeviceMismatchError, RecordError
 from shardax.geometry.box import Box
 from shardax.geometry.intervals import even_interval
-from shardax.io.files.file import LocalFile, Meter, RemoteFile
+from shardax.io.files.file import Meter
+from shardax.io.files.folder import Folder
+from shardax.io.files.locations import locate, text_of
 from shardax.io.formats.leaf_info import DescribedCheckpoint, LeafInfo
 from shardax.io.formats.records.rank_file import records_in
 from shardax.io.formats.records.record import Record, check_rank, disagreement, listed
+from shardax.io.formats.safetensors.reader import loose_files
 from shardax.io.transfer.read_path import read_box
 from shardax.io.views.checkpoint import Checkpoint
 from shardax.io.views.tensors import ArrayTensor
@@ -24,17 +25,19 @@ from shardax.io.views.view import View, concatenate
 Source = str | os.PathLike[str] | Iterable[str | os.PathLike[str] | Record]
 
 
-def open_records(path: str | os.PathLike[str]) -> Checkpoint:
+def open_records(folder: Folder, only: str | None) -> Checkpoint:
     """The logical tensors of a folder that holds one file for each rank."""
-    meter = Meter()
+    meter = folder.meter
     views, descriptions = {}, {}
-    for ranks in _complete(_collected(path, meter)):
+    for ranks in _complete(_in_folder(folder, only, meter)):
         first = ranks[0]
         views[first.path] = _flattened(ranks, meter)[: math.prod(first.shape)].reshape(first.shape)
         descriptions[first.path] = LeafInfo(
             first.path, first.shape, first.dtype.name, first.aliases, first.trainable
         )
-    checkpoint = DescribedCheckpoint(views, name=os.fspath(path), meters=[meter])
+    checkpoint = DescribedCheckpoint(
+        views, name=f"{folder.name}/{only}" if only else folder.name, meters=[meter]
+    )
     checkpoint.descriptions, checkpoint.save_id = descriptions, first.save_id
     return checkpoint
 
@@ -80,13 +83,17 @@ def _collected(source: Source, meter: Meter) -> list[Record]:
         if not isinstance(entry, (str, os.PathLike)):
             records += listed([entry])
             continue
-        path = epath.Path(entry)
-        files: list[Any] = sorted(path.glob("*.safetensors")) if path.is_dir() else [path]
-        for file in files:
-            records += records_in(RemoteFile(file) if "://" in str(file) else LocalFile(file), meter)
+        if (found := locate(entry)) is None:
+            raise CheckpointError(f"{text_of(entry)} cannot be read: there is no such file or folder.")
+        records += _in_folder(*found, meter)
     if not records:
         raise RecordError(f"There are no records in {source!r}. Name a folder of their .safetensors files.")
     return records
+
+
+def _in_folder(folder: Folder, only: str | None, meter: Meter) -> list[Record]:
+    names = [only] if only else loose_files(folder)
+    return [record for name in names for record in records_in(folder.file(name), meter)]
 
 
 def _complete(records: list[Record]) -> list[list[Record]]:

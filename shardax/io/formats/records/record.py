@@ -21,8 +21,10 @@ from shardax.geometry.box import Shape, checked_shape
 from shardax.geometry.intervals import even_interval
 from shardax.io.transfer.read_path import read_box
 from shardax.io.views.view import View
+from shardax.layouts.buffers import unshared
 
 VERSION = 1
+"""Of a record itself. Its file has a version too."""
 
 DTYPES = ("float32", "float16", "bfloat16")
 
@@ -57,7 +59,7 @@ class Record:
     version: int = VERSION
 
     def __post_init__(self) -> None:
-        check_version(self.version, f"The record of {self.path}")
+        check_version(self.version, VERSION, f"The record of {self.path}")
         names = (self.path, self.save_id, *self.aliases)
         if (
             isinstance(self.aliases, str)
@@ -102,7 +104,7 @@ class Record:
         """The same record with its values on `device`, or with None as a NumPy array."""
         values = read_box(self.values) if isinstance(self.values, View) else self.values
         if device is None:
-            return dataclasses.replace(self, values=np.asarray(values))
+            return dataclasses.replace(self, values=np.asarray(unshared(values)))
         with jax.set_mesh(None):
             # A CPU device would adopt a NumPy array, which its owner may go on to change.
             owned = values.copy() if values is self.values and isinstance(values, np.ndarray) else values
@@ -129,10 +131,10 @@ def listed(records: Any) -> list[Record]:
     return found
 
 
-def check_version(version: Any, subject: str) -> None:
-    if type(version) is not int or version != VERSION:
+def check_version(version: Any, newest: int, subject: str) -> None:
+    if type(version) is not int or not 1 <= version <= newest:
         raise RecordError(
-            f"{subject} has version {version!r}, but this release reads version {VERSION}. Upgrade shardax."
+            f"{subject} has version {version!r}, but this release reads up to version {newest}. Upgrade shardax."
         )
 
 

@@ -6,7 +6,6 @@ The safetensors package gives no byte offsets and needs a local file, so the hea
 import collections
 import json
 import math
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -16,12 +15,14 @@ import numpy as np
 from shardax.errors import CheckpointError, ExportError
 from shardax.geometry.box import MAX_ELEMENTS, Box, Shape
 from shardax.io.files.file import File, Meter
+from shardax.io.files.json_text import parse_json
 from shardax.io.views.recode import recoded
 from shardax.io.views.tensors import FileTensor, Tensor
 from shardax.io.views.view import View
+from shardax.limits import MAX_JSON_BYTES
 
-MAX_HEADER_BYTES = 100_000_000  # the format's own limit
-MAX_NESTING = 64
+SHARD_BYTES = 5_000_000_000
+"""The size at which an export starts a new file."""
 
 _DTYPES = {
     code: np.dtype(dtype)
@@ -53,21 +54,6 @@ _OTHER_FORMATS = (b"PK\x03\x04", b"\x80\x02\x8a", b"\x93NUMPY", b"GGUF", b"{\n",
 _BYTE, _FLOAT4 = _DTYPES["U8"], _DTYPES["F4"]
 
 
-def parse_json(data: bytes, name: str, **options: Any) -> dict[str, Any]:
-    """The JSON object in a file's bytes, in whichever Unicode encoding an editor saved it."""
-    if data.startswith(b"version https://git-lfs"):
-        raise CheckpointError(f"{name} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
-    try:
-        if _nesting(text := data.decode(json.detect_encoding(data))) > MAX_NESTING:
-            raise ValueError(f"it is nested more than {MAX_NESTING} deep")
-        found = json.loads(text, **options)
-    except ValueError as error:
-        raise CheckpointError(f"{name} is not valid JSON: {error}. Mend it or fetch it again.") from None
-    if not isinstance(found, dict):
-        raise CheckpointError(f"{name} should hold a JSON object, but holds a {type(found).__name__}.")
-    return found
-
-
 def read_header(file: File, meter: Meter) -> tuple[dict[str, View], dict[str, str]]:
     """The tensors of a safetensors file and its metadata. The offsets must tile the rest of the file."""
 
@@ -82,13 +68,13 @@ def read_header(file: File, meter: Meter) -> tuple[dict[str, View], dict[str, st
     if start.startswith(b"version https://git-lfs"):
         raise CheckpointError(f"{file.name} is a Git LFS pointer, not the weights. Run `git lfs pull`.")
     length = int.from_bytes(start[:8], "little")
-    if length > MAX_HEADER_BYTES and start.startswith(_OTHER_FORMATS):
+    if length > MAX_JSON_BYTES and start.startswith(_OTHER_FORMATS):
         raise CheckpointError(
             f"{file.name} is a PyTorch, NumPy, GGUF or JSON file, not safetensors. Give the folder, or "
             "convert the weights to safetensors first."
         )
-    if length > MAX_HEADER_BYTES:
-        raise damaged(f"it declares a header of {length} bytes, and the limit is {MAX_HEADER_BYTES}")
+    if length > MAX_JSON_BYTES:
+        raise damaged(f"it declares a header of {length} bytes, and the limit is {MAX_JSON_BYTES}")
     if 8 + length > file.size:
         raise damaged(f"its header of {length} bytes is cut off after {file.size - 8}")
     header = parse_json(
@@ -153,11 +139,11 @@ def blank(key: str, shape: Shape, dtype: np.dtype) -> View:
 
 
 def make_header(tensors: Sequence[Tensor], metadata: Mapping[str, str]) -> tuple[bytes, dict[Tensor, int]]:
-    """A file's first bytes, and each tensor's offset in it. Wide dtypes come first, so all are aligned."""
+    """A file's first bytes, and each tensor's offset in it. Odd sizes come last, so all are aligned."""
     header: dict[str, Any] = {"__metadata__": dict(metadata)}
     offsets = {}
     reached = 0
-    for tensor in sorted(tensors, key=lambda tensor: -tensor.dtype.itemsize):
+    for tensor in sorted(tensors, key=lambda tensor: 9 - tensor.dtype.itemsize if tensor.nbytes % 8 else 0):
         code, shape = (
             ("F4", tensor.logical)
             if isinstance(tensor, _Float4Bytes)
@@ -195,13 +181,3 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         (key, _), *_ = collections.Counter(key for key, _ in pairs).most_common(1)
         raise ValueError(f"the key {key!r} is repeated")
     return found
-
-
-def _nesting(text: str) -> int:
-    """How deep brackets nest outside strings; the JSON parser recurses that deep."""
-    raw = np.frombuffer(re.sub(r"\\.", "", text).encode(errors="replace"), np.uint8)
-    folded = raw | 32  # square brackets become curly ones
-    marks = raw[(raw == ord('"')) | (folded == ord("{")) | (folded == ord("}"))]
-    outside = ~np.logical_xor.accumulate(marks == ord('"'))
-    brackets = marks[outside & (marks != ord('"'))] | 32
-    return int(np.where(brackets == ord("{"), np.int8(1), np.int8(-1)).cumsum(dtype=np.int32).max(initial=0))

@@ -1,43 +1,36 @@
-"""Checkpoints from safetensors files and from arrays."""
+"""Which safetensors files of a folder hold its weights, and their tensors."""
 
-import numbers
 import posixpath
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
-
-import numpy as np
 
 from shardax.errors import CheckpointError
-from shardax.io.collector import collector_paused
-from shardax.io.files.file import LocalFile, Meter
-from shardax.io.files.folder import INDEX, SINGLE, STAGING_PREFIX, Folder, is_inside, weight_files
+from shardax.io.files.disk import LocalFolder
+from shardax.io.files.folder import Folder, is_inside
 from shardax.io.formats.safetensors.header import read_header
-from shardax.io.schemes.registry import with_packed_entries
-from shardax.io.views.checkpoint import Checkpoint
-from shardax.io.views.packed_view import PackedView
-from shardax.io.views.tensors import ArrayTensor, Tensor
 from shardax.io.views.view import View
-from shardax.quant.formats import Format
 
-NamedFormat = Format | Mapping[str, Any] | None
+INDEX = "model.safetensors.index.json"
+SINGLE = "model.safetensors"
 
-RECORDS_KEY = "shardax.records"
-"""The metadata entry that marks a file of rank records."""
+OLD_DRAFTS = ".shardax-export-"
+"""How version 0.1 named its drafts. One that was killed while it switched has its index point into one."""
 
-_HEADER_THREADS = 8
+_HEADER_THREADS = 16
 
 
-@collector_paused()
-def open_safetensors(
-    folder: Folder, only: str | None, format: NamedFormat, config: Mapping[str, Any] | None
-) -> Checkpoint:
-    """The checkpoint in a folder, or in `only` one of its files."""
-    names, weight_map = ([only], None) if only else weight_files(folder)
-    meter = Meter()
+def matches(folder: Folder, only: str | None) -> bool:
+    """Whether the folder has safetensors files. Any single file is tried, so that the error can name its fault."""
+    return only is not None or folder.has(INDEX) or bool(loose_files(folder))
+
+
+def read(folder: Folder, only: str | None) -> dict[str, View]:
+    """The tensors of a folder, or of `only` one of its files."""
+    index = folder.file(INDEX) if only in (None, INDEX) and folder.has(INDEX) else None
+    names, weight_map = _weight_files(folder, only)
     views: dict[str, View] = {}
     holders: dict[str, str] = {}
-    for name, (found, _) in zip(names, _headers(folder, names, meter), strict=True):
+    for name, found in zip(names, _tensors(folder, names), strict=True):
         for key in found.keys() & views.keys():
             if weight_map is None or key not in weight_map:
                 raise CheckpointError(
@@ -48,99 +41,69 @@ def open_safetensors(
                 del found[key]
         views |= found
         holders |= dict.fromkeys(found, name)
+    if index is not None:
+        index.check_unchanged()  # or the files might be of two exports
     if weight_map and (absent := [key for key, name in weight_map.items() if holders.get(key) != name]):
         raise CheckpointError(
             f"{folder.name}/{INDEX} is stale: {len(absent)} keys are not in the files that it names, "
             f"such as {absent[0]!r} in {weight_map[absent[0]]}. Fetch the checkpoint again."
         )
-
-    # An export that was cut off while it replaced an older one is whole in its staging folder.
-    staged = posixpath.dirname(names[0]) if names and names[0].startswith(STAGING_PREFIX) else ""
-
-    def side_name(name: str) -> str | None:
-        places = (posixpath.join(staged, name), name) if is_inside(name) else ()
-        return next((place for place in places if folder.has(place)), None)
-
-    def side_file(name: str) -> Any:
-        return folder.path(place) if (place := side_name(name)) else None
-
-    if config is None and (place := side_name("config.json")):
-        config = folder.json(place)
-    name = f"{folder.name}/{only}" if only else folder.name
-    settings = format
-    if format is None and not (config or {}).get("quantization_config") and side_name("quantize_config.json"):
-        settings = {"quant_method": "gptq"} | folder.json("quantize_config.json")
-    views = with_packed_entries(views, config, settings, name)
-    return Checkpoint(views, name=name, meters=[meter], config=config, side_file=side_file)
+    return views
 
 
-def holds_records(folder: Folder, only: str | None) -> bool:
-    """Whether the files are rank records, as their metadata says."""
-    if only is None and (folder.has(INDEX) or folder.has(SINGLE)):
-        return False
-    return RECORDS_KEY in read_header(folder.file(only or weight_files(folder)[0][0]), Meter())[1]
+def loose_files(folder: Folder) -> list[str]:
+    """Every safetensors file that is directly in the folder."""
+    return [name for name in folder.names() if name.endswith(".safetensors")]
 
 
-def open_arrays(tree: Any, format: NamedFormat, config: Mapping[str, Any] | None) -> Checkpoint:
-    """A checkpoint over a dict, or any tree, of arrays, views or `ShapeDtypeStruct`s. Nested keys are dotted."""
-    if isinstance(tree, (bytes, numbers.Number, type(None))):
-        raise CheckpointError(f"A source is a path, a Hub name or a dict of arrays, but got {tree!r}.")
-    meter = Meter()
-    views = {key: _view_of(key, value, meter) for key, value in _entries(tree)}
-    name = "the given arrays"
-    return Checkpoint(
-        with_packed_entries(views, config, format, name), name=name, meters=[meter], config=config
-    )
+def weight_map_of(folder: Folder) -> dict[str, str]:
+    """The index's map from keys to files."""
+    weight_map = folder.json(INDEX).get("weight_map")
+    if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
+        raise CheckpointError(f"{folder.name}/{INDEX} has no `weight_map` from keys to file names.")
+    if outside := sorted(name for name in set(weight_map.values()) if not is_inside(name)):
+        raise CheckpointError(f"{folder.name}/{INDEX} names files outside its folder: {outside}.")
+    return weight_map
 
 
-def _headers(
-    folder: Folder, names: Sequence[str], meter: Meter
-) -> list[tuple[dict[str, View], dict[str, str]]]:
-    first = folder.file(names[0]) if names else None
-    if isinstance(first, LocalFile):  # parsing holds the GIL, so threads would only slow it
-        return [read_header(folder.file(name), meter) for name in names]
+def side_folder(folder: Folder) -> Folder:
+    """Where the config and the tokenizer that go with the weights are."""
+    if (
+        isinstance(folder, LocalFolder)
+        and folder.has(INDEX)
+        and any(name.startswith(OLD_DRAFTS) for name in folder.listed()[1])
+    ):
+        draft = posixpath.dirname(next(iter(weight_map_of(folder).values()), ""))
+        if draft.startswith(OLD_DRAFTS) and folder.has(f"{draft}/config.json"):
+            return folder.below(draft)
+    return folder
+
+
+def _weight_files(folder: Folder, only: str | None) -> tuple[list[str], dict[str, str] | None]:
+    """The files that hold the weights, and the index's map from keys to them if it applies.
+
+    As in transformers, which leaves stale indexes behind, model.safetensors comes before an index.
+    With neither, every file counts.
+    """
+    if only not in (None, INDEX):
+        return [str(only)], None
+    if not folder.has(INDEX):
+        return [SINGLE] if folder.has(SINGLE) else loose_files(folder), None
+    weight_map = weight_map_of(folder)
+    names = sorted(set(weight_map.values()))
+    current = only == INDEX or SINGLE in names or any(name.startswith(OLD_DRAFTS) for name in names)
+    if not current and folder.has(SINGLE):
+        return [SINGLE], None
+    if missing := [name for name in names if not folder.has(name)]:
+        raise CheckpointError(f"{folder.name}/{INDEX} names files that are missing: {missing}. Fetch them.")
+    return names, weight_map
+
+
+def _tensors(folder: Folder, names: Sequence[str]) -> list[dict[str, View]]:
+    def of_file(name: str) -> dict[str, View]:
+        return read_header(folder.file(name), folder.meter)[0]
+
+    if isinstance(folder, LocalFolder):  # parsing holds the GIL, so threads would only slow it
+        return list(map(of_file, names))
     with ThreadPoolExecutor(_HEADER_THREADS) as pool:
-        return list(pool.map(lambda name: read_header(folder.file(name), meter), names))
-
-
-def _entries(tree: Any) -> list[tuple[str, Any]]:
-    entries: list[tuple[str, Any]] = []
-    for name, value in tree.items() if isinstance(tree, Mapping) else [("", tree)]:
-        if isinstance(value, (View, np.ndarray)):
-            entries.append((str(name), value))
-        elif isinstance(value, dict):
-            entries += [(f"{name}.{key}", inner) for key, inner in _entries(value)]
-        else:
-            from shardax.layouts.trees import flatten  # headers can be read without importing JAX
-
-            leaves = flatten(value)[0]
-            if not leaves:
-                raise CheckpointError(f"{name!r} should be an array, but is a {type(value).__name__}.")
-            entries += [(f"{name}.{leaf.path}".strip("."), leaf.value) for leaf in leaves]
-    if len(dict(entries)) < len(entries):
-        keys = [key for key, _ in entries]
-        raise CheckpointError(f"Two arrays have the key {next(k for k in keys if keys.count(k) > 1)!r}.")
-    return entries
-
-
-def _view_of(key: str, value: Any, meter: Meter) -> View:
-    if isinstance(value, View):
-        return value
-    if isinstance(value, np.ndarray):
-        if value.dtype.kind in "OSUMm":
-            raise CheckpointError(f"{key!r} should hold numbers, but its dtype is {value.dtype}.")
-        return ArrayTensor(key, np.asarray(value), meter)
-    import jax
-
-    from shardax.quant.packed import PackedArray
-
-    if isinstance(value, PackedArray):
-        parts = {name: _view_of(f"{key}.{name}", part, meter) for name, part in value.parts().items()}
-        return PackedView.of(parts, value)
-    if not hasattr(value, "dtype"):
-        value = np.asarray(value, jax.numpy.result_type(value))
-    if not isinstance(value.dtype, np.dtype):
-        value = jax.random.key_data(value)
-    if isinstance(getattr(value, "buffer", value), jax.ShapeDtypeStruct):
-        return Tensor(key, tuple(value.shape), value.dtype)
-    return ArrayTensor(key, value, meter)
+        return list(pool.map(of_file, names))

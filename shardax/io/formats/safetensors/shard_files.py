@@ -1,133 +1,149 @@
-"""Laying out an export's files in a staging folder, and making them appear at once.
+"""The safetensors files of one export: which tensor lies where, and the bytes on their way there."""
 
-A new folder is renamed into place. In an existing one, replacing the index is the moment of the
-switch: it first points into the staging folder, and at the final names once those are linked.
-"""
-
+import contextlib
 import json
-import os
 import re
-import shutil
+import threading
 from collections.abc import Mapping, Sequence
-from pathlib import Path
+from typing import Any, Self
 
+import numpy as np
+
+from shardax import distributed
 from shardax.errors import CheckpointError, ExportError
-from shardax.io.files.folder import INDEX, SINGLE, STAGING_PREFIX, PathFolder, is_inside
-from shardax.io.formats.safetensors.header import make_header
+from shardax.io.files.folder import Folder, Sink, WritableFolder
+from shardax.io.files.publisher import Draft
+from shardax.io.formats.safetensors.header import make_header, read_header
+from shardax.io.formats.safetensors.reader import INDEX, SINGLE, weight_map_of
 from shardax.io.views.tensors import Tensor
 
-SHARD_BYTES = 5_000_000_000
-
 _METADATA = {"format": "pt", "shardax.export": "1"}  # transformers expects the first
-_SHARD = re.compile(r"model-\d+-of-\d+\.safetensors")
+_SHARD = re.compile(r"model-\d+-of-\d+(-[0-9a-f]{8})?\.safetensors")
 
 
-class Staging:
-    """The files of one export. Every process works out the same ones; one creates and publishes them."""
+class _ShardFile:
+    """Opened by its first write. Its `writer` adds the header and the constants."""
 
-    def __init__(self, folder: Path, token: str, tensors: Sequence[Tensor], shard_bytes: int) -> None:
-        self.folder = folder
-        self._replaces = folder.exists()
-        self.path = (folder if self._replaces else folder.parent) / f"{STAGING_PREFIX}{token}"
-        shards: list[list[Tensor]] = [[]]
-        filled = 0
-        for tensor in tensors:
-            if shards[-1] and filled + tensor.nbytes > shard_bytes:
-                shards.append([])
-                filled = 0
-            shards[-1].append(tensor)
-            filled += tensor.nbytes
-        self._files: dict[str, tuple[bytes, int]] = {}
-        self.places: dict[Tensor, tuple[str, int]] = {}
-        for number, shard in enumerate(shards, 1):
-            name = SINGLE if len(shards) == 1 else f"model-{number:05d}-of-{len(shards):05d}.safetensors"
-            header, offsets = make_header(shard, _METADATA)
-            self._files[name] = (header, len(header) + sum(tensor.nbytes for tensor in shard))
-            self.places |= {tensor: (str(self.path / name), offset) for tensor, offset in offsets.items()}
+    def __init__(self, folder: WritableFolder, name: str, tensors: Sequence[Tensor], writer: int) -> None:
+        self.folder, self.name, self.writer = folder, name, writer
+        header, self.offsets = make_header(tensors, _METADATA)
+        self.size = len(header) + sum(tensor.nbytes for tensor in tensors)
+        self.known: list[tuple[int, Any]] = [(0, header)]
+        self.written = 0
+        self.sink: Sink | None = None
+        self._lock = threading.Lock()
 
-    def create(self, side_files: Mapping[str, bytes | os.PathLike[str]]) -> None:
-        """Writes the headers and the side files, and sizes the shards for the processes to fill."""
-        for name in side_files:
-            if not is_inside(name) or name in (INDEX, *self._files):
-                raise ExportError(
-                    f"{name!r} cannot be written beside the weights. Give it a name of its own."
+    def write(self, parts: Sequence[tuple[int, Any]]) -> None:
+        with self._lock:
+            if self.sink is None:
+                self.sink, parts = self.folder.sink(self.name, self.size), [*self.known, *parts]
+            self.written += sum(len(data) for _, data in parts)
+            sink = self.sink
+        for offset, data in parts:
+            if len(data):
+                sink.write(offset, data)
+
+
+class ShardFiles:
+    """Every process works out the same files. On a disk all write into each; an upload has one writer.
+
+    Args:
+        bundles: The tensors in order. Those of one bundle share a file.
+        constants: The values of the tensors that no array fills.
+    """
+
+    def __init__(
+        self,
+        destination: WritableFolder,
+        draft: Draft,
+        bundles: Sequence[Sequence[Tensor]],
+        constants: Mapping[Tensor, np.ndarray],
+        shard_bytes: int,
+    ) -> None:
+        count, self._streams = distributed.process_count(), destination.streams
+        self._total = sum(tensor.nbytes for bundle in bundles for tensor in bundle)
+        shards = _cut(bundles, min(shard_bytes, -(-self._total // count)) if self._streams else shard_bytes)
+        self._files: list[_ShardFile] = []
+        for number, tensors in enumerate(shards, 1):
+            stem = f"model-{number:05d}-of-{len(shards):05d}"
+            if self._streams:  # an object cannot be renamed, so it goes to its place under a name of its own
+                file = _ShardFile(
+                    destination, f"{stem}-{draft.token}.safetensors", tensors, (number - 1) % count
                 )
-        self.path.mkdir(parents=True)
-        for name, (header, size) in self._files.items():
-            with open(self.path / name, "wb") as file:
-                file.write(header)
-                file.truncate(size)
-        for name, content in side_files.items():
-            (self.path / name).parent.mkdir(parents=True, exist_ok=True)
-            (self.path / name).write_bytes(
-                content if isinstance(content, bytes) else Path(content).read_bytes()
-            )
-            _sync(self.path / name)
+                draft.placed.append(file.name)
+            else:
+                file = _ShardFile(
+                    draft.folder, SINGLE if len(shards) == 1 else f"{stem}.safetensors", tensors, 0
+                )
+            self._files.append(file)
+        self._file_of = {tensor: file for file in self._files for tensor in file.offsets}
+        for tensor, values in constants.items():
+            file = self._file_of[tensor]
+            file.known.append((file.offsets[tensor], np.asarray(values, tensor.dtype).tobytes()))
+        for file in self._files:
+            if file.writer != distributed.process_index():
+                file.known.clear()
 
-    def flush(self) -> None:
-        """Makes this process's writes durable."""
-        for name in self._files:
-            _sync(self.path / name)
+    def __enter__(self) -> Self:
+        return self
 
-    def publish(self) -> None:
-        """Makes the export the folder's checkpoint, and removes the weights that it replaces."""
-        if not self._replaces:
-            self._write_index(self.path, "")
-            self.path.rename(self.folder)
-            _sync(self.folder.parent)
-            return
-        stale = weights_in(self.folder) - self._files.keys()
-        staged = [path for path in self.path.rglob("*") if path.is_file()]
-        self._write_index(self.folder, f"{self.path.name}/")
-        for path in staged:
-            final, link = self.folder / path.relative_to(self.path), self.path / ".link"
-            final.parent.mkdir(parents=True, exist_ok=True)
-            try:
-                os.link(path, link)
-            except OSError:  # some file systems have no hard links
-                shutil.copyfile(path, link)
-            link.replace(final)
-        for name in stale:
-            (self.folder / name).unlink(missing_ok=True)
-        self._write_index(self.folder, "")
-        for leftover in self.folder.glob(f"{STAGING_PREFIX}*"):
-            shutil.rmtree(leftover, ignore_errors=True)
+    def __exit__(self, failure: Any, *_: Any) -> None:
+        try:
+            for file in self._files if failure is None else ():
+                if file.known:
+                    file.write(())
+                if file.sink is not None:
+                    file.sink.close()
+        finally:
+            for file in self._files:
+                if file.sink is not None:
+                    file.sink.abort()
+        if failure is None:
+            written = sum(map(int, distributed.share(str(sum(file.written for file in self._files)))))
+            if written < (size := sum(file.size for file in self._files)):
+                raise ExportError(
+                    f"The processes together hold only {written:,} of the export's {size:,} bytes. Give them "
+                    "all the same tree, on a mesh that they share."
+                )
 
-    def discard(self) -> None:
-        """Removes what was staged, unless the folder's index has come to depend on it."""
-        if not any(name.startswith(self.path.name) for name in _indexed(self.folder)):
-            shutil.rmtree(self.path, ignore_errors=True)
+    def writer_of(self, tensor: Tensor) -> int | None:
+        """The process that must write a tensor, if one must."""
+        return self._file_of[tensor].writer if self._streams else None
 
-    def _write_index(self, folder: Path, prefix: str) -> None:
-        weight_map = {tensor.key: prefix + Path(path).name for tensor, (path, _) in self.places.items()}
-        index = {
-            "metadata": {"total_size": sum(tensor.nbytes for tensor in self.places)},
-            "weight_map": weight_map,
-        }
-        draft = self.path / ".index"
-        draft.write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
-        _sync(draft)
-        draft.replace(folder / INDEX)
-        _sync(folder)
+    def write(self, tensor: Tensor, offset: int, data: np.ndarray) -> None:
+        """Writes some of a tensor's bytes."""
+        file = self._file_of[tensor]
+        file.write([(file.offsets[tensor] + offset, data)])
+
+    def index(self, metadata: Mapping[str, Any]) -> bytes:
+        """The content of the index."""
+        weight_map = {tensor.key: file.name for tensor, file in self._file_of.items()}
+        index = {"metadata": {"total_size": self._total, **metadata}, "weight_map": weight_map}
+        return (json.dumps(index, indent=2, sort_keys=True) + "\n").encode()
+
+    def verify(self) -> None:
+        """Raises unless each file is there, with the size that its header gives."""
+        self._files[0].folder.refresh()
+        for file in self._files:
+            read_header(file.folder.file(file.name), file.folder.meter)
 
 
-def weights_in(folder: Path) -> set[str]:
+def weights_in(folder: Folder) -> set[str]:
     """The names of the files that an export into `folder` replaces."""
-    usual = {path.name for path in folder.iterdir() if path.name == SINGLE or _SHARD.fullmatch(path.name)}
-    return usual | {name for name in _indexed(folder) if name.endswith(".safetensors") and "/" not in name}
+    names = {name for name in folder.names() if name in (SINGLE, INDEX) or _SHARD.fullmatch(name)}
+    with contextlib.suppress(CheckpointError):
+        names |= {n for n in weight_map_of(folder).values() if n.endswith(".safetensors") and "/" not in n}
+    return names
 
 
-def _indexed(folder: Path) -> set[str]:
-    try:
-        names = PathFolder(folder).json(INDEX)["weight_map"].values()
-    except (CheckpointError, KeyError, AttributeError):
-        return set()
-    return {name for name in names if isinstance(name, str) and is_inside(name)}
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+def _cut(bundles: Sequence[Sequence[Tensor]], shard_bytes: int) -> list[list[Tensor]]:
+    shards: list[list[Tensor]] = [[]]
+    filled = 0
+    for bundle in bundles:
+        nbytes = sum(tensor.nbytes for tensor in bundle)
+        if shards[-1] and filled + nbytes > shard_bytes:
+            shards.append([])
+            filled = 0
+        shards[-1] += bundle
+        filled += nbytes
+    return shards

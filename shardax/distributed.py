@@ -1,0 +1,173 @@
+"""The one barrier, which tells every process of any process's failure.
+
+    with together():
+        write_my_part()
+        barrier()  # raises here if another process has raised before it
+
+A process that fails sends its error in place of its next message. So inside `together`, any other
+collective must directly follow a `barrier`.
+"""
+
+import contextlib
+import contextvars
+import itertools
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from shardax import errors
+from shardax.errors import CheckpointError, ShardaxError, ShardaxWarning
+
+MEETING_SECONDS = 10
+"""How long a load waits for the other processes to begin theirs."""
+
+_MESSAGE_BYTES = 1024
+_FAILED = "!"
+_BACKGROUND_SECONDS = 3600  # Orbax's own time limit ends the wait before this one
+
+_is_together = contextvars.ContextVar("is_together", default=False)
+_meetings, _verdicts = itertools.count(), itertools.count()
+
+
+@contextlib.contextmanager
+def together() -> Iterator[None]:
+    """Work that every process does. If it raises in one, it raises in all."""
+    if _is_together.get() or jax.process_count() == 1:
+        yield
+        return
+    outside = _is_together.set(True)
+    try:
+        yield
+        barrier()
+    except Exception as error:
+        if _is_together.get():  # else the error is another process's
+            _tell(error)
+        raise
+    finally:
+        _is_together.reset(outside)
+
+
+def process_index() -> int:
+    """This process's place among those that work together. One that works alone is the first."""
+    return jax.process_index() if _is_together.get() else 0
+
+
+def process_count() -> int:
+    """How many processes work together."""
+    return jax.process_count() if _is_together.get() else 1
+
+
+def share(text: str) -> list[str]:
+    """Each process's short `text`. It raises if one of them has failed."""
+    if not _is_together.get():
+        return [text]
+    messages = _gathered(f" {text}")
+    for process, message in enumerate(messages):
+        if message.startswith(_FAILED):
+            _is_together.set(False)
+            kind, _, cause = message[1:].partition(" ")
+            raise getattr(errors, kind, ShardaxError)(f"Process {process} failed with {kind}: {cause}")
+    return [message[1:] for message in messages]
+
+
+def barrier() -> None:
+    """Waits for the other processes, and raises if one of them has failed."""
+    share("")
+
+
+def agree(fingerprint: str, subject: str) -> None:
+    """Raises in all processes unless they give the same `fingerprint` of `subject`."""
+    found = share(fingerprint)
+    if other := next((process for process, theirs in enumerate(found) if theirs != found[0]), None):
+        raise CheckpointError(
+            f"Processes 0 and {other} differ in {subject}. Give every process the same files and arguments."
+        )
+
+
+def holds_everywhere(conditions: Sequence[bool]) -> list[bool]:
+    """Which of the conditions are true in all processes. Every process must call it, together or not."""
+    barrier()
+    with jax.set_mesh(None):
+        return multihost_utils.process_allgather(np.array(conditions)).all(axis=0).tolist()
+
+
+def spans_processes(mesh: Any) -> bool:
+    """Whether there are several processes, and each has a device of `mesh`."""
+    if not isinstance(mesh, jax.sharding.Mesh) or jax.process_count() == 1:
+        return False
+    return len({device.process_index for device in mesh.devices.flat}) == jax.process_count()
+
+
+def together_if_met(mesh: Any) -> contextlib.AbstractContextManager[None]:
+    """`together` for a load onto `mesh`. Hosts may also take turns, so each goes alone if the others are late."""
+    if _is_together.get() or not spans_processes(mesh):
+        return contextlib.nullcontext()
+    if _meet_to_load():
+        return together()
+    warnings.warn(
+        f"Not every process began to load within {MEETING_SECONDS} seconds, so this one loads alone. It "
+        "cannot tell whether the others read the same files, or fail.",
+        ShardaxWarning,
+        stacklevel=4,
+    )
+    return contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def before_load(mesh: Any) -> Iterator[None]:
+    """Work that leads up to a load onto `mesh`. Processes that have gone on to that hear of a failure here."""
+    try:
+        yield
+    except Exception as error:
+        if not _is_together.get() and spans_processes(mesh) and _meet_to_load():
+            _tell(error)
+        raise
+
+
+class Verdict:
+    """Whether background work failed in any process. Every process makes one when the work begins.
+
+    A collective cannot run beside the training step, so this uses the coordination service. Its
+    barriers carry no message, but one that has timed out fails for whoever reaches it later.
+    """
+
+    def __init__(self) -> None:
+        self._key = f"verdict:{next(_verdicts)}"
+
+    def failed_anywhere(self, failed_here: bool) -> bool:
+        if jax.process_count() == 1 or not jax.distributed.is_initialized():
+            return failed_here
+        if failed_here:
+            _meet(self._key, 0.001)
+        all_ended = _meet(f"{self._key}:ended", _BACKGROUND_SECONDS)
+        return failed_here or not all_ended or not _meet(self._key, _BACKGROUND_SECONDS)
+
+
+def _meet_to_load() -> bool:
+    return jax.distributed.is_initialized() and _meet(f"load:{next(_meetings)}", MEETING_SECONDS)
+
+
+def _meet(key: str, seconds: float) -> bool:
+    """Whether all processes reach `key` within `seconds` of the first. All get the same answer."""
+    from orbax.checkpoint import multihost  # slow to import, and the public way to these barriers
+
+    try:
+        multihost.get_barrier_sync_fn()(key=f"shardax:{key}", timeout_ms=int(seconds * 1000))
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True
+
+
+def _tell(error: Exception) -> None:
+    _gathered(f"{_FAILED}{type(error).__name__} {error}")
+
+
+def _gathered(message: str) -> list[str]:
+    padded = message.encode(errors="replace")[:_MESSAGE_BYTES].ljust(_MESSAGE_BYTES, b"\0")
+    with jax.set_mesh(None):
+        rows = multihost_utils.process_allgather(np.frombuffer(padded, np.uint8))
+    return [row.tobytes().rstrip(b"\0").decode(errors="ignore") for row in rows]

@@ -1,0 +1,189 @@
+"""Putting a finished draft in place, so that a kill at any moment leaves the old checkpoint or the new one.
+
+A whole folder is swapped. Files among others are switched by turning one link, or where there are
+no links, under a journal. The next writer finishes whatever a kill cut short.
+"""
+
+import ctypes
+import json
+import os
+import posixpath
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Any
+
+from shardax.errors import CheckpointError
+from shardax.io.files.disk import LocalFolder, sync
+from shardax.io.files.file import File
+from shardax.io.files.folder import Folder, WritableFolder, is_inside
+
+PREFIX = ".shardax-"
+
+_JOURNAL_VERSION = 1
+_COMPARED_BYTES = 64 << 20
+_AT_CWD, _RENAME_EXCHANGE = -100, 2
+
+
+def replacement_of(path: Path) -> Path:
+    """Where a new folder is from when it is whole until it has taken `path`, if the two cannot be swapped."""
+    return path.parent / f".{path.name}.new"
+
+
+def replace_folder(path: Path, draft: Path) -> None:
+    """Puts the folder `draft` at `path`. What was there may be left at `draft`."""
+    if not path.exists():
+        draft.rename(path)
+    elif not _swapped(draft, path):
+        draft.rename(replacement_of(path))
+        finish_folder(path)
+    sync(path.parent)
+
+
+def finish_folder(path: Path) -> None:
+    """Moves a whole replacement to `path`, from wherever an earlier call stopped."""
+    parent, new, old = LocalFolder(path.parent), replacement_of(path), path.parent / f".{path.name}.old"
+    if os.path.exists(new):
+        if path.exists():
+            parent.remove(old.name)
+            path.rename(old)
+        new.rename(path)
+    if os.path.exists(old):
+        parent.remove(old.name)
+
+
+def replace_files(
+    folder: WritableFolder, scope: str, draft: str, obsolete: Collection[str], entries: Sequence[str]
+) -> None:
+    """Moves the files of the subfolder `draft` up, and deletes the `obsolete` ones. Readers start from `entries`."""
+    names = [name for name in folder.below(draft).walk() if not name.startswith(PREFIX)]
+    if len(names) == 1 and set(obsolete) <= set(names):
+        return folder.move(f"{draft}/{names[0]}", names[0])
+    if not (isinstance(folder, LocalFolder) and _turned_link(folder, scope, draft, {*names, *obsolete})):
+        journal = {
+            "version": _JOURNAL_VERSION,
+            "draft": draft,
+            "files": sorted(
+                (n for n in names if n in entries or not _same(folder, f"{draft}/{n}", n)),
+                key=entries.__contains__,
+            ),
+            "removed": sorted(set(obsolete) - set(names)),
+            "entries": list(entries),
+        }
+        folder.write(f"{draft}/{scope}.journal", json.dumps(journal).encode())
+        folder.move(f"{draft}/{scope}.journal", f"{scope}.journal")
+    return finish_files(folder, scope)
+
+
+def finish_files(folder: WritableFolder, scope: str) -> None:
+    """Ends a switch of files, from wherever an earlier call stopped."""
+    if isinstance(folder, LocalFolder):
+        _settle_links(folder, scope)
+    folder.refresh()
+    if not folder.has(f"{scope}.journal"):
+        return
+    journal = _journal(folder, f"{scope}.journal")
+    waiting = [name for name in journal["files"] if folder.has(f"{journal['draft']}/{name}")]
+    # Other tools know no journal. They had better find nothing for a moment than a mixture.
+    for name in journal["entries"] if len(waiting) > 1 else ():
+        if name in waiting or name in journal["removed"]:
+            folder.remove(name)
+    for name in waiting:
+        folder.move(f"{journal['draft']}/{name}", name)
+    for name in (*journal["removed"], f"{scope}.journal"):
+        folder.remove(name)
+
+
+def switched(folder: Folder) -> Folder:
+    """The folder as it will be once the switches in its journals have ended."""
+    for name in folder.listed()[0]:
+        if name.startswith(PREFIX) and name.endswith(".journal"):
+            folder = _Switched(folder, _journal(folder, name))
+    return folder
+
+
+class _Switched(Folder):
+    def __init__(self, folder: Folder, journal: dict[str, Any]) -> None:
+        super().__init__(folder.name)
+        staged = {name: f"{journal['draft']}/{name}" for name in journal["files"]}
+        self._folder, self._removed = folder, set(journal["removed"])
+        self._places = {name: place if folder.has(place) else name for name, place in staged.items()}
+
+    def listed(self, subfolder: str = "") -> tuple[list[str], list[str]]:
+        files, folders = self._folder.listed(subfolder)
+        names = {*(posixpath.join(subfolder, name) for name in files), *self._places} - self._removed
+        return [base for level, base in map(posixpath.split, names) if level == subfolder], folders
+
+    def file(self, name: str) -> File:
+        return self._folder.file(self._places.get(name, name))
+
+    def path(self, name: str) -> Any:
+        return self._folder.path(self._places.get(name, name))
+
+
+def _journal(folder: Folder, name: str) -> dict[str, Any]:
+    journal = folder.json(name)
+    lists = [journal.get(key) for key in ("files", "removed", "entries")]
+    names = [
+        journal.get("draft"),
+        *(n for found in lists for n in (found if isinstance(found, list) else [None])),
+    ]
+    if journal.get("version") != _JOURNAL_VERSION or not all(
+        isinstance(n, str) and is_inside(n) for n in names
+    ):
+        raise CheckpointError(
+            f"{folder.name}/{name} is no journal of version {_JOURNAL_VERSION}. Upgrade shardax, or write "
+            "the checkpoint to another folder."
+        )
+    return journal
+
+
+def _same(folder: Folder, first: str, second: str) -> bool:
+    if not folder.has(second) or not folder.file(first).size == folder.file(second).size <= _COMPARED_BYTES:
+        return False
+    return folder.read(first) == folder.read(second)
+
+
+def _swapped(first: Path, second: Path) -> bool:
+    """Exchanges two folders in one step, which only Linux can, and not on network file systems."""
+    swap = getattr(ctypes.CDLL(None), "renameat2", None)
+    return swap is not None and swap(_AT_CWD, bytes(first), _AT_CWD, bytes(second), _RENAME_EXCHANGE) == 0
+
+
+def _turned_link(folder: LocalFolder, scope: str, draft: str, names: Collection[str]) -> bool:
+    """Makes each name a link through one that leads to the old files, and then turns that one to the draft."""
+    root, old, current = folder.root, f"{draft}-old", f"{scope}.current"
+
+    def link(name: str, target: str) -> None:
+        os.symlink(
+            os.path.relpath(root / target, os.path.realpath((root / name).parent)), root / draft / PREFIX
+        )
+        folder.move(f"{draft}/{PREFIX}", name)
+
+    try:
+        for name in filter(folder.has, names):
+            (root / old / name).parent.mkdir(parents=True, exist_ok=True)
+            os.link(os.path.realpath(root / name), root / old / name)
+        (root / old).mkdir(exist_ok=True)
+        (root / old / f"{scope}.names").write_text(json.dumps(sorted(names)))
+        os.link(root / old / f"{scope}.names", root / draft / f"{scope}.names")
+        link(current, old)
+    except OSError:  # the file system lacks one kind of link
+        return False
+    for name in names:
+        link(name, f"{current}/{name}")
+    link(current, draft)
+    return True
+
+
+def _settle_links(folder: LocalFolder, scope: str) -> None:
+    """Replaces each link through the turning one by the file that it leads to."""
+    root, current = folder.root, f"{scope}.current"
+    if folder.has(f"{current}/{scope}.names"):
+        for name in filter(is_inside, json.loads(folder.read(f"{current}/{scope}.names"))):
+            if not (root / name).is_symlink() or current not in os.readlink(root / name):
+                continue
+            if folder.has(name):
+                folder.move(f"{current}/{name}", name)
+            else:
+                folder.remove(name)
+    folder.remove(current)

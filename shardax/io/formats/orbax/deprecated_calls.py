@@ -1,0 +1,40 @@
+"""Every call that Orbax exports but marks as deprecated. The tests pin what each must do."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import orbax.checkpoint as ocp
+
+from shardax.geometry.box import Shape
+
+
+def write_spec(info: Any, shape: Shape, chunk: Shape, dtype: Any, process: int) -> dict[str, Any]:
+    """The TensorStore spec with which `process` creates the array that `info` names."""
+    return ocp.type_handlers.get_json_tspec_write(
+        info,
+        use_ocdbt=info.is_ocdbt_checkpoint,
+        global_shape=shape,
+        local_shape=chunk,
+        dtype=dtype,
+        process_index=process if info.is_ocdbt_checkpoint else None,
+    )
+
+
+def key_name(key: Any) -> str:
+    """What Orbax calls one step of a key path."""
+    return str(ocp.utils.get_key_name(key))
+
+
+def is_empty_node(node: Any) -> bool:
+    """Whether Orbax stores the node as an empty value, such as `{}` or None."""
+    return bool(ocp.utils.is_empty_node(node))
+
+
+def is_empty_or_leaf(node: Any) -> bool:
+    """Whether Orbax looks no further into the node."""
+    return bool(ocp.utils.is_empty_or_leaf(node))
+
+
+def nested(entries: Sequence[tuple[Any, Any]]) -> Any:
+    """The dicts and lists that hold each value at its key path."""
+    return ocp.utils.from_flattened_with_keypath(list(entries))

@@ -1,0 +1,54 @@
+"""The last step of a save: checking that every chunk is there, and joining the processes' checksums."""
+
+import collections
+import json
+from typing import Any
+
+from shardax.errors import CheckpointError
+from shardax.io.files.locations import locate
+from shardax.io.formats import checksums
+from shardax.io.formats.orbax.contents import CHECKSUMS_FILE, Item
+from shardax.io.formats.orbax.stored_arrays import damage_reported, key_value_store
+
+PART_PREFIX = f"{CHECKSUMS_FILE}.part-"
+"""The files in which writers leave the checksums of their chunks."""
+
+_ZARR_FILES = (".zarray", "zarr.json")
+
+
+def seal(path: Any) -> None:
+    """Writes the checksums of the item at an `epath.Path`, whose processes' files have been merged."""
+    parts = [child for child in path.iterdir() if child.name.startswith(PART_PREFIX)]
+    sums: dict[str, dict[str, str]] = collections.defaultdict(dict)
+    with damage_reported(f"What was just written to {path}"):
+        for part in parts:
+            for name, found in json.loads(part.read_text()).items():
+                sums[name] |= found
+        folder, _ = locate(path) or (None, None)
+        assert folder is not None
+        item = Item(folder, "")
+        keys = (key.decode() for key in key_value_store(item.url, item.ocdbt).list().result())
+        written = collections.Counter(
+            _array_of(key, item.arrays) for key in keys if not key.endswith(_ZARR_FILES)
+        )
+    for name, array in item.arrays.items():
+        if min(len(sums[name]), written[name]) < array.chunk_count:
+            raise CheckpointError(
+                f"{name} has only {min(len(sums[name]), written[name])} of its {array.chunk_count} chunks in "
+                f"{path}, so nothing was saved. All processes need one shared folder; without one, use sx.records."
+            )
+    chunks = {
+        name: "".join(sums[name][str(n)] for n in range(a.chunk_count)) for name, a in item.arrays.items()
+    }
+    (path / CHECKSUMS_FILE).write_text(
+        json.dumps({"metadata": checksums.of_json(item.described), "chunks": chunks})
+    )
+    for part in parts:
+        part.unlink()
+
+
+def _array_of(key: str, names: Any) -> str:
+    """The array that a chunk's key belongs to. Both may have slashes."""
+    while key and key not in names:
+        key = key.rpartition("/")[0]
+    return key

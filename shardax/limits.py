@@ -1,0 +1,6 @@
+"""The limits on what a file or a flag may ask for. Each is far beyond real use, and spares a hang or a crash."""
+
+MAX_JSON_BYTES = 100_000_000  # the limit of a safetensors header
+MAX_NESTING = 64
+MAX_DEVICES = 2**17
+MAX_TOKENS = 2**24

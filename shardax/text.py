@@ -1,0 +1,25 @@
+"""Names from other people's files, as they appear in messages."""
+
+import difflib
+import heapq
+from collections.abc import Collection
+
+_CANDIDATES = 300
+
+
+def printable(text: object) -> str:
+    """`text` with control characters written out, so that it cannot steer a terminal."""
+    text = str(text)
+    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def suggestion(name: object, known: Collection[str], kind: str = "keys") -> str:
+    """A sentence with the names in `known` that are nearest to `name`, or nothing."""
+    name = str(name)
+    if len(known) > _CANDIDATES:
+        steps = set(name.split("."))
+        known = heapq.nlargest(
+            _CANDIDATES, known, key=lambda other: len(steps.intersection(other.split(".")))
+        )
+    nearest = difflib.get_close_matches(name, known, n=3, cutoff=0.4)
+    return f" The nearest {kind} are {', '.join(map(repr, nearest))}." if nearest else ""

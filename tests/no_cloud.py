@@ -1,0 +1,21 @@
+"""A pytest plug-in that keeps tests off real object stores, whose clients look for credentials on the network."""
+
+import os
+
+import pytest
+
+from shardax.io.files import object_store
+
+OWN_SERVER = "SHARDAX_TEST_STORE"
+
+
+@pytest.fixture(autouse=True)
+def only_the_tests_own_object_store(monkeypatch):
+    client = object_store._client
+
+    def guarded(scheme, bucket):
+        if OWN_SERVER not in os.environ:
+            pytest.fail(f"{scheme}://{bucket} would reach a real object store. Use the `s3` fixture.")
+        return client(scheme, bucket)
+
+    monkeypatch.setattr(object_store, "_client", guarded)
