@@ -12,19 +12,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Literal
 from jax.sharding import NamedSharding, PartitionSpec
 
 from shardax.layouts.flat_array import FlatArray, cut
 from shardax.layouts.placement import Placement
 from shardax.layouts.tree_moves import constrain, gathered
+from shardax.training.jaxprs import CALLS, ELEMENTWISE, REARRANGING, Operation, Program
 
-_ELEMENTWISE = frozenset(
-    """abs add add_any and atan2 cbrt ceil clamp complex conj convert_element_type copy cos div eq erf exp
-    exp2 expm1 floor ge gt imag integer_pow is_finite le log log1p logistic lt max min mul ne neg nextafter
-    not or pow real reduce_precision rem round rsqrt select_n sign sin sqrt square stop_gradient sub tan
-    tanh xor""".split()  # noqa: SIM905 - one name a line would fill the screen
-)
 _REDUCTIONS: dict[str, Callable[..., jax.Array]] = {
     "reduce_sum": lambda values, where: jnp.sum(values, dtype=values.dtype, where=where),
     "reduce_max": lambda values, where: jnp.max(values, initial=_limits(values.dtype)[0], where=where),
@@ -32,8 +26,6 @@ _REDUCTIONS: dict[str, Callable[..., jax.Array]] = {
     "reduce_and": lambda values, where: jnp.all(values, where=where),
     "reduce_or": lambda values, where: jnp.any(values, where=where),
 }
-_REARRANGING = ("broadcast_in_dim", "iota", "reshape", "slice", "squeeze", "transpose")
-_CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call")
 
 
 @dataclass(frozen=True)
@@ -56,7 +48,7 @@ def evaluate(
     """
     logical = [jax.ShapeDtypeStruct(x.shape, x.dtype) if isinstance(x, FlatArray) else x for x in inputs]
     evaluation = _Evaluation()
-    results = evaluation.run(jax.make_jaxpr(function)(*logical), inputs)
+    results = evaluation.run(Program.of(function, *logical), inputs)
     return [
         evaluation.whole(result)
         if placement is None
@@ -72,16 +64,8 @@ class _Evaluation:
         self._gathered: dict[FlatArray, jax.Array] = {}
         self._awaited: list[jax.Array] = []  # what has been computed since the last gather
 
-    def run(self, closed: Any, inputs: Sequence[Any]) -> list[Any]:
-        jaxpr = getattr(closed, "jaxpr", closed)
-        known = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*closed.consts, *inputs), strict=True))
-
-        def read(atoms: Sequence[Any]) -> list[Any]:
-            return [atom.val if isinstance(atom, Literal) else known[atom] for atom in atoms]
-
-        for equation in jaxpr.eqns:
-            known.update(zip(equation.outvars, self._apply(equation, read(equation.invars)), strict=True))
-        return read(jaxpr.outvars)
+    def run(self, program: Program, inputs: Sequence[Any]) -> list[Any]:
+        return program.run(inputs, self._apply)
 
     def whole(self, value: Any) -> Any:
         if not isinstance(value, FlatArray):
@@ -104,46 +88,46 @@ class _Evaluation:
         assert isinstance(placement.buffer_sharding, NamedSharding)
         return FlatArray(constrain(buffer, placement.buffer_sharding), placement)
 
-    def _apply(self, equation: Any, operands: list[Any]) -> Sequence[Any]:
-        name, params = equation.primitive.name, equation.params
-        if name in _CALLS:
-            return self.run(params.get("jaxpr") or params["call_jaxpr"], operands)
+    def _apply(self, operation: Operation, operands: list[Any]) -> Sequence[Any]:
+        name = operation.name
+        if name in CALLS:
+            return self.run(operation.programs[0], operands)
         if name == "cond" and any(isinstance(operand, FlatArray) for operand in operands):
-            return self._branch(params["branches"], self.whole(operands[0]), operands[1:])
-        shape = getattr(equation.outvars[0].aval, "shape", None) if equation.outvars else None
+            return self._branch(operation.programs, self.whole(operands[0]), operands[1:])
+        shape = next(iter(operation.result_shapes), None)
         flat = next((operand for operand in operands if isinstance(operand, FlatArray)), None)
-        if flat is not None and name in _ELEMENTWISE and flat.shape == shape:
-            return [self._elementwise(equation, operands, flat.placement)]
+        if flat is not None and name in ELEMENTWISE and flat.shape == shape:
+            return [self._elementwise(operation, operands, flat.placement)]
         if flat is not None and name in _REDUCTIONS and shape == ():
             return [_REDUCTIONS[name](flat.buffer, _is_element(flat.placement))]
-        results = _bind(equation, [self.whole(operand) for operand in operands])
-        if self._gathered and name not in _ELEMENTWISE and name not in _REARRANGING:
+        results = operation([self.whole(operand) for operand in operands])
+        if self._gathered and name not in ELEMENTWISE and name not in REARRANGING:
             self._awaited += results
         scalars = [operand.scalar if isinstance(operand, _Filled) else operand for operand in operands]
         if shape and flat is None and not any(map(np.ndim, scalars)):
             if name == "broadcast_in_dim":
                 return [_Filled(scalars[0], results[0])]
-            if name in _ELEMENTWISE:
-                return [_Filled(_bind(equation, scalars, unplaced=True)[0], results[0])]
+            if name in ELEMENTWISE:
+                return [_Filled(operation(scalars, unplaced=True)[0], results[0])]
         return results
 
-    def _elementwise(self, equation: Any, operands: list[Any], placement: Placement) -> FlatArray:
-        def buffer(operand: Any, atom: Any) -> Any:
-            if not isinstance(operand, FlatArray) and not atom.aval.shape:
-                if placement.shape or equation.primitive.name == "pow":
+    def _elementwise(self, operation: Operation, operands: list[Any], placement: Placement) -> FlatArray:
+        def buffer(operand: Any, shape: Any) -> Any:
+            if not isinstance(operand, FlatArray) and not shape:
+                if placement.shape or operation.name == "pow":
                     return operand
                 operand = _Filled(operand, operand)  # a scalar parameter's buffer has an axis
             return self.flat(operand, placement).buffer
 
         return FlatArray(
-            _bind(equation, list(map(buffer, operands, equation.invars)), unplaced=True)[0], placement
+            operation(list(map(buffer, operands, operation.operand_shapes)), unplaced=True)[0], placement
         )
 
-    def _branch(self, branches: Sequence[Any], index: Any, operands: list[Any]) -> list[Any]:
+    def _branch(self, branches: Sequence[Program], index: Any, operands: list[Any]) -> list[Any]:
         """A `cond`, as around an update that may be skipped. What any branch leaves flat stays flat."""
         placements: dict[int, Placement] = {}
 
-        def run(branch: Any) -> list[Any]:
+        def run(branch: Program) -> list[Any]:
             inner = _Evaluation()
             results = inner.run(branch, operands)
             for position, result in enumerate(results):
@@ -157,15 +141,6 @@ class _Evaluation:
         for branch in branches:
             jax.eval_shape(functools.partial(run, branch))
         return jax.lax.switch(index, [functools.partial(run, branch) for branch in branches])
-
-
-def _bind(equation: Any, operands: Sequence[Any], unplaced: bool = False) -> Sequence[Any]:
-    """Applies an equation. With `unplaced`, a sharding that it names for its logical result is dropped."""
-    params = dict(equation.primitive.get_bind_params(equation.params))
-    if unplaced and "sharding" in params:
-        params["sharding"] = None
-    results = equation.primitive.bind(*operands, **params)
-    return results if equation.primitive.multiple_results else [results]
 
 
 def _after(awaited: Sequence[Any], buffer: jax.Array) -> jax.Array:

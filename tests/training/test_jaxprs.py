@@ -1,0 +1,140 @@
+"""What shardax assumes of jaxprs. A new JAX that changes any of it fails here first."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+from shardax.training import jaxprs
+from shardax.training.jaxprs import Program
+from tests.meshes import mesh_of
+
+X = np.arange(4, dtype=np.float32)
+
+
+def operations(program):
+    found = []
+
+    def note(operation, operands):
+        found.append(operation)
+        return [None] * len(operation.result_shapes)
+
+    program.run([None] * program.input_count, note)
+    return found
+
+
+def last(function, *arguments):
+    return operations(Program.of(function, *arguments))[-1]
+
+
+def test_running_a_program_computes_its_function():
+    table = jnp.arange(4.0)
+    program = Program.of(lambda x: (jnp.sin(x) * table + 2, x.sum()), X)
+    results = program.run([X], lambda operation, operands: operation(operands))
+    np.testing.assert_allclose(results[0], np.sin(X) * X + 2, rtol=1e-6)
+    assert results[1] == 6
+
+
+def test_constants_and_literals_are_told_from_inputs():
+    table = jnp.arange(4.0)
+    program = Program.of(lambda x: x * table + 2, X)
+    joined = lambda operation, operands: ["".join(operands)]  # noqa: E731
+    assert program.run(["x"], joined, literal=lambda _: "l", constant=lambda _: "c") == ["xcl"]
+
+
+def test_a_jitted_program_gives_its_structure_and_takes_closed_tracers_first():
+    def outer(closed):
+        program, structure = Program.of_jitted(jax.jit(lambda x: {"a": closed * 2, "b": x}), X)
+        inputs = ["closed"] * (program.input_count - 1) + ["x"]
+        results = program.run(inputs, lambda _, operands: operands[:1], constant=lambda _: "closed")
+        assert jax.tree.unflatten(structure, results) == {"a": "closed", "b": "x"}
+
+    jax.eval_shape(outer, X)
+
+
+def with_vjp(x):
+    function = jax.custom_vjp(lambda x: lax.sin(x))
+    function.defvjp(lambda x: (lax.sin(x), x), lambda x, gradient: (gradient,))
+    return function(x)
+
+
+def with_jvp(x):
+    function = jax.custom_jvp(lambda x: lax.sin(x))
+    function.defjvps(lambda tangent, result, x: tangent)
+    return function(x)
+
+
+def mapped(function):
+    return jax.shard_map(function, mesh=mesh_of(a=2), in_specs=jax.P(), out_specs=jax.P(), check_vma=False)
+
+
+@pytest.mark.parametrize(
+    ("function", "names"),
+    [
+        (jax.jit(lax.sin), jaxprs.CALLS),
+        (with_jvp, jaxprs.CALLS),
+        (with_vjp, jaxprs.CALLS),
+        (jax.checkpoint(lax.sin), jaxprs.REGIONS),
+        (mapped(lax.sin), jaxprs.REGIONS),
+    ],
+)
+def test_calls_show_their_program(function, names):
+    call = last(function, X)
+    (program,) = call.programs
+    assert call.name in names and [inner.name for inner in operations(program)] == ["sin"]
+
+
+def test_control_flow_shows_its_programs_in_order():
+    def names(operation):
+        return operation.name, [operations(program)[-1].name for program in operation.programs]
+
+    assert names(last(lambda i, x: lax.switch(i, [lax.sin, lax.cos], x), 0, X)) == ("cond", ["sin", "cos"])
+    assert names(last(lambda x: lax.while_loop(lambda x: x < 1, lax.exp, x), 0.0)) == ("while", ["lt", "exp"])
+
+
+def test_a_scan_tells_its_carries():
+    def function(constant, xs):
+        return lax.scan(lambda c, x: ((c[0] * constant, c[1] + x), x * 2), (jnp.ones(4), jnp.ones(())), xs)
+
+    scan = last(function, X, np.ones(3, np.float32))
+    assert (scan.name, scan.carries) == ("scan", range(1, 3))
+    assert (scan.operand_shapes, scan.result_shapes) == ([(4,), (4,), (), (3,)], [(4,), (), (3,)])
+
+
+@pytest.mark.parametrize(
+    ("collective", "starts", "in_groups"),
+    [
+        (lambda x: lax.psum(x, "a"), jaxprs.EVENING, False),
+        (lambda x: lax.psum(x, "a", axis_index_groups=[[0], [1]]), jaxprs.EVENING, True),
+        (lambda x: lax.pmax(x, "a"), jaxprs.EVENING, False),
+        (lambda x: lax.pmin(x, "a"), jaxprs.EVENING, False),
+        (lambda x: lax.all_gather(x, "a"), jaxprs.EVENING, False),
+        (lambda x: lax.axis_index("a"), jaxprs.SCATTERING, False),
+        (lambda x: lax.ppermute(x, "a", [(0, 1)]), jaxprs.SCATTERING, False),
+        (lambda x: lax.all_to_all(x, "a", 0, 0, tiled=True), jaxprs.SCATTERING, False),
+        (lambda x: lax.psum_scatter(x, "a", tiled=True), jaxprs.SCATTERING, False),
+    ],
+)
+def test_collectives_tell_their_kind_and_axes(collective, starts, in_groups):
+    operation = operations(last(mapped(collective), X).programs[0])[-1]
+    assert operation.name.startswith(starts)
+    assert (operation.mesh_axes, operation.in_groups) == ({"a"}, in_groups)
+
+
+def test_the_other_names_are_those_of_primitives():
+    known = {value.name for value in vars(lax).values() if isinstance(value, jax.extend.core.Primitive)}
+    traced = [
+        lambda x: lax.optimization_barrier(x),
+        lambda x: jax.random.bits(jax.random.key(0)),
+        lambda x: lax.stop_gradient(x),
+        with_jvp,
+    ]
+    known |= {last(function, X).name for function in traced}
+    named = jaxprs.ELEMENTWISE | jaxprs.MOVING | {"optimization_barrier", "random_bits", "reduce_sum"}
+    assert named - known <= {
+        "add_any",
+        "all_gather_invariant",
+        "pvary",
+        "reshard",
+    }  # which lax does not export
