@@ -1,6 +1,6 @@
 """Dense experts over Auto mesh axes, where only the compiler knows how they are split.
 
-Left to itself it would gather the weight for the loop over experts. So the loops are given to it as
+Left to itself it would gather the weight to index it by expert. So the products are given to it as
 custom operations, and it calls back with the weight's sharding.
 """
 
@@ -14,12 +14,12 @@ from jax import lax
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import AxisType
 
-from shardax.kernels.expert_tiles import row_bounds
 from shardax.kernels.mesh_product import ProductSetup
-from shardax.kernels.products import Product
-from shardax.kernels.xla.expert_loop import looped_outer_product
 from shardax.layouts.placement import splits_of
 from shardax.quant.splits import Split
+
+Local = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
+"""One device's differentiable product of `(x, w, bounds)`. It is hashable."""
 
 
 def needs_partitioner(setup: ProductSetup, w: Any) -> bool:
@@ -33,42 +33,52 @@ def needs_partitioner(setup: ProductSetup, w: Any) -> bool:
     )
 
 
-def partitioned_product(setup: ProductSetup, x: jax.Array, w: jax.Array, group_sizes: jax.Array) -> jax.Array:
-    """The grouped product of `x` and the dense `w`."""
-    product = Product(setup.choice, setup.on_cpu, False, jnp.promote_types(x.dtype, jnp.float32))
-    bounds = row_bounds(group_sizes, len(x))
+def partitioned_product(product: Local, x: jax.Array, w: jax.Array, bounds: jax.Array) -> jax.Array:
+    """The grouped product of `x` and the dense `w`, by `product` on each device."""
     return _differentiable(product, x, w, jnp.stack([bounds[:-1], bounds[1:]], axis=1))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _differentiable(product: Product, x: jax.Array, w: jax.Array, spans: jax.Array) -> jax.Array:
-    return _rows_times_experts(product)(w, spans, x).astype(x.dtype)
+def _differentiable(product: Local, x: jax.Array, w: jax.Array, spans: jax.Array) -> jax.Array:
+    return _operations(product)[0](w, spans, x).astype(x.dtype)
 
 
-def _forward(product: Product, x: jax.Array, w: jax.Array, spans: jax.Array) -> Any:
+def _forward(product: Local, x: jax.Array, w: jax.Array, spans: jax.Array) -> Any:
     return _differentiable(product, x, w, spans), (x, w, spans)
 
 
-def _backward(product: Product, kept: Any, gradient: jax.Array) -> Any:
+def _backward(product: Local, kept: Any, gradient: jax.Array) -> Any:
     x, w, spans = kept
-    for_input = _rows_times_experts(product.adjoint(product.dtype))(w, spans, gradient)
-    return for_input.astype(x.dtype), _weight_gradient()(w, spans, x, gradient), None
+    _, for_input, for_weight = _operations(product)
+    return for_input(w, spans, gradient).astype(x.dtype), for_weight(w, spans, x, gradient), None
 
 
 _differentiable.defvjp(_forward, _backward)
 
 
 @functools.cache
-def _rows_times_experts(product: Product) -> Callable[..., jax.Array]:
-    operand, result = ("ro", "ri") if product.transposed else ("ri", "ro")
-    return _operation(lambda w, bounds, x: product.forward(x, w, bounds), [operand], result)
+def _operations(product: Local) -> tuple[Callable[..., jax.Array], ...]:
+    """The product and its two gradients. Shares of the first two are summed, so they are widened."""
 
+    def pulled_back(w: jax.Array, bounds: jax.Array, x: jax.Array, gradient: jax.Array) -> Any:
+        y, pull_back = jax.vjp(lambda x, w: product(x, w, bounds), x, w)
+        return pull_back(gradient.astype(y.dtype))
 
-@functools.cache
-def _weight_gradient() -> Callable[..., jax.Array]:
-    return _operation(
-        lambda w, bounds, x, g: looped_outer_product(x, g, bounds).astype(w.dtype), ["ri", "ro"], "eio"
+    def for_input(w: jax.Array, bounds: jax.Array, gradient: jax.Array) -> jax.Array:
+        return widened(
+            pulled_back(w, bounds, jnp.zeros((len(gradient), w.shape[1]), gradient.dtype), gradient)[0]
+        )
+
+    return (
+        _operation(lambda w, bounds, x: widened(product(x, w, bounds)), ["ri"], "ro"),
+        _operation(for_input, ["ro"], "ri"),
+        _operation(lambda *operands: pulled_back(*operands)[1], ["ri", "ro"], "eio"),
     )
+
+
+def widened(y: jax.Array) -> jax.Array:
+    """`y` in at least float32."""
+    return y.astype(jnp.promote_types(y.dtype, jnp.float32))
 
 
 def _operation(

@@ -9,6 +9,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from shardax.kernels.grouped import grouped_matmul
+from shardax.kernels.kept import costly
 from shardax.nn.adapter import adapter_of
 from shardax.quant.packed import PackedArray
 
@@ -48,4 +49,4 @@ class Experts(nnx.Module):
         outputs = grouped_matmul(jnp.asarray(inputs, dtype), kernel, group_sizes)
         if (adapter := adapter_of(self)) is not None:
             outputs += adapter(inputs, group_sizes).astype(dtype)
-        return outputs
+        return costly(outputs)
