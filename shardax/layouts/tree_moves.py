@@ -13,7 +13,8 @@ from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 
 from shardax.errors import ConfigError, LayoutError
 from shardax.layouts.composite import Composite
-from shardax.layouts.flat_array import FlatArray, buffer_of, cut, join
+from shardax.layouts.flat_array import FlatArray, buffer_of, cut, join, placement_of
+from shardax.layouts.host_memory import is_on_host, on_device
 from shardax.layouts.kinds import Flat, Layouts
 from shardax.layouts.placement import Placement, spec_of, splits_of
 from shardax.layouts.reshard import move
@@ -52,6 +53,22 @@ def unshard(tree: Tree) -> Tree:
     """
     leaves, rebuild = flatten(tree)
     return rebuild([gathered(leaf.value) for leaf in leaves])
+
+
+def for_computing(tree: Tree) -> Tree:
+    """As `unshard`, and with nothing left in host memory."""
+    return jax.tree.map(on_device, unshard(tree))
+
+
+def fits_gathered(tree: Any) -> bool:
+    """Whether `for_computing(tree)` copies nothing, or else takes at most half of a device's memory."""
+    parts = [part for leaf in flatten(tree)[0] for part in parts_of(leaf.value).values()]
+    moved = [part for part in parts if isinstance(part, FlatArray) or is_on_host(part)]
+    if not moved:
+        return True
+    device = buffer_of(moved[0]).addressable_shards[0].device
+    needed = sum(math.prod(placement_of(part).tile_shape) * part.dtype.itemsize for part in moved)
+    return 2 * needed <= (device.memory_stats() or {}).get("bytes_limit", math.inf)
 
 
 def init(make: Callable[[], Tree], layouts: Layouts, *, mesh: Mesh | None = None) -> Tree:
@@ -114,14 +131,20 @@ def gathered(value: Any) -> Any:
     placement = value.placement
     if isinstance(value.buffer, jax.ShapeDtypeStruct):
         return jax.ShapeDtypeStruct(placement.shape, value.dtype, sharding=placement.sharding)
-    if value.buffer.shape != placement.buffer_shape:
+    check_buffer(value)
+    if isinstance(value.buffer, jax.core.Tracer):
+        return _all_gather(on_device(value.buffer), placement)
+    return move(value, Placement(placement.shape, placement.sharding))
+
+
+def check_buffer(array: FlatArray) -> None:
+    """Raises unless the buffer is all that the placement describes."""
+    placement = array.placement
+    if array.buffer.shape != placement.buffer_shape:
         raise LayoutError(
-            f"{placement} needs a buffer of shape {placement.buffer_shape}, but it is {value.buffer.shape}. "
+            f"{placement} needs a buffer of shape {placement.buffer_shape}, but it is {array.buffer.shape}. "
             "Unshard outside shard_map, and do not reshape a flat parameter."
         )
-    if isinstance(value.buffer, jax.core.Tracer):
-        return _all_gather(value.buffer, placement)
-    return move(value, Placement(placement.shape, placement.sharding))
 
 
 def constrain(array: jax.Array, sharding: NamedSharding) -> jax.Array:

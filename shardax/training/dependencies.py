@@ -10,15 +10,17 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-from jax.extend.core import Literal
+
+from shardax.training.jaxprs import CALLS, EVENING, REGIONS, SCATTERING, Operation, Program
 
 Labels = frozenset[Hashable]
 
 NO_LABELS: Labels = frozenset()
 
-_EVENING = ("psum", "pmax", "pmin", "all_gather")
-_SCATTERING = ("axis_index", "ppermute", "all_to_all", "ragged_all_to_all", "reduce_scatter")
-_CALLS = ("jit", "closed_call", "remat2", "custom_jvp_call", "custom_vjp_call", "shard_map")
+COMPUTED: Labels = frozenset([...])
+"""The label of all that is not simply an input."""
+
+_ORDERED: Labels = frozenset([None])  # of what a barrier holds back until other values are ready
 
 
 class Draw(NamedTuple):
@@ -35,73 +37,50 @@ def dependencies(
 
     `labels` is a prefix tree of `arguments`. What the function closes over has the labels `closed`.
     """
-    traced = function.trace(*arguments)  # type: ignore[attr-defined]
+    program, structure = Program.of_jitted(function, *arguments)
     given = jax.tree.leaves(jax.tree.broadcast(tuple(labels), tuple(arguments)))
-    jaxpr = _opened(traced.jaxpr)
-    inputs = [closed] * (len(jaxpr.invars) - len(given)) + given
-    return jax.tree.unflatten(traced.out_tree, _through(jaxpr, inputs, closed))
+    inputs = [closed] * (program.input_count - len(given)) + given
+    return jax.tree.unflatten(structure, _through(program, inputs, closed))
 
 
-def _opened(jaxpr: Any) -> Any:
-    return getattr(jaxpr, "jaxpr", jaxpr)
+def _through(program: Program, inputs: Sequence[Labels], closed: Labels = NO_LABELS) -> list[Labels]:
+    return program.run(inputs, _results, literal=lambda _: NO_LABELS, constant=lambda _: closed)
 
 
-def _through(jaxpr: Any, inputs: Sequence[Labels], closed: Labels = NO_LABELS) -> list[Labels]:
-    jaxpr = _opened(jaxpr)
-    known = dict(zip(jaxpr.invars, inputs, strict=True))
-
-    def read(atoms: Sequence[Any]) -> list[Labels]:
-        return [NO_LABELS if isinstance(atom, Literal) else known.get(atom, closed) for atom in atoms]
-
-    for equation in jaxpr.eqns:
-        known.update(zip(equation.outvars, _results(equation, read(equation.invars)), strict=True))
-    return read(jaxpr.outvars)
-
-
-def _results(equation: Any, inputs: list[Labels]) -> list[Labels]:
-    name, params = equation.primitive.name, equation.params
-    if name in _CALLS:
-        return _through(params.get("jaxpr") or params["call_jaxpr"], inputs)
+def _results(operation: Operation, inputs: list[Labels]) -> list[Labels]:
+    name = operation.name
+    if name in CALLS or name in REGIONS:
+        return _through(operation.programs[0], inputs)
     if name == "scan":
-        return _through_scan(equation, inputs)
+        return _through_scan(operation, inputs)
     if name == "cond":
-        branches = [_through(branch, inputs[1:]) for branch in params["branches"]]
+        branches = [_through(branch, inputs[1:]) for branch in operation.programs]
         return [inputs[0].union(*results) for results in zip(*branches, strict=True)]
     if name == "optimization_barrier":
+        return [labels | _ORDERED for labels in inputs]
+    if name == "stop_gradient":
         return inputs
-    merged = NO_LABELS.union(*inputs)
+    merged = COMPUTED.union(*inputs)
     if name == "while":
-        for inner in map(_opened, (params["cond_jaxpr"], params["body_jaxpr"])):
-            merged = merged.union(*_through(inner, [merged] * len(inner.invars)))
+        for inner in operation.programs:
+            merged = merged.union(*_through(inner, [merged] * inner.input_count))
     elif name == "random_bits":
         sources = frozenset(label for label in merged if not isinstance(label, Draw))
-        merged |= {Draw(equation.outvars[0].aval.shape, sources)}
-    elif name.startswith(_SCATTERING):
-        merged |= _named_axes(params)
-    elif name.startswith(_EVENING) and params.get("axis_index_groups") is None:
-        merged -= _named_axes(params)
-    return [merged] * len(equation.outvars)
+        merged |= {Draw(operation.result_shapes[0] or (), sources)}
+    elif name.startswith(SCATTERING):
+        merged |= operation.mesh_axes
+    elif name.startswith(EVENING) and not operation.in_groups:
+        merged -= operation.mesh_axes
+    return [merged] * len(operation.result_shapes)
 
 
-def _named_axes(params: dict[str, Any]) -> Labels:
-    axes = params.get("axis_name", params.get("axes", ()))
-    return frozenset(axes if isinstance(axes, (tuple, list)) else (axes,))
-
-
-def _through_scan(equation: Any, inputs: list[Labels]) -> list[Labels]:
-    body = _opened(equation.params["jaxpr"])
-
-    def unsliced(outer: Sequence[Any], inner: Sequence[Any]) -> int:
-        return sum(a.aval.ndim == b.aval.ndim for a, b in zip(outer, inner, strict=True))
-
-    # Inputs are constants, carries, then slices, and results are carries, then slices.
-    carries = unsliced(equation.outvars, body.outvars)
-    first = unsliced(equation.invars, body.invars) - carries
+def _through_scan(operation: Operation, inputs: list[Labels]) -> list[Labels]:
+    (body,), carries = operation.programs, operation.carries
     while True:
         results = _through(body, inputs)
         widened = list(inputs)
-        for index in range(carries):
-            widened[first + index] |= results[index]
+        for index, result in zip(carries, results, strict=False):
+            widened[index] |= result
         if widened == inputs:
-            return inputs[first : first + carries] + results[carries:]
+            return inputs[carries.start : carries.stop] + results[len(carries) :]
         inputs = widened

@@ -19,9 +19,10 @@ from shardax.layouts.targets import WHOLE, parts_of
 from shardax.layouts.trees import flatten
 from shardax.training.arguments import Arguments, Rows, in_module, name_of
 from shardax.training.auxiliary import merge_auxiliary, summed, widened
-from shardax.training.dependencies import Draw, Labels, dependencies
+from shardax.training.dependencies import COMPUTED, Draw, Labels, dependencies
 from shardax.training.mean import Mean, divisor
-from shardax.training.weight_shards import Gather, remembered_gathers, with_gathered_parts
+from shardax.training.origins import remembered, remembering
+from shardax.training.weight_shards import Gather, with_gathered_parts
 
 ByLeaf = dict[int, Any]
 
@@ -65,14 +66,16 @@ class DeviceStep:
     def gathers(self) -> dict[int, dict[str, Gather]]:
         """The gather of each part of each weight and of the state."""
         arguments, found = self.arguments, {}
-        weights = {*arguments.trained, *arguments.frozen}
+        trained = set(arguments.trained)
+        weights = trained.union(arguments.frozen)
         for index in (*weights, *arguments.state):
             leaf = arguments.leaves[index]
             narrows = index in weights and leaf.role == "parameter" and not isinstance(leaf.value, Composite)
             dtype = self.gather_dtype if narrows else None
             parts = parts_of(leaf.value)
             found[index] = {
-                name: Gather.of(part, arguments.manual_axes, dtype) for name, part in parts.items()
+                name: Gather.of(part, arguments.manual_axes, dtype, frozen=index not in trained)
+                for name, part in parts.items()
             }
         return found
 
@@ -84,7 +87,7 @@ class DeviceStep:
         }
         streams = inputs.position[0] * count + jnp.arange(count)
 
-        linearize = jax.jit(self._linearize)
+        linearize = jax.jit(self._linearize, inline=True)
         first = inputs._replace(
             state=state, rows=jax.tree.map(lambda array: array[0], rows), position=streams[0]
         )
@@ -134,9 +137,10 @@ class DeviceStep:
         values |= {
             index: _folded(key, inputs.position) if apart else key for index, key in inputs.keys.items()
         }
-        with remembered_gathers() as gather:
+        with remembering():
             for index, shards in (inputs.trained | inputs.frozen).items():
-                parts = {name: gather(shard, self.gathers[index][name]) for name, shard in shards.items()}
+                hows = self.gathers[index]
+                parts = {name: remembered(hows[name](s), s, hows[name]) for name, s in shards.items()}
                 value = arguments.leaves[index].value
                 is_composite = isinstance(value, Composite)
                 values[index] = (
@@ -234,11 +238,12 @@ def _pull_back(
         # What the backward pass needs of the weights alone is computed again, and so gathered again,
         # and the rest of this second call is unused. `jax.checkpoint` would override the model's own
         # policies. The barrier keeps the compiler from reusing the first gathers.
-        total, trained, frozen = jax.lax.optimization_barrier((total, inputs.trained, inputs.frozen))
+        after_loss = lambda shard: jax.lax.optimization_barrier((total, shard))[1]  # noqa: E731
+        trained, frozen = jax.tree.map(after_loss, (inputs.trained, inputs.frozen))
         again = linearize(inputs._replace(trained=trained, frozen=frozen))[1]
         kept, structure = jax.tree.flatten(pullback)
         choices = zip(jax.tree.leaves(labels), kept, jax.tree.leaves(again), strict=True)
-        residuals = [new if found == _WEIGHTS else old for found, old, new in choices]
+        residuals = [new if found == _WEIGHTS | COMPUTED else old for found, old, new in choices]
         pullback = jax.tree.unflatten(structure, residuals)
     (grads,) = pullback(jnp.ones_like(total))
     updated = {index: value for index, value in updated.items() if index in inputs.state}

@@ -84,7 +84,7 @@ def value_and_grad(
         arguments = sort_arguments(model, args, kwargs, wrt, batch_spec, microbatches)
         remember_layouts(arguments.leaves[index].value for index in arguments.trained)
         step = DeviceStep(loss_fn, arguments, has_aux, gather_dtype, microbatches)
-        outputs = jax.jit(functools.partial(_on_all_devices, step))(_inputs(arguments))
+        outputs = jax.jit(functools.partial(_on_all_devices, step), inline=True)(_inputs(arguments))
         for index, value in outputs.state.items():
             arguments.leaves[index].variable.set_raw_value(value)  # type: ignore[union-attr]
         grads = _gradient_tree(model, outputs.grads)

@@ -1,47 +1,53 @@
-"""One device's shard of a weight inside a `shard_map`, and its way to the whole weight."""
+"""One device's shard of a weight, and its way to the whole weight."""
 
-import contextlib
-import contextvars
+import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
 from jax.sharding import NamedSharding, PartitionSpec
 
 from shardax.layouts.composite import Composite
 from shardax.layouts.flat_array import FlatArray, buffer_of, cut, join
+from shardax.layouts.host_memory import on_device
 from shardax.layouts.placement import Placement, Splits, spec_of, splits_of
 from shardax.layouts.tree_moves import constrain
 
 
 @dataclass(frozen=True)
 class Gather:
-    """How a local shard becomes a logical array.
+    """How a shard becomes a logical array. By default it is one already.
 
     Attributes:
-        splits: For each axis of the buffer, the manual mesh axes that cut it.
+        splits: For each axis of the buffer, the mesh axes that it is gathered over.
         tiles: For each axis of the buffer, the other mesh axes that cut it. Those cuts stay.
         placement: The flat placement, if the buffer is flat.
         dtype: What the shard is cast to before it is sent, if anything.
+        frozen: Whether it is known to get no gradient.
+        local: Whether it is one device's shard in a `shard_map` over `splits`, or else the whole buffer.
     """
 
-    splits: Splits
-    tiles: Splits
+    splits: Splits = ()
+    tiles: Splits = ()
     placement: Placement | None = None
     dtype: Any = None
+    frozen: bool = False
+    local: bool = True
 
     @staticmethod
-    def of(array: Any, manual: Sequence[str], dtype: Any = None) -> "Gather":
+    def of(array: Any, manual: Sequence[str], dtype: Any = None, **options: bool) -> "Gather":
         """The gather of a plain or flat array over the `manual` axes."""
         cuts = buffer_splits(array)
         splits = tuple(tuple(axis for axis in axes if axis in manual) for axes in cuts)
         tiles = tuple(() if own else axes for axes, own in zip(cuts, splits, strict=True))
         casts = dtype is not None and jnp.issubdtype(array.dtype, jnp.floating) and array.dtype != dtype
         placement = array.placement if isinstance(array, FlatArray) else None
-        return Gather(splits, tiles, placement, dtype if casts else None)
+        return Gather(splits, tiles, placement, dtype if casts else None, **options)
 
     @property
     def spec(self) -> PartitionSpec:
@@ -51,27 +57,118 @@ class Gather:
     def axes(self) -> tuple[str, ...]:
         return tuple(axis for axes in self.splits for axis in axes)
 
-    def __call__(self, local: jax.Array) -> jax.Array:
-        tiling = frozenset().union(*self.tiles)
-        if not tiling or not self.axes:
-            return self._of_tile(local)
-        # Tile by tile, as JAX cannot carry several cuts through the reshape to the logical shape.
-        cuts = self.tiles if self.placement is None else self.placement.splits
-        logical = spec_of(tuple(axes if tiling.issuperset(axes) else () for axes in cuts))
-        return jax.shard_map(
-            self._of_tile, in_specs=spec_of(self.tiles), out_specs=logical, axis_names=tiling, check_vma=False
-        )(local)
+    def __call__(self, shard: jax.Array) -> jax.Array:
+        return gather_together([shard], [self])[0]
 
     def of_one_layer(self) -> "Gather":
         """The gather of one slice along the leading axis."""
         stacked = self.placement
         placement = stacked and stacked.with_leading(stacked.shape[1 : stacked.keep])
-        return Gather(self.splits[1:], self.tiles[1:], placement, self.dtype)
+        return dataclasses.replace(self, splits=self.splits[1:], tiles=self.tiles[1:], placement=placement)
 
-    def _of_tile(self, local: jax.Array) -> jax.Array:
-        splits, dtype = self.splits, self.dtype
-        whole = _all_gather(local, splits) if dtype is None else _narrowed(local, splits, dtype)
-        return whole if self.placement is None else join(whole, self.placement)
+    def narrowed(self, array: jax.Array) -> jax.Array:
+        return array if self.dtype is None else array.astype(self.dtype)
+
+
+def gather_groups(shards: Sequence[Any], gathers: Sequence[Gather]) -> list[list[int]]:
+    """The positions of the shards that can travel in one collective: those of one dtype and mesh axes."""
+    groups: dict[Any, list[int]] = {}
+    for position, (shard, how) in enumerate(zip(shards, gathers, strict=True)):
+        mesh = None if how.local or how.placement is None else how.placement.mesh
+        dtype = shard.dtype if how.dtype is None else jnp.dtype(how.dtype)
+        key = (dtype, how.axes, frozenset().union(*how.tiles), mesh) if how.axes else None
+        groups.setdefault(key, []).append(position)
+    return list(groups.values())
+
+
+def gather_together(shards: Sequence[Any], gathers: Sequence[Gather]) -> list[Any]:
+    """The logical arrays, with one all-gather for each group, whose transpose is one reduce-scatter."""
+    wholes = list(shards)
+    for group in gather_groups(shards, gathers):
+        hows = tuple(gathers[position] for position in group)
+        gather = _compiled_gather_group if hows[0].axes else _gather_group
+        for position, whole in zip(group, gather([shards[p] for p in group], hows), strict=True):
+            wholes[position] = whole
+    return wholes
+
+
+def _gather_group(shards: list[jax.Array], hows: tuple[Gather, ...]) -> list[jax.Array]:
+    shards, first = list(map(on_device, shards)), hows[0]
+    if not first.axes:
+        return [_logical(how.narrowed(shard), how) for shard, how in zip(shards, hows, strict=True)]
+
+    def of_tiles(tiles: list[jax.Array]) -> list[jax.Array]:
+        return list(map(_logical, _sent(hows, tiles), hows))
+
+    if not first.local:
+        placements: list[Any] = [how.placement for how in hows]
+        return jax.shard_map(
+            of_tiles,
+            mesh=placements[0].mesh,
+            in_specs=([placement.buffer_sharding.spec for placement in placements],),
+            out_specs=[placement.sharding.spec for placement in placements],
+        )([constrain(shard, p.buffer_sharding) for shard, p in zip(shards, placements, strict=True)])
+    if not (tiling := frozenset().union(*first.tiles)):
+        return of_tiles(shards)
+    # Tile by tile, as JAX cannot carry several cuts through the reshape to the logical shape.
+    cuts = [how.tiles if how.placement is None else how.placement.splits for how in hows]
+    return jax.shard_map(
+        of_tiles,
+        in_specs=([spec_of(how.tiles) for how in hows],),
+        out_specs=[spec_of(tuple(axes if tiling.issuperset(axes) else () for axes in its)) for its in cuts],
+        axis_names=tiling,
+        check_vma=False,
+    )(shards)
+
+
+_compiled_gather_group = jax.jit(_gather_group, static_argnums=1, inline=True)
+
+
+def _logical(buffer: jax.Array, how: Gather) -> jax.Array:
+    return buffer if how.placement is None else join(buffer, how.placement)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _sent(hows: tuple[Gather, ...], shards: list[jax.Array]) -> list[jax.Array]:
+    return _all_gather(hows, [how.narrowed(shard) for how, shard in zip(hows, shards, strict=True)])
+
+
+@functools.partial(_sent.defjvp, symbolic_zeros=True)
+def _sent_jvp(hows: tuple[Gather, ...], primals: Any, tangents: Any) -> tuple[Any, Any]:
+    wholes = _sent(hows, *primals)
+    results: list[Any] = [SymbolicZero(jax.typeof(whole).to_tangent_aval()) for whole in wholes]
+    live = {p: tangent for p, tangent in enumerate(tangents[0]) if not isinstance(tangent, SymbolicZero)}
+    # Tangents are cast after their gather, so the transpose widens before it reduces.
+    for dtype in dict.fromkeys(tangent.dtype for tangent in live.values()):
+        group = [position for position, tangent in live.items() if tangent.dtype == dtype]
+        gathered = _all_gather([hows[p] for p in group], [live[p] for p in group])
+        for position, whole in zip(group, gathered, strict=True):
+            results[position] = hows[position].narrowed(whole)
+    return wholes, results
+
+
+def _all_gather(hows: Sequence[Gather], shards: list[jax.Array]) -> list[jax.Array]:
+    axes, local = hows[0].axes, hows[0].local
+    world = jax.lax.axis_size(axes)
+    if world == 1 and local:
+        return shards
+    joined = jnp.concatenate([shard.reshape(-1) for shard in shards])
+    if joined.size:
+        rows = jax.lax.all_gather(joined, axes, tiled=True, to="varying" if local else "invarying")
+    else:
+        rows = jnp.zeros(0, joined.dtype)
+    pieces = jax.lax.split(rows.reshape(world, len(joined)), [shard.size for shard in shards], axis=1)
+    return [_tiled(*each) for each in zip(pieces, shards, hows, strict=True)]
+
+
+def _tiled(rows: jax.Array, shard: jax.Array, how: Gather) -> jax.Array:
+    """All devices' shards, a row for each, as one buffer."""
+    counts = [math.prod(map(jax.lax.axis_size, axes)) for axes in how.splits]
+    order = [axis + offset for axis in range(shard.ndim) for offset in (0, shard.ndim)]
+    shape = [count * size for count, size in zip(counts, shard.shape, strict=True)]
+    if any(size > 1 for size in shard.shape[: max(axis for axis, axes in enumerate(how.splits) if axes)]):
+        rows = rows.reshape(*counts, *shard.shape).transpose(order)
+    return rows.reshape(shape)
 
 
 def buffer_splits(array: Any) -> Splits:
@@ -101,55 +198,3 @@ def constrained_like(buffer: jax.Array, value: Any) -> jax.Array:
 def stored_like(logical: jax.Array, value: Any) -> jax.Array:
     """The buffer that holds traced `logical` values as `value` holds its own."""
     return constrained_like(cut(logical, value.placement), value) if isinstance(value, FlatArray) else logical
-
-
-def _all_gather(local: jax.Array, splits: Splits) -> jax.Array:
-    for axis, axes in enumerate(splits):
-        if axes and local.size:
-            local = jax.lax.all_gather(local, axes, axis=axis, tiled=True)
-        elif axes:
-            local = jnp.concatenate([local] * jax.lax.axis_size(axes), axis=axis)
-    return local
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2))
-def _narrowed(local: jax.Array, splits: Splits, dtype: Any) -> jax.Array:
-    return _all_gather(local.astype(dtype), splits)
-
-
-@_narrowed.defjvp
-def _narrowed_jvp(splits: Splits, dtype: Any, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    # The tangent is cast after its gather, so the transpose widens before it reduces.
-    return _narrowed(primals[0], splits, dtype), _all_gather(tangents[0], splits).astype(dtype)
-
-
-Origins = dict[int, tuple[jax.Array, jax.Array, Gather]]
-
-_origins: contextvars.ContextVar[Origins | None] = contextvars.ContextVar("origins", default=None)
-
-
-@contextlib.contextmanager
-def remembered_gathers() -> Iterator[Callable[[jax.Array, Gather], jax.Array]]:
-    """Gives a function that gathers a shard, such that `origin_of` finds the shard again.
-
-    So a loss sees ordinary arrays, while `scan` goes back to the shards and leaves the gather of the
-    whole stack unused, which drops it from the program.
-    """
-    origins = dict(_origins.get() or {})
-
-    def gather(local: jax.Array, how: Gather) -> jax.Array:
-        whole = how(local)
-        origins[id(whole)] = (whole, local, how)  # holding `whole` keeps its id from being used again
-        return whole
-
-    token = _origins.set(origins)
-    try:
-        yield gather
-    finally:
-        _origins.reset(token)
-
-
-def origin_of(array: Any) -> tuple[jax.Array, Gather] | None:
-    """The local shard that `array` was gathered from, and how."""
-    found = (_origins.get() or {}).get(id(array))
-    return None if found is None else found[1:]

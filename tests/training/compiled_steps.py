@@ -46,6 +46,8 @@ def measure(platform):
             "explicit": figures(unrolled_step, explicit),
             "mixed": figures(unrolled_step, auto, gather_dtype=jnp.bfloat16),
             "scan": [figures(scanned_gradients, auto, depth=depth) for depth in (4, 16)],
+            "list": [figures(listed_gradients, auto, depth=depth) for depth in (4, 12)],
+            "evaluation": [figures(listed_evaluation, auto, depth=depth) for depth in (4, 12)],
             "adafactor": [figures(update, auto, depth=depth, tx=optax.adafactor(1e-3)) for depth in (2, 6)],
             "muon": [figures(update, auto, depth=depth, tx=optax.contrib.muon(1e-3)) for depth in (2, 6)],
         }
@@ -100,6 +102,27 @@ def scanned_gradients(mesh, depth):
         jax.ShapeDtypeStruct((depth, WIDTH, WIDTH), jnp.float32), sx.Flat("fsdp", keep=1), mesh=mesh
     )
     return sx.value_and_grad(lambda stack, x: (sx.scan(layer, stack, x) ** 2).mean()), (stack, rows(mesh))
+
+
+def listed_loss(layers, x):
+    def block(weights, x):
+        return layer(weights["kernel"], x * weights["gain"] + weights["table"].sum())
+
+    return (sx.apply_layers(block, layers, x) ** 2).mean()
+
+
+def listed_evaluation(mesh, depth):
+    shapes = {
+        "kernel": ((WIDTH, WIDTH), jnp.float32),
+        "gain": ((WIDTH,), jnp.float32),
+        "table": ((16,), jnp.int32),
+    }
+    weights = {name: jax.ShapeDtypeStruct(*shape) for name, shape in shapes.items()}
+    return listed_loss, (sx.shard([weights] * depth, sx.Flat("fsdp"), mesh=mesh), rows(mesh))
+
+
+def listed_gradients(mesh, depth):
+    return sx.value_and_grad(listed_loss, gather_dtype=jnp.bfloat16), listed_evaluation(mesh, depth)[1]
 
 
 def update(mesh, depth, tx):

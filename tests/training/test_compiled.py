@@ -70,4 +70,21 @@ def test_temporary_memory_does_not_grow_with_depth(figures, program):
 def test_a_scan_reduce_scatters_each_layer(figures):
     for found in figures["scan"]:
         assert ["f32", SHARD] in found["reduce-scatter"]
-        assert elements(found["all-reduce"], 1) < 10
+        assert 0 < elements(found["all-reduce"], 1) < 10
+
+
+def test_a_list_of_layers_takes_one_collective_for_each_dtype_and_direction(figures):
+    found, joined = figures["list"][1], SHARD + -(-WIDTH // WORLD)
+    assert sorted(found["lowered all-gather"]) == [["bf16", WORLD * joined]] * 2 + [["s32", 4 * WORLD]] * 2
+    assert found["lowered reduce-scatter"] == [["f32", joined]]
+    assert ["f32", joined] in found["reduce-scatter"]
+
+
+def test_a_list_of_layers_grows_only_by_its_gradients(figures):
+    shallow, deep = (found["temporary"] for found in figures["list"])
+    assert shallow >= LAYER_BYTES and deep - shallow <= 1.1 * 8 * LAYER_BYTES / WORLD
+
+
+def test_evaluation_holds_as_little_of_many_layers_as_of_few(figures):
+    shallow, deep = (found["temporary"] for found in figures["evaluation"])
+    assert LAYER_BYTES <= deep <= 1.3 * shallow

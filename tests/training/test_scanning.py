@@ -6,7 +6,7 @@ from flax import nnx
 from jax.sharding import PartitionSpec as P
 
 import shardax as sx
-from shardax.errors import LayoutError, TrainingError
+from shardax.errors import ConfigError, LayoutError, ShardaxWarning, TrainingError
 from tests.meshes import mesh_of
 from tests.training.odd_models import assert_close, values
 
@@ -57,9 +57,43 @@ def test_a_scan_equals_a_loop_on_one_device(expected, layout, sizes, transform):
 
 def test_only_one_layer_is_ever_gathered():
     layers = sx.shard({"kernel": values(4, 10, 10), "gain": values(4)}, KEEP, mesh=mesh_of(fsdp=3))
-    text = jax.jit(sx.value_and_grad(scanned)).lower(layers, values(12, 10)).as_text()
-    assert "tensor<102xf32>" in text and "tensor<4x102xf32>) -> tensor<4x100" not in text
-    assert "4x10x10" not in text
+    text, whole = (
+        jax.jit(sx.value_and_grad(loss)).lower(layers, values(12, 10)).as_text() for loss in (scanned, looped)
+    )
+    assert "tensor<105xf32>" in text  # a layer's kernel and gain together
+    assert "4x10x10" in whole and "4x10x10" not in text
+
+
+def test_a_scan_returns_each_layers_output():
+    def ours(layers, x):
+        _, outputs = sx.scan(
+            lambda w, x: (layer(w, x), x.mean()), layers, x, has_aux=True, recompute="offload"
+        )
+        return outputs @ jnp.arange(4.0)
+
+    def plain(layers, x):
+        return jax.lax.scan(lambda x, w: (layer(w, x), x.mean()), x, layers)[1] @ jnp.arange(4.0)
+
+    found = jax.jit(sx.value_and_grad(ours))(sx.shard(stack(), KEEP, mesh=mesh_of(fsdp=3)), values(12, 10))
+    assert_close(found, jax.jit(jax.value_and_grad(plain))(stack(), values(12, 10)))
+    with pytest.raises(ConfigError, match="one of them"):
+        sx.scan(
+            layer, stack(), values(12, 10), policy=jax.checkpoint_policies.dots_saveable, recompute="none"
+        )
+
+
+@pytest.mark.parametrize(
+    ("layout", "loss", "cause"),
+    [
+        (KEEP, lambda layers, x: scanned(jax.tree.map(jnp.negative, layers), x), "through a cast"),
+        (KEEP, jax.jit(scanned), "or a jit"),
+        (P("fsdp"), scanned, "on different devices"),
+    ],
+)
+def test_a_stack_that_is_gathered_whole_warns(layout, loss, cause):
+    layers = sx.shard(stack(), layout, mesh=mesh_of(explicit=True, fsdp=2))
+    with pytest.warns(ShardaxWarning, match=f"all layers of .* at once, as .*{cause}"):
+        jax.jit(sx.value_and_grad(loss, batch_spec=P("fsdp"))).eval_shape(layers, values(12, 10))
 
 
 class Block(nnx.Module):

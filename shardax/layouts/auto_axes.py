@@ -1,0 +1,38 @@
+"""Running code on Explicit meshes that reshapes, sorts or gathers, with sizes that need not divide.
+
+Explicit axes would want each such step spelled out, so they are handed to the compiler for a call.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+
+from shardax.layouts.tree_moves import for_computing
+
+
+def with_auto_axes(function: Callable[..., Any], rows: Any, *arguments: Any) -> tuple[Any, Any]:
+    """`function(rows, *arguments)`, with the arguments gathered.
+
+    It returns two trees. The arrays of the first are split along their first axis as `rows` is, and
+    those of the second are replicated.
+    """
+    types = (jax.typeof(leaf) for leaf in jax.tree.leaves((rows, arguments)))
+    meshes = [jax.sharding.get_abstract_mesh(), *(found.sharding.mesh for found in types)]
+    mesh = next((mesh for mesh in meshes if not mesh.empty), None)
+    return _call(function, mesh if mesh is not None and mesh.explicit_axes else None, rows, *arguments)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _call(function: Callable[..., Any], mesh: AbstractMesh | None, rows: Any, *arguments: Any) -> Any:
+    arguments = for_computing(arguments)  # a flat layout names the Explicit mesh, so this comes first
+    if mesh is None:
+        return function(rows, *arguments)
+    split = PartitionSpec(*tuple(jax.typeof(rows).sharding.spec)[:1])
+    results = NamedSharding(mesh, split), NamedSharding(mesh, PartitionSpec())
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=results)(
+            rows, *arguments
+        )

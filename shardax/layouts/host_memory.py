@@ -1,0 +1,18 @@
+"""Arrays that lie in the host's memory, and their way to their devices and back."""
+
+from typing import Any
+
+import jax
+
+HOST = "pinned_host"
+"""The `memory_kind` of a sharding in host memory."""
+
+
+def is_on_host(array: Any) -> bool:
+    """Whether a real or traced JAX array lies in host memory."""
+    return isinstance(array, jax.Array) and jax.typeof(array).memory_space == jax.memory.Space.Host
+
+
+def on_device(array: Any) -> Any:
+    """`array` in its devices' own memory."""
+    return jax.device_put(array, jax.memory.Space.Device) if is_on_host(array) else array

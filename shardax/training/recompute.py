@@ -1,0 +1,48 @@
+"""What the backward pass keeps of a layer, and what it computes again."""
+
+from collections.abc import Callable
+from typing import Any, Literal, TypeAlias
+
+import jax
+from jax.ad_checkpoint import checkpoint_name
+
+from shardax.errors import ConfigError
+from shardax.kernels.kept import is_costly
+from shardax.layouts.host_memory import HOST
+from shardax.training.jaxprs import MOVING, saveable_except
+
+Policy: TypeAlias = Callable[..., Any]
+Recompute: TypeAlias = Literal["full", "selective", "none", "offload"] | Policy
+
+_INPUT = "shardax_layer_input"
+
+POLICIES: dict[str, Policy] = {
+    "full": jax.checkpoint_policies.nothing_saveable,
+    "selective": jax.checkpoint_policies.save_from_both_policies(
+        jax.checkpoint_policies.dots_with_no_batch_dims_saveable,
+        is_costly,
+    ),
+    "none": saveable_except(MOVING),  # the weights are still gathered again
+    "offload": jax.checkpoint_policies.save_and_offload_only_these_names(
+        names_which_can_be_saved=[],
+        names_which_can_be_offloaded=[_INPUT],
+        offload_src="device",
+        offload_dst=HOST,
+    ),
+}
+
+
+def policy_of(recompute: Recompute) -> Policy:
+    """The `jax.checkpoint` policy that a name stands for."""
+    if callable(recompute):
+        return recompute
+    if not isinstance(recompute, str) or recompute not in POLICIES:
+        raise ConfigError(
+            f"recompute must be one of {list(POLICIES)} or a jax.checkpoint policy, but is {recompute!r}."
+        )
+    return POLICIES[recompute]
+
+
+def as_layer_input(x: Any) -> Any:
+    """The tree `x`, marked as what "offload" sends to the host."""
+    return jax.tree.map(lambda array: checkpoint_name(array, _INPUT) if array.ndim else array, x)

@@ -1,0 +1,24 @@
+"""Taking a value by one route and its gradient by another."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+
+def with_tangent_of(value: jax.Array, source: jax.Array) -> jax.Array:
+    """`value`, whose gradient goes to `source`: an array of the same numbers, perhaps in a wider dtype.
+
+    Nothing reads `source`, so the compiler does not compute it.
+    """
+    return _rerouted(value, source) if jnp.issubdtype(value.dtype, jnp.inexact) else value
+
+
+@jax.custom_jvp
+def _rerouted(value: jax.Array, source: jax.Array) -> jax.Array:
+    return value
+
+
+@_rerouted.defjvp
+def _rerouted_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    return _rerouted(*primals), tangents[1].astype(primals[0].dtype)

@@ -1,0 +1,56 @@
+"""Running a function of single tokens on a block of them at a time."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from shardax.kernels.problems import device_of
+from shardax.training.tangents import with_tangent_of
+
+# The values in a block's widest array.
+CPU_BLOCK, ACCELERATOR_BLOCK = 1 << 25, 1 << 28
+
+
+def in_token_blocks(
+    function: Callable[..., jax.Array], weights: Any, width: int, x: jax.Array, *others: jax.Array
+) -> jax.Array:
+    """`function(weights, x, *others)`, where `x` is `[*tokens, features]` and the others lead with `tokens`.
+
+    `function` makes `width` values for each token. If those are more than a block, it runs in a loop,
+    and again for the backward pass, which sums the gradients of the pytree `weights` in float32.
+    """
+    tokens = x.shape[:-1]
+    block = CPU_BLOCK if device_of(x).platform == "cpu" else ACCELERATOR_BLOCK
+    if math.prod(tokens) * width <= block or not tokens:
+        return function(weights, x, *others)
+    # The last of the longest axes, as it is the first that a mesh usually splits.
+    axis = max(range(len(tokens)), key=lambda axis: (tokens[axis], axis))
+    length = tokens[axis]
+    count = -(-length // max(1, block * length // (math.prod(tokens) * width)))
+    size = -(-length // count)
+
+    def blocks(array: jax.Array) -> jax.Array:
+        padding = [(0, count * size - length if each == axis else 0) for each in range(array.ndim)]
+        shape = (*array.shape[:axis], count, size, *array.shape[axis + 1 :])
+        return jnp.moveaxis(jnp.pad(array, padding, "edge").reshape(shape), axis, 0)
+
+    leaves, structure = jax.tree.flatten(weights)
+    wide = {index: leaf.astype(jnp.float32) for index, leaf in enumerate(leaves) if _is_narrow(leaf)}
+    leaves = [jax.lax.stop_gradient(leaf) if index in wide else leaf for index, leaf in enumerate(leaves)]
+
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def of_block(arrays: list[jax.Array]) -> jax.Array:
+        own = [with_tangent_of(leaf, wide[i]) if i in wide else leaf for i, leaf in enumerate(leaves)]
+        return function(jax.tree.unflatten(structure, own), *arrays)
+
+    y = jnp.moveaxis(jax.lax.map(of_block, [blocks(array) for array in (x, *others)]), 0, axis)
+    y = y.reshape(*y.shape[:axis], count * size, *y.shape[axis + 2 :])
+    return jax.lax.slice_in_dim(y, 0, length, axis=axis)
+
+
+def _is_narrow(leaf: Any) -> bool:
+    return isinstance(leaf, jax.core.Tracer) and leaf.dtype in (jnp.bfloat16, jnp.float16)

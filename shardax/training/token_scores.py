@@ -1,0 +1,78 @@
+"""`log_probs`: the cross-entropy of a language model, a block of logits at a time."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.typing import ArrayLike
+
+from shardax.errors import ConfigError, ShapeMismatchError
+from shardax.kernels.matmul import matmul
+from shardax.layouts.auto_axes import with_auto_axes
+from shardax.training.token_blocks import in_token_blocks
+
+
+def log_probs(head: Any, hidden: ArrayLike, targets: ArrayLike) -> jax.Array:
+    """The float32 log-probability of each of `targets`, with no more than a block of logits in memory.
+
+        loss = -sx.log_probs(model.lm_head, hidden, targets).mean()
+
+    Args:
+        head: A kernel `[features, vocab]`, dense or packed; an `nnx.Embed`, as a tied head; or a module or
+            function from hidden states to their logits, which treats each token alone and updates nothing.
+        hidden: `[..., features]`.
+        targets: Integers `[...]`. A negative one, such as -100, gives zero and no gradient. One past the
+            vocabulary is an error, or NaN if it is traced.
+    """
+    if not (callable(head) or len(getattr(head, "shape", ())) == 2):
+        raise ConfigError(
+            f"The head must be a kernel [features, vocab], a module or a function, not {head!r}."
+        )
+    if not all(hasattr(leaf, "dtype") for leaf in jax.tree.leaves(head)):
+        head = jax.tree_util.Partial(head)  # so that it passes through `jit`
+    hidden = jnp.asarray(hidden)
+    token = jax.ShapeDtypeStruct((1,) * (hidden.ndim - 1) + hidden.shape[-1:], hidden.dtype)
+    vocab = jax.eval_shape(functools.partial(with_auto_axes, _logits), token, head)[0].shape[-1]
+    return with_auto_axes(_scores, hidden, _checked_targets(targets, hidden.shape[:-1], vocab), head)[0]
+
+
+def _checked_targets(targets: Any, shape: tuple[int, ...], vocab: int) -> Any:
+    """`targets` as an array, if they are integers of `shape` and, unless traced, below `vocab`."""
+    targets = targets if isinstance(targets, jax.Array) else np.asarray(targets)
+    if targets.shape != shape:
+        raise ShapeMismatchError(f"targets has shape {targets.shape}, but there are {shape} tokens.")
+    if not jnp.issubdtype(targets.dtype, jnp.integer):
+        raise ConfigError(f"targets must be integer ids, but are {targets.dtype}.")
+    readable = not isinstance(targets, jax.core.Tracer) and getattr(targets, "is_fully_addressable", True)
+    if readable and (largest := np.asarray(targets).max(initial=0)) >= vocab:
+        raise ConfigError(
+            f"The target {largest} is outside the vocabulary, 0 to {vocab - 1}. Give -100 for one to ignore."
+        )
+    return targets
+
+
+def _call(head: Any, hidden: jax.Array) -> jax.Array:
+    if isinstance(head, nnx.Embed):
+        return head.attend(hidden)
+    return head(hidden) if callable(head) else matmul(hidden, head)
+
+
+def _logits(hidden: jax.Array, head: Any) -> tuple[jax.Array, None]:
+    return _call(head, hidden), None
+
+
+def _scores(hidden: jax.Array, targets: jax.Array, head: Any) -> tuple[jax.Array, None]:
+    vocab = jax.eval_shape(_call, head, hidden).shape[-1]
+    targets = targets.astype(jnp.int32)
+    scores = in_token_blocks(_of_block, head, vocab, hidden, targets)
+    return jnp.where(targets < 0, 0, jnp.where(targets < vocab, scores, jnp.nan)), None
+
+
+def _of_block(head: Any, hidden: jax.Array, targets: jax.Array) -> jax.Array:
+    logits = _call(head, hidden).astype(jnp.float32)
+    # A sum rather than a gather, so that a vocabulary that is split over devices stays split.
+    chosen = jax.lax.broadcasted_iota(jnp.int32, logits.shape, logits.ndim - 1) == targets[..., None]
+    return jnp.where(chosen, logits, 0).sum(axis=-1) - jax.nn.logsumexp(logits, axis=-1)

@@ -1,0 +1,174 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from jax.sharding import PartitionSpec as P
+
+import shardax as sx
+from shardax.errors import ConfigError, ShardaxWarning, TrainingError
+from tests.meshes import mesh_of
+from tests.training.odd_models import assert_close, values
+
+FLAT = sx.Flat("fsdp")
+slow = pytest.mark.slow
+
+
+def make(widths):
+    """A layer for each width, with a Python number and weights that differ from layer to layer."""
+    return [
+        {"up": values(10, width) / (2 + index), "down": values(width, 10) / 3, "gain": values(), "steps": 1}
+        for index, width in enumerate(widths)
+    ]
+
+
+def layer(weights, x):
+    inner = jnp.tanh(x @ weights["up"])
+    return x + weights["steps"] * weights["gain"] * (inner @ weights["down"]), inner.mean()
+
+
+def applied(layers, x, **options):
+    x, means = sx.apply_layers(layer, layers, x, has_aux=True, **options)
+    return (x**2).mean() + sum(index * mean for index, mean in enumerate(means))
+
+
+def looped(layers, x):
+    total = 0
+    for index, weights in enumerate(layers):
+        x, mean = layer(weights, x)
+        total += index * mean
+    return (x**2).mean() + total
+
+
+def arrays(layers):
+    return [{name: value for name, value in weights.items() if name != "steps"} for weights in layers]
+
+
+def with_steps(function, **options):
+    return lambda layers, x: function([weights | {"steps": 1} for weights in layers], x, **options)
+
+
+MIXED = (3, 7, 5, 7, 5, 4)  # a layer alone, a pattern that repeats, and another alone
+WITHIN = {"*.up": sx.Flat("fsdp", within=P("tp")), "*.down": P(None, "tp"), "*": FLAT}
+
+
+@pytest.mark.parametrize(
+    ("layout", "sizes", "transform", "recompute"),
+    [
+        (FLAT, {"fsdp": 3}, sx.value_and_grad, "full"),
+        pytest.param(FLAT, {"fsdp": 3}, sx.value_and_grad, "selective", marks=slow),
+        pytest.param(FLAT, {"fsdp": 3}, sx.value_and_grad, "none", marks=slow),
+        pytest.param(FLAT, {"fsdp": 3}, sx.value_and_grad, "offload", marks=slow),
+        pytest.param(sx.Ragged("fsdp", (2, 0, 1)), {"fsdp": 3}, sx.value_and_grad, "full", marks=slow),
+        pytest.param(FLAT, {"fsdp": 3, "explicit": True}, sx.value_and_grad, "full", marks=slow),
+        pytest.param(WITHIN, {"fsdp": 3, "tp": 2}, sx.value_and_grad, "none", marks=slow),
+        pytest.param(FLAT, {"fsdp": 3}, jax.value_and_grad, "full", marks=slow),
+        pytest.param(P(), {"fsdp": 1}, jax.value_and_grad, "offload", marks=slow),
+    ],
+    ids=str,
+)
+def test_layers_of_several_kinds_equal_a_loop_on_one_device(layout, sizes, transform, recompute):
+    plain, x = arrays(make(MIXED)), values(12, 10)
+    layers = sx.shard(plain, layout, mesh=mesh_of(**sizes))
+    found = jax.jit(transform(with_steps(applied, recompute=recompute)))(layers, x)
+    assert_close(found, jax.jit(jax.value_and_grad(with_steps(looped)))(plain, x))
+
+
+@slow
+def test_flat_layers_run_eagerly_and_in_forward_mode():
+    plain, x = arrays(make((3, 3))), values(12, 10)
+    layers = sx.shard(plain, FLAT, mesh=mesh_of(fsdp=3))
+    assert_close(with_steps(applied)(layers, x), with_steps(looped)(plain, x))
+
+    def along_itself(function, layers):
+        return jax.jit(lambda layers: jax.jvp(lambda w: with_steps(function)(w, x), (layers,), (layers,)))(
+            layers
+        )
+
+    assert_close(along_itself(applied, layers), along_itself(looped, plain))
+
+
+@slow
+def test_layers_that_differ_in_a_setting_or_change_the_type_of_x_are_not_taken_for_alike():
+    plain, x = arrays(make((3,) * 5)), values(12, 10).astype(jnp.bfloat16)
+
+    def loss(function):
+        return lambda layers, x: function([w | {"steps": 1 + (i > 2)} for i, w in enumerate(layers)], x)
+
+    found = jax.jit(sx.value_and_grad(loss(applied)))(sx.shard(plain, FLAT, mesh=mesh_of(fsdp=3)), x)
+    assert_close(found, jax.jit(jax.value_and_grad(loss(looped)))(plain, x))
+
+
+@slow
+def test_frozen_layers_get_no_gradient_and_send_none():
+    plain, x = arrays(make((3,) * 4)), values(12, 10)
+    layers = sx.shard(plain, FLAT, mesh=mesh_of(fsdp=3))
+    step = jax.jit(
+        sx.value_and_grad(with_steps(applied), wrt=lambda path, _: path[0] > 1 and path[1] == "up")
+    )
+    expected = jax.jit(jax.grad(with_steps(looped)))(plain, x)
+    assert_close([grads["up"] for grads in step(layers, x)[1][2:]], [grads["up"] for grads in expected[2:]])
+    (scatter,) = (
+        line for line in step.lower(layers, x).as_text("hlo").splitlines() if " reduce-scatter(" in line
+    )
+    assert "= f32[10]" in scatter
+
+
+class Block(nnx.Module):
+    def __init__(self, rngs, axis_name, stream=None):
+        self.linear = nnx.Linear(8, 8, rngs=rngs)
+        self.norm = nnx.BatchNorm(8, axis_name=axis_name, rngs=rngs)
+        self.stream = stream or nnx.RngStream(0, tag="noise")
+
+    def __call__(self, x):
+        self.stream()
+        return jnp.tanh(self.norm(self.linear(x)))
+
+
+@slow
+@pytest.mark.parametrize("shared", [False, True])
+def test_statistics_and_counters_advance_even_if_layers_share_them(shared):
+    def blocks(axis_name):
+        rngs, stream = nnx.Rngs(0), nnx.RngStream(0, tag="noise") if shared else None
+        return nnx.Sequential(*(Block(rngs, axis_name, stream) for _ in range(3)))
+
+    def ours(model, x):
+        return (sx.apply_layers(lambda block, x: block(x), model.layers, x) ** 3).mean()
+
+    model, reference, x = sx.shard(blocks("fsdp"), FLAT, mesh=mesh_of(fsdp=3)), blocks(None), values(12, 8)
+    expected = nnx.jit(nnx.value_and_grad(lambda model, x: (model(x) ** 3).mean()))(reference, x)
+    assert_close(nnx.jit(sx.value_and_grad(ours))(model, x), expected)
+    assert_close(nnx.state(model, nnx.BatchStat), nnx.state(reference, nnx.BatchStat))
+    assert [block.stream.count[...] for block in model.layers] == [3 if shared else 1] * 3
+
+
+def test_layers_that_were_cast_first_warn():
+    def loss(layers, x):
+        return with_steps(applied)(jax.tree.map(lambda weight: weight.astype(jnp.bfloat16), layers), x)
+
+    layers = sx.shard(arrays(make((3,))), FLAT, mesh=mesh_of(fsdp=3))
+    with pytest.warns(ShardaxWarning, match="down are gathered at once"):
+        jax.eval_shape(sx.value_and_grad(loss), layers, values(12, 10))
+
+
+def test_a_variable_that_a_layer_adds_is_not_lost_silently():
+    def sowing(linear, x):
+        linear.seen = nnx.Intermediate(x)
+        return x
+
+    with pytest.warns(ShardaxWarning, match="seen.*has_aux"):
+        sx.apply_layers(sowing, [nnx.Dropout(0.1)], np.ones(2))
+
+
+@pytest.mark.parametrize(
+    ("layers", "options", "error", "message"),
+    [
+        ([{}], {"recompute": "all"}, ConfigError, "selective"),
+        ([{}], {"recompute": None}, ConfigError, "but is None"),
+        ({"kernel": np.ones((2, 2))}, {}, ConfigError, "use sx.scan"),
+        ([{}], {"has_aux": True}, TrainingError, r"\(x, aux\)"),
+    ],
+)
+def test_bad_arguments_are_refused(layers, options, error, message):
+    with pytest.raises(error, match=message):
+        sx.apply_layers(lambda layer, x: x, layers, np.ones(2), **options)
