@@ -1,0 +1,1 @@
+"""Causal attention in memory that is linear in length."""
