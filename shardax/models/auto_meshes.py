@@ -1,57 +1,41 @@
-"""Running the decoder on Explicit meshes.
+"""The same weights on the Auto form of their mesh, where generation runs."""
 
-The decoder reshapes heads, sorts tokens and gathers rows, and sizes need not divide the mesh. Explicit
-axes would want each of those spelled out, so they are handed to the compiler for the length of a call.
-"""
-
-import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+import dataclasses
+from typing import Any, TypeVar
 
 import jax
-from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding
 
-from shardax.layouts.tree_moves import auto_form, unshard
+from shardax.layouts.composite import Composite
+from shardax.layouts.flat_array import FlatArray
+from shardax.layouts.tree_moves import auto_form
+from shardax.layouts.trees import flatten
 
-Forward = Callable[..., tuple[jax.Array, ...]]
-
-
-def with_auto_axes(
-    forward: Forward, ranks: tuple[int, ...], model: Any, *inputs: Any
-) -> tuple[jax.Array, ...]:
-    """`forward(model, *inputs)`, whose results have `ranks` and the rows of the first input."""
-    samples = jax.tree.leaves((inputs, model.norm, model.embed_tokens))
-    meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(leaf).sharding.mesh for leaf in samples)]
-    mesh = next((mesh for mesh in meshes if not mesh.empty), None)
-    if mesh is None or not mesh.explicit_axes:
-        return forward(model, *inputs)
-    return _under_auto_axes(forward, ranks, mesh, model, *inputs)
+Tree = TypeVar("Tree")
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _under_auto_axes(
-    forward: Forward, ranks: tuple[int, ...], mesh: AbstractMesh, model: Any, *inputs: Any
-) -> tuple[jax.Array, ...]:
-    rows = PartitionSpec(*tuple(jax.typeof(inputs[0]).sharding.spec)[:1])
-    results = tuple(NamedSharding(mesh, rows if rank else PartitionSpec()) for rank in ranks)
-    model = unshard(model)  # a flat layout names the Explicit mesh, so it cannot be undone on the Auto one
-    with jax.sharding.use_abstract_mesh(mesh):
-        return jax.sharding.auto_axes(forward, axes=mesh.explicit_axes, out_sharding=results)(model, *inputs)
-
-
-def on_auto_mesh(arrays: Sequence[jax.Array]) -> tuple[list[jax.Array], Mesh | None]:
-    """The same buffers on the Auto form of their mesh, and that mesh if they have one."""
-    shardings = (getattr(array, "sharding", None) for array in arrays)
+def on_auto_mesh(tree: Tree) -> tuple[Tree, Mesh | None]:
+    """`tree` over the same buffers, and the Auto form of its mesh if it has one."""
+    shardings = (getattr(array, "sharding", None) for array in jax.tree.leaves(tree))
     mesh: Any = next((sharding.mesh for sharding in shardings if isinstance(sharding, NamedSharding)), None)
     if mesh is None or not mesh.explicit_axes:
-        return list(arrays), mesh
+        return tree, mesh
     auto = auto_form(mesh)
 
-    def moved(array: jax.Array) -> jax.Array:
-        if not isinstance(getattr(array, "sharding", None), NamedSharding):
-            return array
-        buffers = [shard.data for shard in array.addressable_shards]
-        sharding = NamedSharding(auto, array.sharding.spec)  # type: ignore[attr-defined]
-        return jax.make_array_from_single_device_arrays(array.shape, sharding, buffers)
+    def moved(value: Any) -> Any:
+        if isinstance(value, Composite):
+            return value.with_parts(
+                {name: moved(part) for name, part in value.parts().items()}, value.sharding
+            )
+        if isinstance(value, FlatArray):
+            sharding = value.placement.sharding.update(mesh=auto)  # type: ignore[union-attr]
+            return FlatArray(moved(value.buffer), dataclasses.replace(value.placement, sharding=sharding))
+        if not isinstance(getattr(value, "sharding", None), NamedSharding):
+            return value
+        buffers = [shard.data for shard in value.addressable_shards]
+        return jax.make_array_from_single_device_arrays(
+            value.shape, value.sharding.update(mesh=auto), buffers
+        )
 
-    return [moved(array) for array in arrays], auto
+    leaves, rebuild = flatten(tree)
+    return rebuild([moved(leaf.value) for leaf in leaves]), auto

@@ -1,6 +1,6 @@
 """The one decoder that every family is built as."""
 
-import functools
+import dataclasses
 from typing import Any
 
 import jax
@@ -10,9 +10,11 @@ from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
 from shardax.errors import ConfigError, ShapeMismatchError
-from shardax.layouts.tree_moves import unshard
-from shardax.models.architecture import Architecture
-from shardax.models.auto_meshes import with_auto_axes
+from shardax.kernels.attention.backends import choose_attention
+from shardax.kernels.problems import Choice
+from shardax.layouts.auto_axes import with_auto_axes
+from shardax.models.architecture import Architecture, Attention
+from shardax.models.expert_parallel import with_experts_in_place
 from shardax.models.layers.block import Block, LayerState
 from shardax.models.layers.cache import CacheConfig
 from shardax.models.layers.context import Context, uncached_context
@@ -20,6 +22,11 @@ from shardax.models.layers.feed_forward import Load, balance_loss
 from shardax.models.layers.parts import Parts, RMSNorm
 from shardax.nn.embed import Embed
 from shardax.nn.linear import Linear
+from shardax.training.layer_lists import apply_layers
+from shardax.training.layer_shards import LayerShards
+from shardax.training.origins import remembering
+from shardax.training.recompute import Recompute
+from shardax.training.token_scores import log_probs
 
 AXES = ("vocab", "embed", "heads", "mlp", "experts")
 
@@ -33,7 +40,13 @@ class Decoder(nnx.Module):
     Attributes:
         architecture: What it computes.
         cache: How `sx.generate` keeps its keys and values.
+        recompute: What the backward pass computes again: "full", "selective", "none" or "offload", as for
+            `sx.apply_layers`.
+        attention: None takes the fastest kernel that applies. "blockwise", "cudnn" or "splash" insists.
     """
+
+    recompute: Recompute = "full"
+    attention: str | None = None
 
     def __init__(self, architecture: Architecture, *, dtype: DTypeLike = jnp.float32, rngs: nnx.Rngs) -> None:
         parts = Parts(architecture, jnp.dtype(dtype), rngs)
@@ -67,7 +80,36 @@ class Decoder(nnx.Module):
         Each run of equal `segment_ids` is a sequence that sees nothing of the others. `positions` count
         from 0 in each sequence unless given. Both are `[batch, time]`, or broadcast to it.
         """
-        return self._run(tokens, positions, segment_ids, None, balance=False)[0]
+        return self.unembed(self._stream(tokens, positions, segment_ids, None)[0])
+
+    def hidden_states(
+        self, tokens: ArrayLike, segment_ids: ArrayLike | None = None, *, positions: ArrayLike | None = None
+    ) -> jax.Array:
+        """What the head takes, `[batch, time, hidden]`: the last layer's output after the last norm."""
+        return self._normed(self._stream(tokens, positions, segment_ids, None)[0])
+
+    def log_probs(
+        self,
+        tokens: ArrayLike,
+        targets: ArrayLike,
+        segment_ids: ArrayLike | None = None,
+        *,
+        positions: ArrayLike | None = None,
+        with_balance_loss: bool = False,
+        mask: ArrayLike | None = None,
+    ) -> Any:
+        """float32 `[batch, time]`: the log-probability that `targets[b, t]` follows `tokens[b, t]`.
+
+        It holds one block of logits at a time. A negative target, such as -100, gives zero.
+        `with_balance_loss` adds the second result of the method of that name, over the tokens in `mask`.
+        """
+        if mask is not None and not with_balance_loss:
+            raise ConfigError(
+                "`mask` is for the balance loss only. To ignore a token, give it the target -100."
+            )
+        hidden, loads = self._stream(tokens, positions, segment_ids, mask)
+        scores = log_probs(self._head(), self._normed(hidden), rectangular(targets, "targets"))
+        return (scores, balance_loss(loads)) if with_balance_loss else scores
 
     def with_balance_loss(
         self,
@@ -80,28 +122,63 @@ class Decoder(nnx.Module):
 
         The loss is not yet scaled by a coefficient. It is 0 for a model without experts.
         """
-        logits, loss = self._run(tokens, positions, segment_ids, mask, balance=True)
-        return logits, loss
+        hidden, loads = self._stream(tokens, positions, segment_ids, mask)
+        return self.unembed(hidden), balance_loss(loads)
+
+    def explain_attention(
+        self, *, packed: bool = False, dtype: DTypeLike | None = None, layer: int | None = None
+    ) -> Choice:
+        """The kernel that attention over whole rows takes on the default device, and why.
+
+        Args:
+            packed: Whether the rows have `segment_ids`.
+            dtype: The activations' dtype if it is not the model's, as under a `gather_dtype`.
+            layer: By default the first that has attention.
+        """
+        mixers = enumerate(spec.mixer for spec in self.architecture.layers)
+        specs = {index: mixer for index, mixer in mixers if isinstance(mixer, Attention)}
+        if (spec := specs.get(min(specs, default=0) if layer is None else layer)) is None:
+            raise ConfigError(f"Layer {layer or 0} has no attention. These have: {list(specs)}.")
+        query, key = (
+            jax.ShapeDtypeStruct((1, 1, heads, spec.head_dim), self.dtype if dtype is None else dtype)
+            for heads in (spec.heads, spec.kv_heads)
+        )
+        return choose_attention(query, key, key, packed, spec.window, self.attention)
 
     def embed(self, tokens: jax.Array) -> jax.Array:
         """The first residual stream, `[..., hidden]`."""
-        return _embed(self.embed_tokens, tokens, self.architecture.embedding_scale)
+        return with_auto_axes(_embed, tokens, self.embed_tokens, self.architecture.embedding_scale)[0]
 
     def unembed(self, hidden: jax.Array) -> jax.Array:
         """The logits `[..., vocab]` of the last residual stream."""
-        head = self.embed_tokens if self.architecture.tied else self.lm_head
-        return _unembed(self.norm, head, hidden, self.architecture.logit_divisor)
+        return with_auto_axes(_unembed, hidden, self.norm, self._head())[0]
 
-    def _run(
-        self, tokens: Any, positions: Any, segment_ids: Any, mask: Any, *, balance: bool
-    ) -> tuple[jax.Array, ...]:
+    def _head(self) -> "_Head":
+        head = self.embed_tokens if self.architecture.tied else self.lm_head
+        return _Head(head, self.architecture.logit_divisor)
+
+    def _normed(self, hidden: jax.Array) -> jax.Array:
+        return with_auto_axes(_norm, hidden, self.norm)[0]
+
+    def _stream(
+        self, tokens: Any, positions: Any, segment_ids: Any, mask: Any
+    ) -> tuple[jax.Array, list[Load]]:
+        """The last residual stream, and each router's load."""
         if isinstance(jax.tree.leaves(self.norm)[0], jax.ShapeDtypeStruct):
             raise ConfigError("This model has only shapes. Load its weights, or call it under eval_shape.")
         tokens = checked_tokens(tokens, self.architecture.vocab)
         given = {"positions": positions, "segment_ids": segment_ids, "mask": mask}
         beside = [_checked_beside(tokens, name, array) for name, array in given.items()]
-        forward, ranks = (_logits_and_loss, (3, 0)) if balance else (_logits, (3,))
-        return with_auto_axes(forward, ranks, self, tokens, *beside)
+        context = dataclasses.replace(with_auto_axes(_context, tokens, *beside)[0], attention=self.attention)
+        with remembering():
+            hidden, loads = apply_layers(
+                lambda block, hidden: with_auto_axes(_layer, hidden, block, context),
+                map(with_experts_in_place, self.layers),
+                self.embed(tokens),
+                recompute=self.recompute,
+                has_aux=True,
+            )
+        return hidden, [load for load in loads if load is not None]
 
 
 def rectangular(values: Any, name: str) -> Any:
@@ -143,39 +220,44 @@ def _checked_beside(tokens: jax.Array, name: str, array: Any) -> Any:
     return array
 
 
-def _stream(model: Decoder, tokens: jax.Array, *beside: Any) -> tuple[jax.Array, list[Load]]:
-    context = uncached_context(tokens, *beside)
-    hidden, loads = model.embed(tokens), []
-    for block in model.layers:
-        hidden, _, load = run_block(block, hidden, context, None)
-        loads += [] if load is None else [load]
-    return hidden, loads
-
-
-def _logits(model: Decoder, tokens: jax.Array, *beside: Any) -> tuple[jax.Array, ...]:
-    return (model.unembed(_stream(model, tokens, *beside)[0]),)
-
-
-def _logits_and_loss(model: Decoder, tokens: jax.Array, *beside: Any) -> tuple[jax.Array, ...]:
-    hidden, loads = _stream(model, tokens, *beside)
-    return model.unembed(hidden), balance_loss(loads)
-
-
 @jax.jit
 def run_block(
     block: Block, hidden: jax.Array, context: Context, state: LayerState | None
 ) -> tuple[jax.Array, LayerState | None, Load | None]:
     """Runs one layer. Layers of one kind share a trace, and a compiled program when called eagerly."""
-    return unshard(block)(hidden, context, state)
+    return LayerShards.of(block).whole()(hidden, context, state)
 
 
-@functools.partial(jax.jit, static_argnums=2)
-def _embed(embedding: Embed, tokens: jax.Array, scale: float) -> jax.Array:
-    return unshard(embedding)(tokens) * scale
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Head:
+    layer: Embed | Linear
+    divisor: float = dataclasses.field(metadata={"static": True})
+
+    def __call__(self, normed: jax.Array) -> jax.Array:
+        logits = self.layer.attend(normed) if isinstance(self.layer, Embed) else self.layer(normed)
+        return (logits / self.divisor).astype(normed.dtype)
 
 
-@functools.partial(jax.jit, static_argnums=3)
-def _unembed(norm: RMSNorm, head: Embed | Linear, hidden: jax.Array, divisor: float) -> jax.Array:
-    normed, head = unshard(norm)(hidden), unshard(head)
-    logits = head.attend(normed) if isinstance(head, Embed) else head(normed)
-    return (logits / divisor).astype(hidden.dtype)
+# The steps of a call, as `with_auto_axes` takes them.
+
+
+def _context(tokens: jax.Array, *beside: Any) -> tuple[Context, None]:
+    return uncached_context(tokens, *beside), None
+
+
+def _embed(tokens: jax.Array, embedding: Embed, scale: float) -> tuple[jax.Array, None]:
+    return embedding(tokens) * scale, None
+
+
+def _layer(hidden: jax.Array, block: Block, context: Context) -> tuple[jax.Array, Load | None]:
+    hidden, _, load = block(hidden, context)
+    return hidden, load
+
+
+def _norm(hidden: jax.Array, norm: RMSNorm) -> tuple[jax.Array, None]:
+    return norm(hidden), None
+
+
+def _unembed(hidden: jax.Array, norm: RMSNorm, head: _Head) -> tuple[jax.Array, None]:
+    return head(norm(hidden)), None

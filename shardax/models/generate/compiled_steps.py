@@ -12,7 +12,9 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from shardax.errors import ConfigError
-from shardax.layouts.tree_moves import unshard
+from shardax.layouts.targets import current_layout
+from shardax.layouts.tree_moves import fits_gathered, for_computing
+from shardax.layouts.trees import flatten
 from shardax.models.architecture import Attention
 from shardax.models.auto_meshes import on_auto_mesh
 from shardax.models.decoder import Decoder, run_block
@@ -37,23 +39,17 @@ class Decoding:
 
     def __init__(self, model: Decoder, sampler: Sampler, prompt_lengths: np.ndarray, new_tokens: int) -> None:
         self._table, pool = assign_blocks(model.cache, prompt_lengths, new_tokens)
-        leaves, structure = jax.tree.flatten(model)
-        if any(isinstance(leaf, jax.core.Tracer | jax.ShapeDtypeStruct) for leaf in leaves):
+        if any(isinstance(leaf, jax.core.Tracer | jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(model)):
             raise ConfigError(
                 "Generation needs real weights, but these are abstract or traced. Call it outside jit: "
                 "it compiles its own steps."
             )
-        if any(isinstance(getattr(leaf, "sharding", None), NamedSharding) for leaf in leaves):
-            leaves, structure = jax.tree.flatten(unshard(model))
-        self._leaves, self._mesh = on_auto_mesh(leaves)
-        self._model: Decoder = model if self._mesh is None else jax.tree.unflatten(structure, self._leaves)
+        self._model, self._mesh = on_auto_mesh(model)
         self._sampler = sampler
         self._abstract_states = [
             _abstract_state(self._model, block, self._mesh, len(prompt_lengths), pool)
             for block in self._model.layers
         ]
-        shardings = tuple(map(_shardings, self._abstract_states))
-        self._step = _compiled_step(structure, shardings, self._mesh, _compiler_options(self._model))
         self._states: list[LayerState] = []
         self._lengths = prompt_lengths.astype(np.int32)
 
@@ -76,12 +72,28 @@ class Decoding:
 
     def advance(self, tokens: jax.Array, step: int) -> jax.Array:
         """Appends `tokens` `[batch]`. Returns those that follow, without waiting for them."""
+        lengths = self._lengths
         with self._on_mesh():
-            tokens, self._states = self._step(
-                self._leaves, self._states, tokens, self._lengths, self._table, self._sampler, np.int32(step)
-            )
+            if self._whole_step is None:
+                context = _chunk_context(lengths, np.ones_like(lengths), lengths + 1, self._table, 1)
+                logits = self._model.unembed(self._through_layers(tokens[:, None], context)[:, 0])
+                tokens = _first_token(self._sampler, logits, np.int32(step), self._mesh)
+            else:
+                tokens, self._states = self._whole_step(
+                    self._states, tokens, lengths, self._table, self._sampler, np.int32(step)
+                )
         self._lengths = self._lengths + 1
         return tokens
+
+    @functools.cached_property
+    def _whole_step(self) -> Callable[..., Any] | None:
+        """One token through weights that are gathered once, or None if a device cannot hold them."""
+        if not fits_gathered(self._model):
+            return None
+        leaves, structure = jax.tree.flatten(for_computing(self._model))
+        shardings = tuple(map(_shardings, self._abstract_states))
+        step = _compiled_step(structure, shardings, self._mesh, _compiler_options(self._model))
+        return functools.partial(step, leaves)
 
     def _through_layers(self, tokens: Any, context: Context) -> jax.Array:
         # Layer by layer, so that a new prompt length compiles one layer of each kind, not the whole model.
@@ -101,7 +113,7 @@ def _abstract_state(model: Decoder, block: Block, mesh: Mesh | None, batch: int,
     """The shapes of a layer's cache, with its heads split as those of the layer's weights are."""
     spec = block.spec.mixer
     projection = block.mixer.v_proj if isinstance(spec, Attention) else block.mixer.in_proj_v
-    sharding = getattr(projection.kernel.get_value(), "sharding", None)
+    sharding = current_layout(flatten(projection.kernel)[0][0].value)[1]
     split = (*getattr(sharding, "spec", ()), None, None)[1] or ()
     names = (split,) if isinstance(split, str) else tuple(split)
 

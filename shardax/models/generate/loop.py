@@ -30,7 +30,8 @@ def generate(
         new_tokens = sx.generate(model, [[1, 5, 9], [1, 7]], max_new_tokens=8)
 
     Args:
-        model: From `sx.load_pretrained` or `sx.models.create`. Flat or ragged weights are gathered once.
+        model: From `sx.load_pretrained` or `sx.models.create`. Flat or ragged weights are gathered a layer
+            at a time for the prompts, and then once, if that takes at most half of a device's memory.
         tokens: The prompts: an array `[batch, time]`, or a list of lists of any lengths, without padding.
         max_new_tokens: How many tokens to generate at most.
         temperature: 0 takes the likeliest token. Any other samples, and needs `key`.

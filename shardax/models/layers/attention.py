@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from shardax.kernels.attention.backends import attend
+from shardax.kernels.kept import costly
 from shardax.models.architecture import Attention
 from shardax.models.layers.cache import Pages
 from shardax.models.layers.context import Context
@@ -29,9 +31,9 @@ class SelfAttention(nnx.Module):
     def __call__(self, x: jax.Array, context: Context, pages: Pages | None) -> tuple[jax.Array, Pages | None]:
         """Mixes `x` `[batch, time, hidden]`, after the tokens in `pages` if there are any."""
         spec, rows = self.spec, x.shape[:2]
-        queries = self.q_proj(x).astype(x.dtype).reshape(*rows, spec.heads, -1)
-        keys = self.k_proj(x).astype(x.dtype).reshape(*rows, spec.kv_heads, -1)
-        values = self.v_proj(x).astype(x.dtype).reshape(*rows, spec.kv_heads, -1)
+        queries = costly(self.q_proj(x).astype(x.dtype)).reshape(*rows, spec.heads, -1)
+        keys = costly(self.k_proj(x).astype(x.dtype)).reshape(*rows, spec.kv_heads, -1)
+        values = costly(self.v_proj(x).astype(x.dtype)).reshape(*rows, spec.kv_heads, -1)
         if spec.gated:
             queries, gates = jnp.split(queries, 2, axis=-1)
         if spec.qk_norm:
@@ -40,27 +42,14 @@ class SelfAttention(nnx.Module):
         keys = spec.rotary.rotate(keys, context.positions, context.lengths)
 
         if pages is None:
-            mixed = self._attend_within(queries, keys, values, context)
+            options: dict[str, Any] = {"scale": spec.scale, "window": spec.window}
+            mixed = attend(queries, keys, values, context.segments, kernel=context.attention, **options)
         else:
             pages = pages.write(keys, values, context)
             mixed = self._attend_to_cache(queries, pages, context)
         if spec.gated:
             mixed *= jax.nn.sigmoid(gates)
-        return self.o_proj(mixed.reshape(*rows, -1)), pages
-
-    def _attend_within(
-        self, queries: jax.Array, keys: jax.Array, values: jax.Array, context: Context
-    ) -> jax.Array:
-        segments, window = context.segments, self.spec.window
-        return _attend(
-            queries,
-            keys,
-            values,
-            mask=None if segments is None else (segments[:, :, None] == segments[:, None, :])[:, None],
-            scale=self.spec.scale,
-            is_causal=True,
-            local_window_size=None if window is None else (window - 1, 0),
-        )
+        return costly(self.o_proj(mixed.reshape(*rows, -1))), pages
 
     def _attend_to_cache(self, queries: jax.Array, pages: Pages, context: Context) -> jax.Array:
         # Fused with the transposes that follow it, the gather runs three times slower on a CPU.

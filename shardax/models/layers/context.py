@@ -17,9 +17,9 @@ class Context:
     segments: jax.Array | None = None  # [batch, time]: counts up from 0 along each row
     real: jax.Array | None = None  # [batch, time]: False for padding, which in a cached call ends its row
     table: jax.Array | None = None  # [batch, blocks]: each sequence's blocks in the key-value cache
+    attention: str | None = dataclasses.field(default=None, metadata={"static": True})  # the kernel asked for
 
 
-@jax.jit
 def uncached_context(
     tokens: jax.Array, positions: jax.Array | None, segment_ids: jax.Array | None, real: jax.Array | None
 ) -> Context:

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from shardax.kernels.kept import costly
 from shardax.models.architecture import DeltaNet
 from shardax.models.layers import delta_rule
 from shardax.models.layers.context import Context
@@ -99,15 +100,19 @@ class GatedDeltaNet(nnx.Module):
             mixed = mixed[:, None]
         else:
             memory, mixed = delta_rule.chunked(memory, *inputs, segments=context.segments)
-        gated = self.norm(mixed).reshape(batch, time, -1) * jax.nn.silu(self.in_proj_z(x).astype(jnp.float32))
-        return self.out_proj(gated.astype(x.dtype)), None if state is None else DeltaState(memory, recent)
+        gated = self.norm(costly(mixed)).reshape(batch, time, -1) * jax.nn.silu(
+            costly(self.in_proj_z(x)).astype(jnp.float32)
+        )
+        return costly(self.out_proj(gated.astype(x.dtype))), None if state is None else DeltaState(
+            memory, recent
+        )
 
     def _convolved(
         self, x: jax.Array, context: Context, state: DeltaState | None
     ) -> tuple[list[jax.Array], tuple[jax.Array, ...]]:
         paths = ((self.in_proj_q, self.conv_q), (self.in_proj_k, self.conv_k), (self.in_proj_v, self.conv_v))
         results = [
-            conv(project(x), context, None if state is None else state.recent[index])
+            conv(costly(project(x)), context, None if state is None else state.recent[index])
             for index, (project, conv) in enumerate(paths)
         ]
         activation = ACTIVATIONS[self.activation]

@@ -47,23 +47,50 @@ def chunked(
     rate: jax.Array,
     segments: jax.Array | None = None,
     chunk_size: int = 64,
+    *,
+    span: int = 1024,
 ) -> tuple[jax.Array, jax.Array]:
     """Many tokens: as `recurrent_step`, with a time axis after the batch axis of all but `state`.
 
-    `segments` `[batch, time]` counts up from 0, and the state is cleared wherever it rises.
+    `segments` `[batch, time]` counts up from 0, and the state is cleared wherever it rises. The chunks of
+    about `span` tokens are solved together, and the backward pass keeps only the state between spans.
     """
     batch, time = query.shape[:2]
+    tokens = query, key, value, log_decay, rate
+    segments = jnp.zeros((batch, time), jnp.int32) if segments is None else segments
+    if time <= span:
+        return _of_span(state, tokens, segments, chunk_size)
+    length = -(-time // (-(-time // span) * chunk_size)) * chunk_size
+
+    def in_spans(x: jax.Array, mode: str = "constant") -> jax.Array:
+        return _in_runs(x, length, mode).swapaxes(0, 1)
+
+    segments = in_spans(segments, "edge")
+    segments -= jnp.concatenate([jnp.zeros_like(segments[:1, :, -1:]), segments[:-1, :, -1:]])
+    step = jax.checkpoint(
+        lambda state, sliced: _of_span(state, sliced[0], sliced[1], chunk_size), prevent_cse=False
+    )
+    state, outputs = jax.lax.scan(step, state, (tuple(map(in_spans, tokens)), segments))
+    return state, outputs.swapaxes(0, 1).reshape(batch, -1, *outputs.shape[3:])[:, :time]
+
+
+def _in_runs(x: jax.Array, size: int, mode: str) -> jax.Array:
+    """`[batch, time, ...]` to `[batch, runs, size, ...]`. Zeros at the end leave the state alone."""
+    x = jnp.pad(x, [(0, 0), (0, -x.shape[1] % size)] + [(0, 0)] * (x.ndim - 2), mode)
+    return x.reshape(len(x), -1, size, *x.shape[2:])
+
+
+def _of_span(
+    state: jax.Array, tokens: tuple[jax.Array, ...], segments: jax.Array, chunk_size: int
+) -> tuple[jax.Array, jax.Array]:
+    batch, time = segments.shape
     size = min(chunk_size, time)
-    padding = -time % size
-    if segments is None:
-        segments = jnp.zeros((batch, time), jnp.int32)
 
     def in_chunks(x: jax.Array, mode: str = "constant") -> jax.Array:
-        """`[batch, time, heads, ...]` to `[chunks, batch, heads, size, ...]`. Zeros leave the state alone."""
-        x = jnp.pad(x, [(0, 0), (0, padding)] + [(0, 0)] * (x.ndim - 2), mode)
-        return jnp.moveaxis(x.reshape(batch, -1, size, *x.shape[2:]), (1, 2), (0, 3))
+        """`[batch, time, heads, ...]` to `[chunks, batch, heads, size, ...]`."""
+        return jnp.moveaxis(_in_runs(x, size, mode), (1, 2), (0, 3))
 
-    query, key, value, log_decay, rate = map(in_chunks, (query, key, value, log_decay, rate))
+    query, key, value, log_decay, rate = map(in_chunks, tokens)
     segments = in_chunks(segments[..., None], "edge")
     segment_before = jnp.concatenate([jnp.zeros_like(segments[:1, ..., -1:]), segments[:-1, ..., -1:]])
 

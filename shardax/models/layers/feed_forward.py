@@ -7,8 +7,11 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from shardax.kernels.kept import costly
 from shardax.models.architecture import Dense, Routed
+from shardax.models.layers.expert_routes import Spread, mixture
 from shardax.models.layers.parts import ACTIVATIONS, Parts
+from shardax.training.token_blocks import in_token_blocks
 
 
 @jax.tree_util.register_dataclass
@@ -46,7 +49,10 @@ class DenseFeedForward(nnx.Module):
         self.down_proj = parts.project_out(spec.width, "mlp", spec.bias)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return self.down_proj(_gated(self.activation, self.gate_proj(x), self.up_proj(x)))
+        return in_token_blocks(DenseFeedForward._of_block, self, self.up_proj.out_features, x)
+
+    def _of_block(self, x: jax.Array) -> jax.Array:
+        return self.down_proj(_gated(self.activation, costly(self.gate_proj(x)), costly(self.up_proj(x))))
 
 
 class ExpertFeedForwards(nnx.Module):
@@ -67,6 +73,8 @@ class ExpertFeedForwards(nnx.Module):
 class RoutedFeedForward(nnx.Module):
     """The feed-forward that a `Routed` describes. No token is dropped, however uneven the load."""
 
+    spread = Spread()  # set for the length of a call, from the layouts
+
     def __init__(self, spec: Routed, parts: Parts) -> None:
         self.spec = spec
         self.gate = parts.project_in(spec.experts, None)
@@ -84,10 +92,7 @@ class RoutedFeedForward(nnx.Module):
             weights /= weights.sum(axis=-1, keepdims=True)
         chosen = jax.nn.one_hot(choices, spec.experts, dtype=jnp.int32).sum(axis=1)
 
-        by_expert = jnp.argsort(choices.reshape(-1))
-        outputs = self.experts(tokens[by_expert // spec.active], chosen.sum(axis=0))
-        outputs = outputs[jnp.argsort(by_expert)].reshape(len(tokens), spec.active, -1)
-        mixed = jnp.sum(weights[..., None] * outputs.astype(jnp.float32), axis=1)
+        mixed = mixture(self.experts, tokens, choices, weights, spec.experts, self.spread)
         if spec.shared_width is not None:
             share = jax.nn.sigmoid(self.shared_expert_gate(tokens).astype(jnp.float32))
             mixed += share * self.shared_expert(tokens).astype(jnp.float32)

@@ -1,0 +1,168 @@
+"""Taking tokens to their experts and back, on one device or between several.
+
+Between devices, tokens travel by all-to-all in rounds. A round carries half as many again as an even load
+would send to each device, so one round usually does, and its buffers do not grow with the mesh. What an
+uneven load leaves over goes in further rounds, so no token is dropped.
+"""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+_ROOM = 1.5
+_ROW_MULTIPLE = 16
+
+
+@dataclasses.dataclass(frozen=True)
+class Spread:
+    """How a layer's experts lie on a mesh.
+
+    Attributes:
+        experts: The mesh axes that split the experts.
+        tokens: Axes outside any `shard_map` so far, whose devices each take a share of the tokens.
+    """
+
+    experts: tuple[str, ...] = ()
+    tokens: tuple[str, ...] = ()
+
+
+def mixture(
+    experts: Any, tokens: jax.Array, choices: jax.Array, weights: jax.Array, count: int, spread: Spread
+) -> jax.Array:
+    """float32 `[tokens, hidden]`: the sum of each token's chosen experts' outputs, times their weights.
+
+    Args:
+        experts: A pytree that maps rows sorted by expert, and the number for each, to their outputs.
+        tokens: `[tokens, hidden]`.
+        choices: int32 `[tokens, active]`, among `count` experts.
+        weights: float32 `[tokens, active]`.
+    """
+    if spread.tokens:
+        return _on_shares(experts, (tokens, choices, weights), count, spread)
+    if spread.experts:
+        return _between_devices(experts, tokens, choices, weights, count, spread.experts)
+    outputs = _in_expert_order(experts, tokens, choices.reshape(-1), count)
+    return _weighted_sum(outputs.reshape(*choices.shape, -1), weights)
+
+
+def _in_expert_order(experts: Any, rows: jax.Array, choices: jax.Array, count: int) -> jax.Array:
+    """The output for each choice. Each row makes equally many, and one of `count` gives zeros."""
+    order = jnp.argsort(choices)
+    sizes = (choices[:, None] == jnp.arange(count)).sum(axis=0, dtype=jnp.int32)
+    outputs = experts(rows[order // (len(choices) // len(rows))], sizes)
+    return outputs.at[jnp.argsort(order)].get(unique_indices=True)
+
+
+def _weighted_sum(outputs: jax.Array, weights: jax.Array) -> jax.Array:
+    return jnp.sum(weights[..., None] * outputs.astype(jnp.float32), axis=1)
+
+
+def _on_shares(experts: Any, arrays: tuple[jax.Array, ...], count: int, spread: Spread) -> jax.Array:
+    mesh = jax.sharding.get_abstract_mesh()
+    mesh = jax.typeof(jax.tree.leaves(experts)[0]).sharding.mesh if mesh.empty else mesh
+    length, shares = len(arrays[0]), jax.P(spread.tokens)
+    padding = ((0, -length % math.prod(mesh.shape[axis] for axis in spread.tokens)), (0, 0))
+    return jax.shard_map(
+        functools.partial(mixture, count=count, spread=Spread(spread.experts)),
+        mesh=mesh,
+        in_specs=(jax.P(tuple(axis for axis in spread.experts if axis in spread.tokens)), *[shares] * 3),
+        out_specs=shares,
+        axis_names=frozenset(spread.tokens),
+        check_vma=False,
+    )(experts, *(jnp.pad(array, padding, "wrap") for array in arrays))[:length]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Rounds:
+    """At most `count` rounds, of `capacity` tokens for each device along `axes`, which has `held` experts."""
+
+    axes: tuple[str, ...]
+    held: int
+    capacity: int
+    count: int
+
+    def loads(self, choices: jax.Array) -> jax.Array:
+        """How many tokens this device sends to each."""
+        devices = jnp.arange(lax.axis_size(self.axes))
+        return (choices.reshape(-1, 1) // self.held == devices).sum(axis=0, dtype=jnp.int32)
+
+    def run(self, index: Any, choices: jax.Array, experts: Any, tokens: jax.Array, weights: jax.Array) -> Any:
+        """What round `index` adds to the mixture."""
+        loads, order = self.loads(choices), jnp.argsort(choices.reshape(-1))
+        firsts, slots = jnp.cumsum(loads) - loads, index * self.capacity + jnp.arange(self.capacity)
+        sent = order.at[firsts[:, None] + slots].get(mode="clip")
+        wanted = jnp.where(slots < loads[:, None], choices.reshape(-1)[sent] % self.held, self.held)
+        rows, wanted = (
+            self._swapped(tokens[sent.reshape(-1) // choices.shape[1]]),
+            self._swapped(wanted.reshape(-1)),
+        )
+        outputs = self._swapped(_in_expert_order(experts, rows, wanted, self.held))
+
+        device = choices // self.held
+        slot = jnp.argsort(order).reshape(choices.shape) - firsts[device] - index * self.capacity
+        place = jnp.where((slot >= 0) & (slot < self.capacity), device * self.capacity + slot, len(outputs))
+        return _weighted_sum(outputs.at[place].get(mode="fill", fill_value=0), weights)
+
+    def _swapped(self, rows: jax.Array) -> jax.Array:
+        return lax.all_to_all(rows, self.axes, 0, 0, tiled=True)
+
+
+def _between_devices(
+    experts: Any, tokens: jax.Array, choices: jax.Array, weights: jax.Array, count: int, axes: tuple[str, ...]
+) -> jax.Array:
+    devices = lax.axis_size(axes)
+    most = len(tokens) * min(choices.shape[1], count // devices)
+    capacity = min(most, math.ceil(_ROOM * choices.size / devices / _ROW_MULTIPLE) * _ROW_MULTIPLE)
+    rounds = _Rounds(axes, count // devices, capacity, -(-most // capacity))
+    mixed = rounds.run(0, choices, experts, tokens, weights)
+    if rounds.count == 1:
+        return mixed
+    # Every device takes the same branches, so that none waits in a collective for one that left it out.
+    largest = lax.pmax(rounds.loads(choices).max(), jax.sharding.get_abstract_mesh().manual_axes)
+    return mixed + _later_rounds(rounds, largest, choices, (experts, tokens, weights))
+
+
+def _over_later_rounds(rounds: _Rounds, largest: jax.Array, step: Any, zeros: Any) -> Any:
+    """The sum of `step(index)` over the rounds after the first that carry anything."""
+
+    def add(index: jax.Array, total: Any) -> Any:
+        added = lambda total: jax.tree.map(jnp.add, total, step(index))  # noqa: E731
+        return lax.cond(largest > index * rounds.capacity, added, lambda total: total, total)
+
+    loop = functools.partial(lax.fori_loop, 1, rounds.count, add)
+    return lax.cond(largest > rounds.capacity, lambda: loop(zeros()), zeros)
+
+
+# With a gradient of its own, so that no policy sets memory aside for rounds that seldom run.
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _later_rounds(rounds: _Rounds, largest: jax.Array, choices: jax.Array, operands: Any) -> jax.Array:
+    zeros = functools.partial(jnp.zeros_like, operands[1], jnp.float32)
+    return _over_later_rounds(rounds, largest, lambda index: rounds.run(index, choices, *operands), zeros)
+
+
+def _later_forward(rounds: _Rounds, *arguments: Any) -> Any:
+    return _later_rounds(rounds, *arguments), arguments
+
+
+def _later_backward(rounds: _Rounds, kept: Any, gradient: jax.Array) -> Any:
+    largest, choices, operands = kept
+    leaves, structure = jax.tree.flatten(operands)
+    floats = {index: leaf for index, leaf in enumerate(leaves) if jnp.issubdtype(leaf.dtype, jnp.inexact)}
+
+    def pulled_back(index: jax.Array) -> Any:
+        def run(floats: Any) -> jax.Array:
+            operands = jax.tree.unflatten(structure, [floats.get(at, leaf) for at, leaf in enumerate(leaves)])
+            return rounds.run(index, choices, *operands)
+
+        return jax.vjp(run, floats)[1](gradient)[0]
+
+    sums = _over_later_rounds(rounds, largest, pulled_back, lambda: jax.tree.map(jnp.zeros_like, floats))
+    return None, None, jax.tree.unflatten(structure, map(sums.get, range(len(leaves))))
+
+
+_later_rounds.defvjp(_later_forward, _later_backward)

@@ -1,0 +1,154 @@
+"""The decoder in blocks and a layer at a time, against every layer, score and logit at once."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+
+import shardax as sx
+from shardax.errors import ConfigError
+from shardax.models.generate import compiled_steps
+from shardax.models.layers import attention, delta_rule
+from shardax.models.layers.context import uncached_context
+from shardax.training import token_blocks
+from tests.meshes import mesh_of
+from tests.models.tiny import HYBRID, expected, loaded
+
+slow = pytest.mark.slow
+FLAT = sx.Flat("fsdp")
+EXPERTS = sx.Flat("fsdp", within=sx.Axes(experts="ep"))
+OWN_ROWS = {"*.experts.*": EXPERTS, "*": sx.Flat(("fsdp", "ep"))}
+
+
+def batch_of(rows, time):
+    rng = np.random.default_rng(0)
+    tokens, targets = rng.integers(0, 101, (2, rows, time), np.int32)
+    return tokens, targets, (rng.random((rows, time)) < 3 / time).cumsum(axis=1, dtype=np.int32)
+
+
+def loss_fn(model, tokens, targets, segment_ids):
+    return -model.log_probs(tokens, targets, segment_ids).mean()
+
+
+def all_scores(query, key, value, segments, *, scale, window, kernel):
+    mask = (segments[:, :, None] == segments[:, None])[:, None]
+    sides = window and (window - 1, 0)
+    return jax.nn.dot_product_attention(
+        query, key, value, mask=mask, scale=scale, is_causal=True, local_window_size=sides
+    )
+
+
+def plain_loss(model, tokens, targets, segment_ids):
+    context, hidden = uncached_context(tokens, None, segment_ids, None), model.embed(tokens)
+    for block in model.layers:
+        hidden = block(hidden, context)[0]
+    return optax.softmax_cross_entropy_with_integer_labels(model.unembed(hidden), targets).mean()
+
+
+def plain_gradients(model, batch, wrt=nnx.Param):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(attention, "attend", all_scores)
+        patch.setitem(delta_rule.chunked.__kwdefaults__, "span", 1 << 20)
+        return nnx.jit(nnx.value_and_grad(plain_loss, argnums=nnx.DiffState(0, wrt)))(model, *batch)
+
+
+def assert_same(found, wanted):
+    for (path, want), got in zip(
+        jax.tree.leaves_with_path(wanted), jax.tree.leaves(sx.unshard(found)), strict=True
+    ):
+        np.testing.assert_allclose(got, want, atol=3e-5 * np.abs(want).max(), err_msg=str(path))
+
+
+def deepened(name, repeats, **changes):
+    """A model with each of the tiny one's layers several times, so that they run in a loop."""
+    architecture = loaded(name).architecture
+    architecture = dataclasses.replace(
+        architecture, layers=architecture.layers * repeats, init_deviation=0.1, **changes
+    )
+    return nnx.jit(lambda: sx.models.Decoder(architecture, rngs=nnx.Rngs(0)))()
+
+
+@slow
+@pytest.mark.parametrize(
+    ("name", "recompute", "sizes", "layouts"),
+    [
+        ("mistral", "offload", {"fsdp": 2}, FLAT),
+        ("llama_tied", "none", {"fsdp": 2}, FLAT),
+        (
+            "llama",
+            "full",
+            {"fsdp": 2, "tp": 2, "explicit": True},
+            sx.Flat("fsdp", within=sx.Axes(heads="tp", mlp="tp")),
+        ),
+        (HYBRID, "selective", {"fsdp": 1, "ep": 2}, OWN_ROWS),
+    ],
+)
+def test_long_packed_rows_give_the_plain_loss_and_gradients(monkeypatch, name, recompute, sizes, layouts):
+    model, batch = deepened(name, 2), batch_of(2, 531)
+    wanted = plain_gradients(model, batch)
+    monkeypatch.setattr(token_blocks, "CPU_BLOCK", 200 * 32)
+    monkeypatch.setitem(delta_rule.chunked.__kwdefaults__, "span", 200)
+    model = sx.shard(model, layouts, mesh=mesh_of(**sizes))
+    model.recompute = recompute
+    assert_same(nnx.jit(sx.value_and_grad(loss_fn))(model, *batch), wanted)
+
+
+@slow
+@pytest.mark.parametrize("layouts", [OWN_ROWS, EXPERTS], ids=["own rows", "shared rows"])
+def test_tokens_travel_to_their_experts_and_none_is_dropped(layouts):
+    model, batch = nnx.clone(loaded("mixtral")), batch_of(8, 67)
+    batch[0][:5] = 7  # these rows all take the same experts, which needs further rounds
+    wanted = plain_gradients(model, batch)
+    model = sx.shard(model, layouts, mesh=mesh_of(fsdp=2, ep=4))
+    step = jax.jit(sx.value_and_grad(loss_fn)).lower(model, *batch).compile()
+    assert_same(step(model, *batch), wanted)
+    evaluate = jax.jit(loss_fn).lower(model, *batch).compile()
+    assert_same(evaluate(model, *batch), wanted[0])
+    for text in (step.as_text(), evaluate.as_text()):
+        assert " all-to-all(" in text and "f32[1,32,32]" in text and "f32[4,32,32]" not in text
+
+
+@slow
+def test_adapters_train_on_packed_experts_that_stay_in_place_and_a_packed_head():
+    packed = sx.quantize(loaded("mixtral"), sx.Affine(4, 32))
+    model, batch = (
+        sx.nn.add_lora(packed, ["*.q_proj", "*.up_proj"], rank=2, rngs=nnx.Rngs(0)),
+        batch_of(4, 67),
+    )
+    nnx.update(model, jax.tree.map(lambda adapter: adapter + 0.1, nnx.state(model, nnx.LoRAParam)))
+    batch[0][:2] = 7
+    wanted = plain_gradients(model, batch, nnx.LoRAParam)
+    model = sx.shard(model, OWN_ROWS, mesh=mesh_of(fsdp=1, ep=4))
+    assert_same(nnx.jit(sx.value_and_grad(loss_fn, wrt=nnx.LoRAParam))(model, *batch), wanted)
+
+
+def test_hidden_states_and_log_probs_agree_with_the_logits():
+    model, tokens = loaded("granitemoe"), expected("granitemoe")["tokens"]
+    logits, balance = model.with_balance_loss(tokens)
+    head = model.embed_tokens.embedding[...].T if model.architecture.tied else model.lm_head.kernel[...]
+    divided = np.asarray(model.hidden_states(tokens)) @ np.asarray(head) / model.architecture.logit_divisor
+    np.testing.assert_allclose(divided, logits, atol=1e-5)
+    scores, also = model.log_probs(tokens, tokens[:, ::-1], with_balance_loss=True)
+    wanted = np.take_along_axis(jax.nn.log_softmax(logits), tokens[:, ::-1, None], axis=-1)[..., 0]
+    np.testing.assert_allclose(scores, wanted, atol=1e-5)
+    assert scores.dtype == jnp.float32 and also == balance
+
+
+@slow
+@pytest.mark.parametrize("explicit", [False, True])
+def test_a_flat_model_that_no_device_holds_generates_a_layer_at_a_time(monkeypatch, explicit):
+    monkeypatch.setattr(compiled_steps, "fits_gathered", lambda model: False)
+    monkeypatch.delattr(compiled_steps, "for_computing")
+    layout, want = sx.Flat("fsdp", within=sx.Axes(heads="tp")), expected("llama")
+    model = sx.shard(loaded("llama"), layout, mesh=mesh_of(explicit, fsdp=3, tp=2))
+    np.testing.assert_array_equal(sx.generate(model, want["tokens"], 6), want["greedy"])
+
+
+def test_the_model_says_which_attention_runs():
+    assert str(loaded(HYBRID).explain_attention(packed=True)) == "xla (blockwise): this is a CPU"
+    with pytest.raises(ConfigError, match="Layer 0 has no attention"):
+        loaded(HYBRID).explain_attention(layer=0)
