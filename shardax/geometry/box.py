@@ -46,6 +46,12 @@ class Box:
         sizes = tuple(map(operator.sub, map(min, self.ends, other.ends), offsets))
         return Box(offsets, sizes) if all(size > 0 for size in sizes) else None
 
+    def along(self, axis: int, start: int, stop: int) -> "Box":
+        """This box with the indices `start:stop` on one axis."""
+        offsets, sizes = list(self.offsets), list(self.sizes)
+        offsets[axis], sizes[axis] = start, stop - start
+        return Box(tuple(offsets), tuple(sizes))
+
     def relative_to(self, outer: "Box") -> "Box":
         """This box as an index into an array that holds only `outer`."""
         return Box(tuple(map(operator.sub, self.offsets, outer.offsets)), self.sizes)
@@ -126,6 +132,4 @@ def chunks(box: Box, limit: int, axes: Sequence[int] | None = None) -> Iterator[
     axis = axes[0]
     step = max(1, limit // (box.size // box.sizes[axis]))
     for start in range(box.offsets[axis], box.ends[axis], step):
-        offsets = (*box.offsets[:axis], start, *box.offsets[axis + 1 :])
-        sizes = (*box.sizes[:axis], min(step, box.ends[axis] - start), *box.sizes[axis + 1 :])
-        yield from chunks(Box(offsets, sizes), limit, axes[1:])
+        yield from chunks(box.along(axis, start, min(start + step, box.ends[axis])), limit, axes[1:])

@@ -98,6 +98,11 @@ class LocalFile(File):
             if _identity(os.fstat(file.fileno())) != self._identity:  # rewritten in place meanwhile
                 raise self._changed()
 
+    def check_unchanged(self) -> None:
+        with self._readable():
+            if _identity(os.stat(self.name)) != self._identity:
+                raise self._changed()
+
     def _fill(self, descriptor: int, offset: int, buffer: Any) -> None:
         while (count := os.preadv(descriptor, [buffer], offset)) < len(buffer):
             if count == 0:
@@ -115,7 +120,7 @@ class LocalFile(File):
 class RemoteFile(File):
     """A file on a server. Ranges that follow each other come in one request."""
 
-    gap, task_bytes, remote = 1 << 20, 4 << 20, True
+    gap, task_bytes, remote = 1 << 20, 8 << 20, True
 
     @abc.abstractmethod
     def fetch(self, start: int, stop: int) -> Iterable[Any]:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from shardax.errors import CheckpointError
-from shardax.geometry.box import Box, Shape, cells_touched, grid_cells, row_major_strides
+from shardax.geometry.box import Box, Shape, grid_cells
 from shardax.io.files.file import checksum
 from shardax.io.views.tensors import ChunkedTensor
 
@@ -25,18 +25,27 @@ def of_json(value: Any) -> str:
 
 def chunk_number(chunk: Box, chunk_shape: Shape, shape: Shape) -> int:
     """A chunk's place among those of its tensor."""
-    strides = row_major_strides(cells_touched(Box.whole(shape), chunk_shape).sizes)
-    return sum(
-        at // size * stride for at, size, stride in zip(chunk.offsets, chunk_shape, strides, strict=True)
-    )
+    number = 0
+    for at, step, size in zip(chunk.offsets, chunk_shape, shape, strict=True):
+        number = number * -(-size // step) + at // step
+    return number
 
 
 def check_chunks(tensor: ChunkedTensor, box: Box, values: np.ndarray, checksums: str, subject: str) -> None:
     """Raises unless the `values` of a box of whole chunks are those that were saved."""
     for chunk in grid_cells(box, tensor.chunk, tensor.shape):
-        at = DIGITS * chunk_number(chunk, tensor.chunk, tensor.shape)
-        if of_values(values[chunk.relative_to(box).slices]) != checksums[at : at + DIGITS]:
-            raise CheckpointError(
-                f"{subject} is damaged: its values from {chunk.offsets} on do not have the checksum that was "
-                "saved. Copy it again, or restore an earlier checkpoint."
-            )
+        check_chunk(
+            values[chunk.relative_to(box).slices],
+            chunk_number(chunk, tensor.chunk, tensor.shape),
+            checksums,
+            subject,
+        )
+
+
+def check_chunk(values: np.ndarray, number: int, checksums: str, subject: str) -> None:
+    """Raises unless the `values` of one chunk are those that were saved."""
+    if of_values(values) != checksums[DIGITS * number : DIGITS * (number + 1)]:
+        raise CheckpointError(
+            f"{subject} is damaged: its chunk {number} does not have the checksum that was saved. Copy it "
+            "again, or restore an earlier checkpoint."
+        )

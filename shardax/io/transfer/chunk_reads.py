@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 import threading
 from collections.abc import Iterator, Sequence
@@ -29,24 +30,43 @@ def chunk_tasks(
     """Tasks that each read a few whole chunks, and fill what the copies take from them."""
     size = tensor.dtype.itemsize
     limit = max(1, _WINDOWS_A_TASK * window // (math.prod(tensor.chunk) * size))
-    for needed in _needed_cells(tensor, copies):
+    touched = [_touched(tensor, copy) for copy in copies]
+    for needed in _cut_at_ends(touched):
         for cells in chunks(needed, limit):
+            users = [c for c, own in zip(copies, touched, strict=True) if any(map(cells.intersect, own))]
             box = box_of_cells(cells, tensor.chunk, tensor.shape)
             yield Task(
-                functools.partial(_read, tensor, box, copies, more_follow),
+                functools.partial(_read, tensor, box, users, more_follow),
                 box.size * size * tensor.copies_made,
             )
 
 
 def chunk_cost(tensor: ChunkedTensor, copies: Sequence[Copy]) -> int:
     """The bytes of the chunks that the copies touch, before any compression."""
-    boxes = (box_of_cells(cells, tensor.chunk, tensor.shape) for cells in _needed_cells(tensor, copies))
-    return sum(box.size for box in boxes) * tensor.dtype.itemsize
+    needed = union(cells for copy in copies for cells in _touched(tensor, copy))
+    return (
+        sum(box_of_cells(cells, tensor.chunk, tensor.shape).size for cells in needed) * tensor.dtype.itemsize
+    )
 
 
-def _needed_cells(tensor: ChunkedTensor, copies: Sequence[Copy]) -> list[Box]:
-    bounds = (box for copy in copies for box in copy.index_map.bounds(tensor.shape))
-    return union(cells_touched(box, tensor.chunk) for box in bounds)
+def _touched(tensor: ChunkedTensor, copy: Copy) -> list[Box]:
+    return [cells_touched(box, tensor.chunk) for box in copy.index_map.bounds(tensor.shape)]
+
+
+def _cut_at_ends(touched: Sequence[Sequence[Box]]) -> Iterator[Box]:
+    """The touched cells, cut where a copy begins or ends, so that most parts lie in one buffer."""
+    boxes = [box for own in touched for box in own]
+    for needed in union(boxes):
+        axis = next((axis for axis, size in enumerate(needed.sizes) if size > 1), None)
+        if axis is None:
+            yield needed
+            continue
+        low, high = needed.offsets[axis], needed.ends[axis]
+        ends = sorted(
+            {low, high, *(e for box in boxes for e in (box.offsets[axis], box.ends[axis]) if low < e < high)}
+        )
+        for start, stop in itertools.pairwise(ends):
+            yield needed.along(axis, start, stop)
 
 
 def _read(tensor: ChunkedTensor, box: Box, copies: Sequence[Copy], more_follow: bool) -> None:

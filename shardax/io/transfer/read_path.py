@@ -31,7 +31,11 @@ _FEW_READS = 32  # on a local disk this many reads cost nothing, so no gap betwe
 def read_box(view: View, box: Box | None = None) -> np.ndarray:
     """The values in a box of a dense view, read in the calling thread."""
     box = Box.whole(view.shape) if box is None else box
-    values = np.empty(box.sizes, view.dtype)
+    return read_into(view, box, np.empty(box.sizes, view.dtype))
+
+
+def read_into(view: View, box: Box, values: np.ndarray) -> np.ndarray:
+    """As `read_box`, into a contiguous array."""
     for task in read_tasks(box_copies(view, box, values), more_follow=True):
         task.run()
     return values

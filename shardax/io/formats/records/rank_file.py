@@ -41,8 +41,11 @@ class _CheckedValues(ChunkedTensor):
         return self.offset, self.offset + self.nbytes
 
     def read_chunks(self, box: Box, out: np.ndarray) -> None:
-        self.source.read([(self.offset + box.offsets[0] * self.dtype.itemsize, out.view(np.uint8))])
-        checksums.check_chunks(self, box, out, self.checksums, f"{self.key} in {self.file}")
+        raw, first = out.view(np.uint8), box.offsets[0] * self.dtype.itemsize
+        self.source.read([(self.offset + first, raw)])
+        for at in range(0, len(raw), _BLOCK_BYTES):
+            number, subject = (first + at) // _BLOCK_BYTES, f"{self.key} in {self.file}"
+            checksums.check_chunk(raw[at : at + _BLOCK_BYTES], number, self.checksums, subject)
 
 
 def write(path: PathLike, records: Iterable[Record]) -> None:

@@ -17,7 +17,7 @@ from shardax.io.formats.leaf_info import DescribedCheckpoint, LeafInfo
 from shardax.io.formats.records.rank_file import records_in
 from shardax.io.formats.records.record import Record, check_rank, disagreement, listed
 from shardax.io.formats.safetensors.reader import loose_files
-from shardax.io.transfer.read_path import read_box
+from shardax.io.transfer.read_path import read_into
 from shardax.io.views.checkpoint import Checkpoint
 from shardax.io.views.tensors import ArrayTensor
 from shardax.io.views.view import View, concatenate
@@ -71,8 +71,7 @@ def repartition(source: Source, rank: int, world: int) -> list[Record]:
         first, size = ranks[0], math.prod(ranks[0].shape)
         start, stop = even_interval(size, world, rank)
         values = np.zeros(-(-size // world), first.dtype)
-        if start < stop:
-            values[: stop - start] = read_box(_flattened(ranks, meter), Box((start,), (stop - start,)))
+        read_into(_flattened(ranks, meter), Box((start,), (stop - start,)), values[: stop - start])
         records.append(dataclasses.replace(first, rank=rank, world=world, values=values).to(first.device))
     return records
 

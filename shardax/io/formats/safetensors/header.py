@@ -24,6 +24,7 @@ from shardax.limits import MAX_JSON_BYTES
 SHARD_BYTES = 5_000_000_000
 """The size at which an export starts a new file."""
 
+_FIRST_BYTES = 32 << 10  # most headers fit, which spares a second request
 _DTYPES = {
     code: np.dtype(dtype)
     for code, dtype in {
@@ -64,7 +65,7 @@ def read_header(file: File, meter: Meter) -> tuple[dict[str, View], dict[str, st
 
     if file.size < 8:
         raise damaged("it is empty" if file.size == 0 else f"it has only {file.size} bytes")
-    start = file.peek(0, min(file.size, 32))
+    start = file.peek(0, min(file.size, _FIRST_BYTES if file.remote else 32))
     if start.startswith(b"version https://git-lfs"):
         raise CheckpointError(f"{file.name} is a Git LFS pointer, not the weights. Run `git lfs pull`.")
     length = int.from_bytes(start[:8], "little")
@@ -77,9 +78,8 @@ def read_header(file: File, meter: Meter) -> tuple[dict[str, View], dict[str, st
         raise damaged(f"it declares a header of {length} bytes, and the limit is {MAX_JSON_BYTES}")
     if 8 + length > file.size:
         raise damaged(f"its header of {length} bytes is cut off after {file.size - 8}")
-    header = parse_json(
-        file.peek(8, length), f"The header of {file.name}", object_pairs_hook=_without_repeats
-    )
+    text = start[8 : 8 + length] if 8 + length <= len(start) else file.peek(8, length)
+    header = parse_json(text, f"The header of {file.name}", object_pairs_hook=_without_repeats)
     metadata = header.pop("__metadata__", None) or {}
     if not isinstance(metadata, dict):
         raise damaged(f"its __metadata__ is a {type(metadata).__name__}, not an object")
