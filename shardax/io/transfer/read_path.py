@@ -173,12 +173,7 @@ def _direct_tasks(tensor: FileTensor, copies: Sequence[Copy]) -> Iterator[Task]:
     for _, index_map, _, buffer in sorted(copies, key=lambda copy: copy.index_map.source):
         raw = buffer[index_map.target : index_map.target + index_map.size].view(np.uint8)
         for start in range(0, len(raw), tensor.source.task_bytes):
-            ranges.append(
-                (
-                    tensor.offset + index_map.source * size + start,
-                    raw[start : start + tensor.source.task_bytes],
-                )
-            )
+            ranges.append((index_map.source * size + start, raw[start : start + tensor.source.task_bytes]))
             pending += len(ranges[-1][1])
             if pending >= tensor.source.task_bytes:
                 yield Task(functools.partial(_fetch, tensor, ranges))
@@ -188,7 +183,7 @@ def _direct_tasks(tensor: FileTensor, copies: Sequence[Copy]) -> Iterator[Task]:
 
 
 def _fetch(tensor: FileTensor, ranges: list[tuple[int, np.ndarray]]) -> None:
-    tensor.source.read(ranges)
+    tensor.read_ranges(ranges)
     tensor.meter.add(sum(len(buffer) for _, buffer in ranges), len(ranges))
 
 
@@ -207,6 +202,6 @@ def _read_window(tensor: FileTensor, start: int, stop: int, parts: Sequence[Copy
     if len(parts) > 1 or parts[0].index_map.size != stop - start:
         _, (starts, stops) = _runs(parts, tensor.source.gap, size)
         runs = zip((starts * size).tolist(), (stops * size).tolist(), strict=True)
-    _fetch(tensor, [(tensor.offset + start * size + a, raw[a:b]) for a, b in runs])
+    _fetch(tensor, [(start * size + a, raw[a:b]) for a, b in runs])
     for part in parts:
         part.pull(raw.view(tensor.dtype))

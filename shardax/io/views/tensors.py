@@ -6,7 +6,7 @@ import numpy as np
 
 from shardax.errors import CheckpointError
 from shardax.geometry.box import Box, Shape
-from shardax.io.files.file import File, Meter
+from shardax.io.files.file import File, Meter, Ranges
 from shardax.io.views.view import View
 
 
@@ -68,8 +68,13 @@ class FileTensor(Tensor):
     def byte_range(self) -> tuple[int, int]:
         return self.offset, self.offset + self.nbytes
 
+    def read_ranges(self, ranges: Ranges) -> None:
+        """Fills each buffer from an offset in the tensor's own bytes."""
+        self.source.read([(self.offset + at, buffer) for at, buffer in ranges])
+
     def peek(self) -> np.ndarray:
-        return np.frombuffer(self.source.peek(self.offset, self.nbytes), self.dtype).reshape(self.shape)
+        data = self.source.peek(self.byte_range[0], self.nbytes)
+        return np.frombuffer(data, self.dtype).reshape(self.shape)
 
 
 class ChunkedTensor(Tensor):
