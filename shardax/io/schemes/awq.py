@@ -19,32 +19,34 @@ _COLUMN_OF_NIBBLE = np.array([0, 2, 4, 6, 1, 3, 5, 7])
 
 
 def reader(settings: Settings, views: Mapping[str, View]) -> Callable[[Module], PackedView]:
-    setting(settings, "bits", [4])
     setting(settings, "version" if "version" in settings else "format", ["gemm"], "gemm")
     setting(settings, "zero_point", [True], True)
+    older_names = {"bits": settings.get("w_bit"), "group_size": settings.get("q_group_size")}
+    return lambda module: weight(module, {**older_names, **settings})
+
+
+def weight(module: Module, settings: Settings) -> PackedView:
+    """One module in this layout, with its own `bits` and `group_size`."""
+    setting(settings, "bits", [4])
     size = setting(settings, "group_size", int)
     format = Integer(4, None if size == -1 else size, symmetric=False)
-
-    def weight(module: Module) -> PackedView:
-        stored = module.matrix("qweight", "int32")
-        *leading, inputs, width = stored.shape
-        if inputs % 8:
-            raise FormatError(f"its {inputs} inputs do not fill whole 32-bit words, which shardax needs")
-        scales = module.take("scales", FLOATS, (*leading, format.groups(inputs), 8 * width))
-        zeros = module.take("qzeros", "int32", (*scales.shape[:-1], width))
-        words = recoded(
-            stored,
-            (8, 1),
-            (1, 8),
-            np.uint32,
-            lambda block, box: streams.pack(_codes(block, box), 4, -2),
-            lambda block, box: _stored(streams.unpack(block, 4, -2), box),
-        )
-        offsets = recoded(zeros, (1,), (8,), np.uint8, _codes, _stored)
-        view = PackedView({"words": words, "scales": scales, "offsets": offsets}, format, scales.dtype, -2)
-        return view.transpose(*range(len(leading)), -1, -2)  # type: ignore[return-value]
-
-    return weight
+    stored = module.matrix("qweight", "int32")
+    *leading, inputs, width = stored.shape
+    if inputs % 8:
+        raise FormatError(f"its {inputs} inputs do not fill whole 32-bit words, which shardax needs")
+    scales = module.take("scales", FLOATS, (*leading, format.groups(inputs), 8 * width))
+    zeros = module.take("qzeros", "int32", (*scales.shape[:-1], width))
+    words = recoded(
+        stored,
+        (8, 1),
+        (1, 8),
+        np.uint32,
+        lambda block, box: streams.pack(_codes(block, box), 4, -2),
+        lambda block, box: _stored(streams.unpack(block, 4, -2), box),
+    )
+    offsets = recoded(zeros, (1,), (8,), np.uint8, _codes, _stored)
+    view = PackedView({"words": words, "scales": scales, "offsets": offsets}, format, scales.dtype, -2)
+    return view.transpose(*range(len(leading)), -1, -2)  # type: ignore[return-value]
 
 
 def _codes(words: np.ndarray, _: Box) -> np.ndarray:

@@ -1,10 +1,16 @@
 """bitsandbytes NF4: `weight` is the flattened matrix, high nibble first, with an `absmax` for each block.
 
-The matrix's shape is in a JSON tensor, which is read with the headers. Under double quantization
-`absmax` is bytes through a second table, with a scale for each run of blocks.
+The matrix's shape is in a JSON tensor, which is read with the headers. From a server that would be a
+request for each weight, so there one stands for all that differ only in their indices, and loading
+checks the others. Under double quantization `absmax` is bytes through a second table, with a scale
+for each run of blocks.
 """
 
+import dataclasses
+import functools
+import re
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -22,17 +28,45 @@ from shardax.quant.formats import NF4, NF4_TABLE
 CODES = {"weight": ("uint8", "int8"), "weight.absmax": None}
 
 _STATE = "weight.quant_state.bitsandbytes__nf4"
+_SIZED = ("weight", "weight.absmax")
+_OFFSET = "nested_offset"  # the one setting that differs from weight to weight
 
 
 def reader(settings: Settings, views: Mapping[str, View]) -> Callable[[Module], PackedView]:
     setting(settings, "load_in_8bit", [False], False)
     setting(settings, "bnb_4bit_quant_type", ["nf4"])
     setting(settings, "bnb_4bit_quant_storage", ["uint8"], "uint8")
-    return _weight
+    alike: dict[Any, Settings] = {}
+
+    def weight(module: Module) -> PackedView:
+        stored = module.carry(_STATE)
+        own = functools.cache(lambda: parse_json(stored().tobytes(), f"'{module.name}.{_STATE}'"))
+        source = module.constants[-1].tensor.source
+        if source is None or not source.remote:
+            return _weight(module, own(), own)
+        sizes = [
+            (view.shape, view.dtype)
+            for part in _SIZED
+            if (view := views.get(f"{module.name}.{part}")) is not None
+        ]
+        kind = (re.sub(r"\b\d+\b", "", module.name), *sizes)
+        state = alike[kind] if kind in alike else alike.setdefault(kind, own())
+
+        def checked() -> np.ndarray:
+            if {**own(), _OFFSET: None} != {**state, _OFFSET: None}:
+                raise FormatError(
+                    f"'{module.name}.{_STATE}' is {own()}, unlike that of the weights with its name and size, "
+                    f"{state}. Download the checkpoint, and open the folder."
+                )
+            return stored()
+
+        module.constants[-1] = dataclasses.replace(module.constants[-1], values=checked)
+        return _weight(module, state, own)
+
+    return weight
 
 
-def _weight(module: Module) -> PackedView:
-    state = parse_json(module.carry(_STATE)().tobytes(), f"'{module.name}.{_STATE}'")
+def _weight(module: Module, state: Settings, own_state: Callable[[], Settings]) -> PackedView:
     outputs, inputs = block_of(state, "shape")
     format = NF4(setting(state, "blocksize", int))
     if inputs % format.group_size:
@@ -48,9 +82,8 @@ def _weight(module: Module) -> PackedView:
         "weight.absmax", "uint8" if nested else "float32", (outputs * inputs // format.group_size,)
     )
     if nested:
-        scales = _expanded(
-            scales, module, setting(state, "nested_blocksize", int), setting(state, "nested_offset", float)
-        )
+        run = setting(state, "nested_blocksize", int)
+        scales = _expanded(scales, module, run, lambda: np.float32(setting(own_state(), _OFFSET, float)))
     parts = {"words": repack.bytes_as_words(swapped), "scales": scales.reshape(outputs, -1)}
     return PackedView(parts, format, setting(state, "dtype", FLOATS))
 
@@ -59,7 +92,7 @@ def _swap_nibbles(codes: np.ndarray) -> np.ndarray:
     return codes << 4 | codes >> 4
 
 
-def _expanded(codes: View, module: Module, run: int, offset: float) -> View:
+def _expanded(codes: View, module: Module, run: int, offset: Callable[[], np.float32]) -> View:
     """The float32 scales behind doubly quantized ones."""
     module.take("weight.nested_quant_map", "float32", (256,))
     module.take("weight.nested_absmax", "float32", (-(-codes.size // run),))
@@ -69,11 +102,11 @@ def _expanded(codes: View, module: Module, run: int, offset: float) -> View:
         return run_scales()[np.arange(box.offsets[0], box.ends[0]) // run]
 
     def decode(stored: np.ndarray, box: Box) -> np.ndarray:
-        return table()[stored] * factors(box) + np.float32(offset)
+        return table()[stored] * factors(box) + offset()
 
     def encode(scales: np.ndarray, box: Box) -> np.ndarray:
         with np.errstate(all="ignore"):
-            wanted = np.nan_to_num((scales.astype(np.float64) - np.float32(offset)) / factors(box))
+            wanted = np.nan_to_num((scales.astype(np.float64) - offset()) / factors(box))
         stored = np.searchsorted((table()[1:] + table()[:-1]) / 2, wanted).astype(np.uint8)
         if not np.array_equal(decode(stored, box), scales):
             raise ExportError(f"The scales of {module.name} are not those that its nested tables can give.")

@@ -5,7 +5,6 @@ Packed integers are offset binary in little-endian int32 words, and their zero p
 """
 
 import collections
-import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -19,28 +18,28 @@ from shardax.io.schemes.module import (
     Module,
     Settings,
     block_of,
+    pattern_of,
     setting,
     warn_weights_only,
     whole_codes,
 )
 from shardax.io.views.packed_view import PackedView, swap_last
 from shardax.io.views.view import View
-from shardax.quant.formats import FP8, NVFP4, Format, Integer
+from shardax.quant.formats import FP8, MXFP4, MXFP8, Format, Integer
 
 CODES = {"weight_packed": None, "weight": ("int8", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2")}
 
-_LAYOUTS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "nvfp4-pack-quantized")
-_ACTIVATION_TENSORS = (
-    "input_scale",
-    "input_zero_point",
-    "input_global_scale",
-    "output_scale",
-    "output_zero_point",
-)
+_NVFP4 = "nvfp4-pack-quantized"
+_MX = {
+    "mxfp4-pack-quantized": ("weight_packed", "uint8", MXFP4()),
+    "mxfp8-quantized": ("weight", "float8_e4m3fn", MXFP8()),
+}
+_LAYOUTS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", _NVFP4, *_MX)
 
 
 def reader(settings: Settings, views: Mapping[str, View]) -> Callable[[Module], PackedView]:
-    groups = list(setting(settings, "config_groups", dict).values())
+    # With no groups, only the cache is quantized.
+    groups = list(setting(settings, "config_groups", dict, {}).values())
     if not all(isinstance(group, dict) for group in groups):
         raise FormatError(
             f"each of `config_groups` should be an object with targets and weights, not {groups}"
@@ -48,18 +47,19 @@ def reader(settings: Settings, views: Mapping[str, View]) -> Callable[[Module], 
     if settings.get("transform_config"):
         raise FormatError("its `transform_config` rotates the weights, which shardax does not implement")
     setting(settings.get("sparsity_config") or {}, "format", ["dense"], None)
-    if any(group.get("input_activations") or group.get("output_activations") for group in groups):
+    if settings.get("kv_cache_scheme") or any(
+        group.get("input_activations") or group.get("output_activations") for group in groups
+    ):
         warn_weights_only()
+    group_of = _targeting(groups)
 
     def weight(module: Module) -> PackedView:
-        group = _group_of(module.name, groups)
+        group = group_of(module.name)
         layout = setting(group if group.get("format") else settings, "format", _LAYOUTS)
-        for suffix in filter(module.has, _ACTIVATION_TENSORS):
-            module.carry(suffix)
         weights = setting(group, "weights", dict)
-        return (
-            _nvfp4(module, weights) if layout == "nvfp4-pack-quantized" else _weight(module, layout, weights)
-        )
+        if layout in _MX:
+            return _microscaled(module, weights, *_MX[layout])
+        return _nvfp4(module, weights) if layout == _NVFP4 else _weight(module, layout, weights)
 
     return weight
 
@@ -106,20 +106,20 @@ def config(formats: Mapping[str, Format], dense: Iterable[str]) -> dict[str, Any
     return {"quantization_config": block}
 
 
-def _group_of(name: str, groups: list[Settings]) -> Settings:
-    """The group that targets a module by its name, else by a pattern, else by its class."""
-    tests: tuple[Callable[[str], Any], ...] = (
-        lambda target: target == name,
-        lambda target: target.startswith("re:") and re.match(target[3:], name),
-        lambda target: (
-            target.isidentifier() and target[0].isupper() and ("Embed" in target) == ("embed" in name)
-        ),
-    )
-    for test in tests:
-        for group in groups:
-            if any(map(test, group.get("targets") or ())):
-                return group
-    raise FormatError("it is stored quantized, but none of `config_groups` targets it")
+def _targeting(groups: list[Settings]) -> Callable[[str], Settings]:
+    """As compressed-tensors finds a module's group: by its name, by the first pattern in sorted order, by its class."""
+    targets = {str(target): group for group in groups for target in setting(group, "targets", list, [])}
+    patterns = [(pattern_of(t[3:]), t) for t in sorted(targets) if t.startswith("re:")]
+    classes = [t for t in sorted(targets, key=lambda t: t != "Linear") if t.isidentifier() and t[0].isupper()]
+
+    def group_of(name: str) -> Settings:
+        by_pattern = (target for pattern, target in patterns if pattern.match(name))
+        by_class = (target for target in classes if ("Embed" in target) == ("embed" in name))
+        if (target := name if name in targets else next(by_pattern, None) or next(by_class, None)) is None:
+            raise FormatError("it is stored quantized, but none of `config_groups` targets it")
+        return targets[target]
+
+    return group_of
 
 
 def _weight(module: Module, layout: str, weights: Settings) -> PackedView:
@@ -145,9 +145,7 @@ def _weight(module: Module, layout: str, weights: Settings) -> PackedView:
         block, group_size = block_of(weights, "block_structure")
     format = Integer(bits, group_size, symmetric) if kind == "int" else FP8(group_size)
     if strategy == "tensor":
-        stored = scales = module.take("weight_scale", FLOATS)
-        if scales.size != np.prod(shape[:-2]):
-            raise FormatError(f"the config gives it one scale, but it has {list(scales.shape)}")
+        stored = scales = module.per_matrix("weight_scale", FLOATS, shape[:-2])
         scales = repack.per_tensor(scales, shape[:-2], shape[-2])
     else:
         grouped = (*shape[:-2], -(-shape[-2] // block), format.groups(shape[-1]))
@@ -173,15 +171,16 @@ def _nvfp4(module: Module, weights: Settings) -> PackedView:
     setting(weights, "num_bits", [4])
     setting(weights, "group_size", [16])
     codes = module.matrix("weight_packed", "uint8")
-    *leading, outputs, nbytes = codes.shape
-    scales = module.take("weight_scale", "float8_e4m3fn", (*leading, outputs, -(-nbytes // 8)))
-    divisor = module.take("weight_global_scale", "float32", (*leading, 1))
-    parts = {
-        "words": repack.bytes_as_words(codes),
-        "scales": repack.bitcast(scales, np.uint8),
-        "divisor": repack.per_tensor(divisor, tuple(leading), outputs),
-    }
-    return PackedView(parts, NVFP4(), "bfloat16")
+    return repack.nvfp4(module, codes, module.per_matrix("weight_global_scale", "float32", codes.shape[:-2]))
+
+
+def _microscaled(module: Module, weights: Settings, suffix: str, dtype: str, format: Format) -> PackedView:
+    setting(weights, "num_bits", [format.bits])
+    setting(weights, "group_size", [format.group_size])
+    codes = module.matrix(suffix, dtype)
+    grouped = (*codes.shape[:-1], format.groups(codes.shape[-1] * 8 // format.bits))
+    parts = {"words": repack.bytes_as_words(codes), "scales": module.take("weight_scale", "uint8", grouped)}
+    return PackedView(parts, format, "bfloat16")
 
 
 def _zero_point_shape(scales: View, bits: int) -> tuple[int, ...]:

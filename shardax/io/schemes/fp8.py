@@ -1,7 +1,12 @@
-"""Block-scaled FP8: `weight` is e4m3 `[out, in]`, multiplied by the `weight_scale_inv` of its block."""
+"""FP8: `weight` is e4m3 `[out, in]`, multiplied by the scale of its block, its row or the whole matrix.
 
+The scale is `weight_scale_inv` or `weight_scale`. Despite the names, both multiply.
+"""
+
+import math
 from collections.abc import Callable, Mapping
 
+from shardax.errors import FormatError
 from shardax.io.schemes import repack
 from shardax.io.schemes.module import FLOATS, Module, Settings, block_of, setting, warn_weights_only
 from shardax.io.views.packed_view import PackedView
@@ -12,23 +17,28 @@ CODES = {"weight": ("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2")}
 
 
 def reader(settings: Settings, views: Mapping[str, View]) -> Callable[[Module], PackedView]:
-    block, group_size = block_of(settings, "weight_block_size")
-    format = FP8(group_size)
-    if setting(settings, "activation_scheme", ("dynamic", "static"), None):
+    block = block_of(settings, "weight_block_size") if settings.get("weight_block_size") else None
+    if (
+        setting(settings, "activation_scheme", ("dynamic", "static"), None)
+        or "activation_scale_ub" in settings
+    ):
         warn_weights_only()
+    usual, other = ("weight_scale_inv", "weight_scale")[:: 1 if block else -1]
+    return lambda module: weight(
+        module, other if module.has(other) and not module.has(usual) else usual, block
+    )
 
-    def weight(module: Module) -> PackedView:
-        codes = module.matrix("weight", "float8_e4m3fn")
-        *leading, outputs, inputs = codes.shape
-        scales = module.take(
-            "weight_scale_inv", FLOATS, (*leading, -(-outputs // block), format.groups(inputs))
+
+def weight(module: Module, suffix: str, block: tuple[int, int] | None) -> PackedView:
+    """One module, whose scales are `suffix`: for each `block` of outputs and inputs, else by row or for all."""
+    codes = module.matrix("weight", "float8_e4m3fn")
+    *leading, outputs, inputs = codes.shape
+    scales, format = module.take(suffix, FLOATS), FP8(block[1] if block else None)
+    rows = block[0] if block else outputs if scales.size == math.prod(leading) else 1
+    grid = (*leading, -(-outputs // rows), format.groups(inputs))
+    if [size for size in scales.shape if size != 1] != [size for size in grid if size != 1]:
+        raise FormatError(
+            f"the config makes '{module.name}.{suffix}' {list(grid)}, but it is {list(scales.shape)}"
         )
-        for suffix in filter(module.has, ("activation_scale", "input_scale")):
-            module.carry(suffix)
-        parts = {
-            "words": repack.bytes_as_words(codes),
-            "scales": repack.per_output(scales, block, outputs),
-        }
-        return PackedView(parts, format, "bfloat16")
-
-    return weight
+    scales = scales.reshape(grid) if rows == 1 else repack.per_output(scales.reshape(grid), rows, outputs)
+    return PackedView({"words": repack.bytes_as_words(codes), "scales": scales}, format, "bfloat16")

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from shardax.errors import FormatError
+from shardax.io.schemes import repack
 from shardax.io.schemes.module import FLOATS, Headers, Module, Settings, setting, whole_codes
 from shardax.io.views.packed_view import PackedView
 from shardax.io.views.view import View
@@ -17,6 +18,7 @@ from shardax.quant.formats import MXFP4, MXFP8, NVFP4, Affine, Format
 CODES = {"weight": ("uint32",)}
 
 _TABLES: dict[str, Format] = {"mxfp4": MXFP4(), "mxfp8": MXFP8(), "nvfp4": NVFP4()}
+_LARGEST_NVFP4 = 6 * 448  # the largest code times the largest scale, which stands for `global_scale`
 _WITHIN_MODEL = re.compile(r"[^.]+\.\d+\..*|[^.]+$")
 
 
@@ -38,7 +40,8 @@ def reader(settings: Settings, views: Mapping[str, View]) -> Callable[[Module], 
             raise FormatError(f"the config has overrides that disagree for it: {found}")
         if found[0] is False:
             raise FormatError("the config says that it is not quantized, but it is stored as words")
-        return _weight(module, _format(settings if found[0] is True else found[0]))
+        own = settings if found[0] is True else found[0]
+        return _weight(module, _format(own), module.has("global_scale") or own.get("global_scale") is True)
 
     return weight
 
@@ -80,22 +83,26 @@ def _unprefixed(path: str) -> str:
 def _format(settings: Settings) -> Format:
     mode = setting(settings, "mode", ("affine", *_TABLES), "affine")
     if mode == "affine":
-        return Affine(setting(settings, "bits", int), setting(settings, "group_size", int))
+        # mlx-lm's mixed recipes write null for MLX's defaults.
+        return Affine(setting(settings, "bits", int, 4), setting(settings, "group_size", int, 64))
     setting(settings, "bits", [_TABLES[mode].bits], None)
     setting(settings, "group_size", [_TABLES[mode].group_size], None)
     return _TABLES[mode]
 
 
-def _weight(module: Module, format: Format) -> PackedView:
+def _weight(module: Module, format: Format, has_global_scale: bool) -> PackedView:
     words = module.matrix("weight", "uint32")
     inputs = whole_codes(words.shape[-1], format.bits, module.name)
     if inputs % (format.group_size or 1):
         raise FormatError(f"its words hold {inputs} inputs of {format}, which are no whole groups")
     grouped = (*words.shape[:-1], format.groups(inputs))
     if not isinstance(format, Affine):
-        return PackedView(
-            {"words": words, "scales": module.take("scales", "uint8", grouped)}, format, "bfloat16"
-        )
+        parts = {"words": words, "scales": module.take("scales", "uint8", grouped)}
+        if has_global_scale and format == NVFP4():
+            largest = module.per_matrix("global_scale", "float32", words.shape[:-2])
+            divisor = repack.quotient(_LARGEST_NVFP4, largest, module.carry("global_scale"))
+            parts["divisor"] = repack.per_tensor(divisor, words.shape[:-2], words.shape[-2])
+        return PackedView(parts, format, "bfloat16")
     scales = module.take("scales", FLOATS, grouped)
     offsets = module.take("biases", scales.dtype.name, grouped)
     return PackedView({"words": words, "scales": scales, "offsets": offsets}, format, scales.dtype)

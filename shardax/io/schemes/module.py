@@ -1,6 +1,8 @@
 """What a scheme works with: one module's stored tensors and a config's settings, both checked on access."""
 
 import functools
+import math
+import re
 import warnings
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
@@ -9,7 +11,9 @@ import numpy as np
 
 from shardax.errors import FormatError, ShardaxWarning
 from shardax.geometry.box import Shape
+from shardax.io.transfer.view_tensor import as_tensor
 from shardax.io.views.packed_view import Constant
+from shardax.io.views.tensors import FileTensor, Tensor
 from shardax.io.views.view import View
 
 Settings = Mapping[str, Any]
@@ -25,24 +29,20 @@ class Module:
         self.name = name
         self.taken: list[str] = []
         self.constants: list[Constant] = []
-        self._views = views
+        self._views, self._tensors = views, dict[str, Tensor]()
 
     def has(self, suffix: str) -> bool:
         return f"{self.name}.{suffix}" in self._views
 
     def take(self, suffix: str, dtypes: str | Collection[str], shape: Shape | None = None) -> View:
         """The tensor, which must have one of `dtypes` and, if given, `shape`."""
-        key = f"{self.name}.{suffix}"
-        if key not in self._views:
-            raise FormatError(f"its scheme needs {key!r}, which is missing")
-        view = self._views[key]
+        view = self._tensor(suffix)
         dtypes = (dtypes,) if isinstance(dtypes, str) else tuple(dtypes)
         if view.dtype.name not in dtypes or (shape is not None and view.shape != shape):
             expected = " or ".join(dtypes) + ("" if shape is None else f" {list(shape)}")
             raise FormatError(
-                f"the config makes {key!r} {expected}, but it is {view.dtype} {list(view.shape)}"
+                f"the config makes {view.key!r} {expected}, but it is {view.dtype} {list(view.shape)}"
             )
-        self.taken.append(key)
         return view
 
     def matrix(self, suffix: str, dtypes: str | Collection[str]) -> View:
@@ -54,19 +54,47 @@ class Module:
             )
         return view
 
+    def per_matrix(self, suffix: str, dtypes: str | Collection[str], leading: Shape) -> View:
+        """A tensor of one number for each matrix, with or without axes of one."""
+        view = self.take(suffix, dtypes)
+        if view.size != math.prod(leading):
+            raise FormatError(f"'{self.name}.{suffix}' should be one scale, but is {list(view.shape)}")
+        return view
+
     def imply(self, view: View, values: Callable[[], np.ndarray], meaning: str) -> None:
         """Records that a tensor must hold `values`, so that no device needs it."""
         self.constants.append(Constant(view.tensors[0], lambda: values().astype(view.dtype), meaning))
 
     def carry(self, suffix: str) -> Callable[[], np.ndarray]:
         """Keeps a small tensor on the host for the export. Returns the function that reads it, once."""
+        self.constants.append(carried(self._tensor(suffix)))
+        return self.constants[-1].values
+
+    def first_row(self, view: View) -> Callable[[], np.ndarray]:
+        """As `carry`, for the start of a tensor that is part of the weight and so is exported anyway."""
+        tensor = row = view.tensors[0]
+        if type(tensor) is FileTensor:
+            row = FileTensor(
+                tensor.key, view.shape[-1:], view.dtype, tensor.source, tensor.offset, tensor.meter
+            )
+        values = functools.cache(lambda: row.peek().reshape(-1)[: view.shape[-1]].copy())
+        self.constants.append(Constant(tensor, values))
+        return values
+
+    def _tensor(self, suffix: str) -> Tensor:
+        """An export writes it back under its key, however its own file held it."""
         key = f"{self.name}.{suffix}"
         if key not in self._views:
             raise FormatError(f"its scheme needs {key!r}, which is missing")
-        tensor = self._views[key].tensors[0]
-        self.taken.append(key)
-        self.constants.append(Constant(tensor, functools.cache(tensor.peek)))
-        return self.constants[-1].values
+        if key not in self._tensors:
+            self._tensors[key] = as_tensor(key, self._views[key])
+            self.taken.append(key)
+        return self._tensors[key]
+
+
+def carried(tensor: Tensor) -> Constant:
+    """A small tensor that only an export needs."""
+    return Constant(tensor, functools.cache(tensor.peek))
 
 
 def setting(settings: Settings, name: str, allowed: Collection[Any] | type, default: Any = ...) -> Any:
@@ -81,6 +109,14 @@ def setting(settings: Settings, name: str, allowed: Collection[Any] | type, defa
     return value
 
 
+def pattern_of(text: str) -> re.Pattern[str]:
+    """A regular expression of the config."""
+    try:
+        return re.compile(text)
+    except (re.error, OverflowError, RecursionError) as error:
+        raise FormatError(f"the config's {text!r} is no regular expression: {error}") from None
+
+
 def whole_codes(words: int, bits: int, name: str) -> int:
     """How many codes fill `words` 32-bit words."""
     if words * 32 % bits:
@@ -90,8 +126,8 @@ def whole_codes(words: int, bits: int, name: str) -> int:
 
 def warn_weights_only() -> None:
     warnings.warn(
-        "The config asks for quantized activations too. shardax quantizes only the weights, so results "
-        "are a little more exact than on a runtime that does both.",
+        "The config asks for quantized activations or a quantized cache too. shardax quantizes only the "
+        "weights, so results are a little more exact than on a runtime that does both.",
         ShardaxWarning,
         stacklevel=2,
     )

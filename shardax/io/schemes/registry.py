@@ -1,10 +1,13 @@
 """Finding a checkpoint's scheme in its config, and folding each packed weight's tensors into one entry."""
 
+import collections
+import re
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, Protocol
 
 from shardax.errors import ConfigError, FormatError, ShardaxError, raise_all
-from shardax.io.schemes import awq, bitsandbytes, compressed_tensors, fp8, gptq, mlx
+from shardax.io.files.folder import Folder
+from shardax.io.schemes import auto_round, awq, bitsandbytes, compressed_tensors, fp8, gptq, mlx, modelopt
 from shardax.io.schemes.module import Module, Settings
 from shardax.io.views.packed_view import PackedView, Published
 from shardax.io.views.view import View
@@ -26,17 +29,34 @@ class Scheme(Protocol):
 
 
 _SCHEMES: dict[str, Scheme] = {
+    "auto-round": auto_round,
     "awq": awq,
     "bitsandbytes": bitsandbytes,
     "compressed-tensors": compressed_tensors,
+    "fbgemm_fp8": fp8,
     "fp8": fp8,
     "gptq": gptq,
+    "intel/auto-round": auto_round,
     "mlx": mlx,
+    "modelopt": modelopt,
+    "modelopt_fp4": modelopt,
 }
 
 WRITABLE: tuple[Any, ...] = (mlx, compressed_tensors)
 """The schemes that can store a weight that was quantized here."""
 
+SETTINGS_FILES = {
+    "quantize_config.json": "gptq",
+    "quant_config.json": "awq",
+    "hf_quant_config.json": "modelopt",
+}
+"""Where each tool put its settings before transformers had a place for them in config.json."""
+
+# The settings that give a scheme away when there is no `quant_method`.
+_TELLING = {"bits": "mlx", "mode": "mlx", "quant_algo": "modelopt", "producer": "modelopt"}
+_FOR_ACTIVATIONS = re.compile(r"(input|output|activation)_(global_)?(scale|zero_point)(_ub)?")
+_FOR_THE_CACHE = re.compile(r"[qkv]_(scale|zero_point)|kv_scale|prob_scale|[kv]_bias")
+_FOR_WEIGHTS = re.compile("scale|zero|amax|g_idx|smooth")
 _CONFIG_KEYS = ("quantization", "quantization_config", "compression_config")
 
 
@@ -62,7 +82,7 @@ def with_packed_entries(
         raise FormatError(
             f"The format of {name} is {settings!r}. Expected one such as sx.Affine(4, 64), or a dict."
         )
-    method = settings.get("quant_method") or ("mlx" if "bits" in settings or "mode" in settings else None)
+    method = _method_of(settings)
     if not isinstance(method, str) or method not in _SCHEMES:
         raise FormatError(
             f"{name} is quantized with {method!r}, which shardax does not read. It reads {list(_SCHEMES)}."
@@ -81,7 +101,9 @@ def with_packed_entries(
         and view.format is None
         and (dtypes is None or view.dtype.name in dtypes)
     )
-    entries = dict(views)
+    entries, suffixes = dict(views), collections.defaultdict(list)
+    for key in views:
+        suffixes[key.rpartition(".")[0]].append(key.rpartition(".")[2])
     problems: list[ShardaxError] = []
     for path in modules:
         module = Module(path, views)
@@ -89,6 +111,7 @@ def with_packed_entries(
             weight = read(module)
             if module.has("weight") and f"{path}.weight" not in module.taken:
                 raise FormatError("it is stored both packed and dense")
+            _account_for(module, suffixes[path])
         except FormatError as error:
             cause = str(error).rstrip(".")
             problems.append(
@@ -103,6 +126,26 @@ def with_packed_entries(
     return entries
 
 
+def _method_of(settings: Settings) -> Any:
+    return settings.get("quant_method") or next((m for key, m in _TELLING.items() if key in settings), None)
+
+
+def _account_for(module: Module, suffixes: list[str]) -> None:
+    """Carries the scales of activations. Any other that the scheme passed over would change the weight."""
+    for suffix in suffixes:
+        if f"{module.name}.{suffix}" in module.taken or is_for_the_cache(suffix):
+            continue
+        if _FOR_ACTIVATIONS.fullmatch(suffix):
+            module.carry(suffix)
+        elif _FOR_WEIGHTS.search(suffix):
+            raise FormatError(f"it has a {suffix!r}, which shardax does not apply in this scheme")
+
+
+def is_for_the_cache(key: str) -> bool:
+    """Whether the tensor only says how a runtime would quantize the keys and values of attention."""
+    return _FOR_THE_CACHE.fullmatch(key.rpartition(".")[2]) is not None
+
+
 def with_settings(config: Settings, settings: Settings | None) -> dict[str, Any]:
     """`config`, changed if need be so that it gives these quantization settings, or none."""
     if settings_in(config) == settings:
@@ -114,9 +157,15 @@ def with_settings(config: Settings, settings: Settings | None) -> dict[str, Any]
     }
     if settings is not None:
         changed["quantization_config"] = dict(settings)
-        if settings.get("quant_method") in (None, "mlx"):
+        if _method_of(settings) == "mlx":
             changed["quantization"] = dict(settings)
     return changed
+
+
+def settings_beside(folder: Folder) -> Settings | None:
+    """The quantization settings in a file of their own, or None."""
+    name = next(filter(folder.has, SETTINGS_FILES), None)
+    return None if name is None else {"quant_method": SETTINGS_FILES[name]} | folder.json(name)
 
 
 def settings_in(config: Settings | None) -> Any:

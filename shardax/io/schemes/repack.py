@@ -8,12 +8,13 @@ import numpy as np
 
 from shardax.errors import ExportError, FormatError
 from shardax.geometry.box import Box
+from shardax.io.schemes.module import Module
 from shardax.io.views import steps
-from shardax.io.views.packed_view import broadcast
+from shardax.io.views.packed_view import PackedView, broadcast
 from shardax.io.views.recode import recoded
 from shardax.io.views.view import Mapped, View
 from shardax.quant import streams
-from shardax.quant.formats import WORD_BITS, period
+from shardax.quant.formats import NVFP4, WORD_BITS, period
 
 
 def bitcast(view: View, dtype: Any) -> View:
@@ -49,15 +50,15 @@ def bytes_as_words(view: View) -> View:
     )
 
 
-def unpacked(view: View, bits: int, count: int, plus: int = 0) -> View:
-    """The first `count` codes of the bit streams along the last axis as bytes, each raised by `plus`."""
-    step, mask = period(bits), (1 << bits) - 1
+def unpacked(view: View, bits: int, count: int) -> View:
+    """The first `count` codes of the bit streams along the last axis as bytes."""
+    step = period(bits)
 
     def decode(words: np.ndarray, _: Box) -> np.ndarray:
-        return (streams.unpack(words, bits, -1) + plus) & mask
+        return streams.unpack(words, bits, -1)
 
     def encode(codes: np.ndarray, _: Box) -> np.ndarray:
-        return streams.pack((codes - np.uint8(plus)) & mask, bits, -1).view(view.dtype)
+        return streams.pack(codes, bits, -1).view(view.dtype)
 
     return recoded(view, (step * bits // WORD_BITS,), (step,), np.uint8, decode, encode, (count,))
 
@@ -80,6 +81,36 @@ def per_output(view: View, block: int, outputs: int) -> View:
 def per_tensor(view: View, leading: tuple[int, ...], outputs: int) -> View:
     """One scale for each matrix, repeated for each output."""
     return per_output(view.reshape(*leading, 1, 1), outputs, outputs)
+
+
+def quotient(numerator: float, view: View, stored: Callable[[], np.ndarray]) -> View:
+    """`numerator / view`, to make a divisor of a global factor. That rounds, so an export writes the `stored` ones."""
+
+    def decode(factors: np.ndarray, _: Box) -> np.ndarray:
+        with np.errstate(divide="ignore", over="ignore"):
+            return np.float32(numerator) / factors
+
+    def encode(divisors: np.ndarray, box: Box) -> np.ndarray:
+        factors = stored().reshape(-1)[box.slices]
+        if not np.array_equal(decode(factors, box), divisors):
+            raise ExportError(
+                f"The weight's global scale is not that of {view.tensors[0].key!r}. Use its own plan."
+            )
+        return factors
+
+    return recoded(view.reshape(-1), (1,), (1,), np.float32, decode, encode)
+
+
+def nvfp4(module: Module, codes: View, divisor: View) -> PackedView:
+    """From bytes of two codes, the module's e4m3 `weight_scale`, and a divisor for each matrix."""
+    *leading, outputs, nbytes = codes.shape
+    scales = module.take("weight_scale", "float8_e4m3fn", (*leading, outputs, -(-nbytes // 8)))
+    parts = {
+        "words": bytes_as_words(codes),
+        "scales": bitcast(scales, np.uint8),
+        "divisor": per_tensor(divisor, tuple(leading), outputs),
+    }
+    return PackedView(parts, NVFP4(), "bfloat16")
 
 
 def in_group_order(parts: dict[str, View], groups: View, bits: int, group_size: int) -> dict[str, View]:

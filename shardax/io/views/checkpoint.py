@@ -6,6 +6,7 @@ from typing import Any
 
 from shardax.errors import MissingSourceError
 from shardax.io.files.file import Meter
+from shardax.io.files.folder import Folder, is_inside
 from shardax.io.views.view import View
 from shardax.shown import Shown
 from shardax.text import suggestion
@@ -37,6 +38,7 @@ class Checkpoint(Shown, Mapping[str, View]):
         self._meters = tuple(dict.fromkeys(meters))
         self._side_file, self._side_names = side_file, side_names
         self._carried: Mapping[str, bytes] | None = None  # the side files, if they were read in advance
+        self._entry: str | None = None  # the file or index that its readers start from
 
     @property
     def bytes_read(self) -> int:
@@ -84,9 +86,17 @@ class Checkpoint(Shown, Mapping[str, View]):
         return f"Checkpoint({self.name!r}, {len(self)} entries, {nbytes:,} bytes)"
 
 
+def files_of(folder: Folder) -> dict[str, Any]:
+    """The arguments that give a `Checkpoint` the side files in `folder`."""
+    return {
+        "side_file": lambda name: folder.path(name) if is_inside(name) and folder.has(name) else None,
+        "side_names": folder.names,
+    }
+
+
 def overlay(top: Checkpoint, base: Checkpoint) -> Checkpoint:
     """`base`, with each entry, side file and config that `top` has taken from `top`."""
-    return Checkpoint(
+    both = Checkpoint(
         base._views | top._views,
         name=f"{top.name} over {base.name}",
         meters=top._meters + base._meters,
@@ -94,3 +104,5 @@ def overlay(top: Checkpoint, base: Checkpoint) -> Checkpoint:
         side_file=lambda name: top.side_file(name) or base.side_file(name),
         side_names=lambda subfolder: sorted({*top._listed(subfolder), *base._listed(subfolder)}),
     )
+    both._entry = base._entry or top._entry
+    return both

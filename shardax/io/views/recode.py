@@ -21,12 +21,14 @@ class Recoding:
         cell: The shape of its cells. The last cell on an axis may be short.
         decode: From the values in a box of whole cells of `base`, and that box, to each output's.
         encode: The exact inverse, or None if there is none.
+        exact: Whether `decode` rounds nothing, even so.
     """
 
     base: View
     cell: Shape
     decode: Callable[[np.ndarray, Box], Arrays]
     encode: Callable[[Arrays, Box], np.ndarray] | None
+    exact: bool = False
 
     @property
     def grid(self) -> Shape:
@@ -49,7 +51,7 @@ class Recoded(View):
 
     @property
     def lossy(self) -> bool:
-        return self.recoding.encode is None or self.recoding.base.lossy
+        return (self.recoding.encode is None and not self.recoding.exact) or self.recoding.base.lossy
 
     def cells_of(self, box: Box) -> Box:
         """The cells that a box of this output touches."""

@@ -59,3 +59,8 @@ def add(dtype: np.dtype, amount: float) -> Step:
 def bitcast(source: np.dtype, target: np.dtype) -> Step:
     """The same bits as another dtype of the same width."""
     return Step(f"bitcast({target})", target, lambda x: x.view(target), lambda x: x.view(source), False)
+
+
+def byteswap(dtype: np.dtype) -> Step:
+    """From big-endian values."""
+    return Step("byteswap()", dtype, lambda x: x.byteswap(), lambda x: x.byteswap(), False)
