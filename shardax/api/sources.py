@@ -28,6 +28,7 @@ def open(
     config: Mapping[str, Any] | None = None,
     over: Any = None,
     stream: bool = False,
+    variant: str | None = None,
 ) -> Checkpoint:
     """The checkpoint at `source`, from its headers alone.
 
@@ -35,9 +36,10 @@ def open(
         norm = checkpoint["model.norm.weight"].load()
 
     Args:
-        source: A safetensors file or folder, local or remote; a name on the Hugging Face Hub; an Orbax
-            checkpoint; a folder of rank records; or a dict or tree of arrays. `ShapeDtypeStruct`s
-            in a dict can be planned from but not read.
+        source: A file or folder, local or remote, of safetensors, Orbax, PyTorch, DeepSpeed, GGUF, npz, Flax's
+            msgpack or rank records; a name on the Hugging Face Hub, perhaps with a path inside it, as in
+            "org/model/unet"; or a dict or tree of arrays. `ShapeDtypeStruct`s in a dict can be planned
+            from but not read.
         revision: For a Hub name, the branch, tag or commit.
         format: How the weights are quantized, if no config says so: an MLX format such as
             `Affine(4, 64)`, or the dict that a config's `quantization_config` would hold.
@@ -45,8 +47,9 @@ def open(
         over: Another source, which gives every entry that `source` lacks.
         stream: For a Hub name, whether each process fetches just its own byte ranges, each time that
             it loads. By default it downloads the files that it needs into the Hub's cache.
+        variant: Which of a folder's sets of weights to take, such as "fp16", or "Q4_K_M" among GGUF files.
     """
-    checkpoint = open_source(source, revision, format, config, stream)
+    checkpoint = open_source(source, revision, format, config, stream, variant)
     return checkpoint if over is None else overlay(checkpoint, open(over))
 
 

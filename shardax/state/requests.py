@@ -8,7 +8,7 @@ import numpy as np
 
 from shardax.dtypes import checked_cast
 from shardax.errors import ShapeMismatchError
-from shardax.io.formats.orbax.stored_arrays import StoredArray
+from shardax.io.formats.orbax.contents import Array
 from shardax.io.transfer import loader
 from shardax.io.transfer.progress import Progress
 from shardax.io.transfer.read_path import read_box
@@ -24,7 +24,7 @@ class Request(NamedTuple):
         on_host: For a result that stays on the host, its type: a NumPy array or scalar, or a Python number.
     """
 
-    array: StoredArray
+    array: Array
     placement: Placement
     dtype: Any
     on_host: type | None

@@ -68,7 +68,7 @@ def restore(
     problems: list[ShardaxError] = []
     restoration = Restoration(like, mesh, layouts, trainable, problems)
     with distributed.before_load(widest_mesh(restoration.targets)):
-        folder = open_contents(path)
+        folder = open_contents(path, [name for leaf in restoration.descriptions for name in leaf.paths])
         saved = _matched(folder, restoration.descriptions, Allowed(cast, change_trainability), problems)
         problems += [
             _missing(name, folder) for name in strings_of(like) if string_at(folder.strings, name) is None

@@ -161,8 +161,8 @@ def test_a_file_that_changed_after_it_was_opened_is_not_read(tmp_path):
 
 
 def test_a_source_that_is_nothing_says_what_would_do(tmp_path):
-    (tmp_path / "pytorch_model.bin").touch()
-    with pytest.raises(CheckpointError, match="no safetensors file.*pytorch_model.bin"):
+    (tmp_path / "model.onnx").touch()
+    with pytest.raises(CheckpointError, match="no checkpoint.*model.onnx"):
         sx.open(tmp_path)
     with pytest.raises(CheckpointError, match="does not exist"):
         sx.open(tmp_path / "absent")
@@ -217,9 +217,9 @@ def test_reading_headers_does_not_import_jax(tmp_path):
 
 
 def test_a_file_of_another_format_is_not_called_damaged(tmp_path):
-    np.savez(tmp_path / "weights.npz", w=np.zeros(2))
-    with pytest.raises(sx.errors.CheckpointError, match="not safetensors"):
-        sx.open(tmp_path / "weights.npz")
+    np.save(tmp_path / "weights.npy", np.zeros(2))
+    with pytest.raises(sx.errors.CheckpointError, match="is a single NumPy array. shardax reads"):
+        sx.open(tmp_path / "weights.npy")
 
 
 def test_an_orbax_checkpoint_takes_a_config_and_refuses_a_format(tmp_path):

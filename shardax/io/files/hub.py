@@ -14,8 +14,9 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, parse_r
 from shardax.errors import CheckpointError, UnreachableError
 from shardax.io.files.disk import LocalFolder
 from shardax.io.files.file import File, LocalFile, Ranges, RemoteFile
-from shardax.io.files.folder import Folder
+from shardax.io.files.folder import Folder, is_inside
 from shardax.limits import MAX_JSON_BYTES
+from shardax.text import suggestion
 
 Result = TypeVar("Result")
 
@@ -32,7 +33,20 @@ _UNKNOWN = (
 )
 
 
-def hub_folder(repository: str, revision: str | None, stream: bool) -> Folder:
+def hub_location(
+    repository: str, inside: str, revision: str | None, stream: bool
+) -> tuple[Folder, str | None]:
+    """The folder at a path `inside` a repository and, if that is a file, its name there."""
+    root = _repository(repository, revision, stream)
+    is_file = is_inside(inside) and root.has(inside)
+    if inside and not is_file and not (is_inside(inside) and any(root.listed(inside))):
+        known = sorted(name for names in root.listed() for name in names)
+        raise CheckpointError(f"{root.name} has no {inside!r}.{suggestion(inside, known, 'names')}")
+    subfolder, only = posixpath.split(inside) if is_file else (inside, None)
+    return _Subfolder(root, subfolder) if subfolder else root, only
+
+
+def _repository(repository: str, revision: str | None, stream: bool) -> Folder:
     """The repository at one commit. If the Hub does not answer, or wants a token, its copy in the cache."""
     api = hub.HfApi()
     try:
@@ -56,6 +70,24 @@ def hub_folder(repository: str, revision: str | None, stream: bool) -> Folder:
         raise _failure(f"{repository!r} is no path here and is not in the cache, and it", error) from error
     sizes = {file.rfilename: file.size for file in info.siblings or ()}
     return _HubFolder(repository, revision, str(info.sha), sizes, stream)
+
+
+class _Subfolder(Folder):
+    def __init__(self, root: Folder, subfolder: str) -> None:
+        super().__init__(f"{root.name}/{subfolder}")
+        self._root, self._start = root, f"{subfolder}/"
+
+    def listed(self, subfolder: str = "") -> tuple[list[str], list[str]]:
+        return self._root.listed(self._start + subfolder)
+
+    def file(self, name: str) -> File:
+        return self._root.file(self._start + name)
+
+    def read(self, name: str) -> bytes:
+        return self._root.read(self._start + name)
+
+    def path(self, name: str) -> Any:
+        return self._root.path(self._start + name)
 
 
 class _Snapshot(LocalFolder):

@@ -8,16 +8,19 @@ from typing import Any
 
 from shardax.errors import CheckpointError, ConfigError
 from shardax.io.collector import collector_paused
-from shardax.io.files.folder import Folder, is_inside
+from shardax.io.files.folder import Folder
 from shardax.io.files.locations import locate, text_of
-from shardax.io.formats import orbax, records
+from shardax.io.formats import flax_msgpack, gguf, npz, orbax, records
 from shardax.io.formats.arrays import NamedFormat, open_arrays
+from shardax.io.formats.indexes import is_index
+from shardax.io.formats.pytorch import dcp, dcp_safetensors, torch_file, zero
 from shardax.io.formats.safetensors import reader
-from shardax.io.schemes.registry import with_packed_entries
-from shardax.io.views.checkpoint import Checkpoint
+from shardax.io.formats.weight_names import SUFFIXES, entry_file
+from shardax.io.schemes.registry import settings_beside, settings_in, with_packed_entries
+from shardax.io.views.checkpoint import Checkpoint, files_of
 from shardax.io.views.view import View
 
-_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_HUB_NAME = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(/\w.*)?")
 
 
 @dataclass(frozen=True)
@@ -36,10 +39,18 @@ class FileFormat:
     read: Callable[[Folder, str | None], Mapping[str, View]]
 
 
+_SAFETENSORS = FileFormat("safetensors", reader.matches, reader.read)
 _FORMATS = [
     FileFormat("Orbax", orbax.matches, orbax.read),
+    FileFormat("DCP", dcp.matches, dcp.read),
+    FileFormat("DCP in safetensors", dcp_safetensors.matches, dcp_safetensors.read),
+    FileFormat("DeepSpeed ZeRO", zero.matches, zero.read),
+    FileFormat("GGUF", gguf.matches, gguf.read),
+    FileFormat("npz", npz.matches, npz.read),
+    FileFormat("PyTorch", torch_file.matches, torch_file.read),
+    FileFormat("Flax msgpack", flax_msgpack.matches, flax_msgpack.read),
     FileFormat("rank records", records.matches, records.read),
-    FileFormat("safetensors", reader.matches, reader.read),
+    _SAFETENSORS,
 ]
 
 
@@ -56,46 +67,61 @@ def open_source(
     format: NamedFormat = None,
     config: Mapping[str, Any] | None = None,
     stream: bool = False,
+    variant: str | None = None,
 ) -> Checkpoint:
     """See `shardax.open`."""
     if not isinstance(config, Mapping | None):
         raise ConfigError(f"`config` is the dict that a config.json holds, but got {config!r}.")
+    if not isinstance(variant, str | None):
+        raise ConfigError(f"`variant` is a name such as 'fp16', but got {variant!r}.")
     if isinstance(source, Checkpoint):
-        if (revision, format, config, stream) != (None, None, None, False):
+        if (revision, format, config, stream, variant) != (None, None, None, False, None):
             raise CheckpointError(
-                f"{source.name} is open already, so it takes no revision, format, config or stream."
+                f"{source.name} is open already, so it takes no revision, format, config, stream or variant."
             )
         return source
     is_path = isinstance(source, (str, os.PathLike))
     found = locate(source) if is_path else None
     if is_path and found is None:
-        if not isinstance(source, str) or not _HUB_NAME.fullmatch(source) or source.endswith(".safetensors"):
-            raise CheckpointError(
-                f"{text_of(source)} does not exist. Give a file, a folder or a Hub name such as 'org/model'."
-            )
-        from shardax.io.files.hub import hub_folder  # its client is slow to import
+        repository, inside = _on_hub(source)
+        from shardax.io.files.hub import hub_location  # its client is slow to import
 
-        return open_folder(hub_folder(source, revision, stream), None, format, config)
+        return open_folder(*hub_location(repository, inside, revision, stream), format, config, variant)
     if revision is not None:
         subject = text_of(source) if is_path else "a dict of arrays"
         raise CheckpointError(f"Only a Hub name has revisions, but {subject} is none.")
-    return open_arrays(source, format, config) if found is None else open_folder(*found, format, config)
+    if found is not None:
+        return open_folder(*found, format, config, variant)
+    if variant is not None:
+        raise CheckpointError("Only a folder has variants, but this is a dict of arrays.")
+    return open_arrays(source, format, config)
+
+
+def _on_hub(source: Any) -> tuple[str, str]:
+    """The repository that a source which is no path here names, and the path inside it."""
+    match = _HUB_NAME.fullmatch(source) if isinstance(source, str) else None
+    if match and match[2] and not os.path.isdir(source.partition("/")[0]):
+        return match[1], match[2].strip("/")
+    # Repositories are named like other kinds of files too, such as "org/model.gguf".
+    if match and not match[2] and not source.endswith(".safetensors"):
+        return source, ""
+    raise CheckpointError(
+        f"{text_of(source)} does not exist. Give a file, a folder or a Hub name such as 'org/model'."
+    )
 
 
 @collector_paused()
 def open_folder(
-    folder: Folder, only: str | None, format: NamedFormat, config: Mapping[str, Any] | None
+    folder: Folder,
+    only: str | None,
+    format: NamedFormat,
+    config: Mapping[str, Any] | None,
+    variant: str | None = None,
 ) -> Checkpoint:
     """The checkpoint in a folder, or in `only` one of its files."""
-    name = f"{folder.name}/{only}" if only and only != reader.INDEX else folder.name
-    kind = next((kind for kind in _FORMATS if kind.matches(folder, only)), None)
-    if kind is None:
-        raise CheckpointError(
-            f"{name} holds no safetensors file and no Orbax checkpoint, only "
-            f"{sorted(name for names in folder.listed() for name in names)[:8]}. Known formats are "
-            f"{[kind.name for kind in _FORMATS]}."
-        )
-    views = kind.read(folder, only)
+    name = f"{folder.name}/{only}" if only and not is_index(only) else folder.name
+    kind, entry = _format_of(folder, only, variant)
+    views = kind.read(folder, entry)
     if isinstance(views, Checkpoint):
         if format is not None:
             raise CheckpointError(f"{views.name} records its own formats, so it takes no `format`.")
@@ -104,17 +130,42 @@ def open_folder(
     beside = reader.side_folder(folder)
     if config is None and beside.has("config.json"):
         config = beside.json("config.json")
-    if (
-        format is None
-        and not (config or {}).get("quantization_config")
-        and beside.has("quantize_config.json")
-    ):
-        format = {"quant_method": "gptq"} | beside.json("quantize_config.json")
-    return Checkpoint(
+    if format is None and not settings_in(config):
+        format = settings_beside(beside)
+    checkpoint = Checkpoint(
         with_packed_entries(dict(views), config, format, name),
         name=name,
         meters=[folder.meter],
         config=config,
-        side_file=lambda name: beside.path(name) if is_inside(name) and beside.has(name) else None,
-        side_names=beside.names,
+        **files_of(beside),
+    )
+    checkpoint._entry = entry
+    return checkpoint
+
+
+def _format_of(folder: Folder, only: str | None, variant: str | None) -> tuple[FileFormat, str | None]:
+    """The format, and the file to start from unless that is the whole folder."""
+    if only is not None and variant is not None:
+        raise CheckpointError(f"Only a folder has variants, but {folder.name}/{only} is a file.")
+    if variant is None and (kind := next((k for k in _FORMATS if k.matches(folder, only)), None)):
+        return kind, only
+    entry = entry_file(folder, variant)
+    if ".safetensors" in (entry or "".join(reader.loose_files(folder))):
+        return _SAFETENSORS, entry
+    if entry is not None:
+        return _format_of(folder, entry, None)
+    files, folders = map(sorted, folder.listed())
+    inner = [
+        child
+        for child in folders[:200]
+        if any(name.endswith((*SUFFIXES, ".distcp", "_METADATA")) for name in folder.listed(child)[0])
+    ]
+    if inner:
+        raise CheckpointError(
+            f"{folder.name} holds no weights itself, but its folders {inner[:40]} do. Open one of them, as "
+            f"{folder.name}/{inner[0]}."
+        )
+    raise CheckpointError(
+        f"{folder.name} holds no checkpoint, only {(files + folders)[:8]}. Known formats are "
+        f"{[kind.name for kind in _FORMATS]}. If a file of one has an unusual name, add that to the path."
     )

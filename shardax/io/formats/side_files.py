@@ -12,11 +12,14 @@ from shardax.errors import CheckpointError, ShardaxWarning
 from shardax.io.files.file import checksum
 from shardax.io.files.folder import Folder, is_inside
 from shardax.io.files.json_text import parse_json
-from shardax.io.formats.safetensors.reader import INDEX
+from shardax.io.formats.weight_names import names_of
+from shardax.io.schemes.registry import SETTINGS_FILES
 from shardax.io.views.checkpoint import Checkpoint
 
 CARRIED_KEY = "shardax.side_files"
 """The entry in the index's metadata with the checksum of each file that the export took from its source."""
+
+ADAPTER_CONFIG = "adapter_config.json"
 
 _TOKENIZER = (
     *("tokenizer*.json", "added_tokens.json", "special_tokens_map.json", "tekken.json", "merges.txt"),
@@ -26,6 +29,8 @@ _OTHERS = (
     *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*"),
     *("generation_config.json", "*processor_config.json", "normalizer.json", "modules.json"),
     *("sentence_*_config.json", "config_sentence_transformers.json", "LICEN[CS]E*", "NOTICE*"),
+    ADAPTER_CONFIG,
+    *SETTINGS_FILES,
 )
 _SUBFOLDERS = ("", "additional_chat_templates")
 _RELATIVE_IMPORT = re.compile(rb"^\s*from\s+\.([\w.]*)\s+import\s+\(?\s*([\w, ]+)", re.MULTILINE)
@@ -83,14 +88,15 @@ def superseded(files: Collection[str], folder: Folder) -> set[str]:
 
 def _carried_before(folder: Folder) -> set[str]:
     """The files that an earlier export put into the folder, and that nobody has changed since."""
-    with contextlib.suppress(CheckpointError, AttributeError, KeyError, TypeError):
-        sums = folder.json(INDEX)["metadata"][CARRIED_KEY]
-        return {
-            n
-            for n, known in sums.items()
-            if is_inside(n) and folder.has(n) and checksum(folder.read(n)) == known
-        }
-    return set()
+    found = set()
+    for index in (name for name in folder.names() if name.endswith(".json") and names_of(name)):
+        with contextlib.suppress(CheckpointError, AttributeError, KeyError, TypeError):
+            found |= {
+                n
+                for n, known in folder.json(index)["metadata"][CARRIED_KEY].items()
+                if is_inside(n) and folder.has(n) and checksum(folder.read(n)) == known
+            }
+    return found
 
 
 def _is_among(name: str, globs: tuple[str, ...]) -> bool:

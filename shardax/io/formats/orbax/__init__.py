@@ -1,14 +1,40 @@
 """Orbax checkpoints, ours and stock. Telling one from other folders imports neither Orbax nor JAX."""
 
+import posixpath
+
 from shardax.io.files.folder import Folder
+from shardax.io.formats import flax_msgpack
+from shardax.io.formats.weight_names import holds_weights
 from shardax.io.views.checkpoint import Checkpoint
 
 TREE_FILE, STEP_FILE, COMMIT_FILE = "_METADATA", "_CHECKPOINT_METADATA", "commit_success.txt"
 
 
+AGGREGATE_FILE = "checkpoint"
+"""The msgpack file in which old releases kept the tree, and the leaves that had no folder of their own."""
+
+ONLY_ITEM = "default"
+"""What a CheckpointManager calls an item that has no name."""
+
+
 def matches(folder: Folder, only: str | None = None, subfolder: str = "") -> bool:
     """Whether the folder is a checkpoint, an item of one, or a manager's step."""
-    return only is None and not {TREE_FILE, STEP_FILE}.isdisjoint(folder.listed(subfolder)[0])
+    if only is not None:
+        return False
+    files, folders = folder.listed(subfolder)
+    if not {TREE_FILE, STEP_FILE}.isdisjoint(files):
+        return True
+    old = [subfolder] if AGGREGATE_FILE in files else []
+    old += [posixpath.join(subfolder, ONLY_ITEM)] if ONLY_ITEM in folders else []
+    return any(holds_tree(folder, item) for item in old) and not holds_weights(folder)
+
+
+def holds_tree(folder: Folder, subfolder: str) -> bool:
+    """Whether it is one stored tree. TensorFlow has a text file of the aggregate file's name."""
+    aggregate = posixpath.join(subfolder, AGGREGATE_FILE)
+    return folder.has(posixpath.join(subfolder, TREE_FILE)) or (
+        folder.has(aggregate) and flax_msgpack.matches(folder, aggregate)
+    )
 
 
 def read(folder: Folder, only: str | None) -> Checkpoint:

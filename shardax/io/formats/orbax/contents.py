@@ -11,13 +11,13 @@ import jax
 import jax.numpy as jnp
 
 from shardax.errors import CheckpointError, VersionError
-from shardax.io.files.folder import Folder
+from shardax.io.files.folder import Folder, is_inside
 from shardax.io.files.locations import PathLike, locate, text_of
 from shardax.io.files.switch import PREFIX
-from shardax.io.formats import checksums, orbax
+from shardax.io.formats import checksums, flax_msgpack, orbax
 from shardax.io.formats.leaf_info import NUMBER, VALUE, DescribedCheckpoint, LeafInfo, joined
-from shardax.io.formats.orbax import COMMIT_FILE, STEP_FILE, TREE_FILE
-from shardax.io.formats.orbax.stored_arrays import StoredArray, damage_reported, opened
+from shardax.io.formats.orbax import AGGREGATE_FILE, COMMIT_FILE, ONLY_ITEM, STEP_FILE, TREE_FILE
+from shardax.io.formats.orbax.stored_arrays import AggregatedArray, StoredArray, damage_reported, opened
 from shardax.io.views.checkpoint import Checkpoint
 from shardax.io.views.packed_view import PackedView
 from shardax.io.views.view import View
@@ -30,8 +30,11 @@ UNFINISHED = ".orbax-checkpoint-tmp"
 """What Orbax puts in the name of a folder until it is whole."""
 
 _MANIFEST = "shardax"
-_ONLY_ITEM = "default"  # what a CheckpointManager calls an item that has no name
+_V1_ITEMS = ("state", "pytree")  # what the v1 API calls the tree that it is given, now and at first
+_ARRAY_KINDS = ("np.ndarray", "jax.Array", "scalar")
 _OCDBT_FILE = "manifest.ocdbt"
+
+Array = StoredArray | AggregatedArray
 
 
 class Item:
@@ -41,6 +44,7 @@ class Item:
         manifest: Our metadata, or None in a stock checkpoint.
         kinds: Orbax's type name for each leaf, by its keys.
         arrays: By their stored names.
+        aggregated: Likewise, those in an old checkpoint's msgpack file.
     """
 
     def __init__(self, folder: Folder, subfolder: str, prefix: str = "") -> None:
@@ -49,22 +53,25 @@ class Item:
 
         self.url = posixpath.join(folder.name, subfolder).rstrip("/")
         # The first of these that there is tells this save from any other.
-        source = folder.file(next(filter(folder.has, map(at, (CHECKSUMS_FILE, _OCDBT_FILE, TREE_FILE)))))
-        metadata = json.loads(folder.read(at(TREE_FILE)))
-        self.manifest = _checked_manifest(metadata.get("custom_metadata"), self.url)
-        self.kinds: dict[tuple[str, ...], str] = {
-            tuple(key["key"] for key in entry["key_metadata"]): entry["value_metadata"]["value_type"]
-            for entry in metadata["tree_metadata"].values()
-            if not entry["value_metadata"]["skip_deserialize"]
-        }
-        self.strings = folder.json(at("_strings.json")) if "string" in self.kinds.values() else {}
-        self.ocdbt = (
-            folder.has(at(_OCDBT_FILE)) if metadata.get("use_ocdbt") is None else metadata["use_ocdbt"]
-        )
-        names = [".".join(keys) for keys, kind in self.kinds.items() if kind != "string"]
+        marks = (CHECKSUMS_FILE, _OCDBT_FILE, TREE_FILE, AGGREGATE_FILE)
+        source = folder.file(next(filter(folder.has, map(at, marks))))
+        metadata = json.loads(folder.read(at(TREE_FILE))) if folder.has(at(TREE_FILE)) else None
+        self.manifest = _checked_manifest((metadata or {}).get("custom_metadata"), self.url)
+        self.kinds, places, aggregated = _leaves(folder, at(AGGREGATE_FILE), metadata)
+        texts = {name: value for name, value in aggregated.items() if isinstance(value, str)}
+        has_strings = sum(kind == "string" for kind in self.kinds.values()) > len(texts)
+        self.strings = (folder.json(at("_strings.json")) if has_strings else {}) | texts
+        ocdbt = (metadata or {}).get("use_ocdbt")
+        self.ocdbt: bool = folder.has(at(_OCDBT_FILE)) if ocdbt is None else ocdbt
+        stores = opened(self.url, places.values(), metadata or {}, self.ocdbt)
         self.arrays = {
-            name: StoredArray(joined(prefix, name), store, source, folder.meter, folder.name)
-            for name, store in opened(self.url, names, metadata, self.ocdbt).items()
+            name: StoredArray(joined(prefix, name), stores[place], source, folder.meter, folder.name)
+            for name, place in places.items()
+        }
+        self.aggregated = {
+            name: AggregatedArray(joined(prefix, name), value, folder.meter, folder.name)
+            for name, value in aggregated.items()
+            if name not in texts
         }
 
     @property
@@ -95,7 +102,7 @@ class Contents:
     folder: Folder
     descriptions: dict[str, LeafInfo] = field(default_factory=dict)
     names: dict[str, dict[str, str]] = field(default_factory=dict)
-    arrays: dict[str, StoredArray] = field(default_factory=dict)
+    arrays: dict[str, Array] = field(default_factory=dict)
     strings: dict[str, str] = field(default_factory=dict)
     stock: bool = False
 
@@ -107,7 +114,7 @@ class Contents:
         """The leaf at the first of `paths` that is stored."""
         return next((self.descriptions[path] for path in paths if path in self.descriptions), None)
 
-    def parts(self, description: LeafInfo) -> dict[str, StoredArray]:
+    def parts(self, description: LeafInfo) -> dict[str, Array]:
         """The array of each part of a leaf."""
         return {part: self.arrays[name] for part, name in self.names[description.path].items()}
 
@@ -139,9 +146,10 @@ class Contents:
     def add(self, item: Item, prefix: str) -> None:
         """Adds the leaves of an item, with `prefix` before their paths."""
         self.strings |= {joined(prefix, name): text for name, text in item.strings.items()}
-        self.arrays |= {joined(prefix, name): array for name, array in item.arrays.items()}
+        arrays: dict[str, Array] = {**item.arrays, **item.aggregated}
+        self.arrays |= {joined(prefix, name): array for name, array in arrays.items()}
         if item.manifest is None:
-            described, self.stock = _inferred(item.kinds, item.arrays), True
+            described, self.stock = _inferred(item.kinds, arrays), True
         else:
             descriptions = map(LeafInfo.from_json, item.manifest["leaves"])
             described = [
@@ -162,8 +170,8 @@ def manifest_of(descriptions: Iterable[LeafInfo]) -> dict[str, Any]:
     }
 
 
-def open_contents(location: PathLike) -> Contents:
-    """The checkpoint at `location`."""
+def open_contents(location: PathLike, wanted: Iterable[str] | None = None) -> Contents:
+    """The checkpoint at `location`. If it has none of the `wanted` paths, the tree that the v1 API loads."""
     folder, only = locate(location) or (None, None)
     if folder is None or not orbax.matches(folder, only):
         children = [] if folder is None or only else folder.listed()[1]
@@ -172,10 +180,20 @@ def open_contents(location: PathLike) -> Contents:
         )
         advice = f"Name one of the checkpoints in it: {steps}." if steps else "Check the path."
         raise CheckpointError(f"There is no Orbax checkpoint at {text_of(location)}. {advice}")
-    return contents_of(folder)
+    contents = contents_of(folder)
+    if wanted is not None and contents.find(wanted) is None and folder.has(STEP_FILE):
+        handlers = folder.json(STEP_FILE).get("item_handlers")
+        for name in _V1_ITEMS:
+            if (
+                isinstance(handlers, dict)
+                and ".v1." in str(handlers.get(name))
+                and orbax.holds_tree(folder, name)
+            ):
+                return contents_of(folder, name)
+    return contents
 
 
-def contents_of(folder: Folder) -> Contents:
+def contents_of(folder: Folder, only_item: str | None = None) -> Contents:
     """The checkpoint in `folder`. In a step of a `CheckpointManager`, each item's name leads its paths."""
     step: Folder | None = folder
     if not folder.has(STEP_FILE):  # an item is as finished as its step
@@ -187,20 +205,56 @@ def contents_of(folder: Folder) -> Contents:
         )
     items = (
         [""]
-        if folder.has(TREE_FILE)
-        else sorted(c for c in folder.listed()[1] if folder.has(f"{c}/{TREE_FILE}"))
+        if orbax.holds_tree(folder, "")
+        else sorted(c for c in folder.listed()[1] if only_item in (None, c) and orbax.holds_tree(folder, c))
     )
     if not items:
         raise CheckpointError(f"{folder.name} holds no tree: there is no {TREE_FILE} in it or in its items.")
     contents = Contents(folder)
     with damage_reported(folder.name):
         for name in items:
-            prefix, sums = "" if items == [_ONLY_ITEM] else name, posixpath.join(name, CHECKSUMS_FILE)
+            prefix, sums = (
+                "" if items == [only_item or ONLY_ITEM] else name,
+                posixpath.join(name, CHECKSUMS_FILE),
+            )
             item = Item(folder, name, prefix)
             if folder.has(sums) or (item.manifest is not None and item.manifest["version"] > 1):
                 item.check(folder.json(sums))
             contents.add(item, prefix)
     return contents
+
+
+def _leaves(
+    folder: Folder, aggregate_file: str, metadata: Any
+) -> tuple[dict[tuple[str, ...], str], dict[str, str], dict[str, Any]]:
+    """Each leaf's kind by its keys, the folder of each array that has one, and the aggregated values."""
+    entries = {
+        tuple(key["key"] for key in entry["key_metadata"]): entry["value_metadata"]
+        for entry in (() if metadata is None else metadata["tree_metadata"].values())
+    }
+    kinds = {keys: entry["value_type"] for keys, entry in entries.items() if not entry["skip_deserialize"]}
+    places = {name: name for name in (".".join(keys) for keys, kind in kinds.items() if kind != "string")}
+    aggregated = {}
+    skipped = [keys for keys, entry in entries.items() if keys not in kinds]
+    if (metadata is None or skipped) and folder.has(aggregate_file):
+        for keys, value in flax_msgpack.leaves_of(folder.file(aggregate_file), folder.meter).items():
+            name = ".".join(keys)
+            if keys in kinds:
+                continue
+            if not flax_msgpack.is_placeholder(value):
+                aggregated[name] = value
+                kinds[keys] = (
+                    "string" if isinstance(value, str) else "array" if isinstance(value, View) else "scalar"
+                )
+                continue
+            kinds[keys], places[name] = "array", value.partition("://")[2]
+            if not is_inside(places[name]):
+                raise ValueError(f"it keeps {name} at {value!r}, which is no folder of its own")
+    if lost := [
+        keys for keys in skipped if keys not in kinds and entries[keys]["value_type"] in _ARRAY_KINDS
+    ]:
+        raise ValueError(f"{'.'.join(lost[0])} should be in its file {AGGREGATE_FILE!r}, and is not")
+    return kinds, places, aggregated
 
 
 def _is_finished(folder: Folder, subfolder: str) -> bool:
@@ -241,7 +295,7 @@ def _stored_names(description: LeafInfo, arrays: Mapping[str, StoredArray]) -> d
 
 
 def _inferred(
-    entries: Mapping[tuple[str, ...], str], arrays: Mapping[str, StoredArray]
+    entries: Mapping[tuple[str, ...], str], arrays: Mapping[str, Array]
 ) -> list[tuple[LeafInfo, dict[str, str]]]:
     """The leaves of a stock checkpoint, which knows no ties and no trainability."""
     below = collections.Counter(keys[:depth] for keys in entries for depth in range(len(keys)))

@@ -13,7 +13,9 @@ from shardax.errors import CheckpointError, ShardaxError
 from shardax.geometry.box import Box
 from shardax.io.files.file import File, Meter
 from shardax.io.formats.checksums import check_chunks
-from shardax.io.views.tensors import ChunkedTensor
+from shardax.io.transfer.view_tensor import ViewTensor
+from shardax.io.views.tensors import ArrayTensor, ChunkedTensor
+from shardax.io.views.view import View
 
 _NODE_CACHE = {"cache_pool#ocdbt": {"total_bytes_limit": 100_000_000}, "file_io_concurrency": {"limit": 128}}
 
@@ -50,6 +52,18 @@ class StoredArray(ChunkedTensor):
                 check_chunks(self, box, out, self.checksums, self.subject)
         finally:
             self.source.check_unchanged()
+
+
+class AggregatedArray(ViewTensor):
+    """An array or a number in the msgpack file of an old checkpoint."""
+
+    __slots__ = ("subject",)
+
+    def __init__(self, key: str, value: View | float, meter: Meter, where: str) -> None:
+        super().__init__(
+            key, value if isinstance(value, View) else ArrayTensor(key, np.asarray(value), meter)
+        )
+        self.subject = f"{key} in {where}"
 
 
 def opened(

@@ -1,8 +1,10 @@
 """Rank records: each rank's flat pieces in a file of its own. Telling them from other files imports no JAX."""
 
 from shardax.io.files.folder import Folder
+from shardax.io.formats.indexes import is_index
 from shardax.io.formats.safetensors import reader
 from shardax.io.formats.safetensors.header import read_header
+from shardax.io.formats.weight_names import names_of
 from shardax.io.views.checkpoint import Checkpoint
 
 RECORDS_KEY = "shardax.records"
@@ -12,11 +14,7 @@ RECORDS_KEY = "shardax.records"
 def matches(folder: Folder, only: str | None) -> bool:
     """Whether the files are rank records, as their metadata says."""
     names = reader.loose_files(folder) if only is None else [only]
-    if (
-        not names
-        or only == reader.INDEX
-        or (only is None and (folder.has(reader.INDEX) or reader.SINGLE in names))
-    ):
+    if not names or (is_index(only) if only else any(map(names_of, folder.names()))):
         return False
     return RECORDS_KEY in read_header(folder.file(names[0]), folder.meter)[1]
 

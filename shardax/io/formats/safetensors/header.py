@@ -6,6 +6,7 @@ The safetensors package gives no byte offsets and needs a local file, so the hea
 import collections
 import json
 import math
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -51,7 +52,16 @@ _DTYPES = {
     }.items()
 }
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
-_OTHER_FORMATS = (b"PK\x03\x04", b"\x80\x02\x8a", b"\x93NUMPY", b"GGUF", b"{\n", b"{\r", b'{"')
+_OTHER_KINDS = {
+    rb"PK\x03\x04|GGUF": "a zip or GGUF file under another format's name",
+    rb"\x80[\x02-\x05]": "a bare pickle",
+    rb"\x93NUMPY": "a single NumPy array",
+    rb"\x89HDF": "an HDF5 file",
+    rb"lmgg|fmgg|tjgg": "in a format of llama.cpp from before GGUF",
+    rb"\x1f\x8b": "compressed with gzip",
+    rb"\s*<(!DOCTYPE|!doctype|html)": "a web page",
+    rb'\{[\s"]': "a JSON file",
+}
 _BYTE, _FLOAT4 = _DTYPES["U8"], _DTYPES["F4"]
 
 
@@ -59,9 +69,8 @@ def read_header(file: File, meter: Meter) -> tuple[dict[str, View], dict[str, st
     """The tensors of a safetensors file and its metadata. The offsets must tile the rest of the file."""
 
     def damaged(cause: str) -> CheckpointError:
-        return CheckpointError(
-            f"{file.name} is not a whole safetensors file: {cause}. Fetch or write it again."
-        )
+        kind = "safetensors" if file.name.endswith(".safetensors") else "checkpoint"
+        return CheckpointError(f"{file.name} is not a whole {kind} file: {cause}. Fetch or write it again.")
 
     if file.size < 8:
         raise damaged("it is empty" if file.size == 0 else f"it has only {file.size} bytes")
@@ -69,10 +78,10 @@ def read_header(file: File, meter: Meter) -> tuple[dict[str, View], dict[str, st
     if start.startswith(b"version https://git-lfs"):
         raise CheckpointError(f"{file.name} is a Git LFS pointer, not the weights. Run `git lfs pull`.")
     length = int.from_bytes(start[:8], "little")
-    if length > MAX_JSON_BYTES and start.startswith(_OTHER_FORMATS):
+    if length > MAX_JSON_BYTES and (other := _other_kind(file.name, start)):
         raise CheckpointError(
-            f"{file.name} is a PyTorch, NumPy, GGUF or JSON file, not safetensors. Give the folder, or "
-            "convert the weights to safetensors first."
+            f"{file.name} is {other}. shardax reads safetensors, `torch.save`, GGUF, npz and Flax msgpack files, "
+            "and folders of those, of Orbax, of PyTorch's distributed checkpoints and of DeepSpeed."
         )
     if length > MAX_JSON_BYTES:
         raise damaged(f"it declares a header of {length} bytes, and the limit is {MAX_JSON_BYTES}")
@@ -118,6 +127,11 @@ def read_header(file: File, meter: Meter) -> tuple[dict[str, View], dict[str, st
     if 8 + length + reached != file.size:
         raise damaged(f"its header describes {8 + length + reached} bytes, but it has {file.size}")
     return views, metadata
+
+
+def _other_kind(name: str, start: bytes) -> str | None:
+    known = (kind for signature, kind in _OTHER_KINDS.items() if re.match(signature, start))
+    return next(known, None if name.endswith(".safetensors") else "in no known format")
 
 
 class _Float4Bytes(Tensor):

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import re
 import threading
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
@@ -13,12 +12,12 @@ from shardax import distributed
 from shardax.errors import CheckpointError, ExportError
 from shardax.io.files.folder import Folder, Sink, WritableFolder
 from shardax.io.files.publisher import Draft
+from shardax.io.formats.indexes import weight_map_of
 from shardax.io.formats.safetensors.header import make_header, read_header
-from shardax.io.formats.safetensors.reader import INDEX, SINGLE, weight_map_of
+from shardax.io.formats.weight_names import ADAPTER, WeightNames
 from shardax.io.views.tensors import Tensor
 
 _METADATA = {"format": "pt", "shardax.export": "1"}  # transformers expects the first
-_SHARD = re.compile(r"model-\d+-of-\d+(-[0-9a-f]{8})?\.safetensors")
 
 
 class _ShardFile:
@@ -59,22 +58,25 @@ class ShardFiles:
         bundles: Sequence[Sequence[Tensor]],
         constants: Mapping[Tensor, np.ndarray],
         shard_bytes: int,
+        names: WeightNames,
     ) -> None:
         count, self._streams = distributed.process_count(), destination.streams
         self._total = sum(tensor.nbytes for bundle in bundles for tensor in bundle)
-        shards = _cut(bundles, min(shard_bytes, -(-self._total // count)) if self._streams else shard_bytes)
+        if names.stem == ADAPTER:  # PEFT reads one file, and no index
+            shard_bytes = self._total
+        elif self._streams:
+            shard_bytes = min(shard_bytes, -(-self._total // count))
+        shards = _cut(bundles, shard_bytes)
         self._files: list[_ShardFile] = []
         for number, tensors in enumerate(shards, 1):
-            stem = f"model-{number:05d}-of-{len(shards):05d}"
-            if self._streams:  # an object cannot be renamed, so it goes to its place under a name of its own
-                file = _ShardFile(
-                    destination, f"{stem}-{draft.token}.safetensors", tensors, (number - 1) % count
-                )
+            # An object cannot be renamed, so it goes to its place under a name of its own.
+            if self._streams and names.stem != ADAPTER:
+                name = names.shard(number, len(shards), draft.token)
+                file = _ShardFile(destination, name, tensors, (number - 1) % count)
                 draft.placed.append(file.name)
             else:
-                file = _ShardFile(
-                    draft.folder, SINGLE if len(shards) == 1 else f"{stem}.safetensors", tensors, 0
-                )
+                name = names.single if len(shards) == 1 else names.shard(number, len(shards))
+                file = _ShardFile(draft.folder, name, tensors, 0)
             self._files.append(file)
         self._file_of = {tensor: file for file in self._files for tensor in file.offsets}
         for tensor, values in constants.items():
@@ -128,12 +130,13 @@ class ShardFiles:
             read_header(file.folder.file(file.name), file.folder.meter)
 
 
-def weights_in(folder: Folder) -> set[str]:
-    """The names of the files that an export into `folder` replaces."""
-    names = {name for name in folder.names() if name in (SINGLE, INDEX) or _SHARD.fullmatch(name)}
+def weights_in(folder: Folder, names: WeightNames) -> set[str]:
+    """The files that an export into `folder` under these names replaces."""
+    found = set(filter(names.covers, folder.names()))
     with contextlib.suppress(CheckpointError):
-        names |= {n for n in weight_map_of(folder).values() if n.endswith(".safetensors") and "/" not in n}
-    return names
+        listed = weight_map_of(folder, names.index).values() if names.index in found else ()
+        found |= {name for name in listed if name.endswith(".safetensors") and "/" not in name}
+    return found
 
 
 def _cut(bundles: Sequence[Sequence[Tensor]], shard_bytes: int) -> list[list[Tensor]]:

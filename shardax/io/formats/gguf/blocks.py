@@ -1,0 +1,154 @@
+"""GGUF's quantized blocks, each as codes with a scale and perhaps an offset for every 16 or 32 of them.
+
+A K-quant's scale is a float16 for its block times a small integer. That product is exact in float32.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shardax.geometry.box import Box
+from shardax.io.views.packed_view import PackedView
+from shardax.io.views.recode import Arrays, Recoded, Recoding
+from shardax.io.views.view import View
+from shardax.quant import streams
+from shardax.quant.formats import MXFP4, WORD_BITS, Affine, Format, Integer
+from shardax.quant.iq4 import IQ4
+
+Fields = tuple[np.ndarray, ...]  # the codes, the scales and perhaps the offsets, each `[blocks, ...]`
+
+
+class BlockType(NamedTuple):
+    """`values` weights in `nbytes`, which `fields` takes apart for `format` with scales of `scale_dtype`."""
+
+    name: str
+    values: int
+    nbytes: int
+    format: Format
+    scale_dtype: Any
+    fields: Callable[[np.ndarray], Fields]
+
+    def view(self, stored: View) -> PackedView:
+        """The weight `[..., out, in]` in the bytes `[..., out, blocks * nbytes]`."""
+        ones, format = (1,) * (stored.ndim - 1), self.format
+        recoding = Recoding(stored, (*ones, self.nbytes), self._parts, None, exact=True)
+        widths = {"words": (self.values * format.bits // WORD_BITS, np.uint32)} | {
+            name: (format.groups(self.values), dtype)
+            for name, dtype in format.part_dtypes(self.scale_dtype).items()
+        }
+        parts = {
+            name: Recoded(
+                recoding, name, (*stored.shape[:-1], recoding.grid[-1] * width), dtype, (*ones, width)
+            )
+            for name, (width, dtype) in widths.items()
+        }
+        return PackedView(parts, format, "bfloat16")
+
+    def _parts(self, raw: np.ndarray, _: Box) -> Arrays:
+        with np.errstate(invalid="ignore"):  # an infinite scale times zero, as in llama.cpp
+            codes, *others = self.fields(np.ascontiguousarray(raw).reshape(-1, self.nbytes))
+        parts = (_words(codes, self.format.bits), *others)
+        names = ("words", "scales", "offsets")
+        return {name: part.reshape(*raw.shape[:-1], -1) for name, part in zip(names, parts, strict=False)}
+
+
+def _words(codes: np.ndarray, bits: int) -> np.ndarray:
+    """As `streams.pack` along the last axis, which takes a pass for each code of a word."""
+    if 8 % bits:
+        return streams.pack(codes, bits, -1)
+    while bits < 8:
+        pairs = codes.view(np.uint16)
+        codes, bits = (pairs | pairs >> (8 - bits)).astype(np.uint8), 2 * bits
+    return codes.view(np.uint32)
+
+
+def _spread(raw: np.ndarray, bits: int, run: int) -> np.ndarray:
+    """The values in runs of bytes. A run gives the lowest bits of each of its bytes, then the next, and so on."""
+    if run == 1:
+        planes = np.unpackbits(raw, axis=-1, bitorder="little")
+        return sum((planes[:, bit::bits] << bit for bit in range(1, bits)), planes[:, ::bits])
+    # Shifts are far faster on long contiguous rows, and the runs are then put in order as single elements.
+    raw, unit = np.ascontiguousarray(raw), f"V{run}"
+    values = np.empty((len(raw), raw.shape[1] // run, 8 // bits), unit)
+    for index in range(8 // bits):
+        values[..., index] = (raw >> (index * bits) & (1 << bits) - 1).view(unit)
+    return values.reshape(len(raw), -1).view(np.uint8)
+
+
+def _half(raw: np.ndarray, at: int) -> np.ndarray:
+    return raw[:, at : at + 2].view(np.float16)
+
+
+def _times(raw: np.ndarray, at: int, factors: np.ndarray) -> np.ndarray:
+    return _half(raw, at).astype(np.float32) * factors
+
+
+def _nibbles(raw: np.ndarray) -> np.ndarray:
+    return _spread(raw[:, -16:], 4, 16)
+
+
+def _five_bits(raw: np.ndarray) -> np.ndarray:
+    return _nibbles(raw) | _spread(raw[:, -20:-16], 1, 1) * 16
+
+
+def _q2_k(raw: np.ndarray) -> Fields:
+    return (
+        _spread(raw[:, 16:80], 2, 32),
+        _times(raw, 80, raw[:, :16] & 15),
+        -_times(raw, 82, raw[:, :16] >> 4),
+    )
+
+
+def _q3_k(raw: np.ndarray) -> Fields:
+    codes = _spread(raw[:, 32:96], 2, 32) | _spread(raw[:, :32], 1, 32) * 4
+    factors = _spread(raw[:, 96:104], 4, 8) | _spread(raw[:, 104:108], 2, 4) * 16
+    return codes + 4, _times(raw, 108, factors.view(np.int8) - 32)  # as 4-bit codes, whose zero is 8
+
+
+def _six_bit_pairs(raw: np.ndarray) -> Fields:
+    """The scales and offsets of Q4_K and Q5_K."""
+    scales, minima, rest = raw[:, 4:8], raw[:, 8:12], raw[:, 12:16]
+    scales = np.hstack([scales & 63, rest & 15 | scales >> 6 << 4])
+    minima = np.hstack([minima & 63, rest >> 4 | minima >> 6 << 4])
+    return _times(raw, 0, scales), -_times(raw, 2, minima)
+
+
+def _q4_k(raw: np.ndarray) -> Fields:
+    return _spread(raw[:, 16:], 4, 32), *_six_bit_pairs(raw)
+
+
+def _q5_k(raw: np.ndarray) -> Fields:
+    return _spread(raw[:, 48:], 4, 32) | _spread(raw[:, 16:48], 1, 32) * 16, *_six_bit_pairs(raw)
+
+
+def _q6_k(raw: np.ndarray) -> Fields:
+    codes = _spread(raw[:, :128], 4, 64) | _spread(raw[:, 128:192], 2, 32) * 16
+    return codes, _times(raw, 208, raw[:, 192:208].view(np.int8))
+
+
+def _iq4_xs(raw: np.ndarray) -> Fields:
+    factors = _spread(raw[:, 4:8], 4, 1) | _spread(raw[:, 2:4], 2, 1) * 16
+    return _spread(raw[:, 8:], 4, 16), _times(raw, 0, factors.view(np.int8) - 32)
+
+
+BLOCK_TYPES = {
+    2: BlockType("Q4_0", 32, 18, Integer(4, 32), np.float16, lambda b: (_nibbles(b), _half(b, 0))),
+    3: BlockType(
+        "Q4_1", 32, 20, Affine(4, 32), np.float16, lambda b: (_nibbles(b), _half(b, 0), _half(b, 2))
+    ),
+    6: BlockType("Q5_0", 32, 22, Integer(5, 32), np.float16, lambda b: (_five_bits(b), _half(b, 0))),
+    7: BlockType(
+        "Q5_1", 32, 24, Affine(5, 32), np.float16, lambda b: (_five_bits(b), _half(b, 0), _half(b, 2))
+    ),
+    8: BlockType("Q8_0", 32, 34, Integer(8, 32), np.float16, lambda b: (b[:, 2:] ^ 128, _half(b, 0))),
+    10: BlockType("Q2_K", 256, 84, Affine(2, 16), np.float32, _q2_k),
+    11: BlockType("Q3_K", 256, 110, Integer(4, 16), np.float32, _q3_k),
+    12: BlockType("Q4_K", 256, 144, Affine(4, 32), np.float32, _q4_k),
+    13: BlockType("Q5_K", 256, 176, Affine(5, 32), np.float32, _q5_k),
+    14: BlockType("Q6_K", 256, 210, Integer(6, 16), np.float32, _q6_k),
+    20: BlockType("IQ4_NL", 32, 18, IQ4(), np.float16, lambda b: (_nibbles(b), _half(b, 0))),
+    23: BlockType("IQ4_XS", 256, 136, IQ4(), np.float32, _iq4_xs),
+    39: BlockType("MXFP4", 32, 17, MXFP4(), np.uint8, lambda b: (_nibbles(b), b[:, :1])),
+}
+"""By the number that a file gives the type."""

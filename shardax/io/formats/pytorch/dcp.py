@@ -1,0 +1,155 @@
+"""`torch.distributed.checkpoint`: `.metadata` gives each tensor's boxes, and where in the ranks' files they are."""
+
+import collections
+import re
+from typing import Any
+
+from shardax.errors import CheckpointError
+from shardax.geometry.box import Box, Shape
+from shardax.io.files.file import File
+from shardax.io.files.folder import Folder, is_inside
+from shardax.io.formats.header_stream import count_of, damage_named, shape_of, size_of, warn_left_out
+from shardax.io.formats.pytorch.dcp_chunks import DcpChunk, Heads
+from shardax.io.formats.pytorch.inert_pickle import unpickled
+from shardax.io.formats.pytorch.saved_objects import dtype_of
+from shardax.io.formats.pytorch.tiles import tiled
+from shardax.io.formats.weight_names import holds_weights
+from shardax.io.views.tensors import Tensor
+from shardax.io.views.view import View
+from shardax.limits import MAX_DCP_METADATA_BYTES, MAX_DEVICES
+
+_KIND = "a PyTorch distributed checkpoint"
+_METADATA = re.compile(r"(__\d+)?\.metadata")  # ranks that save without collectives each write their own
+_RANK_FILE = re.compile(r"__(\d+)_\d+\.distcp")
+_OF_A_RANK = re.compile(r"__(\d+)(\.metadata|_\d+\.distcp)")
+
+
+def matches(folder: Folder, only: str | None) -> bool:
+    """Whether the folder has ranks' files or their metadata, or the file is one of those."""
+    names = folder.listed()[0] if only is None else [only]
+    found = any(_METADATA.fullmatch(name) or _RANK_FILE.fullmatch(name) for name in names)
+    return found and (only is not None or not holds_weights(folder))
+
+
+def read(folder: Folder, only: str | None) -> dict[str, View]:
+    """Each tensor whole, under its dotted path."""
+    if only is not None:
+        raise CheckpointError(f"{folder.name}/{only} is one file of {_KIND}. Open its folder.")
+    names = (
+        [".metadata"] if folder.has(".metadata") else sorted(filter(_METADATA.fullmatch, folder.listed()[0]))
+    )
+    if not names:
+        raise CheckpointError(
+            f"{folder.name} has .distcp files but no .metadata, which is written last. The save did not finish, "
+            "or a copy left that hidden file out."
+        )
+    if names != [".metadata"]:
+        _require_each_ranks_metadata(folder)
+    tensors = _Tensors(folder)
+    for name in names:
+        with damage_named(f"{folder.name}/{name}", _KIND):
+            tensors.add(_metadata(folder.file(name)))
+    if tensors.missing:
+        ranks = sorted({int(match[1]) for match in map(_RANK_FILE.fullmatch, tensors.missing) if match})
+        raise CheckpointError(
+            f"{folder.name} lacks the files of the ranks {ranks[:40]}: {sorted(tensors.missing)[:8]}. "
+            "Copy them from the hosts that wrote them."
+        )
+    warn_left_out(folder.name, tensors.left_out)
+    with damage_named(folder.name, _KIND):
+        return {
+            key: tiled(key, Box.whole(header.shape), list(tensors.tiles[key].items()))
+            if header.size
+            else header
+            for key, header in tensors.headers.items()
+        }
+
+
+def _require_each_ranks_metadata(folder: Folder) -> None:
+    names = set(folder.listed()[0])
+    last = max((int(match[1]) for match in map(_OF_A_RANK.fullmatch, names) if match), default=0)
+    if ranks := [rank for rank in range(min(last + 1, MAX_DEVICES)) if f"__{rank}.metadata" not in names]:
+        raise CheckpointError(
+            f"{folder.name} lacks the metadata of the ranks {ranks[:40]}, such as __{ranks[0]}.metadata. "
+            "Copy their files from the hosts that wrote them."
+        )
+
+
+def _metadata(file: File) -> dict[str, Any]:
+    if file.size > MAX_DCP_METADATA_BYTES:
+        raise ValueError(f"it has {file.size} bytes, and the limit is {MAX_DCP_METADATA_BYTES}")
+    return unpickled(file.peek(0, file.size))[0].state
+
+
+class _Tensors:
+    """What the metadata says so far."""
+
+    def __init__(self, folder: Folder) -> None:
+        self.headers: dict[str, Tensor] = {}
+        self.tiles: dict[str, dict[Box, View]] = collections.defaultdict(dict)
+        self.left_out: dict[str, str] = {}
+        self.missing: set[str] = set()
+        self._folder, self._files, self._heads = folder, dict[str, File](), Heads()
+
+    def add(self, metadata: dict[str, Any]) -> None:
+        places = {}
+        for index, place in metadata["storage_data"].items():
+            if index.state.get("offset") is not None:
+                places[_text(index.state["fqn"]), _sizes(index.state["offset"])] = place.state
+        for key, entry in metadata["state_dict_metadata"].items():
+            if entry.name.endswith(".BytesStorageMetadata"):
+                continue
+            properties = entry.state["properties"].state
+            named = properties["dtype"] if type(properties) is dict else properties[0]
+            if (dtype := dtype_of(named)) is None:
+                self.left_out[_text(key)] = repr(named)
+                continue
+            header = self.headers.setdefault(key, Tensor(_text(key), _sizes(entry.state["size"]), dtype))
+            size_of(header.shape, repr(key))
+            for chunk in entry.state["chunks"]:
+                box = Box(_sizes(chunk.state["offsets"]), _sizes(chunk.state["sizes"]))
+                if not len(box.offsets) == len(box.sizes) == header.ndim:
+                    raise ValueError(f"{key!r} is {list(header.shape)}, but has a chunk of {list(box.sizes)}")
+                if box.size:
+                    if (key, box.offsets) not in places:
+                        raise ValueError(
+                            f"it does not say where {key!r} from {list(box.offsets)} on is stored"
+                        )
+                    self._add_chunk(header, box, places.pop((key, box.offsets)))
+
+    def _add_chunk(self, header: Tensor, box: Box, place: dict[str, Any]) -> None:
+        name, folder = _text(place["relative_path"]), self._folder
+        if place.get("transform_descriptors"):
+            raise CheckpointError(
+                f"{folder.name} was saved through a stream extension, such as zstd, which shardax does not "
+                "read. Save it without `_extensions`."
+            )
+        if name not in self._files:
+            if not is_inside(name):
+                raise ValueError(f"it names {name!r}, which is outside its folder")
+            if name in self.missing or not folder.has(name):
+                self.missing.add(name)
+                return
+            self._files[name] = folder.file(name)
+        file, offset, length = self._files[name], *(count_of(place[n], n) for n in ("offset", "length"))
+        if offset + length > file.size:
+            raise CheckpointError(
+                f"{file.name} has {file.size} bytes, but {header.key!r} ends at {offset + length}. It is cut "
+                "short, or of another save. Copy it again."
+            )
+        if box.size * header.dtype.itemsize > max(length, 1 << 31):  # which only strides of zero could give
+            raise ValueError(f"a chunk of {header.key!r} is {list(box.sizes)}, but takes {length} bytes")
+        self.tiles[header.key][box] = DcpChunk(
+            header.key, box.sizes, header.dtype, file, offset, length, folder.meter, self._heads
+        )
+
+
+def _sizes(size: Any) -> Shape:
+    """A pickled `torch.Size`."""
+    return shape_of(size if type(size) in (tuple, list) else size.arguments[0], "a size or an offset")
+
+
+def _text(value: Any) -> str:
+    if type(value) is not str:
+        raise ValueError(f"a key or a file name is a {type(value).__name__}")
+    return value

@@ -1,0 +1,67 @@
+"""A distributed checkpoint in safetensors, not consolidated: each rank's files say where their tensors belong."""
+
+import collections
+import re
+
+from shardax.errors import CheckpointError
+from shardax.geometry.box import Box
+from shardax.io.files.disk import LocalFolder
+from shardax.io.files.folder import Folder
+from shardax.io.files.json_text import parse_json
+from shardax.io.formats.header_stream import damage_named, each, shape_of
+from shardax.io.formats.pytorch.tiles import tiled
+from shardax.io.formats.safetensors.header import read_header
+from shardax.io.formats.weight_names import names_of
+from shardax.io.views.view import View
+from shardax.limits import MAX_DEVICES
+
+_KIND = "a PyTorch distributed checkpoint"
+_FILE = re.compile(r"shard-(\d{1,9})-model-(\d{1,9})-of-(\d{1,9})\.safetensors")
+_OFFSETS = "DCP_SHARDING_INFO"
+
+
+def matches(folder: Folder, only: str | None) -> bool:
+    """Whether the folder has such files, and none that were consolidated from them."""
+    names = [] if only else folder.names()
+    return any(map(_FILE.fullmatch, names)) and not any(map(names_of, names))
+
+
+def read(folder: Folder, only: str | None) -> dict[str, View]:
+    """Each tensor whole. No file records a shape, so a tensor reaches as far as its pieces do."""
+    numbers = {
+        match[0]: tuple(map(int, match.groups())) for match in map(_FILE.fullmatch, folder.names()) if match
+    }
+    shards, parts, counts = map(set, zip(*numbers.values(), strict=True))
+    if ranks := [n - 1 for n in range(1, min(max(shards), MAX_DEVICES)) if n not in shards]:
+        raise CheckpointError(
+            f"{folder.name} lacks the files of the ranks {ranks[:40]}, such as shard-{ranks[0] + 1:05d}-*. "
+            "Copy them from the hosts that wrote them."
+        )
+    if counts != {len(parts)}:
+        raise CheckpointError(
+            f"{folder.name} has the parts {sorted(parts)[:40]} of {sorted(counts)}. Copy the others, or remove "
+            "the files of another save."
+        )
+    tiles: dict[str, dict[Box, View]] = collections.defaultdict(dict)
+    files = list(map(folder.file, numbers))
+    headers = each(lambda file: read_header(file, folder.meter), files, not isinstance(folder, LocalFolder))
+    for file, (views, metadata) in zip(files, headers, strict=True):
+        with damage_named(file.name, _KIND):
+            if _OFFSETS not in metadata:
+                raise ValueError(f"it has no {_OFFSETS}")
+            offsets = parse_json(metadata[_OFFSETS].encode(), f"The {_OFFSETS} of {file.name}")
+            for key, view in views.items():
+                box = Box(shape_of(offsets[key]["saved_offsets"], f"the offsets of {key!r}"), view.shape)
+                other = next(iter(tiles[key].values()), view)
+                if (len(box.offsets), view.ndim, view.dtype) != (other.ndim, other.ndim, other.dtype):
+                    raise ValueError(f"its piece of {key!r} has other axes or another dtype than the others")
+                tiles[key][box] = view
+    with damage_named(folder.name, _KIND):
+        return {key: _whole(key, pieces) for key, pieces in tiles.items()}
+
+
+def _whole(key: str, pieces: dict[Box, View]) -> View:
+    filled = [(box, view) for box, view in pieces.items() if box.size]
+    if not filled:
+        return next(iter(pieces.values()))
+    return tiled(key, Box.whole(tuple(map(max, zip(*(box.ends for box in pieces), strict=True)))), filled)

@@ -1,0 +1,186 @@
+"""Finding the tensors among the objects of a pickle, and what each says about its storage."""
+
+import reprlib
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from shardax.geometry.box import Shape, row_major_strides
+from shardax.io.formats.header_stream import count_of, shape_of, size_of
+from shardax.io.formats.pytorch.inert_pickle import PERSISTENT, Inert, as_key
+from shardax.limits import MAX_JSON_BYTES, MAX_NESTING
+
+_STORAGE_DTYPES = {
+    "Double": "float64",
+    "Float": "float32",
+    "Half": "float16",
+    "BFloat16": "bfloat16",
+    "Long": "int64",
+    "Int": "int32",
+    "Short": "int16",
+    "Char": "int8",
+    "Byte": "uint8",
+    "Untyped": "uint8",
+    "Bool": "bool",
+    "ComplexDouble": "complex128",
+    "ComplexFloat": "complex64",
+    "QInt8": "int8",
+    "QUInt8": "uint8",
+    "QInt32": "int32",
+}
+_DTYPES = {
+    name: np.dtype(getattr(ml_dtypes, name, name))
+    for name in (
+        *_STORAGE_DTYPES.values(),
+        *("uint16", "uint32", "uint64", "float8_e8m0fnu"),
+        *("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"),
+    )
+}
+_REBUILD = "torch._utils._rebuild_"
+_WITH_ATTRIBUTES = ("torch._tensor._rebuild_from_type_v2", "torch._tensor._rebuild_from_type")
+_MODULE_FIELDS = ("_parameters", "_buffers", "_modules")  # which a state dict leaves out of its keys
+_DEEPEST = 4 * MAX_NESTING  # each level of a pickled module is three objects
+_MOST_REPEATED = 2**31  # the elements that strides of zero may make of fewer
+
+
+class Storage(NamedTuple):
+    """The bytes that a file holds under `key`."""
+
+    key: str
+    dtype: np.dtype
+    nbytes: int
+
+
+class SavedTensor(NamedTuple):
+    """Element `i` is element `offset + i·strides` of the storage."""
+
+    storage: Storage
+    dtype: np.dtype
+    offset: int
+    shape: Shape
+    strides: Shape
+
+    @property
+    def span(self) -> int:
+        """The elements of the storage from its first to its last."""
+        reach = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+        return 0 if 0 in self.shape else reach + 1
+
+    @property
+    def is_row_major(self) -> bool:
+        axes = zip(self.shape, self.strides, row_major_strides(self.shape), strict=True)
+        return 0 in self.shape or all(size == 1 or stride == usual for size, stride, usual in axes)
+
+
+def dtype_of(node: Any) -> np.dtype | None:
+    """The dtype that a pickled `torch.dtype` stands for, if NumPy has one."""
+    return _DTYPES.get(node.name.removeprefix("torch."))
+
+
+def storage_of(node: Any) -> tuple[Storage, int]:
+    """The storage behind a persistent id, and the element at which an old file's view of it starts."""
+    if type(node) is not Inert or node.name != PERSISTENT or not node.arguments:
+        raise ValueError(f"a tensor's storage is {reprlib.repr(node)}")
+    _, kind, key, _, count, *view = node.arguments[0]
+    name = kind.name.rpartition(".")[2].removesuffix("Storage")
+    if name not in _STORAGE_DTYPES or type(key) is not str:
+        raise ValueError(f"a storage is a {kind!r} under the key {reprlib.repr(key)}")
+    dtype = _DTYPES[_STORAGE_DTYPES[name]]
+    storage = Storage(key, dtype, count_of(count, "the size of a storage") * dtype.itemsize)
+    return storage, count_of(view[0][1], "the offset of a storage") if view and view[0] else 0
+
+
+def tensor_of(node: Any) -> SavedTensor | str | None:
+    """The tensor that a node is, or what kind of tensor it is instead, or None if it is no tensor."""
+    if type(node) is not Inert or node.arguments is None:
+        return None
+    name, arguments = node.name, node.arguments
+    for _ in range(4):
+        if name in _WITH_ATTRIBUTES:
+            name, arguments = arguments[0].name, arguments[2]
+        elif name.startswith((f"{_REBUILD}parameter", f"{_REBUILD}device_tensor_from_cpu")):
+            name, arguments = arguments[0].name, arguments[0].arguments
+    if name.endswith(".ShardedTensor") or name == f"{_REBUILD}wrapper_subclass":
+        return "one rank's part of a DTensor, or another tensor subclass"
+    if not name.startswith(_REBUILD):
+        return None
+    kind = name.removeprefix(_REBUILD)
+    if kind not in ("tensor", "tensor_v2", "tensor_v3"):
+        return kind[:40].replace("_", " ")
+    (storage, first), offset = storage_of(arguments[0]), count_of(arguments[1], "a tensor's offset")
+    dtype = dtype_of(arguments[6]) if kind == "tensor_v3" else storage.dtype
+    if dtype is None:
+        return repr(arguments[6])
+    if any(any(bits.values()) for bits in arguments[6:] if type(bits) is dict):
+        return "a negated or conjugated view"
+    shape, strides = shape_of(arguments[2], "a tensor's shape"), shape_of(arguments[3], "a tensor's strides")
+    tensor = SavedTensor(storage, dtype, first + offset, shape, strides)
+    size, span = size_of(shape, "a tensor"), tensor.span
+    if span and (tensor.offset + span) * dtype.itemsize > storage.nbytes:
+        raise ValueError(f"a tensor of the shape {list(shape)} reaches beyond its storage {storage.key!r}")
+    if size > max(span, _MOST_REPEATED):
+        raise ValueError(
+            f"a tensor repeats {span} values as {list(shape)}, and the limit is {_MOST_REPEATED}"
+        )
+    return tensor
+
+
+def entries_of(node: Any) -> dict[Any, Any]:
+    """What a dict, a list or an object holds: by key, by index or by attribute."""
+    if type(node) is dict:
+        return node
+    if type(node) in (list, tuple):
+        return dict(enumerate(node))
+    if type(node) is not Inert:
+        return {}
+    arguments, state = node.arguments or (), node.state
+    if node.name == "collections.OrderedDict":  # Python 2 passes the pairs as an argument
+        return {as_key(key): value for pairs in arguments for key, value in pairs} | (node.entries or {})
+    if type(state) is tuple and len(state) == 2 and type(state[1]) is dict:  # its attributes, and its slots
+        state = (state[0] if type(state[0]) is dict else {}) | state[1]
+    attributes = state if type(state) is dict else {} if state is None else {"state": state}
+    return dict(enumerate(arguments)) | attributes | (node.entries or {})
+
+
+def tensors_in(root: Any, nbytes: int) -> dict[str, SavedTensor | str]:
+    """Each tensor under the object in a pickle of `nbytes`, by its dotted path."""
+    found: dict[int, list[tuple[str, SavedTensor | str]]] = {}
+    # Objects that each hold the one before twice have more paths than any memory.
+    budget = min(10 * MAX_JSON_BYTES, 256 * nbytes + (1 << 20))
+
+    def below(node: Any, depth: int) -> Iterable[tuple[str, SavedTensor | str]]:
+        nonlocal budget
+        if type(node) not in (dict, list, tuple, Inert):
+            return ()
+        if id(node) in found:  # and with nothing yet, if it is among its own contents
+            return found[id(node)]
+        if depth > _DEEPEST:
+            raise ValueError(f"its objects are nested more than {_DEEPEST} deep")
+        found[id(node)] = []
+        if (tensor := tensor_of(node)) is not None:
+            found[id(node)] = [("", tensor)]
+            return found[id(node)]
+        paths, entries = [], entries_of(node)
+        budget -= 16 * len(entries)
+        for key, child in entries.items():
+            for path, tensor in below(child, depth + 1):
+                is_field = type(node) is Inert and key in _MODULE_FIELDS
+                paths.append((path if is_field else f".{_step(key)}{path}", tensor))
+                if (budget := budget - 16 - len(paths[-1][0])) < 0:
+                    break
+            if budget < 0:
+                raise ValueError("its objects refer to each other so often that their paths cannot be listed")
+        found[id(node)] = paths
+        return paths
+
+    tensors: dict[str, SavedTensor | str] = {}
+    for path, tensor in below(root, 0):
+        if tensors.setdefault(path[1:], tensor) != tensor:
+            raise ValueError(f"two tensors have the path {path[1:]!r}")
+    return tensors
+
+
+def _step(key: Any) -> str:
+    return ".".join(map(str, key)) if type(key) is tuple else str(key)

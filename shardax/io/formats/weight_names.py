@@ -1,0 +1,139 @@
+"""What transformers, diffusers and PEFT call their weight files, and which file of a folder is its checkpoint."""
+
+import re
+from dataclasses import dataclass
+
+from shardax.errors import CheckpointError
+from shardax.io.files.folder import Folder
+from shardax.io.formats.indexes import weight_map_of
+
+SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".npz", ".msgpack")
+"""Those of the files that `sx.open` looks for in a folder."""
+
+MODEL, DIFFUSERS, ADAPTER = "model", "diffusion_pytorch_model", "adapter_model"
+
+OLD_DRAFTS = ".shardax-export-"
+"""How version 0.1 named its drafts. One that was killed while it switched has its index point into one."""
+
+# In order of preference, each with the stem under which its readers look for safetensors.
+_KINDS = {
+    **{(stem, "safetensors"): stem for stem in (MODEL, DIFFUSERS, ADAPTER)},
+    ("pytorch_model", "bin"): MODEL,
+    (DIFFUSERS, "bin"): DIFFUSERS,
+    (ADAPTER, "bin"): ADAPTER,
+    ("flax_model", "msgpack"): MODEL,
+    ("diffusion_flax_model", "msgpack"): MODEL,
+}
+_ENTRY = re.compile(
+    r"(?P<stem>\w+)(?:\.(?P<before>[\w-]+))?\.(?P<suffix>safetensors|bin|msgpack)"
+    r"(?:(?:\.(?P<early>[\w-]+))?\.index(?:\.(?P<late>[\w-]+))?\.json)?"
+)
+_SHARD_NUMBER = re.compile(r"-(\d+)-of-\d+(-[0-9a-f]{8})?(?=\.)")
+
+
+@dataclass(frozen=True)
+class WeightNames:
+    """The names of one set of safetensors files."""
+
+    stem: str = MODEL
+    variant: str | None = None
+
+    @property
+    def single(self) -> str:
+        return f"{self.stem}{self._variant}.safetensors"
+
+    @property
+    def index(self) -> str:
+        return f"{self.stem}.safetensors.index{self._variant}.json"
+
+    def shard(self, number: int, count: int, token: str = "") -> str:
+        return f"{self.stem}{self._variant}-{number:05d}-of-{count:05d}{token and f'-{token}'}.safetensors"
+
+    def covers(self, name: str) -> bool:
+        """Whether the file is one of them."""
+        return ".safetensors" in name and names_of(_SHARD_NUMBER.sub("", name)) == self
+
+    @property
+    def _variant(self) -> str:
+        return f".{self.variant}" if self.variant else ""
+
+
+def names_of(entry: str) -> WeightNames | None:
+    """The names that the readers of this file or index look for in safetensors, if it has a usual name."""
+    match = _ENTRY.fullmatch(entry)
+    if match is None or (match["stem"], match["suffix"]) not in _KINDS or _SHARD_NUMBER.search(entry):
+        return None
+    return WeightNames(
+        _KINDS[match["stem"], match["suffix"]], match["before"] or match["early"] or match["late"]
+    )
+
+
+def holds_weights(folder: Folder) -> bool:
+    """Whether it has safetensors, or files under the usual names. Those come before a trainer's own formats."""
+    return any(name.endswith(".safetensors") or names_of(name) for name in folder.names())
+
+
+def entry_file(folder: Folder, variant: str | None) -> str | None:
+    """The file or index that a folder's checkpoint starts from. None if that is all of its loose safetensors."""
+    names = folder.names()
+    usual = {name: found for name in names if (found := names_of(name))}
+    variants = {found.variant for found in usual.values()}
+    loose = [name for name in names if name.endswith(".safetensors")]
+    has_no_other = all(any(found.covers(name) for found in usual.values()) for name in loose)
+    wanted = variants.pop() if variant is None and len(variants) == 1 and has_no_other else variant
+    for stem, suffix in _KINDS:
+        if suffix != "safetensors" and loose and variant is None:
+            break
+        own = [n for n, found in usual.items() if found.variant == wanted and _kind(n) == (stem, suffix)]
+        if own:
+            return _current(folder, own)
+    if variant is None and loose and not any(name in usual for name in loose):
+        return None
+    others = [name for name in names if name.endswith(SUFFIXES) and _is_first_shard(name)]
+    picked = [name for name in others if variant is None or _has_variant(name, variant)]
+    if len(picked) == 1:
+        return picked[0]
+    if picked:
+        raise CheckpointError(
+            f"{folder.name} holds several checkpoints: {picked[:40]}. Add the name of one to the path."
+        )
+    if variant is not None:
+        raise CheckpointError(
+            f"{folder.name} has no variant {variant!r}. Its weight files are {others[:40]}."
+        )
+    return None
+
+
+def _kind(name: str) -> tuple[str, ...]:
+    match = _ENTRY.fullmatch(name)
+    assert match is not None
+    return match.group("stem", "suffix")
+
+
+def _current(folder: Folder, entries: list[str]) -> str:
+    """Of a single file and an index, the one that their readers take. transformers leaves stale indexes behind."""
+    single, index = (
+        next((n for n in entries if n.endswith(".json") == kind), None) for kind in (False, True)
+    )
+    if single is None or index is None:
+        return entries[0]
+    shards = set(weight_map_of(folder, index).values())
+    if shards == {single}:
+        return single
+    is_current = (
+        single in shards
+        or any(name.startswith(OLD_DRAFTS) for name in shards)
+        or (single.startswith(DIFFUSERS) and all(map(folder.has, shards)))
+    )
+    return index if is_current else single
+
+
+def _is_first_shard(name: str) -> bool:
+    number = _SHARD_NUMBER.search(name)
+    return number is None or (name.endswith(".gguf") and int(number[1]) == 1)
+
+
+def _has_variant(name: str, variant: str) -> bool:
+    """Whether the name ends in it, as those of GGUF files end in their recipe."""
+    stem = _SHARD_NUMBER.sub("", name).rpartition(".")[0]
+    return re.search(rf"(^|[-._]){re.escape(variant)}$", stem, re.IGNORECASE) is not None
