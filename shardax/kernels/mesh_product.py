@@ -83,7 +83,7 @@ def placed_product(setup: ProductSetup, x: jax.Array, w: Any, group_sizes: jax.A
 
 @functools.partial(jax.jit, static_argnums=0)
 def placed_products(
-    setup: ProductSetup, x: jax.Array, weights: list[Any], group_sizes: jax.Array | None
+    setup: ProductSetup, x: jax.Array, weights: list[Any], group_sizes: jax.Array | None, bounds: Any = None
 ) -> list[jax.Array]:
     """`placed_product` of each weight. If there are several, all are packed, and none is transposed or has an order."""
     split, (_, input_names, output_names), w = setup.split, setup.names, weights[0]
@@ -91,13 +91,15 @@ def placed_products(
     def local(x: jax.Array, *others: Any) -> list[jax.Array]:
         return _local_products(setup, x, list(others[: len(weights)]), *others[len(weights) :])
 
+    if group_sizes is not None and bounds is None:
+        bounds = row_bounds(group_sizes if split is None else split.reshard(group_sizes, ((),)), len(x))
     if split is None:
-        return local(x, *weights, None if group_sizes is None else row_bounds(group_sizes, len(x)))
+        return local(x, *weights, bounds)
     if isinstance(w, PackedArray) and w.order is not None:  # the permuted axis is whole on every device
         input_names, output_names = (input_names, ()) if w.transposed else ((), output_names)
     operands = [(x, (*setup.row_spec, input_names)), *((w, split.spec) for w in weights)]
-    if group_sizes is not None:
-        operands.append((row_bounds(split.reshard(group_sizes, ((),)), len(x)), ((),)))
+    if bounds is not None:
+        operands.append((bounds, ((),)))
     whole_mesh = setup.choice.implementation in ("pallas", "interpret") or any(
         name in split.axes(AxisType.Auto) for names in setup.row_spec for name in names
     )

@@ -17,11 +17,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from shardax.errors import BackendError
-from shardax.kernels.mosaic.limits import codes_of
+from shardax.kernels.mosaic.limits import KERNELS, codes_of
 from shardax.kernels.problems import Device, Problem, device_of
 from shardax.kernels.table import VARIABLE, TableRow, write_table
 from shardax.kernels.tuning import sweep
-from shardax.kernels.tuning.checks import CASES, Case, Checked, check_case
+from shardax.kernels.tuning.attention_cases import AttentionCase
+from shardax.kernels.tuning.checks import ALL_CASES, CASES, Case, Checked, check_case
 from shardax.kernels.tuning.worker import Worker
 from shardax.quant.formats import FP8, MXFP4, NF4, NVFP4, Affine
 
@@ -60,7 +61,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
                 f"tuning needs an NVIDIA sm80 or newer GPU, but JAX has {device}. Rehearse with --dry."
             )
         _say(f"{name or 'Dry run, so the times mean nothing'}; jax {jax.__version__}")
-        if not tuner.check(CASES[:3] if options.dry and not options.check_only else CASES):
+        if not tuner.check(CASES[:3] if options.dry and not options.check_only else ALL_CASES):
             _say("No table was written: no GPU kernel passed.")
             return 1
         return int(tuner.failed) if options.check_only else tuner.tune(device, name, options.out)
@@ -77,20 +78,20 @@ class _Tuner:
         self.deadline, self.dry, self.failed = deadline, dry, False
         self.broken: set[tuple[str, str | None]] = set()
 
-    def check(self, cases: Sequence[Case]) -> bool:
-        """Notes which kernels fail for which codes. Returns whether any GPU kernel passed."""
+    def check(self, cases: Sequence[Case | AttentionCase]) -> bool:
+        """Notes which kernels fail for which codes. Returns whether any GPU product passed."""
         passed = False
         for case in cases:
-            worker = self.workers[case.kernel if case.tiles else "xla"]
+            worker = self.workers[case.kernel if isinstance(case, AttentionCase) or case.tiles else "xla"]
             try:
                 result = worker.call(_checked, case, self.dry)
             except BackendError as error:
                 result = Checked(str(case), "failed", str(error))
             _say(result)
-            passed |= result.status == "ok" and case.tiles is not None
+            passed |= result.status == "ok" and case.kernel in KERNELS
             if result.status == "failed":
                 self.failed = True
-                self.broken.add((case.kernel, codes_of(case.format)))
+                self.broken.add((case.kernel, codes_of(case.format) if isinstance(case, Case) else None))
                 worker.stop()
         return passed
 
@@ -145,7 +146,7 @@ def _device() -> tuple[Device, str]:
     return device_of(), jax.local_devices()[0].device_kind
 
 
-def _checked(case: Case, dry: bool) -> Checked:
+def _checked(case: Case | AttentionCase, dry: bool) -> Checked:
     return check_case(case, interpret=dry)
 
 

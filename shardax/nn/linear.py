@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from shardax.kernels.matmul import matmul
@@ -24,20 +25,27 @@ class Linear(nnx.Linear):
         customised = self.precision is not None or self.dot_general is not jax.lax.dot_general
         asks_for_output = out_sharding is not None or self.preferred_element_type is not None
         if not isinstance(kernel, PackedArray) and (customised or asks_for_output):
-            outputs = super().__call__(inputs, out_sharding)
+            outputs = self._adapted(inputs, super().__call__(inputs, out_sharding))
         else:
-            outputs = self._multiply(inputs, kernel)
-        if (adapter := adapter_of(self)) is not None:
-            outputs += adapter(inputs).astype(outputs.dtype)
+            kernel = kernel if isinstance(kernel, PackedArray) else kernel.astype(self._promoted(inputs))
+            outputs = self.finished(inputs, matmul(jnp.asarray(inputs, self.product_dtype(inputs)), kernel))
         return outputs if out_sharding is None else jax.sharding.reshard(outputs, out_sharding)
 
-    def _multiply(self, inputs: jax.Array, kernel: jax.Array | PackedArray) -> jax.Array:
-        bias = None if self.bias is None else self.bias.get_value()
-        operands = [inputs, kernel] if bias is None else [inputs, kernel, bias]
-        dtype = self.dtype or jnp.result_type(*(operand.dtype for operand in operands))
-        if not isinstance(kernel, PackedArray):
-            kernel = kernel.astype(dtype)
-        outputs = matmul(jnp.asarray(inputs, self.preferred_element_type or dtype), kernel)
-        if bias is None:
-            return outputs
-        return outputs + jnp.expand_dims(bias.astype(dtype), range(outputs.ndim - 1))
+    def product_dtype(self, inputs: jax.Array) -> np.dtype:
+        """The dtype in which `inputs` meet the kernel."""
+        return np.dtype(self.preferred_element_type or self._promoted(inputs))
+
+    def finished(self, inputs: jax.Array, product: jax.Array) -> jax.Array:
+        """The layer's outputs, from the `product` of `inputs` and the kernel."""
+        if self.bias is not None:
+            bias = self.bias.get_value().astype(self._promoted(inputs))
+            product += jnp.expand_dims(bias, range(product.ndim - 1))
+        return self._adapted(inputs, product)
+
+    def _adapted(self, inputs: jax.Array, outputs: jax.Array) -> jax.Array:
+        adapter = adapter_of(self)
+        return outputs if adapter is None else outputs + adapter(inputs).astype(outputs.dtype)
+
+    def _promoted(self, inputs: jax.Array) -> Any:
+        held = (variable.get_value().dtype for variable in (self.kernel, self.bias) if variable is not None)
+        return self.dtype or jnp.result_type(inputs.dtype, *held)

@@ -1,4 +1,4 @@
-"""The most instructions that a kernel's inner loop may take for each weight, on any architecture."""
+"""The most instructions that a kernel's inner loop may take for each weight, and launches a decode step."""
 
 import jax.numpy as jnp
 
@@ -35,3 +35,19 @@ BUDGETS = {
     "fp8": (5.2, 5.9, 4.3, 1.7),
     "nf4": (3.9, 4.9, 3.9, 2.5),
 }
+
+_SHARED = {"num_attention_heads": 32, "head_dim": 128, "vocab_size": 128256, "dtype": "bfloat16"}
+_LLAMA_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8}
+_QWEN3_30B = {"hidden_size": 2048, "intermediate_size": 6144, "num_key_value_heads": 4}
+_EXPERTS = {
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+    "norm_topk_prob": True,
+}
+STEP_CONFIGS = {
+    "llama": {"model_type": "llama"} | _SHARED | _LLAMA_8B,
+    "qwen3_moe": {"model_type": "qwen3_moe"} | _SHARED | _QWEN3_30B | _EXPERTS,
+}
+STEP_BATCHES = (1, 8)
+LAUNCHES_A_LAYER = {"llama": 14, "qwen3_moe": 24}

@@ -21,9 +21,9 @@ from jax.experimental import topologies
 
 import shardax as sx
 from shardax.kernels.expert_tiles import row_bounds
+from shardax.kernels.joint_matmul import matmul_together
 from shardax.kernels.mosaic import launcher, pallas_launch
 from shardax.kernels.problems import Device, Problem
-from shardax.kernels.together import matmul_together
 from shardax.kernels.tuning.checks import CASES
 from shardax.kernels.tuning.samples import (
     exact_product,
@@ -33,8 +33,10 @@ from shardax.kernels.tuning.samples import (
     tolerance,
 )
 from shardax.kernels.tuning.sweep import candidates
+from shardax.models.generate import compiled_steps
+from shardax.models.generate.sampler import Sampler
 from shardax.quant.local_weight import local_weight
-from tests.kernels.budgets import FORMATS, ROWS
+from tests.kernels.budgets import FORMATS, ROWS, STEP_BATCHES, STEP_CONFIGS
 from tests.kernels.mosaic_products import mosaic_products
 
 SHARED_BYTES = {80: 166912, 86: 101376, 89: 101376, 90: 232448, 100: 232448, 120: 101376}
@@ -80,9 +82,9 @@ class AbsentGpu:
             path.unlink()
         return compiled, files
 
-    def report(self, name, function, *operands, choice=None, mesh=None):
+    def report(self, name, function, *operands, choice=None, mesh=None, **options):
         """With `choice`, its inner loop is measured too."""
-        compiled, files = self.compile(function, operands, mesh)
+        compiled, files = self.compile(function, operands, mesh, **options)
         text, log = compiled.as_text(), "".join(files[".ptxas"])
         found = {
             "name": name,
@@ -190,6 +192,20 @@ def uses(gpu):
     gpu.report("split inputs", sx.matmul, x, w.with_parts(w.parts(), w.words.sharding), mesh=two)
 
 
+def steps(gpu):
+    """The whole decode step of 4-bit models of one and of two layers, with room for 8,192 tokens a sequence."""
+    for name, config in STEP_CONFIGS.items():
+        for layers in (1, 2):
+            model = sx.models.abstract(config | {"num_hidden_layers": layers}, quantize=sx.Affine())
+            leaves, structure = jax.tree.flatten(model)
+            step = compiled_steps._compiled_step(structure, ((None, None),) * layers, None, ()).__wrapped__
+            for batch in STEP_BATCHES:
+                pages = compiled_steps._abstract_state(model, model.layers[0], None, batch, 8192 * batch)
+                rows, index = (jax.ShapeDtypeStruct(shape, np.int32) for shape in [(batch,), ()])
+                operands = leaves, [pages] * layers, rows, rows, Sampler(), index
+                gpu.report(f"{name}, {layers} layers, {batch} rows", step, *operands, donate_argnums=1)
+
+
 def emitted(gpu):
     """Emulates the whole module that goes to ptxas, for every check, and for Mosaic's own products."""
 
@@ -219,5 +235,5 @@ def emitted(gpu):
 
 
 if __name__ == "__main__":
-    job = {job.__name__: job for job in (formats, uses, emitted)}[sys.argv[2]]
+    job = {job.__name__: job for job in (formats, uses, steps, emitted)}[sys.argv[2]]
     job(AbsentGpu(int(sys.argv[1]), Path(sys.argv[3])))

@@ -12,10 +12,10 @@ from jax.sharding import PartitionSpec as P
 
 import shardax as sx
 from shardax.kernels import Choice, grouped_matmul, mesh_product
+from shardax.kernels.joint_matmul import matmul_together
 from shardax.kernels.problems import Device, Tiles
-from shardax.kernels.together import matmul_together
 from shardax.kernels.tuning import checks
-from shardax.kernels.tuning.checks import CASES, check_case
+from shardax.kernels.tuning.checks import ALL_CASES, CASES, check_case
 from shardax.kernels.tuning.samples import (
     exact_product,
     exact_values,
@@ -53,8 +53,10 @@ def test_kernel_matches_float64_without_a_race(case):
 
 def test_check_passes_or_skips_every_case_and_fails_wrong_numbers(monkeypatch):
     architecture = mesh_product.device_of().architecture
-    runs = {"decode": architecture >= 80, "prefill": architecture >= 80, "hopper": architecture == 90}
-    for case, result in zip(CASES, sx.kernels.check(), strict=True):
+    runs = dict.fromkeys(("decode", "prefill", "attention"), architecture >= 80) | {
+        "hopper": architecture == 90
+    }
+    for case, result in zip(ALL_CASES, sx.kernels.check(), strict=True):
         assert result.status == ("ok" if runs.get(case.kernel, True) else "skipped"), result
     monkeypatch.setattr(checks, "exact_values", lambda w: 1.05 * exact_values(w))
     assert check_case(CASES[-1]).status == "failed"

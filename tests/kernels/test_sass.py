@@ -1,4 +1,5 @@
 import importlib.util
+import itertools
 import json
 import os
 import subprocess
@@ -12,7 +13,7 @@ import pytest
 from shardax.kernels.mosaic.limits import KERNELS
 from shardax.kernels.tuning.checks import CASES
 from shardax.kernels.xla.accelerator import PANEL_VALUES
-from tests.kernels.budgets import BUDGETS, ROWS
+from tests.kernels.budgets import BUDGETS, LAUNCHES_A_LAYER, ROWS, STEP_BATCHES
 
 TOOLS = Path(sysconfig.get_path("purelib"), "nvidia", "cu13", "bin")
 
@@ -86,6 +87,17 @@ def test_experts_edges_meshes_and_the_xla_path_launch_little_and_copy_no_weight(
     for report in candidates:
         assert_sound(report)
     assert not any(size for report in found.values() for size in report["spills"])
+
+
+def test_a_decode_step_keeps_to_its_launches_a_layer_and_copies_no_cache_or_weight(tmp_path):
+    found = reports(90, "steps", tmp_path)
+    for (name, most), batch in itertools.product(LAUNCHES_A_LAYER.items(), STEP_BATCHES):
+        one, two = (found[f"{name}, {layers} layers, {batch} rows"] for layers in (1, 2))
+        kernels = two["launches"].count("kernel") - one["launches"].count("kernel")
+        assert 6 <= kernels <= len(two["launches"]) - len(one["launches"]) <= most, two
+        assert not {"while", "conditional", "call"} & set(two["launches"]), two  # which would hide launches
+        assert 0 < two["temporary_bytes"] < 5 << 20, two  # a layer's cache has 16 MiB a sequence or more
+        assert one["spills"] and not any(one["spills"]), one
 
 
 @pytest.mark.parametrize("architecture", [80, 90])

@@ -9,7 +9,7 @@ from shardax.errors import CapacityError, ConfigError, ShapeMismatchError
 from shardax.models.generate import compiled_steps
 from shardax.models.generate.loop import stream
 from shardax.models.generate.sampler import Sampler
-from shardax.models.layers.cache import CacheConfig, assign_blocks
+from shardax.models.layers.cache import CacheConfig, assign_rings
 from tests.models.tiny import HYBRID, NAMES, expected, loaded
 
 QUICK = ("llama", "mistral", "phi3", HYBRID)
@@ -121,7 +121,7 @@ def test_a_cache_has_the_dtype_that_was_asked_for():
     want = expected("llama")
     run = compiled_steps.Decoding(with_cache("llama", dtype="float16"), Sampler(), np.array([20, 20]), 6)
     np.testing.assert_array_equal(run.read(list(want["tokens"]), 0), want["greedy"][:, 0])
-    assert {pool.dtype for pool in jax.tree.leaves(run._states)} == {jnp.dtype("float16")}
+    assert {pages.entries.dtype for pages in run._states} == {jnp.dtype("float16")}
 
 
 def test_sequences_get_blocks_of_their_own_and_no_more_than_they_need():
@@ -132,10 +132,25 @@ def test_sequences_get_blocks_of_their_own_and_no_more_than_they_need():
             int(rng.integers(1, 40)),
             int(rng.integers(1, 50)),
         )
-        table, pool = assign_blocks(CacheConfig(block_size=size), lengths, new)
-        held = table < pool
-        assert len(set(table[held])) == held.sum()
-        np.testing.assert_array_equal(held.sum(axis=1), np.ceil((lengths + new - 1) / size))
+        window = rng.choice([None, int(rng.integers(1, 900))])
+        rings, slots = assign_rings(CacheConfig(block_size=size), lengths, new, window)
+        starts, sizes = rings.T
+        assert starts[0] >= 0 and (starts + sizes <= [*starts[1:], slots]).all()
+        whole_blocks = np.ceil((lengths + new - 1) / size) * size
+        np.testing.assert_array_equal(sizes, np.minimum(whole_blocks, window or np.inf))
+
+
+def test_a_sliding_window_keeps_only_its_tokens_and_continues_as_without_a_cache(monkeypatch):
+    monkeypatch.setattr(compiled_steps, "_LONGEST_CHUNK", 16)
+    model, prompts = loaded("mistral"), list(expected("mistral")["tokens"])
+    window = model.architecture.layers[0].mixer.window
+    run = compiled_steps.Decoding(model, Sampler(), np.array([20, 20]), 10_000)
+    assert {len(pages.entries) for pages in run._abstract_states} == {2 * window} and window < 16
+    prompts[1] = prompts[1][:3]
+    new = sx.generate(model, prompts, 2 * window, stop_tokens=())
+    rows = [np.pad(np.append(*row), (0, 20 - len(row[0]))) for row in zip(prompts, new, strict=True)]
+    likeliest = np.asarray(model(np.stack(rows))).argmax(-1)
+    np.testing.assert_array_equal(new, [likeliest[0, 19:-1], likeliest[1, 2 : 2 + 2 * window]])
 
 
 @pytest.mark.parametrize(

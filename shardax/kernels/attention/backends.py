@@ -48,7 +48,7 @@ def attend(
     options: dict[str, Any] = {"scale": query.shape[-1] ** -0.5 if scale is None else scale, "window": window}
     if choice.kernel == "blockwise":
         if kernel is None and not on_cpu and query.shape[1] > _ACCELERATOR_BLOCK:
-            _announce(choice)
+            announce_blockwise(choice.reason)
         return _portable(query, key, value, segments, on_cpu=on_cpu, **options)
     platform, fused = ("cuda", cudnn_attention) if choice.kernel == "cudnn" else ("tpu", splash_attention)
     # A tracer does not show its device, so the choice was made for the default one.
@@ -126,10 +126,11 @@ def _portable(
     return blockwise_attention(q, k, v, segments, block=block, **options).astype(query.dtype)
 
 
-def _announce(choice: Choice) -> None:
-    if choice.reason not in _announced:
-        _announced.add(choice.reason)
-        message = f"Attention takes the slower blockwise form: {choice.reason}."
+def announce_blockwise(cause: str) -> None:
+    """Warns, once for each cause, that an accelerator has no attention kernel."""
+    if cause not in _announced:
+        _announced.add(cause)
+        message = f"Attention takes the slower blockwise form: {cause}."
         warnings.warn(
             f"{message} Set model.attention = 'blockwise' to accept that.", ShardaxWarning, stacklevel=3
         )

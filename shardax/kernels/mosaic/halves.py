@@ -28,6 +28,11 @@ class Half:
         operands = (it if isinstance(it, Register) else p.copy(self.bits(it)) for it in (factor, addend))
         return p.value(f"fma.rn.{self.name}x2", pair, *operands)
 
+    def mma(self, sums: list[Register], left: list[Register], right: list[Register]) -> None:
+        """Adds a warp's `[16, 16]` times `[16, 8]` to its float32 `sums`."""
+        opcode = f"mma.sync.aligned.m16n8k16.row.col.f32.{self.name}.{self.name}.f32"
+        sums[0].program.emit(opcode, sums, left, right, sums)
+
     def pack(self, low: Register, high: Register) -> Register:
         """Two float32 values, rounded."""
         return low.program.value(f"cvt.rn.{self.name}x2.f32", high, low)

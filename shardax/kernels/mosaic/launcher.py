@@ -63,8 +63,13 @@ def _on_hopper(
 
 
 def _run(choice: Choice, kernel: Kernel, operands: Any, results: list[Any]) -> list[jax.Array]:
+    return run_kernel(kernel, operands, results, interpret=choice.implementation == "interpret")
+
+
+def run_kernel(kernel: Kernel, operands: Any, results: list[Any], *, interpret: bool) -> list[Any]:
+    """What `kernel` writes, in arrays like `results`. Its arguments are the leaves of `operands`."""
     arrays = jax.tree.leaves(operands)
-    if choice.implementation == "interpret":
+    if interpret:
         from shardax.kernels.ptx.emulator import emulate
 
         run = functools.partial(emulate, kernel, results)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from shardax.kernels.mosaic.hopper import hopper_shared_bytes
 from shardax.kernels.mosaic.mma import mma_shared_bytes
 from shardax.kernels.mosaic.stages import reads_scale_bytes
-from shardax.kernels.problems import Problem, Tiles
+from shardax.kernels.problems import Device, Problem, Tiles
 from shardax.quant.codebooks import E2M1Codes, E4M3Codes, IntegerCodes, codebook_of
 from shardax.quant.formats import WORD_BITS, Format
 from shardax.quant.local_weight import LocalWeight
@@ -51,13 +51,22 @@ def codes_of(format: Format | None) -> str | None:
     return "fp8" if isinstance(codebook, E4M3Codes) else "table" if format.bits == 4 else None
 
 
+def device_obstacle(device: Device) -> str | None:
+    """Why no kernel runs on `device`, or None if they do."""
+    if device.architecture < 80:
+        return f"the GPU kernels need an NVIDIA sm80 or newer GPU, not {device}"
+    if jax.__version_info__ < (0, 11, 2):
+        return f"the GPU kernels need jax 0.11.2 or newer, not {jax.__version__}"
+    return None
+
+
 def obstacle(kernel: str, problem: Problem, *, interpret: bool = False) -> str | None:
     """Why `kernel` cannot run `problem`, or None if it can. The decode kernel runs whatever another does."""
-    hopper, architecture = kernel == "hopper", problem.device.architecture
-    if not interpret and (architecture != 90 if hopper else architecture < 80):
-        return f"the {kernel} kernel needs an NVIDIA {'sm90' if hopper else 'sm80 or newer'} GPU, not {problem.device}"
-    if not interpret and jax.__version_info__ < (0, 11, 2):
-        return f"the GPU kernels need jax 0.11.2 or newer, not {jax.__version__}"
+    hopper = kernel == "hopper"
+    if not interpret and hopper and problem.device.architecture != 90:
+        return f"the hopper kernel needs an NVIDIA sm90 GPU, not {problem.device}"
+    if not interpret and (reason := device_obstacle(problem.device)):
+        return reason
     if codes_of(problem.format) is None:
         found = problem.format or "dense weights"
         return f"the GPU kernels take 4-bit codes, 8-bit integers and FP8, not {found}"

@@ -177,7 +177,6 @@ class _Warp:
     def _accumulate(
         self, sums: list[list[Register]], weights: list[list[Any]], inputs: list[Register]
     ) -> None:
-        opcode = f"mma.sync.aligned.m16n8k16.row.col.f32.{self.half.name}.{self.half.name}.f32"
         for index, operands in enumerate(weights):
             for tile, operand in zip(sums, operands, strict=True):
-                self.p.emit(opcode, tile, operand, inputs[2 * index : 2 * index + 2], tile)
+                self.half.mma(tile, operand, inputs[2 * index : 2 * index + 2])

@@ -38,6 +38,10 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "sub": np.subtract,
     "mul": np.multiply,
     "min": np.minimum,
+    "max": np.maximum,
+    "ex2": np.exp2,
+    "lg2": np.log2,
+    "rcp": np.reciprocal,
     "and": np.bitwise_and,
     "or": np.bitwise_or,
     "xor": np.bitwise_xor,
@@ -166,8 +170,8 @@ class RegisterFile:
         self.write(target, np.bitwise_or.reduce(terms), "b32")
 
     def _shfl(self, modifiers: tuple[str, ...], target: str, value: str, lane: str, *_: str) -> None:
-        assert "idx" in modifiers
-        source = np.arange(LANES) // 32 * 32 + self.read(lane, "s32") % 32
+        own, other = np.arange(LANES), self.read(lane, "s32") % 32
+        source = {"idx": own // 32 * 32 + other, "bfly": own ^ other}[modifiers[1]]
         self.write(target, self.read(value, "b32")[source], "b32")
 
     def _redux(self, modifiers: tuple[str, ...], target: str, value: str, _: str) -> None:

@@ -13,6 +13,7 @@ from shardax.errors import BackendError
 from shardax.kernels.grouped import grouped_matmul
 from shardax.kernels.matmul import explain, matmul
 from shardax.kernels.problems import Choice, Tiles, device_of
+from shardax.kernels.tuning.attention_cases import ATTENTION_CASES, AttentionCase
 from shardax.kernels.tuning.samples import (
     exact_product,
     exact_values,
@@ -74,11 +75,16 @@ class Case:
             "xla" if self.tiles is None else "interpret" if interpret else "pallas", self.kernel, self.tiles
         )
 
-    def product(self, choice: Choice) -> Any:
-        """The jitted function of the operands."""
+    def function(self, operands: tuple[Any, ...], *, interpret: bool) -> Any:
+        """The jitted product. Raises `BackendError` if it cannot run here."""
+        choice = explain(*operands[:2], implementation=self.choice(interpret=interpret))
         return jax.jit(
             functools.partial(grouped_matmul if self.group_sizes else matmul, implementation=choice)
         )
+
+    def exact(self, x: Any, w: Any, *sizes: Any) -> list[np.ndarray]:
+        """The product in float64."""
+        return [exact_product(x, exact_values(w), *sizes)]
 
 
 # Each format with the dtypes of x and of its scales, as checkpoints have them.
@@ -123,12 +129,13 @@ CASES = (
     Case("fused", None, Affine(), (3, 256, 72)),
     Case("blocked", None, MXFP4(), (130, 256, 72)),
 )
+ALL_CASES: tuple[Case | AttentionCase, ...] = (*CASES, *ATTENTION_CASES)
 
 
 def check(*, interpret: bool = False) -> Iterator[Checked]:
     """Runs every kernel on the default device, and yields how each compares with float64.
 
-    A case is ok if it is within rounding of the exact product and gives the same bits each time.
+    A case is ok if it is within rounding of the exact result and gives the same bits each time.
 
     Args:
         interpret: Run the GPU kernels in the emulator, which detects races, and not on a GPU.
@@ -136,26 +143,25 @@ def check(*, interpret: bool = False) -> Iterator[Checked]:
     Example:
         >>> failures = [result for result in sx.kernels.check() if result.status == "failed"]
     """
-    for case in CASES:
+    for case in ALL_CASES:
         yield check_case(case, interpret=interpret)
 
 
-def check_case(case: Case, *, interpret: bool = False) -> Checked:
+def check_case(case: Case | AttentionCase, *, interpret: bool = False) -> Checked:
     """Runs one case."""
-    x, w, *sizes = operands = case.operands()
+    operands = case.operands()
     try:
-        choice = explain(x, w, implementation=case.choice(interpret=interpret))
+        function = case.function(operands, interpret=interpret)
     except BackendError as error:
         return Checked(str(case), "skipped", str(error))
     runs = 1 if interpret else 20 if device_of().platform == "gpu" else 2  # a race may show only now and then
     try:
-        product = case.product(choice)
-        first, *others = (np.asarray(product(*operands)) for _ in range(runs))
+        first, *others = (list(map(np.asarray, jax.tree.leaves(function(*operands)))) for _ in range(runs))
     except Exception as error:  # whatever the compiler or the driver raises is the finding
         return Checked(str(case), "failed", f"{type(error).__name__}: {error}")
-    if any(other.tobytes() != first.tobytes() for other in others):
+    if any(a.tobytes() != b.tobytes() for other in others for a, b in zip(first, other, strict=True)):
         return Checked(str(case), "failed", f"{runs} runs did not all give the same bits")
-    found, allowed = relative_error(first, exact_product(x, exact_values(w), *sizes)), tolerance(case.dtype)
+    found, allowed = max(map(relative_error, first, case.exact(*operands))), tolerance(case.dtype)
     return Checked(
         str(case), "ok" if found <= allowed else "failed", f"error {found:.1e}, allowed {allowed:.1e}"
     )

@@ -1,6 +1,7 @@
 """The compiled steps of generation, and the cache that they carry."""
 
 import contextlib
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -20,7 +21,7 @@ from shardax.models.auto_meshes import on_auto_mesh
 from shardax.models.decoder import Decoder, run_block
 from shardax.models.generate.sampler import Sampler
 from shardax.models.layers.block import Block, LayerState
-from shardax.models.layers.cache import Pages, assign_blocks, bucket
+from shardax.models.layers.cache import Pages, assign_rings, bucket
 from shardax.models.layers.context import Context, cached_context
 from shardax.models.layers.delta_net import DeltaState
 
@@ -38,7 +39,11 @@ class Decoding:
     """A batch of sequences on their way through a model. They share its weights and one cache."""
 
     def __init__(self, model: Decoder, sampler: Sampler, prompt_lengths: np.ndarray, new_tokens: int) -> None:
-        self._table, pool = assign_blocks(model.cache, prompt_lengths, new_tokens)
+        windows = [getattr(layer.mixer, "window", None) for layer in model.architecture.layers]
+        self._rings, slots = zip(
+            *(assign_rings(model.cache, prompt_lengths, new_tokens, window) for window in windows),
+            strict=True,
+        )
         if any(isinstance(leaf, jax.core.Tracer | jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(model)):
             raise ConfigError(
                 "Generation needs real weights, but these are abstract or traced. Call it outside jit: "
@@ -48,7 +53,7 @@ class Decoding:
         self._sampler = sampler
         self._abstract_states = [
             _abstract_state(self._model, block, self._mesh, len(prompt_lengths), pool)
-            for block in self._model.layers
+            for block, pool in zip(self._model.layers, slots, strict=True)
         ]
         self._states: list[LayerState] = []
         self._lengths = prompt_lengths.astype(np.int32)
@@ -57,7 +62,7 @@ class Decoding:
         """Fills an empty cache from `sequences`. Returns the token `[batch]` that follows each."""
         self._lengths = lengths = np.array([len(sequence) for sequence in sequences], np.int32)
         with self._on_mesh():
-            self._states = _empty(tuple(self._abstract_states))
+            self._states = _empty(tuple(self._abstract_states), self._rings)
             last: Any = None
             for start in range(0, lengths.max(), _LONGEST_CHUNK):
                 time = min(bucket(lengths.max() - start, _SHORTEST_CHUNK), _LONGEST_CHUNK)
@@ -66,7 +71,7 @@ class Decoding:
                     piece = sequence[start : start + time]
                     row[: len(piece)] = piece
                 counts = np.clip(lengths - start, 0, time)
-                context = _chunk_context(np.minimum(lengths, start), counts, lengths, self._table, time)
+                context = _chunk_context(np.minimum(lengths, start), counts, lengths, time)
                 last = _keep_last(last, self._through_layers(tokens, context), counts)
             return _first_token(self._sampler, self._model.unembed(last), np.int32(step), self._mesh)
 
@@ -75,12 +80,14 @@ class Decoding:
         lengths = self._lengths
         with self._on_mesh():
             if self._whole_step is None:
-                context = _chunk_context(lengths, np.ones_like(lengths), lengths + 1, self._table, 1)
+                context = _chunk_context(
+                    lengths, np.ones_like(lengths), lengths + 1, 1, self._model.attention
+                )
                 logits = self._model.unembed(self._through_layers(tokens[:, None], context)[:, 0])
                 tokens = _first_token(self._sampler, logits, np.int32(step), self._mesh)
             else:
                 tokens, self._states = self._whole_step(
-                    self._states, tokens, lengths, self._table, self._sampler, np.int32(step)
+                    self._states, tokens, lengths, self._sampler, np.int32(step)
                 )
         self._lengths = self._lengths + 1
         return tokens
@@ -117,17 +124,21 @@ def _abstract_state(model: Decoder, block: Block, mesh: Mesh | None, batch: int,
     split = (*getattr(sharding, "spec", ()), None, None)[1] or ()
     names = (split,) if isinstance(split, str) else tuple(split)
 
-    def array(shape: tuple[int, ...], dtype: Any, heads_axis: int) -> Any:
-        if mesh is None:
-            return jax.ShapeDtypeStruct(shape, dtype)
-        divides = names and shape[heads_axis] % math.prod(mesh.shape[name] for name in names) == 0
-        entries = (*[None] * heads_axis, names) if divides else ()
-        return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, PartitionSpec(*entries)))
+    def splitting(heads: int) -> tuple[str, ...]:
+        return names if mesh and heads % math.prod(mesh.shape[name] for name in names) == 0 else ()
+
+    def array(shape: tuple[int, ...], dtype: Any, heads_axis: int | None) -> Any:
+        split = (
+            () if heads_axis is None or not splitting(shape[heads_axis]) else (*[None] * heads_axis, names)
+        )
+        return jax.ShapeDtypeStruct(
+            shape, dtype, sharding=mesh and NamedSharding(mesh, PartitionSpec(*split))
+        )
 
     if isinstance(spec, Attention):
-        shape = (pool, model.cache.block_size, spec.kv_heads, spec.head_dim)
-        pages = array(shape, model.dtype if model.cache.dtype is None else model.cache.dtype, 2)
-        return Pages(pages, pages)
+        dtype = model.dtype if model.cache.dtype is None else model.cache.dtype
+        entries = array((pool, spec.kv_heads, 2 * spec.head_dim), dtype, 1)
+        return Pages(entries, array((batch, 2), jnp.int32, None), splitting(spec.kv_heads))
     keys, values = spec.key_heads * spec.key_dim, spec.value_heads * spec.value_dim
     return DeltaState(
         array((batch, spec.value_heads, spec.key_dim, spec.value_dim), jnp.float32, 1),
@@ -140,9 +151,10 @@ def _compiler_options(model: Decoder) -> Options:
     layer = jax.tree.leaves(model.layers[0])
     if any(device.platform != "cpu" for device in jnp.asarray(layer[0]).devices()):
         return ()
+    widest = ("xla_cpu_prefer_vector_width", 512)  # where the CPU has it; XLA stops at 256 by itself
     in_order = ("xla_cpu_scheduler_type", "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED")
     one_thread = ("xla_disable_hlo_passes", "cpu-parallel-task-assigner")
-    return (in_order, one_thread) if sum(leaf.nbytes for leaf in layer) < _SMALL_LAYER_BYTES else (in_order,)
+    return widest, in_order, *[one_thread] * (sum(leaf.nbytes for leaf in layer) < _SMALL_LAYER_BYTES)
 
 
 def _shardings(state: LayerState) -> Shardings:
@@ -150,8 +162,13 @@ def _shardings(state: LayerState) -> Shardings:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _empty(states: tuple[LayerState, ...]) -> list[LayerState]:
-    return jax.tree.map(lambda like: _pinned(jnp.zeros(like.shape, like.dtype), like.sharding), list(states))
+def _empty(states: tuple[LayerState, ...], rings: Sequence[np.ndarray]) -> list[LayerState]:
+    def empty(like: LayerState, rings: Any) -> LayerState:
+        state = jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), like)
+        state = dataclasses.replace(state, rings=rings) if isinstance(state, Pages) else state
+        return jax.tree.map(lambda array, like: _pinned(array, like.sharding), state, like)
+
+    return list(map(empty, states, rings))
 
 
 def _pinned(array: jax.Array, sharding: NamedSharding | None) -> jax.Array:
@@ -172,7 +189,7 @@ def _cached_block(
 
 
 _donating_block = jax.jit(_cached_block, donate_argnums=3, static_argnums=4)
-_chunk_context = jax.jit(cached_context, static_argnums=4)
+_chunk_context = jax.jit(cached_context, static_argnums=(3, 4))
 
 
 @jax.jit
@@ -198,12 +215,11 @@ def _compiled_step(
         states: list[LayerState],
         tokens: jax.Array,
         lengths: jax.Array,
-        table: jax.Array,
         sampler: Sampler,
         step: jax.Array,
     ) -> tuple[jax.Array, list[LayerState]]:
         model: Decoder = structure.unflatten(leaves)
-        context = cached_context(lengths, jnp.ones_like(lengths), lengths + 1, table, 1)
+        context = cached_context(lengths, jnp.ones_like(lengths), lengths + 1, 1, model.attention)
         hidden, new_states = model.embed(tokens[:, None]), []
         for block, state, kept in zip(model.layers, states, shardings, strict=True):
             hidden, state = _cached_block(block, hidden, context, state, kept)

@@ -12,6 +12,7 @@ from shardax.models.architecture import Attention
 from shardax.models.layers.cache import Pages
 from shardax.models.layers.context import Context
 from shardax.models.layers.parts import Parts
+from shardax.nn.together import linears_together
 
 
 class SelfAttention(nnx.Module):
@@ -31,42 +32,26 @@ class SelfAttention(nnx.Module):
     def __call__(self, x: jax.Array, context: Context, pages: Pages | None) -> tuple[jax.Array, Pages | None]:
         """Mixes `x` `[batch, time, hidden]`, after the tokens in `pages` if there are any."""
         spec, rows = self.spec, x.shape[:2]
-        queries = costly(self.q_proj(x).astype(x.dtype)).reshape(*rows, spec.heads, -1)
-        keys = costly(self.k_proj(x).astype(x.dtype)).reshape(*rows, spec.kv_heads, -1)
-        values = costly(self.v_proj(x).astype(x.dtype)).reshape(*rows, spec.kv_heads, -1)
+        projected = linears_together((self.q_proj, self.k_proj, self.v_proj), x)
+        queries, keys, values = (
+            costly(array.astype(x.dtype)).reshape(*rows, heads, -1)
+            for array, heads in zip(projected, (spec.heads, spec.kv_heads, spec.kv_heads), strict=True)
+        )
         if spec.gated:
             queries, gates = jnp.split(queries, 2, axis=-1)
         if spec.qk_norm:
             queries, keys = self.q_norm(queries), self.k_norm(keys)
+            if pages is not None:  # or a GPU would norm each half of the rotation in a launch of its own
+                keys = jax.lax.optimization_barrier(keys)
         queries = spec.rotary.rotate(queries, context.positions, context.lengths)
         keys = spec.rotary.rotate(keys, context.positions, context.lengths)
 
+        options: dict[str, Any] = {"scale": spec.scale, "window": spec.window}
         if pages is None:
-            options: dict[str, Any] = {"scale": spec.scale, "window": spec.window}
             mixed = attend(queries, keys, values, context.segments, kernel=context.attention, **options)
         else:
-            pages = pages.write(keys, values, context)
-            mixed = self._attend_to_cache(queries, pages, context)
+            entries = jnp.concatenate([keys, values], axis=-1)
+            mixed, _, pages = pages.attend(queries, entries, context, value_dim=spec.head_dim, **options)
         if spec.gated:
             mixed *= jax.nn.sigmoid(gates)
         return costly(self.o_proj(mixed.reshape(*rows, -1))), pages
-
-    def _attend_to_cache(self, queries: jax.Array, pages: Pages, context: Context) -> jax.Array:
-        # Fused with the transposes that follow it, the gather runs three times slower on a CPU.
-        dtype = _product_dtype(queries)
-        keys, values = jax.lax.optimization_barrier([cached.astype(dtype) for cached in pages.read(context)])
-        distance = context.positions[:, None, :, None] - jnp.arange(keys.shape[1]).reshape(1, 1, 1, -1)
-        visible = distance >= 0
-        if self.spec.window is not None:
-            visible &= distance < self.spec.window
-        return _attend(queries, keys, values, mask=visible, scale=self.spec.scale)
-
-
-def _product_dtype(queries: jax.Array) -> Any:
-    # XLA's CPU back end has no float16 product with a float32 sum, and is faster in float32 than in bfloat16.
-    return jnp.float32 if jax.default_backend() == "cpu" else queries.dtype
-
-
-def _attend(queries: jax.Array, keys: jax.Array, values: jax.Array, **options: Any) -> jax.Array:
-    operands = (operand.astype(_product_dtype(queries)) for operand in (queries, keys, values))
-    return jax.nn.dot_product_attention(*operands, **options).astype(queries.dtype)

@@ -1,14 +1,12 @@
-"""The paged key-value cache.
+"""The key-value cache.
 
-Each attention layer has one pool of blocks for all sequences. A table, shared by the layers, lists the
-blocks of each sequence, so a short sequence holds fewer than a long one:
-
-    table [batch, blocks]      pool [pool blocks, block size, kv heads, head dim]
-    sequence 0: 0 1 2          token 37 of sequence 0, in blocks of 16: slot 5 of block table[0, 2]
-    sequence 1: 3 - -          a dash points past the pool: nothing is written there, nor attended to
+Each attention layer has one pool of slots for all sequences. A sequence gets a ring of as many whole blocks
+as it will fill, so a short one holds fewer than a long one. Under a sliding window the ring is no longer
+than the window, and each token takes the slot of the one that has just left it.
 """
 
 import dataclasses
+import math
 from typing import Any, Self
 
 import jax
@@ -17,6 +15,7 @@ import numpy as np
 
 from shardax.dtypes import float_dtype
 from shardax.errors import CapacityError, ConfigError
+from shardax.kernels.attention.cached import Cached, attend_to_cache
 from shardax.models.layers.context import Context
 
 _SHORTEST_CAPACITY = 128
@@ -49,53 +48,62 @@ def bucket(size: int | np.integer, least: int = 1) -> int:
     return max(least, 1 << (int(size) - 1).bit_length())
 
 
-def assign_blocks(config: CacheConfig, prompt_lengths: np.ndarray, new_tokens: int) -> tuple[np.ndarray, int]:
-    """The table `[batch, blocks]` for these prompts and their continuations, and the size of the pool."""
+def assign_rings(
+    config: CacheConfig, prompt_lengths: np.ndarray, new_tokens: int, window: int | None
+) -> tuple[np.ndarray, int]:
+    """The first slot and the size `[batch, 2]` for these prompts and their continuations, and the pool's size."""
     tokens = prompt_lengths + new_tokens - 1  # the last new token is never fed back
     needed = -(-tokens // config.block_size)
-    width = bucket(needed.max(), -(-_SHORTEST_CAPACITY // config.block_size))
-    if config.blocks is not None:
-        if needed.max() > config.blocks:
-            row = int(needed.argmax())
-            raise CapacityError(
-                f"Prompt {row} has {prompt_lengths[row]} tokens and {new_tokens} more were asked for, which "
-                f"takes {needed[row]} blocks of {config.block_size}, but the cache allows {config.blocks}. "
-                "Shorten it, or load with a larger `cache=CacheConfig(blocks=...)`."
-            )
-        width = min(width, config.blocks)
-    shortest = len(needed) * -(-_SHORTEST_CAPACITY // config.block_size)
-    pool = min(bucket(needed.sum(), shortest), len(needed) * width)
-    slots = np.arange(width)
-    table = np.where(slots < needed[:, None], (np.cumsum(needed) - needed)[:, None] + slots, pool)
-    return table.astype(np.int32), pool
+    if config.blocks is not None and needed.max() > config.blocks:
+        row = int(needed.argmax())
+        raise CapacityError(
+            f"Prompt {row} has {prompt_lengths[row]} tokens and {new_tokens} more were asked for, which "
+            f"takes {needed[row]} blocks of {config.block_size}, but the cache allows {config.blocks}. "
+            "Shorten it, or load with a larger `cache=CacheConfig(blocks=...)`."
+        )
+    blocks = min(config.blocks or math.inf, bucket(needed.max(), -(-_SHORTEST_CAPACITY // config.block_size)))
+    longest = int(min(window or math.inf, blocks * config.block_size))
+    sizes = np.minimum(needed * config.block_size, longest)
+    slots = min(bucket(sizes.sum(), len(sizes) * _SHORTEST_CAPACITY), len(sizes) * longest)
+    return np.stack([np.cumsum(sizes) - sizes, sizes], axis=1).astype(np.int32), slots
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Pages:
-    """One layer's pools, each `[pool blocks, block size, kv heads, head dim]`."""
+    """One layer's pool of `entries` and its `rings`, as in `Cached`. `head_axes` of the mesh split the heads."""
 
-    keys: jax.Array
-    values: jax.Array
+    entries: jax.Array
+    rings: jax.Array
+    head_axes: tuple[str, ...] = dataclasses.field(default=(), metadata={"static": True})
 
-    def write(self, keys: jax.Array, values: jax.Array, context: Context) -> Self:
-        """Stores `keys` and `values` `[batch, time, kv heads, head dim]`, except those of padding."""
-        assert context.table is not None and context.real is not None
-        pool, block_size = self.keys.shape[:2]
-        index, slots = jnp.divmod(context.positions, block_size)
-        blocks = jnp.take_along_axis(context.table, index, axis=1, mode="fill", fill_value=pool)
-        blocks = jnp.where(context.real, blocks, pool)
-        return type(self)(
-            self.keys.at[blocks, slots].set(keys.astype(self.keys.dtype), mode="drop"),
-            self.values.at[blocks, slots].set(values.astype(self.values.dtype), mode="drop"),
+    def attend(
+        self, queries: jax.Array, entries: jax.Array, context: Context, **options: Any
+    ) -> tuple[jax.Array, jax.Array, Self]:
+        """The two results of `attend_to_cache`, and the pages with `entries` `[batch, time, kv heads, features]`."""
+        entries = entries.astype(self.entries.dtype)
+        options |= {"head_axes": self.head_axes, "kernel": context.attention}
+        if entries.shape[1] == 1:
+            written = self._written(entries, context)
+            cached = Cached(written.entries, self.rings, context.positions[:, 0] + 1)
+            return *attend_to_cache(queries, cached, None, **options), written
+        # A chunk may overwrite what its own first tokens still see, so it is stored afterwards.
+        cached = Cached(self.entries, self.rings, context.positions[:, 0])
+        results, pages = jax.lax.optimization_barrier(
+            (attend_to_cache(queries, cached, entries, **options), self)
         )
+        return *results, pages._written(entries, context)
 
-    def read(self, context: Context) -> tuple[jax.Array, jax.Array]:
-        """Each sequence's keys and values in order, `[batch, blocks * block size, kv heads, head dim]`."""
-        assert context.table is not None
-        shape = (len(context.table), -1, *self.keys.shape[2:])
-        keys, values = (
-            pool.at[context.table].get(mode="fill", fill_value=0).reshape(shape)
-            for pool in (self.keys, self.values)
-        )
-        return keys, values
+    def _written(self, entries: jax.Array, context: Context) -> Self:
+        """Of a chunk, padding is left out, and so is a token whose slot a later one takes."""
+        assert context.real is not None
+        (batch, time), starts, sizes = entries.shape[:2], self.rings[:, :1], self.rings[:, 1:]
+        slots = starts + jax.lax.rem(context.positions, sizes)
+        if time > 1:
+            kept = context.real & (jnp.arange(time)[None] >= context.real.sum(axis=1, keepdims=True) - sizes)
+            pool = self.entries.at[jnp.where(kept, slots, len(self.entries))].set(entries, mode="drop")
+        elif batch > 1:
+            pool = self.entries.at[slots].set(entries, mode="promise_in_bounds", unique_indices=True)
+        else:  # XLA would make a scatter of one row into three launches
+            pool = jax.lax.dynamic_update_slice_in_dim(self.entries, entries[0], slots[0, 0], 0)
+        return dataclasses.replace(self, entries=pool)

@@ -16,7 +16,6 @@ class Context:
     lengths: jax.Array  # [batch, time]: of the sequence that each token is in, as far as it is known
     segments: jax.Array | None = None  # [batch, time]: counts up from 0 along each row
     real: jax.Array | None = None  # [batch, time]: False for padding, which in a cached call ends its row
-    table: jax.Array | None = None  # [batch, blocks]: each sequence's blocks in the key-value cache
     attention: str | None = dataclasses.field(default=None, metadata={"static": True})  # the kernel asked for
 
 
@@ -42,10 +41,10 @@ def uncached_context(
 
 
 def cached_context(
-    starts: jax.Array, counts: jax.Array, lengths: jax.Array, table: jax.Array, time: int
+    starts: jax.Array, counts: jax.Array, lengths: jax.Array, time: int, attention: str | None = None
 ) -> Context:
     """The context of `counts` `[batch]` tokens, padded to `time`, after `starts` `[batch]` cached ones."""
     steps = jnp.arange(time, dtype=jnp.int32)[None]
     positions = starts[:, None] + steps
     lengths = jnp.broadcast_to(lengths[:, None], positions.shape)
-    return Context(positions, lengths, real=steps < counts[:, None], table=table)
+    return Context(positions, lengths, real=steps < counts[:, None], attention=attention)

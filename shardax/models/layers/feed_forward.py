@@ -11,7 +11,10 @@ from shardax.kernels.kept import costly
 from shardax.models.architecture import Dense, Routed
 from shardax.models.layers.expert_routes import Spread, mixture
 from shardax.models.layers.parts import ACTIVATIONS, Parts
+from shardax.nn.together import experts_together, linears_together
 from shardax.training.token_blocks import in_token_blocks
+
+_MOST_STEP_TOKENS = 32
 
 
 @jax.tree_util.register_dataclass
@@ -52,7 +55,8 @@ class DenseFeedForward(nnx.Module):
         return in_token_blocks(DenseFeedForward._of_block, self, self.up_proj.out_features, x)
 
     def _of_block(self, x: jax.Array) -> jax.Array:
-        return self.down_proj(_gated(self.activation, costly(self.gate_proj(x)), costly(self.up_proj(x))))
+        gate, up = map(costly, linears_together((self.gate_proj, self.up_proj), x))
+        return self.down_proj(_gated(self.activation, gate, up))
 
 
 class ExpertFeedForwards(nnx.Module):
@@ -65,9 +69,9 @@ class ExpertFeedForwards(nnx.Module):
         self.up_proj = parts.experts(spec.experts, hidden, spec.width, ("embed", "mlp"))
         self.down_proj = parts.experts(spec.experts, spec.width, hidden, ("mlp", "embed"))
 
-    def __call__(self, x: jax.Array, group_sizes: jax.Array) -> jax.Array:
-        inner = _gated(self.activation, self.gate_proj(x, group_sizes), self.up_proj(x, group_sizes))
-        return self.down_proj(inner, group_sizes)
+    def __call__(self, x: jax.Array, group_sizes: jax.Array, bounds: jax.Array | None = None) -> jax.Array:
+        gate, up = experts_together((self.gate_proj, self.up_proj), x, group_sizes, bounds)
+        return experts_together((self.down_proj,), _gated(self.activation, gate, up), group_sizes, bounds)[0]
 
 
 class RoutedFeedForward(nnx.Module):
@@ -88,11 +92,14 @@ class RoutedFeedForward(nnx.Module):
         spec, tokens = self.spec, x.reshape(-1, x.shape[-1])
         probabilities = jax.nn.softmax(self.gate(tokens).astype(jnp.float32))
         weights, choices = jax.lax.top_k(probabilities, spec.active)
-        if spec.renormalize:
-            weights /= weights.sum(axis=-1, keepdims=True)
+        if spec.renormalize:  # written out, the sum needs no launch of its own
+            weights /= sum(jnp.split(weights, spec.active, axis=-1))
         chosen = jax.nn.one_hot(choices, spec.experts, dtype=jnp.int32).sum(axis=1)
 
-        mixed = mixture(self.experts, tokens, choices, weights, spec.experts, self.spread)
+        if x.shape[1] == 1 and len(x) <= _MOST_STEP_TOKENS and self.spread == Spread():
+            mixed = self._step_mixture(tokens, choices, weights)
+        else:
+            mixed = mixture(self.experts, tokens, choices, weights, spec.experts, self.spread)
         if spec.shared_width is not None:
             share = jax.nn.sigmoid(self.shared_expert_gate(tokens).astype(jnp.float32))
             mixed += share * self.shared_expert(tokens).astype(jnp.float32)
@@ -101,3 +108,16 @@ class RoutedFeedForward(nnx.Module):
         counted /= jnp.maximum(counted.sum(), 1)
         load = Load(jnp.sum(counted * chosen, axis=0), jnp.sum(counted * probabilities, axis=0))
         return mixed.astype(x.dtype).reshape(x.shape), load
+
+    def _step_mixture(self, tokens: jax.Array, choices: jax.Array, weights: jax.Array) -> jax.Array:
+        """`mixture` for a decode step, in fewer launches: it sorts once, and compares every token with every row."""
+        count = choices.size
+        keys = jax.lax.sort(choices.reshape(-1) * count + jnp.arange(count, dtype=jnp.int32), is_stable=False)
+        order, firsts = keys % count, jnp.arange(self.spec.experts + 1, dtype=jnp.int32) * count
+        bounds, owners = (
+            (keys[None] < firsts[:, None]).sum(axis=1, dtype=jnp.int32),
+            order // self.spec.active,
+        )
+        outputs, weights = self.experts(tokens[owners], jnp.diff(bounds), bounds), weights.reshape(-1)[order]
+        own = (owners[None] == jnp.arange(len(tokens))[:, None])[..., None]
+        return jnp.where(own, (weights[:, None] * outputs.astype(jnp.float32))[None], 0).sum(axis=1)

@@ -13,11 +13,15 @@ from shardax.quant.packed import PackedArray
 
 
 def matmul_together(
-    x: jax.Array, weights: Sequence[Any], group_sizes: jax.Array | None = None
+    x: jax.Array,
+    weights: Sequence[Any],
+    group_sizes: jax.Array | None = None,
+    bounds: jax.Array | None = None,
 ) -> list[jax.Array]:
     """`matmul`, or with `group_sizes` `grouped_matmul`, of `x` and each weight. The weights stay where they are.
 
-    Packed weights share a launch if they take the same kernel and tiles, and are split alike.
+    Packed weights share a launch if they take the same kernel and tiles, and are split alike. A caller that has
+    the running sums of `group_sizes` from zero saves their launches by giving them as `bounds`.
     """
     if x.size and all(
         isinstance(w, PackedArray) and w.size and w.order is None and not w.transposed for w in weights
@@ -27,5 +31,5 @@ def matmul_together(
         total = sum(w.shape[-1] for w in weights)
         setups = {place(x, w, None, other_outputs=total - w.shape[-1]) for w in weights}
         if len(setups) == 1:
-            return placed_products(setups.pop(), x, list(weights), group_sizes)
+            return placed_products(setups.pop(), x, list(weights), group_sizes, bounds)
     return [matmul(x, w) if group_sizes is None else grouped_matmul(x, w, group_sizes) for w in weights]

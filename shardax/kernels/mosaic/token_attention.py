@@ -1,0 +1,232 @@
+"""Attention of one token a sequence to its cache, on `mma.sync`. It reads the slots in use and no others.
+
+    warp        up to 16 heads that share keys, up to 128 features of the values, and every `splits`-th
+                tile of 16 slots, so that a single long sequence still fills the card
+    registers   the queries, one tile's keys and values, and a running softmax
+    shared      nothing: keys and values go from global memory straight into the operands
+
+Each warp writes its own weighted mean and log-sum-exp, and a second launch merges those of the splits.
+"""
+
+import dataclasses
+import math
+from typing import Any
+
+import numpy as np
+
+from shardax.kernels.mosaic.halves import half_for
+from shardax.kernels.ptx.builder import At, Kernel, Program, Register
+
+_TILE = 16  # of heads, and of slots
+_WARPS = 4
+_MOST_FEATURES = 128
+_MOST_KEY_FEATURES = 256
+_MOST_SPLITS = 64
+_WARPS_A_CORE = 8
+
+
+def token_attention_obstacle(query: Any, entries: Any, value_dim: int) -> str | None:
+    """Why the kernels cannot take `query` `[batch, heads, dim]` and these entries, or None if they can."""
+    if query.dtype != entries.dtype or query.dtype.itemsize != 2:
+        return f"the kernel takes bfloat16 or float16 for both, not {query.dtype} queries and a {entries.dtype} cache"
+    dim, multiple = query.shape[-1], _MOST_FEATURES if value_dim > _MOST_FEATURES else 16
+    if dim % 16 or dim > _MOST_KEY_FEATURES or value_dim % multiple or entries.shape[-1] % 16:
+        return f"the kernel takes no keys of {dim} features with values of {value_dim}"
+    return None
+
+
+@dataclasses.dataclass(frozen=True)
+class TokenAttention:
+    """The two kernels for these shapes. The operands are described at `attend_to_cache`."""
+
+    query: Any
+    entries: Any
+    value_dim: int
+    scale: float
+    cores: int
+
+    @property
+    def splits(self) -> int:
+        """The warps that share a sequence's slots."""
+        wanted = min(_MOST_SPLITS, _WARPS_A_CORE * self.cores // self._shares, len(self.entries) // _TILE)
+        return max(1, wanted // _WARPS) * _WARPS
+
+    def split_kernel(self) -> Kernel:
+        """From the query and the cache to means `[batch, heads, splits, value dim]` and their log2-sums."""
+        p, (_, heads, _), group = Program(), self.query.shape, self._group
+        thread, tiles, parts = p.copy("%tid.x"), -(-group // _TILE), -(-self.value_dim // _MOST_FEATURES)
+        warp = p.copy("$0") * _WARPS + thread // 32
+        split, share = warp % self.splits, warp // self.splits
+        part, tile, shared_head = share % parts, share // parts % tiles, share // (parts * tiles)
+        row, kv_head = shared_head // (heads // group), shared_head % (heads // group)
+        within = [tile * _TILE + thread % 32 // 4 + more for more in (0, 8)[: 1 + (group > 8)]]
+        own_heads = [shared_head * group + head.at_most(group - 1) for head in within]
+        start, used = _slots_in_use(p, row, 2)
+        width = self.entries.shape[2]
+        ring = p.argument(1).advanced(start, 2 * (heads // group) * width).advanced(kv_head, 2 * width)
+        softmax = _RunningSoftmax(self, thread % 32, own_heads, ring, part * _MOST_FEATURES)
+
+        # Lanes run on together even without a tile of their own, and then store nothing.
+        with p.loop(0, (used + (_TILE * self.splits - 1)) // (_TILE * self.splits)) as turn:
+            softmax.add((turn * self.splits + split) * _TILE, used)
+        for index, (head, place) in enumerate(zip(own_heads, within, strict=True)):
+            stored = (place < group) & (split * _TILE < used)
+            means = p.argument(4).advanced(head * self.splits + split, 4 * self.value_dim)
+            log_sum = softmax.store(index, means.advanced(part, 4 * _MOST_FEATURES), stored)
+            first = stored & (part + thread % 4).equals(0)
+            p.emit(
+                "st.global.b32",
+                At(p.argument(5).advanced(head * self.splits + split, 4)),
+                log_sum,
+                when=first,
+            )
+        return Kernel("token_attention", p.text(), self._shares * self.splits // _WARPS, 32 * _WARPS, 0)
+
+    def merge_kernel(self) -> Kernel:
+        """From the means, log2-sums, rings and lengths to the output and its log-sum-exp `[batch, heads]`."""
+        p, (batch, heads, _), parts = Program(), self.query.shape, -(-self.value_dim // _MOST_FEATURES)
+        head, feature = p.copy("$0") // parts, p.copy("$0") % parts * _MOST_FEATURES + p.copy("%tid.x")
+        _, used = _slots_in_use(p, head // heads, 2)
+        means = p.argument(0).advanced(head, 4 * self.splits * self.value_dim)
+        means = means.advanced(feature.at_most(self.value_dim - 1), 4)
+        log_sums = p.argument(1).advanced(head, 4 * self.splits)
+        pairs = [(p.copy(0.0), p.copy(-math.inf)) for _ in range(self.splits)]
+        top, total, output = p.copy(-math.inf), p.copy(0.0), p.copy(0.0)
+        for split, (mean, log_sum) in enumerate(pairs):
+            p.emit("ld.global.nc.b32", mean, At(means, 4 * split * self.value_dim), when=used > split * _TILE)
+            p.emit("ld.global.nc.b32", log_sum, At(log_sums, 4 * split), when=used > split * _TILE)
+            top = p.value("max.f32", top, log_sum)
+        for mean, log_sum in pairs:
+            weight = _power(log_sum, top)
+            total, output = p.value("add.rn.f32", total, weight), p.value("fma.rn.f32", weight, mean, output)
+        output = p.value("mul.rn.f32", output, p.value("rcp.approx.ftz.f32", total))
+        target = At(p.argument(4).advanced(head * self.value_dim + feature, 2))
+        p.emit(
+            "st.global.b16",
+            target,
+            half_for(self.query.dtype).pack(output, output),
+            when=feature < self.value_dim,
+        )
+        log_sum = p.value("mul.rn.f32", _log_sum(top, total), math.log(2))
+        p.emit("st.global.b32", At(p.argument(5).advanced(head, 4)), log_sum, when=feature.equals(0))
+        return Kernel("merge_attention", p.text(), batch * heads * parts, _MOST_FEATURES, 0)
+
+    @property
+    def _group(self) -> int:
+        return self.query.shape[1] // self.entries.shape[1]
+
+    @property
+    def _shares(self) -> int:
+        tiles, parts = -(-self._group // _TILE), -(-self.value_dim // _MOST_FEATURES)
+        return len(self.query) * self.entries.shape[1] * tiles * parts
+
+
+class _RunningSoftmax:
+    """Lane `4g + t` has the heads `g` and `g + 8`. Features are in whatever order wide loads bring them."""
+
+    def __init__(
+        self,
+        shapes: TokenAttention,
+        lane: Register,
+        heads: list[Register],
+        ring: Register,
+        first_feature: Register,
+    ) -> None:
+        p, dim, (_, kv_heads, width) = lane.program, shapes.query.shape[2], shapes.entries.shape
+        self.p, self.half, self.pitch = p, half_for(shapes.query.dtype), 2 * kv_heads * width
+        self.g, self.t, self.scale = lane // 4, lane % 4, shapes.scale / math.log(2)
+        self.dim, self.features = dim, min(shapes.value_dim, _MOST_FEATURES)
+        self.key_words, self.value_words = math.gcd(4, dim // 8), math.gcd(4, self.features // 16)
+        self.keys = ring.advanced(self.t, 4 * self.key_words)
+        self.values = ring.advanced(first_feature + (width - shapes.value_dim), 2).advanced(
+            self.g, 4 * self.value_words
+        )
+        queries = p.argument(0).advanced(self.t, 4 * self.key_words)
+        self.queries = [self._key_words(queries.advanced(head, 2 * dim)) for head in heads]
+        self.queries += [[p.copy(0)] * (dim // 8)] * (2 - len(heads))
+        self.sums = [[p.copy(0.0) for _ in range(4)] for _ in range(self.features // 8)]
+        self.tops = [p.copy(float(np.finfo(np.float32).min)) for _ in heads]
+        self.totals = [p.copy(0.0) for _ in heads]
+
+    def add(self, first: Register, used: Register) -> None:
+        """Takes in the 16 slots from `first`. For those past the last in use it reads the last, with no weight."""
+        p, last, slots = self.p, used - 1, [first + 2 * self.t + more for more in (0, 1, 8, 9)]
+        keys = [
+            self._key_words(self.keys.advanced((first + self.g + more).at_most(last), self.pitch))
+            for more in (0, 8)
+        ]
+        values = [self._value_words(self.values.advanced(slot.at_most(last), self.pitch)) for slot in slots]
+        scores = [[p.copy(0.0) for _ in range(4)] for _ in keys]
+        for word in range(0, self.dim // 8, 2):
+            left = [head[word + second] for second in (0, 1) for head in self.queries]
+            for tile, right in zip(scores, keys, strict=True):
+                self.half.mma(tile, left, right[word : word + 2])
+
+        weights = [p.copy(0)] * 4
+        for head, (top, total) in enumerate(zip(self.tops, self.totals, strict=True)):
+            own = [
+                p.value("mul.rn.f32", tile[2 * head + odd], self.scale) for tile in scores for odd in (0, 1)
+            ]
+            own = [p.select(slot < used, score, -math.inf) for slot, score in zip(slots, own, strict=True)]
+            new_top = _over_quad("max.f32", [top, *own])
+            own, earlier = [_power(score, new_top) for score in own], _power(top, new_top)
+            top.assign(new_top)
+            for carried in (total, *(tile[2 * head + odd] for tile in self.sums for odd in (0, 1))):
+                p.emit("mul.rn.f32", carried, carried, earlier)
+            for weight in own:
+                p.emit("add.rn.f32", total, total, weight)
+            weights[head::2] = self.half.pack(*own[:2]), self.half.pack(*own[2:])
+        for feature, tile in enumerate(self.sums):
+            a, b, c, d = (slot[feature // 2] for slot in values)
+            halves = 0x7632 if feature % 2 else 0x5410
+            self.half.mma(tile, weights, [p.permute(a, b, halves), p.permute(c, d, halves)])
+
+    def store(self, head: int, address: Register, when: Register) -> Register:
+        """Writes the mean of the lane's first or second head, and returns its log2-sum."""
+        p, run, total = self.p, 2 * self.value_words, _over_quad("add.rn.f32", [self.totals[head]])
+        address, inverse = address.advanced(self.t, 8 * run), p.value("rcp.approx.ftz.f32", total)
+        for first in range(0, len(self.sums), run):
+            found = [tile[2 * head + odd] for odd in (0, 1) for tile in self.sums[first : first + run]]
+            for place in range(0, len(found), 4):
+                means = [p.value("mul.rn.f32", one, inverse) for one in found[place : place + 4]]
+                p.emit("st.global.v4.b32", At(address, 4 * (8 * first + place)), means, when=when)
+        return _log_sum(self.tops[head], total)
+
+    def _key_words(self, address: Register) -> list[Register]:
+        starts = range(0, 2 * self.dim, 16 * self.key_words)
+        return [
+            word for start in starts for word in self.p.load("global.nc", At(address, start), self.key_words)
+        ]
+
+    def _value_words(self, address: Register) -> list[Register]:
+        starts = range(0, 2 * self.features, 32 * self.value_words)
+        return [
+            word
+            for start in starts
+            for word in self.p.load("global.nc", At(address, start), self.value_words)
+        ]
+
+
+def _slots_in_use(p: Program, row: Register, rings_argument: int) -> tuple[Register, Register]:
+    """A sequence's first slot and how many it has filled, from the rings and the lengths after them."""
+    start, size = p.load("global.nc", At(p.argument(rings_argument).advanced(row, 8)), 2)
+    (length,) = p.load("global.nc", At(p.argument(rings_argument + 1).advanced(row, 4)), 1)
+    return start, size.at_most(length)
+
+
+def _over_quad(opcode: str, values: list[Register]) -> Register:
+    """`values` reduced within a lane, and then over the four lanes of a head."""
+    p, (result, *others) = values[0].program, values
+    for other in others:
+        result = p.value(opcode, result, other)
+    for distance in (1, 2):
+        result = p.value(opcode, result, p.value("shfl.sync.bfly.b32", result, distance, 31, -1))
+    return result
+
+
+def _power(exponent: Register, less: Register) -> Register:
+    return exponent.program.value("ex2.approx.ftz.f32", exponent.program.value("sub.rn.f32", exponent, less))
+
+
+def _log_sum(top: Register, total: Register) -> Register:
+    return top.program.value("add.rn.f32", top, top.program.value("lg2.approx.ftz.f32", total))
