@@ -1,33 +1,20 @@
-"""`apply_layers`: a list of layers, gathered one at a time.
-
-Layers that repeat run as a loop, so the program does not grow with depth and no scheduler can start
-all gathers at once. Their shards are not stacked, which would copy them: each round picks its own.
-
-    forward    shards of layer i -> one all-gather -> the layer
-    backward   shards of layer i -> one all-gather -> its gradients -> one reduce-scatter -> row i of a stack
-"""
+"""`apply_layers`: a list of layers, gathered one at a time."""
 
 import functools
 import warnings
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jax import lax
 
 from shardax.errors import ConfigError, ShardaxWarning
-from shardax.kernels.kept import never_kept
 from shardax.layouts.host_memory import on_device
 from shardax.training.arguments import is_mutable
+from shardax.training.layer_loops import Kind, after, loop, repetition
 from shardax.training.layer_shards import LayerShards
 from shardax.training.origins import origin_of
-from shardax.training.recompute import POLICIES, Policy, Recompute, as_layer_input, policy_of
+from shardax.training.recompute import POLICIES, Policy, Recompute, policy_of
 from shardax.training.tangents import with_tangent_of
-from shardax.training.weight_shards import Gather, gather_groups
-
-_LONGEST_PATTERN = 8  # layers in one round of a loop
 
 
 def apply_layers(
@@ -77,10 +64,10 @@ def apply_layers(
     auxes: list[Any] = []
     previous = None
     while (start := len(auxes)) < len(layers):
-        period, rounds = _repetition(kinds[start:]) if loops else (1, 1)
+        period, rounds = repetition(kinds[start:]) if loops else (1, 1)
         pattern, before = kinds[start : start + period], x
         if rounds > 1 and _keeps_type(pattern, apart[start : start + period], x):
-            x, results = _loop(pattern, apart[start : start + period * rounds], x, previous)
+            x, results = loop(pattern, apart[start : start + period * rounds], x, previous)
         else:
             if start and any(is_mutable(leaf) for leaf in apart[start].leaves):
                 apart[start] = LayerShards.of(layers[start])  # it may share state with an earlier layer
@@ -92,26 +79,10 @@ def apply_layers(
     return (x, auxes) if has_aux else x
 
 
-@dataclass(frozen=True, eq=False)
-class _Kind:
-    """Layers that differ only in their values, and so share one trace."""
-
-    signature: Any
-    run: Callable[[Any, list[Any]], Any]
-    policy: Policy
-
-    @functools.cached_property
-    def _marked(self) -> Callable[[Any, list[Any]], Any]:
-        return lambda x, shards: self.run(as_layer_input(x), shards)
-
-    def checkpointed(self, x: Any, shards: list[Any]) -> Any:
-        return jax.checkpoint(self._marked, policy=self.policy)(x, shards)
-
-
 def _kinds(
     layer_fn: Any, layers: list[Any], apart: list[LayerShards], policy: Policy, has_aux: bool
-) -> list[_Kind]:
-    distinct: list[_Kind] = []
+) -> list[Kind]:
+    distinct: list[Kind] = []
     kinds = []
     for layer, shards in zip(layers, apart, strict=True):
         leaves, structure = jax.tree.flatten(layer)
@@ -120,7 +91,7 @@ def _kinds(
         signature = (structure, settings, ties, list(map(jax.typeof, shards.shards)), shards.gathers)
         kind = next((kind for kind in distinct if kind.signature == signature), None)
         if kind is None:
-            kind = _Kind(signature, functools.partial(_run, layer_fn, shards, has_aux), policy)
+            kind = Kind(signature, functools.partial(_run, layer_fn, shards, has_aux), policy)
             distinct.append(kind)
         kinds.append(kind)
     return kinds
@@ -143,19 +114,7 @@ def _should_loop(layers: list[LayerShards], x: Any, policy: Policy) -> bool:
     return any(layer.travels for layer in layers) or (trains and policy is not POLICIES["none"])
 
 
-def _repetition(kinds: Sequence[_Kind]) -> tuple[int, int]:
-    """The length of the pattern that `kinds` start with, and how often it comes."""
-    best = (1, 1)
-    for period in range(1, _LONGEST_PATTERN + 1):
-        rounds = 1
-        while kinds[rounds * period : (rounds + 1) * period] == kinds[:period]:
-            rounds += 1
-        if rounds > 1 and period * rounds > best[0] * best[1]:
-            best = (period, rounds)
-    return best
-
-
-def _keeps_type(pattern: list[_Kind], layers: list[LayerShards], x: Any) -> bool:
+def _keeps_type(pattern: list[Kind], layers: list[LayerShards], x: Any) -> bool:
     def one_round(x: Any) -> Any:
         for kind, layer in zip(pattern, layers, strict=True):
             x, _ = kind.checkpointed(x, list(map(on_device, layer.shards)))
@@ -169,73 +128,13 @@ def _keeps_type(pattern: list[_Kind], layers: list[LayerShards], x: Any) -> bool
     return types(one_round) == types(lambda x: x)
 
 
-def _once(kind: _Kind, layer: LayerShards, x: Any, previous: Any) -> tuple[Any, list[Any]]:
+def _once(kind: Kind, layer: LayerShards, x: Any, previous: Any) -> tuple[Any, list[Any]]:
     """One layer outside a loop. It may be gathered while the layer before runs, and no earlier."""
     shards = layer.shards
     if not _is_traced((x, shards)) or (kind.policy is POLICIES["none"] and not layer.travels):
         x, result = kind.run(x, shards)
         return x, [result]
     if layer.travels and previous is not None:
-        shards = list(map(with_tangent_of, _after(previous, shards), shards))
+        shards = list(map(with_tangent_of, after(previous, shards), shards))
     x, result = kind.checkpointed(x, shards)
     return x, [result]
-
-
-def _after(awaited: Any, values: Any) -> Any:
-    return lax.optimization_barrier(lax.stop_gradient((awaited, values)))[1]
-
-
-def _loop(pattern: list[_Kind], layers: list[LayerShards], x: Any, previous: Any) -> tuple[Any, list[Any]]:
-    period = len(pattern)
-    columns = [layers[offset::period] for offset in range(period)]
-    # Only the tangents of these stacks are used, so they collect the gradients and are never built.
-    stacks = [
-        [
-            None if _is_frozen(shard, how) else jnp.stack([layer.shards[position] for layer in column])
-            for position, (shard, how) in enumerate(zip(column[0].shards, column[0].gathers, strict=True))
-        ]
-        for column in columns
-    ]
-    shards = [[lax.stop_gradient(layer.shards) for layer in column] for column in columns]
-
-    def step(offset: int, x: Any, index: jax.Array, rows: list[Any]) -> Any:
-        picked = _pick(index, shards[offset], columns[offset][0].gathers)
-        picked = [s if row is None else with_tangent_of(s, row) for s, row in zip(picked, rows, strict=True)]
-        return pattern[offset].run(as_layer_input(x), picked)
-
-    def one_round(x: Any, sliced: Any) -> tuple[Any, list[Any]]:
-        results = []
-        for offset, (kind, rows) in enumerate(zip(pattern, sliced[1], strict=True)):
-            # A barrier keeps the layers of a round from being recomputed together. One on the index
-            # would keep XLA from moving the gather into the round before.
-            barriers = (True, False, False) if period > 1 else False
-            checkpointed = jax.checkpoint(
-                functools.partial(step, offset), policy=kind.policy, prevent_cse=barriers
-            )
-            x, result = checkpointed(x, sliced[0], rows)
-            results.append(result)
-        return x, results
-
-    rounds = len(columns[0])
-    x, stacked = lax.scan(one_round, x, (_after(previous, jnp.arange(rounds)), stacks))
-    return x, [jax.tree.map(lambda rows: rows[i], results) for i in range(rounds) for results in stacked]  # noqa: B023
-
-
-def _is_frozen(shard: Any, how: Gather) -> bool:
-    return how.frozen or not jnp.issubdtype(shard.dtype, jnp.inexact)
-
-
-def _pick(index: jax.Array, layers: list[list[Any]], gathers: list[Gather]) -> list[Any]:
-    """The shards of layer `index`. XLA moves a gather ahead only with a conditional of its own."""
-    picked = list(layers[0])
-    for group in gather_groups(picked, gathers):
-        found = _one_of(index, [[shards[position] for position in group] for shards in layers])
-        for position, shard in zip(group, found, strict=True):
-            picked[position] = shard
-    return picked
-
-
-@never_kept  # which also spares JAX a pass over every branch for every other
-@functools.partial(jax.jit, inline=True)
-def _one_of(index: jax.Array, layers: list[list[Any]]) -> list[Any]:
-    return lax.switch(index, [lambda shards=shards: list(map(on_device, shards)) for shards in layers])

@@ -48,7 +48,7 @@ def with_steps(function, **options):
     return lambda layers, x: function([weights | {"steps": 1} for weights in layers], x, **options)
 
 
-MIXED = (3, 7, 5, 7, 5, 4)  # a layer alone, a pattern that repeats, and another alone
+MIXED = (7, 7, 5, 7, 7, 5, 4)  # a pattern with a run in it, twice, and a layer alone
 WITHIN = {"*.up": sx.Flat("fsdp", within=P("tp")), "*.down": P(None, "tp"), "*": FLAT}
 
 

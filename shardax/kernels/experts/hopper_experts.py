@@ -8,6 +8,7 @@
 Three steps are in flight by TMA, in 96 KiB, so two blocks share a core and one stores while the other multiplies.
 """
 
+import functools
 from typing import Any
 
 import jax
@@ -21,6 +22,7 @@ from shardax.kernels.expert_tiles import only_routed
 _TILE, _STEP, _STAGES = 128, 64, 3
 
 
+@functools.partial(jax.jit, static_argnums=(3, 4))
 def hopper_product(
     x: jax.Array, w: jax.Array, bounds: jax.Array, transposed: bool, interpret: Any = None
 ) -> jax.Array:
@@ -72,6 +74,7 @@ def hopper_product(
     return only_routed(y[:rows], bounds)
 
 
+@functools.partial(jax.jit, static_argnums=3)
 def hopper_outer_product(
     x: jax.Array, gradient: jax.Array, bounds: jax.Array, interpret: Any = None
 ) -> jax.Array:

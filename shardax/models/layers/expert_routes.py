@@ -55,7 +55,11 @@ def _in_expert_order(experts: Any, rows: jax.Array, choices: jax.Array, count: i
     order = jnp.argsort(choices)
     sizes = (choices[:, None] == jnp.arange(count)).sum(axis=0, dtype=jnp.int32)
     outputs = experts(rows[order // (len(choices) // len(rows))], sizes)
-    return outputs.at[jnp.argsort(order)].get(unique_indices=True)
+    return outputs.at[_inverse(order)].get(unique_indices=True)
+
+
+def _inverse(order: jax.Array) -> jax.Array:
+    return jnp.zeros_like(order).at[order].set(jnp.arange(len(order), dtype=order.dtype), unique_indices=True)
 
 
 def _weighted_sum(outputs: jax.Array, weights: jax.Array) -> jax.Array:
@@ -104,7 +108,7 @@ class _Rounds:
         outputs = self._swapped(_in_expert_order(experts, rows, wanted, self.held))
 
         device = choices // self.held
-        slot = jnp.argsort(order).reshape(choices.shape) - firsts[device] - index * self.capacity
+        slot = _inverse(order).reshape(choices.shape) - firsts[device] - index * self.capacity
         place = jnp.where((slot >= 0) & (slot < self.capacity), device * self.capacity + slot, len(outputs))
         return _weighted_sum(outputs.at[place].get(mode="fill", fill_value=0), weights)
 

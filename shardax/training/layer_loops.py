@@ -1,0 +1,139 @@
+"""Layers that repeat, as a loop: the program does not grow with depth, and gathers cannot all start at once.
+
+The layers' shards are not stacked, which would copy them. Each round picks its own:
+
+    forward    shards of layer i -> one all-gather -> the layer
+    backward   shards of layer i -> one all-gather -> its gradients -> one reduce-scatter -> row i of a stack
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from shardax.kernels.kept import never_kept
+from shardax.layouts.host_memory import on_device
+from shardax.training.layer_shards import LayerShards
+from shardax.training.recompute import Policy, as_layer_input
+from shardax.training.tangents import with_tangent_of
+from shardax.training.weight_shards import gather_groups
+
+_LONGEST_PATTERN = 8  # layers in one round
+
+
+@dataclass(frozen=True, eq=False)
+class Kind:
+    """Layers that differ only in their values, and so share one trace. `run` takes `x` and their shards."""
+
+    signature: Any
+    run: Callable[[Any, list[Any]], Any]
+    policy: Policy
+
+    @functools.cached_property
+    def checkpointed(self) -> Callable[[Any, list[Any]], Any]:
+        return jax.checkpoint(lambda x, shards: self.run(as_layer_input(x), shards), policy=self.policy)
+
+
+def repetition(kinds: Sequence[Kind]) -> tuple[int, int]:
+    """The length of the pattern that `kinds` start with, and how often it comes."""
+    best = (1, 1)
+    for period in range(1, _LONGEST_PATTERN + 1):
+        rounds = 1
+        while kinds[rounds * period : (rounds + 1) * period] == kinds[:period]:
+            rounds += 1
+        if rounds > 1 and period * rounds > best[0] * best[1]:
+            best = (period, rounds)
+    return best
+
+
+def after(awaited: Any, values: Any) -> Any:
+    """`values`, without a gradient, and not before `awaited` is ready."""
+    return lax.optimization_barrier(lax.stop_gradient((awaited, values)))[1]
+
+
+def loop(pattern: list[Kind], layers: list[LayerShards], x: Any, previous: Any) -> tuple[Any, list[Any]]:
+    """Runs `layers`, whose kinds repeat `pattern`, once `previous` is ready. Also gives each one's results.
+
+    Neighbours of one kind within the pattern are a loop of their own.
+    """
+    period, rounds = len(pattern), len(layers) // len(pattern)
+    runs = []
+    for kind, group in itertools.groupby(range(period), pattern.__getitem__):
+        offsets = list(group)
+        own = [layers[first + offset] for first in range(0, len(layers), period) for offset in offsets]
+        runs.append(_Run(kind, own, len(offsets)))
+
+    def one_round(x: Any, rows: list[Any]) -> tuple[Any, list[Any]]:
+        results = []
+        for run, row in zip(runs, rows, strict=True):
+            if run.length > 1:
+                x, result = lax.scan(run.step(barrier=False), x, row)
+            else:
+                x, result = run.step(barrier=period > 1)(x, row)
+            results.append(result)
+        return x, results
+
+    x, stacked = lax.scan(one_round, x, [run.rows(previous) for run in runs])
+    return x, [
+        jax.tree.map(lambda rows, at=(index, offset)[: 1 + (run.length > 1)]: rows[at], results)
+        for index in range(rounds)
+        for run, results in zip(runs, stacked, strict=True)
+        for offset in range(run.length)
+    ]
+
+
+class _Run:
+    """The `layers` of one kind, of which each round takes the next `length`."""
+
+    def __init__(self, kind: Kind, layers: list[LayerShards], length: int) -> None:
+        self.kind, self.layers, self.length = kind, layers, length
+        self._shards = lax.stop_gradient([layer.shards for layer in layers])
+
+    def rows(self, previous: Any) -> Any:
+        """What to scan over: each layer's index, and a stack for each array that gets a gradient.
+
+        Only the tangents of the stacks are used, so they collect the gradients and are never built.
+        """
+        first = self.layers[0]
+        stacks = {
+            position: jnp.stack([layer.shards[position] for layer in self.layers])
+            for position, (shard, how) in enumerate(zip(first.shards, first.gathers, strict=True))
+            if not how.frozen and jnp.issubdtype(shard.dtype, jnp.inexact)
+        }
+        rows = after(previous, jnp.arange(len(self.layers))), stacks
+        if self.length == 1:
+            return rows
+        shape = len(self.layers) // self.length, self.length
+        return jax.tree.map(lambda stack: stack.reshape(*shape, *stack.shape[1:]), rows)
+
+    def step(self, barrier: bool) -> Callable[[Any, Any], Any]:
+        """Runs the layer of a row. A `barrier` keeps it from being recomputed together with its neighbours."""
+
+        def run_layer(x: Any, row: Any) -> Any:
+            shards = self._picked(row[0])
+            for position, source in row[1].items():
+                shards[position] = with_tangent_of(shards[position], source)
+            return self.kind.run(as_layer_input(x), shards)
+
+        # A barrier on the index would keep XLA from moving the gather into the round before.
+        return jax.checkpoint(run_layer, policy=self.kind.policy, prevent_cse=barrier and (True, False))
+
+    def _picked(self, index: jax.Array) -> list[Any]:
+        """The shards of layer `index`. XLA moves a gather ahead only if it has a conditional of its own."""
+        picked = list(self.layers[0].shards)
+        for group in gather_groups(picked, self.layers[0].gathers):
+            found = _one_of(index, [[shards[position] for position in group] for shards in self._shards])
+            for position, shard in zip(group, found, strict=True):
+                picked[position] = shard
+        return picked
+
+
+@never_kept  # which also spares JAX a pass over every branch for every other
+@functools.partial(jax.jit, inline=True)
+def _one_of(index: jax.Array, layers: list[list[Any]]) -> list[Any]:
+    return lax.switch(index, [lambda shards=shards: list(map(on_device, shards)) for shards in layers])
