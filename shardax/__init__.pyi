@@ -23,6 +23,7 @@ from .kernels.matmul import matmul as matmul
 from .layouts.flat_array import FlatArray as FlatArray
 from .layouts.kinds import Axes as Axes
 from .layouts.kinds import Flat as Flat
+from .layouts.kinds import InMemory as InMemory
 from .layouts.kinds import Ragged as Ragged
 from .layouts.tree_moves import unshard as unshard
 from .models.generate.loop import generate as generate

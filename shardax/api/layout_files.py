@@ -15,7 +15,7 @@ import numpy as np
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
 from shardax.errors import ConfigError, FormatError, LayoutError, ShardaxWarning, VersionError
-from shardax.layouts.kinds import Axes, Flat, Layout, Ragged
+from shardax.layouts.kinds import Axes, Flat, InMemory, Layout, Ragged
 from shardax.limits import MAX_DEVICES, MAX_NESTING
 from shardax.quant.formats import MXFP4, Affine, Format, Int8
 from shardax.text import suggestion
@@ -33,6 +33,7 @@ _LAYOUT_KEYS: dict[str, tuple[type, ...]] = {
     "keep": (int,),
     "axes": (dict,),
     "spec": (list,),
+    "memory": (str,),
 }
 
 
@@ -139,6 +140,10 @@ def _mesh(sizes: dict[str, Any], devices: Sequence[Any] | int | None) -> Mesh | 
 
 def _layout(where: str, table: Any, mesh_axes: list[str]) -> Layout:
     _check(table, f"{where}.", _LAYOUT_KEYS)
+    if "memory" in table:
+        memory: Any = _among(f"{where}.memory", table["memory"], ("host", "device"))
+        rest = {key: value for key, value in table.items() if key != "memory"}
+        return InMemory(memory, _layout(where, rest, mesh_axes) if rest else None)  # type: ignore[arg-type]
 
     def axes(key: str, names: Any) -> tuple[str, ...]:
         return tuple(

@@ -10,6 +10,7 @@ from jax.sharding import make_single_device_sharding
 
 from shardax.geometry.box import Box, Shape
 from shardax.layouts.flat_array import buffer_of, placement_of
+from shardax.layouts.host_memory import is_on_host
 from shardax.layouts.placement import Piece, Placement
 
 # A CPU device adopts a buffer with this alignment and copies nothing, so none may be reused.
@@ -134,7 +135,7 @@ def unshared(shard: Any) -> Any:
 def is_host_memory(buffer: jax.Array) -> bool:
     """Whether NumPy can view the array's shards without a transfer."""
     devices: Any = buffer.sharding.device_set
-    return all(device.platform == "cpu" for device in devices)
+    return is_on_host(buffer) or all(device.platform == "cpu" for device in devices)
 
 
 def lies_in(buffer: jax.Array, placement: Placement) -> bool:

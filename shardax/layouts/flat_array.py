@@ -12,6 +12,7 @@ import treescope
 from jax.sharding import NamedSharding
 
 from shardax.geometry.box import Shape
+from shardax.layouts.host_memory import is_on_host
 from shardax.layouts.placement import Placement
 from shardax.shown import Shown
 
@@ -28,12 +29,18 @@ class FlatArray(Shown):
     buffer: Any
     _placement: Placement
 
+    def __post_init__(self) -> None:
+        # The buffer alone tells its memory, so that offloaded moments have their parameters' tree structure.
+        object.__setattr__(self, "_placement", self._placement.in_memory(host=False))
+
     @property
     def placement(self) -> Placement:
-        """Which boxes each device holds. It follows the buffer when a scan slices off a kept axis."""
+        """Which boxes each device holds. It follows the buffer into host memory, and when a scan slices it."""
         placement = self._placement
         if not hasattr(self.buffer, "shape"):
             return placement
+        if not isinstance(self.buffer, jax.core.Tracer):
+            placement = placement.in_memory(is_on_host(self.buffer))
         return placement.with_leading(tuple(self.buffer.shape[: -1 - len(placement.tiled_axes)]))
 
     @property

@@ -1,6 +1,7 @@
 """Choosing each leaf's layout from a table of globs."""
 
 import fnmatch
+import functools
 import itertools
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,7 +11,7 @@ from jax.sharding import PartitionSpec, Sharding
 
 from shardax.errors import ConfigError, LayoutError, ShardaxError
 from shardax.layouts.flat_array import FlatArray
-from shardax.layouts.kinds import Axes, Flat, Layout, Layouts, Ragged
+from shardax.layouts.kinds import Axes, Flat, InMemory, Layout, Layouts, Ragged, split_of
 from shardax.layouts.trees import Leaf
 
 Value = TypeVar("Value")
@@ -45,13 +46,23 @@ class Globs(Generic[Value]):
 
 
 def match_layouts(leaves: Sequence[Leaf], layouts: Layouts, problems: list[ShardaxError]) -> list[Layout]:
-    """Each leaf's layout. Moments follow their parameter, and other state is replicated."""
-    table = Globs(layouts if isinstance(layouts, Mapping) else {"*": layouts})
+    """Each leaf's layout. Moments follow their parameter, and other state is replicated.
+
+    The memory goes by a leaf's own path, so that moments can leave the device without their parameter.
+    """
+    given = layouts if isinstance(layouts, Mapping) else {"*": layouts}
+    memories = Globs(given) if any(isinstance(layout, InMemory) for layout in given.values()) else None
+    split_only = {
+        glob: split_of(layout)
+        for glob, layout in given.items()
+        if not (isinstance(layout, InMemory) and layout.layout is None)
+    }
+    table = Globs(split_only)
     for glob, layout in zip(table.globs, table.values, strict=True):
         if not isinstance(layout, (PartitionSpec, Sharding, Axes, Flat, Ragged)):
             raise LayoutError(
                 f"The layout for {glob!r} is {layout!r}. Expected a PartitionSpec, a Sharding, Axes, Flat "
-                "or Ragged; PartitionSpec() replicates."
+                "or Ragged, or InMemory around one; PartitionSpec() replicates."
             )
         split = layout.within if isinstance(layout, (Flat, Ragged)) else layout
         if isinstance(split, Axes) and split.mapping and not any(leaf.axes for leaf in leaves):
@@ -61,14 +72,18 @@ def match_layouts(leaves: Sequence[Leaf], layouts: Layouts, problems: list[Shard
             )
     owners = _owners(leaves)
     chosen: list[Layout] = []
+    in_memory = functools.cache(InMemory)  # equal layouts share a target if they are one object
     for leaf in leaves:
         owner = owners.get(leaf.path, leaf)
+        memory = getattr(memories and memories.get(leaf.names), "memory", None)
         # Factored statistics are small, and no spec of their parameter fits them.
         factored = owner is not leaf and owner.shape != leaf.shape and not isinstance(leaf.value, FlatArray)
         if leaf.role == "state" or factored or (owner.role == "moment" and _is_setting(owner)):
-            chosen.append(REPLICATED)
+            chosen.append(in_memory(memory, REPLICATED) if memory == "device" else REPLICATED)
             continue
-        found = table.get(owner.names)
+        found: Layout | None = table.get(owner.names)
+        if memory is not None:
+            found = in_memory(memory, split_of(found))
         if found is None and owner is leaf:
             problems.append(
                 LayoutError(

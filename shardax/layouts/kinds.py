@@ -96,8 +96,44 @@ class Ragged(Shown):
         return f"Ragged({_shown(self.axes)}, units={self.units}{block}{_shown_options(self)})"
 
 
-Layout: TypeAlias = PartitionSpec | Sharding | Axes | Flat | Ragged
+Split: TypeAlias = PartitionSpec | Sharding | Axes | Flat | Ragged
+
+
+@dataclass(frozen=True, repr=False)
+class InMemory:
+    """Puts arrays in the host's pinned memory, or back in their devices' own.
+
+        state = sx.shard(state, {"optimizer.*": sx.InMemory("host"), "*": sx.Flat("fsdp")}, mesh=mesh)
+
+    Under any other layout but a `Sharding`, an array stays in the memory that it is in.
+
+    Args:
+        memory: "host" or "device".
+        layout: How they are split. None leaves that to the table's other globs, or else as it is.
+    """
+
+    memory: Literal["host", "device"]
+    layout: Split | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.memory, str) or self.memory not in ("host", "device"):
+            raise LayoutError(
+                f"InMemory takes 'host' or 'device' and then a layout, but got {self.memory!r}."
+            )
+        if not isinstance(self.layout, Split | None):
+            raise LayoutError(f"InMemory takes one layout, such as Flat('fsdp'), but got {self.layout!r}.")
+
+    def __repr__(self) -> str:
+        return f"InMemory({self.memory!r}{'' if self.layout is None else f', {self.layout}'})"
+
+
+Layout: TypeAlias = Split | InMemory
 Layouts: TypeAlias = Layout | Mapping[str, Layout]
+
+
+def split_of(layout: Layout | None) -> Split | None:
+    """`layout` without its choice of memory."""
+    return layout.layout if isinstance(layout, InMemory) else layout
 
 
 def _is_count(value: object) -> bool:

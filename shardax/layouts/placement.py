@@ -12,11 +12,19 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec, Sharding
+from jax.sharding import (
+    AbstractMesh,
+    Mesh,
+    NamedSharding,
+    PartitionSpec,
+    Sharding,
+    make_single_device_sharding,
+)
 
 from shardax.errors import LayoutError
 from shardax.geometry.box import Box, Shape, row_major_strides, unravel
 from shardax.geometry.intervals import boxes, even_interval, proportional_cuts
+from shardax.layouts.host_memory import HOST
 from shardax.layouts.kinds import Flat, Ragged
 
 Splits = tuple[tuple[str, ...], ...]
@@ -86,6 +94,25 @@ class Placement:
         if self.mesh is not None:
             return tuple(self.mesh.devices.flat)
         return (None,) if self.sharding is None else tuple(self.sharding.device_set)
+
+    @cached_property
+    def is_on_host(self) -> bool:
+        return self.sharding is not None and self.sharding.memory_kind == HOST
+
+    def in_memory(self, host: bool) -> "Placement":
+        """The same boxes in host memory, or else in the devices' own."""
+        return self if host == self.is_on_host else self._in_other_memory
+
+    @cached_property
+    def _in_other_memory(self) -> "Placement":
+        kind = None if self.is_on_host else HOST
+        if isinstance(self.sharding, NamedSharding):
+            sharding: Sharding = NamedSharding(self.sharding.mesh, self.sharding.spec, memory_kind=kind)
+        else:
+            sharding = make_single_device_sharding(
+                self.devices[0] or jax.local_devices()[0], memory_kind=kind
+            )
+        return dataclasses.replace(self, sharding=sharding)
 
     def local_ranks(self) -> list[int]:
         """The ranks whose devices belong to this process."""

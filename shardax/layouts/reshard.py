@@ -20,6 +20,7 @@ from shardax.dtypes import checked_cast
 from shardax.geometry.box import Box, Shape
 from shardax.layouts import buffers
 from shardax.layouts.flat_array import buffer_of, placement_of
+from shardax.layouts.host_memory import on_device
 from shardax.layouts.overlaps import Overlap, overlaps
 from shardax.layouts.placement import Piece, Placement
 
@@ -56,6 +57,7 @@ def move(array: Any, target: Placement) -> jax.Array:
         if private and buffers.is_host_memory(buffer):
             views = {rank: np.asarray(shard) for rank, shard in shards.items()}
             return _through_host(views, source, target, buffer.dtype)
+        shards = {rank: on_device(shard) for rank, shard in shards.items()}
         return _between_devices(shards, source, target, buffer.dtype, private)
 
 

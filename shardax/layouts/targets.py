@@ -14,7 +14,8 @@ from shardax.geometry.box import Shape, checked_shape
 from shardax.layouts.composite import Composite
 from shardax.layouts.flat_array import buffer_of, placed, placement_of
 from shardax.layouts.globs import match_layouts
-from shardax.layouts.kinds import Axes, Flat, Layout, Layouts, Ragged
+from shardax.layouts.host_memory import is_on_host
+from shardax.layouts.kinds import Axes, Flat, InMemory, Layout, Layouts, Ragged, Split, split_of
 from shardax.layouts.placement import Placement, Splits, spec_of, splits_of
 from shardax.layouts.trees import Leaf
 
@@ -49,7 +50,7 @@ class Target:
         parts = {name: placed(buffers[name], placement) for name, placement in self.placements.items()}
         if self.composite is None:
             return parts[WHOLE]
-        sharding = self.logical.sharding
+        sharding = self.logical.in_memory(host=False).sharding
         return self.composite.with_parts(parts, sharding if isinstance(sharding, NamedSharding) else None)
 
     def abstract(self) -> Any:
@@ -94,20 +95,21 @@ def targets_of(
     shared: dict[Any, Target] = {}
     targets = []
     for index, leaf in enumerate(leaves):
-        layout: Layout | None
-        if chosen is not None:
-            layout, on = chosen[index], mesh
-        else:
-            layout, on = _kept_layout(leaf.value, mesh, ambient)
-        value = leaf.value
+        value, given = leaf.value, None if chosen is None else chosen[index]
+        layout, on = split_of(given), mesh
+        if keeps := layout is None:
+            layout, on = _kept_layout(value, mesh, ambient)
+        memory: Any = getattr(given, "memory", None)
+        if memory is None and (keeps or not isinstance(layout, Sharding)) and _lies_on_host(value):
+            memory = "host"
         kind = _composite_kind(value) if isinstance(value, Composite) else leaf.dtype
         # A table's layouts outlive the loop, and hashing them for each leaf is slow.
-        key = (leaf.shape, kind, leaf.axes, leaf.role, (layout, on) if chosen is None else id(layout))
+        key = (leaf.shape, kind, leaf.axes, leaf.role, memory, (layout, on) if keeps else id(layout))
         if key not in shared:
             if on is None and leaf.role == "state" and isinstance(layout, PartitionSpec):
                 layout = None
             try:
-                shared[key] = target_of(leaf, layout, on)
+                shared[key] = target_of(leaf, InMemory(memory, layout) if memory else layout, on)
             except (LayoutError, GeometryError) as error:
                 problem = type(error)(f"{leaf.path or 'The array'}: {error}")
                 if on is None and isinstance(layout, (PartitionSpec, Axes, Flat, Ragged)):
@@ -125,7 +127,11 @@ def target_of(leaf: Leaf, layout: Layout | None, mesh: AnyMesh | None) -> Target
     """The target of one leaf under one layout."""
     shape = checked_shape(leaf.shape)
     composite = leaf.value if isinstance(leaf.value, Composite) else None
-    logical, uncut = _resolve(shape, layout, mesh, leaf.axes, composite.grain() if composite else None)
+    logical, uncut = _resolve(
+        shape, split_of(layout), mesh, leaf.axes, composite.grain() if composite else None
+    )
+    if isinstance(layout, InMemory):
+        logical = logical.in_memory(layout.memory == "host")
     if composite is None:
         return Target(layout, logical, {WHOLE: logical}, {WHOLE: leaf.dtype}, uncut)
     parts, follows = composite.parts(), composite.part_axes()
@@ -148,9 +154,13 @@ def current_layout(value: Any) -> tuple[Flat | Ragged | None, Sharding | None]:
     return flat, value.sharding
 
 
+def _lies_on_host(value: Any) -> bool:
+    return any(is_on_host(buffer_of(part)) for part in parts_of(value).values())
+
+
 def _kept_layout(
     value: Any, mesh: AnyMesh | None, ambient: AnyMesh | None
-) -> tuple[Layout | None, AnyMesh | None]:
+) -> tuple[Split | None, AnyMesh | None]:
     flat, sharding = current_layout(value)
     if not isinstance(sharding, NamedSharding):
         return (sharding, None) if mesh is None else (PartitionSpec(), mesh)
@@ -173,7 +183,8 @@ def _ambient_mesh() -> AnyMesh | None:
 
 
 def _mesh_in(layouts: Sequence[Any]) -> AnyMesh | None:
-    return next((layout.mesh for layout in layouts if isinstance(layout, NamedSharding)), None)
+    splits = map(split_of, layouts)
+    return next((layout.mesh for layout in splits if isinstance(layout, NamedSharding)), None)
 
 
 def _composite_kind(value: Composite) -> Any:
@@ -184,7 +195,7 @@ def _composite_kind(value: Composite) -> Any:
 
 def _resolve(
     shape: Shape,
-    layout: Layout | None,
+    layout: Split | None,
     mesh: AnyMesh | None,
     names: tuple[Any, ...] | None,
     grain: Shape | None,

@@ -14,7 +14,7 @@ from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 from shardax.errors import ConfigError, LayoutError
 from shardax.layouts.composite import Composite
 from shardax.layouts.flat_array import FlatArray, buffer_of, cut, join, placement_of
-from shardax.layouts.host_memory import is_on_host, on_device
+from shardax.layouts.host_memory import is_on_host, on_device, on_host
 from shardax.layouts.kinds import Flat, Layouts
 from shardax.layouts.placement import Placement, spec_of, splits_of
 from shardax.layouts.reshard import move
@@ -38,7 +38,8 @@ def shard(tree: Tree, layouts: Layouts | None, *, mesh: AnyMesh | None = None) -
         tree: A pytree, an NNX module, optimizer or state, or Linen variables; real or abstract.
         layouts: One layout, or `{glob: layout}` over dotted paths, where the first match wins.
             Moments follow their parameter; counters, PRNG keys and statistics are replicated.
-            None keeps each leaf's layout, on `mesh`.
+            None keeps each leaf's layout, on `mesh`. What lies in host memory stays there, unless
+            `InMemory` or a `Sharding` says otherwise.
         mesh: By default the one set by `jax.set_mesh`, else the one that the tree is on.
     """
     leaves, rebuild = flatten(tree)
@@ -164,9 +165,14 @@ def constrain(array: jax.Array, sharding: NamedSharding) -> jax.Array:
 def _placed_buffer(array: Any, placement: Placement) -> jax.Array:
     if not isinstance(buffer_of(array), jax.core.Tracer):
         return move(array, placement)
+    buffer = _traced_buffer(array, placement.in_memory(host=False))
+    return on_host(buffer) if placement.is_on_host else on_device(buffer)
+
+
+def _traced_buffer(array: Any, placement: Placement) -> jax.Array:
     if isinstance(array, FlatArray) and array.placement == placement:
         return array.buffer
-    values = gathered(array)
+    values = on_device(gathered(array))
     if isinstance(placement.sharding, NamedSharding):
         values = constrain(values, placement.sharding)
     if placement.flat is None:

@@ -262,7 +262,7 @@ def _held(leaf: Leaf, value: Any) -> Any:
     renamed = _SUSPENDED if isinstance(value, FlatArray) else _RESUMED
     metadata = {renamed.get(name, name): entry for name, entry in metadata.items()}
     if isinstance(value, FlatArray):
-        metadata[PLACEMENT] = value.placement
+        metadata[PLACEMENT] = value.placement.in_memory(host=False)
         value = value.buffer
     freeze = isinstance(value, Composite) and isinstance(leaf.variable, nnx.Param)
     return (Frozen if freeze else type(leaf.variable)).from_metadata(value, metadata)

@@ -16,7 +16,7 @@ from shardax.io.transfer.loader import part_views
 from shardax.io.transfer.read_path import read_box
 from shardax.io.views.checkpoint import Checkpoint
 from shardax.io.views.view import View
-from shardax.layouts.kinds import Axes, Layouts
+from shardax.layouts.kinds import Axes, Layouts, split_of
 from shardax.layouts.targets import AnyMesh
 from shardax.layouts.tree_moves import init
 from shardax.models.architecture import Architecture
@@ -156,7 +156,7 @@ def _checked_cache(cache: CacheConfig | None) -> CacheConfig:
 def _warn_of_unknown_axes(layouts: Layouts | None) -> None:
     """`Axes` passes over a name that no parameter has, so a misspelt one would replicate the weights."""
     given = layouts.values() if isinstance(layouts, Mapping) else [layouts]
-    splits = [getattr(layout, "within", layout) for layout in given]
+    splits = [getattr(layout, "within", layout) for layout in map(split_of, given)]
     names = {name for split in splits if isinstance(split, Axes) for name, _ in split.mapping}
     if unknown := sorted(names.difference(AXES)):
         warnings.warn(

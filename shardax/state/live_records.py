@@ -94,7 +94,8 @@ def _loaded(leaves: list[Leaf], records: Iterable[Record], rank: int | None, tra
         for holder, record in found.items():
             loaded = record.to(placement.devices[holder]).values
             with jax.set_mesh(None):  # a copy, or donating the tree would take the record's values
-                shards[holder] = loaded if record.device is None else loaded.copy()
+                own = loaded if record.device is None else loaded.copy()
+                shards[holder] = buffers.put_on_rank(own, placement, holder)
         values[index] = FlatArray(buffers.global_buffer(shards, placement, values[index].dtype), placement)
     return values
 

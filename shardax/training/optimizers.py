@@ -14,6 +14,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from shardax.errors import TrainingError
 from shardax.layouts.composite import Composite
 from shardax.layouts.flat_array import FlatArray, buffer_of
+from shardax.layouts.host_memory import is_on_host, on_device, on_host
 from shardax.layouts.placement import Placement
 from shardax.layouts.tree_moves import constrain
 from shardax.layouts.trees import Keys, Leaf, flatten
@@ -29,6 +30,7 @@ def optimizer(tx: optax.GradientTransformation, model: Any) -> optax.GradientTra
     Without it, adafactor, muon and decay masks by `ndim` silently compute something else on flat
     parameters. State that has its parameter's shape takes its layout, and padding stays zero.
     Elementwise steps, norms and masks run on the shards; a leaf is gathered only for what needs more.
+    State in host memory comes to the device for the update, and goes back.
 
     Args:
         tx: Any optax transformation.
@@ -89,6 +91,10 @@ class _Logical:
         return traced["rebuild"](list(map(buffer_of, state)) if bare else state)
 
     def update(self, updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+        updates, new = self._updated(updates, jax.tree.map(on_device, state), params, extra)
+        return updates, jax.tree.map(lambda old, leaf: on_host(leaf) if is_on_host(old) else leaf, state, new)
+
+    def _updated(self, updates: Any, state: Any, params: Any, extra: dict[str, Any]) -> tuple[Any, Any]:
         structure: Any = jax.tree.structure(updates)
         shaped = {name: given for name, given in extra.items() if structure == jax.tree.structure(given)}
         update_leaves, rebuild_updates = flatten(updates)
@@ -148,7 +154,9 @@ def _wrapper_of(tx: Any) -> _Logical | None:
 
 def _placements(leaves: Sequence[Leaf]) -> dict[Keys, Placement]:
     return {
-        leaf.keys: leaf.value.placement if isinstance(leaf.value, FlatArray) else Placement(leaf.shape)
+        leaf.keys: leaf.value.placement.in_memory(host=False)
+        if isinstance(leaf.value, FlatArray)
+        else Placement(leaf.shape)
         for leaf in leaves
         if not isinstance(leaf.value, Composite)
     }
