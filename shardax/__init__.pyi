@@ -5,6 +5,7 @@ from . import kernels as kernels
 from . import models as models
 from . import nn as nn
 from .api.layout_files import read_config as read_config
+from .api.packed_trees import dequantize as dequantize
 from .api.packed_trees import quantize as quantize
 from .api.pretrained import load_pretrained as load_pretrained
 from .api.pretrained import save_pretrained as save_pretrained
@@ -33,7 +34,6 @@ from .planning.rules import first_of as first_of
 from .planning.rules import keep as keep
 from .planning.rules import key as key
 from .planning.rules import stack as stack
-from .quant.dense_values import dequantize as dequantize
 from .quant.formats import MXFP4 as MXFP4
 from .quant.formats import Affine as Affine
 from .quant.formats import Int8 as Int8

@@ -5,6 +5,7 @@ from typing import Any
 
 from shardax.api import sources
 from shardax.errors import CheckpointError
+from shardax.io.formats.gguf import GgufCheckpoint
 from shardax.io.transfer.progress import Progress
 from shardax.io.views.checkpoint import Checkpoint
 from shardax.layouts.globs import Globs
@@ -26,7 +27,8 @@ def convert(
     **ranks: Any,
 ) -> int:
     """Writes `source` as "safetensors", "orbax" or "records", and gives the number of entries."""
-    kept = _without(source, ignore)
+    source = in_common_names(source)
+    kept = without(source, ignore)
     if kind == "safetensors":
         sources.export(kept, folder, dtype=dtype, quantize=quantize, progress=progress)
         return len(kept)
@@ -40,7 +42,18 @@ def convert(
     return len(kept)
 
 
-def _without(source: Checkpoint, globs: Sequence[str]) -> Checkpoint:
+def in_common_names(source: Checkpoint) -> Checkpoint:
+    """A GGUF model as Hugging Face names it, since nothing reads llama.cpp's names from another kind of file."""
+    if not isinstance(source, GgufCheckpoint):
+        return source
+    # The models are slow to import.
+    from shardax.models.families.gguf_models import as_transformers, is_gguf_model
+
+    return as_transformers(source) if is_gguf_model(source) else source
+
+
+def without(source: Checkpoint, globs: Sequence[str]) -> Checkpoint:
+    """`source` without the keys that the globs match."""
     views = dict(source)
     for glob in globs:
         matches = Globs({glob: True})
@@ -48,5 +61,5 @@ def _without(source: Checkpoint, globs: Sequence[str]) -> Checkpoint:
             raise CheckpointError(f"{glob!r} matches no key of {source.name}.{suggestion(glob, source)}")
         views = {key: view for key, view in views.items() if key not in ignored}
     if not views:
-        raise CheckpointError(f"Nothing of {source.name} is left to write.")
+        raise CheckpointError(f"Nothing of {source.name} is left.")
     return source._with_views(views)

@@ -1,4 +1,4 @@
-"""`quantize`: an array, or the weights of a whole model."""
+"""`quantize` and `dequantize`: an array, or the weights of a whole model."""
 
 import dataclasses
 import math
@@ -6,9 +6,12 @@ from typing import Any
 
 import jax
 import numpy as np
+from flax import nnx
 from jax.sharding import NamedSharding
+from jax.typing import DTypeLike
 
-from shardax.errors import QuantizationError, ShardaxError, raise_all
+from shardax.errors import FormatError, QuantizationError, ShardaxError, raise_all
+from shardax.layouts.composite import Frozen
 from shardax.layouts.flat_array import FlatArray, buffer_of
 from shardax.layouts.placement import Placement, spec_of
 from shardax.layouts.reshard import move
@@ -17,6 +20,7 @@ from shardax.layouts.tree_moves import gathered, place
 from shardax.layouts.trees import Leaf, flatten
 from shardax.nn.selection import Formats, chosen_formats
 from shardax.nn.stock_layers import bind_packed, grouped_axis
+from shardax.quant import dense_values
 from shardax.quant.formats import Format
 from shardax.quant.packed import PackedArray
 from shardax.quant.quantizer import abstract_packed, quantize_array
@@ -58,6 +62,41 @@ def quantize(tree: Any, formats: Formats) -> Any:
         _packed(leaf, *jobs[index]) if index in jobs else leaf.value for index, leaf in enumerate(leaves)
     ]
     return bind_packed(rebuild(values))
+
+
+def dequantize(w: Any, dtype: DTypeLike | None = None) -> Any:
+    """A `PackedArray` as a dense array, or a new tree with dense weights in the same layouts.
+
+        kernel = sx.dequantize(packed, jnp.float32)
+        sx.save_pretrained(sx.dequantize(model), "dense")
+
+    Values are computed in float32 and rounded once, to `dtype` or else to the one that the weight computes in.
+    In an NNX module each becomes an `nnx.Param` again. Other leaves stay as they are, adapters included.
+    """
+    if isinstance(w, PackedArray) and not isinstance(w.words, FlatArray):
+        return dense_values.dequantize(w, dtype)
+    leaves, rebuild = flatten(w)
+    if not leaves or (leaves[0].value is w and not isinstance(w, PackedArray)):
+        raise FormatError(
+            f"dequantize takes a PackedArray, or a tree that holds some, not {type(w).__name__}."
+        )
+    return rebuild(
+        [_dense(leaf, dtype) if isinstance(leaf.value, PackedArray) else leaf.value for leaf in leaves]
+    )
+
+
+def _dense(leaf: Leaf, dtype: DTypeLike | None) -> Any:
+    packed = leaf.value if dtype is None else leaf.value.astype(dtype)
+    flat, sharding = current_layout(packed)
+    dense: Any = jax.ShapeDtypeStruct(leaf.shape, packed.dtype)
+    target = None
+    if isinstance(sharding, NamedSharding):
+        target = target_of(dataclasses.replace(leaf, value=dense), flat or sharding.spec, sharding.mesh)
+    if not is_abstract(packed):
+        dense = dense_values.dequantize(gathered(packed))
+    if isinstance(leaf.variable, Frozen):  # the new tree's Variable is made after this one
+        leaf.variable = nnx.Param.from_metadata(dense, leaf.variable.get_metadata())
+    return dense if target is None else place(dense, target)
 
 
 def _abstract(leaf: Leaf, format: Format) -> PackedArray:

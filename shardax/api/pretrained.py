@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Sequence
 from typing import Any
 
 from jax.sharding import Mesh
@@ -28,13 +29,15 @@ def load_pretrained(
     progress: Progress = None,
     *,
     revision: str | None = None,
+    variant: str | None = None,
+    ignore: str | Sequence[str] = (),
 ) -> Decoder:
     """A published language model as an NNX module, read straight into its layouts.
 
         model = sx.load_pretrained("Qwen/Qwen3-0.6B", mesh=mesh, layouts=sx.Axes(heads="tp", mlp="tp"))
 
     Args:
-        source: A folder, a Hub name, or a checkpoint from `sx.open`.
+        source: A folder, a GGUF file, a Hub name, or a checkpoint from `sx.open`.
         mesh: With Auto or Explicit axes. Without one the model is on the default device.
         layouts: One layout, or `{glob: layout}`. The axes are `vocab`, `embed`, `heads`, `mlp`, `experts`.
         dtype: None keeps what is stored. Packed weights stay packed and compute in it.
@@ -42,15 +45,17 @@ def load_pretrained(
         cache: How `sx.generate` keeps keys and values.
         progress: True for a bar, or a function of `(bytes_done, message)`.
         revision: The branch, tag or commit of a Hub name.
+        variant: Which of several sets of weights to take, such as "fp16" or "Q4_K_M".
+        ignore: Globs of the stored keys that the model does without, such as a reward model's "score.*".
 
     Raises:
         ConfigError: If the family or one of its settings is not implemented.
         MismatchError: If a tensor is missing, left over or of the wrong shape. Nothing has been read.
     """
     with distributed.before_load(mesh):
-        checkpoint = sources.open(source, revision=revision)
+        checkpoint = sources.open(source, revision=revision, variant=variant)
         plan = builders.plan(
-            checkpoint, mesh=mesh, layouts=layouts, dtype=dtype, quantize=quantize, cache=cache
+            checkpoint, mesh=mesh, layouts=layouts, dtype=dtype, quantize=quantize, cache=cache, ignore=ignore
         )
     before = checkpoint.bytes_read
     model = plan.load(progress)
@@ -58,7 +63,7 @@ def load_pretrained(
         "loaded %s: %d layers, %d tensors, %d bytes",
         checkpoint.name,
         len(model.layers),
-        len(checkpoint) - len(plan.ignored),
+        len(plan.checkpoint) - len(plan.ignored),
         checkpoint.bytes_read - before,
     )
     return model

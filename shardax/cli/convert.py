@@ -1,5 +1,7 @@
 """`shardax convert`."""
 
+import os
+
 import click
 
 import shardax as sx
@@ -7,8 +9,11 @@ from shardax.cli import options
 from shardax.io.files.folder import Folder
 from shardax.io.files.locations import locate
 from shardax.io.files.switch import PREFIX
+from shardax.io.formats.weight_names import SUFFIXES
 from shardax.limits import MAX_DEVICES
 from shardax.quant.formats import Format
+
+_FILE_SUFFIXES = (*SUFFIXES, ".distcp", ".npy", ".pkl", ".onnx", ".h5", ".keras", ".tflite", ".pb", ".zip")
 
 
 @click.command("convert")
@@ -24,11 +29,12 @@ from shardax.quant.formats import Format
 @click.option("--world", type=click.IntRange(1, MAX_DEVICES), help="For records: the number of ranks.")
 @click.option("--rank", type=click.IntRange(0), help="For records: write only this rank's file.")
 @click.option("--save-id", help="For records: the name that all ranks of the save share.")
-@click.option("--ignore", metavar="GLOB", multiple=True, help="Leave out these keys, such as 'optimizer.*'.")
+@options.ignore
 @click.option("--force", is_flag=True, help="Replace a checkpoint that is in DESTINATION.")
 @options.dtype
 @options.quantize
 @options.revision
+@options.variant
 def command(
     source: str,
     destination: str,
@@ -41,6 +47,7 @@ def command(
     dtype: str | None,
     quantize: Format | None,
     revision: str | None,
+    variant: str | None,
 ) -> None:
     """Write a checkpoint in another form, in bounded memory.
 
@@ -53,13 +60,20 @@ def command(
         raise click.UsageError(
             "--to records needs --world, and nothing else takes --world, --rank or --save-id."
         )
+    suffix = os.path.splitext(destination.rstrip("/"))[1].lower()
+    # Folders of Orbax are often called .ckpt too.
+    if suffix in _FILE_SUFFIXES and (suffix, kind) != (".ckpt", "orbax") and not os.path.isdir(destination):
+        raise click.UsageError(
+            f"{destination} is named like a {suffix} file, but convert writes only folders: of safetensors, Orbax "
+            "or rank records. Leave the suffix out."
+        )
     # Each rank adds its own file to a folder of records, and the writer refuses to replace one.
     if not force and rank is None and (found := locate(destination)) and _has_files(found[0]):
         raise click.UsageError(f"{destination} is not empty. Pass --force to replace the checkpoint in it.")
     from shardax.api.conversion import convert
 
     count = convert(
-        sx.open(source, revision),
+        sx.open(source, revision, variant=variant),
         destination,
         kind,
         dtype=dtype,

@@ -23,9 +23,12 @@ def command(first: str, second: str, tolerance: float | None, as_json: bool) -> 
     Example:
       shardax diff run/100 exported --tolerance 1e-6
     """
+    from shardax.api.conversion import in_common_names
     from shardax.api.differences import differences
 
     a, b = sx.open(first), sx.open(second)
+    if type(a) is not type(b):
+        a, b = in_common_names(a), in_common_names(b)
     found, total = differences(a, b, tolerance, options.shows_progress()), len({*a, *b})
     if as_json:
         # JSON has no infinity.

@@ -1,5 +1,6 @@
 """`shardax generate`."""
 
+import json
 from typing import Any
 
 import click
@@ -7,6 +8,8 @@ import click
 import shardax as sx
 from shardax.cli import options
 from shardax.errors import CheckpointError
+from shardax.io.files.json_text import parse_json
+from shardax.io.formats import side_files
 from shardax.limits import MAX_TOKENS
 from shardax.quant.formats import Format
 from shardax.text import printable
@@ -29,7 +32,9 @@ from shardax.text import printable
 @options.config
 @options.dtype
 @options.quantize
+@options.ignore
 @options.revision
+@options.variant
 @options.as_json
 def command(
     source: str,
@@ -38,7 +43,9 @@ def command(
     config: str | None,
     dtype: str | None,
     quantize: Format | None,
+    ignore: tuple[str, ...],
     revision: str | None,
+    variant: str | None,
     as_json: bool,
     **sampling: Any,
 ) -> None:
@@ -50,11 +57,11 @@ def command(
     """
     import jax
 
-    checkpoint = sx.open(source, revision)
-    tokenizer = _tokenizer(checkpoint)
-    tokens = list(tokenizer.encode(prompt).ids)
     chosen = options.model_options(config, None, dtype, quantize)
-    model = sx.load_pretrained(checkpoint, progress=options.shows_progress(), **chosen)
+    plan = sx.models.plan(sx.open(source, revision, variant=variant), ignore=ignore, **chosen)
+    tokenizer = _tokenizer(plan.checkpoint)
+    tokens = list(tokenizer.encode(prompt).ids)
+    model = plan.load(options.shows_progress())
     key = jax.random.key(seed) if sampling["temperature"] else None
     new_tokens: list[int] = []
     before = printed = tokenizer.decode(tokens)
@@ -75,11 +82,13 @@ def command(
 def _tokenizer(checkpoint: "sx.Checkpoint") -> Any:
     import tokenizers
 
-    path = checkpoint.side_file("tokenizer.json")
-    if path is None:
+    data, path = side_files.of(checkpoint).get("tokenizer.json"), f"tokenizer.json of {checkpoint.name}"
+    if data is None:
         raise CheckpointError(f"{checkpoint.name} has no tokenizer.json, which turns the prompt into tokens.")
+    # Trainers leave their truncation and padding in the file. transformers switches them off too.
+    described = parse_json(data, path) | {"truncation": None, "padding": None}
     try:
-        tokenizer = tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
+        tokenizer = tokenizers.Tokenizer.from_str(json.dumps(described))
         return (
             tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
         )  # before 1.0 it encodes itself

@@ -10,8 +10,9 @@ from shardax.cli import options
 @click.argument("source")
 @click.option("--all", "unfolded", is_flag=True, help="List every entry instead of folding repeated layers.")
 @options.revision
+@options.variant
 @options.as_json
-def command(source: str, unfolded: bool, revision: str | None, as_json: bool) -> None:
+def command(source: str, unfolded: bool, revision: str | None, variant: str | None, as_json: bool) -> None:
     """List a checkpoint's tensors from its headers.
 
     \b
@@ -20,7 +21,7 @@ def command(source: str, unfolded: bool, revision: str | None, as_json: bool) ->
     """
     from shardax.display.checkpoint_tables import checkpoint_table
 
-    checkpoint = sx.open(source, revision)
+    checkpoint = sx.open(source, revision, variant=variant)
     if not as_json:
         click.echo(checkpoint_table(checkpoint, fold=not unfolded).text)
         return

@@ -16,6 +16,10 @@ _FORMATS: dict[str, Format] = {
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 revision = click.option("--revision", help="The branch, tag or commit of a Hub name.")
+variant = click.option("--variant", help="Which of a folder's sets of weights, such as fp16 or Q4_K_M.")
+ignore = click.option(
+    "--ignore", metavar="GLOB", multiple=True, help="Leave out these keys, such as 'score.*'."
+)
 dtype = click.option("--dtype", type=click.Choice(["bfloat16", "float16", "float32"]), help="Cast to this.")
 config = click.option("--config", metavar="FILE", help="A mesh-and-layout file, such as configs/fsdp.toml.")
 quantize = click.option(

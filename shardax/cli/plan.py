@@ -26,7 +26,9 @@ from shardax.quant.formats import Format
 @options.config
 @options.dtype
 @options.quantize
+@options.ignore
 @options.revision
+@options.variant
 @options.as_json
 def command(
     source: str,
@@ -36,7 +38,9 @@ def command(
     config: str | None,
     dtype: str | None,
     quantize: Format | None,
+    ignore: tuple[str, ...],
     revision: str | None,
+    variant: str | None,
     as_json: bool,
 ) -> None:
     """Show what each device would hold, from headers alone. The default layout is flat shards.
@@ -47,15 +51,19 @@ def command(
     """
     import jax
 
+    from shardax.api.conversion import without
+    from shardax.models.families.gguf_models import is_gguf_model
+
     chosen = options.model_options(config, devices, dtype, quantize)
     if chosen.get("mesh") is None:
         chosen |= {"mesh": jax.sharding.AbstractMesh((devices,), ("fsdp",)), "layouts": sx.Flat("fsdp")}
-    checkpoint = sx.open(source, revision)
-    if tensors or checkpoint.config is None:
+    checkpoint = sx.open(source, revision, variant=variant)
+    if tensors or not (checkpoint.config is not None or is_gguf_model(checkpoint)):
+        checkpoint = without(checkpoint, ignore)
         like = {key: jax.ShapeDtypeStruct(view.shape, view.dtype) for key, view in checkpoint.items()}
         plan = sx.plan(like, checkpoint, **chosen)
     else:
-        plan = sx.models.plan(checkpoint, **chosen)
+        plan = sx.models.plan(checkpoint, ignore=ignore, **chosen)
     hosts = plan.hosts(devices_per_host) if devices_per_host else []
     if not as_json:
         click.echo(sx.show(plan).text)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,27 +12,39 @@ from flax import nnx
 
 from shardax.dtypes import float_dtype
 from shardax.errors import ConfigError, ShardaxWarning
+from shardax.io.formats.gguf import GgufCheckpoint
 from shardax.io.transfer.loader import part_views
 from shardax.io.transfer.read_path import read_box
 from shardax.io.views.checkpoint import Checkpoint
 from shardax.io.views.view import View
+from shardax.layouts.globs import Globs
 from shardax.layouts.kinds import Axes, Layouts, split_of
 from shardax.layouts.targets import AnyMesh
 from shardax.layouts.tree_moves import init
+from shardax.layouts.trees import flatten
 from shardax.models.architecture import Architecture
 from shardax.models.blank_headers import headers_of
 from shardax.models.decoder import AXES, Decoder
-from shardax.models.description import describe
+from shardax.models.description import Description, described
 from shardax.models.families.catalog import read_config
-from shardax.models.families.form import NOT_TEXT_WEIGHTS
+from shardax.models.families.form import NOT_TEXT_WEIGHTS, NOT_WEIGHTS
 from shardax.models.layers.cache import CacheConfig
 from shardax.models.origin import Origin
+from shardax.models.published_entries import under_usual_names, with_riders
 from shardax.nn.selection import Formats
-from shardax.planning.planner import make_plan
+from shardax.planning.planner import Advice, globs_of, make_plan
 from shardax.planning.plans import Plan
+from shardax.planning.rule_table import RuleTable, evaluate
 
 _COMPARED_AT_ONCE = 1 << 23  # values
 _QUANTIZATION_BLOCKS = ("quantization", "quantization_config")
+_WRONG_CONFIG = "Check that the config is that of these weights."
+_ADVICE = Advice(
+    missing=f"{_WRONG_CONFIG} To take it from another checkpoint, pass sx.open(source, over=other).",
+    unused="If the model can do without it, list it in `ignore`.",
+    shape=_WRONG_CONFIG,
+    transposed=_WRONG_CONFIG,
+)
 
 
 def plan(
@@ -43,6 +55,7 @@ def plan(
     dtype: Any = None,
     quantize: Formats | None = None,
     cache: CacheConfig | None = None,
+    ignore: str | Sequence[str] = (),
 ) -> Plan:
     """The plan that `sx.load_pretrained` runs, for a checkpoint from `sx.open`. The mesh may be abstract.
 
@@ -51,18 +64,25 @@ def plan(
     dtype = float_dtype(dtype)
     cache = _checked_cache(cache)
     _warn_of_unknown_axes(layouts)
-    description = describe(checkpoint)
+    ignore, is_gguf = globs_of(ignore), isinstance(checkpoint, GgufCheckpoint)
+    checkpoint = under_usual_names(checkpoint, ignore)
+    description = described(checkpoint, ignore)
     architecture, form = description.architecture, description.form
+    if is_gguf and dtype is None:  # its biases and routers are float32 whatever the model's dtype was
+        dtype = float_dtype(_named_dtype(checkpoint.config or {}))
+    like = abstract_decoder(architecture, jnp.float32 if dtype is None else dtype)
+    if description.formats:
+        checkpoint = with_riders(checkpoint, _bias_keys(like, description, checkpoint), ignore)
     origin = Origin.of(description.family, form, checkpoint.config or {}, checkpoint)
 
-    def planned(architecture: Architecture) -> Plan:
-        like = abstract_decoder(architecture, jnp.float32 if dtype is None else dtype)
-        like.origin, like.cache = origin, cache
+    def planned(like: Decoder) -> Plan:
+        like.origin, like.cache = dataclasses.replace(origin, ignore=ignore), cache
         return plan_of(like, checkpoint, mesh=mesh, layouts=layouts, dtype=dtype, quantize=quantize)
 
-    as_configured = planned(architecture)
+    as_configured = planned(like)
     embedding, head = f"{form.embedding}.weight", f"{form.head}.weight"
-    if head not in as_configured.ignored or _hold_the_same(checkpoint[embedding], checkpoint[head]):
+    is_spare = head in as_configured.ignored and not Globs(dict.fromkeys(ignore, True)).get((head,))
+    if not is_spare or _hold_the_same(checkpoint[embedding], checkpoint[head]):
         return as_configured
     warnings.warn(
         f"The config of {checkpoint.name} ties the head to the embedding, but {head!r} differs from "
@@ -70,7 +90,7 @@ def plan(
         ShardaxWarning,
         stacklevel=2,
     )
-    return planned(dataclasses.replace(architecture, tied=False))
+    return planned(abstract_decoder(dataclasses.replace(architecture, tied=False), like.dtype))
 
 
 def abstract(
@@ -128,8 +148,26 @@ def plan_of(like: Decoder, checkpoint: Checkpoint, **options: Any) -> Plan:
     family, form = like.origin.family, like.origin.form
     spare_head = [f"{form.head}.weight"] if like.architecture.tied and form.embedding != form.head else []
     rules = family.rules(like.architecture, form)
-    ignore = (*NOT_TEXT_WEIGHTS, *spare_head)
-    return make_plan(like, checkpoint, rules, ignore=ignore, cast="stored", order=_boundary_first, **options)
+    ignore = (*NOT_TEXT_WEIGHTS, *NOT_WEIGHTS, *spare_head, *like.origin.ignore)
+    return make_plan(
+        like,
+        checkpoint,
+        rules,
+        ignore=ignore,
+        cast="stored",
+        order=_boundary_first,
+        advice=_ADVICE,
+        **options,
+    )
+
+
+def _bias_keys(like: Decoder, description: Description, checkpoint: Checkpoint) -> set[str]:
+    """The stored biases that the model takes."""
+    if not any(key.endswith(".bias") for key in checkpoint):
+        return set()
+    table = RuleTable(description.family.rules(description.architecture, description.form))
+    found = (table.find(leaf.path) for leaf in flatten(like)[0] if leaf.path.endswith("bias"))
+    return {key for rule in found if rule for key in evaluate(*rule, checkpoint.get, None).keys}
 
 
 def _boundary_first(path: str) -> int:
@@ -140,11 +178,15 @@ def _from_config(config: Mapping[str, Any], dtype: Any) -> tuple[Architecture, A
     if not isinstance(config, Mapping):
         raise ConfigError(f"Expected the object in a config.json, as a dict, but got {config!r}.")
     family, architecture = read_config(config)
-    levels = (config, config.get("text_config") or {})
-    named = [level.get(name) for level in levels for name in ("dtype", "torch_dtype")]
-    dtype = next((choice for choice in (dtype, *named) if choice is not None), jnp.float32)
+    dtype = (_named_dtype(config) or jnp.float32) if dtype is None else dtype
     dense = {name: value for name, value in config.items() if name not in _QUANTIZATION_BLOCKS}
     return architecture, float_dtype(dtype), Origin.of(family, family.form, dense, None)
+
+
+def _named_dtype(config: Mapping[str, Any]) -> Any:
+    levels = (config, config.get("text_config") or {})
+    named = (level.get(name) for level in levels for name in ("dtype", "torch_dtype"))
+    return next((choice for choice in named if choice is not None), None)
 
 
 def _checked_cache(cache: CacheConfig | None) -> CacheConfig:
@@ -168,6 +210,8 @@ def _warn_of_unknown_axes(layouts: Layouts | None) -> None:
 
 
 def _hold_the_same(first: View, second: View) -> bool:
+    if first is second:
+        return True
     if (first.shape, first.format) != (second.shape, second.format):
         return False
     step = max(1, _COMPARED_AT_ONCE // first.shape[1])

@@ -2,14 +2,16 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from shardax.errors import ConfigError
 from shardax.io.views.checkpoint import Checkpoint
+from shardax.layouts.globs import Globs
 from shardax.models.architecture import Architecture, Routed
 from shardax.models.families.catalog import read_config
 from shardax.models.families.family import Family
 from shardax.models.families.form import Form, discover_form
+from shardax.models.published_entries import under_usual_names
 from shardax.quant.formats import Format
 
 
@@ -48,15 +50,22 @@ class Description:
 
 def describe(checkpoint: Checkpoint) -> Description:
     """The model in `checkpoint`, from `sx.open`. No weight is read."""
-    if not isinstance(checkpoint, Checkpoint):
-        raise ConfigError(f"Expected an open checkpoint, but got {checkpoint!r}. Pass sx.open(source).")
+    return described(under_usual_names(checkpoint), ())
+
+
+def described(checkpoint: Checkpoint, ignore: Sequence[str]) -> Description:
+    """As `describe`, once its entries have the usual names."""
     if checkpoint.config is None:
         raise ConfigError(
-            f"{checkpoint.name} has no config.json, so its model is unknown. Give the folder that holds one, "
-            "or load the weights into your own model with sx.plan."
+            f"{checkpoint.name} has no config.json, so its model is unknown. Put one beside the weights, "
+            "pass it as sx.open(source, config=...), or load the weights into your own model with sx.plan."
         )
     family, architecture = read_config(checkpoint.config)
-    form = discover_form(checkpoint, architecture.tied)
+    ignoring = Globs(dict.fromkeys(ignore, True))
+    kept = (
+        {key: view for key, view in checkpoint.items() if not ignoring.get((key,))} if ignore else checkpoint
+    )
+    form = discover_form(kept, architecture.tied)
     if form.mlx:  # its norms hold their whole gain
         architecture = dataclasses.replace(architecture, norm_offset=0.0)
     formats = {key: view.format for key, view in checkpoint.items() if view.format is not None}

@@ -28,6 +28,7 @@ class Origin:
         checkpoint: The source, for its headers. None for a model made from a config.
         files: The tokenizer and the other side files, which may be gone by the time of saving.
         end_tokens: The `eos_token_id`s.
+        ignore: The globs of the source's keys that the user left out.
     """
 
     family: Family
@@ -37,6 +38,7 @@ class Origin:
     checkpoint: Checkpoint | None = dataclasses.field(compare=False)
     files: Mapping[str, bytes] = dataclasses.field(compare=False)
     end_tokens: tuple[int, ...] = dataclasses.field(compare=False)
+    ignore: tuple[str, ...] = dataclasses.field(default=(), compare=False)
 
     @classmethod
     def of(cls, family: Family, form: Form, config: Mapping[str, Any], checkpoint: Checkpoint | None) -> Self:

@@ -16,12 +16,14 @@ from shardax.dtypes import float_dtype
 from shardax.errors import ExportError, ShardaxWarning
 from shardax.io.transfer.progress import Progress
 from shardax.layouts.flat_array import buffer_of
+from shardax.layouts.globs import Globs
 from shardax.layouts.targets import is_abstract
 from shardax.layouts.trees import Leaf, flatten
 from shardax.models.architecture import Architecture, DeltaNet
 from shardax.models.blank_headers import headers_of
 from shardax.models.builders import abstract_decoder, plan_of
 from shardax.models.decoder import Decoder
+from shardax.models.families.form import NOT_WEIGHTS
 from shardax.planning.plans import Plan
 from shardax.quant.formats import Integer
 from shardax.quant.packed import PackedArray
@@ -69,8 +71,10 @@ def save(model: Decoder, folder: str | os.PathLike[str], dtype: Any, progress: P
             ShardaxWarning,
             stacklevel=3,
         )
-    redundant = (f"{origin.form.head}.weight", ".inv_freq")
-    if lost := [key for key in left_out if not key.endswith(redundant)]:
+    expected = Globs(
+        dict.fromkeys((f"{origin.form.head}.weight", "*.inv_freq", *NOT_WEIGHTS, *origin.ignore), True)
+    )
+    if lost := [key for key in left_out if not expected.get((key,))]:
         warnings.warn(
             f"{len(lost)} tensors of the source, such as {lost[0]!r}, are no part of the text model and were "
             f"left out of {os.fspath(folder)}. The result of save_pretrained lists them.",

@@ -196,7 +196,8 @@ def _stored(
         raise ExportError(
             f"The weights' formats or keys differ from the source's, and no one scheme stores {formats}. "
             "MLX takes Affine and MXFP4, compressed-tensors takes Int8; "
-            "quantize the whole tree to one of those, or dequantize it."
+            "quantize all weights to one of those, or make them dense: a tree with sx.dequantize, and a "
+            "checkpoint with sx.export(..., quantize={'*': None})."
         )
     tensors: dict[str, View] = {}
     for key, weight in packed.items():

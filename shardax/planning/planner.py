@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -45,6 +45,24 @@ logger = logging.getLogger("shardax")
 _SUGGESTED = 20  # finding the nearest names is slow, and only the first problems are shown
 
 
+@dataclasses.dataclass(frozen=True)
+class Advice:
+    """What to do about each kind of problem. By default it is for someone who wrote the rules."""
+
+    missing: str = "Give it the right key, or sx.keep() for its initial value."
+    unused: str = "Add a rule for it, or list it in `ignore`."
+    shape: str = "Mend the rule or the model."
+    transposed: str = "The shapes are transposes: add or remove `.T`."
+
+
+def globs_of(ignore: Any) -> tuple[str, ...]:
+    """An `ignore` argument."""
+    globs = tuple(ignore) if isinstance(ignore, Iterable) and not isinstance(ignore, str) else (ignore,)
+    if ignore is not None and not all(isinstance(glob, str) for glob in globs):
+        raise ConfigError(f"`ignore` is a glob of keys or a list of them, but got {ignore!r}.")
+    return () if ignore is None else globs
+
+
 @collector_paused()
 def make_plan(
     like: Any,
@@ -58,6 +76,7 @@ def make_plan(
     dtype: Any = None,
     cast: bool | Literal["stored"] = False,
     order: Callable[[str], Any] | None = None,
+    advice: Advice | None = None,
 ) -> Plan:
     """The plan that fills `like` from an open checkpoint; see `shardax.plan`.
 
@@ -71,10 +90,10 @@ def make_plan(
     problems: list[ShardaxError] = []
     formats = [None] * len(leaves) if quantize is None else chosen_formats(like, leaves, quantize, problems)
 
-    ignoring = Globs(dict.fromkeys([ignore] if isinstance(ignore, str) else ignore or (), True))
+    ignoring = Globs(dict.fromkeys(globs_of(ignore), True))
     ignored = {key for key in checkpoint if ignoring.get((key,))} if ignoring.globs else set()
     lookup = (lambda key: None if key in ignored else checkpoint.get(key)) if ignored else checkpoint.get
-    planner = _Planner(RuleTable(rules or {}), lookup, float_dtype(dtype), cast, problems)
+    planner = _Planner(RuleTable(rules or {}), lookup, float_dtype(dtype), cast, problems, advice or Advice())
     entries = [
         planner.entry(leaf, format, make is not None) for leaf, format in zip(leaves, formats, strict=True)
     ]
@@ -85,7 +104,7 @@ def make_plan(
     unused = [key for key in checkpoint if key not in planner.used and key not in ignored]
     raise_all(
         [
-            *_missing(planner.missing, unused, checkpoint, ignored),
+            *_missing(planner, unused, checkpoint, ignored),
             *problems,
             *_unused(unused, planner, checkpoint),
         ]
@@ -103,6 +122,7 @@ class _Planner:
     dtype: np.dtype | None
     cast: bool | str
     problems: list[ShardaxError]
+    advice: Advice
     used: set[str] = dataclasses.field(default_factory=set)
     missing: list[tuple[Leaf, list[str], bool]] = dataclasses.field(default_factory=list)
     _seen: list[str] = dataclasses.field(default_factory=list)
@@ -169,13 +189,12 @@ class _Planner:
         """`view` in the leaf's dtype and format, if the user permitted what that takes."""
         if view.shape != leaf.shape:
             transposed = len(view.shape) == 2 and view.shape[::-1] == leaf.shape
-            advice = (
-                "The shapes are transposes: add or remove `.T`."
-                if transposed
-                else "Mend the rule or the model."
-            )
+            advice = self.advice.transposed if transposed else self.advice.shape
             if view.format is None and view.dtype.kind in "iu" and is_float(leaf.dtype):
-                advice = "It looks packed, but no config says how: pass `format=` to sx.open."
+                advice = (
+                    "It looks packed, but no config says how: pass `format=` to sx.open, or put the model's "
+                    "config.json beside it."
+                )
             raise ShapeMismatchError(
                 f"{leaf.path} needs {leaf.shape}, but {_origin(view)} gives {view.shape}. {advice}"
             )
@@ -230,13 +249,13 @@ def _origin(view: View) -> str:
 
 
 def _missing(
-    missing: Sequence[tuple[Leaf, list[str], bool]],
+    planner: _Planner,
     unused: list[str],
     checkpoint: Checkpoint,
     ignored: set[str],
 ) -> list[ShardaxError]:
     problems: list[ShardaxError] = []
-    for leaf, keys, has_rule in missing:
+    for leaf, keys, has_rule in planner.missing:
         more = f" and {len(keys) - 4} more" if len(keys) > 4 else ""
         subject = (
             f"{leaf.path} needs {', '.join(map(repr, keys[:4]))}{more}"
@@ -247,8 +266,7 @@ def _missing(
         nearest = suggestion(keys[0], unused or checkpoint.keys()) if len(problems) < _SUGGESTED else ""
         if keys[0] in ignored:
             lack, nearest = "but `ignore` leaves that key out", ""
-        advice = "Give it the right key, or sx.keep() for its initial value."
-        problems.append(MissingSourceError(f"{subject}, {lack}.{nearest} {advice}"))
+        problems.append(MissingSourceError(f"{subject}, {lack}.{nearest} {planner.advice.missing}"))
     return problems
 
 
@@ -258,7 +276,7 @@ def _unused(unused: Sequence[str], planner: _Planner, checkpoint: Checkpoint) ->
         UnusedSourceError(
             f"No parameter takes {key!r} of {checkpoint.name}."
             f"{suggestion(key, wanting, 'parameters without a source') if index < _SUGGESTED else ''} "
-            "Add a rule for it, or list it in `ignore`."
+            + planner.advice.unused
         )
         for index, key in enumerate(unused)
     ]

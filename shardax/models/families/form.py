@@ -14,6 +14,7 @@ _HEADS = {
     "language_model.": "lm_head",
     "": "lm_head",
 }
+PREFIXES = tuple(_HEADS)
 _FUSED_EXPERTS = (".experts.gate_up_proj", ".input_linear.")
 
 # What published checkpoints hold beside the text model: other towers, draft layers, and stored constants.
@@ -24,6 +25,15 @@ NOT_TEXT_WEIGHTS = (
         for lead in ("", "*.")
     ),
     "*.rotary_emb.inv_freq",
+)
+# What a training run keeps beside its model, and the scales of a quantized cache beside dense weights.
+NOT_WEIGHTS = (
+    *(
+        f"{lead}{part}.*"
+        for part in ("optim", "optimizer", "optimizers", "optimizer_states")
+        for lead in ("", "*.")
+    ),
+    *(f"*.self_attn.*{name}_scale" for name in ("q", "k", "v", "prob")),
 )
 
 
@@ -53,7 +63,8 @@ def discover_form(tensors: Mapping[str, Any], tied: bool) -> Form:
     prefixes = [prefix for prefix in _HEADS if any(name.startswith(f"{prefix}layers.") for name in names)]
     if len(prefixes) > 1:
         raise CheckpointError(
-            f"The checkpoint holds decoder layers under both {prefixes[0]!r} and {prefixes[1]!r}. Keep one."
+            f"The checkpoint holds decoder layers under both {prefixes[0]!r} and {prefixes[1]!r}. "
+            "List the keys of one in `ignore`."
         )
     prefix = prefixes[0] if prefixes else "model."
     heads = (_HEADS[prefix], "lm_head", "language_model.lm_head", f"{prefix}lm_head")

@@ -131,7 +131,9 @@ def _yarn(rope: Settings, frequencies: np.ndarray, theta: float) -> Rotary:
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, 2 * pairs - 1)
     above, below = rope.number("mscale", None), rope.number("mscale_all_dim", None)
-    amplitude = rope.number("attention_factor", gain(above) / gain(below) if above and below else gain(1))
+    # vLLM and SGLang multiply by `attn_factor`, as its authors meant. transformers passes over it.
+    usual = (gain(above) / gain(below) if above and below else gain(1)) * rope.number("attn_factor", 1)
+    amplitude = rope.number("attention_factor", usual)
     return Rotary(
         _slowed(frequencies, factor, (np.arange(pairs) - first) / (last - first or 1e-3)), amplitude
     )

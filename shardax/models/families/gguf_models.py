@@ -1,0 +1,245 @@
+"""A GGUF file's model as transformers would store it: a config from its metadata, and its tensors renamed."""
+
+import math
+import re
+import warnings
+from collections.abc import Mapping
+from typing import Any, TypeGuard
+
+import numpy as np
+
+from shardax.errors import ConfigError, ShardaxWarning
+from shardax.io.formats import side_files
+from shardax.io.formats.gguf import GgufCheckpoint
+from shardax.io.formats.gguf.vocabulary import tokenizer_files
+from shardax.io.formats.header_stream import damage_named
+from shardax.io.views.checkpoint import Checkpoint
+from shardax.io.views.view import View
+from shardax.models.settings import Settings
+
+# Each architecture's `model_type` and class. A llama with experts is a Mixtral.
+_ARCHITECTURES = {
+    "llama": ("llama", "LlamaForCausalLM"),
+    "qwen2": ("qwen2", "Qwen2ForCausalLM"),
+    "qwen3": ("qwen3", "Qwen3ForCausalLM"),
+    "qwen3moe": ("qwen3_moe", "Qwen3MoeForCausalLM"),
+}
+_MIXTRAL = "mixtral", "MixtralForCausalLM"
+_BOUNDARY = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
+_IN_LAYER = {
+    "attn_norm": "input_layernorm",
+    "ffn_norm": "post_attention_layernorm",
+    "attn_output": "self_attn.o_proj",
+    **{f"attn_{name}": f"self_attn.{name}_proj" for name in "qkv"},
+    **{f"attn_{name}_norm": f"self_attn.{name}_norm" for name in "qk"},
+    **{f"ffn_{name}": f"mlp.{name}_proj" for name in ("gate", "up", "down")},
+}
+_QWEN_EXPERTS = {"ffn_gate_inp": "mlp.gate"} | {
+    f"ffn_{name}_exps": f"mlp.experts.{{}}.{name}_proj" for name in ("gate", "up", "down")
+}
+_MIXTRAL_EXPERTS = {"ffn_gate_inp": "block_sparse_moe.gate"} | {
+    f"ffn_{name}_exps": f"block_sparse_moe.experts.{{}}.w{n}"
+    for n, name in enumerate(("gate", "down", "up"), 1)
+}
+_KEY = re.compile(r"(?:blk\.(\d+)\.)?(\w+)\.(weight|bias)")
+_ROPE_DIVISORS = "rope_freqs.weight"
+_NO_EFFECT = ("vocab_size", "rope.scaling.finetuned", "pooling_type", "tensor_data_layout")
+_NEUTRAL = {
+    "expert_shared_feed_forward_length": (0,),
+    "attention.causal": (True,),
+    "expert_group_count": (0, 1),
+    "expert_group_used_count": (0, 1),
+}
+
+
+def is_gguf_model(checkpoint: Checkpoint) -> TypeGuard[GgufCheckpoint]:
+    """Whether it is a GGUF file of an architecture that is built in."""
+    metadata = checkpoint.metadata if isinstance(checkpoint, GgufCheckpoint) else {}
+    return str(metadata.get("general.architecture")) in _ARCHITECTURES
+
+
+def as_transformers(checkpoint: GgufCheckpoint) -> Checkpoint:
+    """The same weights under Hugging Face's names, with a config unless it was given one, and the tokenizer."""
+    metadata, name = checkpoint.metadata, checkpoint.name
+    architecture = str(metadata.get("general.architecture"))
+    if architecture not in _ARCHITECTURES:
+        raise ConfigError(
+            f"{name} has the architecture {architecture!r}, and of GGUF files shardax builds "
+            f"{', '.join(_ARCHITECTURES)}. Load its tensors into your own model with sx.plan."
+        )
+    own = {
+        k.removeprefix(f"{architecture}."): v for k, v in metadata.items() if k.startswith(f"{architecture}.")
+    }
+    settings = Settings(own, f"the {architecture} settings of {name}")
+    heads = {"attn_q": settings.count("attention.head_count")}
+    heads["attn_k"] = settings.count("attention.head_count_kv", heads["attn_q"])
+    experts = settings.count("expert_count", 0, least=0)
+    modules = _IN_LAYER | (_MIXTRAL_EXPERTS if architecture == "llama" else _QWEN_EXPERTS)
+
+    views: dict[str, View] = {}
+    for key, view in checkpoint.items():
+        layer, module, part = match.groups() if (match := _KEY.fullmatch(key)) else (None, "", "")
+        if module not in (modules if layer else _BOUNDARY):
+            views |= {} if key == _ROPE_DIVISORS else {key: view}
+            continue
+        key = f"model.layers.{layer}.{modules[module]}.{part}" if layer else f"{_BOUNDARY[module]}.{part}"
+        if "{}" in key and view.shape[:1] == (experts,) and experts <= 2**13:
+            views |= {key.format(expert): view[expert] for expert in range(experts)}
+        else:
+            views[key] = (
+                _in_halves(view, heads[module]) if architecture == "llama" and module in heads else view
+            )
+
+    config = checkpoint.config or _config(checkpoint, architecture, settings)
+    files = _tokenizer(checkpoint)
+    renamed = Checkpoint(views, name=name, meters=checkpoint._meters, config=config)
+    renamed._carried = files
+    return renamed
+
+
+def _in_halves(view: View, heads: int) -> View:
+    """llama.cpp puts the two features that turn together side by side, and transformers half a head apart."""
+    if not view.size or not view.ndim or view.shape[0] % (2 * heads):
+        return view  # the plan names its shape
+    pairs = view.reshape(heads, -1, 2, *view.shape[1:])
+    return pairs.transpose(0, 2, 1, *range(3, pairs.ndim)).reshape(view.shape)
+
+
+def _config(checkpoint: GgufCheckpoint, architecture: str, settings: Settings) -> dict[str, Any]:
+    hidden, heads = settings.count("embedding_length"), settings.count("attention.head_count")
+    head_dim = settings.count("attention.key_length", hidden // heads)
+    experts, embedding = settings.count("expert_count", 0, least=0), checkpoint["token_embd.weight"]
+    model_type, class_name = _MIXTRAL if experts and architecture == "llama" else _ARCHITECTURES[architecture]
+    is_packed = any(view.format for view in checkpoint.values())
+    config = {
+        "architectures": [class_name],
+        "model_type": model_type,
+        "dtype": "bfloat16" if is_packed else embedding.dtype.name,
+        "vocab_size": embedding.size // hidden,
+        "hidden_size": hidden,
+        "intermediate_size": settings.count("feed_forward_length"),
+        "num_hidden_layers": settings.count("block_count"),
+        "num_attention_heads": heads,
+        "num_key_value_heads": settings.count("attention.head_count_kv", heads),
+        "head_dim": head_dim,
+        "hidden_act": "silu",
+        "rms_norm_eps": _shortest(settings.number("attention.layer_norm_rms_epsilon")),
+        "max_position_embeddings": settings.count("context_length"),
+        "rope_theta": _shortest(settings.number("rope.freq_base", 10000)),
+        "tie_word_embeddings": "output.weight" not in checkpoint,
+        **_special_tokens(checkpoint),
+    }
+    config["rope_scaling"] = _rope_scaling(checkpoint, settings, config)
+    if architecture != "qwen2" and "blk.0.attn_q.bias" in checkpoint:
+        config["attention_bias"] = True
+    if "blk.0.ffn_up.bias" in checkpoint:
+        config["mlp_bias"] = True
+    if active := settings.count("expert_used_count", 0, least=0):
+        config |= {"num_local_experts" if architecture == "llama" else "num_experts": experts}
+        config["num_experts_per_tok"] = active
+    if architecture == "qwen3moe":
+        config |= {
+            "moe_intermediate_size": settings.count("expert_feed_forward_length"),
+            "norm_topk_prob": True,
+        }
+
+    neutral = _NEUTRAL | dict.fromkeys(("attention.value_length", "rope.dimension_count"), (head_dim,))
+    settings.skip(*_NO_EFFECT)
+    for name in settings.unread():
+        if not np.isscalar(value := settings.values[name]) or value not in neutral.get(name, ()):
+            raise ConfigError(
+                f"{checkpoint.name} sets {architecture}.{name} to {str(value)[:80]}, which shardax does not "
+                "implement for GGUF files. Pass the model's config.json as sx.open(file, config=...)."
+            )
+    return config
+
+
+def _special_tokens(checkpoint: GgufCheckpoint) -> dict[str, Any]:
+    settings = Settings(checkpoint.metadata, checkpoint.name)
+    start, *ends = (
+        settings.count(f"tokenizer.ggml.{role}_token_id", None, least=0)
+        for role in ("bos", "eos", "eot", "eom")
+    )
+    ends = list(dict.fromkeys(end for end in ends if end is not None))
+    return {"bos_token_id": start, "eos_token_id": ends[0] if len(ends) == 1 else ends or None}
+
+
+def _rope_scaling(
+    checkpoint: Checkpoint, settings: Settings, config: Mapping[str, Any]
+) -> dict[str, Any] | None:
+    trained = settings.count("rope.scaling.original_context_length", config["max_position_embeddings"])
+    factor = _shortest(settings.number("rope.scaling.factor", settings.number("rope.scale_linear", 1)))
+    kind = settings.choice("rope.scaling.type", ("none", "linear", "yarn"), "linear")
+    if kind == "none" or factor == 1:
+        divisors = checkpoint.get(_ROPE_DIVISORS)
+        return None if divisors is None else _from_divisors(checkpoint, divisors, config)
+    if _ROPE_DIVISORS in checkpoint:
+        raise ConfigError(
+            f"{checkpoint.name} has both {_ROPE_DIVISORS} and {kind} scaling, which is not implemented."
+        )
+    if kind == "linear":
+        return {"rope_type": kind, "factor": factor}
+    if settings.number("rope.scaling.yarn_attn_factor", None):
+        warnings.warn(
+            f"{checkpoint.name} has a yarn_attn_factor, which stands for either of two settings. Like llama.cpp, "
+            "shardax passes over it. To apply it, pass the model's config.json as sx.open(file, config=...).",
+            ShardaxWarning,
+            stacklevel=2,
+        )
+    amplitude = (1 + 0.1 * math.log(factor)) * settings.number("rope.scaling.attn_factor", 1)
+    return {
+        "rope_type": kind,
+        "factor": factor,
+        "original_max_position_embeddings": trained,
+        "attention_factor": amplitude,
+        "truncate": settings.flag("rope.scaling.yarn_truncate", True),
+        "beta_fast": settings.number("rope.scaling.yarn_beta_fast", 32),
+        "beta_slow": settings.number("rope.scaling.yarn_beta_slow", 1),
+    }
+
+
+def _from_divisors(checkpoint: Checkpoint, view: View, config: Mapping[str, Any]) -> dict[str, Any]:
+    """A file keeps only what each frequency is divided by. They are Llama 3's if those settings give them back."""
+    pairs = config["head_dim"] // 2
+    if (view.shape, view.dtype) != ((pairs,), np.float32) or not (
+        (divisors := view.tensors[0].peek()) > 0
+    ).all():
+        raise ConfigError(
+            f"{_ROPE_DIVISORS} of {checkpoint.name} should be {pairs} positive numbers, but is {view}."
+        )
+    factor, turns = (
+        float(divisors.max()),
+        config["rope_theta"] ** (-np.arange(pairs) / pairs) * 8192 / (2 * math.pi),
+    )
+    if np.allclose(1 / divisors, 1 + np.clip((4 - turns) / 3, 0, 1) * (1 / factor - 1), rtol=1e-5, atol=0):
+        ends = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
+        return {"rope_type": "llama3", "factor": factor, **ends}
+    return {
+        "rope_type": "longrope",
+        **dict.fromkeys(("short_factor", "long_factor"), divisors.tolist()),
+        **dict.fromkeys(("factor", "attention_factor"), 1.0),
+        "original_max_position_embeddings": config["max_position_embeddings"],
+    }
+
+
+def _tokenizer(checkpoint: GgufCheckpoint) -> dict[str, bytes]:
+    """The file's own, or if that cannot be rebuilt the one beside it."""
+    with damage_named(checkpoint.name, "a GGUF file with a tokenizer"):
+        files = tokenizer_files(checkpoint.metadata) or side_files.of(checkpoint)
+    if "tokenizer.ggml.tokens" in checkpoint.metadata and "tokenizer.json" not in files:
+        kind = " ".join(
+            str(checkpoint.metadata.get(f"tokenizer.ggml.{key}"))[:40] for key in ("model", "pre")
+        )
+        warnings.warn(
+            f"The tokenizer of {checkpoint.name} is of the kind {kind!r}, which shardax cannot rebuild, so an "
+            "export will have none. Put the model's tokenizer.json beside the file.",
+            ShardaxWarning,
+            stacklevel=2,
+        )
+    return files
+
+
+def _shortest(value: float) -> float:
+    """The decimal that a float32 was rounded from."""
+    with np.errstate(over="ignore"):
+        return float(str(np.float32(value)))

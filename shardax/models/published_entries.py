@@ -1,0 +1,88 @@
+"""A checkpoint's entries as a family's rules expect them, whatever trainer or quantizer wrote it."""
+
+import copy
+import functools
+import re
+from collections.abc import Collection, Mapping, Sequence
+
+import numpy as np
+
+from shardax.errors import CheckpointError, ConfigError
+from shardax.io.formats.gguf import GgufCheckpoint
+from shardax.io.schemes.module import carried
+from shardax.io.schemes.registry import is_for_the_cache
+from shardax.io.transfer.view_tensor import as_tensor
+from shardax.io.views.checkpoint import Checkpoint
+from shardax.io.views.packed_view import Constant, PackedView
+from shardax.io.views.view import View
+from shardax.layouts.globs import Globs
+from shardax.models.families.form import PREFIXES
+from shardax.models.families.gguf_models import as_transformers
+
+_WRAPPERS = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
+_EMBEDDING = "embed_tokens.weight"
+
+
+def under_usual_names(checkpoint: Checkpoint, ignore: Sequence[str] = ()) -> Checkpoint:
+    """Without what `torch.compile`, DDP or a trainer's dict put into the keys. Those to `ignore` stay as they are."""
+    if not isinstance(checkpoint, Checkpoint):
+        raise ConfigError(f"Expected an open checkpoint, but got {checkpoint!r}. Pass sx.open(source).")
+    if isinstance(checkpoint, GgufCheckpoint):
+        return as_transformers(checkpoint)
+    ignoring = Globs(dict.fromkeys(ignore, True))
+    keys = [key for key in checkpoint if not ignoring.get((key,))] if ignore else list(checkpoint)
+    names = {key: _WRAPPERS.sub("", key) if "._" in f".{key}" else key for key in keys}
+    outer = _outer_prefix(checkpoint, names.values())
+    views: dict[str, View] = {}
+    for key, view in checkpoint.items():
+        name = names[key].removeprefix(outer) if key in names else key
+        if name in views:
+            raise CheckpointError(
+                f"{checkpoint.name} has {name!r} a second time, as {key!r}. List one in `ignore`."
+            )
+        views[name] = view
+    return checkpoint if views.keys() == checkpoint.keys() else checkpoint._with_views(views)
+
+
+def _outer_prefix(checkpoint: Checkpoint, names: Collection[str]) -> str:
+    """What comes before the model's own keys, such as `state_dict.` or `module.`."""
+    layers = tuple(f"{prefix}layers." for prefix in PREFIXES)
+    if any(name.startswith(layers) for name in names):
+        return ""
+    owners = [name.removesuffix(_EMBEDDING) for name in names if f".{name}".endswith(f".{_EMBEDDING}")]
+    if len(owners) > 1:
+        raise CheckpointError(
+            f"{checkpoint.name} holds a model under both {owners[0]!r} and {owners[1]!r}. List the keys of one in "
+            f"`ignore`, as '{owners[1]}*'."
+        )
+    own = max((p for p in PREFIXES for owner in owners if f".{owner}".endswith(f".{p}")), key=len, default="")
+    return owners[0].removesuffix(own) if owners else ""
+
+
+def with_riders(checkpoint: Checkpoint, biases: Collection[str], ignore: Sequence[str]) -> Checkpoint:
+    """Hands the tensors that a quantizer adds to the packed weights beside them, which take them to an export.
+
+    They are the scales of a quantized cache, and the zeros that AutoGPTQ gives a layer whose bias is not in `biases`.
+    """
+    views, ignoring = dict(checkpoint), Globs(dict.fromkeys(ignore, True))
+    for key in checkpoint:
+        is_bias = key.endswith(".bias") and key not in biases
+        if not (is_bias or is_for_the_cache(key)) or ignoring.get((key,)):
+            continue
+        if (name := _weight_beside(key, views, is_bias)) is None:
+            continue
+        tensor, weight = as_tensor(key, views.pop(key)), copy.copy(views[name])
+        assert isinstance(weight, PackedView)
+        zeros = Constant(
+            tensor, functools.partial(np.zeros, tensor.shape, tensor.dtype), "zeros, as the layer has no bias"
+        )
+        weight.constants += (zeros if is_bias else carried(tensor),)
+        views[name] = weight
+    return checkpoint if len(views) == len(checkpoint) else checkpoint._with_views(views)
+
+
+def _weight_beside(key: str, views: Mapping[str, View], is_bias: bool) -> str | None:
+    owner = key.rpartition(".")[0]
+    modules = [owner] if is_bias else [owner, f"{owner}.o_proj", f"{owner.rpartition('.')[0]}.o_proj"]
+    weights = (f"{module}.weight" for module in modules)
+    return next((name for name in weights if getattr(views.get(name), "published", None)), None)
