@@ -62,8 +62,10 @@ def place(
     inputs, outputs = inputs // input_ways, outputs // output_ways
     problem = Problem(0, inputs, outputs, x.dtype, device, experts=grouped * w.shape[0] // expert_ways)
     if packed:
-        size = math.gcd(inputs, w.format.group_size or inputs)
-        problem = dataclasses.replace(problem, format=w.format, group_size=size, transposed=w.transposed)
+        size = math.gcd(inputs, w.format.plain.group_size or inputs)
+        problem = dataclasses.replace(
+            problem, format=w.format.plain, group_size=size, transposed=w.transposed
+        )
     wide = expert_ways * input_ways > 1 or (packed and w.divisor is not None)
     row_spec: Spec = ((),) * (x.ndim - 1)
     if split is not None and not grouped:

@@ -71,6 +71,15 @@ class Format:
             are_bytes["offsets"] = self.offsets_are_zeros
         return {name: np.uint8 if is_bytes else floats for name, is_bytes in are_bytes.items()}
 
+    @property
+    def plain(self) -> "Format":
+        """The format that the kernels see. It is another one only if the scales are compressed themselves."""
+        return self
+
+    def plain_parts(self, scales: Any, offsets: Any) -> tuple[Any, Any]:
+        """The scales and the offsets `[..., groups, out]` as `plain` has them."""
+        return scales, offsets
+
     def groups(self, inputs: int) -> int:
         """The number of scales in a column of `inputs` values. The last group may be short."""
         return 1 if self.group_size is None else -(-inputs // self.group_size)

@@ -71,9 +71,10 @@ def local_weight(w: PackedArray, first_row: Any = 0) -> LocalWeight:
     Where the words end inside a group, the scales are those of the whole weight. The groups are then
     refined until each lies within one of the format's.
     """
-    weight, size = LocalWeight(w.words, w.scales, w.offsets, w.format), w.format.group_size
+    format = w.format.plain
+    weight, size = LocalWeight(w.words, *w.format.plain_parts(w.scales, w.offsets), format), format.group_size
     if size is None or weight.groups * size == weight.inputs or weight.groups == 1:
         return weight
     groups = (first_row + jnp.arange(0, weight.inputs, math.gcd(weight.inputs, size))) // size
-    scales, offsets = jax.tree.map(lambda part: part[..., groups, :], (w.scales, w.offsets))
-    return LocalWeight(w.words, scales, offsets, w.format)
+    scales, offsets = jax.tree.map(lambda part: part[..., groups, :], (weight.scales, weight.offsets))
+    return LocalWeight(w.words, scales, offsets, format)

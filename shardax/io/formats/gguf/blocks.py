@@ -1,6 +1,7 @@
 """GGUF's quantized blocks, each as codes with a scale and perhaps an offset for every 16 or 32 of them.
 
 A K-quant's scale is a float16 for its block times a small integer. That product is exact in float32.
+Beside codes of 2 or 3 bits it would be too large, so those two types keep the factors.
 """
 
 from collections.abc import Callable
@@ -14,7 +15,7 @@ from shardax.io.views.recode import Arrays, Recoded, Recoding
 from shardax.io.views.view import View
 from shardax.quant import streams
 from shardax.quant.formats import MXFP4, WORD_BITS, Affine, Format, Integer
-from shardax.quant.iq4 import IQ4
+from shardax.quant.gguf_formats import IQ4, Q2K, Q3K
 
 Fields = tuple[np.ndarray, ...]  # the codes, the scales and perhaps the offsets, each `[blocks, ...]`
 
@@ -93,17 +94,21 @@ def _five_bits(raw: np.ndarray) -> np.ndarray:
 
 
 def _q2_k(raw: np.ndarray) -> Fields:
+    def words(factors: np.ndarray, half: np.ndarray) -> np.ndarray:
+        return _words(factors, 4).view(np.uint16).astype(np.uint32) << 16 | half.view(np.uint16)
+
+    pairs = raw[:, :16]
     return (
         _spread(raw[:, 16:80], 2, 32),
-        _times(raw, 80, raw[:, :16] & 15),
-        -_times(raw, 82, raw[:, :16] >> 4),
+        words(pairs & 15, _half(raw, 80)),
+        words(pairs >> 4, -_half(raw, 82)),
     )
 
 
 def _q3_k(raw: np.ndarray) -> Fields:
     codes = _spread(raw[:, 32:96], 2, 32) | _spread(raw[:, :32], 1, 32) * 4
     factors = _spread(raw[:, 96:104], 4, 8) | _spread(raw[:, 104:108], 2, 4) * 16
-    return codes + 4, _times(raw, 108, factors.view(np.int8) - 32)  # as 4-bit codes, whose zero is 8
+    return codes + 4, factors.view(np.uint32), _half(raw, 108).repeat(4, 1)  # the zero of 4-bit codes is 8
 
 
 def _six_bit_pairs(raw: np.ndarray) -> Fields:
@@ -142,8 +147,8 @@ BLOCK_TYPES = {
         "Q5_1", 32, 24, Affine(5, 32), np.float16, lambda b: (_five_bits(b), _half(b, 0), _half(b, 2))
     ),
     8: BlockType("Q8_0", 32, 34, Integer(8, 32), np.float16, lambda b: (b[:, 2:] ^ 128, _half(b, 0))),
-    10: BlockType("Q2_K", 256, 84, Affine(2, 16), np.float32, _q2_k),
-    11: BlockType("Q3_K", 256, 110, Integer(4, 16), np.float32, _q3_k),
+    10: BlockType("Q2_K", 256, 84, Q2K(), np.uint32, _q2_k),
+    11: BlockType("Q3_K", 256, 110, Q3K(), np.uint32, _q3_k),
     12: BlockType("Q4_K", 256, 144, Affine(4, 32), np.float32, _q4_k),
     13: BlockType("Q5_K", 256, 176, Affine(5, 32), np.float32, _q5_k),
     14: BlockType("Q6_K", 256, 210, Integer(6, 16), np.float32, _q6_k),

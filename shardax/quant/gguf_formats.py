@@ -1,0 +1,75 @@
+"""The forms in memory that only llama.cpp's types need."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from shardax.quant.formats import Affine, Format, Integer
+
+
+@dataclasses.dataclass(frozen=True)
+class IQ4(Format):
+    """`w = table[q] * scales` in groups of 32, as in GGUF's IQ4_NL and IQ4_XS."""
+
+    bits = 4
+    group_size = 32
+    stored_name = "iq4"
+    levels = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+
+
+@dataclasses.dataclass(frozen=True)
+class Q2K(Format):
+    """`Affine(2, 16)`, whose float32 scales and offsets would take twice the bytes of its codes.
+
+    A word of `scales` or `offsets` serves four such groups. Its low half is a float16, and its high half has
+    the 4-bit integer by which each group multiplies that.
+    """
+
+    bits = 2
+    group_size = 64
+    stored_name = "q2_k"
+    levels = range(4)
+    has_offsets = True
+    plain = Affine(2, 16)
+
+    def part_dtypes(self, floats: Any) -> dict[str, Any]:
+        return {"scales": np.uint32, "offsets": np.uint32}
+
+    def plain_parts(self, scales: Any, offsets: Any) -> tuple[Any, Any]:
+        def products(words: Any) -> Any:
+            return _times(_fields(words >> 16, 4), words.astype(np.uint16).view(np.float16))
+
+        return products(scales), products(offsets)
+
+
+@dataclasses.dataclass(frozen=True)
+class Q3K(Format):
+    """`Integer(4, 16)` with smaller scales. Its 3-bit codes take 4, which the GPU kernels read.
+
+    A word of `scales` has a byte for each of four such groups. That less 32 is multiplied by the float16 in `offsets`.
+    """
+
+    bits = 4
+    group_size = 64
+    stored_name = "q3_k"
+    levels = range(-8, 8)
+    has_offsets = True
+    plain = Integer(4, 16)
+
+    def part_dtypes(self, floats: Any) -> dict[str, Any]:
+        return {"scales": np.uint32, "offsets": np.float16}
+
+    def plain_parts(self, scales: Any, offsets: Any) -> tuple[Any, Any]:
+        return _times(_fields(scales, 8) - 32, offsets), None
+
+
+def _fields(words: Any, bits: int) -> Any:
+    """The four lowest fields of `[..., groups, out]`, as float32 `[..., groups, 4, out]`."""
+    shifts = np.arange(0, 4 * bits, bits, dtype=np.uint32)[:, None]
+    return (words[..., None, :] >> shifts & (1 << bits) - 1).astype(np.float32)
+
+
+def _times(fields: Any, factors: Any) -> Any:
+    *leading, groups, outputs = factors.shape
+    return (fields * factors[..., None, :].astype(np.float32)).reshape(*leading, 4 * groups, outputs)
