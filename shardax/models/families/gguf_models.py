@@ -15,6 +15,8 @@ from shardax.io.formats.gguf.vocabulary import tokenizer_files
 from shardax.io.formats.header_stream import damage_named
 from shardax.io.views.checkpoint import Checkpoint
 from shardax.io.views.view import View
+from shardax.models.families import gguf_hybrids
+from shardax.models.families.gguf_hybrids import Hybrid
 from shardax.models.settings import Settings
 
 # Each architecture's `model_type` and class. A llama with experts is a Mixtral.
@@ -23,6 +25,7 @@ _ARCHITECTURES = {
     "qwen2": ("qwen2", "Qwen2ForCausalLM"),
     "qwen3": ("qwen3", "Qwen3ForCausalLM"),
     "qwen3moe": ("qwen3_moe", "Qwen3MoeForCausalLM"),
+    **dict.fromkeys(gguf_hybrids.ARCHITECTURES, ("qwen3_5_moe_text", "Qwen3_5MoeForCausalLM")),
 }
 _MIXTRAL = "mixtral", "MixtralForCausalLM"
 _BOUNDARY = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
@@ -41,7 +44,8 @@ _MIXTRAL_EXPERTS = {"ffn_gate_inp": "block_sparse_moe.gate"} | {
     f"ffn_{name}_exps": f"block_sparse_moe.experts.{{}}.w{n}"
     for n, name in enumerate(("gate", "down", "up"), 1)
 }
-_KEY = re.compile(r"(?:blk\.(\d+)\.)?(\w+)\.(weight|bias)")
+_LAYER_KEY = re.compile(r"blk\.(\d{1,9})\.(.*)")
+_FUSED_EXPERTS = "ffn_gate_up_exps"
 _ROPE_DIVISORS = "rope_freqs.weight"
 _NO_EFFECT = ("vocab_size", "rope.scaling.finetuned", "pooling_type", "tensor_data_layout")
 _NEUTRAL = {
@@ -67,34 +71,74 @@ def as_transformers(checkpoint: GgufCheckpoint) -> Checkpoint:
             f"{name} has the architecture {architecture!r}, and of GGUF files shardax builds "
             f"{', '.join(_ARCHITECTURES)}. Load its tensors into your own model with sx.plan."
         )
+    if "prism.hadamard.version" in metadata:
+        raise ConfigError(
+            f"The weights of {name} are rotated by a Hadamard transform, which shardax does not implement. "
+            "Take a file that was converted without one."
+        )
     own = {
         k.removeprefix(f"{architecture}."): v for k, v in metadata.items() if k.startswith(f"{architecture}.")
     }
     settings = Settings(own, f"the {architecture} settings of {name}")
-    heads = {"attn_q": settings.count("attention.head_count")}
-    heads["attn_k"] = settings.count("attention.head_count_kv", heads["attn_q"])
-    experts = settings.count("expert_count", 0, least=0)
-    modules = _IN_LAYER | (_MIXTRAL_EXPERTS if architecture == "llama" else _QWEN_EXPERTS)
-
-    views: dict[str, View] = {}
-    for key, view in checkpoint.items():
-        layer, module, part = match.groups() if (match := _KEY.fullmatch(key)) else (None, "", "")
-        if module not in (modules if layer else _BOUNDARY):
-            views |= {} if key == _ROPE_DIVISORS else {key: view}
-            continue
-        key = f"model.layers.{layer}.{modules[module]}.{part}" if layer else f"{_BOUNDARY[module]}.{part}"
-        if "{}" in key and view.shape[:1] == (experts,) and experts <= 2**13:
-            views |= {key.format(expert): view[expert] for expert in range(experts)}
-        else:
-            views[key] = (
-                _in_halves(view, heads[module]) if architecture == "llama" and module in heads else view
-            )
-
-    config = checkpoint.config or _config(checkpoint, architecture, settings)
+    hybrid = Hybrid(architecture, settings) if architecture in gguf_hybrids.ARCHITECTURES else None
+    renaming = _Renaming(architecture, settings, hybrid)
+    with damage_named(name, f"a GGUF file of {architecture}"):
+        views = {
+            key: view
+            for own_key, stored in checkpoint.items()
+            for key, view in renaming.of(own_key, stored).items()
+        }
+        config = checkpoint.config or _config(checkpoint, architecture, settings, hybrid)
     files = _tokenizer(checkpoint)
     renamed = Checkpoint(views, name=name, meters=checkpoint._meters, config=config)
     renamed._carried = files
     return renamed
+
+
+class _Renaming:
+    def __init__(self, architecture: str, settings: Settings, hybrid: Hybrid | None) -> None:
+        self._hybrid, self._layers = hybrid, _layer_count(settings)
+        self._experts = settings.count("expert_count", 0, least=0)
+        self._modules = _IN_LAYER | (_MIXTRAL_EXPERTS if architecture == "llama" else _QWEN_EXPERTS)
+        heads = settings.count("attention.head_count")
+        paired = {"attn_q": heads, "attn_k": settings.count("attention.head_count_kv", heads)}
+        self._paired_heads = paired if architecture == "llama" else {}
+
+    def of(self, key: str, view: View) -> dict[str, View]:
+        """What one tensor becomes. An unknown one stays as it is, for the plan to name."""
+        if (match := _LAYER_KEY.fullmatch(key)) is None:
+            module, _, part = key.rpartition(".")
+            if module in _BOUNDARY:
+                return {f"{_BOUNDARY[module]}.{part}": self._without_offset(module, view)}
+            return {} if key == _ROPE_DIVISORS else {key: view}
+        if self._hybrid and int(match[1]) >= self._layers:
+            return {f"mtp.{key}": view}
+        found = (self._hybrid and self._hybrid.in_layer(match[2], view)) or self._in_layer(match[2], view)
+        return {f"model.layers.{match[1]}.{name}": own for name, own in found.items()} or {key: view}
+
+    def _in_layer(self, name: str, view: View) -> dict[str, View]:
+        module, _, part = name.rpartition(".")
+        if module == _FUSED_EXPERTS:
+            gate, up = (view.split(2, index, axis=1) for index in range(2))
+            return self._in_layer(f"ffn_gate_exps.{part}", gate) | self._in_layer(f"ffn_up_exps.{part}", up)
+        if module not in self._modules or part not in ("weight", "bias"):
+            return {}
+        key = f"{self._modules[module]}.{part}"
+        if "{}" in key and view.shape[:1] == (self._experts,) and self._experts <= 2**13:
+            return {key.format(expert): view[expert] for expert in range(self._experts)}
+        if module in self._paired_heads:
+            return {key: _in_halves(view, self._paired_heads[module])}
+        return {key: self._without_offset(module, view)}
+
+    def _without_offset(self, module: str, view: View) -> View:
+        """The gain of a hybrid's norm is 1 plus its weight, and llama.cpp stores the sum."""
+        return view.add(-1) if self._hybrid and module.endswith("_norm") else view
+
+
+def _layer_count(settings: Settings) -> int:
+    """Without the layers that only draft further tokens."""
+    count = settings.count("block_count") - settings.count("nextn_predict_layers", 0, least=0)
+    return Settings({"num_layers": count}, settings.where).count("num_layers")
 
 
 def _in_halves(view: View, heads: int) -> View:
@@ -105,7 +149,9 @@ def _in_halves(view: View, heads: int) -> View:
     return pairs.transpose(0, 2, 1, *range(3, pairs.ndim)).reshape(view.shape)
 
 
-def _config(checkpoint: GgufCheckpoint, architecture: str, settings: Settings) -> dict[str, Any]:
+def _config(
+    checkpoint: GgufCheckpoint, architecture: str, settings: Settings, hybrid: Hybrid | None
+) -> dict[str, Any]:
     hidden, heads = settings.count("embedding_length"), settings.count("attention.head_count")
     head_dim = settings.count("attention.key_length", hidden // heads)
     experts, embedding = settings.count("expert_count", 0, least=0), checkpoint["token_embd.weight"]
@@ -117,8 +163,8 @@ def _config(checkpoint: GgufCheckpoint, architecture: str, settings: Settings) -
         "dtype": "bfloat16" if is_packed else embedding.dtype.name,
         "vocab_size": embedding.size // hidden,
         "hidden_size": hidden,
-        "intermediate_size": settings.count("feed_forward_length"),
-        "num_hidden_layers": settings.count("block_count"),
+        "intermediate_size": settings.count("feed_forward_length", None, least=0) or None,
+        "num_hidden_layers": _layer_count(settings),
         "num_attention_heads": heads,
         "num_key_value_heads": settings.count("attention.head_count_kv", heads),
         "head_dim": head_dim,
@@ -137,11 +183,15 @@ def _config(checkpoint: GgufCheckpoint, architecture: str, settings: Settings) -
     if active := settings.count("expert_used_count", 0, least=0):
         config |= {"num_local_experts" if architecture == "llama" else "num_experts": experts}
         config["num_experts_per_tok"] = active
-    if architecture == "qwen3moe":
+    if architecture == "qwen3moe" or hybrid:
         config |= {
             "moe_intermediate_size": settings.count("expert_feed_forward_length"),
             "norm_topk_prob": True,
         }
+    if hybrid:
+        config |= hybrid.config(config["num_hidden_layers"], head_dim)
+    if config["intermediate_size"] is None:  # every layer has experts
+        del config["intermediate_size"]
 
     neutral = _NEUTRAL | dict.fromkeys(("attention.value_length", "rope.dimension_count"), (head_dim,))
     settings.skip(*_NO_EFFECT)

@@ -16,6 +16,7 @@ _LEAD, _UPPER, _LOWER = (
 )
 _LLAMA3 = _CONTRACTIONS + "|" + _LEAD + r"\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|" + _SPACES
 _QWEN2 = _LLAMA3.replace("{1,3}", "")
+_QWEN35 = _QWEN2.replace(r"\p{L}+", r"[\p{L}\p{M}]+").replace(r"\s\p{L}", r"\s\p{L}\p{M}")
 _TEKKEN = (
     f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|" + r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|" + _SPACES
 )
@@ -24,6 +25,7 @@ _WORDS: dict[str, str | None] = {
     **dict.fromkeys(("gpt-2", "smollm")),
     **dict.fromkeys(("llama3", "llama-v3", "llama-bpe"), _LLAMA3),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _QWEN2),
+    "qwen35": _QWEN35,
     "tekken": _TEKKEN,
 }
 
@@ -84,7 +86,7 @@ def _byte_level(own: Mapping[str, Any], words: str) -> dict[str, Any]:
         )
     merges = [merge.split(" ") for merge in own["merges"]]
     return {
-        "normalizer": {"type": "NFC"} if pattern == _QWEN2 else None,
+        "normalizer": {"type": "NFC"} if pattern in (_QWEN2, _QWEN35) else None,
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*steps, as_bytes]},
         "decoder": as_bytes,
         "model": {"type": "BPE", "merges": merges, "ignore_merges": pattern in (_LLAMA3, _TEKKEN)},

@@ -1,0 +1,100 @@
+"""What llama.cpp changes in Qwen3-Next and Qwen3.5 MoE, undone.
+
+Both become Qwen3.5's form. Qwen3-Next computes the same, and its fused projection cannot hold the two
+parts that a file may give different types.
+"""
+
+from typing import Any
+
+from shardax.errors import ConfigError
+from shardax.io.views.packed_view import PackedView
+from shardax.io.views.view import View, concatenate
+from shardax.models.settings import Settings
+
+ARCHITECTURES = ("qwen3next", "qwen35moe")
+
+_SHARED_EXPERT = {
+    f"ffn_{n}_shexp.weight": f"mlp.shared_expert.{n}_proj.weight" for n in ("gate", "up", "down")
+}
+_BY_VALUE_HEAD = {
+    "attn_gate.weight": "in_proj_z.weight",
+    "ssm_beta.weight": "in_proj_b.weight",
+    "ssm_alpha.weight": "in_proj_a.weight",
+    "ssm_dt.bias": "dt_bias",
+}
+
+
+class Hybrid:
+    """The sizes of a file's DeltaNet layers, which say how to turn their tensors back."""
+
+    def __init__(self, architecture: str, settings: Settings) -> None:
+        self._settings = settings
+        self._key_heads, self._key_dim = settings.count("ssm.group_count"), settings.count("ssm.state_size")
+        self._heads, self._values = settings.count("ssm.time_step_rank"), settings.count("ssm.inner_size")
+        self._keys = self._key_heads * self._key_dim
+        self._is_tiled = architecture == "qwen35moe" and self._heads != self._key_heads
+
+    def config(self, layers: int, head_dim: int) -> dict[str, Any]:
+        """The settings that transformers needs beyond those of Qwen3 MoE."""
+        settings = self._settings
+        interval = settings.count("full_attention_interval", 4)
+        recurrent = settings.values.get("attention.recurrent_layers")
+        if recurrent is None:
+            recurrent = [(layer + 1) % interval for layer in range(layers)]
+        settings.skip("attention.recurrent_layers", "rope.dimension_sections")  # text has one position
+        return {
+            "layer_types": ["linear_attention" if r else "full_attention" for r in recurrent[:layers]],
+            "linear_conv_kernel_dim": settings.count("ssm.conv_kernel"),
+            "linear_key_head_dim": self._key_dim,
+            "linear_num_key_heads": self._key_heads,
+            "linear_num_value_heads": self._heads,
+            "linear_value_head_dim": self._values // self._heads,
+            "partial_rotary_factor": settings.count("rope.dimension_count") / head_dim,
+            "shared_expert_intermediate_size": settings.count("expert_shared_feed_forward_length"),
+        }
+
+    def in_layer(self, name: str, view: View) -> dict[str, View]:
+        """What a layer's tensor becomes, by its keys within the layer. Nothing if other families have it too."""
+        if name in _SHARED_EXPERT:
+            return {_SHARED_EXPERT[name]: view}
+        if name == "ffn_gate_inp_shexp.weight":
+            return {"mlp.shared_expert_gate.weight": view.reshape(1, -1)}
+        if name == "post_attention_norm.weight":
+            return {"post_attention_layernorm.weight": view.add(-1)}
+        return {f"linear_attn.{key}": found for key, found in self._in_delta_net(name, view).items()}
+
+    def _in_delta_net(self, name: str, view: View) -> dict[str, View]:
+        if name in _BY_VALUE_HEAD:
+            return {_BY_VALUE_HEAD[name]: self._grouped(view)}
+        if name in ("attn_qkv.weight", "ssm_conv1d.weight"):
+            if self._is_tiled:
+                view = concatenate([view[: 2 * self._keys], self._grouped(view[2 * self._keys :])], 0)
+            return {"in_proj_qkv.weight": view} if "qkv" in name else {"conv1d.weight": view[:, None]}
+        if name == "ssm_in.weight":  # before llama.cpp parted it
+            sizes = (self._keys, self._keys, self._values, self._values)
+            *qkv, z = (view.split(sizes, index, groups=self._key_heads) for index in range(4))
+            return {"in_proj_qkv.weight": concatenate(qkv, 0), "in_proj_z.weight": z}
+        if name == "ssm_ba.weight":
+            return {
+                f"in_proj_{n}.weight": view.split(2, i, groups=self._key_heads) for i, n in enumerate("ba")
+            }
+        if name == "ssm_a":
+            return {"A_log": self._grouped(view).negate_log()}
+        if name == "ssm_out.weight":
+            return {"out_proj.weight": self._grouped(view.T).T}
+        return {"norm.weight": view} if name == "ssm_norm.weight" else {}
+
+    def _grouped(self, view: View) -> View:
+        """llama.cpp lists the first value head of every key head, then the second, and so on."""
+        if not self._is_tiled:
+            return view
+        if isinstance(view, PackedView) and view.axis == 0:
+            if self._values // self._heads % (view.format.group_size or 1):
+                raise ConfigError(
+                    f"The value heads in {self._settings.where} end inside the groups of {view.format}. "
+                    "Take a file in which ssm_out is of another type."
+                )
+            parts = {name: self._grouped(part) for name, part in view.parts.items()}
+            return PackedView(parts, view.format, view.dtype, 0)
+        tiles = view.reshape(self._heads // self._key_heads, self._key_heads, -1, *view.shape[1:])
+        return tiles.transpose(1, 0, *range(2, tiles.ndim)).reshape(view.shape)
