@@ -9,8 +9,8 @@ from shardax.io.formats.gguf import GgufCheckpoint
 from shardax.io.transfer.progress import Progress
 from shardax.io.views.checkpoint import Checkpoint
 from shardax.layouts.globs import Globs
+from shardax.nn.selection import Formats
 from shardax.planning.conversions import converted
-from shardax.quant.formats import Format
 from shardax.text import suggestion
 
 
@@ -20,7 +20,7 @@ def convert(
     kind: str,
     *,
     dtype: Any,
-    quantize: Format | None,
+    quantize: Formats | None,
     ignore: Sequence[str],
     overwrite: bool,
     progress: Progress,

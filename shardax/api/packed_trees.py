@@ -13,6 +13,8 @@ from jax.typing import DTypeLike
 from shardax.errors import FormatError, QuantizationError, ShardaxError, raise_all
 from shardax.layouts.composite import Frozen
 from shardax.layouts.flat_array import FlatArray, buffer_of
+from shardax.layouts.host_memory import is_on_host, on_device
+from shardax.layouts.kinds import InMemory
 from shardax.layouts.placement import Placement, spec_of
 from shardax.layouts.reshard import move
 from shardax.layouts.targets import Target, current_layout, is_abstract, target_of
@@ -91,9 +93,10 @@ def _dense(leaf: Leaf, dtype: DTypeLike | None) -> Any:
     dense: Any = jax.ShapeDtypeStruct(leaf.shape, packed.dtype)
     target = None
     if isinstance(sharding, NamedSharding):
-        target = target_of(dataclasses.replace(leaf, value=dense), flat or sharding.spec, sharding.mesh)
+        layout = InMemory("host" if is_on_host(buffer_of(packed.words)) else "device", flat or sharding.spec)
+        target = target_of(dataclasses.replace(leaf, value=dense), layout, sharding.mesh)
     if not is_abstract(packed):
-        dense = dense_values.dequantize(gathered(packed))
+        dense = dense_values.dequantize(jax.tree.map(on_device, gathered(packed)))
     if isinstance(leaf.variable, Frozen):  # the new tree's Variable is made after this one
         leaf.variable = nnx.Param.from_metadata(dense, leaf.variable.get_metadata())
     return dense if target is None else place(dense, target)

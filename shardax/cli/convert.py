@@ -33,6 +33,7 @@ _FILE_SUFFIXES = (*SUFFIXES, ".distcp", ".npy", ".pkl", ".onnx", ".h5", ".keras"
 @click.option("--force", is_flag=True, help="Replace a checkpoint that is in DESTINATION.")
 @options.dtype
 @options.quantize
+@click.option("--dequantize", is_flag=True, help="Write packed weights dense.")
 @options.revision
 @options.variant
 def command(
@@ -46,6 +47,7 @@ def command(
     force: bool,
     dtype: str | None,
     quantize: Format | None,
+    dequantize: bool,
     revision: str | None,
     variant: str | None,
 ) -> None:
@@ -60,6 +62,8 @@ def command(
         raise click.UsageError(
             "--to records needs --world, and nothing else takes --world, --rank or --save-id."
         )
+    if quantize and dequantize:
+        raise click.UsageError("Give --quantize or --dequantize, not both.")
     suffix = os.path.splitext(destination.rstrip("/"))[1].lower()
     # Folders of Orbax are often called .ckpt too.
     if suffix in _FILE_SUFFIXES and (suffix, kind) != (".ckpt", "orbax") and not os.path.isdir(destination):
@@ -77,7 +81,7 @@ def command(
         destination,
         kind,
         dtype=dtype,
-        quantize=quantize,
+        quantize={"*": None} if dequantize else quantize,
         ignore=ignore,
         overwrite=force,
         progress=options.shows_progress(),

@@ -50,13 +50,19 @@ def _outer_prefix(checkpoint: Checkpoint, names: Collection[str]) -> str:
     if any(name.startswith(layers) for name in names):
         return ""
     owners = [name.removesuffix(_EMBEDDING) for name in names if f".{name}".endswith(f".{_EMBEDDING}")]
+    outers = [
+        owner.removesuffix(max((p for p in PREFIXES if f".{owner}".endswith(f".{p}")), key=len))
+        for owner in owners
+    ]
     if len(owners) > 1:
+        glob = max(
+            outers if len(set(outers)) > 1 else owners, key=lambda outer: (outer not in PREFIXES, len(outer))
+        )
         raise CheckpointError(
             f"{checkpoint.name} holds a model under both {owners[0]!r} and {owners[1]!r}. List the keys of one in "
-            f"`ignore`, as '{owners[1]}*'."
+            f"`ignore`, as '{glob}*'."
         )
-    own = max((p for p in PREFIXES for owner in owners if f".{owner}".endswith(f".{p}")), key=len, default="")
-    return owners[0].removesuffix(own) if owners else ""
+    return outers[0] if owners else ""
 
 
 def with_riders(checkpoint: Checkpoint, biases: Collection[str], ignore: Sequence[str]) -> Checkpoint:

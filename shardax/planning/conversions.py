@@ -31,7 +31,10 @@ def converted(source: Checkpoint, dtype: Any, formats: Formats | None) -> dict[s
         check_constants(view)
         if table.index(matrices.get(key, ())) is not None:
             format = table.get(matrices[key])
-            view = dequantized(view) if format is None else quantized(view, format, -1, key)
+            if format is not None:
+                view = quantized(view, format, -1, key)
+            elif view.format is not None:  # rounded once, to the dtype that is written
+                view = dequantized(view if dtype is None else view.astype(dtype))
         views[key] = view.astype(dtype) if dtype is not None and is_float(view.dtype) else view
     return views
 

@@ -197,7 +197,7 @@ def _stored(
             f"The weights' formats or keys differ from the source's, and no one scheme stores {formats}. "
             "MLX takes Affine and MXFP4, compressed-tensors takes Int8; "
             "quantize all weights to one of those, or make them dense: a tree with sx.dequantize, and a "
-            "checkpoint with sx.export(..., quantize={'*': None})."
+            "checkpoint with sx.export(..., quantize={'*': None}) or `shardax convert --dequantize`."
         )
     tensors: dict[str, View] = {}
     for key, weight in packed.items():
