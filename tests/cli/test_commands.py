@@ -91,6 +91,7 @@ def test_generate_continues_a_prompt_as_the_library_does(tmp_path):
         "added_tokens": [],
         "model": {"type": "BPE", "vocab": vocab, "merges": []},
         "decoder": {"type": "Fuse"},
+        "truncation": {"direction": "Right", "max_length": 1, "strategy": "LongestFirst", "stride": 0},
     }
     (tmp_path / "tokenizer.json").write_text(json.dumps(tokenizer))
     expected = "".join(chr(256 + token) for token in [5, 9, *sx.generate(model, [[5, 9]], 3)[0]])

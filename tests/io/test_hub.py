@@ -5,6 +5,7 @@ import json
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -16,6 +17,7 @@ from safetensors.numpy import save
 import shardax as sx
 from shardax.errors import CheckpointError, UnreachableError
 from tests.files import numbered
+from tests.io.test_schemes import assert_decodes_to, case
 
 W = numbered(256, 256)
 COMMITS = {"main": "a" * 40, "old": "b" * 40}
@@ -46,11 +48,13 @@ class Hub(BaseHTTPRequestHandler):
             )
         if steps[0] == "api":
             commit = COMMITS[steps[5] if len(steps) > 5 else "main"]
-            siblings = [{"rfilename": name, "size": len(body)} for name, body in files_at(commit).items()]
+            siblings = [
+                {"rfilename": name, "size": len(body)} for name, body in self.server.files(commit).items()
+            ]
             info = {"id": "org/model", "sha": commit, "siblings": siblings, "gated": self.server.gated}
             return self.answer(200, json.dumps(info).encode(), {})
-        commit, name = COMMITS.get(steps[3], steps[3]), steps[4]
-        body = files_at(commit)[name]
+        commit, name = COMMITS.get(steps[3], steps[3]), "/".join(steps[4:])
+        body = self.server.files(commit)[name]
         headers = {"X-Repo-Commit": commit, "ETag": hashlib.sha256(body).hexdigest()}
         if self.server.ranges and (wanted := self.headers.get("Range")):
             first, last = map(int, wanted.removeprefix("bytes=").split("-"))
@@ -77,6 +81,7 @@ class Hub(BaseHTTPRequestHandler):
 def hub(tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.ranges, server.down, server.downloads = True, False, set()
+        server.files = files_at
         server.gated, server.requests, server.fault = False, [], lambda request: None
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         address = f"http://127.0.0.1:{server.server_port}"
@@ -174,3 +179,48 @@ def test_the_plan_says_what_a_host_fetches_whether_it_streams_or_downloads(hub, 
     downloaded = sum(len(files_at(COMMITS["main"])[name]) for name in hub.downloads)
     assert host.fetched == downloaded + sum(int(last) + 1 - int(first) for first, last in ranges)
     assert (host.needed, host.fetched == host.needed) == (W.nbytes // 4, stream)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_subfolder_a_variant_and_a_file_can_be_named(hub, stream):
+    fixtures = Path(__file__).parents[1] / "fixtures"
+    files = {
+        "unet/config.json": b'{"n": 2}',
+        "unet/diffusion_pytorch_model.safetensors": save({"a": W}),
+        "unet/diffusion_pytorch_model.fp16.safetensors": save({"a": W + 1}),
+        "gguf/tiny-Q8_0.gguf": (fixtures / "gguf/llama.gguf").read_bytes(),
+        "gguf/tiny-F16.gguf": (fixtures / "gguf/qwen3.gguf").read_bytes(),
+        "run/last.ckpt": (fixtures / "containers/nested.ckpt").read_bytes(),
+    }
+    hub.files = lambda commit: files
+    with pytest.raises(CheckpointError, match=r"its folders \['gguf', 'run', 'unet'\]"):
+        sx.open("org/model")
+    with pytest.raises(CheckpointError, match="no 'unit'.*'unet'"):
+        sx.open("org/model/unit")
+    unet = sx.open("org/model/unet", variant="fp16", stream=stream)
+    np.testing.assert_array_equal(unet["a"].load(), W + 1)
+    assert unet.config == {"n": 2}
+    assert (
+        sx.open("org/model/gguf", variant="q8_0", stream=stream)["token_embd.weight"].load().format.bits == 8
+    )
+    np.testing.assert_array_equal(
+        sx.open("org/model/run/last.ckpt", stream=stream)["state_dict.strided"].load(),
+        sx.open(fixtures / "containers/nested.ckpt.expected")["state_dict.strided"].load(),
+    )
+
+
+def test_opening_bitsandbytes_takes_a_few_requests_and_loading_checks_what_it_skipped(hub):
+    tensors, settings, weight = case("nf4_nested")
+    experts = {key.replace("proj", f"e.{e}"): value for key, value in tensors.items() for e in range(100)}
+    state = "e.99.weight.quant_state.bitsandbytes__nf4"
+    experts[state] = np.frombuffer(experts[state].tobytes().replace(b"[90, 192]", b"[270, 64]"), np.uint8)
+    files = {
+        "config.json": json.dumps({"quantization_config": settings}).encode(),
+        "model.safetensors": save(experts),
+    }
+    hub.files = lambda commit: files
+    checkpoint = sx.open("org/model")
+    assert len(checkpoint) == 100 and len(hub.requests) < 10
+    assert_decodes_to(checkpoint["e.50.weight"].load(), weight)
+    with pytest.raises(sx.errors.FormatError, match="e.99.*Download the checkpoint"):
+        checkpoint["e.99.weight"].load()

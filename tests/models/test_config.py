@@ -1,3 +1,5 @@
+import math
+
 import pytest
 
 from shardax.errors import ConfigError, ShardaxWarning
@@ -77,3 +79,12 @@ def test_layers_follow_from_the_older_settings_when_they_are_not_listed():
     ).layers
     assert [i for i, layer in enumerate(layers) if isinstance(layer.mixer, Attention)] == [2, 5]
     assert [i for i, layer in enumerate(layers) if isinstance(layer.feed_forward, Dense)] == [0, 2, 4]
+
+
+def test_yarns_attn_factor_multiplies_the_usual_amplitude():
+    rope = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 32}
+    halved = architecture("llama", rope_parameters=rope | {"attn_factor": 0.5})
+    given = rope | {"attention_factor": (1 + 0.1 * math.log(4)) / 2}
+    assert (
+        halved == architecture("llama", rope_parameters=given) != architecture("llama", rope_parameters=rope)
+    )

@@ -1,0 +1,117 @@
+"""Models that llama.cpp's script converted, against the logits of their originals in transformers."""
+
+import json
+from pathlib import Path
+
+import jax
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+
+import shardax as sx
+from shardax.errors import ConfigError
+from tests.cli.test_commands import run
+from tests.meshes import mesh_of
+from tests.models.tiny import peer_logits
+
+FIXTURES = Path(__file__).parents[1] / "fixtures/gguf"
+NAMES = sorted(path.stem for path in FIXTURES.glob("*.npz") if path.stem != "blocks")
+
+
+def file_of(name):
+    return next(path for path in sorted(FIXTURES.glob("*.gguf")) if path.stem.partition("-")[0] == name)
+
+
+def assert_original_logits(name, compute):
+    with np.load(FIXTURES / f"{name}.npz") as expected:
+        np.testing.assert_allclose(compute(expected["tokens"])[:, -4:], expected["logits"], atol=5e-4)
+
+
+def with_metadata(name, **metadata):
+    checkpoint = sx.open(file_of(name))
+    checkpoint.metadata |= metadata
+    return checkpoint
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=() if n == "llama" else pytest.mark.slow) for n in NAMES]
+)
+def test_a_model_is_built_from_the_metadata_and_exported_dense(tmp_path, name):
+    checkpoint = sx.open(file_of(name))
+    model = sx.load_pretrained(checkpoint, dtype=np.float32)
+    assert checkpoint.bytes_read <= sum(view.tensors[0].nbytes for view in checkpoint.values())
+    assert_original_logits(name, model)
+    sx.save_pretrained(sx.dequantize(model), tmp_path)
+    assert not any(view.format for view in sx.open(tmp_path).values())
+    assert_original_logits(name, sx.load_pretrained(tmp_path, dtype=np.float32))
+
+
+@pytest.mark.peers
+@pytest.mark.parametrize("name", ["llama", "mixtral", "qwen3_next"])
+def test_transformers_runs_the_dense_export(tmp_path, name):
+    sx.save_pretrained(sx.dequantize(sx.load_pretrained(file_of(name), dtype=np.float32)), tmp_path / "model")
+    assert_original_logits(name, lambda tokens: peer_logits(tmp_path, tokens, "torch", "model"))
+
+
+@pytest.mark.slow
+def test_lora_trains_on_a_gguf_model_in_flat_shards_and_the_merged_model_is_exported(tmp_path):
+    base = sx.load_pretrained(file_of("llama"), mesh_of(fsdp=3), sx.Flat("fsdp"), np.float32)
+    model = sx.nn.add_lora(base, ["*.q_proj", "*.down_proj"], rank=2, rngs=nnx.Rngs(0))
+    optimizer = nnx.Optimizer(model, optax.adam(0.05), wrt=nnx.LoRAParam)
+    tokens = np.random.default_rng(0).integers(3, 40, (6, 9), np.int32)
+
+    def loss_fn(model, tokens):
+        return optax.softmax_cross_entropy_with_integer_labels(model(tokens[:, :-1]), tokens[:, 1:]).mean()
+
+    @nnx.jit
+    def step(model, optimizer):
+        loss, grads = sx.value_and_grad(loss_fn, wrt=nnx.LoRAParam)(model, tokens)
+        optimizer.update(model, grads)
+        return loss
+
+    losses = [step(model, optimizer) for _ in range(5)]
+    assert losses[-1] < losses[0] - 0.1
+    sx.save_pretrained(sx.dequantize(sx.nn.merge_lora(model)), tmp_path)
+    np.testing.assert_allclose(sx.load_pretrained(tmp_path)(tokens), sx.unshard(model)(tokens), atol=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "layout", [sx.Flat("x"), sx.Axes(heads="x", mlp="x"), sx.InMemory("host", sx.Flat("x"))], ids=str
+)
+def test_dequantizing_a_model_keeps_its_layouts(layout):
+    mesh = mesh_of(x=2)
+    packed = sx.load_pretrained(file_of("llama"), mesh, layout, np.float32)
+    dense = sx.dequantize(sx.load_pretrained(file_of("llama"), dtype=np.float32))
+    assert len(jax.tree.leaves(nnx.state(dense, nnx.Param))) == 11
+    models = sx.dequantize(packed), sx.shard(dense, layout, mesh=mesh)
+    for ours, theirs in zip(*(jax.tree.leaves(nnx.state(m, nnx.Param)) for m in models), strict=True):
+        np.testing.assert_array_equal(ours, theirs, strict=True)
+        assert ours.sharding.is_equivalent_to(theirs.sharding, ours.ndim)
+
+
+def test_convert_writes_a_hugging_face_folder_and_its_refusal_says_how(tmp_path):
+    assert "--dequantize" in run("convert", FIXTURES / "blocks.gguf", tmp_path, status=2)
+    run("convert", file_of("llama"), tmp_path, "--dequantize", "--dtype", "float32")
+    assert json.loads((tmp_path / "config.json").read_text())["rope_scaling"]["rope_type"] == "llama3"
+    assert "entries agree" in run("diff", file_of("llama"), tmp_path, "--tolerance", 0)
+
+
+@pytest.mark.parametrize(
+    ("metadata", "message"),
+    [
+        ({"general.architecture": "mamba"}, "'mamba'.*sx.plan"),
+        ({"llama.attention.sliding_window": 8}, "sliding_window.*config="),
+        ({"llama.block_count": 2**30}, "at most 1,024"),
+        ({"prism.hadamard.version": 1}, "rotated"),
+    ],
+)
+def test_a_setting_that_is_not_implemented_is_refused(metadata, message):
+    with pytest.raises(ConfigError, match=message):
+        sx.load_pretrained(with_metadata("llama", **metadata))
+
+
+def test_a_given_config_replaces_the_metadata(tmp_path):
+    config = sx.models.plan(sx.open(file_of("llama"))).checkpoint.config | {"rms_norm_eps": 0.5}
+    assert sx.models.plan(sx.open(file_of("llama"), config=config)).checkpoint.config == config
