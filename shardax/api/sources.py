@@ -116,18 +116,20 @@ def export(
         sx.export({"head.weight": checkpoint["head.kernel"].T}, "renamed")
 
     Args:
-        source: A `Checkpoint`, or anything that `open` takes, such as a dict of views.
+        source: A `Checkpoint`, or anything that `open` takes, such as a dict of views. A GGUF model is written
+            under Hugging Face's names, with its config and tokenizer.
         folder: As for `Plan.export`, like `files`, `shard_bytes` and `progress`.
         dtype: The dtype of dense floating-point tensors; by default each one's own.
         quantize: A format, or `{glob over keys: format}`, for `<module>.weight` matrices, which are
             `[..., out, in]`. The format None makes a weight dense.
     """
+    from shardax.api.conversion import in_common_names
     from shardax.planning import exporter
     from shardax.planning.conversions import converted
     from shardax.planning.inverse import invert_entries
 
     def inverted() -> Any:
-        checkpoint = open(source)
+        checkpoint = in_common_names(open(source))
         return invert_entries(checkpoint, converted(checkpoint, dtype, quantize), dtype)
 
     exporter.write(inverted, folder, files, shard_bytes, progress)

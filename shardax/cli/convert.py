@@ -13,7 +13,11 @@ from shardax.io.formats.weight_names import SUFFIXES
 from shardax.limits import MAX_DEVICES
 from shardax.quant.formats import Format
 
-_FILE_SUFFIXES = (*SUFFIXES, ".distcp", ".npy", ".pkl", ".onnx", ".h5", ".keras", ".tflite", ".pb", ".zip")
+_FILE_SUFFIXES = (
+    *SUFFIXES,
+    *(".distcp", ".npy", ".pkl", ".pickle", ".ggml", ".onnx", ".h5", ".hdf5", ".keras", ".tflite", ".pb"),
+    *(".pt2", ".pte", ".nemo", ".engine", ".mlmodel", ".mlpackage", ".zip", ".tar", ".gz"),
+)
 
 
 @click.command("convert")

@@ -37,8 +37,8 @@ def _say(kind: str, message: object) -> None:
 def main() -> None:
     """Look at, plan, convert, compare and run checkpoints.
 
-    A SOURCE is a safetensors file or folder, an Orbax checkpoint, a folder of rank records or a name on the
-    Hugging Face Hub.
+    A SOURCE is a name on the Hugging Face Hub, or a file or folder of safetensors, Orbax, PyTorch, DeepSpeed,
+    GGUF, npz, Flax's msgpack or rank records.
 
     \b
     Example:

@@ -68,7 +68,7 @@ def to_records(
     if unfit := [key for key, view in views.items() if view.format or view.dtype.name not in DTYPES]:
         raise DtypeMismatchError(
             f"A record is dense and one of {DTYPES}, but {len(unfit)} entries are not, such as {unfit[:3]}. "
-            "Leave them out with --ignore, or convert to Orbax."
+            "Leave them out with --ignore, unpack quantized ones with --dequantize, or convert to Orbax."
         )
     save_id = save_id or (source.save_id if isinstance(source, DescribedCheckpoint) else None)
     if save_id is None and rank is not None:

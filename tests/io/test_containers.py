@@ -18,7 +18,7 @@ import shardax as sx
 from shardax.errors import CheckpointError, ShardaxWarning
 from shardax.io.formats.pytorch.inert_pickle import unpickled
 from shardax.io.transfer.read_path import read_box
-from tests.files import numbered, stored
+from tests.files import numbered, saved, stored
 from tests.meshes import mesh_of
 
 FIXTURES = Path(__file__).parents[1] / "fixtures/containers"
@@ -169,6 +169,16 @@ def test_a_file_that_was_cut_short_is_named(tmp_path, name):
     file.write_bytes(file.read_bytes()[: file.stat().st_size * 9 // 10 if "/" not in name else 2000])
     with pytest.raises(CheckpointError, match=file.name):
         sx.open(tmp_path / "all" / name.partition("/")[0])
+
+
+def test_weights_under_the_usual_names_come_before_a_trainers_own_files(tmp_path):
+    folder = saved(shutil.copytree(FIXTURES / "two_axes", tmp_path / "run"), {"w": numbered(2)})
+    assert list(sx.open(folder)) == ["w"]
+    with pytest.raises(CheckpointError, match="its .metadata"):
+        sx.open(folder / "__0_0.distcp")
+    assert "grid" in sx.open(folder / ".metadata")
+    with pytest.raises(CheckpointError, match="another format with sx.plan"):
+        sx.restore(folder, {"w": numbered(2)})
 
 
 def test_adamw_from_fsdp2_on_three_ranks_continues_in_optax_on_two_devices():

@@ -222,6 +222,13 @@ def test_a_file_of_another_format_is_not_called_damaged(tmp_path):
         sx.open(tmp_path / "weights.npy")
 
 
+@pytest.mark.parametrize("name", ["model.gguf", "model.safetensors"])
+def test_a_download_that_only_reserved_its_space_is_told_so(tmp_path, name):
+    (tmp_path / name).write_bytes(bytes(5000))
+    with pytest.raises(sx.errors.CheckpointError, match=f"{name} .*starts with zeros"):
+        sx.open(tmp_path)
+
+
 def test_an_orbax_checkpoint_takes_a_config_and_refuses_a_format(tmp_path):
     sx.save(tmp_path / "run", {"w": np.zeros(2, np.float32)})
     assert sx.open(tmp_path / "run", config={"n": 1}).config == {"n": 1}

@@ -2,7 +2,9 @@
 
 import json
 import os
+import shutil
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,6 +14,7 @@ from shardax.errors import CheckpointError, ShardaxWarning
 from tests.cli.test_commands import run
 from tests.files import numbered, saved
 
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 W = numbered(4, 2)
 UNET = "diffusion_pytorch_model"
 
@@ -33,6 +36,21 @@ def test_a_pipeline_names_its_components(tmp_path):
     saved(tmp_path / "unet", {"w": W}, f"{UNET}.safetensors")
     (tmp_path / "model_index.json").write_text("{}")
     with pytest.raises(CheckpointError, match=f"Open one of them, as {tmp_path}/unet"):
+        sx.open(tmp_path)
+
+
+def test_what_lies_beside_the_weights_is_not_taken_for_them(tmp_path):
+    shutil.copytree(FIXTURES / "containers/fsdp2", tmp_path / "pytorch_model_fsdp_0")
+    for name in ("training_args.bin", "scheduler.pt", "rng_state_0.pth"):
+        shutil.copy(FIXTURES / "containers/legacy.pth", tmp_path / name)
+    with pytest.raises(CheckpointError, match=f"as {tmp_path}/pytorch_model_fsdp_0"):
+        sx.open(tmp_path)
+    shutil.copy(FIXTURES / "gguf/llama.gguf", tmp_path / "llama-F16.gguf")
+    shutil.copy(FIXTURES / "gguf/blocks.gguf", tmp_path / "mmproj-F16.gguf")
+    assert "token_embd.weight" in sx.open(tmp_path).keys() & sx.open(tmp_path, variant="F16").keys()
+    assert "Q4_0" in sx.open(tmp_path / "mmproj-F16.gguf")
+    shutil.copy(FIXTURES / "gguf/llama.gguf", tmp_path / "llama-Q8_0.gguf")
+    with pytest.raises(CheckpointError, match="several.*F16.*Q8_0.*pytorch_model_fsdp_0/"):
         sx.open(tmp_path)
 
 

@@ -26,11 +26,11 @@ def main(job, folder, adapter=None, settings="{}"):
         import peft
 
         torch.manual_seed(0)
-        if job == "new-adapter":
+        if job in ("new-adapter", "new-adapter-bin"):
             model = peft.get_peft_model(
                 model, peft.LoraConfig(init_lora_weights=False, **json.loads(settings))
             )
-            model.save_pretrained(adapter)
+            model.save_pretrained(adapter, safe_serialization=job == "new-adapter")
         else:
             model = peft.PeftModel.from_pretrained(model, adapter)
     with torch.no_grad():

@@ -203,3 +203,12 @@ def test_we_load_an_adapter_of_peft(name, settings, tmp_path):
     np.testing.assert_allclose(
         sx.models.load_adapter(loaded(name), tmp_path / "adapter")(tokens), want, atol=1e-3
     )
+
+
+@pytest.mark.peers
+def test_we_load_an_adapter_that_peft_saved_as_a_pickle(tmp_path):
+    tokens, settings = expected("llama")["tokens"], json.dumps({"target_modules": ["q_proj"], "r": 3})
+    want = peer_logits(tmp_path, tokens, "new-adapter-bin", FOLDER / "llama", "adapter", settings)
+    assert [path.suffix for path in tmp_path.glob("adapter/adapter_model.*")] == [".bin"]
+    model = sx.models.load_adapter(loaded("llama"), tmp_path / "adapter")
+    np.testing.assert_allclose(model(tokens), want, atol=1e-3)

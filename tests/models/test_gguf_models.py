@@ -98,6 +98,13 @@ def test_convert_writes_a_hugging_face_folder_and_its_refusal_says_how(tmp_path)
     assert "entries agree" in run("diff", file_of("llama"), tmp_path, "--tolerance", 0)
 
 
+def test_export_writes_the_folder_that_convert_does(tmp_path):
+    sx.export(file_of("llama"), tmp_path / "a", quantize={"*": None})
+    run("convert", file_of("llama"), tmp_path / "b", "--dequantize")
+    ours, theirs = ({path.name: path.read_bytes() for path in (tmp_path / n).iterdir()} for n in "ab")
+    assert ours == theirs and "config.json" in ours
+
+
 @pytest.mark.parametrize(
     ("metadata", "message"),
     [

@@ -15,7 +15,7 @@ from shardax.io.formats.arrays import NamedFormat, open_arrays
 from shardax.io.formats.indexes import is_index
 from shardax.io.formats.pytorch import dcp, dcp_safetensors, torch_file, zero
 from shardax.io.formats.safetensors import reader
-from shardax.io.formats.weight_names import SUFFIXES, entry_file
+from shardax.io.formats.weight_names import entry_file, folders_of_weights
 from shardax.io.schemes.registry import settings_beside, settings_in, with_packed_entries
 from shardax.io.views.checkpoint import Checkpoint, files_of
 from shardax.io.views.view import View
@@ -155,12 +155,7 @@ def _format_of(folder: Folder, only: str | None, variant: str | None) -> tuple[F
     if entry is not None:
         return _format_of(folder, entry, None)
     files, folders = map(sorted, folder.listed())
-    inner = [
-        child
-        for child in folders[:200]
-        if any(name.endswith((*SUFFIXES, ".distcp", "_METADATA")) for name in folder.listed(child)[0])
-    ]
-    if inner:
+    if inner := folders_of_weights(folder):
         raise CheckpointError(
             f"{folder.name} holds no weights itself, but its folders {inner[:40]} do. Open one of them, as "
             f"{folder.name}/{inner[0]}."

@@ -29,6 +29,10 @@ _ENTRY = re.compile(
     r"(?:(?:\.(?P<early>[\w-]+))?\.index(?:\.(?P<late>[\w-]+))?\.json)?"
 )
 _SHARD_NUMBER = re.compile(r"-(\d+)-of-\d+(-[0-9a-f]{8})?(?=\.)")
+# What the trainers of transformers and Accelerate, and llama.cpp's tools, leave beside the weights.
+_NOT_WEIGHTS = re.compile(
+    r"(training_args|optimizer|scheduler|scaler|rng_state|sampler)(_\d+)?\.(bin|pt|pth)|.*mmproj.*\.gguf"
+)
 
 
 @dataclass(frozen=True)
@@ -89,19 +93,33 @@ def entry_file(folder: Folder, variant: str | None) -> str | None:
             return _current(folder, own)
     if variant is None and loose and not any(name in usual for name in loose):
         return None
-    others = [name for name in names if name.endswith(SUFFIXES) and _is_first_shard(name)]
+    others = [
+        name
+        for name in names
+        if name.endswith(SUFFIXES) and _is_first_shard(name) and not _NOT_WEIGHTS.fullmatch(name)
+    ]
     picked = [name for name in others if variant is None or _has_variant(name, variant)]
     if len(picked) == 1:
         return picked[0]
     if picked:
+        listed = [*picked[:40], *(f"{child}/" for child in folders_of_weights(folder)[:40])]
         raise CheckpointError(
-            f"{folder.name} holds several checkpoints: {picked[:40]}. Add the name of one to the path."
+            f"{folder.name} holds several checkpoints: {listed}. Add the name of one to the path."
         )
     if variant is not None:
         raise CheckpointError(
             f"{folder.name} has no variant {variant!r}. Its weight files are {others[:40]}."
         )
     return None
+
+
+def folders_of_weights(folder: Folder) -> list[str]:
+    """The subfolders that hold a checkpoint's files."""
+    return [
+        child
+        for child in sorted(folder.listed()[1])[:200]
+        if any(name.endswith((*SUFFIXES, ".distcp", "_METADATA")) for name in folder.listed(child)[0])
+    ]
 
 
 def _kind(name: str) -> tuple[str, ...]:

@@ -21,6 +21,7 @@ from shardax.models.adapters.peft_config import FILE, PeftConfig
 from shardax.planning.exporter import export_folder
 
 WEIGHTS = "adapter_model.safetensors"
+_OLDER_WEIGHTS = "adapter_model.bin"
 
 
 def write(folder: str | os.PathLike[str], config: Mapping[str, Any], tensors: dict[str, np.ndarray]) -> None:
@@ -57,8 +58,9 @@ def _open(source: Any) -> Checkpoint:
             f"Expected the adapter's folder after the model, not a {type(source).__name__}."
         )
     folder, only = locate(source) or (None, None)
-    if folder is None or only or not folder.has(WEIGHTS):
+    weights = next(filter(folder.has, (WEIGHTS, _OLDER_WEIGHTS)), None) if folder and not only else None
+    if folder is None or weights is None:
         raise CheckpointError(
             f"{text_of(source)} is no folder with {FILE} and {WEIGHTS}. For one on the Hub, pass sx.open(name)."
         )
-    return open_folder(folder, WEIGHTS, None, {})  # a config.json beside it is the base model's
+    return open_folder(folder, weights, None, {})  # a config.json beside it is the base model's

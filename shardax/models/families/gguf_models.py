@@ -199,7 +199,7 @@ def _config(
         if not np.isscalar(value := settings.values[name]) or value not in neutral.get(name, ()):
             raise ConfigError(
                 f"{checkpoint.name} sets {architecture}.{name} to {str(value)[:80]}, which shardax does not "
-                "implement for GGUF files. Pass the model's config.json as sx.open(file, config=...)."
+                "implement for GGUF files. Pass the dict in the model's config.json as sx.open(file, config=...)."
             )
     return config
 
@@ -232,7 +232,8 @@ def _rope_scaling(
     if settings.number("rope.scaling.yarn_attn_factor", None):
         warnings.warn(
             f"{checkpoint.name} has a yarn_attn_factor, which stands for either of two settings. Like llama.cpp, "
-            "shardax passes over it. To apply it, pass the model's config.json as sx.open(file, config=...).",
+            "shardax passes over it. To apply it, pass the dict in the model's config.json as "
+            "sx.open(file, config=...).",
             ShardaxWarning,
             stacklevel=2,
         )

@@ -178,7 +178,10 @@ def open_contents(location: PathLike, wanted: Iterable[str] | None = None) -> Co
         steps = sorted(
             c for c in children if folder and orbax.matches(folder, None, c) and _is_finished(folder, c)
         )
-        advice = f"Name one of the checkpoints in it: {steps}." if steps else "Check the path."
+        advice = (
+            "Check the path." if folder is None else "Check the path, or load another format with sx.plan."
+        )
+        advice = f"Name one of the checkpoints in it: {steps}." if steps else advice
         raise CheckpointError(f"There is no Orbax checkpoint at {text_of(location)}. {advice}")
     contents = contents_of(folder)
     if wanted is not None and contents.find(wanted) is None and folder.has(STEP_FILE):

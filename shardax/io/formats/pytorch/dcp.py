@@ -33,8 +33,11 @@ def matches(folder: Folder, only: str | None) -> bool:
 
 def read(folder: Folder, only: str | None) -> dict[str, View]:
     """Each tensor whole, under its dotted path."""
-    if only is not None:
-        raise CheckpointError(f"{folder.name}/{only} is one file of {_KIND}. Open its folder.")
+    if only is not None and not _METADATA.fullmatch(only):
+        raise CheckpointError(
+            f"{folder.name}/{only} is one file of {_KIND}. Open its folder or, if that has other weights too, "
+            "its .metadata."
+        )
     names = (
         [".metadata"] if folder.has(".metadata") else sorted(filter(_METADATA.fullmatch, folder.listed()[0]))
     )

@@ -77,6 +77,8 @@ def read_header(file: File, meter: Meter) -> tuple[dict[str, View], dict[str, st
     start = file.peek(0, min(file.size, _FIRST_BYTES if file.remote else 32))
     if start.startswith(b"version https://git-lfs"):
         raise CheckpointError(f"{file.name} is a Git LFS pointer, not the weights. Run `git lfs pull`.")
+    if not any(start[:32]):
+        raise damaged("it starts with zeros, as a download that did not finish does")
     length = int.from_bytes(start[:8], "little")
     if length > MAX_JSON_BYTES and (other := _other_kind(file.name, start)):
         raise CheckpointError(
