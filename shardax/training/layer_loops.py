@@ -93,18 +93,17 @@ class _Run:
     def __init__(self, kind: Kind, layers: list[LayerShards], length: int) -> None:
         self.kind, self.layers, self.length = kind, layers, length
         self._shards = lax.stop_gradient([layer.shards for layer in layers])
+        self._trained = _reduced_together(layers[0])
 
     def rows(self, previous: Any) -> Any:
-        """What to scan over: each layer's index, and a stack for each array that gets a gradient.
+        """What to scan over: each layer's index, and stacks of the arrays that get a gradient.
 
         Only the tangents of the stacks are used, so they collect the gradients and are never built.
         """
-        first = self.layers[0]
-        stacks = {
-            position: jnp.stack([layer.shards[position] for layer in self.layers])
-            for position, (shard, how) in enumerate(zip(first.shards, first.gathers, strict=True))
-            if not how.frozen and jnp.issubdtype(shard.dtype, jnp.inexact)
-        }
+        stacks = [
+            jnp.stack([_joined([layer.shards[position] for position in group]) for layer in self.layers])
+            for group in self._trained
+        ]
         rows = after(previous, jnp.arange(len(self.layers))), stacks
         if self.length == 1:
             return rows
@@ -116,8 +115,10 @@ class _Run:
 
         def run_layer(x: Any, row: Any) -> Any:
             shards = self._picked(row[0])
-            for position, source in row[1].items():
-                shards[position] = with_tangent_of(shards[position], source)
+            for group, joined in zip(self._trained, row[1], strict=True):
+                sources = _apart(joined, [shards[position] for position in group])
+                for position, source in zip(group, sources, strict=True):
+                    shards[position] = with_tangent_of(shards[position], source)
             return self.kind.run(as_layer_input(x), shards)
 
         # A barrier on the index would keep XLA from moving the gather into the round before.
@@ -131,6 +132,32 @@ class _Run:
             for position, shard in zip(group, found, strict=True):
                 picked[position] = shard
         return picked
+
+
+def _reduced_together(layer: LayerShards) -> list[list[int]]:
+    """The positions of the shards that get a gradient, grouped where one reduce-scatter brings theirs.
+
+    XLA moves a reduce-scatter into the next round only if its whole result goes to one stack.
+    """
+    groups: dict[Any, list[int]] = {}
+    for number, group in enumerate(gather_groups(layer.shards, layer.gathers)):
+        for position in group:
+            shard, how = layer.shards[position], layer.gathers[position]
+            if not how.frozen and jnp.issubdtype(shard.dtype, jnp.inexact):
+                is_own = how.axes and how.local and not any(how.tiles)
+                groups.setdefault((number, shard.dtype) if is_own else position, []).append(position)
+    return list(groups.values())
+
+
+def _joined(shards: list[jax.Array]) -> jax.Array:
+    return shards[0] if len(shards) == 1 else jnp.concatenate([shard.reshape(-1) for shard in shards])
+
+
+def _apart(joined: jax.Array, like: list[jax.Array]) -> list[jax.Array]:
+    if len(like) == 1:
+        return [joined]
+    pieces = lax.split(joined, [shard.size for shard in like])
+    return [piece.reshape(shard.shape) for piece, shard in zip(pieces, like, strict=True)]
 
 
 @never_kept  # which also spares JAX a pass over every branch for every other
