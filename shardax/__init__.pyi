@@ -4,6 +4,7 @@ from . import io as io
 from . import kernels as kernels
 from . import models as models
 from . import nn as nn
+from . import sizing as sizing
 from .api.layout_files import read_config as read_config
 from .api.packed_trees import dequantize as dequantize
 from .api.packed_trees import quantize as quantize

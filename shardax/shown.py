@@ -1,6 +1,7 @@
 """How a value gets its rich form in a notebook without its package knowing about `display`."""
 
 import importlib
+from typing import Any
 
 
 class Shown:
@@ -9,4 +10,7 @@ class Shown:
     __slots__ = ()
 
     def _repr_html_(self) -> str:
-        return str(importlib.import_module("shardax").show(self).html)
+        return str(self._figure().html)
+
+    def _figure(self) -> Any:
+        return importlib.import_module("shardax").show(self)

@@ -1,53 +1,36 @@
 """Bar charts of trees: memory on each device, and the error that quantizing made."""
 
-import collections
-import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from shardax.display.figure import Figure, in_units, table
 from shardax.display.name_groups import folded
 from shardax.display.svg import GREY, Canvas, colour
 from shardax.errors import MissingSourceError, QuantizationError
-from shardax.layouts.flat_array import placement_of
-from shardax.layouts.targets import parts_of
 from shardax.layouts.tree_moves import gathered
 from shardax.layouts.trees import flatten
+from shardax.planning.plans import Plan
 from shardax.quant.dense_values import dequantize
 from shardax.quant.packed import PackedArray
+from shardax.sizing.state_bytes import KINDS, state_bytes
 
-_KINDS = ("parameters", "gradients", "optimizer", "padding")
+_KINDS = KINDS[:-1]
 _BARS = 16
 
 
 def memory(model: Any, optimizer: Any = None) -> Figure:
-    """The bytes on each device, by parameters, gradients, optimizer state and padding. Trees may be abstract.
+    """The bytes on each device, by parameters, gradients, optimizer state and padding.
 
-    Gradients are counted, as large as the trainable parameters, if there is an optimizer. Activations are not.
+    `model` may be abstract, or a plan. Gradients are counted for what the optimizer updates, if there is one.
+    What lies in host memory is listed apart. For activations, use `sx.sizing.fit`.
     """
-    leaves = [(leaf, "optimizer" if leaf.role == "moment" else "parameters") for leaf in flatten(model)[0]]
-    leaves += [(leaf, "optimizer") for leaf in flatten(optimizer)[0]]
-    if any(kind == "optimizer" for _, kind in leaves):
-        leaves += [(leaf, "gradients") for leaf, kind in leaves if kind == "parameters" and leaf.trainable]
-    counts = collections.Counter(
-        (kind, placement_of(part), part.dtype.itemsize)
-        for leaf, kind in leaves
-        for part in parts_of(leaf.value).values()
-        if hasattr(part, "dtype")
-    )
-    nbytes = np.zeros(
-        (max((placement.ranks for _, placement, _ in counts), default=1), len(_KINDS)), np.int64
-    )
-    for (kind, placement, itemsize), count in counts.items():
-        held = placement.held()
-        nbytes[: placement.ranks, _KINDS.index(kind)] += held * itemsize * count
-        nbytes[: placement.ranks, -1] += (math.prod(placement.local_shape) - held) * itemsize * count
-
+    held = state_bytes(model.abstract() if isinstance(model, Plan) else model, optimizer)
+    nbytes, on_host = held[:, :-1], int(held[:, -1].max())
     most = int(nbytes.sum(1).max())
     title = f"Memory on each of {len(nbytes):,} device(s): at most {in_units(most)}"
+    title += f", and {in_units(on_host)} on its host" if on_host else ""
     canvas = Canvas(title)
     fills = [colour(0), colour(1), colour(2), GREY]
     for index, kind in enumerate(_KINDS):

@@ -10,6 +10,7 @@ from jax.sharding import AbstractMesh, PartitionSpec
 from shardax.display import pictures
 from shardax.display.checkpoint_tables import checkpoint_table, view_table
 from shardax.display.figure import Figure, in_units, table
+from shardax.display.fit_chart import fit_chart
 from shardax.display.name_groups import folded
 from shardax.io.views.checkpoint import Checkpoint
 from shardax.io.views.view import View
@@ -22,10 +23,11 @@ from shardax.layouts.trees import flatten
 from shardax.planning.entries import Entry
 from shardax.planning.plans import Plan
 from shardax.quant.packed import PackedArray
+from shardax.sizing.report import Fit
 
 
 def show(value: Any) -> Figure:
-    """A short account of a checkpoint, view, plan, layout, packed weight or any tree, with repeated layers folded.
+    """A short account of a checkpoint, view, plan, layout, packed weight, fit or any tree, with layers folded.
 
     It reads no weights. Print it, or let Jupyter show it.
     """
@@ -41,6 +43,8 @@ def show(value: Any) -> Figure:
         return _layout_figure(value)
     if isinstance(value, PackedArray):
         return _packed_table(value)
+    if isinstance(value, Fit):
+        return fit_chart(value)
     return _tree_table(value)
 
 

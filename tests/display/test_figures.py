@@ -119,6 +119,28 @@ def test_memory_adds_up_to_what_the_devices_hold():
     assert found == [["12", "12", "16", "0"]] * 2 + [["4", "4", "8", "24"]]
 
 
+def test_memory_counts_gradients_only_for_what_the_optimizer_updates():
+    def gradients(*trees):
+        return rows(sx.display.memory(*trees))[0][3]
+
+    model = sx.nn.add_lora(nnx.Sequential(nnx.Linear(8, 4, rngs=nnx.Rngs(0))), "*", rank=1, rngs=nnx.Rngs(0))
+    for tx in (optax.sgd(1.0), optax.adam(1.0)):
+        optimizer = nnx.Optimizer(model, tx, wrt=nnx.LoRAParam)
+        assert gradients(model, optimizer) == gradients({"model": model, "optimizer": optimizer}) == "48"
+    params = {"base": numbered(9), "head": numbered(2)}
+    partly = optax.partition(
+        {"base": optax.set_to_zero(), "head": optax.adam(1.0)}, {name: name for name in params}
+    )
+    assert (gradients(params, partly.init(params)), gradients(params)) == ("8", "0")
+
+
+def test_memory_takes_a_plan_and_lists_the_host_apart():
+    tree, layouts = {"a": numbered(7), "b": numbered(6)}, {"b": sx.InMemory("host"), "*": sx.Flat("x")}
+    figure = sx.display.memory(sx.plan(tree, tree, mesh=AbstractMesh((3,), ("x",)), layouts=layouts))
+    assert "3 device(s): at most 12 B, and 8 B on its host" in figure.text
+    assert [row[1::2] for row in rows(figure)] == [["12", "0", "0", "0"]] * 2 + [["4", "0", "0", "8"]]
+
+
 def test_the_quantization_error_is_numpys():
     kernel = np.random.default_rng(0).normal(size=(64, 8)).astype(np.float32)
     packed = sx.quantize(kernel, sx.MXFP4())

@@ -1,0 +1,161 @@
+"""The GPUs that a step can be compiled for, and meshes of them that are not there."""
+
+import contextlib
+import importlib.util
+import math
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from jax.experimental import topologies
+from jax.sharding import AxisType, Mesh
+
+from shardax.errors import BackendError, ConfigError
+from shardax.limits import MAX_DEVICES
+from shardax.text import suggestion
+
+USABLE_SHARE = 0.95
+"""Of a GPU's memory. The CUDA context and NCCL's buffers lie outside JAX's pool."""
+
+_IN_A_HOST = 8
+_NAME = re.compile(r"(?:([0-9]{1,9})[X×*])?(?:NVIDIA)?(?:GEFORCE)?(.*)", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """A kind of GPU. `architecture` is its compute capability, and `teraflops` its dense bfloat16 peak."""
+
+    name: str
+    mebibytes: int
+    architecture: int
+    cores: int
+    shared_kilobytes: int
+    gigabytes_a_second: int
+    teraflops: int
+
+    @property
+    def usable_bytes(self) -> int:
+        return int(USABLE_SHARE * (self.mebibytes << 20))
+
+    def target_config(self) -> str:
+        """Its description for XLA."""
+        major, minor = divmod(self.architecture, 10)
+        extension = "feature_extension: ACCELERATED_FEATURES" if major >= 9 else ""
+        return f"""
+        gpu_device_info {{
+          threads_per_block_limit: 1024  threads_per_warp: 32
+          threads_per_core_limit: {1536 if self.architecture == 89 else 2048}
+          shared_memory_per_block: 49152  shared_memory_per_core: {self.shared_kilobytes << 10}
+          shared_memory_per_block_optin: {self.shared_kilobytes - 1 << 10}
+          registers_per_core_limit: 65536  registers_per_block_limit: 65536
+          core_count: {self.cores}  fpus_per_core: {64 if self.architecture == 80 else 128}
+          block_dim_limit_x: 2147483647  block_dim_limit_y: 65535  block_dim_limit_z: 65535
+          memory_bandwidth: {self.gigabytes_a_second * 10**9}  l2_cache_size: {50 << 20}  clock_rate_ghz: 1.98
+          device_memory_size: {self.mebibytes << 20}
+          cuda_compute_capability {{ major: {major} minor: {minor} {extension} }}
+        }}
+        platform_name: "CUDA"  dnn_version_info {{ major: 9 minor: 10 }}
+        device_description_str: "NVIDIA {self.name}"
+        """
+
+
+GPUS = (
+    Gpu("L4", 23034, 89, 58, 100, 300, 121),
+    Gpu("RTX4090", 24564, 89, 128, 100, 1008, 165),
+    Gpu("A100-40GB", 40960, 80, 108, 164, 1555, 312),
+    Gpu("H100", 81559, 90, 132, 228, 3352, 989),
+    Gpu("A100", 81920, 80, 108, 164, 2039, 312),
+    Gpu("H200", 143771, 90, 132, 228, 4800, 989),
+    Gpu("B200", 183359, 100, 148, 228, 8000, 2250),
+)
+"""By rising memory."""
+
+_BY_NAME = {gpu.name.replace("-", ""): gpu for gpu in GPUS}
+_BY_NAME |= {f"{name}80GB": _BY_NAME[name] for name in ("A100", "H100")} | {"4090": _BY_NAME["RTX4090"]}
+
+
+def parse_gpus(gpus: str) -> tuple[int, Gpu]:
+    """The count and the kind in a name such as "8xH100"."""
+    match = _NAME.fullmatch(re.sub(r"[\s_-]", "", str(gpus)).upper())
+    assert match is not None
+    if match[2] not in _BY_NAME:
+        names = [gpu.name for gpu in GPUS]
+        raise ConfigError(
+            f"The GPUs must be a count and a kind such as 8xH100, but are {gpus!r}. "
+            f"The kinds are {', '.join(names)}.{suggestion(match[2], names, 'ones')}"
+        )
+    if not 1 <= (count := int(match[1] or 1)) <= MAX_DEVICES:
+        raise ConfigError(f"The number of GPUs must be from 1 to {MAX_DEVICES:,}, but is {count:,}.")
+    return count, _BY_NAME[match[2]]
+
+
+def kind_of(device_kind: str) -> Gpu | None:
+    """The kind that a real device's name stands for. Hopper's PCIe and NVL cards have other peaks."""
+    words = set(re.split(r"[\s-]", device_kind.upper()))
+    if "A100" in words:
+        return _BY_NAME["A10040GB" if "40GB" in words else "A100"]
+    return next(
+        (gpu for name, gpu in _BY_NAME.items() if name in words and not words & {"PCIE", "NVL"}), None
+    )
+
+
+def mesh_shape(gpus: str, axes: Mapping[str, int] | None) -> dict[str, int]:
+    """`axes` if they hold the GPUs, and by default one axis "fsdp"."""
+    count, _ = parse_gpus(gpus)
+    if axes is None:
+        return {"fsdp": count}
+    are_sizes = isinstance(axes, Mapping) and all(type(size) is int and size > 0 for size in axes.values())
+    if not are_sizes or not axes or math.prod(axes.values()) != count:
+        raise ConfigError(f"The mesh needs axis sizes whose product is the {count} GPUs, but has {axes!r}.")
+    return dict(axes)
+
+
+def absent_mesh(
+    gpus: str, axes: Mapping[str, int] | None = None, axis_types: Sequence[AxisType] | None = None
+) -> Mesh:
+    """A mesh of GPUs that are not here. Steps can be compiled for it, but not run.
+
+        mesh = sx.sizing.absent_mesh("16xH100", {"fsdp": 8, "tp": 2})
+
+    Args:
+        gpus: A count and a kind: L4, RTX4090, A100, A100-40GB, H100, H200 or B200.
+        axes: The size of each axis. By default there is one, "fsdp".
+        axis_types: As for `jax.sharding.Mesh`. By default all are Auto.
+    """
+    (count, gpu), shape = parse_gpus(gpus), mesh_shape(gpus, axes)
+    with cuda_compiler():
+        topology = f"1x{-(-count // _IN_A_HOST)}x{min(count, _IN_A_HOST)}"
+        found = topologies.get_topology_desc(
+            platform="cuda", target_config=gpu.target_config(), topology=topology
+        )
+    types = tuple(axis_types or (AxisType.Auto,) * len(shape))
+    return Mesh(np.reshape(found.devices[:count], tuple(shape.values())), tuple(shape), axis_types=types)
+
+
+def compiler_folder() -> Path | None:
+    """Where the wheels have put `ptxas`, if they and JAX's CUDA plugin are installed."""
+    wheels = importlib.util.find_spec("nvidia")
+    roots = wheels and wheels.submodule_search_locations
+    for plugin, folder in (("jax_cuda13_plugin", "cu13"), ("jax_cuda12_plugin", "cuda_nvcc")):
+        for root in roots or ():
+            if importlib.util.find_spec(plugin) and Path(root, folder, "bin", "ptxas").exists():
+                return Path(root, folder, "bin")
+    return None
+
+
+@contextlib.contextmanager
+def cuda_compiler() -> Iterator[None]:
+    """Lets XLA find the CUDA compiler, which it looks for on the PATH."""
+    if (folder := compiler_folder()) is None:
+        raise BackendError(
+            'Compiling for absent GPUs takes the `fit` extra, which needs Linux and no GPU: pip install ".[fit]"'
+        )
+    before = os.environ.get("PATH", os.defpath)
+    os.environ["PATH"] = f"{folder}{os.pathsep}{before}"
+    try:
+        yield
+    finally:
+        os.environ["PATH"] = before

@@ -1,0 +1,178 @@
+"""A training job of a built-in decoder: its state as shapes, and its step."""
+
+import functools
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import nnx
+from jax.sharding import NamedSharding, PartitionSpec
+
+from shardax.api import sources
+from shardax.api.sharded_trees import shard
+from shardax.errors import ConfigError
+from shardax.io.files.locations import locate
+from shardax.io.views.checkpoint import Checkpoint
+from shardax.layouts.kinds import Flat, InMemory, Layouts
+from shardax.layouts.targets import AnyMesh, current_layout
+from shardax.layouts.trees import flatten
+from shardax.limits import MAX_TOKENS
+from shardax.models.builders import abstract
+from shardax.models.decoder import Decoder
+from shardax.nn.lora import add_lora
+from shardax.nn.selection import Formats
+from shardax.sizing.gpus import mesh_shape
+from shardax.training.gradients import value_and_grad
+from shardax.training.optimizers import optimizer
+from shardax.training.recompute import Recompute, policy_of
+
+_RATE = 1e-4
+OPTIMIZERS: dict[str, Callable[[], optax.GradientTransformation]] = {
+    "adamw": lambda: optax.adamw(_RATE),
+    "lion": lambda: optax.lion(_RATE),
+    "sgd": lambda: optax.sgd(_RATE),
+    "adafactor": lambda: optax.adafactor(_RATE),
+    "muon": lambda: optax.contrib.muon(_RATE),
+}
+_ELEMENTWISE = ("adamw", "lion", "sgd")
+_OFFLOADS = ("optimizer", "weights")
+
+ModelSource = Checkpoint | Mapping[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """The arguments of `fit`."""
+
+    gpus: str
+    tokens: int
+    rows: int = 1
+    packed: bool = False
+    optimizer: str = "adamw"
+    lora: int | None = None
+    lora_targets: str | Sequence[str] = "*_proj"
+    quantize: Formats | None = None
+    dtype: Any = None
+    mesh: Mapping[str, int] | None = None
+    layouts: Layouts | None = None
+    recompute: Recompute = "full"
+    microbatches: int = 1
+    offload: str | None = None
+    overlap: bool = False
+
+    def __post_init__(self) -> None:
+        mesh_shape(self.gpus, self.mesh)
+        policy_of(self.recompute)
+        for name in ("tokens", "rows", "microbatches"):
+            if type(value := getattr(self, name)) is not int or not 1 <= value <= MAX_TOKENS:
+                raise ConfigError(f"{name} must be an integer from 1 to {MAX_TOKENS:,}, but is {value!r}.")
+        if self.rows * self.tokens > MAX_TOKENS:
+            raise ConfigError(
+                f"{self.rows:,} rows of {self.tokens:,} tokens pass the limit of {MAX_TOKENS:,} for one GPU."
+            )
+        if self.rows % self.microbatches:
+            raise ConfigError(
+                f"{self.microbatches} microbatches do not divide the {self.rows} rows of a GPU."
+            )
+        if self.optimizer not in OPTIMIZERS:
+            raise ConfigError(f"optimizer must be one of {list(OPTIMIZERS)}, but is {self.optimizer!r}.")
+        if self.offload not in (None, *_OFFLOADS):
+            raise ConfigError(f"offload must be None or one of {list(_OFFLOADS)}, but is {self.offload!r}.")
+        if self.lora is None and (self.quantize is not None or self.offload == "weights"):
+            raise ConfigError("Quantized or offloaded weights are frozen. Give a LoRA rank, such as 16.")
+
+    @property
+    def wrt(self) -> type[nnx.Variable]:
+        return nnx.Param if self.lora is None else nnx.LoRAParam
+
+    def abstract_state(self, source: ModelSource, mesh: AnyMesh) -> dict[str, Any]:
+        """The model and its optimizer, as shapes in their layouts."""
+        dtype = self.dtype or (jnp.float32 if self.lora is None else jnp.bfloat16)
+        base = abstract(source, dtype=dtype, quantize=self.quantize)
+        if self.lora is None and _is_packed(source):
+            raise ConfigError(
+                "This model's weights are quantized, and so frozen. Give a LoRA rank, such as 16."
+            )
+        return self.placed(nnx.eval_shape(self.with_optimizer, base), mesh)
+
+    def with_optimizer(self, model: Decoder) -> dict[str, Any]:
+        if self.lora is not None:
+            model = add_lora(model, self.lora_targets, rank=self.lora, rngs=nnx.Rngs(0))
+        model.recompute = self.recompute
+        tx = OPTIMIZERS[self.optimizer]()
+        if self.optimizer not in _ELEMENTWISE or self.offload == "optimizer":
+            tx = optimizer(tx, model)
+        return {"model": model, "optimizer": nnx.Optimizer(model, tx, wrt=self.wrt)}
+
+    def placed(self, state: dict[str, Any], mesh: AnyMesh) -> dict[str, Any]:
+        state = shard(state, Flat(mesh.axis_names) if self.layouts is None else self.layouts, mesh=mesh)
+        if self.offload == "optimizer":
+            return state | {"optimizer": shard(state["optimizer"], InMemory("host"), mesh=mesh)}
+        if self.offload == "weights":
+            where = {"*.lora.*": InMemory("device"), "*": InMemory("host")}
+            return state | {"model": shard(state["model"], where, mesh=mesh)}
+        return state
+
+    def abstract_batch(self, model: Decoder, mesh: AnyMesh) -> dict[str, jax.ShapeDtypeStruct]:
+        """`rows` for each device, or for each group of devices that share their rows in tensor parallelism."""
+        layouts = {current_layout(leaf.value) for leaf in flatten(model)[0]}
+        flat = {axis for layout, _ in layouts if layout for axis in layout.axes}
+        split = set(jax.tree.leaves([tuple(getattr(sharding, "spec", ())) for _, sharding in layouts]))
+        axes = tuple(axis for axis in mesh.axis_names if axis in flat or axis not in split)
+        rows = functools.reduce(lambda count, axis: count * mesh.shape[axis], axes, self.rows)
+        ids = jax.ShapeDtypeStruct(
+            (rows, self.tokens), jnp.int32, sharding=NamedSharding(mesh, PartitionSpec(axes or None))
+        )
+        return dict.fromkeys(["tokens", "targets"] + ["segment_ids"] * self.packed, ids)
+
+    def step(self) -> Any:
+        """Jitted, from a model, its optimizer and a batch to the first two and the loss."""
+        gradients = value_and_grad(
+            lambda model, batch: -model.log_probs(**batch).mean(),
+            wrt=self.wrt,
+            gather_dtype=jnp.bfloat16,
+            microbatches=self.microbatches,
+        )
+
+        def step(model: Decoder, optimizer: nnx.Optimizer, batch: Any) -> Any:
+            loss, grads = gradients(model, batch)
+            optimizer.update(model, grads)
+            return model, optimizer, loss
+
+        return jax.jit(step, donate_argnums=(0, 1))
+
+
+def model_source(source: Any, revision: str | None, quantizes: bool) -> ModelSource:
+    """The config that `source` is or has, or the checkpoint if its tensors' formats matter."""
+    if isinstance(source, Mapping) and not isinstance(source, Checkpoint):
+        config: Mapping[str, Any] | None = source
+    elif isinstance(source, (str, os.PathLike)) and revision is None and (found := locate(source)):
+        folder, name = found[0], found[1] or "config.json"
+        is_config = name.lower().endswith(".json") and not name.endswith(".index.json") and folder.has(name)
+        config = folder.json(name) if is_config else None
+        if config and _says_quantized(config) and found[1] is None and not quantizes:
+            config = None
+    else:
+        config = None
+    if config is None:
+        checkpoint = sources.open(source, revision)
+        stored = _is_packed(checkpoint) and not quantizes
+        return checkpoint if stored or checkpoint.config is None else checkpoint.config
+    if _says_quantized(config) and not quantizes:
+        raise ConfigError(
+            "The config is that of a quantized model, whose sizes only its tensors show. "
+            "Give its folder or Hub name, or a format to quantize to."
+        )
+    return config
+
+
+def _says_quantized(config: Mapping[str, Any]) -> bool:
+    return bool(config.get("quantization_config") or config.get("quantization"))
+
+
+def _is_packed(source: ModelSource) -> bool:
+    return isinstance(source, Checkpoint) and any(view.format is not None for view in source.values())

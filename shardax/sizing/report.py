@@ -1,0 +1,60 @@
+"""What compiling a step for absent GPUs has found."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from shardax.shown import Shown
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
+class Fit(Shown):
+    """One step's needs, in bytes for each GPU. They are the compiler's figures: nothing has run.
+
+    Attributes:
+        gpus: Such as "8xH100".
+        usable_bytes: 95% of a GPU's memory.
+        state_bytes: The step's arguments on the device, and its results that replace none of them.
+        gradient_bytes: The shards of the gradients, if the arguments hold an optimizer.
+        temporary_bytes: All else at the peak: activations, gathered weights and logits.
+        host_bytes: Pinned host memory, for what is offloaded.
+        bytes_sent: In one step, by kind of collective, as in a ring.
+        bytes_overlapped: Those of them that are under way while a matrix product runs.
+        open_loops: Loops of unknown length. In each round of one, the GPU waits for the host.
+        notes: Where a real run differs.
+        remedies: If it does not fit, what would, each as a sentence.
+    """
+
+    gpus: str
+    usable_bytes: int
+    state_bytes: int
+    gradient_bytes: int
+    temporary_bytes: int
+    host_bytes: int
+    bytes_sent: Mapping[str, int]
+    bytes_overlapped: Mapping[str, int]
+    open_loops: int
+    notes: tuple[str, ...] = ()
+    remedies: tuple[str, ...] = ()
+
+    @property
+    def bytes_per_device(self) -> int:
+        """The state, gradients and temporaries together."""
+        return self.state_bytes + self.gradient_bytes + self.temporary_bytes
+
+    @property
+    def fits(self) -> bool:
+        """Whether `bytes_per_device` is within `usable_bytes`."""
+        return self.bytes_per_device <= self.usable_bytes
+
+    def as_dict(self) -> dict[str, Any]:
+        """Every figure, as `shardax fit --json` prints it."""
+        return {"fits": self.fits, "bytes_per_device": self.bytes_per_device} | dataclasses.asdict(self)
+
+    def __repr__(self) -> str:
+        return self._figure().text
+
+
+def in_gib(nbytes: float) -> str:
+    """Bytes in the unit of a GPU's memory."""
+    return f"{nbytes / 2**30:,.1f} GiB" if nbytes >= 2**30 else f"{nbytes / 2**20:,.1f} MiB"

@@ -1,0 +1,125 @@
+"""`fit_step`: any jitted step, compiled for GPUs that are not here."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+from jax.sharding import Mesh
+
+from shardax.errors import BackendError, ConfigError
+from shardax.layouts.targets import current_layout, targets_of
+from shardax.layouts.trees import flatten
+from shardax.sizing.gpus import GPUS, USABLE_SHARE, absent_mesh, cuda_compiler, parse_gpus
+from shardax.sizing.report import Fit, in_gib
+from shardax.sizing.state_bytes import KINDS, state_bytes
+from shardax.sizing.traffic import traffic_of
+from shardax.training.optimizers import rebind_optimizers
+
+_DEFAULT_POOL = 0.75  # of a GPU's memory, which JAX takes unless told otherwise
+_MOST_DOUBLINGS = 6
+
+
+def overlap_options() -> dict[str, Any]:
+    """The XLA options that move a layer's collectives beside its neighbour's products."""
+    options: dict[str, Any] = {
+        "xla_gpu_enable_latency_hiding_scheduler": True,
+        "xla_gpu_experimental_parallel_collective_overlap_limit": 2,
+    }
+    kinds = ("all_gather", "reduce_scatter")
+    if jax.__version_info__ < (0, 12):
+        return options | {f"xla_gpu_enable_pipelined_{kind}": True for kind in kinds}
+    return options | {f"xla_gpu_pipeline_{kind}": "COLLECTIVE_PIPELINING_MODE_ON" for kind in kinds}
+
+
+def fit_step(step: Any, *arguments: Any, gpus: str, compiler_options: Mapping[str, Any] | None = None) -> Fit:
+    """Compiles `step(*arguments)` for absent GPUs, and reports what each of them needs.
+
+        print(sx.sizing.fit_step(step, model, optimizer, batch, gpus="8xH100"))
+
+    Args:
+        step: A function under `jax.jit` or `nnx.jit`. If it names a mesh, that must be an `absent_mesh`.
+        arguments: Trees of shapes or arrays, in their layouts on any mesh of that many devices, such as
+            an `AbstractMesh`. What has no layout is whole on each GPU.
+        gpus: As for `absent_mesh`.
+        compiler_options: XLA's flags, as `jax.jit` takes them.
+    """
+    if not callable(getattr(step, "lower", None)):
+        raise ConfigError(
+            f"fit_step takes a jitted function, but got {step!r}. Wrap it in jax.jit, with the "
+            "donate_argnums of the real run."
+        )
+    mesh, arguments = _on_absent_gpus(arguments, gpus)
+    with cuda_compiler(), jax.set_mesh(mesh), jax.default_device(mesh.devices.flat[0]):
+        lowered = step.lower(*arguments)
+        try:
+            compiled = lowered.compile(dict(compiler_options or {}))
+        except jax.errors.JaxRuntimeError as error:
+            raise BackendError(
+                f"XLA cannot compile the step for absent {gpus}: {str(error)[:600]}"
+            ) from error
+    return report_of(compiled, arguments, gpus)
+
+
+def report_of(compiled: Any, arguments: Any, gpus: str) -> Fit:
+    """What the compiler says of a step."""
+    (count, gpu), memory = parse_gpus(gpus), compiled.memory_analysis()
+    traffic = traffic_of(compiled.as_text(), count)
+    held = dict(zip(KINDS, state_bytes(arguments).max(axis=0).tolist(), strict=True))
+    gradients = min(held["gradients"], memory.temp_size_in_bytes)
+    fresh = memory.output_size_in_bytes - memory.alias_size_in_bytes
+    fresh_on_host = memory.host_output_size_in_bytes - memory.host_alias_size_in_bytes
+    report = Fit(
+        gpus=f"{count}x{gpu.name}",
+        usable_bytes=gpu.usable_bytes,
+        state_bytes=memory.argument_size_in_bytes + fresh,
+        gradient_bytes=gradients,
+        temporary_bytes=memory.temp_size_in_bytes - gradients,
+        host_bytes=memory.host_argument_size_in_bytes + memory.host_temp_size_in_bytes + fresh_on_host,
+        bytes_sent=traffic.sent,
+        bytes_overlapped=traffic.overlapped,
+        open_loops=traffic.open_loops,
+    )
+    remedies = () if report.fits else tuple(_estimated_remedies(report, arguments, fresh))
+    return dataclasses.replace(report, notes=tuple(_notes(report)), remedies=remedies)
+
+
+def _on_absent_gpus(arguments: Any, gpus: str) -> tuple[Mesh, Any]:
+    leaves, rebuild = flatten(arguments)
+    shardings = {current_layout(leaf.value)[1] for leaf in leaves}
+    meshes = {getattr(sharding, "mesh", None) for sharding in shardings} - {None}
+    forms = {(tuple(mesh.shape.items()), mesh.axis_types) for mesh in meshes if mesh and mesh.size > 1}
+    if len(forms) > 1:
+        shapes = [dict(shape) for shape, _ in forms]
+        raise ConfigError(f"The arguments lie on several meshes, {shapes}. Shard them all on one.")
+    shape, types = forms.pop() if forms else (None, None)
+    mesh = absent_mesh(gpus, dict(shape) if shape else None, types)
+    arrays = [leaf for leaf in leaves if hasattr(leaf.value, "dtype")]
+    targets = iter(targets_of(arrays, None, mesh))
+    moved = rebuild([next(targets).abstract() if hasattr(x.value, "dtype") else x.value for x in leaves])
+    rebind_optimizers(moved)
+    return mesh, moved
+
+
+def _notes(report: Fit) -> Iterator[str]:
+    yield "Compiled, not run. On a real GPU, XLA also tunes its matrix products, which changes their workspace."
+    if report.fits and report.bytes_per_device > report.usable_bytes * _DEFAULT_POOL / USABLE_SHARE:
+        yield f"Set XLA_PYTHON_CLIENT_MEM_FRACTION={USABLE_SHARE}: by default JAX takes 75% of a GPU's memory."
+    if report.open_loops:
+        yield f"{report.open_loops} loop(s) of unknown length wait for the host, and their bytes count once."
+
+
+def _estimated_remedies(report: Fit, arguments: Any, fresh: int) -> Iterator[str]:
+    """Those that need no other step. The temporaries are taken to stay as they are."""
+    (count, gpu), needed = parse_gpus(report.gpus), report.bytes_per_device
+    if needed - fresh <= report.usable_bytes:
+        yield f"Donating the arguments that the step replaces: about {in_gib(needed - fresh)}, estimated."
+    flat = [leaf.value for leaf in flatten(arguments)[0] if current_layout(leaf.value)[0]]
+    held = int(state_bytes(flat)[:, :-1].sum(axis=1).max())
+    shrinking = held + report.gradient_bytes if held else 0
+    for factor in (2 << doubling for doubling in range(_MOST_DOUBLINGS)):
+        if (spread := needed - shrinking + shrinking // factor) <= report.usable_bytes:
+            yield f"{count * factor}x{gpu.name}, with the same rows on each: about {in_gib(spread)}, estimated."
+            break
+    if larger := next((each for each in GPUS if each.usable_bytes >= needed), None):
+        yield f"{count}x{larger.name}: about {in_gib(needed)} of {in_gib(larger.usable_bytes)}, estimated."

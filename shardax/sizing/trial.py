@@ -1,0 +1,117 @@
+"""Trains a model of 1.1B parameters for a few steps on this machine's GPUs, with random weights and tokens.
+
+It prints tokens a second, the share of peak FLOPs, and real beside predicted memory. It needs no network.
+"""
+
+import argparse
+import math
+import os
+import statistics
+import sys
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from shardax.errors import ShardaxError
+from shardax.layouts.kinds import Flat
+from shardax.layouts.trees import flatten
+from shardax.models.builders import create
+from shardax.models.decoder import Decoder
+from shardax.sizing.decoder_fit import fit
+from shardax.sizing.gpus import USABLE_SHARE, Gpu, kind_of
+from shardax.sizing.jobs import Job
+from shardax.sizing.report import in_gib
+from shardax.sizing.step_fit import overlap_options, report_of
+from shardax.training.recompute import POLICIES
+
+_SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+_BASE = {"model_type": "llama", "num_key_value_heads": 4, "tie_word_embeddings": False}
+MODEL = _BASE | dict(zip(_SIZES, (32000, 2048, 5632, 22, 32), strict=True))
+_TINY = _BASE | dict(zip(_SIZES, (256, 32, 64, 2, 4), strict=True))
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs the command, and returns its exit status: 1 if the loss does not fall, 2 if it could not start."""
+    parser = argparse.ArgumentParser(prog="python -m shardax.sizing.trial", description=__doc__)
+    parser.add_argument("--tokens", type=int, default=2048, help="in each row")
+    parser.add_argument("--rows", type=int, default=2, help="for each GPU")
+    parser.add_argument("--steps", type=int, default=8, help="how many to time, after one that warms up")
+    parser.add_argument("--packed", action="store_true", help="put four sequences in each row")
+    parser.add_argument("--recompute", choices=list(POLICIES), default="full")
+    parser.add_argument("--overlap", action="store_true", help="with the flags that overlap collectives")
+    parser.add_argument("--dry", action="store_true", help="rehearse without a GPU, on a tiny model")
+    options = parser.parse_args(arguments)
+    if options.steps < 1:
+        parser.error(f"--steps must be at least 1, not {options.steps}.")
+    if jax.default_backend() != "gpu" and not options.dry:
+        parser.error('JAX finds no GPU. Install ".[cuda]", or rehearse with --dry.')
+    try:
+        return _trial(options)
+    except ShardaxError as error:
+        parser.error(str(error))
+
+
+def _trial(options: argparse.Namespace) -> int:
+    devices, config = jax.local_devices(), _TINY if options.dry else MODEL
+    gpu, on_gpu = kind_of(devices[0].device_kind), devices[0].platform == "gpu"
+    settings = {name: getattr(options, name) for name in ("tokens", "rows", "packed", "recompute", "overlap")}
+    job = Job(gpus=f"{len(devices)}x{gpu.name if gpu else 'H100'}", **settings)
+    mesh = jax.sharding.Mesh(np.array(devices), ("fsdp",))
+    with jax.set_mesh(mesh):
+        state = job.placed(job.with_optimizer(create(config, mesh=mesh, layouts=Flat("fsdp"))), mesh)
+        model, optimizer = state["model"], state["optimizer"]
+        batch = _random_batch(job.abstract_batch(model, mesh), model.architecture.vocab)
+        print(f"{len(devices)} x {devices[0].device_kind}; {job.rows} rows of {job.tokens:,} tokens on each")
+        print(f"Attention: {model.explain_attention(packed=job.packed, dtype=jnp.bfloat16)}", flush=True)
+        lowered = job.step().lower(model, optimizer, batch)
+        step = lowered.compile(overlap_options() if job.overlap and on_gpu else {})
+        losses, seconds = [], []
+        for _ in range(1 + options.steps):
+            start = time.perf_counter()
+            model, optimizer, loss = jax.block_until_ready(step(model, optimizer, batch))
+            seconds.append(time.perf_counter() - start)
+            losses.append(float(loss))
+
+    speed = job.rows * job.tokens / statistics.median(seconds[1:])
+    print(f"Loss: {losses[0]:.3f} to {losses[-1]:.3f} in {options.steps} steps")
+    print(f"Speed: {speed * len(devices):,.0f} tokens a second, {speed:,.0f} for each device")
+    print(f"Work: {_work(speed * flops_per_token(model, job.tokens // (4 if job.packed else 1)), gpu)}")
+    peaks = [(device.memory_stats() or {}).get("peak_bytes_in_use") for device in devices]
+    print(f"Memory, real: {in_gib(max(filter(None, peaks))) if all(peaks) else 'this device does not tell'}")
+    compiled = report_of(step, (model, optimizer, batch), job.gpus)
+    print(f"Memory, by the compiler for this device: {in_gib(compiled.bytes_per_device)}", flush=True)
+    if gpu is not None:
+        predicted = fit(config, job.gpus, search=False, **settings)
+        print(f"Memory, predicted by `shardax fit` for {job.gpus}: {in_gib(predicted.bytes_per_device)}")
+    return int(not losses[-1] < losses[0])
+
+
+def flops_per_token(model: Decoder, length: int) -> int:
+    """Of both passes in sequences of `length`, without recomputation or the masked half of attention."""
+    weights = sum(math.prod(leaf.shape) for leaf in flatten(model)[0] if leaf.path.endswith(".kernel"))
+    mixers: list[Any] = [layer.mixer for layer in model.architecture.layers]
+    return 6 * weights + 6 * length * sum(mixer.heads * mixer.head_dim for mixer in mixers)
+
+
+def _work(flops: float, gpu: Gpu | None) -> str:
+    share = (
+        "the peak is not known" if gpu is None else f"{flops / gpu.teraflops / 1e12:.1%} of {gpu.teraflops}"
+    )
+    return f"{flops / 1e12:.3g} TFLOP/s for each device; {share}"
+
+
+def _random_batch(like: dict[str, jax.ShapeDtypeStruct], vocab: int) -> dict[str, jax.Array]:
+    rows, time = like["tokens"].shape
+    ids = np.random.default_rng(0).integers(0, vocab, (rows, time + 1), np.int32)
+    segments = np.tile(np.arange(time, dtype=np.int32) * 4 // time, (rows, 1))
+    values = {"tokens": ids[:, :-1], "targets": ids[:, 1:], "segment_ids": segments}
+    return {name: jax.device_put(values[name], shape.sharding) for name, shape in like.items()}
+
+
+if __name__ == "__main__":
+    os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(USABLE_SHARE))
+    sys.exit(main())

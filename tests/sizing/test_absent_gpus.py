@@ -1,0 +1,71 @@
+"""Steps compiled for GPUs that are not here."""
+
+import json
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax.sharding import AbstractMesh
+from jax.sharding import PartitionSpec as P
+
+import shardax as sx
+from shardax.sizing.gpus import compiler_folder
+
+ROOT = Path(__file__).parents[2]
+FULL_SIZE = runpy.run_path(str(ROOT / "benchmarks/full_size.py"))
+WIDE = FULL_SIZE["LLAMA_8B"] | {"num_hidden_layers": 8, "vocab_size": 4096}
+
+pytestmark = [pytest.mark.sass, pytest.mark.skipif(compiler_folder() is None, reason="needs the `fit` extra")]
+newest_only = pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="minutes of compiling, so only once")
+
+
+@newest_only
+@pytest.mark.parametrize("name", ["8b", "35b-experts"])
+def test_a_real_size_job_keeps_its_limit(name):
+    report = sx.sizing.fit(**FULL_SIZE["JOBS"][name][1], search=False)
+    assert report.state_bytes < report.bytes_per_device <= FULL_SIZE["JOBS"][name][0] << 30
+    assert report.open_loops == 0 and report.bytes_sent["reduce-scatter"] > report.gradient_bytes > 0
+    assert ("all-to-all" in report.bytes_sent) == ("experts" in name)
+
+
+@newest_only
+def test_a_layers_collectives_run_beside_its_neighbours_products():
+    report = sx.sizing.fit(WIDE, "8xH100", tokens=1024, optimizer="sgd", overlap=True)
+    layers = 8 * 218_112_000 * 7 // 8  # the values that a GPU sends to gather all layers once
+    for kind in ("all-gather", "reduce-scatter"):  # bfloat16 twice, and float32 once
+        assert report.bytes_sent[kind] == pytest.approx(4 * layers, rel=0.03)
+    assert report.bytes_overlapped["all-gather"] >= 2 * layers * 7 / 8
+    assert report.bytes_overlapped["reduce-scatter"] >= 4 * layers * 6 / 8
+
+
+def test_any_jitted_step_is_moved_to_the_absent_gpus():
+    mesh = AbstractMesh((4,), ("fsdp",))
+    weight = sx.shard(jax.ShapeDtypeStruct((1 << 17, 1 << 17), jnp.float32), sx.Flat("fsdp"), mesh=mesh)
+    scale = sx.shard(jax.ShapeDtypeStruct((), jnp.float32), P(), mesh=mesh)
+
+    def step(weight, scale):
+        return jax.tree.map(lambda buffer: buffer * scale, weight)
+
+    donated = sx.sizing.fit_step(jax.jit(step, donate_argnums=0), weight, scale, gpus="4xL4")
+    assert donated.fits and donated.bytes_per_device == pytest.approx(16 << 30, rel=1e-6)
+    copied = sx.sizing.fit_step(jax.jit(step), weight, scale, gpus="4xL4")
+    assert not copied.fits and "Donating" in copied.remedies[0] and "4xA100-40GB" in copied.remedies[-1]
+    assert sx.sizing.fit_step(jax.jit(step), weight, scale, gpus="4xB200").fits
+
+
+@newest_only
+def test_the_command_finds_a_job_that_fits(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(WIDE))
+    command = [sys.executable, "-c", "from shardax.cli.main import main; main()", "fit", tmp_path]
+    done = subprocess.run(
+        [*command, "--gpus", "RTX 4090", "--tokens", "512", "--json"], capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    report = json.loads(done.stdout)
+    assert not report["fits"] and report["state_bytes"] == pytest.approx(12 * 1_778_454_528, rel=1e-3)
+    assert report["remedies"][0].startswith("With ") and report["remedies"][0].endswith("compiled.")
+    assert any("cuDNN" in note for note in report["notes"])

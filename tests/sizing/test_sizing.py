@@ -1,0 +1,131 @@
+"""What needs no CUDA compiler. The programs that are read here are compiled for CPU devices."""
+
+import json
+from pathlib import Path
+from xml.etree import ElementTree
+
+import jax
+import jax.numpy as jnp
+import pytest
+from click.testing import CliRunner
+from jax import lax
+from jax.sharding import AbstractMesh
+from jax.sharding import PartitionSpec as P
+
+import shardax as sx
+from shardax.cli.main import main
+from shardax.errors import ConfigError
+from shardax.sizing import gpus, trial
+from shardax.sizing.jobs import Job, model_source
+from shardax.sizing.traffic import traffic_of
+from tests.meshes import mesh_of
+
+CONFIG = Path(__file__).parents[2] / "configs/tiny-llama.json"
+
+
+@pytest.mark.parametrize(
+    ("typed", "count", "name"),
+    [
+        ("8xH100", 8, "H100"),
+        ("rtx 4090", 1, "RTX4090"),
+        ("4 × a100-40gb", 4, "A100-40GB"),
+        ("2x4090", 2, "RTX4090"),
+    ],
+)
+def test_gpus_are_read_as_people_type_them(typed, count, name):
+    found = gpus.parse_gpus(typed)
+    assert (found[0], found[1].name) == (count, name)
+
+
+def test_a_real_gpu_is_known_by_its_name():
+    names = ["NVIDIA H100 80GB HBM3", "NVIDIA A100-SXM4-40GB", "NVIDIA GeForce RTX 4090", "NVIDIA L4"]
+    assert [gpus.kind_of(name).name for name in names] == ["H100", "A100-40GB", "RTX4090", "L4"]
+    assert not any(map(gpus.kind_of, ["NVIDIA L40S", "NVIDIA H100 PCIe", "cpu"]))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"gpus": "8xH10"}, "kinds are .*H100"),
+        ({"gpus": "0xH100"}, "from 1 to"),
+        ({"tokens": 1.5}, "tokens must be an integer"),
+        ({"mesh": {"fsdp": 3}}, "product is the 8 GPUs"),
+        ({"rows": 3, "microbatches": 2}, "do not divide"),
+        ({"optimizer": "adam8"}, "adamw"),
+        ({"quantize": sx.Int8()}, "LoRA rank"),
+        ({"source": {"quantization_config": {"bits": 4}}}, "its folder or Hub name"),
+    ],
+)
+def test_a_bad_job_is_refused_before_anything_compiles(options, message):
+    with pytest.raises(ConfigError, match=message):
+        sx.sizing.fit(**{"source": CONFIG, "gpus": "8xH100", "tokens": 16} | options)
+
+
+def test_without_the_compiler_the_command_names_the_extra(monkeypatch):
+    monkeypatch.setattr(gpus, "compiler_folder", lambda: None)
+    result = CliRunner().invoke(main, ["fit", str(CONFIG), "--gpus", "8xH100", "--tokens", "16"])
+    assert result.exit_code == 2 and '".[fit]"' in result.stderr
+
+
+def test_a_config_is_found_in_a_file_or_a_folder_without_weights(tmp_path):
+    (tmp_path / "config.json").write_text(CONFIG.read_text(), encoding="utf-16")
+    for source in (tmp_path, str(tmp_path / "config.json")):
+        assert model_source(source, None, quantizes=False) == json.loads(CONFIG.read_text())
+
+
+def test_devices_that_are_tensor_parallel_share_their_rows():
+    mesh, config = AbstractMesh((4, 2), ("fsdp", "tp")), json.loads(CONFIG.read_text())
+    layouts = sx.Flat("fsdp", within=sx.Axes(mlp="tp"))
+    job = Job(gpus="8xL4", tokens=16, rows=3, mesh=dict(mesh.shape), layouts=layouts)
+    tokens = job.abstract_batch(job.abstract_state(config, mesh)["model"], mesh)["tokens"]
+    assert (tokens.shape, tokens.sharding.spec) == ((12, 16), P("fsdp"))
+
+
+def test_bytes_sent_are_those_of_a_ring_times_the_rounds_of_each_loop():
+    def local(x):
+        def round(x, _):
+            whole = jnp.sin(lax.all_gather(x, "a", tiled=True))
+            return lax.psum_scatter(whole, "a", tiled=True), None
+
+        return lax.psum(lax.scan(round, x, length=5)[0], "b")
+
+    mapped = jax.shard_map(local, mesh=mesh_of(a=4, b=2), in_specs=P(("a", "b")), out_specs=P("a"))
+    traffic = traffic_of(jax.jit(mapped).lower(jnp.ones(800)).compile().as_text(), 8)
+    assert traffic.sent == {"all-gather": 5 * 3 * 400, "reduce-scatter": 5 * 3 * 400, "all-reduce": 400}
+    assert traffic.open_loops == 0
+
+
+def test_a_loop_of_unknown_length_is_counted():
+    halved = jax.jit(lambda x: lax.while_loop(lambda x: x > 1, lambda x: x / 2, x))
+    assert traffic_of(halved.lower(9.0).compile().as_text(), 1).open_loops == 1
+
+
+def test_a_report_shows_its_parts_to_scale_and_what_would_fit():
+    sizes = {
+        "state_bytes": 60 << 30,
+        "gradient_bytes": 10 << 30,
+        "temporary_bytes": 30 << 30,
+        "host_bytes": 0,
+    }
+    sent = {"bytes_sent": {"all-gather": 4 << 30}, "bytes_overlapped": {"all-gather": 1 << 30}}
+    report = sx.sizing.Fit(
+        gpus="8xH100", usable_bytes=75 << 30, open_loops=0, remedies=("<b>",), **sizes, **sent
+    )
+    assert str(report).startswith("Does not fit 8xH100: 100.0 GiB of the 75.0 GiB")
+    assert "4.0 GiB, 25%" in str(report) and "What would fit:\n- <b>" in str(report)
+    bars = [bar for bar in ElementTree.fromstring(report._repr_html_()) if len(bar)]
+    assert [float(bar.get("width")) + 1 for bar in bars] == pytest.approx([402, 67, 201])
+
+
+def test_the_trial_counts_six_flops_for_each_weight_of_its_billion():
+    model = sx.models.abstract(trial.MODEL)
+    weights = 22 * (2 * 2048 * 2048 + 2 * 2048 * 256 + 3 * 2048 * 5632) + 2048 * 32000
+    assert trial.flops_per_token(model, 100) == 6 * weights + 6 * 100 * 22 * 2048
+
+
+@pytest.mark.slow
+def test_the_trial_is_rehearsed_without_a_gpu(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        trial.main([])
+    assert trial.main(["--dry", "--tokens", "32", "--steps", "2", "--packed"]) == 0
+    assert "tokens a second" in capsys.readouterr().out
