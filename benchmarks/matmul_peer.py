@@ -12,7 +12,7 @@ from pathlib import Path
 
 import mlx.core as mx
 
-TORCH = runpy.run_path(str(Path(__file__).parents[1] / "shardax" / "kernels" / "torch_peer.py"))
+TORCH = runpy.run_path(str(Path(__file__).parents[1] / "shardax" / "kernels" / "tuning" / "torch_peer.py"))
 
 
 @functools.cache

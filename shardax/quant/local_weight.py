@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from shardax.quant.formats import WORD_BITS, Format
+from shardax.quant.formats import WORD_BITS, Format, period
 from shardax.quant.packed import PackedArray
 
 
@@ -54,15 +54,24 @@ class LocalWeight:
         """The weight with `function` applied to the words, the scales and the offsets."""
         return jax.tree.map(function, self)
 
-    def regrouped(self, group_size: int) -> "LocalWeight":
-        """The same values in groups of `group_size`, which divides the present one."""
-        repeats = self.group_size // group_size
-        if repeats == 1:
-            return self
-        scales, offsets = jax.tree.map(
-            lambda part: jnp.repeat(part, repeats, -2), (self.scales, self.offsets)
-        )
-        return LocalWeight(self.words, scales, offsets, self.format)
+    @property
+    def row_grain(self) -> int:
+        """The rows that `rows` may not separate."""
+        return self.group_size if self.groups > 1 else WORD_BITS
+
+    def rows(self, start: Any, size: int) -> "LocalWeight":
+        """`size` rows from `start`. Both are multiples of `row_grain`, or the rows are the last."""
+        bits, step = self.format.bits, period(self.format.bits)
+        words = _slice(self.words, start // step * (step * bits // WORD_BITS), size * bits // WORD_BITS, -2)
+        grouped = self.scales, self.offsets
+        if self.groups > 1:
+            first, count = start // self.group_size, size // self.group_size
+            grouped = jax.tree.map(lambda part: _slice(part, first, count, -2), grouped)
+        return LocalWeight(words, *grouped, self.format)
+
+    def columns(self, start: Any, size: int) -> "LocalWeight":
+        """`size` columns from `start`."""
+        return self.map(lambda part: _slice(part, start, size, -1))
 
 
 def local_weight(w: PackedArray, first_row: Any = 0) -> LocalWeight:
@@ -78,3 +87,7 @@ def local_weight(w: PackedArray, first_row: Any = 0) -> LocalWeight:
     groups = (first_row + jnp.arange(0, weight.inputs, math.gcd(weight.inputs, size))) // size
     scales, offsets = jax.tree.map(lambda part: part[..., groups, :], (weight.scales, weight.offsets))
     return LocalWeight(w.words, scales, offsets, format)
+
+
+def _slice(part: Any, start: Any, size: int, axis: int) -> Any:
+    return jax.lax.dynamic_slice_in_dim(part, start, size, axis % part.ndim, allow_negative_indices=False)

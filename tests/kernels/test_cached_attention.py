@@ -16,6 +16,7 @@ from shardax.kernels.tuning.checks import check_case
 from tests.meshes import mesh_of
 
 needs_pallas = pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="the GPU kernels need jax 0.11.2")
+needs_bfloat16_slices = pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="a CPU widens all of it")
 
 
 @pytest.fixture
@@ -63,8 +64,9 @@ def test_a_chunk_sees_the_cache_and_itself_as_far_as_its_window(size, used, wind
         np.testing.assert_allclose(ours, weights @ seen[:, 8:] / weights.sum(1, keepdims=True), atol=1e-5)
 
 
-def test_the_spans_that_a_step_reads_follow_its_tokens_and_not_the_cache(monkeypatch):
-    case, counts, loop = AttentionCase(2, 1, 8, 8, 16, ((10_000, 130),), jnp.float32), [], jax.lax.fori_loop
+@pytest.mark.parametrize("dtype", [jnp.float32, pytest.param(jnp.bfloat16, marks=needs_bfloat16_slices)])
+def test_the_spans_that_a_step_reads_follow_its_tokens_and_not_the_cache(dtype, monkeypatch):
+    case, counts, loop = AttentionCase(2, 1, 8, 8, 16, ((40_000, 130),), dtype), [], jax.lax.fori_loop
 
     def counted(first, stop, *rest):
         jax.debug.callback(lambda stop: counts.append(int(stop)), stop)

@@ -20,8 +20,9 @@ from shardax.kernels.tuning.samples import (
     relative_error,
     tolerance,
 )
-from shardax.kernels.xla import blocked
+from shardax.kernels.xla import blocked, fused
 from shardax.quant.formats import FP8, MXFP8, NF4, NVFP4, Integer
+from shardax.quant.gguf_formats import IQ4
 from shardax.quant.local_weight import local_weight
 from shardax.quant.streams import pack
 
@@ -30,7 +31,7 @@ FORMATS = [
         sx.Affine(bits, size)
         for bits, size in [(2, 64), (3, 64), (4, 64), (4, 96), (5, 32), (6, 64), (8, 32)]
     ),
-    *(sx.Int8(), Integer(4, 32, symmetric=False), sx.MXFP4(), MXFP8(), NVFP4(), FP8(128), NF4()),
+    *(sx.Int8(), Integer(4, 32, symmetric=False), sx.MXFP4(), MXFP8(), NVFP4(), FP8(128), NF4(), IQ4()),
 ]
 SLOWLY_INTERPRET = pytest.param("interpret", marks=pytest.mark.slow)
 FUSED, BLOCKED = Choice("xla", "fused"), Choice("xla", "blocked")
@@ -78,12 +79,30 @@ def test_gradient_reaches_the_input_through_order_and_divisor(implementation):
     assert_close(pull_back(cotangent)[0], cotangent @ exact_values(w).T)
 
 
-@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
-def test_loop_over_blocks_with_a_ragged_last_one_in_both_directions(dtype, monkeypatch):
+@pytest.mark.parametrize("format", [NF4(), IQ4()], ids=str)
+@pytest.mark.parametrize("rows", [1, 2])
+def test_a_table_that_is_read_in_16_bits_keeps_every_level_to_its_last_place(format, rows):
+    words = pack(np.tile(np.arange(16, dtype=np.uint8), (64, 1)), 4, 0)
+    w = sx.PackedArray(words, np.ones((format.groups(64), 16), np.float32), format=format, dtype=np.float32)
+    product = jax.jit(lambda x: fused.fused_product(x, local_weight(jax.device_put(w))))
+    for place in range(8):
+        y = product(np.eye(rows, 64, place, jnp.bfloat16))
+        np.testing.assert_allclose(y, [format.levels] * rows, atol=2**-15 * max(np.abs(format.levels)))
+
+
+@pytest.mark.parametrize(("threads", "groups", "beyond"), [(2, 9, 1), (2, 64, 0), (12, 64, 6), (1, 9, 0)])
+def test_inputs_keep_clear_of_what_uneven_threads_seem_to_write(threads, groups, beyond, monkeypatch):
+    monkeypatch.setattr(fused.os, "cpu_count", lambda: threads)
+    assert fused._overrun((1, groups, 1)) == beyond / groups
+
+
+@pytest.mark.parametrize(("dtype", "summed"), [(jnp.float32, 1), (jnp.bfloat16, 1), (jnp.float32, 700 * 128)])
+def test_loop_over_blocks_with_a_ragged_last_one_in_both_directions(dtype, summed, monkeypatch):
     monkeypatch.setattr(blocked, "_BLOCK_VALUES", 1)
+    monkeypatch.setattr(blocked, "_SUMMED_BLOCK_VALUES", summed)
     w, x, back = (
-        random_packed((64, 700), sx.Affine()),
-        normal(5, 64, dtype=dtype),
+        random_packed((320, 700), sx.Affine()),
+        normal(5, 320, dtype=dtype),
         normal(5, 700, dtype=dtype),
     )
     compiled = jax.jit(lambda x, back, w: (sx.matmul(x, w), sx.matmul(back, w.T))).lower(x, back, w).compile()

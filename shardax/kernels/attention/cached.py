@@ -6,6 +6,7 @@ fullest. On a GPU the step of one token takes a kernel instead, as such a loop w
 """
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -17,8 +18,10 @@ from shardax.kernels.mosaic.launcher import run_kernel
 from shardax.kernels.mosaic.limits import device_obstacle
 from shardax.kernels.mosaic.token_attention import TokenAttention, token_attention_obstacle
 from shardax.kernels.problems import device_of
+from shardax.kernels.xla.fused import unrolled_sum
 
 _CPU_SPAN, _ACCELERATOR_SPAN = 128, 1024
+_LANES = 16
 
 
 class Cached(NamedTuple):
@@ -108,27 +111,26 @@ def _in_spans(
     dtype, span = (wide, min(slots, _CPU_SPAN)) if on_cpu else (query.dtype, min(slots, _ACCELERATOR_SPAN))
     grouped = query.astype(dtype).reshape(batch, time, kv_heads, -1, dim).transpose(0, 2, 3, 1, 4)
     starts, sizes, lengths = cached.rings[:, :1], cached.rings[:, 1:], cached.lengths[:, None]
+    pool = lax.optimization_barrier(cached.entries)  # or XLA repeats the last write into a copy of it
+    products = _Loops if on_cpu and time == 1 else _Matmuls
     positions = lengths + jnp.arange(time)[None] - (own is None)
 
     def merged(so_far: Any, entries: jax.Array, at: jax.Array, filled: jax.Array) -> Any:
         """`entries` are `[batch, n, kv heads, features]`, and lie `at` positions `[batch, n]`."""
         top, total, output = so_far
-        entries = jnp.where(filled[..., None, None], entries, 0).astype(dtype).transpose(0, 2, 1, 3)
-        scores = jnp.einsum("bhgqd,bhkd->bhgqk", grouped, entries[..., :dim], preferred_element_type=wide)
+        entries = lax.optimization_barrier(entries)
+        scores = products.scores(grouped, entries)
         distance = positions[:, :, None] - at[:, None]
         seen = filled[:, None] & (distance >= 0) & (True if window is None else distance < window)
         scores = jnp.where(seen[:, None, None], scores * scale, -jnp.inf)
         new_top = jnp.maximum(top, scores.max(-1, keepdims=True))
         earlier, weights = jnp.exp(top - new_top), jnp.exp(scores - new_top)
-        values = entries[..., -value_dim:]
-        added = jnp.einsum("bhgqk,bhkd->bhgqd", weights.astype(dtype), values, preferred_element_type=wide)
+        added = products.sums(weights.astype(dtype), entries, filled, value_dim)
         return new_top, earlier * total + weights.sum(-1, keepdims=True), earlier * output + added
 
     def with_span(index: Any, so_far: Any) -> Any:
         first = jnp.minimum(starts + index * span, slots - span)  # the pool's last span starts early
-        cut = functools.partial(
-            lax.dynamic_slice_in_dim, cached.entries, slice_size=span, allow_negative_indices=False
-        )
+        cut = functools.partial(lax.dynamic_slice_in_dim, pool, slice_size=span, allow_negative_indices=False)
         slot = first - starts + jnp.arange(span)[None]
         filled = (slot >= index * span) & (slot < jnp.minimum(lengths, sizes))
         return merged(so_far, jax.vmap(cut)(first[:, 0]), lengths - 1 - (lengths - 1 - slot) % sizes, filled)
@@ -144,3 +146,51 @@ def _in_spans(
         for array in (output / total, top + jnp.log(total))
     )
     return output.astype(query.dtype), log_sum[..., 0]
+
+
+class _Matmuls:
+    """The two products, of `[batch, kv heads, group, time, ...]` with entries `[batch, n, kv heads, features]`."""
+
+    @staticmethod
+    def scores(query: jax.Array, entries: jax.Array) -> jax.Array:
+        keys = entries[..., : query.shape[-1]].astype(query.dtype).transpose(0, 2, 1, 3)
+        wide = jnp.promote_types(query.dtype, jnp.float32)
+        return jnp.einsum("bhgqd,bhkd->bhgqk", query, keys, preferred_element_type=wide)
+
+    @staticmethod
+    def sums(weights: jax.Array, entries: jax.Array, filled: jax.Array, value_dim: int) -> jax.Array:
+        values = jnp.where(filled[..., None, None], entries[..., -value_dim:], 0).transpose(0, 2, 1, 3)
+        wide = jnp.promote_types(weights.dtype, jnp.float32)
+        return jnp.einsum(
+            "bhgqk,bhkd->bhgqd", weights, values.astype(weights.dtype), preferred_element_type=wide
+        )
+
+
+class _Loops:
+    """The same for one token on a CPU, where transposing the entries would take longer than multiplying them."""
+
+    @staticmethod
+    def scores(query: jax.Array, entries: jax.Array) -> jax.Array:
+        lanes, query = math.gcd(query.shape[-1], _LANES), lax.optimization_barrier(query[:, None, :, :, 0])
+        cuts = (slice(start, start + lanes) for start in range(0, query.shape[-1], lanes))
+        terms = (entries[:, :, :, None, cut].astype(query.dtype) * query[..., cut] for cut in cuts)
+        partial = lax.optimization_barrier(unrolled_sum(terms))
+        scores = lax.optimization_barrier(unrolled_sum(partial[..., lane] for lane in range(lanes)))
+        return scores.transpose(0, 2, 3, 1)[:, :, :, None]
+
+    @staticmethod
+    def sums(weights: jax.Array, entries: jax.Array, filled: jax.Array, value_dim: int) -> jax.Array:
+        (batch, count), run = filled.shape, math.gcd(filled.shape[1], _LANES)
+        weights, filled = lax.optimization_barrier((weights[:, :, :, 0].transpose(0, 3, 1, 2), filled))
+        weights, entries, filled = (
+            array.reshape(batch, count // run, run, *array.shape[2:]) for array in (weights, entries, filled)
+        )
+
+        def term(index: int) -> jax.Array:
+            values = entries[:, :, index, :, None, -value_dim:].astype(weights.dtype)
+            return weights[:, :, index, ..., None] * jnp.where(
+                filled[:, :, index, None, None, None], values, 0
+            )
+
+        partial = lax.optimization_barrier(unrolled_sum(map(term, range(run))))
+        return unrolled_sum(partial[:, index] for index in range(count // run))[:, :, :, None]

@@ -15,12 +15,11 @@ from jax import lax
 
 from shardax.kernels.expert_tiles import expert_of_each_row, only_routed
 from shardax.kernels.xla.dense import dense_product
-from shardax.quant.formats import WORD_BITS, period
+from shardax.kernels.xla.panels import side_by_side
 from shardax.quant.local_weight import LocalWeight
 from shardax.quant.values import grouped_values
 
 PANEL_VALUES = 1 << 25
-_PANEL_MULTIPLE = 256
 
 
 def reduced_product(x: jax.Array, weight: LocalWeight, bounds: jax.Array | None) -> jax.Array:
@@ -44,39 +43,10 @@ def panel_product(x: jax.Array, weight: LocalWeight, *, transposed: bool, dtype:
     # Decoding depends on the weight alone, so XLA might otherwise do it for every layer ahead of time.
     x, weight = lax.optimization_barrier((x, weight))
 
-    def product(panel: LocalWeight) -> jax.Array:
+    def product(x: jax.Array, panel: LocalWeight) -> jax.Array:
         dense = grouped_values(panel).astype(x.dtype).reshape(panel.inputs, panel.outputs)
         return dense_product(
             x, lax.optimization_barrier(dense), transposed=transposed, on_cpu=False, dtype=dtype
         )
 
-    length, grain, cut = weight.outputs, _PANEL_MULTIPLE, _columns
-    if transposed:
-        length, grain, cut = weight.inputs, weight.group_size if weight.groups > 1 else _PANEL_MULTIPLE, _rows
-    grains = -(-length // grain)
-    panels = -(-grains // max(1, PANEL_VALUES // (x.shape[1] * grain)))
-    if panels == 1:
-        return product(weight)
-    size = -(-grains // panels) * grain
-
-    def step(index: jax.Array, y: jax.Array) -> jax.Array:
-        start = jnp.minimum(index * size, length - size)  # the last panel overlaps its neighbour
-        return lax.dynamic_update_slice_in_dim(y, product(cut(weight, start, size)), start, 1)
-
-    return lax.fori_loop(0, panels, step, jnp.zeros_like(x, dtype, (len(x), length)))
-
-
-def _columns(weight: LocalWeight, start: jax.Array, size: int) -> LocalWeight:
-    return weight.map(lambda part: lax.dynamic_slice_in_dim(part, start, size, 1))
-
-
-def _rows(weight: LocalWeight, start: jax.Array, size: int) -> LocalWeight:
-    bits, group_size = weight.format.bits, weight.group_size
-    first_word = start // period(bits) * (period(bits) * bits // WORD_BITS)
-    words = lax.dynamic_slice_in_dim(weight.words, first_word, size * bits // WORD_BITS)
-    grouped = weight.scales, weight.offsets
-    if weight.groups > 1:
-        grouped = jax.tree.map(
-            lambda part: lax.dynamic_slice_in_dim(part, start // group_size, size // group_size), grouped
-        )
-    return LocalWeight(words, *grouped, weight.format)
+    return side_by_side(product, x, weight, PANEL_VALUES, transposed=transposed, dtype=dtype)

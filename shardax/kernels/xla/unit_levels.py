@@ -1,0 +1,153 @@
+"""The codes of a unit as float32, in the forms that vectorize best on a CPU.
+
+A unit is the fewest words that hold whole codes. No look-up vectorizes, so every form is arithmetic. A level
+may come out too large by a constant factor, by which its input is then divided.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from shardax.quant.codebooks import Codebook, E2M1Codes, E4M3Codes, IntegerCodes, codebook_of, small_float
+from shardax.quant.formats import WORD_BITS, Format, period
+
+# Units in a span, by code width: longer spans leave fewer partial sums, until LLVM stops vectorizing.
+_MOST_UNITS = {2: 4, 3: 1, 4: 8, 5: 1, 6: 2, 8: 8}
+
+
+@dataclasses.dataclass(frozen=True)
+class UnitLevels:
+    """Any table, by a look-up. `narrow` says that the product is rounded to 16 bits."""
+
+    codebook: Codebook
+    bits: int
+    narrow: bool
+    reuses_values = False
+
+    def most_units(self, rows: int) -> int:
+        """The most units that one turn of the loop should take."""
+        return _MOST_UNITS[self.bits]
+
+    @property
+    def first(self) -> float:
+        """What every level still lacks."""
+        return 0
+
+    def magnifications(self) -> np.ndarray:
+        """How much too large `level` leaves each code."""
+        return np.ones(period(self.bits))
+
+    def level(self, words: Sequence[jax.Array], index: int) -> jax.Array:
+        """Code `index` of a unit."""
+        return self.codebook.decode(self._code(words, index))
+
+    def checked(self, products: jax.Array, words: Sequence[jax.Array]) -> jax.Array:
+        """A unit's `products`, or NaN if one of its codes stands for that."""
+        return products
+
+    def _code(self, words: Sequence[jax.Array], index: int) -> jax.Array:
+        (word, shift), mask = divmod(index * self.bits, WORD_BITS), (1 << self.bits) - 1
+        if shift + self.bits == WORD_BITS:
+            return words[word] >> shift
+        if shift + self.bits < WORD_BITS:
+            return (words[word] >> shift) & mask
+        return (words[word] >> shift) | ((words[word + 1] << (WORD_BITS - shift)) & mask)
+
+
+class _Integers(UnitLevels):
+    """A code is masked where it lies, unless it has the sign bit: x86 converts only signed integers in one step."""
+
+    @property
+    def first(self) -> float:
+        return self.codebook.levels[0]
+
+    def magnifications(self) -> np.ndarray:
+        shifts = np.arange(period(self.bits)) * self.bits % WORD_BITS
+        return np.where(shifts + self.bits < WORD_BITS, 2.0**shifts, 1)
+
+    def level(self, words: Sequence[jax.Array], index: int) -> jax.Array:
+        word, shift = divmod(index * self.bits, WORD_BITS)
+        in_place = shift + self.bits < WORD_BITS
+        return _float(
+            words[word] & (((1 << self.bits) - 1) << shift) if in_place else self._code(words, index)
+        )
+
+
+class _E2M1(UnitLevels):
+    """Twice the level, from a table that fits in one word."""
+
+    def magnifications(self) -> np.ndarray:
+        return np.full(8, 2)
+
+    def level(self, words: Sequence[jax.Array], index: int) -> jax.Array:
+        # Both fields are cut from the word itself: by way of a shared code, it takes twice as long.
+        (word,), shift = words, 4 * index
+        place = ((word >> (shift - 2)) if shift else (word << 2)) & 0b11100
+        magnitude = lax.bitcast_convert_type(_float((np.uint32(0xC8643210) >> place) & 15), jnp.uint32)
+        sign = (word << (WORD_BITS - 4 - shift)) & np.uint32(1 << 31)
+        return lax.bitcast_convert_type(magnitude | sign, jnp.float32)
+
+
+class _E4M3(UnitLevels):
+    def level(self, words: Sequence[jax.Array], index: int) -> jax.Array:
+        return small_float(words[0] >> (8 * index), 4, 3)
+
+    def checked(self, products: jax.Array, words: Sequence[jax.Array]) -> jax.Array:
+        # A code whose low seven bits are all set is NaN, and only it carries into its top bit.
+        return products + jnp.where(
+            ((words[0] & 0x7F7F7F7F) + 0x01010101) & np.uint32(0x80808080), jnp.nan, 0
+        )
+
+
+class _ShortTable(UnitLevels):
+    """Each bit of a code chooses half of the entries that are left.
+
+    For a 16-bit result two entries share a word, to within 2**-15 of the largest, which halves the choices.
+    """
+
+    reuses_values = True
+
+    def most_units(self, rows: int) -> int:
+        return 1 if self.bits == 3 or rows == 1 else 2  # one is fastest, but leaves the most partial sums
+
+    def magnifications(self) -> np.ndarray:
+        return np.full(period(self.bits), self._fixed_point * 2**16 if self.narrow else 1)
+
+    def level(self, words: Sequence[jax.Array], index: int) -> jax.Array:
+        entries: Any = np.array(self.codebook.levels, np.float32)
+        places = [divmod(index * self.bits + bit, WORD_BITS) for bit in range(self.bits)]
+        if self.narrow:
+            even, odd = np.array(self.codebook.levels).reshape(-1, 2).T * self._fixed_point
+            low = np.rint(odd).astype(np.int32) & 0xFFFF
+            entries = np.rint(even - low / 2**16).astype(np.int32) << 16 | low
+        for word, bit in places[self.narrow :]:
+            is_set = words[word] & np.uint32(1 << bit) != 0
+            entries = [
+                jnp.where(is_set, one, zero) for zero, one in zip(entries[::2], entries[1::2], strict=True)
+            ]
+        if not self.narrow:
+            return entries[0]
+        word, bit = places[0]
+        shift = (words[word] >> (bit - 4) if bit >= 4 else words[word] << (4 - bit)) & 16
+        return (entries[0] << shift.astype(jnp.int32)).astype(jnp.float32)
+
+    @property
+    def _fixed_point(self) -> float:
+        return (2**15 - 1) / max(map(abs, self.codebook.levels))
+
+
+def unit_levels(format: Format, dtype: Any) -> UnitLevels:
+    """The decoding of `format` for inputs of `dtype`."""
+    codebook = codebook_of(format.levels)
+    other = _ShortTable if format.bits <= 4 and np.isfinite(codebook.levels).all() else UnitLevels
+    kinds: dict[type, type[UnitLevels]] = {IntegerCodes: _Integers, E2M1Codes: _E2M1, E4M3Codes: _E4M3}
+    return kinds.get(type(codebook), other)(codebook, format.bits, np.dtype(dtype).itemsize == 2)
+
+
+def _float(code: jax.Array) -> jax.Array:
+    return code.astype(jnp.int32).astype(jnp.float32)
