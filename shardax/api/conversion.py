@@ -1,10 +1,11 @@
 """Writing a checkpoint as another kind, for the command line."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
 from shardax.api import sources
-from shardax.errors import CheckpointError
+from shardax.errors import CheckpointError, ShardaxError, ShardaxWarning
 from shardax.io.formats.gguf import GgufCheckpoint
 from shardax.io.transfer.progress import Progress
 from shardax.io.views.checkpoint import Checkpoint
@@ -22,6 +23,7 @@ def convert(
     dtype: Any,
     quantize: Formats | None,
     ignore: Sequence[str],
+    model_only: bool,
     overwrite: bool,
     progress: Progress,
     **ranks: Any,
@@ -29,7 +31,10 @@ def convert(
     """Writes `source` as "safetensors", "orbax" or "records", and gives the number of entries."""
     source = in_common_names(source)
     kept = without(source, ignore)
+    if model_only:
+        source = kept = _model_of(kept)
     if kind == "safetensors":
+        _warn_of_wrapped_keys(kept)
         sources.export(kept, folder, dtype=dtype, quantize=quantize, progress=progress)
         return len(kept)
     from shardax.state.converters import to_orbax, to_records  # Orbax is slow to import
@@ -50,6 +55,39 @@ def in_common_names(source: Checkpoint) -> Checkpoint:
     from shardax.models.families.gguf_models import as_transformers, is_gguf_model
 
     return as_transformers(source) if is_gguf_model(source) else source
+
+
+def _model_of(source: Checkpoint) -> Checkpoint:
+    """A built-in family's tensors under the keys of transformers, without the rest of a training run."""
+    from shardax.models.description import described
+    from shardax.models.families.form import TRAINER_STATE
+    from shardax.models.published_entries import under_usual_names
+
+    renamed, of_trainer = under_usual_names(source), Globs(dict.fromkeys(TRAINER_STATE, True))
+    described(renamed, ())
+    return renamed._with_views({key: view for key, view in renamed.items() if not of_trainer.get((key,))})
+
+
+def _warn_of_wrapped_keys(source: Checkpoint) -> None:
+    """transformers would take the folder, find none of its weights and start from random ones."""
+    if "model_type" not in (source.config or {}):
+        return
+    from shardax.models.description import described
+    from shardax.models.published_entries import under_usual_names
+
+    try:
+        renamed = under_usual_names(source)
+        if renamed is source:
+            return
+        described(renamed, ())
+    except ShardaxError:  # it is no built-in family, whose keys are known
+        return
+    warnings.warn(
+        f"Keys of {source.name} such as {next(key for key in source if key not in renamed)!r} carry a trainer's "
+        "prefix, under which transformers does not find them. Pass --model-only to write them without it.",
+        ShardaxWarning,
+        stacklevel=2,
+    )
 
 
 def without(source: Checkpoint, globs: Sequence[str]) -> Checkpoint:

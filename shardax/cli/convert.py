@@ -34,6 +34,9 @@ _FILE_SUFFIXES = (
 @click.option("--rank", type=click.IntRange(0), help="For records: write only this rank's file.")
 @click.option("--save-id", help="For records: the name that all ranks of the save share.")
 @options.ignore
+@click.option(
+    "--model-only", is_flag=True, help="Of a training run, write just the model, as transformers names it."
+)
 @click.option("--force", is_flag=True, help="Replace a checkpoint that is in DESTINATION.")
 @options.dtype
 @options.quantize
@@ -48,6 +51,7 @@ def command(
     rank: int | None,
     save_id: str | None,
     ignore: tuple[str, ...],
+    model_only: bool,
     force: bool,
     dtype: str | None,
     quantize: Format | None,
@@ -87,6 +91,7 @@ def command(
         dtype=dtype,
         quantize={"*": None} if dequantize else quantize,
         ignore=ignore,
+        model_only=model_only,
         overwrite=force,
         progress=options.shows_progress(),
         world=world,

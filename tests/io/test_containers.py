@@ -79,6 +79,13 @@ def test_tensors_that_are_not_plain_are_left_out_with_a_warning():
         assert list(sx.open(FIXTURES / "odd.pt")) == ["dense"]
 
 
+@pytest.mark.parametrize("protocol", [2, 5])
+def test_numpy_arrays_that_may_be_weights_are_not_dropped_silently(tmp_path, protocol):
+    pickled = pickle.dumps({"w": numbered(2, 3), "rng": np.arange(4, dtype=np.uint32)}, protocol)
+    with pytest.warns(ShardaxWarning, match="1 entries.*'w' .a pickled NumPy array"):
+        sx.open(archive(tmp_path / "model.pt", pickled))
+
+
 def test_an_index_joins_pytorch_files(tmp_path):
     weight_map, expected = {}, {}
     for number, name in enumerate(("legacy.pth", "module.pt"), 1):

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import warnings
 
 import ml_dtypes
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 
 import shardax as sx
 from shardax import errors
+from tests.cli.test_commands import run
 from tests.files import saved, stored
 from tests.io.test_schemes import FIXTURES, assert_decodes_to, case
 from tests.models.tiny import config_of, tensors_of, written
@@ -157,9 +159,17 @@ def test_biases_of_zeros_and_cache_scales_are_accepted_and_exported(tmp_path):
 )
 def test_what_a_trainer_adds_to_the_keys_is_dropped(tmp_path, rename):
     tensors = {rename(key): value for key, value in tensors_of("llama").items()}
-    tensors["optimizer.state.0.exp_avg"] = np.ones(2, np.float32)
+    for key in ("optimizer.state.0.exp_avg", "callbacks.ModelCheckpoint{}.best_model_score", "rng_state"):
+        tensors[key] = np.ones(2, np.float32)
     sx.save_pretrained(sx.load_pretrained(sx.open(tensors, config=config_of("llama"))), tmp_path / "out")
     assert stored(tmp_path / "out") == stored(saved(tmp_path / "plain", tensors_of("llama")))
+
+    (saved(tmp_path / "run", tensors) / "config.json").write_text(json.dumps(config_of("llama")))
+    with warnings.catch_warnings(action="always"):
+        assert "--model-only" in run("convert", tmp_path / "run", tmp_path / "all")
+    assert stored(tmp_path / "all") == stored(tmp_path / "run")
+    assert "warning" not in run("convert", tmp_path / "run", tmp_path / "model", "--model-only")
+    assert stored(tmp_path / "model") == stored(tmp_path / "plain")
 
 
 def test_the_advice_of_load_pretrained_can_be_followed():

@@ -25,16 +25,20 @@ NOT_TEXT_WEIGHTS = (
         for lead in ("", "*.")
     ),
     "*.rotary_emb.inv_freq",
+    "*.rotary_emb.original_inv_freq",
 )
-# What a training run keeps beside its model, and the scales of a quantized cache beside dense weights.
-NOT_WEIGHTS = (
+# What a training run keeps beside its model, under the names of PyTorch's tutorials, Lightning and torchtitan.
+TRAINER_STATE = (
     *(
         f"{lead}{part}.*"
-        for part in ("optim", "optimizer", "optimizers", "optimizer_states")
+        for part in ("optim", "optimizer", "optimizers", "optimizer_states", "optimizer_state_dict")
         for lead in ("", "*.")
     ),
-    *(f"*.self_attn.*{name}_scale" for name in ("q", "k", "v", "prob")),
+    *("callbacks.*", "loops.*", "train_state.*", "dataloader.*", "scaler.*", "scheduler.*", "lr_scheduler*"),
+    *("rng", "rng.*", "rng_state*", "loss", "step", "global_step", "epoch"),
 )
+# Those, and the scales of a quantized cache beside dense weights.
+NOT_WEIGHTS = (*TRAINER_STATE, *(f"*.self_attn.*{name}_scale" for name in ("q", "k", "v", "prob")))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -104,6 +104,8 @@ def tensor_of(node: Any) -> SavedTensor | str | None:
             name, arguments = arguments[0].name, arguments[0].arguments
     if name.endswith(".ShardedTensor") or name == f"{_REBUILD}wrapper_subclass":
         return "one rank's part of a DTensor, or another tensor subclass"
+    if name.startswith("numpy.") and _holds_floats(node):
+        return "a pickled NumPy array"
     if not name.startswith(_REBUILD):
         return None
     kind = name.removeprefix(_REBUILD)
@@ -125,6 +127,17 @@ def tensor_of(node: Any) -> SavedTensor | str | None:
             f"a tensor repeats {span} values as {list(shape)}, and the limit is {_MOST_REPEATED}"
         )
     return tensor
+
+
+def _holds_floats(node: Inert) -> bool:
+    """Whether it is a NumPy array that may be a weight. Most runs save one of integers, as a generator's state."""
+    fields = node.arguments if node.name.endswith("._frombuffer") else node.state
+    return type(fields) is tuple and any(
+        type(field) is Inert
+        and field.name == "numpy.dtype"
+        and (field.arguments or ())[:1] in (("f2",), ("f4",), ("f8",))
+        for field in fields[:4]
+    )
 
 
 def entries_of(node: Any) -> dict[Any, Any]:
