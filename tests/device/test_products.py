@@ -1,0 +1,65 @@
+"""Packed products against float64: each kernel on its hard cases, and what a layer of a real size is given."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import shardax as sx
+from shardax.kernels.problems import device_of
+from shardax.kernels.tuning.checks import ALL_CASES, check_case
+from shardax.kernels.tuning.samples import (
+    exact_product,
+    exact_values,
+    random_packed,
+    relative_error,
+    tolerance,
+)
+from tests.kernels.budgets import FORMATS
+
+
+def operands(platform, name, rows, *experts):
+    if platform == "cpu" and name != "affine4":
+        pytest.skip("one format is enough for a rehearsal")
+    (format, dtype, scale_dtype), width = FORMATS[name], 128 if platform == "cpu" else 2048
+    x = np.random.default_rng(0).standard_normal((rows, width)).astype(dtype)
+    return x, random_packed((*experts, width, width + 16), format, scale_dtype)
+
+
+def assert_right(found, exact):
+    assert relative_error(found, exact) <= tolerance(found.dtype)
+
+
+@pytest.mark.parametrize("case", ALL_CASES, ids=str)
+def test_kernel_matches_float64_and_repeats_its_bits(case):
+    architecture = device_of().architecture
+    runs_here = {"fused": True, "blocked": True, "hopper": architecture == 90}
+    result = check_case(case)
+    assert result.status == ("ok" if runs_here.get(case.kernel, architecture >= 80) else "skipped"), result
+
+
+@pytest.mark.filterwarnings("ignore:A packed product on a TPU")
+@pytest.mark.parametrize("rows", [1, 16, 200, 1030])
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_layer_and_its_gradient(platform, name, rows):
+    x, w = operands(platform, name, rows)
+    if platform == "gpu" and rows <= 256:
+        assert sx.kernels.explain(x, w).implementation == "pallas"
+
+    @jax.jit
+    def both(x, w):
+        y, pull_back = jax.vjp(lambda x: sx.matmul(x, w), x)
+        return y, *pull_back(y)
+
+    (y, gradient), dense = both(x, w), exact_values(w)
+    assert_right(y, exact_product(x, dense))
+    assert_right(gradient, exact_product(y, dense.T))
+
+
+@pytest.mark.filterwarnings("ignore:A packed product on a TPU")
+@pytest.mark.parametrize("sizes", [(1, 0, 2, 1), (300, 0, 1, 77)], ids=str)
+@pytest.mark.parametrize("name", FORMATS)
+def test_experts(platform, name, sizes):
+    x, w = operands(platform, name, sum(sizes), len(sizes))
+    y = jax.jit(sx.kernels.grouped_matmul)(x, w, jnp.array(sizes))
+    assert_right(y, exact_product(x, exact_values(w), np.array(sizes)))
