@@ -260,6 +260,13 @@ class Joined(View):
         self.shape = (*views[0].shape[:axis], self.edges[-1], *views[0].shape[axis + 1 :])
 
     def resolve(self, index_map: IndexMap, after: tuple[Step, ...] = ()) -> Resolved:
+        if self.axis == 0:  # each view is then one stretch, and a map inside it only shifts
+            row = math.prod(self.shape[1:])
+            at = bisect.bisect_right(self.edges, index_map.source // row) - 1
+            if index_map.end <= self.edges[at + 1] * row:
+                shifted = index_map._replace(source=index_map.source - self.edges[at] * row)
+                yield from self.views[at].resolve(shifted, after)
+                return
         bounds = list(index_map.bounds(self.shape))
         first = bisect.bisect_right(self.edges, min(box.offsets[self.axis] for box in bounds)) - 1
         last = bisect.bisect_left(self.edges, max(box.ends[self.axis] for box in bounds))
