@@ -45,9 +45,14 @@ from .state.restore import restore as restore
 from .state.save import save as save
 from .state.stock_restore import attach as attach
 from .state.stock_restore import restore_args as restore_args
+from .training.batches import global_batch as global_batch
+from .training.gradients import evaluate as evaluate
 from .training.gradients import value_and_grad as value_and_grad
 from .training.layer_lists import apply_layers as apply_layers
-from .training.mean import Mean as Mean
 from .training.optimizers import optimizer as optimizer
+from .training.reductions import Max as Max
+from .training.reductions import Mean as Mean
+from .training.reductions import Sum as Sum
 from .training.stacks import scan as scan
 from .training.token_scores import log_probs as log_probs
+from .training.wrt import matching as matching

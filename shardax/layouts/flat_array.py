@@ -3,7 +3,7 @@
 import itertools
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +11,13 @@ import numpy as np
 import treescope
 from jax.sharding import NamedSharding
 
+from shardax.errors import LayoutError
 from shardax.geometry.box import Shape
 from shardax.layouts.host_memory import is_on_host
 from shardax.layouts.placement import Placement
 from shardax.shown import Shown
+
+HOW_TO_CALL = "Call the model inside sx.value_and_grad or sx.evaluate, or call sx.unshard(model)."
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -63,6 +66,11 @@ class FlatArray(Shown):
             return f"FlatArray({self.buffer!r}, {self._placement})"
         placement = self.placement
         return f"FlatArray({self.dtype}{list(self.shape)}, {placement.flat}, mesh={placement.mesh_shape})"
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise LayoutError(f"{self!r} is in flat shards, which no layer can compute with. {HOW_TO_CALL}")
+
+    __array__ = __jax_array__ = __getitem__ = __matmul__ = __rmatmul__ = __mul__ = __rmul__ = _refuse
 
     def __treescope_repr__(self, path: str | None, subtree_renderer: Any) -> Any:
         fields = {"shape": self._placement.shape, "layout": self._placement.flat, "buffer": self.buffer}

@@ -81,7 +81,7 @@ def match_layouts(leaves: Sequence[Leaf], layouts: Layouts, problems: list[Shard
         if leaf.role == "state" or factored or (owner.role == "moment" and _is_setting(owner)):
             chosen.append(in_memory(memory, REPLICATED) if memory == "device" else REPLICATED)
             continue
-        found: Layout | None = table.get(owner.names)
+        found: Layout | None = table.get(owner.names if leaf.averages is None else (*owner.names, leaf.path))
         if memory is not None:
             found = in_memory(memory, split_of(found))
         if found is None and owner is leaf:
@@ -102,20 +102,22 @@ def _is_setting(leaf: Leaf) -> bool:
 
 
 def _owners(leaves: Sequence[Leaf]) -> dict[str, Leaf]:
-    """The parameter of each moment: of those whose path ends as the moment's does, the nearest."""
-    moments = [leaf for leaf in leaves if leaf.role == "moment"]
+    """The parameter of each moment or moving average: of those whose path ends as its does, the nearest."""
+    moments = [
+        (leaf, leaf.averages or leaf.relative) for leaf in leaves if leaf.role == "moment" or leaf.averages
+    ]
     if not moments:
         return {}
     by_ending: dict[str, list[Leaf]] = {}
     for leaf in leaves:
-        if leaf.role == "parameter":
+        if leaf.role == "parameter" and leaf.averages is None:
             steps = leaf.path.split(".")
             for start in range(len(steps)):
                 by_ending.setdefault(".".join(steps[start:]), []).append(leaf)
     return {
-        moment.path: min(by_ending[moment.relative], key=lambda leaf: _distance(moment, leaf))
-        for moment in moments
-        if moment.relative in by_ending
+        moment.path: min(by_ending[ending], key=lambda leaf: _distance(moment, leaf))
+        for moment, ending in moments
+        if ending in by_ending
     }
 
 

@@ -10,6 +10,7 @@ from jax.sharding import PartitionSpec, Sharding
 
 from shardax.errors import LayoutError
 from shardax.shown import Shown
+from shardax.text import printable
 
 MeshAxes: TypeAlias = str | Sequence[str]
 
@@ -30,7 +31,7 @@ class Axes(Shown):
         object.__setattr__(self, "mapping", tuple(sorted(pairs)))
 
     def __repr__(self) -> str:
-        return f"Axes({', '.join(f'{name}={_shown(axes)}' for name, axes in self.mapping)})"
+        return f"Axes({', '.join(f'{printable(name)}={_shown(axes)}' for name, axes in self.mapping)})"
 
 
 @dataclass(frozen=True, init=False, repr=False)

@@ -11,6 +11,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec, Shard
 
 from shardax.errors import GeometryError, LayoutError, ShardaxError, raise_all
 from shardax.geometry.box import Shape, checked_shape
+from shardax.layouts.ambient_mesh import ambient_mesh
 from shardax.layouts.composite import Composite
 from shardax.layouts.flat_array import buffer_of, placed, placement_of
 from shardax.layouts.globs import match_layouts
@@ -88,7 +89,7 @@ def targets_of(
     found: list[ShardaxError] = [] if problems is None else problems
     if mesh is not None and not isinstance(mesh, (Mesh, AbstractMesh)):
         raise LayoutError(f"`mesh` must be a jax.sharding.Mesh or AbstractMesh, but got {mesh!r}.")
-    ambient = _ambient_mesh()
+    ambient = ambient_mesh()
     chosen = None if layouts is None else match_layouts(leaves, layouts, found)
     if chosen is not None and mesh is None:
         mesh = _mesh_in(chosen) or ambient or _mesh_in([current_layout(leaf.value)[1] for leaf in leaves])
@@ -169,17 +170,6 @@ def _kept_layout(
         stands_in = isinstance(sharding.mesh, AbstractMesh) and ambient is not None
         mesh = ambient if stands_in else sharding.mesh
     return flat or (sharding if mesh is sharding.mesh else sharding.spec), mesh
-
-
-def _ambient_mesh() -> AnyMesh | None:
-    abstract = jax.sharding.get_abstract_mesh()
-    if abstract.empty:
-        return None
-    try:
-        mesh = jax.sharding.get_mesh()
-    except ValueError:  # under jit, JAX shows only the abstract mesh
-        return abstract
-    return abstract if mesh.empty else mesh
 
 
 def _mesh_in(layouts: Sequence[Any]) -> AnyMesh | None:

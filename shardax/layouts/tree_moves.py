@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import math
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -11,7 +12,8 @@ import jax
 from flax import nnx
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 
-from shardax.errors import ConfigError, LayoutError
+from shardax.errors import ConfigError, LayoutError, RangeError, ShardaxWarning
+from shardax.layouts.ambient_mesh import is_tracing
 from shardax.layouts.composite import Composite
 from shardax.layouts.flat_array import FlatArray, buffer_of, cut, join, placement_of
 from shardax.layouts.host_memory import is_on_host, on_device, on_host
@@ -19,11 +21,12 @@ from shardax.layouts.kinds import Flat, Layouts
 from shardax.layouts.placement import Placement, spec_of, splits_of
 from shardax.layouts.reshard import move
 from shardax.layouts.targets import AnyMesh, Target, is_abstract, parts_of, targets_of
-from shardax.layouts.trees import flatten
+from shardax.layouts.trees import Leaf, flatten, is_equinox, is_maker
 
 Tree = TypeVar("Tree")
 
 _SMALL = 1 << 16  # elements: it does not matter if a device computes all of these
+_WORTH_SHARDING = 1 << 20
 _BATCHES, _BATCH_BYTES = 8, 64 << 20
 
 
@@ -44,7 +47,7 @@ def shard(tree: Tree, layouts: Layouts | None, *, mesh: AnyMesh | None = None) -
     """
     leaves, rebuild = flatten(tree)
     targets = targets_of(leaves, layouts, mesh)
-    return rebuild([place(leaf.value, target) for leaf, target in zip(leaves, targets, strict=True)])
+    return rebuild([_placed_leaf(leaf, target) for leaf, target in zip(leaves, targets, strict=True)])
 
 
 def unshard(tree: Tree) -> Tree:
@@ -77,7 +80,7 @@ def init(make: Callable[[], Tree], layouts: Layouts, *, mesh: Mesh | None = None
 
     model = sx.init(lambda: Model(nnx.Rngs(0)), sx.Flat("fsdp"), mesh=mesh)
     """
-    if not callable(make) or isinstance(make, nnx.Module):
+    if not is_maker(make):
         raise ConfigError(
             f"init takes a function such as `lambda: Model(nnx.Rngs(0))`, but got a {type(make).__name__}. "
             "Use `shard` for a tree that exists."
@@ -100,7 +103,7 @@ def init(make: Callable[[], Tree], layouts: Layouts, *, mesh: Mesh | None = None
 
     values = []
     # Explicit axes would pin every initialiser to the replicated type that it has before its constraint.
-    with contextlib.nullcontext() if ambient.empty else jax.set_mesh(auto_form(ambient)):
+    with contextlib.nullcontext() if ambient.empty else jax.set_mesh(auto_form(mesh or ambient)):
         for batch in _batches(jax.eval_shape(build)):
             built = jax.jit(lambda batch=batch: build()[batch])()
             for target in traced["targets"][batch]:
@@ -109,6 +112,22 @@ def init(make: Callable[[], Tree], layouts: Layouts, *, mesh: Mesh | None = None
                     target.assemble({name: _settled(parts[name], target.placements[name]) for name in parts})
                 )
     return traced["rebuild"](values)
+
+
+def abstract_tree(make: Callable[[], Tree]) -> Tree:
+    """The tree that `make()` returns, with shapes for arrays."""
+    rebuilds = []
+
+    def traceable() -> Any:
+        tree = make()
+        if not any(map(is_equinox, jax.tree.leaves(tree, is_leaf=is_equinox))):
+            return tree
+        leaves, rebuild = flatten(tree)  # its functions cannot leave a trace
+        rebuilds.append(rebuild)
+        return [leaf.value for leaf in leaves]
+
+    shapes = nnx.eval_shape(traceable)
+    return rebuilds[0](shapes) if rebuilds else shapes
 
 
 def place(value: Any, target: Target) -> Any:
@@ -133,9 +152,27 @@ def gathered(value: Any) -> Any:
     if isinstance(value.buffer, jax.ShapeDtypeStruct):
         return jax.ShapeDtypeStruct(placement.shape, value.dtype, sharding=placement.sharding)
     check_buffer(value)
-    if isinstance(value.buffer, jax.core.Tracer):
-        return _all_gather(on_device(value.buffer), placement)
-    return move(value, Placement(placement.shape, placement.sharding))
+    if not is_tracing():
+        return move(value, Placement(placement.shape, placement.sharding))
+    if is_closed_over(value):
+        return join(on_device(value.buffer), placement)
+    return _all_gather(on_device(value.buffer), placement)
+
+
+def is_closed_over(array: FlatArray) -> bool:
+    """Whether this is a `shard_map` over the array's flat axes, so that it holds the whole buffer."""
+    flat = array.placement.flat
+    assert flat is not None
+    if set(jax.sharding.get_abstract_mesh().manual_axes).isdisjoint(flat.axes):
+        return False
+    if array.buffer.size >= _WORTH_SHARDING:
+        warnings.warn(
+            "A sharded model that the loss closes over is held whole on every device. Pass it as an "
+            "argument, as in sx.value_and_grad(loss_fn)(model, reference, batch).",
+            ShardaxWarning,
+            stacklevel=2,
+        )
+    return True
 
 
 def check_buffer(array: FlatArray) -> None:
@@ -162,8 +199,15 @@ def constrain(array: jax.Array, sharding: NamedSharding) -> jax.Array:
     return jax.lax.with_sharding_constraint(array, sharding)
 
 
+def _placed_leaf(leaf: Leaf, target: Target) -> Any:
+    try:
+        return place(leaf.value, target)
+    except RangeError as error:
+        raise RangeError(f"{leaf.path or 'The array'}: {error}") from None
+
+
 def _placed_buffer(array: Any, placement: Placement) -> jax.Array:
-    if not isinstance(buffer_of(array), jax.core.Tracer):
+    if not is_tracing():
         return move(array, placement)
     buffer = _traced_buffer(array, placement.in_memory(host=False))
     return on_host(buffer) if placement.is_on_host else on_device(buffer)

@@ -5,6 +5,7 @@ other values. A flat parameter is a `FlatArray` on this side, however its tree h
 """
 
 import operator
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -18,6 +19,7 @@ from flax.core.meta import AxisMetadata
 from shardax.geometry.box import Shape
 from shardax.layouts.composite import Composite, Frozen
 from shardax.layouts.flat_array import FlatArray
+from shardax.layouts.flat_guards import guard_stock_layers
 
 Keys = tuple[Any, ...]
 Role = Literal["parameter", "moment", "state"]
@@ -53,6 +55,8 @@ class Leaf:
         variable: The NNX Variable that holds the value, if one does.
         axes: The names of the logical axes, if they are annotated.
         aliases: The other paths of a tied Variable.
+        in_equinox: Whether an Equinox module holds it.
+        averages: In an `nnx.EMA`, the path of the parameter within its model.
     """
 
     keys: Keys
@@ -63,6 +67,8 @@ class Leaf:
     variable: nnx.Variable | None = None
     axes: tuple[Any, ...] | None = None
     aliases: tuple[str, ...] = ()
+    in_equinox: bool = False
+    averages: str | None = None
 
     @property
     def shape(self) -> Shape:
@@ -79,6 +85,11 @@ class Leaf:
             return isinstance(self.variable, nnx.Param)
         dense = not isinstance(self.value, Composite)
         return self.role == "parameter" and dense and jnp.issubdtype(self.dtype, jnp.inexact)
+
+    @property
+    def constant(self) -> bool:
+        """Whether it is a Python number that must stay one, as Equinox would train or trace an array."""
+        return self.in_equinox and not hasattr(self.value, "dtype")
 
     @property
     def transient(self) -> bool:
@@ -110,6 +121,16 @@ def flatten(tree: Any) -> tuple[list[Leaf], Rebuild]:
     return walk.leaves, rebuild
 
 
+def is_maker(tree: Any) -> bool:
+    """Whether `tree` is a function that makes a model, and not a model, which is callable too."""
+    return callable(tree) and not isinstance(tree, nnx.Module) and not is_equinox(tree)
+
+
+def is_equinox(node: Any) -> bool:
+    """Whether `node` is an Equinox module."""
+    return isinstance(node, getattr(sys.modules.get("equinox"), "Module", ()))
+
+
 def dotted(keys: Keys) -> str:
     return ".".join(map(str, keys))
 
@@ -138,7 +159,10 @@ class _Walk:
             return lambda new: node
         if _is_optax_state(node):
             optimizer = len(keys) + 1
+        first = len(self.leaves)
         children = [self.visit(child, (*keys, _key(path[0])), root, optimizer) for path, child in pairs]
+        for leaf in self.leaves[first:] if is_equinox(node) else ():
+            leaf.in_equinox = True
         return lambda new: jax.tree.unflatten(treedef, [child(new) for child in children])
 
     def _graph(self, node: nnx.Pytree, keys: Keys, root: int, optimizer: int | None) -> Rebuild:
@@ -159,13 +183,21 @@ class _Walk:
         for leaf in self.leaves[first:]:
             if leaf.keys in bare:  # no Variable could hold its placement, so it is never flattened
                 leaf.role = "state"
+        for path in _averages(node) if any("params" in path for path, _ in flat_state) else ():
+            start = (*keys, *path, "params")
+            for leaf in self.leaves[first:]:
+                if leaf.keys[: len(start)] == start:
+                    leaf.averages = dotted(leaf.keys[len(start) :])
         for path, held in jax.tree.leaves_with_path(node, is_leaf=lambda x: isinstance(x, nnx.Variable)):
             if id(held) in self._by_variable:
                 self._alias(self._by_variable[id(held)], dotted((*keys, *map(_key, path))))
 
         def build(new: Sequence[Any]) -> Any:
             entries = [(path, child(new)) for (path, _), child in zip(flat_state, builds, strict=True)]
-            return nnx.merge(graphdef, nnx.from_flat_state(entries))
+            merged = nnx.merge(graphdef, nnx.from_flat_state(entries))
+            if any(_placement_in(held) for _, held in (*flat_state, *entries)):
+                guard_stock_layers(merged, _placement_in)
+            return merged
 
         return build
 
@@ -225,6 +257,14 @@ def _key(entry: Any) -> Any:
     return str(entry)
 
 
+def _placement_in(held: Any) -> Any:
+    return held.get_metadata(PLACEMENT, None) if isinstance(held, nnx.Variable) else None
+
+
+def _averages(node: nnx.Pytree) -> list[Keys]:
+    return [path for path, inner in nnx.iter_graph(node, graph=True) if isinstance(inner, nnx.EMA)]
+
+
 def _is_optax_state(node: Any) -> bool:
     return isinstance(node, tuple) and type(node).__module__.startswith(("optax.", "shardax."))
 
@@ -256,7 +296,7 @@ def _role(value: Any, variable: nnx.Variable | None, keys: Keys, optimizer: int 
 def _held(leaf: Leaf, value: Any) -> Any:
     """`value` as the leaf's tree holds it."""
     if leaf.variable is None:
-        return value
+        return leaf.value if leaf.constant and hasattr(value, "dtype") else value
     metadata = leaf.variable.get_metadata()
     metadata.pop(PLACEMENT, None)
     renamed = _SUSPENDED if isinstance(value, FlatArray) else _RESUMED

@@ -3,6 +3,6 @@
 from shardax.nn.embed import Embed
 from shardax.nn.experts import Experts
 from shardax.nn.linear import Linear
-from shardax.nn.lora import add_lora, merge_lora
+from shardax.nn.lora import add_lora, merge_lora, without_lora
 
-__all__ = ["Embed", "Experts", "Linear", "add_lora", "merge_lora"]
+__all__ = ["Embed", "Experts", "Linear", "add_lora", "merge_lora", "without_lora"]

@@ -1,6 +1,7 @@
 """The low-rank adapter that a linear or expert layer may hold."""
 
 import functools
+import numbers
 from typing import Any
 
 import jax
@@ -9,6 +10,9 @@ from flax import nnx
 
 from shardax.kernels.grouped import grouped_matmul
 from shardax.kernels.matmul import matmul
+
+LORA_SCALE = "lora_scale"
+"""The metadata key under which `b` carries its adapter's scale, for a checkpoint of the state alone."""
 
 
 class LoRA(nnx.Module):
@@ -21,6 +25,12 @@ class LoRA(nnx.Module):
         self.scale = scale
         self.a = nnx.LoRAParam(a, axes=(*axes[:-1], None))
         self.b = nnx.LoRAParam(b, axes=(*axes[:-2], None, axes[-1]))
+        self.b.set_metadata(LORA_SCALE, float(scale))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "scale" and isinstance(value, numbers.Real) and hasattr(self, "b"):
+            self.b.set_metadata(LORA_SCALE, float(value))
 
     def __call__(self, inputs: jax.Array, group_sizes: jax.Array | None = None) -> jax.Array:
         """The correction `[..., out]` for `inputs` `[..., in]`. Experts also take `group_sizes`."""

@@ -8,6 +8,7 @@ from flax import nnx
 
 from shardax.errors import ConfigError
 from shardax.kernels.matmul import matmul_transposed
+from shardax.layouts.flat_guards import refuse_flat
 from shardax.quant.dense_values import take_rows
 from shardax.quant.packed import PackedArray
 
@@ -32,6 +33,7 @@ class Embed(nnx.Embed):
     def attend(self, query: jax.Array, out_sharding: Any = None) -> jax.Array:
         """Maps `query` `[..., features]` to its product with every row, `[..., vocab]`."""
         table = self.embedding.get_value()
+        refuse_flat(self, table)
         dtype = self.dtype or jnp.result_type(query.dtype, table.dtype)
         if not isinstance(table, PackedArray):
             table = table.astype(dtype)

@@ -8,6 +8,7 @@ import numpy as np
 from flax import nnx
 
 from shardax.kernels.matmul import matmul
+from shardax.layouts.flat_guards import refuse_flat
 from shardax.nn.adapter import adapter_of
 from shardax.quant.packed import PackedArray
 
@@ -22,6 +23,7 @@ class Linear(nnx.Linear):
     def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
         """Maps `inputs` `[..., in]` to `[..., out]`."""
         kernel = self.kernel.get_value()
+        refuse_flat(self, kernel)
         customised = self.precision is not None or self.dot_general is not jax.lax.dot_general
         asks_for_output = out_sharding is not None or self.preferred_element_type is not None
         if not isinstance(kernel, PackedArray) and (customised or asks_for_output):

@@ -94,6 +94,24 @@ def merge_lora(model: Model) -> Model:
     return merged
 
 
+def without_lora(model: Model) -> Model:
+    """The model without its adapters, over the same Variables: the reference of DPO or of a KL penalty.
+
+        def loss_fn(model, batch):
+            reference = sx.nn.without_lora(model)
+
+    It costs no memory. Made inside the step it is safe from donation; made outside, it is so under
+    `nnx.jit`, which writes the results back into those Variables.
+    """
+    base = nnx.clone(model, variables=False, graph=True)
+    adapted = [layer for _, layer in adaptable_layers(base) if adapter_of(layer) is not None]
+    if not adapted:
+        raise ConfigError("The model has no adapter to leave out. Add or load one first.")
+    for layer in adapted:
+        delattr(layer, "lora")
+    return base
+
+
 def adaptable_layers(model: Any) -> Iterator[tuple[str, Any]]:
     """Each linear and expert layer with its dotted path."""
     for path, node in nnx.iter_graph(model):

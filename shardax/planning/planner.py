@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
-from flax import nnx
 
 from shardax.dtypes import float_dtype, is_float
 from shardax.errors import (
@@ -30,6 +29,7 @@ from shardax.layouts.composite import Composite
 from shardax.layouts.globs import Globs
 from shardax.layouts.kinds import Layouts
 from shardax.layouts.targets import AnyMesh, current_layout, is_abstract, targets_of
+from shardax.layouts.tree_moves import abstract_tree
 from shardax.layouts.trees import Leaf, flatten
 from shardax.nn.selection import Formats, chosen_formats
 from shardax.nn.stock_layers import grouped_axis
@@ -85,7 +85,7 @@ def make_plan(
     if cast not in (True, False, "stored"):
         raise ConfigError(f"`cast` is True, False or 'stored', but got {cast!r}.")
     make = like if callable(like) and not flatten(like)[0] else None
-    like = like if make is None else nnx.eval_shape(make)
+    like = like if make is None else abstract_tree(make)
     leaves, rebuild = flatten(like)
     problems: list[ShardaxError] = []
     formats = [None] * len(leaves) if quantize is None else chosen_formats(like, leaves, quantize, problems)

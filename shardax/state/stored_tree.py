@@ -14,7 +14,7 @@ from shardax.io.formats.orbax import deprecated_calls
 from shardax.layouts.composite import Composite
 from shardax.layouts.flat_array import FlatArray
 from shardax.layouts.targets import WHOLE
-from shardax.layouts.trees import Leaf
+from shardax.layouts.trees import Leaf, is_equinox
 
 
 def stored_tree(
@@ -27,6 +27,13 @@ def stored_tree(
     """
     by_path = {
         path: held for leaf, held in zip(leaves, parts, strict=True) for path in (leaf.path, *leaf.aliases)
+    }
+    # An Equinox module holds its activations as leaves. They are code, which the target brings.
+    in_equinox = {
+        name_of((*outer, *inner))
+        for outer, node in jax.tree.leaves_with_path(tree, is_leaf=is_equinox)
+        if is_equinox(node)
+        for inner, _ in jax.tree.leaves_with_path(node)
     }
     entries: list[tuple[Any, Any]] = []
     names: set[str] = set()
@@ -46,6 +53,8 @@ def stored_tree(
             entries.append((keys, text(node)))
         elif not isinstance(node, (FlatArray, Composite)) and deprecated_calls.is_empty_node(node):
             entries.append((keys, node if type(node) in (dict, list, tuple) else None))
+        elif held is None and callable(node) and name in in_equinox:
+            entries.append((keys, None))
         elif held is None:
             raise CheckpointError(
                 f"{name or 'The tree'} is a {type(node).__name__}, but only arrays, numbers and strings are stored."

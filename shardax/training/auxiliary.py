@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 
 from shardax.errors import TrainingError
-from shardax.training.arguments import Arguments, Rows
+from shardax.training.arguments import Arguments
 from shardax.training.dependencies import Labels
-from shardax.training.mean import Mean
+from shardax.training.reductions import Max, Mean, Sum
 
 
 def merge_auxiliary(stacked: Any, labels: Any, uneven: Labels, arguments: Arguments) -> tuple[Any, Any]:
@@ -22,22 +22,22 @@ def merge_auxiliary(stacked: Any, labels: Any, uneven: Labels, arguments: Argume
         labels: The dependencies of each leaf.
         uneven: The labels that mark a leaf as differing between devices or microbatches.
     """
-    entries, structure = jax.tree.flatten_with_path(stacked, is_leaf=_is_mean)
+    entries, structure = jax.tree.flatten_with_path(stacked, is_leaf=_is_reduction)
     rows = next(iter(arguments.rows.values()), None)
     even: list[Any] = []
     by_row: list[Any] = []
-    for (path, value), found in zip(entries, jax.tree.leaves(labels, is_leaf=_is_mean), strict=True):
+    for (path, value), found in zip(entries, jax.tree.leaves(labels, is_leaf=_is_reduction), strict=True):
         name = f"aux{jax.tree_util.keystr(path)}"
-        merged = _merged(value, not isinstance(value, Mean) and found.isdisjoint(uneven), arguments)
+        merged = _merged(value, not _is_reduction(value) and found.isdisjoint(uneven), arguments)
         if merged is None and (rows is None or not rows.fits(value.shape[1:]) or "batch_stats" in name):
             raise TrainingError(
                 f"{name}, {value.dtype}{list(value.shape[1:])}, differs between devices or microbatches "
-                "and is neither a float scalar nor one entry for each row. Return sx.Mean(total, count), or "
-                f"reduce it in the loss with jax.lax.psum(value, {arguments.batch_axes}); give a Linen "
-                f"BatchNorm axis_name={arguments.batch_axes} and use one microbatch."
+                "and is neither a float scalar nor one entry for each row. Return sx.Sum(value), sx.Max(value) "
+                "or sx.Mean(total, count), or reduce it with jax.lax.psum. For Linen's batch_stats use "
+                "whole_batch=True and one microbatch, or give BatchNorm an `axis_name`."
             )
         even.append(merged)
-        by_row.append(_joined(value, rows) if merged is None and rows is not None else None)
+        by_row.append(rows.joined(value) if merged is None and rows is not None else None)
     return jax.tree.unflatten(structure, even), jax.tree.unflatten(structure, by_row)
 
 
@@ -52,8 +52,8 @@ def widened(array: jax.Array) -> jax.Array:
     return array.astype(jnp.promote_types(array.dtype, jnp.float32))
 
 
-def _is_mean(node: Any) -> bool:
-    return isinstance(node, Mean)
+def _is_reduction(node: Any) -> bool:
+    return isinstance(node, (Mean, Sum, Max))
 
 
 def _merged(value: Any, is_even: bool, arguments: Arguments) -> jax.Array | None:
@@ -62,12 +62,14 @@ def _merged(value: Any, is_even: bool, arguments: Arguments) -> jax.Array | None
     axes = arguments.batch_axes
     if isinstance(value, Mean):
         return Mean(summed(value.total, axes), summed(value.count, axes)).value
+    if isinstance(value, Sum):
+        is_float = jnp.issubdtype(value.value.dtype, jnp.inexact)
+        total = (widened(value.value) if is_float else value.value).sum(axis=0)
+        return jax.lax.psum(total, axes) if axes else total
+    if isinstance(value, Max):
+        # `pmax` may drop a NaN, which is what a watched maximum is there to show.
+        largest = value.value.max(axis=0)
+        return jax.lax.all_gather(largest, axes).max(axis=0) if axes else largest
     if value.ndim == 1 and jnp.issubdtype(value.dtype, jnp.inexact):
         return (summed(value, axes) / (len(value) * arguments.batch_devices)).astype(value.dtype)
     return None
-
-
-def _joined(stacked: jax.Array, rows: Rows) -> jax.Array:
-    shape = list(stacked.shape[1:])
-    shape[rows.axis] *= len(stacked)
-    return jnp.moveaxis(stacked, 0, rows.axis).reshape(shape)

@@ -20,6 +20,9 @@ NO_LABELS: Labels = frozenset()
 COMPUTED: Labels = frozenset([...])
 """The label of all that is not simply an input."""
 
+# Labels beside the mesh axes' names, which are strings.
+WEIGHTS, DATA, MICROBATCH = (frozenset([label]) for label in range(3))
+
 _ORDERED: Labels = frozenset([None])  # of what a barrier holds back until other values are ready
 
 
@@ -28,6 +31,12 @@ class Draw(NamedTuple):
 
     shape: tuple[int, ...]
     key: Labels
+
+
+class Constraint(NamedTuple):
+    """The label of what has been through a sharding constraint on the mesh `axis`."""
+
+    axis: str
 
 
 def dependencies(
@@ -67,6 +76,8 @@ def _results(operation: Operation, inputs: list[Labels]) -> list[Labels]:
     elif name == "random_bits":
         sources = frozenset(label for label in merged if not isinstance(label, Draw))
         merged |= {Draw(operation.result_shapes[0] or (), sources)}
+    elif name == "sharding_constraint" and merged >= DATA:
+        merged |= set(map(Constraint, operation.constrained_axes))
     elif name.startswith(SCATTERING):
         merged |= operation.mesh_axes
     elif name.startswith(EVENING) and not operation.in_groups:

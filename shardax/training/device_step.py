@@ -1,7 +1,8 @@
 """What one device does in a step: gather, run the loss, gather again, pull back and reduce.
 
 The gradient is taken inside the `shard_map`. A gather transposes to a reduce-scatter and a `psum` in
-the loss to a `psum`, so the result is the gradient of the sum of all devices' totals.
+the loss to a `psum`, so the result is the gradient of the sum of all devices' totals. When the loss sees
+the whole batch the same step runs outside any `shard_map`, and each gather brings its own.
 """
 
 import warnings
@@ -15,19 +16,25 @@ import jax.numpy as jnp
 
 from shardax.errors import ShardaxWarning, TrainingError
 from shardax.layouts.composite import Composite
+from shardax.layouts.flat_array import FlatArray
 from shardax.layouts.targets import WHOLE, parts_of
-from shardax.layouts.trees import flatten
-from shardax.training.arguments import Arguments, Rows, in_module, name_of
+from shardax.training.arguments import Arguments, in_module, name_of
 from shardax.training.auxiliary import merge_auxiliary, summed, widened
-from shardax.training.dependencies import COMPUTED, Draw, Labels, dependencies
-from shardax.training.mean import Mean, divisor
+from shardax.training.dependencies import DATA, MICROBATCH, WEIGHTS, Draw, Labels, dependencies
+from shardax.training.loss_results import (
+    check_constraints,
+    pointing_to_whole_batch,
+    split_result,
+    updated_variables,
+)
 from shardax.training.origins import remembered, remembering
+from shardax.training.own_scans import is_stack, through_scans
+from shardax.training.reductions import Mean, divisor
+from shardax.training.regather import residuals_to_keep, with_residuals
+from shardax.training.step_options import Options
 from shardax.training.weight_shards import Gather, with_gathered_parts
 
 ByLeaf = dict[int, Any]
-
-# Labels beside the mesh axes' names, which are strings.
-_WEIGHTS, _DATA, _MICROBATCH = (frozenset([label]) for label in range(3))
 
 
 class Inputs(NamedTuple):
@@ -58,32 +65,34 @@ class DeviceStep:
 
     loss_fn: Callable[..., Any]
     arguments: Arguments
-    has_aux: bool
-    gather_dtype: Any
-    microbatches: int
+    options: Options
 
     @cached_property
     def gathers(self) -> dict[int, dict[str, Gather]]:
         """The gather of each part of each weight and of the state."""
-        arguments, found = self.arguments, {}
+        arguments = self.arguments
+        found: dict[int, dict[str, Gather]] = {}
         trained = set(arguments.trained)
         weights = trained.union(arguments.frozen)
         for index in (*weights, *arguments.state):
             leaf = arguments.leaves[index]
             narrows = index in weights and leaf.role == "parameter" and not isinstance(leaf.value, Composite)
-            dtype = self.gather_dtype if narrows else None
-            parts = parts_of(leaf.value)
-            found[index] = {
-                name: Gather.of(part, arguments.manual_axes, dtype, frozen=index not in trained)
-                for name, part in parts.items()
-            }
+            frozen = index not in trained or not self.options.differentiate
+            found[index] = {}
+            for name, part in parts_of(leaf.value).items():
+                by_itself = self.options.whole_batch and isinstance(part, FlatArray)
+                axes = part.placement.flat.axes if by_itself else arguments.manual_axes
+                how = Gather.of(part, axes, frozen=frozen, local=not by_itself)
+                if narrows and (how.axes or index in trained):
+                    how = Gather.of(part, axes, self.options.gather_dtype, frozen=frozen, local=not by_itself)
+                found[index][name] = how
         return found
 
     def __call__(self, inputs: Inputs) -> Outputs:
-        arguments, count = self.arguments, self.microbatches
+        arguments, count = self.arguments, self.options.microbatches
         state = {index: self.gathers[index][WHOLE](parts[WHOLE]) for index, parts in inputs.state.items()}
         rows = {
-            index: _microbatched(array, arguments.rows[index], count) for index, array in inputs.rows.items()
+            index: arguments.rows[index].in_microbatches(array, count) for index, array in inputs.rows.items()
         }
         streams = inputs.position[0] * count + jnp.arange(count)
 
@@ -92,12 +101,14 @@ class DeviceStep:
             state=state, rows=jax.tree.map(lambda array: array[0], rows), position=streams[0]
         )
         (loss_labels, residual_labels, (_, aux_labels, state_labels)) = dependencies(
-            linearize, [first], [self._labels()], _DATA
+            linearize, [first], [self._labels()], DATA
         )
         self._check_updates(state_labels)
         self._check_draws(loss_labels)
+        check_constraints(loss_labels.union(*jax.tree.leaves(aux_labels)), arguments.manual_axes)
         if not any(gather.axes for parts in self.gathers.values() for gather in parts.values()):
             residual_labels = None
+        differentiated = inputs.trained if self.options.differentiate else {}
 
         def accumulate(carry: tuple[ByLeaf, ByLeaf], sliced: tuple[ByLeaf, jax.Array]) -> tuple[Any, Any]:
             current = inputs._replace(state=state | carry[1], rows=sliced[0], position=sliced[1])
@@ -108,7 +119,7 @@ class DeviceStep:
             grads, updated, results = _pull_back(linearize, first, residual_labels)
             losses, aux = jax.tree.map(lambda result: result[None], results)
         else:
-            zeros = jax.tree.map(lambda shard: widened(jnp.zeros_like(shard)), inputs.trained)
+            zeros = jax.tree.map(lambda shard: widened(jnp.zeros_like(shard)), differentiated)
             start = (zeros, {index: state[index] for index in state_labels if index in state})
             (grads, updated), (losses, aux) = jax.lax.scan(accumulate, start, (rows, streams))
 
@@ -126,21 +137,37 @@ class DeviceStep:
         )
 
     def _linearize(self, inputs: Inputs) -> tuple[jax.Array, Any, tuple[jax.Array, Any, ByLeaf]]:
+        if not self.options.differentiate:
+            total, rest = self._forward(inputs)
+            return total, None, rest
         return jax.vjp(
             lambda trained: self._forward(inputs._replace(trained=trained)), inputs.trained, has_aux=True
         )
 
     def _forward(self, inputs: Inputs) -> tuple[jax.Array, tuple[jax.Array, Any, ByLeaf]]:
+        weights = inputs.trained | inputs.frozen
+        stacks = [(i, name) for i in weights for name, how in self.gathers[i].items() if is_stack(how)]
+        return through_scans(
+            lambda wholes: self._call(inputs, dict(zip(stacks, wholes, strict=True))),
+            [weights[index][name] for index, name in stacks],
+            [self.gathers[index][name] for index, name in stacks],
+        )
+
+    def _call(
+        self, inputs: Inputs, stacks: dict[tuple[int, str], Any]
+    ) -> tuple[jax.Array, tuple[jax.Array, Any, ByLeaf]]:
         arguments = self.arguments
         values = inputs.state | inputs.shared | inputs.rows
-        apart = arguments.batch_devices * self.microbatches > 1
+        apart = arguments.batch_devices * self.options.microbatches > 1
         values |= {
             index: _folded(key, inputs.position) if apart else key for index, key in inputs.keys.items()
         }
-        with remembering():
+        with remembering(), pointing_to_whole_batch(arguments.manual_axes):
             for index, shards in (inputs.trained | inputs.frozen).items():
-                hows = self.gathers[index]
-                parts = {name: remembered(hows[name](s), s, hows[name]) for name, s in shards.items()}
+                parts = {}
+                for name, how in self.gathers[index].items():
+                    whole = stacks[index, name] if (index, name) in stacks else how(shards[name])
+                    parts[name] = remembered(whole, shards[name], how)
                 value = arguments.leaves[index].value
                 is_composite = isinstance(value, Composite)
                 values[index] = (
@@ -150,57 +177,25 @@ class DeviceStep:
                 [values.get(index, leaf.value) for index, leaf in enumerate(arguments.leaves)]
             )
             model, args, kwargs = tree
-            loss, aux = _split_result(self.loss_fn(model, *args, **kwargs), self.has_aux)
+            loss, aux = split_result(self.loss_fn(model, *args, **kwargs), self.options.has_aux)
         watched = {
             index: values[index]
             for index in (*inputs.state, *inputs.trained, *inputs.frozen)
             if in_module(arguments.leaves[index]) and not isinstance(values[index], Composite)
         }
-        return loss.total, (loss.count, aux, self._updates(tree, watched))
-
-    def _updates(self, tree: Any, watched: ByLeaf) -> ByLeaf:
-        """The new values of the Variables that the loss replaced, if only by passing them through."""
-        before = self.arguments.leaves
-        after = {leaf.path: leaf for leaf in flatten(tree)[0]}
-        paths = {leaf.path for leaf in before}
-        if added := [leaf for path, leaf in after.items() if path not in paths and leaf.variable is not None]:
-            raise TrainingError(
-                f"The loss added the Variable {name_of(added[0])}, but a sharded step keeps the model's "
-                "structure. Take it out in the loss with nnx.pop, and return it as an auxiliary output."
-            )
-        updated = {}
-        for index, old in watched.items():
-            new = after[before[index].path].value if before[index].path in after else old
-            if new is old:
-                continue
-            if jnp.shape(new) != old.shape:
-                raise TrainingError(
-                    f"The loss changed the shape of {name_of(before[index])} from {old.shape} to "
-                    f"{jnp.shape(new)}, but a sharded step keeps the model's shapes."
-                )
-            if jnp.issubdtype(jnp.result_type(new), jnp.inexact) and not jnp.issubdtype(
-                old.dtype, jnp.inexact
-            ):
-                raise TrainingError(
-                    f"The loss stores floats in {name_of(before[index])}, which is {old.dtype}, but a sharded "
-                    "step keeps the model's dtypes. Start it as a float."
-                )
-            updated[index] = jnp.asarray(new, old.dtype)
-        return updated
+        return loss.total, (loss.count, aux, updated_variables(arguments.leaves, tree, watched))
 
     def _uneven(self) -> Labels:
         mesh = self.arguments.mesh
         axes = frozenset(
             axis for axis in self.arguments.batch_axes if mesh is not None and mesh.shape[axis] > 1
         )
-        return axes | _MICROBATCH if self.microbatches > 1 else axes
+        return axes | MICROBATCH if self.options.microbatches > 1 else axes
 
     def _labels(self) -> Inputs:
-        stepped = _DATA | _MICROBATCH
+        stepped = DATA | MICROBATCH
         rows = {index: stepped.union(*found.splits) for index, found in self.arguments.rows.items()}
-        return Inputs(
-            _WEIGHTS, _WEIGHTS, stepped, _DATA, _DATA, rows, stepped.union(self.arguments.batch_axes)
-        )
+        return Inputs(WEIGHTS, WEIGHTS, stepped, DATA, DATA, rows, stepped.union(self.arguments.batch_axes))
 
     def _check_draws(self, labels: Labels) -> None:
         uneven, batch = self._uneven(), self.arguments.rows.values()
@@ -208,7 +203,8 @@ class DeviceStep:
         if uneven and any(rows.fits(draw.shape) for draw in shared for rows in batch):
             warnings.warn(
                 "The loss draws random numbers for its rows from a key that it closes over, so every device "
-                "and microbatch gets the same ones, such as one dropout mask. Pass the key as an argument.",
+                "and microbatch gets the same ones, such as one dropout mask. Pass the key as an argument, "
+                "or use whole_batch=True and one microbatch.",
                 ShardaxWarning,
                 stacklevel=2,
             )
@@ -216,16 +212,16 @@ class DeviceStep:
     def _check_updates(self, labels: dict[int, Labels]) -> None:
         for index, found in labels.items():
             name, axes = name_of(self.arguments.leaves[index]), self.arguments.batch_axes
-            if index not in self.arguments.state and found & _DATA:
+            if index not in self.arguments.state and found & DATA:
                 raise TrainingError(
                     f"The loss assigns to the weight {name}, but only a gathered copy would change. Hold "
                     "what the loss updates in a Variable that is no Param, such as an nnx.BatchStat."
                 )
-            if found & (self._uneven() - _MICROBATCH):
+            if found & (self._uneven() - MICROBATCH):
                 raise TrainingError(
                     f"The loss updates {name} from its own device's rows, so the devices would disagree "
-                    f"on it. Give a BatchNorm axis_name={axes}, or reduce the new value with "
-                    f"jax.lax.pmean(value, {axes})."
+                    f"on it. Pass whole_batch=True, give a BatchNorm axis_name={axes}, or reduce the new value "
+                    f"with jax.lax.pmean(value, {axes})."
                 )
 
 
@@ -234,50 +230,15 @@ def _pull_back(
 ) -> tuple[ByLeaf, ByLeaf, tuple[Mean, Any]]:
     """One microbatch's gradients, new state, loss and auxiliary output."""
     total, pullback, (count, aux, updated) = linearize(inputs)
-    if labels is not None:
-        # What the backward pass needs of the weights alone is computed again, and so gathered again,
-        # and the rest of this second call is unused. `jax.checkpoint` would override the model's own
-        # policies. The barrier keeps the compiler from reusing the first gathers.
+    if pullback is not None and labels is not None:
+        # The barrier keeps the compiler from reusing the first gathers.
         after_loss = lambda shard: jax.lax.optimization_barrier((total, shard))[1]  # noqa: E731
         trained, frozen = jax.tree.map(after_loss, (inputs.trained, inputs.frozen))
         again = linearize(inputs._replace(trained=trained, frozen=frozen))[1]
-        kept, structure = jax.tree.flatten(pullback)
-        choices = zip(jax.tree.leaves(labels), kept, jax.tree.leaves(again), strict=True)
-        residuals = [new if found == _WEIGHTS | COMPUTED else old for found, old, new in choices]
-        pullback = jax.tree.unflatten(structure, residuals)
-    (grads,) = pullback(jnp.ones_like(total))
+        pullback = with_residuals(again, residuals_to_keep(pullback, labels))
+    grads = {} if pullback is None else pullback(jnp.ones_like(total))[0]
     updated = {index: value for index, value in updated.items() if index in inputs.state}
     return grads, updated, (Mean(total, count), aux)
-
-
-def _split_result(result: Any, has_aux: bool) -> tuple[Mean, Any]:
-    if has_aux and not (isinstance(result, (tuple, list)) and len(result) == 2):
-        raise TrainingError(
-            f"With has_aux=True the loss returns (loss, aux), but it returned {type(result).__name__}."
-        )
-    loss, aux = result if has_aux else (result, None)
-    mean = loss if isinstance(loss, Mean) else Mean(loss, 1)
-    numbers = all(
-        isinstance(number, (jax.Array, int, float)) or hasattr(number, "dtype")
-        for number in (mean.total, mean.count)
-    )
-    if (
-        not numbers
-        or jnp.shape(mean.total)
-        or jnp.shape(mean.count)
-        or not jnp.issubdtype(jnp.result_type(mean.total), jnp.floating)
-    ):
-        found = jax.tree.map(lambda number: f"{jnp.result_type(number)}{list(jnp.shape(number))}", loss)
-        raise TrainingError(
-            f"The loss must be a float scalar or sx.Mean of two scalars, but it is {found}. "
-            "To return more, pass has_aux=True."
-        )
-    return Mean(jnp.asarray(mean.total), jnp.asarray(mean.count)), aux
-
-
-def _microbatched(array: jax.Array, rows: Rows, count: int) -> jax.Array:
-    shape = (*rows.local_shape[: rows.axis], count, *rows.local_shape[rows.axis :])
-    return jnp.moveaxis(array.reshape(shape), rows.axis, 0)
 
 
 def _folded(key: jax.Array, stream: jax.Array) -> jax.Array:

@@ -1,6 +1,7 @@
 """All that shardax reads of a jaxpr. JAX may change any of it, and tests/training/test_jaxprs.py notices."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,10 +10,14 @@ from jax.extend.core import Literal
 
 from shardax.geometry.box import Shape
 
-CALLS = frozenset(("jit", "closed_call", "custom_jvp_call", "custom_vjp_call"))
+PLAIN_CALLS = frozenset(("jit", "closed_call"))
+
+CALLS = PLAIN_CALLS.union(("custom_jvp_call", "custom_vjp_call"))
 """Operations that run one program on their operands."""
 
-REGIONS = frozenset(("remat2", "shard_map"))
+RECOMPUTED = "remat2"
+
+REGIONS = frozenset((RECOMPUTED, "shard_map"))
 """Calls that change how their program is run."""
 
 EVENING = ("psum", "pmax", "pmin", "all_gather")
@@ -53,6 +58,12 @@ class Program:
         return Program(jax.make_jaxpr(function)(*arguments))
 
     @staticmethod
+    def with_structure(function: Callable[..., Any], *arguments: Any) -> tuple["Program", Any]:
+        """Also the structure of the result."""
+        traced, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
+        return Program(traced), jax.tree.structure(shapes)
+
+    @staticmethod
     def of_jitted(function: Any, *arguments: Any) -> tuple["Program", Any]:
         """Also the structure of the result. The trace is the one that a call uses.
 
@@ -64,6 +75,17 @@ class Program:
     @property
     def input_count(self) -> int:
         return len(self._jaxpr.invars)
+
+    @property
+    def passed_through(self) -> list[int | None]:
+        """For each result, the position of the input that it is, if it is one."""
+
+        def apply(operation: Operation, operands: list[Any]) -> list[Any]:
+            if operation.name not in (*PLAIN_CALLS, RECOMPUTED):
+                return [None] * len(operation.result_shapes)
+            return [None if at is None else operands[at] for at in operation.programs[0].passed_through]
+
+        return self.run(range(self.input_count), apply, lambda _: None, lambda _: None)
 
     @property
     def _jaxpr(self) -> Any:
@@ -128,11 +150,45 @@ class Operation:
         return range(stop - unsliced(self._equation.outvars, body.outvars), stop)
 
     @property
+    def scan_options(self) -> dict[str, Any]:
+        """The keyword arguments with which `jax.lax.scan` makes this scan."""
+        return {name: self._equation.params[name] for name in ("length", "reverse", "unroll")}
+
+    @property
+    def checkpoint_options(self) -> dict[str, Any]:
+        """The keyword arguments with which `jax.checkpoint` makes this region, or a stricter one."""
+        params = self._equation.params
+        barriers = params["prevent_cse"]
+        return {"policy": params["policy"], "prevent_cse": barriers if isinstance(barriers, bool) else True}
+
+    @property
+    def permutation(self) -> tuple[int, ...]:
+        """The order in which a `transpose` takes its operand's axes."""
+        return tuple(self._equation.params["permutation"])
+
+    @property
+    def result_dtype(self) -> Any:
+        return self._equation.outvars[0].aval.dtype
+
+    @contextlib.contextmanager
+    def as_traced(self) -> Iterator[None]:
+        """The mesh, settings and profiler's name under which it was traced."""
+        name = str(self._equation.source_info.name_stack)
+        with self._equation.ctx.manager, jax.named_scope(name) if name else contextlib.nullcontext():
+            yield
+
+    @property
     def mesh_axes(self) -> frozenset[Any]:
         """The axes of a collective."""
         params = self._equation.params
         axes = params.get("axis_name", params.get("axes", ()))
         return frozenset(axes if isinstance(axes, (tuple, list)) else (axes,))
+
+    @property
+    def constrained_axes(self) -> frozenset[str]:
+        """The mesh axes that a `sharding_constraint` names."""
+        entries = getattr(self._equation.params["sharding"], "spec", ())
+        return frozenset(axis for axis in jax.tree.leaves(tuple(entries)) if isinstance(axis, str))
 
     @property
     def in_groups(self) -> bool:

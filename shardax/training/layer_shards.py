@@ -13,7 +13,7 @@ from shardax.layouts.composite import Composite
 from shardax.layouts.flat_array import FlatArray
 from shardax.layouts.host_memory import is_on_host
 from shardax.layouts.targets import WHOLE, parts_of
-from shardax.layouts.tree_moves import check_buffer
+from shardax.layouts.tree_moves import check_buffer, is_closed_over
 from shardax.layouts.trees import Leaf, Rebuild, flatten
 from shardax.training.arguments import is_mutable
 from shardax.training.origins import gathered_shapes, origin_of, remembered, remembering
@@ -126,6 +126,8 @@ def _source(array: Any, frozen: bool) -> tuple[Any, Gather]:
         return origin_of(array) or (array, Gather(frozen=frozen))
     check_buffer(array)
     assert array.placement.flat is not None
+    if is_closed_over(array):
+        return array.buffer, Gather(placement=array.placement, frozen=True)
     return array.buffer, Gather.of(array, array.placement.flat.axes, frozen=frozen, local=False)
 
 

@@ -115,7 +115,7 @@ def test_a_cast_that_overflows_is_refused(tmp_path, path, value, dtype):
 
 @pytest.mark.parametrize("value", [2**40, 2**70, np.array([2**31]), np.array([1e300])], ids=repr)
 def test_a_host_value_that_jax_would_narrow_is_refused(value):
-    with pytest.raises(RangeError, match="does not fit"):
+    with pytest.raises(RangeError, match="tokens.*does not fit"):
         sx.shard({"tokens": value}, P(), mesh=mesh_of(x=2))
 
 
@@ -197,6 +197,6 @@ def test_names_stay_text_in_every_repr_and_error(tmp_path):
         sx.records.write_items(name, flat[name], 0),
         sx.key(name),
     ]
-    shown += [sx.Flat(name), sx.Ragged(name, (1,)), sx.show(plan)]
+    shown += [sx.Flat(name), sx.Ragged(name, (1,)), sx.Axes(**{name: name}), sx.show(plan)]
     for text in (*map(repr, shown), *map(str, shown), str(raised.value)):
         assert text.replace("\n", "").isprintable(), text

@@ -131,3 +131,43 @@ def test_a_second_adapter_and_a_merge_of_none_are_refused():
         adapted(adapted(Stock()), "up")
     with pytest.raises(ConfigError, match="no adapter"):
         sx.nn.merge_lora(Stock())
+
+
+def adapted_sequence(alpha=None):
+    layers = nnx.Sequential(nnx.Linear(7, 5, rngs=nnx.Rngs(0)))
+    model = sx.nn.add_lora(layers, "*", rank=2, alpha=alpha, rngs=nnx.Rngs(0))
+    model.layers[0].lora.b[...] += 0.25
+    return model
+
+
+@pytest.mark.parametrize("part", [lambda model: model, lambda model: nnx.state(model, nnx.LoRAParam)])
+def test_a_saved_adapter_comes_back_only_under_its_own_alpha(tmp_path, part):
+    sx.save(tmp_path / "tuned", part(adapted_sequence(16)))
+    with pytest.raises(sx.errors.MismatchError, match="lora.b.*alpha=2,.*alpha=16"):
+        sx.restore(tmp_path / "tuned", part(adapted_sequence()))
+    rescaled = adapted_sequence()
+    rescaled.layers[0].lora.scale = 8
+    sx.restore(tmp_path / "tuned", part(rescaled))
+
+
+def test_the_model_without_its_adapters_shares_weights_and_survives_donation():
+    x, base = np.ones((4, 7), np.float32), nnx.Linear(7, 5, rngs=nnx.Rngs(0))
+    model = sx.shard(adapted_sequence(), sx.Flat("fsdp"), mesh=mesh_of(fsdp=2))
+    outside = sx.nn.without_lora(model)
+    assert outside.layers[0].kernel is model.layers[0].kernel and hasattr(model.layers[0], "lora")
+
+    def loss(model, x):
+        reference = sx.nn.without_lora(model)(x)
+        return ((model(x) - reference) ** 2).mean(), reference
+
+    @nnx.jit(donate_argnums=0)
+    def step(model, x):
+        return sx.value_and_grad(loss, has_aux=True, wrt=nnx.LoRAParam)(model, x)[0]
+
+    for _ in range(2):
+        distance, reference = step(model, x)
+    assert distance > 0
+    np.testing.assert_allclose(reference, base(x), atol=1e-6)
+    np.testing.assert_allclose(sx.unshard(outside)(x), base(x), atol=1e-6)
+    with pytest.raises(sx.errors.ConfigError, match="no adapter"):
+        sx.nn.without_lora(outside)

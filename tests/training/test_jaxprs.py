@@ -138,3 +138,35 @@ def test_the_other_names_are_those_of_primitives():
         "pvary",
         "reshard",
     }  # which lax does not export
+
+
+def test_a_scan_and_a_checkpoint_give_back_their_options():
+    policy = jax.checkpoint_policies.dots_saveable
+    body = jax.checkpoint(jax.jit(lambda x, y: (x + y, y)), policy=policy, prevent_cse=False)
+    scan = last(lambda y: lax.scan(body, jnp.float32(0), y, reverse=True, unroll=2), X)
+    assert scan.scan_options == {"length": 4, "reverse": True, "unroll": 2}
+    (region,) = operations(scan.programs[0])
+    assert region.checkpoint_options == {"policy": policy, "prevent_cse": False}
+    assert scan.programs[0].passed_through == [None, 1]
+
+
+def test_a_transpose_and_a_cast_say_what_they_do():
+    assert last(lambda x: x.transpose(1, 2, 0), X.reshape(1, 2, 2)).permutation == (1, 2, 0)
+    assert last(lambda x: x.astype(jnp.bfloat16), X).result_dtype == jnp.bfloat16
+
+
+def test_an_operation_is_applied_again_under_its_name():
+    operation = last(jax.named_scope("attention")(lax.sin), X)
+
+    def again(x):
+        with operation.as_traced():
+            return operation([x])
+
+    assert "attention/sin" in jax.jit(again).lower(X).as_text(debug_info=True)
+
+
+def test_a_constraint_names_its_axes():
+    spec = jax.P(("a", "b"), None, jax.P.UNCONSTRAINED)
+    sharding = jax.NamedSharding(mesh_of(a=2, b=2), spec)
+    operation = last(lambda x: lax.with_sharding_constraint(x, sharding), X.reshape(4, 1, 1))
+    assert (operation.name, operation.constrained_axes) == ("sharding_constraint", {"a", "b"})

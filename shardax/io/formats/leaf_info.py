@@ -12,6 +12,7 @@ from flax import nnx
 from shardax.errors import (
     DtypeMismatchError,
     FormatError,
+    MismatchError,
     ShapeMismatchError,
     ShardaxError,
     TieMismatchError,
@@ -21,6 +22,7 @@ from shardax.geometry.box import Shape
 from shardax.io.views.checkpoint import Checkpoint
 from shardax.layouts.composite import Composite
 from shardax.layouts.trees import Leaf
+from shardax.nn.adapter import LORA_SCALE
 from shardax.quant import formats
 from shardax.quant.packed import PackedArray
 
@@ -62,6 +64,7 @@ class LeafInfo:
         aliases: The other paths of a tied parameter.
         dtype: A dtype's name, such as "bfloat16" or "key<fry>", or `NUMBER`.
         trainable: None for what is no parameter, and where a checkpoint does not say.
+        lora_scale: For an adapter's `b`, the `alpha / rank` that its values were trained under.
     """
 
     path: str
@@ -70,6 +73,7 @@ class LeafInfo:
     aliases: tuple[str, ...] = ()
     trainable: bool | None = None
     packing: Packing | None = None
+    lora_scale: float | None = None
 
     @property
     def paths(self) -> tuple[str, ...]:
@@ -85,7 +89,8 @@ class LeafInfo:
         return dataclasses.replace(self, path=path, aliases=tuple(aliases))
 
     def to_json(self) -> dict[str, Any]:
-        stored = {"path": self.path, "shape": list(self.shape), "dtype": self.dtype}
+        stored: dict[str, Any] = {"path": self.path, "shape": list(self.shape), "dtype": self.dtype}
+        stored |= {} if self.lora_scale is None else {LORA_SCALE: self.lora_scale}
         packing = self.packing and self.packing.to_json()
         return {**stored, "aliases": list(self.aliases), "trainable": self.trainable, "packing": packing}
 
@@ -93,7 +98,15 @@ class LeafInfo:
     def from_json(stored: Mapping[str, Any]) -> "LeafInfo":
         packing = stored["packing"] and Packing.from_json(stored["packing"])
         shape, aliases = tuple(stored["shape"]), tuple(stored["aliases"])
-        return LeafInfo(stored["path"], shape, stored["dtype"], aliases, stored["trainable"], packing)
+        return LeafInfo(
+            stored["path"],
+            shape,
+            stored["dtype"],
+            aliases,
+            stored["trainable"],
+            packing,
+            stored.get(LORA_SCALE),
+        )
 
 
 class DescribedCheckpoint(Checkpoint):
@@ -133,7 +146,8 @@ def _described(leaf: Leaf, selects: Callable[[Any, Any], bool] | None) -> LeafIn
         held = value if leaf.variable is None else leaf.variable
         trainable = bool(leaf.trainable if selects is None else packing is None and selects(leaf.keys, held))
     dtype = str(value.dtype) if hasattr(value, "dtype") else NUMBER
-    return LeafInfo(leaf.path, tuple(map(int, leaf.shape)), dtype, leaf.aliases, trainable, packing)
+    scale = leaf.variable.get_metadata(LORA_SCALE, None) if isinstance(leaf.variable, nnx.LoRAParam) else None
+    return LeafInfo(leaf.path, tuple(map(int, leaf.shape)), dtype, leaf.aliases, trainable, packing, scale)
 
 
 def disagreements(saved: LeafInfo, wanted: LeafInfo, allowed: Allowed, where: str) -> list[ShardaxError]:
@@ -160,6 +174,14 @@ def disagreements(saved: LeafInfo, wanted: LeafInfo, allowed: Allowed, where: st
             FormatError(
                 f"{name} is {_shown_form(wanted)}, but {where} has it {_shown_form(saved)}. "
                 "Restore it as it was saved, then use sx.quantize or sx.dequantize."
+            )
+        )
+    if saved.lora_scale and wanted.lora_scale and not math.isclose(saved.lora_scale, wanted.lora_scale):
+        rank = saved.shape[-2]
+        problems.append(
+            MismatchError(
+                f"{name} is an adapter with alpha={wanted.lora_scale * rank:g}, but {where} has one that was "
+                f"trained with alpha={saved.lora_scale * rank:g}. Give sx.nn.add_lora that alpha."
             )
         )
     if {saved.trainable, wanted.trainable} == {True, False} and not allowed.change_trainability:

@@ -1,4 +1,4 @@
-"""A mean that is not yet divided, so that devices with different counts add up rightly."""
+"""`Mean`, `Sum` and `Max`: results that say how the parts of a batch make the whole."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -26,6 +26,27 @@ class Mean:
     def value(self) -> jax.Array:
         """The mean itself, for calling a loss function outside `value_and_grad`."""
         return self.total / divisor(self.count)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Sum:
+    """An auxiliary output that is added up over devices and microbatches, such as a confusion matrix.
+
+        return loss, {"tokens": sx.Sum(mask.sum())}
+
+    `value` is that of the rows that the function was given. Integers and booleans give integers.
+    """
+
+    value: Any
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Max:
+    """An auxiliary output whose largest value over devices and microbatches comes back, entry by entry."""
+
+    value: Any
 
 
 def divisor(count: Any) -> jax.Array:

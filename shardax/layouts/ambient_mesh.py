@@ -1,0 +1,37 @@
+"""The mesh of `jax.set_mesh`, which need not be the one that a tree is on."""
+
+import contextlib
+from typing import Any
+
+import jax
+from jax.sharding import AbstractMesh, Mesh, NamedSharding
+
+
+def is_tracing() -> bool:
+    """Whether this runs under a transformation such as `jit`, where nothing can be moved at once."""
+    try:
+        jax.sharding.get_mesh()
+    except ValueError:
+        return True
+    return False
+
+
+def ambient_mesh() -> Mesh | AbstractMesh | None:
+    """The mesh that is set, if any. Under `jit`, JAX shows only its abstract form."""
+    abstract = jax.sharding.get_abstract_mesh()
+    if abstract.empty:
+        return None
+    return abstract if is_tracing() or jax.sharding.get_mesh().empty else jax.sharding.get_mesh()
+
+
+def apart_from_other_mesh(tree: Any) -> contextlib.AbstractContextManager[Any]:
+    """A context without the mesh that is set, if `tree` lies on another, as JAX then computes nothing on it."""
+    ambient = ambient_mesh()
+    if not isinstance(ambient, Mesh):
+        return contextlib.nullcontext()
+    for leaf in jax.tree.leaves(tree):
+        if isinstance(leaf, jax.Array) and leaf.committed:
+            sharding = leaf.sharding
+            if not isinstance(sharding, NamedSharding) or sharding.mesh != ambient:
+                return jax.set_mesh(None)
+    return contextlib.nullcontext()

@@ -1,0 +1,46 @@
+"""The checked options of `value_and_grad` and `evaluate`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec
+
+from shardax.errors import TrainingError
+
+BatchSpec: TypeAlias = PartitionSpec | Sequence[PartitionSpec]
+
+
+@dataclass(frozen=True)
+class Options:
+    """See `value_and_grad` for each. Without `differentiate`, no gradient is taken."""
+
+    wrt: Any
+    batch_spec: BatchSpec | None
+    gather_dtype: Any
+    microbatches: int
+    whole_batch: bool
+    has_aux: bool = True
+    differentiate: bool = True
+
+    def __post_init__(self) -> None:
+        if type(self.microbatches) is not int or self.microbatches < 1:
+            raise TrainingError(f"microbatches must be a positive integer, but is {self.microbatches!r}.")
+        if self.gather_dtype is not None and not _is_float(self.gather_dtype):
+            raise TrainingError(
+                f"gather_dtype must be a float dtype such as jnp.bfloat16, but is {self.gather_dtype!r}."
+            )
+        spec = self.batch_spec
+        specs = spec if isinstance(spec, (tuple, list)) and not isinstance(spec, PartitionSpec) else [spec]
+        if spec is not None and not all(isinstance(each, PartitionSpec) for each in specs):
+            raise TrainingError(
+                f"batch_spec must be a PartitionSpec or one for each argument, but is {spec!r}."
+            )
+
+
+def _is_float(dtype: Any) -> bool:
+    try:
+        return jnp.issubdtype(dtype, jnp.floating)
+    except TypeError:
+        return False
