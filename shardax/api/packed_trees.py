@@ -11,8 +11,11 @@ from jax.sharding import NamedSharding
 from jax.typing import DTypeLike
 
 from shardax.errors import FormatError, QuantizationError, ShardaxError, raise_all
+from shardax.layouts.ambient_mesh import without_mesh
 from shardax.layouts.composite import Frozen
-from shardax.layouts.flat_array import FlatArray, buffer_of
+from shardax.layouts.derived import finer
+from shardax.layouts.device_casts import refuse_overflow
+from shardax.layouts.flat_array import FlatArray, buffer_of, placement_of
 from shardax.layouts.host_memory import is_on_host, on_device
 from shardax.layouts.kinds import InMemory
 from shardax.layouts.placement import Placement, spec_of
@@ -23,7 +26,7 @@ from shardax.layouts.trees import Leaf, flatten
 from shardax.nn.selection import Formats, chosen_formats
 from shardax.nn.stock_layers import bind_packed, grouped_axis
 from shardax.quant import dense_values
-from shardax.quant.formats import Format
+from shardax.quant.formats import Format, period
 from shardax.quant.packed import PackedArray
 from shardax.quant.quantizer import abstract_packed, quantize_array
 
@@ -47,7 +50,8 @@ def quantize(tree: Any, formats: Formats) -> Any:
             a glob matches nothing.
     """
     if isinstance(tree, np.ndarray | jax.Array | jax.ShapeDtypeStruct | PackedArray):
-        return quantize_array(tree, formats)  # type: ignore[arg-type]  # it refuses a table by name
+        with without_mesh():
+            return quantize_array(tree, formats)  # type: ignore[arg-type]  # it refuses a table by name
     leaves, rebuild = flatten(tree)
     problems: list[ShardaxError] = []
     jobs: dict[int, tuple[Format, Target | None]] = {}
@@ -60,9 +64,11 @@ def quantize(tree: Any, formats: Formats) -> Any:
             except ShardaxError as error:
                 problems.append(error)
     raise_all(problems)
-    values = [
-        _packed(leaf, *jobs[index]) if index in jobs else leaf.value for index, leaf in enumerate(leaves)
-    ]
+    with without_mesh():
+        values = [
+            packed_into(leaf, *jobs[index]) if index in jobs else leaf.value
+            for index, leaf in enumerate(leaves)
+        ]
     return bind_packed(rebuild(values))
 
 
@@ -76,7 +82,8 @@ def dequantize(w: Any, dtype: DTypeLike | None = None) -> Any:
     In an NNX module each becomes an `nnx.Param` again. Other leaves stay as they are, adapters included.
     """
     if isinstance(w, PackedArray) and not isinstance(w.words, FlatArray):
-        return dense_values.dequantize(w, dtype)
+        with without_mesh():
+            return refuse_overflow(dense_values.dequantize(w, dtype), "The weight")
     leaves, rebuild = flatten(w)
     if not leaves or (leaves[0].value is w and not isinstance(w, PackedArray)):
         raise FormatError(
@@ -96,7 +103,9 @@ def _dense(leaf: Leaf, dtype: DTypeLike | None) -> Any:
         layout = InMemory("host" if is_on_host(buffer_of(packed.words)) else "device", flat or sharding.spec)
         target = target_of(dataclasses.replace(leaf, value=dense), layout, sharding.mesh)
     if not is_abstract(packed):
-        dense = dense_values.dequantize(jax.tree.map(on_device, gathered(packed)))
+        with without_mesh():
+            dense = dense_values.dequantize(jax.tree.map(on_device, gathered(packed)))
+            refuse_overflow(dense, leaf.path or "The weight")
     if isinstance(leaf.variable, Frozen):  # the new tree's Variable is made after this one
         leaf.variable = nnx.Param.from_metadata(dense, leaf.variable.get_metadata())
     return dense if target is None else place(dense, target)
@@ -130,12 +139,13 @@ def _target(leaf: Leaf, format: Format) -> Target | None:
     return target_of(dataclasses.replace(leaf, value=packed), layout, sharding.mesh)
 
 
-def _packed(leaf: Leaf, format: Format, target: Target | None) -> PackedArray:
+def packed_into(leaf: Leaf, format: Format, target: Target | None) -> PackedArray:
+    """The dense `leaf` in `format`, in `target` if there is one."""
     if is_abstract(leaf.value):
         return _abstract(leaf, format) if target is None else target.abstract()
     grouped, dense = grouped_axis(leaf.path), leaf.value
     if target is not None:
-        dense = _in_whole_columns(dense, target, -1 if grouped == -2 else -2)
+        dense = _in_whole_groups(dense, target, grouped, format)
     if grouped == -2:
         packed = quantize_array(dense, format, name=leaf.path)
     else:
@@ -143,14 +153,14 @@ def _packed(leaf: Leaf, format: Format, target: Target | None) -> PackedArray:
     return packed if target is None else place(packed, target)
 
 
-def _in_whole_columns(dense: Any, target: Target, outputs: int) -> jax.Array:
-    """`dense` in its logical shape. Flat shards become shares of the outputs, if those divide."""
-    if isinstance(buffer_of(dense), jax.core.Tracer):
+def _in_whole_groups(dense: Any, target: Target, grouped: int, format: Format) -> jax.Array:
+    """`dense` in its logical shape on the target's devices. If it must move, each gets a share of its own."""
+    sharding, splits = target.logical.in_memory(host=False).sharding, target.logical.splits
+    if isinstance(buffer_of(dense), jax.core.Tracer) or not isinstance(sharding, NamedSharding):
         return gathered(dense)
-    sharding, splits = target.logical.sharding, list(target.logical.splits)
-    assert isinstance(sharding, NamedSharding)
-    if isinstance(dense, FlatArray) and target.logical.flat is not None:
-        finer = splits[outputs] + target.logical.flat.axes
-        if dense.shape[outputs] % math.prod(sharding.mesh.shape[axis] for axis in finer) == 0:
-            splits[outputs] = finer
-    return move(dense, Placement(dense.shape, sharding.update(spec=spec_of(tuple(splits)))))
+    if isinstance(dense, FlatArray) or placement_of(dense) != Placement(dense.shape, sharding):
+        inputs, outputs = dense.shape[grouped], -3 - grouped
+        splits = finer(splits, outputs, dense.shape[outputs], sharding.mesh)
+        step = math.lcm(format.group_size or inputs, period(format.bits))
+        splits = finer(splits, grouped, 1 if inputs % step else inputs // step, sharding.mesh)
+    return move(dense, Placement(dense.shape, sharding.update(spec=spec_of(splits))))

@@ -1,25 +1,121 @@
 """`shard` and `init`, which also tell an `sx.optimizer` in the new tree how its model now lies."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+from typing import Any, TypeVar
 
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+from jax.typing import DTypeLike
+
+from shardax.api import packed_trees
+from shardax.dtypes import float_dtype
 from shardax.layouts import tree_moves
+from shardax.layouts.ambient_mesh import is_tracing, without_mesh
+from shardax.layouts.device_casts import cast
+from shardax.layouts.flat_array import placement_of
+from shardax.layouts.kinds import Layouts
+from shardax.layouts.targets import AnyMesh, is_abstract, targets_of
+from shardax.layouts.trees import Leaf, flatten
+from shardax.nn.selection import Formats
+from shardax.quant.packed import PackedArray
 from shardax.training.optimizers import rebind_optimizers
 
-Arguments = ParamSpec("Arguments")
 Tree = TypeVar("Tree")
 
 
-def _rebinding(function: Callable[Arguments, Tree]) -> Callable[Arguments, Tree]:
-    @functools.wraps(function, assigned=("__name__", "__qualname__", "__doc__"))
-    def rebound(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Tree:
-        tree = function(*args, **kwargs)
-        rebind_optimizers(tree)
-        return tree
+def shard(
+    tree: Tree,
+    layouts: Layouts | None,
+    *,
+    mesh: AnyMesh | None = None,
+    dtype: DTypeLike | None = None,
+    quantize: Formats | None = None,
+) -> Tree:
+    """A new tree with every array in its layout, from whatever layout and mesh it is in now.
 
-    return rebound
+    Only the overlaps between old and new shards are sent. With several processes, all must call it.
+
+        model = sx.shard(model, sx.Flat("fsdp"), mesh=mesh)
+        sampler = sx.shard(model, sx.Axes(heads="tp", mlp="tp"), mesh=other, dtype="bfloat16", quantize=sx.Int8())
+
+    Args:
+        tree: A pytree, an NNX module, optimizer or state, or Linen variables; real or abstract.
+        layouts: One layout, or `{glob: layout}` over dotted paths, where the first match wins.
+            Moments follow their parameter; counters, PRNG keys and statistics are replicated.
+            None keeps each leaf's layout, on `mesh`. What lies in host memory stays there, unless
+            `InMemory` or a `Sharding` says otherwise.
+        mesh: By default the one set by `jax.set_mesh`, else the one that the tree is on.
+        dtype: Of the float parameters, cast before they are sent. Packed weights compute in it.
+        quantize: A format, or `{glob: format}`, as for `sx.quantize`. Each device packs a share of one weight
+            at a time. With this or `dtype`, the result shares no buffer with `tree`, so either may be donated.
+    """
+    if dtype is None and quantize is None:
+        moved = tree_moves.shard(tree, layouts, mesh=mesh)
+    else:
+        moved = _converted(tree, layouts, mesh, float_dtype(dtype), quantize)
+    rebind_optimizers(moved)
+    return moved
 
 
-shard = _rebinding(tree_moves.shard)
-init = _rebinding(tree_moves.init)
+@functools.wraps(tree_moves.init, assigned=("__doc__",))
+def init(make: Callable[[], Tree], layouts: Layouts, *, mesh: Mesh | None = None) -> Tree:
+    tree = tree_moves.init(make, layouts, mesh=mesh)
+    rebind_optimizers(tree)
+    return tree
+
+
+def _converted(
+    tree: Any, layouts: Layouts | None, mesh: AnyMesh | None, dtype: Any, formats: Formats | None
+) -> Any:
+    leaves, rebuild = flatten(tree)
+    like = rebuild([_in_dtype(leaf, jax.tree.map(_shape_of, leaf.value), dtype) for leaf in leaves])
+    results, rebuild = flatten(like if formats is None else packed_trees.quantize(like, formats))
+    values = []
+    for leaf, result, target in zip(leaves, results, targets_of(results, layouts, mesh), strict=True):
+        with without_mesh():
+            source = dataclasses.replace(leaf, value=_in_dtype(leaf, leaf.value, dtype))
+            if isinstance(result.value, PackedArray) and not isinstance(leaf.value, PackedArray):
+                value = packed_trees.packed_into(source, result.value.format, target)
+            else:
+                value = tree_moves.placed_leaf(source, target)
+            values.append(value if is_tracing() or is_abstract(value) else _apart(value, leaf.value))
+    return rebuild(values)
+
+
+def _shape_of(array: Any) -> Any:
+    if not hasattr(array, "dtype"):
+        return array
+    return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=placement_of(array).sharding)
+
+
+def _in_dtype(leaf: Leaf, value: Any, dtype: Any) -> Any:
+    if dtype is not None and isinstance(value, PackedArray):
+        return value.astype(dtype)
+    if (
+        dtype is None
+        or not leaf.trainable
+        or not hasattr(value, "dtype")
+        or not jnp.issubdtype(leaf.dtype, jnp.floating)
+    ):
+        return value
+    return jax.tree.map(lambda array: cast(array, dtype, leaf.path or "The array"), value)
+
+
+def _apart(value: Any, source: Any) -> Any:
+    """`value`, with a copy of each array that shares a buffer with `source`."""
+
+    def buffers(array: Any) -> set[int]:
+        is_plain = isinstance(array, jax.Array) and not jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
+        return (
+            {shard.data.unsafe_buffer_pointer() for shard in array.addressable_shards} if is_plain else set()
+        )
+
+    def copied(array: Any) -> Any:
+        shards = [jax.device_put(shard.data, may_alias=False) for shard in array.addressable_shards]
+        return jax.make_array_from_single_device_arrays(array.shape, array.sharding, shards)
+
+    taken = set().union(*map(buffers, jax.tree.leaves(source)))
+    return jax.tree.map(lambda array: copied(array) if buffers(array) & taken else array, value)

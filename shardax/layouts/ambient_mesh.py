@@ -24,6 +24,11 @@ def ambient_mesh() -> Mesh | AbstractMesh | None:
     return abstract if is_tracing() or jax.sharding.get_mesh().empty else jax.sharding.get_mesh()
 
 
+def without_mesh() -> contextlib.AbstractContextManager[Any]:
+    """A context in which arrays are computed on wherever they lie, whatever mesh is set outside it."""
+    return contextlib.nullcontext() if is_tracing() else jax.set_mesh(None)
+
+
 def apart_from_other_mesh(tree: Any) -> contextlib.AbstractContextManager[Any]:
     """A context without the mesh that is set, if `tree` lies on another, as JAX then computes nothing on it."""
     ambient = ambient_mesh()

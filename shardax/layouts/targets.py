@@ -101,7 +101,7 @@ def targets_of(
         if keeps := layout is None:
             layout, on = _kept_layout(value, mesh, ambient)
         memory: Any = getattr(given, "memory", None)
-        if memory is None and (keeps or not isinstance(layout, Sharding)) and _lies_on_host(value):
+        if memory is None and (keeps or not isinstance(layout, Sharding)) and lies_on_host(value):
             memory = "host"
         kind = _composite_kind(value) if isinstance(value, Composite) else leaf.dtype
         # A table's layouts outlive the loop, and hashing them for each leaf is slow.
@@ -155,7 +155,8 @@ def current_layout(value: Any) -> tuple[Flat | Ragged | None, Sharding | None]:
     return flat, value.sharding
 
 
-def _lies_on_host(value: Any) -> bool:
+def lies_on_host(value: Any) -> bool:
+    """Whether a leaf's value is in host memory."""
     return any(is_on_host(buffer_of(part)) for part in parts_of(value).values())
 
 

@@ -31,23 +31,10 @@ _BATCHES, _BATCH_BYTES = 8, 64 << 20
 
 
 def shard(tree: Tree, layouts: Layouts | None, *, mesh: AnyMesh | None = None) -> Tree:
-    """A new tree with every array in its layout, from whatever layout and mesh it is in now.
-
-    Only the overlaps between old and new shards are sent. With several processes, all must call it.
-
-        model = sx.shard(model, sx.Flat("fsdp"), mesh=mesh)
-
-    Args:
-        tree: A pytree, an NNX module, optimizer or state, or Linen variables; real or abstract.
-        layouts: One layout, or `{glob: layout}` over dotted paths, where the first match wins.
-            Moments follow their parameter; counters, PRNG keys and statistics are replicated.
-            None keeps each leaf's layout, on `mesh`. What lies in host memory stays there, unless
-            `InMemory` or a `Sharding` says otherwise.
-        mesh: By default the one set by `jax.set_mesh`, else the one that the tree is on.
-    """
+    """See `shardax.shard`."""
     leaves, rebuild = flatten(tree)
     targets = targets_of(leaves, layouts, mesh)
-    return rebuild([_placed_leaf(leaf, target) for leaf, target in zip(leaves, targets, strict=True)])
+    return rebuild([placed_leaf(leaf, target) for leaf, target in zip(leaves, targets, strict=True)])
 
 
 def unshard(tree: Tree) -> Tree:
@@ -199,7 +186,8 @@ def constrain(array: jax.Array, sharding: NamedSharding) -> jax.Array:
     return jax.lax.with_sharding_constraint(array, sharding)
 
 
-def _placed_leaf(leaf: Leaf, target: Target) -> Any:
+def placed_leaf(leaf: Leaf, target: Target) -> Any:
+    """As `place`, but an error names the leaf."""
     try:
         return place(leaf.value, target)
     except RangeError as error:

@@ -107,6 +107,17 @@ class Leaf:
         return (*paths, *(path.removeprefix(prefix) for path in paths))
 
 
+def copy_of(tree: Any) -> Any:
+    """A new tree, with new modules and Variables, over the same arrays."""
+    leaves, rebuild = flatten(tree)
+    return rebuild([leaf.value for leaf in leaves])
+
+
+def leaf_of(variable: nnx.Variable) -> Leaf:
+    """The leaf that one Variable is."""
+    return flatten(variable)[0][0]
+
+
 def flatten(tree: Any) -> tuple[list[Leaf], Rebuild]:
     """The leaves of `tree`, and a function from one new value for each to a new tree.
 

@@ -9,6 +9,8 @@ from shardax.models.families.catalog import register, registered
 from shardax.models.families.family import Family
 from shardax.models.families.form import Form
 from shardax.models.generate.loop import stream
+from shardax.models.generate.rollouts import Samples, sample
+from shardax.models.heads import resize_vocab, with_head
 from shardax.models.layers.cache import CacheConfig
 from shardax.models.layers.rotary import Rotary
 from shardax.models.settings import Settings
@@ -26,6 +28,7 @@ __all__ = [
     "Layer",
     "Rotary",
     "Routed",
+    "Samples",
     "Settings",
     "abstract",
     "create",
@@ -34,6 +37,9 @@ __all__ = [
     "plan",
     "register",
     "registered",
+    "resize_vocab",
+    "sample",
     "save_adapter",
     "stream",
+    "with_head",
 ]

@@ -93,3 +93,5 @@ class Architecture:
     residual_scale: float = 1.0
     logit_divisor: float = 1.0
     init_deviation: float = 0.02  # of fresh random weights
+    labels: tuple[str, ...] = ()  # with any, the head scores these instead of the next token
+    pad_token: int | None = None  # what such a head passes over at the end of a row

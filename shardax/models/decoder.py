@@ -9,7 +9,7 @@ import numpy as np
 from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
-from shardax.errors import ConfigError, ShapeMismatchError
+from shardax.errors import ConfigError
 from shardax.kernels.attention.backends import choose_attention
 from shardax.kernels.problems import Choice
 from shardax.layouts.auto_axes import with_auto_axes
@@ -17,9 +17,19 @@ from shardax.models.architecture import Architecture, Attention
 from shardax.models.expert_parallel import with_experts_in_place
 from shardax.models.layers.block import Block, LayerState
 from shardax.models.layers.cache import CacheConfig
-from shardax.models.layers.context import Context, uncached_context
+from shardax.models.layers.context import Context
 from shardax.models.layers.feed_forward import Load, balance_loss
 from shardax.models.layers.parts import Parts, RMSNorm
+from shardax.models.token_rows import (
+    Given,
+    arranged,
+    as_given,
+    at_last_token,
+    checked_rows,
+    rectangular,
+    wary_of_masks,
+    without_padding,
+)
 from shardax.nn.embed import Embed
 from shardax.nn.linear import Linear
 from shardax.training.layer_lists import apply_layers
@@ -35,7 +45,8 @@ class Decoder(nnx.Module):
     """A causal language model: an embedding, layers of a mixer and a feed-forward, a norm and a head.
 
     Get one from `sx.load_pretrained` or `sx.models.create`. Its parameters have the axis names `vocab`,
-    `embed`, `heads`, `mlp` and `experts`. A tied model has no `lm_head`.
+    `embed`, `heads`, `mlp` and `experts`. A tied model has no `lm_head`, and one from
+    `sx.models.with_head` has `score` in its place.
 
     Attributes:
         architecture: What it computes.
@@ -64,7 +75,9 @@ class Decoder(nnx.Module):
         self.embed_tokens.dtype = None  # type: ignore[assignment]  # follow the table, whatever is loaded
         self.layers = nnx.List([Block(layer, parts) for layer in architecture.layers])
         self.norm = parts.norm(architecture.hidden)
-        if not architecture.tied:
+        if architecture.labels:
+            self.score = parts.project_in(len(architecture.labels), None)
+        elif not architecture.tied:
             self.lm_head = parts.project_in(architecture.vocab, "vocab")
 
     @property
@@ -72,21 +85,35 @@ class Decoder(nnx.Module):
         """The dtype of activations and logits, which is that of the embedding."""
         return self.embed_tokens.embedding.get_value().dtype
 
+    @wary_of_masks
     def __call__(
-        self, tokens: ArrayLike, positions: ArrayLike | None = None, segment_ids: ArrayLike | None = None
+        self,
+        tokens: ArrayLike,
+        positions: ArrayLike | None = None,
+        segment_ids: ArrayLike | None = None,
+        *,
+        attention_mask: ArrayLike | None = None,
     ) -> jax.Array:
         """The logits `[batch, time, vocab]` that follow each of `tokens` `[batch, time]`.
 
         Each run of equal `segment_ids` is a sequence that sees nothing of the others. `positions` count
-        from 0 in each sequence unless given. Both are `[batch, time]`, or broadcast to it.
+        from 0 in each sequence unless given. `attention_mask` is 0 for padding, which may stand anywhere and
+        have any id: the other tokens come out as if it were not there. Each is `[batch, time]`, or broadcasts.
         """
-        return self.unembed(self._stream(tokens, positions, segment_ids, None)[0])
+        given = Given(positions, segment_ids, attention_mask=attention_mask)
+        return self.unembed(self._stream(tokens, given)[0])
 
     def hidden_states(
-        self, tokens: ArrayLike, segment_ids: ArrayLike | None = None, *, positions: ArrayLike | None = None
+        self,
+        tokens: ArrayLike,
+        segment_ids: ArrayLike | None = None,
+        *,
+        positions: ArrayLike | None = None,
+        attention_mask: ArrayLike | None = None,
     ) -> jax.Array:
         """What the head takes, `[batch, time, hidden]`: the last layer's output after the last norm."""
-        return self._normed(self._stream(tokens, positions, segment_ids, None)[0])
+        given = Given(positions, segment_ids, attention_mask=attention_mask)
+        return self._normed(self._stream(tokens, given)[0])
 
     def log_probs(
         self,
@@ -95,35 +122,56 @@ class Decoder(nnx.Module):
         segment_ids: ArrayLike | None = None,
         *,
         positions: ArrayLike | None = None,
+        attention_mask: ArrayLike | None = None,
         with_balance_loss: bool = False,
         mask: ArrayLike | None = None,
     ) -> Any:
         """float32 `[batch, time]`: the log-probability that `targets[b, t]` follows `tokens[b, t]`.
 
-        It holds one block of logits at a time. A negative target, such as -100, gives zero.
+        It holds one block of logits at a time. A negative target, such as -100, gives zero, as does padding.
         `with_balance_loss` adds the second result of the method of that name, over the tokens in `mask`.
         """
         if mask is not None and not with_balance_loss:
             raise ConfigError(
-                "`mask` is for the balance loss only. To ignore a token, give it the target -100."
+                "`mask` is for the balance loss only. To ignore a token, give it the target -100. "
+                "For padding, pass `attention_mask=`."
             )
-        hidden, loads = self._stream(tokens, positions, segment_ids, mask)
-        scores = log_probs(self._head(), self._normed(hidden), rectangular(targets, "targets"))
+        require_language_model(self, "log_probs")
+        hidden, loads = self._stream(tokens, Given(positions, segment_ids, mask, attention_mask))
+        targets = without_padding(rectangular(targets, "targets"), attention_mask, self.architecture.vocab)
+        scores = log_probs(self._head(), self._normed(hidden), targets)
         return (scores, balance_loss(loads)) if with_balance_loss else scores
 
+    @wary_of_masks
     def with_balance_loss(
         self,
         tokens: ArrayLike,
         positions: ArrayLike | None = None,
         segment_ids: ArrayLike | None = None,
         mask: ArrayLike | None = None,
+        *,
+        attention_mask: ArrayLike | None = None,
     ) -> tuple[jax.Array, jax.Array]:
         """The logits, and the routers' load-balancing loss over the tokens where `mask` is true.
 
-        The loss is not yet scaled by a coefficient. It is 0 for a model without experts.
+        The loss is not yet scaled by a coefficient. It is 0 for a model without experts. Padding never counts.
         """
-        hidden, loads = self._stream(tokens, positions, segment_ids, mask)
+        hidden, loads = self._stream(tokens, Given(positions, segment_ids, mask, attention_mask))
         return self.unembed(hidden), balance_loss(loads)
+
+    def classify(self, tokens: ArrayLike, *, attention_mask: ArrayLike | None = None) -> jax.Array:
+        """The scores `[batch, labels]` of a model from `sx.models.with_head`, at each row's last token.
+
+        As in transformers, the config's padding token is never that one. Calling the model scores every token.
+        """
+        if not self.architecture.labels:
+            raise ConfigError(
+                "This model predicts tokens. Give it a head of labels with sx.models.with_head."
+            )
+        hidden = self._stream(tokens, Given(attention_mask=attention_mask))[0]
+        beside = (None if array is None else rectangular(array, "") for array in (tokens, attention_mask))
+        last = with_auto_axes(at_last_token, hidden, *beside, self.architecture.pad_token)[0]
+        return self.unembed(last)
 
     def explain_attention(
         self, *, packed: bool = False, dtype: DTypeLike | None = None, layer: int | None = None
@@ -154,70 +202,38 @@ class Decoder(nnx.Module):
         return with_auto_axes(_unembed, hidden, self.norm, self._head())[0]
 
     def _head(self) -> "_Head":
+        if self.architecture.labels:
+            return _Head(self.score, 1.0)
         head = self.embed_tokens if self.architecture.tied else self.lm_head
         return _Head(head, self.architecture.logit_divisor)
 
     def _normed(self, hidden: jax.Array) -> jax.Array:
         return with_auto_axes(_norm, hidden, self.norm)[0]
 
-    def _stream(
-        self, tokens: Any, positions: Any, segment_ids: Any, mask: Any
-    ) -> tuple[jax.Array, list[Load]]:
+    def _stream(self, tokens: Any, given: Given) -> tuple[jax.Array, list[Load]]:
         """The last residual stream, and each router's load."""
         if isinstance(jax.tree.leaves(self.norm)[0], jax.ShapeDtypeStruct):
             raise ConfigError("This model has only shapes. Load its weights, or call it under eval_shape.")
-        tokens = checked_tokens(tokens, self.architecture.vocab)
-        given = {"positions": positions, "segment_ids": segment_ids, "mask": mask}
-        beside = [_checked_beside(tokens, name, array) for name, array in given.items()]
-        context = dataclasses.replace(with_auto_axes(_context, tokens, *beside)[0], attention=self.attention)
+        vocab = self.architecture.vocab
+        rows = with_auto_axes(arranged, *checked_rows(tokens, given, vocab), vocab)[0]
+        context = dataclasses.replace(rows.context, attention=self.attention)
         with remembering():
             hidden, loads = apply_layers(
                 lambda block, hidden: with_auto_axes(_layer, hidden, block, context),
                 map(with_experts_in_place, self.layers),
-                self.embed(tokens),
+                self.embed(rows.tokens),
                 recompute=self.recompute,
                 has_aux=True,
             )
-        return hidden, [load for load in loads if load is not None]
+        return with_auto_axes(as_given, hidden, rows)[0], [load for load in loads if load is not None]
 
 
-def rectangular(values: Any, name: str) -> Any:
-    """`values` as an array, on the host unless it is JAX's already."""
-    try:
-        return values if isinstance(values, jax.Array) else np.asarray(values)
-    except ValueError as error:
-        raise ShapeMismatchError(f"The rows of {name} differ in length. Pad them at the end.") from error
-
-
-def checked_tokens(tokens: Any, vocab: int) -> Any:
-    """`tokens` as an array, if they are `[batch, time]` integers and, unless traced, in `vocab`."""
-    tokens = rectangular(tokens, "tokens")
-    if tokens.ndim != 2 or 0 in tokens.shape:
-        raise ShapeMismatchError(
-            f"Tokens must be [batch, time] with at least one of each, but have shape {tokens.shape}."
-        )
-    if not jnp.issubdtype(tokens.dtype, jnp.integer):
-        raise ConfigError(f"Tokens must be integer ids, but are {tokens.dtype}. Use the model's tokenizer.")
-    if isinstance(tokens, jax.core.Tracer) or not getattr(tokens, "is_fully_addressable", True):
-        return tokens
-    seen = np.asarray(tokens)
-    if (outside := seen[(seen < 0) | (seen >= vocab)]).size:
+def require_language_model(model: Decoder, job: str) -> None:
+    """Raises if the head of `model` scores labels."""
+    if model.architecture.labels:
         raise ConfigError(
-            f"Token {outside[0]} is outside the vocabulary, 0 to {vocab - 1}. Use the model's tokenizer."
+            f"{job} needs a head that predicts tokens, but this model's scores labels. Use `model.classify`."
         )
-    return tokens if isinstance(tokens, jax.Array) else seen.astype(np.int32)
-
-
-def _checked_beside(tokens: jax.Array, name: str, array: Any) -> Any:
-    if array is None:
-        return None
-    array = rectangular(array, name)
-    # transformers takes its attention mask where we take positions, and a mask of booleans gives that away.
-    if name != "mask" and array.dtype.kind not in ("iu" if name == "positions" else "iub"):
-        raise ConfigError(f"{name} must be integers, but are {array.dtype}.")
-    if array.shape not in (tokens.shape, tokens.shape[1:], (1, tokens.shape[1])):
-        raise ShapeMismatchError(f"{name} has shape {array.shape}, but the tokens have {tokens.shape}.")
-    return array
 
 
 @jax.jit
@@ -240,10 +256,6 @@ class _Head:
 
 
 # The steps of a call, as `with_auto_axes` takes them.
-
-
-def _context(tokens: jax.Array, *beside: Any) -> tuple[Context, None]:
-    return uncached_context(tokens, *beside), None
 
 
 def _embed(tokens: jax.Array, embedding: Embed, scale: float) -> tuple[jax.Array, None]:

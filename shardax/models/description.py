@@ -9,6 +9,7 @@ from shardax.io.views.checkpoint import Checkpoint
 from shardax.layouts.globs import Globs
 from shardax.models.architecture import Architecture, Routed
 from shardax.models.families.catalog import read_config
+from shardax.models.families.classifiers import SCORE_KEY, with_labels
 from shardax.models.families.family import Family
 from shardax.models.families.form import Form, discover_form
 from shardax.models.published_entries import under_usual_names
@@ -33,9 +34,16 @@ class Description:
 
     def __repr__(self) -> str:
         model, form = self.architecture, self.form
+        head = (
+            f"head of {len(model.labels)} labels"
+            if model.labels
+            else "tied head"
+            if model.tied
+            else "separate head"
+        )
         lines = [
             f"Description: {len(model.layers)} layers of width {model.hidden} under {form.prefix!r}, "
-            f"{model.vocab} tokens, {'tied' if model.tied else 'separate'} head"
+            f"{model.vocab} tokens, {head}"
         ]
         for layer, count in Counter(model.layers).items():
             feed_forward = layer.feed_forward
@@ -65,6 +73,8 @@ def described(checkpoint: Checkpoint, ignore: Sequence[str]) -> Description:
     kept = (
         {key: view for key, view in checkpoint.items() if not ignoring.get((key,))} if ignore else checkpoint
     )
+    if SCORE_KEY in kept:
+        architecture = with_labels(architecture, checkpoint.config)
     form = discover_form(kept, architecture.tied)
     if form.mlx:  # its norms hold their whole gain
         architecture = dataclasses.replace(architecture, norm_offset=0.0)

@@ -51,20 +51,29 @@ class Origin:
             ) from error
         config = json.loads(text)
         files = {} if checkpoint is None else side_files.of(checkpoint)
-        digest = hashlib.sha256(json.dumps(config, sort_keys=True).encode())
-        for name, content in files.items():
-            digest.update(name.encode() + hashlib.sha256(content).digest())
-        for key, view in sorted((checkpoint or {}).items()):
-            digest.update(f"{key}{view.shape}{view.dtype.char}{view.format}".encode())
         generation = parse_json(files.get(_GENERATION_CONFIG, b"{}"), _GENERATION_CONFIG)
         ends = _end_tokens(generation, config, config.get("text_config") or {})
-        return cls(family, form, digest.hexdigest(), config, checkpoint, files, ends)
+        return cls(family, form, _digest(config, files, checkpoint), config, checkpoint, files, ends)
+
+    def with_source(self, config: Mapping[str, Any], checkpoint: Checkpoint | None) -> Self:
+        """The origin of a model that has changed so that it needs another config and other headers."""
+        digest = _digest(config, self.files, checkpoint)
+        return dataclasses.replace(self, digest=digest, config=config, checkpoint=checkpoint)
 
     def __repr__(self) -> str:
         return f"Origin({'a config' if self.checkpoint is None else repr(self.checkpoint.name)})"
 
     def __deepcopy__(self, memo: Any) -> Self:
         return self
+
+
+def _digest(config: Mapping[str, Any], files: Mapping[str, bytes], checkpoint: Checkpoint | None) -> str:
+    digest = hashlib.sha256(json.dumps(config, sort_keys=True).encode())
+    for name, content in files.items():
+        digest.update(name.encode() + hashlib.sha256(content).digest())
+    for key, view in sorted((checkpoint or {}).items()):
+        digest.update(f"{key}{view.shape}{view.dtype.char}{view.format}".encode())
+    return digest.hexdigest()
 
 
 def _end_tokens(*configs: Mapping[str, Any]) -> tuple[int, ...]:

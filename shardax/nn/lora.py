@@ -1,6 +1,5 @@
 """Low-rank adapters over linear and expert layers, dense or packed, in any layout."""
 
-import dataclasses
 import math
 import numbers
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,16 +9,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax.sharding import NamedSharding
 from jax.typing import DTypeLike
 
 from shardax.dtypes import checked_cast
 from shardax.errors import ConfigError, raise_all
+from shardax.layouts.ambient_mesh import without_mesh
+from shardax.layouts.derived import current_splits, laid_out
+from shardax.layouts.device_casts import refuse_overflow
 from shardax.layouts.globs import Globs
-from shardax.layouts.placement import Placement, Splits, spec_of
-from shardax.layouts.targets import current_layout, is_abstract, target_of
-from shardax.layouts.tree_moves import gathered, place
-from shardax.layouts.trees import Leaf, dotted, flatten
+from shardax.layouts.targets import is_abstract
+from shardax.layouts.tree_moves import gathered
+from shardax.layouts.trees import copy_of, dotted, leaf_of
 from shardax.nn.adapter import LoRA, adapter_of
 from shardax.nn.experts import Experts
 from shardax.nn.stock_layers import adopt
@@ -77,21 +77,24 @@ def merge_lora(model: Model) -> Model:
 
     A packed kernel comes out dense, as packing it again would round the adapter away. `sx.quantize` can.
     """
-    merged = _copy(model)
+    merged = copy_of(model)
     layers = dict(adaptable_layers(merged))
     adapted = {path: layer for path, layer in layers.items() if adapter_of(layer) is not None}
     if not adapted:
         raise ConfigError("The model has no adapter to merge. Add or load one first.")
     for path, layer in adapted.items():
-        kernel = _leaf(layer.kernel)
+        kernel = leaf_of(layer.kernel)
         if is_abstract(kernel.value):
             raise ConfigError(f"Merging needs real weights, but {path} has only shapes. Load them first.")
-        a, b = (gathered(_leaf(matrix).value) for matrix in (layer.lora.a, layer.lora.b))
-        dense = _merged(gathered(kernel.value), a, b, layer.lora.scale)
+        a, b = (gathered(leaf_of(matrix).value) for matrix in (layer.lora.a, layer.lora.b))
+        with without_mesh():
+            dense = refuse_overflow(
+                _merged(gathered(kernel.value), a, b, layer.lora.scale), f"{path}, merged,"
+            )
         # A new Variable, so that a layer that shared the kernel but not the adapter keeps the old values.
-        layer.kernel = _laid_out(nnx.Param(dense, axes=kernel.axes), kernel, _splits(kernel))
+        layer.kernel = laid_out(nnx.Param(dense, axes=kernel.axes), kernel, current_splits(kernel))
         delattr(layer, "lora")
-    return merged
+    return copy_of(merged)  # whose layers learn their new flat shapes
 
 
 def without_lora(model: Model) -> Model:
@@ -121,21 +124,21 @@ def adaptable_layers(model: Any) -> Iterator[tuple[str, Any]]:
 
 def kernel_shape(layer: Any) -> tuple[int, ...]:
     """`[in, out]` in any layout, after the axes of a stack of layers or experts."""
-    return _leaf(layer.kernel).shape
+    return leaf_of(layer.kernel).shape
 
 
 def with_adapters(model: Model, adapters: dict[str, tuple[Any, Any, float]]) -> Model:
     """A new model with `{layer path: (a, b, scale)}`, each laid out as its layer's kernel is."""
-    adapted = _copy(model)
+    adapted = copy_of(model)
     layers = dict(adaptable_layers(adapted))
     if taken := [path for path in adapters if hasattr(layers[path], "lora")]:
         raise ConfigError(f"{taken[0]} has an adapter already. Merge it first, or start from the base model.")
     for path, (a, b, scale) in adapters.items():
-        kernel = _leaf(layers[path].kernel)
+        kernel = leaf_of(layers[path].kernel)
         lora = LoRA(_narrowed(a, path), _narrowed(b, path), scale, kernel.axes or (None,) * len(kernel.shape))
-        *leading, inputs, outputs = _splits(kernel)
-        lora.a = _laid_out(lora.a, kernel, (*leading, inputs, ()))
-        lora.b = _laid_out(lora.b, kernel, (*leading, (), outputs))
+        *leading, inputs, outputs = current_splits(kernel)
+        lora.a = laid_out(lora.a, kernel, (*leading, inputs, ()))
+        lora.b = laid_out(lora.b, kernel, (*leading, (), outputs))
         adopt(layers[path])
         layers[path].lora = nnx.data(lora)
     return adapted
@@ -172,29 +175,3 @@ def _merged(kernel: jax.Array | PackedArray, a: jax.Array, b: jax.Array, scale: 
     dense = dequantize(kernel, jnp.float32) if isinstance(kernel, PackedArray) else kernel.astype(jnp.float32)
     update = jnp.matmul(a.astype(jnp.float32), b.astype(jnp.float32), precision=jax.lax.Precision.HIGHEST)
     return (dense + scale * update).astype(kernel.dtype)
-
-
-def _copy(model: Model) -> Model:
-    leaves, rebuild = flatten(model)
-    return rebuild([leaf.value for leaf in leaves])
-
-
-def _leaf(variable: nnx.Variable) -> Leaf:
-    return flatten(variable)[0][0]
-
-
-def _splits(kernel: Leaf) -> Splits:
-    return Placement(kernel.shape, current_layout(kernel.value)[1]).splits
-
-
-def _laid_out(variable: Any, kernel: Leaf, splits: Splits) -> Any:
-    """`variable` on the mesh of `kernel`, split by `splits`, flat if that is, and abstract if that is."""
-    (leaf,), rebuild = flatten(variable)
-    flat, sharding = current_layout(kernel.value)
-    value = leaf.value
-    if is_abstract(kernel.value):
-        value = jax.ShapeDtypeStruct(leaf.shape, leaf.dtype)
-    if not isinstance(sharding, NamedSharding):
-        return rebuild([value])
-    layout = spec_of(splits) if flat is None else dataclasses.replace(flat, within=spec_of(splits))
-    return rebuild([place(value, target_of(leaf, layout, sharding.mesh))])

@@ -21,7 +21,8 @@ def main(job, folder, adapter=None, settings="{}"):
     import torch
     import transformers
 
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    kind = "AutoModelForSequenceClassification" if job == "classify" else "AutoModelForCausalLM"
+    model = getattr(transformers, kind).from_pretrained(folder, dtype=torch.float32)
     if adapter:
         import peft
 

@@ -85,7 +85,7 @@ def test_sampling_follows_its_key():
 )
 def test_samples_have_the_distribution_that_was_asked_for(temperature, top_k, top_p, weights):
     sampler = Sampler.checked(temperature, top_k, top_p, jax.random.key(0))
-    tokens = jax.jit(Sampler.__call__)(sampler, np.tile(np.log([0.1, 0.4, 0.2, 0.3]), (20000, 1)), 0)
+    tokens = jax.jit(Sampler.__call__)(sampler, np.tile(np.log([0.1, 0.4, 0.2, 0.3]), (20000, 1)), 0).tokens
     counts = np.bincount(tokens, minlength=4)
     np.testing.assert_allclose(counts / 20000, np.divide(weights, sum(weights)), atol=0.015)
     np.testing.assert_array_equal(counts == 0, np.equal(weights, 0))
@@ -106,7 +106,7 @@ def test_a_step_donates_its_cache():
     run = compiled_steps.Decoding(loaded("llama"), Sampler(), np.array([20, 20]), 6)
     first = run.read(list(tokens), 0)
     before = jax.tree.leaves(run._states)
-    run.advance(first, 1)
+    run.advance(first.tokens, 1)
     assert all(pool.is_deleted() for pool in before)
 
 
@@ -120,7 +120,7 @@ def test_a_cache_holds_exactly_its_blocks():
 def test_a_cache_has_the_dtype_that_was_asked_for():
     want = expected("llama")
     run = compiled_steps.Decoding(with_cache("llama", dtype="float16"), Sampler(), np.array([20, 20]), 6)
-    np.testing.assert_array_equal(run.read(list(want["tokens"]), 0), want["greedy"][:, 0])
+    np.testing.assert_array_equal(run.read(list(want["tokens"]), 0).tokens, want["greedy"][:, 0])
     assert {pages.entries.dtype for pages in run._states} == {jnp.dtype("float16")}
 
 

@@ -72,7 +72,7 @@ def attend_to_cache(
     if cause or not wanted:
         return in_xla(query, cached, own, on_cpu=device.platform == "cpu")
     by_kernel: Any = functools.partial(attend_by_kernel, cores=device.cores, **options)
-    if not (mesh := jax.sharding.get_abstract_mesh()).empty:
+    if not (mesh := jax.sharding.get_abstract_mesh()).empty and not mesh.are_all_axes_manual:
         heads = jax.P(None, None, head_axes)
         specs = heads, Cached(jax.P(None, head_axes), jax.P(), jax.P())
         by_kernel = jax.shard_map(by_kernel, mesh=mesh, in_specs=specs, out_specs=heads, check_vma=False)

@@ -2,6 +2,7 @@
 
 import math
 import os
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -15,6 +16,7 @@ from shardax.errors import (
     MissingSourceError,
     ShapeMismatchError,
     ShardaxError,
+    ShardaxWarning,
     UnusedSourceError,
     raise_all,
 )
@@ -59,6 +61,13 @@ def _as_peft(model: Any) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         tensors[key_b] = np.ascontiguousarray(b.T.reshape(b.shape[-1], -1))
     sizes = {name: (a.shape[-1], scale) for name, (a, _, scale) in adapters.items()}
     causal = isinstance(model, Decoder)
+    if causal and model.architecture.labels:
+        warnings.warn(
+            "The adapters are saved without the head `score`. To keep it, call sx.nn.merge_lora and "
+            "sx.save_pretrained, or sx.save.",
+            ShardaxWarning,
+            stacklevel=3,
+        )
     source = model.origin.checkpoint if causal and model.origin is not None else None
     config = config_values(sizes, parameters, causal, None if source is None else source.name)
     return config, tensors

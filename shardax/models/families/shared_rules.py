@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 
+from shardax.models.families.classifiers import SCORE_KEY
 from shardax.models.families.form import Form
 from shardax.planning.rules import Rule, first_of, key, stack
 
@@ -27,6 +28,7 @@ def standard_rules(form: Form) -> dict[str, Rule]:
         "embed_tokens.embedding": key(f"{form.embedding}.weight"),
         "norm.scale": key(f"{form.prefix}norm.weight"),
         "lm_head.kernel": key(f"{form.head}.weight").T,
+        "score.kernel": key(SCORE_KEY).T,
     }
     for name in _NORMS:
         rules[f"layers.{{i}}.{name}.scale"] = layer_key(form, f"{name}.weight")

@@ -1,6 +1,5 @@
 """The compiled steps of generation, and the cache that they carry."""
 
-import contextlib
 import dataclasses
 import functools
 import math
@@ -13,13 +12,14 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from shardax.errors import ConfigError
+from shardax.layouts.placement import spec_of
 from shardax.layouts.targets import current_layout
 from shardax.layouts.tree_moves import fits_gathered, for_computing
 from shardax.layouts.trees import flatten
 from shardax.models.architecture import Attention
-from shardax.models.auto_meshes import on_auto_mesh
+from shardax.models.auto_meshes import mesh_of, on_auto_mesh
 from shardax.models.decoder import Decoder, run_block
-from shardax.models.generate.sampler import Sampler
+from shardax.models.generate.sampler import Drawn, Sampler
 from shardax.models.layers.block import Block, LayerState
 from shardax.models.layers.cache import Pages, assign_rings, bucket
 from shardax.models.layers.context import Context, cached_context
@@ -35,13 +35,26 @@ Shardings = tuple[NamedSharding | None, ...]
 Options = tuple[tuple[str, Any], ...]
 
 
+def row_groups(model: Decoder, row_axes: tuple[str, ...]) -> int:
+    """Into how many parts these axes of the model's mesh split a batch."""
+    return math.prod(mesh_of(model).shape[name] for name in row_axes)
+
+
 class Decoding:
     """A batch of sequences on their way through a model. They share its weights and one cache."""
 
-    def __init__(self, model: Decoder, sampler: Sampler, prompt_lengths: np.ndarray, new_tokens: int) -> None:
+    def __init__(
+        self,
+        model: Decoder,
+        sampler: Sampler,
+        prompt_lengths: np.ndarray,
+        new_tokens: int,
+        row_axes: tuple[str, ...] = (),
+    ) -> None:
+        groups = row_groups(model, row_axes)
         windows = [getattr(layer.mixer, "window", None) for layer in model.architecture.layers]
         self._rings, slots = zip(
-            *(assign_rings(model.cache, prompt_lengths, new_tokens, window) for window in windows),
+            *(assign_rings(model.cache, prompt_lengths, new_tokens, window, groups) for window in windows),
             strict=True,
         )
         if any(isinstance(leaf, jax.core.Tracer | jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(model)):
@@ -52,13 +65,13 @@ class Decoding:
         self._model, self._mesh = on_auto_mesh(model)
         self._sampler = sampler
         self._abstract_states = [
-            _abstract_state(self._model, block, self._mesh, len(prompt_lengths), pool)
+            _abstract_state(self._model, block, self._mesh, len(prompt_lengths), pool, row_axes)
             for block, pool in zip(self._model.layers, slots, strict=True)
         ]
         self._states: list[LayerState] = []
         self._lengths = prompt_lengths.astype(np.int32)
 
-    def read(self, sequences: Sequence[np.ndarray], step: int) -> jax.Array:
+    def read(self, sequences: Sequence[np.ndarray], step: int) -> Drawn:
         """Fills an empty cache from `sequences`. Returns the token `[batch]` that follows each."""
         self._lengths = lengths = np.array([len(sequence) for sequence in sequences], np.int32)
         with self._on_mesh():
@@ -75,7 +88,7 @@ class Decoding:
                 last = _keep_last(last, self._through_layers(tokens, context), counts)
             return _first_token(self._sampler, self._model.unembed(last), np.int32(step), self._mesh)
 
-    def advance(self, tokens: jax.Array, step: int) -> jax.Array:
+    def advance(self, tokens: jax.Array, step: int) -> Drawn:
         """Appends `tokens` `[batch]`. Returns those that follow, without waiting for them."""
         lengths = self._lengths
         with self._on_mesh():
@@ -84,13 +97,13 @@ class Decoding:
                     lengths, np.ones_like(lengths), lengths + 1, 1, self._model.attention
                 )
                 logits = self._model.unembed(self._through_layers(tokens[:, None], context)[:, 0])
-                tokens = _first_token(self._sampler, logits, np.int32(step), self._mesh)
+                drawn = _first_token(self._sampler, logits, np.int32(step), self._mesh)
             else:
-                tokens, self._states = self._whole_step(
+                drawn, self._states = self._whole_step(
                     self._states, tokens, lengths, self._sampler, np.int32(step)
                 )
         self._lengths = self._lengths + 1
-        return tokens
+        return drawn
 
     @functools.cached_property
     def _whole_step(self) -> Callable[..., Any] | None:
@@ -113,10 +126,12 @@ class Decoding:
         return hidden
 
     def _on_mesh(self) -> Any:
-        return contextlib.nullcontext() if self._mesh is None else jax.set_mesh(self._mesh)
+        return jax.set_mesh(self._mesh)
 
 
-def _abstract_state(model: Decoder, block: Block, mesh: Mesh | None, batch: int, pool: int) -> LayerState:
+def _abstract_state(
+    model: Decoder, block: Block, mesh: Mesh | None, batch: int, pool: int, row_axes: tuple[str, ...] = ()
+) -> LayerState:
     """The shapes of a layer's cache, with its heads split as those of the layer's weights are."""
     spec = block.spec.mixer
     projection = block.mixer.v_proj if isinstance(spec, Attention) else block.mixer.in_proj_v
@@ -128,17 +143,18 @@ def _abstract_state(model: Decoder, block: Block, mesh: Mesh | None, batch: int,
         return names if mesh and heads % math.prod(mesh.shape[name] for name in names) == 0 else ()
 
     def array(shape: tuple[int, ...], dtype: Any, heads_axis: int | None) -> Any:
-        split = (
-            () if heads_axis is None or not splitting(shape[heads_axis]) else (*[None] * heads_axis, names)
-        )
+        splits = [
+            row_axes,
+            *(splitting(size) if axis == heads_axis else () for axis, size in enumerate(shape) if axis),
+        ]
         return jax.ShapeDtypeStruct(
-            shape, dtype, sharding=mesh and NamedSharding(mesh, PartitionSpec(*split))
+            shape, dtype, sharding=mesh and NamedSharding(mesh, spec_of(tuple(splits)))
         )
 
     if isinstance(spec, Attention):
         dtype = model.dtype if model.cache.dtype is None else model.cache.dtype
         entries = array((pool, spec.kv_heads, 2 * spec.head_dim), dtype, 1)
-        return Pages(entries, array((batch, 2), jnp.int32, None), splitting(spec.kv_heads))
+        return Pages(entries, array((batch, 2), jnp.int32, None), splitting(spec.kv_heads), row_axes)
     keys, values = spec.key_heads * spec.key_dim, spec.value_heads * spec.value_dim
     return DeltaState(
         array((batch, spec.value_heads, spec.key_dim, spec.value_dim), jnp.float32, 1),
@@ -175,17 +191,28 @@ def _pinned(array: jax.Array, sharding: NamedSharding | None) -> jax.Array:
     return array if sharding is None else jax.lax.with_sharding_constraint(array, sharding)
 
 
-def _replicated(array: jax.Array, mesh: Mesh | None) -> jax.Array:
-    return _pinned(array, None if mesh is None else NamedSharding(mesh, PartitionSpec()))
+def _replicated(drawn: Drawn, mesh: Mesh | None) -> Drawn:
+    return (
+        drawn
+        if mesh is None
+        else jax.lax.with_sharding_constraint(drawn, NamedSharding(mesh, PartitionSpec()))
+    )
+
+
+def _by_rows(hidden: jax.Array, shardings: Shardings) -> jax.Array:
+    """`hidden`, split by rows if the state is."""
+    first = shardings[0]
+    rows = tuple(first.spec)[:1] if first else ()
+    return _pinned(hidden, first.update(spec=PartitionSpec(*rows))) if first and any(rows) else hidden
 
 
 def _cached_block(
     block: Block, hidden: jax.Array, context: Context, state: LayerState, shardings: Shardings
 ) -> tuple[jax.Array, LayerState]:
     """Runs a layer. Its state keeps its layout, so the buffers are reused and the next call is not new."""
-    hidden, state, _ = run_block(block, hidden, context, state)
+    hidden, state, _ = run_block(block, _by_rows(hidden, shardings), context, state)
     leaves, structure = jax.tree.flatten(state)
-    return hidden, jax.tree.unflatten(structure, map(_pinned, leaves, shardings))
+    return _by_rows(hidden, shardings), jax.tree.unflatten(structure, map(_pinned, leaves, shardings))
 
 
 _donating_block = jax.jit(_cached_block, donate_argnums=3, static_argnums=4)
@@ -200,7 +227,7 @@ def _keep_last(last: jax.Array | None, hidden: jax.Array, counts: jax.Array) -> 
 
 
 @functools.partial(jax.jit, static_argnums=3)
-def _first_token(sampler: Sampler, logits: jax.Array, step: jax.Array, mesh: Mesh | None) -> jax.Array:
+def _first_token(sampler: Sampler, logits: jax.Array, step: jax.Array, mesh: Mesh | None) -> Drawn:
     return _replicated(sampler(logits, step), mesh)
 
 
@@ -217,7 +244,7 @@ def _compiled_step(
         lengths: jax.Array,
         sampler: Sampler,
         step: jax.Array,
-    ) -> tuple[jax.Array, list[LayerState]]:
+    ) -> tuple[Drawn, list[LayerState]]:
         model: Decoder = structure.unflatten(leaves)
         context = cached_context(lengths, jnp.ones_like(lengths), lengths + 1, 1, model.attention)
         hidden, new_states = model.embed(tokens[:, None]), []

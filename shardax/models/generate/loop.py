@@ -9,9 +9,10 @@ import numpy as np
 
 from shardax.errors import ConfigError, ShapeMismatchError
 from shardax.models.architecture import Attention
-from shardax.models.decoder import Decoder, checked_tokens, rectangular
-from shardax.models.generate.compiled_steps import Decoding
-from shardax.models.generate.sampler import Sampler
+from shardax.models.decoder import Decoder, require_language_model
+from shardax.models.generate.compiled_steps import Decoding, row_groups
+from shardax.models.generate.sampler import Drawn, Sampler
+from shardax.models.token_rows import Given, checked_rows, rectangular
 
 
 def generate(
@@ -63,35 +64,65 @@ def stream(
     stop_tokens: int | Sequence[int] | None = None,
 ) -> Iterator[np.ndarray]:
     """As `sx.generate`, but yields each step's tokens `[batch]`, until every sequence has ended."""
+    prompts, stops = checked_request(model, tokens, max_new_tokens, stop_tokens)
+    sampler = Sampler.checked(temperature, top_k, top_p, key)
+    return (drawn.tokens for drawn in draws(model, prompts, max_new_tokens, sampler, stops))
+
+
+def checked_request(
+    model: Decoder, tokens: Any, max_new_tokens: int, stop_tokens: int | Sequence[int] | None
+) -> tuple[list[np.ndarray], np.ndarray]:
+    """The prompts and the stop tokens, as arrays."""
     if not isinstance(model, Decoder):
         raise ConfigError(
             f"Expected a model from sx.load_pretrained or sx.models.create, not {type(model).__name__}."
         )
+    require_language_model(model, "Generation")
     if not isinstance(max_new_tokens, numbers.Integral) or max_new_tokens < 0:
         raise ConfigError(f"max_new_tokens must be an integer of at least 0, but is {max_new_tokens!r}.")
-    prompts = _prompts(tokens, model.architecture.vocab)
-    sampler = Sampler.checked(temperature, top_k, top_p, key)
-    stops = _stop_tokens(model, stop_tokens)
-    if max_new_tokens == 0:
+    return _prompts(tokens, model.architecture.vocab), _stop_tokens(model, stop_tokens)
+
+
+def draws(
+    model: Decoder,
+    prompts: list[np.ndarray],
+    count: int,
+    sampler: Sampler,
+    stops: np.ndarray,
+    row_axes: tuple[str, ...] = (),
+) -> Iterator[Drawn]:
+    """What each of up to `count` steps draws, on the host. A row that has ended repeats its last token."""
+    if count == 0:
         return iter(())
+    rows, prompts = len(prompts), list(prompts)
+    prompts += prompts[-1:] * (-rows % row_groups(model, row_axes))
     lengths = np.array([len(prompt) for prompt in prompts])
-    decoding = Decoding(model, sampler, lengths, max_new_tokens)
-    return _steps(decoding, prompts, max_new_tokens, stops, _rereading_steps(model, lengths))
+    decoding = Decoding(model, sampler, lengths, count, row_axes)
+    return _steps(decoding, prompts, rows, count, stops, _rereading_steps(model, lengths))
 
 
 def _steps(
-    decoding: Decoding, prompts: list[np.ndarray], count: int, stops: np.ndarray, rereading: set[int]
-) -> Iterator[np.ndarray]:
+    decoding: Decoding,
+    prompts: list[np.ndarray],
+    rows: int,
+    count: int,
+    stops: np.ndarray,
+    rereading: set[int],
+) -> Iterator[Drawn]:
     pending = decoding.read(prompts, 0)
     produced = np.zeros((count, len(prompts)), np.int32)
-    ended = np.zeros(len(prompts), bool)
+    ended = np.arange(len(prompts)) >= rows  # the others only fill the devices
     for step in range(count):
         current, following = pending, step + 1
         if following < count and following not in rereading:
-            pending = decoding.advance(current, following)  # runs while the caller has this token
-        produced[step] = np.where(ended, produced[step - 1], np.asarray(current))
+            pending = decoding.advance(current.tokens, following)  # runs while the caller has this token
+        produced[step] = np.where(ended, produced[step - 1], np.asarray(current.tokens))
+        scores = (
+            None if array is None else np.where(ended, 0, np.asarray(array))[:rows] for array in current[1:]
+        )
+        drawn = Drawn(produced[step, :rows].copy(), *scores)
         ended |= np.isin(produced[step], stops)
-        yield produced[step].copy()
+        yield drawn
         if ended.all():
             return
         if following < count and following in rereading:
@@ -117,7 +148,7 @@ def _prompts(tokens: Any, vocab: int) -> list[np.ndarray]:
                 f"Prompt {row} must be a list of at least one token id, but has shape {prompt.shape}. "
                 "Give one prompt as a batch of one: `[ids]`."
             )
-    return [checked_tokens(prompt[None], vocab)[0] for prompt in prompts]
+    return [checked_rows(prompt[None], Given(), vocab)[0][0] for prompt in prompts]
 
 
 def _stop_tokens(model: Decoder, given: int | Sequence[int] | None) -> np.ndarray:

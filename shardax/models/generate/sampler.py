@@ -3,13 +3,21 @@
 import dataclasses
 import math
 import numbers
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from shardax.errors import ConfigError
+
+
+class Drawn(NamedTuple):
+    """One token for each row. The log-probabilities are None unless the sampler is `scored`."""
+
+    tokens: Any
+    log_probs: Any = None  # by the model
+    sampling_log_probs: Any = None  # after temperature, `top_k` and `top_p`
 
 
 @jax.tree_util.register_dataclass
@@ -22,6 +30,7 @@ class Sampler:
     top_p: Any = None
     top_k: int | None = dataclasses.field(default=None, metadata={"static": True})
     generator: Any = dataclasses.field(default=None, metadata={"static": True})
+    scored: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @classmethod
     def checked(cls, temperature: float, top_k: int | None, top_p: float | None, key: Any) -> Self:
@@ -46,21 +55,39 @@ class Sampler:
             jax.random.key_impl(key),
         )
 
-    def __call__(self, logits: jax.Array, step: jax.Array) -> jax.Array:
-        """Tokens `[batch]` from `logits` `[batch, vocab]`, for the `step`-th new token."""
+    def __call__(self, logits: jax.Array, step: jax.Array) -> Drawn:
+        """Draws from `logits` `[batch, vocab]`, for the `step`-th new token."""
         logits = logits.astype(jnp.float32)
         if self.key is None:
-            return jnp.argmax(logits, axis=-1).astype(jnp.int32)
-        key = jax.random.fold_in(jax.random.wrap_key_data(self.key, impl=self.generator), step)
+            tokens = jnp.argmax(logits, axis=-1).astype(jnp.int32)
+            sampling = jnp.zeros(tokens.shape)
+        else:
+            key = jax.random.fold_in(jax.random.wrap_key_data(self.key, impl=self.generator), step)
+            choices, ids = self._choices(logits)
+            index = jax.random.categorical(key, choices).astype(jnp.int32)
+            tokens, sampling = (
+                index if ids is None else _at(ids, index),
+                _at(jax.nn.log_softmax(choices), index),
+            )
+        return (
+            Drawn(tokens, _at(jax.nn.log_softmax(logits), tokens), sampling) if self.scored else Drawn(tokens)
+        )
+
+    def _choices(self, logits: jax.Array) -> tuple[jax.Array, jax.Array | None]:
+        """The logits to draw from, and their tokens unless those are all."""
         logits = (logits - logits.max(axis=-1, keepdims=True)) / self.temperature
         if self.top_k is None and self.top_p is None:
-            return jax.random.categorical(key, logits).astype(jnp.int32)
+            return logits, None
         best, tokens = jax.lax.top_k(logits, min(self.top_k or logits.shape[-1], logits.shape[-1]))
         if self.top_p is not None:
             probabilities = jax.nn.softmax(best)
             better = jnp.cumsum(probabilities, axis=-1) - probabilities
             best = jnp.where(better < self.top_p, best, -jnp.inf)
-        return jnp.take_along_axis(tokens, jax.random.categorical(key, best)[:, None], axis=-1)[:, 0]
+        return best, tokens
+
+
+def _at(values: jax.Array, index: jax.Array) -> jax.Array:
+    return jnp.take_along_axis(values, index[:, None], axis=-1)[:, 0]
 
 
 def _is_one_key(key: Any) -> bool:

@@ -49,9 +49,12 @@ def bucket(size: int | np.integer, least: int = 1) -> int:
 
 
 def assign_rings(
-    config: CacheConfig, prompt_lengths: np.ndarray, new_tokens: int, window: int | None
+    config: CacheConfig, prompt_lengths: np.ndarray, new_tokens: int, window: int | None, groups: int = 1
 ) -> tuple[np.ndarray, int]:
-    """The first slot and the size `[batch, 2]` for these prompts and their continuations, and the pool's size."""
+    """The first slot and the size `[batch, 2]` for these prompts and their continuations, and the pool's size.
+
+    Each of `groups` runs of rows has an equal share of the pool, within which its slots are counted.
+    """
     tokens = prompt_lengths + new_tokens - 1  # the last new token is never fed back
     needed = -(-tokens // config.block_size)
     if config.blocks is not None and needed.max() > config.blocks:
@@ -63,24 +66,32 @@ def assign_rings(
         )
     blocks = min(config.blocks or math.inf, bucket(needed.max(), -(-_SHORTEST_CAPACITY // config.block_size)))
     longest = int(min(window or math.inf, blocks * config.block_size))
-    sizes = np.minimum(needed * config.block_size, longest)
-    slots = min(bucket(sizes.sum(), len(sizes) * _SHORTEST_CAPACITY), len(sizes) * longest)
-    return np.stack([np.cumsum(sizes) - sizes, sizes], axis=1).astype(np.int32), slots
+    sizes = np.minimum(needed * config.block_size, longest).reshape(groups, -1)
+    rows = sizes.shape[1]
+    slots = min(bucket(sizes.sum(axis=1).max(), rows * _SHORTEST_CAPACITY), rows * longest)
+    rings = np.stack([np.cumsum(sizes, axis=1) - sizes, sizes], axis=-1)
+    return rings.reshape(-1, 2).astype(np.int32), groups * slots
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Pages:
-    """One layer's pool of `entries` and its `rings`, as in `Cached`. `head_axes` of the mesh split the heads."""
+    """One layer's pool of `entries` and its `rings`, as in `Cached`.
+
+    The mesh's `head_axes` split the heads. Its `row_axes` split the rings, and the pool with them.
+    """
 
     entries: jax.Array
     rings: jax.Array
     head_axes: tuple[str, ...] = dataclasses.field(default=(), metadata={"static": True})
+    row_axes: tuple[str, ...] = dataclasses.field(default=(), metadata={"static": True})
 
     def attend(
         self, queries: jax.Array, entries: jax.Array, context: Context, **options: Any
     ) -> tuple[jax.Array, jax.Array, Self]:
         """The two results of `attend_to_cache`, and the pages with `entries` `[batch, time, kv heads, features]`."""
+        if self.row_axes:
+            return self._attend_on_each_device(queries, entries, context, options)
         entries = entries.astype(self.entries.dtype)
         options |= {"head_axes": self.head_axes, "kernel": context.attention}
         if entries.shape[1] == 1:
@@ -93,6 +104,22 @@ class Pages:
             (attend_to_cache(queries, cached, entries, **options), self)
         )
         return *results, pages._written(entries, context)
+
+    def _attend_on_each_device(
+        self, queries: jax.Array, entries: jax.Array, context: Context, options: dict[str, Any]
+    ) -> tuple[jax.Array, jax.Array, Self]:
+        """The compiler cannot know that a row's slots are on the row's device, and would gather the pool."""
+
+        def local(pool: jax.Array, rings: jax.Array, *arguments: Any) -> tuple[jax.Array, ...]:
+            output, log_sum, pages = Pages(pool, rings).attend(*arguments, **options)
+            return output, log_sum, pages.entries
+
+        rows = jax.P(self.row_axes)
+        pool, heads = jax.P(self.row_axes, self.head_axes), jax.P(self.row_axes, None, self.head_axes)
+        output, log_sum, written = jax.shard_map(
+            local, in_specs=(pool, rows, heads, heads, rows), out_specs=(heads, heads, pool), check_vma=False
+        )(self.entries, self.rings, queries, entries, context)
+        return output, log_sum, dataclasses.replace(self, entries=written)
 
     def _written(self, entries: jax.Array, context: Context) -> Self:
         """Of a chunk, padding is left out, and so is a token whose slot a later one takes."""
