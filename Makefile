@@ -45,7 +45,7 @@ lint: $(VENV)/.installed
 	$(BIN)/lint-imports
 
 # `make bench ONLY=matmul` runs one of them.
-ONLY ?= matmul decoding loading packed_loading containers planning decoder_planning fsdp orbax_checkpoints checksums object_store
+ONLY ?= matmul decoding loading packed_loading containers planning decoder_planning fsdp scanned_layers orbax_checkpoints checksums object_store
 bench: $(VENV)/.installed .venv-peers $(MINIO)
 	@for name in $(ONLY); do echo "== $$name"; $(PEERS) $(S3) $(BIN)/python benchmarks/$$name.py || exit 1; done
 

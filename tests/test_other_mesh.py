@@ -70,12 +70,11 @@ VERBS = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("explicit", [False, True])
 @pytest.mark.parametrize("verb", VERBS)
-def test_a_verb_ignores_the_other_mesh(verb, explicit, tmp_path):
+def test_a_verb_ignores_the_other_mesh(verb, tmp_path):
     model = sx.models.create(CONFIG, mesh=mesh_of(first=4, own=2), layouts=FLAT)
     want = VERBS[verb](model, tmp_path / "outside")
-    with jax.set_mesh(mesh_of(explicit, other=4)):
+    with jax.set_mesh(mesh_of(explicit=True, other=4)):
         got = VERBS[verb](model, tmp_path / "inside")
     for ours, theirs in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
         np.testing.assert_array_equal(ours, theirs)

@@ -17,10 +17,12 @@ from shardax.kernels.operands import checked_operands
 from shardax.kernels.partitioner import needs_partitioner, partitioned_product, widened
 from shardax.kernels.problems import Choice, device_of
 from shardax.kernels.products import Product
+from shardax.layouts.ambient_mesh import on_own_mesh
 from shardax.quant.packed import PackedArray
 from shardax.quant.splits import first_index, typed_spec
 
 
+@on_own_mesh
 def grouped_matmul(
     x: ArrayLike,
     w: PackedArray | ArrayLike,

@@ -9,6 +9,7 @@ from jax.typing import ArrayLike
 from shardax.kernels.mesh_product import place, placed_product
 from shardax.kernels.operands import checked_operands
 from shardax.kernels.problems import Choice
+from shardax.layouts.ambient_mesh import on_own_mesh
 from shardax.quant.packed import PackedArray
 
 
@@ -65,6 +66,7 @@ def explain(x: Any, w: Any, *, implementation: str | Choice | None = None) -> Ch
     return found[0]
 
 
+@on_own_mesh
 def _product(x: Any, w: Any, implementation: str | Choice | None, *, transposed: bool) -> jax.Array:
     x, w = checked_operands(x, w, transposed=transposed)
     setup = place(x, w, implementation, transposed=transposed)

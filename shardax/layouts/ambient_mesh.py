@@ -1,10 +1,15 @@
 """The mesh of `jax.set_mesh`, which need not be the one that a tree is on."""
 
 import contextlib
-from typing import Any
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
 
 import jax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 
 def is_tracing() -> bool:
@@ -40,3 +45,14 @@ def apart_from_other_mesh(tree: Any) -> contextlib.AbstractContextManager[Any]:
             if not isinstance(sharding, NamedSharding) or sharding.mesh != ambient:
                 return jax.set_mesh(None)
     return contextlib.nullcontext()
+
+
+def on_own_mesh(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """`function`, run `apart_from_other_mesh` of its arguments."""
+
+    @functools.wraps(function)
+    def apart(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        with apart_from_other_mesh((args, kwargs)):
+            return function(*args, **kwargs)
+
+    return apart

@@ -12,6 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 from shardax.errors import ConfigError
 from shardax.kernels.attention.backends import choose_attention
 from shardax.kernels.problems import Choice
+from shardax.layouts.ambient_mesh import on_own_mesh
 from shardax.layouts.auto_axes import with_auto_axes
 from shardax.models.architecture import Architecture, Attention
 from shardax.models.expert_parallel import with_experts_in_place
@@ -85,6 +86,7 @@ class Decoder(nnx.Module):
         """The dtype of activations and logits, which is that of the embedding."""
         return self.embed_tokens.embedding.get_value().dtype
 
+    @on_own_mesh
     @wary_of_masks
     def __call__(
         self,
@@ -103,6 +105,7 @@ class Decoder(nnx.Module):
         given = Given(positions, segment_ids, attention_mask=attention_mask)
         return self.unembed(self._stream(tokens, given)[0])
 
+    @on_own_mesh
     def hidden_states(
         self,
         tokens: ArrayLike,
@@ -115,6 +118,7 @@ class Decoder(nnx.Module):
         given = Given(positions, segment_ids, attention_mask=attention_mask)
         return self._normed(self._stream(tokens, given)[0])
 
+    @on_own_mesh
     def log_probs(
         self,
         tokens: ArrayLike,
@@ -142,6 +146,7 @@ class Decoder(nnx.Module):
         scores = log_probs(self._head(), self._normed(hidden), targets)
         return (scores, balance_loss(loads)) if with_balance_loss else scores
 
+    @on_own_mesh
     @wary_of_masks
     def with_balance_loss(
         self,
@@ -159,6 +164,7 @@ class Decoder(nnx.Module):
         hidden, loads = self._stream(tokens, Given(positions, segment_ids, mask, attention_mask))
         return self.unembed(hidden), balance_loss(loads)
 
+    @on_own_mesh
     def classify(self, tokens: ArrayLike, *, attention_mask: ArrayLike | None = None) -> jax.Array:
         """The scores `[batch, labels]` of a model from `sx.models.with_head`, at each row's last token.
 

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 
 from shardax.errors import ConfigError, ShardaxWarning
+from shardax.layouts.ambient_mesh import on_own_mesh
 from shardax.layouts.host_memory import on_device
 from shardax.training.arguments import is_mutable
 from shardax.training.layer_loops import Kind, after, loop, repetition
@@ -17,6 +18,7 @@ from shardax.training.recompute import POLICIES, Policy, Recompute, policy_of
 from shardax.training.tangents import with_tangent_of
 
 
+@on_own_mesh
 def apply_layers(
     layer_fn: Callable[[Any, Any], Any],
     layers: Iterable[Any],

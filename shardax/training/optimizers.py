@@ -12,6 +12,7 @@ from flax import nnx
 from jax.sharding import NamedSharding, PartitionSpec
 
 from shardax.errors import TrainingError
+from shardax.layouts.ambient_mesh import on_own_mesh
 from shardax.layouts.composite import Composite
 from shardax.layouts.flat_array import FlatArray, buffer_of
 from shardax.layouts.host_memory import is_on_host, on_device, on_host
@@ -73,6 +74,7 @@ class _Logical:
     inner: optax.GradientTransformationExtraArgs
     placements: Mapping[Keys, Placement]
 
+    @on_own_mesh
     def init(self, params: Any) -> Any:
         leaves, rebuild = flatten(params)
         values = [self._attached(leaf) for leaf in leaves]
@@ -90,6 +92,7 @@ class _Logical:
         bare = any(value is not leaf.value for leaf, value in zip(leaves, values, strict=True))
         return traced["rebuild"](list(map(buffer_of, state)) if bare else state)
 
+    @on_own_mesh
     def update(self, updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         updates, new = self._updated(updates, jax.tree.map(on_device, state), params, extra)
         return updates, jax.tree.map(lambda old, leaf: on_host(leaf) if is_on_host(old) else leaf, state, new)

@@ -7,12 +7,14 @@ from typing import Any
 import jax
 
 from shardax.errors import ConfigError, LayoutError, ShardaxWarning
+from shardax.layouts.ambient_mesh import on_own_mesh
 from shardax.layouts.trees import Leaf
 from shardax.training.layer_shards import LayerShards
 from shardax.training.recompute import Policy, Recompute, as_layer_input, policy_of
 from shardax.training.weight_shards import Gather
 
 
+@on_own_mesh
 def scan(
     layer_fn: Callable[[Any, Any], Any],
     layers: Any,

@@ -11,10 +11,12 @@ from jax.typing import ArrayLike
 
 from shardax.errors import ConfigError, ShapeMismatchError
 from shardax.kernels.matmul import matmul
+from shardax.layouts.ambient_mesh import on_own_mesh
 from shardax.layouts.auto_axes import with_auto_axes
 from shardax.training.token_blocks import in_token_blocks
 
 
+@on_own_mesh
 def log_probs(head: Any, hidden: ArrayLike, targets: ArrayLike) -> jax.Array:
     """The float32 log-probability of each of `targets`, with no more than a block of logits in memory.
 

@@ -88,15 +88,16 @@ def test_a_classifier_scores_the_last_token_that_is_no_padding():
 @pytest.mark.parametrize("explicit", [False, True])
 def test_a_reward_model_has_the_same_gradients_in_flat_shards(explicit):
     def loss(model, tokens):
-        chosen, rejected = model.classify(tokens)[:, 0].reshape(2, -1)
-        return -jax.nn.log_sigmoid(chosen - rejected).mean()
+        rewards = model.classify(tokens)
+        return -jax.nn.log_sigmoid(rewards - rewards.mean()).mean()
 
     def make(model):
         return sx.models.with_head(model, 1, rngs=nnx.Rngs(0))
 
     tokens = expected("llama")["tokens"].reshape(4, 10)
-    flat = make(sx.shard(loaded("llama"), sx.Flat("fsdp"), mesh=mesh_of(explicit, fsdp=2)))
-    _, grads = jax.jit(sx.value_and_grad(loss, whole_batch=True))(flat, tokens)
+    mesh = mesh_of(explicit, fsdp=2)
+    flat = make(sx.shard(loaded("llama"), sx.Flat("fsdp"), mesh=mesh))
+    _, grads = jax.jit(sx.value_and_grad(loss, whole_batch=True))(flat, sx.global_batch(tokens, mesh))
     want = jax.jit(nnx.grad(loss))(make(loaded("llama")), tokens)
     for ours, theirs in zip(jax.tree.leaves(sx.unshard(grads)), jax.tree.leaves(want), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-5)
