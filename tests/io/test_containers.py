@@ -148,6 +148,13 @@ def test_a_pickle_that_would_take_all_time_or_memory_is_refused(tmp_path, pickle
         sx.open(archive(tmp_path / "model.pt", pickled))
 
 
+def test_a_small_archive_that_inflates_to_a_huge_pickle_is_refused(tmp_path):
+    with zipfile.ZipFile(tmp_path / "model.pt", "w", zipfile.ZIP_DEFLATED) as file:
+        file.writestr("archive/data.pkl", b"\x80\x02" + b"]" * (2 << 20) + b".")
+    with pytest.raises(CheckpointError, match="model.pt.*inflates from"):
+        sx.open(tmp_path / "model.pt")
+
+
 @pytest.mark.parametrize(
     ("name", "file", "message"),
     [

@@ -20,6 +20,7 @@ SIGNATURE = b"PK\x03\x04"
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")  # the signature, and the lengths of the name and of the extra field
 _BEST_DEFLATION = 1032
+_HEADER_DEFLATION = 50  # a real pickle shrinks about tenfold, and parsing takes time for each byte
 _INFLATED_AT_ONCE = 4 << 20
 
 
@@ -65,6 +66,11 @@ class ZipMember:
         """All of a member that describes the others."""
         if self.size > MAX_JSON_BYTES:
             raise ValueError(f"{self.name!r} has {self.size} bytes, and the limit is {MAX_JSON_BYTES}")
+        if self.size > max(1 << 20, _HEADER_DEFLATION * self._info.compress_size):
+            raise ValueError(
+                f"{self.name!r} inflates from {self._info.compress_size} to {self.size} bytes, and the limit is "
+                f"{_HEADER_DEFLATION} times"
+            )
         data = self.head(self.size)
         self._check(len(data), zlib.crc32(data))
         return data
