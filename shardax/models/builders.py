@@ -45,6 +45,8 @@ _ADVICE = Advice(
     shape=_WRONG_CONFIG,
     transposed=_WRONG_CONFIG,
 )
+# An overlay would mix llama.cpp's keys with others.
+_GGUF_ADVICE = dataclasses.replace(_ADVICE, missing="The file lacks it. Fetch or convert the model again.")
 
 
 def plan(
@@ -77,7 +79,8 @@ def plan(
 
     def planned(like: Decoder) -> Plan:
         like.origin, like.cache = dataclasses.replace(origin, ignore=ignore), cache
-        return plan_of(like, checkpoint, mesh=mesh, layouts=layouts, dtype=dtype, quantize=quantize)
+        advice = _GGUF_ADVICE if is_gguf else _ADVICE
+        return plan_of(like, checkpoint, advice, mesh=mesh, layouts=layouts, dtype=dtype, quantize=quantize)
 
     as_configured = planned(like)
     embedding, head = f"{form.embedding}.weight", f"{form.head}.weight"
@@ -143,7 +146,7 @@ def abstract_decoder(architecture: Architecture, dtype: Any) -> Decoder:
     return model
 
 
-def plan_of(like: Decoder, checkpoint: Checkpoint, **options: Any) -> Plan:
+def plan_of(like: Decoder, checkpoint: Checkpoint, advice: Advice = _ADVICE, **options: Any) -> Plan:
     """The plan that fills `like` from `checkpoint` by the rules of its origin."""
     family, form = like.origin.family, like.origin.form
     spare_head = [f"{form.head}.weight"] if like.architecture.tied and form.embedding != form.head else []
@@ -156,7 +159,7 @@ def plan_of(like: Decoder, checkpoint: Checkpoint, **options: Any) -> Plan:
         ignore=ignore,
         cast="stored",
         order=_boundary_first,
-        advice=_ADVICE,
+        advice=advice,
         **options,
     )
 

@@ -119,6 +119,11 @@ def test_a_setting_that_is_not_implemented_is_refused(metadata, message):
         sx.load_pretrained(with_metadata("llama", **metadata))
 
 
+def test_a_missing_tensor_gets_advice_that_suits_a_gguf_file():
+    with pytest.raises(sx.errors.MismatchError, match="convert the model again"):
+        sx.load_pretrained(with_metadata("llama", **{"llama.block_count": 2}))
+
+
 def test_a_given_config_replaces_the_metadata(tmp_path):
     config = sx.models.plan(sx.open(file_of("llama"))).checkpoint.config | {"rms_norm_eps": 0.5}
     assert sx.models.plan(sx.open(file_of("llama"), config=config)).checkpoint.config == config
