@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from shardax.kernels.kept import costly
+from shardax.kernels.xla.fused import unrolled_sum
 from shardax.models.architecture import Dense, Routed
 from shardax.models.layers.expert_routes import Spread, mixture
 from shardax.models.layers.parts import ACTIVATIONS, Parts
@@ -110,14 +111,12 @@ class RoutedFeedForward(nnx.Module):
         return mixed.astype(x.dtype).reshape(x.shape), load
 
     def _step_mixture(self, tokens: jax.Array, choices: jax.Array, weights: jax.Array) -> jax.Array:
-        """`mixture` for a decode step, in fewer launches: it sorts once, and compares every token with every row."""
-        count = choices.size
-        keys = jax.lax.sort(choices.reshape(-1) * count + jnp.arange(count, dtype=jnp.int32), is_stable=False)
-        order, firsts = keys % count, jnp.arange(self.spec.experts + 1, dtype=jnp.int32) * count
-        bounds, owners = (
-            (keys[None] < firsts[:, None]).sum(axis=1, dtype=jnp.int32),
-            order // self.spec.active,
-        )
-        outputs, weights = self.experts(tokens[owners], jnp.diff(bounds), bounds), weights.reshape(-1)[order]
-        own = (owners[None] == jnp.arange(len(tokens))[:, None])[..., None]
-        return jnp.where(own, (weights[:, None] * outputs.astype(jnp.float32))[None], 0).sum(axis=1)
+        """`mixture` for a decode step, in fewer launches: it sorts by comparing all pairs, and unrolls its sum."""
+        flat, rows = choices.reshape(-1), jnp.arange(choices.size, dtype=jnp.int32)
+        keys, experts = flat * len(rows) + rows, jnp.arange(self.spec.experts + 1, dtype=jnp.int32)
+        places = (keys[None] < keys[:, None]).sum(axis=1, dtype=jnp.int32)
+        bounds = (flat[None] < experts[:, None]).sum(axis=1, dtype=jnp.int32)
+        owners = jnp.where(places[None] == rows[:, None], rows[None] // self.spec.active, 0).sum(axis=1)
+        outputs = self.experts(tokens[owners], jnp.diff(bounds), bounds)
+        terms = weights[..., None] * outputs[places.reshape(choices.shape)].astype(jnp.float32)
+        return unrolled_sum(terms[:, index] for index in range(self.spec.active))
