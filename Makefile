@@ -46,7 +46,7 @@ lint: $(VENV)/.installed
 
 # `make bench ONLY=matmul` runs one of them.
 ONLY ?= matmul decoding loading packed_loading containers planning decoder_planning fsdp scanned_layers orbax_checkpoints checksums object_store
-bench: $(VENV)/.installed .venv-peers $(MINIO)
+bench: $(VENV)/.installed .venv-peers $(MINIO) $(if $(filter decoding,$(ONLY)),.venv-peers/.llama-cpp)
 	@for name in $(ONLY); do echo "== $$name"; $(PEERS) $(S3) $(BIN)/python benchmarks/$$name.py || exit 1; done
 
 notebooks: $(VENV)/.installed
@@ -63,6 +63,12 @@ $(VENV)/.installed: pyproject.toml $(if $(PYTHON),FORCE)
 .venv-peers: tools/peers.txt
 	@sh tools/make-venv.sh "$(or $(PEERS_PYTHON),$(shell sh tools/find-python.sh 3.11 || sh tools/find-python.sh))" $@ -r $<
 	@$@/bin/python -m pip install -q --no-deps autoawq==0.2.9 auto-gptq==0.7.1 bitsandbytes
+	@touch $@
+
+# Compiled here, which takes minutes: a prebuilt llama.cpp may lack this CPU's vector instructions.
+.venv-peers/.llama-cpp: | .venv-peers
+	CMAKE_ARGS="-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF" .venv-peers/bin/python -m pip install -q --no-cache-dir \
+		--no-binary llama-cpp-python llama-cpp-python==0.3.38
 	@touch $@
 
 # The S3 server of the tests, unless one is on the PATH.

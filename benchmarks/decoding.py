@@ -1,9 +1,9 @@
-"""Greedy decoding on the CPU against transformers in bfloat16.
+"""Greedy decoding on the CPU against transformers in bfloat16 and llama.cpp in Q4_0.
 
     SHARDAX_PEERS_PYTHON=... python benchmarks/decoding.py [SmolLM2 | Granite]
 
 Each contender runs in a process of its own, so that its peak memory is its own. The first generation
-compiles. The figures are medians over the later ones.
+compiles. The figures are medians over the later ones. `make bench` compiles llama.cpp for this CPU.
 """
 
 import json
@@ -13,24 +13,27 @@ import statistics
 import subprocess
 import sys
 import time
-from itertools import pairwise
+from itertools import islice, pairwise
 from pathlib import Path
+
+from machine import cpu_kind
 
 MODELS = {
     "SmolLM2": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "Granite": "ibm-granite/granite-3.1-1b-a400m-instruct",
 }
-PROMPT, NEW_TOKENS, RUNS = list(range(1000, 1064)), 32, 3
+PROMPT, NEW_TOKENS, RUNS = list(range(1000, 1064)), 32, 4
+LONG_LIMIT = 10_000
 
 
-def run_ours(kind, name, prompt, new_tokens, runs):
+def run_ours(kind, limit, name, prompt, new_tokens, runs):
     import shardax as sx
 
     model = sx.load_pretrained(name, quantize=sx.Affine(bits=4, group_size=64) if kind == "4-bit" else None)
     times = []
     for _ in range(runs):
         times.append([time.perf_counter()])
-        for _ in sx.models.stream(model, [prompt], new_tokens, stop_tokens=()):
+        for _ in islice(sx.models.stream(model, [prompt], limit, stop_tokens=()), new_tokens):
             times[-1].append(time.perf_counter())
     print(json.dumps({"times": times, "peak": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss}))
 
@@ -54,21 +57,22 @@ def measure(command, name):
 
 def main(labels):
     if "SHARDAX_PEERS_PYTHON" not in os.environ:
-        sys.exit("Set SHARDAX_PEERS_PYTHON to a Python that has PyTorch and transformers.")
+        sys.exit("Set SHARDAX_PEERS_PYTHON to a Python that has PyTorch, transformers and llama-cpp-python.")
+    peers, ours = os.environ["SHARDAX_PEERS_PYTHON"], [sys.executable, __file__, "--ours"]
     contenders = {
-        "transformers bf16": [
-            os.environ["SHARDAX_PEERS_PYTHON"],
-            Path(__file__).with_name("decoding_peer.py"),
-        ],
-        "shardax bf16": [sys.executable, __file__, "--ours", "bf16"],
-        "shardax 4-bit": [sys.executable, __file__, "--ours", "4-bit"],
+        "transformers bf16": [peers, Path(__file__).with_name("decoding_peer.py")],
+        "shardax bf16": [*ours, "bf16", str(NEW_TOKENS)],
+        "llama.cpp Q4_0": [peers, Path(__file__).with_name("decoding_llama_cpp.py")],
+        "shardax 4-bit": [*ours, "4-bit", str(NEW_TOKENS)],
+        f"  limit of {LONG_LIMIT:,}": [*ours, "4-bit", str(LONG_LIMIT)],
     }
+    print(f"{cpu_kind()}. Each ratio is to the last peer above it.")
     print(f"{'':27}{'decode tok/s':>18}{'prompt tok/s':>18}{'compile s':>11}{'peak GB':>9}")
     for label in labels:
-        peer = None
         for contender, command in contenders.items():
             decode, prompt, compiling, peak = figures = measure(command, MODELS[label])
-            peer = peer or figures
+            if "--ours" not in command:
+                peer = figures
             print(
                 f"{label:9}{contender:18}{decode:10.1f} ({decode / peer[0]:4.2f}x){prompt:10.0f} "
                 f"({prompt / peer[1]:4.2f}x){compiling:11.1f}{peak:9.2f}",
@@ -78,6 +82,6 @@ def main(labels):
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--ours"]:
-        run_ours(sys.argv[2], *json.loads(sys.argv[3]))
+        run_ours(sys.argv[2], int(sys.argv[3]), *json.loads(sys.argv[4]))
     else:
         main(sys.argv[1:] or MODELS)

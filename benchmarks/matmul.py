@@ -16,6 +16,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+from machine import cpu_kind
 
 import shardax as sx
 from shardax.kernels.tuning.samples import random_packed
@@ -155,7 +156,7 @@ def experts():
 
 def main():
     jax.config.update("jax_platforms", "cpu")
-    print(f"jax {jax.__version__}, {os.cpu_count()} cores")
+    print(f"jax {jax.__version__}, {cpu_kind()}")
     with contextlib.ExitStack() as stack:
         peers = None
         if python := os.environ.get("SHARDAX_PEERS_PYTHON"):
