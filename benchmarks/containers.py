@@ -3,44 +3,60 @@
 `containers.py FOLDER` keeps those files in FOLDER, for the next run.
 """
 
+import gc
 import json
 import os
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
+from typing import Any
 
+import jax
 from huggingface_hub import snapshot_download
-from loading import MODEL
+from loading import DEVICES, MODEL, abstract
 
 import shardax as sx
 
 HERE = Path(__file__).parent
-ROUNDS = 2  # the formats take turns, so that a slow spell of the machine does not fall on one
+ROUNDS = 7  # the formats take turns, so that a slow spell of the machine does not fall on one
+
+
+def timed(like: Any, source: Path) -> tuple[float, float]:
+    """The seconds and the CPU seconds of opening, planning and loading."""
+    gc.collect()
+    start, cpu = time.perf_counter(), time.process_time()
+    tree = jax.block_until_ready(sx.plan(like, source).load())
+    seconds = time.perf_counter() - start, time.process_time() - cpu
+    del tree
+    return seconds
 
 
 def main(folder: Path) -> None:
+    jax.config.update("jax_num_cpu_devices", DEVICES)
     source = Path(snapshot_download(MODEL, allow_patterns=["model*.safetensors*", "config.json"]))
     if not (folder / "dcp").exists():
-        subprocess.run(
-            [os.environ["SHARDAX_PEERS_PYTHON"], HERE / "containers_peer.py", source, folder], check=True
-        )
+        writer = HERE / "containers_peer.py"
+        subprocess.run([os.environ["SHARDAX_PEERS_PYTHON"], writer, source, folder], check=True)
         os.sync()
     size = sum(view.size * view.dtype.itemsize for view in sx.open(source).values())
     paths = {"safetensors": source, "torch.save": folder / "model.pt", "DCP of 4 ranks": folder / "dcp"}
-    runs: dict[str, list[dict[str, float]]] = {name: [] for name in paths}
-    for _ in range(ROUNDS):
-        for name, path in paths.items():
-            runs[name].append(
-                json.loads(subprocess.check_output([sys.executable, HERE / "loading.py", "shardax", path]))
-            )
-    seconds = {name: min(run["seconds"] for run in own) for name, own in runs.items()}
-    print(f"{'':16}{'seconds':>8}{'/ safetensors':>15}{'peak - result':>15}{'read / needed':>15}")
-    for name, own in runs.items():
-        extra = f"{(max(run['peak'] for run in own) - size) / 1e6:.0f} MB"
+    like = abstract(source)
+    rounds = [{name: timed(like, path) for name, path in paths.items()} for _ in range(ROUNDS)]
+    best = {name: [min(runs[name][clock] for runs in rounds) for clock in range(2)] for name in paths}
+    base, base_cpu = best["safetensors"]
+    print(
+        f"{'':16}{'seconds':>8}{'/ safetensors':>15}{'in CPU time':>13}{'peak - result':>15}{'read / needed':>15}"
+    )
+    for name, (seconds, cpu) in best.items():
+        # Peak memory needs a process of its own.
+        facts = json.loads(
+            subprocess.check_output([sys.executable, HERE / "loading.py", "shardax", paths[name]])
+        )
         print(
-            f"{name:16}{seconds[name]:8.2f}{seconds[name] / seconds['safetensors']:15.2f}{extra:>15}"
-            f"{own[0]['read'] / size:15.3f}"
+            f"{name:16}{seconds:8.2f}{seconds / base:15.2f}{cpu / base_cpu:13.2f}"
+            f"{(facts['peak'] - size) / 1e6:12.0f} MB{facts['read'] / size:15.3f}"
         )
 
 
