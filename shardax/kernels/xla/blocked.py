@@ -21,7 +21,7 @@ from shardax.quant.local_weight import LocalWeight
 from shardax.quant.values import grouped_values
 
 _BLOCK_VALUES = 1 << 20
-_SUMMED_BLOCK_VALUES = 1 << 20
+_SUMMED_BLOCK_VALUES = 1 << 18  # in float32, where larger ones are slower
 _BLOCKS_A_STEP = 2
 
 
@@ -40,8 +40,9 @@ def blocked_product(x: jax.Array, weight: LocalWeight, *, transposed: bool = Fal
         )
         return product(*lax.optimization_barrier((x, wide)))
 
-    if not transposed and max(2 * len(x), weight.row_grain) * weight.outputs <= _SUMMED_BLOCK_VALUES:
-        return summed(of_block, x, weight, _SUMMED_BLOCK_VALUES, unroll=_BLOCKS_A_STEP)
+    most = _SUMMED_BLOCK_VALUES * (4 if x.dtype == jnp.bfloat16 else 1)
+    if not transposed and max(2 * len(x), weight.row_grain) * weight.outputs <= most:
+        return summed(of_block, x, weight, most, unroll=_BLOCKS_A_STEP)
     return side_by_side(
         of_block, x, weight, _BLOCK_VALUES, transposed=transposed, dtype=jnp.float32, unroll=_BLOCKS_A_STEP
     )

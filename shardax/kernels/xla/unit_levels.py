@@ -18,6 +18,8 @@ from shardax.quant.formats import WORD_BITS, Format, period
 
 # Units in a span, by code width: longer spans leave fewer partial sums, until LLVM stops vectorizing.
 _MOST_UNITS = {2: 4, 3: 1, 4: 8, 5: 1, 6: 2, 8: 8}
+# Older compilers write the choices of a short table to memory, as large as the dense weight.
+_CHOICES_FUSE = jax.__version_info__ >= (0, 11, 2)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -144,7 +146,8 @@ class _ShortTable(UnitLevels):
 def unit_levels(format: Format, dtype: Any) -> UnitLevels:
     """The decoding of `format` for inputs of `dtype`."""
     codebook = codebook_of(format.levels)
-    other = _ShortTable if format.bits <= 4 and np.isfinite(codebook.levels).all() else UnitLevels
+    is_short = format.bits <= 4 and np.isfinite(codebook.levels).all()
+    other = _ShortTable if is_short and _CHOICES_FUSE else UnitLevels
     kinds: dict[type, type[UnitLevels]] = {IntegerCodes: _Integers, E2M1Codes: _E2M1, E4M3Codes: _E4M3}
     return kinds.get(type(codebook), other)(codebook, format.bits, np.dtype(dtype).itemsize == 2)
 
