@@ -2,7 +2,7 @@
 
     python examples/fine_tune.py out --data conversations.jsonl
 
-It needs Jinja for the chat template. On several hosts, start it on each with --distributed.
+On several hosts, start it on each with --distributed.
 """
 
 import argparse

@@ -1,15 +1,11 @@
 """`shardax generate`."""
 
-import json
 from typing import Any
 
 import click
 
 import shardax as sx
 from shardax.cli import options
-from shardax.errors import CheckpointError
-from shardax.io.files.json_text import parse_json
-from shardax.io.formats import side_files
 from shardax.limits import MAX_TOKENS
 from shardax.quant.formats import Format
 from shardax.text import printable
@@ -18,6 +14,8 @@ from shardax.text import printable
 @click.command("generate")
 @click.argument("source")
 @click.argument("prompt")
+@click.option("--chat", is_flag=True, help="Ask PROMPT as a user's turn, through the model's chat template.")
+@click.option("--system", metavar="TEXT", help="The system's turn. It implies --chat.")
 @click.option("--max-new-tokens", type=click.IntRange(1, MAX_TOKENS), default=64, show_default=True)
 @click.option(
     "--temperature", type=click.FloatRange(0), default=0.0, help="0, the default, takes the likeliest token."
@@ -39,6 +37,8 @@ from shardax.text import printable
 def command(
     source: str,
     prompt: str,
+    chat: bool,
+    system: str | None,
     seed: int,
     config: str | None,
     dtype: str | None,
@@ -49,48 +49,42 @@ def command(
     as_json: bool,
     **sampling: Any,
 ) -> None:
-    """Continue PROMPT with a language model. No chat template is applied.
+    """Continue PROMPT with a language model, or with --chat answer it.
 
     \b
     Example:
-      shardax generate HuggingFaceTB/SmolLM2-135M-Instruct "The capital of France is" --quantize 4bit
+      shardax generate HuggingFaceTB/SmolLM2-135M-Instruct "What is the capital of France?" --chat --quantize 4bit
     """
     import jax
 
+    from shardax.cli.prompts import Prompts
+
     chosen = options.model_options(config, None, dtype, quantize)
     plan = sx.models.plan(sx.open(source, revision, variant=variant), ignore=ignore, **chosen)
-    tokenizer = _tokenizer(plan.checkpoint)
-    tokens = list(tokenizer.encode(prompt).ids)
+    prompts, chat = Prompts(plan.checkpoint), chat or system is not None
+    tokenizer = prompts.tokenizer
+    tokens, ends = prompts.chat(prompt, system) if chat else (list(tokenizer.encode(prompt).ids), [])
     model = plan.load(options.shows_progress())
+    stops = [*model.origin.end_tokens, *ends]
     key = jax.random.key(seed) if sampling["temperature"] else None
     new_tokens: list[int] = []
     before = printed = tokenizer.decode(tokens)
-    if not as_json:
+    if not as_json and not chat:
         click.echo(prompt, nl=False)
-    for (token,) in sx.models.stream(model, [tokens], key=key, **sampling):
+    for (token,) in sx.models.stream(model, [tokens], key=key, stop_tokens=stops, **sampling):
         new_tokens.append(int(token))
         text = tokenizer.decode(tokens + new_tokens)
         if not as_json and not text.endswith("\ufffd"):  # a character may take several tokens
             click.echo("".join(c if c in "\n\t" else printable(c) for c in text[len(printed) :]), nl=False)
             printed = text
+    ended = new_tokens[-1] in stops
     if as_json:
-        options.print_json({"prompt": prompt, "text": text[len(before) :], "tokens": new_tokens})
-    else:
-        click.echo()
-
-
-def _tokenizer(checkpoint: "sx.Checkpoint") -> Any:
-    import tokenizers
-
-    data, path = side_files.of(checkpoint).get("tokenizer.json"), f"tokenizer.json of {checkpoint.name}"
-    if data is None:
-        raise CheckpointError(f"{checkpoint.name} has no tokenizer.json, which turns the prompt into tokens.")
-    # Trainers leave their truncation and padding in the file. transformers switches them off too.
-    described = parse_json(data, path) | {"truncation": None, "padding": None}
-    try:
-        tokenizer = tokenizers.Tokenizer.from_str(json.dumps(described))
-        return (
-            tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
-        )  # before 1.0 it encodes itself
-    except Exception as error:  # older versions raise no narrower type
-        raise CheckpointError(f"{path} cannot be read as a tokenizer: {error}") from error
+        answer = {"prompt": prompt, "text": text[len(before) :], "tokens": new_tokens}
+        options.print_json(answer | {"stop_reason": "stop" if ended else "length"})
+        return
+    click.echo()
+    cause = "the model gave its end token" if ended else "that is --max-new-tokens"
+    hint = " It has a chat template, so try --chat." * (ended and not chat and prompts.has_template)
+    click.echo(
+        f"Stopped after {len(new_tokens)} token{'s' * (len(new_tokens) > 1)}: {cause}.{hint}", err=True
+    )

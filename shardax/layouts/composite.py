@@ -16,6 +16,10 @@ class Frozen(nnx.Variable):
     """The Variable that holds a composite in an NNX module. It is no `Param`, so it gets no gradient."""
 
 
+class Buffer(Frozen):
+    """A stored constant of a model. Nothing trains it, and it keeps its dtype when the weights are cast."""
+
+
 class Composite(Shown, abc.ABC):
     """A pytree node whose parts are laid out, moved and stored each on its own.
 

@@ -17,7 +17,7 @@ from flax import nnx
 from flax.core.meta import AxisMetadata
 
 from shardax.geometry.box import Shape
-from shardax.layouts.composite import Composite, Frozen
+from shardax.layouts.composite import Buffer, Composite, Frozen
 from shardax.layouts.flat_array import FlatArray
 from shardax.layouts.flat_guards import guard_stock_layers
 
@@ -85,6 +85,11 @@ class Leaf:
             return isinstance(self.variable, nnx.Param)
         dense = not isinstance(self.value, Composite)
         return self.role == "parameter" and dense and jnp.issubdtype(self.dtype, jnp.inexact)
+
+    @property
+    def keeps_dtype(self) -> bool:
+        """Whether it stays as it is when a model's weights are cast."""
+        return isinstance(self.variable, Buffer)
 
     @property
     def constant(self) -> bool:

@@ -1,7 +1,7 @@
 """Pretrained language models: one decoder built from parts, and a config reader and rules for each family."""
 
 from shardax.models.adapters.peft import load_adapter, save_adapter
-from shardax.models.architecture import Architecture, Attention, DeltaNet, Dense, Layer, Routed
+from shardax.models.architecture import Architecture, Layer, Norms
 from shardax.models.builders import abstract, create, plan
 from shardax.models.decoder import Decoder
 from shardax.models.description import Description, describe
@@ -11,8 +11,13 @@ from shardax.models.families.form import Form
 from shardax.models.generate.loop import stream
 from shardax.models.generate.rollouts import Samples, sample
 from shardax.models.heads import resize_vocab, with_head
+from shardax.models.layers.attention import Attention
 from shardax.models.layers.cache import CacheConfig
+from shardax.models.layers.delta_net import DeltaNet
+from shardax.models.layers.feed_forward import Dense
+from shardax.models.layers.latent_attention import LatentAttention
 from shardax.models.layers.rotary import Rotary
+from shardax.models.layers.routed import Routed
 from shardax.models.settings import Settings
 
 __all__ = [
@@ -25,7 +30,9 @@ __all__ = [
     "Description",
     "Family",
     "Form",
+    "LatentAttention",
     "Layer",
+    "Norms",
     "Rotary",
     "Routed",
     "Samples",

@@ -1,81 +1,78 @@
 """What a decoder computes, as plain values. A family's config reader returns an `Architecture`."""
 
 import dataclasses
+from collections.abc import Hashable
+from typing import Any, NamedTuple, Protocol
 
 from shardax.errors import ConfigError
-from shardax.models.layers.rotary import Rotary
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Attention:
-    """Causal attention with grouped queries and rotary positions."""
+class Part(Protocol):
+    """The spec of a mixer or a feed-forward: a hashable value, such as a frozen dataclass."""
 
-    heads: int
-    kv_heads: int
-    head_dim: int
-    rotary: Rotary
-    scale: float | None = None  # of the scores; None is head_dim ** -0.5
-    window: int | None = None  # how many tokens a query sees, itself included
-    qkv_bias: bool = False
-    output_bias: bool = False
-    qk_norm: bool = False
-    gated: bool = False  # each head of `q_proj` is a query, then a sigmoid gate for that head's output
+    @property
+    def name(self) -> str:
+        """The attribute of the layer that holds its module, and so the start of its parameters' paths."""
 
-    def __post_init__(self) -> None:
-        if self.heads % self.kv_heads:
-            raise ConfigError(
-                f"{self.heads} attention heads cannot share {self.kv_heads} key-value heads: "
-                "the first must be a multiple of the second."
-            )
+    def build(self, parts: Any) -> Any:
+        """Its module, made from `Parts`. That maps `(x, context, state)` to `(y, state)`, or to a `Result`."""
+
+    def state(self, room: Any) -> Any:
+        """What it keeps between the steps of generation, made from a `Room`, or None. It starts as zeros."""
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class DeltaNet:
-    """Gated DeltaNet: a short causal convolution, then linear attention with a state of fixed size."""
+class Norms(NamedTuple):
+    """Where a layer's norms stand, by their names. One after a part acts before the residual sum."""
 
-    key_heads: int
-    value_heads: int
-    key_dim: int
-    value_dim: int
-    conv_width: int
-
-    def __post_init__(self) -> None:
-        if self.value_heads % self.key_heads:
-            raise ConfigError(
-                f"{self.value_heads} linear-attention value heads cannot share {self.key_heads} key heads: "
-                "the first must be a multiple of the second."
-            )
+    before_mixer: str | None = "input_layernorm"
+    after_mixer: str | None = None
+    before_feed_forward: str | None = "post_attention_layernorm"
+    after_feed_forward: str | None = None
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Dense:
-    """A gated feed-forward: `down(activation(gate(x)) * up(x))`."""
+class Branch(NamedTuple):
+    """A part whose output is added to the residual stream, and the names of the norms around it."""
 
-    width: int
-    bias: bool = False
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Routed:
-    """Gated feed-forwards of which each token takes `active`, and perhaps a gated one that all share."""
-
-    experts: int
-    active: int
-    width: int
-    renormalize: bool = True  # whether the chosen experts' probabilities are scaled to sum to one
-    shared_width: int | None = None
-
-    def __post_init__(self) -> None:
-        if self.active > self.experts:
-            raise ConfigError(f"A token cannot take {self.active} experts out of {self.experts}.")
+    part: Part
+    before: str | None = None
+    after: str | None = None
 
 
 @dataclasses.dataclass(frozen=True)
 class Layer:
-    """A mixer and a feed-forward, each behind a norm and added to the residual stream."""
+    """A mixer and a feed-forward, each added to the residual stream.
 
-    mixer: Attention | DeltaNet
-    feed_forward: Dense | Routed
+    Attributes:
+        norms: By default, one before each.
+        extra: Further parts, which are added in turn and bring their own norms.
+        scaled: Whether a stored constant, `layer_scalar`, multiplies the layer's whole output.
+    """
+
+    mixer: Part
+    feed_forward: Part
+    _: dataclasses.KW_ONLY
+    norms: Norms = dataclasses.field(default_factory=Norms)
+    extra: tuple[Part, ...] = ()
+    scaled: bool = False
+
+    def __post_init__(self) -> None:
+        for part, *_ in self.branches:
+            if not isinstance(part, Hashable) or not all(
+                hasattr(part, n) for n in ("name", "build", "state")
+            ):
+                raise ConfigError(
+                    "A part of a layer must be hashable, as a frozen dataclass is, and have a `name` and the "
+                    f"methods `build` and `state`, but got {part!r}."
+                )
+        names = [name for part, *norms in self.branches for name in (part.name, *norms) if name]
+        if len(set(names)) < len(names):
+            raise ConfigError(f"The parts and norms of a layer need different names, but have {names}.")
+
+    @property
+    def branches(self) -> tuple[Branch, ...]:
+        """In the order in which they run."""
+        mixer, feed_forward = Branch(self.mixer, *self.norms[:2]), Branch(self.feed_forward, *self.norms[2:])
+        return mixer, feed_forward, *map(Branch, self.extra)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -92,6 +89,9 @@ class Architecture:
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_divisor: float = 1.0
+    logit_cap: float | None = None  # logits are `cap * tanh(logits / cap)`
+    stem: Any = None  # as a part, but its module maps tokens and their embeddings to `context.inputs`
+    unused: tuple[str, ...] = ()  # globs of keys, after the prefix, that are stored but take no part
     init_deviation: float = 0.02  # of fresh random weights
     labels: tuple[str, ...] = ()  # with any, the head scores these instead of the next token
     pad_token: int | None = None  # what such a head passes over at the end of a row

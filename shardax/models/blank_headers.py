@@ -1,6 +1,6 @@
 """The headers that a model made from a config would be loaded from: its rules, run backwards on shapes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import jax
 
@@ -8,7 +8,7 @@ from shardax.errors import ExportError
 from shardax.geometry.box import Shape
 from shardax.io.formats.arrays import open_arrays
 from shardax.io.views.checkpoint import Checkpoint
-from shardax.layouts.trees import flatten
+from shardax.layouts.trees import Leaf, flatten
 from shardax.models.decoder import Decoder
 from shardax.planning.rule_table import Indices, RuleTable, before_transpose, evaluate
 from shardax.planning.rules import FirstOf, Key, Rule, Stack
@@ -18,13 +18,18 @@ _VALUE_STEPS = ("astype", "negate_log", "add")
 
 def headers_of(model: Decoder) -> Checkpoint:
     """A checkpoint of shapes that holds `model` in its family's usual form."""
+    return open_arrays(stored_shapes(model, flatten(model)[0]), None, model.origin.config)
+
+
+def stored_shapes(model: Decoder, leaves: Iterable[Leaf]) -> dict[str, jax.ShapeDtypeStruct]:
+    """The dense tensors that would hold these `leaves` of `model`."""
     table = RuleTable(model.origin.family.rules(model.architecture, model.origin.form))
     tensors = {}
-    for leaf in flatten(model)[0]:
+    for leaf in leaves:
         rule, indices = table.find(leaf.path) or (Key(leaf.path), {})
         for key, shape in _sources(rule, indices, leaf.shape, leaf.path):
             tensors[key] = jax.ShapeDtypeStruct(shape, leaf.dtype)
-    return open_arrays(tensors, None, model.origin.config)
+    return tensors
 
 
 def _sources(rule: Rule, indices: Indices, shape: Shape, path: str) -> Iterator[tuple[str, Shape]]:

@@ -151,7 +151,8 @@ def plan_of(like: Decoder, checkpoint: Checkpoint, advice: Advice = _ADVICE, **o
     family, form = like.origin.family, like.origin.form
     spare_head = [f"{form.head}.weight"] if like.architecture.tied and form.embedding != form.head else []
     rules = family.rules(like.architecture, form)
-    ignore = (*NOT_TEXT_WEIGHTS, *NOT_WEIGHTS, *spare_head, *like.origin.ignore)
+    unused = (form.prefix + glob for glob in like.architecture.unused)
+    ignore = (*NOT_TEXT_WEIGHTS, *NOT_WEIGHTS, *spare_head, *unused, *like.origin.ignore)
     return make_plan(
         like,
         checkpoint,

@@ -10,17 +10,16 @@ from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
 from shardax.errors import ConfigError
-from shardax.kernels.attention.backends import choose_attention
 from shardax.kernels.problems import Choice
 from shardax.layouts.ambient_mesh import on_own_mesh
 from shardax.layouts.auto_axes import with_auto_axes
-from shardax.models.architecture import Architecture, Attention
+from shardax.models.architecture import Architecture
 from shardax.models.expert_parallel import with_experts_in_place
-from shardax.models.layers.block import Block, LayerState
+from shardax.models.layers.block import Block, LayerState, Stream
 from shardax.models.layers.cache import CacheConfig
 from shardax.models.layers.context import Context
-from shardax.models.layers.feed_forward import Load, balance_loss
 from shardax.models.layers.parts import Parts, RMSNorm
+from shardax.models.layers.routed import Load, balance_loss
 from shardax.models.token_rows import (
     Given,
     arranged,
@@ -65,15 +64,9 @@ class Decoder(nnx.Module):
         self.architecture = architecture
         self.cache = CacheConfig()
         self.origin: Any = None  # a `models.origin.Origin`, for `save_pretrained`
-        self.embed_tokens = Embed(
-            architecture.vocab,
-            architecture.hidden,
-            param_dtype=parts.dtype,
-            embedding_init=parts.initializer,
-            embedding_metadata={"axes": ("vocab", "embed")},
-            rngs=rngs,
-        )
-        self.embed_tokens.dtype = None  # type: ignore[assignment]  # follow the table, whatever is loaded
+        self.embed_tokens = parts.embedding(architecture.hidden, "embed")
+        if architecture.stem is not None:
+            setattr(self, architecture.stem.name, architecture.stem.build(parts))
         self.layers = nnx.List([Block(layer, parts) for layer in architecture.layers])
         self.norm = parts.norm(architecture.hidden)
         if architecture.labels:
@@ -190,18 +183,22 @@ class Decoder(nnx.Module):
             layer: By default the first that has attention.
         """
         mixers = enumerate(spec.mixer for spec in self.architecture.layers)
-        specs = {index: mixer for index, mixer in mixers if isinstance(mixer, Attention)}
+        specs: dict[int, Any] = {index: mixer for index, mixer in mixers if hasattr(mixer, "explain")}
         if (spec := specs.get(min(specs, default=0) if layer is None else layer)) is None:
             raise ConfigError(f"Layer {layer or 0} has no attention. These have: {list(specs)}.")
-        query, key = (
-            jax.ShapeDtypeStruct((1, 1, heads, spec.head_dim), self.dtype if dtype is None else dtype)
-            for heads in (spec.heads, spec.kv_heads)
-        )
-        return choose_attention(query, key, key, packed, spec.window, self.attention)
+        return spec.explain(self.dtype if dtype is None else dtype, packed, self.attention)
 
     def embed(self, tokens: jax.Array) -> jax.Array:
         """The first residual stream, `[..., hidden]`."""
         return with_auto_axes(_embed, tokens, self.embed_tokens, self.architecture.embedding_scale)[0]
+
+    def _started(self, tokens: jax.Array, context: Context) -> tuple[Stream, Context]:
+        """What the first layer takes."""
+        hidden, stem = self.embed(tokens), self.architecture.stem
+        if stem is not None:
+            inputs = with_auto_axes(_stem, hidden, getattr(self, stem.name), tokens)[0]
+            context = dataclasses.replace(context, inputs=inputs)
+        return Stream(hidden, {}), context
 
     def unembed(self, hidden: jax.Array) -> jax.Array:
         """The logits `[..., vocab]` of the last residual stream."""
@@ -209,9 +206,9 @@ class Decoder(nnx.Module):
 
     def _head(self) -> "_Head":
         if self.architecture.labels:
-            return _Head(self.score, 1.0)
+            return _Head(self.score, 1.0, None)
         head = self.embed_tokens if self.architecture.tied else self.lm_head
-        return _Head(head, self.architecture.logit_divisor)
+        return _Head(head, self.architecture.logit_divisor, self.architecture.logit_cap)
 
     def _normed(self, hidden: jax.Array) -> jax.Array:
         return with_auto_axes(_norm, hidden, self.norm)[0]
@@ -224,14 +221,15 @@ class Decoder(nnx.Module):
         rows = with_auto_axes(arranged, *checked_rows(tokens, given, vocab), vocab)[0]
         context = dataclasses.replace(rows.context, attention=self.attention)
         with remembering():
-            hidden, loads = apply_layers(
-                lambda block, hidden: with_auto_axes(_layer, hidden, block, context),
+            stream, context = self._started(rows.tokens, context)
+            stream, loads = apply_layers(
+                lambda block, stream: with_auto_axes(_layer, stream.hidden, stream.shared, block, context),
                 map(with_experts_in_place, self.layers),
-                self.embed(rows.tokens),
+                stream,
                 recompute=self.recompute,
                 has_aux=True,
             )
-        return with_auto_axes(as_given, hidden, rows)[0], [load for load in loads if load is not None]
+        return with_auto_axes(as_given, stream.hidden, rows)[0], [load for each in loads for load in each]
 
 
 def require_language_model(model: Decoder, job: str) -> None:
@@ -244,10 +242,10 @@ def require_language_model(model: Decoder, job: str) -> None:
 
 @jax.jit
 def run_block(
-    block: Block, hidden: jax.Array, context: Context, state: LayerState | None
-) -> tuple[jax.Array, LayerState | None, Load | None]:
+    block: Block, stream: Stream, context: Context, state: LayerState
+) -> tuple[Stream, LayerState, list[Load]]:
     """Runs one layer. Layers of one kind share a trace, and a compiled program when called eagerly."""
-    return LayerShards.of(block).whole()(hidden, context, state)
+    return LayerShards.of(block).whole()(stream, context, state)
 
 
 @jax.tree_util.register_dataclass
@@ -255,10 +253,14 @@ def run_block(
 class _Head:
     layer: Embed | Linear
     divisor: float = dataclasses.field(metadata={"static": True})
+    cap: float | None = dataclasses.field(metadata={"static": True})
 
     def __call__(self, normed: jax.Array) -> jax.Array:
         logits = self.layer.attend(normed) if isinstance(self.layer, Embed) else self.layer(normed)
-        return (logits / self.divisor).astype(normed.dtype)
+        logits /= self.divisor
+        if self.cap is not None:
+            logits = self.cap * jnp.tanh(logits.astype(jnp.float32) / self.cap)
+        return logits.astype(normed.dtype)
 
 
 # The steps of a call, as `with_auto_axes` takes them.
@@ -268,9 +270,13 @@ def _embed(tokens: jax.Array, embedding: Embed, scale: float) -> tuple[jax.Array
     return embedding(tokens) * scale, None
 
 
-def _layer(hidden: jax.Array, block: Block, context: Context) -> tuple[jax.Array, Load | None]:
-    hidden, _, load = block(hidden, context)
-    return hidden, load
+def _stem(hidden: jax.Array, stem: Any, tokens: jax.Array) -> tuple[Any, None]:
+    return stem(tokens, hidden), None
+
+
+def _layer(hidden: jax.Array, shared: Any, block: Block, context: Context) -> tuple[Stream, list[Load]]:
+    stream, _, loads = block(Stream(hidden, shared), context)
+    return stream, loads
 
 
 def _norm(hidden: jax.Array, norm: RMSNorm) -> tuple[jax.Array, None]:

@@ -7,11 +7,12 @@ from collections.abc import Mapping, Sequence
 from shardax.errors import ConfigError
 from shardax.io.views.checkpoint import Checkpoint
 from shardax.layouts.globs import Globs
-from shardax.models.architecture import Architecture, Routed
+from shardax.models.architecture import Architecture
 from shardax.models.families.catalog import read_config
 from shardax.models.families.classifiers import SCORE_KEY, with_labels
 from shardax.models.families.family import Family
 from shardax.models.families.form import Form, discover_form
+from shardax.models.layers.routed import Routed
 from shardax.models.published_entries import under_usual_names
 from shardax.quant.formats import Format
 

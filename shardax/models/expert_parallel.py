@@ -7,7 +7,7 @@ import jax
 
 from shardax.models.layers.block import Block
 from shardax.models.layers.expert_routes import Spread
-from shardax.models.layers.feed_forward import RoutedFeedForward
+from shardax.models.layers.routed import RoutedFeedForward
 from shardax.training.layer_shards import LayerShards
 from shardax.training.origins import remembered
 from shardax.training.weight_shards import Gather
@@ -15,18 +15,19 @@ from shardax.training.weight_shards import Gather
 
 def with_experts_in_place(block: Block) -> Block:
     """`block`, such that it is not gathered along the axes that split its experts, and tokens go to them."""
-    if not isinstance(block.mlp, RoutedFeedForward):
+    if not isinstance(getattr(block, "mlp", None), RoutedFeedForward):
         return block
     experts = LayerShards.of(block.mlp.experts)
     spread, *others = set(map(_spread, experts.gathers))
     if others or spread == Spread():
         return block
     block = jax.tree.map(lambda leaf: leaf, block)
-    block.mlp.spread = spread
+    routed: Any = block.mlp
+    routed.spread = spread
     if spread.experts and not spread.tokens:
         hows = [dataclasses.replace(how, splits=((), *how.splits[1:])) for how in experts.gathers]
         own = [remembered(how(shard), shard, how) for shard, how in zip(experts.shards, hows, strict=True)]
-        block.mlp.experts = experts.assembled(own)
+        routed.experts = experts.assembled(own)
     return block
 
 

@@ -21,7 +21,8 @@ from shardax.layouts.derived import current_splits, finer, laid_out
 from shardax.layouts.placement import spec_of
 from shardax.layouts.targets import current_layout, is_abstract, target_of
 from shardax.layouts.tree_moves import place
-from shardax.layouts.trees import copy_of, leaf_of
+from shardax.layouts.trees import copy_of, flatten, leaf_of
+from shardax.models.blank_headers import stored_shapes
 from shardax.models.decoder import Decoder
 from shardax.models.families.classifiers import SCORE_KEY, as_classifier
 from shardax.models.layers.parts import Parts
@@ -47,23 +48,26 @@ def resize_vocab(model: Decoder, vocab: int) -> Decoder:
     if adapter_of(getattr(model, "lm_head", None)) is not None:
         raise ConfigError("lm_head has an adapter of the old size. Resize first, or call sx.nn.merge_lora.")
     config = copy.deepcopy(dict(origin.config))
+    (config.get("text_config") or config).update(
+        dict.fromkeys(getattr(model.architecture.stem, "vocab_settings", ["vocab_size"]), vocab)
+    )
     for level in filter(None, (config, config.get("text_config"))):
-        if "vocab_size" in level:
-            level["vocab_size"] = vocab
+        level.update({name: vocab for name in level if name.startswith("vocab_size")})
         if isinstance(pad := level.get("pad_token_id"), int) and vocab <= pad < model.architecture.vocab:
             raise ConfigError(f"A vocabulary of {vocab} would lose the padding token, {pad}. Keep more.")
     resized = copy_of(model)
     resized.architecture = dataclasses.replace(model.architecture, vocab=vocab)
-    resized.embed_tokens.embedding = _resized(model.embed_tokens.embedding, 0, vocab)
-    resized.embed_tokens.num_embeddings = vocab
+    for _, layer in list(nnx.iter_graph(resized)):
+        if isinstance(layer, nnx.Embed) and (leaf_of(layer.embedding).axes or ())[:1] == ("vocab",):
+            layer.embedding, layer.num_embeddings = _resized(layer.embedding, 0, vocab), vocab
     if hasattr(model, "lm_head"):
         resized.lm_head.kernel = _resized(model.lm_head.kernel, 1, vocab)
         resized.lm_head.out_features = vocab
-    keys = [f"{origin.form.embedding}.weight", f"{origin.form.head}.weight"]
-    stored = [key for key in keys if key in (origin.checkpoint or ())]
-    resized.origin = _changed(
-        origin, config, dict.fromkeys(stored, (vocab, model.architecture.hidden)), model
-    )
+    tables = (leaf for leaf in flatten(resized)[0] if "vocab" in (leaf.axes or ()))
+    shapes = {key: tensor.shape for key, tensor in stored_shapes(resized, tables).items()}
+    if (spare := f"{origin.form.head}.weight") in (origin.checkpoint or ()):
+        shapes.setdefault(spare, (vocab, model.architecture.hidden))
+    resized.origin = _changed(origin, config, shapes, model)
     return copy_of(resized)  # whose layers learn their new flat shapes
 
 
@@ -136,7 +140,7 @@ def _changed(origin: Origin, config: Any, shapes: dict[str, Any], model: Decoder
     return origin.with_source(config, checkpoint)
 
 
-def _resized(variable: nnx.Variable, axis: int, size: int) -> nnx.Variable:
+def _resized(variable: nnx.Variable, axis: int, size: int) -> Any:
     old = leaf_of(variable)
     shape = tuple(size if index == axis else length for index, length in enumerate(old.shape))
     sharding = current_layout(old.value)[1]

@@ -49,7 +49,7 @@ _LIMITS = {
     r"^(num|n)_.*layers$": 2**10,
     r"experts$": 2**13,
     r"heads$|head_dim$|kernel_dim$": 2**14,
-    r"_size$": 2**24,
+    r"_size$|_rank$|_per_layer_input$": 2**24,
 }
 _LARGEST_COUNT = 2**40
 _TRAINING_NOISE = ("attention_dropout", "embd_pdrop", "resid_pdrop", "router_jitter_noise")
@@ -65,6 +65,10 @@ class Settings:
         self.values = values
         self.where = where
         self._read: set[str] = set()
+
+    def assume(self, **defaults: Any) -> None:
+        """Gives these values to the settings that the config leaves out. One that is `null` stays so."""
+        self.values = {**defaults, **self.values}
 
     def count(self, name: str, default: Any = _REQUIRED, *, least: int = 1) -> Any:
         """An integer of at least `least`, and within the limit for what it counts."""

@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Mapping
 from typing import Any, Literal
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -19,13 +20,14 @@ from shardax.layouts.flat_array import buffer_of
 from shardax.layouts.globs import Globs
 from shardax.layouts.targets import is_abstract
 from shardax.layouts.trees import Leaf, flatten
-from shardax.models.architecture import Architecture, DeltaNet
+from shardax.models.architecture import Architecture
 from shardax.models.blank_headers import headers_of
 from shardax.models.builders import abstract_decoder, plan_of
 from shardax.models.decoder import Decoder
 from shardax.models.families.form import NOT_WEIGHTS
+from shardax.models.layers.delta_net import DeltaNet
 from shardax.planning.plans import Plan
-from shardax.quant.formats import Integer
+from shardax.quant.formats import Format, Integer
 from shardax.quant.packed import PackedArray
 
 _DTYPE_NAMES = ("dtype", "torch_dtype")
@@ -52,7 +54,8 @@ def save(model: Decoder, folder: str | os.PathLike[str], dtype: Any, progress: P
     plan = plan_of(like, checkpoint)
     left_out = plan.ignored
     if experts := _form_for_packed_experts(model.architecture, leaves, plan):
-        like = plan.abstract()
+        stored, rebuild = flatten(plan.abstract())
+        like = rebuild([jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in stored])
         like.origin = dataclasses.replace(origin, form=dataclasses.replace(origin.form, experts=experts))
         checkpoint = headers_of(like)
         plan = plan_of(like, checkpoint)
@@ -100,7 +103,10 @@ def _form_for_packed_experts(
 ) -> Literal["separate", "stacked"] | None:
     """How to store experts that were quantized here, if the readers of their scheme need another form."""
     packed = [leaf for leaf in leaves if ".experts." in leaf.path and isinstance(leaf.value, PackedArray)]
-    if not packed or any(entry.format for entry in plan.values()):
+    if not packed or all(_format_of(leaf) == plan[leaf.path].format for leaf in leaves):
+        return None
+    is_bare = not plan[packed[0].path].keys[0].endswith(".weight")
+    if not is_bare and any(entry.format for entry in plan.values()):
         return None
     if not isinstance(packed[0].value.format, Integer):
         # mlx-lm reads them stacked. Only a convolution then shows that the norms still lack their offset.
@@ -108,7 +114,11 @@ def _form_for_packed_experts(
         shows = any(isinstance(mixer, DeltaNet) and mixer.conv_width > 1 for mixer in mixers)
         return "stacked" if shows or not architecture.norm_offset else "separate"
     # compressed-tensors can name only the weight of a module, which a bare fused tensor is not.
-    return None if plan[packed[0].path].keys[0].endswith(".weight") else "separate"
+    return "separate" if is_bare else None
+
+
+def _format_of(leaf: Leaf) -> Format | None:
+    return leaf.value.format if isinstance(leaf.value, PackedArray) else None
 
 
 def _unrounded_dtype(leaves: list[Leaf], plan: Plan) -> np.dtype | None:

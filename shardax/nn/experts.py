@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
+from shardax.kernels.expert_tiles import expert_of_each_row, only_routed, row_bounds
 from shardax.kernels.grouped import grouped_matmul
 from shardax.kernels.kept import costly
 from shardax.nn.adapter import adapter_of
@@ -17,7 +18,7 @@ _LECUN_NORMAL_PER_EXPERT = nnx.initializers.lecun_normal(batch_axis=(0,))
 
 
 class Experts(nnx.Module):
-    """A stack of linear layers without biases: one kernel `[experts, in, out]`, dense or packed.
+    """A stack of linear layers: one kernel `[experts, in, out]`, dense or packed, and perhaps a bias.
 
     layer = Experts(8, 64, 128, rngs=nnx.Rngs(0))
     y = layer(x, group_sizes)  # the first group_sizes[0] rows of x go to expert 0, and so on
@@ -32,6 +33,8 @@ class Experts(nnx.Module):
         param_dtype: DTypeLike = jnp.float32,
         kernel_init: nnx.Initializer = _LECUN_NORMAL_PER_EXPERT,
         kernel_metadata: Mapping[str, Any] | None = None,
+        use_bias: bool = False,
+        bias_metadata: Mapping[str, Any] | None = None,
         rngs: nnx.Rngs,
     ) -> None:
         self.num_experts = num_experts
@@ -39,6 +42,10 @@ class Experts(nnx.Module):
         self.out_features = out_features
         kernel = kernel_init(rngs.params(), (num_experts, in_features, out_features), param_dtype)
         self.kernel = nnx.Param(kernel, **(kernel_metadata or {}))
+        if use_bias:
+            self.bias = nnx.Param(
+                jnp.zeros((num_experts, out_features), param_dtype), **(bias_metadata or {})
+            )
 
     def __call__(self, inputs: jax.Array, group_sizes: jax.Array) -> jax.Array:
         """Maps `inputs` `[rows, in]`, sorted by expert, to `[rows, out]`; `group_sizes` is `[experts]`."""
@@ -46,7 +53,16 @@ class Experts(nnx.Module):
         dtype = jnp.result_type(inputs.dtype, kernel.dtype)
         if not isinstance(kernel, PackedArray):
             kernel = kernel.astype(dtype)
-        outputs = grouped_matmul(jnp.asarray(inputs, dtype), kernel, group_sizes)
+        return self.finished(
+            inputs, grouped_matmul(jnp.asarray(inputs, dtype), kernel, group_sizes), group_sizes
+        )
+
+    def finished(self, inputs: jax.Array, product: jax.Array, group_sizes: jax.Array) -> jax.Array:
+        """The layer's outputs, from the `product` of `inputs` and the kernel."""
+        if hasattr(self, "bias"):
+            bounds = row_bounds(jnp.asarray(group_sizes), len(product))
+            biases = self.bias.get_value().astype(product.dtype)[expert_of_each_row(bounds, len(product))]
+            product += only_routed(biases, bounds)
         if (adapter := adapter_of(self)) is not None:
-            outputs += adapter(inputs, group_sizes).astype(dtype)
-        return costly(outputs)
+            product += adapter(inputs, group_sizes).astype(product.dtype)
+        return costly(product)

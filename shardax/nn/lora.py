@@ -115,6 +115,14 @@ def without_lora(model: Model) -> Model:
     return base
 
 
+def dense_kernel(layer: Any) -> jax.Array:
+    """The matrix that a linear layer multiplies by, whether it is packed or adapted or not."""
+    kernel, adapter = layer.kernel.get_value(), adapter_of(layer)
+    if adapter is not None:
+        return _merged(kernel, adapter.a.get_value(), adapter.b.get_value(), adapter.scale)
+    return dequantize(kernel) if isinstance(kernel, PackedArray) else kernel
+
+
 def adaptable_layers(model: Any) -> Iterator[tuple[str, Any]]:
     """Each linear and expert layer with its dotted path."""
     for path, node in nnx.iter_graph(model):

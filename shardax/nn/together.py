@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 
 from shardax.kernels.joint_matmul import matmul_together
-from shardax.kernels.kept import costly
 from shardax.nn.adapter import adapter_of
 from shardax.nn.experts import Experts
 from shardax.nn.linear import Linear
@@ -32,7 +31,11 @@ def experts_together(
     if {kernel.dtype for kernel in kernels} == {inputs.dtype} and all(
         adapter_of(layer) is None for layer in layers
     ):
-        return list(map(costly, matmul_together(inputs, kernels, group_sizes, bounds)))
+        products = matmul_together(inputs, kernels, group_sizes, bounds)
+        return [
+            layer.finished(inputs, product, group_sizes)
+            for layer, product in zip(layers, products, strict=True)
+        ]
     return [layer(inputs, group_sizes) for layer in layers]
 
 

@@ -206,7 +206,7 @@ class _Planner:
                 f"{leaf.path} is {leaf.value}, but {_origin(view)} is {view.format or 'dense'}. "
                 "Pass `quantize=` to convert it, or give `like` a dense parameter."
             )
-        if self.dtype is not None and is_float(stored) and is_float(wanted):
+        if self.dtype is not None and is_float(stored) and is_float(wanted) and not leaf.keeps_dtype:
             return view.astype(self.dtype)
         if self.cast == "stored" or stored == wanted:
             return view

@@ -6,7 +6,8 @@ from typing import Any
 
 from shardax.io.views.checkpoint import Checkpoint
 from shardax.layouts.kinds import Layouts
-from shardax.models.architecture import Architecture, Attention, Routed
+from shardax.models.architecture import Architecture
+from shardax.models.layers.routed import Routed
 from shardax.nn.selection import Formats
 from shardax.quant.formats import Affine
 from shardax.sizing.gpus import absent_mesh, parse_gpus
@@ -103,7 +104,10 @@ def _state_of(job: Job, source: ModelSource) -> dict[str, Any]:
 
 
 def _notes(job: Job, architecture: Architecture, report: Fit) -> Iterator[str]:
-    if any(isinstance(layer.mixer, Attention) for layer in architecture.layers):
+    if any(
+        hasattr(layer.mixer, "explain") and not getattr(layer.mixer, "sinks", False)
+        for layer in architecture.layers
+    ):
         masks = ", though packed rows give it a mask for every 2,048 queries" * job.packed
         yield (
             "Attention was compiled in its blockwise form, as cuDNN needs a GPU that is present. "

@@ -83,7 +83,7 @@ class DeviceStep:
                 by_itself = self.options.whole_batch and isinstance(part, FlatArray)
                 axes = part.placement.flat.axes if by_itself else arguments.manual_axes
                 how = Gather.of(part, axes, frozen=frozen, local=not by_itself)
-                if narrows and (how.axes or index in trained):
+                if narrows and not leaf.keeps_dtype and (how.axes or index in trained):
                     how = Gather.of(part, axes, self.options.gather_dtype, frozen=frozen, local=not by_itself)
                 found[index][name] = how
         return found

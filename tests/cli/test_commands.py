@@ -95,7 +95,8 @@ def test_generate_continues_a_prompt_as_the_library_does(tmp_path):
     }
     (tmp_path / "tokenizer.json").write_text(json.dumps(tokenizer))
     expected = "".join(chr(256 + token) for token in [5, 9, *sx.generate(model, [[5, 9]], 3)[0]])
-    assert run("generate", tmp_path, expected[:2], "--max-new-tokens", 3) == expected + "\n"
+    why = "Stopped after 3 tokens: that is --max-new-tokens."
+    assert run("generate", tmp_path, expected[:2], "--max-new-tokens", 3) == f"{expected}\n{why}\n"
 
 
 @pytest.mark.slow

@@ -35,6 +35,7 @@ from shardax.kernels.tuning.samples import (
 from shardax.kernels.tuning.sweep import candidates
 from shardax.models.generate import compiled_steps
 from shardax.models.generate.sampler import Sampler
+from shardax.models.layers.cache import Room
 from shardax.quant.local_weight import local_weight
 from tests.kernels.budgets import FORMATS, ROWS, STEP_BATCHES, STEP_CONFIGS
 from tests.kernels.mosaic_products import mosaic_products
@@ -198,9 +199,13 @@ def steps(gpu):
         for layers in (1, 2):
             model = sx.models.abstract(config | {"num_hidden_layers": layers}, quantize=sx.Affine())
             leaves, structure = jax.tree.flatten(model)
-            step = compiled_steps._compiled_step(structure, ((None, None),) * layers, None, ()).__wrapped__
+            step = compiled_steps._compiled_step(
+                structure, ((None, None),) * layers, None, None, ()
+            ).__wrapped__
             for batch in STEP_BATCHES:
-                pages = compiled_steps._abstract_state(model, model.layers[0], None, batch, 8192 * batch)
+                pages = compiled_steps.abstract_state(
+                    model.layers[0], Room(model.cache, model.dtype, np.ones(batch, int), 8192)
+                )
                 rows, index = (jax.ShapeDtypeStruct(shape, np.int32) for shape in [(batch,), ()])
                 operands = leaves, [pages] * layers, rows, rows, Sampler(), index
                 gpu.report(f"{name}, {layers} layers, {batch} rows", step, *operands, donate_argnums=1)

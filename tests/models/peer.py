@@ -22,7 +22,10 @@ def main(job, folder, adapter=None, settings="{}"):
     import transformers
 
     kind = "AutoModelForSequenceClassification" if job == "classify" else "AutoModelForCausalLM"
-    model = getattr(transformers, kind).from_pretrained(folder, dtype=torch.float32)
+    model, report = getattr(transformers, kind).from_pretrained(
+        folder, dtype=torch.float32, output_loading_info=True
+    )
+    assert all("vision" in key or "visual" in key or "modal" in key for key in report["missing_keys"]), report
     if adapter:
         import peft
 

@@ -3,8 +3,9 @@ import math
 import pytest
 
 from shardax.errors import ConfigError, ShardaxWarning
-from shardax.models.architecture import Attention, Dense
 from shardax.models.families.catalog import read_config
+from shardax.models.layers.attention import Attention
+from shardax.models.layers.feed_forward import Dense
 from tests.models.tiny import config_of
 
 

@@ -11,13 +11,15 @@ from jax.sharding import PartitionSpec as P
 import shardax as sx
 from shardax.errors import ConfigError, ShapeMismatchError
 from tests.meshes import mesh_of
-from tests.models.tiny import HYBRID, NAMES, assert_expected_logits, expected, loaded
+from tests.models.tiny import HYBRID, NAMES, NEWER, assert_expected_logits, expected, loaded
 
 AXES = sx.Axes(heads="tp", mlp="tp", vocab="tp", experts="ep")
 slow = pytest.mark.slow
 
 
-@pytest.mark.parametrize("name", [pytest.param(n, marks=slow if n.endswith("_vl") else ()) for n in NAMES])
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=slow if n.endswith("_vl") or n in NEWER else ()) for n in NAMES]
+)
 def test_logits_match_the_tool_that_wrote_the_checkpoint(name):
     assert_expected_logits(loaded(name), name)
 

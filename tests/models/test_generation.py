@@ -121,7 +121,7 @@ def test_a_cache_has_the_dtype_that_was_asked_for():
     want = expected("llama")
     run = compiled_steps.Decoding(with_cache("llama", dtype="float16"), Sampler(), np.array([20, 20]), 6)
     np.testing.assert_array_equal(run.read(list(want["tokens"]), 0).tokens, want["greedy"][:, 0])
-    assert {pages.entries.dtype for pages in run._states} == {jnp.dtype("float16")}
+    assert {pages.entries.dtype for pages, _ in run._states} == {jnp.dtype("float16")}
 
 
 def test_sequences_get_blocks_of_their_own_and_no_more_than_they_need():
@@ -145,7 +145,7 @@ def test_a_sliding_window_keeps_only_its_tokens_and_continues_as_without_a_cache
     model, prompts = loaded("mistral"), list(expected("mistral")["tokens"])
     window = model.architecture.layers[0].mixer.window
     run = compiled_steps.Decoding(model, Sampler(), np.array([20, 20]), 10_000)
-    assert {len(pages.entries) for pages in run._abstract_states} == {2 * window} and window < 16
+    assert {len(pages.entries) for pages, _ in run._abstract_states} == {2 * window} and window < 16
     prompts[1] = prompts[1][:3]
     new = sx.generate(model, prompts, 2 * window, stop_tokens=())
     rows = [np.pad(np.append(*row), (0, 20 - len(row[0]))) for row in zip(prompts, new, strict=True)]

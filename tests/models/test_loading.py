@@ -62,6 +62,7 @@ def test_a_plan_for_absent_devices_shows_what_is_replicated():
 def test_a_config_alone_gives_the_tensors_that_transformers_writes(name):
     headers = headers_of(sx.models.abstract(config_of(name)))
     want = {key: (value.shape, value.dtype) for key, value in tensors_of(name).items()}
+    want |= {key: (shape, np.float32) for key, (shape, _) in want.items() if "correction_bias" in key}
     assert {key: (view.shape, view.dtype) for key, view in headers.items()} == want
 
 

@@ -12,7 +12,7 @@ from flax import nnx
 import shardax as sx
 from shardax.errors import ConfigError
 from shardax.models.generate import compiled_steps
-from shardax.models.layers import attention, delta_rule
+from shardax.models.layers import attention, delta_rule, latent_attention
 from shardax.models.layers.context import uncached_context
 from shardax.training import token_blocks
 from tests.meshes import mesh_of
@@ -34,24 +34,29 @@ def loss_fn(model, tokens, targets, segment_ids):
     return -model.log_probs(tokens, targets, segment_ids).mean()
 
 
-def all_scores(query, key, value, segments, *, scale, window, kernel):
-    mask = (segments[:, :, None] == segments[:, None])[:, None]
-    sides = window and (window - 1, 0)
-    return jax.nn.dot_product_attention(
-        query, key, value, mask=mask, scale=scale, is_causal=True, local_window_size=sides
-    )
+def all_scores(query, key, value, segments, *, scale, kernel, window=None, sinks=None):
+    key, value = (jnp.repeat(array, query.shape[2] // key.shape[2], axis=2) for array in (key, value))
+    distance = np.subtract.outer(*[np.arange(query.shape[1])] * 2)[None]
+    seen = (segments[:, :, None] == segments[:, None]) & (distance >= 0) & (distance < (window or np.inf))
+    scores = jnp.einsum("bqhd,bkhd->bhqk", query, key) * (scale or query.shape[-1] ** -0.5)
+    scores = jnp.where(seen[:, None], scores, -jnp.inf)
+    if sinks is not None:
+        scores = jnp.concatenate([scores, jnp.broadcast_to(sinks[:, None, None], (*scores.shape[:3], 1))], -1)
+    return jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(scores)[..., : key.shape[1]], value)
 
 
 def plain_loss(model, tokens, targets, segment_ids):
-    context, hidden = uncached_context(tokens, None, segment_ids, None), model.embed(tokens)
+    stream, context = model._started(tokens, uncached_context(tokens, None, segment_ids, None))
     for block in model.layers:
-        hidden = block(hidden, context)[0]
+        stream = block(stream, context)[0]
+    hidden = stream.hidden
     return optax.softmax_cross_entropy_with_integer_labels(model.unembed(hidden), targets).mean()
 
 
 def plain_gradients(model, batch, wrt=nnx.Param):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(attention, "attend", all_scores)
+        patch.setattr(latent_attention, "attend", all_scores)
         patch.setitem(delta_rule.chunked.__kwdefaults__, "span", 1 << 20)
         return nnx.jit(nnx.value_and_grad(plain_loss, argnums=nnx.DiffState(0, wrt)))(model, *batch)
 
@@ -66,9 +71,9 @@ def assert_same(found, wanted):
 def deepened(name, repeats, **changes):
     """A model with each of the tiny one's layers several times, so that they run in a loop."""
     architecture = loaded(name).architecture
-    architecture = dataclasses.replace(
-        architecture, layers=architecture.layers * repeats, init_deviation=0.1, **changes
-    )
+    layers = architecture.layers * repeats
+    stem = architecture.stem and dataclasses.replace(architecture.stem, layers=len(layers))
+    architecture = dataclasses.replace(architecture, layers=layers, stem=stem, init_deviation=0.1, **changes)
     return nnx.jit(lambda: sx.models.Decoder(architecture, rngs=nnx.Rngs(0)))()
 
 
@@ -85,10 +90,13 @@ def deepened(name, repeats, **changes):
             sx.Flat("fsdp", within=sx.Axes(heads="tp", mlp="tp")),
         ),
         (HYBRID, "selective", {"fsdp": 1, "ep": 2}, OWN_ROWS),
+        ("gemma4", "full", {"fsdp": 2}, FLAT),
+        ("gpt_oss", "full", {"fsdp": 1, "ep": 2}, OWN_ROWS),
+        ("deepseek_v3", "full", {"fsdp": 2}, FLAT),
     ],
 )
 def test_long_packed_rows_give_the_plain_loss_and_gradients(monkeypatch, name, recompute, sizes, layouts):
-    model, batch = deepened(name, 2), batch_of(2, 531)
+    model, batch = deepened(name, 3 if name == "gemma4" else 2), batch_of(2, 531)
     wanted = plain_gradients(model, batch)
     monkeypatch.setattr(token_blocks, "CPU_BLOCK", 200 * 32)
     monkeypatch.setitem(delta_rule.chunked.__kwdefaults__, "span", 200)

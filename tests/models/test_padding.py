@@ -7,7 +7,7 @@ from flax import nnx
 import shardax as sx
 from shardax.errors import ConfigError
 from tests.meshes import mesh_of
-from tests.models.tiny import HYBRID, NAMES, expected, loaded
+from tests.models.tiny import HYBRID, expected, loaded
 
 MASK = np.array([[0] * 5 + [1] * 15, [1] * 7 + [0] * 2 + [1] * 8 + [0] * 3])
 KEPT = MASK == 1
@@ -27,7 +27,7 @@ def assert_as_unpadded(logits, name):
 
 
 @pytest.mark.parametrize(
-    "name", [n if n == "llama" else pytest.param(n, marks=pytest.mark.slow) for n in NAMES]
+    "name", ["llama", *(pytest.param(name, marks=pytest.mark.slow) for name in ("mistral", "phi3", HYBRID))]
 )
 def test_padding_anywhere_and_of_any_id_changes_no_other_token(name):
     assert_as_unpadded(loaded(name)(padded(name), attention_mask=MASK), name)

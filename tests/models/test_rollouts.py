@@ -64,7 +64,7 @@ def test_a_device_keeps_only_its_rows_cache_and_nothing_of_it_is_sent(format):
     model = sx.shard(loaded("llama"), jax.P(), mesh=mesh_of(data=4), quantize=format)
     run = compiled_steps.Decoding(model, Sampler(), np.full(8, 3), 4, ("data",))
     first = run.read([np.arange(3)] * 8, 0)
-    assert {4 * len(s.entries.addressable_shards[0].data) / len(s.entries) for s in run._states} == {1}
+    assert {4 * len(s.entries.addressable_shards[0].data) / len(s.entries) for s, _ in run._states} == {1}
     step = run._whole_step
     with run._on_mesh():
         lowered = step.func.lower(*step.args, run._states, first.tokens, run._lengths, Sampler(), np.int32(1))

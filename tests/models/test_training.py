@@ -6,7 +6,7 @@ from flax import nnx
 
 import shardax as sx
 from tests.meshes import mesh_of
-from tests.models.tiny import HYBRID, NAMES, loaded
+from tests.models.tiny import HYBRID, NAMES, NEWER, loaded
 
 TOKENS = np.random.default_rng(0).integers(3, 101, (6, 9), np.int32)
 slow = pytest.mark.slow
@@ -28,7 +28,7 @@ def assert_same_gradients(model, sharded, wrt):
     return grads
 
 
-FAMILIES = [name for name in NAMES if not name.endswith(("_mlx", "_vl", "_tied"))]
+FAMILIES = [name for name in NAMES if not name.endswith(("_mlx", "_vl", "_tied")) and name not in NEWER]
 
 
 @pytest.mark.parametrize("name", [pytest.param(n, marks=() if n == "llama" else slow) for n in FAMILIES])

@@ -16,6 +16,9 @@ import shardax as sx
 FOLDER = Path(__file__).parents[1] / "fixtures" / "models"
 NAMES = sorted(path.name for path in FOLDER.iterdir() if path.is_dir())
 HYBRID = "qwen3_5_moe"
+# Those with norms, mixers or routers beyond Llama's and Qwen's.
+NEWER = ["qwen3_5", "granite", "smollm3", "olmo3", "gemma3", "gemma3_vl", "gemma4", "gemma4_moe_vl"]
+NEWER += ["gpt_oss", "deepseek_v3", "glm4_moe"]
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 

@@ -25,14 +25,14 @@ FLOATS = ("bfloat16", "float16", "float32")
 class Module:
     """The tensors `<name>.<suffix>` that store one weight."""
 
-    def __init__(self, name: str, views: Mapping[str, View]) -> None:
-        self.name = name
+    def __init__(self, name: str, views: Mapping[str, View], separator: str = ".") -> None:
+        self.name, self._start = name, name + separator
         self.taken: list[str] = []
         self.constants: list[Constant] = []
         self._views, self._tensors = views, dict[str, Tensor]()
 
     def has(self, suffix: str) -> bool:
-        return f"{self.name}.{suffix}" in self._views
+        return self._start + suffix in self._views
 
     def take(self, suffix: str, dtypes: str | Collection[str], shape: Shape | None = None) -> View:
         """The tensor, which must have one of `dtypes` and, if given, `shape`."""
@@ -50,7 +50,7 @@ class Module:
         view = self.take(suffix, dtypes)
         if view.ndim < 2 or 0 in view.shape:
             raise FormatError(
-                f"'{self.name}.{suffix}' should be a matrix of codes, but is {list(view.shape)}"
+                f"'{self._start}{suffix}' should be a matrix of codes, but is {list(view.shape)}"
             )
         return view
 
@@ -58,7 +58,7 @@ class Module:
         """A tensor of one number for each matrix, with or without axes of one."""
         view = self.take(suffix, dtypes)
         if view.size != math.prod(leading):
-            raise FormatError(f"'{self.name}.{suffix}' should be one scale, but is {list(view.shape)}")
+            raise FormatError(f"'{self._start}{suffix}' should be one scale, but is {list(view.shape)}")
         return view
 
     def imply(self, view: View, values: Callable[[], np.ndarray], meaning: str) -> None:
@@ -83,7 +83,7 @@ class Module:
 
     def _tensor(self, suffix: str) -> Tensor:
         """An export writes it back under its key, however its own file held it."""
-        key = f"{self.name}.{suffix}"
+        key = self._start + suffix
         if key not in self._views:
             raise FormatError(f"its scheme needs {key!r}, which is missing")
         if key not in self._tensors:

@@ -7,7 +7,17 @@ from typing import Any, Protocol
 
 from shardax.errors import ConfigError, FormatError, ShardaxError, raise_all
 from shardax.io.files.folder import Folder
-from shardax.io.schemes import auto_round, awq, bitsandbytes, compressed_tensors, fp8, gptq, mlx, modelopt
+from shardax.io.schemes import (
+    auto_round,
+    awq,
+    bitsandbytes,
+    compressed_tensors,
+    fp8,
+    gptq,
+    mlx,
+    modelopt,
+    mxfp4,
+)
 from shardax.io.schemes.module import Module, Settings
 from shardax.io.views.packed_view import PackedView, Published
 from shardax.io.views.view import View
@@ -19,6 +29,8 @@ class Scheme(Protocol):
 
     Attributes:
         CODES: The suffixes of the tensors that mark a packed weight, each with the names of its dtypes or None.
+
+    With `BARE = True` too, the tensors are `<name>_<suffix>` and the entry is `<name>`, not `<name>.weight`.
     """
 
     @property
@@ -40,6 +52,7 @@ _SCHEMES: dict[str, Scheme] = {
     "mlx": mlx,
     "modelopt": modelopt,
     "modelopt_fp4": modelopt,
+    "mxfp4": mxfp4,
 }
 
 WRITABLE: tuple[Any, ...] = (mlx, compressed_tensors)
@@ -93,11 +106,12 @@ def with_packed_entries(
     except FormatError as error:
         raise FormatError(f"{name} ({method}): {error}.") from None
 
+    separator, ending = ("_", "") if getattr(scheme, "BARE", False) else (".", ".weight")
     modules = dict.fromkeys(
-        key.removesuffix(f".{suffix}")
+        key.removesuffix(separator + suffix)
         for suffix, dtypes in scheme.CODES.items()
         for key, view in views.items()
-        if key.endswith(f".{suffix}")
+        if key.endswith(separator + suffix)
         and view.format is None
         and (dtypes is None or view.dtype.name in dtypes)
     )
@@ -106,10 +120,10 @@ def with_packed_entries(
         suffixes[key.rpartition(".")[0]].append(key.rpartition(".")[2])
     problems: list[ShardaxError] = []
     for path in modules:
-        module = Module(path, views)
+        module = Module(path, views, separator)
         try:
             weight = read(module)
-            if module.has("weight") and f"{path}.weight" not in module.taken:
+            if path + ending in views and path + ending not in module.taken:
                 raise FormatError("it is stored both packed and dense")
             _account_for(module, suffixes[path])
         except FormatError as error:
@@ -118,10 +132,10 @@ def with_packed_entries(
                 FormatError(f"{path} in {name} ({method}): {cause}. Check the config against the files.")
             )
             continue
-        weight.constants, weight.published = tuple(module.constants), Published(f"{path}.weight", settings)
+        weight.constants, weight.published = tuple(module.constants), Published(path + ending, settings)
         for key in module.taken:
             entries.pop(key, None)
-        entries[f"{path}.weight"] = weight
+        entries[path + ending] = weight
     raise_all(problems)
     return entries
 

@@ -32,6 +32,7 @@ def attend(
     scale: float | None = None,
     window: int | None = None,
     kernel: str | None = None,
+    sinks: jax.Array | None = None,
 ) -> jax.Array:
     """Causal attention, as `[batch, time, heads, value dim]`.
 
@@ -43,13 +44,17 @@ def attend(
         scale: Of the scores. None is `dim ** -0.5`.
         window: How many tokens a query sees, itself included.
         kernel: One of `KERNELS`, or None for the fastest that applies.
+        sinks: `[heads]`, a score that joins each softmax and has no value.
     """
-    choice, on_cpu = choose_attention(query, key, value, segments is not None, window, kernel), _on_cpu(query)
+    choice = choose_attention(
+        query, key, value, segments is not None, window, kernel, sinks=sinks is not None
+    )
+    on_cpu = _on_cpu(query)
     options: dict[str, Any] = {"scale": query.shape[-1] ** -0.5 if scale is None else scale, "window": window}
     if choice.kernel == "blockwise":
         if kernel is None and not on_cpu and query.shape[1] > _ACCELERATOR_BLOCK:
             announce_blockwise(choice.reason)
-        return _portable(query, key, value, segments, on_cpu=on_cpu, **options)
+        return _portable(query, key, value, segments, on_cpu=on_cpu, sinks=sinks, **options)
     platform, fused = ("cuda", cudnn_attention) if choice.kernel == "cudnn" else ("tpu", splash_attention)
     # A tracer does not show its device, so the choice was made for the default one.
     return lax.platform_dependent(
@@ -60,7 +65,14 @@ def attend(
 
 
 def choose_attention(
-    query: Any, key: Any, value: Any, packed: bool, window: int | None, kernel: str | None
+    query: Any,
+    key: Any,
+    value: Any,
+    packed: bool,
+    window: int | None,
+    kernel: str | None,
+    *,
+    sinks: bool = False,
 ) -> Choice:
     """The kernel that `attend` takes, and why."""
     if kernel is not None and kernel not in KERNELS:
@@ -71,7 +83,9 @@ def choose_attention(
     cause: str | None = f"this is {device}"
     fused, obstacle = _BY_PLATFORM.get(device.platform, (None, None))
     if fused and obstacle and kernel in (None, fused):
-        cause = obstacle(query, key, value, packed, window)
+        cause = (
+            f"{fused} attention takes no sinks here" if sinks else obstacle(query, key, value, packed, window)
+        )
         if cause is None and jax.typeof(query).manual_axis_type.varying:
             cause = f"{fused} attention needs check_vma=False in the shard_map around it"
         if cause is None:

@@ -19,7 +19,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from shardax.kernels.attention.visibility import padded, visible
+from shardax.kernels.attention.visibility import beside_sinks, padded, visible
 from shardax.kernels.kept import costly, never_kept
 
 _BLOCK_MULTIPLE = 8
@@ -64,6 +64,7 @@ def blockwise_attention(
     scale: float,
     window: int | None,
     block: int,
+    sinks: jax.Array | None = None,
 ) -> jax.Array:
     """As `attend`, in blocks of at most about `block` tokens."""
     batch, time, heads, _ = query.shape
@@ -79,11 +80,16 @@ def blockwise_attention(
     query, key, value = map(in_blocks, (query, key, value))
     segments = None if segments is None else in_blocks(segments, "edge")
     if band.count == 1:
-        weights = jax.nn.softmax(band.masked_scores(query[0], key[0], segments, 0, 0))
-        output = costly(_weighted(weights, value[0], value.dtype))[None]
+        scores = band.masked_scores(query[0], key[0], segments, 0, 0)
+        output = costly(_weighted(jax.nn.softmax(scores), value[0], value.dtype))[None]
+        log_sum = jax.nn.logsumexp(scores, axis=-1, keepdims=True)[None]
     else:
-        output, _ = _attention(band, query, key, value, segments)
-    return jnp.moveaxis(output, (0, 4), (1, 2)).reshape(batch, -1, heads, value.shape[-1])[:, :time]
+        output, log_sum = _attention(band, query, key, value, segments)
+    output, log_sum = (
+        jnp.moveaxis(array, (0, 4), (1, 2)).reshape(batch, -1, heads, array.shape[-1])[:, :time]
+        for array in (output, log_sum)
+    )
+    return beside_sinks(output, log_sum[..., 0], sinks)
 
 
 def _wide(array: jax.Array) -> Any:

@@ -32,12 +32,13 @@ def cudnn_attention(
     chunk: int = _CHUNK,
 ) -> jax.Array:
     """As `attend`. With `implementation="xla"` the same calls run on any device."""
-    time = query.shape[1]
+    time, size = query.shape[1], value.shape[-1]
+    value = jnp.pad(value, [(0, 0)] * 3 + [(0, key.shape[-1] - size)])  # the call takes one size for both
     query, key, value = (padded(array, _MULTIPLE) for array in (query, key, value))
     attend = functools.partial(jax.nn.dot_product_attention, scale=scale, implementation=implementation)
     if segments is None:
         sides = None if window is None or window >= time else (window - 1, 0)
-        return attend(query, key, value, is_causal=True, local_window_size=sides)[:, :time]
+        return attend(query, key, value, is_causal=True, local_window_size=sides)[:, :time, :, :size]
 
     def of_chunk(start: int, query: Any, key: Any, value: Any, segments: Any) -> jax.Array:
         stop = min(start + chunk, query.shape[1])
@@ -48,15 +49,17 @@ def cudnn_attention(
 
     operands = query, key, value, padded(segments, _MULTIPLE, "edge")
     without_mask = jax.checkpoint(of_chunk, policy=is_costly, static_argnums=0)
-    return jnp.concatenate([without_mask(start, *operands) for start in range(0, time, chunk)], 1)[:, :time]
+    return jnp.concatenate([without_mask(start, *operands) for start in range(0, time, chunk)], 1)[
+        :, :time, :, :size
+    ]
 
 
 def cudnn_obstacle(query: Any, key: Any, value: Any, packed: bool, window: int | None) -> str | None:
     """Why cuDNN cannot run these operands on this process's GPUs, or None if it can."""
     if query.dtype not in (jnp.bfloat16, jnp.float16):
         return f"cuDNN takes bfloat16 and float16, not {query.dtype}"
-    if value.shape[-1] != key.shape[-1]:
-        return "cuDNN takes values of the keys' size only"
+    if value.shape[-1] > key.shape[-1]:
+        return "cuDNN takes no values that are larger than the keys"
     gpus = [device for device in jax.local_devices() if device.platform == "gpu"]
     default = jax.config.jax_default_device
     if not gpus or not (isinstance(default, str | None) or default in gpus):

@@ -19,3 +19,11 @@ def visible(
 def padded(array: jax.Array, multiple: int, mode: str = "constant") -> jax.Array:
     """`array` `[batch, time, ...]` with tokens appended, which no earlier one sees."""
     return jnp.pad(array, [(0, 0), (0, -array.shape[1] % multiple)] + [(0, 0)] * (array.ndim - 2), mode)
+
+
+def beside_sinks(output: jax.Array, log_sum: jax.Array, sinks: jax.Array | None) -> jax.Array:
+    """`output` `[batch, time, heads, dim]`, had each head's softmax also held a score `sinks` without a value."""
+    if sinks is None:
+        return output
+    share = jax.nn.sigmoid(log_sum - sinks.astype(log_sum.dtype)[None, None])
+    return (output * share[..., None]).astype(output.dtype)

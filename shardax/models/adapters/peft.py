@@ -34,6 +34,7 @@ from shardax.nn.lora import with_adapters
 Model = TypeVar("Model")
 
 _ROOT = "base_model.model."
+_DECODER_ROOTS = ("model.", "model.language_model.", "language_model.model.")
 
 
 def save_adapter(model: Any, folder: str | os.PathLike[str]) -> None:
@@ -79,12 +80,10 @@ def load_adapter(model: Model, source: str | os.PathLike[str] | Checkpoint) -> M
     `source` is the adapter's folder, or `sx.open(name)` for one on the Hub.
     """
     config, tensors = peft_files.read(source)
-    modules = peft_modules(model)
-    beside_vision_tower = any(key.startswith(f"{_ROOT}model.language_model.") for key in tensors)
-    if beside_vision_tower:
-        modules = {
-            name.replace("model.layers.", "model.language_model.layers."): m for name, m in modules.items()
-        }
+    roots = (
+        root for root in _DECODER_ROOTS if any(key.startswith(f"{_ROOT}{root}layers.") for key in tensors)
+    )
+    modules = peft_modules(model, next(roots, None))
     ends = tuple(f".{end}" for end in config.parameters)
     parameters = [name for name, module in modules.items() if module.parameter and f".{name}".endswith(ends)]
 

@@ -2,13 +2,13 @@
 
 import dataclasses
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from shardax.models.decoder import Decoder
-from shardax.models.families.shared_rules import Fused
+from shardax.models.families.shared_rules import Fused, fused_experts
 from shardax.nn.lora import adaptable_layers, kernel_shape
 
 Adapter = tuple[np.ndarray, np.ndarray, float]
@@ -70,8 +70,11 @@ class PeftModule:
         }
 
 
-def peft_modules(model: Any) -> dict[str, PeftModule]:
-    """The modules by their names in transformers, or for a model that is no decoder by their own paths."""
+def peft_modules(model: Any, root: str | None = None) -> dict[str, PeftModule]:
+    """The modules by their names in transformers, or for a model that is no decoder by their own paths.
+
+    `root` is what comes before `layers.`, if not the family's.
+    """
     layers = dict(adaptable_layers(model))
     if not isinstance(model, Decoder) or model.origin is None:
         stacked = {path for path, layer in layers.items() if len(kernel_shape(layer)) > 2}
@@ -82,11 +85,10 @@ def peft_modules(model: Any) -> dict[str, PeftModule]:
             for path, layer in layers.items()
         }
     family = model.origin.family
-    experts = f"{family.router.rpartition('.')[0]}.experts"
-    weights: Sequence[Fused] = (
-        Fused(f"{experts}.gate_up_proj", ("mlp.experts.gate_proj", "mlp.experts.up_proj"), (1, 1)),
-        Fused(f"{experts}.down_proj", ("mlp.experts.down_proj",), (1,)),
-        Fused(f"{family.router}.weight", ("mlp.gate",), (1,)),
+    root = family.root if root is None else root
+    weights = (
+        *fused_experts(f"{family.router.rpartition('.')[0]}.experts"),
+        Fused(f"{family.router}.weight", ("mlp.gate",), (1,), parameter=True),
     )
     fused_with = {
         part: fused for fused in (*weights, *family.fused(model.architecture)) for part in fused.parts
@@ -95,10 +97,11 @@ def peft_modules(model: Any) -> dict[str, PeftModule]:
     # Last to first by name, which puts gate_up_proj before down_proj, as PEFT meets them.
     for path, layer in sorted(layers.items(), reverse=True):
         match = _WITHIN_LAYER.fullmatch(path)
-        if match is None or match[2] not in fused_with:
-            modules[path if match is None else f"model.{path}"] = PeftModule({path: layer})
+        owner, own = match.groups() if match else ("", path)
+        if own not in fused_with:
+            modules[root + path if match else path] = PeftModule({path: layer})
             continue
-        fused = fused_with[match[2]]
-        parts = {match[1] + part: layers[match[1] + part] for part in fused.parts}
-        modules[f"model.{match[1]}{fused.name}"] = PeftModule(parts, fused.groups, fused in weights)
+        fused = fused_with[own]
+        parts = {owner + part: layers[owner + part] for part in fused.parts}
+        modules[root + owner + fused.name] = PeftModule(parts, fused.groups, fused.parameter)
     return modules

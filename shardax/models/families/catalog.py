@@ -5,22 +5,52 @@ from typing import Any
 
 from shardax.errors import ConfigError
 from shardax.models.architecture import Architecture
-from shardax.models.families import granite, llama, mixtral, phi3, qwen, qwen_hybrid
+from shardax.models.families import (
+    deepseek,
+    gemma3,
+    gemma4,
+    gpt_oss,
+    granite,
+    llama,
+    mixtral,
+    olmo3,
+    phi3,
+    qwen,
+    qwen_hybrid,
+    smollm3,
+)
 from shardax.models.families.family import Family
 from shardax.models.settings import Settings
 
 _FAMILIES: dict[str, Family] = {
+    "deepseek_v3": deepseek.DEEPSEEK_V3,
+    "gemma3": gemma3.GEMMA3,
+    "gemma3_text": gemma3.GEMMA3_TEXT,
+    "gemma4": gemma4.GEMMA4,
+    "gemma4_text": gemma4.GEMMA4_TEXT,
+    "glm4_moe": deepseek.GLM4_MOE,
+    "gpt_oss": gpt_oss.GPT_OSS,
+    "granite": granite.GRANITE,
     "granitemoe": granite.GRANITE_MOE,
     "llama": llama.LLAMA,
     "mistral": llama.MISTRAL,
     "mixtral": mixtral.MIXTRAL,
+    "olmo3": olmo3.OLMO3,
     "phi3": phi3.PHI3,
     "qwen2": qwen.QWEN2,
     "qwen3": qwen.QWEN3,
+    "qwen3_5": qwen_hybrid.QWEN3_5,
     "qwen3_5_moe": qwen_hybrid.QWEN3_5_MOE,
     "qwen3_5_moe_text": qwen_hybrid.QWEN3_5_MOE,
+    "qwen3_5_text": qwen_hybrid.QWEN3_5,
     "qwen3_moe": qwen.QWEN3_MOE,
     "qwen3_next": qwen_hybrid.QWEN3_NEXT,
+    "smollm3": smollm3.SMOLLM3,
+}
+_BUILT_IN = dict(_FAMILIES)
+_FIRST_FAMILIES = {
+    *("granitemoe", "llama", "mistral", "mixtral", "phi3", "qwen2", "qwen3"),
+    *("qwen3_5_moe", "qwen3_5_moe_text", "qwen3_moe", "qwen3_next"),
 }
 
 MAX_EXPERTS = 2**17
@@ -30,7 +60,9 @@ def register(model_type: str, family: Family, *, replace: bool = False) -> None:
     """Makes checkpoints whose config has this `model_type` load as `family`."""
     if not isinstance(family, Family):
         raise ConfigError(f"Expected an sx.models.Family for {model_type!r}, but got {family!r}.")
-    if not replace and _FAMILIES.get(model_type, family) != family:
+    # A program may have registered its own family before shardax had one of that name.
+    is_newer = model_type not in _FIRST_FAMILIES and _FAMILIES.get(model_type) is _BUILT_IN.get(model_type)
+    if not replace and not is_newer and _FAMILIES.get(model_type, family) != family:
         raise ConfigError(
             f"The family {model_type!r} is registered already. Pass replace=True to replace it."
         )

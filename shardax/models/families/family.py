@@ -28,6 +28,7 @@ class Family:
         form: The form in which a model made from a config is saved.
         fused: For PEFT adapters: the linear layers that are one module in transformers.
         router: For PEFT adapters: the name of the router's module in transformers, beside `experts`.
+        root: For PEFT adapters: where the layers are in the model that transformers builds.
     """
 
     read: Callable[[Settings], Architecture]
@@ -36,3 +37,4 @@ class Family:
     form: Form = dataclasses.field(default_factory=Form)
     fused: Callable[[Architecture], Sequence[Fused]] = _none_fused
     router: str = "mlp.gate"
+    root: str = "model."

@@ -15,13 +15,17 @@ _HEADS = {
     "": "lm_head",
 }
 PREFIXES = tuple(_HEADS)
+_STACKED_EXPERTS = (".switch_mlp.", ".switch_glu.", ".experts.gate_proj.")
 _FUSED_EXPERTS = (".experts.gate_up_proj", ".input_linear.")
 
 # What published checkpoints hold beside the text model: other towers, draft layers, and stored constants.
 NOT_TEXT_WEIGHTS = (
     *(
         f"{lead}{part}.*"
-        for part in ("visual", "vision_tower", "vision_model", "multi_modal_projector", "mtp")
+        for part in (
+            *("visual", "vision_tower", "vision_model", "multi_modal_projector", "embed_vision"),
+            *("audio_tower", "embed_audio", "mtp"),
+        )
         for lead in ("", "*.")
     ),
     "*.rotary_emb.inv_freq",
@@ -79,7 +83,7 @@ def discover_form(tensors: Mapping[str, Any], tied: bool) -> Form:
 
     layers = [name for name in names if name.startswith(f"{prefix}layers.")]
     experts: Literal["separate", "stacked", "fused"] = "separate"
-    if any(".switch_mlp." in name for name in layers):
+    if any(mark in name for mark in _STACKED_EXPERTS for name in layers):
         experts = "stacked"
     elif any(mark in name for mark in _FUSED_EXPERTS for name in layers):
         experts = "fused"

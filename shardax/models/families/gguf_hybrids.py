@@ -11,7 +11,7 @@ from shardax.io.views.packed_view import PackedView
 from shardax.io.views.view import View, concatenate
 from shardax.models.settings import Settings
 
-ARCHITECTURES = ("qwen3next", "qwen35moe")
+ARCHITECTURES = ("qwen3next", "qwen35", "qwen35moe")
 
 _SHARED_EXPERT = {
     f"ffn_{n}_shexp.weight": f"mlp.shared_expert.{n}_proj.weight" for n in ("gate", "up", "down")
@@ -32,7 +32,7 @@ class Hybrid:
         self._key_heads, self._key_dim = settings.count("ssm.group_count"), settings.count("ssm.state_size")
         self._heads, self._values = settings.count("ssm.time_step_rank"), settings.count("ssm.inner_size")
         self._keys = self._key_heads * self._key_dim
-        self._is_tiled = architecture == "qwen35moe" and self._heads != self._key_heads
+        self._is_tiled = architecture != "qwen3next" and self._heads != self._key_heads
 
     def config(self, layers: int, head_dim: int) -> dict[str, Any]:
         """The settings that transformers needs beyond those of Qwen3 MoE."""
@@ -50,7 +50,6 @@ class Hybrid:
             "linear_num_value_heads": self._heads,
             "linear_value_head_dim": self._values // self._heads,
             "partial_rotary_factor": settings.count("rope.dimension_count") / head_dim,
-            "shared_expert_intermediate_size": settings.count("expert_shared_feed_forward_length"),
         }
 
     def in_layer(self, name: str, view: View) -> dict[str, View]:

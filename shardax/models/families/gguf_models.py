@@ -25,7 +25,8 @@ _ARCHITECTURES = {
     "qwen2": ("qwen2", "Qwen2ForCausalLM"),
     "qwen3": ("qwen3", "Qwen3ForCausalLM"),
     "qwen3moe": ("qwen3_moe", "Qwen3MoeForCausalLM"),
-    **dict.fromkeys(gguf_hybrids.ARCHITECTURES, ("qwen3_5_moe_text", "Qwen3_5MoeForCausalLM")),
+    "qwen35": ("qwen3_5_text", "Qwen3_5ForCausalLM"),
+    **dict.fromkeys(("qwen3next", "qwen35moe"), ("qwen3_5_moe_text", "Qwen3_5MoeForCausalLM")),
 }
 _MIXTRAL = "mixtral", "MixtralForCausalLM"
 _BOUNDARY = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
@@ -183,11 +184,13 @@ def _config(
     if active := settings.count("expert_used_count", 0, least=0):
         config |= {"num_local_experts" if architecture == "llama" else "num_experts": experts}
         config["num_experts_per_tok"] = active
-    if architecture == "qwen3moe" or hybrid:
+    if architecture == "qwen3moe" or (hybrid and experts):
         config |= {
             "moe_intermediate_size": settings.count("expert_feed_forward_length"),
             "norm_topk_prob": True,
         }
+    if hybrid and experts:
+        config["shared_expert_intermediate_size"] = settings.count("expert_shared_feed_forward_length")
     if hybrid:
         config |= hybrid.config(config["num_hidden_layers"], head_dim)
     if config["intermediate_size"] is None:  # every layer has experts

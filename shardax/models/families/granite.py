@@ -1,6 +1,6 @@
-"""Granite MoE: routed experts, and a multiplier on the embedding, scores, residuals and logits."""
+"""Granite, dense or with routed experts: a multiplier on the embedding, scores, residuals and logits."""
 
-from shardax.models.architecture import Architecture, Layer, Routed
+from shardax.models.architecture import Architecture, Layer
 from shardax.models.families.family import Family
 from shardax.models.families.form import Form
 from shardax.models.families.shared_rules import expert_rules, layer_key, standard_rules
@@ -11,26 +11,46 @@ from shardax.models.families.shared_settings import (
     read_expert_count,
     read_windows,
 )
+from shardax.models.layers.feed_forward import Dense
+from shardax.models.layers.routed import Routed
 from shardax.models.settings import Settings
 from shardax.planning.rules import Rule, first_of
 
 
-def _read(settings: Settings) -> Architecture:
+def _architecture(settings: Settings, feed_forward: Dense | Routed) -> Architecture:
     attention = read_attention(
         settings, scale=settings.number("attention_multiplier", 1), **read_biases(settings)
     )
+    return read_architecture(
+        settings,
+        [Layer(attention, feed_forward) for _ in read_windows(settings, None)],
+        embedding_scale=settings.number("embedding_multiplier", 1),
+        residual_scale=settings.number("residual_multiplier", 1),
+        logit_divisor=settings.number("logits_scaling", 1),
+    )
+
+
+def _read_dense(settings: Settings) -> Architecture:
+    settings.assume(
+        vocab_size=32000,
+        hidden_size=4096,
+        intermediate_size=11008,
+        num_hidden_layers=32,
+        num_attention_heads=32,
+        max_position_embeddings=2048,
+    )
+    return _architecture(
+        settings, Dense(width=settings.count("intermediate_size"), bias=settings.flag("mlp_bias", False))
+    )
+
+
+def _read(settings: Settings) -> Architecture:
     routed = Routed(
         experts=read_expert_count(settings),
         active=settings.count("num_experts_per_tok", 2),
         width=settings.count("intermediate_size"),
     )
-    return read_architecture(
-        settings,
-        [Layer(attention, routed) for _ in read_windows(settings, None)],
-        embedding_scale=settings.number("embedding_multiplier", 1),
-        residual_scale=settings.number("residual_multiplier", 1),
-        logit_divisor=settings.number("logits_scaling", 1),
-    )
+    return _architecture(settings, routed)
 
 
 def _rules(architecture: Architecture, form: Form) -> dict[str, Rule]:
@@ -44,4 +64,5 @@ def _rules(architecture: Architecture, form: Form) -> dict[str, Rule]:
     )
 
 
+GRANITE = Family(_read_dense)
 GRANITE_MOE = Family(_read, _rules, form=Form(experts="fused"), router="block_sparse_moe.router")

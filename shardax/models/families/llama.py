@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from shardax.models.architecture import Architecture, Dense, Layer
+from shardax.models.architecture import Architecture, Layer
 from shardax.models.families.family import Family
 from shardax.models.families.shared_settings import (
     read_architecture,
@@ -11,6 +11,7 @@ from shardax.models.families.shared_settings import (
     read_window,
     read_windows,
 )
+from shardax.models.layers.feed_forward import Dense
 from shardax.models.settings import Settings
 
 

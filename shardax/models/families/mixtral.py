@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from shardax.models.architecture import Architecture, Layer, Routed
+from shardax.models.architecture import Architecture, Layer
 from shardax.models.families.family import Family
 from shardax.models.families.form import Form
 from shardax.models.families.shared_rules import expert_rules, layer_key, standard_rules
@@ -13,6 +13,7 @@ from shardax.models.families.shared_settings import (
     read_window,
     read_windows,
 )
+from shardax.models.layers.routed import Routed
 from shardax.models.settings import Settings
 from shardax.planning.rules import Rule, first_of
 

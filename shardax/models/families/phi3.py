@@ -3,7 +3,7 @@
 import dataclasses
 
 from shardax.errors import ConfigError
-from shardax.models.architecture import Architecture, Attention, Dense, Layer
+from shardax.models.architecture import Architecture, Layer
 from shardax.models.families.family import Family
 from shardax.models.families.form import Form
 from shardax.models.families.shared_rules import Fused, fused_rules, standard_rules
@@ -13,6 +13,8 @@ from shardax.models.families.shared_settings import (
     read_window,
     read_windows,
 )
+from shardax.models.layers.attention import Attention
+from shardax.models.layers.feed_forward import Dense
 from shardax.models.settings import Settings
 from shardax.planning.rules import Rule
 

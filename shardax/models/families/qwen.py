@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 
-from shardax.models.architecture import Architecture, Attention, Dense, Layer, Routed
+from shardax.models.architecture import Architecture, Layer
 from shardax.models.families.family import Family
 from shardax.models.families.shared_settings import (
     read_architecture,
@@ -13,6 +13,9 @@ from shardax.models.families.shared_settings import (
     read_window,
     read_windows,
 )
+from shardax.models.layers.attention import Attention
+from shardax.models.layers.feed_forward import Dense
+from shardax.models.layers.routed import Routed
 from shardax.models.settings import Settings
 
 

@@ -1,17 +1,34 @@
-"""Qwen3-Next and Qwen3.5 MoE: Gated DeltaNet between gated attention, and experts beside a shared one."""
+"""Qwen3-Next and Qwen3.5: Gated DeltaNet between gated attention; dense, or experts beside a shared one."""
+
+from collections.abc import Sequence
 
 from shardax.errors import ConfigError
-from shardax.models.architecture import Architecture, DeltaNet, Layer
+from shardax.models.architecture import Architecture, Layer, Part
 from shardax.models.families.family import Family
 from shardax.models.families.form import Form
 from shardax.models.families.qwen import read_feed_forwards
-from shardax.models.families.shared_rules import Fused, fused_rules, layer_key, standard_rules
+from shardax.models.families.shared_rules import Fused, fused_rules, layer_key, linear_rules, standard_rules
 from shardax.models.families.shared_settings import read_architecture, read_attention, read_biases
+from shardax.models.layers.delta_net import DeltaNet
+from shardax.models.layers.feed_forward import Dense
 from shardax.models.settings import Settings
 from shardax.planning.rules import Rule
 
 
 def _read(settings: Settings) -> Architecture:
+    return _architecture(settings, read_feed_forwards(settings, renormalize=True, shared=True))
+
+
+def _read_dense(settings: Settings) -> Architecture:
+    settings.assume(vocab_size=248320, hidden_size=4096, intermediate_size=12288, num_hidden_layers=32)
+    settings.assume(num_attention_heads=16, num_key_value_heads=4, max_position_embeddings=32768)
+    settings.assume(linear_num_key_heads=16, linear_num_value_heads=32)
+    settings.assume(linear_key_head_dim=128, linear_value_head_dim=128)
+    dense = Dense(width=settings.count("intermediate_size"))
+    return _architecture(settings, [dense] * settings.count("num_hidden_layers"))
+
+
+def _architecture(settings: Settings, feed_forwards: Sequence[Part]) -> Architecture:
     if not settings.flag("attn_output_gate", True):
         raise ConfigError(f"{settings.where} turns attn_output_gate off, which is not implemented.")
     settings.skip("use_qk_norm")
@@ -28,9 +45,8 @@ def _read(settings: Settings) -> Architecture:
     count, interval = settings.count("num_hidden_layers"), settings.count("full_attention_interval", 4)
     regular = ["linear_attention" if (index + 1) % interval else "full_attention" for index in range(count)]
     kinds = settings.choices("layer_types", ("linear_attention", "full_attention"), count, regular)
-    mixers = [attention if kind == "full_attention" else delta_net for kind in kinds]
-    layers = map(Layer, mixers, read_feed_forwards(settings, renormalize=True, shared=True))
-    return read_architecture(settings, layers, norm_offset=1.0)
+    mixers: list[Part] = [attention if kind == "full_attention" else delta_net for kind in kinds]
+    return read_architecture(settings, map(Layer, mixers, feed_forwards), norm_offset=1.0)
 
 
 def _channels(architecture: Architecture) -> tuple[int, int, int]:
@@ -78,13 +94,14 @@ def _qwen3_5_fused(architecture: Architecture) -> list[Fused]:
 
 
 def _qwen3_5_rules(architecture: Architecture, form: Form) -> dict[str, Rule]:
-    apart = (f"linear_attn.in_proj_{letter}" for letter in "zba")
+    apart = [f"linear_attn.in_proj_{letter}" for letter in "zba"]
     return (
         _shared_rules(architecture, form)
         | fused_rules(form, _qwen3_5_fused(architecture))
-        | {f"layers.{{i}}.{name}.kernel": layer_key(form, f"{name}.weight").T for name in apart}
+        | linear_rules(form, apart)
     )
 
 
 QWEN3_NEXT = Family(_read, _qwen3_next_rules, fused=_qwen3_next_fused)
+QWEN3_5 = Family(_read_dense, _qwen3_5_rules, fused=_qwen3_5_fused)
 QWEN3_5_MOE = Family(_read, _qwen3_5_rules, fused=_qwen3_5_fused)

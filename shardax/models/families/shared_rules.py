@@ -1,20 +1,27 @@
 """The rules that most families share: those of a checkpoint named as transformers names Llama."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from shardax.models.families.classifiers import SCORE_KEY
 from shardax.models.families.form import Form
 from shardax.planning.rules import Rule, first_of, key, stack
 
-_PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
+Names = Sequence[str] | Mapping[str, str]
+"""Our names, or where the stored ones differ, `{ours: stored}`."""
+
+PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 _LINEARS = (
     *(f"self_attn.{name}_proj" for name in "qkvo"),
-    *(f"{owner}.{name}" for owner in ("mlp", "mlp.shared_expert") for name in _PROJECTIONS),
+    *(f"{owner}.{name}" for owner in ("mlp", "mlp.shared_expert") for name in PROJECTIONS),
     "mlp.gate",
     "mlp.shared_expert_gate",
 )
-_NORMS = ("input_layernorm", "post_attention_layernorm", "self_attn.q_norm", "self_attn.k_norm")
+_NORMS = (
+    *(f"{place}_layernorm" for place in ("input", "post_attention", "pre_feedforward", "post_feedforward")),
+    "self_attn.q_norm",
+    "self_attn.k_norm",
+)
 
 
 def layer_key(form: Form, name: str) -> Rule:
@@ -30,25 +37,56 @@ def standard_rules(form: Form) -> dict[str, Rule]:
         "lm_head.kernel": key(f"{form.head}.weight").T,
         "score.kernel": key(SCORE_KEY).T,
     }
-    for name in _NORMS:
-        rules[f"layers.{{i}}.{name}.scale"] = layer_key(form, f"{name}.weight")
-    for name in _LINEARS:
-        rules[f"layers.{{i}}.{name}.kernel"] = layer_key(form, f"{name}.weight").T
-        rules[f"layers.{{i}}.{name}.bias"] = layer_key(form, f"{name}.bias")
-    return rules | expert_rules(form)
+    return rules | norm_rules(form, _NORMS) | linear_rules(form, _LINEARS) | expert_rules(form)
+
+
+def norm_rules(form: Form, names: Names) -> dict[str, Rule]:
+    """Rules for these norms of every layer."""
+    return {
+        f"layers.{{i}}.{ours}.scale": layer_key(form, f"{stored}.weight") for ours, stored in _pairs(names)
+    }
+
+
+def linear_rules(form: Form, names: Names) -> dict[str, Rule]:
+    """Rules for the kernels and biases of these linear layers of every layer."""
+    rules = {}
+    for ours, stored in _pairs(names):
+        rules[f"layers.{{i}}.{ours}.kernel"] = layer_key(form, f"{stored}.weight").T
+        rules[f"layers.{{i}}.{ours}.bias"] = layer_key(form, f"{stored}.bias")
+    return rules
+
+
+def _pairs(names: Names) -> Iterable[tuple[str, str]]:
+    return names.items() if isinstance(names, Mapping) else zip(names, names, strict=True)
 
 
 @dataclasses.dataclass(frozen=True)
 class Fused:
     """A linear layer of transformers whose outputs are those of our `parts`, in proportion to `sizes`.
 
-    With `groups`, the outputs are that many runs, each with its share of every part.
+    With `groups`, the outputs are that many runs, each with its share of every part. A `parameter` is a
+    bare weight, and no module.
     """
 
     name: str
     parts: tuple[str, ...]
     sizes: tuple[int, ...]
     groups: int = 1
+    parameter: bool = False
+
+
+def renamed(names: Mapping[str, str]) -> list[Fused]:
+    """Linear layers that transformers only calls otherwise, from `{ours: theirs}`."""
+    return [Fused(theirs, (ours,), (1,)) for ours, theirs in names.items()]
+
+
+def fused_experts(module: str, groups: int = 1) -> list[Fused]:
+    """The two weights in which transformers holds all experts of `module`."""
+    gate, up, down = (f"mlp.experts.{name}" for name in PROJECTIONS)
+    return [
+        Fused(f"{module}.gate_up_proj", (gate, up), (1, 1), groups, parameter=True),
+        Fused(f"{module}.down_proj", (down,), (1,), parameter=True),
+    ]
 
 
 def fused_rules(form: Form, layers: Sequence[Fused]) -> dict[str, Rule]:
@@ -65,27 +103,28 @@ def fused_rules(form: Form, layers: Sequence[Fused]) -> dict[str, Rule]:
 def expert_rules(
     form: Form,
     block: str = "mlp",
-    separate: Sequence[str] = _PROJECTIONS,
+    separate: Sequence[str] = PROJECTIONS,
     fused: Sequence[tuple[str, str]] = (),
+    stacked: str = "switch_mlp",
 ) -> dict[str, Rule]:
     """Rules for the routed experts under `block`, in the way that `form` stores them.
 
     `separate` names one expert's gate, up and down projections. `fused` lists the family's own names for
-    the pair of fused tensors.
+    the pair of fused tensors. `stacked` is the module in which mlx-lm keeps them.
     """
+    block += "." * bool(block)
     if form.experts == "separate":
-        weights = [layer_key(form, f"{block}.experts.{{e}}.{name}.weight") for name in separate]
+        weights = [layer_key(form, f"{block}experts.{{e}}.{name}.weight") for name in separate]
         rules = [stack(weight.T, over="e") for weight in weights]
     elif form.experts == "stacked":
-        weights = [layer_key(form, f"{block}.switch_mlp.{name}.weight") for name in _PROJECTIONS]
+        weights = [layer_key(form, f"{block}{stacked}.{name}.weight") for name in PROJECTIONS]
         rules = [weight.transpose(0, 2, 1) for weight in weights]
     else:
-        usual = f"{block}.experts.gate_up_proj", f"{block}.experts.down_proj"
+        usual = f"{block}experts.gate_up_proj", f"{block}experts.down_proj"
         pairs = [*fused, usual, (f"{usual[0]}.weight", f"{usual[1]}.weight")]
         inputs, outputs = ([layer_key(form, name) for name in names] for names in zip(*pairs, strict=True))
         halves = [[weight.split((1, 1), half, axis=1) for weight in inputs] for half in (0, 1)]
         rules = [first_of(*(w.transpose(0, 2, 1) for w in weights)) for weights in (*halves, outputs)]
     return {
-        f"layers.{{i}}.mlp.experts.{name}.kernel": rule
-        for name, rule in zip(_PROJECTIONS, rules, strict=True)
+        f"layers.{{i}}.mlp.experts.{name}.kernel": rule for name, rule in zip(PROJECTIONS, rules, strict=True)
     }

@@ -1,17 +1,25 @@
 """The config settings that most families spell the same way."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from shardax.errors import ConfigError
-from shardax.models.architecture import Architecture, Attention, Layer
+from shardax.models.architecture import Architecture, Layer
+from shardax.models.layers.attention import Attention
 from shardax.models.layers.parts import ACTIVATIONS
 from shardax.models.layers.rotary import read_rotary
 from shardax.models.settings import Settings
 
+FULL, SLIDING = "full_attention", "sliding_attention"
+
 
 def read_architecture(
-    settings: Settings, layers: Iterable[Layer], *, epsilon: float = 1e-6, **fields: Any
+    settings: Settings,
+    layers: Iterable[Layer],
+    *,
+    epsilon: float = 1e-6,
+    activation: str | None = None,
+    **fields: Any,
 ) -> Architecture:
     """The decoder around `layers`. `epsilon` is the family's default; `fields` go to `Architecture`."""
     return Architecture(
@@ -19,7 +27,7 @@ def read_architecture(
         hidden=settings.count("hidden_size"),
         layers=tuple(layers),
         tied=settings.flag("tie_word_embeddings", False),
-        activation=settings.choice("hidden_act", tuple(ACTIVATIONS), "silu"),
+        activation=activation or settings.choice("hidden_act", tuple(ACTIVATIONS), "silu"),
         norm_epsilon=settings.number("rms_norm_eps", epsilon),
         init_deviation=settings.number("initializer_range", 0.02),
         **fields,
@@ -32,11 +40,13 @@ def read_attention(
     head_dim: int | None = None,
     theta: float = 10000.0,
     fraction: float | None = None,
+    rope: Settings | None = None,
     **fields: Any,
 ) -> Attention:
     """The attention. `head_dim`, `theta` and the rotary `fraction` are the family's defaults.
 
-    Without a `fraction` the family always turns whole heads. `fields` go to `Attention`.
+    Without a `fraction` the family always turns whole heads. `rope` is where the rotary settings
+    stand, if not in `settings`. `fields` go to `Attention`.
     """
     heads = settings.count("num_attention_heads")
     size = settings.count("head_dim", head_dim or settings.count("hidden_size") // heads)
@@ -46,7 +56,7 @@ def read_attention(
         heads=heads,
         kv_heads=settings.count("num_key_value_heads", heads),
         head_dim=size,
-        rotary=read_rotary(settings, size, theta=theta, fraction=fraction),
+        rotary=read_rotary(rope or settings, size, theta=theta, fraction=fraction),
         **fields,
     )
 
@@ -60,15 +70,28 @@ def read_biases(settings: Settings) -> dict[str, Any]:
 def read_windows(settings: Settings, window: int | None, first: int = 0) -> list[int | None]:
     """Each layer's sliding window: as `layer_types` says, else `window` from layer `first` on."""
     count = settings.count("num_hidden_layers")
-    kinds = settings.choices("layer_types", ("full_attention", "sliding_attention"), count, None)
+    kinds = settings.choices("layer_types", (FULL, SLIDING), count, None)
     if kinds is None:
         return [window if index >= first else None for index in range(count)]
-    if window is None and "sliding_attention" in kinds:
+    if window is None and SLIDING in kinds:
         raise ConfigError(
             f"layer_types in {settings.where} has sliding_attention, but no sliding window is in force. "
             "Set sliding_window, in a family that has one."
         )
-    return [window if kind == "sliding_attention" else None for kind in kinds]
+    return [window if kind == SLIDING else None for kind in kinds]
+
+
+def read_layer_types(settings: Settings, slides: Callable[[int], object]) -> list[str]:
+    """`layer_types`, or without them "sliding_attention" for each index that `slides`."""
+    count = settings.count("num_hidden_layers")
+    usual = [SLIDING if slides(index) else FULL for index in range(count)]
+    return list(settings.choices("layer_types", (FULL, SLIDING), count, usual))
+
+
+def window_of(settings: Settings, kind: str) -> int | None:
+    """The window of a layer of this type."""
+    settings.skip("sliding_window")
+    return settings.count("sliding_window") if kind == SLIDING else None
 
 
 def read_window(settings: Settings, absent: int | None = None) -> int | None:

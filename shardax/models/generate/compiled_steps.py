@@ -12,18 +12,15 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from shardax.errors import ConfigError
-from shardax.layouts.placement import spec_of
-from shardax.layouts.targets import current_layout
+from shardax.layouts.derived import current_splits
 from shardax.layouts.tree_moves import fits_gathered, for_computing
 from shardax.layouts.trees import flatten
-from shardax.models.architecture import Attention
 from shardax.models.auto_meshes import mesh_of, on_auto_mesh
 from shardax.models.decoder import Decoder, run_block
 from shardax.models.generate.sampler import Drawn, Sampler
-from shardax.models.layers.block import Block, LayerState
-from shardax.models.layers.cache import Pages, assign_rings, bucket
+from shardax.models.layers.block import Block, LayerState, Stream
+from shardax.models.layers.cache import Pages, Room, bucket
 from shardax.models.layers.context import Context, cached_context
-from shardax.models.layers.delta_net import DeltaState
 
 # Prompts go through in chunks whose length is a power of two between these.
 _SHORTEST_CHUNK = 16
@@ -51,12 +48,6 @@ class Decoding:
         new_tokens: int,
         row_axes: tuple[str, ...] = (),
     ) -> None:
-        groups = row_groups(model, row_axes)
-        windows = [getattr(layer.mixer, "window", None) for layer in model.architecture.layers]
-        self._rings, slots = zip(
-            *(assign_rings(model.cache, prompt_lengths, new_tokens, window, groups) for window in windows),
-            strict=True,
-        )
         if any(isinstance(leaf, jax.core.Tracer | jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(model)):
             raise ConfigError(
                 "Generation needs real weights, but these are abstract or traced. Call it outside jit: "
@@ -64,10 +55,11 @@ class Decoding:
             )
         self._model, self._mesh = on_auto_mesh(model)
         self._sampler = sampler
-        self._abstract_states = [
-            _abstract_state(self._model, block, self._mesh, len(prompt_lengths), pool, row_axes)
-            for block, pool in zip(self._model.layers, slots, strict=True)
-        ]
+        self._rows = NamedSharding(self._mesh, PartitionSpec(row_axes)) if self._mesh and row_axes else None
+        room = Room(model.cache, model.dtype, prompt_lengths, new_tokens, self._mesh, row_axes)
+        self._abstract_states = [abstract_state(block, room) for block in self._model.layers]
+        nodes = jax.tree.leaves(self._abstract_states, is_leaf=_is_pages)
+        self._rings = [room.rings[id(pages)] for pages in filter(_is_pages, nodes)]
         self._states: list[LayerState] = []
         self._lengths = prompt_lengths.astype(np.int32)
 
@@ -75,7 +67,8 @@ class Decoding:
         """Fills an empty cache from `sequences`. Returns the token `[batch]` that follows each."""
         self._lengths = lengths = np.array([len(sequence) for sequence in sequences], np.int32)
         with self._on_mesh():
-            self._states = _empty(tuple(self._abstract_states), self._rings)
+            shapes, structure = jax.tree.flatten(self._abstract_states)
+            self._states = _empty(structure, tuple(shapes), self._rings)
             last: Any = None
             for start in range(0, lengths.max(), _LONGEST_CHUNK):
                 time = min(bucket(lengths.max() - start, _SHORTEST_CHUNK), _LONGEST_CHUNK)
@@ -112,53 +105,37 @@ class Decoding:
             return None
         leaves, structure = jax.tree.flatten(for_computing(self._model))
         shardings = tuple(map(_shardings, self._abstract_states))
-        step = _compiled_step(structure, shardings, self._mesh, _compiler_options(self._model))
+        step = _compiled_step(structure, shardings, self._rows, self._mesh, _compiler_options(self._model))
         return functools.partial(step, leaves)
 
     def _through_layers(self, tokens: Any, context: Context) -> jax.Array:
         # Layer by layer, so that a new prompt length compiles one layer of each kind, not the whole model.
-        hidden = self._model.embed(tokens)
+        stream, context = self._model._started(tokens, context)
         for index, block in enumerate(self._model.layers):
             shardings = _shardings(self._abstract_states[index])
-            hidden, self._states[index] = _donating_block(
-                block, hidden, context, self._states[index], shardings
+            stream, self._states[index] = _donating_block(
+                block, stream, context, self._states[index], shardings, self._rows
             )
-        return hidden
+        return stream.hidden
 
     def _on_mesh(self) -> Any:
         return jax.set_mesh(self._mesh)
 
 
-def _abstract_state(
-    model: Decoder, block: Block, mesh: Mesh | None, batch: int, pool: int, row_axes: tuple[str, ...] = ()
-) -> LayerState:
-    """The shapes of a layer's cache, with its heads split as those of the layer's weights are."""
-    spec = block.spec.mixer
-    projection = block.mixer.v_proj if isinstance(spec, Attention) else block.mixer.in_proj_v
-    sharding = current_layout(flatten(projection.kernel)[0][0].value)[1]
-    split = (*getattr(sharding, "spec", ()), None, None)[1] or ()
-    names = (split,) if isinstance(split, str) else tuple(split)
+def abstract_state(block: Block, room: Room) -> LayerState:
+    """The shapes of a layer's cache, with each part's heads split as those of its weights are."""
 
-    def splitting(heads: int) -> tuple[str, ...]:
-        return names if mesh and heads % math.prod(mesh.shape[name] for name in names) == 0 else ()
-
-    def array(shape: tuple[int, ...], dtype: Any, heads_axis: int | None) -> Any:
-        splits = [
-            row_axes,
-            *(splitting(size) if axis == heads_axis else () for axis, size in enumerate(shape) if axis),
-        ]
-        return jax.ShapeDtypeStruct(
-            shape, dtype, sharding=mesh and NamedSharding(mesh, spec_of(tuple(splits)))
+    def head_axes(module: Any) -> tuple[str, ...]:
+        leaves = (leaf for leaf in flatten(module)[0] if "heads" in (leaf.axes or ()))
+        return next(
+            filter(None, (current_splits(leaf)[(leaf.axes or ()).index("heads")] for leaf in leaves)), ()
         )
 
-    if isinstance(spec, Attention):
-        dtype = model.dtype if model.cache.dtype is None else model.cache.dtype
-        entries = array((pool, spec.kv_heads, 2 * spec.head_dim), dtype, 1)
-        return Pages(entries, array((batch, 2), jnp.int32, None), splitting(spec.kv_heads), row_axes)
-    keys, values = spec.key_heads * spec.key_dim, spec.value_heads * spec.value_dim
-    return DeltaState(
-        array((batch, spec.value_heads, spec.key_dim, spec.value_dim), jnp.float32, 1),
-        tuple(array((batch, spec.conv_width - 1, size), model.dtype, 2) for size in (keys, keys, values)),
+    return tuple(
+        part.state(
+            dataclasses.replace(room, head_axes=head_axes(getattr(block, part.name)) if room.mesh else ())
+        )
+        for part, *_ in block.spec.branches
     )
 
 
@@ -173,18 +150,24 @@ def _compiler_options(model: Decoder) -> Options:
     return widest, in_order, *[one_thread] * (sum(leaf.nbytes for leaf in layer) < _SMALL_LAYER_BYTES)
 
 
+def _is_pages(node: Any) -> bool:
+    return isinstance(node, Pages)
+
+
 def _shardings(state: LayerState) -> Shardings:
     return tuple(leaf.sharding for leaf in jax.tree.leaves(state))
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _empty(states: tuple[LayerState, ...], rings: Sequence[np.ndarray]) -> list[LayerState]:
-    def empty(like: LayerState, rings: Any) -> LayerState:
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _empty(structure: Any, shapes: tuple[Any, ...], rings: Sequence[Any]) -> list[LayerState]:
+    unassigned = iter(rings)
+
+    def empty(like: Any) -> Any:
         state = jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), like)
-        state = dataclasses.replace(state, rings=rings) if isinstance(state, Pages) else state
+        state = dataclasses.replace(state, rings=next(unassigned)) if isinstance(state, Pages) else state
         return jax.tree.map(lambda array, like: _pinned(array, like.sharding), state, like)
 
-    return list(map(empty, states, rings))
+    return jax.tree.map(empty, structure.unflatten(shapes), is_leaf=_is_pages)
 
 
 def _pinned(array: jax.Array, sharding: NamedSharding | None) -> jax.Array:
@@ -199,23 +182,22 @@ def _replicated(drawn: Drawn, mesh: Mesh | None) -> Drawn:
     )
 
 
-def _by_rows(hidden: jax.Array, shardings: Shardings) -> jax.Array:
-    """`hidden`, split by rows if the state is."""
-    first = shardings[0]
-    rows = tuple(first.spec)[:1] if first else ()
-    return _pinned(hidden, first.update(spec=PartitionSpec(*rows))) if first and any(rows) else hidden
-
-
 def _cached_block(
-    block: Block, hidden: jax.Array, context: Context, state: LayerState, shardings: Shardings
-) -> tuple[jax.Array, LayerState]:
+    block: Block,
+    stream: Stream,
+    context: Context,
+    state: LayerState,
+    shardings: Shardings,
+    rows: NamedSharding | None,
+) -> tuple[Stream, LayerState]:
     """Runs a layer. Its state keeps its layout, so the buffers are reused and the next call is not new."""
-    hidden, state, _ = run_block(block, _by_rows(hidden, shardings), context, state)
+    stream, state, _ = run_block(block, stream._replace(hidden=_pinned(stream.hidden, rows)), context, state)
     leaves, structure = jax.tree.flatten(state)
-    return _by_rows(hidden, shardings), jax.tree.unflatten(structure, map(_pinned, leaves, shardings))
+    kept = [_pinned(leaf, sharding) for leaf, sharding in zip(leaves, shardings, strict=True)]
+    return stream._replace(hidden=_pinned(stream.hidden, rows)), jax.tree.unflatten(structure, kept)
 
 
-_donating_block = jax.jit(_cached_block, donate_argnums=3, static_argnums=4)
+_donating_block = jax.jit(_cached_block, donate_argnums=3, static_argnums=(4, 5))
 _chunk_context = jax.jit(cached_context, static_argnums=(3, 4))
 
 
@@ -233,7 +215,11 @@ def _first_token(sampler: Sampler, logits: jax.Array, step: jax.Array, mesh: Mes
 
 @functools.lru_cache(maxsize=16)
 def _compiled_step(
-    structure: Any, shardings: tuple[Shardings, ...], mesh: Mesh | None, options: Options
+    structure: Any,
+    shardings: tuple[Shardings, ...],
+    rows: NamedSharding | None,
+    mesh: Mesh | None,
+    options: Options,
 ) -> Callable[..., Any]:
     """One token through the whole model. It takes bare leaves: flattening a model costs milliseconds."""
 
@@ -247,10 +233,10 @@ def _compiled_step(
     ) -> tuple[Drawn, list[LayerState]]:
         model: Decoder = structure.unflatten(leaves)
         context = cached_context(lengths, jnp.ones_like(lengths), lengths + 1, 1, model.attention)
-        hidden, new_states = model.embed(tokens[:, None]), []
+        (stream, context), new_states = model._started(tokens[:, None], context), []
         for block, state, kept in zip(model.layers, states, shardings, strict=True):
-            hidden, state = _cached_block(block, hidden, context, state, kept)
+            stream, state = _cached_block(block, stream, context, state, kept, rows)
             new_states.append(state)
-        return _replicated(sampler(model.unembed(hidden[:, 0]), step), mesh), new_states
+        return _replicated(sampler(model.unembed(stream.hidden[:, 0]), step), mesh), new_states
 
     return jax.jit(decode_step, donate_argnums=1, compiler_options=dict(options))

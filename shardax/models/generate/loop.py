@@ -8,7 +8,6 @@ import jax
 import numpy as np
 
 from shardax.errors import ConfigError, ShapeMismatchError
-from shardax.models.architecture import Attention
 from shardax.models.decoder import Decoder, require_language_model
 from shardax.models.generate.compiled_steps import Decoding, row_groups
 from shardax.models.generate.sampler import Drawn, Sampler
@@ -132,8 +131,8 @@ def _steps(
 
 def _rereading_steps(model: Decoder, lengths: np.ndarray) -> set[int]:
     """The steps at which a sequence switches to its long rotary frequencies, which makes its cache stale."""
-    mixers = (layer.mixer for layer in model.architecture.layers)
-    limits = {mixer.rotary.long_after for mixer in mixers if isinstance(mixer, Attention)}
+    rotaries = (getattr(layer.mixer, "rotary", None) for layer in model.architecture.layers)
+    limits = {rotary.long_after for rotary in rotaries if rotary is not None}
     return {limit + 1 - int(length) for limit in limits if limit is not None for length in lengths}
 
 

@@ -1,53 +1,65 @@
 """One layer of the decoder."""
 
-from typing import Any
+import dataclasses
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 
-from shardax.models.architecture import Attention, Layer, Routed
-from shardax.models.layers.attention import SelfAttention
-from shardax.models.layers.cache import Pages
-from shardax.models.layers.context import Context
-from shardax.models.layers.delta_net import DeltaState, GatedDeltaNet
-from shardax.models.layers.feed_forward import DenseFeedForward, Load, RoutedFeedForward
+from shardax.layouts.composite import Buffer
+from shardax.models.architecture import Layer
+from shardax.models.layers.context import Context, Result
 from shardax.models.layers.parts import Parts
 
-LayerState = Pages | DeltaState
+LayerState = tuple[Any, ...]
+"""The state of each part."""
+
+
+class Stream(NamedTuple):
+    """What passes from layer to layer."""
+
+    hidden: jax.Array  # [batch, time, hidden]
+    shared: dict[str, Any]
 
 
 class Block(nnx.Module):
     """The layer that a `Layer` describes. Its parts have the names that they have in transformers."""
 
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
+
     def __init__(self, spec: Layer, parts: Parts) -> None:
         self.spec = spec
         self.residual_scale = parts.architecture.residual_scale
-        self.input_layernorm = parts.norm(parts.architecture.hidden)
-        if isinstance(spec.mixer, Attention):
-            self.self_attn = SelfAttention(spec.mixer, parts)
-        else:
-            self.linear_attn = GatedDeltaNet(spec.mixer, parts)
-        self.post_attention_layernorm = parts.norm(parts.architecture.hidden)
-        self.mlp: DenseFeedForward | RoutedFeedForward
-        if isinstance(spec.feed_forward, Routed):
-            self.mlp = RoutedFeedForward(spec.feed_forward, parts)
-        else:
-            self.mlp = DenseFeedForward(spec.feed_forward, parts)
+        for part, *norms in spec.branches:
+            setattr(self, part.name, part.build(parts))
+            for name in filter(None, norms):
+                setattr(self, name, parts.norm(parts.architecture.hidden))
+        if spec.scaled:
+            self.layer_scalar = Buffer(jnp.ones(1, parts.dtype), axes=(None,))
 
     @property
     def mixer(self) -> Any:
-        """The attention or the DeltaNet."""
-        return self.self_attn if isinstance(self.spec.mixer, Attention) else self.linear_attn
+        """The module of `spec.mixer`."""
+        return getattr(self, self.spec.mixer.name)
 
     def __call__(
-        self, x: jax.Array, context: Context, state: LayerState | None = None
-    ) -> tuple[jax.Array, LayerState | None, Load | None]:
-        """Maps `x` `[batch, time, hidden]`. Also returns the mixer's new state and the router's load."""
-        mixed, state = self.mixer(self.input_layernorm(x), context, state)
-        x += (self.residual_scale * mixed).astype(x.dtype)
-        normed = self.post_attention_layernorm(x)
-        if isinstance(self.mlp, RoutedFeedForward):
-            fed, load = self.mlp(normed, context.real)
-        else:
-            fed, load = self.mlp(normed), None
-        return x + (self.residual_scale * fed).astype(x.dtype), state, load
+        self, stream: Stream, context: Context, states: LayerState | None = None
+    ) -> tuple[Stream, LayerState, list[Any]]:
+        """Also returns each part's new state, and the load of each router."""
+        (x, shared), results, branches = stream, [], self.spec.branches
+        for (part, before, after), state in zip(branches, states or [None] * len(branches), strict=True):
+            told = dataclasses.replace(context, shared=shared)
+            result = Result(*getattr(self, part.name)(self._normed(before, x), told, state))
+            x += (self.residual_scale * self._normed(after, result.output)).astype(x.dtype)
+            shared = {**shared, **(result.shared or {})}
+            results.append(result)
+        if self.spec.scaled:
+            x = (x * self.layer_scalar[...][0]).astype(x.dtype)
+        loads = [result.load for result in results if result.load is not None]
+        return Stream(x, shared), tuple(result.state for result in results), loads
+
+    def _normed(self, name: str | None, x: jax.Array) -> jax.Array:
+        return x if name is None else getattr(self, name)(x)

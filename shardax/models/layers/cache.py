@@ -12,10 +12,12 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh, NamedSharding
 
 from shardax.dtypes import float_dtype
 from shardax.errors import CapacityError, ConfigError
 from shardax.kernels.attention.cached import Cached, attend_to_cache
+from shardax.layouts.placement import spec_of
 from shardax.models.layers.context import Context
 
 _SHORTEST_CAPACITY = 128
@@ -87,15 +89,19 @@ class Pages:
     row_axes: tuple[str, ...] = dataclasses.field(default=(), metadata={"static": True})
 
     def attend(
-        self, queries: jax.Array, entries: jax.Array, context: Context, **options: Any
+        self, queries: jax.Array, entries: jax.Array | None, context: Context, **options: Any
     ) -> tuple[jax.Array, jax.Array, Self]:
-        """The two results of `attend_to_cache`, and the pages with `entries` `[batch, time, kv heads, features]`."""
+        """The two results of `attend_to_cache`, and the pages with `entries` `[batch, time, kv heads, features]`.
+
+        None says that there is one token, and that these pages have it.
+        """
         if self.row_axes:
-            return self._attend_on_each_device(queries, entries, context, options)
-        entries = entries.astype(self.entries.dtype)
+            places = dataclasses.replace(context, inputs=None, shared={})
+            return self._attend_on_each_device(queries, entries, places, options)
+        entries = None if entries is None else entries.astype(self.entries.dtype)
         options |= {"head_axes": self.head_axes, "kernel": context.attention}
-        if entries.shape[1] == 1:
-            written = self._written(entries, context)
+        if entries is None or entries.shape[1] == 1:
+            written = self if entries is None else self._written(entries, context)
             cached = Cached(written.entries, self.rings, context.positions[:, 0] + 1)
             return *attend_to_cache(queries, cached, None, **options), written
         # A chunk may overwrite what its own first tokens still see, so it is stored afterwards.
@@ -106,7 +112,7 @@ class Pages:
         return *results, pages._written(entries, context)
 
     def _attend_on_each_device(
-        self, queries: jax.Array, entries: jax.Array, context: Context, options: dict[str, Any]
+        self, queries: jax.Array, entries: jax.Array | None, context: Context, options: dict[str, Any]
     ) -> tuple[jax.Array, jax.Array, Self]:
         """The compiler cannot know that a row's slots are on the row's device, and would gather the pool."""
 
@@ -134,3 +140,49 @@ class Pages:
         else:  # XLA would make a scatter of one row into three launches
             pool = jax.lax.dynamic_update_slice_in_dim(self.entries, entries[0], slots[0, 0], 0)
         return dataclasses.replace(self, entries=pool)
+
+
+@dataclasses.dataclass(frozen=True)
+class Room:
+    """Makes the shapes of one part's state, for a batch of prompts and `new_tokens` more for each.
+
+    `dtype` is the model's. The mesh's `row_axes` split the batch, and its `head_axes` the part's heads.
+    """
+
+    config: CacheConfig
+    dtype: Any
+    prompt_lengths: np.ndarray
+    new_tokens: int
+    mesh: Mesh | None = None
+    row_axes: tuple[str, ...] = ()
+    head_axes: tuple[str, ...] = ()
+    rings: dict[int, np.ndarray] = dataclasses.field(
+        default_factory=dict
+    )  # by the id of the pages made so far
+
+    def array(self, shape: tuple[int, ...], dtype: Any = None, *, heads_axis: int | None = None) -> Any:
+        """`[batch, *shape]`, by default in the model's dtype. Axis `heads_axis` of `shape` is split as heads are."""
+        return self._shaped(
+            len(self.prompt_lengths), shape, self.dtype if dtype is None else dtype, heads_axis
+        )
+
+    def pages(self, heads: int, features: int, window: int | None) -> Pages:
+        """An entry `[heads, features]` for each token, or for the last `window` of them."""
+        groups = self._ways(self.row_axes)
+        rings, slots = assign_rings(self.config, self.prompt_lengths, self.new_tokens, window, groups)
+        dtype = self.dtype if self.config.dtype is None else self.config.dtype
+        entries = self._shaped(slots, (heads, features), dtype, 0)
+        pages = Pages(entries, self.array((2,), jnp.int32), self._splitting(heads), self.row_axes)
+        self.rings[id(pages)] = rings
+        return pages
+
+    def _ways(self, names: tuple[str, ...]) -> int:
+        return 1 if self.mesh is None else math.prod(self.mesh.shape[name] for name in names)
+
+    def _splitting(self, heads: int) -> tuple[str, ...]:
+        return () if heads % self._ways(self.head_axes) else self.head_axes
+
+    def _shaped(self, rows: int, shape: tuple[int, ...], dtype: Any, heads_axis: int | None) -> Any:
+        splits = (self._splitting(size) if axis == heads_axis else () for axis, size in enumerate(shape))
+        sharding = self.mesh and NamedSharding(self.mesh, spec_of((self.row_axes, *splits)))
+        return jax.ShapeDtypeStruct((rows, *shape), dtype, sharding=sharding)

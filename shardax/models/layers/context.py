@@ -1,7 +1,9 @@
-"""Where the tokens of one call stand in their sequences."""
+"""What a layer's parts are told beside their input, and what they return."""
 
 import dataclasses
 import functools
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +18,18 @@ class Context:
     lengths: jax.Array  # [batch, time]: of the sequence that each token is in, as far as it is known
     segments: jax.Array | None = None  # [batch, time]: counts up from 0 along each row
     real: jax.Array | None = None  # [batch, time]: False for padding, which in a cached call ends its row
+    inputs: Any = None  # what the model's stem made of the tokens
+    shared: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # what earlier parts have shared
     attention: str | None = dataclasses.field(default=None, metadata={"static": True})  # the kernel asked for
+
+
+class Result(NamedTuple):
+    """What a part's module returns. A plain tuple of the first two will do."""
+
+    output: jax.Array
+    state: Any
+    load: Any = None  # of a router
+    shared: Mapping[str, Any] | None = None  # for `context.shared` of later parts; arrays lead with the batch
 
 
 def uncached_context(

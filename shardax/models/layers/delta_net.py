@@ -1,14 +1,16 @@
 """The Gated DeltaNet mixer."""
 
 import dataclasses
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from shardax.errors import ConfigError
 from shardax.kernels.kept import costly
-from shardax.models.architecture import DeltaNet
 from shardax.models.layers import delta_rule
+from shardax.models.layers.cache import Room
 from shardax.models.layers.context import Context
 from shardax.models.layers.parts import ACTIVATIONS, Parts
 
@@ -20,6 +22,38 @@ class DeltaState:
 
     memory: jax.Array  # [batch, value heads, key dim, value dim], float32
     recent: tuple[jax.Array, ...]  # the convolutions' last inputs, each [batch, conv width - 1, channels]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DeltaNet:
+    """Gated DeltaNet: a short causal convolution, then linear attention with a state of fixed size."""
+
+    name: ClassVar[str] = "linear_attn"
+
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    conv_width: int
+
+    def __post_init__(self) -> None:
+        if self.value_heads % self.key_heads:
+            raise ConfigError(
+                f"{self.value_heads} linear-attention value heads cannot share {self.key_heads} key heads: "
+                "the first must be a multiple of the second."
+            )
+
+    def build(self, parts: Parts) -> "GatedDeltaNet":
+        """Its module."""
+        return GatedDeltaNet(self, parts)
+
+    def state(self, room: Room) -> DeltaState:
+        """Its memory, and what its convolutions look back on."""
+        keys, values = self.key_heads * self.key_dim, self.value_heads * self.value_dim
+        return DeltaState(
+            room.array((self.value_heads, self.key_dim, self.value_dim), jnp.float32, heads_axis=0),
+            tuple(room.array((self.conv_width - 1, size), heads_axis=1) for size in (keys, keys, values)),
+        )
 
 
 class ShortConv(nnx.Module):

@@ -10,6 +10,7 @@ import numpy as np
 from flax import nnx
 
 from shardax.models.architecture import Architecture
+from shardax.nn.embed import Embed
 from shardax.nn.experts import Experts
 from shardax.nn.linear import Linear
 
@@ -25,6 +26,12 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 }
 
 
+def unit_rms(x: jax.Array, epsilon: float) -> jax.Array:
+    """`x` in float32, scaled to a root mean square of one along its last axis."""
+    wide = x.astype(jnp.float32)
+    return wide * jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + epsilon)
+
+
 class RMSNorm(nnx.Module):
     """Scales the last axis to a root mean square of one, then by `offset + scale`, in float32."""
 
@@ -34,15 +41,14 @@ class RMSNorm(nnx.Module):
         self.scale = nnx.Param(jnp.full(features, 1 - offset, dtype), axes=(None,))
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        wide = x.astype(jnp.float32)
-        wide *= jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + self.epsilon)
+        wide = unit_rms(x, self.epsilon)
         gain = self.offset + self.scale[...].astype(jnp.float32)
         return (wide * jnp.expand_dims(gain, range(x.ndim - 1))).astype(x.dtype)
 
 
 @dataclasses.dataclass(frozen=True)
 class Parts:
-    """Makes freshly initialised layers for one decoder."""
+    """Makes freshly initialised layers for one decoder. They can be laid out, packed and adapted."""
 
     architecture: Architecture
     dtype: np.dtype
@@ -54,13 +60,14 @@ class Parts:
 
     def project_in(self, features: int, axis: str | None, bias: bool = False) -> Linear:
         """From the residual stream to `features` along `axis`."""
-        return self._linear(self.architecture.hidden, features, ("embed", axis), bias)
+        return self.linear(self.architecture.hidden, features, ("embed", axis), bias)
 
     def project_out(self, features: int, axis: str | None, bias: bool = False) -> Linear:
         """From `features` along `axis` back to the residual stream."""
-        return self._linear(features, self.architecture.hidden, (axis, "embed"), bias)
+        return self.linear(features, self.architecture.hidden, (axis, "embed"), bias)
 
-    def experts(self, count: int, inputs: int, outputs: int, axes: AxisNames) -> Experts:
+    def experts(self, count: int, inputs: int, outputs: int, axes: AxisNames, bias: bool = False) -> Experts:
+        """`count` such kernels in one stack."""
         return Experts(
             count,
             inputs,
@@ -68,14 +75,31 @@ class Parts:
             param_dtype=self.dtype,
             kernel_init=self.initializer,
             kernel_metadata={"axes": ("experts", *axes)},
+            use_bias=bias,
+            bias_metadata={"axes": ("experts", axes[-1])},
             rngs=self.rngs,
         )
 
-    def norm(self, features: int, offset: float | None = None) -> RMSNorm:
+    def norm(self, features: int, offset: float | None = None, epsilon: float | None = None) -> RMSNorm:
+        """By default with the decoder's offset and epsilon."""
         offset = self.architecture.norm_offset if offset is None else offset
-        return RMSNorm(features, self.architecture.norm_epsilon, offset, self.dtype)
+        return RMSNorm(features, epsilon or self.architecture.norm_epsilon, offset, self.dtype)
 
-    def _linear(self, inputs: int, outputs: int, axes: AxisNames, bias: bool) -> Linear:
+    def embedding(self, features: int, axis: str | None) -> Embed:
+        """A row of `features` along `axis` for each token."""
+        embedding = Embed(
+            self.architecture.vocab,
+            features,
+            param_dtype=self.dtype,
+            embedding_init=self.initializer,
+            embedding_metadata={"axes": ("vocab", axis)},
+            rngs=self.rngs,
+        )
+        embedding.dtype = None  # type: ignore[assignment]  # follow the table, whatever is loaded
+        return embedding
+
+    def linear(self, inputs: int, outputs: int, axes: AxisNames, bias: bool = False) -> Linear:
+        """A kernel `[inputs, outputs]` whose axes have these names."""
         return Linear(
             inputs,
             outputs,

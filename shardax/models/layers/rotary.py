@@ -17,12 +17,14 @@ class Rotary:
     """Turns features `i` and `i + n` of a head by `frequencies[i]` radians a position, for `n` frequencies.
 
     A sequence of more than `long_after` tokens uses `long_frequencies` at every position.
+    `interleaved` pairs features `2i` and `2i + 1` instead, and returns them in the usual order.
     """
 
     frequencies: tuple[float, ...]
     amplitude: float = 1.0
     long_frequencies: tuple[float, ...] = ()
     long_after: int | None = None
+    interleaved: bool = False
 
     def __repr__(self) -> str:
         return f"Rotary({len(self.frequencies)} frequencies, amplitude={self.amplitude:.4g})"
@@ -37,6 +39,8 @@ class Rotary:
         cos, sin = jnp.cos(angles) * self.amplitude, jnp.sin(angles) * self.amplitude
         pairs = len(self.frequencies)
         first, second, rest = jnp.split(x.astype(jnp.float32), [pairs, 2 * pairs], axis=-1)
+        if self.interleaved:
+            first, second = (x[..., start : 2 * pairs : 2].astype(jnp.float32) for start in (0, 1))
         rotated = [first * cos - second * sin, second * cos + first * sin, rest]
         return jnp.concatenate(rotated, axis=-1).astype(x.dtype)
 
@@ -49,9 +53,9 @@ def read_rotary(
     `theta` and `fraction`, the share of a head that turns, are the family's defaults. A family whose
     `fraction` is None always turns whole heads.
     """
-    rope = _rope_settings(settings)
+    rope = rope_settings(settings)
     kind = rope.choice("rope_type", tuple(_SCALINGS), "default")
-    share = rope.number("partial_rotary_factor", fraction or 1.0)
+    share = 1.0 if kind == "proportional" else rope.number("partial_rotary_factor", fraction or 1.0)
     width = int(head_dim * share)
     if share > 1 or width % 2 or not width or (fraction is None and share != 1):
         raise ConfigError(
@@ -72,7 +76,7 @@ def read_rotary(
 _TRAINED_LENGTH = "original_max_position_embeddings"
 
 
-def _rope_settings(settings: Settings) -> Settings:
+def rope_settings(settings: Settings) -> Settings:
     """The rope settings from all the places where they may stand, which must agree."""
     outer = {name: settings.values.get(name) for name in ("rope_theta", "partial_rotary_factor")}
     merged: dict[str, object] = {}
@@ -89,6 +93,21 @@ def _rope_settings(settings: Settings) -> Settings:
     return Settings(merged, f"the rope settings of {settings.where}")
 
 
+def rope_of_layer_type(settings: Settings, kind: str, sliding_theta: str = "rope_theta") -> Settings:
+    """The settings for `read_rotary`, where sliding layers have their own.
+
+    Older configs give only those of full layers, and `sliding_theta` for the others.
+    """
+    table, values = settings.section("rope_parameters"), dict(settings.values)
+    is_by_type = any(isinstance(entry, dict) for entry in table.values())
+    own = Settings(table, f"rope_parameters of {settings.where}").section(kind) if is_by_type else table
+    if kind == "sliding_attention":
+        theta = (table | values).get(sliding_theta)
+        own = own if is_by_type else {}
+        values |= {"rope_scaling": None, "rope_theta": None if "rope_theta" in own else theta}
+    return Settings(values | {"rope_parameters": own}, settings.where)
+
+
 def _floats(values: np.ndarray) -> tuple[float, ...]:
     return tuple(values.tolist())
 
@@ -99,6 +118,14 @@ def _unscaled(rope: Settings, frequencies: np.ndarray, theta: float) -> Rotary:
 
 def _linear(rope: Settings, frequencies: np.ndarray, theta: float) -> Rotary:
     return Rotary(_floats(frequencies / rope.number("factor")))
+
+
+def _proportional(rope: Settings, frequencies: np.ndarray, theta: float) -> Rotary:
+    """The pairs of a whole head, of which only the fastest turn."""
+    if (share := rope.number("partial_rotary_factor", 1)) > 1:
+        raise ConfigError(f"partial_rotary_factor in {rope.where} must be at most 1, but is {share}.")
+    turns = np.arange(len(frequencies)) < int(share * len(frequencies))
+    return Rotary(_floats(frequencies * turns / rope.number("factor", 1)))
 
 
 def _slowed(frequencies: np.ndarray, factor: float, share: np.ndarray) -> tuple[float, ...]:
@@ -150,6 +177,7 @@ _SCALINGS: dict[str, Callable[[Settings, np.ndarray, float], Rotary]] = {
     "default": _unscaled,
     "linear": _linear,
     "llama3": _llama3,
+    "proportional": _proportional,
     "yarn": _yarn,
     "longrope": _longrope,
     "su": _longrope,

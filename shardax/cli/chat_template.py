@@ -1,0 +1,84 @@
+"""A model's chat template. It is a program from the checkpoint, so it runs in Jinja's sandbox, in a process of
+its own with limits on time and memory."""
+
+import contextlib
+import datetime
+import json
+import resource
+import subprocess
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import jinja2.ext
+import jinja2.sandbox
+
+from shardax.errors import CheckpointError
+
+SECONDS, MEMORY_BYTES, MAX_CHARACTERS = 10, 2 << 30, 1 << 24
+
+
+def rendered(template: str, variables: Mapping[str, Any], name: str) -> str:
+    """The text that `template` makes of `variables`. Errors call it `name`."""
+    job = json.dumps([template, dict(variables)])
+    try:
+        done = subprocess.run(
+            [sys.executable, "-P", "-m", __name__],
+            input=job,
+            capture_output=True,
+            text=True,
+            timeout=SECONDS,
+            check=False,
+        )
+    except subprocess.TimeoutExpired:
+        cause = f"it ran for more than {SECONDS} seconds"
+    else:
+        if not done.returncode:
+            return json.loads(done.stdout)
+        cause = done.stderr.strip()[-500:].rstrip(".")
+    raise CheckpointError(
+        f"{name} cannot be applied: {cause}. Leave out --chat, and write the turns yourself."
+    )
+
+
+class _Generation(jinja2.ext.Extension):
+    """`{% generation %}` only marks the assistant's text, for trainers."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Any) -> Any:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _refuse(message: str) -> None:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def _render(template: str, variables: Mapping[str, Any]) -> str:
+    """With the options and functions that transformers gives a template."""
+    extensions: list[Any] = [_Generation, jinja2.ext.loopcontrols]
+    sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=extensions
+    )
+    sandbox.filters["tojson"] = _to_json
+    sandbox.globals.update(
+        raise_exception=_refuse, strftime_now=lambda form: datetime.datetime.now().strftime(form)
+    )
+    text = sandbox.from_string(template).render(variables)
+    if len(text) > MAX_CHARACTERS:
+        _refuse(f"it makes {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}")
+    return text
+
+
+if __name__ == "__main__":
+    with contextlib.suppress(ValueError):  # macOS refuses this limit
+        resource.setrlimit(resource.RLIMIT_AS, (MEMORY_BYTES, MEMORY_BYTES))
+    try:
+        print(json.dumps(_render(*json.load(sys.stdin))))
+    except Exception as error:  # a template can raise anything
+        sys.exit(f"{type(error).__name__}: {str(error)[:400]}")

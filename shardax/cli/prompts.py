@@ -1,0 +1,84 @@
+"""From what a user typed to tokens, by a checkpoint's tokenizer and chat template."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from shardax.errors import CheckpointError
+from shardax.io.files.json_text import parse_json
+from shardax.io.formats import side_files
+from shardax.io.views.checkpoint import Checkpoint
+
+_SETTINGS = ("special_tokens_map.json", "tokenizer_config.json")
+
+
+class Prompts:
+    """The tokenizer of a checkpoint, and what goes with it."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._name, self._files = checkpoint.name, side_files.of(checkpoint)
+        self.tokenizer = self._tokenizer()
+
+    @property
+    def has_template(self) -> bool:
+        return bool(self._template())
+
+    def chat(self, prompt: str, system: str | None) -> tuple[list[int], list[int]]:
+        """The tokens that ask the assistant to answer `prompt`, and the tokenizer's end token if it has one."""
+        from shardax.cli.chat_template import rendered  # Jinja is slow to import
+
+        if not isinstance(template := self._template(), str) or not template:
+            raise CheckpointError(
+                f"{self._name} has no chat template in chat_template.jinja or tokenizer_config.json. "
+                "It may be a base model: leave out --chat."
+            )
+        turns = [("system", system)] * (system is not None) + [("user", prompt)]
+        special = {
+            name: value.get("content") if isinstance(value, Mapping) else value
+            for file in _SETTINGS
+            for name, value in self._json(file).items()
+            if name.endswith("_token") and isinstance(value, str | Mapping)
+        }
+        messages = [{"role": role, "content": content} for role, content in turns]
+        given = {"messages": messages, "add_generation_prompt": True, "tools": None, "documents": None}
+        text = rendered(template, special | given, f"The chat template of {self._name}")
+        end = self._ids(special.get("eos_token") or "")
+        return self._ids(text), end if len(end) == 1 else []
+
+    def _ids(self, text: str) -> list[int]:
+        return list(self.tokenizer.encode(text, add_special_tokens=False).ids)  # a template writes its own
+
+    def _template(self) -> Any:
+        if (data := self._files.get("chat_template.jinja")) is not None:
+            try:
+                return data.decode("utf-8-sig")
+            except UnicodeDecodeError as error:
+                raise CheckpointError(f"chat_template.jinja of {self._name} is not UTF-8: {error}.") from None
+        found = self._json("tokenizer_config.json").get("chat_template")
+        found = found or self._json("chat_template.json").get("chat_template")
+        if isinstance(found, list):  # several, by name
+            named = (
+                entry for entry in found if isinstance(entry, Mapping) and entry.get("name") == "default"
+            )
+            return next(named, {}).get("template")
+        return found
+
+    def _json(self, name: str) -> Mapping[str, Any]:
+        return parse_json(self._files.get(name, b"{}"), f"{name} of {self._name}")
+
+    def _tokenizer(self) -> Any:
+        import tokenizers
+
+        if "tokenizer.json" not in self._files:
+            raise CheckpointError(f"{self._name} has no tokenizer.json, which turns the prompt into tokens.")
+        # Trainers leave their truncation and padding in the file. transformers switches them off too.
+        described = {**self._json("tokenizer.json"), "truncation": None, "padding": None}
+        try:
+            tokenizer = tokenizers.Tokenizer.from_str(json.dumps(described))
+            return (
+                tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+            )  # before 1.0 it encodes itself
+        except Exception as error:  # older versions raise no narrower type
+            raise CheckpointError(
+                f"tokenizer.json of {self._name} cannot be read as a tokenizer: {error}"
+            ) from error

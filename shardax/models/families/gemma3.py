@@ -1,0 +1,81 @@
+"""Gemma 3: norms on both sides of each part, and five sliding layers to each full one."""
+
+from typing import Any
+
+from shardax.models.architecture import Architecture, Layer, Norms
+from shardax.models.families.family import Family
+from shardax.models.families.form import Form
+from shardax.models.families.shared_settings import (
+    SLIDING,
+    read_architecture,
+    read_attention,
+    read_biases,
+    read_layer_types,
+    window_of,
+)
+from shardax.models.layers.attention import Attention
+from shardax.models.layers.feed_forward import Dense
+from shardax.models.layers.parts import ACTIVATIONS
+from shardax.models.layers.rotary import rope_of_layer_type
+from shardax.models.settings import Settings
+
+NORMS = Norms(
+    "input_layernorm", "post_attention_layernorm", "pre_feedforward_layernorm", "post_feedforward_layernorm"
+)
+BESIDE_A_VISION_TOWER = "model.language_model."
+
+
+def assume_gemma(settings: Settings) -> None:
+    """The defaults that Gemma 3 and 4 share."""
+    settings.assume(hidden_size=2304, intermediate_size=9216, max_position_embeddings=131072)
+    settings.assume(num_attention_heads=8, num_key_value_heads=4, head_dim=256, tie_word_embeddings=True)
+
+
+def read_gemma_attention(settings: Settings, kind: str, **fields: Any) -> Attention:
+    """That of a layer of this type."""
+    return read_attention(
+        settings,
+        theta=1e4 if kind == SLIDING else 1e6,
+        rope=rope_of_layer_type(settings, kind, "rope_local_base_freq"),
+        window=window_of(settings, kind),
+        qk_norm=True,
+        **read_biases(settings),
+        **fields,
+    )
+
+
+def read_gemma(settings: Settings, layers: list[Layer], **fields: Any) -> Architecture:
+    """The decoder around `layers`."""
+    return read_architecture(
+        settings,
+        layers,
+        activation=settings.choice("hidden_activation", tuple(ACTIVATIONS), "gelu_pytorch_tanh"),
+        embedding_scale=settings.count("hidden_size") ** 0.5,
+        logit_cap=settings.number("final_logit_softcapping", None),
+        **fields,
+    )
+
+
+def _read(settings: Settings) -> Architecture:
+    assume_gemma(settings)
+    settings.assume(vocab_size=262208, num_hidden_layers=26, sliding_window=4096)
+    pattern, scale = (
+        settings.count("sliding_window_pattern", 6),
+        settings.number("query_pre_attn_scalar", 256) ** -0.5,
+    )
+    kinds = read_layer_types(settings, lambda index: (index + 1) % pattern)
+    mixers = {kind: read_gemma_attention(settings, kind, scale=scale) for kind in dict.fromkeys(kinds)}
+    dense = Dense(width=settings.count("intermediate_size"))
+    return read_gemma(settings, [Layer(mixers[kind], dense, norms=NORMS) for kind in kinds], norm_offset=1.0)
+
+
+GEMMA3_TEXT = Family(_read)
+GEMMA3 = Family(
+    _read,
+    form=Form(
+        prefix="language_model.model.",
+        embedding="language_model.model.embed_tokens",
+        head="language_model.lm_head",
+    ),
+    root=BESIDE_A_VISION_TOWER,
+)

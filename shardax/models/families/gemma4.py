@@ -1,0 +1,170 @@
+"""Gemma 4: wider heads in full layers, and by size shared keys, inputs for each layer, or experts."""
+
+import dataclasses
+from typing import Any
+
+from shardax.errors import ConfigError
+from shardax.models.architecture import Architecture, Layer, Norms, Part
+from shardax.models.families.family import Family
+from shardax.models.families.form import Form
+from shardax.models.families.gemma3 import (
+    BESIDE_A_VISION_TOWER,
+    NORMS,
+    assume_gemma,
+    read_gemma,
+    read_gemma_attention,
+)
+from shardax.models.families.shared_rules import (
+    PROJECTIONS,
+    Fused,
+    expert_rules,
+    fused_experts,
+    layer_key,
+    linear_rules,
+    norm_rules,
+    renamed,
+    standard_rules,
+)
+from shardax.models.families.shared_settings import (
+    FULL,
+    SLIDING,
+    read_layer_types,
+)
+from shardax.models.layers.attention import Attention
+from shardax.models.layers.feed_forward import Dense
+from shardax.models.layers.per_layer_inputs import InputGate, InputTable
+from shardax.models.layers.routed_beside_dense import RoutedBesideDense
+from shardax.models.settings import Settings
+from shardax.planning.rules import Rule, key
+
+_ROPE = {FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25}, SLIDING: {}}
+_BY_LAYER = ("head_dim", "num_key_value_heads")
+_INPUT_LINEARS = {
+    "per_layer_input.gate": "per_layer_input_gate",
+    "per_layer_input.projection": "per_layer_projection",
+}
+_ROUTED_LINEARS = {"mlp.gate": "router.proj"} | {
+    f"mlp.shared_expert.{name}": f"mlp.{name}" for name in PROJECTIONS
+}
+_NORMS = {
+    "per_layer_input.norm": "post_per_layer_input_norm",
+    "mlp.before_shared": "pre_feedforward_layernorm",
+    "mlp.after_shared": "post_feedforward_layernorm_1",
+    "mlp.before_experts": "pre_feedforward_layernorm_2",
+    "mlp.after_experts": "post_feedforward_layernorm_2",
+}
+
+
+def _layer_settings(settings: Settings, kinds: list[str], keys_as_values: bool) -> dict[int, dict[str, Any]]:
+    """What differs by layer: as `per_layer_config` says, else as the settings of full layers do."""
+    if "per_layer_config" not in settings.values:
+        heads = settings.count("num_global_key_value_heads", None)
+        full = {"head_dim": settings.count("global_head_dim", 512)}
+        full |= {"num_key_value_heads": heads} if heads and keys_as_values else {}
+        return {index: full for index, kind in enumerate(kinds) if kind == FULL}
+    table = settings.section("per_layer_config")
+    for index, own in table.items():
+        if not (
+            str(index).isdecimal()
+            and len(str(index)) < 9
+            and isinstance(own, dict)
+            and own.keys() <= {*_BY_LAYER}
+        ):
+            raise ConfigError(
+                f"per_layer_config in {settings.where} has {index!r}: {own!r}. It may give a layer's number "
+                f"only {' and '.join(_BY_LAYER)}."
+            )
+    return {int(index): own for index, own in table.items()}
+
+
+def _mixers(settings: Settings, kinds: list[str], first_borrower: int) -> list[Attention]:
+    lenders = {kind: index for index, kind in enumerate(kinds[:first_borrower])}
+    borrowed, keys_as_values = set(kinds[first_borrower:]), settings.flag("attention_k_eq_v", False)
+    if first_borrower < 0 or borrowed - lenders.keys():
+        raise ConfigError(
+            f"num_kv_shared_layers in {settings.where} leaves no layer of some type to make keys."
+        )
+    settings.skip("sliding_window", "attention_bias")  # each layer reads them
+    own = _layer_settings(settings, kinds, keys_as_values)
+    return [
+        read_gemma_attention(
+            Settings({**settings.values, **own.get(index, {})}, settings.where),
+            kind,
+            scale=1.0,
+            value_norm=True,
+            keys_as_values=keys_as_values and kind == FULL,
+            lends=kind if kind in borrowed and lenders[kind] == index else None,
+            borrows=kind if index >= first_borrower else None,
+        )
+        for index, kind in enumerate(kinds)
+    ]
+
+
+def _feed_forward(settings: Settings, borrows: bool) -> tuple[Part, Norms]:
+    width = settings.count("intermediate_size") * (
+        2 if settings.flag("use_double_wide_mlp", False) and borrows else 1
+    )
+    if not settings.flag("enable_moe_block", False):
+        return Dense(width=width), NORMS
+    experts, active, narrow = map(settings.count, ("num_experts", "top_k_experts", "moe_intermediate_size"))
+    routed = RoutedBesideDense(experts=experts, active=active, width=narrow, shared_width=width)
+    return routed, NORMS._replace(before_feed_forward=None)
+
+
+def _read(settings: Settings) -> Architecture:
+    assume_gemma(settings)
+    settings.assume(
+        vocab_size=262144, num_hidden_layers=30, sliding_window=512, hidden_size_per_layer_input=256
+    )
+    settings.values = {**settings.values, "rope_parameters": settings.section("rope_parameters") or _ROPE}
+    settings.choice("use_bidirectional_attention", ("vision",), None)  # which leaves text causal
+    kinds = [*read_layer_types(settings, lambda index: (index + 1) % 6)[:-1], FULL]
+    first_borrower = len(kinds) - settings.count("num_kv_shared_layers", 0, least=0)
+    width = settings.count("hidden_size_per_layer_input", 0, least=0)
+    if width and (rows := settings.count("vocab_size_per_layer_input", 262144)) != settings.count(
+        "vocab_size"
+    ):
+        raise ConfigError(
+            f"vocab_size_per_layer_input in {settings.where} must equal vocab_size, but is {rows}."
+        )
+    layers = []
+    for mixer in _mixers(settings, kinds, first_borrower):
+        feed_forward, norms = _feed_forward(settings, bool(mixer.borrows))
+        layers.append(
+            Layer(mixer, feed_forward, norms=norms, extra=(InputGate(width),) * bool(width), scaled=True)
+        )
+    # Published files keep the unused key and value weights of the layers that borrow.
+    unused = tuple(
+        f"layers.{i}.self_attn.{name}_*" for i in range(first_borrower, len(kinds)) for name in "kv"
+    )
+    return read_gemma(settings, layers, stem=InputTable(len(kinds), width) if width else None, unused=unused)
+
+
+def _rules(architecture: Architecture, form: Form) -> dict[str, Rule]:
+    return {
+        **standard_rules(form),
+        **expert_rules(form, "", stacked="experts.switch_glu"),
+        **linear_rules(form, _INPUT_LINEARS | _ROUTED_LINEARS),
+        **norm_rules(form, _NORMS),
+        "layers.{i}.layer_scalar": layer_key(form, "layer_scalar"),
+        "layers.{i}.mlp.router_scale": layer_key(form, "router.scale"),
+        "layers.{i}.mlp.per_expert_scale": layer_key(form, "router.per_expert_scale"),
+        "per_layer_inputs.table.embedding": key(f"{form.prefix}embed_tokens_per_layer.weight"),
+        "per_layer_inputs.projection.kernel": key(f"{form.prefix}per_layer_model_projection.weight").T,
+        "per_layer_inputs.norm.scale": key(f"{form.prefix}per_layer_projection_norm.weight"),
+    }
+
+
+def _fused(architecture: Architecture) -> list[Fused]:
+    stem = {"per_layer_inputs.projection": "per_layer_model_projection"}
+    return renamed(_INPUT_LINEARS | _ROUTED_LINEARS | stem) + fused_experts("experts")
+
+
+GEMMA4_TEXT = Family(_read, _rules, form=Form(experts="fused"), fused=_fused)
+GEMMA4 = dataclasses.replace(
+    GEMMA4_TEXT,
+    form=Form(
+        prefix=BESIDE_A_VISION_TOWER, embedding=f"{BESIDE_A_VISION_TOWER}embed_tokens", experts="fused"
+    ),
+    root=BESIDE_A_VISION_TOWER,
+)

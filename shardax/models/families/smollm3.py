@@ -1,0 +1,40 @@
+"""SmolLM3: Llama in which some layers have no rotary positions."""
+
+import dataclasses
+
+from shardax.errors import ConfigError
+from shardax.models.architecture import Architecture, Layer
+from shardax.models.families.family import Family
+from shardax.models.families.shared_settings import (
+    read_architecture,
+    read_attention,
+    read_biases,
+    read_layer_types,
+    read_windows,
+)
+from shardax.models.layers.feed_forward import Dense
+from shardax.models.settings import Settings
+
+
+def _read(settings: Settings) -> Architecture:
+    settings.assume(vocab_size=128256, hidden_size=2048, intermediate_size=11008, num_hidden_layers=36)
+    settings.assume(num_attention_heads=16, num_key_value_heads=4, max_position_embeddings=32768)
+    settings.assume(tie_word_embeddings=True)
+    count, interval = settings.count("num_hidden_layers"), settings.count("no_rope_layer_interval", 4)
+    # Despite its name, the list is 1 for a layer that has rotary positions.
+    turns = settings.indices("no_rope_layers") or [(index + 1) % interval for index in range(count)]
+    if len(turns) < count:
+        raise ConfigError(f"no_rope_layers in {settings.where} has {len(turns)} entries for {count} layers.")
+    window = settings.count("sliding_window", None)
+    window = window if settings.flag("use_sliding_window", False) else None
+    settings.assume(layer_types=read_layer_types(settings, lambda index: window and not turns[index]))
+    attention = read_attention(settings, theta=2e6, **read_biases(settings))
+    dense = Dense(width=settings.count("intermediate_size"), bias=settings.flag("mlp_bias", False))
+    mixers = (
+        dataclasses.replace(attention, window=window, rotary=attention.rotary if turns[index] else None)
+        for index, window in enumerate(read_windows(settings, window))
+    )
+    return read_architecture(settings, (Layer(mixer, dense) for mixer in mixers))
+
+
+SMOLLM3 = Family(_read)

@@ -1,0 +1,101 @@
+"""Attention whose keys and values are all made from one small latent vector, which is all that is cached."""
+
+import dataclasses
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from shardax.kernels.attention.backends import attend, choose_attention
+from shardax.kernels.kept import costly
+from shardax.kernels.problems import Choice
+from shardax.models.layers.cache import Pages, Room
+from shardax.models.layers.context import Context, Result
+from shardax.models.layers.parts import Parts
+from shardax.models.layers.rotary import Rotary
+from shardax.nn.lora import dense_kernel
+
+_EPSILON = 1e-6  # of the latents' norms, whatever that of the others is
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LatentAttention:
+    """Multi-head latent attention. A key is `plain_dim` features of its head, then `rotary_dim` that all share."""
+
+    name: ClassVar[str] = "self_attn"
+
+    heads: int
+    latent: int
+    query_latent: int | None  # None makes the queries in one step
+    plain_dim: int
+    rotary_dim: int
+    value_dim: int
+    rotary: Rotary
+    scale: float
+    bias: bool = False
+
+    def build(self, parts: Parts) -> "LatentSelfAttention":
+        """Its module."""
+        return LatentSelfAttention(self, parts)
+
+    def state(self, room: Room) -> Pages:
+        """One head, of the shared part of the key and then the latent."""
+        return room.pages(1, self.rotary_dim + self.latent, None)
+
+    def explain(self, dtype: Any, packed: bool, kernel: str | None) -> Choice:
+        """See `Decoder.explain_attention`."""
+        sizes = self.plain_dim + self.rotary_dim, self.value_dim
+        key, value = (jax.ShapeDtypeStruct((1, 1, self.heads, size), dtype) for size in sizes)
+        return choose_attention(key, key, value, packed, None, kernel)
+
+
+class LatentSelfAttention(nnx.Module):
+    """The mixer that a `LatentAttention` describes."""
+
+    def __init__(self, spec: LatentAttention, parts: Parts) -> None:
+        self.spec, queries = spec, spec.heads * (spec.plain_dim + spec.rotary_dim)
+        if spec.query_latent is None:
+            self.q_proj = parts.project_in(queries, "heads")
+        else:
+            self.q_a_proj = parts.project_in(spec.query_latent, None, spec.bias)
+            self.q_a_layernorm = parts.norm(spec.query_latent, epsilon=_EPSILON)
+            self.q_b_proj = parts.linear(spec.query_latent, queries, (None, "heads"))
+        self.kv_a_proj_with_mqa = parts.project_in(spec.latent + spec.rotary_dim, None, spec.bias)
+        self.kv_a_layernorm = parts.norm(spec.latent, epsilon=_EPSILON)
+        self.kv_b_proj = parts.linear(
+            spec.latent, spec.heads * (spec.plain_dim + spec.value_dim), (None, "heads")
+        )
+        self.o_proj = parts.project_out(spec.heads * spec.value_dim, "heads", spec.bias)
+
+    def __call__(self, x: jax.Array, context: Context, pages: Pages | None) -> Result:
+        """Mixes `x` `[batch, time, hidden]`, after the tokens in `pages` if there are any."""
+        spec, rows = self.spec, x.shape[:2]
+        queries = self.q_b_proj(self.q_a_layernorm(self.q_a_proj(x))) if spec.query_latent else self.q_proj(x)
+        queries = costly(queries.astype(x.dtype)).reshape(*rows, spec.heads, -1)
+        plain, turned = jnp.split(queries, [spec.plain_dim], axis=-1)
+        latent, common = jnp.split(
+            costly(self.kv_a_proj_with_mqa(x).astype(x.dtype))[:, :, None], [spec.latent], -1
+        )
+        turned, common = (spec.rotary.rotate(y, context.positions, context.lengths) for y in (turned, common))
+        latent = self.kv_a_layernorm(latent)
+
+        if pages is None:
+            expanded = costly(self.kv_b_proj(latent[:, :, 0]).astype(x.dtype)).reshape(*rows, spec.heads, -1)
+            keys, values = jnp.split(expanded, [spec.plain_dim], axis=-1)
+            keys = jnp.concatenate([keys, jnp.broadcast_to(common, turned.shape)], axis=-1)
+            queries = jnp.concatenate([plain, turned], axis=-1)
+            mixed = attend(
+                queries, keys, values, context.segments, scale=spec.scale, kernel=context.attention
+            )
+        else:
+            # The expansion moves to the query and the output, so every head attends to the cache as it is.
+            expansion = dense_kernel(self.kv_b_proj).astype(x.dtype).reshape(spec.latent, spec.heads, -1)
+            to_keys, to_values = jnp.split(expansion, [spec.plain_dim], axis=-1)
+            queries = jnp.concatenate([turned, jnp.einsum("bthd,lhd->bthl", plain, to_keys)], axis=-1)
+            entries = jnp.concatenate([common, latent], axis=-1)
+            mixed, _, pages = pages.attend(
+                queries, entries, context, value_dim=spec.latent, scale=spec.scale, window=None
+            )
+            mixed = jnp.einsum("bthl,lhd->bthd", mixed, to_values)
+        return Result(costly(self.o_proj(mixed.reshape(*rows, -1))), pages)

@@ -1,0 +1,174 @@
+"""Feed-forwards of which a router picks a few for each token."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import ClassVar, Literal
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from shardax.errors import ConfigError
+from shardax.kernels.xla.fused import unrolled_sum
+from shardax.layouts.composite import Buffer
+from shardax.models.layers.cache import Room
+from shardax.models.layers.context import Context, Result
+from shardax.models.layers.expert_routes import Spread, mixture
+from shardax.models.layers.feed_forward import Dense, DenseFeedForward, gated
+from shardax.models.layers.parts import Parts
+from shardax.nn.together import experts_together
+
+_MOST_STEP_TOKENS = 32
+_TINY = 1e-20  # sigmoids can all be zero
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Routed:
+    """Gated feed-forwards of which each token takes `active`, and perhaps one that all share."""
+
+    name: ClassVar[str] = "mlp"
+
+    experts: int
+    active: int
+    width: int
+    renormalize: bool = True  # whether the chosen experts' probabilities are scaled to sum to one
+    shared_width: int | None = None
+    shared_gate: bool = True  # whether a sigmoid of the token scales the shared one
+    scoring: Literal["softmax", "sigmoid"] = "softmax"  # sigmoids are ranked with a stored correction
+    groups: int = 1  # runs of experts, each rated by its two best
+    active_groups: int = 1  # the best groups, among whose experts a token chooses
+    scale: float = 1.0  # of the chosen experts' weights
+    bias: bool = False  # in the router and in every expert
+    gating: Callable[[jax.Array, jax.Array], jax.Array] | None = None  # of an expert's gate and up; hashable
+
+    def __post_init__(self) -> None:
+        if self.active > self.experts:
+            raise ConfigError(f"A token cannot take {self.active} experts out of {self.experts}.")
+        size, rest = divmod(self.experts, self.groups)
+        if rest or self.active_groups > self.groups or (self.groups > 1 and size < 2):
+            raise ConfigError(
+                f"{self.experts} experts do not make {self.groups} equal groups of two or more, of which a "
+                f"token takes {self.active_groups}."
+            )
+        if self.active > self.active_groups * size:
+            raise ConfigError(
+                f"A token cannot take {self.active} experts out of {self.active_groups} groups of {size}."
+            )
+
+    def build(self, parts: Parts) -> "RoutedFeedForward":
+        """Its module."""
+        return RoutedFeedForward(self, parts)
+
+    def state(self, room: Room) -> None:
+        """It keeps nothing."""
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Load:
+    """How one router spread its tokens, as means over the tokens; both `[experts]`."""
+
+    chosen: jax.Array
+    probability: jax.Array
+
+
+def balance_loss(loads: Sequence[Load]) -> jax.Array:
+    """The Switch Transformer loss over all routers' tokens together, as transformers computes it.
+
+    It is the number of active experts when the load is even, and 0 without routers.
+    """
+    if not loads:
+        return jnp.zeros((), jnp.float32)
+    chosen = jnp.mean(jnp.stack([load.chosen for load in loads]), axis=0)
+    probability = jnp.mean(jnp.stack([load.probability for load in loads]), axis=0)
+    return len(chosen) * jnp.sum(chosen * probability)
+
+
+class ExpertFeedForwards(nnx.Module):
+    """Every expert's feed-forward, on rows sorted by expert."""
+
+    def __init__(self, spec: Routed, parts: Parts) -> None:
+        self.activation, self.gating = parts.architecture.activation, spec.gating
+        hidden = parts.architecture.hidden
+        self.gate_proj = parts.experts(spec.experts, hidden, spec.width, ("embed", "mlp"), spec.bias)
+        self.up_proj = parts.experts(spec.experts, hidden, spec.width, ("embed", "mlp"), spec.bias)
+        self.down_proj = parts.experts(spec.experts, spec.width, hidden, ("mlp", "embed"), spec.bias)
+
+    def __call__(self, x: jax.Array, group_sizes: jax.Array, bounds: jax.Array | None = None) -> jax.Array:
+        gate, up = experts_together((self.gate_proj, self.up_proj), x, group_sizes, bounds)
+        inner = gated(self.activation, gate, up) if self.gating is None else self.gating(gate, up)
+        return experts_together((self.down_proj,), inner, group_sizes, bounds)[0]
+
+
+class RoutedFeedForward(nnx.Module):
+    """The feed-forward that a `Routed` describes. No token is dropped, however uneven the load."""
+
+    spread = Spread()  # set for the length of a call, from the layouts
+
+    def __init__(self, spec: Routed, parts: Parts) -> None:
+        self.spec = spec
+        self.gate = parts.project_in(spec.experts, None, spec.bias)
+        self.experts = ExpertFeedForwards(spec, parts)
+        if spec.scoring == "sigmoid":
+            self.e_score_correction_bias = Buffer(jnp.zeros(spec.experts, jnp.float32), axes=(None,))
+        if spec.shared_width is not None:
+            self.shared_expert = DenseFeedForward(Dense(width=spec.shared_width), parts)
+        if spec.shared_width is not None and spec.shared_gate:
+            self.shared_expert_gate = parts.project_in(1, None)
+
+    def __call__(self, x: jax.Array, context: Context, state: None) -> Result:
+        """Maps `x` `[batch, time, hidden]`."""
+        mixed, load = self.routed(x, x, context)
+        if self.spec.shared_width is not None:
+            shared = self.shared_expert.fed(x).astype(jnp.float32)
+            if self.spec.shared_gate:
+                shared *= jax.nn.sigmoid(self.shared_expert_gate(x).astype(jnp.float32))
+            mixed += shared
+        return Result(mixed.astype(x.dtype), None, load)
+
+    def routed(self, x: jax.Array, judged: jax.Array, context: Context) -> tuple[jax.Array, Load]:
+        """The float32 mixture for `x` of the experts chosen for `judged`. Padding adds nothing to the load."""
+        spec, tokens, real = self.spec, x.reshape(-1, x.shape[-1]), context.real
+        probabilities, weights, choices = self.choose(judged.reshape(tokens.shape))
+        if x.shape[1] == 1 and len(x) <= _MOST_STEP_TOKENS and self.spread == Spread():
+            mixed = self._step_mixture(tokens, choices, weights)
+        else:
+            mixed = mixture(self.experts, tokens, choices, weights, spec.experts, self.spread)
+
+        chosen = jax.nn.one_hot(choices, spec.experts, dtype=jnp.int32).sum(axis=1)
+        counted = jnp.ones((len(tokens), 1)) if real is None else real.reshape(-1, 1).astype(jnp.float32)
+        counted /= jnp.maximum(counted.sum(), 1)
+        load = Load(jnp.sum(counted * chosen, axis=0), jnp.sum(counted * probabilities, axis=0))
+        return mixed.reshape(x.shape), load
+
+    def choose(self, tokens: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """Each expert's probability `[tokens, experts]`, and the chosen ones' weights and numbers."""
+        spec = self.spec
+        if spec.scoring == "softmax":
+            scores = ranks = probabilities = jax.nn.softmax(self.gate(tokens).astype(jnp.float32))
+        else:
+            scores = jax.nn.sigmoid(self.gate(tokens.astype(jnp.float32)))
+            ranks = scores + self.e_score_correction_bias[...].astype(jnp.float32)[None]
+            probabilities = scores / (scores.sum(axis=-1, keepdims=True) + _TINY)
+        if spec.active_groups < spec.groups:
+            grouped = jax.lax.stop_gradient(ranks).reshape(len(ranks), spec.groups, -1)
+            best = jax.lax.top_k(jax.lax.top_k(grouped, 2)[0].sum(axis=-1), spec.active_groups)[1]
+            allowed = jax.nn.one_hot(best, spec.groups, dtype=bool).any(axis=1)
+            ranks = jnp.where(allowed[..., None], grouped, -jnp.inf).reshape(ranks.shape)
+        weights, choices = jax.lax.top_k(ranks, spec.active)
+        if ranks is not scores:
+            weights = jnp.take_along_axis(scores, choices, axis=-1) + _TINY
+        if spec.renormalize:  # written out, the sum needs no launch of its own
+            weights /= sum(jnp.split(weights, spec.active, axis=-1))
+        return probabilities, weights * spec.scale, choices
+
+    def _step_mixture(self, tokens: jax.Array, choices: jax.Array, weights: jax.Array) -> jax.Array:
+        """`mixture` for a decode step, in fewer launches: it sorts by comparing all pairs, and unrolls its sum."""
+        flat, rows = choices.reshape(-1), jnp.arange(choices.size, dtype=jnp.int32)
+        keys, experts = flat * len(rows) + rows, jnp.arange(self.spec.experts + 1, dtype=jnp.int32)
+        places = (keys[None] < keys[:, None]).sum(axis=1, dtype=jnp.int32)
+        bounds = (flat[None] < experts[:, None]).sum(axis=1, dtype=jnp.int32)
+        owners = jnp.where(places[None] == rows[:, None], rows[None] // self.spec.active, 0).sum(axis=1)
+        outputs = self.experts(tokens[owners], jnp.diff(bounds), bounds)
+        terms = weights[..., None] * outputs[places.reshape(choices.shape)].astype(jnp.float32)
+        return unrolled_sum(terms[:, index] for index in range(self.spec.active))
