@@ -16,6 +16,10 @@ ARCHITECTURES = ("qwen3next", "qwen35", "qwen35moe")
 _SHARED_EXPERT = {
     f"ffn_{n}_shexp.weight": f"mlp.shared_expert.{n}_proj.weight" for n in ("gate", "up", "down")
 }
+_JOINED = {  # as newer converters store the projections that take the same input
+    "attn_qkv_gate.weight": ("attn_qkv.weight", "attn_gate.weight"),
+    "ssm_beta_alpha.weight": ("ssm_beta.weight", "ssm_alpha.weight"),
+}
 _BY_VALUE_HEAD = {
     "attn_gate.weight": "in_proj_z.weight",
     "ssm_beta.weight": "in_proj_b.weight",
@@ -63,6 +67,10 @@ class Hybrid:
         return {f"linear_attn.{key}": found for key, found in self._in_delta_net(name, view).items()}
 
     def _in_delta_net(self, name: str, view: View) -> dict[str, View]:
+        if name in _JOINED:
+            cut = self._heads if name == "ssm_beta_alpha.weight" else 2 * self._keys + self._values
+            first, second = _JOINED[name]
+            return self._in_delta_net(first, view[:cut]) | self._in_delta_net(second, view[cut:])
         if name in _BY_VALUE_HEAD:
             return {_BY_VALUE_HEAD[name]: self._grouped(view)}
         if name in ("attn_qkv.weight", "ssm_conv1d.weight"):
