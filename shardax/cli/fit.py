@@ -86,8 +86,7 @@ def command(
 
     jax.config.update("jax_platforms", "cpu")  # so that a GPU that is here stays free
     chosen = options.model_options(config, parse_gpus(gpus)[0], dtype, quantize)
-    mesh = chosen.pop("mesh", None)
-    report = sx.sizing.fit(source, gpus, mesh=None if mesh is None else dict(mesh.shape), **chosen, **job)
+    report = sx.sizing.fit(source, gpus, **chosen, **job)
     if as_json:
         options.print_json(report.as_dict())
     else:

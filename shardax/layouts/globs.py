@@ -96,9 +96,10 @@ def match_layouts(leaves: Sequence[Leaf], layouts: Layouts, problems: list[Shard
 
 
 def _is_setting(leaf: Leaf) -> bool:
-    """Whether optimizer state that follows no parameter is a scalar such as an injected learning rate."""
-    follows = isinstance(leaf.value, FlatArray) or type(leaf.variable).__name__ == "OptVariable"
-    return leaf.shape == () and not follows
+    """Whether optimizer state that follows no parameter is a learning rate, muon's coefficients or the like."""
+    kind = type(leaf.variable).__name__
+    follows = isinstance(leaf.value, FlatArray) or kind == "OptVariable"
+    return (leaf.shape == () or kind == "OptArray") and not follows
 
 
 def _owners(leaves: Sequence[Leaf]) -> dict[str, Leaf]:

@@ -133,6 +133,8 @@ def target_of(leaf: Leaf, layout: Layout | None, mesh: AnyMesh | None) -> Target
     )
     if isinstance(layout, InMemory):
         logical = logical.in_memory(layout.memory == "host")
+        if layout.memory == "host" and not logical.is_on_host:
+            raise LayoutError("These devices have no host memory. For absent GPUs, shard on an AbstractMesh.")
     if composite is None:
         return Target(layout, logical, {WHOLE: logical}, {WHOLE: leaf.dtype}, uncut)
     parts, follows = composite.parts(), composite.part_axes()

@@ -6,6 +6,7 @@ from typing import Any
 
 from shardax.io.views.checkpoint import Checkpoint
 from shardax.layouts.kinds import Layouts
+from shardax.layouts.targets import AnyMesh
 from shardax.models.architecture import Architecture
 from shardax.models.layers.routed import Routed
 from shardax.nn.selection import Formats
@@ -33,7 +34,7 @@ def fit(
     lora_targets: str | Sequence[str] = "*_proj",
     quantize: Formats | None = None,
     dtype: Any = None,
-    mesh: Mapping[str, int] | None = None,
+    mesh: Mapping[str, int] | AnyMesh | None = None,
     layouts: Layouts | None = None,
     recompute: Recompute = "full",
     microbatches: int = 1,
@@ -58,7 +59,7 @@ def fit(
         lora: The rank of adapters on `lora_targets`, which are then all that trains.
         quantize: The format of the frozen weights, or `{glob: format}`.
         dtype: Of the stored weights: by default float32, and with `lora` bfloat16.
-        mesh: The size of each axis. By default there is one, "fsdp".
+        mesh: The size of each axis, or a mesh that has them. By default there is one, "fsdp".
         layouts: By default flat shards over all axes.
         recompute: As for `sx.apply_layers`.
         microbatches: As for `sx.value_and_grad`.
@@ -77,7 +78,7 @@ def fit(
         lora_targets=lora_targets,
         quantize=quantize,
         dtype=dtype,
-        mesh=mesh,
+        mesh=mesh.shape if isinstance(mesh, AnyMesh) else mesh,
         layouts=layouts,
         recompute=recompute,
         microbatches=microbatches,
@@ -93,14 +94,18 @@ def fit(
 
 def compiled_job(job: Job, state: dict[str, Any]) -> Fit:
     model = state["model"]
-    batch = job.abstract_batch(model, absent_mesh(job.gpus, job.mesh))
+    batch = job.abstract_batch(model, _mesh_of(job))
     options = overlap_options() if job.overlap else None
     report = fit_step(job.step(), model, state["optimizer"], batch, gpus=job.gpus, compiler_options=options)
     return dataclasses.replace(report, notes=(*report.notes, *_notes(job, model.architecture, report)))
 
 
 def _state_of(job: Job, source: ModelSource) -> dict[str, Any]:
-    return job.abstract_state(source, absent_mesh(job.gpus, job.mesh))
+    return job.abstract_state(source, _mesh_of(job))
+
+
+def _mesh_of(job: Job) -> AnyMesh:
+    return absent_mesh(job.gpus, job.mesh).abstract_mesh  # on which a layout can name host memory
 
 
 def _notes(job: Job, architecture: Architecture, report: Fit) -> Iterator[str]:

@@ -5,11 +5,13 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding
 
 from shardax.errors import BackendError, ConfigError
-from shardax.layouts.targets import current_layout, targets_of
-from shardax.layouts.trees import flatten
+from shardax.layouts.host_memory import HOST, is_on_host
+from shardax.layouts.kinds import InMemory
+from shardax.layouts.targets import Target, current_layout, targets_of
+from shardax.layouts.trees import Leaf, flatten
 from shardax.sizing.gpus import GPUS, USABLE_SHARE, absent_mesh, cuda_compiler, parse_gpus
 from shardax.sizing.report import Fit, in_gib
 from shardax.sizing.state_bytes import KINDS, state_bytes
@@ -21,7 +23,10 @@ _MOST_DOUBLINGS = 6
 
 
 def overlap_options() -> dict[str, Any]:
-    """The XLA options that move a layer's collectives beside its neighbour's products."""
+    """The XLA options that move a layer's collectives beside its neighbour's products on a GPU.
+
+    step = jax.jit(step, compiler_options=sx.sizing.overlap_options())
+    """
     options: dict[str, Any] = {
         "xla_gpu_enable_latency_hiding_scheduler": True,
         "xla_gpu_experimental_parallel_collective_overlap_limit": 2,
@@ -95,10 +100,21 @@ def _on_absent_gpus(arguments: Any, gpus: str) -> tuple[Mesh, Any]:
     shape, types = forms.pop() if forms else (None, None)
     mesh = absent_mesh(gpus, dict(shape) if shape else None, types)
     arrays = [leaf for leaf in leaves if hasattr(leaf.value, "dtype")]
-    targets = iter(targets_of(arrays, None, mesh))
-    moved = rebuild([next(targets).abstract() if hasattr(x.value, "dtype") else x.value for x in leaves])
+    placed = map(_shapes_in, targets_of(arrays, InMemory("device"), mesh), arrays)
+    moved = rebuild([next(placed) if hasattr(leaf.value, "dtype") else leaf.value for leaf in leaves])
     rebind_optimizers(moved)
     return mesh, moved
+
+
+def _shapes_in(target: Target, leaf: Leaf) -> Any:
+    """JAX drops host memory from a sharding on absent devices, but not from one on their abstract mesh."""
+
+    def on_host(shape: Any) -> jax.ShapeDtypeStruct:
+        where = NamedSharding(shape.sharding.mesh.abstract_mesh, shape.sharding.spec, memory_kind=HOST)
+        return jax.ShapeDtypeStruct(shape.shape, shape.dtype, sharding=where)
+
+    shapes = target.abstract()
+    return jax.tree.map(on_host, shapes) if any(map(is_on_host, jax.tree.leaves(leaf.value))) else shapes
 
 
 def _notes(report: Fit) -> Iterator[str]:

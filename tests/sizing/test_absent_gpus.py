@@ -1,6 +1,7 @@
 """Steps compiled for GPUs that are not here."""
 
 import json
+import re
 import runpy
 import subprocess
 import sys
@@ -13,11 +14,15 @@ from jax.sharding import AbstractMesh
 from jax.sharding import PartitionSpec as P
 
 import shardax as sx
-from shardax.sizing.gpus import compiler_folder
+from shardax.sizing import trial
+from shardax.sizing.gpus import compiler_folder, parse_gpus
 
 ROOT = Path(__file__).parents[2]
 FULL_SIZE = runpy.run_path(str(ROOT / "benchmarks/full_size.py"))
 WIDE = FULL_SIZE["LLAMA_8B"] | {"num_hidden_layers": 8, "vocab_size": 4096}
+SMALL = WIDE | {"num_hidden_layers": 2, "hidden_size": 256, "intermediate_size": 512}
+SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 2}
+SMALL_MIXTURE = SMALL | {"model_type": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 2}
 
 pytestmark = [pytest.mark.sass, pytest.mark.skipif(compiler_folder() is None, reason="needs the `fit` extra")]
 newest_only = pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="minutes of compiling, so only once")
@@ -57,6 +62,16 @@ def test_any_jitted_step_is_moved_to_the_absent_gpus():
     assert sx.sizing.fit_step(jax.jit(step), weight, scale, gpus="4xB200").fits
 
 
+def test_an_argument_on_the_host_is_counted_there():
+    layout, shape = sx.InMemory("host", sx.Flat("fsdp")), jax.ShapeDtypeStruct((1 << 20,), jnp.float32)
+    weight = sx.shard(shape, layout, mesh=AbstractMesh((2,), ("fsdp",)))
+    total = jax.jit(lambda weight: jax.device_put(weight.buffer, jax.memory.Space.Device).sum())
+    report = sx.sizing.fit_step(total, weight, gpus="2xL4")
+    assert report.host_bytes == 2 << 20 and report.state_bytes < 100
+    with pytest.raises(sx.errors.LayoutError, match="AbstractMesh"):
+        sx.shard(shape, layout, mesh=sx.sizing.absent_mesh("2xL4"))
+
+
 @newest_only
 def test_the_command_finds_a_job_that_fits(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(WIDE))
@@ -69,3 +84,38 @@ def test_the_command_finds_a_job_that_fits(tmp_path):
     assert not report["fits"] and report["state_bytes"] == pytest.approx(12 * 1_778_454_528, rel=1e-3)
     assert report["remedies"][0].startswith("With ") and report["remedies"][0].endswith("compiled.")
     assert any("cuDNN" in note for note in report["notes"])
+
+
+@newest_only
+@pytest.mark.parametrize(
+    ("gpus", "options"),
+    [
+        ("2xA100", {"optimizer": "adafactor", "rows": 2, "microbatches": 2}),
+        ("2xB200", {"optimizer": "muon", "recompute": "selective"}),
+        ("2xH200", {"optimizer": "lion", "offload": "optimizer"}),
+        ("2xL4", {"lora": 4, "quantize": sx.Affine(4, 64), "offload": "weights"}),
+        ("2xRTX4090", {"recompute": "offload"}),
+    ],
+)
+def test_every_kind_of_gpu_and_job_compiles(gpus, options):
+    report = sx.sizing.fit(SMALL, gpus, tokens=300, **options)
+    assert report.fits and report.gradient_bytes > 0 and report.bytes_sent["all-gather"] > 0
+    assert (report.host_bytes > 0) == ("offload" in [*options, *options.values()])
+
+
+@newest_only
+@pytest.mark.parametrize("name", ["expert-parallel", "hybrid"])
+def test_a_layout_file_chooses_the_mesh(name):
+    chosen = sx.read_config(ROOT / f"configs/{name}.toml", 8)
+    report = sx.sizing.fit(SMALL_MIXTURE, "8xA100", tokens=64, **chosen)
+    whole = sum(leaf.size for leaf in jax.tree.leaves(sx.models.abstract(SMALL_MIXTURE)))
+    assert 0 < report.state_bytes < 12 * whole / 2 and report.bytes_sent and report.open_loops == 0
+
+
+@newest_only
+def test_the_trial_prints_what_fit_predicts(monkeypatch, capsys):
+    monkeypatch.setattr(trial, "kind_of", lambda name: parse_gpus("H100")[1])
+    assert trial.main(["--dry", "--tokens", "32", "--steps", "2"]) == 0
+    assert re.search(
+        r"% of 989\n.*predicted by `shardax fit` for \d+xH100: [\d.]+ MiB", capsys.readouterr().out, re.S
+    )

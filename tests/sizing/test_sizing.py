@@ -81,6 +81,13 @@ def test_devices_that_are_tensor_parallel_share_their_rows():
     assert (tokens.shape, tokens.sharding.spec) == ((12, 16), P("fsdp"))
 
 
+def test_muons_coefficients_are_not_cut_into_shards():
+    config, mesh = json.loads(CONFIG.read_text()), AbstractMesh((2,), ("fsdp",))
+    state = Job(gpus="2xL4", tokens=16, optimizer="muon").abstract_state(config, mesh)
+    leaves = jax.tree.leaves_with_path(state["optimizer"])
+    assert [leaf.shape for path, leaf in leaves if "ns_coeffs" in str(path)] == [(3,)]
+
+
 def test_bytes_sent_are_those_of_a_ring_times_the_rounds_of_each_loop():
     def local(x):
         def round(x, _):
