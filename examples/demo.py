@@ -1,5 +1,8 @@
 """Plans, loads, trains, saves, restores, quantizes and runs a language model: `make demo`."""
 
+import ctypes
+import gc
+import hashlib
 import json
 import sys
 import tempfile
@@ -21,7 +24,7 @@ import shardax as sx
 
 
 def next_token_loss(model: sx.models.Decoder, rows: jax.Array) -> jax.Array:
-    return optax.softmax_cross_entropy_with_integer_labels(model(rows[:, :-1]), rows[:, 1:]).mean()
+    return -model.log_probs(rows[:, :-1], rows[:, 1:]).mean()  # never holds all logits
 
 
 @nnx.jit(donate_argnums=(0, 1))
@@ -46,12 +49,22 @@ def write_tiny_model(config: Path, folder: Path) -> Path:
     return folder
 
 
-def identical(a: Any, b: Any) -> bool:
-    """Whether two trees hold the same logical values. It gathers one array at a time."""
-    left, right = (jax.tree.leaves(tree, is_leaf=lambda x: isinstance(x, nnx.Variable)) for tree in (a, b))
-    return all(
-        np.array_equal(sx.unshard(x)[...], sx.unshard(y)[...]) for x, y in zip(left, right, strict=True)
-    )
+def digests(tree: Any) -> list[str]:
+    """A hash of each array's logical values. It gathers one array at a time."""
+    leaves = jax.tree.leaves(tree, is_leaf=lambda x: isinstance(x, nnx.Variable))
+    return [hashlib.sha256(np.asarray(sx.unshard(leaf)[...]).tobytes()).hexdigest() for leaf in leaves]
+
+
+def tidy_host_memory(state: Any) -> None:
+    """For simulated devices, which share the host's memory.
+
+    They only borrow the buffers that a restore has filled, so a step could not update those in place.
+    """
+    for variable in jax.tree.leaves(state, is_leaf=lambda x: isinstance(x, nnx.Variable)):
+        variable.set_raw_value(variable.get_raw_value().copy().block_until_ready())
+    gc.collect()
+    if sys.platform == "linux":
+        ctypes.CDLL(None).malloc_trim(0)  # glibc would keep the pages of what was freed
 
 
 def main(settings_file: Path, scratch: Path) -> None:
@@ -86,15 +99,17 @@ def main(settings_file: Path, scratch: Path) -> None:
     state = sx.shard({"model": model, "optimizer": optimizer}, sx.Flat("fsdp"), mesh=mesh)
     losses = [float(train_step(state["model"], state["optimizer"], rows)) for _ in range(train["steps"])]
     print(f"3. AdamW losses: {', '.join(f'{loss:.3f}' for loss in losses)}")
+    print(f"   Each layer was gathered alone and recomputed. Attention: {model.explain_attention()}")
 
     sx.save(scratch / "state", state)
-    ragged = sx.Ragged("fsdp", units)
+    saved, ragged = digests(state), sx.Ragged("fsdp", units)
     args = sx.restore_args(state, mesh=mesh_of(len(units)), layouts=ragged)
+    del model, optimizer, state  # as when a job has ended
     resumed = sx.attach(ocp.PyTreeCheckpointer().restore(scratch / "state", restore_args=args), args)
-    if not identical(state, resumed):
+    if digests(resumed) != saved:
         sys.exit("The restored state differs from the saved one.")
     print(f"4. Saved with Orbax and restored as {ragged}: model and optimizer are identical.")
-    del model, optimizer, state
+    tidy_host_memory(resumed)
     print(f"   Next loss: {float(train_step(resumed['model'], resumed['optimizer'], rows)):.3f}")
 
     format = sx.Affine(bits=generate["bits"], group_size=generate["group_size"])

@@ -1,5 +1,6 @@
 import os
 import re
+import resource
 import runpy
 import subprocess
 import sys
@@ -34,6 +35,8 @@ def test_the_demo_says_so_and_runs_a_tiny_model_without_the_hub(tmp_path):
 @pytest.mark.slow
 def test_the_demo_trains_and_runs_the_real_model():
     assert run_demo().startswith("1. Planned 272 parameters")
+    unit = 1 if sys.platform == "darwin" else 1024
+    assert resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * unit < 6e9
 
 
 @pytest.mark.slow
