@@ -9,7 +9,7 @@ MINIO ?= $(or $(shell command -v minio),$(CURDIR)/.venv-s3/bin/minio)
 S3 = SHARDAX_MINIO=$(MINIO)
 CHOSEN = $(or $(PYTHON),$(shell sh tools/find-python.sh))
 
-.PHONY: demo test test-slow test-all test-s3 test-peers test-sass test-wheel lint bench notebooks clean FORCE
+.PHONY: demo test test-slow test-all test-s3 test-peers test-sass test-wheel lint bench bench-full-size notebooks cuda-venv clean FORCE
 
 demo: $(VENV)/.installed
 	@$(BIN)/python examples/demo.py configs/demo.toml
@@ -31,9 +31,9 @@ test-peers: $(VENV)/.installed .venv-peers
 # Compiles the kernels and a training step for GPUs, without one. JAX= picks the version.
 JAX ?= 0.12.1
 CUDA_WHEELS = jax==$(JAX) jax-cuda13-plugin==$(JAX) jax-cuda13-pjrt==$(JAX) nvidia-cuda-nvcc nvidia-cuda-nvdisasm
-test-sass:
-	@$(MAKE) -s VENV=.venv-cuda-$(JAX) PINS="$(CUDA_WHEELS)" .venv-cuda-$(JAX)/.installed
-	JAX_PLATFORMS=cpu .venv-cuda-$(JAX)/bin/python -m pytest -q -n 2 -m sass
+CUDA_PYTHON = JAX_PLATFORMS=cpu .venv-cuda-$(JAX)/bin/python
+test-sass: cuda-venv
+	$(CUDA_PYTHON) -m pytest -q -n 2 -m sass
 
 test-wheel:
 	sh tools/check-wheel.sh "$(CHOSEN)"
@@ -49,8 +49,11 @@ ONLY ?= matmul decoding loading packed_loading containers planning decoder_plann
 bench: $(VENV)/.installed .venv-peers $(MINIO) $(if $(filter decoding,$(ONLY)),.venv-peers/.llama-cpp)
 	@for name in $(ONLY); do echo "== $$name"; $(PEERS) $(S3) $(BIN)/python benchmarks/$$name.py || exit 1; done
 
-notebooks: $(VENV)/.installed
-	$(BIN)/python tools/run_notebooks.py notebooks/*.ipynb
+bench-full-size: cuda-venv
+	$(CUDA_PYTHON) benchmarks/full_size.py
+
+notebooks: cuda-venv
+	$(CUDA_PYTHON) tools/run_notebooks.py notebooks/*.ipynb
 
 clean:
 	rm -rf .venv .venv-* dist
@@ -58,6 +61,9 @@ clean:
 # Naming a Python checks the environment again, and remakes it if it was made from another.
 $(VENV)/.installed: pyproject.toml $(if $(PYTHON),FORCE)
 	@sh tools/make-venv.sh "$(CHOSEN)" $(VENV) -e ".[test,lint]" $(PINS)
+
+cuda-venv:
+	@$(MAKE) -s VENV=.venv-cuda-$(JAX) PINS="$(CUDA_WHEELS)" .venv-cuda-$(JAX)/.installed
 
 # PyTorch, transformers and MLX stay apart from JAX. The last three need no dependency beyond those.
 .venv-peers: tools/peers.txt

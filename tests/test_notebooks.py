@@ -6,8 +6,17 @@ from pathlib import Path
 
 import pytest
 
+from shardax.sizing.gpus import compiler_folder
+
 ROOT = Path(__file__).parent.parent
-NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
+NEEDS_COMPILER = [
+    pytest.mark.sass,
+    pytest.mark.skipif(compiler_folder() is None, reason="needs the `fit` extra"),
+]
+NOTEBOOKS = [
+    pytest.param(path, id=path.stem, marks=NEEDS_COMPILER if path.stem == "fit" else ())
+    for path in sorted((ROOT / "notebooks").glob("*.ipynb"))
+]
 
 
 def kinds_of_output(path):
@@ -19,7 +28,7 @@ def kinds_of_output(path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", NOTEBOOKS)
 def test_a_notebook_runs_and_is_stored_with_its_outputs(path, tmp_path):
     copy = Path(shutil.copy(path, tmp_path))
     subprocess.run([sys.executable, ROOT / "tools/run_notebooks.py", copy], check=True)

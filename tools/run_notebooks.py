@@ -16,6 +16,7 @@ def run(path: Path) -> nbformat.NotebookNode:
         "HF_HUB_DISABLE_PROGRESS_BARS": "1",
         "HF_HUB_VERBOSITY": "error",
         "PYTHONWARNINGS": "ignore:IProgress",
+        "TF_CPP_MIN_LOG_LEVEL": "3",  # XLA logs an error for a step that does not fit
     }
     environment = (
         os.environ | quiet | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
