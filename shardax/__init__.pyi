@@ -30,6 +30,7 @@ from .layouts.kinds import Ragged as Ragged
 from .layouts.tree_moves import unshard as unshard
 from .models.generate.loop import generate as generate
 from .planning.plans import Plan as Plan
+from .planning.porting.torch_rules import torch_rules as torch_rules
 from .planning.rules import concat as concat
 from .planning.rules import first_of as first_of
 from .planning.rules import keep as keep

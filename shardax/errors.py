@@ -145,8 +145,12 @@ def _folded(problems: Sequence[ShardaxError]) -> list[str]:
         line = f"{type(problem).__name__}: {problem}"
         # What follows the first sentence is advice, such as the nearest names.
         alike.setdefault(_INDEX_OR_FILE.sub("", line.partition(". ")[0]), []).append(line)
-    lines = []
+    lines, said = [], set()
     for group in alike.values():
-        folded = f"{group[0]} The same goes for {len(group) - 1} more, with other indices."
-        lines += group if len(group) < _FOLDED_FROM else [folded]
+        is_folded = len(group) >= _FOLDED_FROM
+        for line in group[:1] if is_folded else group:
+            facts, _, advice = line.rpartition(". ")
+            shown = f"{facts}." if facts and advice in said else line
+            lines.append(shown + f" The same goes for {len(group) - 1} more, with other indices." * is_folded)
+            said.add(advice)
     return lines

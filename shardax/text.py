@@ -13,13 +13,18 @@ def printable(text: object) -> str:
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
-def suggestion(name: object, known: Collection[str], kind: str = "keys") -> str:
-    """A sentence with the names in `known` that are nearest to `name`, or nothing."""
+def nearest_names(name: object, known: Collection[str]) -> list[str]:
+    """Up to three of `known` that are near `name`, the nearest first."""
     name = str(name)
     if len(known) > _CANDIDATES:
         steps = set(name.split("."))
         known = heapq.nlargest(
             _CANDIDATES, known, key=lambda other: len(steps.intersection(other.split(".")))
         )
-    nearest = difflib.get_close_matches(name, known, n=3, cutoff=0.4)
+    return difflib.get_close_matches(name, known, n=3, cutoff=0.4)
+
+
+def suggestion(name: object, known: Collection[str], kind: str = "keys") -> str:
+    """A sentence with the names in `known` that are nearest to `name`, or nothing."""
+    nearest = nearest_names(name, known)
     return f" The nearest {kind} are {', '.join(map(repr, nearest))}." if nearest else ""

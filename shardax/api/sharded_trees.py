@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import jax
@@ -16,6 +16,7 @@ from shardax.layouts import tree_moves
 from shardax.layouts.ambient_mesh import is_tracing, without_mesh
 from shardax.layouts.device_casts import cast
 from shardax.layouts.flat_array import placement_of
+from shardax.layouts.globs import warn_of_unmatched_layouts
 from shardax.layouts.kinds import Layouts
 from shardax.layouts.targets import AnyMesh, is_abstract, targets_of
 from shardax.layouts.trees import Leaf, flatten
@@ -56,6 +57,8 @@ def shard(
         moved = tree_moves.shard(tree, layouts, mesh=mesh)
     else:
         moved = _converted(tree, layouts, mesh, float_dtype(dtype), quantize)
+    if isinstance(layouts, Mapping):
+        warn_of_unmatched_layouts(flatten(tree)[0], layouts)
     rebind_optimizers(moved)
     return moved
 
@@ -63,6 +66,7 @@ def shard(
 @functools.wraps(tree_moves.init, assigned=("__doc__",))
 def init(make: Callable[[], Tree], layouts: Layouts, *, mesh: Mesh | None = None) -> Tree:
     tree = tree_moves.init(make, layouts, mesh=mesh)
+    warn_of_unmatched_layouts(flatten(tree)[0], layouts)
     rebind_optimizers(tree)
     return tree
 

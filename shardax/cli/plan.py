@@ -75,7 +75,7 @@ def command(
                 f"Each of {len(hosts)} host(s) needs at most {needed} of the checkpoint, and fetches {fetched}."
             )
         return
-    fields = ("shape", "dtype", "format", "layout", "keys", "uncut", "lossy")
+    fields = ("shape", "dtype", "format", "layout", "keys", "steps", "uncut", "lossy")
     options.print_json(
         {
             "device_bytes": plan.device_bytes,

@@ -22,7 +22,17 @@ def folded(rows: Iterable[tuple[str, Facts]]) -> list[tuple[str, int, Facts]]:
         found.append(
             ("".join(a + b for a, b in zip(texts, [*indices, ""], strict=True)), len(members), facts)
         )
-    return sorted(found, key=lambda row: re.sub(r"\{[^}]*\}|\d+", "", row[0]))
+    return sorted(found, key=lambda row: sort_key(row[0]))
+
+
+def without_indices(name: str) -> tuple[str, ...]:
+    """What names that fold into one row have in common."""
+    return tuple(_INDEX.split(name)[::2])
+
+
+def sort_key(name: str) -> tuple[str, list[int]]:
+    """Sorts names, folded or not, by their words and then by their numbers."""
+    return re.sub(r"\{[^}]*\}|\d+", "", name), [int(number) for number in re.findall(r"[0-9]{1,9}", name)]
 
 
 def _runs(indices: set[str]) -> str:

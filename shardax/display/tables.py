@@ -11,17 +11,18 @@ from shardax.display import pictures
 from shardax.display.checkpoint_tables import checkpoint_table, view_table
 from shardax.display.figure import Figure, in_units, table
 from shardax.display.fit_chart import fit_chart
-from shardax.display.name_groups import folded
+from shardax.display.name_groups import folded, sort_key, without_indices
 from shardax.io.views.checkpoint import Checkpoint
 from shardax.io.views.view import View
 from shardax.layouts.flat_array import FlatArray, placement_of
 from shardax.layouts.kinds import Axes, Flat, Ragged
 from shardax.layouts.placement import splits_of
-from shardax.layouts.targets import Target, current_layout, parts_of
+from shardax.layouts.targets import current_layout, parts_of
 from shardax.layouts.tree_moves import shard
 from shardax.layouts.trees import flatten
 from shardax.planning.entries import Entry
 from shardax.planning.plans import Plan
+from shardax.planning.porting.comparison import Comparison
 from shardax.quant.packed import PackedArray
 from shardax.sizing.report import Fit
 
@@ -37,6 +38,8 @@ def show(value: Any) -> Figure:
         return view_table(value)
     if isinstance(value, Plan):
         return _plan_table(value)
+    if isinstance(value, Comparison):
+        return _comparison_table(value)
     if isinstance(value, (Entry, FlatArray)):
         return pictures.shards(value)
     if isinstance(value, (Axes, Flat, Ragged)):
@@ -55,23 +58,46 @@ def device_bytes(value: Any) -> int:
 
 
 def _plan_table(plan: Plan) -> Figure:
-    def facts(entry: Entry) -> tuple[Target, Any, bool, bool]:
-        return entry.target, entry.format, entry.lossy, entry.kept
-
+    groups: dict[Any, list[Entry]] = {}
+    for entry in plan.values():
+        names = tuple(map(without_indices, (entry.path, *entry.keys[:1])))
+        groups.setdefault(
+            (names, entry.target, entry.format, entry.lossy, entry.kept, entry.steps), []
+        ).append(entry)
     rows = []
-    for name, count, (target, format, lossy, kept) in folded(
-        (path, facts(entry)) for path, entry in plan.items()
-    ):
-        value = target.abstract()
+    for (_, target, format, lossy, kept, steps), entries in groups.items():
+        ((name, count, _),) = folded((entry.path, None) for entry in entries)
+        keys = ", ".join(key for key, _, _ in folded((key, None) for entry in entries for key in entry.keys))
         notes = [*(f"replicated along {axis}" for axis in target.uncut), *["lossy"] * lossy, *["kept"] * kept]
-        rows.append((*_cells(name, count, value, format), ", ".join(notes)))
+        cells = _cells(name, count, target.abstract(), format)
+        rows.append((*cells, ", ".join(notes), "" if keys == name else keys, " ".join(steps)))
+    rows.sort(key=lambda row: sort_key(str(row[0])))
     held, padding = plan.device_bytes, plan.padding_bytes
     title = f"Plan for {plan.checkpoint.name}: {len(plan):,} parameters on {len(held):,} device(s)"
     footer = [
         f"Each device holds at most {in_units(max(held))}, of which up to {in_units(max(padding))} is padding."
     ]
     footer += [f"Ignored: {name}" for name, _, _ in folded((key, None) for key in plan.ignored)[:8]]
-    return table(title, (*_HEADER, "notes"), rows, footer)
+    footer += [f"Skipped: {name}" for name, _, _ in folded((key, None) for key in plan.skipped)[:8]]
+    return table(title, (*_HEADER, "notes", "stored as", "steps"), rows, footer)
+
+
+def _comparison_table(comparison: Comparison) -> Figure:
+    """The modules around the first that differs."""
+    modules, first = comparison.modules, comparison.first
+    if first is None:
+        worst = max(modules, key=lambda module: module.error)
+        title, shown = (
+            f"All {len(modules)} modules agree within {comparison.tolerance:g}. The farthest:",
+            [worst],
+        )
+    else:
+        at = modules.index(first)
+        title = f"{first.path} is the first of {len(modules)} modules to differ by more than {comparison.tolerance:g}"
+        shown = list(modules[max(at - 3, 0) : at + 3])
+    rows = [(m.path, m.name, f"{m.error:.1e}", "<- first" * (m is first)) for m in shown]
+    notes = ["The cause is in its weights or settings, or in the code just before it."] * (first is not None)
+    return table(title, ("module", "in PyTorch", "relative error", ""), rows, notes)
 
 
 def _tree_table(tree: Any) -> Figure:

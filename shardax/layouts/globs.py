@@ -4,15 +4,17 @@ import fnmatch
 import functools
 import itertools
 import re
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Generic, TypeVar
 
 from jax.sharding import PartitionSpec, Sharding
 
-from shardax.errors import ConfigError, LayoutError, ShardaxError
+from shardax.errors import ConfigError, LayoutError, ShardaxError, ShardaxWarning
 from shardax.layouts.flat_array import FlatArray
 from shardax.layouts.kinds import Axes, Flat, InMemory, Layout, Layouts, Ragged, split_of
 from shardax.layouts.trees import Leaf
+from shardax.text import suggestion
 
 Value = TypeVar("Value")
 
@@ -93,6 +95,18 @@ def match_layouts(leaves: Sequence[Leaf], layouts: Layouts, problems: list[Shard
             )
         chosen.append(REPLICATED if found is None else found)
     return chosen
+
+
+def warn_of_unmatched_layouts(leaves: Sequence[Leaf], layouts: Layouts | None) -> None:
+    """A mistyped glob leaves its parameters to a later one. Those that only move a part to the host may be spare."""
+    for glob, layout in layouts.items() if isinstance(layouts, Mapping) else ():
+        if glob == "*" or isinstance(layout, InMemory) or not isinstance(glob, str):
+            continue
+        if Globs({glob: True}).get(name for leaf in leaves for name in leaf.names) is None:
+            nearest = suggestion(glob, [leaf.path for leaf in leaves], "paths")
+            warnings.warn(
+                f"The layout for {glob!r} matches no parameter.{nearest}", ShardaxWarning, stacklevel=3
+            )
 
 
 def _is_setting(leaf: Leaf) -> bool:

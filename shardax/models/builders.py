@@ -32,9 +32,10 @@ from shardax.models.layers.cache import CacheConfig
 from shardax.models.origin import Origin
 from shardax.models.published_entries import under_usual_names, with_riders
 from shardax.nn.selection import Formats
-from shardax.planning.planner import Advice, globs_of, make_plan
+from shardax.planning.planner import globs_of, make_plan
 from shardax.planning.plans import Plan
 from shardax.planning.rule_table import RuleTable, evaluate
+from shardax.planning.unmatched import Advice, warn_of_unmatched_ignore
 
 _COMPARED_AT_ONCE = 1 << 23  # values
 _QUANTIZATION_BLOCKS = ("quantization", "quantization_config")
@@ -67,7 +68,8 @@ def plan(
     cache = _checked_cache(cache)
     _warn_of_unknown_axes(layouts)
     ignore, is_gguf = globs_of(ignore), isinstance(checkpoint, GgufCheckpoint)
-    checkpoint = under_usual_names(checkpoint, ignore)
+    stored, checkpoint = checkpoint, under_usual_names(checkpoint, ignore)
+    warn_of_unmatched_ignore([glob for glob in ignore if not Globs({glob: True}).get(stored)], checkpoint)
     description = described(checkpoint, ignore)
     architecture, form = description.architecture, description.form
     if is_gguf and dtype is None:  # its biases and routers are float32 whatever the model's dtype was

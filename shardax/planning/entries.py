@@ -19,7 +19,7 @@ from shardax.io.views.view import View
 from shardax.layouts.kinds import Layout
 from shardax.layouts.targets import Target
 from shardax.layouts.trees import Leaf
-from shardax.planning.rule_table import Indices
+from shardax.planning.rule_table import Indices, steps_of
 from shardax.planning.rules import Rule
 from shardax.quant.formats import WORD_BITS, Format
 from shardax.quant.packed import PackedArray
@@ -127,6 +127,11 @@ class Entry(Shown):
     def lossy(self) -> bool:
         """Whether loading rounds, so that an export does not give back the stored bits."""
         return bool(self.views) and self.views[0].lossy
+
+    @property
+    def steps(self) -> tuple[str, ...]:
+        """What its rule does to the stored tensors, such as `("T", "reshape(768, 12, 64)")`."""
+        return tuple(steps_of(*self.rules[0], self.keys) or ()) if self.keys else ()
 
     @property
     def files(self) -> tuple[str, ...]:

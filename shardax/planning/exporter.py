@@ -62,7 +62,7 @@ def write(
         filled = {tensor for outgoing in inverse.outgoing for tensor in outgoing.view.tensors}
         constants = {
             c.tensor: c.values() for view in packed for c in view.constants if c.tensor not in filled
-        }
+        } | dict(inverse.constants)
         bundles = [[tensor] for tensor in tensors]
         if target.streams:
             bundles = [list(dict.fromkeys(t for o in group for t in o.view.tensors)) for group in groups]

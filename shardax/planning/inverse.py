@@ -5,7 +5,7 @@ their places by the same index maps that loaded them.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -45,10 +45,18 @@ class Inverse:
     config: dict[str, Any] | None
     outgoing: list[Outgoing]
     source: Checkpoint
+    constants: Mapping[Tensor, np.ndarray] = field(default_factory=dict)
 
 
-def invert(entries: Sequence[Entry], source: Checkpoint, tree: Any, dtype: Any, kept: str | None) -> Inverse:
-    """The export of `tree` through the entries' rules. Raises all that stands in its way."""
+def invert(
+    entries: Sequence[Entry],
+    source: Checkpoint,
+    copied: Mapping[str, np.ndarray],
+    tree: Any,
+    dtype: Any,
+    kept: str | None,
+) -> Inverse:
+    """The export of `tree` through the entries' rules, with the small `copied` tensors beside it."""
     if kept not in (None, "write", "omit"):
         raise ConfigError(f"`kept` is 'write' or 'omit', but got {kept!r}.")
     pairs = _paired(entries, flatten(tree)[0], kept)
@@ -80,7 +88,9 @@ def invert(entries: Sequence[Entry], source: Checkpoint, tree: Any, dtype: Any, 
         except RuleError as error:
             problems.append(ExportError(f"The rule of {leaf.path} cannot be inverted: {error}"))
     raise_all(problems)
-    return Inverse(stored, config, outgoing, source)
+    stored |= {key: blank(key, values.shape, values.dtype) for key, values in copied.items()}
+    constants = {stored[key].tensors[0]: values for key, values in copied.items()}
+    return Inverse(stored, config, outgoing, source, constants)
 
 
 def invert_entries(source: Checkpoint, views: Mapping[str, View], dtype: Any) -> Inverse:

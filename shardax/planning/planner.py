@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -17,7 +17,6 @@ from shardax.errors import (
     ShapeMismatchError,
     ShardaxError,
     TieMismatchError,
-    UnusedSourceError,
     raise_all,
 )
 from shardax.io.collector import collector_paused
@@ -26,7 +25,7 @@ from shardax.io.transfer.requantize import quantized
 from shardax.io.views.checkpoint import Checkpoint
 from shardax.io.views.view import View
 from shardax.layouts.composite import Composite
-from shardax.layouts.globs import Globs
+from shardax.layouts.globs import Globs, warn_of_unmatched_layouts
 from shardax.layouts.kinds import Layouts
 from shardax.layouts.targets import AnyMesh, current_layout, is_abstract, targets_of
 from shardax.layouts.tree_moves import abstract_tree
@@ -36,23 +35,23 @@ from shardax.nn.stock_layers import grouped_axis
 from shardax.planning.entries import Entry
 from shardax.planning.plans import Plan
 from shardax.planning.rule_table import Indices, RuleTable, evaluate
-from shardax.planning.rules import Key, Rule
+from shardax.planning.rules import Key, Rule, keys_in
+from shardax.planning.unmatched import (
+    Advice,
+    Missing,
+    Unmatched,
+    warn_of_unmatched_ignore,
+    warn_of_unused_rules,
+)
 from shardax.quant.formats import Format
-from shardax.text import suggestion
 
 logger = logging.getLogger("shardax")
 
-_SUGGESTED = 20  # finding the nearest names is slow, and only the first problems are shown
-
-
-@dataclasses.dataclass(frozen=True)
-class Advice:
-    """What to do about each kind of problem. By default it is for someone who wrote the rules."""
-
-    missing: str = "Give it the right key, or sx.keep() for its initial value."
-    unused: str = "Add a rule for it, or list it in `ignore`."
-    shape: str = "Mend the rule or the model."
-    transposed: str = "The shapes are transposes: add or remove `.T`."
+_CONV1D = (
+    "If it is a Conv1D of transformers, which stores [in, out], give it a rule without `.T`, and the square "
+    "ones too."
+)
+_MISNAMED = "Check the layer's size and `rename`, where 'a+b' stands for layers that are fused."
 
 
 def globs_of(ignore: Any) -> tuple[str, ...]:
@@ -101,18 +100,33 @@ def make_plan(
     resulting = [_resulting(entry, layouts is None) for entry in entries]
     for entry, target in zip(entries, targets_of(resulting, layouts, mesh, problems), strict=True):
         entry.target = target
+    skipped = tuple(key for key in _counters(entries) if key in checkpoint and key not in ignored)
+    planner.used.update(skipped)
+    if advice is None:  # a family's rules cover all its forms, and so do its globs
+        warn_of_unused_rules(planner.table, leaves)
+        warn_of_unmatched_ignore(ignoring.globs, checkpoint)
     unused = [key for key in checkpoint if key not in planner.used and key not in ignored]
-    raise_all(
-        [
-            *_missing(planner, unused, checkpoint, ignored),
-            *problems,
-            *_unused(unused, planner, checkpoint),
-        ]
-    )
+    if planner.missing or unused:
+        found = [entry.path for entry in entries if entry.keys]
+        sources = Unmatched(checkpoint, planner.missing, unused, ignored, planner.advice)
+        before, after = sources.problems(list((rules or {}).values()), found)
+        problems = [*before, *problems, *after]
+    raise_all(problems)
+    warn_of_unmatched_layouts(leaves, layouts)
     logger.debug(
         "planned %d parameters from %d entries of %s", len(entries), len(planner.used), checkpoint.name
     )
-    return Plan(entries, rebuild, checkpoint, tuple(key for key in checkpoint if key in ignored), make, order)
+    left_out = tuple(key for key in checkpoint if key in ignored)
+    return Plan(entries, rebuild, checkpoint, left_out, skipped, make, order)
+
+
+def _counters(entries: Sequence[Entry]) -> Iterator[str]:
+    """The keys of the counts that PyTorch keeps beside these parameters."""
+    for entry in entries:
+        if entry.leaf.role == "state" and any(
+            key.counter for rule, _ in entry.rules for key in keys_in(rule)
+        ):
+            yield from (key.removesuffix("running_mean") + "num_batches_tracked" for key in entry.keys)
 
 
 @dataclasses.dataclass
@@ -124,7 +138,7 @@ class _Planner:
     problems: list[ShardaxError]
     advice: Advice
     used: set[str] = dataclasses.field(default_factory=set)
-    missing: list[tuple[Leaf, list[str], bool]] = dataclasses.field(default_factory=list)
+    missing: list[Missing] = dataclasses.field(default_factory=list)
     _seen: list[str] = dataclasses.field(default_factory=list)
 
     def entry(self, leaf: Leaf, format: Format | None, can_initialise: bool) -> Entry:
@@ -177,7 +191,7 @@ class _Planner:
         elif entry.kept:
             entry.rules = tuple(rules)
         else:
-            self.missing.append((leaf, missing, has_rule))
+            self.missing.append(Missing(leaf, missing, rules[0][0] if has_rule else None))
 
     def _take(self, key: str) -> View | None:
         view = self.lookup(key)
@@ -190,6 +204,8 @@ class _Planner:
         if view.shape != leaf.shape:
             transposed = len(view.shape) == 2 and view.shape[::-1] == leaf.shape
             advice = self.advice.transposed if transposed else self.advice.shape
+            if (found := self.table.find(leaf.path)) and any(keys_in(found[0])):
+                advice = _CONV1D if transposed else _MISNAMED
             if view.format is None and view.dtype.kind in "iu" and is_float(leaf.dtype):
                 advice = (
                     "It looks packed, but no config says how: pass `format=` to sx.open, or put the model's "
@@ -246,37 +262,3 @@ def _resulting(entry: Entry, keeps_layout: bool) -> Leaf:
 def _origin(view: View) -> str:
     tensor = view.tensors[0]
     return f"{tensor.key!r}" + (f" in {tensor.file}" if tensor.file else "")
-
-
-def _missing(
-    planner: _Planner,
-    unused: list[str],
-    checkpoint: Checkpoint,
-    ignored: set[str],
-) -> list[ShardaxError]:
-    problems: list[ShardaxError] = []
-    for leaf, keys, has_rule in planner.missing:
-        more = f" and {len(keys) - 4} more" if len(keys) > 4 else ""
-        subject = (
-            f"{leaf.path} needs {', '.join(map(repr, keys[:4]))}{more}"
-            if has_rule
-            else f"{leaf.path} has no rule"
-        )
-        lack = f"which {checkpoint.name} lacks" if has_rule else f"and {checkpoint.name} has no such key"
-        nearest = suggestion(keys[0], unused or checkpoint.keys()) if len(problems) < _SUGGESTED else ""
-        if keys[0] in ignored:
-            lack, nearest = "but `ignore` leaves that key out", ""
-        problems.append(MissingSourceError(f"{subject}, {lack}.{nearest} {planner.advice.missing}"))
-    return problems
-
-
-def _unused(unused: Sequence[str], planner: _Planner, checkpoint: Checkpoint) -> list[ShardaxError]:
-    wanting = [leaf.path for leaf, _, _ in planner.missing]
-    return [
-        UnusedSourceError(
-            f"No parameter takes {key!r} of {checkpoint.name}."
-            f"{suggestion(key, wanting, 'parameters without a source') if index < _SUGGESTED else ''} "
-            + planner.advice.unused
-        )
-        for index, key in enumerate(unused)
-    ]

@@ -6,9 +6,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import jax
+import numpy as np
 
 from shardax.errors import MissingSourceError
 from shardax.io.formats.arrays import open_arrays
+from shardax.io.formats.detect import open_source
 from shardax.io.formats.safetensors.header import SHARD_BYTES
 from shardax.io.transfer import loader
 from shardax.io.transfer.progress import Progress
@@ -18,8 +20,9 @@ from shardax.layouts.trees import Rebuild, flatten
 from shardax.nn.stock_layers import bind_packed
 from shardax.planning import costs, exporter
 from shardax.planning.entries import Entry
-from shardax.planning.inverse import invert
+from shardax.planning.inverse import Inverse, invert
 from shardax.planning.local import LocalPlan
+from shardax.planning.porting.comparison import Comparison, compare
 from shardax.shown import Shown
 from shardax.text import printable, suggestion
 
@@ -30,6 +33,7 @@ class Plan(Shown, Mapping[str, Entry]):
     Attributes:
         checkpoint: The source.
         ignored: Its keys that `ignore` left out.
+        skipped: PyTorch's counters, which `torch_rules` knows that no Flax layer has. An export copies them.
     """
 
     def __init__(
@@ -38,11 +42,13 @@ class Plan(Shown, Mapping[str, Entry]):
         rebuild: Rebuild,
         checkpoint: Checkpoint,
         ignored: tuple[str, ...],
+        skipped: tuple[str, ...],
         make: Callable[[], Any] | None,
         order: Callable[[str], Any] | None,
     ) -> None:
-        self.checkpoint, self.ignored = checkpoint, ignored
+        self.checkpoint, self.ignored, self.skipped = checkpoint, ignored, skipped
         self._entries, self._rebuild, self._make = entries, rebuild, make
+        self._read_counters: dict[str, np.ndarray] = {}
         self._ordered = entries if order is None else sorted(entries, key=lambda entry: order(entry.path))
 
     @property
@@ -80,6 +86,7 @@ class Plan(Shown, Mapping[str, Entry]):
                 jobs[_identity(entry)] = loader.Job(entry.path, entry.views[0], entry.target, entry.views[1:])
         values = loader.load(list(jobs.values()), progress=progress, budget=budget, threads=threads)
         loaded = dict(zip(jobs, values, strict=True))
+        self._counters()  # while the files are sure to be there
         initial = self._initial_values()
         tree = self._rebuild([loaded[_identity(e)] if e.views else initial[e.path] for e in self._entries])
         return bind_packed(tree) if any(entry.format for entry in self._entries) else tree
@@ -123,8 +130,29 @@ class Plan(Shown, Mapping[str, Entry]):
             shard_bytes: The size at which a new file is started.
             progress: As for `load`.
         """
-        inverted = functools.partial(invert, self._ordered, self.checkpoint, tree, dtype, kept)
+
+        def inverted() -> Inverse:
+            return invert(self._ordered, self.checkpoint, self._counters(), tree, dtype, kept)
+
         exporter.write(inverted, folder, files, shard_bytes, progress)
+
+    def compare(
+        self, tree: Any, run: Callable[[Any], Any], recorded: Any, *, tolerance: float = 1e-3
+    ) -> Comparison:
+        """Runs the model, and finds the first module whose output differs from the one that PyTorch recorded.
+
+            found = plan.compare(model, lambda model: model(pixels), "outputs.safetensors")
+            assert found.first is None, found
+
+        Modules are paired by the tensors that they load. Channels may be first or last.
+
+        Args:
+            tree: The loaded NNX model or Linen variables, in any layout.
+            run: Takes a copy of `tree`, and calls it on the inputs that PyTorch had.
+            recorded: Anything that `sx.open` takes, with each module's output under the module's name.
+            tolerance: The relative error, by norm, that counts as a difference.
+        """
+        return compare(self._entries, self.checkpoint, tree, run, open_source(recorded), tolerance)
 
     def __getitem__(self, path: str) -> Entry:
         if path not in self._by_path:
@@ -155,6 +183,7 @@ class Plan(Shown, Mapping[str, Entry]):
             "rounded on load": [entry.path for entry in self._entries if entry.lossy],
             "kept as initialised": [entry.path for entry in self._entries if entry.kept],
             "ignored": self.ignored,
+            "skipped": self.skipped,
         }
         lines += [f"  {len(names)} {note}, such as {names[0]!r}" for note, names in notes.items() if names]
         return "\n".join(map(printable, lines))
@@ -166,6 +195,12 @@ class Plan(Shown, Mapping[str, Entry]):
     @functools.cached_property
     def _device_costs(self) -> tuple[Any, Any]:
         return costs.device_bytes(self._entries)
+
+    def _counters(self) -> dict[str, np.ndarray]:
+        self._read_counters = self._read_counters or {
+            key: np.asarray(self.checkpoint[key]) for key in self.skipped
+        }
+        return self._read_counters
 
     def _initial_values(self) -> dict[str, Any]:
         kept = [entry for entry in self._entries if not entry.views]

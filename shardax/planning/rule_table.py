@@ -3,14 +3,25 @@
 import functools
 import itertools
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from shardax.errors import RuleError
 from shardax.geometry.box import Shape
 from shardax.io.views.view import View, concatenate, stack
-from shardax.planning.rules import Concat, FirstOf, Keep, Key, Rule, Stack, as_rule
+from shardax.planning.rules import (
+    Concat,
+    FirstOf,
+    Keep,
+    Key,
+    Rule,
+    Stack,
+    TorchKey,
+    as_rule,
+    inner_rules,
+    step_text,
+)
 
 Indices = Mapping[str, str]
 Wanted = Sequence[int | None] | None  # the shape that a rule should give, as far as it is known
@@ -26,29 +37,32 @@ class RuleTable:
             raise RuleError(f"Rules are a dict from dotted paths to rules, but got {rules!r}.")
         checked = {path: as_rule(rule, f"The path {path!r}", may_keep=True) for path, rule in rules.items()}
         self._literal = {path: rule for path, rule in checked.items() if not _WILDCARD.search(path)}
-        self._patterns = {}
+        self._paths, self._patterns = list(checked), {}
+        self._used: set[str] = set()
         alternatives = []
         group = 1
         for path, rule in checked.items():
             if path not in self._literal:
-                texts, names = _parsed(path)
-                holes = [*("(.*)" if name.startswith("*") else r"(\d+)" for name in names), ""]
-                alternatives.append(
-                    "(" + "".join(re.escape(t) + h for t, h in zip(texts, holes, strict=True)) + ")"
-                )
-                self._patterns[group] = (rule, tuple(enumerate(names, group + 1)))
-                group += 1 + len(names)
+                alternatives.append(f"({regex_of(path)})")
+                self._patterns[group] = (path, rule, tuple(enumerate(wildcards_of(path), group + 1)))
+                group += 1 + len(wildcards_of(path))
         self._match = re.compile("|".join(alternatives) or "(?!)").fullmatch
 
     def find(self, path: str) -> tuple[Rule, Indices] | None:
         """The rule for `path`, and what its wildcards matched."""
         if path in self._literal:
+            self._used.add(path)
             return self._literal[path], {}
         match = self._match(path)
         if match is None:
             return None
-        rule, names = self._patterns[match.lastindex or 0]
+        pattern, rule, names = self._patterns[match.lastindex or 0]
+        self._used.add(pattern)
         return rule, {name: match[group] for group, name in names}
+
+    def unused(self) -> list[str]:
+        """The paths and patterns whose rule `find` has not given."""
+        return [path for path in self._paths if path not in self._used]
 
 
 @dataclass(slots=True)
@@ -64,9 +78,11 @@ class Outcome:
 def evaluate(rule: Rule, indices: Indices, lookup: Callable[[str], View | None], wanted: Wanted) -> Outcome:
     """Applies `rule` to the entries that `lookup` gives. A step that does not fit raises `RuleError`."""
     if isinstance(rule, Key):
-        key = _filled(rule.pattern, indices)
+        key = filled(rule.pattern, indices)
         view = lookup(key)
         outcome = Outcome([], [], [key]) if view is None else Outcome([view], [key], [])
+        if view is not None and type(rule) is TorchKey:
+            _check_stored_shape(rule, key, view)
     elif isinstance(rule, Keep):
         return Outcome(kept=True)
     else:
@@ -82,12 +98,35 @@ def evaluate(rule: Rule, indices: Indices, lookup: Callable[[str], View | None],
     return outcome
 
 
+def steps_of(rule: Rule, indices: Indices, keys: Collection[str]) -> list[str] | None:
+    """What happens to the stored `keys` under `rule`, as text. None if it does not read them."""
+    before: list[str] | None
+    if isinstance(rule, Key):
+        before = [] if filled(rule.pattern, indices) in keys else None
+    else:
+        indices = {**indices, rule.over: "0"} if isinstance(rule, Stack) else indices
+        found = (steps_of(inner, indices, keys) for inner in inner_rules(rule))
+        before = next((steps for steps in found if steps is not None), None)
+        if before is not None and isinstance(rule, (Stack, Concat)):
+            before.append(f"{type(rule).__name__.lower()}(axis={rule.axis})")
+    return None if before is None else [*before, *(step_text(*step).lstrip(".") for step in rule.steps)]
+
+
+def _check_stored_shape(rule: TorchKey, key: str, view: View) -> None:
+    """A reshape would take a tensor of any shape that has the right size."""
+    if rule.shape not in (None, view.shape) and any(step == "reshape" for step, _ in rule.steps):
+        raise RuleError(f"{key!r} is {view.shape}, where PyTorch's layer of this size has {rule.shape}.")
+
+
 def first_key(rule: Rule, indices: Indices, shape: Shape) -> tuple[Rule, str, Shape] | None:
     """For `first_of(key(...), keep())`: that key's rule alone, the key, and the shape that would give `shape`."""
-    if not isinstance(rule, FirstOf) or not isinstance(first := rule.rules[0], Key):
+    if not isinstance(rule, FirstOf):
         return None
+    if not isinstance(first := rule.rules[0], Key):
+        return first_key(replace(first, steps=first.steps + rule.steps), indices, shape)
     alone = replace(first, steps=first.steps + rule.steps)
-    key, stored = _filled(alone.pattern, indices), _before_steps(alone, shape)
+    key, stored = filled(alone.pattern, indices), _before_steps(alone, shape)
+    stored = getattr(alone, "shape", None) if stored is None else stored
     if stored is None:
         raise RuleError(f"the shape of the new tensor {key!r} does not follow from its steps.")
     return alone, key, tuple(size or 0 for size in stored)
@@ -153,7 +192,20 @@ def _parsed(pattern: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
     return tuple(pieces[::2]), tuple(name or f"*{next(stars)}" for name in pieces[1::2])
 
 
-def _filled(pattern: str, indices: Indices) -> str:
+def wildcards_of(pattern: str) -> tuple[str, ...]:
+    """The names of a pattern's wildcards, in order."""
+    return _parsed(pattern)[1]
+
+
+def regex_of(pattern: str) -> str:
+    """The regular expression of a pattern, with a group for each wildcard."""
+    texts, names = _parsed(pattern)
+    holes = [*("(.*)" if name.startswith("*") else r"(\d+)" for name in names), ""]
+    return "".join(re.escape(text) + hole for text, hole in zip(texts, holes, strict=True))
+
+
+def filled(pattern: str, indices: Indices) -> str:
+    """The pattern with what its wildcards stand for."""
     if "{" not in pattern and "*" not in pattern:
         return pattern
     texts, names = _parsed(pattern)

@@ -1,6 +1,6 @@
 """Rules: where in a checkpoint a parameter's values are. They are plain values that read nothing."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -9,7 +9,7 @@ from shardax.errors import RuleError
 from shardax.io.views.view import integers
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, repr=False)
 class Rule:
     """A source, then `steps`: the names and arguments of the `View` methods to apply to it."""
 
@@ -55,38 +55,74 @@ class Rule:
         """Adds `amount`, such as 1 or -1."""
         return self._then("add", amount)
 
+    def __repr__(self) -> str:
+        return self._source() + "".join(step_text(*step) for step in self.steps)
+
+    def _source(self) -> str:
+        return "Rule()"
+
     def _then(self, step: str, *arguments: Any) -> Self:
         if isinstance(self, Keep):
             raise RuleError(f"keep() leaves a value as it is, so it takes no `{step}`.")
         return replace(self, steps=(*self.steps, (step, arguments)))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Key(Rule):
     pattern: str
 
+    def _source(self) -> str:
+        return f"key({self.pattern!r})"
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, repr=False)
+class TorchKey(Key):
+    """A key from `torch_rules`, with what a plan needs to propose another name.
+
+    Attributes:
+        collection: What comes before the module's path in Linen's variables, such as "params.".
+        suffix: What comes after the module's name in the key. Empty for a parameter of no stock layer.
+        shape: The shape that the stored tensor must have, if that is known.
+        counter: The key of a count that PyTorch keeps beside it and Flax does not.
+    """
+
+    collection: str
+    suffix: str
+    shape: tuple[int, ...] | None
+    counter: str | None = None
+
+
+@dataclass(frozen=True, repr=False)
 class Stack(Rule):
     rule: Rule
     over: str
     axis: int
 
+    def _source(self) -> str:
+        return f"stack({self.rule}, over={self.over!r}, axis={self.axis})"
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, repr=False)
 class Concat(Rule):
     rules: tuple[Rule, ...]
     axis: int
 
+    def _source(self) -> str:
+        return f"concat({list(self.rules)}, axis={self.axis})"
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, repr=False)
 class FirstOf(Rule):
     rules: tuple[Rule, ...]
 
+    def _source(self) -> str:
+        return f"first_of({', '.join(map(repr, self.rules))})"
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, repr=False)
 class Keep(Rule):
-    pass
+    def _source(self) -> str:
+        return "keep()"
 
 
 def key(pattern: str) -> Rule:
@@ -130,3 +166,51 @@ def as_rule(rule: object, owner: str, *, may_keep: bool = False) -> Rule:
     if not isinstance(rule, Rule) or (isinstance(rule, Keep) and not may_keep):
         raise RuleError(f"{owner} needs a key or a rule such as sx.key(...), but got {rule!r}.")
     return rule
+
+
+def inner_rules(rule: Rule) -> tuple[Rule, ...]:
+    """The rules that `rule` stacks, joins or chooses from."""
+    return (rule.rule,) if isinstance(rule, Stack) else getattr(rule, "rules", ())
+
+
+def with_inner_rules(rule: Rule, change: Callable[[Rule], Rule]) -> Rule:
+    """`rule` over the changed forms of its `inner_rules`."""
+    if isinstance(rule, Stack):
+        return replace(rule, rule=change(rule.rule))
+    return (
+        replace(rule, rules=tuple(map(change, rule.rules))) if isinstance(rule, (Concat, FirstOf)) else rule
+    )
+
+
+def keys_in(rule: Rule) -> Iterator[TorchKey]:
+    """The keys in `rule` that `torch_rules` made."""
+    if isinstance(rule, TorchKey):
+        yield rule
+    for inner in inner_rules(rule):
+        yield from keys_in(inner)
+
+
+def with_keys(rule: Rule, change: Callable[[TorchKey], Rule]) -> Rule:
+    """`rule` with each of its `keys_in` changed."""
+    if isinstance(rule, TorchKey):
+        return change(rule)
+    return with_inner_rules(rule, lambda inner: with_keys(inner, change))
+
+
+def step_text(step: str, arguments: tuple[Any, ...]) -> str:
+    """A step as it is written in a rule."""
+    if step == "transpose" and not arguments:
+        return ".T"
+    if step == "__getitem__":
+        (index,) = arguments
+        return f"[{', '.join(map(_index_text, index if isinstance(index, tuple) else (index,)))}]"
+    if step == "split" and arguments[2:] == (0, 1):
+        arguments = arguments[:2]
+    return f".{step}({', '.join(map(str, arguments))})"
+
+
+def _index_text(index: Any) -> str:
+    if not isinstance(index, slice):
+        return "..." if index is ... else str(index)
+    ends = ("" if end is None else str(end) for end in (index.start, index.stop, index.step))
+    return ":".join(ends).removesuffix(":")

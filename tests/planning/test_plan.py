@@ -125,7 +125,7 @@ def test_all_problems_are_reported_at_once_with_the_nearest_keys_and_nothing_rea
     with pytest.raises(errors.MismatchError) as raised:
         sx.plan(like, checkpoint, rules, mesh=mesh_of(x=2), layouts={"up": P(), "norm": P()})
     found = {type(problem): str(problem) for problem in raised.value.problems}
-    assert "nearest keys are 'nrom.weight'" in found[errors.MissingSourceError]
+    assert "nearest key is 'nrom.weight' (" in found[errors.MissingSourceError]
     assert "'nrom.weight'" in found[errors.UnusedSourceError]
     assert "model.safetensors gives (2, 3). The shapes are transposes" in found[errors.ShapeMismatchError]
     assert "half is float32" in found[errors.DtypeMismatchError]

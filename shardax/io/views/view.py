@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from shardax.dtypes import as_dtype, is_float
-from shardax.errors import RuleError
+from shardax.errors import FormatError, RuleError
 from shardax.geometry.box import Box, Shape, row_major_strides
 from shardax.geometry.index_maps import IndexMap
 from shardax.io.views import steps
@@ -165,6 +165,15 @@ class View(Shown):
         """Reads the view into a layout: a `jax.Array`, a `FlatArray` or a `PackedArray`."""
         # As with `Shown`, the method is a convenience over a package above, which also imports JAX.
         return importlib.import_module("shardax.io.transfer.loader").load_view(self, layout, mesh)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        """`np.asarray(view)` reads the values into host memory."""
+        if self.format is not None:
+            raise FormatError(
+                f"{self} is packed, and is not made dense silently. Call sx.dequantize(view.load())."
+            )
+        values = importlib.import_module("shardax.io.transfer.read_path").read_box(self)
+        return values if dtype is None else values.astype(dtype)
 
     def resolve(self, index_map: IndexMap, after: tuple[Step, ...] = ()) -> Resolved:
         """The views that hold elements themselves, each with its part of the map and the steps to apply."""
