@@ -45,7 +45,21 @@ QWEN_35B = {
     "shared_expert_intermediate_size": 512,
     "tie_word_embeddings": False,
 }
+# transformers' defaults are the sizes of the 120B model.
+PUBLISHED_GPT_OSS = {"source": {"model_type": "gpt_oss"}, "quantize": {"*.experts.*": sx.MXFP4()}}
+GEMMA_27B = {
+    "model_type": "gemma3_text",
+    "hidden_size": 5376,
+    "intermediate_size": 21504,
+    "num_hidden_layers": 62,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 16,
+    "head_dim": 128,
+    "query_pre_attn_scalar": 168,
+    "sliding_window": 1024,
+}
 
+LORA_ON_ONE = {"gpus": "1xH100", "tokens": 4096, "lora": 16}
 PACKED = {"source": LLAMA_8B, "gpus": "8xH100", "rows": 2, "tokens": 8192, "packed": True}
 QLORA = {"source": LLAMA_70B, "lora": 16, "quantize": sx.Affine(4, 64)}
 EXPERTS = {
@@ -59,6 +73,8 @@ JOBS = {
     "70b-lora": (58, QLORA | {"gpus": "1xH100", "tokens": 8192}),
     "70b-lora-on-4": (18, QLORA | {"gpus": "4xH100", "tokens": 2048}),
     "35b-experts": (44, {"source": QWEN_35B, "gpus": "16xH100", "tokens": 4096} | EXPERTS),
+    "gpt-oss-120b-lora": (74, LORA_ON_ONE | PUBLISHED_GPT_OSS | {"lora_targets": "*.self_attn.*"}),
+    "gemma-27b-lora": (24, LORA_ON_ONE | {"source": GEMMA_27B, "quantize": sx.Affine(4, 64)}),
     "8b-overlap": (None, PACKED | {"overlap": True}),
     "8b-selective": (None, PACKED | {"recompute": "selective"}),
     "8b-host-optimizer": (None, PACKED | {"offload": "optimizer"}),

@@ -229,7 +229,11 @@ def test_a_family_from_outside_may_bring_parts_with_state_in_either_place(tmp_pa
         mixer, dense = llama.layers[0].mixer, llama.layers[0].feed_forward
         layers = (
             sx.models.Layer(RunningSum(8), dense),
-            sx.models.Layer(mixer, RunningSum(6), norms=sx.models.Norms(None, "a", "b")),
+            sx.models.Layer(
+                mixer,
+                RunningSum(6),
+                norms=sx.models.Norms(None, "input_layernorm", "post_attention_layernorm"),
+            ),
         )
         return dataclasses.replace(llama, layers=layers, init_deviation=0.3)
 

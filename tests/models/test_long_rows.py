@@ -72,6 +72,11 @@ def deepened(name, repeats, **changes):
     """A model with each of the tiny one's layers several times, so that they run in a loop."""
     architecture = loaded(name).architecture
     layers = architecture.layers * repeats
+    if name == "gemma4":  # a lender and its borrower, with scaled scores, as bare ones amplify rounding
+        layers = tuple(
+            dataclasses.replace(layer, mixer=dataclasses.replace(layer.mixer, scale=None))
+            for layer in layers[1::2]
+        )
     stem = architecture.stem and dataclasses.replace(architecture.stem, layers=len(layers))
     architecture = dataclasses.replace(architecture, layers=layers, stem=stem, init_deviation=0.1, **changes)
     return nnx.jit(lambda: sx.models.Decoder(architecture, rngs=nnx.Rngs(0)))()
