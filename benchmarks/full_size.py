@@ -78,7 +78,7 @@ JOBS = {
     "8b-overlap": (None, PACKED | {"overlap": True}),
     "8b-selective": (None, PACKED | {"recompute": "selective"}),
     "8b-host-optimizer": (None, PACKED | {"offload": "optimizer"}),
-    "70b-lora-long": (None, QLORA | {"gpus": "1xH100", "tokens": 184320, "recompute": "offload"}),
+    "70b-lora-long": (None, QLORA | {"gpus": "1xH100", "tokens": 204800, "recompute": "offload"}),
 }
 
 

@@ -128,9 +128,15 @@ def absent_mesh(
     (count, gpu), shape = parse_gpus(gpus), mesh_shape(gpus, axes)
     with cuda_compiler():
         topology = f"1x{-(-count // _IN_A_HOST)}x{min(count, _IN_A_HOST)}"
-        found = topologies.get_topology_desc(
-            platform="cuda", target_config=gpu.target_config(), topology=topology
-        )
+        try:
+            found = topologies.get_topology_desc(
+                platform="cuda", target_config=gpu.target_config(), topology=topology
+            )
+        except NotImplementedError as error:
+            raise BackendError(
+                "JAX has dropped its CUDA plugin, as it found no GPU or no CUDA libraries when it started. "
+                "Start Python with JAX_PLATFORMS=cpu, which keeps the compiler."
+            ) from error
     types = tuple(axis_types or (AxisType.Auto,) * len(shape))
     return Mesh(np.reshape(found.devices[:count], tuple(shape.values())), tuple(shape), axis_types=types)
 

@@ -107,14 +107,16 @@ def _on_absent_gpus(arguments: Any, gpus: str) -> tuple[Mesh, Any]:
 
 
 def _shapes_in(target: Target, leaf: Leaf) -> Any:
-    """JAX drops host memory from a sharding on absent devices, but not from one on their abstract mesh."""
+    on_host = any(map(is_on_host, jax.tree.leaves(leaf.value)))
 
-    def on_host(shape: Any) -> jax.ShapeDtypeStruct:
-        where = NamedSharding(shape.sharding.mesh.abstract_mesh, shape.sharding.spec, memory_kind=HOST)
-        return jax.ShapeDtypeStruct(shape.shape, shape.dtype, sharding=where)
+    def as_jit_takes(shape: Any) -> jax.ShapeDtypeStruct:
+        where = shape.sharding
+        if on_host:  # JAX drops host memory from a sharding on absent devices, but not on their abstract mesh
+            where = NamedSharding(where.mesh.abstract_mesh, where.spec, memory_kind=HOST)
+        dtype = jax.dtypes.canonicalize_dtype(shape.dtype, allow_extended_dtype=True)
+        return jax.ShapeDtypeStruct(shape.shape, dtype, sharding=where)
 
-    shapes = target.abstract()
-    return jax.tree.map(on_host, shapes) if any(map(is_on_host, jax.tree.leaves(leaf.value))) else shapes
+    return jax.tree.map(as_jit_takes, target.abstract())
 
 
 def _notes(report: Fit) -> Iterator[str]:

@@ -15,11 +15,11 @@ from shardax.errors import TrainingError
 from shardax.layouts.ambient_mesh import on_own_mesh
 from shardax.layouts.composite import Composite
 from shardax.layouts.flat_array import FlatArray, buffer_of
-from shardax.layouts.host_memory import is_on_host, on_device, on_host
 from shardax.layouts.placement import Placement
 from shardax.layouts.tree_moves import constrain
 from shardax.layouts.trees import Keys, Leaf, flatten
 from shardax.training.flat_ops import evaluate
+from shardax.training.host_updates import updated_in_turns
 from shardax.training.known_layouts import known_layout
 
 
@@ -94,8 +94,7 @@ class _Logical:
 
     @on_own_mesh
     def update(self, updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
-        updates, new = self._updated(updates, jax.tree.map(on_device, state), params, extra)
-        return updates, jax.tree.map(lambda old, leaf: on_host(leaf) if is_on_host(old) else leaf, state, new)
+        return updated_in_turns(lambda state: self._updated(updates, state, params, extra), updates, state)
 
     def _updated(self, updates: Any, state: Any, params: Any, extra: dict[str, Any]) -> tuple[Any, Any]:
         structure: Any = jax.tree.structure(updates)

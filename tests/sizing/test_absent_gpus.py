@@ -1,6 +1,7 @@
 """Steps compiled for GPUs that are not here."""
 
 import json
+import os
 import re
 import runpy
 import subprocess
@@ -119,3 +120,18 @@ def test_the_trial_prints_what_fit_predicts(monkeypatch, capsys):
     assert re.search(
         r"% of 989\n.*predicted by `shardax fit` for \d+xH100: [\d.]+ MiB", capsys.readouterr().out, re.S
     )
+
+
+@newest_only
+def test_offloaded_moments_are_never_all_on_the_device():
+    deep = SMALL | {"num_hidden_layers": 8, "hidden_size": 1024, "intermediate_size": 4096}
+    report = sx.sizing.fit(deep, "1xH100", tokens=16, offload="optimizer")
+    assert report.host_bytes == pytest.approx(2 * report.state_bytes, rel=0.01)
+    assert report.temporary_bytes < report.host_bytes / 2
+
+
+def test_a_plugin_that_jax_has_dropped_is_explained():
+    code = "import shardax as sx; sx.sizing.absent_mesh('L4')"
+    environment = os.environ | {"JAX_PLATFORMS": "", "CUDA_VISIBLE_DEVICES": ""}
+    done = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True)
+    assert "JAX_PLATFORMS=cpu" in done.stderr.splitlines()[-1]
