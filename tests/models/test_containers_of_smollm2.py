@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import shardax as sx
-from shardax.cli.generate import _tokenizer
+from shardax.cli.prompts import Prompts
 from tests.meshes import mesh_of
 from tests.models.tiny import SMOLLM2
 
@@ -36,5 +36,5 @@ def test_smollm2_gives_its_writers_logits_and_tokens(written):
         np.testing.assert_allclose(
             plan.load()(expected["tokens"]), expected[logits], atol=5e-3, err_msg=source
         )
-    assert list(_tokenizer(plan.checkpoint).encode(TEXT).ids) == expected["tokens"][0].tolist()
+    assert list(Prompts(plan.checkpoint).tokenizer.encode(TEXT).ids) == expected["tokens"][0].tolist()
     assert sx.models.plan(sx.open(folder / source)).device_bytes[0] < 1.4 * (folder / source).stat().st_size
