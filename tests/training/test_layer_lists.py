@@ -65,7 +65,7 @@ WITHIN = {"*.up": sx.Flat("fsdp", within=P("tp")), "*.down": P(None, "tp"), "*":
         pytest.param(FLAT, {"fsdp": 3}, jax.value_and_grad, "full", marks=slow),
         pytest.param(P(), {"fsdp": 1}, jax.value_and_grad, "offload", marks=slow),
     ],
-    ids=str,
+    ids=lambda value: getattr(value, "__module__", "") if callable(value) else str(value),
 )
 def test_layers_of_several_kinds_equal_a_loop_on_one_device(layout, sizes, transform, recompute):
     plain, x = arrays(make(MIXED)), values(12, 10)
