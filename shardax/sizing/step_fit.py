@@ -29,6 +29,7 @@ def overlap_options() -> dict[str, Any]:
     """
     options: dict[str, Any] = {
         "xla_gpu_enable_latency_hiding_scheduler": True,
+        "xla_gpu_enable_while_loop_double_buffering": True,
         "xla_gpu_experimental_parallel_collective_overlap_limit": 2,
     }
     kinds = ("all_gather", "reduce_scatter")

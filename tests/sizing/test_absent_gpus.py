@@ -44,7 +44,7 @@ def test_a_layers_collectives_run_beside_its_neighbours_products():
     layers = 8 * 218_112_000 * 7 // 8  # the values that a GPU sends to gather all layers once
     for kind in ("all-gather", "reduce-scatter"):  # bfloat16 twice, and float32 once
         assert report.bytes_sent[kind] == pytest.approx(4 * layers, rel=0.03)
-    assert report.bytes_overlapped["all-gather"] >= 2 * layers * 7 / 8
+    assert report.bytes_overlapped["all-gather"] >= 4 * layers * 6 / 8
     assert report.bytes_overlapped["reduce-scatter"] >= 4 * layers * 6 / 8
 
 
