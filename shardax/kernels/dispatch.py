@@ -49,7 +49,7 @@ def choose(problem: Problem, implementation: str | Choice | None, *, announce: b
     if announce and cause not in _announced:
         _announced.add(cause)
         message = f"A packed product on {problem.device} takes the slower XLA path: {cause}."
-        warnings.warn(f"{message} Pass implementation='xla' to accept that.", ShardaxWarning, stacklevel=5)
+        warnings.warn(f"{message} Pass implementation='xla' to accept that.", ShardaxWarning, stacklevel=6)
     return _in_xla(problem, cause)
 
 

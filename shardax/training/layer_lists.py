@@ -59,7 +59,7 @@ def apply_layers(
             f"All layers' {lost[0] or 'weights'} are gathered at once, as they have been through a cast or "
             "a jit. Pass the layers as the loss got them.",
             ShardaxWarning,
-            stacklevel=2,
+            stacklevel=3,
         )
     kinds = _kinds(layer_fn, layers, apart, policy, has_aux)
     loops = _should_loop(apart, x, policy)

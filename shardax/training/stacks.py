@@ -90,4 +90,4 @@ def _sliceable(leaf: Leaf, array: Any, shard: Any, how: Gather) -> tuple[Any, Ga
 
 def _warn_of_whole_stack(path: str, cause: str) -> None:
     message = f"sx.scan gathers all layers of {path or 'its stack'} at once, as {cause}."
-    warnings.warn(message, ShardaxWarning, stacklevel=3)
+    warnings.warn(message, ShardaxWarning, stacklevel=4)
