@@ -13,17 +13,16 @@ from jax.typing import DTypeLike
 from shardax.errors import FormatError, QuantizationError, ShardaxError, raise_all
 from shardax.layouts.ambient_mesh import without_mesh
 from shardax.layouts.composite import Frozen
-from shardax.layouts.derived import finer
+from shardax.layouts.derived import current_splits, finer, kernel_like, reshaped
 from shardax.layouts.device_casts import refuse_overflow
+from shardax.layouts.features import kernel_shape
 from shardax.layouts.flat_array import FlatArray, buffer_of, placement_of
-from shardax.layouts.host_memory import is_on_host, on_device
-from shardax.layouts.kinds import InMemory
 from shardax.layouts.placement import Placement, spec_of
 from shardax.layouts.reshard import move
 from shardax.layouts.targets import Target, current_layout, is_abstract, target_of
 from shardax.layouts.tree_moves import gathered, place
 from shardax.layouts.trees import Leaf, flatten
-from shardax.nn.selection import Formats, chosen_formats
+from shardax.nn.selection import Chosen, Formats, chosen_formats
 from shardax.nn.stock_layers import bind_packed, grouped_axis
 from shardax.quant import dense_values
 from shardax.quant.formats import Format, period
@@ -37,13 +36,14 @@ def quantize(tree: Any, formats: Formats) -> Any:
         w = sx.quantize(kernel, sx.Affine(bits=4, group_size=64))
         model = sx.quantize(model, {"lm_head": None, "*.gate": sx.Int8(), "*": sx.MXFP4()})
 
-    Stock `nnx.Linear` and `nnx.Embed` layers become ones that run their packed weight, and ties are kept.
-    A packed weight is frozen: it is no `nnx.Param`.
+    Stock NNX layers become ones that run their packed weight, Linen's take it as it is, and ties are kept.
+    A packed weight is frozen: it is no `nnx.Param`. Attention's kernels are packed as matrices `[in, out]`.
 
     Args:
         tree: An array, a pytree or an NNX module; real or abstract, sharded or not.
         formats: A format for every linear, embedding and expert weight, or `{glob: format}` over the
             dotted paths of weights or their layers. The first match wins, and None leaves a weight dense.
+            Attention needs a glob of its own, or `{"all-layers": format}` for it and all the rest.
 
     Raises:
         QuantizationError: If a weight holds NaN or an infinity, its groups do not divide its inputs, or
@@ -54,13 +54,13 @@ def quantize(tree: Any, formats: Formats) -> Any:
             return quantize_array(tree, formats)  # type: ignore[arg-type]  # it refuses a table by name
     leaves, rebuild = flatten(tree)
     problems: list[ShardaxError] = []
-    jobs: dict[int, tuple[Format, Target | None]] = {}
-    for index, (leaf, format) in enumerate(
+    jobs: dict[int, tuple[Chosen, Target | None]] = {}
+    for index, (leaf, chosen) in enumerate(
         zip(leaves, chosen_formats(tree, leaves, formats, problems), strict=True)
     ):
-        if format is not None and getattr(leaf.value, "format", None) != format:
+        if chosen is not None and getattr(leaf.value, "format", None) != chosen.format:
             try:
-                jobs[index] = format, _target(leaf, format)
+                jobs[index] = chosen, _target(leaf, chosen)
             except ShardaxError as error:
                 problems.append(error)
     raise_all(problems)
@@ -83,7 +83,7 @@ def dequantize(w: Any, dtype: DTypeLike | None = None) -> Any:
     """
     if isinstance(w, PackedArray) and not isinstance(w.words, FlatArray):
         with without_mesh():
-            return refuse_overflow(dense_values.dequantize(w, dtype), "The weight")
+            return reshaped(refuse_overflow(dense_values.dequantize(w, dtype), "The weight"), kernel_shape(w))
     leaves, rebuild = flatten(w)
     if not leaves or (leaves[0].value is w and not isinstance(w, PackedArray)):
         raise FormatError(
@@ -95,61 +95,65 @@ def dequantize(w: Any, dtype: DTypeLike | None = None) -> Any:
 
 
 def _dense(leaf: Leaf, dtype: DTypeLike | None) -> Any:
-    packed = leaf.value if dtype is None else leaf.value.astype(dtype)
-    flat, sharding = current_layout(packed)
-    dense: Any = jax.ShapeDtypeStruct(leaf.shape, packed.dtype)
-    target = None
-    if isinstance(sharding, NamedSharding):
-        layout = InMemory("host" if is_on_host(buffer_of(packed.words)) else "device", flat or sharding.spec)
-        target = target_of(dataclasses.replace(leaf, value=dense), layout, sharding.mesh)
-    if not is_abstract(packed):
-        with without_mesh():
-            dense = dense_values.dequantize(jax.tree.map(on_device, gathered(packed)))
+    with without_mesh():
+        dense = dense_values.dense_kernel_of(leaf.value if dtype is None else leaf.value.astype(dtype))
+        if not is_abstract(dense):
             refuse_overflow(dense, leaf.path or "The weight")
     if isinstance(leaf.variable, Frozen):  # the new tree's Variable is made after this one
         leaf.variable = nnx.Param.from_metadata(dense, leaf.variable.get_metadata())
-    return dense if target is None else place(dense, target)
+    return kernel_like(dense, leaf, same_memory=True)
 
 
-def _abstract(leaf: Leaf, format: Format) -> PackedArray:
+def _abstract(leaf: Leaf, chosen: Chosen) -> PackedArray:
+    format, features = chosen
+    if features is not None:
+        return abstract_packed(
+            features.matrix_shape(leaf.shape), leaf.dtype, format, name=leaf.path
+        ).as_kernel(features)
     if grouped_axis(leaf.path) == -2:
         return abstract_packed(leaf.shape, leaf.dtype, format, name=leaf.path)
     return abstract_packed((*leaf.shape[:-2], *leaf.shape[:-3:-1]), leaf.dtype, format, name=leaf.path).T
 
 
-def _target(leaf: Leaf, format: Format) -> Target | None:
+def _target(leaf: Leaf, chosen: Chosen) -> Target | None:
     """Where the packed weight goes: where the dense one is. None if that is on no mesh."""
     if isinstance(leaf.value, PackedArray):
         raise QuantizationError(
-            f"{leaf.path} is packed already, as {leaf.value.format}, and {format} would round it a second "
+            f"{leaf.path} is packed already, as {leaf.value.format}, and {chosen.format} would round it a second "
             "time. Map it to None, or start from dense weights."
         )
-    packed = _abstract(leaf, format)
+    packed = _abstract(leaf, chosen)
     flat, sharding = current_layout(leaf.value)
     if not isinstance(sharding, NamedSharding):
         return None
+    wanted = (
+        current_splits(leaf)
+        if chosen.features is None
+        else chosen.features.matrix_splits(current_splits(leaf))
+    )
     # A share that is no whole number of words cannot be packed, so such an axis is replicated, as by `Axes`.
     splits = tuple(
         axes if size % (step * math.prod(sharding.mesh.shape[axis] for axis in axes)) == 0 else ()
-        for size, step, axes in zip(
-            leaf.shape, packed.grain(), Placement(leaf.shape, sharding).splits, strict=True
-        )
+        for size, step, axes in zip(packed.shape, packed.grain(), wanted, strict=True)
     )
     layout = spec_of(splits) if flat is None else dataclasses.replace(flat, within=spec_of(splits))
     return target_of(dataclasses.replace(leaf, value=packed), layout, sharding.mesh)
 
 
-def packed_into(leaf: Leaf, format: Format, target: Target | None) -> PackedArray:
-    """The dense `leaf` in `format`, in `target` if there is one."""
+def packed_into(leaf: Leaf, chosen: Chosen, target: Target | None) -> PackedArray:
+    """The dense `leaf` in its chosen format, in `target` if there is one."""
     if is_abstract(leaf.value):
-        return _abstract(leaf, format) if target is None else target.abstract()
-    grouped, dense = grouped_axis(leaf.path), leaf.value
+        return _abstract(leaf, chosen) if target is None else target.abstract()
+    (format, features), grouped, dense = chosen, grouped_axis(leaf.path), leaf.value
+    if features is not None:
+        dense = reshaped(dense, features.matrix_shape(leaf.shape))
     if target is not None:
         dense = _in_whole_groups(dense, target, grouped, format)
     if grouped == -2:
         packed = quantize_array(dense, format, name=leaf.path)
     else:
         packed = quantize_array(dense.swapaxes(-1, -2), format, name=leaf.path).T
+    packed = packed if features is None else packed.as_kernel(features)
     return packed if target is None else place(packed, target)
 
 

@@ -90,6 +90,6 @@ def quantization_error(dense: Any, packed: Any) -> Figure:
 
 @jax.jit
 def _relative_error(dense: Any, packed: PackedArray) -> jax.Array:
-    values = gathered(dense).astype(jnp.float32)
+    values = gathered(dense).astype(jnp.float32).reshape(packed.shape)
     squares = jnp.square(dequantize(gathered(packed), jnp.float32) - values).sum()
     return jnp.sqrt(squares / jnp.maximum(jnp.square(values).sum(), jnp.finfo(jnp.float32).tiny))

@@ -9,6 +9,7 @@ import treescope
 from flax import nnx
 from jax.sharding import NamedSharding
 
+from shardax.layouts.features import Features
 from shardax.shown import Shown
 
 
@@ -27,6 +28,13 @@ class Composite(Shown, abc.ABC):
     A spec over the logical axes splits each part along the axes that follow them. A part that is too
     short to split, such as the scales when a cut falls inside a group, is repeated on each device.
     """
+
+    features: Features | None = None
+    """If it is the matrix of a kernel with more axes, those axes."""
+
+    def held_as(self, old: Any, for_linen: bool) -> "Composite":
+        """The form in which it takes the place of `old` in a tree, which may be Linen's variables."""
+        return self
 
     @property
     @abc.abstractmethod

@@ -5,12 +5,15 @@ import math
 from typing import Any
 
 import jax
-from jax.sharding import NamedSharding
+from jax.sharding import NamedSharding, PartitionSpec
 
+from shardax.geometry.box import Shape
+from shardax.layouts.flat_array import placement_of
 from shardax.layouts.kinds import InMemory
 from shardax.layouts.placement import Placement, Splits, spec_of
+from shardax.layouts.reshard import move
 from shardax.layouts.targets import AnyMesh, current_layout, is_abstract, lies_on_host, target_of
-from shardax.layouts.tree_moves import place
+from shardax.layouts.tree_moves import gathered, place
 from shardax.layouts.trees import Leaf, flatten
 
 
@@ -31,6 +34,26 @@ def laid_out(variable: Any, like: Leaf, splits: Splits, *, same_memory: bool = F
     split = spec_of(splits) if flat is None else dataclasses.replace(flat, within=spec_of(splits))
     layout = InMemory("host", split) if same_memory and lies_on_host(like.value) else split
     return rebuild([place(value, target_of(leaf, layout, sharding.mesh))])
+
+
+def kernel_like(dense: Any, like: Leaf, *, same_memory: bool = False) -> Any:
+    """A dense kernel, laid out as `like` is, which may be its packed matrix."""
+    splits, sharding = current_splits(like), current_layout(like.value)[1]
+    if (features := getattr(like.value, "features", None)) is not None:
+        splits = features.kernel_splits(splits, getattr(sharding, "mesh", None))
+    return laid_out(dense, like, splits, same_memory=same_memory)
+
+
+def reshaped(array: Any, shape: Shape) -> Any:
+    """An array in any layout in another shape. Unless that is its own, each device gets all of it."""
+    if array.shape == shape:
+        return array
+    array = gathered(array)
+    if isinstance(array, jax.ShapeDtypeStruct):
+        return jax.ShapeDtypeStruct(shape, array.dtype)
+    if isinstance(sharding := placement_of(array).sharding, NamedSharding):
+        array = move(array, Placement(array.shape, NamedSharding(sharding.mesh, PartitionSpec())))
+    return array.reshape(shape)
 
 
 def finer(splits: Splits, axis: int, steps: int, mesh: AnyMesh) -> Splits:

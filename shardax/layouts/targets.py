@@ -13,6 +13,7 @@ from shardax.errors import GeometryError, LayoutError, ShardaxError, raise_all
 from shardax.geometry.box import Shape, checked_shape
 from shardax.layouts.ambient_mesh import ambient_mesh
 from shardax.layouts.composite import Composite
+from shardax.layouts.features import Features
 from shardax.layouts.flat_array import buffer_of, placed, placement_of
 from shardax.layouts.globs import match_layouts
 from shardax.layouts.host_memory import is_on_host
@@ -128,9 +129,11 @@ def target_of(leaf: Leaf, layout: Layout | None, mesh: AnyMesh | None) -> Target
     """The target of one leaf under one layout."""
     shape = checked_shape(leaf.shape)
     composite = leaf.value if isinstance(leaf.value, Composite) else None
-    logical, uncut = _resolve(
-        shape, split_of(layout), mesh, leaf.axes, composite.grain() if composite else None
-    )
+    split, names = split_of(layout), leaf.axes
+    if composite is not None and composite.features is not None:
+        split = _for_matrix(split, composite.features, len(shape))
+        names = names and composite.features.matrix_names(names)
+    logical, uncut = _resolve(shape, split, mesh, names, composite.grain() if composite else None)
     if isinstance(layout, InMemory):
         logical = logical.in_memory(layout.memory == "host")
         if layout.memory == "host" and not logical.is_on_host:
@@ -160,6 +163,17 @@ def current_layout(value: Any) -> tuple[Flat | Ragged | None, Sharding | None]:
 def lies_on_host(value: Any) -> bool:
     """Whether a leaf's value is in host memory."""
     return any(is_on_host(buffer_of(part)) for part in parts_of(value).values())
+
+
+def _for_matrix(layout: Any, features: Features, ndim: int) -> Any:
+    """A layout that was written for a kernel of more axes, for its matrix."""
+    if isinstance(layout, (Flat, Ragged)):
+        return dataclasses.replace(layout, within=_for_matrix(layout.within, features, ndim))
+    if isinstance(layout, NamedSharding):
+        return layout.update(spec=_for_matrix(layout.spec, features, ndim))
+    if not isinstance(layout, PartitionSpec) or not ndim < len(layout) <= ndim + features.ndim - 2:
+        return layout
+    return spec_of(features.matrix_splits(splits_of(layout, ndim + features.ndim - 2)))
 
 
 def _kept_layout(

@@ -147,6 +147,11 @@ def is_equinox(node: Any) -> bool:
     return isinstance(node, getattr(sys.modules.get("equinox"), "Module", ()))
 
 
+def is_box(node: Any) -> bool:
+    """Whether `node` is one of Linen's boxes around a single array, such as `Partitioned`."""
+    return isinstance(node, AxisMetadata) and hasattr(node, "value")
+
+
 def dotted(keys: Keys) -> str:
     return ".".join(map(str, keys))
 
@@ -166,7 +171,7 @@ class _Walk:
             return lambda new: {name: entries[name](new) for name in node}
         if type(node) in _PLAIN:
             return self._record(node, keys, root, optimizer)
-        if isinstance(node, (nnx.Variable, AxisMetadata, *_ARRAYS, int, float, complex)):
+        if isinstance(node, (nnx.Variable, *_ARRAYS, int, float, complex)) or is_box(node):
             return self._leaf(node, keys, root, optimizer)
         if isinstance(node, nnx.Pytree):
             return self._graph(node, keys, root or len(keys), optimizer)
@@ -218,7 +223,7 @@ class _Walk:
         return build
 
     def _leaf(self, node: Any, keys: Keys, root: int, optimizer: int | None) -> Rebuild:
-        if isinstance(node, AxisMetadata):
+        if is_box(node):
             box: Any = node
             boxed = self._record(box.value, keys, root, optimizer, None, getattr(box, "names", None))
             return lambda new: box.replace_boxed(boxed(new))
@@ -311,6 +316,9 @@ def _role(value: Any, variable: nnx.Variable | None, keys: Keys, optimizer: int 
 
 def _held(leaf: Leaf, value: Any) -> Any:
     """`value` as the leaf's tree holds it."""
+    if isinstance(value, Composite):
+        is_linens = "params" in leaf.keys or leaf.keys[-1:] in (("kernel",), ("embedding",))
+        value = value.held_as(leaf.value, leaf.variable is None and is_linens)
     if leaf.variable is None:
         return leaf.value if leaf.constant and hasattr(value, "dtype") else value
     metadata = leaf.variable.get_metadata()

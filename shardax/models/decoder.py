@@ -30,6 +30,7 @@ from shardax.models.token_rows import (
     wary_of_masks,
     without_padding,
 )
+from shardax.nn.adapter import advance_dropout
 from shardax.nn.embed import Embed
 from shardax.nn.linear import Linear
 from shardax.training.layer_lists import apply_layers
@@ -217,6 +218,7 @@ class Decoder(nnx.Module):
         """The last residual stream, and each router's load."""
         if isinstance(jax.tree.leaves(self.norm)[0], jax.ShapeDtypeStruct):
             raise ConfigError("This model has only shapes. Load its weights, or call it under eval_shape.")
+        advance_dropout(self)
         vocab = self.architecture.vocab
         rows = with_auto_axes(arranged, *checked_rows(tokens, given, vocab), vocab)[0]
         context = dataclasses.replace(rows.context, attention=self.attention)

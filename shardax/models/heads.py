@@ -28,6 +28,7 @@ from shardax.models.families.classifiers import SCORE_KEY, as_classifier
 from shardax.models.layers.parts import Parts
 from shardax.models.origin import Origin
 from shardax.nn.adapter import adapter_of
+from shardax.nn.saved_modules import ORIGINALS
 from shardax.quant.dense_values import dequantize
 from shardax.quant.packed import PackedArray
 
@@ -45,8 +46,11 @@ def resize_vocab(model: Decoder, vocab: int) -> Decoder:
     _check_decoder(model)
     _check_count(vocab, "vocab", MAX_VOCAB)
     vocab, origin = int(vocab), model.origin
-    if adapter_of(getattr(model, "lm_head", None)) is not None:
-        raise ConfigError("lm_head has an adapter of the old size. Resize first, or call sx.nn.merge_lora.")
+    for name in ("embed_tokens", "lm_head"):
+        if adapter_of(layer := getattr(model, name, None)) is not None or hasattr(layer, ORIGINALS):
+            raise ConfigError(
+                f"{name} has an adapter of the old size. Resize first, or call sx.nn.merge_lora."
+            )
     config = copy.deepcopy(dict(origin.config))
     (config.get("text_config") or config).update(
         dict.fromkeys(getattr(model.architecture.stem, "vocab_settings", ["vocab_size"]), vocab)

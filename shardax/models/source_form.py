@@ -43,7 +43,7 @@ def save(model: Decoder, folder: str | os.PathLike[str], dtype: Any, progress: P
     leaves = flatten(model)[0]
     if any(is_abstract(leaf.value) for leaf in leaves):
         raise ExportError("Saving needs real weights, but this model has only shapes. Load them first.")
-    if adapted := [leaf.path for leaf in leaves if "lora" in leaf.keys]:
+    if adapted := [leaf.path for leaf in leaves if "lora" in leaf.keys or "lora_base" in leaf.keys]:
         raise ExportError(
             f"The model has adapters, such as {adapted[0]}, which its checkpoint has no place for. "
             "Call sx.nn.merge_lora first, or save them with sx.models.save_adapter."

@@ -1,4 +1,4 @@
-"""The low-rank adapter that a linear or expert layer may hold."""
+"""The low-rank adapter that a linear, embedding or expert layer may hold."""
 
 import functools
 import numbers
@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from shardax.kernels.grouped import grouped_matmul
-from shardax.kernels.matmul import matmul
+from shardax.kernels.matmul import matmul, matmul_transposed
 
 LORA_SCALE = "lora_scale"
 """The metadata key under which `b` carries its adapter's scale, for a checkpoint of the state alone."""
@@ -18,11 +18,27 @@ LORA_SCALE = "lora_scale"
 class LoRA(nnx.Module):
     """What a layer's `lora` attribute holds: it adds `scale * x @ a @ b` to the layer's output.
 
-    `a` `[..., in, rank]` and `b` `[..., rank, out]` are `nnx.LoRAParam`s.
+    `a` `[..., in, rank]` and `b` `[..., rank, out]` are `nnx.LoRAParam`s. An embedding's inputs are its tokens,
+    and `attends` says whether its adapter applies to its use as a tied head too.
     """
 
-    def __init__(self, a: Any, b: Any, scale: float, axes: tuple[Any, ...]) -> None:
+    dropout: nnx.Dropout | None = None
+    attends = True
+
+    def __init__(
+        self,
+        a: Any,
+        b: Any,
+        scale: float,
+        axes: tuple[Any, ...],
+        dropout: nnx.Dropout | None = None,
+        attends: bool = True,
+    ) -> None:
         self.scale = scale
+        if dropout is not None:
+            self.dropout = dropout
+        if not attends:
+            self.attends = attends
         self.a = nnx.LoRAParam(a, axes=(*axes[:-1], None))
         self.b = nnx.LoRAParam(b, axes=(*axes[:-2], None, axes[-1]))
         self.b.set_metadata(LORA_SCALE, float(scale))
@@ -38,10 +54,27 @@ class LoRA(nnx.Module):
         multiply = (
             matmul if group_sizes is None else functools.partial(grouped_matmul, group_sizes=group_sizes)
         )
-        return multiply(self.scale * multiply(jnp.asarray(inputs, a.dtype), a), b)
+        inputs = jnp.asarray(inputs, a.dtype)
+        return multiply(self.scale * multiply(inputs if self.dropout is None else self.dropout(inputs), a), b)
+
+    def look_up(self, ids: jax.Array) -> jax.Array:
+        """The correction `[..., out]` of an embedding's rows `ids`."""
+        return matmul(self.scale * jnp.take(self.a.get_value(), ids, axis=0), self.b.get_value())
+
+    def attend(self, query: jax.Array) -> jax.Array:
+        """The correction `[..., in]` of the product of `query` `[..., out]` with each of those rows."""
+        a, b = self.a.get_value(), self.b.get_value()
+        return matmul_transposed(self.scale * matmul_transposed(jnp.asarray(query, b.dtype), b), a)
 
 
 def adapter_of(layer: Any) -> LoRA | None:
     """The adapter that we gave `layer`. A `lora` of its own, as in `nnx.LoRALinear`, it applies itself."""
     adapter = getattr(layer, "lora", None)
     return adapter if isinstance(adapter, LoRA) else None
+
+
+def advance_dropout(model: Any) -> None:
+    """Moves each adapter's dropout on to new masks, for a model that runs its layers on copies of their state."""
+    for _, node in nnx.iter_graph(model):
+        if isinstance(node, LoRA) and node.dropout is not None and not node.dropout.deterministic:
+            node.dropout.rngs.count[...] += 1  # type: ignore[union-attr]

@@ -1,4 +1,4 @@
-"""An embedding whose table may be packed."""
+"""An embedding whose table may be packed, and may carry a low-rank adapter."""
 
 from typing import Any
 
@@ -9,6 +9,7 @@ from flax import nnx
 from shardax.errors import ConfigError
 from shardax.kernels.matmul import matmul_transposed
 from shardax.layouts.flat_guards import refuse_flat
+from shardax.nn.adapter import adapter_of
 from shardax.quant.dense_values import take_rows
 from shardax.quant.packed import PackedArray
 
@@ -24,10 +25,13 @@ class Embed(nnx.Embed):
         """Maps integer `inputs` `[...]` to `[..., features]`."""
         table = self.embedding.get_value()
         if not isinstance(table, PackedArray):
-            return super().__call__(inputs, out_sharding)
-        if not jnp.issubdtype(inputs.dtype, jnp.integer):
+            rows = super().__call__(inputs, out_sharding)
+        elif not jnp.issubdtype(inputs.dtype, jnp.integer):
             raise ConfigError(f"An embedding looks up integers, but got {inputs.dtype}.")
-        rows = take_rows(table, inputs).astype(self.dtype or table.dtype)
+        else:
+            rows = take_rows(table, inputs).astype(self.dtype or table.dtype)
+        if (adapter := adapter_of(self)) is not None:
+            rows += adapter.look_up(inputs).astype(rows.dtype)
         return rows if out_sharding is None else jax.sharding.reshard(rows, out_sharding)
 
     def attend(self, query: jax.Array, out_sharding: Any = None) -> jax.Array:
@@ -38,4 +42,6 @@ class Embed(nnx.Embed):
         if not isinstance(table, PackedArray):
             table = table.astype(dtype)
         scores = matmul_transposed(jnp.asarray(query, dtype), table)
+        if (adapter := adapter_of(self)) is not None and adapter.attends:
+            scores += adapter.attend(query).astype(dtype)
         return scores if out_sharding is None else jax.sharding.reshard(scores, out_sharding)

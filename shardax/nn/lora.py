@@ -1,8 +1,9 @@
-"""Low-rank adapters over linear and expert layers, dense or packed, in any layout."""
+"""Low-rank adapters over linear, attention, embedding and expert layers, dense or packed, in any layout."""
 
 import math
 import numbers
-from collections.abc import Iterable, Iterator, Sequence
+import warnings
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -12,16 +13,20 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from shardax.dtypes import checked_cast
-from shardax.errors import ConfigError, raise_all
+from shardax.errors import ConfigError, ShardaxWarning, raise_all
 from shardax.layouts.ambient_mesh import without_mesh
-from shardax.layouts.derived import current_splits, laid_out
+from shardax.layouts.derived import current_splits, kernel_like, laid_out, reshaped
 from shardax.layouts.device_casts import refuse_overflow
+from shardax.layouts.features import kernel_shape
 from shardax.layouts.globs import Globs
 from shardax.layouts.targets import is_abstract
 from shardax.layouts.tree_moves import gathered
-from shardax.layouts.trees import copy_of, dotted, leaf_of
+from shardax.layouts.trees import copy_of, dotted, flatten
 from shardax.nn.adapter import LoRA, adapter_of
-from shardax.nn.experts import Experts
+from shardax.nn.linen_boxes import Adapted, Replaced
+from shardax.nn.saved_modules import own_weights, settle, with_own_weights
+from shardax.nn.selection import ALL_LAYERS
+from shardax.nn.sites import Site, linen_nodes, sites_of, with_nodes
 from shardax.nn.stock_layers import adopt
 from shardax.quant.dense_values import dequantize
 from shardax.quant.packed import PackedArray
@@ -35,41 +40,56 @@ def add_lora(
     *,
     rank: int,
     alpha: float | None = None,
+    dropout: float = 0.0,
+    modules_to_save: str | Sequence[str] = (),
     dtype: DTypeLike = jnp.float32,
     rngs: nnx.Rngs,
 ) -> Model:
-    """A new model with an adapter on each linear or expert layer that `targets` match. It shares the weights.
+    """A new model with an adapter on each layer that `targets` match. It shares the weights.
 
         model = sx.nn.add_lora(model, ["*.q_proj", "*.v_proj"], rank=8, rngs=nnx.Rngs(0))
         loss, grads = sx.value_and_grad(loss_fn, wrt=nnx.LoRAParam)(model, batch)
 
-    The adapters start at zero and take the layout of their layer's kernel.
+    The adapters start at zero and take the layout of their layer's kernel. In Linen's variables they are
+    the leaves `"*.lora_*"`.
 
     Args:
-        model: An NNX module.
-        targets: Globs over the dotted paths of layers.
+        model: An NNX module, or Linen's variables.
+        targets: Globs over the dotted paths of layers. One that matches a plain linear or expert layer
+            passes over attention's layers and embeddings. "all-layers" is every one of them.
         rank: The inner size of each adapter.
         alpha: The correction is scaled by `alpha / rank`. None is `rank`.
+        dropout: The share of each adapter's inputs that is dropped, until `model.eval()`.
+        modules_to_save: Globs of modules, such as a head, that are trained and saved whole with the adapters.
         dtype: Of the adapters' weights.
-        rngs: Gives the `a` matrices their values, from its `params` stream.
+        rngs: Gives the adapters their values from its `params` stream, and their keys from `dropout`.
     """
     if isinstance(rank, bool) or not isinstance(rank, numbers.Integral) or rank < 1:
         raise ConfigError(f"A LoRA rank must be an integer of at least 1, but is {rank!r}.")
     if alpha is not None and not (isinstance(alpha, numbers.Real) and 0 < float(alpha) < math.inf):
         raise ConfigError(f"LoRA's alpha must be a positive number, but is {alpha!r}.")
+    if not (isinstance(dropout, numbers.Real) and 0 <= float(dropout) < 1):
+        raise ConfigError(f"LoRA's dropout must be at least 0 and below 1, but is {dropout!r}.")
     if not jnp.issubdtype(dtype, jnp.floating):
         raise ConfigError(f"LoRA's dtype must be a float dtype such as float32, but is {dtype!r}.")
     if not isinstance(rngs, nnx.Rngs):
         raise ConfigError(f"rngs must be an nnx.Rngs, such as nnx.Rngs(0), but is {rngs!r}.")
-    layers = dict(adaptable_layers(model))
+    sites, saved = sites_of(model), _weights_under(model, modules_to_save)
 
     adapters = {}
-    for path in _matching(list(layers), targets):
-        *leading, inputs, outputs = kernel_shape(layers[path])
-        bound = inputs**-0.5  # as PEFT starts it
-        a = jax.random.uniform(rngs.params(), (*leading, inputs, rank), dtype, -bound, bound)
-        adapters[path] = a, jnp.zeros((*leading, rank, outputs), dtype), float(alpha or rank) / rank
-    return with_adapters(model, adapters)
+    for path in _matching(sites, targets):
+        if dotted(sites[path].keys) in saved:
+            continue
+        *leading, inputs, outputs = sites[path].shape
+        of_a, of_b = (*leading, inputs, rank), (*leading, rank, outputs)
+        if sites[path].kind == "embedding":  # each as PEFT starts it
+            a, b = jnp.zeros(of_a, dtype), jax.random.normal(rngs.params(), of_b, dtype)
+        else:
+            bound = inputs**-0.5
+            a, b = jax.random.uniform(rngs.params(), of_a, dtype, -bound, bound), jnp.zeros(of_b, dtype)
+        adapters[path] = a, b, float(alpha or rank) / rank
+    adapted = with_adapters(model, adapters, float(dropout), rngs)
+    return with_own_weights(adapted, dict.fromkeys(saved)) if saved else adapted
 
 
 def merge_lora(model: Model) -> Model:
@@ -78,22 +98,19 @@ def merge_lora(model: Model) -> Model:
     A packed kernel comes out dense, as packing it again would round the adapter away. `sx.quantize` can.
     """
     merged = copy_of(model)
-    layers = dict(adaptable_layers(merged))
-    adapted = {path: layer for path, layer in layers.items() if adapter_of(layer) is not None}
-    if not adapted:
-        raise ConfigError("The model has no adapter to merge. Add or load one first.")
-    for path, layer in adapted.items():
-        kernel = leaf_of(layer.kernel)
-        if is_abstract(kernel.value):
-            raise ConfigError(f"Merging needs real weights, but {path} has only shapes. Load them first.")
-        a, b = (gathered(leaf_of(matrix).value) for matrix in (layer.lora.a, layer.lora.b))
-        with without_mesh():
-            dense = refuse_overflow(
-                _merged(gathered(kernel.value), a, b, layer.lora.scale), f"{path}, merged,"
-            )
+    adapted = _adapted(merged, "merge")
+    if (nodes := linen_nodes(merged)) is not None:
+        values = {keys: node.lora_value for keys, node in nodes.items() if isinstance(node, Replaced)}
+        values |= {site.keys: _merged_weight(site, path) for path, site in adapted.items()}
+        return with_nodes(
+            merged, {keys: flatten(nodes[keys].base)[1]([value]) for keys, value in values.items()}
+        )
+    for path, site in adapted.items():
         # A new Variable, so that a layer that shared the kernel but not the adapter keeps the old values.
-        layer.kernel = laid_out(nnx.Param(dense, axes=kernel.axes), kernel, current_splits(kernel))
-        delattr(layer, "lora")
+        rebuild = flatten(nnx.Param(np.zeros(()), axes=site.weight.axes))[1]
+        setattr(site.layer, site.keys[-1], rebuild([_merged_weight(site, path)]))
+        delattr(site.layer, "lora")
+    settle(merged, original=False)
     return copy_of(merged)  # whose layers learn their new flat shapes
 
 
@@ -106,12 +123,15 @@ def without_lora(model: Model) -> Model:
     It costs no memory. Made inside the step it is safe from donation; made outside, it is so under
     `nnx.jit`, which writes the results back into those Variables.
     """
+    if (nodes := linen_nodes(model)) is not None:
+        _adapted(model, "leave out")
+        return with_nodes(
+            model, {k: node.base for k, node in nodes.items() if isinstance(node, Adapted | Replaced)}
+        )
     base = nnx.clone(model, variables=False, graph=True)
-    adapted = [layer for _, layer in adaptable_layers(base) if adapter_of(layer) is not None]
-    if not adapted:
-        raise ConfigError("The model has no adapter to leave out. Add or load one first.")
-    for layer in adapted:
-        delattr(layer, "lora")
+    for site in _adapted(base, "leave out").values():
+        delattr(site.layer, "lora")
+    settle(base, original=True)
     return base
 
 
@@ -123,32 +143,58 @@ def dense_kernel(layer: Any) -> jax.Array:
     return dequantize(kernel) if isinstance(kernel, PackedArray) else kernel
 
 
-def adaptable_layers(model: Any) -> Iterator[tuple[str, Any]]:
-    """Each linear and expert layer with its dotted path."""
-    for path, node in nnx.iter_graph(model):
-        if isinstance(node, nnx.Linear | Experts):
-            yield dotted(path), node
+def with_adapters(
+    model: Model,
+    adapters: Mapping[str, tuple[Any, Any, float]],
+    dropout: float = 0.0,
+    rngs: nnx.Rngs | None = None,
+    attends: bool = True,
+) -> Model:
+    """A new model with `{layer path: (a, b, scale)}`, each laid out as its layer's kernel is.
 
-
-def kernel_shape(layer: Any) -> tuple[int, ...]:
-    """`[in, out]` in any layout, after the axes of a stack of layers or experts."""
-    return leaf_of(layer.kernel).shape
-
-
-def with_adapters(model: Model, adapters: dict[str, tuple[Any, Any, float]]) -> Model:
-    """A new model with `{layer path: (a, b, scale)}`, each laid out as its layer's kernel is."""
+    `attends` says whether an embedding's adapter applies to its use as a tied head too.
+    """
     adapted = copy_of(model)
-    layers = dict(adaptable_layers(adapted))
-    if taken := [path for path in adapters if hasattr(layers[path], "lora")]:
+    sites, nodes = sites_of(adapted), linen_nodes(adapted)
+    if taken := [path for path in adapters if sites[path].adapter or hasattr(sites[path].layer, "lora")]:
         raise ConfigError(f"{taken[0]} has an adapter already. Merge it first, or start from the base model.")
+    boxes = {}
     for path, (a, b, scale) in adapters.items():
-        kernel = leaf_of(layers[path].kernel)
-        lora = LoRA(_narrowed(a, path), _narrowed(b, path), scale, kernel.axes or (None,) * len(kernel.shape))
-        *leading, inputs, outputs = current_splits(kernel)
-        lora.a = laid_out(lora.a, kernel, (*leading, inputs, ()))
-        lora.b = laid_out(lora.b, kernel, (*leading, (), outputs))
-        adopt(layers[path])
-        layers[path].lora = nnx.data(lora)
+        site, a, b = sites[path], _narrowed(a, path), _narrowed(b, path)
+        (*leading, inputs, outputs), axes = _matrix_layout(site)
+        rate = 0.0 if site.kind == "embedding" else dropout
+        if nodes is None:
+            lora = LoRA(a, b, scale, axes, nnx.Dropout(rate, rngs=rngs) if rate else None, attends)
+            a, b = lora.a, lora.b
+        a = laid_out(a, site.weight, (*leading, inputs, ()))
+        b = laid_out(b, site.weight, (*leading, (), outputs))
+        if nodes is None:
+            lora.a, lora.b = a, b
+            adopt(site.layer)
+            site.layer.lora = nnx.data(lora)
+        else:
+            boxes[site.keys] = Adapted(nodes[site.keys], a, b, float(scale), rate, attends)
+    return adapted if nodes is None else with_nodes(adapted, boxes)
+
+
+def _matrix_layout(site: Site) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    """The mesh axes that split the weight as a matrix, and the names of its axes."""
+    splits, axes = (
+        current_splits(site.weight),
+        site.weight.axes or (None,) * len(kernel_shape(site.weight.value)),
+    )
+    if site.features is not None:
+        axes = site.features.matrix_names(axes)
+        splits = splits if len(splits) == len(site.shape) else site.features.matrix_splits(splits)
+    if site.kind == "embedding":  # so that each device can look up any token
+        return (*splits[:-2], (), splits[-1]), (*axes[:-2], None, axes[-1])
+    return splits, axes
+
+
+def _adapted(model: Any, job: str) -> dict[str, Site]:
+    adapted = {path: site for path, site in sites_of(model).items() if site.adapter is not None}
+    if not adapted and not own_weights(model):
+        raise ConfigError(f"The model has no adapter to {job}. Add or load one first.")
     return adapted
 
 
@@ -158,24 +204,75 @@ def _narrowed(matrix: Any, path: str) -> jax.Array:
     return jnp.asarray(matrix)
 
 
-def _matching(paths: list[str], targets: Any) -> list[str]:
-    """The `paths` that `targets` match, if each of those matches any."""
-    globs = list(targets) if isinstance(targets, Iterable) and not isinstance(targets, str) else [targets]
-    if not globs or not all(isinstance(glob, str) for glob in globs):
-        raise ConfigError(f"targets must be one or more globs such as '*.q_proj', but is {targets!r}.")
+def _globs(given: Any, name: str, least: int) -> list[str]:
+    globs = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    if len(globs) < least or not all(isinstance(glob, str) for glob in globs):
+        raise ConfigError(f"{name} must be one or more globs such as '*.q_proj', but is {given!r}.")
+    return globs
+
+
+def _matched(globs: Sequence[str], paths: Collection[str], subject: str, kind: str) -> dict[str, list[str]]:
+    """The `paths` that each glob matches, if each matches any."""
 
     def matched(glob: str) -> list[str]:
-        table = Globs({glob: True})
-        return [path for path in paths if table.get([path])]
+        table = Globs({"*" if glob == ALL_LAYERS else glob: True})
+        return [path for path in paths if table.get([path, path.removeprefix("params.")])]
 
     def unmatched(glob: str) -> ConfigError:
-        known = f"such as {paths[-1]!r}" if paths else "of which the model has none"
+        known = f"such as {list(paths)[-1]!r}" if paths else "of which the model has none"
         hint = f" A glob matches the whole path: use '*.{glob}'." if matched(f"*.{glob}") else ""
-        return ConfigError(f"The target {glob!r} matches no linear or expert layer, {known}.{hint}")
+        return ConfigError(f"{subject} {glob!r} matches no {kind}, {known}.{hint}")
 
     matches = {glob: matched(glob) for glob in globs}
     raise_all([unmatched(glob) for glob, found in matches.items() if not found])
-    return sorted(set().union(*matches.values()))
+    return matches
+
+
+def _matching(sites: Mapping[str, Site], targets: Any) -> list[str]:
+    """Saved checkpoints depend on what a glob picks, so one that has plain layers keeps to those."""
+    picked: set[str] = set()
+    passed: set[str] = set()
+    globs = _globs(targets, "targets", 1)
+    for glob, found in _matched(globs, sites, "The target", "linear, embedding or expert layer").items():
+        plain = [path for path in found if sites[path].kind == "linear"]
+        picked.update(found if glob == ALL_LAYERS or not plain else plain)
+        passed.update(path for path in found if sites[path].kind == "general")
+    if left := sorted(passed - picked):
+        warnings.warn(
+            f"{len(left)} layers of attention get no adapter, such as {left[0]}, as their glob matches plain "
+            f"linear layers too. Give them a glob of their own, or pass {ALL_LAYERS!r}.",
+            ShardaxWarning,
+            stacklevel=3,
+        )
+    return sorted(picked)
+
+
+def _weights_under(model: Any, modules: Any) -> list[str]:
+    """The paths of the parameters under the modules that the globs match."""
+    under: dict[str, list[str]] = {}
+    globs = _globs(modules, "modules_to_save", 0)
+    for leaf in flatten(model)[0] if globs else ():
+        for steps in (path.split(".") for path in (leaf.path, *leaf.aliases) if leaf.role == "parameter"):
+            for count in range(1, len(steps)):
+                under.setdefault(".".join(steps[:count]), []).append(".".join(steps))
+    matches = _matched(globs, under, "In modules_to_save,", "module")
+    return list(
+        dict.fromkeys(path for found in matches.values() for module in found for path in under[module])
+    )
+
+
+def _merged_weight(site: Site, path: str) -> Any:
+    """The dense sum of the weight and its adapter, lying as the weight does."""
+    if is_abstract(site.weight.value):
+        raise ConfigError(f"Merging needs real weights, but {path} has only shapes. Load them first.")
+    weight, (a, b) = gathered(site.weight.value), map(gathered, site.matrices)
+    with without_mesh():
+        if site.features is not None and weight.shape != site.shape:
+            weight = dequantize(weight, jnp.float32) if isinstance(weight, PackedArray) else weight
+            weight = reshaped(weight, site.shape)
+        dense = _merged(weight, a, b, site.adapter.scale).astype(site.weight.dtype)
+        dense = reshaped(refuse_overflow(dense, f"{path}, merged,"), kernel_shape(site.weight.value))
+    return kernel_like(dense, site.weight)
 
 
 @jax.jit

@@ -7,12 +7,14 @@ from flax import nnx
 
 from shardax.nn.embed import Embed
 from shardax.nn.linear import Linear
+from shardax.nn.linear_general import LinearGeneral
 from shardax.quant.packed import PackedArray
 
 Tree = TypeVar("Tree")
 
 _REPLACEMENTS: tuple[tuple[type, type, str], ...] = (
     (nnx.Linear, Linear, "kernel"),
+    (nnx.LinearGeneral, LinearGeneral, "kernel"),
     (nnx.Embed, Embed, "embedding"),
 )
 
@@ -23,7 +25,7 @@ def grouped_axis(path: str) -> int:
 
 
 def bind_packed(tree: Tree) -> Tree:
-    """Turns each `nnx.Linear` or `nnx.Embed` that holds a packed weight into the layer that runs it.
+    """Turns each stock linear or embedding layer that holds a packed weight into the layer that runs it.
 
     The layers change class in place, so paths, ties and settings stay. Returns `tree`.
     """
@@ -48,6 +50,16 @@ def _value(weight: Any) -> Any:
 
 
 @functools.cache
-def _spliced(subclass: type, ours: type) -> type:
+def _spliced(subclass: Any, ours: type) -> type:
     # Ours comes between the subclass and the stock layer, so that `super().__call__` reaches it.
-    return type(subclass.__name__, (subclass, ours), {"__module__": subclass.__module__})
+    def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
+        # Pickle would look this class up by its name, and find the subclass there.
+        return (_blank, (subclass, ours), *subclass.__reduce_ex__(self, max(protocol, 2))[2:])
+
+    return type(
+        subclass.__name__, (subclass, ours), {"__module__": subclass.__module__, "__reduce_ex__": reduce}
+    )
+
+
+def _blank(subclass: type, ours: type) -> Any:
+    return object.__new__(_spliced(subclass, ours))

@@ -16,6 +16,7 @@ from shardax.io.transfer.read_path import read_cost
 from shardax.io.views.packed_view import PackedView
 from shardax.io.views.recode import Recoded
 from shardax.io.views.view import View
+from shardax.layouts.features import Features
 from shardax.layouts.kinds import Layout
 from shardax.layouts.targets import Target
 from shardax.layouts.trees import Leaf
@@ -77,7 +78,7 @@ class Entry(Shown):
         kept: Whether it keeps its initial value instead.
     """
 
-    __slots__ = ("kept", "keys", "leaf", "rules", "target", "views")
+    __slots__ = ("features", "kept", "keys", "leaf", "rules", "target", "views")
     target: Target
 
     def __init__(self, leaf: Leaf) -> None:
@@ -86,6 +87,7 @@ class Entry(Shown):
         self.rules: tuple[tuple[Rule, Indices], ...] = ()
         self.keys: tuple[str, ...] = ()
         self.kept = False
+        self.features: Features | None = None  # of a kernel that is loaded as a packed matrix
 
     @property
     def path(self) -> str:
@@ -99,8 +101,8 @@ class Entry(Shown):
 
     @property
     def shape(self) -> Shape:
-        """The logical shape."""
-        return self.leaf.shape
+        """The logical shape once loaded."""
+        return self.views[0].shape if self.views else self.leaf.shape
 
     @property
     def dtype(self) -> Any:

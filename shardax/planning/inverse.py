@@ -28,10 +28,11 @@ from shardax.io.views.checkpoint import Checkpoint
 from shardax.io.views.packed_view import PackedView
 from shardax.io.views.tensors import Tensor
 from shardax.io.views.view import View
+from shardax.layouts.features import kernel_shape
 from shardax.layouts.targets import is_abstract, parts_of
 from shardax.layouts.trees import Leaf, flatten
 from shardax.planning.entries import Entry
-from shardax.planning.rule_table import Indices, evaluate, first_key
+from shardax.planning.rule_table import Indices, evaluate_kernel, first_key
 from shardax.planning.rules import Key, Rule
 from shardax.quant.formats import WORD_BITS
 from shardax.quant.packed import PackedArray
@@ -79,8 +80,11 @@ def invert(
     for entry, leaf in pairs:
         try:
             for rule, indices in rules[entry]:
-                for view in evaluate(rule, indices, stored.get, leaf.shape).views:
-                    views = part_views(_fitted(view, leaf))
+                features = getattr(leaf.value, "features", None)
+                for view in evaluate_kernel(
+                    rule, indices, stored.get, kernel_shape(leaf.value), features
+                ).views:
+                    views = part_views(_fitted(view.reshape(leaf.shape) if features else view, leaf))
                     outgoing += [
                         Outgoing(leaf.path, array, views[name])
                         for name, array in parts_of(leaf.value).items()
@@ -112,7 +116,7 @@ def invert_entries(source: Checkpoint, views: Mapping[str, View], dtype: Any) ->
 def _new_tensor(entry: Entry, leaf: Leaf) -> tuple[tuple[Rule, Indices], Tensor]:
     """Where a kept parameter is written: under the key that its `first_of` looked for, else its path."""
     try:
-        found = first_key(*entry.rules[0], leaf.shape)
+        found = first_key(*entry.rules[0], kernel_shape(leaf.value))
     except RuleError as error:
         raise ExportError(f"The rule of {leaf.path} cannot be inverted: {error}") from None
     rule, key, shape = found or (Key(leaf.path), leaf.path, leaf.shape)
@@ -144,7 +148,7 @@ def _paired(entries: Sequence[Entry], leaves: Sequence[Leaf], kept: str | None) 
             problems.append(
                 MissingSourceError(f"The plan has {entry.path}, but the tree has no values for it.")
             )
-        elif leaf.shape != entry.shape:
+        elif kernel_shape(leaf.value) != kernel_shape(entry.leaf.value):
             problems.append(
                 ShapeMismatchError(
                     f"The plan has {entry.path} as {entry.shape}, but the tree as {leaf.shape}."

@@ -25,16 +25,18 @@ from shardax.io.transfer.requantize import quantized
 from shardax.io.views.checkpoint import Checkpoint
 from shardax.io.views.view import View
 from shardax.layouts.composite import Composite
+from shardax.layouts.features import Features, kernel_shape
 from shardax.layouts.globs import Globs, warn_of_unmatched_layouts
 from shardax.layouts.kinds import Layouts
 from shardax.layouts.targets import AnyMesh, current_layout, is_abstract, targets_of
 from shardax.layouts.tree_moves import abstract_tree
 from shardax.layouts.trees import Leaf, flatten
-from shardax.nn.selection import Formats, chosen_formats
+from shardax.nn.general_kernels import general_kernels, owners_of
+from shardax.nn.selection import Chosen, Formats, chosen_formats
 from shardax.nn.stock_layers import grouped_axis
 from shardax.planning.entries import Entry
 from shardax.planning.plans import Plan
-from shardax.planning.rule_table import Indices, RuleTable, evaluate
+from shardax.planning.rule_table import Indices, RuleTable, evaluate_kernel
 from shardax.planning.rules import Key, Rule, keys_in
 from shardax.planning.unmatched import (
     Advice,
@@ -93,8 +95,12 @@ def make_plan(
     ignored = {key for key in checkpoint if ignoring.get((key,))} if ignoring.globs else set()
     lookup = (lambda key: None if key in ignored else checkpoint.get(key)) if ignored else checkpoint.get
     planner = _Planner(RuleTable(rules or {}), lookup, float_dtype(dtype), cast, problems, advice or Advice())
+    if any(isinstance(leaf.value, Composite) for leaf in leaves) or any(
+        v.format for v in checkpoint.values()
+    ):
+        planner.general = general_kernels(leaves, owners_of(like))
     entries = [
-        planner.entry(leaf, format, make is not None) for leaf, format in zip(leaves, formats, strict=True)
+        planner.entry(leaf, chosen, make is not None) for leaf, chosen in zip(leaves, formats, strict=True)
     ]
 
     resulting = [_resulting(entry, layouts is None) for entry in entries]
@@ -139,15 +145,19 @@ class _Planner:
     advice: Advice
     used: set[str] = dataclasses.field(default_factory=set)
     missing: list[Missing] = dataclasses.field(default_factory=list)
+    general: dict[str, Features] = dataclasses.field(default_factory=dict)
     _seen: list[str] = dataclasses.field(default_factory=list)
 
-    def entry(self, leaf: Leaf, format: Format | None, can_initialise: bool) -> Entry:
+    def entry(self, leaf: Leaf, chosen: Chosen | None, can_initialise: bool) -> Entry:
         """The leaf's entry. If it has a problem, that is recorded and the entry has no views."""
         entry = Entry(leaf)
         self._seen.clear()
         try:
             self._find_sources(entry)
-            entry.views = tuple([self._fitted(view, leaf, format) for view in entry.views])
+            if entry.views and (chosen or leaf.path in self.general):
+                entry.features = self._features(entry, chosen)
+            format = chosen and chosen.format
+            entry.views = tuple([self._fitted(view, leaf, format, entry.features) for view in entry.views])
             if len(entry.views) > 1:
                 _check_alike(entry)
             if entry.kept and is_abstract(leaf.value) and not can_initialise:
@@ -175,7 +185,9 @@ class _Planner:
             rules.append(found or (Key(path), {}))
         missing: list[str] = []
         for rule, indices in rules:
-            outcome = evaluate(rule, indices, self._take, leaf.shape)
+            outcome = evaluate_kernel(
+                rule, indices, self._take, kernel_shape(leaf.value), self.general.get(leaf.path)
+            )
             missing += outcome.missing
             entry.kept = entry.kept or outcome.kept
             # A module that is shared under two paths may reach the same tensor by both.
@@ -193,15 +205,30 @@ class _Planner:
         else:
             self.missing.append(Missing(leaf, missing, rules[0][0] if has_rule else None))
 
+    def _features(self, entry: Entry, chosen: Chosen | None) -> Features | None:
+        """Those of a kernel that is loaded as a packed matrix."""
+        view, leaf = entry.views[0], entry.leaf
+        if isinstance(leaf.value, Composite):
+            return leaf.value.features
+        if view.format is None:
+            return None if chosen is None else chosen.features
+        is_stack = (
+            leaf.variable is None and getattr(view, "axis", None) == len(leaf.shape) - 2 == view.ndim - 2
+        )
+        return None if is_stack else self.general.get(leaf.path)
+
     def _take(self, key: str) -> View | None:
         view = self.lookup(key)
         if view is not None:
             self._seen.append(key)
         return view
 
-    def _fitted(self, view: View, leaf: Leaf, format: Format | None) -> View:
+    def _fitted(self, view: View, leaf: Leaf, format: Format | None, features: Features | None) -> View:
         """`view` in the leaf's dtype and format, if the user permitted what that takes."""
-        if view.shape != leaf.shape:
+        shape = kernel_shape(leaf.value)
+        if features is not None and (view.shape == shape or view.shape == features.matrix_shape(shape)):
+            view = view.reshape(features.matrix_shape(shape))
+        elif view.shape != leaf.shape:
             transposed = len(view.shape) == 2 and view.shape[::-1] == leaf.shape
             advice = self.advice.transposed if transposed else self.advice.shape
             if (found := self.table.find(leaf.path)) and any(keys_in(found[0])):
@@ -212,7 +239,7 @@ class _Planner:
                     "config.json beside it."
                 )
             raise ShapeMismatchError(
-                f"{leaf.path} needs {leaf.shape}, but {_origin(view)} gives {view.shape}. {advice}"
+                f"{leaf.path} needs {shape}, but {_origin(view)} gives {view.shape}. {advice}"
             )
         stored, wanted = view.dtype, leaf.dtype
         if format is not None:
@@ -250,7 +277,7 @@ def _resulting(entry: Entry, keeps_layout: bool) -> Leaf:
     if view is None or (view.format is None and view.dtype == leaf.dtype):
         return leaf
     flat, sharding = current_layout(leaf.value) if keeps_layout else (None, None)
-    value = abstract_of(view)
+    value = abstract_of(view) if entry.features is None else abstract_of(view).as_kernel(entry.features)
     result = Leaf(
         leaf.keys, leaf.path, value, leaf.role, leaf.relative, leaf.variable, leaf.axes, leaf.aliases
     )

@@ -10,6 +10,7 @@ from typing import Any
 from shardax.errors import RuleError
 from shardax.geometry.box import Shape
 from shardax.io.views.view import View, concatenate, stack
+from shardax.layouts.features import Features
 from shardax.planning.rules import (
     Concat,
     FirstOf,
@@ -21,6 +22,7 @@ from shardax.planning.rules import (
     as_rule,
     inner_rules,
     step_text,
+    with_inner_rules,
 )
 
 Indices = Mapping[str, str]
@@ -96,6 +98,33 @@ def evaluate(rule: Rule, indices: Indices, lookup: Callable[[str], View | None],
         except RuleError as error:
             raise RuleError(f"{outcome.keys[0]!r}: {error}") from None
     return outcome
+
+
+def evaluate_kernel(
+    rule: Rule,
+    indices: Indices,
+    lookup: Callable[[str], View | None],
+    shape: Shape,
+    features: Features | None,
+) -> Outcome:
+    """As `evaluate`, for a kernel of `shape`. Packed inputs cannot be cut into heads, so then it gives the matrix."""
+    try:
+        return evaluate(rule, indices, lookup, shape)
+    except RuleError:
+        if features is None:
+            raise
+        outcome = evaluate(_to_matrix(rule, features), indices, lookup, features.matrix_shape(shape))
+        if not outcome.views or any(view.format is None for view in outcome.views):
+            raise
+        return outcome
+
+
+def _to_matrix(rule: Rule, features: Features) -> Rule:
+    """`rule` with a last `reshape` that stops at the matrix."""
+    if not rule.steps:
+        return with_inner_rules(rule, lambda inner: _to_matrix(inner, features))
+    *before, (step, sizes) = rule.steps
+    return replace(rule, steps=(*before, (step, features.matrix_shape(sizes)))) if step == "reshape" else rule
 
 
 def steps_of(rule: Rule, indices: Indices, keys: Collection[str]) -> list[str] | None:

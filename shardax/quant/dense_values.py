@@ -1,6 +1,7 @@
 """Dense values from a packed weight: all of them, or some rows of an embedding."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,11 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from shardax.errors import FormatError, ShapeMismatchError
+from shardax.layouts.derived import reshaped
+from shardax.layouts.features import kernel_shape
+from shardax.layouts.host_memory import on_device
+from shardax.layouts.targets import is_abstract
+from shardax.layouts.tree_moves import gathered
 from shardax.quant.local_weight import local_weight
 from shardax.quant.packed import PackedArray
 from shardax.quant.splits import Names, Split, first_index, require_arrays, split_of, typed_spec
@@ -24,6 +30,13 @@ def dequantize(w: PackedArray, dtype: DTypeLike | None = None) -> jax.Array:
         raise FormatError(f"dequantize takes a PackedArray, not {type(w).__name__}.")
     require_arrays(w, "dequantize")
     return _dequantize(w, (w if dtype is None else w.astype(dtype)).dtype, split_of(w))
+
+
+def dense_kernel_of(w: PackedArray) -> Any:
+    """The dense weight in the shape that its layer gives it, from any layout, or its shape if `w` has only those."""
+    if is_abstract(w):
+        return jax.ShapeDtypeStruct(kernel_shape(w), w.dtype)
+    return reshaped(dequantize(jax.tree.map(on_device, gathered(w.plain()))), kernel_shape(w))
 
 
 def take_rows(w: PackedArray, ids: ArrayLike) -> jax.Array:

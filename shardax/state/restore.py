@@ -22,8 +22,11 @@ from shardax.io.formats.leaf_info import (
 from shardax.io.formats.orbax.contents import Contents, open_contents
 from shardax.io.transfer.loader import widest_mesh
 from shardax.io.transfer.progress import Progress
+from shardax.layouts.features import Features
 from shardax.layouts.kinds import Layouts
 from shardax.layouts.targets import AnyMesh, target_of
+from shardax.layouts.trees import flatten
+from shardax.nn.general_kernels import general_kernels, owners_of
 from shardax.state.requests import Request, read_buffers
 from shardax.state.restoration import Restoration, string_at
 from shardax.state.stored_tree import module_paths, strings_of
@@ -69,7 +72,14 @@ def restore(
     restoration = Restoration(like, mesh, layouts, trainable, problems)
     with distributed.before_load(widest_mesh(restoration.targets)):
         folder = open_contents(path, [name for leaf in restoration.descriptions for name in leaf.paths])
-        saved = _matched(folder, restoration.descriptions, Allowed(cast, change_trainability), problems)
+        features = _packed_since(folder, like, restoration)
+        wanted = [
+            dataclasses.replace(leaf, shape=features[leaf.path].matrix_shape(leaf.shape))
+            if leaf.path in features
+            else leaf
+            for leaf in restoration.descriptions
+        ]
+        saved = _matched(folder, wanted, Allowed(cast, change_trainability), problems)
         problems += [
             _missing(name, folder) for name in strings_of(like) if string_at(folder.strings, name) is None
         ]
@@ -81,12 +91,25 @@ def restore(
     for index, (leaf, found) in enumerate(zip(restoration.leaves, saved, strict=True)):
         target = restoration.targets[index]
         if found.packing is not None:  # the saved parts may include some that `like` knows nothing of
-            packed = dataclasses.replace(leaf, value=folder.abstract_packed(found, leaf.dtype))
+            weight = folder.abstract_packed(found, leaf.dtype)
+            own = features.get(leaf.path) or getattr(leaf.value, "features", None)
+            packed = dataclasses.replace(leaf, value=weight if own is None else weight.as_kernel(own))
             target = restoration.targets[index] = target_of(packed, target.layout, target.logical.mesh)
         for part, array in folder.parts(found).items():
             requests[index, part] = Request(array, *restoration.destination(index, part))
     buffers = read_buffers(list(requests.values()), progress, budget)
     return restoration.assemble(dict(zip(requests, buffers, strict=True)), folder.strings)
+
+
+def _packed_since(folder: Contents, like: Any, restoration: Restoration) -> dict[str, Features]:
+    """The kernels of attention that are dense in `like`, and were saved as packed matrices."""
+    paths = [
+        wanted.path
+        for wanted in restoration.descriptions
+        if (found := folder.find(wanted.paths)) and found.packing and len(found.shape) < len(wanted.shape)
+    ]
+    general = general_kernels(flatten(like)[0], owners_of(like)) if paths else {}
+    return {path: general[path] for path in paths if path in general}
 
 
 def _matched(

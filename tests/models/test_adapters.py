@@ -93,7 +93,7 @@ def test_a_flat_model_saves_the_same_file_and_loads_it_flat(folder):
         {"use_dora": True},
         {"bias": "all"},
         {"peft_type": "IA3"},
-        {"modules_to_save": ["lm_head"]},
+        {"modules_to_save": "lm_head"},
         {"init_lora_weights": "pissa"},
         {"rank_pattern": {"*.q_proj": 2}},
         {"target_parameters": "gate.weight"},

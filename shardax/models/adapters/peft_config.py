@@ -3,7 +3,7 @@
 import dataclasses
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 from shardax.errors import ConfigError, raise_all
@@ -18,14 +18,12 @@ _EXPERTS_SINCE = (0, 19)
 _DESCRIPTIVE = (
     "auto_mapping",
     "base_model_name_or_path",
-    "ensure_weight_tying",
     "eva_config",
     "exclude_modules",
     "fan_in_fan_out",
     "inference_mode",
     "layers_pattern",
     "layers_to_transform",
-    "lora_dropout",
     "megatron_core",
     "qalora_group_size",
     "revision",
@@ -47,6 +45,10 @@ class PeftConfig:
     rank_stabilized: bool
     parameters: tuple[str, ...]  # the ends of the names of the bare weights that are adapted
     lays_out_experts: bool  # as we do
+    dropout: float
+    saved: tuple[str, ...]  # the ends of the names of `modules_to_save`
+    tokens: Mapping[str, Sequence[int]]  # the rows that are trained, by the end of their table's name
+    keeps_tie: bool
 
     @classmethod
     def read(cls, values: Mapping[str, Any]) -> Self:
@@ -72,6 +74,10 @@ class PeftConfig:
             rank_stabilized=settings.flag("use_rslora", False),
             parameters=tuple(settings.names("target_parameters")),
             lays_out_experts=version >= _EXPERTS_SINCE,
+            dropout=settings.number("lora_dropout") if values.get("lora_dropout") else 0.0,
+            saved=tuple(settings.names("modules_to_save")),
+            tokens=_tokens(settings),
+            keeps_tie=settings.flag("ensure_weight_tying", False),
         )
         raise_all(
             [
@@ -85,6 +91,15 @@ class PeftConfig:
         )
         return config
 
+    def saves(self, name: str) -> bool:
+        """Whether the module `name` is among `modules_to_save`, or under one."""
+        steps = name.split(".")
+        return any(".".join(steps[:count]).endswith(self.saved) for count in range(1, len(steps) + 1))
+
+    def tokens_of(self, name: str) -> Sequence[int]:
+        """The rows of the table `name` that are trained."""
+        return next((tokens for end, tokens in self.tokens.items() if name.endswith(end)), ())
+
     def rank_and_scale(self, name: str) -> tuple[int, float]:
         """Those of the module `name`."""
         rank, alpha = _by_pattern(self.ranks, name, self.rank), _by_pattern(self.alphas, name, self.alpha)
@@ -92,14 +107,14 @@ class PeftConfig:
 
 
 def config_values(
-    adapted: Mapping[str, tuple[int, float]], parameters: list[str], causal: bool, base: str | None
+    adapted: Mapping[str, tuple[int, float]], parameters: list[str], task: str | None, base: str | None
 ) -> dict[str, Any]:
     """The config for `{module: (rank, scale)}`, of which `parameters` are bare weights, over `base`."""
     rank, scale = Counter(adapted.values()).most_common(1)[0][0]
     others = {re.escape(name): own for name, own in adapted.items() if own != (rank, scale)}
     values = {
         "peft_type": "LORA",
-        "task_type": "CAUSAL_LM" if causal else None,
+        "task_type": task,
         "base_model_name_or_path": base,
         "r": rank,
         "lora_alpha": rank * scale,
@@ -107,11 +122,18 @@ def config_values(
         "alpha_pattern": {pattern: rank * scale for pattern, (rank, scale) in others.items()},
         "target_modules": [name for name in adapted if name not in parameters],
         "bias": "none",
-        "lora_dropout": 0.0,
     }
     if parameters:
         values |= {"target_parameters": parameters, "peft_version": "{}.{}.0".format(*_EXPERTS_SINCE)}
     return values
+
+
+def _tokens(settings: Settings) -> Mapping[str, Sequence[int]]:
+    name = "trainable_token_indices"
+    if not isinstance(settings.values.get(name), Mapping):
+        return {"": settings.indices(name)}
+    tables = Settings(settings.section(name), f"{name} of {FILE}")
+    return {table: tables.indices(table) for table in tables.values}
 
 
 def _check_patterns(patterns: Settings) -> None:

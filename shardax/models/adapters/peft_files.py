@@ -1,4 +1,4 @@
-"""The two files of a PEFT adapter."""
+"""The two files of an adapter."""
 
 import json
 import os
@@ -17,7 +17,8 @@ from shardax.io.formats.detect import open_folder
 from shardax.io.formats.safetensors.header import read_header
 from shardax.io.transfer.read_path import read_box
 from shardax.io.views.checkpoint import Checkpoint
-from shardax.models.adapters.peft_config import FILE, PeftConfig
+from shardax.models.adapters import mlx_adapters
+from shardax.models.adapters.peft_config import FILE
 from shardax.planning.exporter import export_folder
 
 WEIGHTS = "adapter_model.safetensors"
@@ -38,13 +39,13 @@ def write(folder: str | os.PathLike[str], config: Mapping[str, Any], tensors: di
             draft.folder.write(FILE, json.dumps(config, indent=2).encode())
 
 
-def read(source: str | os.PathLike[str] | Checkpoint) -> tuple[PeftConfig, dict[str, np.ndarray]]:
+def read(source: str | os.PathLike[str] | Checkpoint) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     """The config and the tensors of the adapter in a folder or an open checkpoint."""
     checkpoint = source if isinstance(source, Checkpoint) else _open(source)
     if (file := checkpoint.side_file(FILE)) is None:
         raise CheckpointError(f"{checkpoint.name} has no {FILE} beside it, so its scale is unknown.")
     try:
-        config = PeftConfig.read(parse_json(file.read_bytes(), str(file)))
+        config = parse_json(file.read_bytes(), str(file))
     except OSError as error:
         raise CheckpointError(f"{file} cannot be read: {error}.") from error
     if not checkpoint:
@@ -58,9 +59,14 @@ def _open(source: Any) -> Checkpoint:
             f"Expected the adapter's folder after the model, not a {type(source).__name__}."
         )
     folder, only = locate(source) or (None, None)
-    weights = next(filter(folder.has, (WEIGHTS, _OLDER_WEIGHTS)), None) if folder and not only else None
+    weights = (
+        next(filter(folder.has, (WEIGHTS, _OLDER_WEIGHTS, mlx_adapters.WEIGHTS)), None)
+        if folder and not only
+        else None
+    )
     if folder is None or weights is None:
         raise CheckpointError(
-            f"{text_of(source)} is no folder with {FILE} and {WEIGHTS}. For one on the Hub, pass sx.open(name)."
+            f"{text_of(source)} is no folder with {FILE} and {WEIGHTS} or {mlx_adapters.WEIGHTS}. "
+            "For one on the Hub, pass sx.open(name)."
         )
     return open_folder(folder, weights, None, {})  # a config.json beside it is the base model's

@@ -1,5 +1,6 @@
 """Which of our layers make up each module that PEFT can adapt."""
 
+import abc
 import dataclasses
 import re
 from collections.abc import Mapping
@@ -9,7 +10,8 @@ import numpy as np
 
 from shardax.models.decoder import Decoder
 from shardax.models.families.shared_rules import Fused, fused_experts
-from shardax.nn.lora import adaptable_layers, kernel_shape
+from shardax.nn.sites import Site
+from shardax.planning.porting.layer_types import within_collection
 
 Adapter = tuple[np.ndarray, np.ndarray, float]
 """`a` `[..., in, rank]`, `b` `[..., rank, out]`, and the scale of their product."""
@@ -18,22 +20,86 @@ _WITHIN_LAYER = re.compile(r"(layers\.\d+\.)(.+)")
 
 
 @dataclasses.dataclass(frozen=True)
+class Target:
+    """Something that PEFT can adapt.
+
+    Attributes:
+        shape: `[in, out]`, after the axes of a stack of layers or experts.
+        parameter: Whether it is a bare weight, and no module.
+        embedding: Whether its inputs are tokens.
+        stored: Its name in the checkpoint, if that may be another than in a loaded model.
+    """
+
+    shape: tuple[int, ...]
+    parameter: bool = False
+    embedding: bool = False
+    stored: str | None = None
+
+
+class Modules(abc.ABC):
+    """A model's `targets` by their names in PyTorch, and the way between their adapters and its layers'."""
+
+    targets: dict[str, Target]
+
+    def find(self, name: str) -> str | None:
+        """The target with this name, in a loaded model or in its checkpoint."""
+        return (
+            name
+            if name in self.targets
+            else next((n for n, t in self.targets.items() if t.stored == name), None)
+        )
+
+    @abc.abstractmethod
+    def outgoing(self, adapters: Mapping[str, Adapter]) -> dict[str, Adapter]:
+        """From adapters by layer to adapters by target."""
+
+    @abc.abstractmethod
+    def incoming(self, adapters: Mapping[str, Adapter]) -> dict[str, Adapter]:
+        """The other way."""
+
+
+class OwnModules(Modules):
+    """Those of a built-in decoder, where `root` comes before `layers.`. Any other model's are its own layers."""
+
+    def __init__(self, model: Any, sites: Mapping[str, Site], root: str | None) -> None:
+        self._modules = _of_other_model(sites) if root is None else _of_decoder(model, sites, root)
+        self.targets = {
+            name: Target(
+                module.shape, module.parameter, any(s.kind == "embedding" for s in module.layers.values())
+            )
+            for name, module in self._modules.items()
+        }
+
+    def outgoing(self, adapters: Mapping[str, Adapter]) -> dict[str, Adapter]:
+        modules = self._modules.items()
+        return {
+            name: module.joined(adapters)
+            for name, module in modules
+            if module.layers.keys() & adapters.keys()
+        }
+
+    def incoming(self, adapters: Mapping[str, Adapter]) -> dict[str, Adapter]:
+        parted = (self._modules[name].parted(adapter) for name, adapter in adapters.items())
+        return {path: adapter for own in parted for path, adapter in own.items()}
+
+
+@dataclasses.dataclass(frozen=True)
 class PeftModule:
     """A linear module of PyTorch, or if `parameter` a bare weight, whose outputs are those of `layers`."""
 
-    layers: dict[str, Any]
+    layers: dict[str, Site]
     groups: int = 1
     parameter: bool = False
 
     @property
     def shape(self) -> tuple[int, ...]:
         """`[in, out]`, after the axes of a stack of layers or experts."""
-        shapes = [kernel_shape(layer) for layer in self.layers.values()]
+        shapes = [layer.shape for layer in self.layers.values()]
         return (*shapes[0][:-1], sum(shape[-1] for shape in shapes))
 
     def columns(self) -> dict[str, np.ndarray]:
         """Each layer's outputs among the module's."""
-        shares = [layer.out_features // self.groups for layer in self.layers.values()]
+        shares = [layer.shape[-1] // self.groups for layer in self.layers.values()]
         runs = np.arange(self.shape[-1]).reshape(self.groups, -1)
         pieces = np.split(runs, np.cumsum(shares)[:-1], axis=1)
         return {path: piece.ravel() for path, piece in zip(self.layers, pieces, strict=True)}
@@ -70,22 +136,17 @@ class PeftModule:
         }
 
 
-def peft_modules(model: Any, root: str | None = None) -> dict[str, PeftModule]:
-    """The modules by their names in transformers, or for a model that is no decoder by their own paths.
+def _of_other_model(layers: Mapping[str, Site]) -> dict[str, PeftModule]:
+    modules = {}
+    for path, site in layers.items():
+        name = path if site.layer is not None else within_collection(path)
+        stacked = len(site.shape) > 2
+        modules[f"{name}.weight" if stacked else name] = PeftModule({path: site}, parameter=stacked)
+    return modules
 
-    `root` is what comes before `layers.`, if not the family's.
-    """
-    layers = dict(adaptable_layers(model))
-    if not isinstance(model, Decoder) or model.origin is None:
-        stacked = {path for path, layer in layers.items() if len(kernel_shape(layer)) > 2}
-        return {
-            f"{path}.weight" if path in stacked else path: PeftModule(
-                {path: layer}, parameter=path in stacked
-            )
-            for path, layer in layers.items()
-        }
+
+def _of_decoder(model: Decoder, layers: Mapping[str, Site], root: str) -> dict[str, PeftModule]:
     family = model.origin.family
-    root = family.root if root is None else root
     weights = (
         *fused_experts(f"{family.router.rpartition('.')[0]}.experts"),
         Fused(f"{family.router}.weight", ("mlp.gate",), (1,), parameter=True),
@@ -99,7 +160,7 @@ def peft_modules(model: Any, root: str | None = None) -> dict[str, PeftModule]:
         match = _WITHIN_LAYER.fullmatch(path)
         owner, own = match.groups() if match else ("", path)
         if own not in fused_with:
-            modules[root + path if match else path] = PeftModule({path: layer})
+            modules[root + path if match or path == "embed_tokens" else path] = PeftModule({path: layer})
             continue
         fused = fused_with[own]
         parts = {owner + part: layers[owner + part] for part in fused.parts}

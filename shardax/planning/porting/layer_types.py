@@ -8,6 +8,7 @@ import jax
 from flax import linen, nnx
 
 from shardax.errors import ConfigError
+from shardax.layouts.features import kernel_shape
 from shardax.layouts.trees import Keys, dotted, flatten, is_maker
 
 _COLLECTIONS = ("params", "batch_stats")
@@ -101,5 +102,5 @@ def _parameters(make: Callable[[], Any]) -> list[Parameter]:
             name = path if held else within_collection(path)
             owner = name.rpartition(".")[0]
             parent = modules.get(owner.rpartition(".")[0]) if owner else None
-            found.append(Parameter(path, name, leaf.shape, modules.get(owner), parent))
+            found.append(Parameter(path, name, kernel_shape(leaf.value), modules.get(owner), parent))
     return sorted(found, key=lambda parameter: order.get(parameter.name.rpartition(".")[0], len(order)))

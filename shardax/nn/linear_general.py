@@ -1,0 +1,46 @@
+"""A linear layer over several axes, as attention's are, whose kernel may be packed or adapted."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from shardax.kernels.matmul import matmul
+from shardax.layouts.flat_guards import refuse_flat
+from shardax.nn.adapter import adapter_of
+from shardax.quant.packed import PackedArray
+
+
+class LinearGeneral(nnx.LinearGeneral):
+    """An `nnx.LinearGeneral` whose kernel may be a packed matrix `[in, out]`, and may carry an adapter."""
+
+    def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
+        """Maps the `axis` of `inputs` to `out_features` at the end."""
+        kernel, rows = self.kernel.get_value(), as_rows(inputs, self.axis)
+        refuse_flat(self, kernel)
+        if isinstance(kernel, PackedArray):
+            bias = [] if self.bias is None else [self.bias.get_value()]
+            dtype = self.dtype or jnp.result_type(inputs.dtype, kernel.dtype, *bias)
+            product = matmul(rows.astype(self.preferred_element_type or dtype), kernel.plain())
+            outputs = with_bias(product, self.out_features, *(b.astype(dtype) for b in bias))
+        else:
+            outputs = super().__call__(inputs, out_sharding)
+        if (adapter := adapter_of(self)) is not None:
+            outputs += adapter(rows).astype(outputs.dtype).reshape(outputs.shape)
+        return outputs if out_sharding is None else jax.sharding.reshard(outputs, out_sharding)
+
+
+def as_rows(inputs: jax.Array, axes: Sequence[int]) -> jax.Array:
+    """`inputs` with `axes` as one axis at the end. Like Flax, it takes them in rising order."""
+    summed = sorted(axis % inputs.ndim for axis in axes)
+    moved = jnp.moveaxis(inputs, summed, range(-len(summed), 0))
+    return moved.reshape(*moved.shape[: -len(summed)], math.prod(moved.shape[-len(summed) :]))
+
+
+def with_bias(product: jax.Array, features: Sequence[int], bias: jax.Array | None = None) -> jax.Array:
+    """`product` `[..., out]` as `[..., *features]`, plus the bias."""
+    outputs = product.reshape(*product.shape[:-1], *features)
+    return outputs if bias is None else outputs + jnp.expand_dims(bias, range(product.ndim - 1))

@@ -1,0 +1,113 @@
+"""Running Linen's stock layers on packed and adapted weights without making those dense."""
+
+import contextlib
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import linen
+from flax.core import meta
+
+from shardax.kernels.matmul import matmul, matmul_transposed
+from shardax.nn.linear_general import as_rows, with_bias
+from shardax.nn.linen_boxes import Adapted
+from shardax.quant.dense_values import take_rows
+from shardax.quant.packed import PackedArray
+
+
+def linen_kernels() -> contextlib.AbstractContextManager[None]:
+    """Within it, Linen's `Dense`, `DenseGeneral` and `Embed` multiply by packed weights as they are.
+
+        with sx.nn.linen_kernels():
+            logits = net.apply(packed, inputs)
+
+    Without it, `apply` gives the same values, but makes each packed or adapted weight dense as its layer
+    runs, and a backward pass keeps those. Adapters' dropout runs only here, if `apply` has a "dropout" key.
+    """
+    return linen.intercept_methods(_intercept)
+
+
+def _intercept(call: Any, args: Any, kwargs: Any, context: Any) -> Any:
+    # A subclass's own method comes by too, and reaches the stock one through `super()`.
+    method, layer = getattr(context.orig_method, "func", None), context.module
+    name, run = _METHODS.get(
+        f"{getattr(method, '__module__', '')}.{getattr(method, '__qualname__', '')}", ("", None)
+    )
+    if (
+        run is None
+        or len(args) != 1
+        or kwargs
+        or layer.scope is None
+        or not layer.has_variable("params", name)
+    ):
+        return call(*args, **kwargs)
+    held = layer.get_variable("params", name)
+    adapter = held if isinstance(held, Adapted) else None
+    weight = held if adapter is None else adapter.base
+    weight = weight.value if isinstance(weight, meta.Partitioned) else weight
+    outputs = None
+    if adapter is not None or isinstance(weight, PackedArray):
+        weight = weight.plain() if isinstance(weight, PackedArray) else weight
+        outputs = run(layer, weight, adapter, jnp.asarray(args[0]))
+    return call(*args, **kwargs) if outputs is None else outputs
+
+
+def _dense(layer: Any, kernel: Any, adapter: Adapted | None, inputs: jax.Array) -> jax.Array | None:
+    features = np.atleast_1d(layer.features).tolist()
+    rows = as_rows(inputs, np.atleast_1d(getattr(layer, "axis", -1)).tolist())
+    matrix = (rows.shape[-1], int(np.prod(features)))
+    fits = kernel.shape == matrix if isinstance(kernel, PackedArray) else kernel.size == np.prod(matrix)
+    if (
+        not fits
+        or any(np.shape(getattr(layer, "batch_dims", ())))
+        or (adapter is not None and adapter.lora_a.ndim > 2)
+    ):
+        return None  # it was packed or adapted as a stack of matrices
+    if (
+        layer.dot_general
+        or layer.dot_general_cls
+        or (layer.use_bias and not layer.has_variable("params", "bias"))
+    ):
+        return None
+    bias = [meta.unbox(layer.get_variable("params", "bias"))] if layer.use_bias else []
+    dtype = layer.dtype or jnp.result_type(inputs.dtype, kernel.dtype, *bias)
+    if isinstance(kernel, PackedArray):
+        product = matmul(rows.astype(dtype), kernel)
+    else:
+        product = jnp.matmul(
+            rows.astype(dtype), kernel.reshape(matrix).astype(dtype), precision=layer.precision
+        )
+    if adapter is not None:
+        rows = rows.astype(adapter.lora_a.dtype)
+        if adapter.dropout and layer.has_rng("dropout"):
+            kept = jax.random.bernoulli(layer.make_rng("dropout"), 1 - adapter.dropout, rows.shape)
+            rows = jnp.where(kept, rows / (1 - adapter.dropout), 0)
+        product += matmul(adapter.scale * matmul(rows, adapter.lora_a), adapter.lora_b).astype(dtype)
+    return with_bias(product, features, *(b.astype(dtype) for b in bias))
+
+
+def _look_up(layer: Any, table: Any, adapter: Adapted | None, ids: jax.Array) -> jax.Array:
+    rows = take_rows(table, ids) if isinstance(table, PackedArray) else jnp.take(table, ids, axis=0)
+    if adapter is not None:
+        rows += matmul(adapter.scale * jnp.take(adapter.lora_a, ids, axis=0), adapter.lora_b)
+    return rows.astype(layer.dtype or table.dtype)
+
+
+def _attend(layer: Any, table: Any, adapter: Adapted | None, query: jax.Array) -> jax.Array:
+    dtype = layer.dtype or jnp.result_type(query.dtype, table.dtype)
+    scores = matmul_transposed(
+        query.astype(dtype), table if isinstance(table, PackedArray) else table.astype(dtype)
+    )
+    if adapter is not None and adapter.attends:
+        inner = matmul_transposed(query.astype(adapter.lora_b.dtype), adapter.lora_b)
+        scores += matmul_transposed(adapter.scale * inner, adapter.lora_a).astype(dtype)
+    return scores
+
+
+_METHODS: dict[str, tuple[str, Any]] = {
+    "flax.linen.linear.Dense.__call__": ("kernel", _dense),
+    "flax.linen.linear.DenseGeneral.__call__": ("kernel", _dense),
+    "flax.linen.linear.Embed.__call__": ("embedding", _look_up),
+    "flax.linen.linear.Embed.attend": ("embedding", _attend),
+}
