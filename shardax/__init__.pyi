@@ -38,6 +38,7 @@ from .planning.rules import key as key
 from .planning.rules import stack as stack
 from .quant.formats import MXFP4 as MXFP4
 from .quant.formats import Affine as Affine
+from .quant.formats import Int4 as Int4
 from .quant.formats import Int8 as Int8
 from .quant.packed import PackedArray as PackedArray
 from .state import args as args

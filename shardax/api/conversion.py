@@ -22,6 +22,8 @@ def convert(
     *,
     dtype: Any,
     quantize: Formats | None,
+    dequantize: bool,
+    scheme: Any,
     ignore: Sequence[str],
     model_only: bool,
     overwrite: bool,
@@ -35,11 +37,19 @@ def convert(
         source = kept = _model_of(kept)
     if kind == "safetensors":
         _warn_of_wrapped_keys(kept)
-        sources.export(kept, folder, dtype=dtype, quantize=quantize, progress=progress)
+        sources.export(
+            kept,
+            folder,
+            dtype=dtype,
+            quantize=quantize,
+            dequantize=dequantize,
+            scheme=scheme,
+            progress=progress,
+        )
         return len(kept)
     from shardax.state.converters import to_orbax, to_records  # Orbax is slow to import
 
-    views = converted(kept, dtype, quantize)
+    views = converted(kept, dtype, quantize, dequantize)
     if kind == "orbax":
         to_orbax(source, views, folder, overwrite, progress)
     else:

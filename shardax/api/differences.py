@@ -1,5 +1,6 @@
 """Comparing two checkpoints of any kind by their logical tensors, a few megabytes at a time."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -24,6 +25,7 @@ class Difference:
     first: str | None
     second: str | None
     largest: float | None = None  # absolute difference; None if they cannot be compared
+    relative: float | None = None  # the norm of the difference over that of the first
 
 
 def differences(
@@ -37,13 +39,15 @@ def differences(
     ) as report:
         for key in {**first, **second}:
             a, b = first.get(key), second.get(key)
-            largest = None if a is None or b is None or a.shape != b.shape else _largest_difference(a, b)
+            largest, relative = (
+                (None, None) if a is None or b is None or a.shape != b.shape else _errors(a, b)
+            )
             if (
                 largest is None
                 or largest > (tolerance or 0)
                 or (tolerance is None and _described(a) != _described(b))
             ):
-                found.append(Difference(key, _described(a), _described(b), largest))
+                found.append(Difference(key, _described(a), _described(b), largest, relative))
             done += 0 if a is None else a.size * a.dtype.itemsize
             report(done, key)
     return found
@@ -53,24 +57,43 @@ def _described(view: View | None) -> str | None:
     return None if view is None else f"{view.format or view.dtype}{list(view.shape)}"
 
 
-def _largest_difference(a: View, b: View) -> float:
-    """Infinite where only one is NaN."""
+def _errors(a: View, b: View) -> tuple[float, float]:
+    """The largest and the relative difference. Infinite where only one is NaN."""
     if a.size == 0:
-        return 0.0
+        return 0.0, 0.0
     packed = next((view for view in (a, b) if isinstance(view, PackedView)), None)
     # A packed weight is expanded by whole columns, so its inputs are never cut.
     axes = storage_order(a) if packed is None else [axis for axis in range(a.ndim) if axis != packed.axis]
     a, b = (dequantized(view.astype(np.float32)) if view.format else view for view in (a, b))
-    largest = 0.0
+    largest = error = size = 0.0
+    equal = []
     for box in chunks(Box.whole(a.shape), _ELEMENTS_AT_ONCE, axes):
         x, y = read_box(a, box), read_box(b, box)
         if x.dtype == y.dtype and x.tobytes() == y.tobytes():
+            equal.append(box)
             continue
         x, y = _widened(x), _widened(y)
         with np.errstate(invalid="ignore"):
             gaps = np.where((x == y) | (np.isnan(x) & np.isnan(y)), 0, np.abs(x - y))
-        largest = max(largest, float(np.nan_to_num(gaps, nan=np.inf, posinf=np.inf).max()))
-    return largest
+        gaps = np.nan_to_num(gaps, nan=np.inf, posinf=np.inf)
+        largest, error, size = (
+            max(largest, float(gaps.max())),
+            math.hypot(error, _norm(gaps)),
+            math.hypot(size, _size(x)),
+        )
+    if largest == 0:
+        return 0.0, 0.0
+    size = math.hypot(size, *(_size(_widened(read_box(a, box))) for box in equal))
+    return largest, error / size if size else math.inf
+
+
+def _size(values: np.ndarray) -> float:
+    return _norm(values[np.isfinite(values)])
+
+
+def _norm(values: np.ndarray) -> float:
+    with np.errstate(over="ignore"):
+        return float(np.linalg.norm(values.ravel()))
 
 
 def _widened(values: np.ndarray) -> np.ndarray:

@@ -6,7 +6,7 @@ import math
 import os
 import tomllib
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
@@ -17,7 +17,7 @@ from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 from shardax.errors import ConfigError, FormatError, LayoutError, ShardaxWarning, VersionError
 from shardax.layouts.kinds import Axes, Flat, InMemory, Layout, Ragged
 from shardax.limits import MAX_DEVICES, MAX_NESTING
-from shardax.quant.formats import MXFP4, Affine, Format, Int8
+from shardax.quant.formats import MXFP4, Affine, Format, Int4, Int8
 from shardax.text import suggestion
 
 VERSION = 1
@@ -46,6 +46,11 @@ def read_config(path: str | os.PathLike[str], devices: Sequence[Any] | int | Non
         path: The file.
         devices: The mesh's devices, by default all. A number gives an abstract mesh, to plan for.
     """
+    return read_settings(path, lambda sizes: _mesh(sizes, devices))
+
+
+def read_settings(path: str | os.PathLike[str], mesh_of: Callable[[dict[str, Any]], Any]) -> dict[str, Any]:
+    """As `read_config`, with the mesh that `mesh_of` makes of the file's sizes."""
     try:
         with open(path, "rb") as file:
             if len(data := file.read(MAX_BYTES + 1)) > MAX_BYTES:
@@ -75,7 +80,7 @@ def read_config(path: str | os.PathLike[str], devices: Sequence[Any] | int | Non
             raise ConfigError("it sets nothing. Give it [mesh] and [layouts], [quantize] or a dtype.")
         if ("mesh" in settings) != ("layouts" in settings):
             raise ConfigError("[mesh] and [layouts] go together, and it has only one of them.")
-        mesh = _mesh(settings["mesh"], devices) if "mesh" in settings else None
+        mesh = mesh_of(settings["mesh"]) if "mesh" in settings else None
         names = list(settings.get("mesh", ()))
         layouts = {
             glob: _layout(f'layouts."{glob}"', t, names) for glob, t in settings.get("layouts", {}).items()
@@ -182,8 +187,10 @@ def _layout(where: str, table: Any, mesh_axes: list[str]) -> Layout:
 def _format(where: str, table: Any) -> Format | None:
     _check(table, f"{where}.", {"format": (str,), "bits": (int,), "group_size": (int,)})
     others = {"int8": Int8(), "mxfp4": MXFP4(), "dense": None}
-    name = _among(f"{where}.format", table.get("format"), ("affine", *others))
+    name = _among(f"{where}.format", table.get("format"), ("affine", "int4", *others))
     options = {key: value for key, value in table.items() if key != "format"}
+    if name == "int4" and "bits" not in options:
+        return Int4(**options)
     if name != "affine" and options:
         raise ConfigError(f"{where} is {name}, which takes no {' or '.join(options)}.")
     return Affine(**options) if name == "affine" else others[name]

@@ -15,6 +15,7 @@ from shardax.models import builders, source_form
 from shardax.models.decoder import Decoder
 from shardax.models.layers.cache import CacheConfig
 from shardax.nn.selection import Formats
+from shardax.planning.export_schemes import SchemeName
 
 logger = logging.getLogger("shardax")
 
@@ -70,7 +71,12 @@ def load_pretrained(
 
 
 def save_pretrained(
-    model: Decoder, folder: str | os.PathLike[str], *, dtype: Any = None, progress: Progress = None
+    model: Decoder,
+    folder: str | os.PathLike[str],
+    *,
+    dtype: Any = None,
+    scheme: SchemeName | None = None,
+    progress: Progress = None,
 ) -> tuple[str, ...]:
     """Writes the config, tokenizer files and weights of `model`, from any layout, in its source's form.
 
@@ -81,10 +87,11 @@ def save_pretrained(
         folder: Local, or under s3:// or gs://. Weights that it holds are replaced, and other files stay.
         dtype: Of the dense tensors. None never rounds: it takes the source's dtypes if they hold the
             model's values exactly, and the model's otherwise.
+        scheme: Of the packed weights, as for `Plan.export`.
         progress: As for `load_pretrained`.
 
     Returns:
         The source's tensors that were left out, such as those of a vision tower.
     """
     with distributed.together():
-        return source_form.save(model, folder, dtype, progress)
+        return source_form.save(model, folder, dtype, scheme, progress)

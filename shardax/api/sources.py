@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
+from shardax.errors import ConfigError
 from shardax.io.formats.arrays import NamedFormat
 from shardax.io.formats.detect import open_source
 from shardax.io.formats.safetensors.header import SHARD_BYTES
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from shardax.layouts.kinds import Layouts
     from shardax.layouts.targets import AnyMesh
     from shardax.nn.selection import Formats
+    from shardax.planning.export_schemes import SchemeName
     from shardax.planning.plans import Plan
     from shardax.planning.rules import Rule
 
@@ -106,6 +108,8 @@ def export(
     *,
     dtype: Any = None,
     quantize: "Formats | None" = None,
+    dequantize: bool = False,
+    scheme: "SchemeName | None" = None,
     files: Mapping[str, bytes | os.PathLike[str]] | None = None,
     shard_bytes: int = SHARD_BYTES,
     progress: "Progress" = None,
@@ -118,10 +122,11 @@ def export(
     Args:
         source: A `Checkpoint`, or anything that `open` takes, such as a dict of views. A GGUF model is written
             under Hugging Face's names, with its config and tokenizer.
-        folder: As for `Plan.export`, like `files`, `shard_bytes` and `progress`.
+        folder: As for `Plan.export`, like `scheme`, `files`, `shard_bytes` and `progress`.
         dtype: The dtype of dense floating-point tensors; by default each one's own.
         quantize: A format, or `{glob over keys: format}`, for `<module>.weight` matrices, which are
             `[..., out, in]`. The format None makes a weight dense.
+        dequantize: Whether packed weights are written dense.
     """
     from shardax.api.conversion import in_common_names
     from shardax.planning import exporter
@@ -129,7 +134,11 @@ def export(
     from shardax.planning.inverse import invert_entries
 
     def inverted() -> Any:
+        if dequantize and (quantize, scheme) != (None, None):
+            raise ConfigError(
+                "`dequantize` writes every weight dense, so it takes no `quantize` or `scheme`."
+            )
         checkpoint = in_common_names(open(source))
-        return invert_entries(checkpoint, converted(checkpoint, dtype, quantize), dtype)
+        return invert_entries(checkpoint, converted(checkpoint, dtype, quantize, dequantize), dtype, scheme)
 
     exporter.write(inverted, folder, files, shard_bytes, progress)

@@ -11,7 +11,7 @@ from shardax.io.files.locations import locate
 from shardax.io.files.switch import PREFIX
 from shardax.io.formats.weight_names import SUFFIXES
 from shardax.limits import MAX_DEVICES
-from shardax.quant.formats import Format
+from shardax.quant.formats import Affine, Format, Int4, Int8, Integer
 
 _FILE_SUFFIXES = (
     *SUFFIXES,
@@ -40,6 +40,13 @@ _FILE_SUFFIXES = (
 @click.option("--force", is_flag=True, help="Replace a checkpoint that is in DESTINATION.")
 @options.dtype
 @options.quantize
+@click.option("--group-size", type=click.IntRange(1), help="With --quantize: the inputs that share a scale.")
+@click.option("--config", metavar="FILE", help="A layout file, for its [quantize] table and dtype.")
+@click.option(
+    "--scheme",
+    type=click.Choice(["compressed-tensors", "mlx"]),
+    help="How packed weights are stored: for transformers and vLLM, or for MLX.",
+)
 @click.option("--dequantize", is_flag=True, help="Write packed weights dense.")
 @options.revision
 @options.variant
@@ -55,6 +62,9 @@ def command(
     force: bool,
     dtype: str | None,
     quantize: Format | None,
+    group_size: int | None,
+    config: str | None,
+    scheme: str | None,
     dequantize: bool,
     revision: str | None,
     variant: str | None,
@@ -64,14 +74,18 @@ def command(
     \b
     Examples:
       shardax convert HuggingFaceTB/SmolLM2-135M-Instruct smol-4bit --quantize 4bit
+      shardax convert google/vit-base-patch16-224 vit-4bit --quantize 4bit --scheme compressed-tensors
       shardax convert records-of-8 records-of-3 --to records --world 3
     """
     if (world is None) if kind == "records" else (world, rank, save_id) != (None, None, None):
         raise click.UsageError(
             "--to records needs --world, and nothing else takes --world, --rank or --save-id."
         )
-    if quantize and dequantize:
-        raise click.UsageError("Give --quantize or --dequantize, not both.")
+    if (quantize or scheme) and dequantize:
+        raise click.UsageError(f"Give --{'quantize' if quantize else 'scheme'} or --dequantize, not both.")
+    if scheme and kind != "safetensors":
+        raise click.UsageError("Only safetensors have a --scheme.")
+    formats = _adjusted(quantize, group_size, scheme)
     suffix = os.path.splitext(destination.rstrip("/"))[1].lower()
     # Folders of Orbax are often called .ckpt too.
     if suffix in _FILE_SUFFIXES and (suffix, kind) != (".ckpt", "orbax") and not os.path.isdir(destination):
@@ -83,13 +97,21 @@ def command(
     if not force and rank is None and (found := locate(destination)) and _has_files(found[0]):
         raise click.UsageError(f"{destination} is not empty. Pass --force to replace the checkpoint in it.")
     from shardax.api.conversion import convert
+    from shardax.api.layout_files import read_settings
 
+    settings = {} if config is None else read_settings(config, lambda sizes: None)
+    if config is not None and settings["quantize"] is None and settings["dtype"] is None:
+        raise click.UsageError(
+            f"{config} has no [quantize] table and no dtype, which are all that convert takes."
+        )
     count = convert(
         sx.open(source, revision, variant=variant),
         destination,
         kind,
-        dtype=dtype,
-        quantize={"*": None} if dequantize else quantize,
+        dtype=dtype or settings.get("dtype"),
+        quantize=None if dequantize else formats or settings.get("quantize"),
+        dequantize=dequantize,
+        scheme=scheme,
         ignore=ignore,
         model_only=model_only,
         overwrite=force,
@@ -99,6 +121,17 @@ def command(
         save_id=save_id,
     )
     click.echo(f"Wrote {count:,} entries to {destination}.")
+
+
+def _adjusted(format: Format | None, group_size: int | None, scheme: str | None) -> Format | None:
+    """The format of --quantize in this group size. A bit width means the scheme's own kind of integer."""
+    if isinstance(format, Affine) and scheme == "compressed-tensors":
+        format = {4: Int4(), 8: Int8()}.get(format.bits, format)
+    if group_size is None:
+        return format
+    if not isinstance(format, Affine | Integer):
+        raise click.UsageError("--group-size goes with --quantize and a bit width, int4 or int8.")
+    return Affine(format.bits, group_size) if isinstance(format, Affine) else Integer(format.bits, group_size)
 
 
 def _has_files(folder: Folder) -> bool:

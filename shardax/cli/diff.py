@@ -1,12 +1,14 @@
 """`shardax diff`."""
 
 import math
+from typing import Any
 
 import click
 
 import shardax as sx
 from shardax.cli import options
 from shardax.display.figure import table
+from shardax.display.name_groups import folded, sort_key, without_indices
 
 
 @click.command("diff")
@@ -15,8 +17,9 @@ from shardax.display.figure import table
 @click.option(
     "--tolerance", type=click.FloatRange(0), help="Allow this absolute difference, and any dtype or format."
 )
+@click.option("--all", "every", is_flag=True, help="List each entry, and do not fold layers.")
 @options.as_json
-def command(first: str, second: str, tolerance: float | None, as_json: bool) -> None:
+def command(first: str, second: str, tolerance: float | None, every: bool, as_json: bool) -> None:
     """Compare two checkpoints by logical tensor. Exits with 1 if they differ.
 
     \b
@@ -30,25 +33,36 @@ def command(first: str, second: str, tolerance: float | None, as_json: bool) -> 
     if type(a) is not type(b):
         a, b = in_common_names(a), in_common_names(b)
     found, total = differences(a, b, tolerance, options.shows_progress()), len({*a, *b})
+    found.sort(key=lambda d: sort_key(d.key))
     if as_json:
         # JSON has no infinity.
-        rows = [vars(d) | ({"largest": "inf"} if d.largest == math.inf else {}) for d in found]
+        rows = [
+            {name: "inf" if value == math.inf else value for name, value in vars(d).items()} for d in found
+        ]
         options.print_json({"entries": total, "differences": rows})
     elif found:
-        lines = [
-            (
-                d.key,
-                d.first or "absent",
-                d.second or "absent",
-                "" if d.largest is None else f"{d.largest:.3g}",
-            )
-            for d in found
-        ]
-        click.echo(
-            table(
-                f"{len(found):,} of {total:,} entries differ", ("key", "first", "second", "by at most"), lines
-            ).text
-        )
+        groups: dict[Any, list[Any]] = {}
+        for d in found:
+            groups.setdefault((d.key if every else without_indices(d.key), d.first, d.second), []).append(d)
+        header = ("key", "count", "first", "second", "by at most", "relative", "worst")
+        title = f"{len(found):,} of {total:,} entries differ"
+        click.echo(table(title, header, list(map(_row, groups.values())), whole=every).text)
     else:
         click.echo(f"All {total:,} entries agree.")
     click.get_current_context().exit(int(bool(found)))
+
+
+def _row(group: list[Any]) -> tuple[object, ...]:
+    """The layers of one tensor, with the largest of their errors."""
+    ((name, count, _),) = folded((d.key, None) for d in group)
+    sides = (count if count > 1 else "", group[0].first or "absent", group[0].second or "absent")
+    if group[0].largest is None:
+        return name, *sides, "", "", ""
+    worst = max(group, key=lambda d: d.relative)
+    return (
+        name,
+        *sides,
+        f"{max(d.largest for d in group):.3g}",
+        f"{worst.relative:.3g}",
+        worst.key * (count > 1),
+    )

@@ -36,8 +36,22 @@ def command(as_json: bool) -> None:
             click.echo(checked)
     for reason, count in () if as_json else skipped.items():
         click.echo(f"skipped {count} cases: {reason}")
+    counts = collections.Counter(checked.status for checked in checks)
+    ran, failed = len(checks) - counts["skipped"], counts["failed"]
+    verdict = (
+        f"FAILED: {failed} of {ran} checks. Do not rely on the kernels that failed on this machine."
+        if failed
+        else f"OK: all {ran} checks that this machine can run passed."
+    )
     if as_json:
         options.print_json(
-            {"versions": versions, "devices": devices, "checks": [vars(checked) for checked in checks]}
+            {
+                "versions": versions,
+                "devices": devices,
+                "checks": [vars(checked) for checked in checks],
+                "verdict": verdict,
+            }
         )
-    click.get_current_context().exit(int(any(checked.status == "failed" for checked in checks)))
+    else:
+        click.echo(verdict)
+    click.get_current_context().exit(int(failed > 0))

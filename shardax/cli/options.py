@@ -6,10 +6,11 @@ from typing import Any
 
 import click
 
-from shardax.quant.formats import MXFP4, Affine, Format, Int8
+from shardax.quant.formats import MXFP4, Affine, Format, Int4, Int8
 
 _FORMATS: dict[str, Format] = {
     **{f"{bits}bit": Affine(bits, 64) for bits in (2, 3, 4, 5, 6, 8)},
+    "int4": Int4(),
     "int8": Int8(),
     "mxfp4": MXFP4(),
 }
@@ -26,7 +27,7 @@ quantize = click.option(
     "--quantize",
     type=click.Choice(list(_FORMATS)),
     callback=lambda context, option, name: _FORMATS.get(name),
-    help="Quantize the weights. The bit widths are affine, in groups of 64.",
+    help="Quantize the weights. The bit widths are affine, in groups of 64; int4 is in groups of 128.",
 )
 
 

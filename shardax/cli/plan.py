@@ -5,6 +5,7 @@ import click
 import shardax as sx
 from shardax.cli import options
 from shardax.display.figure import in_units
+from shardax.errors import ConfigError
 from shardax.limits import MAX_DEVICES
 from shardax.quant.formats import Format
 
@@ -53,6 +54,7 @@ def command(
 
     from shardax.api.conversion import without
     from shardax.models.families.gguf_models import is_gguf_model
+    from shardax.planning.conversions import converted
 
     chosen = options.model_options(config, devices, dtype, quantize)
     if chosen.get("mesh") is None:
@@ -60,10 +62,15 @@ def command(
     checkpoint = sx.open(source, revision, variant=variant)
     if tensors or not (checkpoint.config is not None or is_gguf_model(checkpoint)):
         checkpoint = without(checkpoint, ignore)
+        if chosen.get("quantize") is not None:  # as `convert` does, for matrices that are [out, in]
+            checkpoint = checkpoint._with_views(converted(checkpoint, None, chosen.pop("quantize")))
         like = {key: jax.ShapeDtypeStruct(view.shape, view.dtype) for key, view in checkpoint.items()}
         plan = sx.plan(like, checkpoint, **chosen)
     else:
-        plan = sx.models.plan(checkpoint, ignore=ignore, **chosen)
+        try:
+            plan = sx.models.plan(checkpoint, ignore=ignore, **chosen)
+        except ConfigError as error:
+            raise ConfigError(f"{error} To plan the stored tensors as they are, pass --tensors.") from None
     hosts = plan.hosts(devices_per_host) if devices_per_host else []
     if not as_json:
         click.echo(sx.show(plan).text)

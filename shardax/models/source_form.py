@@ -33,7 +33,9 @@ from shardax.quant.packed import PackedArray
 _DTYPE_NAMES = ("dtype", "torch_dtype")
 
 
-def save(model: Decoder, folder: str | os.PathLike[str], dtype: Any, progress: Progress) -> tuple[str, ...]:
+def save(
+    model: Decoder, folder: str | os.PathLike[str], dtype: Any, scheme: Any, progress: Progress
+) -> tuple[str, ...]:
     """See `shardax.save_pretrained`."""
     if not isinstance(model, Decoder) or model.origin is None:
         raise ExportError(
@@ -64,16 +66,8 @@ def save(model: Decoder, folder: str | os.PathLike[str], dtype: Any, progress: P
     named = model.dtype if dtype is None and origin.checkpoint is None else dtype
     checkpoint.config = _config(origin.config, model.architecture.tied, named)
     checkpoint._carried = origin.files
-    plan.export(model, folder, dtype=dtype, progress=progress)
+    plan.export(model, folder, dtype=dtype, scheme=scheme, progress=progress)
 
-    if unread := _unread_by_transformers(leaves, plan):
-        warnings.warn(
-            f"transformers does not read {len(unread)} routers or experts of {os.fspath(folder)} as "
-            f"compressed-tensors, such as {unread[0]}, and would give them random weights. shardax reads "
-            "them. For transformers, leave them dense.",
-            ShardaxWarning,
-            stacklevel=3,
-        )
     expected = Globs(
         dict.fromkeys((f"{origin.form.head}.weight", "*.inv_freq", *NOT_WEIGHTS, *origin.ignore), True)
     )
@@ -85,17 +79,6 @@ def save(model: Decoder, folder: str | os.PathLike[str], dtype: Any, progress: P
             stacklevel=3,
         )
     return left_out
-
-
-def _unread_by_transformers(leaves: list[Leaf], plan: Plan) -> list[str]:
-    """The routers and stacks of experts that go out as compressed-tensors, which it reads into linears only."""
-    return [
-        leaf.path
-        for leaf in leaves
-        if isinstance(getattr(leaf.value, "format", None), Integer)
-        and not plan[leaf.path].format
-        and (leaf.path.endswith(".mlp.gate.kernel") or plan.checkpoint[plan[leaf.path].keys[0]].ndim == 3)
-    ]
 
 
 def _form_for_packed_experts(

@@ -10,33 +10,41 @@ from shardax.io.transfer.requantize import dequantized, quantized
 from shardax.io.views.checkpoint import Checkpoint
 from shardax.io.views.view import View
 from shardax.layouts.globs import Globs
-from shardax.nn.selection import Formats
+from shardax.nn.selection import ALL_LAYERS, Formats
 
 
-def converted(source: Checkpoint, dtype: Any, formats: Formats | None) -> dict[str, View]:
+def converted(
+    source: Checkpoint, dtype: Any, formats: Formats | None, dequantize: bool = False
+) -> dict[str, View]:
     """The lazy entries, with floats cast to `dtype` and the `<module>.weight` matrices in their `formats`."""
     dtype = float_dtype(dtype)
-    table = Globs(formats if isinstance(formats, Mapping) else {} if formats is None else {"*": formats})
-    matrices = {
-        key: (key, key.removesuffix(".weight"))
-        for key, view in source.items()
-        if key.endswith(".weight") and _is_matrix(view)
-    }
-    if unmatched := [
-        glob for glob in table.globs if not any(map(Globs({glob: True}).get, matrices.values()))
-    ]:
+    given = formats if isinstance(formats, Mapping) else {} if formats is None else {"*": formats}
+    table = Globs({"**" if glob == ALL_LAYERS else glob: format for glob, format in given.items()})
+    weights = [key for key, view in source.items() if key.endswith(".weight") and _is_matrix(view)]
+    matrices: dict[str, tuple[str, ...]] = {key: (key, key.removesuffix(".weight")) for key in weights}
+    if _unmatched(table, matrices):  # it may have been written for a built-in model
+        matrices = {key: (*names, *_paths(key)) for key, names in matrices.items()}
+    if unmatched := _unmatched(table, matrices):
         raise QuantizationError(f"{unmatched} match no `<module>.weight` matrix of {source.name}.")
     views = {}
     for key, view in source.items():
         check_constants(view)
-        if table.index(matrices.get(key, ())) is not None:
-            format = table.get(matrices[key])
-            if format is not None:
-                view = quantized(view, format, -1, key)
-            elif view.format is not None:  # rounded once, to the dtype that is written
-                view = dequantized(view if dtype is None else view.astype(dtype))
+        if (format := table.get(matrices.get(key, ()))) is not None:
+            view = quantized(view, format, -1, key)
+        elif view.format is not None and (dequantize or table.index(matrices.get(key, ())) is not None):
+            view = dequantized(view if dtype is None else view.astype(dtype))  # rounded once
         views[key] = view.astype(dtype) if dtype is not None and is_float(view.dtype) else view
     return views
+
+
+def _unmatched(table: Globs[Any], matrices: Mapping[str, tuple[str, ...]]) -> list[str]:
+    return [glob for glob in table.globs if not any(map(Globs({glob: True}).get, matrices.values()))]
+
+
+def _paths(key: str) -> tuple[str, str]:
+    """Those of the weight's layer and of the weight in a built-in model."""
+    path = key.removesuffix(".weight").removeprefix("model.")
+    return path, f"{path}.{'embedding' if 'embed' in path else 'kernel'}"
 
 
 def _is_matrix(view: View) -> bool:

@@ -21,8 +21,9 @@ from shardax.errors import (
     raise_all,
 )
 from shardax.io.formats.safetensors.header import blank
-from shardax.io.schemes.registry import WRITABLE, with_packed_entries, with_settings
+from shardax.io.schemes.registry import method_of, with_packed_entries, with_settings
 from shardax.io.transfer.loader import abstract_of, part_views
+from shardax.io.transfer.requantize import dequantized
 from shardax.io.transfer.saver import Outgoing
 from shardax.io.views.checkpoint import Checkpoint
 from shardax.io.views.packed_view import PackedView
@@ -32,8 +33,16 @@ from shardax.layouts.features import kernel_shape
 from shardax.layouts.targets import is_abstract, parts_of
 from shardax.layouts.trees import Leaf, flatten
 from shardax.planning.entries import Entry
+from shardax.planning.export_schemes import (
+    check_scheme,
+    only_read_dense,
+    scheme_config,
+    scheme_for,
+    warn_of_dense,
+)
 from shardax.planning.rule_table import Indices, evaluate_kernel, first_key
 from shardax.planning.rules import Key, Rule
+from shardax.quant.dense_values import dense_kernel_of
 from shardax.quant.formats import WORD_BITS
 from shardax.quant.packed import PackedArray
 
@@ -56,6 +65,7 @@ def invert(
     tree: Any,
     dtype: Any,
     kept: str | None,
+    scheme: str | None,
 ) -> Inverse:
     """The export of `tree` through the entries' rules, with the small `copied` tensors beside it."""
     if kept not in (None, "write", "omit"):
@@ -73,7 +83,12 @@ def invert(
             rules[entry], keys, before[tensor.key] = (new_rule,), (tensor.key,), tensor
         for key in keys:
             users.setdefault(key, []).append(leaf)
-    stored, config = _stored(users, before, source.config, float_dtype(dtype))
+    stored, config, unread = _stored(users, before, source.config, float_dtype(dtype), scheme)
+    if unread:
+        warn_of_dense(unread)
+        for leaf in {id(leaf): leaf for key in unread for leaf in users[key]}.values():
+            leaf.value = dense_kernel_of(leaf.value)
+        stored, config, _ = _stored(users, before, source.config, float_dtype(dtype), scheme)
 
     outgoing = []
     problems: list[ShardaxError] = []
@@ -97,12 +112,15 @@ def invert(
     return Inverse(stored, config, outgoing, source, constants)
 
 
-def invert_entries(source: Checkpoint, views: Mapping[str, View], dtype: Any) -> Inverse:
+def invert_entries(source: Checkpoint, views: Mapping[str, View], dtype: Any, scheme: str | None) -> Inverse:
     """The export of `views`, which are the entries of `source`, perhaps in other dtypes and formats."""
     leaves = {key: Leaf((key,), key, abstract_of(view), "parameter", key) for key, view in views.items()}
-    stored, config = _stored(
-        {key: [leaf] for key, leaf in leaves.items()}, source, source.config, float_dtype(dtype)
-    )
+    users = {key: [leaf] for key, leaf in leaves.items()}
+    stored, config, unread = _stored(users, source, source.config, float_dtype(dtype), scheme)
+    if unread:
+        warn_of_dense(unread)
+        dense = {key: dequantized(source[key].astype(views[key].dtype)) for key in unread}
+        return invert_entries(source, {**views, **dense}, dtype, scheme)
     outgoing = []
     for key, view in views.items():
         try:
@@ -165,8 +183,13 @@ def _stored(
     before: Mapping[str, View],
     config: dict[str, Any] | None,
     dtype: np.dtype | None,
-) -> tuple[dict[str, View], dict[str, Any] | None]:
-    """Each key's view, in the form that its parameters have now, and the config that describes them."""
+    name: str | None,
+) -> tuple[dict[str, View], dict[str, Any] | None, list[str]]:
+    """Each key's view, in the form that its parameters have now, and the config that describes them.
+
+    `name` is the scheme that the user asked for. If keys come third, they must be made dense first.
+    """
+    check_scheme(name)
     stored: dict[str, View] = {}
     packed: dict[str, PackedArray] = {}
     settings: list[Mapping[str, Any]] = []
@@ -183,7 +206,12 @@ def _stored(
             packed[key] = leaves[0].value
             stored[key] = was
             published = was.published if isinstance(was, PackedView) else None
-            if published is None or published.key != key or _form(was) not in forms:
+            if (
+                published is None
+                or published.key != key
+                or _form(was) not in forms
+                or name not in (None, method_of(published.settings))
+            ):
                 changed = True
             elif published.settings not in settings:
                 settings.append(published.settings)
@@ -197,22 +225,14 @@ def _stored(
         config = config | {name: dtype.name for name in ("dtype", "torch_dtype") if name in config}
     if not changed and len(settings) < 2:
         # The settings may have come from `format=`, a side file or another checkpoint.
-        return stored, with_settings(config or {}, settings[0]) if settings else config
+        return stored, with_settings(config or {}, settings[0]) if settings else config, []
     if config is not None:
         config = with_settings(config, None)
     if not packed:
-        return stored, config
-    scheme = next(
-        (s for s in WRITABLE if all(s.can_store(w.format, w.parts()) for w in packed.values())), None
-    )
-    if scheme is None:
-        formats = sorted({str(weight.format) for weight in packed.values()})
-        raise ExportError(
-            f"The weights' formats or keys differ from the source's, and no one scheme stores {formats}. "
-            "MLX takes Affine and MXFP4, compressed-tensors takes Int8; "
-            "quantize all weights to one of those, or make them dense: a tree with sx.dequantize, and a "
-            "checkpoint with sx.export(..., quantize={'*': None}) or `shardax convert --dequantize`."
-        )
+        return stored, config, []
+    scheme = scheme_for(packed.values(), name)
+    if unread := only_read_dense(scheme, packed, stored, config):
+        return stored, config, unread
     tensors: dict[str, View] = {}
     for key, weight in packed.items():
         if not key.endswith(".weight"):
@@ -220,19 +240,19 @@ def _stored(
                 f"{key!r} is packed now, but schemes name only `<module>.weight`. Export it dense."
             )
         for suffix, (shape, kind) in scheme.headers(_blank_packed(key, stored[key].shape, weight)).items():
-            name = key.removesuffix("weight") + suffix
-            tensors[name] = blank(name, shape, np.dtype(kind))
+            part = key.removesuffix("weight") + suffix
+            tensors[part] = blank(part, shape, np.dtype(kind))
     dense = [
         key[:-7]
         for key, view in stored.items()
         if key not in packed and key.endswith(".weight") and view.ndim > 1
     ]
-    config = (config or {}) | scheme.config(
-        {key[:-7]: weight.format for key, weight in packed.items()}, dense
+    config = (config or {}) | scheme_config(
+        scheme, {key[:-7]: w.format for key, w in packed.items()}, dense, config
     )
     if taken := sorted(tensors.keys() & stored.keys() - packed.keys()):
         raise ExportError(f"{taken} would hold both a parameter and part of a packed weight. Rename them.")
-    return stored | with_packed_entries(tensors, config, None, "the export"), config
+    return stored | with_packed_entries(tensors, config, None, "the export"), config, []
 
 
 def _form(value: Any) -> Any:

@@ -20,6 +20,7 @@ from shardax.layouts.trees import Rebuild, flatten
 from shardax.nn.stock_layers import bind_packed
 from shardax.planning import costs, exporter
 from shardax.planning.entries import Entry
+from shardax.planning.export_schemes import SchemeName
 from shardax.planning.inverse import Inverse, invert
 from shardax.planning.local import LocalPlan
 from shardax.planning.porting.comparison import Comparison, compare
@@ -111,6 +112,7 @@ class Plan(Shown, Mapping[str, Entry]):
         *,
         dtype: Any = None,
         kept: Literal["write", "omit"] | None = None,
+        scheme: SchemeName | None = None,
         files: Mapping[str, bytes | os.PathLike[str]] | None = None,
         shard_bytes: int = SHARD_BYTES,
         progress: Progress = None,
@@ -120,19 +122,20 @@ class Plan(Shown, Mapping[str, Entry]):
         Nothing is gathered, and the result appears at once or not at all. Every process must call it.
 
         Args:
-            tree: The parameters. A weight that was quantized since is written as MLX or
-                compressed-tensors, and one that was made dense is written dense.
+            tree: The parameters. Packed weights stay packed; to write them dense, pass `sx.dequantize(tree)`.
             folder: Local, or under s3:// or gs://. Weights that it holds are replaced, and other files stay.
             dtype: The dtype of dense floating-point tensors; by default the source's.
             kept: What to do with parameters that kept their initial value. "omit" leaves them out. "write"
                 stores them under their paths, or under the key in `first_of(key(...), keep())`.
+            scheme: Of the packed weights: "compressed-tensors", which transformers and vLLM read, for `Int4` and
+                `Int8`, or "mlx" for `Affine` and `MXFP4`. By default the source's, or else their format's.
             files: More files to publish with the weights, beside the source's config, tokenizer and code.
             shard_bytes: The size at which a new file is started.
             progress: As for `load`.
         """
 
         def inverted() -> Inverse:
-            return invert(self._ordered, self.checkpoint, self._counters(), tree, dtype, kept)
+            return invert(self._ordered, self.checkpoint, self._counters(), tree, dtype, kept, scheme)
 
         exporter.write(inverted, folder, files, shard_bytes, progress)
 

@@ -210,6 +210,15 @@ class Int8(Integer):
     symmetric: bool = dataclasses.field(default=True, init=False, repr=False)
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Int4(Integer):
+    """Symmetric 4-bit integers in groups, which transformers and vLLM read. It equals `Integer(4, group_size)`."""
+
+    bits: int = dataclasses.field(default=4, init=False, repr=False)
+    group_size: int | None = 128
+    symmetric: bool = dataclasses.field(default=True, init=False, repr=False)
+
+
 @dataclasses.dataclass(frozen=True)
 class MXFP4(Format):
     """`w = E2M1[q] * 2**(scales - 127)`, in groups of 32."""

@@ -32,7 +32,8 @@ def abstract_packed(
     """What `quantize_array` gives for a kernel `[..., in, out]`, with `ShapeDtypeStruct` parts."""
     if not isinstance(format, QUANTIZABLE):
         raise QuantizationError(
-            f"{name} cannot be quantized to {format!r}. Choose Affine(bits, group_size), Int8() or MXFP4()."
+            f"{name} cannot be quantized to {format!r}. Choose Affine(bits, group_size), Int4(group_size), "
+            "Int8() or MXFP4()."
         )
     if len(shape) < 2 or 0 in shape[-2:] or not jnp.issubdtype(dtype, jnp.floating):
         raise QuantizationError(

@@ -114,10 +114,11 @@ def test_quantizing_on_load_and_afterwards_agree_and_survive_saving(format, tmp_
     assert_same_weights(
         model, sx.quantize(sx.load_pretrained(FOLDER / "granitemoe"), {"*.down_proj": None, "*": format})
     )
-    unread = pytest.warns(ShardaxWarning, match="transformers does not read 6 routers or experts")
+    unread = pytest.warns(ShardaxWarning, match="6 weights.*are written dense")
     with unread if format == sx.Int8() else contextlib.nullcontext():
         sx.save_pretrained(model, tmp_path)
-    assert_same_weights(sx.load_pretrained(tmp_path), model)
+    again = sx.load_pretrained(tmp_path)
+    assert_same_weights(*map(sx.dequantize, (again, model)) if format == sx.Int8() else (again, model))
 
 
 @pytest.mark.parametrize(("format", "experts"), [(AFFINE, "stacked"), (sx.Int8(), "separate")], ids=str)

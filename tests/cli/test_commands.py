@@ -123,3 +123,30 @@ def test_an_error_is_one_line(arguments, message):
 def test_a_strangers_names_cannot_steer_the_terminal(tmp_path):
     output = run("inspect", saved(tmp_path, {"a\x1b]0;title\x07\nb\u202e": numbered(1)}))
     assert r"a\x1b]0;title\x07\nb\u202e" in output and "\x1b" not in output
+
+
+def test_diff_folds_layers_sorts_them_by_number_and_gives_relative_errors(tmp_path):
+    a = {f"layers.{i}.w": np.float32([3, 4]) for i in range(12)}
+    b = {f"layers.{i}.w": np.float32([3, 4 + (2 if i == 10 else 1)]) for i in range(12)}
+    folders = saved(tmp_path / "a", a), saved(tmp_path / "b", b)
+    row = run("diff", *folders, status=1).splitlines()[2].split()
+    assert row == ["layers.{0-11}.w", "12", "float32[2]", "float32[2]", "2", "0.4", "layers.10.w"]
+    assert [line.split()[0] for line in run("diff", *folders, "--all", status=1).splitlines()[2:]] == list(a)
+
+
+def test_plan_points_an_unknown_family_to_its_tensors_which_it_quantizes_as_convert_does(tmp_path):
+    saved(tmp_path, TENSORS)
+    (tmp_path / "config.json").write_text('{"model_type": "vit"}')
+    assert "--tensors" in run("plan", tmp_path, "--devices", 2, status=2)
+    assert "Affine" in run("plan", tmp_path, "--devices", 2, "--tensors", "--quantize", "4bit")
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"), [("runs/frist", "runs/first"), ("rnus", "runs"), ("last.pt", "last.pth")]
+)
+def test_a_mistyped_path_is_not_blamed_on_the_hub(typed, meant, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    Path("runs/first").mkdir(parents=True)
+    Path("last.pth").touch()
+    assert f"{typed} does not exist. Did you mean {tmp_path / meant}?" in run("inspect", typed, status=2)

@@ -109,3 +109,27 @@ def test_a_glob_that_ignores_nothing_is_an_error(tmp_path):
         "convert", saved(tmp_path / "a", TENSORS), tmp_path / "b", "--ignore", "nrom.weight", status=2
     )
     assert "'norm.weight'" in output
+
+
+def test_convert_takes_a_scheme_a_group_size_and_a_layout_files_table(tmp_path):
+    source, config = saved(tmp_path / "a", TENSORS), tmp_path / "some.toml"
+    run(
+        "convert",
+        source,
+        tmp_path / "b",
+        "--quantize",
+        "4bit",
+        "--scheme",
+        "compressed-tensors",
+        "--group-size",
+        32,
+    )
+    assert sx.open(tmp_path / "b")["layers.0.up.weight"].format == sx.Int4(32)
+    config.write_text(
+        '[mesh]\ntp = 64\n[layouts."*"]\n[quantize."layers.1.up.kernel"]\nformat = "int4"\ngroup_size = 16\n'
+    )
+    run("convert", source, tmp_path / "c", "--config", config)
+    assert {key: view.format for key, view in sx.open(tmp_path / "c").items() if view.format} == {
+        "layers.1.up.weight": sx.Int4(16)
+    }
+    assert "--group-size goes with" in run("convert", source, tmp_path / "d", "--group-size", 32, status=2)

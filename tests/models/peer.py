@@ -6,6 +6,23 @@ import sys
 import numpy as np
 
 
+def new_mlx_adapter(model, folder, parameters):
+    import mlx.core as mx
+    from mlx.utils import tree_flatten, tree_map
+    from mlx_lm.tuner.utils import linear_to_lora_layers
+
+    model.freeze()
+    linear_to_lora_layers(model, 1, parameters)
+    model.update(tree_map(lambda x: 0.1 * mx.random.normal(x.shape), model.trainable_parameters()))
+    folder.mkdir()
+    mx.save_safetensors(
+        str(folder / "adapters.safetensors"), dict(tree_flatten(model.trainable_parameters()))
+    )
+    config = {"fine_tune_type": "lora", "num_layers": 1, "lora_parameters": parameters}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    model.eval()
+
+
 def main(job, folder, adapter=None, settings="{}"):
     tokens = np.load("tokens.npy")
     if job == "mlx":
@@ -16,6 +33,8 @@ def main(job, folder, adapter=None, settings="{}"):
 
         model, _ = load_model(Path(folder))
         model.set_dtype(mx.float32)
+        if adapter:
+            new_mlx_adapter(model, Path(adapter), json.loads(settings))
         return np.array(model(mx.array(tokens)))
 
     import torch
@@ -30,10 +49,14 @@ def main(job, folder, adapter=None, settings="{}"):
         import peft
 
         torch.manual_seed(0)
+        settings = json.loads(settings)
+        if vocab := settings.pop("vocab", None):
+            model.resize_token_embeddings(vocab)
         if job in ("new-adapter", "new-adapter-bin"):
-            model = peft.get_peft_model(
-                model, peft.LoraConfig(init_lora_weights=False, **json.loads(settings))
-            )
+            model = peft.get_peft_model(model, peft.LoraConfig(init_lora_weights=False, **settings))
+            for name, weight in model.named_parameters():
+                if "modules_to_save" in name or "trainable_tokens_delta" in name:
+                    weight.data += 0.1 * torch.randn_like(weight)
             model.save_pretrained(adapter, safe_serialization=job == "new-adapter")
         else:
             model = peft.PeftModel.from_pretrained(model, adapter)

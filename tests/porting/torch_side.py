@@ -114,5 +114,59 @@ def vit(folder):
     save_file(recorded(_vit(folder), pixels()), "outputs.safetensors")
 
 
+def tuned_vit(base, adapter, *others):
+    """The logits of the adapter over its base, and those of other exports."""
+    import peft
+
+    models = [peft.PeftModel.from_pretrained(_vit(base), adapter), *map(_vit, others)]
+    with torch.no_grad():
+        np.save("logits.npy", [model.eval()(pixel_values=pixels()).logits.numpy() for model in models])
+
+
+def new_vit_adapter(folder):
+    import peft
+
+    config = peft.LoraConfig(
+        r=2,
+        target_modules=["k_proj", "o_proj", "fc2"],
+        modules_to_save=["classifier"],
+        init_lora_weights=False,
+    )
+    model = peft.get_peft_model(_vit(folder), config)
+    with torch.no_grad():
+        model.classifier.modules_to_save.default.weight.mul_(2)
+        np.save("logits.npy", model.eval()(pixel_values=pixels()).logits.numpy())
+    model.save_pretrained("theirs")
+
+
+def adapted_zoo(fixtures, adapter):
+    import peft
+
+    model, x = Zoo(), load_file(f"{fixtures}/outputs.safetensors")["input"]
+    model.load_state_dict(load_file(f"{fixtures}/model.safetensors"))
+    model = peft.PeftModel.from_pretrained(model, adapter).eval()
+    with torch.no_grad():
+        np.save("logits.npy", model(x).numpy())
+    model.save_pretrained("theirs")
+
+
+def renamed_types():
+    """The model types that transformers has renames for, by type or by class."""
+    import re
+
+    from transformers.conversion_mapping import get_checkpoint_conversion_mapping as renames
+    from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
+
+    def renames_linears(name):
+        harmless = re.compile(r"expert|block_sparse_moe|bias\W*$|norm|conv", re.IGNORECASE)
+        patterns = (getattr(step, "source_patterns", None) or [""] for step in renames(name) or ())
+        return any(not harmless.search(pattern) for own in patterns for pattern in own)
+
+    classes = {kind: name.removesuffix("Config") + "Model" for kind, name in CONFIG_MAPPING_NAMES.items()}
+    np.save(
+        "logits.npy", [kind for kind in classes if renames_linears(kind) or renames_linears(classes[kind])]
+    )
+
+
 if __name__ == "__main__":
     globals()[sys.argv[1]](*sys.argv[2:])

@@ -33,6 +33,10 @@ _UNKNOWN = (
 )
 
 
+class UnknownRepositoryError(CheckpointError):
+    """A name that the Hub does not show."""
+
+
 def hub_location(
     repository: str, inside: str, revision: str | None, stream: bool
 ) -> tuple[Folder, str | None]:
@@ -63,7 +67,7 @@ def _repository(repository: str, revision: str | None, stream: bool) -> Folder:
             return cached
         if isinstance(error, _UNKNOWN) and not isinstance(error, hub_errors.GatedRepoError):
             at = f" at revision {revision!r}" if revision else ""
-            raise CheckpointError(
+            raise UnknownRepositoryError(
                 f"{repository!r} is no path here, and the Hub shows no such model{at}. Check the name, "
                 "or run `hf auth login` if it is private."
             ) from error

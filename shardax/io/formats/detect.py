@@ -1,12 +1,14 @@
 """The file formats, and opening a source with the one that it is in."""
 
+import difflib
 import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from shardax.errors import CheckpointError, ConfigError
+from shardax.errors import CheckpointError, ConfigError, UnreachableError
 from shardax.io.collector import collector_paused
 from shardax.io.files.folder import Folder
 from shardax.io.files.locations import locate, text_of
@@ -15,7 +17,7 @@ from shardax.io.formats.arrays import NamedFormat, open_arrays
 from shardax.io.formats.indexes import is_index
 from shardax.io.formats.pytorch import dcp, dcp_safetensors, torch_file, zero
 from shardax.io.formats.safetensors import reader
-from shardax.io.formats.weight_names import entry_file, folders_of_weights
+from shardax.io.formats.weight_names import SUFFIXES, entry_file, folders_of_weights
 from shardax.io.schemes.registry import settings_beside, settings_in, with_packed_entries
 from shardax.io.views.checkpoint import Checkpoint, files_of
 from shardax.io.views.view import View
@@ -84,9 +86,15 @@ def open_source(
     found = locate(source) if is_path else None
     if is_path and found is None:
         repository, inside = _on_hub(source)
-        from shardax.io.files.hub import hub_location  # its client is slow to import
+        from shardax.io.files.hub import UnknownRepositoryError, hub_location  # its client is slow to import
 
-        return open_folder(*hub_location(repository, inside, revision, stream), format, config, variant)
+        try:
+            location = hub_location(repository, inside, revision, stream)
+        except CheckpointError as error:
+            if isinstance(error, UnreachableError | UnknownRepositoryError) and _looks_local(source):
+                raise _absent(source) from None
+            raise
+        return open_folder(*location, format, config, variant)
     if revision is not None:
         subject = text_of(source) if is_path else "a dict of arrays"
         raise CheckpointError(f"Only a Hub name has revisions, but {subject} is none.")
@@ -105,9 +113,37 @@ def _on_hub(source: Any) -> tuple[str, str]:
     # Repositories are named like other kinds of files too, such as "org/model.gguf".
     if match and not match[2] and not source.endswith(".safetensors"):
         return source, ""
-    raise CheckpointError(
-        f"{text_of(source)} does not exist. Give a file, a folder or a Hub name such as 'org/model'."
+    raise _absent(source)
+
+
+def _looks_local(source: Any) -> bool:
+    """Whether a name that the Hub did not give is more likely a mistyped path."""
+    parent, name = os.path.split(source)
+    return os.path.isdir(parent) or name.endswith(SUFFIXES) or (not parent and bool(_near(source)))
+
+
+def _near(source: Any) -> list[str]:
+    """Paths that exist, and differ from `source` in its first step that does not."""
+    path = Path(text_of(source))
+    if "://" in str(source) or not (
+        missing := [step for step in (path, *path.parents) if not os.path.exists(step)]
+    ):
+        return []
+    home = missing[-1].parent
+    names = os.listdir(home) if os.path.isdir(home) and os.access(home, os.R_OK) else []
+    return [
+        str(home / name) for name in difflib.get_close_matches(missing[-1].name, names[:10_000], cutoff=0.7)
+    ]
+
+
+def _absent(source: Any) -> CheckpointError:
+    near = _near(source)
+    advice = (
+        f"Did you mean {' or '.join(near)}?"
+        if near
+        else "Give a file, a folder or a Hub name such as 'org/model'."
     )
+    return CheckpointError(f"{text_of(source)} does not exist. {advice}")
 
 
 @collector_paused()

@@ -55,7 +55,7 @@ _SCHEMES: dict[str, Scheme] = {
     "mxfp4": mxfp4,
 }
 
-WRITABLE: tuple[Any, ...] = (mlx, compressed_tensors)
+WRITABLE: dict[str, Any] = {"mlx": mlx, "compressed-tensors": compressed_tensors}
 """The schemes that can store a weight that was quantized here."""
 
 SETTINGS_FILES = {
@@ -95,7 +95,7 @@ def with_packed_entries(
         raise FormatError(
             f"The format of {name} is {settings!r}. Expected one such as sx.Affine(4, 64), or a dict."
         )
-    method = _method_of(settings)
+    method = method_of(settings)
     if not isinstance(method, str) or method not in _SCHEMES:
         raise FormatError(
             f"{name} is quantized with {method!r}, which shardax does not read. It reads {list(_SCHEMES)}."
@@ -140,7 +140,8 @@ def with_packed_entries(
     return entries
 
 
-def _method_of(settings: Settings) -> Any:
+def method_of(settings: Settings) -> Any:
+    """The name of the scheme that has these settings."""
     return settings.get("quant_method") or next((m for key, m in _TELLING.items() if key in settings), None)
 
 
@@ -171,7 +172,7 @@ def with_settings(config: Settings, settings: Settings | None) -> dict[str, Any]
     }
     if settings is not None:
         changed["quantization_config"] = dict(settings)
-        if _method_of(settings) == "mlx":
+        if method_of(settings) == "mlx":
             changed["quantization"] = dict(settings)
     return changed
 

@@ -64,6 +64,12 @@ def loaded_name(module: str, config: Mapping[str, Any] | None) -> str:
     return module
 
 
+def loaded_names(module: str, config: Mapping[str, Any] | None) -> list[str]:
+    """Its stored name, and those that it gets when the model or only a part of it is loaded."""
+    parts = ({"model_type": kind} for kind in _part_types(config or {}))
+    return list(dict.fromkeys((module, *(loaded_name(module, own) for own in (config, *parts)))))
+
+
 def unknown_renames(config: Mapping[str, Any] | None) -> str | None:
     """The model type, of the config or a part of it, that is renamed in a way that `loaded_name` does not know."""
     own = str((config or {}).get("model_type"))

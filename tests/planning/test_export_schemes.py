@@ -1,0 +1,83 @@
+import numpy as np
+import pytest
+
+import shardax as sx
+from shardax.errors import ConfigError, ExportError, FormatError, ShardaxWarning
+from tests.models.tiny import expected, loaded, peer_logits
+
+WEIGHT = np.random.default_rng(0).normal(size=(8, 128)).astype(np.float32)
+
+
+def source(model_type, *modules):
+    return sx.open({f"{module}.weight": WEIGHT for module in modules}, config={"model_type": model_type})
+
+
+def settings(folder):
+    return sx.open(folder).config["quantization_config"]
+
+
+def test_int4_goes_out_as_compressed_tensors_and_comes_back_dense_on_request(tmp_path):
+    sx.export(source("llama", "fc"), tmp_path / "packed", quantize=sx.Int4(32))
+    assert settings(tmp_path / "packed")["config_groups"]["group_0"]["weights"]["num_bits"] == 4
+    view = sx.open(tmp_path / "packed")["fc.weight"]
+    with pytest.raises(FormatError, match="sx.dequantize"):
+        np.asarray(view)
+    sx.export(tmp_path / "packed", tmp_path / "dense", dequantize=True)
+    np.testing.assert_array_equal(sx.open(tmp_path / "dense")["fc.weight"], sx.dequantize(view.load()))
+    assert "quantization_config" not in sx.open(tmp_path / "dense").config
+
+
+def test_a_chosen_scheme_repacks_another_without_loss(tmp_path):
+    tensors = {
+        "fc.qweight": np.random.default_rng(0).integers(-(2**31), 2**31, (8, 8), np.int32),
+        "fc.qzeros": np.full((2, 1), 0x77777777, np.int32),
+        "fc.scales": WEIGHT[:2, :8].astype(np.float16),
+    }
+    gptq = sx.open(tensors, format={"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": True})
+    sx.export(gptq, tmp_path, scheme="compressed-tensors")
+    assert settings(tmp_path)["quant_method"] == "compressed-tensors"
+    np.testing.assert_array_equal(*(sx.dequantize(c["fc.weight"].load()) for c in (sx.open(tmp_path), gptq)))
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"quantize": sx.Affine(), "scheme": "compressed-tensors"}, ExportError, "stores Int4 and Int8"),
+        ({"scheme": "gguf"}, ConfigError, "`scheme` is one of"),
+        ({"quantize": sx.Int8(), "dequantize": True}, ConfigError, "takes no `quantize`"),
+    ],
+)
+def test_a_scheme_that_cannot_hold_the_weights_is_refused(options, error, message, tmp_path):
+    with pytest.raises(error, match=message):
+        sx.export(source("llama", "fc"), tmp_path, **options)
+
+
+def test_modules_are_named_as_transformers_renames_them(tmp_path):
+    sx.export(source("vit", "vit.encoder.layer.0.output.dense"), tmp_path, quantize=sx.Int8())
+    assert "vit.layers.0.mlp.fc2" in settings(tmp_path)["config_groups"]["group_0"]["targets"]
+
+
+def test_where_its_renames_are_unknown_layers_go_by_class_or_not_at_all(tmp_path):
+    checkpoint = source("segformer", "block.0.a", "block.0.b", "classifier")
+    sx.export(checkpoint, tmp_path / "all", quantize={"classifier": None, "*": sx.Int8()})
+    assert settings(tmp_path / "all")["config_groups"]["group_0"]["targets"] == ["Linear", "Embedding"]
+    assert sx.open(tmp_path / "all")["block.0.a.weight"].format == sx.Int8()
+    with pytest.raises(ExportError, match="renames the modules of 'segformer'.*a dense block.0.b"):
+        sx.export(checkpoint, tmp_path / "some", quantize={"*.a": sx.Int8()})
+    assert not (tmp_path / "some").exists()
+
+
+def test_what_transformers_cannot_unpack_is_written_dense(tmp_path):
+    with pytest.warns(ShardaxWarning, match="c_attn.weight', are written dense"):
+        sx.export(source("gpt2", "h.0.attn.c_attn", "wte"), tmp_path, quantize=sx.Int8())
+    np.testing.assert_array_equal(sx.open(tmp_path)["h.0.attn.c_attn.weight"], WEIGHT)
+    assert sx.open(tmp_path)["wte.weight"].format == sx.Int8()
+
+
+@pytest.mark.peers
+@pytest.mark.filterwarnings("ignore:.*are written dense")
+@pytest.mark.parametrize("name", ["llama_tied", "llama", "mixtral", "granitemoe"])
+def test_transformers_gives_the_logits_of_a_4_bit_export(name, tmp_path):
+    model, tokens = sx.quantize(loaded(name), sx.Int4(16)), expected(name)["tokens"]
+    sx.save_pretrained(model, tmp_path / "out", scheme="compressed-tensors")
+    np.testing.assert_allclose(peer_logits(tmp_path, tokens, "torch", "out"), model(tokens), atol=2e-3)
