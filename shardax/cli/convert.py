@@ -131,6 +131,8 @@ def _adjusted(format: Format | None, group_size: int | None, scheme: str | None)
         return format
     if not isinstance(format, Affine | Integer):
         raise click.UsageError("--group-size goes with --quantize and a bit width, int4 or int8.")
+    if isinstance(format, Int4):
+        return Int4(group_size)
     return Affine(format.bits, group_size) if isinstance(format, Affine) else Integer(format.bits, group_size)
 
 

@@ -9,8 +9,9 @@ from shardax.errors import ConfigError, ExportError, ShardaxWarning
 from shardax.io.schemes import compressed_tensors
 from shardax.io.schemes.registry import WRITABLE
 from shardax.io.views.view import View
+from shardax.layouts.trees import Leaf
 from shardax.planning.porting.transformers_names import loaded_names, unknown_renames
-from shardax.quant.formats import Format
+from shardax.quant.formats import Format, Int4
 from shardax.quant.packed import PackedArray
 
 SchemeName = Literal["compressed-tensors", "mlx"]
@@ -18,6 +19,9 @@ SchemeName = Literal["compressed-tensors", "mlx"]
 _FORMATS = {"mlx": "Affine and MXFP4", "compressed-tensors": "Int4 and Int8"}
 _ROUTER = re.compile(r".*\.(gate|router|router\.layer)\.weight")
 _CONV1D = re.compile(r".*\.(c_attn|q_attn|c_proj|c_fc)\.weight")
+_EMBEDDING = re.compile(
+    r"(.*\.)?(\w*embed(ding)?s?|embed_(tokens|positions|in)\w*|wte|wpe|shared|relative_attention_bias)"
+)
 _WITH_CONV1D = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp")
 _HEADS = ("lm_head", "classifier", "score")
 
@@ -48,30 +52,47 @@ def scheme_for(weights: Collection[PackedArray], name: str | None) -> Any:
 
 
 def only_read_dense(
-    scheme: Any, packed: Collection[str], stored: Mapping[str, View], config: Mapping[str, Any] | None
+    scheme: Any,
+    is_asked_for: bool,
+    packed: Mapping[str, Leaf],
+    stored: Mapping[str, View],
+    config: Mapping[str, Any] | None,
 ) -> list[str]:
-    """The `packed` keys that transformers would give random weights, as it unpacks only linears and embeddings."""
+    """The `packed` keys that transformers cannot load, as it unpacks only linear modules.
+
+    It gives most of them random weights. At a packed embedding it stops, so by default an int8 one stays packed.
+    """
     if scheme is not compressed_tensors or "model_type" not in (config or {}):
         return []
     has_experts = any(".experts." in key or "_moe." in key for key in stored)
     has_conv1d = (config or {})["model_type"] in _WITH_CONV1D
-    return [
-        key
-        for key in packed
-        if stored[key].ndim != 2
-        or (has_experts and _ROUTER.fullmatch(key))
-        or (has_conv1d and _CONV1D.fullmatch(key))
-    ]
+
+    def is_unread(key: str, leaf: Leaf) -> bool:
+        if leaf.path.endswith("embedding") or _EMBEDDING.fullmatch(key.removesuffix(".weight")):
+            return is_asked_for or isinstance(leaf.value.format, Int4)
+        return bool(
+            stored[key].ndim != 2
+            or (has_experts and _ROUTER.fullmatch(key))
+            or (has_conv1d and _CONV1D.fullmatch(key))
+        )
+
+    return [key for key, leaf in packed.items() if is_unread(key, leaf)]
 
 
 def warn_of_dense(keys: list[str]) -> None:
     """Tells the user of `only_read_dense`."""
     warnings.warn(
-        f"{len(keys)} weights, such as {keys[0]!r}, are written dense. They are routers, stacks of experts or Conv1D "
-        "layers, to which transformers would give random weights if they were compressed-tensors.",
+        f"{len(keys)} weights, such as {keys[0]!r}, are written dense. They are embeddings, routers, stacks of experts "
+        "or Conv1D layers, which transformers does not load as compressed-tensors.",
         ShardaxWarning,
         stacklevel=6,
     )
+
+
+def _targets(module: str, config: Mapping[str, Any] | None) -> list[str]:
+    """One pattern for all its names, as a reader warns of each target that it misses. Experts are too many for that."""
+    names = loaded_names(module, config)
+    return names if len(names) == 1 or ".experts." in module else [f"re:({'|'.join(map(re.escape, names))})$"]
 
 
 def scheme_config(
@@ -81,11 +102,12 @@ def scheme_config(
     if scheme is not compressed_tensors:
         return scheme.config(formats, dense)
     if (kind := unknown_renames(config)) is None:
-        names = {name: format for module, format in formats.items() for name in loaded_names(module, config)}
+        names = {name: format for module, format in formats.items() for name in _targets(module, config)}
         return scheme.config(names, [name for module in dense for name in loaded_names(module, config)])
     # Classes are the same under any name.
     format, *others = set(formats.values())
-    named = [module for module in dense if module.rpartition(".")[2] not in _HEADS]
+    named = [m for m in dense if m.rpartition(".")[2] not in _HEADS and not _EMBEDDING.fullmatch(m)]
+    classes = ["Linear", *["Embedding"] * any(map(_EMBEDDING.fullmatch, formats))]
     if others or named:
         raise ExportError(
             f"transformers renames the modules of {kind!r} as it loads them, so it would not find those that the "
@@ -94,6 +116,4 @@ def scheme_config(
             "alike, or export it dense."
         )
     heads = [head for head in _HEADS if not any(module.rpartition(".")[2] == head for module in formats)]
-    return scheme.config(
-        dict.fromkeys(("Linear", "Embedding"), format), [rf"re:(.*\.)?{head}$" for head in heads]
-    )
+    return scheme.config(dict.fromkeys(classes, format), [rf"re:(.*\.)?{head}$" for head in heads])

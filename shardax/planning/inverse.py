@@ -231,7 +231,9 @@ def _stored(
     if not packed:
         return stored, config, []
     scheme = scheme_for(packed.values(), name)
-    if unread := only_read_dense(scheme, packed, stored, config):
+    if unread := only_read_dense(
+        scheme, name is not None, {key: users[key][0] for key in packed}, stored, config
+    ):
         return stored, config, unread
     tensors: dict[str, View] = {}
     for key, weight in packed.items():

@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 
@@ -54,13 +56,15 @@ def test_a_scheme_that_cannot_hold_the_weights_is_refused(options, error, messag
 
 def test_modules_are_named_as_transformers_renames_them(tmp_path):
     sx.export(source("vit", "vit.encoder.layer.0.output.dense"), tmp_path, quantize=sx.Int8())
-    assert "vit.layers.0.mlp.fc2" in settings(tmp_path)["config_groups"]["group_0"]["targets"]
+    (target,) = settings(tmp_path)["config_groups"]["group_0"]["targets"]
+    assert re.match(target.removeprefix("re:"), "vit.layers.0.mlp.fc2")
+    assert sx.open(tmp_path)["vit.encoder.layer.0.output.dense.weight"].format == sx.Int8()
 
 
 def test_where_its_renames_are_unknown_layers_go_by_class_or_not_at_all(tmp_path):
     checkpoint = source("segformer", "block.0.a", "block.0.b", "classifier")
     sx.export(checkpoint, tmp_path / "all", quantize={"classifier": None, "*": sx.Int8()})
-    assert settings(tmp_path / "all")["config_groups"]["group_0"]["targets"] == ["Linear", "Embedding"]
+    assert settings(tmp_path / "all")["config_groups"]["group_0"]["targets"] == ["Linear"]
     assert sx.open(tmp_path / "all")["block.0.a.weight"].format == sx.Int8()
     with pytest.raises(ExportError, match="renames the modules of 'segformer'.*a dense block.0.b"):
         sx.export(checkpoint, tmp_path / "some", quantize={"*.a": sx.Int8()})
@@ -75,8 +79,8 @@ def test_what_transformers_cannot_unpack_is_written_dense(tmp_path):
 
 
 @pytest.mark.peers
-@pytest.mark.filterwarnings("ignore:.*are written dense")
-@pytest.mark.parametrize("name", ["llama_tied", "llama", "mixtral", "granitemoe"])
+@pytest.mark.filterwarnings("ignore:.*(are written dense|left out of)")
+@pytest.mark.parametrize("name", ["llama_tied", "llama", "mixtral", "granitemoe", "qwen3_5_moe_vl"])
 def test_transformers_gives_the_logits_of_a_4_bit_export(name, tmp_path):
     model, tokens = sx.quantize(loaded(name), sx.Int4(16)), expected(name)["tokens"]
     sx.save_pretrained(model, tmp_path / "out", scheme="compressed-tensors")

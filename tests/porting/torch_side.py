@@ -100,9 +100,13 @@ def resnet(weights):
     save_file(recorded(model, pixels()), "outputs.safetensors")
 
 
-def _vit(folder, **options):
+def _vit(folder, for_peft=False):
     import transformers
 
+    # PEFT cannot wrap a layer that is still compressed.
+    options = (
+        {"quantization_config": transformers.CompressedTensorsConfig(dequantize=True)} if for_peft else {}
+    )
     model, report = transformers.AutoModelForImageClassification.from_pretrained(
         folder, output_loading_info=True, **options
     )
@@ -118,7 +122,7 @@ def tuned_vit(base, adapter, *others):
     """The logits of the adapter over its base, and those of other exports."""
     import peft
 
-    models = [peft.PeftModel.from_pretrained(_vit(base), adapter), *map(_vit, others)]
+    models = [peft.PeftModel.from_pretrained(_vit(base, True), adapter), *map(_vit, others)]
     with torch.no_grad():
         np.save("logits.npy", [model.eval()(pixel_values=pixels()).logits.numpy() for model in models])
 
@@ -132,7 +136,7 @@ def new_vit_adapter(folder):
         modules_to_save=["classifier"],
         init_lora_weights=False,
     )
-    model = peft.get_peft_model(_vit(folder), config)
+    model = peft.get_peft_model(_vit(folder, True), config)
     with torch.no_grad():
         model.classifier.modules_to_save.default.weight.mul_(2)
         np.save("logits.npy", model.eval()(pixel_values=pixels()).logits.numpy())
