@@ -114,7 +114,7 @@ def test_quantizing_on_load_and_afterwards_agree_and_survive_saving(format, tmp_
     assert_same_weights(
         model, sx.quantize(sx.load_pretrained(FOLDER / "granitemoe"), {"*.down_proj": None, "*": format})
     )
-    unread = pytest.warns(ShardaxWarning, match="6 weights.*are written dense")
+    unread = pytest.warns(ShardaxWarning, match="4 weights.*are written dense")
     with unread if format == sx.Int8() else contextlib.nullcontext():
         sx.save_pretrained(model, tmp_path)
     again = sx.load_pretrained(tmp_path)

@@ -103,6 +103,7 @@ def test_generate_continues_a_prompt_as_the_library_does(tmp_path):
 def test_doctor_checks_the_kernels():
     report = json.loads(run("doctor", "--json"))
     assert "ok" in {check["status"] for check in report["checks"]} and report["versions"]["jax"]
+    assert report["verdict"].startswith("OK: all")
 
 
 @pytest.mark.parametrize(

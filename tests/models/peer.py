@@ -6,6 +6,15 @@ import sys
 import numpy as np
 
 
+def rotary_settings(folder):
+    """As mlx-lm reads them."""
+    settings = json.loads((folder / "config.json").read_text())["rope_parameters"]
+    return {
+        "rope_theta": settings["rope_theta"],
+        "rope_scaling": None if settings["rope_type"] == "default" else settings,
+    }
+
+
 def new_mlx_adapter(model, folder, parameters):
     import mlx.core as mx
     from mlx.utils import tree_flatten, tree_map
@@ -31,7 +40,7 @@ def main(job, folder, adapter=None, settings="{}"):
         import mlx.core as mx
         from mlx_lm.utils import load_model
 
-        model, _ = load_model(Path(folder))
+        model, _ = load_model(Path(folder), model_config=rotary_settings(Path(folder)) if adapter else None)
         model.set_dtype(mx.float32)
         if adapter:
             new_mlx_adapter(model, Path(adapter), json.loads(settings))
@@ -44,7 +53,11 @@ def main(job, folder, adapter=None, settings="{}"):
     model, report = getattr(transformers, kind).from_pretrained(
         folder, dtype=torch.float32, output_loading_info=True
     )
-    assert all("vision" in key or "visual" in key or "modal" in key for key in report["missing_keys"]), report
+    assert all(
+        "vision" in key or "visual" in key or "modal" in key
+        for key in report["missing_keys"]
+        if not (adapter and key == "score.weight")
+    ), report
     if adapter:
         import peft
 

@@ -14,7 +14,10 @@ from shardax.nn.sites import Site
 
 WEIGHTS = "adapters.safetensors"
 
-_OF_EXPERTS = re.compile(r".*?(layers\.\d+)\..*(?:switch_mlp|experts)\.(\w+)")
+# In transformers, and so in PEFT, these are bare weights under other names.
+_OF_EXPERTS = re.compile(
+    r".*?(layers\.\d+)\.(?:.*(?:switch_mlp|experts)\.(\w+)|\w+\.(?:gate|router|router\.layer))"
+)
 
 
 def is_mlx(config: Mapping[str, Any]) -> bool:
@@ -35,10 +38,7 @@ def read(
     problems: list[ShardaxError] = []
     for name in dict.fromkeys(re.sub(r"\.lora_[ab]$", "", key) for key in tensors):
         a, b = (tensors.get(f"{name}.lora_{side}") for side in "ab")
-        # A router is a bare weight in transformers.
-        spellings = (name, f"{name.removesuffix('.layer')}.weight", name.removeprefix("language_model."))
-        found = next(filter(None, map(modules.find, spellings)), None)
-        path = _OF_EXPERTS.sub(r"\1.mlp.experts.\2", name) if _OF_EXPERTS.fullmatch(name) else ""
+        found, path = modules.find(name), _path_among_experts(name)
         if name in tensors or (found is None and path not in sites):
             problems.append(
                 UnusedSourceError(
@@ -62,3 +62,11 @@ def read(
             )
     raise_all(problems)
     return modules.incoming(of_modules) | of_experts, dropout
+
+
+def _path_among_experts(name: str) -> str:
+    """The path of a stack of experts or of their router, or nothing."""
+    match = _OF_EXPERTS.fullmatch(name)
+    return (
+        "" if match is None else f"{match[1]}.mlp.experts.{match[2]}" if match[2] else f"{match[1]}.mlp.gate"
+    )
