@@ -88,6 +88,9 @@ def invert(
         warn_of_dense(unread)
         for leaf in {id(leaf): leaf for key in unread for leaf in users[key]}.values():
             leaf.value = dense_kernel_of(leaf.value)
+        before |= {
+            key: Tensor(key, before[key].shape, users[key][0].dtype) for key in unread
+        }  # so that none rounds
         stored, config, _ = _stored(users, before, source.config, float_dtype(dtype), scheme)
 
     outgoing = []

@@ -32,6 +32,7 @@ def of_peft(folder, tensors, **config):
     )
 
 
+@pytest.mark.slow
 def test_an_adapter_on_a_tied_head_alone_unties_it_and_loads_in_float32(tmp_path):
     base = loaded(TIED)
     table = np.asarray(base.embed_tokens.embedding[...])

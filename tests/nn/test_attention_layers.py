@@ -148,7 +148,7 @@ def test_packed_attention_is_saved_restored_exported_and_loaded(tmp_path):
         np.testing.assert_array_equal(call(again), call(packed))
 
 
-@pytest.mark.parametrize("pack", [False, True])
+@pytest.mark.parametrize("pack", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_adapters_on_attention_and_embeddings_merge_and_come_off(pack):
     base = sx.quantize(Net(), ALL) if pack else Net()
     model = trained(base, "all-layers", modules_to_save="fc")
@@ -163,6 +163,7 @@ def test_a_glob_that_adapts_plain_layers_keeps_to_them():
     assert list(nnx.state(model, nnx.LoRAParam)) == ["fc"]
 
 
+@pytest.mark.slow
 def test_dropout_is_new_at_each_call_until_eval():
     model, x = trained(Net(), "fc", dropout=0.5), jnp.ones((4, 32))
     assert not np.allclose(model.fc(x), model.fc(x))
@@ -177,7 +178,9 @@ def test_packed_subclasses_pickle():
     np.testing.assert_array_equal(again(x), layer(x))
 
 
-@pytest.mark.parametrize("formats", [ALL, sx.Int8()], ids=["matrices", "stacks"])
+@pytest.mark.parametrize(
+    "formats", [ALL, pytest.param(sx.Int8(), marks=pytest.mark.slow)], ids=["matrices", "stacks"]
+)
 def test_packed_linen_variables_run_in_apply(variables, formats):
     packed = sx.quantize(variables, formats)
     assert packed["params"]["attn"]["key"]["kernel"].shape == ((32, 64) if formats is ALL else (32, 4, 16))
@@ -201,6 +204,7 @@ def test_linen_kernels_keep_no_dense_weight_for_the_backward_pass():
         assert (64, 96) not in kept()
 
 
+@pytest.mark.slow
 def test_linen_variables_take_adapters(variables, tmp_path):
     base = sx.quantize(variables, ALL)
     adapted = trained(base, "all-layers", modules_to_save="fc")

@@ -22,6 +22,7 @@ def plan():
     return sx.plan(like, WEIGHTS, sx.torch_rules(like, RENAME))
 
 
+@pytest.mark.slow
 def test_adapters_take_pytorchs_names_through_the_plan_and_come_back(plan, tmp_path):
     model = trained(plan.load(), TARGETS, modules_to_save=SAVED)
     sx.models.save_adapter(model, tmp_path, plan=plan)

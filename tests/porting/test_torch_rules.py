@@ -98,6 +98,7 @@ def test_every_kind_of_nnx_layer_gives_pytorchs_output(plan):
     np.testing.assert_allclose(jax.jit(forward)(plan.load(), X), OUTPUTS["result"], atol=1e-5)
 
 
+@pytest.mark.slow
 def test_every_kind_of_linen_layer_gives_pytorchs_output():
     def make():
         return LinenZoo().init(jax.random.key(0), X)
