@@ -1,6 +1,7 @@
 """Pretrained language models: one decoder built from parts, and a config reader and rules for each family."""
 
-from shardax.models.adapters.peft import load_adapter, save_adapter
+from shardax.models.adapters.adapter_load import load_adapter
+from shardax.models.adapters.adapter_save import save_adapter
 from shardax.models.architecture import Architecture, Layer, Norms
 from shardax.models.builders import abstract, create, plan
 from shardax.models.decoder import Decoder
