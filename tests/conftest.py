@@ -4,6 +4,7 @@ os.environ.setdefault("JAX_PLATFORMS", "cpu")
 
 import hypothesis
 import jax
+import pytest
 
 jax.config.update("jax_num_cpu_devices", 8)
 
@@ -18,3 +19,20 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if platform := config.getoption("platform"):
         jax.config.update("jax_platforms", f"{platform},cpu")
+
+
+@pytest.hookimpl(tryfirst=True)  # before fixtures of any scope
+def pytest_runtest_setup(item):
+    """Tests of tiny models are nearly all compiling, so their machine code is not optimised."""
+    folder = item.path.parent.name
+    quick = {
+        "state": True,
+        "training": item.path.name != "test_compiled.py",  # which looks at what the compiler does by default
+        "models": not (item.get_closest_marker("slow") and item.path.name == "test_generation.py"),
+        "device": not item.config.getoption("platform"),
+    }.get(folder, False)
+    # For the processes that they start.
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(int(quick and folder in ("state", "training")))
+    if quick != jax.config.read("jax_disable_most_optimizations"):
+        jax.config.update("jax_disable_most_optimizations", quick)
+        jax.clear_caches()  # they ignore this option, and the two kinds of code round differently

@@ -20,10 +20,7 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(autouse=True)
 def platform(request):
-    """JAX's name for the device. A rehearsal is nearly all compiling, so it is not optimised."""
+    """JAX's name for the device."""
     asked = request.config.getoption("platform")
     assert jax.devices(asked) == jax.devices()  # JAX passes over CUDA in silence if it sees no GPU
-    before = jax.config.read("jax_disable_most_optimizations")
-    jax.config.update("jax_disable_most_optimizations", asked is None)
-    yield jax.default_backend()
-    jax.config.update("jax_disable_most_optimizations", before)
+    return jax.default_backend()

@@ -15,11 +15,6 @@ TOOLS = Path(sysconfig.get_path("purelib"), "nvidia", "cu13", "bin")
 SHARD = -(-WIDTH * WIDTH // WORLD)
 
 
-@pytest.fixture(scope="module")
-def quick_compiles():
-    """Overridden: these tests look at what the compiler does by default."""
-
-
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.sass)])
 def platform(request):
     return request.param

@@ -1,1 +1,0 @@
-from tests.training.conftest import quick_compiles as quick_compiles
