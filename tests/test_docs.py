@@ -10,6 +10,7 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+LONG = {"models", "fine-tuning", "lora", "memory", "training"}  # ten seconds or more of compiling
 BLOCK = re.compile(r"^```python( hub)?\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
@@ -17,7 +18,7 @@ def pages():
     for page in PAGES:
         downloads = [bool(match[1]) for match in BLOCK.finditer(page.read_text())]
         if not all(downloads):
-            yield pytest.param(page, False, id=page.name)
+            yield pytest.param(page, False, id=page.name, marks=[pytest.mark.slow] * (page.stem in LONG))
         if any(downloads):
             yield pytest.param(page, True, id=f"{page.name}, with the Hub", marks=pytest.mark.slow)
 

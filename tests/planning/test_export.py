@@ -157,7 +157,10 @@ def test_an_export_into_its_sharded_source_leaves_nothing_stale_and_harms_nothin
 
 @pytest.mark.parametrize("call", ["pwrite", "fsync", "replace", "unlink"])
 @pytest.mark.parametrize("shard_bytes", [1, 100])
-def test_a_failure_at_any_step_leaves_the_old_checkpoint_or_the_new_one_whole(tmp_path, call, shard_bytes):
+def test_a_failure_at_any_step_leaves_the_old_checkpoint_or_the_new_one_whole(
+    tmp_path, monkeypatch, call, shard_bytes
+):
+    monkeypatch.setattr("shardax.io.files.lease.LEASE_SECONDS", 0.5)  # a failed unlink leaves it to run out
     old, new = (
         sx.open({"a": numbered(2, first=n), "b": numbered(2, first=n)}, config={"n": n}) for n in (1, 5)
     )
