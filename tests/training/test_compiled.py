@@ -13,9 +13,10 @@ from tests.training.compiled_steps import LAYER_BYTES, WIDTH, WORLD, measure
 
 TOOLS = Path(sysconfig.get_path("purelib"), "nvidia", "cu13", "bin")
 SHARD = -(-WIDTH * WIDTH // WORLD)
+PLATFORMS = [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.sass)]
 
 
-@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.sass)])
+@pytest.fixture(scope="module", params=PLATFORMS)
 def platform(request):
     return request.param
 
