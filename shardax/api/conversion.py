@@ -36,7 +36,6 @@ def convert(
     if model_only:
         source = kept = _model_of(kept)
     if kind == "safetensors":
-        _warn_of_wrapped_keys(kept)
         sources.export(
             kept,
             folder,
@@ -78,7 +77,7 @@ def _model_of(source: Checkpoint) -> Checkpoint:
     return renamed._with_views({key: view for key, view in renamed.items() if not of_trainer.get((key,))})
 
 
-def _warn_of_wrapped_keys(source: Checkpoint) -> None:
+def warn_of_wrapped_keys(source: Checkpoint) -> None:
     """transformers would take the folder, find none of its weights and start from random ones."""
     if "model_type" not in (source.config or {}):
         return
@@ -94,7 +93,8 @@ def _warn_of_wrapped_keys(source: Checkpoint) -> None:
         return
     warnings.warn(
         f"Keys of {source.name} such as {next(key for key in source if key not in renamed)!r} carry a trainer's "
-        "prefix, under which transformers does not find them. Pass --model-only to write them without it.",
+        "prefix, under which transformers does not find them. `shardax convert --model-only` writes them without it, "
+        "and so does sx.save_pretrained after sx.load_pretrained.",
         ShardaxWarning,
         stacklevel=2,
     )

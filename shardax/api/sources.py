@@ -128,7 +128,7 @@ def export(
             `[..., out, in]`. The format None makes a weight dense.
         dequantize: Whether packed weights are written dense.
     """
-    from shardax.api.conversion import in_common_names
+    from shardax.api.conversion import in_common_names, warn_of_wrapped_keys
     from shardax.planning import exporter
     from shardax.planning.conversions import converted
     from shardax.planning.inverse import invert_entries
@@ -139,6 +139,7 @@ def export(
                 "`dequantize` writes every weight dense, so it takes no `quantize` or `scheme`."
             )
         checkpoint = in_common_names(open(source))
+        warn_of_wrapped_keys(checkpoint)
         return invert_entries(checkpoint, converted(checkpoint, dtype, quantize, dequantize), dtype, scheme)
 
     exporter.write(inverted, folder, files, shard_bytes, progress)

@@ -1,10 +1,11 @@
 """A checkpoint's own entries in another dtype or format, with no model to load them into."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
 from shardax.dtypes import float_dtype, is_float
-from shardax.errors import QuantizationError
+from shardax.errors import QuantizationError, ShardaxWarning
 from shardax.io.transfer.loader import check_constants
 from shardax.io.transfer.requantize import dequantized, quantized
 from shardax.io.views.checkpoint import Checkpoint
@@ -26,6 +27,12 @@ def converted(
         matrices = {key: (*names, *_paths(key)) for key, names in matrices.items()}
     if unmatched := _unmatched(table, matrices):
         raise QuantizationError(f"{unmatched} match no `<module>.weight` matrix of {source.name}.")
+    if source._if_short:
+        warnings.warn(
+            f"Without a model, nothing checks that the tensors are whole. {source._if_short}",
+            ShardaxWarning,
+            stacklevel=2,
+        )
     views = {}
     for key, view in source.items():
         check_constants(view)

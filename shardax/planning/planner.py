@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
@@ -95,6 +96,7 @@ def make_plan(
     ignored = {key for key in checkpoint if ignoring.get((key,))} if ignoring.globs else set()
     lookup = (lambda key: None if key in ignored else checkpoint.get(key)) if ignored else checkpoint.get
     planner = _Planner(RuleTable(rules or {}), lookup, float_dtype(dtype), cast, problems, advice or Advice())
+    planner.if_short = checkpoint._if_short
     if any(isinstance(leaf.value, Composite) for leaf in leaves) or any(
         v.format for v in checkpoint.values()
     ):
@@ -146,6 +148,7 @@ class _Planner:
     used: set[str] = dataclasses.field(default_factory=set)
     missing: list[Missing] = dataclasses.field(default_factory=list)
     general: dict[str, Features] = dataclasses.field(default_factory=dict)
+    if_short: str = ""
     _seen: list[str] = dataclasses.field(default_factory=list)
 
     def entry(self, leaf: Leaf, chosen: Chosen | None, can_initialise: bool) -> Entry:
@@ -233,6 +236,8 @@ class _Planner:
             advice = self.advice.transposed if transposed else self.advice.shape
             if (found := self.table.find(leaf.path)) and any(keys_in(found[0])):
                 advice = _CONV1D if transposed else _MISNAMED
+            if self.if_short and view.size < math.prod(leaf.shape):
+                advice = self.if_short
             if view.format is None and view.dtype.kind in "iu" and is_float(leaf.dtype):
                 advice = (
                     "It looks packed, but no config says how: pass `format=` to sx.open, or put the model's "

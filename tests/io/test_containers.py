@@ -1,5 +1,6 @@
 """PyTorch's, DeepSpeed's, NumPy's and Flax's files, as those tools wrote them."""
 
+import contextlib
 import json
 import pickle
 import shutil
@@ -15,7 +16,7 @@ import pytest
 from flax import serialization
 
 import shardax as sx
-from shardax.errors import CheckpointError, ShardaxWarning
+from shardax.errors import CheckpointError, ShapeMismatchError, ShardaxWarning
 from shardax.io.formats.pytorch.inert_pickle import unpickled
 from shardax.io.transfer.read_path import read_box
 from tests.files import numbered, saved, stored
@@ -51,7 +52,9 @@ def test_a_container_opens_without_payload_and_loads_into_flat_shards_and_export
         plan = sx.plan(like, checkpoint, mesh=mesh_of(x=5), layouts=sx.Flat("x"))
         tree = plan.load()
         assert_same(values(tree), expected)
-        sx.export(checkpoint, tmp_path)
+        unchecked = name == "fsdp2_safetensors"
+        with pytest.warns(ShardaxWarning, match="end with rank 2") if unchecked else contextlib.nullcontext():
+            sx.export(checkpoint, tmp_path)
     assert_same(values(tmp_path), expected)
     assert sorted(stored(tmp_path)) == sorted(expected)
 
@@ -172,6 +175,14 @@ def test_a_missing_rank_is_named(tmp_path, name, file, message):
         path.unlink()
     with pytest.raises(CheckpointError, match=message):
         sx.open(tmp_path / name)
+
+
+def test_a_plan_names_a_missing_last_rank_of_which_the_other_files_say_nothing(tmp_path):
+    folder = shutil.copytree(FIXTURES / "fsdp2_safetensors", tmp_path / "run")
+    like = {key: jax.ShapeDtypeStruct(view.shape, view.dtype) for key, view in sx.open(folder).items()}
+    next(folder.glob("shard-00003-*")).unlink()
+    with pytest.raises(ShapeMismatchError, match="had a rank 2, copy shard-00003"):
+        sx.plan({key: like[key] for key in sx.open(folder)}, folder)
 
 
 @pytest.mark.parametrize(

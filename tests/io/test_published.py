@@ -168,6 +168,8 @@ def test_what_a_trainer_adds_to_the_keys_is_dropped(tmp_path, rename):
     with warnings.catch_warnings(action="always"):
         assert "--model-only" in run("convert", tmp_path / "run", tmp_path / "all")
     assert stored(tmp_path / "all") == stored(tmp_path / "run")
+    with pytest.warns(errors.ShardaxWarning, match="transformers does not find them"):
+        sx.export(tmp_path / "run", tmp_path / "all")
     assert "warning" not in run("convert", tmp_path / "run", tmp_path / "model", "--model-only")
     assert stored(tmp_path / "model") == stored(tmp_path / "plain")
 

@@ -12,6 +12,14 @@ from shardax.shown import Shown
 from shardax.text import suggestion
 
 
+class OpenEndedViews(dict[str, View]):
+    """Views from files that do not say how far a tensor reaches. `if_short` tells the user what may be missing."""
+
+    def __init__(self, views: Mapping[str, View], if_short: str) -> None:
+        super().__init__(views)
+        self.if_short = if_short
+
+
 class Checkpoint(Shown, Mapping[str, View]):
     """Lazy views by key. Make one with `shardax.open`; that reads headers only.
 
@@ -39,6 +47,7 @@ class Checkpoint(Shown, Mapping[str, View]):
         self._side_file, self._side_names = side_file, side_names
         self._carried: Mapping[str, bytes] | None = None  # the side files, if they were read in advance
         self._entry: str | None = None  # the file or index that its readers start from
+        self._if_short = ""  # as in `OpenEndedViews`
 
     @property
     def bytes_read(self) -> int:
@@ -104,5 +113,5 @@ def overlay(top: Checkpoint, base: Checkpoint) -> Checkpoint:
         side_file=lambda name: top.side_file(name) or base.side_file(name),
         side_names=lambda subfolder: sorted({*top._listed(subfolder), *base._listed(subfolder)}),
     )
-    both._entry = base._entry or top._entry
+    both._entry, both._if_short = base._entry or top._entry, top._if_short or base._if_short
     return both
