@@ -25,6 +25,7 @@ from shardax.io.formats.orbax.contents import UNFINISHED, manifest_of
 from shardax.io.formats.orbax.logical_writer import settle, snapshot_of, tree_handler
 from shardax.io.formats.orbax.seal import seal
 from shardax.io.formats.orbax.stored_arrays import damage_reported
+from shardax.io.formats.weight_names import is_of_a_model
 from shardax.layouts.targets import parts_of
 from shardax.layouts.trees import flatten
 from shardax.state.stored_tree import stored_tree
@@ -147,10 +148,8 @@ def _check_replaceable(old: Folder, overwrite: bool) -> tuple[()]:
     for inner, _, names in os.walk(old.name):
         # The items of a manager's step are parts of it. Everything else was saved on its own.
         is_item = os.path.dirname(inner) == old.name and not old.has(orbax.TREE_FILE)
-        marks = {orbax.STEP_FILE} if is_item else {orbax.STEP_FILE, orbax.TREE_FILE}
-        if (inner != old.name and marks.intersection(names)) or any(
-            n.endswith(".safetensors") for n in names
-        ):
+        marks = {orbax.STEP_FILE} if is_item else {orbax.STEP_FILE, orbax.TREE_FILE, orbax.AGGREGATE_FILE}
+        if (inner != old.name and marks.intersection(names)) or any(map(is_of_a_model, names)):
             raise CheckpointError(
                 f"Replacing {old.name} would delete the checkpoint in {inner}. Move that out of it first."
             )

@@ -134,6 +134,18 @@ def test_an_overwrite_spares_a_checkpoint_inside_the_old_one(tmp_path):
     assert sx.restore(tmp_path / "run/best", {"w": 0.0}) == {"w": 2.0}
 
 
+def test_an_overwrite_spares_what_other_tools_saved_but_not_a_loaders_state(tmp_path):
+    sx.save(tmp_path, {"w": 1.0})
+    (inner := tmp_path / "for" / "others").mkdir(parents=True)
+    for name in ("tuned-Q4_K_M.gguf", "pytorch_model.bin", "__0_0.distcp", "last.ckpt", "checkpoint"):
+        (inner / name).write_bytes(b"weights")
+        with pytest.raises(CheckpointError, match=r"would delete.*for/others"):
+            sx.save(tmp_path, {"w": 2.0}, overwrite=True)
+        (inner / name).rename(inner / "loader.npz")
+    sx.save(tmp_path, {"w": 2.0}, overwrite=True)
+    assert sx.restore(tmp_path, {"w": 0.0}) == {"w": 2.0}
+
+
 def test_an_overwrite_follows_a_link(tmp_path):
     sx.save(tmp_path / "scratch", {"w": 1.0})
     (tmp_path / "latest").symlink_to(tmp_path / "scratch")

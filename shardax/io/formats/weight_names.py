@@ -10,6 +10,8 @@ from shardax.io.formats.indexes import weight_map_of
 SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".npz", ".msgpack")
 """Those of the files that `sx.open` looks for in a folder."""
 
+_ALWAYS_WEIGHTS = (".safetensors", ".gguf", ".ckpt", ".distcp", "_model_states.pt")
+
 MODEL, DIFFUSERS, ADAPTER = "model", "diffusion_pytorch_model", "adapter_model"
 
 OLD_DRAFTS = ".shardax-export-"
@@ -75,6 +77,11 @@ def names_of(entry: str) -> WeightNames | None:
 def holds_weights(folder: Folder) -> bool:
     """Whether it has safetensors, or files under the usual names. Those come before a trainer's own formats."""
     return any(name.endswith(".safetensors") or names_of(name) for name in folder.names())
+
+
+def is_of_a_model(name: str) -> bool:
+    """Whether the name alone says that a file holds weights. Any `.pt` or `.npz` may be a data loader's state."""
+    return name.endswith(_ALWAYS_WEIGHTS) or name in ("model.pt", "model.pth") or names_of(name) is not None
 
 
 def entry_file(folder: Folder, variant: str | None) -> str | None:
