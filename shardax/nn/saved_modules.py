@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from shardax.errors import ConfigError
-from shardax.layouts.composite import Frozen
+from shardax.layouts.composite import Buffer, Frozen
 from shardax.layouts.derived import kernel_like
 from shardax.layouts.targets import is_abstract
 from shardax.layouts.trees import Leaf, copy_of, dotted, flatten, leaf_of
@@ -43,12 +43,20 @@ def with_own_weights(model: Any, values: Mapping[str, Any], trainable: bool = Tr
                 raise ConfigError(
                     f"{path} belongs to an adapter already. Merge it, or start from the base model."
                 )
-            leaf = leaf_of(held)
-            kind = type(held) if leaf.role == "state" else nnx.LoRAParam if trainable else nnx.Param
+            leaf, is_constant = leaf_of(held), isinstance(held, Buffer)
+            kind = (
+                type(held)
+                if leaf.role == "state" or is_constant
+                else nnx.LoRAParam
+                if trainable
+                else nnx.Param
+            )
             setattr(module, name, _held(kind, _own(leaf, values[path]), held))
             if not hasattr(module, ORIGINALS):
                 setattr(module, ORIGINALS, nnx.data(Originals()))
-            setattr(getattr(module, ORIGINALS), name, _held(Frozen, leaf.value, held))
+            setattr(
+                getattr(module, ORIGINALS), name, _held(Buffer if is_constant else Frozen, leaf.value, held)
+            )
     return copy_of(changed)  # whose layers learn their new flat shapes
 
 

@@ -2,6 +2,7 @@
 
 import math
 import os
+import warnings
 from collections.abc import Mapping
 from typing import Any, TypeVar, cast
 
@@ -14,15 +15,18 @@ from shardax.errors import (
     MissingSourceError,
     ShapeMismatchError,
     ShardaxError,
+    ShardaxWarning,
     UnusedSourceError,
     raise_all,
 )
 from shardax.io.views.checkpoint import Checkpoint
+from shardax.layouts.globs import Globs
 from shardax.layouts.targets import is_abstract
 from shardax.models.adapters import mlx_adapters, peft_files, tied_heads
-from shardax.models.adapters.peft_config import PeftConfig
+from shardax.models.adapters.expert_names import among_experts
+from shardax.models.adapters.peft_config import PeftConfig, is_saved
 from shardax.models.adapters.peft_files import WEIGHTS
-from shardax.models.adapters.peft_modules import Adapter, Modules, Target
+from shardax.models.adapters.peft_modules import Adapter, Modules, Target, stack_of
 from shardax.models.adapters.peft_names import (
     ROOT,
     as_loaded,
@@ -42,11 +46,11 @@ from shardax.models.adapters.whole_weights import (
     weights_of,
 )
 from shardax.models.decoder import Decoder
+from shardax.models.families.form import NOT_TEXT_WEIGHTS
 from shardax.nn.lora import with_adapters
 from shardax.nn.saved_modules import with_own_weights
-from shardax.nn.sites import sites_of
+from shardax.nn.sites import Site, sites_of
 from shardax.planning.plans import Plan
-from shardax.planning.porting.transformers_names import loaded_name
 
 Model = TypeVar("Model")
 
@@ -76,6 +80,8 @@ def load_adapter(
     values, tensors = peft_files.read(source)
     tensors = {key.removeprefix(ROOT): _widened(key, tensor) for key, tensor in tensors.items()}
     root = root_of(model, checked_plan(plan), tensors)
+    if root is not None:
+        tensors = _of_text_model(tensors, cast(Decoder, model), root)
     if mlx_adapters.is_mlx(values):
         sites = sites_of(model)
         adapters, dropout = mlx_adapters.read(values, tensors, modules_of(model, sites, plan, root), sites)
@@ -93,9 +99,11 @@ def load_adapter(
     if is_tied := decoder is not None and tied_heads.shares_head(decoder):
         modules.targets[HEAD] = Target(modules.targets[embedding].shape[::-1])
     by_name = _taken_adapters(tensors, modules, config)
+    by_path = _taken_from_experts(tensors, sites_of(model), config) if decoder is not None and tensors else {}
+    raise_all(list(map(_unused, tensors)))
     sources = sources_of(model, plan, root) if whole else Sources({}, {})
     whole = _under_stored_keys(whole, sources, model, config)
-    saved = {key for key in whole if config.saves(loaded_name(key.rpartition(".")[0], sources.config))}
+    saved = {key for key in whole if is_saved(sources.loaded(key.rpartition(".")[0]), config.saved)}
     if is_tied:
         model = tied_heads.with_fitting_head(decoder, by_name, whole, embedding, saved, config.keeps_tie)  # type: ignore[assignment]
         if model is not decoder:
@@ -104,7 +112,25 @@ def load_adapter(
     model = _with_whole_weights(model, whole, saved, sources)
     # In PEFT, an embedding's adapter does not reach a head that shares its table.
     attends = decoder is not None or config.keeps_tie
-    return with_adapters(model, modules.incoming(by_name), config.dropout if rngs else 0.0, rngs, attends)
+    return with_adapters(
+        model, modules.incoming(by_name) | by_path, config.dropout if rngs else 0.0, rngs, attends
+    )
+
+
+def _of_text_model(tensors: dict[str, np.ndarray], model: Decoder, root: str) -> dict[str, np.ndarray]:
+    """Without what adapts the parts that loading the base skipped. A target such as `q_proj` reaches those too."""
+    unused = (root + glob for glob in model.architecture.unused)
+    skipping = Globs(dict.fromkeys((*NOT_TEXT_WEIGHTS, *unused), True))
+    skipped = {key for key in tensors if skipping.get((key,))}
+    if skipped:
+        text = (
+            f"{len(skipped)} tensors of the adapter, such as {min(skipped)!r}, are no part of the text model"
+        )
+        if len(skipped) == len(tensors):
+            raise UnusedSourceError(f"{text}, and it has no others. Use the base as it is.")
+        warnings.warn(f"{text} and were left out.", ShardaxWarning, stacklevel=3)
+    beside_tower = f"language_model.{HEAD}."  # in mlx-lm, and in transformers before 4.52
+    return {key.replace(beside_tower, f"{HEAD}."): t for key, t in tensors.items() if key not in skipped}
 
 
 def _widened(key: str, tensor: np.ndarray) -> np.ndarray:
@@ -115,7 +141,7 @@ def _widened(key: str, tensor: np.ndarray) -> np.ndarray:
 def _taken_adapters(
     tensors: dict[str, np.ndarray], modules: Modules, config: PeftConfig
 ) -> dict[str, Adapter]:
-    """The adapter of each module. All of `tensors` must be in one."""
+    """The adapter of each module, taken out of `tensors`."""
     ends = tuple(f".{end}" for end in config.parameters)
     parameters = [
         name for name, target in modules.targets.items() if target.parameter and f".{name}".endswith(ends)
@@ -134,8 +160,23 @@ def _taken_adapters(
                 )
             except ShardaxError as error:
                 problems.append(error)
-    raise_all([*problems, *map(_unused, tensors)])
+    raise_all(problems)
     return adapters
+
+
+def _taken_from_experts(
+    tensors: dict[str, np.ndarray], sites: Mapping[str, Site], config: PeftConfig
+) -> dict[str, Adapter]:
+    """The same by path, for what was trained where each expert was a module."""
+    found: dict[str, dict[tuple[int, ...], Adapter]] = {}
+    for name in dict.fromkeys(key.rpartition(".lora_")[0] for key in tensors):
+        path, index = among_experts(name)
+        shape = sites[path].shape if path in sites else ()
+        if len(shape) == len(index) + 2 and all(i < shape[0] for i in index):
+            target = Target(shape[-2:])
+            pair = {key: tensors.pop(key, None) for key in keys_of(name, target, ())}
+            found.setdefault(path, {})[index] = _adapter(name, target, pair, config)
+    return {path: stack_of(sites[path].shape, own) for path, own in found.items()}
 
 
 def _unused(key: str) -> UnusedSourceError:
@@ -147,7 +188,7 @@ def _unused(key: str) -> UnusedSourceError:
 
 def _adapter(name: str, target: Target, pair: Mapping[str, Any], config: PeftConfig) -> Adapter:
     *experts, inputs, outputs = target.shape
-    if experts and not config.lays_out_experts:
+    if experts and not (config.lays_out_experts or target.transposed):
         raise ConfigError(f"{name} is adapted in the layout of a PEFT before 0.19, which is not implemented.")
     rank, scale = config.rank_and_scale(name.removesuffix(WITHIN_ATTENTION))
     stacked = rank * math.prod(experts)

@@ -15,7 +15,7 @@ from shardax.errors import (
 )
 from shardax.io.views.checkpoint import Checkpoint
 from shardax.models.adapters import peft_files, tied_heads
-from shardax.models.adapters.peft_config import config_values
+from shardax.models.adapters.peft_config import config_values, is_saved
 from shardax.models.adapters.peft_modules import Target
 from shardax.models.adapters.peft_names import (
     ROOT,
@@ -37,7 +37,7 @@ from shardax.models.decoder import Decoder
 from shardax.nn.saved_modules import own_weights
 from shardax.nn.sites import Site, sites_of
 from shardax.planning.plans import Plan
-from shardax.planning.porting.transformers_names import loaded_name, unknown_renames
+from shardax.planning.porting.transformers_names import unknown_renames
 
 
 def save_adapter(model: Any, folder: str | os.PathLike[str], *, plan: Plan | None = None) -> None:
@@ -74,9 +74,10 @@ def _as_peft(model: Any, plan: Plan | None) -> tuple[dict[str, Any], dict[str, n
         if f"{embedding}.weight" in tensors:
             tensors[f"{HEAD}.weight"] = tensors[f"{embedding}.weight"]
             saved += [HEAD] * (embedding in saved)
-    if both := [name for name in adapters if f"{name}.".startswith(tuple(f"{module}." for module in saved))]:
+    if both := [name for name in adapters if is_saved(name, tuple(saved))]:
         raise ExportError(
-            f"{both[0]} has an adapter, but is part of a module that is saved whole. Keep one of the two."
+            f"{both[0]} has an adapter, but PEFT takes it for part of a module that is saved whole, as it matches "
+            f"the end of a name. Keep one of the two."
         )
     for key in [key for key in tensors if key.rpartition(".")[0] in adapters]:
         tensors[".base_layer.".join(key.rsplit(".", 1))] = tensors.pop(key)
@@ -96,6 +97,14 @@ def _as_peft(model: Any, plan: Plan | None) -> tuple[dict[str, Any], dict[str, n
     task = None if not is_decoder else "SEQ_CLS" if model.architecture.labels else "CAUSAL_LM"
     config = config_values(sizes, parameters, task, None if source is None else source.name)
     config["lora_dropout"] = max(map(_dropout, adapted.values()))
+    if parameters and config["lora_dropout"]:
+        config["lora_dropout"] = 0.0
+        warnings.warn(
+            f"The adapter is saved without its dropout, which PEFT refuses beside a bare weight such as "
+            f"{parameters[0]}. Its outputs in evaluation are the same.",
+            ShardaxWarning,
+            stacklevel=3,
+        )
     return config | {"modules_to_save": saved} if saved else config, {ROOT + k: t for k, t in tensors.items()}
 
 
@@ -119,12 +128,17 @@ def _whole_tensors(
             f"{lost[0]} is saved whole, but its name in PyTorch is unknown. Pass `plan=`, where a new head's rule is "
             "one such as sx.first_of(sx.key('classifier.weight').T, sx.keep())."
         )
-    homes = {
-        key.rpartition(".")[0]: trains for path, trains in trained.items() for key in sources.rules[path][2]
-    }
-    tensors = {as_loaded(key, sources): t for key, t in stored_tensors(model, homes, sources).items()}
+    homes: dict[str, bool] = {}
+    for path, trains in trained.items():
+        for home in (key.rpartition(".")[0] for key in sources.rules[path][2]):
+            homes[home] = trains or homes.get(home, False)  # its statistics and constants never train
     outermost = (h for h, trains in homes.items() if trains and not any(h.startswith(f"{o}.") for o in homes))
-    return tensors, [loaded_name(home, sources.config) for home in outermost]
+    saved = tuple(map(sources.loaded, outermost))
+    # PEFT also asks for each module whose name ends in one of those, as `pre_classifier` does in `classifier`.
+    modules = (key.rpartition(".")[0] for key in sources.shapes)
+    whole = {*homes, *(module for module in modules if is_saved(sources.loaded(module), saved))}
+    tensors = {as_loaded(key, sources): t for key, t in stored_tensors(model, whole, sources).items()}
+    return tensors, list(saved)
 
 
 def _warn_of_misreading(source: Checkpoint | None, adapted: Mapping[str, Site]) -> None:

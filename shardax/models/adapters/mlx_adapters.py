@@ -7,17 +7,13 @@ from typing import Any
 import numpy as np
 
 from shardax.errors import MissingSourceError, ShapeMismatchError, ShardaxError, UnusedSourceError, raise_all
+from shardax.models.adapters.expert_names import among_experts
 from shardax.models.adapters.peft_config import FILE
 from shardax.models.adapters.peft_modules import Adapter, Modules
 from shardax.models.settings import Settings
 from shardax.nn.sites import Site
 
 WEIGHTS = "adapters.safetensors"
-
-# In transformers, and so in PEFT, these are bare weights under other names.
-_OF_EXPERTS = re.compile(
-    r".*?(layers\.\d+)\.(?:.*(?:switch_mlp|experts)\.(\w+)|\w+\.(?:gate|router|router\.layer))"
-)
 
 
 def is_mlx(config: Mapping[str, Any]) -> bool:
@@ -38,7 +34,7 @@ def read(
     problems: list[ShardaxError] = []
     for name in dict.fromkeys(re.sub(r"\.lora_[ab]$", "", key) for key in tensors):
         a, b = (tensors.get(f"{name}.lora_{side}") for side in "ab")
-        found, path = modules.find(name), _path_among_experts(name)
+        found, (path, _) = modules.find(name), among_experts(name)
         if name in tensors or (found is None and path not in sites):
             problems.append(
                 UnusedSourceError(
@@ -62,11 +58,3 @@ def read(
             )
     raise_all(problems)
     return modules.incoming(of_modules) | of_experts, dropout
-
-
-def _path_among_experts(name: str) -> str:
-    """The path of a stack of experts or of their router, or nothing."""
-    match = _OF_EXPERTS.fullmatch(name)
-    return (
-        "" if match is None else f"{match[1]}.mlp.experts.{match[2]}" if match[2] else f"{match[1]}.mlp.gate"
-    )

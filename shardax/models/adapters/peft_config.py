@@ -11,7 +11,7 @@ from shardax.models.settings import Settings
 
 FILE = "adapter_config.json"
 
-# Before this release PEFT swapped the inputs and outputs of an adapter on stacked experts.
+# Before this release PEFT swapped the inputs and outputs of an adapter on experts `[experts, out, in]`.
 _EXPERTS_SINCE = (0, 19)
 
 # Settings that choose modules, describe the run or steer training. The tensors already show their effect.
@@ -91,11 +91,6 @@ class PeftConfig:
         )
         return config
 
-    def saves(self, name: str) -> bool:
-        """Whether the module `name` is among `modules_to_save`, or under one."""
-        steps = name.split(".")
-        return any(".".join(steps[:count]).endswith(self.saved) for count in range(1, len(steps) + 1))
-
     def tokens_of(self, name: str) -> Sequence[int]:
         """The rows of the table `name` that are trained."""
         return next((tokens for end, tokens in self.tokens.items() if name.endswith(end)), ())
@@ -106,12 +101,22 @@ class PeftConfig:
         return rank, alpha / (rank**0.5 if self.rank_stabilized else rank)
 
 
+def is_saved(name: str, modules_to_save: tuple[str, ...]) -> bool:
+    """Whether PEFT takes the module `name` for one of `modules_to_save`, or for a part of one."""
+    steps = name.split(".")
+    return any(".".join(steps[:count]).endswith(modules_to_save) for count in range(1, len(steps) + 1))
+
+
 def config_values(
     adapted: Mapping[str, tuple[int, float]], parameters: list[str], task: str | None, base: str | None
 ) -> dict[str, Any]:
     """The config for `{module: (rank, scale)}`, of which `parameters` are bare weights, over `base`."""
     rank, scale = Counter(adapted.values()).most_common(1)[0][0]
-    others = {re.escape(name): own for name, own in adapted.items() if own != (rank, scale)}
+    # A pattern also matches every name that ends in it.
+    ends = {name.split(".", count)[-1] for name in adapted for count in range(1, name.count(".") + 1)}
+    others = {
+        "^" * (name in ends) + re.escape(name): own for name, own in adapted.items() if own != (rank, scale)
+    }
     values = {
         "peft_type": "LORA",
         "task_type": task,

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import math
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -28,12 +29,14 @@ class Target:
         parameter: Whether it is a bare weight, and no module.
         embedding: Whether its inputs are tokens.
         stored: Its name in the checkpoint, if that may be another than in a loaded model.
+        transposed: Whether a bare weight has its inputs before its outputs.
     """
 
     shape: tuple[int, ...]
     parameter: bool = False
     embedding: bool = False
     stored: str | None = None
+    transposed: bool = False
 
 
 class Modules(abc.ABC):
@@ -65,7 +68,10 @@ class OwnModules(Modules):
         self._modules = _of_other_model(sites) if root is None else _of_decoder(model, sites, root)
         self.targets = {
             name: Target(
-                module.shape, module.parameter, any(s.kind == "embedding" for s in module.layers.values())
+                module.shape,
+                module.parameter,
+                any(s.kind == "embedding" for s in module.layers.values()),
+                transposed=module.transposed,
             )
             for name, module in self._modules.items()
         }
@@ -83,6 +89,31 @@ class OwnModules(Modules):
         return {path: adapter for own in parted for path, adapter in own.items()}
 
 
+def padded(
+    adapter: Adapter | None, shape: tuple[int, ...], rank: int, scale: float, dtype: np.dtype
+) -> Adapter:
+    """The same correction, or none, at a higher rank and another scale."""
+    a, b = np.zeros((shape[0], rank), dtype), np.zeros((rank, shape[1]), dtype)
+    if adapter is not None:
+        own = adapter[0].shape[-1]
+        a[:, :own], b[:own] = (
+            adapter[0],
+            adapter[1] * (1 if math.isclose(adapter[2], scale) else adapter[2] / scale),
+        )
+    return a, b, scale
+
+
+def stack_of(shape: tuple[int, ...], matrices: Mapping[tuple[int, ...], Adapter]) -> Adapter:
+    """The adapter of a stack of layers or experts, from those that some of its `matrices` have."""
+    *leading, inputs, outputs = shape
+    rank, (first, _, scale) = max(a.shape[-1] for a, _, _ in matrices.values()), next(iter(matrices.values()))
+    each = [
+        padded(matrices.get(i), (inputs, outputs), rank, scale, first.dtype) for i in np.ndindex(*leading)
+    ]
+    a, b = (np.stack([adapter[side] for adapter in each]) for side in (0, 1))
+    return a.reshape(*leading, inputs, rank), b.reshape(*leading, rank, outputs), scale
+
+
 @dataclasses.dataclass(frozen=True)
 class PeftModule:
     """A linear module of PyTorch, or if `parameter` a bare weight, whose outputs are those of `layers`."""
@@ -90,6 +121,7 @@ class PeftModule:
     layers: dict[str, Site]
     groups: int = 1
     parameter: bool = False
+    transposed: bool = False
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -164,5 +196,7 @@ def _of_decoder(model: Decoder, layers: Mapping[str, Site], root: str) -> dict[s
             continue
         fused = fused_with[own]
         parts = {owner + part: layers[owner + part] for part in fused.parts}
-        modules[root + owner + fused.name] = PeftModule(parts, fused.groups, fused.parameter)
+        modules[root + owner + fused.name] = PeftModule(
+            parts, fused.groups, fused.parameter, fused.transposed
+        )
     return modules

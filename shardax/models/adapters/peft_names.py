@@ -16,7 +16,6 @@ from shardax.models.adapters.whole_weights import (
 from shardax.models.decoder import Decoder
 from shardax.nn.sites import Site
 from shardax.planning.plans import Plan
-from shardax.planning.porting.transformers_names import loaded_name
 
 ROOT = "base_model.model."
 _DECODER_ROOTS = ("model.", "model.language_model.", "language_model.model.")
@@ -65,4 +64,4 @@ def keys_of(name: str, target: Target, parameters: Sequence[str]) -> tuple[str, 
 
 def as_loaded(key: str, sources: Sources) -> str:
     module, dot, suffix = key.rpartition(".")
-    return loaded_name(module, sources.config) + dot + suffix
+    return sources.loaded(module) + dot + suffix

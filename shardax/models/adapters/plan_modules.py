@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Iterator, Mapping
 
 import numpy as np
@@ -14,7 +13,7 @@ from shardax.io.views.tensors import ArrayTensor
 from shardax.io.views.view import View
 from shardax.layouts.features import kernel_shape
 from shardax.layouts.trees import dotted
-from shardax.models.adapters.peft_modules import Adapter, Modules, Target
+from shardax.models.adapters.peft_modules import Adapter, Modules, Target, padded, stack_of
 from shardax.models.adapters.whole_weights import Sources
 from shardax.nn.sites import Site
 from shardax.planning.porting.transformers_names import loaded_name
@@ -69,7 +68,7 @@ class PlanModules(Modules):
             if present := [joined[one] for one in pair if one in joined]:
                 rank, (a, _, scale) = max(a.shape[-1] for a, _, _ in present), present[0]
                 for one in pair:
-                    joined[one] = _padded(joined.get(one), self.targets[one].shape, rank, scale, a.dtype)
+                    joined[one] = padded(joined.get(one), self.targets[one].shape, rank, scale, a.dtype)
         return joined
 
     def incoming(self, adapters: Mapping[str, Adapter]) -> dict[str, Adapter]:
@@ -85,17 +84,9 @@ class PlanModules(Modules):
                 piece = (a[link.inputs][:, ranks], own[ranks], scale)
                 pieces.setdefault(link.path, {}).setdefault(link.index, []).append(piece)
         return {
-            path: self._stacked(path, {i: _summed(p) for i, p in own.items()}) for path, own in pieces.items()
+            path: stack_of(self._sites[path].shape, {i: _summed(p) for i, p in own.items()})
+            for path, own in pieces.items()
         }
-
-    def _stacked(self, path: str, layers: Mapping[tuple[int, ...], Adapter]) -> Adapter:
-        *leading, inputs, outputs = self._sites[path].shape
-        rank, (first, _, scale) = max(a.shape[-1] for a, _, _ in layers.values()), next(iter(layers.values()))
-        padded = [
-            _padded(layers.get(i), (inputs, outputs), rank, scale, first.dtype) for i in np.ndindex(*leading)
-        ]
-        a, b = (np.stack([adapter[side] for adapter in padded]) for side in (0, 1))
-        return a.reshape(*leading, inputs, rank), b.reshape(*leading, rank, outputs), scale
 
     def _links_of(self, path: str, site: Site) -> Iterator[_Link]:
         if (source := self._sources.rules.get(dotted(site.keys))) is None:
@@ -157,17 +148,3 @@ def _summed(pieces: list[Adapter]) -> Adapter:
     if all(np.array_equal(first, other) for other in a):
         return first, sum(b[1:], b[0]), common
     return np.concatenate(a, axis=-1), np.concatenate(b, axis=-2), common
-
-
-def _padded(
-    adapter: Adapter | None, shape: tuple[int, ...], rank: int, scale: float, dtype: np.dtype
-) -> Adapter:
-    """The same correction, or none, at a higher rank and another scale."""
-    a, b = np.zeros((shape[0], rank), dtype), np.zeros((rank, shape[1]), dtype)
-    if adapter is not None:
-        own = adapter[0].shape[-1]
-        a[:, :own], b[:own] = (
-            adapter[0],
-            adapter[1] * (1 if math.isclose(adapter[2], scale) else adapter[2] / scale),
-        )
-    return a, b, scale

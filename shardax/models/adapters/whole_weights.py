@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
+from flax import nnx
 from jax.experimental import multihost_utils
 
 from shardax import distributed
@@ -19,11 +20,15 @@ from shardax.layouts.features import kernel_shape
 from shardax.layouts.host_memory import on_device
 from shardax.layouts.targets import is_abstract
 from shardax.layouts.tree_moves import gathered
-from shardax.layouts.trees import Leaf, flatten
+from shardax.layouts.trees import Leaf, dotted, flatten
 from shardax.models.blank_headers import stored_shapes
+from shardax.models.builders import abstract_decoder
 from shardax.models.decoder import Decoder
+from shardax.models.families.catalog import read_config
+from shardax.models.layers.parts import RMSNorm
 from shardax.nn.saved_modules import ORIGINALS
 from shardax.planning.plans import Plan
+from shardax.planning.porting.transformers_names import loaded_name
 from shardax.planning.rule_table import Indices, RuleTable, evaluate, first_key
 from shardax.planning.rules import Key, Rule
 from shardax.quant.dense_values import dense_kernel_of
@@ -39,12 +44,18 @@ class Sources:
         shapes: Those of the stored tensors.
         config: The base model's.
         counters: Stored values that no parameter holds.
+        renamed: Modules that a loaded model calls otherwise, beyond what its config implies.
     """
 
     rules: dict[str, tuple[Rule, Indices, tuple[str, ...]]]
     shapes: dict[str, Shape]
     config: Mapping[str, Any] | None = None
     counters: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    renamed: Mapping[str, str] = dataclasses.field(default_factory=dict)
+
+    def loaded(self, module: str) -> str:
+        """The name in a loaded model of the module that is stored as `module`."""
+        return self.renamed.get(module) or loaded_name(module, self.config)
 
 
 def sources_of_plan(plan: Plan) -> Sources:
@@ -66,13 +77,27 @@ def sources_of_decoder(model: Decoder, root: str) -> Sources:
     named = copy.copy(model)
     named.origin = dataclasses.replace(model.origin, form=form)
     table = RuleTable(model.origin.family.rules(model.architecture, form))
-    rules, shapes = {}, dict[str, Shape]()
+    rules, shapes, renamed, offsets = {}, dict[str, Shape](), {}, _added_offsets(model)
+    names_router = any("mlp.gate" in fused.parts for fused in model.origin.family.fused(model.architecture))
     for path, leaf in weights_of(model).items():
         if ".experts." not in path:  # which are no modules there
             own = stored_shapes(named, [dataclasses.replace(leaf, path=path)])
             shapes |= {key: stored.shape for key, stored in own.items()}
-            rules[path] = (*(table.find(path) or (Key(path), {})), tuple(own))
-    return Sources(rules, shapes)
+            rule, indices = table.find(path) or (Key(path), {})
+            rules[path] = (rule.add(offsets[path]) if path in offsets else rule, indices, tuple(own))
+            if path.endswith(".mlp.gate.kernel") and not names_router:
+                router = root + path.removesuffix("mlp.gate.kernel") + model.origin.family.router
+                renamed[next(iter(own)).removesuffix(".weight")] = router
+    return Sources(rules, shapes, renamed=renamed)
+
+
+def _added_offsets(model: Decoder) -> dict[str, float]:
+    """What mlx-lm added to the weights of norms as it converted the base, by path."""
+    if not model.origin.form.mlx:
+        return {}
+    published = abstract_decoder(read_config(model.origin.config)[1], model.dtype)
+    norms = ((keys, node) for keys, node in nnx.iter_graph(published) if isinstance(node, RMSNorm))
+    return {dotted((*keys, "scale")): norm.offset for keys, norm in norms if norm.offset}
 
 
 def weights_of(model: Any) -> dict[str, Leaf]:

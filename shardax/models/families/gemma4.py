@@ -156,7 +156,10 @@ def _rules(architecture: Architecture, form: Form) -> dict[str, Rule]:
 
 
 def _fused(architecture: Architecture) -> list[Fused]:
-    stem = {"per_layer_inputs.projection": "per_layer_model_projection"}
+    stem = {
+        "per_layer_inputs.projection": "per_layer_model_projection",
+        "per_layer_inputs.table": "embed_tokens_per_layer",
+    }
     return renamed(_INPUT_LINEARS | _ROUTED_LINEARS | stem) + fused_experts("experts")
 
 

@@ -90,7 +90,7 @@ def _rules(architecture: Architecture, form: Form) -> dict[str, Rule]:
 
 
 def _fused(architecture: Architecture) -> list[Fused]:
-    return fused_experts("mlp.experts", groups=_width(architecture))
+    return fused_experts("mlp.experts", groups=_width(architecture), transposed=True)
 
 
 GPT_OSS = Family(_read, _rules, form=Form(experts="fused"), fused=_fused, router="mlp.router")

@@ -65,7 +65,7 @@ class Fused:
     """A linear layer of transformers whose outputs are those of our `parts`, in proportion to `sizes`.
 
     With `groups`, the outputs are that many runs, each with its share of every part. A `parameter` is a
-    bare weight, and no module.
+    bare weight, and no module; a `transposed` one has its inputs before its outputs.
     """
 
     name: str
@@ -73,19 +73,20 @@ class Fused:
     sizes: tuple[int, ...]
     groups: int = 1
     parameter: bool = False
+    transposed: bool = False
 
 
 def renamed(names: Mapping[str, str]) -> list[Fused]:
-    """Linear layers that transformers only calls otherwise, from `{ours: theirs}`."""
+    """Layers that transformers only calls otherwise, from `{ours: theirs}`."""
     return [Fused(theirs, (ours,), (1,)) for ours, theirs in names.items()]
 
 
-def fused_experts(module: str, groups: int = 1) -> list[Fused]:
+def fused_experts(module: str, groups: int = 1, transposed: bool = False) -> list[Fused]:
     """The two weights in which transformers holds all experts of `module`."""
     gate, up, down = (f"mlp.experts.{name}" for name in PROJECTIONS)
     return [
-        Fused(f"{module}.gate_up_proj", (gate, up), (1, 1), groups, parameter=True),
-        Fused(f"{module}.down_proj", (down,), (1,), parameter=True),
+        Fused(f"{module}.gate_up_proj", (gate, up), (1, 1), groups, parameter=True, transposed=transposed),
+        Fused(f"{module}.down_proj", (down,), (1,), parameter=True, transposed=transposed),
     ]
 
 
