@@ -7,47 +7,99 @@ On several hosts, start it on each with --distributed.
 
 import argparse
 import json
+import re
 import shutil
 from collections.abc import Iterator
+from datetime import datetime
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
+from jinja2 import Template
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import Tokenizer
 
 import shardax as sx
 
 IGNORED = -100
+ROLES = ("system", "developer", "user", "assistant", "tool")
+
+
+def chat_template(checkpoint: sx.Checkpoint) -> Template:
+    """The model's template, with the tokens and functions that transformers gives it."""
+
+    def refuse(message: str) -> None:
+        raise ValueError(f"The chat template says: {message}")
+
+    settings = {}
+    for name in ("special_tokens_map.json", "chat_template.json", "tokenizer_config.json"):
+        if file := checkpoint.side_file(name):
+            settings |= {key: value for key, value in json.loads(file.read_bytes()).items() if value}
+    file = checkpoint.side_file("chat_template.jinja")
+    source = file.read_text(encoding="utf-8-sig") if file else settings.get("chat_template")
+    if isinstance(source, list):
+        source = {entry["name"]: entry["template"] for entry in source}.get("default")
+    if not source:
+        raise ValueError(f"{checkpoint.name} has no chat template. Give --model an instruct model.")
+    # `generation` blocks only mark the replies, which are found below in any template.
+    source = re.sub(r"({%-?\s*)(end)?generation\b", lambda m: m[1] + ("endif" if m[2] else "if true"), source)
+    sandbox = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    given = {
+        k: v["content"] if isinstance(v, dict) else v for k, v in settings.items() if k.endswith("_token")
+    }
+    given |= {"tools": None, "raise_exception": refuse, "strftime_now": datetime.now().strftime}
+    return sandbox.from_string(source, given)
+
+
+def messages_of(line: str) -> list[dict]:
+    """The turns of `{"messages": [{"role": "user", "content": "..."}, ...]}`."""
+    messages = record.get("messages") if isinstance(record := json.loads(line), dict) else None
+    if not isinstance(messages, list):
+        raise ValueError(f'Expected an object with a list of "messages", but found {line:.60}')
+    for turn in messages:
+        if not (
+            isinstance(turn, dict) and turn.get("role") in ROLES and isinstance(turn.get("content"), str)
+        ):
+            raise ValueError(f'A message needs a "role" of {ROLES} and text as its "content": {turn!r:.80}')
+    if all(turn["role"] != "assistant" for turn in messages):
+        raise ValueError('No message has the role "assistant", so there is nothing to learn.')
+    return messages
+
+
+def labelled(messages: list[dict], template: Template, tokenizer: Any) -> tuple[list[int], list[int]]:
+    """A conversation's tokens, and their labels: the assistant's tokens, and IGNORED for the rest."""
+    tokens, labels, done = [], [], ""
+    for turn in (turn for turn, message in enumerate(messages) if message["role"] == "assistant"):
+        for is_reply in (False, True):
+            text = template.render(messages=messages[: turn + is_reply], add_generation_prompt=not is_reply)
+            if not text.startswith(done):
+                raise ValueError("This chat template rewrites earlier turns. Give one reply in each line.")
+            # The text is encoded from its start, as a piece of it alone may give other tokens.
+            ids = list(tokenizer.encode(text, add_special_tokens=False, padding=None, truncation=None).ids)
+            same = next((i for i, token in enumerate(tokens) if ids[i : i + 1] != [token]), len(tokens))
+            labels[same:] = ids[same:] if is_reply else [IGNORED] * (len(ids) - same)
+            tokens, done = ids, text
+    return tokens, labels
 
 
 def encoded(checkpoint: sx.Checkpoint, data: Path) -> Iterator[tuple[list[int], list[int]]]:
-    """Each conversation's tokens, and their labels: the assistant's tokens, and IGNORED for the rest."""
+    """The tokens and labels of each line of `data`."""
     tokenizer = Tokenizer.from_file(str(checkpoint.side_file("tokenizer.json"))).compile()
-    settings = json.loads(Path(checkpoint.side_file("tokenizer_config.json")).read_bytes())
-    file = checkpoint.side_file("chat_template.jinja")
-    source = Path(file).read_text(encoding="utf-8") if file else settings.pop("chat_template")
-    template = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True).from_string(
-        source, settings
-    )
-    for line in filter(str.strip, data.read_text(encoding="utf-8-sig").split("\n")):
-        messages, tokens, labels, done = json.loads(line)["messages"], [], [], ""
-        for turn in (turn for turn, message in enumerate(messages) if message["role"] == "assistant"):
-            for is_reply in (False, True):
-                text = template.render(
-                    messages=messages[: turn + is_reply], add_generation_prompt=not is_reply
-                )
-                if not text.startswith(done):
-                    raise ValueError(
-                        "This chat template rewrites earlier turns. Give one reply in each line."
-                    )
-                ids, done = list(tokenizer.encode(text[len(done) :], add_special_tokens=False).ids), text
-                tokens += ids
-                labels += ids if is_reply else [IGNORED] * len(ids)
-        yield tokens, labels
+    template = chat_template(checkpoint)
+    for number, line in enumerate(data.read_text(encoding="utf-8-sig").split("\n"), 1):
+        try:
+            if line.strip():
+                yield labelled(messages_of(line), template, tokenizer)
+        except json.JSONDecodeError as error:
+            raise ValueError(f"Line {number} of {data} must be one JSON object: {error.msg}.") from None
+        except ValueError as error:
+            raise ValueError(f"Line {number} of {data}: {error}") from None
 
 
 def packed(conversations: list[tuple[list[int], list[int]]], length: int) -> np.ndarray:
@@ -55,6 +107,10 @@ def packed(conversations: list[tuple[list[int], list[int]]], length: int) -> np.
     rows, used = [], length
     for index, (tokens, labels) in enumerate(conversations, 1):
         size = min(len(tokens) - 1, length)
+        if max(labels[: size + 1]) == IGNORED:
+            raise ValueError(
+                f"Conversation {index} has no reply in its first {length} tokens. Raise --tokens, or drop it."
+            )
         if used + size > length:
             rows.append(np.repeat([[0], [IGNORED], [0]], length, axis=1))
             used = 0
@@ -79,6 +135,11 @@ def main(options: argparse.Namespace) -> None:
     mesh, flat = jax.make_mesh((jax.device_count(),), ("fsdp",)), sx.Flat("fsdp")
     checkpoint, leads = sx.open(options.model), jax.process_index() == 0
     rows = packed(list(encoded(checkpoint, options.data)), options.tokens)
+    if len(rows) < 2 * options.rows:
+        raise ValueError(
+            f"{options.data} fills {len(rows)} rows, and a batch and the held-out one need {2 * options.rows}. "
+            "Add conversations, or lower --rows."
+        )
     held_out, rows = rows[: options.rows], rows[options.rows :]
 
     def batch(rows: np.ndarray) -> jax.Array:

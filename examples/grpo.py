@@ -56,7 +56,7 @@ def main(options: argparse.Namespace) -> None:
     sampling = jax.make_mesh((count // options.tp, options.tp), ("data", "tp"))
     checkpoint = sx.open(options.model)
     tokenizer = Tokenizer.from_file(str(checkpoint.side_file("tokenizer.json"))).compile()
-    prompts = [list(tokenizer.encode(prompt).ids) for prompt in PROMPTS]
+    prompts = [list(tokenizer.encode(prompt, padding=None, truncation=None).ids) for prompt in PROMPTS]
     policy = sx.load_pretrained(checkpoint, training, flat, jnp.float32)
     optimizer = nnx.Optimizer(policy, optax.adam(options.learning_rate), wrt=nnx.Param)
     state = sx.shard({"policy": policy, "optimizer": optimizer}, flat, mesh=training)
