@@ -23,6 +23,7 @@ from shardax.layouts.targets import is_abstract
 from shardax.layouts.tree_moves import gathered
 from shardax.layouts.trees import copy_of, dotted, flatten
 from shardax.nn.adapter import LoRA, adapter_of
+from shardax.nn.experts import Experts
 from shardax.nn.linen_boxes import Adapted, Replaced
 from shardax.nn.saved_modules import own_weights, settle, with_own_weights
 from shardax.nn.selection import ALL_LAYERS
@@ -164,7 +165,7 @@ def with_adapters(
         (*leading, inputs, outputs), axes = _matrix_layout(site)
         rate = 0.0 if site.kind == "embedding" else dropout
         if nodes is None:
-            lora = LoRA(a, b, scale, axes, nnx.Dropout(rate, rngs=rngs) if rate else None, attends)
+            lora = LoRA(a, b, scale, axes, _dropout(site, rate, rngs) if rate else None, attends)
             a, b = lora.a, lora.b
         a = laid_out(a, site.weight, (*leading, inputs, ()))
         b = laid_out(b, site.weight, (*leading, (), outputs))
@@ -175,6 +176,16 @@ def with_adapters(
         else:
             boxes[site.keys] = Adapted(nodes[site.keys], a, b, float(scale), rate, attends)
     return adapted if nodes is None else with_nodes(adapted, boxes)
+
+
+def _dropout(site: Site, rate: float, rngs: nnx.Rngs | None) -> nnx.Dropout:
+    """A stack of layers gets a stream for each, so that a scan can part it as it parts the weights."""
+    dropout: Any = nnx.Dropout(rate, rngs=rngs)
+    if layers := site.shape[: -3 if isinstance(site.layer, Experts) else -2]:
+        key, count = dropout.rngs.key, dropout.rngs.count
+        key.set_value(jax.random.split(key.get_value(), layers))
+        count.set_value(jnp.zeros(layers, count.get_value().dtype))
+    return dropout
 
 
 def _matrix_layout(site: Site) -> tuple[tuple[Any, ...], tuple[Any, ...]]:

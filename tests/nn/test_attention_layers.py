@@ -256,3 +256,12 @@ def test_a_linen_scan_runs_packed_and_adapted_layers():
     close(net.apply(adapted, x, None)[0], want)
     with sx.nn.linen_kernels():
         close(net.apply(adapted, x, None)[0], want)
+
+
+def test_each_layer_of_a_stack_has_its_own_dropout():
+    stack = jax.tree.map(
+        lambda weight: np.stack([weight] * 2), nnx.Linear(32, 4, kernel_init=_normal, rngs=nnx.Rngs(0))
+    )
+    model = trained(stack, "*", dropout=0.5)
+    masks = nnx.scan(lambda layer: layer.lora.dropout(np.ones(32, "f")), in_axes=0, out_axes=0)(model)
+    assert not np.array_equal(*masks)
