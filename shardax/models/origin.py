@@ -10,8 +10,10 @@ from shardax.errors import ConfigError
 from shardax.io.files.json_text import parse_json
 from shardax.io.formats import side_files
 from shardax.io.views.checkpoint import Checkpoint
+from shardax.models.architecture import Architecture
 from shardax.models.families.family import Family
 from shardax.models.families.form import Form
+from shardax.models.settings import Settings
 
 _GENERATION_CONFIG = "generation_config.json"
 
@@ -59,6 +61,10 @@ class Origin:
         """The origin of a model that has changed so that it needs another config and other headers."""
         digest = _digest(config, self.files, checkpoint)
         return dataclasses.replace(self, digest=digest, config=config, checkpoint=checkpoint)
+
+    def _configured(self) -> Architecture:
+        """What the text model's settings alone describe, before anything that the tensors or a user changed."""
+        return self.family.read(Settings(self.config.get("text_config") or self.config))
 
     def __repr__(self) -> str:
         return f"Origin({'a config' if self.checkpoint is None else repr(self.checkpoint.name)})"

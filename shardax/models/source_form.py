@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import os
 import warnings
-from collections.abc import Mapping
 from typing import Any, Literal
 
 import jax
@@ -26,6 +25,7 @@ from shardax.models.builders import abstract_decoder, plan_of
 from shardax.models.decoder import Decoder
 from shardax.models.families.form import NOT_WEIGHTS
 from shardax.models.layers.delta_net import DeltaNet
+from shardax.models.origin import Origin
 from shardax.planning.plans import Plan
 from shardax.quant.formats import Format, Integer
 from shardax.quant.packed import PackedArray
@@ -64,7 +64,7 @@ def save(
     distributed.barrier()  # comparing the values is a collective
     dtype = _unrounded_dtype(leaves, plan) if dtype is None else float_dtype(dtype)
     named = model.dtype if dtype is None and origin.checkpoint is None else dtype
-    checkpoint.config = _config(origin.config, model.architecture.tied, named)
+    checkpoint.config = _config(origin, model.architecture.tied, named)
     checkpoint._carried = origin.files
     plan.export(model, folder, dtype=dtype, scheme=scheme, progress=progress)
 
@@ -118,12 +118,13 @@ def _unrounded_dtype(leaves: list[Leaf], plan: Plan) -> np.dtype | None:
     return functools.reduce(jnp.promote_types, {leaf.dtype for leaf in dense})
 
 
-def _config(source: Mapping[str, Any], tied: bool, dtype: np.dtype | None) -> dict[str, Any]:
+def _config(origin: Origin, tied: bool, dtype: np.dtype | None) -> dict[str, Any]:
     """The source's config, mended where it no longer describes the weights."""
-    config = copy.deepcopy(dict(source))
+    config = copy.deepcopy(dict(origin.config))
     levels = [config, *([config["text_config"]] if config.get("text_config") else [])]
+    was_untied = not tied and origin._configured().tied  # a family may tie where its config is silent
     for level in levels:
-        if not tied and level.get("tie_word_embeddings"):
+        if was_untied or (not tied and level.get("tie_word_embeddings")):
             level["tie_word_embeddings"] = False
         if dtype is not None:
             names = [name for name in _DTYPE_NAMES if name in level] or _DTYPE_NAMES[:1]

@@ -106,3 +106,18 @@ def test_a_registered_family_brings_its_own_settings_and_names(tmp_path, monkeyp
 def test_a_name_in_place_of_an_open_checkpoint_is_explained():
     with pytest.raises(ConfigError, match=r"sx\.open"):
         sx.models.plan("some/model")
+
+
+def test_a_head_of_its_own_is_exported_as_such_where_the_family_ties_by_default(tmp_path):
+    config, tensors = config_of("gemma3_vl"), tensors_of("gemma3_vl")
+    for level in (config, config["text_config"]):
+        del level["tie_word_embeddings"]
+    table = next(key for key in tensors if key.endswith("model.embed_tokens.weight"))
+    tensors = {key: value for key, value in tensors.items() if "vision" not in key and "modal" not in key}
+    tensors[table.replace("model.embed_tokens", "lm_head")] = -tensors[table]
+    with pytest.warns(sx.errors.ShardaxWarning, match="not tied"):
+        model = sx.load_pretrained(written(tmp_path / "source", config, tensors))
+    sx.save_pretrained(model, tmp_path / "export")
+    exported = sx.open(tmp_path / "export").config
+    for level in (exported, exported["text_config"]):
+        assert level.get("tie_word_embeddings") is False

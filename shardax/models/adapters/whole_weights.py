@@ -24,7 +24,6 @@ from shardax.layouts.trees import Leaf, dotted, flatten
 from shardax.models.blank_headers import stored_shapes
 from shardax.models.builders import abstract_decoder
 from shardax.models.decoder import Decoder
-from shardax.models.families.catalog import read_config
 from shardax.models.layers.parts import RMSNorm
 from shardax.nn.saved_modules import ORIGINALS
 from shardax.planning.plans import Plan
@@ -95,7 +94,7 @@ def _added_offsets(model: Decoder) -> dict[str, float]:
     """What mlx-lm added to the weights of norms as it converted the base, by path."""
     if not model.origin.form.mlx:
         return {}
-    published = abstract_decoder(read_config(model.origin.config)[1], model.dtype)
+    published = abstract_decoder(model.origin._configured(), model.dtype)
     norms = ((keys, node) for keys, node in nnx.iter_graph(published) if isinstance(node, RMSNorm))
     return {dotted((*keys, "scale")): norm.offset for keys, norm in norms if norm.offset}
 
