@@ -137,6 +137,11 @@ def flatten(tree: Any) -> tuple[list[Leaf], Rebuild]:
     return walk.leaves, rebuild
 
 
+def is_array(node: Any) -> bool:
+    """Whether `node` is an array of any kind. A Linen module and `jnp.float32` have a `dtype` too."""
+    return isinstance(node, _ARRAYS)
+
+
 def is_maker(tree: Any) -> bool:
     """Whether `tree` is a function that makes a model, and not a model, which is callable too."""
     return callable(tree) and not isinstance(tree, nnx.Module) and not is_equinox(tree)

@@ -17,7 +17,7 @@ from shardax.layouts.flat_array import FlatArray, buffer_of
 from shardax.layouts.placement import spec_of, splits_of
 from shardax.layouts.targets import WHOLE, parts_of
 from shardax.layouts.tree_moves import constrain
-from shardax.layouts.trees import flatten
+from shardax.layouts.trees import flatten, is_array
 from shardax.training.arguments import Arguments, sort_arguments
 from shardax.training.device_step import DeviceStep, Inputs, Outputs
 from shardax.training.known_layouts import remember_layouts
@@ -221,7 +221,7 @@ def _gradient_tree(model: Any, buffers: dict[int, jax.Array]) -> Any:
     }
     tree = rebuild([grads.get(index) for index in range(len(leaves))])
     if not isinstance(model, (nnx.Pytree, nnx.State)):
-        return jax.tree.map(lambda leaf: leaf if hasattr(leaf, "dtype") else None, tree)  # such as a function
+        return jax.tree.map(lambda leaf: leaf if is_array(leaf) else None, tree)  # such as a function
     chosen = {leaves[index].keys for index in grads}
     state = tree if isinstance(model, nnx.State) else nnx.state(tree, graph=True)
     return nnx.from_flat_state([(path, held) for path, held in nnx.to_flat_state(state) if path in chosen])

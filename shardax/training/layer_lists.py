@@ -6,14 +6,16 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
+from flax import linen
 
 from shardax.errors import ConfigError, ShardaxWarning
 from shardax.layouts.ambient_mesh import on_own_mesh
 from shardax.layouts.host_memory import on_device
+from shardax.layouts.trees import is_array
 from shardax.training.arguments import is_mutable
 from shardax.training.layer_loops import Kind, after, loop, repetition
 from shardax.training.layer_shards import LayerShards
-from shardax.training.origins import origin_of
+from shardax.training.origins import gathered_shapes, origin_of
 from shardax.training.recompute import POLICIES, Policy, Recompute, policy_of
 from shardax.training.tangents import with_tangent_of
 
@@ -61,6 +63,13 @@ def apply_layers(
             ShardaxWarning,
             stacklevel=3,
         )
+    if any(isinstance(layer, linen.Module) for layer in layers) and gathered_shapes():
+        warnings.warn(
+            "All layers' weights are gathered at once, as a Linen module does not hold them. Pass each layer's "
+            "variables, and `apply` the module to them in layer_fn.",
+            ShardaxWarning,
+            stacklevel=3,
+        )
     kinds = _kinds(layer_fn, layers, apart, policy, has_aux)
     loops = _should_loop(apart, x, policy)
     auxes: list[Any] = []
@@ -88,7 +97,7 @@ def _kinds(
     kinds = []
     for layer, shards in zip(layers, apart, strict=True):
         leaves, structure = jax.tree.flatten(layer)
-        settings = [(type(leaf), leaf) for leaf in leaves if not hasattr(leaf, "dtype")]
+        settings = [(type(leaf), leaf) for leaf in leaves if not is_array(leaf)]
         ties = [(leaf.path, leaf.aliases) for leaf in shards.leaves]
         signature = (structure, settings, ties, list(map(jax.typeof, shards.shards)), shards.gathers)
         kind = next((kind for kind in distinct if kind.signature == signature), None)

@@ -92,8 +92,13 @@ class _Run:
 
     def __init__(self, kind: Kind, layers: list[LayerShards], length: int) -> None:
         self.kind, self.layers, self.length = kind, layers, length
-        self._shards = lax.stop_gradient([layer.shards for layer in layers])
         self._trained = _reduced_together(layers[0])
+        # The others keep their own gradient, for a `jax.grad` around the step that froze them.
+        stacked = set().union(*self._trained)
+        self._shards = [
+            [lax.stop_gradient(shard) if at in stacked else shard for at, shard in enumerate(layer.shards)]
+            for layer in layers
+        ]
 
     def rows(self, previous: Any) -> Any:
         """What to scan over: each layer's index, and stacks of the arrays that get a gradient.

@@ -97,15 +97,13 @@ class LayerShards:
         if added := sorted(after.keys() - {leaf.path for leaf in self.leaves}):
             message = f"The layer added {added[0]}, which is lost. Return it with has_aux=True."
             warnings.warn(message, ShardaxWarning, stacklevel=2)
-        given = (
-            (index, self.leaves[index], whole) for (index, _), whole in zip(self.owners, wholes, strict=True)
-        )
+        given = {index: whole for (index, _), whole in zip(self.owners, wholes, strict=True)}
         return x, (
             aux,
             {
                 i: after[leaf.path]
-                for i, leaf, old in given
-                if is_mutable(leaf) and after[leaf.path] is not old
+                for i, leaf in enumerate(self.leaves)
+                if is_mutable(leaf) and after[leaf.path] is not given.get(i, leaf.value)
             },
         )
 

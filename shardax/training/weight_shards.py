@@ -28,7 +28,7 @@ class Gather:
         tiles: For each axis of the buffer, the other mesh axes that cut it. Those cuts stay.
         placement: The flat placement, if the buffer is flat.
         dtype: What the shard is cast to before it is sent, if anything.
-        frozen: Whether it is known to get no gradient.
+        frozen: Whether the step that gathers it takes no gradient for it.
         local: Whether it is one device's shard in a `shard_map` over `splits`, or else the whole buffer.
     """
 

@@ -2,7 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
+from flax import linen, nnx
 from jax.sharding import PartitionSpec as P
 
 import shardax as sx
@@ -112,6 +112,34 @@ def test_frozen_layers_get_no_gradient_and_send_none():
         line for line in step.lower(layers, x).as_text("hlo").splitlines() if " reduce-scatter(" in line
     )
     assert "= f32[10]" in scatter
+
+
+def test_a_gradient_around_evaluate_reaches_the_layers():
+    plain, x = list(values(2, 4, 4)), values(2, 4)
+    evaluated = sx.evaluate(lambda layers, x: sx.apply_layers(lambda w, x: x @ w, layers, x).mean())
+    found = jax.jit(jax.grad(evaluated))(sx.shard(plain, FLAT, mesh=mesh_of(fsdp=2)), x)
+    assert_close(found, jax.jit(jax.grad(lambda w: (x @ w[0] @ w[1]).mean()))(plain))
+
+
+def test_linen_modules_are_not_taken_for_alike():
+    def loss(kernels, x):
+        layers = [linen.Dense(4, use_bias=False).bind({"params": {"kernel": kernel}}) for kernel in kernels]
+        return sx.apply_layers(lambda layer, x: layer(x), layers, x).mean()
+
+    kernels, x = list(values(2, 4, 4)), values(2, 4)
+    assert_close(loss(kernels, x), (x @ kernels[0] @ kernels[1]).mean())
+    with pytest.warns(ShardaxWarning, match="Pass each layer's variables"):
+        jax.eval_shape(sx.evaluate(loss), sx.shard(kernels, FLAT, mesh=mesh_of(fsdp=2)), x)
+
+
+def test_a_counter_that_is_a_python_number_advances():
+    def counting(count, x):
+        count.set_value(count.get_value() + 1)
+        return x
+
+    counts = [nnx.Variable(0), nnx.Variable(5)]
+    sx.apply_layers(counting, counts, np.ones(2))
+    assert [count.get_value() for count in counts] == [1, 6]
 
 
 class Block(nnx.Module):

@@ -77,8 +77,9 @@ def test_an_equinox_model_is_saved_restored_exported_and_planned(tmp_path):
 
 def test_a_python_float_of_a_plain_tree_is_still_trained():
     params = {"w": sx.shard(X[0], FLAT, mesh=mesh_of(fsdp=2)), "b": 0.0, "activation": jnp.abs}
+    params["dtype"] = jnp.float32
     _, grads = sx.value_and_grad(lambda p, x: (p["activation"](x @ p["w"]) + p["b"]).mean())(params, X)
-    assert grads["b"] == 1 and grads["activation"] is None
+    assert grads["b"] == 1 and grads["activation"] is None and grads["dtype"] is None
 
 
 def linear():
