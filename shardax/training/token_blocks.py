@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from shardax.kernels.problems import device_of
+from shardax.layouts.placement import splits_of
 from shardax.training.tangents import with_tangent_of
 
 # The values in a block's widest array.
@@ -29,14 +30,29 @@ def in_token_blocks(
         return function(weights, x, *others)
     # The last of the longest axes, as it is the first that a mesh usually splits.
     axis = max(range(len(tokens)), key=lambda axis: (tokens[axis], axis))
-    length = tokens[axis]
-    count = -(-length // max(1, block * length // (math.prod(tokens) * width)))
+    most = block * tokens[axis] // (math.prod(tokens) * width)
+    sharding = jax.typeof(x).sharding
+    world = math.prod(sharding.mesh.shape[name] for name in splits_of(sharding.spec, x.ndim)[axis])
+    if world == 1:
+        return _along(axis, most, function, weights, x, *others)
+    # An Explicit split cannot be padded or cut, so each device's run of tokens is.
+    runs = (a.reshape(*tokens[:axis], world, -1, *a.shape[axis + 1 :]) for a in (x, *others))
+    y = _along(axis + 1, most // world, function, weights, *runs)
+    return y.reshape(*tokens, *y.shape[len(tokens) + 1 :])
+
+
+def _along(axis: int, most: int, function: Callable[..., jax.Array], weights: Any, *inputs: Any) -> jax.Array:
+    """`function` in a loop over blocks of at `most` so many indices of `axis`."""
+    length = inputs[0].shape[axis]
+    count = -(-length // max(1, most))
     size = -(-length // count)
 
     def blocks(array: jax.Array) -> jax.Array:
-        padding = [(0, count * size - length if each == axis else 0) for each in range(array.ndim)]
-        shape = (*array.shape[:axis], count, size, *array.shape[axis + 1 :])
-        return jnp.moveaxis(jnp.pad(array, padding, "edge").reshape(shape), axis, 0)
+        if spare := count * size - length:  # real tokens, as `function` may divide by zeros
+            array = jnp.concatenate([array, jax.lax.slice_in_dim(array, 0, spare, axis=axis)], axis)
+        return jnp.moveaxis(
+            array.reshape(*array.shape[:axis], count, size, *array.shape[axis + 1 :]), axis, 0
+        )
 
     leaves, structure = jax.tree.flatten(weights)
     wide = {index: leaf.astype(jnp.float32) for index, leaf in enumerate(leaves) if _is_narrow(leaf)}
@@ -47,7 +63,7 @@ def in_token_blocks(
         own = [with_tangent_of(leaf, wide[i]) if i in wide else leaf for i, leaf in enumerate(leaves)]
         return function(jax.tree.unflatten(structure, own), *arrays)
 
-    y = jnp.moveaxis(jax.lax.map(of_block, [blocks(array) for array in (x, *others)]), 0, axis)
+    y = jnp.moveaxis(jax.lax.map(of_block, [blocks(array) for array in inputs]), 0, axis)
     y = y.reshape(*y.shape[:axis], count * size, *y.shape[axis + 2 :])
     return jax.lax.slice_in_dim(y, 0, length, axis=axis)
 

@@ -1,6 +1,7 @@
 """`log_probs`: the cross-entropy of a language model, a block of logits at a time."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,8 +12,10 @@ from jax.typing import ArrayLike
 
 from shardax.errors import ConfigError, ShapeMismatchError
 from shardax.kernels.matmul import matmul
-from shardax.layouts.ambient_mesh import on_own_mesh
+from shardax.layouts.ambient_mesh import is_tracing, on_own_mesh
 from shardax.layouts.auto_axes import with_auto_axes
+from shardax.layouts.tree_moves import for_computing
+from shardax.layouts.trees import is_array
 from shardax.training.token_blocks import in_token_blocks
 
 
@@ -33,12 +36,36 @@ def log_probs(head: Any, hidden: ArrayLike, targets: ArrayLike) -> jax.Array:
         raise ConfigError(
             f"The head must be a kernel [features, vocab], a module or a function, not {head!r}."
         )
-    if not all(hasattr(leaf, "dtype") for leaf in jax.tree.leaves(head)):
-        head = jax.tree_util.Partial(head)  # so that it passes through `jit`
+    run: Callable[..., Any] = with_auto_axes
+    if not all(map(is_array, jax.tree.leaves(head))):
+        head, run = _of_arrays(for_computing(head)), _directly
     hidden = jnp.asarray(hidden)
     token = jax.ShapeDtypeStruct((1,) * (hidden.ndim - 1) + hidden.shape[-1:], hidden.dtype)
-    vocab = jax.eval_shape(functools.partial(with_auto_axes, _logits), token, head)[0].shape[-1]
-    return with_auto_axes(_scores, hidden, _checked_targets(targets, hidden.shape[:-1], vocab), head)[0]
+    vocab = jax.eval_shape(functools.partial(run, _logits), token, head)[0].shape[-1]
+    return run(_scores, hidden, _checked_targets(targets, hidden.shape[:-1], vocab), head)[0]
+
+
+def _of_arrays(head: Any) -> Any:
+    """`head` as a pytree of arrays alone. It closes over the rest."""
+    leaves, structure = jax.tree.flatten(head)
+
+    def call(arrays: dict[int, Any], hidden: jax.Array) -> jax.Array:
+        return _call(structure.unflatten([arrays.get(at, leaf) for at, leaf in enumerate(leaves)]), hidden)
+
+    return jax.tree_util.Partial(call, {at: leaf for at, leaf in enumerate(leaves) if is_array(leaf)})
+
+
+def _directly(function: Callable[..., Any], hidden: jax.Array, *arguments: Any) -> Any:
+    """For a head that closes over arrays: a cached program would keep old values, and their axes stay Explicit."""
+    mesh = jax.typeof(hidden).sharding.mesh
+    if not (is_tracing() and mesh.explicit_axes and jax.sharding.get_abstract_mesh().empty):
+        return function(hidden, *arguments)
+
+    def on_mesh(*arguments: Any) -> Any:
+        with jax.sharding.use_abstract_mesh(mesh):
+            return function(*arguments)
+
+    return jax.jit(on_mesh)(hidden, *arguments)
 
 
 def _checked_targets(targets: Any, shape: tuple[int, ...], vocab: int) -> Any:
@@ -67,8 +94,8 @@ def _logits(hidden: jax.Array, head: Any) -> tuple[jax.Array, None]:
 
 
 def _scores(hidden: jax.Array, targets: jax.Array, head: Any) -> tuple[jax.Array, None]:
-    vocab = jax.eval_shape(_call, head, hidden).shape[-1]
-    targets = targets.astype(jnp.int32)
+    vocab = jax.eval_shape(functools.partial(_call, head), hidden).shape[-1]
+    targets = jnp.asarray(targets, jnp.int32)
     scores = in_token_blocks(_of_block, head, vocab, hidden, targets)
     return jnp.where(targets < 0, 0, jnp.where(targets < vocab, scores, jnp.nan)), None
 

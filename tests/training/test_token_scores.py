@@ -1,9 +1,10 @@
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
+from flax import linen, nnx
 from jax.sharding import PartitionSpec as P
 
 import shardax as sx
@@ -58,6 +59,39 @@ def test_a_function_may_close_over_a_packed_head():
     )
     assert_close(with_gradients(ours, *arguments), expected)
     assert_close(sx.log_probs(packed, arguments[1], TARGETS), plain(arguments[1] @ sx.dequantize(packed)))
+
+
+def test_a_method_scores_with_its_present_weights():
+    embed, x = nnx.Embed(VOCAB, FEATURES, rngs=nnx.Rngs(0)), values(2, 23, FEATURES)
+    sx.log_probs(embed.attend, x, TARGETS)
+    embed.embedding[...] *= 2
+    assert_close(sx.log_probs(embed.attend, x, TARGETS), plain(embed.attend(x)))
+
+
+@slow
+@pytest.mark.parametrize("kind", ["linen", "equinox"])
+def test_the_head_may_be_a_module_that_is_more_than_arrays(kind):
+    def head(kernel):
+        if kind == "linen":
+            return linen.Dense(VOCAB, use_bias=False).bind({"params": {"kernel": kernel}})
+        return eqx.Partial(jnp.tensordot, b=kernel, axes=1)
+
+    arguments = values(FEATURES, VOCAB) / 4, values(2, 23, FEATURES)
+    assert_close(sx.log_probs(head(arguments[0]), arguments[1], TARGETS), plain(arguments[1] @ arguments[0]))
+    found = with_gradients(lambda kernel, x: sx.log_probs(head(kernel), x, TARGETS), *arguments)
+    assert_close(found, with_gradients(lambda kernel, x: plain(x @ kernel), *arguments))
+
+
+@slow
+@pytest.mark.parametrize("shape", [(2, 23), (46,)])
+def test_a_function_may_close_over_weights_on_explicit_axes(shape):
+    kernel, x, mesh = values(FEATURES, VOCAB) / 4, values(*shape, FEATURES), mesh_of(True, fsdp=2)
+    found = with_gradients(
+        lambda kernel, x: sx.log_probs(lambda x: x @ kernel, x, TARGETS.reshape(shape)),
+        sx.shard(kernel, P(), mesh=mesh),
+        sx.global_batch(x, mesh),
+    )
+    assert_close(found, with_gradients(lambda kernel, x: plain(x.reshape(2, 23, -1) @ kernel), kernel, x))
 
 
 @slow
