@@ -121,6 +121,11 @@ def _checked_beside(tokens: Any, name: str, array: Any) -> Any:
     return array
 
 
+def _widened(ids: Any) -> Any:
+    """In a narrow dtype, what ids are compared with would wrap, as a vocabulary of 256 does in uint8."""
+    return ids if ids is None or ids.dtype.itemsize >= 4 else ids.astype(np.int32)
+
+
 def _looks_like_a_mask(positions: Any) -> Any:
     """No sequence has two tokens at position 1."""
     ones = positions == 1
@@ -129,7 +134,9 @@ def _looks_like_a_mask(positions: Any) -> Any:
 
 def arranged(tokens: jax.Array, given: Given, vocab: jax.Array) -> tuple[Rows, None]:
     """The rows for the layers. Causal layers never look ahead, so padding is harmless once it comes last."""
+    tokens = _widened(tokens)
     given = jax.tree.map(lambda array: jnp.broadcast_to(array, tokens.shape), given)
+    given = given._replace(positions=_widened(given.positions), second=_widened(given.second))
     attended = None if given.attention_mask is None else given.attention_mask.astype(bool)
     if given.second is not None:
         is_mask = _looks_like_a_mask(given.second)
@@ -167,7 +174,7 @@ def at_last_token(
     hidden: jax.Array, tokens: jax.Array, attention_mask: jax.Array | None, pad_token: jax.Array | None
 ) -> tuple[jax.Array, None]:
     """`hidden` `[batch, features]` at each row's last token that is no padding."""
-    real = jnp.ones_like(tokens, bool) if pad_token is None else tokens != pad_token
+    real = jnp.ones_like(tokens, bool) if pad_token is None else _widened(tokens) != pad_token
     real = real if attention_mask is None else real & jnp.broadcast_to(attention_mask != 0, real.shape)
     last = jnp.where(real, jnp.arange(tokens.shape[1])[None], 0).max(axis=1)
     return jnp.take_along_axis(hidden, last[:, None, None], axis=1)[:, 0], None
@@ -182,4 +189,4 @@ def without_padding(targets: Any, attention_mask: Any, vocab: int) -> Any:
     if attended.shape not in (targets.shape, (1, targets.shape[1])):
         return targets
     goes_on = xp.pad(attended[:, 1:], ((0, 0), (0, 1)))
-    return xp.where(attended & (goes_on | (targets < vocab)), targets.astype(np.int32), -100)
+    return xp.where(attended & (goes_on | (_widened(targets) < vocab)), targets.astype(np.int32), -100)

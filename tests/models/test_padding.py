@@ -87,6 +87,17 @@ def test_an_id_outside_the_vocabulary_spoils_only_what_follows_it(pad):
         model(tokens)
 
 
+@pytest.mark.slow
+def test_ids_may_fill_a_narrow_dtype():
+    sizes = {"vocab_size": 256, "hidden_size": 8, "intermediate_size": 8}
+    model = sx.models.create(
+        {"model_type": "llama", "num_hidden_layers": 1, "num_attention_heads": 1} | sizes
+    )
+    scores = jax.jit(lambda ids: model.log_probs(ids, ids, attention_mask=np.ones(3, int)))
+    ids = np.array([[7, 255, 200]])
+    np.testing.assert_allclose(scores(ids.astype(np.uint8)), scores(ids), rtol=1e-6)
+
+
 @pytest.mark.parametrize(("mask", "advice"), [(MASK * 2, "segment_ids"), (MASK * -1e9, "not values to add")])
 def test_what_is_no_mask_of_zeros_and_ones_is_refused(mask, advice):
     with pytest.raises(ConfigError, match=advice):
