@@ -50,7 +50,8 @@ def _of_arrays(head: Any) -> Any:
     leaves, structure = jax.tree.flatten(head)
 
     def call(arrays: dict[int, Any], hidden: jax.Array) -> jax.Array:
-        return _call(structure.unflatten([arrays.get(at, leaf) for at, leaf in enumerate(leaves)]), hidden)
+        given = [arrays.get(at, leaf) for at, leaf in enumerate(leaves)]
+        return _call(jax.tree.unflatten(structure, given), hidden)
 
     return jax.tree_util.Partial(call, {at: leaf for at, leaf in enumerate(leaves) if is_array(leaf)})
 
