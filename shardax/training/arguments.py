@@ -63,7 +63,7 @@ class Arguments:
         trained: The weights that get a gradient.
         frozen: The other weights.
         state: The Variables that the loss may update, such as RNG counters and batch statistics.
-        keys: The PRNG keys, which get a stream of their own on each device.
+        keys: The PRNG keys, which get a stream of their own on each device. One may be state too.
         shared: The arguments that every device sees whole.
         batch_axes: The mesh axes that the batch is split over.
         manual_axes: Those and the axes of flat layouts. Any other axis is left to the compiler, and
@@ -101,6 +101,7 @@ def sort_arguments(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], op
             continue  # a Python number stays one
         if _is_key(leaf):
             keys.append(index)
+            state += [index] * is_mutable(leaf)
         elif index in selected:
             trained.append(index)
         elif is_mutable(leaf):
@@ -119,6 +120,13 @@ def sort_arguments(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], op
         shared += [index for index in batch if not any(splits[index])]
         splits = {index: found for index, found in splits.items() if any(found)}
     rows = {index: _rows(leaves[index], found, mesh, options) for index, found in splits.items()}
+    if batch and not rows and options.microbatches > 1:
+        warnings.warn(
+            f"batch_spec splits no argument, so each of the {options.microbatches} microbatches is the whole "
+            "batch again. Name a mesh axis for the rows, or use one microbatch.",
+            ShardaxWarning,
+            stacklevel=4,
+        )
     if spec is None:
         _check_one_batch(
             [leaves[index] for index, found in rows.items() if found.local_shape != leaves[index].shape]
@@ -163,8 +171,8 @@ def _as_array(leaf: Leaf) -> Leaf:
 
 
 def _is_key(leaf: Leaf) -> bool:
-    if isinstance(leaf.value, Composite):
-        return False
+    if isinstance(leaf.value, Composite) or isinstance(leaf.variable, nnx.RngCount):
+        return False  # the counters of a stack of two layers would pass for a raw key
     raw = leaf.shape == (2,) and leaf.dtype == jnp.uint32
     typed = jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
     # An array of keys among the arguments has one for each row.

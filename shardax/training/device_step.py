@@ -36,6 +36,8 @@ from shardax.training.weight_shards import Gather, with_gathered_parts
 
 ByLeaf = dict[int, Any]
 
+_NEXT_STEP = 2**31 - 1  # a stream that no device or microbatch has
+
 
 class Inputs(NamedTuple):
     """The arrays of a step by the index of their leaf. Those of a weight or of state are by part."""
@@ -159,9 +161,8 @@ class DeviceStep:
         arguments = self.arguments
         values = inputs.state | inputs.shared | inputs.rows
         apart = arguments.batch_devices * self.options.microbatches > 1
-        values |= {
-            index: _folded(key, inputs.position) if apart else key for index, key in inputs.keys.items()
-        }
+        keys = {index: inputs.state.get(index, key) for index, key in inputs.keys.items()}
+        values |= {index: _folded(key, inputs.position) if apart else key for index, key in keys.items()}
         with remembering(), pointing_to_whole_batch(arguments.manual_axes):
             for index, shards in (inputs.trained | inputs.frozen).items():
                 parts = {}
@@ -183,7 +184,10 @@ class DeviceStep:
             for index in (*inputs.state, *inputs.trained, *inputs.frozen)
             if in_module(arguments.leaves[index]) and not isinstance(values[index], Composite)
         }
-        return loss.total, (loss.count, aux, updated_variables(arguments.leaves, tree, watched))
+        updated = updated_variables(arguments.leaves, tree, watched)
+        if apart:  # each device has advanced a stream of its own, and all must keep the same key
+            updated |= {index: _folded(key, _NEXT_STEP) for index, key in keys.items() if index in updated}
+        return loss.total, (loss.count, aux, updated)
 
     def _uneven(self) -> Labels:
         mesh = self.arguments.mesh
@@ -241,7 +245,7 @@ def _pull_back(
     return grads, updated, (Mean(total, count), aux)
 
 
-def _folded(key: jax.Array, stream: jax.Array) -> jax.Array:
+def _folded(key: jax.Array, stream: jax.Array | int) -> jax.Array:
     if key.ndim and jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
         return jax.vmap(_folded, (0, None))(key, stream)
     return jax.random.fold_in(key, stream)

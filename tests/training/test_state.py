@@ -40,6 +40,42 @@ def test_dropout_masks_differ_between_devices_microbatches_and_steps(microbatche
     assert_close(sx.unshard(grads)["gain"][...], np.mean(first, axis=0) / 64)
 
 
+def test_the_counters_of_a_stack_of_two_layers_advance():
+    stack = nnx.vmap(lambda key: nnx.Dropout(0.5, rngs=nnx.Rngs(key)))(jax.random.split(jax.random.key(0), 2))
+    model = Dropping()
+    model.dropout = stack
+
+    def loss(model, x):
+        return nnx.vmap(lambda dropout: dropout(x * model.gain[...]))(model.dropout).mean()
+
+    model = sharded(model)
+    sx.value_and_grad(loss)(model, np.ones((4, 64), np.float32))
+    assert model.dropout.rngs.count[...].tolist() == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("make", "world", "microbatches"),
+    [(jax.random.key, 1, 1), (jax.random.key, 2, 2), (jax.random.PRNGKey, 2, 1)],
+)
+def test_a_key_that_the_model_splits_itself_advances(make, world, microbatches):
+    def loss(model, x):
+        model.key[...], own = jax.random.split(model.key[...])
+        noise = jax.random.normal(own, x.shape)
+        return (noise * model.gain[...]).mean(), noise
+
+    model = Dropping()
+    model.key = nnx.Variable(make(0))
+    model, x = sharded(model, world), np.ones((world * microbatches, 64), np.float32)
+    step = nnx.jit(sx.value_and_grad(loss, has_aux=True, microbatches=microbatches))
+    assert distinct_rows(step(model, x)[0][1], step(model, x)[0][1]) == 2 * len(x)
+
+
+def test_microbatches_of_a_batch_that_is_not_split_warn():
+    step = sx.evaluate(lambda gain, x: sx.Sum(x.sum()), batch_spec=jax.P(), microbatches=2)
+    with pytest.warns(ShardaxWarning, match="whole batch again"):
+        jax.eval_shape(step, sharded(jnp.ones(8)), np.ones((4, 2), np.float32))
+
+
 def test_one_device_draws_the_masks_that_flax_draws():
     x = np.ones((2, 64), np.float32)
     result = sx.value_and_grad(dropped, has_aux=True)(sharded(Dropping(), 1), x)
