@@ -57,6 +57,7 @@ VERBS = {
     "resize": lambda model, path: sx.models.resize_vocab(model, 40),
     "head": lambda model, path: sx.models.with_head(model, 2, rngs=nnx.Rngs(0)).classify(TOKENS),
     "call": lambda model, path: model(TOKENS),
+    "ends": lambda model, path: model.unembed(model.embed(TOKENS)),
     "grad": lambda model, path: sx.value_and_grad(loss)(model, TOKENS),
     "evaluate": lambda model, path: sx.evaluate(loss)(model, TOKENS),
     "optimizer": lambda model, path: sx.optimizer(optax.adafactor(0.1), model).init(nnx.state(model)),

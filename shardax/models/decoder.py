@@ -189,6 +189,7 @@ class Decoder(nnx.Module):
             raise ConfigError(f"Layer {layer or 0} has no attention. These have: {list(specs)}.")
         return spec.explain(self.dtype if dtype is None else dtype, packed, self.attention)
 
+    @on_own_mesh
     def embed(self, tokens: jax.Array) -> jax.Array:
         """The first residual stream, `[..., hidden]`."""
         return with_auto_axes(_embed, tokens, self.embed_tokens, self.architecture.embedding_scale)[0]
@@ -201,6 +202,7 @@ class Decoder(nnx.Module):
             context = dataclasses.replace(context, inputs=inputs)
         return Stream(hidden, {}), context
 
+    @on_own_mesh
     def unembed(self, hidden: jax.Array) -> jax.Array:
         """The logits `[..., vocab]` of the last residual stream."""
         return with_auto_axes(_unembed, hidden, self.norm, self._head())[0]
