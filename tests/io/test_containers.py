@@ -89,6 +89,22 @@ def test_numpy_arrays_that_may_be_weights_are_not_dropped_silently(tmp_path, pro
         sx.open(archive(tmp_path / "model.pt", pickled))
 
 
+def test_tensors_under_keys_that_are_objects_are_named_by_position(tmp_path):
+    def call(name, arguments):
+        return b"c" + name.replace(b" ", b"\n") + b"\n(" + arguments + b"tR"
+
+    def tensor(offset):
+        storage = b"(U\x07storagectorch\nFloatStorage\nU\x010U\x03cpuK\x04tQ"
+        return call(b"torch._utils _rebuild_tensor_v2", storage + b"K%c))" % offset)
+
+    # As `Optimizer.state` is pickled: from each parameter to its moment.
+    state = call(b"collections defaultdict", b"cbuiltins\ndict\n")
+    pickled = b"\x80\x02}U\x05state" + state + b"(" + b"".join(map(tensor, range(4))) + b"us."
+    with zipfile.ZipFile(archive(tmp_path / "run.pt", pickled), "a") as file:
+        file.writestr("archive/data/0", np.arange(4, dtype=np.float32).tobytes())
+    assert values(tmp_path / "run.pt") == {"state.#0": 1, "state.#1": 3}
+
+
 def test_an_index_joins_pytorch_files(tmp_path):
     weight_map, expected = {}, {}
     for number, name in enumerate(("legacy.pth", "module.pt"), 1):
@@ -257,6 +273,12 @@ def test_npz_gives_what_numpy_saved(tmp_path, write):
     assert checkpoint.bytes_read == 0
     assert_same(values(checkpoint), ARRAYS | {"big_endian": numbered(4)})
     np.testing.assert_array_equal(checkpoint["a.b"].T.load(jax.P("x"), mesh_of(x=4)), ARRAYS["a.b"].T)
+
+
+@pytest.mark.parametrize("tree", [[numbered(2, 3)], {0: numbered(2, 3)}], ids=["list", "integer keys"])
+def test_a_msgpack_file_need_not_start_with_a_name(tmp_path, tree):
+    (tmp_path / "layers.msgpack").write_bytes(serialization.msgpack_serialize(tree))
+    assert_same(values(tmp_path), {"0": numbered(2, 3)})
 
 
 def test_msgpack_gives_what_flax_saved_even_in_chunks(tmp_path, monkeypatch):

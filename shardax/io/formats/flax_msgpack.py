@@ -41,14 +41,16 @@ _SIZED = {
 
 
 def matches(folder: Folder, only: str | None) -> bool:
-    """Whether the file starts as a map whose first key is a string."""
+    """Whether the file starts as a map whose first key is a string, or under its usual suffix as any tree."""
     if only is None or indexes.is_index(only):
         return only is not None and ".msgpack." in only
     file = folder.file(only)
     start = file.peek(0, min(file.size, 9))
     at = {0xDE: 3, 0xDF: 5}.get(start[0], 1 if 0x80 < start[0] < 0x90 else 9) if start else 0
     is_safetensors = start[4:] == b"\0\0\0\0{"
-    return at < len(start) and (0xA0 <= start[at] < 0xC0 or start[at] == 0xD9) and not is_safetensors
+    has_name = at < len(start) and (0xA0 <= start[at] < 0xC0 or start[at] == 0xD9)
+    is_tree = bool(start) and (0x80 < start[0] < 0xA0 or 0xDC <= start[0] <= 0xDF)
+    return (has_name or (is_tree and only.endswith(".msgpack"))) and not is_safetensors
 
 
 def read(folder: Folder, only: str | None) -> dict[str, View]:

@@ -1,5 +1,6 @@
 """Finding the tensors among the objects of a pickle, and what each says about its storage."""
 
+import itertools
 import reprlib
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -177,10 +178,13 @@ def tensors_in(root: Any, nbytes: int) -> dict[str, SavedTensor | str]:
             return found[id(node)]
         paths, entries = [], entries_of(node)
         budget -= 16 * len(entries)
+        numbers = itertools.count()
         for key, child in entries.items():
+            # An object has no name, and a whole optimizer keeps its state under the parameters themselves.
+            step = f"#{next(numbers)}" if type(key) is Inert and key.arguments is not None else key
             for path, tensor in below(child, depth + 1):
                 is_field = type(node) is Inert and key in _MODULE_FIELDS
-                paths.append((path if is_field else f".{_step(key)}{path}", tensor))
+                paths.append((path if is_field else f".{_step(step)}{path}", tensor))
                 if (budget := budget - 16 - len(paths[-1][0])) < 0:
                     break
             if budget < 0:
