@@ -188,3 +188,9 @@ def test_a_string_in_a_variable_is_restored(tmp_path):
     sx.save(tmp_path, nnx.Dict(phase=nnx.Variable("decay"), w=nnx.Param(1.0)))
     restored = sx.restore(tmp_path, nnx.Dict(phase=nnx.Variable("warmup"), w=nnx.Param(0.0)))
     assert restored.phase.get_value() == "decay"
+
+
+def test_a_key_may_end_in_a_slash_or_be_that_of_another_arrays_chunk(tmp_path):
+    tree = {key: values(3, seed=seed) for seed, key in enumerate(("scope/", "layer", "layer/0", "/top"))}
+    sx.save(tmp_path, tree)
+    assert_same(sx.restore(tmp_path, jax.tree.map(jnp.zeros_like, tree)), tree)

@@ -2,13 +2,14 @@
 
 import collections
 import json
+from collections.abc import Mapping
 from typing import Any
 
 from shardax.errors import CheckpointError
 from shardax.io.files.locations import locate
 from shardax.io.formats import checksums
 from shardax.io.formats.orbax.contents import CHECKSUMS_FILE, Item
-from shardax.io.formats.orbax.stored_arrays import damage_reported, key_value_store
+from shardax.io.formats.orbax.stored_arrays import damage_reported, folder_of, key_value_store
 
 PART_PREFIX = f"{CHECKSUMS_FILE}.part-"
 """The files in which writers leave the checksums of their chunks."""
@@ -28,9 +29,8 @@ def seal(path: Any) -> None:
         assert folder is not None
         item = Item(folder, "")
         keys = (key.decode() for key in key_value_store(item.url, item.ocdbt).list().result())
-        written = collections.Counter(
-            _array_of(key, item.arrays) for key in keys if not key.endswith(_ZARR_FILES)
-        )
+        owners = {folder_of(name): name for name in item.arrays}
+        written = collections.Counter(_array_of(key, owners) for key in keys if not key.endswith(_ZARR_FILES))
     for name, array in item.arrays.items():
         if min(len(sums[name]), written[name]) < array.chunk_count:
             raise CheckpointError(
@@ -47,8 +47,9 @@ def seal(path: Any) -> None:
         part.unlink()
 
 
-def _array_of(key: str, names: Any) -> str:
-    """The array that a chunk's key belongs to. Both may have slashes."""
-    while key and key not in names:
-        key = key.rpartition("/")[0]
-    return key
+def _array_of(key: str, owners: Mapping[str, str]) -> str | None:
+    """The array that a chunk's key belongs to. Both may have slashes, and the key may be another's name."""
+    while key := key.rpartition("/")[0]:
+        if f"{key}/" in owners:
+            return owners[f"{key}/"]
+    return owners.get("/")

@@ -78,8 +78,13 @@ def opened(
         # Old releases of Orbax left out chunks of zeros. Elsewhere a missing chunk is damage.
         "fill_missing_data_reads": not metadata.get("store_array_data_equal_to_fill_value", False),
     }
-    opening = {name: ts.open(spec, kvstore=store / f"{name}/", open=True, read=True) for name in names}
+    opening = {name: ts.open(spec, kvstore=store / folder_of(name), open=True, read=True) for name in names}
     return {name: future.result() for name, future in opening.items()}
+
+
+def folder_of(name: str) -> str:
+    """What the keys of an array's chunks start with. Its name may end in a slash already."""
+    return f"{name.removesuffix('/')}/"
 
 
 def key_value_store(url: str, ocdbt: bool) -> ts.KvStore:
