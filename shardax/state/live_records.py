@@ -21,8 +21,8 @@ Tree = TypeVar("Tree")
 def take(tree: Any, rank: int, *, save_id: str, trainable: Any = None) -> list[Record]:
     """One rank's record of each parameter and moment of `tree`. Nothing is sent or copied.
 
-    Step counts, PRNG keys and statistics are the same on all ranks and have no records: keep them
-    another way, such as with `sx.save`.
+    Step counts, injected hyperparameters, PRNG keys and statistics are the same on all ranks and have
+    no records: keep them another way, such as with `sx.save`.
 
     Args:
         tree: Any tree whose parameters have a plain `sx.Flat` layout.
@@ -103,7 +103,7 @@ def _loaded(leaves: list[Leaf], records: Iterable[Record], rank: int | None, tra
 def _recorded(leaves: list[Leaf], trainable: Any) -> Iterator[tuple[int, FlatArray, dict[str, Any]]]:
     """The index of each leaf that has records, its array, and the fields that all of them share."""
     for index, (leaf, description) in enumerate(zip(leaves, describe(leaves, trainable), strict=True)):
-        if leaf.role == "state":
+        if leaf.role == "state" or _is_hyperparameter(leaf):
             continue
         array = leaf.value
         layout = array.placement.flat if isinstance(array, FlatArray) else None
@@ -128,6 +128,12 @@ def _recorded(leaves: list[Leaf], trainable: Any) -> Iterator[tuple[int, FlatArr
                 "trainable": bool(description.trainable),
             },
         )
+
+
+def _is_hyperparameter(leaf: Leaf) -> bool:
+    """Whether it is a number of `optax.inject_hyperparams`, which follows no parameter into its layout."""
+    is_number = not leaf.shape and not isinstance(leaf.value, FlatArray)
+    return leaf.role == "moment" and is_number and leaf.keys[-2:-1] == ("hyperparams",)
 
 
 def _matched(

@@ -4,6 +4,7 @@ import json
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 import xxhash
 from flax import nnx
@@ -48,6 +49,15 @@ def test_records_round_trip_through_files_bit_for_bit(tmp_path):
     records = [record for file in write_set(tmp_path, state, 4) for record in sx.records.read(file)]
     assert records[0].values.meter.bytes == 0
     assert_same_buffers(sx.records.load(make_state(1, 4), records), state)
+
+
+def test_injected_hyperparameters_have_no_records_as_step_counts_have_none():
+    params = {"w": values(7, 5)}
+    state = {"params": params, "state": optax.inject_hyperparams(optax.sgd)(0.1, 0.9).init(params)}
+    state = sx.shard(state, FLAT, mesh=mesh_of(fsdp=3))
+    records = sx.records.take(state, 1, save_id="a")
+    assert [record.path for record in records] == ["params.w", "state.inner_state.0.trace.w"]
+    assert_same(sx.records.load(state, records, rank=1), state)
 
 
 def test_the_reference_reader_sees_a_rank_s_padded_piece(tmp_path):
