@@ -127,3 +127,9 @@ def test_a_missing_tensor_gets_advice_that_suits_a_gguf_file():
 def test_a_given_config_replaces_the_metadata(tmp_path):
     config = sx.models.plan(sx.open(file_of("llama"))).checkpoint.config | {"rms_norm_eps": 0.5}
     assert sx.models.plan(sx.open(file_of("llama"), config=config)).checkpoint.config == config
+
+
+def test_the_published_config_of_qwen3_next_suits_its_gguf_file():
+    config = sx.models.plan(sx.open(file_of("qwen3_next"))).checkpoint.config
+    published = config | {"model_type": "qwen3_next", "architectures": ["Qwen3NextForCausalLM"]}
+    assert sx.models.plan(sx.open(file_of("qwen3_next"), config=published)).checkpoint.config == config

@@ -90,6 +90,9 @@ def as_transformers(checkpoint: GgufCheckpoint) -> Checkpoint:
             for key, view in renaming.of(own_key, stored).items()
         }
         config = checkpoint.config or _config(checkpoint, architecture, settings, hybrid)
+    if hybrid and config.get("model_type") == "qwen3_next":  # its tensors now have Qwen3.5's form
+        model_type, class_name = _ARCHITECTURES["qwen3next"]
+        config = {**config, "model_type": model_type, "architectures": [class_name]}
     files = _tokenizer(checkpoint)
     renamed = Checkpoint(views, name=name, meters=checkpoint._meters, config=config)
     renamed._carried = files
