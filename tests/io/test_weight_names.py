@@ -32,6 +32,14 @@ def test_a_variant_is_taken_only_when_it_is_asked_for_or_is_all_there_is(tmp_pat
         sx.open(tmp_path, variant="bf16")
 
 
+def test_the_folder_that_holds_a_variant_is_named(tmp_path):
+    for name in ("llama-Q4_K_M", "llama-Q8_0"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / f"{name}-00001-of-00002.gguf").touch()
+    with pytest.raises(CheckpointError, match=f"as {tmp_path}/llama-Q8_0"):
+        sx.open(tmp_path, variant="Q8_0")
+
+
 def test_a_pipeline_names_its_components(tmp_path):
     saved(tmp_path / "unet", {"w": W}, f"{UNET}.safetensors")
     (tmp_path / "model_index.json").write_text("{}")

@@ -114,6 +114,12 @@ def entry_file(folder: Folder, variant: str | None) -> str | None:
             f"{folder.name} holds several checkpoints: {listed}. Add the name of one to the path."
         )
     if variant is not None:
+        # A repository keeps each GGUF model that is split in a folder of its own.
+        if inner := [child for child in sorted(folder.listed()[1]) if _has_variant(f"{child}.gguf", variant)]:
+            raise CheckpointError(
+                f"{folder.name} has the variant {variant!r} only in its folders {inner[:40]}. Open one of them, "
+                f"as {folder.name}/{inner[0]}."
+            )
         raise CheckpointError(
             f"{folder.name} has no variant {variant!r}. Its weight files are {others[:40]}."
         )
