@@ -29,7 +29,7 @@ from shardax.layouts.trees import flatten
 from shardax.nn.general_kernels import general_kernels, owners_of
 from shardax.state.requests import Request, read_buffers
 from shardax.state.restoration import Restoration, string_at
-from shardax.state.stored_tree import module_paths, strings_of
+from shardax.state.stored_tree import equinox_paths, module_paths, strings_of
 
 Tree = TypeVar("Tree")
 
@@ -143,7 +143,10 @@ def _missing(path: str, folder: Contents) -> MissingSourceError:
 
 def _left_out(folder: Contents, like: Any, saved: Sequence[LeafInfo]) -> list[ShardaxError]:
     """What a module of `like` would silently go without."""
-    modules = tuple(f"{path}." if path else "" for path in module_paths(like))
+    modules, equinox, holes = (
+        tuple(f"{path}." if path else "" for path in paths)
+        for paths in (module_paths(like), *equinox_paths(like))
+    )
     used = {description.path for description in saved}
     return [
         UnusedSourceError(
@@ -151,5 +154,6 @@ def _left_out(folder: Contents, like: Any, saved: Sequence[LeafInfo]) -> list[Sh
             "partial=True."
         )
         for path in folder.names
-        if path not in used and path.startswith(modules)
+        if path not in used
+        and (path.startswith(modules) or (path.startswith(equinox) and not f"{path}.".startswith(holes)))
     ]

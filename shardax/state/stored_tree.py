@@ -89,6 +89,18 @@ def module_paths(tree: Any) -> list[str]:
     ]
 
 
+def equinox_paths(tree: Any) -> tuple[list[str], list[str]]:
+    """Where the outermost Equinox modules of a tree stand, and the Nones in them, as `eqx.filter` leaves."""
+    modules = [pair for pair in jax.tree.leaves_with_path(tree, is_leaf=is_equinox) if is_equinox(pair[1])]
+    holes = [
+        name_of((*outer, *inner))
+        for outer, module in modules
+        for inner, node in jax.tree.leaves_with_path(module, is_leaf=lambda node: node is None)
+        if node is None
+    ]
+    return [name_of(keys) for keys, _ in modules], holes
+
+
 def _check_value(name: str, node: Any) -> None:
     """Refuses now, and by name, what would fail in the background or could not be read again."""
     if isinstance(node, int) and not -(2**63) <= node < 2**64:

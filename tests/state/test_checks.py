@@ -1,6 +1,7 @@
 import json
 import shutil
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -224,3 +225,14 @@ def test_a_train_state_takes_a_part_of_its_parameters_only_when_asked(tmp_path):
     with pytest.raises(errors.UnusedSourceError, match=r"params\.second"):
         sx.restore(tmp_path, state("first"))
     assert_same(sx.restore(tmp_path, state("first"), partial=True).params, state("first").params)
+
+
+def test_an_equinox_module_may_be_filtered_but_not_lack_layers(tmp_path):
+    def mlp(depth):
+        return eqx.nn.MLP(4, 4, 4, depth, key=jax.random.key(depth))
+
+    sx.save(tmp_path, {"model": mlp(2), "step": 1})
+    with pytest.raises(errors.UnusedSourceError, match=r"model\.layers\.2\.weight"):
+        sx.restore(tmp_path, {"model": mlp(1)})
+    matrices = eqx.filter(mlp(2), lambda leaf: getattr(leaf, "ndim", 0) == 2)
+    assert eqx.tree_equal(sx.restore(tmp_path, {"model": matrices})["model"], matrices)
