@@ -186,6 +186,7 @@ def _packed_products(
     order = None if w.order is None else for_each_row(lax.dynamic_slice_in_dim(w.order, first, stored, -1))
     if not w.transposed:
         ordered = x if order is None else jnp.take_along_axis(x, order, 1)
+        product = dataclasses.replace(product, divided=any(w.divisor is not None for w in weights))
         ys = product.of_each(ordered, [local_weight(w, first) for w in weights], bounds)
         return list(map(divided, ys, weights))
     if w.divisor is not None:  # float16 would underflow

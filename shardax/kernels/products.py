@@ -26,12 +26,16 @@ _BLOCKED = Choice("xla", "blocked")
 
 @dataclasses.dataclass(frozen=True)
 class Product:
-    """How to compute `x @ w`, or `x @ w.T` if `transposed`, into `dtype`."""
+    """How to compute `x @ w`, or `x @ w.T` if `transposed`, into `dtype`.
+
+    `divided` says that the result still lacks a divisor, so its gradient may be too small for float16.
+    """
 
     choice: Choice
     on_cpu: bool
     transposed: bool
     dtype: np.dtype
+    divided: bool = False
 
     def __call__(
         self, x: jax.Array, w: LocalWeight | jax.Array, bounds: jax.Array | None = None
@@ -118,9 +122,9 @@ def _frozen_forward(
 def _frozen_backward(product: Product, kept: Any, gradients: list[jax.Array]) -> Any:
     like, weights, bounds = kept
     adjoint = product.adjoint(like.dtype)
+    dtype = product.dtype if product.divided and like.dtype == jnp.float16 else like.dtype
     shares = (
-        adjoint(gradient.astype(like.dtype), w, bounds)
-        for gradient, w in zip(gradients, weights, strict=True)
+        adjoint(gradient.astype(dtype), w, bounds) for gradient, w in zip(gradients, weights, strict=True)
     )
     return functools.reduce(jnp.add, shares), None, None
 

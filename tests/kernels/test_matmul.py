@@ -79,6 +79,14 @@ def test_gradient_reaches_the_input_through_order_and_divisor(implementation):
     assert_close(pull_back(cotangent)[0], cotangent @ exact_values(w).T)
 
 
+def test_a_float16_gradient_survives_the_divisor_of_a_published_weight():
+    words, scales = random_packed((64, 24), NVFP4()).words, np.full((4, 24), 120, np.uint8)
+    w = sx.PackedArray(words, scales, divisor=np.full((1, 24), 2e4, "f"), format=NVFP4(), dtype=jnp.float16)
+    cotangent = np.float16(normal(2, 24) / 500)
+    (gradient,) = jax.vjp(lambda x: sx.matmul(x, w), np.ones((2, 64), np.float16))[1](cotangent)
+    assert relative_error(gradient, exact_product(cotangent, exact_values(w).T)) < tolerance(np.float16)
+
+
 @pytest.mark.parametrize("format", [NF4(), IQ4()], ids=str)
 @pytest.mark.parametrize("rows", [1, 2])
 def test_a_table_that_is_read_in_16_bits_keeps_every_level_to_its_last_place(format, rows):
