@@ -199,6 +199,56 @@ def test_a_scan_is_stacked_from_the_layers_and_compared_step_by_step():
     assert found.first.path == "block.norm[1]"
 
 
+def test_a_scan_of_layers_that_one_side_fuses_agrees_even_if_it_was_compiled_before():
+    class Step(linen.Module):
+        @linen.compact
+        def __call__(self, x, _):
+            q, k, both, out = (linen.Dense(2, use_bias=False, name=n) for n in ("q", "k", "both", "out"))
+            return out(both(q(x) * k(x))), None
+
+    net = linen.scan(Step, variable_axes={"params": 0}, split_rngs={"params": True}, length=2)()
+    normal, x = np.random.default_rng(0).normal, np.ones((1, 2), "f")
+    stored, outputs, y = {}, {}, x
+
+    def linear(name, width, x):
+        stored[f"{name}.weight"] = np.float32(normal(size=(width, 2)))
+        return outputs.setdefault(name, x @ stored[f"{name}.weight"].T)
+
+    for i in range(2):
+        y = np.multiply(*np.hsplit(linear(f"h.{i}.qk", 4, y), 2))
+        y = linear(f"h.{i}.out", 2, np.hstack([linear(f"h.{i}.{name}", 1, y) for name in "ab"]))
+
+    def make():
+        return net.init(jax.random.key(0), x, None)
+
+    rename = {"q+k": "h.{i}.qk", "both": "h.{i}.a+b", "out": "h.{i}.out"}
+    plan = sx.plan(make, stored, sx.torch_rules(make, rename))
+    variables, run = plan.load(), jax.jit(lambda variables: net.apply(variables, x, None))
+    run(variables)
+    found = plan.compare(variables, run, outputs)
+    assert found.first is None and [module.path for module in found.modules] == ["out[0]", "out[1]"]
+
+
+def test_a_stack_that_is_called_at_once_and_outputs_that_are_masked_alike_are_no_difference():
+    class Masked(nnx.Linear):
+        def __call__(self, x):
+            return super().__call__(x).at[0].set(-np.inf)
+
+    def make():
+        stack = nnx.vmap(lambda key: nnx.Linear(2, 2, use_bias=False, rngs=nnx.Rngs(key)))
+        head = Masked(2, 2, use_bias=False, rngs=nnx.Rngs(0))
+        return nnx.Dict(experts=stack(jax.random.split(jax.random.key(0))), head=head)
+
+    def run(model):
+        return model.head(nnx.vmap(lambda expert: expert(np.ones(2, "f")))(model.experts).sum(0))
+
+    stored = {f"{name}.weight": np.eye(2, dtype="f") for name in ("e.0", "e.1", "head")}
+    outputs = {"e.0": np.ones(2, "f"), "e.1": np.ones(2, "f"), "head": np.float32([-np.inf, 2])}
+    like = nnx.eval_shape(make)
+    plan = sx.plan(like, stored, sx.torch_rules(like, {"experts": "e.{i}"}))
+    assert [(m.path, m.error) for m in plan.compare(plan.load(), run, outputs).modules] == [("head", 0)]
+
+
 def test_a_weight_of_the_right_size_but_the_wrong_shape_is_not_reshaped_into_heads():
     like = nnx.eval_shape(lambda: nnx.LinearGeneral(4, (2, 3), use_bias=False, rngs=nnx.Rngs(0)))
     with pytest.raises(RuleError, match=r"is \(4, 6\), where PyTorch's layer of this size has \(6, 4\)"):

@@ -87,6 +87,8 @@ def compare(
     finished, outputs = _outputs(tree, run, {path for path in names if any(map(find, names[path]))})
     rows = []
     for path in finished:
+        if len(outputs[path]) < len(names[path]):  # a stack that is called at once, as experts are
+            continue
         for call, (name, ours) in enumerate(zip(map(find, names[path]), outputs[path], strict=False)):
             error = None if name is None else _error(ours, read_box(recorded[name]))
             # A block may end at another point than PyTorch's does, but a layer may not.
@@ -137,7 +139,8 @@ def _torch_names(entries: Sequence[Entry]) -> dict[str, list[str]]:
         for key in entry.keys:
             users.setdefault(key, set()).add(owner)
         if any(step.startswith("stack") for step in entry.steps):
-            stacks.setdefault(owner, [key.rpartition(".")[0] for key in entry.keys])
+            is_joined = any(step.startswith("concat") for step in entry.steps)
+            stacks.setdefault(owner, [] if is_joined else [key.rpartition(".")[0] for key in entry.keys])
         steps = owner.split(".")
         for count in range(1, len(steps) + 1) if owner else ():
             keys.setdefault(".".join(steps[:count]), set()).update(entry.keys)
@@ -146,14 +149,20 @@ def _torch_names(entries: Sequence[Entry]) -> dict[str, list[str]]:
         for count in range(len(steps)):
             counts[".".join(steps[:count])] = counts.get(".".join(steps[:count]), 0) + 1
 
+    def are_all_of(path: str, names: list[str]) -> bool:
+        is_alone = all(f"{user}.".startswith(f"{path}.") for key in keys[path] for user in users[key])
+        return is_alone and all(names) and sum(counts.get(name, 0) for name in names) == len(keys[path])
+
     found: dict[str, str] = {}
     for path in sorted(keys, key=len):  # so that the innermost of several wrappers is left
         homes = [key.replace(".", "/").rpartition("/")[0] for key in keys[path]]
         name = posixpath.commonpath(homes).replace("/", ".")
-        is_alone = all(f"{user}.".startswith(f"{path}.") for key in keys[path] for user in users[key])
-        if name and counts.get(name) == len(keys[path]) and is_alone and path not in stacks:
+        if path not in stacks and are_all_of(path, [name]):
             found[name] = path
-    return {path: [name] for name, path in found.items()} | stacks
+    scanned = {
+        path: names for path, names in stacks.items() if names and (not path or are_all_of(path, names))
+    }
+    return {path: [name] for name, path in found.items()} | scanned
 
 
 def _outputs(
@@ -192,11 +201,17 @@ def _outputs(
             object.__setattr__(module, "__class__", _recording(type(module)))  # type: ignore[arg-type]
     token = _RECORD.set(record)
     try:
-        with linen.intercept_methods(intercept):
+        with linen.intercept_methods(intercept), _jit_key()(object()):
             jax.block_until_ready(run(tree))
     finally:
         _RECORD.reset(token)
     return list(outputs), outputs
+
+
+@functools.cache
+def _jit_key() -> Any:
+    """A context that `jit` tells apart. A function traced before would record nothing, or into an earlier run."""
+    return jax.make_user_context()
 
 
 @functools.cache
@@ -213,9 +228,14 @@ def _error(ours: np.ndarray, theirs: np.ndarray) -> float | None:
     orders = [theirs]
     if theirs.ndim > 2:
         orders += [np.moveaxis(theirs, 1, -1), theirs.swapaxes(0, 1)]  # channels first, and time first
-    errors = [
-        np.linalg.norm(ours.ravel() - order.ravel()) / max(float(np.linalg.norm(order)), 1e-30)
-        for order in orders
-        if order.size == ours.size
-    ]
+
+    def error(ours: np.ndarray, theirs: np.ndarray) -> float:
+        counted = ~(np.isinf(theirs) & (ours == theirs))  # masked alike
+        with np.errstate(invalid="ignore"):
+            return float(
+                np.linalg.norm(ours[counted] - theirs[counted])
+                / max(float(np.linalg.norm(theirs[counted])), 1e-30)
+            )
+
+    errors = [error(ours.ravel(), order.ravel()) for order in orders if order.size == ours.size]
     return float(np.nan_to_num(errors, nan=np.inf, posinf=np.inf).min()) if errors else None
