@@ -22,6 +22,7 @@ _CONV1D = re.compile(r".*\.(c_attn|q_attn|c_proj|c_fc)\.weight")
 _EMBEDDING = re.compile(
     r"(.*\.)?(\w*embed(ding)?s?|embed_(tokens|positions|in)\w*|wte|wpe|shared|relative_attention_bias)"
 )
+_TIED_HEAD = re.compile(r"(.*\.)?(lm_head(\.decoder)?|predictions\.decoder)\.weight")
 _WITH_CONV1D = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp")
 _HEADS = ("lm_head", "classifier", "score")
 
@@ -66,9 +67,12 @@ def only_read_dense(
         return []
     has_experts = any(".experts." in key or "_moe." in key for key in stored)
     has_conv1d = (config or {})["model_type"] in _WITH_CONV1D
+    # A tied head may be stored too. Older configs leave the setting out if it is true.
+    is_tied = (config or {}).get("tie_word_embeddings", True)
 
     def is_unread(key: str, leaf: Leaf) -> bool:
-        if leaf.path.endswith("embedding") or _EMBEDDING.fullmatch(key.removesuffix(".weight")):
+        is_embedding = leaf.path.endswith("embedding") or _EMBEDDING.fullmatch(key.removesuffix(".weight"))
+        if is_embedding or (is_tied and _TIED_HEAD.fullmatch(key)):
             return is_asked_for or isinstance(leaf.value.format, Int4)
         return bool(
             stored[key].ndim != 2
@@ -82,17 +86,58 @@ def only_read_dense(
 def warn_of_dense(keys: list[str]) -> None:
     """Tells the user of `only_read_dense`."""
     warnings.warn(
-        f"{len(keys)} weights, such as {keys[0]!r}, are written dense. They are embeddings, routers, stacks of experts "
-        "or Conv1D layers, which transformers does not load as compressed-tensors.",
+        f"{len(keys)} weights, such as {keys[0]!r}, are written dense. They are embeddings, tied heads, routers, "
+        "stacks of experts or Conv1D layers, which transformers does not load as compressed-tensors.",
         ShardaxWarning,
         stacklevel=6,
     )
 
 
-def _targets(module: str, config: Mapping[str, Any] | None) -> list[str]:
-    """One pattern for all its names, as a reader warns of each target that it misses. Experts are too many for that."""
-    names = loaded_names(module, config)
-    return names if len(names) == 1 or ".experts." in module else [f"re:({'|'.join(map(re.escape, names))})$"]
+def _targets(formats: Mapping[str, Format], config: Mapping[str, Any] | None) -> dict[str, Format]:
+    """One pattern for each format, as a reader warns of each target that it misses, and the names it cannot replace."""
+    if "model_type" not in (config or {}):
+        return dict(formats)
+    names = {module: loaded_names(module, config) for module in formats}
+    patterns = {
+        _any_loading(
+            {name for module in formats if formats[module] == format for name in names[module]}
+        ): format
+        for format in dict.fromkeys(formats.values())
+    }
+    has_parts = any(isinstance(part, Mapping) and "model_type" in part for part in (config or {}).values())
+    # A name goes before any pattern. vLLM translates only names, and has its own for a model of several parts.
+    named = {
+        module: format
+        for module, format in formats.items()
+        if (has_parts and len(names[module]) == 1) or sum(bool(re.match(p, module)) for p in patterns) > 1
+    }
+    return named | {f"re:{pattern}": format for pattern, format in patterns.items()}
+
+
+def _any_loading(names: set[str]) -> str:
+    """A pattern for `names`, also where transformers adds the base model's prefix for a head, or drops it for none."""
+    bases = {name.partition(".")[0] for name in names if re.search(r"\..+\.\d+\.", name)}
+    bare = {rest for base, _, rest in (name.partition(".") for name in names) if base in bases and rest}
+    pattern = _either([rf"(\w+\.)?{_one_of(names)}", *([_one_of(bare)] if bare else [])])
+    # transformers reads routed experts in the format of the first pattern that has this word.
+    return pattern.replace("_experts", "_expert[s]")
+
+
+def _one_of(names: set[str]) -> str:
+    """A pattern for exactly `names`, which gives what several layers have in common once."""
+    rests: dict[str, set[str]] = {}
+    for name in sorted(names):
+        step, _, rest = name.partition(".")
+        rests.setdefault(step, set()).add(rest)
+    steps: dict[str, list[str]] = {}
+    for step, own in rests.items():
+        deeper = [rf"\.{_one_of(own - {''})}"] if own - {""} else []
+        steps.setdefault(_either(["$"] * ("" in own) + deeper), []).append(re.escape(step))
+    return _either([_either(alike) + after for after, alike in steps.items()])
+
+
+def _either(patterns: list[str]) -> str:
+    return patterns[0] if len(patterns) == 1 else f"({'|'.join(patterns)})"
 
 
 def scheme_config(
@@ -101,9 +146,16 @@ def scheme_config(
     """The entries of config.json for modules in `formats`, under every name that a reader gives them."""
     if scheme is not compressed_tensors:
         return scheme.config(formats, dense)
+    widths = {format.bits: module for module, format in formats.items() if ".experts." in module}
+    if len(widths) > 1 and "model_type" in (config or {}):
+        raise ExportError(
+            "transformers unpacks all experts in one width, and would misread some of these: "
+            f"{', '.join(f'{module} has {bits} bits' for bits, module in widths.items())}. "
+            "Pack all experts alike, or export them dense."
+        )
     if (kind := unknown_renames(config)) is None:
-        names = {name: format for module, format in formats.items() for name in _targets(module, config)}
-        return scheme.config(names, [name for module in dense for name in loaded_names(module, config)])
+        ignored = [name for module in dense for name in loaded_names(module, config)]
+        return scheme.config(_targets(formats, config), ignored)
     # Classes are the same under any name.
     format, *others = set(formats.values())
     named = [m for m in dense if m.rpartition(".")[2] not in _HEADS and not _EMBEDDING.fullmatch(m)]

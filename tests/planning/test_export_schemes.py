@@ -61,6 +61,53 @@ def test_modules_are_named_as_transformers_renames_them(tmp_path):
     assert sx.open(tmp_path)["vit.encoder.layer.0.output.dense.weight"].format == sx.Int8()
 
 
+def formats_found(folder, module):
+    """The bits of each group whose targets match, as compressed-tensors matches them."""
+    return [
+        group["weights"]["num_bits"]
+        for group in settings(folder)["config_groups"].values()
+        if any(re.match(t[3:], module) if t.startswith("re:") else t == module for t in group["targets"])
+    ]
+
+
+def test_modules_are_found_with_and_without_the_prefix_of_the_base_model(tmp_path):
+    modules = [f"bert.layer.{i}.{name}" for i in (1, 2, 10) for name in ("a", "b")]
+    formats = {"*.1.a": None, "*.b": sx.Int8(), "*": sx.Int4(32)}
+    sx.export(source("bert", *modules), tmp_path, quantize=formats)
+    for prefix in ("", "bert.", "model.bert."):
+        found = [formats_found(tmp_path, prefix + module.removeprefix("bert.")) for module in modules]
+        assert found == [[], [8], [4], [8], [4], [8]]
+    assert formats_found(tmp_path, "bert.layer.2.a.inner") == formats_found(tmp_path, "bert.layer.3.a") == []
+
+
+def test_a_module_that_two_patterns_match_keeps_its_own_format(tmp_path):
+    sx.export(source("bert", "fc", "z.fc"), tmp_path, quantize={"z.fc": sx.Int8(), "*": sx.Int4(32)})
+    assert [sx.open(tmp_path)[key].format for key in ("fc.weight", "z.fc.weight")] == [sx.Int4(32), sx.Int8()]
+
+
+def test_transformers_can_tell_the_format_of_the_experts(tmp_path):
+    checkpoint = source("deepseek_v3", "mlp.shared_experts.up", "mlp.experts.0.up", "mlp.experts.1.up")
+    sx.export(checkpoint, tmp_path, quantize={"*.experts.*": sx.Int8(), "*": sx.Int4(32)})
+    groups = settings(tmp_path)["config_groups"].values()
+    chosen = [g for g in groups if any(t.startswith("re:") and "experts" in t for t in g["targets"])]
+    assert [group["weights"]["num_bits"] for group in chosen] == [8]
+    assert formats_found(tmp_path, "mlp.shared_experts.up") == [4]
+    with pytest.raises(ExportError, match="all experts in one width"):
+        sx.export(checkpoint, tmp_path, quantize={"*.experts.0.*": sx.Int8(), "*": sx.Int4(32)})
+
+
+def test_a_tied_head_that_is_stored_too_is_written_dense(tmp_path):
+    def head_format(tied):
+        config = {"model_type": "qwen3", "tie_word_embeddings": tied}
+        checkpoint = sx.open({"fc.weight": WEIGHT, "lm_head.weight": WEIGHT}, config=config)
+        sx.export(checkpoint, tmp_path, quantize=sx.Int4(32))
+        return sx.open(tmp_path)["lm_head.weight"].format
+
+    assert head_format(False) == sx.Int4(32)
+    with pytest.warns(ShardaxWarning, match="lm_head.weight', are written dense"):
+        assert head_format(True) is None
+
+
 def test_where_its_renames_are_unknown_layers_go_by_class_or_not_at_all(tmp_path):
     checkpoint = source("segformer", "block.0.a", "block.0.b", "classifier")
     sx.export(checkpoint, tmp_path / "all", quantize={"classifier": None, "*": sx.Int8()})
