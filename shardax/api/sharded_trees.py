@@ -113,13 +113,19 @@ def _in_dtype(leaf: Leaf, value: Any, dtype: Any) -> Any:
 def _apart(value: Any, source: Any) -> Any:
     """`value`, with a copy of each array that shares a buffer with `source`."""
 
+    def is_key(array: jax.Array) -> bool:
+        return jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
+
     def buffers(array: Any) -> set[int]:
-        is_plain = isinstance(array, jax.Array) and not jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
-        return (
-            {shard.data.unsafe_buffer_pointer() for shard in array.addressable_shards} if is_plain else set()
-        )
+        if not isinstance(array, jax.Array):
+            return set()
+        plain = jax.random.key_data(array) if is_key(array) else array
+        return {shard.data.unsafe_buffer_pointer() for shard in plain.addressable_shards}
 
     def copied(array: Any) -> Any:
+        if is_key(array):
+            data = copied(jax.random.key_data(array))
+            return jax.random.wrap_key_data(data, impl=jax.random.key_impl(array))
         shards = [jax.device_put(shard.data, may_alias=False) for shard in array.addressable_shards]
         return jax.make_array_from_single_device_arrays(array.shape, array.sharding, shards)
 

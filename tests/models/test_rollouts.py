@@ -125,6 +125,13 @@ def test_a_converted_copy_outlives_the_donation_of_its_source():
     np.testing.assert_array_equal(2 * copy.kernel[...], doubled.kernel[...])
 
 
+def test_the_keys_of_a_converted_copy_outlive_it_too():
+    source = sx.shard({"key": jax.random.key(3)}, jax.P(), mesh=mesh_of(fsdp=2))
+    copy = sx.shard(source, None, dtype=np.float32)
+    jax.jit(lambda key: jax.random.fold_in(key, 1), donate_argnums=0)(source["key"])
+    assert source["key"].is_deleted() and jax.random.key_data(copy["key"]).tolist() == [0, 3]
+
+
 def test_casts_on_devices_refuse_to_overflow():
     layer = nnx.Sequential(nnx.Linear(32, 4, kernel_init=nnx.initializers.constant(1e5), rngs=nnx.Rngs(0)))
     half = sx.nn.add_lora(
