@@ -4,9 +4,19 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from shardax.dtypes import checked_cast
 from shardax.errors import RangeError
 from shardax.layouts.host_memory import on_device
+
+
+def narrowed(array: Any, name: str = "") -> Any:
+    """`array`, and a NumPy one in the dtype that JAX gives it. JAX itself would wrap what does not fit."""
+    if not isinstance(array, np.ndarray | np.generic):
+        return array
+    dtype = jax.dtypes.canonicalize_dtype(int if array.dtype == object else array.dtype)
+    return checked_cast(array, dtype, name)
 
 
 def cast(array: Any, dtype: Any, name: str) -> Any:
@@ -15,7 +25,7 @@ def cast(array: Any, dtype: Any, name: str) -> Any:
         return array.update(dtype=dtype)
     if array.dtype == dtype:
         return array
-    array = on_device(jnp.asarray(array))
+    array = on_device(jnp.asarray(narrowed(array, name)))
     return refuse_overflow(array.astype(dtype), name, array)
 
 

@@ -16,9 +16,9 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, make_single_device_sharding
 
 from shardax import distributed
-from shardax.dtypes import checked_cast
 from shardax.geometry.box import Box, Shape
 from shardax.layouts import buffers
+from shardax.layouts.device_casts import narrowed
 from shardax.layouts.flat_array import buffer_of, placement_of
 from shardax.layouts.host_memory import on_device
 from shardax.layouts.overlaps import Overlap, overlaps
@@ -32,10 +32,8 @@ def move(array: Any, target: Placement) -> jax.Array:
     buffer = buffer_of(array)
     with jax.set_mesh(None):
         if not isinstance(buffer, jax.Array):
-            values = np.asarray(buffer)
-            dtype = jax.dtypes.canonicalize_dtype(int if values.dtype == object else values.dtype)
-            source, values = placement_of(array), checked_cast(values, dtype)
-            return _through_host(buffers.host_shards(values, source), source, target, dtype)
+            source, values = placement_of(array), narrowed(np.asarray(buffer))
+            return _through_host(buffers.host_shards(values, source), source, target, values.dtype)
         if jnp.issubdtype(buffer.dtype, jax.dtypes.prng_key):
             data = jax.random.key_data(buffer)
             moved = move(data, Placement(data.shape, target.sharding))

@@ -15,6 +15,7 @@ from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 from shardax.errors import ConfigError, LayoutError, RangeError, ShardaxWarning
 from shardax.layouts.ambient_mesh import is_tracing
 from shardax.layouts.composite import Composite
+from shardax.layouts.device_casts import narrowed
 from shardax.layouts.flat_array import FlatArray, buffer_of, cut, join, placement_of
 from shardax.layouts.host_memory import is_on_host, on_device, on_host
 from shardax.layouts.kinds import Flat, Layouts
@@ -82,7 +83,7 @@ def init(make: Callable[[], Tree], layouts: Layouts, *, mesh: Mesh | None = None
         traced["targets"] = targets_of(leaves, layouts, mesh)
         return [
             {
-                name: _initialised(part, _initial_placement(target.placements[name]))
+                name: _initialised(narrowed(part, leaf.path), _initial_placement(target.placements[name]))
                 for name, part in parts_of(leaf.value).items()
             }
             for leaf, target in zip(leaves, traced["targets"], strict=True)
@@ -197,7 +198,7 @@ def placed_leaf(leaf: Leaf, target: Target) -> Any:
 def _placed_buffer(array: Any, placement: Placement) -> jax.Array:
     if not is_tracing():
         return move(array, placement)
-    buffer = _traced_buffer(array, placement.in_memory(host=False))
+    buffer = _traced_buffer(narrowed(array), placement.in_memory(host=False))
     return on_host(buffer) if placement.is_on_host else on_device(buffer)
 
 

@@ -307,6 +307,20 @@ def test_init_holds_no_large_parameter_whole_and_computes_a_few_at_a_time(monkey
     assert list(map(shards, made)) == list(map(shards, expected))
 
 
+@pytest.mark.parametrize(
+    "place",
+    [
+        lambda tree, mesh: sx.init(lambda: tree, P(), mesh=mesh),
+        lambda tree, mesh: sx.shard(tree, P(), mesh=mesh, dtype=jnp.bfloat16),
+        lambda tree, mesh: jax.jit(lambda: sx.shard(tree, P(), mesh=mesh))(),
+    ],
+)
+@pytest.mark.parametrize("value", [2**40 + 5, 1e300])
+def test_a_numpy_value_that_32_bits_cannot_hold_is_refused(place, value):
+    with pytest.raises(sx.errors.RangeError, match=r"table: .* does not fit in (int|float)32"):
+        place({"table": np.array([1, value])}, mesh_of(fsdp=2))
+
+
 def test_init_refuses_a_model_that_exists():
     with pytest.raises(ConfigError, match="Use `shard`"):
         sx.init(nnx.Linear(2, 2, rngs=nnx.Rngs(0)), P(), mesh=mesh_of(x=2))
