@@ -1,3 +1,5 @@
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -89,6 +91,15 @@ def test_samples_have_the_distribution_that_was_asked_for(temperature, top_k, to
     counts = np.bincount(tokens, minlength=4)
     np.testing.assert_allclose(counts / 20000, np.divide(weights, sum(weights)), atol=0.015)
     np.testing.assert_array_equal(counts == 0, np.equal(weights, 0))
+
+
+@pytest.mark.parametrize(
+    ("temperature", "top_p", "probability"), [(1e-40, None, 1), (1.0, 1e-50, 1), (1e39, None, 1 / 2)]
+)
+def test_settings_beyond_float32_give_their_limit(temperature, top_p, probability):
+    sampler = dataclasses.replace(Sampler.checked(temperature, None, top_p, jax.random.key(0)), scored=True)
+    drawn = jax.jit(Sampler.__call__)(sampler, np.array([[0, 3, -np.inf]], np.float32), 0)
+    np.testing.assert_allclose(np.exp(drawn.sampling_log_probs), [probability], rtol=1e-6)
 
 
 def test_a_new_prompt_of_a_similar_length_compiles_nothing(caplog):

@@ -49,8 +49,8 @@ class Sampler:
             raise ConfigError(f"Sampling needs a key such as `key=jax.random.key(0)`, but got {key!r}.")
         return cls(
             np.asarray(jax.random.key_data(key)),
-            np.float32(temperature),
-            None if top_p is None else np.float32(top_p),
+            _positive(temperature),
+            None if top_p is None else _positive(top_p),
             None if top_k is None else int(top_k),
             jax.random.key_impl(key),
         )
@@ -84,6 +84,11 @@ class Sampler:
             better = jnp.cumsum(probabilities, axis=-1) - probabilities
             best = jnp.where(better < self.top_p, best, -jnp.inf)
         return best, tokens
+
+
+def _positive(value: float) -> np.float32:
+    """Devices round a smaller number, or a larger one's inverse, to 0. These draw as it would, but with no NaN."""
+    return np.float32(min(max(float(value), 2.0**-126), 2.0**126))
 
 
 def _at(values: jax.Array, index: jax.Array) -> jax.Array:
