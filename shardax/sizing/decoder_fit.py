@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from shardax.errors import ShardaxError
 from shardax.io.views.checkpoint import Checkpoint
 from shardax.layouts.kinds import Layouts
 from shardax.layouts.targets import AnyMesh
@@ -132,8 +133,13 @@ def _searched(job: Job, source: ModelSource, report: Fit) -> str:
         return ", ".join(f"{name}={value!r}" for name, value in changes.items())
 
     for change in _leaner(job, source):
+        if all(changes.get(name, getattr(job, name)) == value for name, value in change.items()):
+            continue
+        try:
+            state = _state_of(leaner := dataclasses.replace(job, **changes | change), source)
+        except ShardaxError:  # the layouts may not cover adapters, or the groups not divide a weight
+            continue
         changes |= change
-        state = _state_of(leaner := dataclasses.replace(job, **changes), source)
         if _least_bytes(leaner, state) > usable:
             continue
         if (report := compiled_job(leaner, state)).fits:
@@ -142,7 +148,7 @@ def _searched(job: Job, source: ModelSource, report: Fit) -> str:
             break
     # Temporaries grow no faster than the tokens, so this is the longest row that may fit.
     share = (usable - report.state_bytes - report.gradient_bytes) / max(report.temporary_bytes, 1)
-    if trials and share * job.tokens >= 2 * _SHORTEST_ROW:
+    if share * job.tokens >= 2 * _SHORTEST_ROW:
         changes["tokens"] = 1 << int(0.75 * share * job.tokens).bit_length() - 1
         shorter = dataclasses.replace(job, **changes)
         if (report := compiled_job(shorter, _state_of(shorter, source))).fits:

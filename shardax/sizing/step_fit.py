@@ -92,9 +92,13 @@ def report_of(compiled: Any, arguments: Any, gpus: str) -> Fit:
 
 def _on_absent_gpus(arguments: Any, gpus: str) -> tuple[Mesh, Any]:
     leaves, rebuild = flatten(arguments)
-    shardings = {current_layout(leaf.value)[1] for leaf in leaves}
-    meshes = {getattr(sharding, "mesh", None) for sharding in shardings} - {None}
-    forms = {(tuple(mesh.shape.items()), mesh.axis_types) for mesh in meshes if mesh and mesh.size > 1}
+    layouts = {current_layout(leaf.value) for leaf in leaves}
+    meshes = {getattr(sharding, "mesh", None) for _, sharding in layouts}
+    # What lies on one device is whole on each GPU. For one GPU, a layout still needs the axes that it names.
+    named = {mesh for mesh in meshes if mesh and mesh.size > 1}
+    if not named and parse_gpus(gpus)[0] == 1:
+        named = {getattr(sharding, "mesh", None) for flat, sharding in layouts if flat or _is_split(sharding)}
+    forms = {(tuple(mesh.shape.items()), mesh.axis_types) for mesh in named if mesh}
     if len(forms) > 1:
         shapes = [dict(shape) for shape, _ in forms]
         raise ConfigError(f"The arguments lie on several meshes, {shapes}. Shard them all on one.")
@@ -105,6 +109,10 @@ def _on_absent_gpus(arguments: Any, gpus: str) -> tuple[Mesh, Any]:
     moved = rebuild([next(placed) if hasattr(leaf.value, "dtype") else leaf.value for leaf in leaves])
     rebind_optimizers(moved)
     return mesh, moved
+
+
+def _is_split(sharding: Any) -> bool:
+    return isinstance(sharding, NamedSharding) and any(sharding.spec)
 
 
 def _shapes_in(target: Target, leaf: Leaf) -> Any:

@@ -1,5 +1,6 @@
 """What needs no CUDA compiler. The programs that are read here are compiled for CPU devices."""
 
+import contextlib
 import json
 from pathlib import Path
 from xml.etree import ElementTree
@@ -15,7 +16,7 @@ from jax.sharding import PartitionSpec as P
 import shardax as sx
 from shardax.cli.main import main
 from shardax.errors import ConfigError
-from shardax.sizing import gpus, trial
+from shardax.sizing import decoder_fit, gpus, step_fit, trial
 from shardax.sizing.jobs import Job, model_source
 from shardax.sizing.traffic import traffic_of
 from tests.meshes import mesh_of
@@ -86,6 +87,44 @@ def test_muons_coefficients_are_not_cut_into_shards():
     state = Job(gpus="2xL4", tokens=16, optimizer="muon").abstract_state(config, mesh)
     leaves = jax.tree.leaves_with_path(state["optimizer"])
     assert [leaf.shape for path, leaf in leaves if "ns_coeffs" in str(path)] == [(3,)]
+
+
+@pytest.fixture
+def on_cpus(monkeypatch):
+    """CPU devices stand in for the absent GPUs."""
+    for module in (step_fit, decoder_fit):
+        monkeypatch.setattr(
+            module, "absent_mesh", lambda name, axes, *_: mesh_of(**gpus.mesh_shape(name, axes))
+        )
+    monkeypatch.setattr(step_fit, "cuda_compiler", contextlib.nullcontext)
+
+
+@pytest.mark.parametrize("layout", [sx.Flat("data"), P("data")])
+def test_a_mesh_of_one_gpu_keeps_its_axes(on_cpus, layout):
+    weight = sx.shard(jax.ShapeDtypeStruct((8,), jnp.float32), layout, mesh=AbstractMesh((1,), ("data",)))
+    total = jax.jit(lambda weight: jax.tree.leaves(weight)[0].sum())
+    assert sx.sizing.fit_step(total, weight, gpus="1xL4").state_bytes == 8 * 4 + 4
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"offload": "weights", "lora": 4, "quantize": sx.Int8()},  # as lean as a job gets
+        {"offload": "weights", "lora": 4},  # groups of 64 divide no weight
+        {"offload": "optimizer", "layouts": dict.fromkeys(["*.kernel", "*.embedding", "*.scale"], P())},
+    ],
+)
+def test_shorter_rows_are_advised_where_no_leaner_job_can_be_built(on_cpus, monkeypatch, options):
+    def a_mebibyte_for_each_token(job, state):
+        sizes = {"state_bytes": 1 << 30, "gradient_bytes": 0, "temporary_bytes": job.tokens << 20}
+        rest = {"host_bytes": 0, "bytes_sent": {}, "bytes_overlapped": {}, "open_loops": 0}
+        return sx.sizing.Fit(gpus="1xL4", usable_bytes=gpus.GPUS[0].usable_bytes, **sizes, **rest)
+
+    monkeypatch.setattr(decoder_fit, "compiled_job", a_mebibyte_for_each_token)
+    config = {"model_type": "llama", "vocab_size": 8, "hidden_size": 48, "intermediate_size": 80}
+    config |= {"num_hidden_layers": 1, "num_attention_heads": 2}
+    report = sx.sizing.fit(config, "1xL4", tokens=1 << 16, recompute="offload", **options)
+    assert report.remedies == ("With tokens=8192: 9.0 GiB, compiled.",)
 
 
 def test_bytes_sent_are_those_of_a_ring_times_the_rounds_of_each_loop():
