@@ -84,7 +84,8 @@ def init(make: Callable[[], Tree], layouts: Layouts, *, mesh: Mesh | None = None
         return [
             {
                 name: _initialised(narrowed(part, leaf.path), _initial_placement(target.placements[name]))
-                for name, part in parts_of(leaf.value).items()
+                # A constant comes back as it is, and may fit no array.
+                for name, part in parts_of(0 if leaf.constant else leaf.value).items()
             }
             for leaf, target in zip(leaves, traced["targets"], strict=True)
         ]
@@ -189,6 +190,8 @@ def constrain(array: jax.Array, sharding: NamedSharding) -> jax.Array:
 
 def placed_leaf(leaf: Leaf, target: Target) -> Any:
     """As `place`, but an error names the leaf."""
+    if leaf.constant:
+        return leaf.value
     try:
         return place(leaf.value, target)
     except RangeError as error:

@@ -1,6 +1,7 @@
 import copy
 import math
 
+import equinox as eqx
 import flax.linen as linen
 import jax
 import jax.numpy as jnp
@@ -319,6 +320,19 @@ def test_init_holds_no_large_parameter_whole_and_computes_a_few_at_a_time(monkey
 def test_a_numpy_value_that_32_bits_cannot_hold_is_refused(place, value):
     with pytest.raises(sx.errors.RangeError, match=r"table: .* does not fit in (int|float)32"):
         place({"table": np.array([1, value])}, mesh_of(fsdp=2))
+
+
+def test_an_equinox_constant_need_not_fit_32_bits():
+    class Hashed(eqx.Module):
+        table: jax.Array
+        prime: int
+
+    def make():
+        return Hashed(jnp.ones(3), 2**61 - 1)
+
+    layout, mesh = sx.Flat("fsdp"), mesh_of(fsdp=2)
+    for model in (sx.init(make, layout, mesh=mesh), sx.shard(make(), layout, mesh=mesh)):
+        assert model.prime == 2**61 - 1 and shards(model.table) == [[1, 1], [1, 0]]
 
 
 def test_init_refuses_a_model_that_exists():
