@@ -203,3 +203,12 @@ def test_no_new_tokens_is_an_empty_result():
 def test_bad_arguments_are_refused(arguments, error, message):
     with pytest.raises(error, match=message):
         sx.generate(loaded("llama"), **{"tokens": [[1]], "max_new_tokens": 2} | arguments)
+
+
+def test_a_cache_takes_narrow_numpy_integers():
+    narrow, plain = (CacheConfig(block_size=kind(2), blocks=kind(100)) for kind in (np.int8, int))
+    assert (
+        assign_rings(narrow, np.array([150]), 9, None)[1]
+        == assign_rings(plain, np.array([150]), 9, None)[1]
+        > 0
+    )

@@ -42,6 +42,8 @@ class CacheConfig:
         for name, size in sizes.items():
             if isinstance(size, bool) or not isinstance(size, int | np.integer) or size < 1:
                 raise ConfigError(f"The cache's {name} must be an integer of at least 1, but is {size!r}.")
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, int(size))  # a narrow NumPy integer would wrap in products
         object.__setattr__(self, "dtype", float_dtype(self.dtype))
 
 
