@@ -18,6 +18,7 @@ SchemeName = Literal["compressed-tensors", "mlx"]
 
 _FORMATS = {"mlx": "Affine and MXFP4", "compressed-tensors": "Int4 and Int8"}
 _ROUTER = re.compile(r".*\.(gate|router|router\.layer)\.weight")
+_NORM = re.compile(r"(.*\.)?\w*norm\.weight")  # with a gain for each head, it is a matrix
 _CONV1D = re.compile(r".*\.(c_attn|q_attn|c_proj|c_fc)\.weight")
 _EMBEDDING = re.compile(
     r"(.*\.)?(\w*embed(ding)?s?|embed_(tokens|positions|in)\w*|wte|wpe|shared|relative_attention_bias)"
@@ -76,6 +77,7 @@ def only_read_dense(
             return is_asked_for or isinstance(leaf.value.format, Int4)
         return bool(
             stored[key].ndim != 2
+            or _NORM.fullmatch(key)
             or (has_experts and _ROUTER.fullmatch(key))
             or (has_conv1d and _CONV1D.fullmatch(key))
         )
@@ -87,7 +89,7 @@ def warn_of_dense(keys: list[str]) -> None:
     """Tells the user of `only_read_dense`."""
     warnings.warn(
         f"{len(keys)} weights, such as {keys[0]!r}, are written dense. They are embeddings, tied heads, routers, "
-        "stacks of experts or Conv1D layers, which transformers does not load as compressed-tensors.",
+        "norms, stacks of experts or Conv1D layers, which transformers does not load as compressed-tensors.",
         ShardaxWarning,
         stacklevel=6,
     )

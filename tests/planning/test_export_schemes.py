@@ -120,7 +120,8 @@ def test_where_its_renames_are_unknown_layers_go_by_class_or_not_at_all(tmp_path
 
 def test_what_transformers_cannot_unpack_is_written_dense(tmp_path):
     with pytest.warns(ShardaxWarning, match="c_attn.weight', are written dense"):
-        sx.export(source("gpt2", "h.0.attn.c_attn", "wte"), tmp_path, quantize=sx.Int8())
+        sx.export(source("gpt2", "h.0.attn.c_attn", "h.0.q_norm", "wte"), tmp_path, quantize=sx.Int8())
+    assert sx.open(tmp_path)["h.0.q_norm.weight"].format is None
     np.testing.assert_array_equal(sx.open(tmp_path)["h.0.attn.c_attn.weight"], WEIGHT)
     assert sx.open(tmp_path)["wte.weight"].format == sx.Int8()
 
