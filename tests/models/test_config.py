@@ -8,6 +8,8 @@ from shardax.models.layers.attention import Attention
 from shardax.models.layers.feed_forward import Dense
 from tests.models.tiny import config_of
 
+TRAINED = "original_max_position_embeddings"
+
 
 def architecture(name, without=(), **settings):
     return read_config({k: v for k, v in config_of(name).items() if k not in without} | settings)[1]
@@ -89,3 +91,24 @@ def test_yarns_attn_factor_multiplies_the_usual_amplitude():
     assert (
         halved == architecture("llama", rope_parameters=given) != architecture("llama", rope_parameters=rope)
     )
+
+
+def test_phi3_without_a_trained_length_has_transformers_default():
+    rope = config_of("phi3")["rope_parameters"]
+    del rope[TRAINED]
+    read = architecture("phi3", [TRAINED], rope_parameters=rope, max_position_embeddings=16384)
+    rotary = read.layers[0].mixer.rotary
+    assert (rotary.long_after, rotary.amplitude) == (4096, pytest.approx(math.sqrt(7 / 6)))
+
+
+def test_a_top_level_trained_length_does_not_reach_the_rope_of_a_layer_type():
+    assert architecture("olmo3", **{TRAINED: 4096}) == architecture("olmo3")
+
+
+def test_gemma4_has_one_top_level_theta_for_both_layer_types():
+    bare = {"full_attention": {}, "sliding_attention": {}}
+    own = {kind: {"rope_theta": 40.0} for kind in bare}
+    read = architecture("gemma4", rope_parameters=bare, rope_theta=40.0, rope_local_base_freq=20.0)
+    assert read == architecture("gemma4", rope_parameters=own)
+    with pytest.raises(ConfigError, match="rope_theta twice"):
+        architecture("gemma4", ["rope_parameters"], rope_theta=40.0)

@@ -31,12 +31,12 @@ def assume_gemma(settings: Settings) -> None:
     settings.assume(num_attention_heads=8, num_key_value_heads=4, head_dim=256, tie_word_embeddings=True)
 
 
-def read_gemma_attention(settings: Settings, kind: str, **fields: Any) -> Attention:
-    """That of a layer of this type."""
+def read_gemma_attention(settings: Settings, kind: str, sliding_theta: str, **fields: Any) -> Attention:
+    """That of a layer of this type. `sliding_theta` is as for `rope_of_layer_type`."""
     return read_attention(
         settings,
         theta=1e4 if kind == SLIDING else 1e6,
-        rope=rope_of_layer_type(settings, kind, "rope_local_base_freq"),
+        rope=rope_of_layer_type(settings, kind, sliding_theta),
         window=window_of(settings, kind),
         qk_norm=True,
         **read_biases(settings),
@@ -64,7 +64,10 @@ def _read(settings: Settings) -> Architecture:
         settings.number("query_pre_attn_scalar", 256) ** -0.5,
     )
     kinds = read_layer_types(settings, lambda index: (index + 1) % pattern)
-    mixers = {kind: read_gemma_attention(settings, kind, scale=scale) for kind in dict.fromkeys(kinds)}
+    mixers = {
+        kind: read_gemma_attention(settings, kind, "rope_local_base_freq", scale=scale)
+        for kind in dict.fromkeys(kinds)
+    }
     dense = Dense(width=settings.count("intermediate_size"))
     return read_gemma(settings, [Layer(mixers[kind], dense, norms=NORMS) for kind in kinds], norm_offset=1.0)
 

@@ -37,7 +37,10 @@ from shardax.models.layers.routed_beside_dense import RoutedBesideDense
 from shardax.models.settings import Settings
 from shardax.planning.rules import Rule, key
 
-_ROPE = {FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25}, SLIDING: {}}
+_ROPE = {
+    FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
+    SLIDING: {"rope_theta": 1e4},
+}
 _BY_LAYER = ("head_dim", "num_key_value_heads")
 _INPUT_LINEARS = {
     "per_layer_input.gate": "per_layer_input_gate",
@@ -90,6 +93,7 @@ def _mixers(settings: Settings, kinds: list[str], first_borrower: int) -> list[A
         read_gemma_attention(
             Settings({**settings.values, **own.get(index, {})}, settings.where),
             kind,
+            "rope_theta",
             scale=1.0,
             value_norm=True,
             keys_as_values=keys_as_values and kind == FULL,

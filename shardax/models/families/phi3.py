@@ -18,6 +18,8 @@ from shardax.models.layers.feed_forward import Dense
 from shardax.models.settings import Settings
 from shardax.planning.rules import Rule
 
+_TRAINED_LENGTH = "original_max_position_embeddings"
+
 
 def _read(settings: Settings) -> Architecture:
     if "yarn" in (settings.section("rope_scaling") | settings.section("rope_parameters")).values():
@@ -25,6 +27,8 @@ def _read(settings: Settings) -> Architecture:
             f"{settings.where} has the rope type 'yarn', which early Phi-3 configs used for 'longrope'. "
             "Change it to 'longrope'."
         )
+    rope = settings.section("rope_scaling") | settings.section("rope_parameters")
+    settings.assume(**{_TRAINED_LENGTH: rope.get(_TRAINED_LENGTH) or 4096})
     attention, dense = (
         read_attention(settings, fraction=1.0),
         Dense(width=settings.count("intermediate_size")),

@@ -105,7 +105,8 @@ def rope_of_layer_type(settings: Settings, kind: str, sliding_theta: str = "rope
         theta = (table | values).get(sliding_theta)
         own = own if is_by_type else {}
         values |= {"rope_scaling": None, "rope_theta": None if "rope_theta" in own else theta}
-    return Settings(values | {"rope_parameters": own}, settings.where)
+    # As in transformers, a trained length at the top level does not reach the rope of a layer type.
+    return Settings(values | {"rope_parameters": own, _TRAINED_LENGTH: None}, settings.where)
 
 
 def _floats(values: np.ndarray) -> tuple[float, ...]:
