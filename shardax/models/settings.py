@@ -171,5 +171,15 @@ class Settings:
         return value
 
 
+def warn_unlike_transformers(settings: Settings, setting: str, advice: str) -> None:
+    """For a setting that is honoured here, but which transformers passes over in this family."""
+    warnings.warn(
+        f"{settings.where} has {setting}, which shardax honours and transformers passes over in this "
+        f"family, so their results differ. To make them agree, {advice}.",
+        ShardaxWarning,
+        stacklevel=3,
+    )
+
+
 def _is_positive(value: Any) -> bool:
     return type(value) in (int, float) and 0 < value < math.inf

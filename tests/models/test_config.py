@@ -112,3 +112,28 @@ def test_gemma4_has_one_top_level_theta_for_both_layer_types():
     assert read == architecture("gemma4", rope_parameters=own)
     with pytest.raises(ConfigError, match="rope_theta twice"):
         architecture("gemma4", ["rope_parameters"], rope_theta=40.0)
+
+
+MIXED = {"sliding_window": 5, "layer_types": ["full_attention", "sliding_attention"]}
+YARN = {"rope_type": "yarn", "factor": 4.0}
+CAPPED = config_of("gemma3_vl")["text_config"] | {"final_logit_softcapping": 2.0}
+
+
+@pytest.mark.parametrize(
+    ("name", "without", "settings", "named"),
+    [
+        ("mixtral", [], MIXED, "layer_types"),
+        ("phi3", [], MIXED, "layer_types"),
+        ("qwen3_moe", [], MIXED | {"use_sliding_window": True}, "layer_types"),
+        ("phi3", [TRAINED], {}, TRAINED),
+        ("qwen3_5_moe", [], {"norm_topk_prob": False}, "norm_topk_prob"),
+        ("gemma3_vl", [], {"text_config": CAPPED}, "final_logit_softcapping"),
+        ("gemma3", ["rope_parameters"], {"rope_scaling": {"type": "linear", "factor": 2.0}}, "type in rope"),
+        ("olmo3", ["rope_parameters"], {"rope_scaling": YARN | {"truncate": False}}, "truncate"),
+        ("olmo3", ["rope_parameters"], {"rope_theta": 100.0}, "rope_theta"),
+        ("olmo3", [], {"rope_parameters": YARN}, "one rope_parameters"),
+    ],
+)
+def test_a_setting_that_transformers_passes_over_is_named(name, without, settings, named):
+    with pytest.warns(ShardaxWarning, match=f"{named}.*transformers passes over"):
+        architecture(name, without, **settings)

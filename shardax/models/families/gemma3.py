@@ -17,7 +17,7 @@ from shardax.models.layers.attention import Attention
 from shardax.models.layers.feed_forward import Dense
 from shardax.models.layers.parts import ACTIVATIONS
 from shardax.models.layers.rotary import rope_of_layer_type
-from shardax.models.settings import Settings
+from shardax.models.settings import Settings, warn_unlike_transformers
 
 NORMS = Norms(
     "input_layernorm", "post_attention_layernorm", "pre_feedforward_layernorm", "post_feedforward_layernorm"
@@ -72,9 +72,16 @@ def _read(settings: Settings) -> Architecture:
     return read_gemma(settings, [Layer(mixers[kind], dense, norms=NORMS) for kind in kinds], norm_offset=1.0)
 
 
+def _read_beside_vision(settings: Settings) -> Architecture:
+    architecture = _read(settings)
+    if architecture.logit_cap is not None:
+        warn_unlike_transformers(settings, "final_logit_softcapping beside a vision tower", "remove it")
+    return architecture
+
+
 GEMMA3_TEXT = Family(_read)
 GEMMA3 = Family(
-    _read,
+    _read_beside_vision,
     form=Form(
         prefix="language_model.model.",
         embedding="language_model.model.embed_tokens",

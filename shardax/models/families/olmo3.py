@@ -3,6 +3,7 @@
 from shardax.models.architecture import Architecture, Layer, Norms
 from shardax.models.families.family import Family
 from shardax.models.families.shared_settings import (
+    SLIDING,
     read_architecture,
     read_attention,
     read_biases,
@@ -11,8 +12,9 @@ from shardax.models.families.shared_settings import (
 )
 from shardax.models.layers.feed_forward import Dense
 from shardax.models.layers.rotary import rope_of_layer_type
-from shardax.models.settings import Settings
+from shardax.models.settings import Settings, warn_unlike_transformers
 
+_THETA = 5e5
 _NORMS = Norms(None, "post_attention_layernorm", None, "post_feedforward_layernorm")
 
 
@@ -20,10 +22,17 @@ def _read(settings: Settings) -> Architecture:
     settings.assume(vocab_size=50304, hidden_size=4096, intermediate_size=11008, num_hidden_layers=32)
     settings.assume(num_attention_heads=32, sliding_window=4096, max_position_embeddings=2048)
     kinds = read_layer_types(settings, lambda index: (index + 1) % 4)
+    table = Settings(settings.section("rope_parameters"), f"rope_parameters of {settings.where}")
+    if settings.number("rope_theta", _THETA) != _THETA and "rope_theta" not in table.section(SLIDING):
+        warn_unlike_transformers(
+            settings,
+            "a top-level rope_theta for its sliding layers",
+            f"give it under rope_parameters.{SLIDING}",
+        )
     mixers = {
         kind: read_attention(
             settings,
-            theta=5e5,
+            theta=_THETA,
             rope=rope_of_layer_type(settings, kind),
             window=window_of(settings, kind),
             qk_norm=True,

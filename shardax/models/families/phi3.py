@@ -10,12 +10,12 @@ from shardax.models.families.shared_rules import Fused, fused_rules, standard_ru
 from shardax.models.families.shared_settings import (
     read_architecture,
     read_attention,
+    read_even_windows,
     read_window,
-    read_windows,
 )
 from shardax.models.layers.attention import Attention
 from shardax.models.layers.feed_forward import Dense
-from shardax.models.settings import Settings
+from shardax.models.settings import Settings, warn_unlike_transformers
 from shardax.planning.rules import Rule
 
 _TRAINED_LENGTH = "original_max_position_embeddings"
@@ -28,12 +28,17 @@ def _read(settings: Settings) -> Architecture:
             "Change it to 'longrope'."
         )
     rope = settings.section("rope_scaling") | settings.section("rope_parameters")
-    settings.assume(**{_TRAINED_LENGTH: rope.get(_TRAINED_LENGTH) or 4096})
+    trained = rope.get(_TRAINED_LENGTH) or 4096
+    if trained != 4096 and _TRAINED_LENGTH not in settings.values:
+        warn_unlike_transformers(
+            settings, f"{_TRAINED_LENGTH} only among the rope settings", "copy it to the top level"
+        )
+    settings.assume(**{_TRAINED_LENGTH: trained})
     attention, dense = (
         read_attention(settings, fraction=1.0),
         Dense(width=settings.count("intermediate_size")),
     )
-    windows = read_windows(settings, read_window(settings))
+    windows = read_even_windows(settings, read_window(settings))
     layers = [Layer(dataclasses.replace(attention, window=window), dense) for window in windows]
     return read_architecture(settings, layers, epsilon=1e-5)
 

@@ -9,6 +9,7 @@ from shardax.models.families.shared_settings import (
     read_architecture,
     read_attention,
     read_biases,
+    read_even_windows,
     read_expert_count,
     read_window,
     read_windows,
@@ -38,12 +39,17 @@ def read_feed_forwards(settings: Settings, *, renormalize: bool, shared: bool) -
 
 
 def _architecture(
-    settings: Settings, attention: Attention, feed_forwards: Sequence[Dense | Routed], first_windowed: int
+    settings: Settings,
+    attention: Attention,
+    feed_forwards: Sequence[Dense | Routed],
+    first_windowed: int | None,
 ) -> Architecture:
     window = read_window(settings, absent=4096)
-    windows = read_windows(
-        settings, window if settings.flag("use_sliding_window", False) else None, first_windowed
-    )
+    window = window if settings.flag("use_sliding_window", False) else None
+    if first_windowed is None:
+        windows = read_even_windows(settings, window)
+    else:
+        windows = read_windows(settings, window, first_windowed)
     mixers = [dataclasses.replace(attention, window=window) for window in windows]
     return read_architecture(settings, map(Layer, mixers, feed_forwards))
 
@@ -67,7 +73,7 @@ def _read_qwen3_moe(settings: Settings) -> Architecture:
     settings.skip("use_qk_norm")
     attention = read_attention(settings, qk_norm=True, **read_biases(settings))
     return _architecture(
-        settings, attention, read_feed_forwards(settings, renormalize=False, shared=False), 0
+        settings, attention, read_feed_forwards(settings, renormalize=False, shared=False), None
     )
 
 

@@ -11,12 +11,18 @@ from shardax.models.families.shared_rules import Fused, fused_rules, layer_key, 
 from shardax.models.families.shared_settings import read_architecture, read_attention, read_biases
 from shardax.models.layers.delta_net import DeltaNet
 from shardax.models.layers.feed_forward import Dense
-from shardax.models.settings import Settings
+from shardax.models.settings import Settings, warn_unlike_transformers
 from shardax.planning.rules import Rule
 
 
 def _read(settings: Settings) -> Architecture:
     return _architecture(settings, read_feed_forwards(settings, renormalize=True, shared=True))
+
+
+def _read_qwen3_5_moe(settings: Settings) -> Architecture:
+    if not settings.flag("norm_topk_prob", True):
+        warn_unlike_transformers(settings, "norm_topk_prob set to false", "remove it")
+    return _read(settings)
 
 
 def _read_dense(settings: Settings) -> Architecture:
@@ -104,4 +110,4 @@ def _qwen3_5_rules(architecture: Architecture, form: Form) -> dict[str, Rule]:
 
 QWEN3_NEXT = Family(_read, _qwen3_next_rules, fused=_qwen3_next_fused)
 QWEN3_5 = Family(_read_dense, _qwen3_5_rules, fused=_qwen3_5_fused)
-QWEN3_5_MOE = Family(_read, _qwen3_5_rules, fused=_qwen3_5_fused)
+QWEN3_5_MOE = Family(_read_qwen3_5_moe, _qwen3_5_rules, fused=_qwen3_5_fused)

@@ -8,7 +8,7 @@ from shardax.models.architecture import Architecture, Layer
 from shardax.models.layers.attention import Attention
 from shardax.models.layers.parts import ACTIVATIONS
 from shardax.models.layers.rotary import read_rotary
-from shardax.models.settings import Settings
+from shardax.models.settings import Settings, warn_unlike_transformers
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 
@@ -79,6 +79,14 @@ def read_windows(settings: Settings, window: int | None, first: int = 0) -> list
             "Set sliding_window, in a family that has one."
         )
     return [window if kind == SLIDING else None for kind in kinds]
+
+
+def read_even_windows(settings: Settings, window: int | None) -> list[int | None]:
+    """`read_windows` for a family whose layers all slide in transformers, if any does."""
+    windows = read_windows(settings, window)
+    if window is not None and None in windows:
+        warn_unlike_transformers(settings, f"{FULL} in layer_types", "remove layer_types or the window")
+    return windows
 
 
 def read_layer_types(settings: Settings, slides: Callable[[int], object]) -> list[str]:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from shardax.errors import ConfigError
-from shardax.models.settings import Settings
+from shardax.models.settings import Settings, warn_unlike_transformers
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -105,6 +105,13 @@ def rope_of_layer_type(settings: Settings, kind: str, sliding_theta: str = "rope
         theta = (table | values).get(sliding_theta)
         own = own if is_by_type else {}
         values |= {"rope_scaling": None, "rope_theta": None if "rope_theta" in own else theta}
+    scaling = Settings(values, settings.where).section("rope_scaling")
+    if table and not is_by_type:
+        warn_unlike_transformers(settings, "one rope_parameters for all layer types", "give one for each")
+    if not (scaling | own).get("truncate", True):
+        warn_unlike_transformers(settings, "truncate set to false in its rope settings", "remove it")
+    if scaling.get("type", "default") != "default" and "rope_type" not in scaling | own:
+        warn_unlike_transformers(settings, "type in rope_scaling", "rename it to rope_type")
     # As in transformers, a trained length at the top level does not reach the rope of a layer type.
     return Settings(values | {"rope_parameters": own, _TRAINED_LENGTH: None}, settings.where)
 
