@@ -1,11 +1,13 @@
 """Writing a checkpoint as another kind, for the command line."""
 
+import os
 import warnings
 from collections.abc import Sequence
 from typing import Any
 
 from shardax.api import sources
 from shardax.errors import CheckpointError, ShardaxError, ShardaxWarning
+from shardax.io.files.locations import destination
 from shardax.io.formats.gguf import GgufCheckpoint
 from shardax.io.transfer.progress import Progress
 from shardax.io.views.checkpoint import Checkpoint
@@ -31,6 +33,8 @@ def convert(
     **ranks: Any,
 ) -> int:
     """Writes `source` as "safetensors", "orbax" or "records", and gives the number of entries."""
+    if ranks.get("rank") is not None and ranks["world"] > 1:
+        _check_apart(source, folder)
     source = in_common_names(source)
     kept = without(source, ignore)
     if model_only:
@@ -54,6 +58,20 @@ def convert(
     else:
         to_records(source, views, folder, **ranks, overwrite=overwrite, progress=progress)
     return len(kept)
+
+
+def _check_apart(source: Checkpoint, folder: str) -> None:
+    """A single new file in a set of records leaves neither the old set nor the new one whole."""
+    if getattr(source, "save_id", None) is None:
+        return
+    files = {tensor.file for view in source.values() for tensor in view.tensors}
+    homes = {os.path.dirname(file) for file in files if file is not None}
+    target = destination(folder).name
+    if any(target == (home if "://" in home else os.path.realpath(home)) for home in homes):
+        raise CheckpointError(
+            f"{folder} holds the records that are read, and the other ranks need them all. "
+            "Write to another folder, or leave out --rank to replace the whole set."
+        )
 
 
 def in_common_names(source: Checkpoint) -> Checkpoint:

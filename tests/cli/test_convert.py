@@ -133,3 +133,12 @@ def test_convert_takes_a_scheme_a_group_size_and_a_layout_files_table(tmp_path):
         "layers.1.up.weight": sx.Int4(16)
     }
     assert "--group-size goes with" in run("convert", source, tmp_path / "d", "--group-size", 32, status=2)
+
+
+def test_a_single_rank_is_not_written_into_the_set_that_it_is_read_from(tmp_path):
+    run("convert", saved(tmp_path / "a", TENSORS), tmp_path / "b", "--to", "records", "--world", 4)
+    (tmp_path / "link").symlink_to(tmp_path / "b")
+    one = ["--to", "records", "--world", 3, "--rank", 0, "--force"]
+    for source, destination in [("b", "b"), ("b", "link"), ("link", "b")]:
+        assert "leave out --rank" in run("convert", tmp_path / source, tmp_path / destination, *one, status=2)
+    run("diff", tmp_path / "a", tmp_path / "b")
