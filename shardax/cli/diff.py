@@ -26,6 +26,8 @@ def command(first: str, second: str, tolerance: float | None, every: bool, as_js
     Example:
       shardax diff run/100 exported --tolerance 1e-6
     """
+    if tolerance is not None and math.isnan(tolerance):
+        raise click.UsageError("--tolerance must be a number of at least 0, but is nan.")
     from shardax.api.conversion import in_common_names
     from shardax.api.differences import differences
 

@@ -20,8 +20,9 @@ def checkpoint_table(checkpoint: Checkpoint, fold: bool = True) -> Figure:
         (name, count if count > 1 else "", list(shape), dtype, format or "", in_units(count * nbytes))
         for name, count, (shape, dtype, format, nbytes) in groups
     ]
-    values = sum(view.size for view in checkpoint.values())
-    total = sum(facts[-1] for _, facts in entries)
+    views = set(checkpoint.values())  # tied entries are one view
+    values = sum(view.size for view in views)
+    total = sum(tensor.nbytes for tensor in {tensor for view in views for tensor in view.tensors})
     family = (checkpoint.config or {}).get("model_type")
     title = f"{checkpoint.name}: {len(checkpoint):,} entries, {values:,} values, {in_units(total)}"
     header = ("key", "count", "shape", "dtype", "format", "stored")

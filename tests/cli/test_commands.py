@@ -151,3 +151,17 @@ def test_a_mistyped_path_is_not_blamed_on_the_hub(typed, meant, tmp_path, monkey
     Path("runs/first").mkdir(parents=True)
     Path("last.pth").touch()
     assert f"{typed} does not exist. Did you mean {tmp_path / meant}?" in run("inspect", typed, status=2)
+
+
+def test_a_tolerance_of_nan_does_not_make_everything_agree(tmp_path):
+    a, b = (saved(tmp_path / str(first), {"x": numbered(2, first=first)}) for first in (1, 100))
+    assert "--tolerance" in run("diff", a, b, "--tolerance", "nan", status=2)
+
+
+def test_inspect_counts_a_tied_tensor_once():
+    file = ROOT / "tests/fixtures/containers/legacy.pth"
+    entries = json.loads(run("inspect", file, "--json"))["entries"]
+    assert entries.pop("tied") == entries["base"]
+    values = sum(int(np.prod(entry["shape"])) for entry in entries.values())
+    nbytes = sum(entry["tensors"][0]["bytes"] for entry in entries.values())
+    assert f"10 entries, {values} values, {nbytes / 1000:.2f} kB" in run("inspect", file)
