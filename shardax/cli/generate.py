@@ -11,11 +11,22 @@ from shardax.quant.formats import Format
 from shardax.text import printable
 
 
+def _text(context: click.Context, parameter: click.Parameter, text: str | None) -> str | None:
+    """Python keeps an argument's undecodable bytes as surrogates, which no tokenizer takes."""
+    try:
+        (text or "").encode()
+    except UnicodeEncodeError as error:
+        raise click.BadParameter(
+            f"character {error.start + 1} is not UTF-8. Convert the text, as with iconv."
+        ) from None
+    return text
+
+
 @click.command("generate")
 @click.argument("source")
-@click.argument("prompt")
+@click.argument("prompt", callback=_text)
 @click.option("--chat", is_flag=True, help="Ask PROMPT as a user's turn, through the model's chat template.")
-@click.option("--system", metavar="TEXT", help="The system's turn. It implies --chat.")
+@click.option("--system", metavar="TEXT", callback=_text, help="The system's turn. It implies --chat.")
 @click.option("--max-new-tokens", type=click.IntRange(1, MAX_TOKENS), default=64, show_default=True)
 @click.option(
     "--temperature", type=click.FloatRange(0), default=0.0, help="0, the default, takes the likeliest token."
@@ -64,14 +75,16 @@ def command(
     prompts, chat = Prompts(plan.checkpoint), chat or system is not None
     tokenizer = prompts.tokenizer
     tokens, ends = prompts.chat(prompt, system) if chat else (list(tokenizer.encode(prompt).ids), [])
+    if not tokens:
+        raise click.UsageError(f"PROMPT must make at least one token, but {prompt!r} makes none.")
     model = plan.load(options.shows_progress())
     stops = [*model.origin.end_tokens, *ends]
     key = jax.random.key(seed) if sampling["temperature"] else None
     new_tokens: list[int] = []
     before = printed = tokenizer.decode(tokens)
-    if not as_json and not chat:
-        click.echo(prompt, nl=False)
     for (token,) in sx.models.stream(model, [tokens], key=key, stop_tokens=stops, **sampling):
+        if not (as_json or chat or new_tokens):  # only now, so that an error has its line to itself
+            click.echo(prompt, nl=False)
         new_tokens.append(int(token))
         text = tokenizer.decode(tokens + new_tokens)
         if not as_json and not text.endswith("\ufffd"):  # a character may take several tokens

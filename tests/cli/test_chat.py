@@ -75,3 +75,17 @@ def test_a_base_model_has_no_template(tmp_path):
 def test_an_instruct_model_answers_a_question_and_says_why_it_stopped():
     answer = json.loads(run("generate", SMOLLM2, "What is the capital of France?", "--chat", "--json"))
     assert "Paris" in answer["text"] and answer["stop_reason"] == "stop"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["caf\udce9"], "is not UTF-8"),
+        (["hi", "--system", "caf\udce9"], "is not UTF-8"),
+        ([""], "PROMPT"),
+        (["hi", "--top-k", 5], "temperature"),
+    ],
+)
+def test_a_bad_request_is_one_line_with_no_prompt_before_it(arguments, message, tmp_path):
+    (line,) = run("generate", with_files(tmp_path, {}), *arguments, status=2).splitlines()
+    assert line.startswith("error: ") and message in line
