@@ -89,6 +89,16 @@ def read_settings(path: str | os.PathLike[str], mesh_of: Callable[[dict[str, Any
         dtype = jnp.dtype(_among("dtype", settings["dtype"], _DTYPES)) if "dtype" in settings else None
     except (ConfigError, LayoutError, FormatError) as error:
         raise ConfigError(f"{path}: {error}") from None
+    # A layout that names a memory alone leaves the split to later globs.
+    splits = [] if set(settings.get("layouts", {}).get("*", ())) == {"memory"} else list(layouts)
+    for table, globs in (("layouts", splits), ("quantize", list(formats))):
+        if "*" in globs[:-1]:
+            warnings.warn(
+                f'{path}: {table}."{globs[globs.index("*") + 1]}" has no effect, as the first glob that matches '
+                'wins. Put it before "*".',
+                ShardaxWarning,
+                stacklevel=3,
+            )
     quantize = formats["*"] if list(formats) == ["*"] else formats or None
     return {"mesh": mesh, "layouts": layouts or None, "dtype": dtype, "quantize": quantize}
 

@@ -94,7 +94,7 @@ def test_a_mistake_is_named_with_its_file_and_a_way_out(tmp_path, old, new, mess
 
 def test_a_misspelt_axis_name_is_pointed_out(tmp_path):
     with pytest.warns(errors.ShardaxWarning, match="haeds.*'heads'"):
-        read(tmp_path, FULL + '[layouts.x]\naxes = { haeds = "tp" }')
+        read(tmp_path, FULL.replace('spec = ["", "", "tp"]', 'axes = { haeds = "tp" }'))
 
 
 def test_a_newer_version_is_refused(tmp_path):
@@ -105,3 +105,9 @@ def test_a_newer_version_is_refused(tmp_path):
 def test_an_empty_file_is_refused(tmp_path):
     with pytest.raises(errors.ConfigError, match="sets nothing"):
         read(tmp_path, "")
+
+
+@pytest.mark.parametrize("table", ['[quantize."head.*"]\nformat = "dense"', '[layouts."head.*"]'])
+def test_a_glob_that_comes_after_the_one_for_everything_warns(table, tmp_path):
+    with pytest.warns(errors.ShardaxWarning, match=r'"head\.\*" has no effect'):
+        read(tmp_path, FULL + table)
