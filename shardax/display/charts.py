@@ -1,5 +1,6 @@
 """Bar charts of trees: memory on each device, and the error that quantizing made."""
 
+import warnings
 from typing import Any
 
 import jax
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 from shardax.display.figure import Figure, in_units, table
 from shardax.display.name_groups import folded
 from shardax.display.svg import GREY, Canvas, colour
-from shardax.errors import MissingSourceError, QuantizationError
+from shardax.errors import ConfigError, MissingSourceError, QuantizationError, ShardaxWarning
 from shardax.layouts.tree_moves import gathered
 from shardax.layouts.trees import flatten
 from shardax.planning.plans import Plan
@@ -26,7 +27,19 @@ def memory(model: Any, optimizer: Any = None) -> Figure:
     `model` may be abstract, or a plan. Gradients are counted for what the optimizer updates, if there is one.
     What lies in host memory is listed apart. For activations, use `sx.sizing.fit`.
     """
-    held = state_bytes(model.abstract() if isinstance(model, Plan) else model, optimizer)
+    tree = model.abstract() if isinstance(model, Plan) else model
+    if not flatten((tree, optimizer))[0]:
+        raise ConfigError(
+            f"Expected a model or a plan, but this {type(model).__name__} holds no arrays. "
+            "For a checkpoint, pass what sx.plan or sx.models.plan gives."
+        )
+    if callable(getattr(optimizer, "init", None)) and not flatten(optimizer)[0]:
+        warnings.warn(
+            "An optax transformation holds no state, so none is counted. Pass its state or an nnx.Optimizer.",
+            ShardaxWarning,
+            stacklevel=2,
+        )
+    held = state_bytes(tree, optimizer)
     nbytes, on_host = held[:, :-1], int(held[:, -1].max())
     most = int(nbytes.sum(1).max())
     title = f"Memory on each of {len(nbytes):,} device(s): at most {in_units(most)}"

@@ -1,6 +1,7 @@
 """`show`: the table of a checkpoint, view, plan, layout, packed weight or tree."""
 
 import math
+import os
 from typing import Any
 
 import jax
@@ -12,12 +13,13 @@ from shardax.display.checkpoint_tables import checkpoint_table, view_table
 from shardax.display.figure import Figure, in_units, table
 from shardax.display.fit_chart import fit_chart
 from shardax.display.name_groups import folded, sort_key, without_indices
+from shardax.errors import ConfigError
 from shardax.io.views.checkpoint import Checkpoint
 from shardax.io.views.view import View
 from shardax.layouts.flat_array import FlatArray, placement_of
 from shardax.layouts.kinds import Axes, Flat, Ragged
 from shardax.layouts.placement import splits_of
-from shardax.layouts.targets import current_layout, parts_of
+from shardax.layouts.targets import current_layout, lies_on_host, parts_of
 from shardax.layouts.tree_moves import shard
 from shardax.layouts.trees import flatten
 from shardax.planning.entries import Entry
@@ -32,6 +34,8 @@ def show(value: Any) -> Figure:
 
     It reads no weights. Print it, or let Jupyter show it.
     """
+    if isinstance(value, (str, os.PathLike)):
+        raise ConfigError(f"Expected an open checkpoint or a tree, but got {value!r}. Pass sx.open(source).")
     if isinstance(value, Checkpoint):
         return checkpoint_table(value)
     if isinstance(value, View):
@@ -64,12 +68,14 @@ def _plan_table(plan: Plan) -> Figure:
         groups.setdefault(
             (names, entry.target, entry.format, entry.lossy, entry.kept, entry.steps), []
         ).append(entry)
-    rows = []
+    rows, on_host = [], 0
     for (_, target, format, lossy, kept, steps), entries in groups.items():
         ((name, count, _),) = folded((entry.path, None) for entry in entries)
         keys = ", ".join(key for key, _, _ in folded((key, None) for entry in entries for key in entry.keys))
         notes = [*(f"replicated along {axis}" for axis in target.uncut), *["lossy"] * lossy, *["kept"] * kept]
-        cells = _cells(name, count, target.abstract(), format)
+        value = target.abstract()
+        cells = _cells(name, count, value, format)
+        on_host += count * device_bytes(value) * lies_on_host(value)
         rows.append((*cells, ", ".join(notes), "" if keys == name else keys, " ".join(steps)))
     rows.sort(key=lambda row: sort_key(str(row[0])))
     held, padding = plan.device_bytes, plan.padding_bytes
@@ -77,6 +83,7 @@ def _plan_table(plan: Plan) -> Figure:
     footer = [
         f"Each device holds at most {in_units(max(held))}, of which up to {in_units(max(padding))} is padding."
     ]
+    footer += [f"Each also has {in_units(on_host)} on its host."] if on_host else []
     footer += [f"Ignored: {name}" for name, _, _ in folded((key, None) for key in plan.ignored)[:8]]
     footer += [f"Skipped: {name}" for name, _, _ in folded((key, None) for key in plan.skipped)[:8]]
     return table(title, (*_HEADER, "notes", "stored as", "steps"), rows, footer)
@@ -106,15 +113,17 @@ def _tree_table(tree: Any) -> Figure:
     named = []
     for leaf in leaves:
         format = leaf.value.format if isinstance(leaf.value, PackedArray) else None
-        kind = (leaf.shape, leaf.dtype, format, current_layout(leaf.value))
+        kind = (leaf.shape, leaf.dtype, format, current_layout(leaf.value), lies_on_host(leaf.value))
         examples.setdefault(kind, leaf.value)
         named.append((leaf.path, kind))
     groups = folded(named)
     rows = [_cells(name, count, examples[kind], kind[2]) for name, count, kind in groups]
-    total = sum(count * device_bytes(examples[kind]) for _, count, kind in groups)
-    return table(
-        f"{type(tree).__name__}: {len(leaves):,} arrays, {in_units(total)} on each device", _HEADER, rows
+    total, on_host = (
+        sum(count * device_bytes(examples[kind]) for _, count, kind in groups if kind[-1] == host)
+        for host in (False, True)
     )
+    title = f"{type(tree).__name__}: {len(leaves):,} arrays, {in_units(total)} on each device"
+    return table(title + (f", and {in_units(on_host)} on its host" if on_host else ""), _HEADER, rows)
 
 
 _HEADER = ("path", "count", "shape", "dtype", "format", "layout", "per device")
@@ -131,7 +140,7 @@ def _cells(name: str, count: int, value: Any, format: Any) -> tuple[object, ...]
         shape,
         dtype,
         format or "",
-        layout,
+        f"{layout} on host".strip() if lies_on_host(value) else layout,
         in_units(count * device_bytes(value)),
     )
 

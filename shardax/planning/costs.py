@@ -31,12 +31,12 @@ class Host:
 
 
 def device_bytes(entries: Sequence[Entry]) -> tuple[np.ndarray, np.ndarray]:
-    """For each rank, the bytes that it holds and how many of them are padding."""
+    """For each rank, the bytes that it holds and how many of them are padding. Host memory is left out."""
     counts = collections.Counter(entry.target for entry in entries)
     ranks = max((target.logical.ranks for target in counts), default=1)
     held, padding = np.zeros(ranks, np.int64), np.zeros(ranks, np.int64)
     for target, count in counts.items():
-        for part, placement in target.placements.items():
+        for part, placement in () if target.logical.is_on_host else target.placements.items():
             size, weight = math.prod(placement.local_shape), count * target.dtypes[part].itemsize
             held[: placement.ranks] += size * weight
             padding[: placement.ranks] += (size - placement.held()) * weight

@@ -152,3 +152,27 @@ def test_only_a_packed_weight_has_a_format_and_its_picture_says_that_it_shows_wo
     dense = jax.numpy.ones((64, 2))
     assert "format" not in str(sx.show({"dense": dense})).lower()
     assert str(sx.display.shards(sx.quantize(dense, sx.Affine()))).startswith("words [8, 2]")
+
+
+def test_host_memory_is_not_counted_as_a_devices(tmp_path):
+    like = {"far": jax.ShapeDtypeStruct((5, 7), np.float32), "near": jax.ShapeDtypeStruct((5, 7), np.float32)}
+    plan = sx.plan(
+        like,
+        saved(tmp_path, {key: numbered(5, 7) for key in like}),
+        mesh=AbstractMesh((4,), ("fsdp",)),
+        layouts={"far": sx.InMemory("host", sx.Flat("fsdp")), "*": sx.Flat("fsdp")},
+    )
+    assert plan.device_bytes == (36,) * 4 and plan.padding_bytes == (0, 0, 0, 4)
+    for figure in (sx.show(plan), sx.show(plan.abstract())):
+        assert "36 B on its host" in figure.text and "72 B" not in figure.text
+        assert ["host" in row for row in rows(figure)[:2]] == [True, False]
+
+
+def test_what_holds_no_arrays_is_not_drawn_as_zero_bytes(tmp_path):
+    checkpoint = sx.open(saved(tmp_path, {"w": numbered(2)}))
+    with pytest.raises(sx.errors.ConfigError, match=r"sx\.open"):
+        sx.show(tmp_path)
+    with pytest.raises(sx.errors.ConfigError, match=r"sx\.plan"):
+        sx.display.memory(checkpoint)
+    with pytest.warns(sx.errors.ShardaxWarning, match=r"nnx\.Optimizer"):
+        sx.display.memory({"w": numbered(2)}, optax.adam(1e-3))
