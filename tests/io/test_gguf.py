@@ -9,10 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.sharding import PartitionSpec as P
+from tokenizers import Tokenizer
 
 import shardax as sx
 from shardax.errors import CheckpointError, FormatError
 from shardax.io.formats.gguf.blocks import BLOCK_TYPES
+from shardax.io.formats.gguf.vocabulary import tokenizer_files
 from shardax.quant.dense_values import take_rows
 from tests.meshes import mesh_of
 
@@ -103,3 +105,20 @@ def test_any_part_of_a_split_model_opens_all_and_a_missing_one_is_named(tmp_path
         sx.open(first)
     with pytest.raises(CheckpointError, match="split.count = 2"):
         sx.open(first.rename(tmp_path / "renamed.gguf"))
+
+
+def test_a_sentencepiece_vocabulary_cuts_text_as_sentencepiece_does():
+    pieces = ["bc", "ab", "▁a", "▁ab", "▁", "a", "b", "c"]
+    tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *pieces]
+    metadata = {
+        "model": "llama",
+        "tokens": tokens,
+        "scores": -np.arange(len(tokens), dtype=np.float32),
+        "token_type": np.array([2, 3, 3] + [6] * 256 + [1] * len(pieces)),
+        "bos_token_id": 1,
+    }
+    files = tokenizer_files({f"tokenizer.ggml.{key}": value for key, value in metadata.items()})
+    tokenizer = Tokenizer.from_buffer(files["tokenizer.json"])
+    encoded = tokenizer.encode("abc ab  é")
+    assert encoded.tokens == ["<s>", "▁a", "bc", "▁ab", "▁", "▁", "<0xC3>", "<0xA9>"]
+    assert tokenizer.decode(encoded.ids) == "abc ab  é"
