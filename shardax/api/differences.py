@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from shardax.geometry.box import Box, chunks
+from shardax.io.formats.leaf_info import DescribedCheckpoint
 from shardax.io.transfer.copies import storage_order
 from shardax.io.transfer.progress import Progress, reporter
 from shardax.io.transfer.read_path import read_box
@@ -34,11 +35,12 @@ def differences(
     """The keys whose entries differ. With a `tolerance`, dtypes and formats may differ if the values are close."""
     found = []
     done = 0
+    ours, theirs = _under_every_name(first), _under_every_name(second)
     with reporter(
         progress, sum(view.size * view.dtype.itemsize for view in first.values()), "Comparing"
     ) as report:
         for key in {**first, **second}:
-            a, b = first.get(key), second.get(key)
+            a, b = ours.get(key), theirs.get(key)
             largest, relative = (
                 (None, None) if a is None or b is None or a.shape != b.shape else _errors(a, b)
             )
@@ -48,9 +50,16 @@ def differences(
                 or (tolerance is None and _described(a) != _described(b))
             ):
                 found.append(Difference(key, _described(a), _described(b), largest, relative))
-            done += 0 if a is None else a.size * a.dtype.itemsize
+            done += first[key].size * first[key].dtype.itemsize if key in first else 0
             report(done, key)
     return found
+
+
+def _under_every_name(checkpoint: Checkpoint) -> dict[str, View]:
+    """Orbax and records list a tied tensor once, where other formats list each of its names."""
+    known = checkpoint.descriptions if isinstance(checkpoint, DescribedCheckpoint) else {}
+    tied = {alias: view for key, view in checkpoint.items() if key in known for alias in known[key].aliases}
+    return tied | dict(checkpoint)
 
 
 def _described(view: View | None) -> str | None:

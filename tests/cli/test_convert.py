@@ -142,3 +142,11 @@ def test_a_single_rank_is_not_written_into_the_set_that_it_is_read_from(tmp_path
     for source, destination in [("b", "b"), ("b", "link"), ("link", "b")]:
         assert "leave out --rank" in run("convert", tmp_path / source, tmp_path / destination, *one, status=2)
     run("diff", tmp_path / "a", tmp_path / "b")
+
+
+def test_diff_finds_a_tied_tensor_under_each_of_its_names(tmp_path):
+    sx.save(tmp_path / "tied", Tied())
+    both = {"embed": numbered(7, 5, first=1), "head": numbered(7, 5, first=1), "gain": numbered(first=1)}
+    assert run("diff", tmp_path / "tied", saved(tmp_path / "a", both)) == "All 3 entries agree.\n"
+    other = saved(tmp_path / "b", both | {"head": numbered(7, 5, first=2)})
+    assert "absent" not in run("diff", other, tmp_path / "tied", status=1)
