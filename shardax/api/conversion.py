@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from shardax.api import sources
@@ -39,6 +39,8 @@ def convert(
     kept = without(source, ignore)
     if model_only:
         source = kept = _model_of(kept)
+    if quantize is not None and not isinstance(quantize, Mapping):
+        _warn_of_dense_experts(kept)
     if kind == "safetensors":
         sources.export(
             kept,
@@ -71,6 +73,18 @@ def _check_apart(source: Checkpoint, folder: str) -> None:
         raise CheckpointError(
             f"{folder} holds the records that are read, and the other ranks need them all. "
             "Write to another folder, or leave out --rank to replace the whole set."
+        )
+
+
+def _warn_of_dense_experts(source: Checkpoint) -> None:
+    """They are most of a model, and only its family knows which of their axes holds the inputs."""
+    stacks = (key for key, view in source.items() if view.ndim == 3 and view.format is None)
+    if left := [key for key in stacks if "experts" in key.split(".") and not key.endswith(".weight")]:
+        warnings.warn(
+            f"{len(left)} stack(s) of experts, such as {left[0]!r}, stay dense, as convert packs only "
+            "`<module>.weight` matrices. To pack them, give sx.load_pretrained `quantize`, then sx.save_pretrained.",
+            ShardaxWarning,
+            stacklevel=3,
         )
 
 

@@ -150,3 +150,12 @@ def test_diff_finds_a_tied_tensor_under_each_of_its_names(tmp_path):
     assert run("diff", tmp_path / "tied", saved(tmp_path / "a", both)) == "All 3 entries agree.\n"
     other = saved(tmp_path / "b", both | {"head": numbered(7, 5, first=2)})
     assert "absent" not in run("diff", other, tmp_path / "tied", status=1)
+
+
+@pytest.mark.filterwarnings("default::shardax.errors.ShardaxWarning")
+def test_quantizing_says_when_stacked_experts_stay_dense(tmp_path):
+    source = saved(tmp_path / "a", TENSORS | {"mlp.experts.down_proj": numbered(2, 64, 64)})
+    assert "'mlp.experts.down_proj', stay dense" in run(
+        "convert", source, tmp_path / "b", "--quantize", "4bit"
+    )
+    assert "warning" not in run("convert", source, tmp_path / "c")
