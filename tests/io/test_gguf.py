@@ -118,7 +118,7 @@ def test_a_sentencepiece_vocabulary_cuts_text_as_sentencepiece_does():
         "bos_token_id": 1,
     }
     files = tokenizer_files({f"tokenizer.ggml.{key}": value for key, value in metadata.items()})
-    tokenizer = Tokenizer.from_buffer(files["tokenizer.json"])
-    encoded = tokenizer.encode("abc ab  é")
-    assert encoded.tokens == ["<s>", "▁a", "bc", "▁ab", "▁", "▁", "<0xC3>", "<0xA9>"]
-    assert tokenizer.decode(encoded.ids) == "abc ab  é"
+    tokenizer = Tokenizer.from_str(files["tokenizer.json"].decode()).compile()
+    ids = tokenizer.encode("abc ab  é").ids
+    assert [tokens[at] for at in ids] == ["<s>", "▁a", "bc", "▁ab", "▁", "▁", "<0xC3>", "<0xA9>"]
+    assert tokenizer.decode(ids) == "abc ab  é"
