@@ -26,7 +26,7 @@ class Axes(Shown):
 
     mapping: tuple[tuple[str, tuple[str, ...]], ...]
 
-    def __init__(self, **mapping: MeshAxes | None) -> None:
+    def __init__(self, /, **mapping: MeshAxes | None) -> None:
         pairs = ((name, _names(axes, "Axes")) for name, axes in mapping.items() if axes is not None)
         object.__setattr__(self, "mapping", tuple(sorted(pairs)))
 

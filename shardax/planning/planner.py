@@ -37,8 +37,8 @@ from shardax.nn.selection import Chosen, Formats, chosen_formats
 from shardax.nn.stock_layers import grouped_axis
 from shardax.planning.entries import Entry
 from shardax.planning.plans import Plan
-from shardax.planning.rule_table import Indices, RuleTable, evaluate_kernel
-from shardax.planning.rules import Key, Rule, keys_in
+from shardax.planning.rule_table import Indices, RuleTable, evaluate_kernel, own_key
+from shardax.planning.rules import Rule, keys_in
 from shardax.planning.unmatched import (
     Advice,
     Missing,
@@ -185,7 +185,7 @@ class _Planner:
         for path in (leaf.path, *leaf.aliases):
             found = self.table.find(path)
             has_rule = has_rule or found is not None
-            rules.append(found or (Key(path), {}))
+            rules.append(found or own_key(path))
         missing: list[str] = []
         for rule, indices in rules:
             outcome = evaluate_kernel(

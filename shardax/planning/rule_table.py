@@ -226,6 +226,12 @@ def wildcards_of(pattern: str) -> tuple[str, ...]:
     return _parsed(pattern)[1]
 
 
+def own_key(path: str) -> tuple[Rule, Indices]:
+    """The rule of a path that has none. What looks like a wildcard in it stands for itself."""
+    names = wildcards_of(path) if _WILDCARD.search(path) else ()
+    return Key(path), {name: "*" if name.startswith("*") else f"{{{name}}}" for name in names}
+
+
 def regex_of(pattern: str) -> str:
     """The regular expression of a pattern, with a group for each wildcard."""
     texts, names = _parsed(pattern)

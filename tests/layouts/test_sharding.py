@@ -363,3 +363,7 @@ def test_a_modules_bare_array_is_replicated_so_that_it_trains_and_restores(tmp_p
     assert loss == 2.5
     sx.save(tmp_path / "saved", model)
     assert sx.restore(tmp_path / "saved", Shifted(0)).shift.tolist() == [1, 2, 3, 4]
+
+
+def test_an_axis_may_have_any_name():
+    assert sx.Axes(self="tp").mapping == (("self", ("tp",)),)

@@ -344,3 +344,12 @@ def test_an_argument_of_the_wrong_kind_gives_a_typed_error(call):
 def test_a_kept_dense_array_has_no_format():
     like = {"read": slot(2), "kept": jnp.ones(2)}
     assert sx.plan(like, {"read": numbered(2)}, {"kept": sx.keep()})["kept"].format is None
+
+
+def test_a_path_without_a_rule_is_its_own_key_whatever_it_looks_like(tmp_path):
+    tensors = {"*": numbered(3), "loss{val}.*": numbered(2)}
+    plan = sx.plan({key: slot(*value.shape) for key, value in tensors.items()}, tensors)
+    plan.export(plan.load(), tmp_path)
+    assert {key: view.load().tolist() for key, view in sx.open(tmp_path).items()} == {
+        key: value.tolist() for key, value in tensors.items()
+    }
