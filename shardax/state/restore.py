@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import warnings
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -9,11 +10,13 @@ from shardax import distributed
 from shardax.errors import (
     MissingSourceError,
     ShardaxError,
+    ShardaxWarning,
     UnusedSourceError,
     raise_all,
 )
 from shardax.io.files.locations import PathLike
 from shardax.io.formats.leaf_info import (
+    NUMBER,
     Allowed,
     LeafInfo,
     disagreements,
@@ -148,12 +151,20 @@ def _left_out(folder: Contents, like: Any, saved: Sequence[LeafInfo]) -> list[Sh
         for paths in (module_paths(like), *equinox_paths(like))
     )
     used = {description.path for description in saved}
+    unused = [path for path in folder.names if path not in used]
+    # A None is what `eqx.filter` leaves, but also the bias of a layer that was built without one.
+    if skipped := [p for p in unused if f"{p}.".startswith(holes) and folder.descriptions[p].dtype != NUMBER]:
+        warnings.warn(
+            f"{len(skipped)} arrays in {folder.path}, such as {skipped[0]}, are None in their module and were not "
+            "restored. Build the module as it was saved, or pass partial=True.",
+            ShardaxWarning,
+            stacklevel=3,
+        )
     return [
         UnusedSourceError(
             f"{path} in {folder.path} has no place in its module. Build the module as it was saved, or pass "
             "partial=True."
         )
-        for path in folder.names
-        if path not in used
-        and (path.startswith(modules) or (path.startswith(equinox) and not f"{path}.".startswith(holes)))
+        for path in unused
+        if path.startswith(modules) or (path.startswith(equinox) and not f"{path}.".startswith(holes))
     ]

@@ -235,4 +235,6 @@ def test_an_equinox_module_may_be_filtered_but_not_lack_layers(tmp_path):
     with pytest.raises(errors.UnusedSourceError, match=r"model\.layers\.2\.weight"):
         sx.restore(tmp_path, {"model": mlp(1)})
     matrices = eqx.filter(mlp(2), lambda leaf: getattr(leaf, "ndim", 0) == 2)
-    assert eqx.tree_equal(sx.restore(tmp_path, {"model": matrices})["model"], matrices)
+    assert eqx.tree_equal(sx.restore(tmp_path, {"model": matrices}, partial=True)["model"], matrices)
+    with pytest.warns(errors.ShardaxWarning, match=r"2 arrays.*model\.layers\.0\.bias"):
+        sx.restore(tmp_path, {"model": eqx.nn.MLP(4, 4, 4, 2, use_bias=False, key=jax.random.key(0))})
