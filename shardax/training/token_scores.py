@@ -95,7 +95,7 @@ def _logits(hidden: jax.Array, head: Any) -> tuple[jax.Array, None]:
 
 
 def _scores(hidden: jax.Array, targets: jax.Array, head: Any) -> tuple[jax.Array, None]:
-    vocab = jax.eval_shape(functools.partial(_call, head), hidden).shape[-1]
+    vocab = jax.eval_shape(_call, head, hidden).shape[-1]
     targets = jnp.asarray(targets, jnp.int32)
     scores = in_token_blocks(_of_block, head, vocab, hidden, targets)
     return jnp.where(targets < 0, 0, jnp.where(targets < vocab, scores, jnp.nan)), None
