@@ -47,9 +47,10 @@ class _Connection(socketserver.BaseRequestHandler):
             threading.Thread(target=self.answer, args=(upstream,), daemon=True).start()
             while data := self.request.recv(1 << 20):
                 if request := _REQUEST.match(data):
-                    relay.requests.append((request[1].decode(), request[2].decode()))
+                    method, path = request[1].decode(), request[2].decode()
+                    relay.requests.append((method, path))
                     time.sleep(relay.delay)
-                    fault = relay.fault(*relay.requests[-1])
+                    fault = relay.fault(method, path)
                     if isinstance(fault, int):
                         head = f"HTTP/1.1 {fault} Fault\r\nContent-Length: 0\r\nConnection: close\r\n\r\n"
                         self.request.sendall(head.encode())

@@ -37,7 +37,8 @@ def files_at(commit):
 class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         steps = self.path.split("?")[0].strip("/").split("/")
-        self.server.requests.append((self.command, steps[-1], self.headers.get("Range")))
+        self.asked = (self.command, steps[-1], self.headers.get("Range"))
+        self.server.requests.append(self.asked)
         if fault := self.server.fault(self):
             return self.answer(fault[0], b"", fault[1])
         if self.server.down or "org/model" not in self.path:
@@ -136,8 +137,8 @@ def test_an_unknown_name_is_told_from_an_outage(hub):
 @pytest.mark.parametrize("stream", [False, True])
 def test_every_request_is_repeated_after_a_busy_answer(hub, status, stream, monkeypatch):
     monkeypatch.setattr(time, "sleep", lambda seconds: None)
-    hub.fault = lambda _: (
-        (status, {"Retry-After": "0"}) if hub.requests.count(hub.requests[-1]) == 1 else None
+    hub.fault = lambda request: (
+        (status, {"Retry-After": "0"}) if hub.requests.count(request.asked) == 1 else None
     )
     np.testing.assert_array_equal(sx.open("org/model", stream=stream)["a"].load(), W)
     hub.fault = lambda _: (status, {})
