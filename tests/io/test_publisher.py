@@ -11,11 +11,13 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
+from safetensors.numpy import load_file
 
 import shardax as sx
 from shardax.errors import CheckpointError, ExportError
 from shardax.io.files import disk, lease, switch
 from tests.files import saved
+from tests.fixtures.write_checkpoints import ROOT
 from tests.io.writers import WRITERS, leftovers, opened, tree
 
 CHANGES = ("rename", "replace", "link", "symlink", "unlink", "rmdir")
@@ -174,6 +176,15 @@ def test_a_save_with_a_chunk_missing_does_not_replace_the_old_one(tmp_path, monk
     with pytest.raises(CheckpointError, match="just written"):
         WRITERS["orbax"].write(tmp_path, 2)
     assert opened(tmp_path) == 1
+
+
+def test_a_switch_that_stopped_under_a_journal_of_version_1_opens_and_is_cleared(tmp_path):
+    folder = shutil.copytree(ROOT / "journal-1", tmp_path / "latest")
+    shards = map(load_file, folder.glob("*.safetensors"))
+    assert sorted(values.max() for shard in shards for values in shard.values()) == [1, 1, 2]
+    assert opened(folder) == 2
+    WRITERS["export"].write(folder, 3)
+    assert (opened(folder), leftovers(folder)) == (3, [])
 
 
 def test_what_version_0_1_left_when_it_was_killed_still_opens_and_is_cleared(tmp_path):
