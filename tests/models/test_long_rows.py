@@ -77,6 +77,10 @@ def deepened(name, repeats, **changes):
             dataclasses.replace(layer, mixer=dataclasses.replace(layer.mixer, scale=None))
             for layer in layers[1::2]
         )
+    if name == "gpt_oss":  # gradients jump at the clamp: hundreds of values pass 2, and none is within 1e-4
+        routed = layers[0].feed_forward
+        routed = dataclasses.replace(routed, gating=dataclasses.replace(routed.gating, limit=2.0))
+        layers = tuple(dataclasses.replace(layer, feed_forward=routed) for layer in layers)
     stem = architecture.stem and dataclasses.replace(architecture.stem, layers=len(layers))
     architecture = dataclasses.replace(architecture, layers=layers, stem=stem, init_deviation=0.1, **changes)
     return nnx.jit(lambda: sx.models.Decoder(architecture, rngs=nnx.Rngs(0)))()
