@@ -12,11 +12,10 @@ import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
-from shardax.dtypes import checked_cast
 from shardax.errors import ConfigError, ShardaxWarning, raise_all
 from shardax.layouts.ambient_mesh import without_mesh
 from shardax.layouts.derived import current_splits, kernel_like, laid_out, reshaped
-from shardax.layouts.device_casts import refuse_overflow
+from shardax.layouts.device_casts import narrowed, refuse_overflow
 from shardax.layouts.features import kernel_shape
 from shardax.layouts.globs import Globs
 from shardax.layouts.targets import is_abstract
@@ -161,7 +160,8 @@ def with_adapters(
         raise ConfigError(f"{taken[0]} has an adapter already. Merge it first, or start from the base model.")
     boxes = {}
     for path, (a, b, scale) in adapters.items():
-        site, a, b = sites[path], _narrowed(a, path), _narrowed(b, path)
+        site = sites[path]
+        a, b = (jnp.asarray(narrowed(matrix, f"The adapter of {path}")) for matrix in (a, b))
         (*leading, inputs, outputs), axes = _matrix_layout(site)
         rate = 0.0 if site.kind == "embedding" else dropout
         if nodes is None:
@@ -207,12 +207,6 @@ def _adapted(model: Any, job: str) -> dict[str, Site]:
     if not adapted and not own_weights(model):
         raise ConfigError(f"The model has no adapter to {job}. Add or load one first.")
     return adapted
-
-
-def _narrowed(matrix: Any, path: str) -> jax.Array:
-    if isinstance(matrix, np.ndarray):
-        matrix = checked_cast(matrix, jax.dtypes.canonicalize_dtype(matrix.dtype), f"The adapter of {path}")
-    return jnp.asarray(matrix)
 
 
 def _globs(given: Any, name: str, least: int) -> list[str]:

@@ -8,9 +8,9 @@ import jax
 from jax.sharding import Mesh, NamedSharding
 
 from shardax.errors import BackendError, ConfigError
-from shardax.layouts.host_memory import HOST, is_on_host
+from shardax.layouts.host_memory import HOST
 from shardax.layouts.kinds import InMemory
-from shardax.layouts.targets import Target, current_layout, targets_of
+from shardax.layouts.targets import Target, current_layout, lies_on_host, targets_of
 from shardax.layouts.trees import Leaf, flatten
 from shardax.sizing.gpus import GPUS, USABLE_SHARE, absent_mesh, cuda_compiler, parse_gpus
 from shardax.sizing.report import Fit, in_gib
@@ -116,7 +116,7 @@ def _is_split(sharding: Any) -> bool:
 
 
 def _shapes_in(target: Target, leaf: Leaf) -> Any:
-    on_host = any(map(is_on_host, jax.tree.leaves(leaf.value)))
+    on_host = lies_on_host(leaf.value)
 
     def as_jit_takes(shape: Any) -> jax.ShapeDtypeStruct:
         where = shape.sharding

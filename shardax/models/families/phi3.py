@@ -15,25 +15,24 @@ from shardax.models.families.shared_settings import (
 )
 from shardax.models.layers.attention import Attention
 from shardax.models.layers.feed_forward import Dense
+from shardax.models.layers.rotary import TRAINED_LENGTH
 from shardax.models.settings import Settings, warn_unlike_transformers
 from shardax.planning.rules import Rule
 
-_TRAINED_LENGTH = "original_max_position_embeddings"
-
 
 def _read(settings: Settings) -> Architecture:
-    if "yarn" in (settings.section("rope_scaling") | settings.section("rope_parameters")).values():
+    rope = settings.section("rope_scaling") | settings.section("rope_parameters")
+    if "yarn" in rope.values():
         raise ConfigError(
             f"{settings.where} has the rope type 'yarn', which early Phi-3 configs used for 'longrope'. "
             "Change it to 'longrope'."
         )
-    rope = settings.section("rope_scaling") | settings.section("rope_parameters")
-    trained = rope.get(_TRAINED_LENGTH) or 4096
-    if trained != 4096 and _TRAINED_LENGTH not in settings.values:
+    trained = rope.get(TRAINED_LENGTH) or 4096
+    if trained != 4096 and TRAINED_LENGTH not in settings.values:
         warn_unlike_transformers(
-            settings, f"{_TRAINED_LENGTH} only among the rope settings", "copy it to the top level"
+            settings, f"{TRAINED_LENGTH} only among the rope settings", "copy it to the top level"
         )
-    settings.assume(**{_TRAINED_LENGTH: trained})
+    settings.assume(**{TRAINED_LENGTH: trained})
     attention, dense = (
         read_attention(settings, fraction=1.0),
         Dense(width=settings.count("intermediate_size")),

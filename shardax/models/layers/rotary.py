@@ -67,13 +67,13 @@ def read_rotary(
         raise ConfigError(f"rope_theta in {rope.where} must be above 1, but is {theta}.")
     rotary = _SCALINGS[kind](rope, theta ** (-np.arange(0, width, 2) / width), theta)
     # Text has the same position on each of the multimodal axes, so their sections change nothing.
-    rope.skip("mrope_section", "mrope_interleaved", "max_position_embeddings", _TRAINED_LENGTH)
+    rope.skip("mrope_section", "mrope_interleaved", "max_position_embeddings", TRAINED_LENGTH)
     if unread := rope.unread():
         raise ConfigError(f"{', '.join(unread)} in {rope.where} is not implemented for rope type {kind!r}.")
     return rotary
 
 
-_TRAINED_LENGTH = "original_max_position_embeddings"
+TRAINED_LENGTH = "original_max_position_embeddings"
 
 
 def rope_settings(settings: Settings) -> Settings:
@@ -89,7 +89,7 @@ def rope_settings(settings: Settings) -> Settings:
                 )
     longest = merged.setdefault("max_position_embeddings", settings.count("max_position_embeddings", None))
     # As in transformers, the trained length at the top level wins over the one among the rope settings.
-    merged[_TRAINED_LENGTH] = settings.count(_TRAINED_LENGTH, merged.get(_TRAINED_LENGTH, longest))
+    merged[TRAINED_LENGTH] = settings.count(TRAINED_LENGTH, merged.get(TRAINED_LENGTH, longest))
     return Settings(merged, f"the rope settings of {settings.where}")
 
 
@@ -113,7 +113,7 @@ def rope_of_layer_type(settings: Settings, kind: str, sliding_theta: str = "rope
     if scaling.get("type", "default") != "default" and "rope_type" not in scaling | own:
         warn_unlike_transformers(settings, "type in rope_scaling", "rename it to rope_type")
     # As in transformers, a trained length at the top level does not reach the rope of a layer type.
-    return Settings(values | {"rope_parameters": own, _TRAINED_LENGTH: None}, settings.where)
+    return Settings(values | {"rope_parameters": own, TRAINED_LENGTH: None}, settings.where)
 
 
 def _floats(values: np.ndarray) -> tuple[float, ...]:
@@ -143,20 +143,20 @@ def _slowed(frequencies: np.ndarray, factor: float, share: np.ndarray) -> tuple[
 
 def _llama3(rope: Settings, frequencies: np.ndarray, theta: float) -> Rotary:
     low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
-    turns = frequencies * rope.count(_TRAINED_LENGTH) / (2 * math.pi)
+    turns = frequencies * rope.count(TRAINED_LENGTH) / (2 * math.pi)
     share = (high - turns) / (high - low) if high > low else 1.0 * (turns < low)
     return Rotary(_slowed(frequencies, rope.number("factor"), share))
 
 
 def _stretch(rope: Settings) -> float:
-    return rope.number("factor", None) or rope.count("max_position_embeddings") / rope.count(_TRAINED_LENGTH)
+    return rope.number("factor", None) or rope.count("max_position_embeddings") / rope.count(TRAINED_LENGTH)
 
 
 def _yarn(rope: Settings, frequencies: np.ndarray, theta: float) -> Rotary:
     factor, pairs = _stretch(rope), len(frequencies)
 
     def pair_making(turns: float) -> float:
-        return pairs * math.log(rope.count(_TRAINED_LENGTH) / (2 * math.pi * turns), theta)
+        return pairs * math.log(rope.count(TRAINED_LENGTH) / (2 * math.pi * turns), theta)
 
     def gain(strength: float) -> float:
         return 1 + 0.1 * strength * math.log(max(factor, 1))
@@ -175,7 +175,7 @@ def _yarn(rope: Settings, frequencies: np.ndarray, theta: float) -> Rotary:
 
 
 def _longrope(rope: Settings, frequencies: np.ndarray, theta: float) -> Rotary:
-    trained = rope.count(_TRAINED_LENGTH)
+    trained = rope.count(TRAINED_LENGTH)
     amplitude = rope.number("attention_factor", math.sqrt(1 + math.log(max(_stretch(rope), 1), trained)))
     short, long = (rope.numbers(name, len(frequencies)) for name in ("short_factor", "long_factor"))
     return Rotary(_floats(frequencies / short), amplitude, _floats(frequencies / long), trained)
