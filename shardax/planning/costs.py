@@ -36,7 +36,9 @@ def device_bytes(entries: Sequence[Entry]) -> tuple[np.ndarray, np.ndarray]:
     ranks = max((target.logical.ranks for target in counts), default=1)
     held, padding = np.zeros(ranks, np.int64), np.zeros(ranks, np.int64)
     for target, count in counts.items():
-        for part, placement in () if target.logical.is_on_host else target.placements.items():
+        if target.logical.is_on_host:
+            continue
+        for part, placement in target.placements.items():
             size, weight = math.prod(placement.local_shape), count * target.dtypes[part].itemsize
             held[: placement.ranks] += size * weight
             padding[: placement.ranks] += (size - placement.held()) * weight

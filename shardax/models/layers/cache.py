@@ -38,12 +38,11 @@ class CacheConfig:
     dtype: Any = None
 
     def __post_init__(self) -> None:
-        sizes = {"block_size": self.block_size, "blocks": 1 if self.blocks is None else self.blocks}
-        for name, size in sizes.items():
+        for name in ("block_size",) if self.blocks is None else ("block_size", "blocks"):
+            size = getattr(self, name)
             if isinstance(size, bool) or not isinstance(size, int | np.integer) or size < 1:
                 raise ConfigError(f"The cache's {name} must be an integer of at least 1, but is {size!r}.")
-            if getattr(self, name) is not None:
-                object.__setattr__(self, name, int(size))  # a narrow NumPy integer would wrap in products
+            object.__setattr__(self, name, int(size))  # a narrow NumPy integer would wrap in products
         object.__setattr__(self, "dtype", float_dtype(self.dtype))
 
 
