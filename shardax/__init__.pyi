@@ -29,6 +29,8 @@ from .layouts.kinds import InMemory as InMemory
 from .layouts.kinds import Ragged as Ragged
 from .layouts.tree_moves import unshard as unshard
 from .models.generate.loop import generate as generate
+from .parallel.layer_lists import apply_layers as apply_layers
+from .parallel.stacks import scan as scan
 from .planning.plans import Plan as Plan
 from .planning.porting.torch_rules import torch_rules as torch_rules
 from .planning.rules import concat as concat
@@ -50,11 +52,9 @@ from .state.stock_restore import restore_args as restore_args
 from .training.batches import global_batch as global_batch
 from .training.gradients import evaluate as evaluate
 from .training.gradients import value_and_grad as value_and_grad
-from .training.layer_lists import apply_layers as apply_layers
 from .training.optimizers import optimizer as optimizer
 from .training.reductions import Max as Max
 from .training.reductions import Mean as Mean
 from .training.reductions import Sum as Sum
-from .training.stacks import scan as scan
 from .training.token_scores import log_probs as log_probs
 from .training.wrt import matching as matching

@@ -33,10 +33,10 @@ from shardax.models.token_rows import (
 from shardax.nn.adapter import advance_dropout
 from shardax.nn.embed import Embed
 from shardax.nn.linear import Linear
-from shardax.training.layer_lists import apply_layers
-from shardax.training.layer_shards import LayerShards
-from shardax.training.origins import remembering
-from shardax.training.recompute import Recompute
+from shardax.parallel.layer_lists import apply_layers
+from shardax.parallel.layer_shards import LayerShards
+from shardax.parallel.origins import remembering
+from shardax.parallel.recompute import Recompute
 from shardax.training.token_scores import log_probs
 
 AXES = ("vocab", "embed", "heads", "mlp", "experts")

@@ -8,9 +8,9 @@ import jax
 from shardax.models.layers.block import Block
 from shardax.models.layers.expert_routes import Spread
 from shardax.models.layers.routed import RoutedFeedForward
-from shardax.training.layer_shards import LayerShards
-from shardax.training.origins import remembered
-from shardax.training.weight_shards import Gather
+from shardax.parallel.gathers import Gather
+from shardax.parallel.layer_shards import LayerShards
+from shardax.parallel.origins import remembered
 
 
 def with_experts_in_place(block: Block) -> Block:

@@ -11,13 +11,13 @@ from shardax.layouts.targets import AnyMesh
 from shardax.models.architecture import Architecture
 from shardax.models.layers.routed import Routed
 from shardax.nn.selection import Formats
+from shardax.parallel.recompute import Recompute
 from shardax.quant.formats import Affine
 from shardax.sizing.gpus import absent_mesh, parse_gpus
 from shardax.sizing.jobs import Job, ModelSource, model_source
 from shardax.sizing.report import Fit, in_gib
 from shardax.sizing.state_bytes import state_bytes
 from shardax.sizing.step_fit import fit_step, overlap_options
-from shardax.training.recompute import Recompute
 
 _MOST_TRIALS = 3
 _SHORTEST_ROW = 128

@@ -25,10 +25,10 @@ from shardax.models.builders import abstract
 from shardax.models.decoder import Decoder
 from shardax.nn.lora import add_lora
 from shardax.nn.selection import Formats
+from shardax.parallel.recompute import Recompute, policy_of
 from shardax.sizing.gpus import mesh_shape
 from shardax.training.gradients import value_and_grad
 from shardax.training.optimizers import optimizer
-from shardax.training.recompute import Recompute, policy_of
 
 _RATE = 1e-4
 OPTIMIZERS: dict[str, Callable[[], optax.GradientTransformation]] = {

@@ -21,12 +21,12 @@ from shardax.layouts.kinds import Flat
 from shardax.layouts.trees import flatten
 from shardax.models.builders import create
 from shardax.models.decoder import Decoder
+from shardax.parallel.recompute import POLICIES
 from shardax.sizing.decoder_fit import fit
 from shardax.sizing.gpus import USABLE_SHARE, Gpu, kind_of
 from shardax.sizing.jobs import Job
 from shardax.sizing.report import in_gib
 from shardax.sizing.step_fit import overlap_options, report_of
-from shardax.training.recompute import POLICIES
 
 _SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
 _BASE = {"model_type": "llama", "num_key_value_heads": 4, "tie_word_embeddings": False}

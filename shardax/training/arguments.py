@@ -13,13 +13,14 @@ from flax import nnx
 from jax.sharding import NamedSharding, PartitionSpec
 
 from shardax.errors import ShardaxWarning, TrainingError
-from shardax.layouts.composite import Composite, Frozen
+from shardax.layouts.composite import Composite
 from shardax.layouts.flat_array import FlatArray
 from shardax.layouts.placement import Splits, splits_of
 from shardax.layouts.targets import AnyMesh, parts_of
 from shardax.layouts.trees import Leaf, Rebuild, dotted, flatten
+from shardax.parallel.gathers import buffer_splits
+from shardax.parallel.layer_shards import is_mutable
 from shardax.training.step_options import BatchSpec, Options
-from shardax.training.weight_shards import buffer_splits
 from shardax.training.wrt import selected_leaves
 
 _MODEL, _NAMED = 0, 2  # the first key of a leaf of `(model, args, kwargs)`
@@ -138,16 +139,6 @@ def sort_arguments(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], op
     spread = _spread(leaves, splits, mesh, spec) if options.whole_batch and mesh is not None else {}
     return Arguments(
         leaves, rebuild, trained, frozen, state, keys, shared, rows, mesh, batch_axes, manual_axes, spread
-    )
-
-
-def is_mutable(leaf: Leaf) -> bool:
-    """Whether a leaf is a Variable that a forward pass may update."""
-    fixed = (nnx.Param, Frozen, nnx.RngKey)
-    return (
-        leaf.variable is not None
-        and not isinstance(leaf.variable, fixed)
-        and not isinstance(leaf.value, Composite)
     )
 
 

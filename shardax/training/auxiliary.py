@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 
 from shardax.errors import TrainingError
+from shardax.jaxpr.dependencies import Labels
 from shardax.training.arguments import Arguments
-from shardax.training.dependencies import Labels
 from shardax.training.reductions import Max, Mean, Sum
 
 

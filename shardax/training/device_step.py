@@ -15,24 +15,24 @@ import jax
 import jax.numpy as jnp
 
 from shardax.errors import ShardaxWarning, TrainingError
+from shardax.jaxpr.dependencies import DATA, MICROBATCH, WEIGHTS, Draw, Labels, dependencies
 from shardax.layouts.composite import Composite
 from shardax.layouts.flat_array import FlatArray
 from shardax.layouts.targets import WHOLE, parts_of
+from shardax.parallel.gathers import Gather, with_gathered_parts
+from shardax.parallel.origins import remembered, remembering
+from shardax.parallel.own_scans import is_stack, through_scans
+from shardax.parallel.regather import residuals_to_keep, with_residuals
 from shardax.training.arguments import Arguments, in_module, name_of
 from shardax.training.auxiliary import merge_auxiliary, summed, widened
-from shardax.training.dependencies import DATA, MICROBATCH, WEIGHTS, Draw, Labels, dependencies
 from shardax.training.loss_results import (
     check_constraints,
     pointing_to_whole_batch,
     split_result,
     updated_variables,
 )
-from shardax.training.origins import remembered, remembering
-from shardax.training.own_scans import is_stack, through_scans
 from shardax.training.reductions import Mean, divisor
-from shardax.training.regather import residuals_to_keep, with_residuals
 from shardax.training.step_options import Options
-from shardax.training.weight_shards import Gather, with_gathered_parts
 
 ByLeaf = dict[int, Any]
 

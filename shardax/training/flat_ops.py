@@ -14,10 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
+from shardax.jaxpr.reader import CALLS, ELEMENTWISE, REARRANGING, Operation, Program
 from shardax.layouts.flat_array import FlatArray, cut
 from shardax.layouts.placement import Placement
 from shardax.layouts.tree_moves import constrain, gathered
-from shardax.training.jaxprs import CALLS, ELEMENTWISE, REARRANGING, Operation, Program
 
 _REDUCTIONS: dict[str, Callable[..., jax.Array]] = {
     "reduce_sum": lambda values, where: jnp.sum(values, dtype=values.dtype, where=where),

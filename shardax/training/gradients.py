@@ -18,11 +18,11 @@ from shardax.layouts.placement import spec_of, splits_of
 from shardax.layouts.targets import WHOLE, parts_of
 from shardax.layouts.tree_moves import constrain
 from shardax.layouts.trees import flatten, is_array
+from shardax.parallel.gathers import constrained_like, stored_like
 from shardax.training.arguments import Arguments, sort_arguments
 from shardax.training.device_step import DeviceStep, Inputs, Outputs
 from shardax.training.known_layouts import remember_layouts
 from shardax.training.step_options import BatchSpec, Options
-from shardax.training.weight_shards import constrained_like, stored_like
 
 _REPLICATED = PartitionSpec()
 

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 
 from shardax.errors import ShardaxError, TrainingError
+from shardax.jaxpr.dependencies import Constraint, Labels
 from shardax.layouts.trees import Leaf, flatten
 from shardax.training.arguments import name_of
-from shardax.training.dependencies import Constraint, Labels
 from shardax.training.reductions import Mean
 
 

@@ -16,7 +16,7 @@ from shardax.layouts.ambient_mesh import is_tracing, on_own_mesh
 from shardax.layouts.auto_axes import with_auto_axes
 from shardax.layouts.tree_moves import for_computing
 from shardax.layouts.trees import is_array
-from shardax.training.token_blocks import in_token_blocks
+from shardax.parallel.token_blocks import in_token_blocks
 
 
 @on_own_mesh

@@ -14,7 +14,7 @@ from shardax.kernels.attention.blockwise import blockwise_attention
 from shardax.kernels.attention.cudnn import cudnn_attention
 from shardax.kernels.attention.splash import splash_attention
 from shardax.kernels.problems import Device
-from shardax.training.recompute import POLICIES
+from shardax.parallel.recompute import POLICIES
 from tests.meshes import mesh_of
 
 slow = pytest.mark.slow

@@ -14,7 +14,7 @@ from shardax.errors import ConfigError
 from shardax.models.generate import compiled_steps
 from shardax.models.layers import attention, delta_rule, latent_attention
 from shardax.models.layers.context import uncached_context
-from shardax.training import token_blocks
+from shardax.parallel import token_blocks
 from tests.meshes import mesh_of
 from tests.models.tiny import HYBRID, expected, loaded
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from jax import lax
 
-from shardax.training import jaxprs
-from shardax.training.jaxprs import Program
+from shardax.jaxpr import reader as jaxprs
+from shardax.jaxpr.reader import Program
 from tests.meshes import mesh_of
 
 X = np.arange(4, dtype=np.float32)

@@ -9,7 +9,7 @@ from jax.sharding import PartitionSpec as P
 
 import shardax as sx
 from shardax.errors import ConfigError, ShapeMismatchError
-from shardax.training import token_blocks
+from shardax.parallel import token_blocks
 from tests.meshes import mesh_of
 from tests.training.odd_models import assert_close, values
 

@@ -12,7 +12,7 @@ from shardax.models.layers.cache import Room
 from shardax.models.layers.context import Context, Result
 from shardax.models.layers.parts import ACTIVATIONS, Parts
 from shardax.nn.together import linears_together
-from shardax.training.token_blocks import in_token_blocks
+from shardax.parallel.token_blocks import in_token_blocks
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

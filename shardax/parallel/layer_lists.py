@@ -12,12 +12,11 @@ from shardax.errors import ConfigError, ShardaxWarning
 from shardax.layouts.ambient_mesh import on_own_mesh
 from shardax.layouts.host_memory import on_device
 from shardax.layouts.trees import is_array
-from shardax.training.arguments import is_mutable
-from shardax.training.layer_loops import Kind, after, loop, repetition
-from shardax.training.layer_shards import LayerShards
-from shardax.training.origins import gathered_shapes, origin_of
-from shardax.training.recompute import POLICIES, Policy, Recompute, policy_of
-from shardax.training.tangents import with_tangent_of
+from shardax.parallel.layer_loops import Kind, after, loop, repetition
+from shardax.parallel.layer_shards import LayerShards, is_mutable
+from shardax.parallel.origins import gathered_shapes, origin_of
+from shardax.parallel.recompute import POLICIES, Policy, Recompute, policy_of
+from shardax.parallel.tangents import with_tangent_of
 
 
 @on_own_mesh

@@ -7,9 +7,9 @@ import jax
 from jax.ad_checkpoint import checkpoint_name
 
 from shardax.errors import ConfigError
+from shardax.jaxpr.reader import MOVING, saveable_except
 from shardax.kernels.kept import is_costly
 from shardax.layouts.host_memory import HOST
-from shardax.training.jaxprs import MOVING, saveable_except
 
 Policy: TypeAlias = Callable[..., Any]
 Recompute: TypeAlias = Literal["full", "selective", "none", "offload"] | Policy

@@ -12,9 +12,9 @@ from typing import Any
 
 import jax
 
-from shardax.training.jaxprs import PLAIN_CALLS, RECOMPUTED, Operation, Program
-from shardax.training.regather import regathering
-from shardax.training.weight_shards import Gather, gather_together
+from shardax.jaxpr.reader import PLAIN_CALLS, RECOMPUTED, Operation, Program
+from shardax.parallel.gathers import Gather, gather_together
+from shardax.parallel.regather import regathering
 
 
 @dataclass(frozen=True, eq=False)

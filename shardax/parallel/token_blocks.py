@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from shardax.kernels.problems import device_of
 from shardax.layouts.placement import splits_of
-from shardax.training.tangents import with_tangent_of
+from shardax.parallel.tangents import with_tangent_of
 
 # The values in a block's widest array.
 CPU_BLOCK, ACCELERATOR_BLOCK = 1 << 25, 1 << 28

@@ -7,17 +7,17 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+from flax import nnx
 
 from shardax.errors import ShardaxWarning, TrainingError
-from shardax.layouts.composite import Composite
+from shardax.layouts.composite import Composite, Frozen
 from shardax.layouts.flat_array import FlatArray
 from shardax.layouts.host_memory import is_on_host
 from shardax.layouts.targets import WHOLE, parts_of
 from shardax.layouts.tree_moves import check_buffer, is_closed_over
 from shardax.layouts.trees import Leaf, Rebuild, flatten
-from shardax.training.arguments import is_mutable
-from shardax.training.origins import gathered_shapes, origin_of, remembered, remembering
-from shardax.training.weight_shards import Gather, gather_together, stored_like
+from shardax.parallel.gathers import Gather, gather_together, stored_like
+from shardax.parallel.origins import gathered_shapes, origin_of, remembered, remembering
 
 Updates = dict[int, Any]
 """The new values of a layer's Variables, by the index of their leaf."""
@@ -117,6 +117,16 @@ class LayerShards:
         """The same layer, from other shards and gathers."""
         shards, gathers = zip(*sources, strict=True)
         return dataclasses.replace(self, shards=list(shards), gathers=list(gathers))
+
+
+def is_mutable(leaf: Leaf) -> bool:
+    """Whether a leaf is a Variable that a forward pass may update."""
+    fixed = (nnx.Param, Frozen, nnx.RngKey)
+    return (
+        leaf.variable is not None
+        and not isinstance(leaf.variable, fixed)
+        and not isinstance(leaf.value, Composite)
+    )
 
 
 def _source(array: Any, frozen: bool) -> tuple[Any, Gather]:

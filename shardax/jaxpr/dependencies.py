@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from shardax.training.jaxprs import CALLS, EVENING, REGIONS, SCATTERING, Operation, Program
+from shardax.jaxpr.reader import CALLS, EVENING, REGIONS, SCATTERING, Operation, Program
 
 Labels = frozenset[Hashable]
 

@@ -18,10 +18,10 @@ from jax import lax
 
 from shardax.kernels.kept import never_kept
 from shardax.layouts.host_memory import on_device
-from shardax.training.layer_shards import LayerShards
-from shardax.training.recompute import Policy, as_layer_input
-from shardax.training.tangents import with_tangent_of
-from shardax.training.weight_shards import gather_groups
+from shardax.parallel.gathers import gather_groups
+from shardax.parallel.layer_shards import LayerShards
+from shardax.parallel.recompute import Policy, as_layer_input
+from shardax.parallel.tangents import with_tangent_of
 
 _LONGEST_PATTERN = 8  # layers in one round
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import jax
 
-from shardax.training.weight_shards import Gather
+from shardax.parallel.gathers import Gather
 
 Origins = dict[int, tuple[jax.Array, jax.Array, Gather]]
 

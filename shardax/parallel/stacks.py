@@ -9,9 +9,9 @@ import jax
 from shardax.errors import ConfigError, LayoutError, ShardaxWarning
 from shardax.layouts.ambient_mesh import on_own_mesh
 from shardax.layouts.trees import Leaf
-from shardax.training.layer_shards import LayerShards
-from shardax.training.recompute import Policy, Recompute, as_layer_input, policy_of
-from shardax.training.weight_shards import Gather
+from shardax.parallel.gathers import Gather
+from shardax.parallel.layer_shards import LayerShards
+from shardax.parallel.recompute import Policy, Recompute, as_layer_input, policy_of
 
 
 @on_own_mesh

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
-from shardax.training.dependencies import COMPUTED, DATA, WEIGHTS, dependencies
+from shardax.jaxpr.dependencies import COMPUTED, DATA, WEIGHTS, dependencies
 
 
 def residuals_to_keep(pullback: Any, labels: Any) -> list[Any]:

@@ -1,0 +1,1 @@
+"""Reading traced programs, and finding out what their results depend on."""
