@@ -1,6 +1,14 @@
+import importlib.util
 import os
+from pathlib import Path
 
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
+
+# Tests are mostly compiling, so all workers and the processes that they start share one cache.
+# A program for an absent GPU cannot be read back from it.
+if importlib.util.find_spec("jax_cuda13_plugin") is None:
+    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parents[1] / ".jax_cache"))
+    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 
 import hypothesis
 import jax
