@@ -7,33 +7,48 @@ PYTEST = $(BIN)/python -m pytest -q -n 2 --dist worksteal
 PEERS = SHARDAX_PEERS_PYTHON=$(CURDIR)/.venv-peers/bin/python
 MINIO ?= $(or $(shell command -v minio),$(CURDIR)/.venv-s3/bin/minio)
 S3 = SHARDAX_MINIO=$(MINIO)
+OLDEST = VENV=.venv-oldest PYTHON="$(shell sh tools/find-python.sh 3.11)" PINS="jax==0.10.2"
 CHOSEN = $(or $(PYTHON),$(shell sh tools/find-python.sh))
 
-.PHONY: demo test test-slow test-all test-s3 test-peers test-sass test-wheel lint bench bench-full-size notebooks cuda-venv clean FORCE
+.PHONY: demo test test-slow test-all test-oldest test-extended test-s3 test-peers test-sass test-wheel lint bench bench-full-size notebooks cuda-venv clean FORCE
 
 demo: $(VENV)/.installed
 	@$(BIN)/python examples/demo.py configs/demo.toml
 
 test: $(VENV)/.installed
-	$(PYTEST) -m "not slow and not peers and not sass and not s3"
+	$(PYTEST) -m "not slow and not peers and not sass and not s3 and not extended" $(TESTS)
 
 test-slow: $(VENV)/.installed
-	$(PYTEST) -m "slow and not peers and not sass"
+	$(PYTEST) -m "slow and not peers and not sass and not extended"
 
 test-all: test test-slow
+
+# The quick tests of the code that leans on JAX's and Flax's newer parts, on the oldest versions of both.
+BY_VERSION = tests/layouts tests/training tests/nn tests/state tests/models/test_decoder.py tests/models/test_training.py \
+	tests/kernels/test_sharded.py tests/kernels/test_dispatch.py tests/kernels/test_attention_kernels.py tests/test_package.py
+test-oldest:
+	$(MAKE) test $(OLDEST) TESTS="$(BY_VERSION)"
+
+# All that `.ci/run` leaves out for its time.
+test-extended: $(VENV)/.installed .venv-peers cuda-venv
+	$(PEERS) $(PYTEST) -m "extended and not sass"
+	$(CUDA_PYTHON) -m pytest -q -n 2 -m "extended and sass"
+	$(MAKE) test $(OLDEST)
+	$(MAKE) test-sass JAX=0.11.2
+	$(MAKE) test-wheel
 
 test-s3: $(VENV)/.installed $(MINIO)
 	$(S3) $(PYTEST) -m s3
 
 test-peers: $(VENV)/.installed .venv-peers
-	$(PEERS) $(PYTEST) -m peers
+	$(PEERS) $(PYTEST) -m "peers and not extended"
 
 # Compiles the kernels and a training step for GPUs, without one. JAX= picks the version.
 JAX ?= 0.12.1
 CUDA_WHEELS = jax==$(JAX) jax-cuda13-plugin==$(JAX) jax-cuda13-pjrt==$(JAX) nvidia-cuda-nvcc nvidia-cuda-nvdisasm
 CUDA_PYTHON = JAX_PLATFORMS=cpu .venv-cuda-$(JAX)/bin/python
 test-sass: cuda-venv
-	$(CUDA_PYTHON) -m pytest -q -n 2 -m sass
+	$(CUDA_PYTHON) -m pytest -q -n 2 --dist worksteal -m "sass and not extended"
 
 test-wheel:
 	sh tools/check-wheel.sh "$(CHOSEN)"
