@@ -67,6 +67,8 @@ def _work(module, name, arguments, devices, job):
 
     jax.config.update("jax_num_cpu_devices", devices)
     if job is not None and job["processes"] > 1:
+        # Gloo hangs if one process reads a program from the cache while another compiles it.
+        jax.config.update("jax_enable_compilation_cache", False)
         jax.config.update("jax_cpu_collectives_implementation", "gloo")
         jax.distributed.initialize(
             job["address"],

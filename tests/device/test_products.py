@@ -18,9 +18,17 @@ from shardax.kernels.tuning.samples import (
 from tests.kernels.budgets import FORMATS
 
 
+def pytest_generate_tests(metafunc):
+    """A rehearsal on the CPU takes one format, and the cases whose kernel runs there."""
+    on_device = metafunc.config.getoption("platform")
+    if "name" in metafunc.fixturenames:
+        metafunc.parametrize("name", FORMATS if on_device else ["affine4"])
+    if "case" in metafunc.fixturenames:
+        cases = [case for case in ALL_CASES if on_device or case.kernel in ("fused", "blocked")]
+        metafunc.parametrize("case", cases, ids=str)
+
+
 def operands(platform, name, rows, *experts):
-    if platform == "cpu" and name != "affine4":
-        pytest.skip("one format is enough for a rehearsal")
     (format, dtype, scale_dtype), width = FORMATS[name], 128 if platform == "cpu" else 2048
     x = np.random.default_rng(0).standard_normal((rows, width)).astype(dtype)
     return x, random_packed((*experts, width, width + 16), format, scale_dtype)
@@ -30,7 +38,6 @@ def assert_right(found, exact):
     assert relative_error(found, exact) <= tolerance(found.dtype)
 
 
-@pytest.mark.parametrize("case", ALL_CASES, ids=str)
 def test_kernel_matches_float64_and_repeats_its_bits(case):
     architecture = device_of().architecture
     runs_here = {"fused": True, "blocked": True, "hopper": architecture == 90}
@@ -40,7 +47,6 @@ def test_kernel_matches_float64_and_repeats_its_bits(case):
 
 @pytest.mark.filterwarnings("ignore:A packed product on a TPU")
 @pytest.mark.parametrize("rows", [1, 16, 200, 1030])
-@pytest.mark.parametrize("name", FORMATS)
 def test_a_layer_and_its_gradient(platform, name, rows):
     x, w = operands(platform, name, rows)
     if platform == "gpu" and rows <= 256:
@@ -58,7 +64,6 @@ def test_a_layer_and_its_gradient(platform, name, rows):
 
 @pytest.mark.filterwarnings("ignore:A packed product on a TPU")
 @pytest.mark.parametrize("sizes", [(1, 0, 2, 1), (300, 0, 1, 77)], ids=str)
-@pytest.mark.parametrize("name", FORMATS)
 def test_experts(platform, name, sizes):
     x, w = operands(platform, name, sum(sizes), len(sizes))
     y = jax.jit(sx.kernels.grouped_matmul)(x, w, jnp.array(sizes))
