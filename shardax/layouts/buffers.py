@@ -132,6 +132,15 @@ def unshared(shard: Any) -> Any:
     return jax.make_array_from_single_device_arrays(shard.shape, shard.sharding, [shard])
 
 
+def host_copy(shard: Any) -> np.ndarray:
+    """Returns the values of `shard` in memory that its device does not own, so that it can still be donated.
+
+    NumPy would only view an array in pinned host memory, and a GPU refuses to donate what is being viewed.
+    """
+    values = np.asarray(shard)
+    return values.copy() if is_on_host(shard) else values
+
+
 def is_host_memory(buffer: jax.Array) -> bool:
     """Whether NumPy can view the array's shards without a transfer."""
     devices: Any = buffer.sharding.device_set

@@ -53,7 +53,7 @@ class Handler(ocp.AsyncCheckpointHandler):
         """Writes the tree."""
         with distributed.together(), failures_reported(str(directory)):
             check_name(str(directory))
-            self._stock.save(directory, args=stock_args(args.tree, args.trainable))
+            self._stock.save(directory, args=stock_args(args.tree, args.trainable, in_background=False))
 
     def restore(self, directory: epath.Path, args: "Restore") -> Any:
         """Reads the tree."""

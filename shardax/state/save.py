@@ -53,10 +53,10 @@ def save(path: PathLike, tree: Any, *, overwrite: bool = False, trainable: Any =
     Raises:
         CheckpointError: if `path` is taken, or the files cannot be written.
     """
-    save_stored(path, lambda: stock_args(tree, trainable), overwrite)
+    save_stored(path, lambda: stock_args(tree, trainable, in_background=False), overwrite)
 
 
-def stock_args(tree: Any, trainable: Any) -> ocp.args.PyTreeSave:
+def stock_args(tree: Any, trainable: Any, *, in_background: bool = True) -> ocp.args.PyTreeSave:
     """The tree in its stored form and on the host, with its metadata. Every process must call it."""
     leaves, _ = flatten(tree)
     stored_tree(tree, leaves, [{"": 0}] * len(leaves), str)  # refuses what cannot be stored
@@ -68,7 +68,7 @@ def stock_args(tree: Any, trainable: Any) -> ocp.args.PyTreeSave:
             {name: snapshot_of(part, leaf.path) for name, part in parts_of(leaf.value).items()}
             for leaf in leaves
         ]
-        settle([snapshot for held in parts for snapshot in held.values()])
+        settle([snapshot for held in parts for snapshot in held.values()], in_background=in_background)
     return ocp.args.PyTreeSave(stored_tree(tree, leaves, parts, str), custom_metadata=manifest)
 
 

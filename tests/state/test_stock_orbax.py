@@ -17,6 +17,7 @@ from safetensors.numpy import load_file
 
 import shardax as sx
 from shardax import errors
+from shardax.state.save import stock_args
 from tests.meshes import mesh_of
 from tests.state.states import Awkward, assert_same, assert_same_buffers, training_state
 from tests.training.odd_models import Odd, odd_parameters, ragged, values
@@ -116,6 +117,15 @@ def test_restore_args_nest_among_a_user_s_own_and_attach_in_parts(tmp_path):
     assert_same_buffers(sx.attach(buffers["state"][0], args["state"][0]), like[0])
     with pytest.raises(errors.ShapeMismatchError, match="with these args"):
         sx.attach(params, args["state"][0])
+
+
+def test_a_background_save_holds_no_view_of_state_in_host_memory():
+    """A GPU refuses to donate a buffer that is being viewed, where a CPU silently copies it."""
+    where = jax.sharding.make_single_device_sharding(jax.devices()[0], memory_kind="pinned_host")
+    moment = jax.device_put(np.arange(4096, dtype=np.float32), where)
+    (held,) = stock_args({"moment": moment}, None).item["moment"].shards.values()
+    assert not np.shares_memory(held, np.asarray(moment))
+    np.testing.assert_array_equal(held, moment)
 
 
 def test_a_stock_manager_saves_in_the_background_while_buffers_are_donated(tmp_path):

@@ -30,7 +30,7 @@ from shardax.io.transfer.exchange import exchange
 from shardax.io.transfer.pipeline import Pipeline
 from shardax.io.transfer.read_path import read_box
 from shardax.io.views.view import View
-from shardax.layouts.buffers import is_host_memory, lies_in, shards_by_rank, unshared
+from shardax.layouts.buffers import host_copy, is_host_memory, lies_in, shards_by_rank, unshared
 from shardax.layouts.flat_array import FlatArray, buffer_of, placement_of
 from shardax.layouts.placement import Placement
 from shardax.layouts.reshard import move
@@ -110,11 +110,15 @@ def snapshot_of(array: Any, name: str, on_read: Callable[[int], None] = lambda n
     return kind(placement.shape, buffer.dtype, chunk_shape, chunks, shards)
 
 
-def settle(snapshots: Sequence[Snapshot]) -> None:
-    """Waits for the copies, so that devices may donate their buffers, and brings each chunk's parts to its writer."""
+def settle(snapshots: Sequence[Snapshot], *, in_background: bool) -> None:
+    """Waits for the copies, and brings each chunk's parts to its writer.
+
+    While a save runs `in_background`, devices may donate their buffers, so it keeps no view of them.
+    """
     outgoing, me = collections.defaultdict(list), jax.process_index()
     for number, snapshot in enumerate(snapshots):
-        snapshot.shards = {rank: np.asarray(shard) for rank, shard in snapshot.shards.items()}
+        for rank, shard in snapshot.shards.items():
+            snapshot.shards[rank] = host_copy(shard) if in_background else np.asarray(shard)
         for chunk in snapshot.chunks:
             for fragment in chunk.fragments:
                 if fragment.process == me != chunk.writer:

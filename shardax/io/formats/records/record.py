@@ -21,7 +21,7 @@ from shardax.geometry.box import Shape, checked_shape
 from shardax.geometry.intervals import even_interval
 from shardax.io.transfer.read_path import read_box
 from shardax.io.views.view import View
-from shardax.layouts.buffers import unshared
+from shardax.layouts.buffers import host_copy, unshared
 
 VERSION = 1
 """Of a record itself. Its file has a version too."""
@@ -104,7 +104,7 @@ class Record:
         """The same record with its values on `device`, or with None as a NumPy array."""
         values = read_box(self.values) if isinstance(self.values, View) else self.values
         if device is None:
-            return dataclasses.replace(self, values=np.asarray(unshared(values)))
+            return dataclasses.replace(self, values=host_copy(unshared(values)))
         with jax.set_mesh(None):
             # A CPU device would adopt a NumPy array, which its owner may go on to change.
             owned = values.copy() if values is self.values and isinstance(values, np.ndarray) else values
