@@ -136,7 +136,7 @@ def _decode(recoding: Recoding, cells: Box, copies: Sequence[Copy]) -> None:
     # Staging in the stored order spares a transposition before the one into the buffers.
     order = storage_order(recoding.base)
     transposed = Box(tuple(stored.offsets[a] for a in order), tuple(stored.sizes[a] for a in order))
-    values = read_box(recoding.base.transpose(order), transposed).transpose(np.argsort(order))
+    values = read_box(recoding.base.transpose(order), transposed).transpose(np.argsort(order).tolist())
     outputs = recoding.decode(values, stored)
     flat: dict[str, np.ndarray] = {}
     for copy in copies:
