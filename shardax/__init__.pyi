@@ -38,10 +38,16 @@ from .planning.rules import first_of as first_of
 from .planning.rules import keep as keep
 from .planning.rules import key as key
 from .planning.rules import stack as stack
+from .quant.formats import FP8 as FP8
 from .quant.formats import MXFP4 as MXFP4
+from .quant.formats import MXFP8 as MXFP8
+from .quant.formats import NF4 as NF4
+from .quant.formats import NVFP4 as NVFP4
 from .quant.formats import Affine as Affine
 from .quant.formats import Int4 as Int4
 from .quant.formats import Int8 as Int8
+from .quant.formats import Integer as Integer
+from .quant.gguf_formats import IQ4 as IQ4
 from .quant.packed import PackedArray as PackedArray
 from .state import args as args
 from .state import records as records

@@ -23,11 +23,12 @@ from shardax.layouts.targets import Target, current_layout, is_abstract, target_
 from shardax.layouts.tree_moves import gathered, place
 from shardax.layouts.trees import Leaf, flatten
 from shardax.nn.selection import Chosen, Formats, chosen_formats
-from shardax.nn.stock_layers import bind_packed, grouped_axis
+from shardax.nn.stock_layers import bind_packed
 from shardax.quant import dense_values
 from shardax.quant.formats import Format, period
 from shardax.quant.packed import PackedArray
-from shardax.quant.quantizer import abstract_packed, quantize_array
+from shardax.quant.packed_kernel import in_place_of
+from shardax.quant.quantizer import abstract_packed, quantize_array, rows_scaled_together
 
 
 def quantize(tree: Any, formats: Formats) -> Any:
@@ -41,9 +42,8 @@ def quantize(tree: Any, formats: Formats) -> Any:
 
     Args:
         tree: An array, a pytree or an NNX module; real or abstract, sharded or not.
-        formats: A format for every linear, embedding and expert weight, or `{glob: format}` over the
-            dotted paths of weights or their layers. The first match wins, and None leaves a weight dense.
-            Attention needs a glob of its own, or `{"all-layers": format}` for it and all the rest.
+        formats: A format for the weight of every layer, or `{glob: format}` over the dotted paths of weights
+            or their modules. The first match wins, and None leaves a weight dense.
 
     Raises:
         QuantizationError: If a weight holds NaN or an infinity, its groups do not divide its inputs, or
@@ -105,14 +105,13 @@ def _dense(leaf: Leaf, dtype: DTypeLike | None) -> Any:
 
 
 def _abstract(leaf: Leaf, chosen: Chosen) -> PackedArray:
-    format, features = chosen
-    if features is not None:
-        return abstract_packed(
-            features.matrix_shape(leaf.shape), leaf.dtype, format, name=leaf.path
-        ).as_kernel(features)
-    if grouped_axis(leaf.path) == -2:
-        return abstract_packed(leaf.shape, leaf.dtype, format, name=leaf.path)
-    return abstract_packed((*leaf.shape[:-2], *leaf.shape[:-3:-1]), leaf.dtype, format, name=leaf.path).T
+    matrix = abstract_packed(chosen.matrix.shape(leaf.shape), leaf.dtype, chosen.format, name=leaf.path)
+    return _as_weight(matrix, leaf, chosen)
+
+
+def _as_weight(matrix: PackedArray, leaf: Leaf, chosen: Chosen) -> PackedArray:
+    """Returns a packed `[..., in, out]` as the leaf's layer holds it."""
+    return in_place_of(leaf, matrix.T if chosen.matrix.transposed else matrix, chosen.matrix.features)
 
 
 def _target(leaf: Leaf, chosen: Chosen) -> Target | None:
@@ -126,11 +125,9 @@ def _target(leaf: Leaf, chosen: Chosen) -> Target | None:
     flat, sharding = current_layout(leaf.value)
     if not isinstance(sharding, NamedSharding):
         return None
-    wanted = (
-        current_splits(leaf)
-        if chosen.features is None
-        else chosen.features.matrix_splits(current_splits(leaf))
-    )
+    wanted = current_splits(leaf)
+    if chosen.matrix.features is not None:
+        wanted = chosen.matrix.features.matrix_splits(wanted)
     # A share that is no whole number of words cannot be packed, so such an axis is replicated, as by `Axes`.
     splits = tuple(
         axes if size % (step * math.prod(sharding.mesh.shape[axis] for axis in axes)) == 0 else ()
@@ -144,16 +141,14 @@ def packed_into(leaf: Leaf, chosen: Chosen, target: Target | None) -> PackedArra
     """The dense `leaf` in its chosen format, in `target` if there is one."""
     if is_abstract(leaf.value):
         return _abstract(leaf, chosen) if target is None else target.abstract()
-    (format, features), grouped, dense = chosen, grouped_axis(leaf.path), leaf.value
-    if features is not None:
-        dense = reshaped(dense, features.matrix_shape(leaf.shape))
+    dense = leaf.value
+    if chosen.matrix.features is not None:
+        dense = reshaped(dense, chosen.matrix.shape(leaf.shape))
     if target is not None:
-        dense = _in_whole_groups(dense, target, grouped, format)
-    if grouped == -2:
-        packed = quantize_array(dense, format, name=leaf.path)
-    else:
-        packed = quantize_array(dense.swapaxes(-1, -2), format, name=leaf.path).T
-    packed = packed if features is None else packed.as_kernel(features)
+        dense = _in_whole_groups(dense, target, -1 if chosen.matrix.transposed else -2, chosen.format)
+    if chosen.matrix.transposed:
+        dense = dense.swapaxes(-1, -2)
+    packed = _as_weight(quantize_array(dense, chosen.format, name=leaf.path), leaf, chosen)
     return packed if target is None else place(packed, target)
 
 
@@ -165,6 +160,6 @@ def _in_whole_groups(dense: Any, target: Target, grouped: int, format: Format) -
     if isinstance(dense, FlatArray) or placement_of(dense) != Placement(dense.shape, sharding):
         inputs, outputs = dense.shape[grouped], -3 - grouped
         splits = finer(splits, outputs, dense.shape[outputs], sharding.mesh)
-        step = math.lcm(format.group_size or inputs, period(format.bits))
+        step = math.lcm(rows_scaled_together(format, inputs), period(format.bits))
         splits = finer(splits, grouped, 1 if inputs % step else inputs // step, sharding.mesh)
     return move(dense, Placement(dense.shape, sharding.update(spec=spec_of(splits))))

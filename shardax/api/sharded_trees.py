@@ -20,6 +20,7 @@ from shardax.layouts.globs import warn_of_unmatched_layouts
 from shardax.layouts.kinds import Layouts
 from shardax.layouts.targets import AnyMesh, is_abstract, targets_of
 from shardax.layouts.trees import Leaf, flatten
+from shardax.nn.matrices import Matrix
 from shardax.nn.selection import Chosen, Formats
 from shardax.quant.packed import PackedArray
 from shardax.training.optimizers import rebind_optimizers
@@ -82,9 +83,8 @@ def _converted(
         with without_mesh():
             source = dataclasses.replace(leaf, value=_in_dtype(leaf, leaf.value, dtype))
             if isinstance(result.value, PackedArray) and not isinstance(leaf.value, PackedArray):
-                value = packed_trees.packed_into(
-                    source, Chosen(result.value.format, result.value.features), target
-                )
+                matrix = Matrix(result.value.features, result.value.transposed)
+                value = packed_trees.packed_into(source, Chosen(result.value.format, matrix), target)
             else:
                 value = tree_moves.placed_leaf(source, target)
             values.append(value if is_tracing() or is_abstract(value) else _apart(value, leaf.value))

@@ -32,10 +32,6 @@ class Composite(Shown, abc.ABC):
     features: Features | None = None
     """If it is the matrix of a kernel with more axes, those axes."""
 
-    def held_as(self, old: Any, for_linen: bool) -> "Composite":
-        """The form in which it takes the place of `old` in a tree, which may be Linen's variables."""
-        return self
-
     @property
     @abc.abstractmethod
     def shape(self) -> tuple[int, ...]:

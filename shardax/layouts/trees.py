@@ -21,6 +21,9 @@ from shardax.layouts.composite import Buffer, Composite, Frozen
 from shardax.layouts.flat_array import FlatArray
 from shardax.layouts.flat_guards import guard_stock_layers
 
+Tree = Any
+"""A pytree, an NNX module or Linen's variables."""
+
 Keys = tuple[Any, ...]
 Role = Literal["parameter", "moment", "state"]
 Rebuild = Callable[[Sequence[Any]], Any]
@@ -321,9 +324,6 @@ def _role(value: Any, variable: nnx.Variable | None, keys: Keys, optimizer: int 
 
 def _held(leaf: Leaf, value: Any) -> Any:
     """`value` as the leaf's tree holds it."""
-    if isinstance(value, Composite):
-        is_linens = "params" in leaf.keys or leaf.keys[-1:] in (("kernel",), ("embedding",))
-        value = value.held_as(leaf.value, leaf.variable is None and is_linens)
     if leaf.variable is None:
         return leaf.value if leaf.constant and hasattr(value, "dtype") else value
     metadata = leaf.variable.get_metadata()

@@ -19,7 +19,8 @@ class LinearGeneral(nnx.LinearGeneral):
 
     def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
         """Maps the `axis` of `inputs` to `out_features` at the end."""
-        kernel, rows = self.kernel.get_value(), as_rows(inputs, self.axis)
+        kernel = self.kernel.get_value()
+        rows = as_rows(inputs, self.axis)
         refuse_flat(self, kernel)
         if isinstance(kernel, PackedArray):
             bias = [] if self.bias is None else [self.bias.get_value()]

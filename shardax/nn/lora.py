@@ -1,8 +1,7 @@
-"""Low-rank adapters over linear, attention, embedding and expert layers, dense or packed, in any layout."""
+"""Low-rank adapters on any layer, dense or packed, in any layout."""
 
 import math
 import numbers
-import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -12,7 +11,7 @@ import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
-from shardax.errors import ConfigError, ShardaxWarning, raise_all
+from shardax.errors import ConfigError, raise_all
 from shardax.layouts.ambient_mesh import without_mesh
 from shardax.layouts.derived import current_splits, kernel_like, laid_out, reshaped
 from shardax.layouts.device_casts import narrowed, refuse_overflow
@@ -22,12 +21,13 @@ from shardax.layouts.targets import is_abstract
 from shardax.layouts.tree_moves import gathered
 from shardax.layouts.trees import copy_of, dotted, flatten
 from shardax.nn.adapter import LoRA, adapter_of
+from shardax.nn.decoded import ReadsAdapters
 from shardax.nn.experts import Experts
 from shardax.nn.linen_boxes import Adapted, Replaced
 from shardax.nn.saved_modules import own_weights, settle, with_own_weights
 from shardax.nn.selection import ALL_LAYERS
 from shardax.nn.sites import Site, linen_nodes, sites_of, with_nodes
-from shardax.nn.stock_layers import adopt
+from shardax.nn.stock_layers import adopt, mix_in
 from shardax.quant.dense_values import dequantize
 from shardax.quant.packed import PackedArray
 
@@ -55,8 +55,7 @@ def add_lora(
 
     Args:
         model: An NNX module, or Linen's variables.
-        targets: Globs over the dotted paths of layers. One that matches a plain linear or expert layer
-            passes over attention's layers and embeddings. "all-layers" is every one of them.
+        targets: Globs over the dotted paths of layers, or of a custom module's weights. "*" is all of them.
         rank: The inner size of each adapter.
         alpha: The correction is scaled by `alpha / rank`. None is `rank`.
         dropout: The share of each adapter's inputs that is dropped, until `model.eval()`.
@@ -80,6 +79,7 @@ def add_lora(
     for path in _matching(sites, targets):
         if dotted(sites[path].keys) in saved:
             continue
+        _check_custom(sites[path], dropout)
         *leading, inputs, outputs = sites[path].shape
         of_a, of_b = (*leading, inputs, rank), (*leading, rank, outputs)
         if sites[path].kind == "embedding":  # each as PEFT starts it
@@ -108,8 +108,8 @@ def merge_lora(model: Model) -> Model:
     for path, site in adapted.items():
         # A new Variable, so that a layer that shared the kernel but not the adapter keeps the old values.
         rebuild = flatten(nnx.Param(np.zeros(()), axes=site.weight.axes))[1]
+        delattr(site.layer, site.attribute)
         setattr(site.layer, site.keys[-1], rebuild([_merged_weight(site, path)]))
-        delattr(site.layer, "lora")
     settle(merged, original=False)
     return copy_of(merged)  # whose layers learn their new flat shapes
 
@@ -130,7 +130,7 @@ def without_lora(model: Model) -> Model:
         )
     base = nnx.clone(model, variables=False, graph=True)
     for site in _adapted(base, "leave out").values():
-        delattr(site.layer, "lora")
+        delattr(site.layer, site.attribute)
     settle(base, original=True)
     return base
 
@@ -156,14 +156,14 @@ def with_adapters(
     """
     adapted = copy_of(model)
     sites, nodes = sites_of(adapted), linen_nodes(adapted)
-    if taken := [path for path in adapters if sites[path].adapter or hasattr(sites[path].layer, "lora")]:
+    if taken := [path for path in adapters if _is_taken(sites[path])]:
         raise ConfigError(f"{taken[0]} has an adapter already. Merge it first, or start from the base model.")
     boxes = {}
     for path, (a, b, scale) in adapters.items():
         site = sites[path]
         a, b = (jnp.asarray(narrowed(matrix, f"The adapter of {path}")) for matrix in (a, b))
         (*leading, inputs, outputs), axes = _matrix_layout(site)
-        rate = 0.0 if site.kind == "embedding" else dropout
+        rate = dropout if site.kind == "linear" else 0.0
         if nodes is None:
             lora = LoRA(a, b, scale, axes, _dropout(site, rate, rngs) if rate else None, attends)
             a, b = lora.a, lora.b
@@ -171,11 +171,31 @@ def with_adapters(
         b = laid_out(b, site.weight, (*leading, (), outputs))
         if nodes is None:
             lora.a, lora.b = a, b
-            adopt(site.layer)
-            site.layer.lora = nnx.data(lora)
+            setattr(site.layer, site.attribute, nnx.data(lora))
+            if site.kind == "custom":
+                mix_in(site.layer, ReadsAdapters)
+            else:
+                adopt(site.layer)
         else:
             boxes[site.keys] = Adapted(nodes[site.keys], a, b, float(scale), rate, attends)
     return adapted if nodes is None else with_nodes(adapted, boxes)
+
+
+def _check_custom(site: Site, dropout: float) -> None:
+    if isinstance(site.layer, nnx.List | nnx.Dict):
+        raise ConfigError(
+            f"{site.path} is an item of an {type(site.layer).__name__}, which has no place for its adapter. Make it "
+            "an attribute of a module, or leave it out of the targets."
+        )
+    if dropout and site.kind == "custom":
+        raise ConfigError(
+            f"{site.path} is the weight of a custom module, whose inputs no adapter sees. Adapt it in a call of "
+            "its own, without dropout."
+        )
+
+
+def _is_taken(site: Site) -> bool:
+    return site.adapter is not None or hasattr(site.layer, site.attribute)
 
 
 def _dropout(site: Site, rate: float, rngs: nnx.Rngs | None) -> nnx.Dropout:
@@ -234,22 +254,15 @@ def _matched(globs: Sequence[str], paths: Collection[str], subject: str, kind: s
 
 
 def _matching(sites: Mapping[str, Site], targets: Any) -> list[str]:
-    """Saved checkpoints depend on what a glob picks, so one that has plain layers keeps to those."""
-    picked: set[str] = set()
-    passed: set[str] = set()
-    globs = _globs(targets, "targets", 1)
-    for glob, found in _matched(globs, sites, "The target", "linear, embedding or expert layer").items():
-        plain = [path for path in found if sites[path].kind == "linear"]
-        picked.update(found if glob == ALL_LAYERS or not plain else plain)
-        passed.update(path for path in found if sites[path].kind == "general")
-    if left := sorted(passed - picked):
-        warnings.warn(
-            f"{len(left)} layers of attention get no adapter, such as {left[0]}, as their glob matches plain "
-            f"linear layers too. Give them a glob of their own, or pass {ALL_LAYERS!r}.",
-            ShardaxWarning,
-            stacklevel=3,
-        )
-    return sorted(picked)
+    """Returns the paths of the sites that `targets` match. A module's path stands for its own weights."""
+    named: dict[str, list[str]] = {}
+    for path, site in sites.items():
+        for name in {path, dotted(site.keys[:-1])}:
+            named.setdefault(name, []).append(path)
+    matches = _matched(
+        _globs(targets, "targets", 1), named, "The target", "linear, embedding, expert or custom layer"
+    )
+    return sorted({path for names in matches.values() for name in names for path in named[name]})
 
 
 def _weights_under(model: Any, modules: Any) -> list[str]:

@@ -1,7 +1,7 @@
 """The layers that can take an adapter, in one form for NNX modules and Linen's variables."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
 from flax import nnx, traverse_util
@@ -10,31 +10,43 @@ from flax.core import FrozenDict, freeze
 from shardax.geometry.box import Shape
 from shardax.layouts.features import Features, kernel_shape
 from shardax.layouts.trees import Keys, Leaf, dotted, flatten, leaf_of
-from shardax.nn.adapter import adapter_of
-from shardax.nn.experts import Experts
-from shardax.nn.general_kernels import features_in_linen, features_of_layer
+from shardax.nn.adapter import LoRA
+from shardax.nn.decoded import adapter_name
 from shardax.nn.linen_boxes import Adapted, Replaced
+from shardax.nn.matrices import Matrix, matrix_in_module, matrix_in_tree
+
+Kind = Literal["linear", "embedding", "custom"]
 
 
 @dataclasses.dataclass(frozen=True)
 class Site:
-    """One such layer.
+    """One such layer, or one weight of a custom module.
 
     Attributes:
         keys: The path of its weight.
-        kind: "general" is a layer over several axes, as attention's are.
+        kind: A "custom" weight is added to its adapter as its module reads it.
         weight: Its kernel or table.
-        features: Those of a general layer.
+        features: Those of a kernel with more axes than its matrix.
         adapter: Its `LoRA` or `Adapted`, or None.
         layer: The NNX module, or None.
     """
 
     keys: Keys
-    kind: Literal["linear", "general", "embedding"]
+    kind: Kind
     weight: Leaf
     features: Features | None
     adapter: Any
     layer: Any = None
+
+    @property
+    def path(self) -> str:
+        """That of the layer. A custom module may have several weights, so there it is the weight's."""
+        return dotted(self.keys if self.kind == "custom" else self.keys[:-1])
+
+    @property
+    def attribute(self) -> str:
+        """The name under which the NNX module holds the adapter."""
+        return adapter_name(str(self.keys[-1])) if self.kind == "custom" else "lora"
 
     @property
     def shape(self) -> Shape:
@@ -51,19 +63,9 @@ class Site:
 
 
 def sites_of(model: Any) -> dict[str, Site]:
-    """By the layer's dotted path."""
-    if (nodes := linen_nodes(model)) is not None:
-        return _in_linen(nodes)
-    sites = {}
-    for keys, layer in nnx.iter_graph(model):
-        features = features_of_layer(layer)
-        if features or isinstance(layer, nnx.Linear | Experts | nnx.Embed):
-            name = "embedding" if isinstance(layer, nnx.Embed) else "kernel"
-            weight = leaf_of(getattr(layer, name))
-            sites[dotted(keys)] = Site(
-                (*keys, name), _kind(name, features), weight, features, adapter_of(layer), layer
-            )
-    return sites
+    """Returns the sites of `model` by their paths."""
+    nodes = linen_nodes(model)
+    return {site.path: site for site in (_in_modules(model) if nodes is None else _in_linen(nodes))}
 
 
 def linen_nodes(tree: Any) -> dict[Keys, Any] | None:
@@ -82,23 +84,34 @@ def with_nodes(tree: Any, changes: Mapping[Keys, Any]) -> Any:
     return freeze(changed) if isinstance(tree, FrozenDict) else changed
 
 
-def _in_linen(nodes: dict[Keys, Any]) -> dict[str, Site]:
-    bases = {
-        keys: node.base if isinstance(node, Adapted | Replaced) else node for keys, node in nodes.items()
-    }
-    leaves = {keys: found[0] for keys, base in bases.items() if len(found := flatten(base)[0]) == 1}
+def _in_modules(model: Any) -> Iterator[Site]:
+    for keys, module in nnx.iter_graph(model):
+        for name, held in vars(module).items() if isinstance(module, nnx.Module) else ():
+            leaves = flatten(held)[0] if isinstance(held, nnx.Variable) else []
+            matrix = matrix_in_module(module, name, leaves[0]) if len(leaves) == 1 else None
+            if matrix is None or not matrix.of_layer:
+                continue
+            site = Site((*keys, name), _kind(name, matrix), leaves[0], matrix.features, None, module)
+            adapter = vars(module).get(site.attribute)
+            yield dataclasses.replace(site, adapter=adapter) if isinstance(adapter, LoRA) else site
+
+
+def _in_linen(nodes: dict[Keys, Any]) -> Iterator[Site]:
+    leaves = {}
+    for keys, node in nodes.items():
+        found = flatten(node.base if isinstance(node, Adapted | Replaced) else node)[0]
+        if len(found) == 1:
+            leaves[keys] = found[0]
     shapes = {keys: kernel_shape(leaf.value) for keys, leaf in leaves.items()}
-    sites = {}
     for keys, leaf in leaves.items():
-        if keys[-1] not in ("kernel", "embedding") or isinstance(nodes[keys], Replaced):
+        matrix = matrix_in_tree(keys, leaf, shapes)
+        if matrix is None or not matrix.of_layer or isinstance(nodes[keys], Replaced):
             continue
-        features = getattr(leaf.value, "features", None)
-        features = features or (features_in_linen(keys, shapes) if keys[-1] == "kernel" else None)
-        if features or len(leaf.shape) in (2, 3):  # the rest are convolutions
-            adapter = nodes[keys] if isinstance(nodes[keys], Adapted) else None
-            sites[dotted(keys[:-1])] = Site(keys, _kind(keys[-1], features), leaf, features, adapter)
-    return sites
+        adapter = nodes[keys] if isinstance(nodes[keys], Adapted) else None
+        yield Site(keys, _kind(keys[-1], matrix), leaf, matrix.features, adapter)
 
 
-def _kind(name: str, features: Features | None) -> Literal["linear", "general", "embedding"]:
-    return "embedding" if name == "embedding" else "general" if features else "linear"
+def _kind(name: str, matrix: Matrix) -> Kind:
+    if matrix.is_custom:
+        return "custom"
+    return "embedding" if name == "embedding" else "linear"

@@ -1,52 +1,58 @@
-"""Making stock Flax layers run the packed weights that were put into them."""
+"""Making a model's own layers run the packed weights and the adapters that were put into them."""
 
 import functools
 from typing import Any, TypeVar
 
 from flax import nnx
 
+from shardax.layouts.composite import Frozen
+from shardax.nn.decoded import Decoded
 from shardax.nn.embed import Embed
 from shardax.nn.linear import Linear
 from shardax.nn.linear_general import LinearGeneral
+from shardax.nn.matrices import runs_packed
 from shardax.quant.packed import PackedArray
+from shardax.quant.packed_kernel import PackedKernel
 
 Tree = TypeVar("Tree")
 
-_REPLACEMENTS: tuple[tuple[type, type, str], ...] = (
-    (nnx.Linear, Linear, "kernel"),
-    (nnx.LinearGeneral, LinearGeneral, "kernel"),
-    (nnx.Embed, Embed, "embedding"),
-)
-
-
-def grouped_axis(path: str) -> int:
-    """The axis of the weight at `path` that a product sums over, along which its groups run."""
-    return -1 if path.endswith("embedding") else -2
+_REPLACEMENTS = {nnx.Linear: Linear, nnx.LinearGeneral: LinearGeneral, nnx.Embed: Embed}
 
 
 def bind_packed(tree: Tree) -> Tree:
-    """Turns each stock linear or embedding layer that holds a packed weight into the layer that runs it.
+    """Makes each module that holds a packed weight run it, and returns `tree`.
 
-    The layers change class in place, so paths, ties and settings stay. Returns `tree`.
+    Layers and Variables change class in place, so paths, ties and settings stay.
     """
-    for _, node in nnx.iter_graph(tree):
-        for stock, _, weight in _REPLACEMENTS:
-            if isinstance(node, stock) and isinstance(_value(getattr(node, weight)), PackedArray):
-                adopt(node)
+    modules = [node for _, node in nnx.iter_graph(tree) if isinstance(node, nnx.Module)]
+    for module in modules:
+        for name, held in vars(module).items():
+            weight = held.get_raw_value() if isinstance(held, nnx.Variable) else held
+            if not isinstance(weight, PackedArray):
+                continue
+            if type(held) is Frozen:
+                object.__setattr__(held, "__class__", Decoded)
+            if runs_packed(module, name):
+                adopt(module)
+            elif isinstance(held, nnx.Variable):
+                held.set_raw_value(PackedKernel.of(weight, weight.features))
     return tree
 
 
-def adopt(layer: Any) -> None:
+def adopt(layer: nnx.Module) -> None:
     """Gives a stock linear or embedding layer, or a subclass of one, the behaviour of ours."""
-    for stock, ours, _ in _REPLACEMENTS:
-        if isinstance(layer, stock) and not isinstance(layer, ours):
-            own: Any = type(layer)
-            kind = ours if own is stock else _spliced(own, ours)
-            object.__setattr__(layer, "__class__", kind)
+    for stock, ours in _REPLACEMENTS.items():
+        if type(layer) is stock:
+            object.__setattr__(layer, "__class__", ours)
+        elif isinstance(layer, stock):
+            mix_in(layer, ours)
 
 
-def _value(weight: Any) -> Any:
-    return weight.get_raw_value() if isinstance(weight, nnx.Variable) else weight
+def mix_in(module: nnx.Module, ours: type) -> None:
+    """Gives `module` a class that derives from its own and from `ours`."""
+    if not isinstance(module, ours):
+        own: Any = type(module)
+        object.__setattr__(module, "__class__", _spliced(own, ours))
 
 
 @functools.cache

@@ -32,9 +32,8 @@ from shardax.layouts.kinds import Layouts
 from shardax.layouts.targets import AnyMesh, current_layout, is_abstract, targets_of
 from shardax.layouts.tree_moves import abstract_tree
 from shardax.layouts.trees import Leaf, flatten
-from shardax.nn.general_kernels import general_kernels, owners_of
+from shardax.nn.matrices import features_of
 from shardax.nn.selection import Chosen, Formats, chosen_formats
-from shardax.nn.stock_layers import grouped_axis
 from shardax.planning.entries import Entry
 from shardax.planning.plans import Plan
 from shardax.planning.rule_table import Indices, RuleTable, evaluate_kernel, own_key
@@ -46,7 +45,8 @@ from shardax.planning.unmatched import (
     warn_of_unmatched_ignore,
     warn_of_unused_rules,
 )
-from shardax.quant.formats import Format
+from shardax.quant.packed import PackedArray
+from shardax.quant.packed_kernel import in_place_of
 
 logger = logging.getLogger("shardax")
 
@@ -100,7 +100,7 @@ def make_plan(
     if any(isinstance(leaf.value, Composite) for leaf in leaves) or any(
         v.format for v in checkpoint.values()
     ):
-        planner.general = general_kernels(leaves, owners_of(like))
+        planner.general = features_of(like, leaves)
     entries = [
         planner.entry(leaf, chosen, make is not None) for leaf, chosen in zip(leaves, formats, strict=True)
     ]
@@ -159,8 +159,7 @@ class _Planner:
             self._find_sources(entry)
             if entry.views and (chosen or leaf.path in self.general):
                 entry.features = self._features(entry, chosen)
-            format = chosen and chosen.format
-            entry.views = tuple([self._fitted(view, leaf, format, entry.features) for view in entry.views])
+            entry.views = tuple([self._fitted(view, leaf, chosen, entry.features) for view in entry.views])
             if len(entry.views) > 1:
                 _check_alike(entry)
             if entry.kept and is_abstract(leaf.value) and not can_initialise:
@@ -214,10 +213,8 @@ class _Planner:
         if isinstance(leaf.value, Composite):
             return leaf.value.features
         if view.format is None:
-            return None if chosen is None else chosen.features
-        is_stack = (
-            leaf.variable is None and getattr(view, "axis", None) == len(leaf.shape) - 2 == view.ndim - 2
-        )
+            return None if chosen is None else chosen.matrix.features
+        is_stack = view.ndim == len(leaf.shape) > 2 and getattr(view, "axis", 0) >= view.ndim - 2
         return None if is_stack else self.general.get(leaf.path)
 
     def _take(self, key: str) -> View | None:
@@ -226,7 +223,7 @@ class _Planner:
             self._seen.append(key)
         return view
 
-    def _fitted(self, view: View, leaf: Leaf, format: Format | None, features: Features | None) -> View:
+    def _fitted(self, view: View, leaf: Leaf, chosen: Chosen | None, features: Features | None) -> View:
         """`view` in the leaf's dtype and format, if the user permitted what that takes."""
         shape = kernel_shape(leaf.value)
         if features is not None and (view.shape == shape or view.shape == features.matrix_shape(shape)):
@@ -247,8 +244,8 @@ class _Planner:
                 f"{leaf.path} needs {shape}, but {_origin(view)} gives {view.shape}. {advice}"
             )
         stored, wanted = view.dtype, leaf.dtype
-        if format is not None:
-            view = quantized(view, format, grouped_axis(leaf.path), leaf.path)
+        if chosen is not None:
+            view = quantized(view, chosen.format, -1 if chosen.matrix.transposed else -2, leaf.path)
         if isinstance(leaf.value, Composite) and view.format != getattr(leaf.value, "format", None):
             raise FormatError(
                 f"{leaf.path} is {leaf.value}, but {_origin(view)} is {view.format or 'dense'}. "
@@ -282,7 +279,9 @@ def _resulting(entry: Entry, keeps_layout: bool) -> Leaf:
     if view is None or (view.format is None and view.dtype == leaf.dtype):
         return leaf
     flat, sharding = current_layout(leaf.value) if keeps_layout else (None, None)
-    value = abstract_of(view) if entry.features is None else abstract_of(view).as_kernel(entry.features)
+    value = abstract_of(view)
+    if isinstance(value, PackedArray):
+        value = in_place_of(leaf, value, entry.features)
     result = Leaf(
         leaf.keys, leaf.path, value, leaf.role, leaf.relative, leaf.variable, leaf.axes, leaf.aliases
     )

@@ -38,6 +38,8 @@ class Format:
         scale_levels: If scales are bytes, the factor that each of the 256 stands for. Else they are floats.
         has_offsets: Whether a group has an offset beside its scale.
         offsets_are_zeros: Whether the offsets are uint8 values of `zero`. Else they are floats.
+        has_divisor: Whether the quantizer gives each column a divisor, as the scales have too little range.
+        scale_dtype: The dtype that the quantizer gives float scales, if it is not that of the weight.
     """
 
     bits: int
@@ -45,6 +47,8 @@ class Format:
     stored_name: ClassVar[str | None] = None
     scale_levels: ClassVar[Sequence[float] | None] = None
     offsets_are_zeros: ClassVar[bool] = False
+    has_divisor: ClassVar[bool] = False
+    scale_dtype: ClassVar[type[np.floating] | None] = None
 
     @property
     def levels(self) -> Sequence[float]:
@@ -250,11 +254,12 @@ class NVFP4(Format):
     stored_name = "nvfp4"
     levels = E2M1
     scale_levels = E4M3
+    has_divisor = True
 
 
 @dataclasses.dataclass(frozen=True)
 class FP8(Format):
-    """`w = E4M3[q] * scales`, with float scales."""
+    """`w = E4M3[q] * scales`, with float scales. By default there is one for each output."""
 
     bits = 8
     group_size: int | None = None

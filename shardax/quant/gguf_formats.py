@@ -10,12 +10,13 @@ from shardax.quant.formats import Affine, Format, Integer
 
 @dataclasses.dataclass(frozen=True)
 class IQ4(Format):
-    """`w = table[q] * scales` in groups of 32, as in GGUF's IQ4_NL and IQ4_XS."""
+    """`w = table[q] * scales` in groups of 32, as in GGUF's IQ4_NL and IQ4_XS. It is the most exact 4-bit format."""
 
     bits = 4
     group_size = 32
     stored_name = "iq4"
     levels = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+    scale_dtype = np.float16  # as a GGUF file stores them
 
 
 @dataclasses.dataclass(frozen=True)

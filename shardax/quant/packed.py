@@ -1,19 +1,16 @@
 """`PackedArray`: a quantized weight, kept packed."""
 
-import importlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax.core.meta import AxisMetadata
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
 from shardax.errors import FormatError, LayoutError
 from shardax.layouts.composite import Composite
-from shardax.layouts.features import Features
 from shardax.quant.formats import WORD_BITS, Format, period
 
 _PARTS = ("words", "scales", "offsets", "order", "divisor")
@@ -134,18 +131,6 @@ class PackedArray(Composite):
         children, static = PackedArray.tree_flatten_with_keys(self)
         return PackedArray.tree_unflatten(static, [part for _, part in children])
 
-    def as_kernel(self, features: Features | None) -> "PackedArray":
-        """The same parts as a `PackedKernel`."""
-        children, static = PackedArray.tree_flatten_with_keys(self)
-        return PackedKernel.tree_unflatten((*static, features), [part for _, part in children])
-
-    def held_as(self, old: Any, for_linen: bool) -> "PackedArray":
-        if isinstance(self, PackedKernel):
-            return self
-        if isinstance(old, PackedKernel):
-            return self.as_kernel(old.features)
-        return self.as_kernel(None) if for_linen and not isinstance(old, PackedArray) else self
-
     def part_axes(self) -> dict[str, tuple[int | None, ...]]:
         """For each axis of each part, the logical axis that it follows, or None if it is never split."""
         *leading, inputs, outputs = range(self.ndim)
@@ -216,36 +201,6 @@ class PackedArray(Composite):
         transposed = ", transposed" if self.transposed else ""
         split = "" if self.sharding is None else f", {self.sharding.spec}"
         return f"PackedArray({self._dtype.name}{list(self.shape)}, {self.format}{transposed}{split})"
-
-
-@jax.tree_util.register_pytree_with_keys_class
-class PackedKernel(PackedArray, AxisMetadata):
-    """A `PackedArray` in the place of a stock layer's weight. With `features`, that has more axes.
-
-    It is one of Linen's boxes, so a Linen layer that asks for it gets the dense values in its own shape.
-    """
-
-    def unbox(self) -> jax.Array:
-        return importlib.import_module("shardax.quant.dense_values").dense_kernel_of(self)
-
-    def replace_boxed(self, val: Any) -> Any:
-        return val
-
-    def add_axis(self, index: int, params: dict[Any, Any]) -> Self:
-        return self
-
-    def remove_axis(self, index: int, params: dict[Any, Any]) -> Self:
-        return self
-
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
-        children, static = super().tree_flatten_with_keys()
-        return children, (*static, self.features)
-
-    @classmethod
-    def tree_unflatten(cls, static: tuple[Any, ...], children: Sequence[Any]) -> Self:
-        packed = super().tree_unflatten(static[:-1], children)
-        packed.features = static[-1]
-        return packed
 
 
 def _float_dtype(dtype: DTypeLike) -> np.dtype:

@@ -16,9 +16,9 @@ from jax.typing import DTypeLike
 
 from shardax.errors import QuantizationError
 from shardax.layouts.placement import splits_of
-from shardax.quant.code_choice import QUANTIZABLE, rounded
 from shardax.quant.formats import WORD_BITS, Format, period
 from shardax.quant.packed import PackedArray
+from shardax.quant.scaling import divisor_for, rounded_to_nearest, scale_dtype
 from shardax.quant.splits import Split
 from shardax.quant.streams import pack
 
@@ -29,11 +29,14 @@ _TILE_ROWS = 256
 def abstract_packed(
     shape: Sequence[int], dtype: DTypeLike, format: Format, *, name: str = "array"
 ) -> PackedArray:
-    """What `quantize_array` gives for a kernel `[..., in, out]`, with `ShapeDtypeStruct` parts."""
-    if not isinstance(format, QUANTIZABLE):
+    """Returns what `quantize_array` gives for a kernel `[..., in, out]`, with `ShapeDtypeStruct` parts."""
+    if not isinstance(format, Format):
         raise QuantizationError(
-            f"{name} cannot be quantized to {format!r}. Choose Affine(bits, group_size), Int4(group_size), "
-            "Int8() or MXFP4()."
+            f"{name} cannot be quantized to {format!r}. Choose a format such as sx.IQ4() or sx.Affine(4, 64)."
+        )
+    if format.plain != format:
+        raise QuantizationError(
+            f"{name} cannot be quantized to {format!r}, whose scales are compressed. Choose {format.plain}."
         )
     if len(shape) < 2 or 0 in shape[-2:] or not jnp.issubdtype(dtype, jnp.floating):
         raise QuantizationError(
@@ -50,13 +53,27 @@ def abstract_packed(
     dtype = jax.dtypes.canonicalize_dtype(dtype)
     grouped = (*leading, format.groups(inputs), outputs)
     words = jax.ShapeDtypeStruct((*leading, inputs * format.bits // WORD_BITS, outputs), np.uint32)
-    dtypes = format.part_dtypes(_scale_dtype(dtype))
+    dtypes = format.part_dtypes(scale_dtype(format, dtype))
     parts = {part: jax.ShapeDtypeStruct(grouped, its) for part, its in dtypes.items()}
+    if format.has_divisor:
+        parts["divisor"] = jax.ShapeDtypeStruct((*leading, 1, outputs), np.float32)
     return PackedArray(words, format=format, dtype=dtype, **parts)  # type: ignore[arg-type]
 
 
+def rows_scaled_together(format: Format, inputs: int) -> int:
+    """Returns the length of the runs into which a column can be cut and each be quantized alone."""
+    return inputs if format.group_size is None or format.has_divisor else format.group_size
+
+
+def require_finite(low: np.ndarray, high: np.ndarray, name: str) -> None:
+    """Raises unless these extremes of the weight `name` are finite."""
+    if not (np.isfinite(low).all() and np.isfinite(high).all()):
+        found = "NaN" if np.isnan(low).any() else "an infinity"
+        raise QuantizationError(f"{name} holds {found}, which no format can store. Repair the weight first.")
+
+
 def quantize_array(kernel: Any, format: Format, *, name: str = "array") -> PackedArray:
-    """`kernel` `[..., in, out]` in `format`, grouped along `in`. Errors call it `name`.
+    """Rounds `kernel` `[..., in, out]` to the nearest values of `format`. Errors call it `name`.
 
     A NumPy kernel gives NumPy parts. A JAX array gives parts on its devices, split as it is, each
     share quantized on its own. An abstract kernel gives abstract parts.
@@ -77,16 +94,12 @@ def quantize_array(kernel: Any, format: Format, *, name: str = "array") -> Packe
     return jax.device_put(packed, kernel.sharding if kernel.committed else None)
 
 
-def _scale_dtype(source: np.dtype) -> np.dtype:
-    return source if source.itemsize > 1 else np.dtype(np.float32)
-
-
 def _quantize_shares(
     kernel: jax.Array, sharding: NamedSharding, abstract: PackedArray, name: str
 ) -> PackedArray:
     split = Split(sharding.mesh, splits_of(sharding.spec, kernel.ndim))
     wanted = split.part_specs(abstract)
-    if wanted["scales"] != wanted["words"]:  # a group spans devices, so bring its values together
+    if any(spec != wanted["words"] for spec in wanted.values()):  # a scale serves several devices' values
         split = Split(split.mesh, (*split.spec[:-2], (), split.spec[-1]))
         kernel = jax.device_put(kernel, split.sharding(split.spec))
     done: dict[str, PackedArray] = {}
@@ -103,43 +116,47 @@ def _quantize_shares(
     return abstract.with_parts(parts, sharding.update(spec=PartitionSpec(*sharding.spec)))
 
 
-def _quantize_on_host(kernel: Any, format: Format, name: str) -> PackedArray:
+def _quantize_on_host(kernel: np.ndarray | jax.Array, format: Format, name: str) -> PackedArray:
     kernel = np.asarray(kernel)
     abstract = abstract_packed(kernel.shape, kernel.dtype, format, name=name)
     packed = jax.tree.map(lambda part: np.empty(part.shape, part.dtype), abstract)
     *leading, inputs, outputs = kernel.shape
-    size = format.group_size or inputs
-    rows = min(inputs, size * max(1, _TILE_ROWS // size))
+    run = rows_scaled_together(format, inputs)
+    rows = min(inputs, run * max(1, _TILE_ROWS // run))
     columns = max(16, _TILE_VALUES // rows)
     for *matrix, down, across in np.ndindex(*leading, -(-inputs // rows), -(-outputs // columns)):
-        top, bottom = down * rows, min(inputs, (down + 1) * rows)
+        top = down * rows
         span = slice(across * columns, (across + 1) * columns)
-        tile = kernel[(*matrix, slice(top, bottom), span)]
-        codes, scales, offsets = _quantize_tile(tile, size, abstract, name)
-        words = slice(top * format.bits // WORD_BITS, bottom * format.bits // WORD_BITS)
-        groups = (*matrix, slice(top // size, bottom // size), span)
-        packed.words[(*matrix, words, span)] = pack(codes.reshape(tile.shape), format.bits, 0)
-        packed.scales[groups] = scales[:, 0]
-        if offsets is not None:
-            packed.offsets[groups] = offsets[:, 0]
+        tile = kernel[(*matrix, slice(top, top + rows), span)]
+        for part, values in _quantize_tile(tile, format, abstract.dtype, name).items():
+            whole = getattr(packed, part)
+            start = top * whole.shape[-2] // inputs
+            whole[(*matrix, slice(start, start + len(values)), span)] = values
     return packed
 
 
-def _quantize_tile(
-    tile: np.ndarray, size: int, abstract: PackedArray, name: str
-) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+def _quantize_tile(tile: np.ndarray, format: Format, dtype: np.dtype, name: str) -> dict[str, np.ndarray]:
+    """Returns the parts of a matrix `[in, out]`."""
+    inputs, outputs = tile.shape
+    parts = {}
     with np.errstate(over="ignore", invalid="ignore"):  # both are looked for, and raised by name
-        groups = np.ascontiguousarray(tile.astype(np.float32)).reshape(-1, size, tile.shape[1])
-        low, high = groups.min(axis=1, keepdims=True), groups.max(axis=1, keepdims=True)
-        if not (np.isfinite(low).all() and np.isfinite(high).all()):
-            found = "NaN" if np.isnan(low).any() else "an infinity"
-            raise QuantizationError(
-                f"{name} holds {found}, which no format can store. Repair the weight first."
-            )
-        codes, scales, offsets = rounded(groups, low, high, abstract.format, _scale_dtype(abstract.dtype))
+        values = tile.astype(np.float32, order="C")
+        if format.has_divisor:
+            require_finite(values.min(axis=0), values.max(axis=0), name)
+            parts["divisor"] = divisor_for(values, format)
+            values *= parts["divisor"]
+        groups = values.reshape(format.groups(inputs), -1, outputs)
+        low = groups.min(axis=1, keepdims=True)
+        high = groups.max(axis=1, keepdims=True)
+        require_finite(low, high, name)
+        codes, scales, offsets = rounded_to_nearest(groups, low, high, format, scale_dtype(format, dtype))
         if not np.isfinite(scales.astype(np.float32)).all():
             raise QuantizationError(
                 f"{name} spans {low.min():.3g} to {high.max():.3g}, which overflows its "
                 f"{scales.dtype} scales. Leave it dense."
             )
-    return codes, scales, offsets
+    parts["words"] = pack(codes.reshape(tile.shape), format.bits, 0)
+    parts["scales"] = scales[:, 0]
+    if offsets is not None:
+        parts["offsets"] = offsets[:, 0]
+    return parts

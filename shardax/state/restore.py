@@ -29,7 +29,8 @@ from shardax.layouts.features import Features
 from shardax.layouts.kinds import Layouts
 from shardax.layouts.targets import AnyMesh, target_of
 from shardax.layouts.trees import flatten
-from shardax.nn.general_kernels import general_kernels, owners_of
+from shardax.nn.matrices import features_of
+from shardax.quant.packed_kernel import in_place_of
 from shardax.state.requests import Request, read_buffers
 from shardax.state.restoration import Restoration, string_at
 from shardax.state.stored_tree import equinox_paths, module_paths, strings_of
@@ -96,7 +97,7 @@ def restore(
         if found.packing is not None:  # the saved parts may include some that `like` knows nothing of
             weight = folder.abstract_packed(found, leaf.dtype)
             own = features.get(leaf.path) or getattr(leaf.value, "features", None)
-            packed = dataclasses.replace(leaf, value=weight if own is None else weight.as_kernel(own))
+            packed = dataclasses.replace(leaf, value=in_place_of(leaf, weight, own))
             target = restoration.targets[index] = target_of(packed, target.layout, target.logical.mesh)
         for part, array in folder.parts(found).items():
             requests[index, part] = Request(array, *restoration.destination(index, part))
@@ -111,7 +112,7 @@ def _packed_since(folder: Contents, like: Any, restoration: Restoration) -> dict
         for wanted in restoration.descriptions
         if (found := folder.find(wanted.paths)) and found.packing and len(found.shape) < len(wanted.shape)
     ]
-    general = general_kernels(flatten(like)[0], owners_of(like)) if paths else {}
+    general = features_of(like, flatten(like)[0]) if paths else {}
     return {path: general[path] for path in paths if path in general}
 
 

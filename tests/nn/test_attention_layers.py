@@ -11,7 +11,7 @@ from flax import linen, nnx
 from jax.sharding import PartitionSpec as P
 
 import shardax as sx
-from shardax.errors import QuantizationError, ShardaxWarning
+from shardax.errors import QuantizationError
 from shardax.layouts.trees import flatten
 from tests.meshes import mesh_of
 from tests.nn.stock import _normal, packed_paths
@@ -94,16 +94,16 @@ def test_packed_attention_computes_what_its_dense_values_do():
 
 
 @pytest.mark.parametrize("formats", [Q4, {"pos": None, "*": Q4}, {"*.kernel": Q4, "embed": Q4}])
-def test_what_was_picked_before_is_picked_still_and_dense_attention_warns(formats):
-    with pytest.warns(ShardaxWarning, match="4 kernels of attention.*all-layers"):
-        assert packed_paths(sx.quantize(nnx.eval_shape(Net), formats)) == {"embed.embedding", "fc.kernel"}
+def test_a_glob_or_a_format_alone_includes_attention(formats):
+    packed = sx.quantize(nnx.eval_shape(Net), formats)
+    assert packed_paths(packed) == ATTENTION | {"embed.embedding", "fc.kernel"}
 
 
 def test_attention_is_picked_or_left_by_a_glob_of_its_own():
     like = nnx.eval_shape(Net)
     assert packed_paths(sx.quantize(like, {"attn.*": Q4})) == ATTENTION
     assert packed_paths(sx.quantize(like, {"attn.*": None, "*.kernel": Q4})) == {"fc.kernel"}
-    with pytest.raises(QuantizationError, match="such as attn.value.kernel"):
+    with pytest.raises(QuantizationError, match="such as fc.kernel"):
         sx.quantize(like, {"atn.*": Q4})
 
 
@@ -157,10 +157,10 @@ def test_adapters_on_attention_and_embeddings_merge_and_come_off(pack):
     close(call(sx.nn.without_lora(model)), call(base))
 
 
-def test_a_glob_that_adapts_plain_layers_keeps_to_them():
-    with pytest.warns(ShardaxWarning, match="4 layers of attention get no adapter"):
-        model = sx.nn.add_lora(nnx.eval_shape(Net), "*", rank=1, rngs=nnx.Rngs(0))
-    assert list(nnx.state(model, nnx.LoRAParam)) == ["fc"]
+def test_a_glob_adapts_all_that_it_matches():
+    model = sx.nn.add_lora(nnx.eval_shape(Net), "*", rank=1, rngs=nnx.Rngs(0))
+    adapters = nnx.state(model, nnx.LoRAParam)
+    assert (list(adapters), len(adapters["attn"])) == (["attn", "embed", "fc"], 4)
 
 
 @pytest.mark.slow
@@ -178,12 +178,9 @@ def test_packed_subclasses_pickle():
     np.testing.assert_array_equal(again(x), layer(x))
 
 
-@pytest.mark.parametrize(
-    "formats", [ALL, pytest.param(sx.Int8(), marks=pytest.mark.slow)], ids=["matrices", "stacks"]
-)
-def test_packed_linen_variables_run_in_apply(variables, formats):
-    packed = sx.quantize(variables, formats)
-    assert packed["params"]["attn"]["key"]["kernel"].shape == ((32, 64) if formats is ALL else (32, 4, 16))
+def test_packed_linen_variables_run_in_apply(variables):
+    packed = sx.quantize(variables, Q4)
+    assert packed["params"]["attn"]["key"]["kernel"].shape == (32, 64)
     want = apply(sx.dequantize(packed))
     close(apply(packed), want)
     close(apply_in_place(packed), want)

@@ -6,7 +6,7 @@ from flax import nnx
 
 import shardax as sx
 from shardax.layouts.composite import Frozen
-from shardax.nn.stock_layers import bind_packed, grouped_axis
+from shardax.nn.stock_layers import bind_packed
 
 FORMAT = sx.Affine(bits=4, group_size=64)
 
@@ -56,7 +56,3 @@ def test_layers_of_one_shape_share_a_compiled_function():
         layer = nnx.Linear(64, 2, kernel_init=nnx.initializers.constant(value), rngs=nnx.Rngs(0))
         np.testing.assert_allclose(run(sx.quantize(layer, FORMAT), jnp.ones((1, 64))), 64 * value, rtol=1e-6)
     assert len(traces) == 1
-
-
-def test_an_embedding_is_grouped_along_its_features():
-    assert (grouped_axis("embed.embedding"), grouped_axis("up.kernel")) == (-1, -2)

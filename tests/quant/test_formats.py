@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import shardax as sx
-from shardax.errors import FormatError, QuantizationError
+from shardax.errors import FormatError
 from shardax.kernels import Choice
 from shardax.kernels.tuning.samples import random_packed, relative_error, tolerance
 from shardax.quant.formats import FP8, MXFP8, NF4, NVFP4, Format, Integer
@@ -66,8 +66,6 @@ def test_users_format_is_decoded_multiplied_saved_and_restored(tmp_path):
     for kernel in ("fused", "blocked"):
         y = sx.matmul(x, restored, implementation=Choice("xla", kernel))
         assert relative_error(y, x @ exact) < tolerance(x.dtype)
-    with pytest.raises(QuantizationError, match="Powers"):
-        sx.quantize(exact, Powers())
 
 
 def test_format_that_does_not_say_how_it_decodes_is_refused():

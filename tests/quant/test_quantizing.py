@@ -1,3 +1,4 @@
+import dataclasses
 import os
 import subprocess
 
@@ -14,9 +15,10 @@ from jax.sharding import PartitionSpec as P
 import shardax as sx
 from shardax.errors import QuantizationError
 from shardax.kernels.tuning.samples import exact_values
-from shardax.quant.formats import NF4, Integer
+from shardax.quant.formats import Format, Integer
+from shardax.quant.gguf_formats import Q2K
 from shardax.quant.quantizer import abstract_packed, quantize_array
-from shardax.quant.streams import unpack
+from shardax.quant.streams import pack, unpack
 from tests.meshes import mesh_of
 
 FORMATS = [sx.Affine(), sx.Affine(3, 32), sx.Affine(8, 128), sx.Int8(), Integer(4, 32, False), sx.MXFP4()]
@@ -44,14 +46,59 @@ def test_each_value_is_within_a_step_of_its_source(format, blocks, outputs, expo
     assert (errors <= steps * (0.501 if isinstance(format, Integer) else 1.001)).all()
 
 
-@pytest.mark.parametrize("format", [sx.Affine(), sx.MXFP4()], ids=str)
+@dataclasses.dataclass(frozen=True)
+class Uneven(Format):
+    """Levels in no order, with an offset."""
+
+    bits = 2
+    group_size = 16
+    levels = (0.5, -2.0, 1.0, -0.25)
+    has_offsets = True
+
+
+LISTED = [sx.IQ4(), sx.NF4(), sx.FP8(), sx.FP8(32), sx.NVFP4(), sx.MXFP8(), sx.Int4(32), Uneven()]
+
+
+@pytest.mark.parametrize("format", LISTED, ids=str)
+@pytest.mark.parametrize("size", [1e-2, 300])
+def test_any_format_that_lists_its_levels_gets_the_nearest_of_them(format, size):
+    kernel = normal(128, 3) * np.float32(size)
+    w = quantize_array(kernel, format)
+    choices = []
+    for code in np.flatnonzero(np.isfinite(format.levels)):
+        words = pack(np.full(kernel.shape, code), format.bits, 0)
+        choices.append(exact_values(w.with_parts(w.parts() | {"words": words}, None)))
+    errors = np.abs(exact_values(w) - kernel)
+    np.testing.assert_allclose(errors, np.abs(np.array(choices) - kernel).min(0), atol=1e-6 * size)
+    assert np.sqrt(np.mean(errors**2)) < {2: 0.6, 4: 0.11, 8: 0.03}[format.bits] * size
+
+
+def test_fp8_is_a_cast_under_the_scale_of_the_largest_value():
+    kernel = normal(64, 5)
+    w = quantize_array(kernel, sx.FP8())
+    np.testing.assert_array_equal(w.scales[0], np.abs(kernel).max(0) / 448)
+    cast = (kernel / w.scales).astype(ml_dtypes.float8_e4m3fn)
+    np.testing.assert_array_equal(unpack(w.words, 8, 0), cast.view(np.uint8))
+
+
+def test_a_divisor_spans_its_column_however_that_is_read_or_split():
+    kernel = normal(512, 4)
+    whole = quantize_array(kernel, sx.NVFP4())
+    mesh = mesh_of(tp=2)
+    split = jax.device_put(kernel, NamedSharding(mesh, P("tp")))
+    assert_same_parts(quantize_array(split, sx.NVFP4()), whole)
+    plan = sx.plan({"kernel": kernel}, {"kernel": kernel}, mesh=mesh, layouts=P("tp"), quantize=sx.NVFP4())
+    assert_same_parts(plan.load()["kernel"], whole)
+
+
+@pytest.mark.parametrize("format", [sx.Affine(), sx.MXFP4(), sx.IQ4()], ids=str)
 def test_pieces_of_whole_groups_give_the_bits_of_the_whole(format):
     kernel = normal(576, 700).astype(ml_dtypes.bfloat16)
     whole, corner = quantize_array(kernel, format), quantize_array(kernel[192:, 500:], format)
     assert_same_parts(corner, jax.tree.map(lambda part: part[len(part) // 3 :, 500:], whole))
 
 
-@pytest.mark.parametrize("format", FORMATS, ids=str)
+@pytest.mark.parametrize("format", FORMATS + LISTED, ids=str)
 def test_zeros_stay_zeros(format):
     assert not exact_values(quantize_array(np.zeros((128, 2), np.float16), format)).any()
 
@@ -64,7 +111,7 @@ def test_mxfp4_ties_go_to_the_even_code():
     assert unpack(w.words, 4, 0)[:9, 0].tolist() == [0, 2, 2, 4, 4, 6, 6, 7, 8]
 
 
-@pytest.mark.parametrize("format", [sx.Affine(), sx.Int8(), sx.MXFP4()], ids=str)
+@pytest.mark.parametrize("format", [sx.Affine(), sx.Int8(), sx.NVFP4()], ids=str)
 @pytest.mark.parametrize(("value", "word"), [(np.nan, "NaN"), (np.inf, "infinity"), (-np.inf, "infinity")])
 def test_value_that_is_not_finite_names_the_parameter(format, value, word):
     kernel = normal(512, 3)
@@ -85,7 +132,7 @@ def test_range_that_overflows_the_scales_is_refused():
         ((6, 4), np.float32, sx.Int8(), "multiple of 4"),
         ((64,), np.float32, sx.Affine(), "float kernel"),
         ((64, 4), np.int32, sx.Affine(), "float kernel"),
-        ((64, 4), np.float32, NF4(), "cannot be quantized to NF4"),
+        ((64, 4), np.float32, Q2K(), "scales are compressed. Choose Affine"),
         ((64, 4), np.float32, sx.Affine, "cannot be quantized"),
     ],
 )

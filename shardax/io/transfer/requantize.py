@@ -13,7 +13,7 @@ from shardax.io.views.tensors import Tensor
 from shardax.io.views.view import View
 from shardax.quant.dense_values import dequantize
 from shardax.quant.formats import Format
-from shardax.quant.quantizer import abstract_packed, quantize_array
+from shardax.quant.quantizer import abstract_packed, quantize_array, rows_scaled_together
 
 _DEQUANTIZED_AT_ONCE = 1 << 23
 
@@ -26,7 +26,7 @@ def quantized(view: View, format: Format, axis: int, name: str) -> View:
     kernel = swap_last(dense) if axis == -1 else dense
     like = abstract_packed(kernel.shape, kernel.dtype, format, name=name)
     ones, inputs = (1,) * (kernel.ndim - 2), kernel.shape[-2]
-    group = format.group_size or inputs
+    group = rows_scaled_together(format, inputs)
     recoding = Recoding(
         kernel, (*ones, group, 1), lambda x, _: quantize_array(x, format, name=name).parts(), None
     )

@@ -1,0 +1,102 @@
+"""Packed and adapted weights in modules whose code knows nothing of either. They are decoded as they are read."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from shardax.errors import ConfigError
+from shardax.layouts.composite import Frozen
+from shardax.layouts.features import kernel_shape
+from shardax.layouts.tree_moves import for_computing
+from shardax.nn.adapter import LoRA
+from shardax.nn.linen_boxes import Adapted
+from shardax.quant.dense_values import dense_kernel_of, take_rows
+from shardax.quant.packed import PackedArray
+
+_OF_DENSE_ARRAYS = frozenset(("T", "mT", "astype", "reshape", "swapaxes", "take", "transpose"))
+
+
+class Decoded(Frozen):
+    """The Variable of a packed weight. `get_value()` gives that, and `[...]` or any use as an array decodes it."""
+
+    def _dense(self) -> jax.Array:
+        value = self.get_value()
+        return dense_kernel_of(value) if isinstance(value, PackedArray) else value
+
+    def __getitem__(self, key: Any) -> jax.Array:
+        table = self.get_value()
+        ids = key[0] if isinstance(key, tuple) and len(key) == 1 else key
+        are_ids = isinstance(ids, jax.Array | np.ndarray) and jnp.issubdtype(ids.dtype, jnp.integer)
+        if are_ids and isinstance(table, PackedArray) and table.transposed and table.ndim == 2:
+            return take_rows(for_computing(table), jnp.minimum(ids, table.shape[0] - 1))  # as indexing clamps
+        return self._dense()[key]
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "ndim":
+            return len(self.shape)
+        return getattr(self._dense(), name) if name in _OF_DENSE_ARRAYS else super().__getattr__(name)
+
+    def __jax_array__(self) -> jax.Array:
+        return self._dense()
+
+    def __matmul__(self, other: Any) -> jax.Array:
+        return self._dense() @ other
+
+    def __rmatmul__(self, other: Any) -> jax.Array:
+        return other @ self._dense()
+
+    @property
+    def value(self) -> jax.Array:
+        return self._dense()
+
+    @value.setter
+    def value(self, value: Any) -> None:
+        self.set_value(value)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return kernel_shape(self.get_value())
+
+
+class _WithAdapter(Decoded):
+    """What a module reads in the place of an adapted weight: the sum of the two, which lasts for that read."""
+
+    def get_value(self, **index: Any) -> jax.Array:
+        return for_computing(self.get_raw_value()).unbox()
+
+    def set_value(self, value: Any, **index: Any) -> None:
+        raise ConfigError(
+            "This weight has an adapter. Set it in sx.nn.without_lora(model), or merge the adapter."
+        )
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.get_raw_value().base.dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return kernel_shape(self.get_raw_value().base)
+
+
+class ReadsAdapters(nnx.Module):
+    """Mixed into the class of a custom module, it adds to each weight the adapter that stands beside it."""
+
+    def __getattribute__(self, name: str) -> Any:
+        held = super().__getattribute__(name)
+        if not isinstance(held, nnx.Variable):
+            return held
+        adapter = vars(self).get(adapter_name(name))
+        if not isinstance(adapter, LoRA):
+            return held
+        a = adapter.a.get_value()
+        b = adapter.b.get_value()
+        adapted = Adapted(held.get_value(), a, b, adapter.scale, dropout=0.0, attends=True)
+        return _WithAdapter.from_metadata(adapted, held.get_metadata())
+
+
+def adapter_name(weight: str) -> str:
+    """Returns the attribute under which a custom module holds the adapter of its weight of this name."""
+    return f"{weight}_lora"
