@@ -1,5 +1,6 @@
 """Writing a checkpoint as another kind, for the command line."""
 
+import dataclasses
 import os
 import warnings
 from collections.abc import Mapping, Sequence
@@ -11,10 +12,9 @@ from shardax.io.files.locations import destination
 from shardax.io.formats.gguf import GgufCheckpoint
 from shardax.io.transfer.progress import Progress
 from shardax.io.views.checkpoint import Checkpoint
-from shardax.layouts.globs import Globs
 from shardax.nn.selection import Formats
-from shardax.planning.conversions import converted
-from shardax.text import suggestion
+from shardax.planning.conversions import check_whole, converted, without
+from shardax.planning.key_globs import matched_by
 
 
 def convert(
@@ -28,38 +28,40 @@ def convert(
     scheme: Any,
     ignore: Sequence[str],
     model_only: bool,
+    source_ranks: int | None,
     overwrite: bool,
     progress: Progress,
     **ranks: Any,
 ) -> int:
-    """Writes `source` as "safetensors", "orbax" or "records", and gives the number of entries."""
+    """Writes `source` as "safetensors", "orbax" or "records", and returns the number of entries."""
     if ranks.get("rank") is not None and ranks["world"] > 1:
         _check_apart(source, folder)
-    source = in_common_names(source)
-    kept = without(source, ignore)
+    source = without(in_common_names(source), ignore)
     if model_only:
-        source = kept = _model_of(kept)
+        source = _model_of(source)
     if quantize is not None and not isinstance(quantize, Mapping):
-        _warn_of_dense_experts(kept)
+        _warn_of_dense_experts(source)
     if kind == "safetensors":
         sources.export(
-            kept,
+            source,
             folder,
             dtype=dtype,
             quantize=quantize,
             dequantize=dequantize,
             scheme=scheme,
+            ranks=source_ranks,
             progress=progress,
         )
-        return len(kept)
+        return len(source)
     from shardax.state.converters import to_orbax, to_records  # Orbax is slow to import
 
-    views = converted(kept, dtype, quantize, dequantize)
+    check_whole(source, source_ranks)
+    views = converted(source, dtype, quantize, dequantize)
     if kind == "orbax":
         to_orbax(source, views, folder, overwrite, progress)
     else:
         to_records(source, views, folder, **ranks, overwrite=overwrite, progress=progress)
-    return len(kept)
+    return len(source)
 
 
 def _check_apart(source: Checkpoint, folder: str) -> None:
@@ -98,48 +100,33 @@ def in_common_names(source: Checkpoint) -> Checkpoint:
     return as_transformers(source) if is_gguf_model(source) else source
 
 
-def _model_of(source: Checkpoint) -> Checkpoint:
-    """A built-in family's tensors under the keys of transformers, without the rest of a training run."""
-    from shardax.models.description import described
-    from shardax.models.families.form import TRAINER_STATE
-    from shardax.models.published_entries import under_usual_names
-
-    renamed, of_trainer = under_usual_names(source), Globs(dict.fromkeys(TRAINER_STATE, True))
-    described(renamed, ())
-    return renamed._with_views({key: view for key, view in renamed.items() if not of_trainer.get((key,))})
-
-
-def warn_of_wrapped_keys(source: Checkpoint) -> None:
-    """transformers would take the folder, find none of its weights and start from random ones."""
+def for_transformers(source: Checkpoint, ignore: str | Sequence[str]) -> Checkpoint:
+    """Returns `source` without the ignored keys. A built-in family's model gets the keys that transformers finds."""
+    source = without(in_common_names(source), ignore)
     if "model_type" not in (source.config or {}):
-        return
+        return source
     from shardax.models.description import described
     from shardax.models.published_entries import under_usual_names
 
     try:
         renamed = under_usual_names(source)
-        if renamed is source:
-            return
-        described(renamed, ())
+        if renamed is not source:
+            described(renamed, ())
     except ShardaxError:  # it is no built-in family, whose keys are known
-        return
-    warnings.warn(
-        f"Keys of {source.name} such as {next(key for key in source if key not in renamed)!r} carry a trainer's "
-        "prefix, under which transformers does not find them. `shardax convert --model-only` writes them without it, "
-        "and so does sx.save_pretrained after sx.load_pretrained.",
-        ShardaxWarning,
-        stacklevel=2,
-    )
+        return source
+    return renamed
 
 
-def without(source: Checkpoint, globs: Sequence[str]) -> Checkpoint:
-    """`source` without the keys that the globs match."""
-    views = dict(source)
-    for glob in globs:
-        matches = Globs({glob: True})
-        if not (ignored := {key for key in source if matches.get((key,))}):
-            raise CheckpointError(f"{glob!r} matches no key of {source.name}.{suggestion(glob, source)}")
-        views = {key: view for key, view in views.items() if key not in ignored}
-    if not views:
-        raise CheckpointError(f"Nothing of {source.name} is left.")
-    return source._with_views(views)
+def _model_of(source: Checkpoint) -> Checkpoint:
+    """Returns a built-in family's tensors under the keys of transformers, without the rest of a training run."""
+    from shardax.models.description import described
+    from shardax.models.families.form import TRAINER_STATE
+    from shardax.models.published_entries import under_usual_names
+
+    renamed = under_usual_names(source)
+    described(renamed, ())
+    of_trainer = set(matched_by([*renamed, *renamed.unread], TRAINER_STATE))
+    model = renamed._with_views({key: view for key, view in renamed.items() if key not in of_trainer})
+    unread = {key: kind for key, kind in renamed.unread.items() if key not in of_trainer}
+    model._extras = dataclasses.replace(renamed._extras, unread=unread, read_scalars=dict)
+    return model

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jax.sharding import Mesh
@@ -76,22 +76,27 @@ def save_pretrained(
     *,
     dtype: Any = None,
     scheme: SchemeName | None = None,
+    ignore: str | Sequence[str] = (),
+    files: Mapping[str, bytes | os.PathLike[str]] | None = None,
     progress: Progress = None,
 ) -> tuple[str, ...]:
     """Writes the config, tokenizer files and weights of `model`, from any layout, in its source's form.
 
-    Weights that were quantized since are written as MLX or compressed-tensors. Every process must call it.
+    What the source holds beside the text model, such as a vision tower, is copied from its files. Weights that were
+    quantized since are written as MLX or compressed-tensors. Every process must call it.
 
     Args:
         model: From `sx.load_pretrained` or `sx.models.create`, trained, resharded or quantized or not.
-        folder: Local, or under s3:// or gs://. Weights that it holds are replaced, and other files stay.
+        folder: Local, or under s3:// or gs://. A model that it holds is replaced, and other files stay.
         dtype: Of the dense tensors. None never rounds: it takes the source's dtypes if they hold the
             model's values exactly, and the model's otherwise.
-        scheme: Of the packed weights, as for `Plan.export`.
+        scheme: Of the packed weights, as for `Plan.export`, like `files`.
+        ignore: Globs of the source's other tensors to leave out. Without its towers, a model is written as its
+            text model.
         progress: As for `load_pretrained`.
 
     Returns:
-        The source's tensors that were left out, such as those of a vision tower.
+        The source's tensors that were left out: those to ignore, a trainer's state, and a tied head's copy.
     """
     with distributed.together():
-        return source_form.save(model, folder, dtype, scheme, progress)
+        return source_form.save(model, folder, dtype, scheme, ignore, files, progress)

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from shardax.layouts.targets import AnyMesh
     from shardax.nn.selection import Formats
     from shardax.planning.export_schemes import SchemeName
+    from shardax.planning.inverse import Inverse
     from shardax.planning.plans import Plan
     from shardax.planning.rules import Rule
 
@@ -110,6 +111,8 @@ def export(
     quantize: "Formats | None" = None,
     dequantize: bool = False,
     scheme: "SchemeName | None" = None,
+    ignore: str | Sequence[str] = (),
+    ranks: int | None = None,
     files: Mapping[str, bytes | os.PathLike[str]] | None = None,
     shard_bytes: int = SHARD_BYTES,
     progress: "Progress" = None,
@@ -123,23 +126,27 @@ def export(
         source: A `Checkpoint`, or anything that `open` takes, such as a dict of views. A GGUF model is written
             under Hugging Face's names, with its config and tokenizer.
         folder: As for `Plan.export`, like `scheme`, `files`, `shard_bytes` and `progress`.
-        dtype: The dtype of dense floating-point tensors; by default each one's own.
+        dtype: The dtype of dense floating-point tensors; by default each one's own. A router's correction
+            and step counts keep theirs.
         quantize: A format, or `{glob over keys: format}`, for `<module>.weight` matrices, which are
             `[..., out, in]`. The format None makes a weight dense.
         dequantize: Whether packed weights are written dense.
+        ignore: Globs of the keys to leave out. Arrays that cannot be read must be among them.
+        ranks: How many ranks wrote `source`, if it is a distributed checkpoint in safetensors, which does not say.
     """
-    from shardax.api.conversion import in_common_names, warn_of_wrapped_keys
+    from shardax.api.conversion import for_transformers
     from shardax.planning import exporter
-    from shardax.planning.conversions import converted
+    from shardax.planning.conversions import check_whole, converted
     from shardax.planning.inverse import invert_entries
 
-    def inverted() -> Any:
+    def inverted() -> "Inverse":
         if dequantize and (quantize, scheme) != (None, None):
             raise ConfigError(
                 "`dequantize` writes every weight dense, so it takes no `quantize` or `scheme`."
             )
-        checkpoint = in_common_names(open(source))
-        warn_of_wrapped_keys(checkpoint)
-        return invert_entries(checkpoint, converted(checkpoint, dtype, quantize, dequantize), dtype, scheme)
+        checkpoint = for_transformers(open(source), ignore)
+        check_whole(checkpoint, ranks)
+        views = converted(checkpoint, dtype, quantize, dequantize)
+        return invert_entries(checkpoint, views, dtype, scheme)
 
     exporter.write(inverted, folder, files, shard_bytes, progress)

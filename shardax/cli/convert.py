@@ -33,6 +33,11 @@ _FILE_SUFFIXES = (
 @click.option("--world", type=click.IntRange(1, MAX_DEVICES), help="For records: the number of ranks.")
 @click.option("--rank", type=click.IntRange(0), help="For records: write only this rank's file.")
 @click.option("--save-id", help="For records: the name that all ranks of the save share.")
+@click.option(
+    "--source-ranks",
+    type=click.IntRange(1, MAX_DEVICES),
+    help="How many ranks wrote SOURCE, if it is a distributed checkpoint in safetensors.",
+)
 @options.ignore
 @click.option(
     "--model-only", is_flag=True, help="Of a training run, write just the model, as transformers names it."
@@ -57,6 +62,7 @@ def command(
     world: int | None,
     rank: int | None,
     save_id: str | None,
+    source_ranks: int | None,
     ignore: tuple[str, ...],
     model_only: bool,
     force: bool,
@@ -114,6 +120,7 @@ def command(
         scheme=scheme,
         ignore=ignore,
         model_only=model_only,
+        source_ranks=source_ranks,
         overwrite=force,
         progress=options.shows_progress(),
         world=world,

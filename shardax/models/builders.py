@@ -17,7 +17,6 @@ from shardax.io.transfer.loader import part_views
 from shardax.io.transfer.read_path import read_box
 from shardax.io.views.checkpoint import Checkpoint
 from shardax.io.views.view import View
-from shardax.layouts.globs import Globs
 from shardax.layouts.kinds import Axes, Layouts, split_of
 from shardax.layouts.targets import AnyMesh
 from shardax.layouts.tree_moves import init
@@ -27,12 +26,13 @@ from shardax.models.blank_headers import headers_of
 from shardax.models.decoder import AXES, Decoder
 from shardax.models.description import Description, described
 from shardax.models.families.catalog import read_config
-from shardax.models.families.form import NOT_TEXT_WEIGHTS, NOT_WEIGHTS
+from shardax.models.families.form import TRAINER_STATE, carried_globs
 from shardax.models.layers.cache import CacheConfig
-from shardax.models.origin import Origin
+from shardax.models.origin import Origin, identity_of
 from shardax.models.published_entries import under_usual_names, with_riders
 from shardax.nn.selection import Formats
-from shardax.planning.planner import globs_of, make_plan
+from shardax.planning.key_globs import globs_of, matched_by
+from shardax.planning.planner import make_plan
 from shardax.planning.plans import Plan
 from shardax.planning.rule_table import RuleTable, evaluate
 from shardax.planning.unmatched import Advice, warn_of_unmatched_ignore
@@ -69,7 +69,7 @@ def plan(
     _warn_of_unknown_axes(layouts)
     ignore, is_gguf = globs_of(ignore), isinstance(checkpoint, GgufCheckpoint)
     stored, checkpoint = checkpoint, under_usual_names(checkpoint, ignore)
-    warn_of_unmatched_ignore([glob for glob in ignore if not Globs({glob: True}).get(stored)], checkpoint)
+    warn_of_unmatched_ignore([glob for glob in ignore if not matched_by(stored, [glob])], checkpoint)
     description = described(checkpoint, ignore)
     architecture, form = description.architecture, description.form
     if is_gguf and dtype is None:  # its biases and routers are float32 whatever the model's dtype was
@@ -78,15 +78,18 @@ def plan(
     if description.formats:
         checkpoint = with_riders(checkpoint, _bias_keys(like, description, checkpoint), ignore)
     origin = Origin.of(description.family, form, checkpoint.config or {}, checkpoint)
+    carried = matched_by(checkpoint, carried_globs(form.prefix, architecture.unused))
+    origin = dataclasses.replace(origin, ignore=ignore, carried=identity_of(checkpoint, carried))
 
     def planned(like: Decoder) -> Plan:
-        like.origin, like.cache = dataclasses.replace(origin, ignore=ignore), cache
+        like.origin = origin
+        like.cache = cache
         advice = _GGUF_ADVICE if is_gguf else _ADVICE
         return plan_of(like, checkpoint, advice, mesh=mesh, layouts=layouts, dtype=dtype, quantize=quantize)
 
     as_configured = planned(like)
     embedding, head = f"{form.embedding}.weight", f"{form.head}.weight"
-    is_spare = head in as_configured.ignored and not Globs(dict.fromkeys(ignore, True)).get((head,))
+    is_spare = head in as_configured.ignored and not matched_by([head], ignore)
     if not is_spare or _hold_the_same(checkpoint[embedding], checkpoint[head]):
         return as_configured
     warnings.warn(
@@ -153,13 +156,12 @@ def plan_of(like: Decoder, checkpoint: Checkpoint, advice: Advice = _ADVICE, **o
     family, form = like.origin.family, like.origin.form
     spare_head = [f"{form.head}.weight"] if like.architecture.tied and form.embedding != form.head else []
     rules = family.rules(like.architecture, form)
-    unused = (form.prefix + glob for glob in like.architecture.unused)
-    ignore = (*NOT_TEXT_WEIGHTS, *NOT_WEIGHTS, *spare_head, *unused, *like.origin.ignore)
     return make_plan(
         like,
         checkpoint,
         rules,
-        ignore=ignore,
+        ignore=(*TRAINER_STATE, *spare_head, *like.origin.ignore),
+        carry=carried_globs(form.prefix, like.architecture.unused),
         cast="stored",
         order=_boundary_first,
         advice=advice,

@@ -3,12 +3,13 @@
 import dataclasses
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, Self
 
 from shardax.errors import ConfigError
 from shardax.io.files.json_text import parse_json
 from shardax.io.formats import side_files
+from shardax.io.transfer.loader import fingerprint
 from shardax.io.views.checkpoint import Checkpoint
 from shardax.models.architecture import Architecture
 from shardax.models.families.family import Family
@@ -31,6 +32,7 @@ class Origin:
         files: The tokenizer and the other side files, which may be gone by the time of saving.
         end_tokens: The `eos_token_id`s.
         ignore: The globs of the source's keys that the user left out.
+        carried: Tells apart sources whose tensors beside the text model, such as a vision tower, may differ.
     """
 
     family: Family
@@ -40,7 +42,8 @@ class Origin:
     checkpoint: Checkpoint | None = dataclasses.field(compare=False)
     files: Mapping[str, bytes] = dataclasses.field(compare=False)
     end_tokens: tuple[int, ...] = dataclasses.field(compare=False)
-    ignore: tuple[str, ...] = dataclasses.field(default=(), compare=False)
+    ignore: tuple[str, ...] = ()
+    carried: str = ""
 
     @classmethod
     def of(cls, family: Family, form: Form, config: Mapping[str, Any], checkpoint: Checkpoint | None) -> Self:
@@ -71,6 +74,16 @@ class Origin:
 
     def __deepcopy__(self, memo: Any) -> Self:
         return self
+
+
+def identity_of(checkpoint: Checkpoint, keys: Collection[str]) -> str:
+    """Returns text that is equal for these `keys` in copies of the same files, and for no others.
+
+    `jit` hands back the static parts of the first equal model that it saw, so those must not differ in values.
+    """
+    views = [checkpoint[key] for key in keys]
+    in_memory = [id(tensor) for view in views for tensor in view.tensors if tensor.source is None]
+    return f"{fingerprint(views)}{hash(tuple(in_memory))}" if views else ""
 
 
 def _digest(config: Mapping[str, Any], files: Mapping[str, bytes], checkpoint: Checkpoint | None) -> str:

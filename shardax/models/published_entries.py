@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import re
 from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
@@ -18,8 +17,8 @@ from shardax.io.views.view import View
 from shardax.layouts.globs import Globs
 from shardax.models.families.form import PREFIXES
 from shardax.models.families.gguf_models import as_transformers
+from shardax.planning.trainer_keys import WRAPPERS
 
-_WRAPPERS = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 _EMBEDDING = "embed_tokens.weight"
 
 
@@ -31,7 +30,7 @@ def under_usual_names(checkpoint: Checkpoint, ignore: Sequence[str] = ()) -> Che
         return as_transformers(checkpoint)
     ignoring = Globs(dict.fromkeys(ignore, True))
     keys = [key for key in checkpoint if not ignoring.get((key,))] if ignore else list(checkpoint)
-    names = {key: _WRAPPERS.sub("", key) if "._" in f".{key}" else key for key in keys}
+    names = {key: WRAPPERS.sub("", key) if "._" in f".{key}" else key for key in keys}
     outer = _outer_prefix(checkpoint, names.values())
     views: dict[str, View] = {}
     for key, view in checkpoint.items():

@@ -2,41 +2,82 @@
 
 import copy
 import dataclasses
-import functools
-import os
-import warnings
+from collections.abc import Collection, Sequence
 from typing import Any, Literal
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 
-from shardax import distributed
-from shardax.dtypes import float_dtype
-from shardax.errors import ExportError, ShardaxWarning
+from shardax.errors import ExportError
+from shardax.io.files.locations import PathLike
+from shardax.io.schemes import mlx
 from shardax.io.transfer.progress import Progress
-from shardax.layouts.flat_array import buffer_of
-from shardax.layouts.globs import Globs
+from shardax.io.views.checkpoint import Checkpoint
 from shardax.layouts.targets import is_abstract
 from shardax.layouts.trees import Leaf, flatten
 from shardax.models.architecture import Architecture
 from shardax.models.blank_headers import headers_of
 from shardax.models.builders import abstract_decoder, plan_of
 from shardax.models.decoder import Decoder
-from shardax.models.families.form import NOT_WEIGHTS
+from shardax.models.exported_config import exported_config, text_model_config
+from shardax.models.families.form import TOWERS, Form
 from shardax.models.layers.delta_net import DeltaNet
 from shardax.models.origin import Origin
+from shardax.planning import exporter
+from shardax.planning.carried import follow_export, readable_views
+from shardax.planning.export_folders import Files
+from shardax.planning.inverse import Inverse
+from shardax.planning.key_globs import globs_of, matched_by, matching_keys
 from shardax.planning.plans import Plan
-from shardax.quant.formats import Format, Integer
 from shardax.quant.packed import PackedArray
 
-_DTYPE_NAMES = ("dtype", "torch_dtype")
+# transformers does not join these models' experts as it loads them, and would give separate ones random weights.
+_EXPERTS_ONLY_FUSED = ("gpt_oss", "gemma4", "gemma4_text")
 
 
 def save(
-    model: Decoder, folder: str | os.PathLike[str], dtype: Any, scheme: Any, progress: Progress
+    model: Decoder,
+    folder: PathLike,
+    dtype: Any,
+    scheme: str | None,
+    ignore: str | Sequence[str],
+    files: Files | None,
+    progress: Progress,
 ) -> tuple[str, ...]:
     """See `shardax.save_pretrained`."""
+    leaves = _checked_leaves(model)
+    origin = model.origin
+    like = abstract_decoder(model.architecture, model.dtype)
+    like.origin = dataclasses.replace(origin, ignore=(*origin.ignore, *globs_of(ignore)))
+    source = headers_of(like) if origin.checkpoint is None else copy.copy(origin.checkpoint)
+    source._side_files = origin.files
+    source.config = exported_config(origin, model.architecture, model.dtype)
+    plan = plan_of(like, source)
+    matching_keys([*plan.ignored, *source.unread], ignore, "ignore", "the source beside its text model")
+    left_out = tuple(key for key in plan.ignored if key not in plan.carried)
+
+    form = _form_for_readers(origin, plan)
+    if form != origin.form:
+        like.origin = dataclasses.replace(like.origin, form=form)
+        plan = plan_of(like, _renamed(source, origin.form, form, left_out))
+    if _loses_towers(origin, plan):
+        plan.checkpoint.config = text_model_config(source.config)
+    if experts := _form_for_packed_experts(model.architecture, leaves, plan, scheme):
+        plan = _with_experts(plan, like.origin, experts)
+
+    def inverted() -> Inverse:
+        copied = readable_views(plan.checkpoint, plan.carried, "globs of them in `ignore`")
+        inverse = plan._inverse(model, copied, dtype, None, scheme)
+        # A tied head that the source stores too is the embedding, and so no loss.
+        return dataclasses.replace(
+            inverse, omitted=[k for k in inverse.omitted if k != f"{origin.form.head}.weight"]
+        )
+
+    exporter.write(inverted, folder, files, progress=progress)
+    follow_export(source, [key for key in plan.carried if key in source], folder)
+    return left_out
+
+
+def _checked_leaves(model: Decoder) -> list[Leaf]:
     if not isinstance(model, Decoder) or model.origin is None:
         raise ExportError(
             f"Only a model from sx.load_pretrained or sx.models.create has a form to be saved in, and this "
@@ -50,83 +91,68 @@ def save(
             f"The model has adapters, such as {adapted[0]}, which its checkpoint has no place for. "
             "Call sx.nn.merge_lora first, or save them with sx.models.save_adapter."
         )
-    origin, like = model.origin, abstract_decoder(model.architecture, model.dtype)
-    like.origin = origin
-    checkpoint = headers_of(like) if origin.checkpoint is None else copy.copy(origin.checkpoint)
-    plan = plan_of(like, checkpoint)
-    left_out = plan.ignored
-    if experts := _form_for_packed_experts(model.architecture, leaves, plan):
-        stored, rebuild = flatten(plan.abstract())
-        like = rebuild([jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in stored])
-        like.origin = dataclasses.replace(origin, form=dataclasses.replace(origin.form, experts=experts))
-        checkpoint = headers_of(like)
-        plan = plan_of(like, checkpoint)
-    distributed.barrier()  # comparing the values is a collective
-    dtype = _unrounded_dtype(leaves, plan) if dtype is None else float_dtype(dtype)
-    named = model.dtype if dtype is None and origin.checkpoint is None else dtype
-    checkpoint.config = _config(origin, model.architecture.tied, named)
-    checkpoint._carried = origin.files
-    plan.export(model, folder, dtype=dtype, scheme=scheme, progress=progress)
+    return leaves
 
-    expected = Globs(
-        dict.fromkeys((f"{origin.form.head}.weight", "*.inv_freq", *NOT_WEIGHTS, *origin.ignore), True)
-    )
-    if lost := [key for key in left_out if not expected.get((key,))]:
-        warnings.warn(
-            f"{len(lost)} tensors of the source, such as {lost[0]!r}, are no part of the text model and were "
-            f"left out of {os.fspath(folder)}. The result of save_pretrained lists them.",
-            ShardaxWarning,
-            stacklevel=3,
-        )
-    return left_out
+
+def _loses_towers(origin: Origin, plan: Plan) -> bool:
+    """Tells whether the config is of a model with a vision or audio tower, and only its text model is written."""
+    had_towers = origin.checkpoint is None or bool(matched_by(plan.ignored, TOWERS))
+    return bool(origin.config.get("text_config")) and had_towers and not matched_by(plan.carried, TOWERS)
+
+
+def _form_for_readers(origin: Origin, plan: Plan) -> Form:
+    """Returns the source's form, changed where transformers or vLLM would not find the weights in it."""
+    form = origin.form
+    if _loses_towers(origin, plan):
+        form = dataclasses.replace(form, prefix="model.", head="lm_head")
+    return dataclasses.replace(form, embedding=f"{form.prefix}embed_tokens")  # even if it is the head too
+
+
+def _renamed(source: Checkpoint, old: Form, new: Form, left_out: Collection[str]) -> Checkpoint:
+    """Returns `source` with the model's keys as the `new` form has them."""
+    ends = {f"{old.head}.weight": f"{new.head}.weight", f"{old.embedding}.weight": f"{new.embedding}.weight"}
+    left_out = set(left_out)
+    views = {}
+    for key, view in source.items():
+        if key in ends:
+            views[ends[key]] = view
+        elif key.startswith(old.prefix) and key not in left_out:
+            views[new.prefix + key.removeprefix(old.prefix)] = view
+        else:
+            views[key] = view
+    return source._with_views(views)
 
 
 def _form_for_packed_experts(
-    architecture: Architecture, leaves: list[Leaf], plan: Plan
+    architecture: Architecture, leaves: list[Leaf], plan: Plan, scheme: str | None
 ) -> Literal["separate", "stacked"] | None:
-    """How to store experts that were quantized here, if the readers of their scheme need another form."""
-    packed = [leaf for leaf in leaves if ".experts." in leaf.path and isinstance(leaf.value, PackedArray)]
-    if not packed or all(_format_of(leaf) == plan[leaf.path].format for leaf in leaves):
+    """Returns how to store packed experts, if the readers of their scheme need another form than the source's."""
+    packed = [leaf for leaf in leaves if isinstance(leaf.value, PackedArray)]
+    experts = [leaf for leaf in packed if ".experts." in leaf.path]
+    if not experts or (
+        scheme is None and all(leaf.value.format == plan[leaf.path].format for leaf in packed)
+    ):
         return None
-    is_bare = not plan[packed[0].path].keys[0].endswith(".weight")
+    is_bare = not plan[experts[0].path].keys[0].endswith(".weight")
     if not is_bare and any(entry.format for entry in plan.values()):
         return None
-    if not isinstance(packed[0].value.format, Integer):
+    if scheme == "mlx" or (
+        scheme is None and mlx.can_store(experts[0].value.format, experts[0].value.parts())
+    ):
         # mlx-lm reads them stacked. Only a convolution then shows that the norms still lack their offset.
         mixers = (layer.mixer for layer in architecture.layers)
         shows = any(isinstance(mixer, DeltaNet) and mixer.conv_width > 1 for mixer in mixers)
         return "stacked" if shows or not architecture.norm_offset else "separate"
     # compressed-tensors can name only the weight of a module, which a bare fused tensor is not.
-    return "separate" if is_bare else None
+    is_read_apart = (plan.checkpoint.config or {}).get("model_type") not in _EXPERTS_ONLY_FUSED
+    return "separate" if is_bare and is_read_apart else None
 
 
-def _format_of(leaf: Leaf) -> Format | None:
-    return leaf.value.format if isinstance(leaf.value, PackedArray) else None
-
-
-def _unrounded_dtype(leaves: list[Leaf], plan: Plan) -> np.dtype | None:
-    """None if the source's dtypes hold every dense value exactly, else one that does."""
-    dense = [leaf for leaf in leaves if leaf.path in plan and not isinstance(leaf.value, PackedArray)]
-
-    def survives(leaf: Leaf) -> bool:
-        values, stored = buffer_of(leaf.value), plan[leaf.path].dtype
-        # Not under jit, where XLA would drop the pair of casts.
-        return stored == leaf.dtype or bool((values.astype(stored).astype(leaf.dtype) == values).all())
-
-    if all(map(survives, dense)):
-        return None
-    return functools.reduce(jnp.promote_types, {leaf.dtype for leaf in dense})
-
-
-def _config(origin: Origin, tied: bool, dtype: np.dtype | None) -> dict[str, Any]:
-    """The source's config, mended where it no longer describes the weights."""
-    config = copy.deepcopy(dict(origin.config))
-    levels = [config, *([config["text_config"]] if config.get("text_config") else [])]
-    was_untied = not tied and origin._configured().tied  # a family may tie where its config is silent
-    for level in levels:
-        if was_untied or (not tied and level.get("tie_word_embeddings")):
-            level["tie_word_embeddings"] = False
-        if dtype is not None:
-            names = [name for name in _DTYPE_NAMES if name in level] or _DTYPE_NAMES[:1]
-            level.update(dict.fromkeys(names, dtype.name))
-    return config
+def _with_experts(plan: Plan, origin: Origin, experts: Literal["separate", "stacked"]) -> Plan:
+    """Returns the plan of a source that is like this plan's, but stores its experts in another form."""
+    stored, rebuild = flatten(plan.abstract())
+    like = rebuild([jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in stored])
+    like.origin = dataclasses.replace(origin, form=dataclasses.replace(origin.form, experts=experts))
+    others = {key: plan.checkpoint[key] for key in plan.ignored}
+    checkpoint = plan.checkpoint._with_views({**headers_of(like), **others})
+    return plan_of(like, checkpoint)

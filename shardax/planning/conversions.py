@@ -1,17 +1,20 @@
 """A checkpoint's own entries in another dtype or format, with no model to load them into."""
 
-import warnings
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
 from shardax.dtypes import float_dtype, is_float
-from shardax.errors import QuantizationError, ShardaxWarning
+from shardax.errors import CheckpointError, ConfigError, QuantizationError
 from shardax.io.transfer.loader import check_constants
 from shardax.io.transfer.requantize import dequantized, quantized
 from shardax.io.views.checkpoint import Checkpoint
 from shardax.io.views.view import View
 from shardax.layouts.globs import Globs
 from shardax.nn.selection import ALL_LAYERS, Formats
+from shardax.planning.carried import check_all_read
+from shardax.planning.key_globs import globs_of, matching_keys
+from shardax.planning.stored_forms import keeps_dtype
 
 
 def converted(
@@ -27,12 +30,6 @@ def converted(
         matrices = {key: (*names, *_paths(key)) for key, names in matrices.items()}
     if unmatched := _unmatched(table, matrices):
         raise QuantizationError(f"{unmatched} match no `<module>.weight` matrix of {source.name}.")
-    if source._if_short:
-        warnings.warn(
-            f"Without a model, nothing checks that the tensors are whole. {source._if_short}",
-            ShardaxWarning,
-            stacklevel=2,
-        )
     views = {}
     for key, view in source.items():
         check_constants(view)
@@ -40,8 +37,41 @@ def converted(
             view = quantized(view, format, -1, key)
         elif view.format is not None and (dequantize or table.index(matrices.get(key, ())) is not None):
             view = dequantized(view if dtype is None else view.astype(dtype))  # rounded once
-        views[key] = view.astype(dtype) if dtype is not None and is_float(view.dtype) else view
+        is_cast = dtype is not None and is_float(view.dtype) and (view.format or not keeps_dtype(key, source))
+        views[key] = view.astype(dtype) if is_cast else view
     return views
+
+
+def without(source: Checkpoint, ignore: Any) -> Checkpoint:
+    """Returns `source` without the tensors, unread arrays and scalars that a user's `ignore` matches."""
+    if not globs_of(ignore):
+        return source
+    scalars = source.scalars
+    ignored = set(matching_keys([*source, *source.unread, *scalars], ignore, "ignore", source.name))
+    kept = source._with_views({key: view for key, view in source.items() if key not in ignored})
+    if not kept:
+        raise CheckpointError(f"Nothing of {source.name} is left.")
+    kept._extras = dataclasses.replace(
+        source._extras,
+        unread={key: kind for key, kind in source.unread.items() if key not in ignored},
+        read_scalars=lambda: {key: value for key, value in scalars.items() if key not in ignored},
+    )
+    return kept
+
+
+def check_whole(source: Checkpoint, ranks: int | None) -> None:
+    """Raises unless a conversion gets all of `source`. `ranks` is how many the user says have written it."""
+    check_all_read(source, source.unread)
+    found = source._extras.ranks
+    if found is None and ranks is not None:
+        raise ConfigError(f"{source.name} does not need the number of ranks that wrote it. Leave that out.")
+    if found is not None and ranks is None:
+        raise CheckpointError(
+            f"Without a model, nothing shows that the tensors are whole. {source._extras.if_short} If they are all "
+            f"there, say so with ranks={found}, which is --source-ranks {found} on the command line."
+        )
+    if found != ranks:
+        raise CheckpointError(f"{source.name} has the files of {found} ranks, and not of {ranks!r}.")
 
 
 def _unmatched(table: Globs[Any], matrices: Mapping[str, tuple[str, ...]]) -> list[str]:

@@ -2,29 +2,41 @@
 
 import re
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
 from shardax.errors import ConfigError, ExportError, ShardaxWarning
+from shardax.geometry.box import Shape
 from shardax.io.schemes import compressed_tensors
 from shardax.io.schemes.registry import WRITABLE
-from shardax.io.views.view import View
 from shardax.layouts.trees import Leaf
-from shardax.planning.porting.transformers_names import loaded_names, unknown_renames
-from shardax.quant.formats import Format, Int4
-from shardax.quant.packed import PackedArray
+from shardax.planning.porting.transformers_names import unknown_renames
+from shardax.planning.scheme_targets import names_of_module, targets_of
+from shardax.quant.formats import Format
 
 SchemeName = Literal["compressed-tensors", "mlx"]
 
 _FORMATS = {"mlx": "Affine and MXFP4", "compressed-tensors": "Int4 and Int8"}
-_ROUTER = re.compile(r".*\.(gate|router|router\.layer)\.weight")
+_ROUTER = re.compile(r".*\.(gate|router|router\.layer|router\.proj|shared_expert_gate)\.weight")
 _NORM = re.compile(r"(.*\.)?\w*norm\.weight")  # with a gain for each head, it is a matrix
 _CONV1D = re.compile(r".*\.(c_attn|q_attn|c_proj|c_fc)\.weight")
 _EMBEDDING = re.compile(
     r"(.*\.)?(\w*embed(ding)?s?|embed_(tokens|positions|in)\w*|wte|wpe|shared|relative_attention_bias)"
 )
-_TIED_HEAD = re.compile(r"(.*\.)?(lm_head(\.decoder)?|predictions\.decoder)\.weight")
+_HEAD = re.compile(r"(.*\.)?(lm_head(\.decoder)?|predictions\.decoder)\.weight")
 _WITH_CONV1D = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp")
+_WITH_DENSE_HEAD = ("gpt_oss", "qwen3_next")  # in vLLM
+_JOINED = [
+    re.compile(rf"(.*)\.({names})\.weight")
+    for names in (
+        r"experts\.\d+\.\w+",
+        "q_proj|k_proj|v_proj",
+        "gate_proj|up_proj",
+        "q_a_proj|kv_a_proj_with_mqa",
+        "in_proj_qkv|in_proj_z",
+        "in_proj_b|in_proj_a",
+    )
+]
 _HEADS = ("lm_head", "classifier", "score")
 
 
@@ -34,112 +46,93 @@ def check_scheme(name: Any) -> None:
         raise ConfigError(f"`scheme` is one of {list(WRITABLE)} or None, but got {name!r}.")
 
 
-def scheme_for(weights: Collection[PackedArray], name: str | None) -> Any:
-    """The scheme of this name, or the first that stores all `weights`."""
-    for scheme in WRITABLE.values() if name is None else [WRITABLE[name]]:
+def scheme_for(
+    packed: Mapping[str, Leaf],
+    shapes: Mapping[str, Shape],
+    config: Mapping[str, Any] | None,
+    name: str | None,
+    is_for_transformers: bool,
+) -> tuple[Any, list[str]]:
+    """Returns the scheme of this `name`, or else the first that stores the `packed` keys, and those it leaves dense.
+
+    `shapes` has every key of the model.
+    """
+    names = (
+        [own for own in WRITABLE if not (own == "mlx" and is_for_transformers)] if name is None else [name]
+    )
+    for scheme in (WRITABLE[own] for own in names):
+        dense = _only_read_dense(packed, shapes, config) if scheme is compressed_tensors else {}
+        weights = (leaf.value for key, leaf in packed.items() if key not in dense)
         if all(scheme.can_store(weight.format, weight.parts()) for weight in weights):
-            return scheme
-    formats = sorted({str(weight.format) for weight in weights})
+            return scheme, list(dense)
+    formats = sorted({str(leaf.value.format) for leaf in packed.values()})
     if name is not None:
         raise ExportError(
             f"The scheme {name!r} stores {_FORMATS[name]}, but the weights are {formats}, and converting them would "
             "round them again. Quantize the dense weights to one of its formats, or choose the other scheme."
         )
     raise ExportError(
-        f"The weights' formats or keys differ from the source's, and no one scheme stores {formats}. "
-        f"MLX takes {_FORMATS['mlx']}, compressed-tensors takes {_FORMATS['compressed-tensors']}; "
+        f"The weights' formats or keys differ from the source's, and no one scheme stores {formats} for its readers. "
+        f"scheme='mlx' takes {_FORMATS['mlx']}, compressed-tensors takes {_FORMATS['compressed-tensors']}; "
         "quantize all weights to one of those, or make them dense: a tree with sx.dequantize, and a "
         "checkpoint with sx.export(..., dequantize=True) or `shardax convert --dequantize`."
     )
 
 
-def only_read_dense(
-    scheme: Any,
-    is_asked_for: bool,
-    packed: Mapping[str, Leaf],
-    stored: Mapping[str, View],
-    config: Mapping[str, Any] | None,
-) -> list[str]:
-    """The `packed` keys that transformers cannot load, as it unpacks only linear modules.
-
-    It gives most of them random weights. At a packed embedding it stops, so by default an int8 one stays packed.
-    """
-    if scheme is not compressed_tensors or "model_type" not in (config or {}):
-        return []
-    has_experts = any(".experts." in key or "_moe." in key for key in stored)
-    has_conv1d = (config or {})["model_type"] in _WITH_CONV1D
+def _only_read_dense(
+    packed: Mapping[str, Leaf], shapes: Mapping[str, Shape], config: Mapping[str, Any] | None
+) -> dict[str, None]:
+    """Lists the `packed` keys that transformers or vLLM would refuse as compressed-tensors, or leave random."""
+    if config is None or "model_type" not in config:
+        return {}
+    has_experts = any(".experts." in key or "_moe." in key for key in shapes)
+    has_conv1d = config["model_type"] in _WITH_CONV1D
     # A tied head may be stored too. Older configs leave the setting out if it is true.
-    is_tied = (config or {}).get("tie_word_embeddings", True)
+    is_tied = config.get(
+        "tie_word_embeddings", (config.get("text_config") or {}).get("tie_word_embeddings", True)
+    )
+    has_dense_head = is_tied or config["model_type"] in _WITH_DENSE_HEAD
 
     def is_unread(key: str, leaf: Leaf) -> bool:
-        is_embedding = leaf.path.endswith("embedding") or _EMBEDDING.fullmatch(key.removesuffix(".weight"))
-        if is_embedding or (is_tied and _TIED_HEAD.fullmatch(key)):
-            return is_asked_for or isinstance(leaf.value.format, Int4)
         return bool(
-            stored[key].ndim != 2
+            len(shapes[key]) != 2
+            or leaf.path.endswith("embedding")
+            or _EMBEDDING.fullmatch(key.removesuffix(".weight"))
             or _NORM.fullmatch(key)
+            or (has_dense_head and _HEAD.fullmatch(key))
             or (has_experts and _ROUTER.fullmatch(key))
+            or (".experts." in key and leaf.value.format.has_offsets)  # transformers drops their zero points
             or (has_conv1d and _CONV1D.fullmatch(key))
         )
 
-    return [key for key, leaf in packed.items() if is_unread(key, leaf)]
+    dense = {key: None for key, leaf in packed.items() if is_unread(key, leaf)}
+    for keys in _joined_by_vllm(shapes):
+        formats = {packed[key].value.format if key in packed and key not in dense else None for key in keys}
+        if len(formats) > 1:
+            dense |= dict.fromkeys(key for key in keys if key in packed)
+    return dense
+
+
+def _joined_by_vllm(keys: Iterable[str]) -> Iterable[list[str]]:
+    """Groups the keys that vLLM loads into one layer, which has one format."""
+    groups: dict[tuple[str, int], list[str]] = {}
+    for key in keys:
+        for number, pattern in enumerate(_JOINED):
+            if match := pattern.fullmatch(key):
+                groups.setdefault((match[1], number), []).append(key)
+                break
+    return groups.values()
 
 
 def warn_of_dense(keys: list[str]) -> None:
-    """Tells the user of `only_read_dense`."""
+    """Tells the user of weights that take more room than their format would."""
     warnings.warn(
-        f"{len(keys)} weights, such as {keys[0]!r}, are written dense. They are embeddings, tied heads, routers, "
-        "norms, stacks of experts or Conv1D layers, which transformers does not load as compressed-tensors.",
+        f"{len(keys)} weights, such as {keys[0]!r}, are written dense, which takes more room. transformers or vLLM "
+        "do not load them packed: they are embeddings, routers, stacks of experts or the like, or share a layer "
+        "there with a weight of another format.",
         ShardaxWarning,
         stacklevel=6,
     )
-
-
-def _targets(formats: Mapping[str, Format], config: Mapping[str, Any] | None) -> dict[str, Format]:
-    """One pattern for each format, as a reader warns of each target that it misses, and the names it cannot replace."""
-    if "model_type" not in (config or {}):
-        return dict(formats)
-    names = {module: loaded_names(module, config) for module in formats}
-    patterns = {
-        _any_loading(
-            {name for module in formats if formats[module] == format for name in names[module]}
-        ): format
-        for format in dict.fromkeys(formats.values())
-    }
-    has_parts = any(isinstance(part, Mapping) and "model_type" in part for part in (config or {}).values())
-    # A name goes before any pattern. vLLM translates only names, and has its own for a model of several parts.
-    named = {
-        module: format
-        for module, format in formats.items()
-        if (has_parts and len(names[module]) == 1) or sum(bool(re.match(p, module)) for p in patterns) > 1
-    }
-    return named | {f"re:{pattern}": format for pattern, format in patterns.items()}
-
-
-def _any_loading(names: set[str]) -> str:
-    """A pattern for `names`, also where transformers adds the base model's prefix for a head, or drops it for none."""
-    bases = {name.partition(".")[0] for name in names if re.search(r"\..+\.\d+\.", name)}
-    bare = {rest for base, _, rest in (name.partition(".") for name in names) if base in bases and rest}
-    pattern = _either([rf"(\w+\.)?{_one_of(names)}", *([_one_of(bare)] if bare else [])])
-    # transformers reads routed experts in the format of the first pattern that has this word.
-    return pattern.replace("_experts", "_expert[s]")
-
-
-def _one_of(names: set[str]) -> str:
-    """A pattern for exactly `names`, which gives what several layers have in common once."""
-    rests: dict[str, set[str]] = {}
-    for name in sorted(names):
-        step, _, rest = name.partition(".")
-        rests.setdefault(step, set()).add(rest)
-    steps: dict[str, list[str]] = {}
-    for step, own in rests.items():
-        deeper = [rf"\.{_one_of(own - {''})}"] if own - {""} else []
-        steps.setdefault(_either(["$"] * ("" in own) + deeper), []).append(re.escape(step))
-    return _either([_either(alike) + after for after, alike in steps.items()])
-
-
-def _either(patterns: list[str]) -> str:
-    return patterns[0] if len(patterns) == 1 else f"({'|'.join(patterns)})"
 
 
 def scheme_config(
@@ -156,8 +149,9 @@ def scheme_config(
             "Pack all experts alike, or export them dense."
         )
     if (kind := unknown_renames(config)) is None:
-        ignored = [name for module in dense for name in loaded_names(module, config)]
-        return scheme.config(_targets(formats, config), ignored)
+        modules = {*formats, *dense}
+        ignored = [name for module in dense for name in names_of_module(module, modules, config)]
+        return scheme.config(targets_of(formats, modules, config), ignored)
     # Classes are the same under any name.
     format, *others = set(formats.values())
     named = [m for m in dense if m.rpartition(".")[2] not in _HEADS and not _EMBEDDING.fullmatch(m)]

@@ -1,16 +1,19 @@
-"""What an export will store, and each parameter's view of it. Nothing is read or written here.
+"""What an export will store, and each parameter's view of it. Nothing is written here.
 
 The rules are applied to the checkpoint that is yet to be written, so a parameter's elements reach
 their places by the same index maps that loaded them.
 """
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
-from shardax.dtypes import float_dtype, is_float
+from shardax import distributed
+from shardax.dtypes import float_dtype, holds, is_float
 from shardax.errors import (
     ConfigError,
     ExportError,
@@ -20,118 +23,226 @@ from shardax.errors import (
     ShardaxError,
     raise_all,
 )
-from shardax.io.formats.safetensors.header import blank
-from shardax.io.schemes.registry import method_of, with_packed_entries, with_settings
 from shardax.io.transfer.loader import abstract_of, part_views
 from shardax.io.transfer.requantize import dequantized
 from shardax.io.transfer.saver import Outgoing
-from shardax.io.views.checkpoint import Checkpoint
+from shardax.io.views.checkpoint import Checkpoint, Scalar
 from shardax.io.views.packed_view import PackedView
 from shardax.io.views.tensors import Tensor
 from shardax.io.views.view import View
 from shardax.layouts.features import kernel_shape
+from shardax.layouts.flat_array import buffer_of
 from shardax.layouts.targets import is_abstract, parts_of
 from shardax.layouts.trees import Leaf, flatten
 from shardax.planning.entries import Entry
-from shardax.planning.export_schemes import (
-    check_scheme,
-    only_read_dense,
-    scheme_config,
-    scheme_for,
-    warn_of_dense,
-)
+from shardax.planning.export_schemes import warn_of_dense
 from shardax.planning.rule_table import Indices, evaluate_kernel, first_key
 from shardax.planning.rules import Key, Rule
+from shardax.planning.stored_forms import (
+    Config,
+    choose_packing,
+    form_of,
+    keeps_dtype,
+    stored_views,
+    with_dtype,
+)
+from shardax.planning.trainer_keys import exported_keys
 from shardax.quant.dense_values import dense_kernel_of
-from shardax.quant.formats import WORD_BITS
 from shardax.quant.packed import PackedArray
 
 
 @dataclass(frozen=True)
 class Inverse:
-    """The entries of the export, its config, and the arrays that fill it."""
+    """The entries of an export, its config, and the arrays that fill it.
+
+    Attributes:
+        source: Gives the side files and the names of the weight files.
+        omitted: The keys of the source that are not written.
+        scalars: The numbers and strings to keep beside the tensors.
+    """
 
     stored: dict[str, View]
-    config: dict[str, Any] | None
+    config: Config | None
     outgoing: list[Outgoing]
     source: Checkpoint
-    constants: Mapping[Tensor, np.ndarray] = field(default_factory=dict)
+    omitted: Sequence[str] = ()
+    scalars: Mapping[str, Scalar] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """A leaf with values, the `rules` that load it, and the `keys` that those read."""
+
+    leaf: Leaf
+    rules: Sequence[tuple[Rule, Indices]]
+    keys: Sequence[str]
 
 
 def invert(
     entries: Sequence[Entry],
     source: Checkpoint,
-    copied: Mapping[str, np.ndarray],
+    carried: Mapping[str, View],
     tree: Any,
     dtype: Any,
     kept: str | None,
     scheme: str | None,
 ) -> Inverse:
-    """The export of `tree` through the entries' rules, with the small `copied` tensors beside it."""
+    """Describes the export of `tree` through the entries' rules, with the `carried` entries copied beside it."""
     if kept not in (None, "write", "omit"):
         raise ConfigError(f"`kept` is 'write' or 'omit', but got {kept!r}.")
     pairs = _paired(entries, flatten(tree)[0], kept)
     before = {key: source[key] for entry in entries for key in entry.keys}
-    users: dict[str, list[Leaf]] = {}
-    rules = {}
+    parameters = []
     for entry, leaf in pairs:
-        rules[entry], keys = entry.rules, entry.keys
-        if entry.kept:
-            new_rule, tensor = _new_tensor(entry, leaf)
-            if tensor.key in before:
-                raise ExportError(f"{leaf.path} would be written as {tensor.key!r}, which is another's key.")
-            rules[entry], keys, before[tensor.key] = (new_rule,), (tensor.key,), tensor
-        for key in keys:
-            users.setdefault(key, []).append(leaf)
-    stored, config, unread = _stored(users, before, source.config, float_dtype(dtype), scheme)
-    if unread:
-        warn_of_dense(unread)
-        for leaf in {id(leaf): leaf for key in unread for leaf in users[key]}.values():
-            leaf.value = dense_kernel_of(leaf.value)
-        before |= {
-            key: Tensor(key, before[key].shape, users[key][0].dtype) for key in unread
-        }  # so that none rounds
-        stored, config, _ = _stored(users, before, source.config, float_dtype(dtype), scheme)
-
-    outgoing = []
-    problems: list[ShardaxError] = []
-    for entry, leaf in pairs:
-        try:
-            for rule, indices in rules[entry]:
-                features = getattr(leaf.value, "features", None)
-                for view in evaluate_kernel(
-                    rule, indices, stored.get, kernel_shape(leaf.value), features
-                ).views:
-                    views = part_views(_fitted(view.reshape(leaf.shape) if features else view, leaf))
-                    outgoing += [
-                        Outgoing(leaf.path, array, views[name])
-                        for name, array in parts_of(leaf.value).items()
-                    ]
-        except RuleError as error:
-            problems.append(ExportError(f"The rule of {leaf.path} cannot be inverted: {error}"))
-    raise_all(problems)
-    stored |= {key: blank(key, values.shape, values.dtype) for key, values in copied.items()}
-    constants = {stored[key].tensors[0]: values for key, values in copied.items()}
-    return Inverse(stored, config, outgoing, source, constants)
+        if not entry.kept:
+            parameters.append(Parameter(leaf, entry.rules, entry.keys))
+            continue
+        rule, tensor = _new_tensor(entry, leaf)
+        if tensor.key in before:
+            raise ExportError(f"{leaf.path} would be written as {tensor.key!r}, which is another's key.")
+        before[tensor.key] = tensor
+        parameters.append(Parameter(leaf, (rule,), (tensor.key,)))
+    dtype = _unrounded_dtype(pairs, before) if dtype is None else float_dtype(dtype)
+    carried = {key: view for key, view in carried.items() if key not in before}
+    copies = {
+        key: _narrowed(view, None if keeps_dtype(key, carried) else dtype) for key, view in carried.items()
+    }
+    return _inverse(parameters, copies, before | carried, source, dtype, scheme)
 
 
 def invert_entries(source: Checkpoint, views: Mapping[str, View], dtype: Any, scheme: str | None) -> Inverse:
-    """The export of `views`, which are the entries of `source`, perhaps in other dtypes and formats."""
-    leaves = {key: Leaf((key,), key, abstract_of(view), "parameter", key) for key, view in views.items()}
-    users = {key: [leaf] for key, leaf in leaves.items()}
-    stored, config, unread = _stored(users, source, source.config, float_dtype(dtype), scheme)
-    if unread:
-        warn_of_dense(unread)
-        dense = {key: dequantized(source[key].astype(views[key].dtype)) for key in unread}
-        return invert_entries(source, {**views, **dense}, dtype, scheme)
+    """Describes the export of `views`, which are entries of `source`, perhaps in other dtypes and formats."""
+    inverse = _inverse([], dict(views), dict(source), source, float_dtype(dtype), scheme)
+    return replace(inverse, scalars=source.scalars)
+
+
+def outgoing_of(parameter: Parameter, stored: Callable[[str], View | None]) -> list[Outgoing]:
+    """Pairs each array of a parameter with its view of the tensors that `stored` gives by key."""
+    leaf = parameter.leaf
+    features = getattr(leaf.value, "features", None)
     outgoing = []
-    for key, view in views.items():
+    try:
+        for rule, indices in parameter.rules:
+            for view in evaluate_kernel(rule, indices, stored, kernel_shape(leaf.value), features).views:
+                parts = part_views(_fitted(view.reshape(leaf.shape) if features else view, leaf))
+                outgoing += [
+                    Outgoing(leaf.path, array, parts[name]) for name, array in parts_of(leaf.value).items()
+                ]
+    except RuleError as error:
+        raise ExportError(f"The rule of {leaf.path} cannot be inverted: {error}") from None
+    return outgoing
+
+
+def _inverse(
+    parameters: Sequence[Parameter],
+    copies: dict[str, View],
+    before: Mapping[str, View],
+    source: Checkpoint,
+    dtype: np.dtype | None,
+    scheme: str | None,
+) -> Inverse:
+    """Describes the export of `parameters` and `copies`, whose keys the source stored as `before`."""
+    users: dict[str, list[Leaf]] = {}
+    for parameter in parameters:
+        for key in parameter.keys:
+            users.setdefault(key, []).append(parameter.leaf)
+    names = exported_keys([*users, *copies], source.config)
+    was = {name: before[key] for key, name in names.items()}
+    carried = {names[key] for key in copies} if parameters else set()
+    unpacked: dict[str, None] = {}
+    while True:
+        leaves = {names[key]: _shared_leaf(key, own) for key, own in users.items()}
+        leaves |= {
+            names[key]: Leaf((key,), key, abstract_of(view), "parameter", key) for key, view in copies.items()
+        }
+        packing = choose_packing(leaves, was, source.config, scheme, carried)
+        if not packing.dense:
+            break
+        unpacked |= dict.fromkeys(packing.dense)
+        for key in (key for key, name in names.items() if name in unpacked):
+            if (
+                key in copies and copies[key].format is not None
+            ):  # from the source's values, not the rounded ones
+                copies[key] = dequantized(before[key].astype(copies[key].dtype))
+            for leaf in users.get(key, ()):
+                leaf.value = (
+                    dense_kernel_of(leaf.value) if isinstance(leaf.value, PackedArray) else leaf.value
+                )
+    if unpacked:
+        warn_of_dense(list(unpacked))
+
+    dtypes = {}
+    for key, name in names.items():
+        if key in copies or leaves[name].keeps_dtype or keeps_dtype(name, was):
+            dtypes[name] = (
+                leaves[name].dtype if key in copies else _wider(leaves[name].dtype, was[name].dtype)
+            )
+        elif dtype is not None and is_float(was[name].dtype):
+            dtypes[name] = dtype
+        else:
+            dtypes[name] = leaves[name].dtype if name in unpacked else was[name].dtype
+    config = (
+        source.config if source.config is None or dtype is None else with_dtype(source.config, dtype.name)
+    )
+    stored, config = stored_views(leaves, was, dtypes, config, packing)
+
+    outgoing = []
+    problems: list[ShardaxError] = []
+    for parameter in parameters:
         try:
-            parts = part_views(_fitted(stored[key], leaves[key]))
+            outgoing += outgoing_of(parameter, lambda key: stored[names[key]] if key in users else None)
+        except ExportError as error:
+            problems.append(error)
+    raise_all(problems)
+    for key, view in copies.items():
+        try:
+            parts = part_views(_fitted(stored[names[key]], leaves[names[key]]))
         except RuleError as error:
             raise ExportError(f"{key!r} cannot be written: {error}") from None
         outgoing += [Outgoing(key, part, parts[name]) for name, part in part_views(view).items()]
-    return Inverse(stored, config, outgoing, source)
+    return Inverse(stored, config, outgoing, source, [key for key in source if key not in names])
+
+
+def _shared_leaf(key: str, leaves: Sequence[Leaf]) -> Leaf:
+    """Returns the first of the leaves that are stored in `key`, if all are packed alike."""
+    if len({form_of(leaf.value) for leaf in leaves}) > 1:
+        paths = [leaf.path for leaf in leaves]
+        raise ExportError(
+            f"{paths} are stored together in {key!r}, so they need one format. Quantize all alike."
+        )
+    return leaves[0]
+
+
+def _wider(first: np.dtype, second: np.dtype) -> np.dtype:
+    return second if not is_float(second) or holds(second, first) else first
+
+
+def _narrowed(view: View, dtype: np.dtype | None) -> View:
+    """Casts a dense view to `dtype`, unless that would only widen it."""
+    if dtype is None or view.format is not None or not is_float(view.dtype) or holds(dtype, view.dtype):
+        return view
+    return view.astype(dtype)
+
+
+def _unrounded_dtype(pairs: Sequence[tuple[Entry, Leaf]], before: Mapping[str, View]) -> np.dtype | None:
+    """Returns None if the source's dtypes hold every dense value exactly, and else a dtype that does."""
+    dense = [
+        (entry, leaf)
+        for entry, leaf in pairs
+        if not isinstance(leaf.value, PackedArray) and is_float(np.dtype(leaf.dtype)) and not leaf.keeps_dtype
+    ]
+    distributed.barrier()  # comparing the values is a collective
+    for entry, leaf in dense:
+        stored = before[entry.keys[0]].dtype if entry.keys else leaf.dtype
+        is_computed = any(step.startswith(("add", "negate_log")) for step in entry.steps)
+        if not is_float(stored) or holds(stored, leaf.dtype) or is_computed:
+            continue
+        values = buffer_of(leaf.value)
+        # Not under jit, where XLA would drop the pair of casts.
+        with np.errstate(over="ignore"):
+            if not (values.astype(stored).astype(leaf.dtype) == values).all():
+                return functools.reduce(jnp.promote_types, {leaf.dtype for _, leaf in dense})
+    return None
 
 
 def _new_tensor(entry: Entry, leaf: Leaf) -> tuple[tuple[Rule, Indices], Tensor]:
@@ -179,106 +290,6 @@ def _paired(entries: Sequence[Entry], leaves: Sequence[Leaf], kept: str | None) 
             pairs.append((entry, leaf))
     raise_all(problems)
     return pairs
-
-
-def _stored(
-    users: Mapping[str, Sequence[Leaf]],
-    before: Mapping[str, View],
-    config: dict[str, Any] | None,
-    dtype: np.dtype | None,
-    name: str | None,
-) -> tuple[dict[str, View], dict[str, Any] | None, list[str]]:
-    """Each key's view, in the form that its parameters have now, and the config that describes them.
-
-    `name` is the scheme that the user asked for. If keys come third, they must be made dense first.
-    """
-    check_scheme(name)
-    stored: dict[str, View] = {}
-    packed: dict[str, PackedArray] = {}
-    settings: list[Mapping[str, Any]] = []
-    changed = False
-    for key, leaves in users.items():
-        forms = {_form(leaf.value) for leaf in leaves}
-        if len(forms) > 1:
-            paths = [leaf.path for leaf in leaves]
-            raise ExportError(
-                f"{paths} are stored together in {key!r}, so they need one format. Quantize all alike."
-            )
-        was = before[key]
-        if isinstance(leaves[0].value, PackedArray):
-            packed[key] = leaves[0].value
-            stored[key] = was
-            published = was.published if isinstance(was, PackedView) else None
-            if (
-                published is None
-                or published.key != key
-                or _form(was) not in forms
-                or name not in (None, method_of(published.settings))
-            ):
-                changed = True
-            elif published.settings not in settings:
-                settings.append(published.settings)
-        else:
-            changed = changed or isinstance(was, PackedView)
-            stored[key] = blank(
-                key, was.shape, dtype if dtype is not None and is_float(was.dtype) else was.dtype
-            )
-
-    if config is not None and dtype is not None:
-        config = config | {name: dtype.name for name in ("dtype", "torch_dtype") if name in config}
-    if not changed and len(settings) < 2:
-        # The settings may have come from `format=`, a side file or another checkpoint.
-        return stored, with_settings(config or {}, settings[0]) if settings else config, []
-    if config is not None:
-        config = with_settings(config, None)
-    if not packed:
-        return stored, config, []
-    scheme = scheme_for(packed.values(), name)
-    if unread := only_read_dense(
-        scheme, name is not None, {key: users[key][0] for key in packed}, stored, config
-    ):
-        return stored, config, unread
-    tensors: dict[str, View] = {}
-    for key, weight in packed.items():
-        if not key.endswith(".weight"):
-            raise ExportError(
-                f"{key!r} is packed now, but schemes name only `<module>.weight`. Export it dense."
-            )
-        for suffix, (shape, kind) in scheme.headers(_blank_packed(key, stored[key].shape, weight)).items():
-            part = key.removesuffix("weight") + suffix
-            tensors[part] = blank(part, shape, np.dtype(kind))
-    dense = [
-        key[:-7]
-        for key, view in stored.items()
-        if key not in packed and key.endswith(".weight") and view.ndim > 1
-    ]
-    config = (config or {}) | scheme_config(
-        scheme, {key[:-7]: w.format for key, w in packed.items()}, dense, config
-    )
-    if taken := sorted(tensors.keys() & stored.keys() - packed.keys()):
-        raise ExportError(f"{taken} would hold both a parameter and part of a packed weight. Rename them.")
-    return stored | with_packed_entries(tensors, config, None, "the export"), config, []
-
-
-def _form(value: Any) -> Any:
-    """What decides how a weight is stored: its format and its parts' dtypes. None for a dense one."""
-    if not isinstance(value, (PackedArray, PackedView)):
-        return None
-    parts = value.parts if isinstance(value, PackedView) else value.parts()
-    return value.format, frozenset((name, part.dtype) for name, part in parts.items())
-
-
-def _blank_packed(key: str, shape: tuple[int, ...], like: PackedArray) -> PackedView:
-    format = like.format
-    if len(shape) < 2 or shape[-1] % (format.group_size or 1) or shape[-1] * format.bits % WORD_BITS:
-        raise ExportError(f"{key!r} is {shape}, whose last axis does not hold whole groups of {format}.")
-    widths = {name: format.groups(shape[-1]) for name in like.parts()} | {
-        "words": shape[-1] * format.bits // WORD_BITS
-    }
-    parts = {
-        name: Tensor(key, (*shape[:-1], widths[name]), part.dtype) for name, part in like.parts().items()
-    }
-    return PackedView(parts, format, like.dtype)
 
 
 def _fitted(view: View, leaf: Leaf) -> View:

@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -27,7 +27,7 @@ from shardax.io.views.checkpoint import Checkpoint
 from shardax.io.views.view import View
 from shardax.layouts.composite import Composite
 from shardax.layouts.features import Features, kernel_shape
-from shardax.layouts.globs import Globs, warn_of_unmatched_layouts
+from shardax.layouts.globs import warn_of_unmatched_layouts
 from shardax.layouts.kinds import Layouts
 from shardax.layouts.targets import AnyMesh, current_layout, is_abstract, targets_of
 from shardax.layouts.tree_moves import abstract_tree
@@ -35,7 +35,8 @@ from shardax.layouts.trees import Leaf, flatten
 from shardax.nn.matrices import features_of
 from shardax.nn.selection import Chosen, Formats, chosen_formats
 from shardax.planning.entries import Entry
-from shardax.planning.plans import Plan
+from shardax.planning.key_globs import globs_of, matched_by
+from shardax.planning.plans import LeftOut, Plan
 from shardax.planning.rule_table import Indices, RuleTable, evaluate_kernel, own_key
 from shardax.planning.rules import Rule, keys_in
 from shardax.planning.unmatched import (
@@ -57,14 +58,6 @@ _CONV1D = (
 _MISNAMED = "Check the layer's size and `rename`, where 'a+b' stands for layers that are fused."
 
 
-def globs_of(ignore: Any) -> tuple[str, ...]:
-    """An `ignore` argument."""
-    globs = tuple(ignore) if isinstance(ignore, Iterable) and not isinstance(ignore, str) else (ignore,)
-    if ignore is not None and not all(isinstance(glob, str) for glob in globs):
-        raise ConfigError(f"`ignore` is a glob of keys or a list of them, but got {ignore!r}.")
-    return () if ignore is None else globs
-
-
 @collector_paused()
 def make_plan(
     like: Any,
@@ -79,10 +72,12 @@ def make_plan(
     cast: bool | Literal["stored"] = False,
     order: Callable[[str], Any] | None = None,
     advice: Advice | None = None,
+    carry: Sequence[str] = (),
 ) -> Plan:
     """The plan that fills `like` from an open checkpoint; see `shardax.plan`.
 
-    `order` gives the sort key of a path, for the order in which the plan lists and loads.
+    `order` gives the sort key of a path, for the order in which the plan lists and loads. The keys that
+    `carry` matches and `ignore` does not are not loaded, but an export copies them.
     """
     if cast not in (True, False, "stored"):
         raise ConfigError(f"`cast` is True, False or 'stored', but got {cast!r}.")
@@ -92,11 +87,13 @@ def make_plan(
     problems: list[ShardaxError] = []
     formats = [None] * len(leaves) if quantize is None else chosen_formats(like, leaves, quantize, problems)
 
-    ignoring = Globs(dict.fromkeys(globs_of(ignore), True))
-    ignored = {key for key in checkpoint if ignoring.get((key,))} if ignoring.globs else set()
+    ignore = globs_of(ignore)
+    dropped = set(matched_by([*checkpoint, *checkpoint.unread], ignore))
+    carried = tuple(key for key in matched_by(checkpoint, carry) if key not in dropped)
+    ignored = dropped.union(carried)
     lookup = (lambda key: None if key in ignored else checkpoint.get(key)) if ignored else checkpoint.get
     planner = _Planner(RuleTable(rules or {}), lookup, float_dtype(dtype), cast, problems, advice or Advice())
-    planner.if_short = checkpoint._if_short
+    planner.if_short = checkpoint._extras.if_short
     if any(isinstance(leaf.value, Composite) for leaf in leaves) or any(
         v.format for v in checkpoint.values()
     ):
@@ -112,7 +109,7 @@ def make_plan(
     planner.used.update(skipped)
     if advice is None:  # a family's rules cover all its forms, and so do its globs
         warn_of_unused_rules(planner.table, leaves)
-        warn_of_unmatched_ignore(ignoring.globs, checkpoint)
+        warn_of_unmatched_ignore(ignore, checkpoint)
     unused = [key for key in checkpoint if key not in planner.used and key not in ignored]
     if planner.missing or unused:
         found = [entry.path for entry in entries if entry.keys]
@@ -124,8 +121,9 @@ def make_plan(
     logger.debug(
         "planned %d parameters from %d entries of %s", len(entries), len(planner.used), checkpoint.name
     )
-    left_out = tuple(key for key in checkpoint if key in ignored)
-    return Plan(entries, rebuild, checkpoint, left_out, skipped, make, order)
+    unread = tuple(key for key in checkpoint.unread if key not in ignored)
+    left_out = LeftOut(tuple(key for key in checkpoint if key in ignored), skipped, carried, unread)
+    return Plan(entries, rebuild, checkpoint, left_out, make, order)
 
 
 def _counters(entries: Sequence[Entry]) -> Iterator[str]:

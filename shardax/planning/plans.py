@@ -3,29 +3,43 @@
 import functools
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
 
 from shardax.errors import MissingSourceError
+from shardax.io.files.file import Meter
 from shardax.io.formats.arrays import open_arrays
 from shardax.io.formats.detect import open_source
 from shardax.io.formats.safetensors.header import SHARD_BYTES
 from shardax.io.transfer import loader
 from shardax.io.transfer.progress import Progress
 from shardax.io.views.checkpoint import Checkpoint
+from shardax.io.views.tensors import ArrayTensor
+from shardax.io.views.view import View
 from shardax.layouts.tree_moves import place
 from shardax.layouts.trees import Rebuild, flatten
 from shardax.nn.stock_layers import bind_packed
 from shardax.planning import costs, exporter
+from shardax.planning.carried import check_all_read, follow_export, readable_views
 from shardax.planning.entries import Entry
 from shardax.planning.export_schemes import SchemeName
 from shardax.planning.inverse import Inverse, invert
+from shardax.planning.key_globs import matching_keys
 from shardax.planning.local import LocalPlan
 from shardax.planning.porting.comparison import Comparison, compare
 from shardax.shown import Shown
 from shardax.text import printable, suggestion
+
+
+class LeftOut(NamedTuple):
+    """The keys that no parameter takes. `unread` are arrays without a view that the user has not ignored."""
+
+    ignored: tuple[str, ...]
+    skipped: tuple[str, ...]
+    carried: tuple[str, ...]
+    unread: tuple[str, ...]
 
 
 class Plan(Shown, Mapping[str, Entry]):
@@ -35,6 +49,7 @@ class Plan(Shown, Mapping[str, Entry]):
         checkpoint: The source.
         ignored: Its keys that `ignore` left out.
         skipped: PyTorch's counters, which `torch_rules` knows that no Flax layer has. An export copies them.
+        carried: Those of `ignored` that an export copies too, such as the vision tower of a built-in model.
     """
 
     def __init__(
@@ -42,14 +57,19 @@ class Plan(Shown, Mapping[str, Entry]):
         entries: Sequence[Entry],
         rebuild: Rebuild,
         checkpoint: Checkpoint,
-        ignored: tuple[str, ...],
-        skipped: tuple[str, ...],
+        left_out: LeftOut,
         make: Callable[[], Any] | None,
         order: Callable[[str], Any] | None,
     ) -> None:
-        self.checkpoint, self.ignored, self.skipped = checkpoint, ignored, skipped
-        self._entries, self._rebuild, self._make = entries, rebuild, make
-        self._read_counters: dict[str, np.ndarray] = {}
+        self.checkpoint = checkpoint
+        self.ignored = left_out.ignored
+        self.skipped = left_out.skipped
+        self.carried = left_out.carried
+        self._unread = left_out.unread
+        self._entries = entries
+        self._rebuild = rebuild
+        self._make = make
+        self._read_counters: dict[str, View] = {}
         self._ordered = entries if order is None else sorted(entries, key=lambda entry: order(entry.path))
 
     @property
@@ -112,6 +132,7 @@ class Plan(Shown, Mapping[str, Entry]):
         *,
         dtype: Any = None,
         kept: Literal["write", "omit"] | None = None,
+        copy: str | Sequence[str] | None = None,
         scheme: SchemeName | None = None,
         files: Mapping[str, bytes | os.PathLike[str]] | None = None,
         shard_bytes: int = SHARD_BYTES,
@@ -123,21 +144,27 @@ class Plan(Shown, Mapping[str, Entry]):
 
         Args:
             tree: The parameters. Packed weights stay packed; to write them dense, pass `sx.dequantize(tree)`.
-            folder: Local, or under s3:// or gs://. Weights that it holds are replaced, and other files stay.
-            dtype: The dtype of dense floating-point tensors; by default the source's.
+            folder: Local, or under s3:// or gs://. A model that it holds is replaced, and other files stay.
+            dtype: Of dense floating-point tensors. None never rounds: it takes the source's dtypes if they
+                hold the tree's values exactly, and the tree's otherwise.
             kept: What to do with parameters that kept their initial value. "omit" leaves them out. "write"
                 stores them under their paths, or under the key in `first_of(key(...), keep())`.
+            copy: Globs of the `ignored` keys to copy from the source. By default they are the `carried` ones.
             scheme: Of the packed weights: "compressed-tensors", which transformers and vLLM read, for `Int4` and
                 `Int8`, or "mlx" for `Affine` and `MXFP4`. By default the source's, or else their format's.
             files: More files to publish with the weights, beside the source's config, tokenizer and code.
             shard_bytes: The size at which a new file is started.
             progress: As for `load`.
         """
+        keys = self.carried if copy is None else matching_keys(self.ignored, copy, "copy", "the ignored keys")
 
         def inverted() -> Inverse:
-            return invert(self._ordered, self.checkpoint, self._counters(), tree, dtype, kept, scheme)
+            return self._inverse(
+                tree, readable_views(self.checkpoint, keys, "`copy=()`"), dtype, kept, scheme
+            )
 
         exporter.write(inverted, folder, files, shard_bytes, progress)
+        follow_export(self.checkpoint, keys, folder)
 
     def compare(
         self, tree: Any, run: Callable[[Any], Any], recorded: Any, *, tolerance: float = 1e-3
@@ -199,10 +226,20 @@ class Plan(Shown, Mapping[str, Entry]):
     def _device_costs(self) -> tuple[Any, Any]:
         return costs.device_bytes(self._entries)
 
-    def _counters(self) -> dict[str, np.ndarray]:
-        self._read_counters = self._read_counters or {
-            key: np.asarray(self.checkpoint[key]) for key in self.skipped
-        }
+    def _inverse(
+        self, tree: Any, copied: Mapping[str, View], dtype: Any, kept: str | None, scheme: str | None
+    ) -> Inverse:
+        """Describes the export of `tree`, with the `copied` entries beside it."""
+        check_all_read(self.checkpoint, self._unread)
+        return invert(
+            self._ordered, self.checkpoint, {**self._counters(), **copied}, tree, dtype, kept, scheme
+        )
+
+    def _counters(self) -> dict[str, View]:
+        """Reads the `skipped` tensors, once."""
+        for key in self.skipped:
+            if key not in self._read_counters:
+                self._read_counters[key] = ArrayTensor(key, np.asarray(self.checkpoint[key]), Meter())
         return self._read_counters
 
     def _initial_values(self) -> dict[str, Any]:

@@ -80,7 +80,9 @@ class Unmatched:
         for index, one in enumerate(self.missing):
             leaf, keys, name = one.leaf, one.keys, self.checkpoint.name
             more = f" and {len(keys) - 2} more" if len(keys) > 2 else ""
-            if one.rule is None:
+            if keys[0] in self.checkpoint.unread:
+                lack = f"needs {keys[0]!r}, which cannot be read from {name}: it is {self.checkpoint.unread[keys[0]]}"
+            elif one.rule is None:
                 lack = f"has no rule, and {name} has no such key"
             elif keys[0] in self.ignored:
                 lack = f"needs {keys[0]!r}, but `ignore` leaves that key out"
@@ -124,7 +126,7 @@ def warn_of_unused_rules(table: RuleTable, leaves: Sequence[Leaf]) -> None:
 def warn_of_unmatched_ignore(globs: Iterable[str], checkpoint: Checkpoint) -> None:
     """For each of the user's globs that leaves out nothing."""
     for glob in globs:
-        if Globs({glob: True}).get(checkpoint) is None:
+        if Globs({glob: True}).get([*checkpoint, *checkpoint.unread]) is None:
             _warn(f"{glob!r} in `ignore` matches no key of {checkpoint.name}.{suggestion(glob, checkpoint)}")
 
 

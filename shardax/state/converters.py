@@ -44,12 +44,15 @@ def to_orbax(
             done += nbytes
             report(done, str(path))
 
-        leaves: dict[str, Any] = dict(source.strings) if isinstance(source, DescribedCheckpoint) else {}
+        scalars = source.scalars
+        leaves: dict[str, Any] = {
+            key: scalars.pop(key) for key in list(scalars) if isinstance(scalars[key], str)
+        }
         for key, held in parts.items():
             leaves |= {
                 joined(key or VALUE, name): snapshot_of(part, key, advance) for name, part in held.items()
             }
-        manifest = manifest_of(_described(source, key, view) for key, view in views.items())
+        manifest = manifest_of([_described(source, key, view) for key, view in views.items()], scalars)
         save_stored(path, lambda: ocp.args.PyTreeSave(_nested(leaves), custom_metadata=manifest), overwrite)
 
 

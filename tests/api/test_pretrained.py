@@ -46,22 +46,13 @@ def saved_config(folder):
     return json.loads((folder / "config.json").read_text())
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if not name.endswith("_vl")])
+@pytest.mark.parametrize("name", NAMES)
 def test_a_flat_model_is_saved_bit_for_bit(name, tmp_path):
     model = sx.load_pretrained(FOLDER / name, mesh=mesh_of(fsdp=3), layouts=sx.Flat("fsdp"))
     assert model.dtype == jnp.bfloat16
     assert sx.save_pretrained(model, tmp_path) == ()
     assert_same_tensors(tensors_in(tmp_path), tensors_of(name))
     assert saved_config(tmp_path) == config_of(name)
-
-
-def test_a_vision_tower_is_skipped_and_both_the_plan_and_the_export_say_so(tmp_path):
-    name = "qwen3_5_moe_vl"
-    vision = {key for key in tensors_of(name) if ".visual." in key}
-    assert vision and set(sx.models.plan(sx.open(FOLDER / name)).ignored) == vision
-    with pytest.warns(ShardaxWarning, match=f"{len(vision)} tensors"):
-        assert set(sx.save_pretrained(loaded(name), tmp_path)) == vision
-    assert_same_tensors(tensors_in(tmp_path), {k: v for k, v in tensors_of(name).items() if k not in vision})
 
 
 def test_tokenizer_files_are_saved_even_if_the_source_is_gone(tmp_path):
@@ -114,7 +105,7 @@ def test_quantizing_on_load_and_afterwards_agree_and_survive_saving(format, tmp_
     assert_same_weights(
         model, sx.quantize(sx.load_pretrained(FOLDER / "granitemoe"), {"*.down_proj": None, "*": format})
     )
-    unread = pytest.warns(ShardaxWarning, match="4 weights.*are written dense")
+    unread = pytest.warns(ShardaxWarning, match="5 weights.*are written dense")
     with unread if format == sx.Int8() else contextlib.nullcontext():
         sx.save_pretrained(model, tmp_path)
     again = sx.load_pretrained(tmp_path)
@@ -125,16 +116,14 @@ def test_quantizing_on_load_and_afterwards_agree_and_survive_saving(format, tmp_
 def test_fused_experts_that_were_quantized_here_are_saved_as_their_scheme_can_name_them(
     format, experts, tmp_path
 ):
-    model = sx.load_pretrained(FOLDER / "qwen3_5_moe_vl", quantize={"*.gate": None, "*": format})
-    with pytest.warns(ShardaxWarning, match="visual"):
-        sx.save_pretrained(model, tmp_path)
+    model = sx.load_pretrained(FOLDER / "qwen3_5_moe_vl", quantize={"*_proj": format})
+    sx.save_pretrained(model, tmp_path)
     description = sx.models.describe(sx.open(tmp_path))
     assert (description.form.experts, description.architecture) == (experts, model.architecture)
     assert_same_weights(sx.load_pretrained(tmp_path), model)
 
 
 @pytest.mark.peers
-@pytest.mark.filterwarnings("ignore:.*no part of the text model")
 @pytest.mark.parametrize("name", ["qwen3_5_moe_vl", "mixtral"])
 def test_mlx_lm_runs_experts_that_were_quantized_here(name, tmp_path):
     model, tokens = sx.quantize(loaded(name), AFFINE), expected(name)["tokens"]
@@ -187,7 +176,7 @@ def test_a_true_tie_is_one_parameter_after_export_too(stored, tmp_path):
     model = load(written(tmp_path / "in", config_of("llama_tied"), tensors))
     assert_same_weights(model, loaded("llama_tied"))
     assert sx.save_pretrained(model, tmp_path / "out") == stored[1:]
-    assert tensors_in(tmp_path / "out").keys() & {EMBEDDING, HEAD} == {stored[0]}
+    assert tensors_in(tmp_path / "out").keys() & {EMBEDDING, HEAD} == {EMBEDDING}
 
 
 def test_a_head_that_differs_from_its_tied_embedding_is_kept(tmp_path):

@@ -1,6 +1,5 @@
 """PyTorch's, DeepSpeed's, NumPy's and Flax's files, as those tools wrote them."""
 
-import contextlib
 import json
 import pickle
 import shutil
@@ -16,7 +15,7 @@ import pytest
 from flax import serialization
 
 import shardax as sx
-from shardax.errors import CheckpointError, ShapeMismatchError, ShardaxWarning
+from shardax.errors import CheckpointError, ShapeMismatchError
 from shardax.io.formats.pytorch.inert_pickle import unpickled
 from shardax.io.transfer.read_path import read_box
 from tests.files import numbered, saved, stored
@@ -52,9 +51,7 @@ def test_a_container_opens_without_payload_and_loads_into_flat_shards_and_export
         plan = sx.plan(like, checkpoint, mesh=mesh_of(x=5), layouts=sx.Flat("x"))
         tree = plan.load()
         assert_same(values(tree), expected)
-        unchecked = name == "fsdp2_safetensors"
-        with pytest.warns(ShardaxWarning, match="end with rank 2") if unchecked else contextlib.nullcontext():
-            sx.export(checkpoint, tmp_path)
+        sx.export(checkpoint, tmp_path, ranks=3 if name == "fsdp2_safetensors" else None)
     assert_same(values(tmp_path), expected)
     assert sorted(stored(tmp_path)) == sorted(expected)
 
@@ -77,16 +74,32 @@ def test_tied_tensors_are_one_view_and_a_view_reads_only_its_own_stretch():
     assert checkpoint.bytes_read == 2 * 10 * 4
 
 
-def test_tensors_that_are_not_plain_are_left_out_with_a_warning():
-    with pytest.warns(ShardaxWarning, match="3 entries.*'sparse'.*'meta'.*'negated'"):
-        assert list(sx.open(FIXTURES / "odd.pt")) == ["dense"]
+def test_tensors_that_are_not_plain_stop_a_conversion_unless_they_are_ignored(tmp_path):
+    checkpoint = sx.open(FIXTURES / "odd.pt")
+    assert (list(checkpoint), list(checkpoint.unread)) == (["dense"], ["sparse", "meta", "negated"])
+    with pytest.raises(sx.errors.MissingSourceError, match="it is a sparse tensor"):
+        checkpoint["sparse"]
+    plan = sx.plan({"dense": checkpoint["dense"].load()}, checkpoint)
+    for write in (lambda: sx.export(checkpoint, tmp_path), lambda: plan.export(plan.load(), tmp_path)):
+        with pytest.raises(sx.errors.ExportError, match="3 entries.*'sparse'.*`ignore`"):
+            write()
+    assert not list(tmp_path.iterdir())
+    sx.export(checkpoint, tmp_path, ignore=list(checkpoint.unread))
+    assert list(sx.open(tmp_path)) == ["dense"]
 
 
 @pytest.mark.parametrize("protocol", [2, 5])
-def test_numpy_arrays_that_may_be_weights_are_not_dropped_silently(tmp_path, protocol):
-    pickled = pickle.dumps({"w": numbered(2, 3), "rng": np.arange(4, dtype=np.uint32)}, protocol)
-    with pytest.warns(ShardaxWarning, match="1 entries.*'w' .a pickled NumPy array"):
-        sx.open(archive(tmp_path / "model.pt", pickled))
+def test_numpy_arrays_and_numbers_in_a_pickle_are_accounted_for(tmp_path, protocol):
+    saved = {
+        "w": numbered(2, 3),
+        "rng": np.arange(4),
+        "step": 7,
+        "best": np.float64(0.5),
+        "run": {"betas": (0.9, 1)},
+    }
+    checkpoint = sx.open(archive(tmp_path / "model.pt", pickle.dumps(saved, protocol)))
+    assert checkpoint.unread == dict.fromkeys(("w", "rng"), "a pickled NumPy array")
+    assert checkpoint.scalars == {"step": 7, "best": 0.5, "run.betas": [0.9, 1]}
 
 
 def test_tensors_under_keys_that_are_objects_are_named_by_position(tmp_path):
@@ -268,8 +281,8 @@ ARRAYS = {
 @pytest.mark.parametrize("write", [np.savez, np.savez_compressed])
 def test_npz_gives_what_numpy_saved(tmp_path, write):
     write(tmp_path / "a.npz", **ARRAYS, big_endian=numbered(4).astype(">f4"), names=np.array(["x"]))
-    with pytest.warns(ShardaxWarning, match="'names'"):
-        checkpoint = sx.open(tmp_path / "a.npz")
+    checkpoint = sx.open(tmp_path / "a.npz")
+    assert list(checkpoint.unread) == ["names"]
     assert checkpoint.bytes_read == 0
     assert_same(values(checkpoint), ARRAYS | {"big_endian": numbered(4)})
     np.testing.assert_array_equal(checkpoint["a.b"].T.load(jax.P("x"), mesh_of(x=4)), ARRAYS["a.b"].T)

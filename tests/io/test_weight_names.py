@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 import shardax as sx
-from shardax.errors import CheckpointError, ShardaxWarning
+from shardax import errors
+from shardax.errors import CheckpointError
 from tests.cli.test_commands import run
 from tests.files import numbered, saved
 
@@ -85,11 +86,21 @@ def test_a_conversion_and_an_export_in_place_keep_the_names(tmp_path, weights, s
     assert first_of(tmp_path / "a" / weights) == 2
 
 
-def test_an_export_warns_of_a_variant_that_it_leaves_behind(tmp_path):
-    saved(tmp_path, {"w": W}, f"{UNET}.fp16.safetensors")
-    with pytest.warns(ShardaxWarning, match=f"also holds {UNET}.fp16.safetensors"):
+@pytest.mark.parametrize(
+    "name",
+    ["model.fp16.safetensors", "pytorch_model.bin", "adapter_model.safetensors", "consolidated.safetensors"],
+)
+def test_an_export_refuses_to_leave_older_weights_beside_it(tmp_path, name):
+    saved(tmp_path, {"w": W}, name)
+    with pytest.raises(errors.ExportError, match=f"also holds {name}"):
         sx.export({"w": W + 1}, tmp_path)
-    assert first_of(tmp_path / f"{UNET}.safetensors") == 2
+    assert os.listdir(tmp_path) == [name]
+
+
+def test_a_folders_own_weights_are_converted_in_place_beside_its_variants(tmp_path):
+    saved(tmp_path, {"w": W}, "model.fp16.safetensors")
+    sx.export(saved(tmp_path, {"w": W}), tmp_path, dtype="bfloat16")
+    assert sx.open(tmp_path)["w"].dtype.name == "bfloat16"
 
 
 @pytest.mark.parametrize("name", ["out.gguf", "out.pt", "out.safetensors", "out.NPZ"])

@@ -37,7 +37,6 @@ slow = pytest.mark.slow
 DEFAULTS = json.loads((FOLDER / "defaults.json").read_text())
 OWN_LAYERS = ["gemma4", "gemma4_moe_vl", "gpt_oss", "deepseek_v3"]
 AXES = sx.Axes(heads="tp", mlp="tp", experts="ep")
-without_the_tower = pytest.mark.filterwarnings("ignore:.*no part of the text model")
 
 
 def architecture_of(config):
@@ -178,7 +177,6 @@ def test_experts_in_mxfp4_stay_packed_and_go_back_as_published_or_dense(tmp_path
 
 
 @slow
-@without_the_tower
 @pytest.mark.parametrize("name", [*OWN_LAYERS, "mxfp4"])
 def test_a_model_that_was_quantized_here_is_exported_and_comes_back(name, tmp_path):
     source = in_mxfp4(tmp_path / "source")[0] if name == "mxfp4" else FOLDER / name
@@ -260,16 +258,7 @@ def test_a_part_that_cannot_say_what_it_keeps_is_refused():
         sx.models.Layer(dense, dense)
 
 
-def test_a_program_may_still_register_its_own_family_under_a_name_that_is_now_built_in(monkeypatch):
-    monkeypatch.setattr(catalog, "_FAMILIES", dict(catalog._FAMILIES))
-    sx.models.register("granite", sx.models.registered("llama"))
-    assert sx.models.registered("granite") is sx.models.registered("llama")
-    with pytest.raises(ConfigError, match="registered already"):
-        sx.models.register("granite", sx.models.registered("qwen2"))
-
-
 @pytest.mark.peers
-@without_the_tower
 @pytest.mark.parametrize("name", [*NEWER, "mxfp4"])
 def test_peft_loads_the_adapter_and_transformers_the_merged_export(name, tmp_path):
     source = in_mxfp4(tmp_path / "source")[0] if name == "mxfp4" else FOLDER / name

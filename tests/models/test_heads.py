@@ -57,7 +57,6 @@ def test_a_vocabulary_that_no_longer_divides_is_replicated_with_a_warning():
     "name",
     ["llama", *(pytest.param(name, marks=slow) for name in ("llama_tied", "llama_mlx", "qwen3_5_moe_vl"))],
 )
-@pytest.mark.filterwarnings("ignore:.*no part of the text model")
 def test_both_changes_survive_an_export(name, tmp_path):
     tokens = expected(name)["tokens"].copy()
     tokens[0, 3] = 300

@@ -69,7 +69,8 @@ def test_shards_are_indexed_and_aligned(tmp_path):
     sx.export(source, tmp_path / "out", shard_bytes=100)
     index = json.loads((tmp_path / "out/model.safetensors.index.json").read_text())
     first, second = "model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"
-    assert index == {"metadata": {"total_size": 271}, "weight_map": {"a": first, "b": first, "c": second}}
+    assert index["metadata"]["total_size"] == 271
+    assert index["weight_map"] == {"a": first, "b": first, "c": second}
     assert all(
         view.tensors[0].byte_range[0] % view.dtype.itemsize == 0
         for view in sx.open(tmp_path / "out").values()

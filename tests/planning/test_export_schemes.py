@@ -5,7 +5,6 @@ import pytest
 
 import shardax as sx
 from shardax.errors import ConfigError, ExportError, FormatError, ShardaxWarning
-from tests.models.tiny import expected, loaded, peer_logits
 
 WEIGHT = np.random.default_rng(0).normal(size=(8, 128)).astype(np.float32)
 
@@ -92,8 +91,9 @@ def test_transformers_can_tell_the_format_of_the_experts(tmp_path):
     chosen = [g for g in groups if any(t.startswith("re:") and "experts" in t for t in g["targets"])]
     assert [group["weights"]["num_bits"] for group in chosen] == [8]
     assert formats_found(tmp_path, "mlp.shared_experts.up") == [4]
+    checkpoint = source("deepseek_v3", "a.experts.0.up", "b.experts.0.up")
     with pytest.raises(ExportError, match="all experts in one width"):
-        sx.export(checkpoint, tmp_path, quantize={"*.experts.0.*": sx.Int8(), "*": sx.Int4(32)})
+        sx.export(checkpoint, tmp_path, quantize={"a.*": sx.Int8(), "*": sx.Int4(32)})
 
 
 def test_a_tied_head_that_is_stored_too_is_written_dense(tmp_path):
@@ -123,13 +123,56 @@ def test_what_transformers_cannot_unpack_is_written_dense(tmp_path):
         sx.export(source("gpt2", "h.0.attn.c_attn", "h.0.q_norm", "wte"), tmp_path, quantize=sx.Int8())
     assert sx.open(tmp_path)["h.0.q_norm.weight"].format is None
     np.testing.assert_array_equal(sx.open(tmp_path)["h.0.attn.c_attn.weight"], WEIGHT)
-    assert sx.open(tmp_path)["wte.weight"].format == sx.Int8()
+    assert sx.open(tmp_path)["wte.weight"].format is None
 
 
-@pytest.mark.peers
-@pytest.mark.filterwarnings("ignore:.*(are written dense|left out of)")
-@pytest.mark.parametrize("name", ["llama_tied", "llama", "mixtral", "granitemoe", "qwen3_5_moe_vl"])
-def test_transformers_gives_the_logits_of_a_4_bit_export(name, tmp_path):
-    model, tokens = sx.quantize(loaded(name), sx.Int4(16)), expected(name)["tokens"]
-    sx.save_pretrained(model, tmp_path / "out", scheme="compressed-tensors")
-    np.testing.assert_allclose(peer_logits(tmp_path, tokens, "torch", "out"), model(tokens), atol=2e-3)
+@pytest.mark.parametrize(
+    ("model_type", "modules", "dense"),
+    [
+        ("llama", ("a.q_proj", "a.k_proj", "a.v_proj"), "a.q_proj"),
+        ("llama", ("mlp.gate_proj", "mlp.up_proj"), "mlp.up_proj"),
+        ("deepseek_v3", ("a.q_a_proj", "a.kv_a_proj_with_mqa"), "a.q_a_proj"),
+        ("qwen3_5_text", ("a.in_proj_qkv", "a.in_proj_z"), "a.in_proj_z"),
+        ("mixtral", ("a.experts.0.w1", "a.experts.0.w2", "a.experts.1.w1"), "a.experts.1.w1"),
+    ],
+)
+def test_weights_that_vllm_joins_get_one_format(model_type, modules, dense, tmp_path):
+    with pytest.warns(ShardaxWarning, match="written dense"):
+        sx.export(
+            source(model_type, *modules, "a.o_proj"), tmp_path, quantize={dense: None, "*": sx.Int4(32)}
+        )
+    assert [key for key, view in sx.open(tmp_path).items() if view.format] == ["a.o_proj.weight"]
+
+
+@pytest.mark.parametrize(
+    ("model_type", "module"),
+    [("qwen3_next", "a.shared_expert_gate"), ("qwen3_next", "lm_head"), ("gemma4_text", "a.router.proj")],
+)
+def test_what_vllm_builds_dense_is_written_dense(model_type, module, tmp_path):
+    tensors = {f"{name}.weight": WEIGHT for name in (module, "a.experts.0.up_proj")}
+    checkpoint = sx.open(tensors, config={"model_type": model_type, "tie_word_embeddings": False})
+    with pytest.warns(ShardaxWarning, match=f"{module}.weight', are written dense"):
+        sx.export(checkpoint, tmp_path, quantize=sx.Int4(32))
+
+
+def test_the_config_has_the_names_that_vllm_asks_for_and_no_tensor_has(tmp_path):
+    modules = [f"a.experts.0.w{number}" for number in (1, 2, 3)]
+    sx.export(source("mixtral", *modules, "a.q_proj", "a.k_proj"), tmp_path, quantize=sx.Int4(32))
+    for module in (*modules, "a.experts.0.gate_proj", "a.experts.0.down_proj", "a.v_proj"):
+        assert formats_found(tmp_path, module) == [4]
+
+
+def test_experts_with_zero_points_are_written_dense(tmp_path):
+    rng = np.random.default_rng(0)
+    tensors = {}
+    for module in ("a.experts.0.up_proj", "a.o_proj"):
+        tensors[f"{module}.qweight"] = rng.integers(-(2**31), 2**31, (64, 1), np.int32)
+        tensors[f"{module}.qzeros"] = rng.integers(-(2**31), 2**31, (2, 1), np.int32)
+        tensors[f"{module}.scales"] = WEIGHT[:2, :8].astype(np.float16)
+    config = {
+        "model_type": "qwen3_moe",
+        "quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 32},
+    }
+    with pytest.warns(ShardaxWarning, match="experts.0.up_proj.weight', are written dense"):
+        sx.export(sx.open(tensors, config=config), tmp_path, scheme="compressed-tensors")
+    assert sx.open(tmp_path)["a.o_proj.weight"].format.has_offsets

@@ -19,7 +19,7 @@ from shardax.io.formats.pytorch import dcp, dcp_safetensors, torch_file, zero
 from shardax.io.formats.safetensors import reader
 from shardax.io.formats.weight_names import SUFFIXES, entry_file, folders_of_weights
 from shardax.io.schemes.registry import settings_beside, settings_in, with_packed_entries
-from shardax.io.views.checkpoint import Checkpoint, OpenEndedViews, files_of
+from shardax.io.views.checkpoint import Checkpoint, extras_of, files_of
 from shardax.io.views.view import View
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(/\w.*)?")
@@ -176,8 +176,7 @@ def open_folder(
         **files_of(beside),
     )
     checkpoint._entry = entry
-    if isinstance(views, OpenEndedViews):
-        checkpoint._if_short = views.if_short
+    checkpoint._extras = extras_of(views)
     return checkpoint
 
 

@@ -13,6 +13,7 @@ from shardax.io.files.file import File, Meter
 from shardax.io.files.folder import Folder
 from shardax.io.formats import indexes
 from shardax.io.formats.header_stream import HeaderStream, damage_named, shape_of, size_of
+from shardax.io.views.checkpoint import Entries, Extras
 from shardax.io.views.tensors import FileTensor
 from shardax.io.views.view import View, concatenate
 from shardax.limits import MAX_JSON_BYTES, MAX_NESTING
@@ -64,7 +65,9 @@ def read(folder: Folder, only: str | None) -> dict[str, View]:
                 f"{file.name} only names {len(elsewhere)} of its arrays, such as {elsewhere[0]!r}. It is part "
                 "of an old Orbax or Flax checkpoint: open the folder that holds it and those arrays."
             )
-        return {key: leaf for key, leaf in leaves.items() if isinstance(leaf, View)}
+        views = {key: leaf for key, leaf in leaves.items() if isinstance(leaf, View)}
+        scalars = {key: leaf for key, leaf in leaves.items() if isinstance(leaf, int | float | str)}
+        return Entries(views, Extras(read_scalars=lambda: scalars))
 
     return indexes.tensors_in(folder, str(only), of_file)
 

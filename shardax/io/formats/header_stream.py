@@ -5,14 +5,13 @@ import math
 import os
 import reprlib
 import struct
-import warnings
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from shardax.errors import CheckpointError, ShardaxError, ShardaxWarning
+from shardax.errors import CheckpointError, ShardaxError
 from shardax.geometry.box import MAX_ELEMENTS, Shape
 from shardax.io.files.file import File
 from shardax.io.files.folder import Folder
@@ -133,15 +132,3 @@ def each(function: Callable[[Item], Result], items: Sequence[Item], remote: bool
         return list(map(function, items))
     with ThreadPoolExecutor(_THREADS) as pool:
         return list(pool.map(function, items))
-
-
-def warn_left_out(name: str, causes: Mapping[str, str]) -> None:
-    """Tells of the tensors that are in a file but not in its checkpoint."""
-    if causes:
-        listed = ", ".join(f"{key!r} ({cause})" for key, cause in list(causes.items())[:3])
-        warnings.warn(
-            f"{len(causes)} entries of {name} are of kinds that shardax does not read, and are left out: "
-            f"{listed}{' and others' * (len(causes) > 3)}. Save them as plain dense arrays.",
-            ShardaxWarning,
-            stacklevel=2,
-        )

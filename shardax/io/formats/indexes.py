@@ -6,6 +6,7 @@ from shardax.errors import CheckpointError
 from shardax.io.files.disk import LocalFolder
 from shardax.io.files.folder import Folder, is_inside
 from shardax.io.formats.header_stream import each
+from shardax.io.views.checkpoint import Entries, Extras
 from shardax.io.views.view import View
 
 FileReader = Callable[[str], dict[str, View]]
@@ -49,6 +50,7 @@ def merged(
     """The tensors of several files, and the file of each. Only the map can settle a key that is in two."""
     views: dict[str, View] = {}
     holders: dict[str, str] = {}
+    extras = Extras()
     for name, found in zip(names, each(read, names, not isinstance(folder, LocalFolder)), strict=True):
         for key in found.keys() & views.keys():
             if key not in weight_map:
@@ -60,4 +62,6 @@ def merged(
                 del found[key]
         views |= found
         holders |= dict.fromkeys(found, name)
-    return views, holders
+        if isinstance(found, Entries):
+            extras = found.extras.over(extras)
+    return Entries(views, extras), holders

@@ -113,7 +113,6 @@ class DescribedCheckpoint(Checkpoint):
     """A checkpoint that knows more than its entries' values, so that a conversion can keep that."""
 
     descriptions: Mapping[str, LeafInfo] = MappingProxyType({})
-    strings: Mapping[str, str] = MappingProxyType({})
     save_id: str | None = None
 
 

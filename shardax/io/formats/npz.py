@@ -8,9 +8,10 @@ import numpy as np
 
 from shardax.io.files.file import Meter
 from shardax.io.files.folder import Folder
-from shardax.io.formats.header_stream import damage_named, each, shape_of, size_of, warn_left_out
+from shardax.io.formats.header_stream import damage_named, each, shape_of, size_of
 from shardax.io.formats.zip_members import SIGNATURE, ZipMember, members_of
 from shardax.io.views import steps
+from shardax.io.views.checkpoint import Entries, Extras
 from shardax.io.views.view import Mapped, View
 
 _LONGEST_HEADER = 12 + 10_000  # NumPy's own limit
@@ -27,15 +28,15 @@ def matches(folder: Folder, only: str | None) -> bool:
     return start.startswith(SIGNATURE) and (name.endswith(b".npy") or only.endswith(".npz"))
 
 
-def read(folder: Folder, only: str | None) -> dict[str, View]:
+def read(folder: Folder, only: str | None) -> Entries:
     """Each array of numbers, under its name in the archive."""
     file = folder.file(str(only))
     with damage_named(file.name, "an npz file"):
         members = {name[:-4]: member for name, member in members_of(file).items() if name.endswith(".npy")}
         found = each(lambda key: _array(key, members[key], folder.meter), list(members), file.remote)
     arrays = dict(zip(members, found, strict=True))
-    warn_left_out(file.name, {key: cause for key, cause in arrays.items() if isinstance(cause, str)})
-    return {key: view for key, view in arrays.items() if isinstance(view, View)}
+    views = {key: view for key, view in arrays.items() if isinstance(view, View)}
+    return Entries(views, Extras({key: kind for key, kind in arrays.items() if isinstance(kind, str)}))
 
 
 def _array(key: str, member: ZipMember, meter: Meter) -> View | str:
@@ -43,7 +44,7 @@ def _array(key: str, member: ZipMember, meter: Meter) -> View | str:
     header = io.BytesIO(member.head(_LONGEST_HEADER))
     version = np.lib.format.read_magic(header)[0]
     if version not in _HEADER_READERS:
-        return f"version {version} of .npy"
+        return f"in version {version} of .npy"
     try:
         shape, fortran_order, dtype = _HEADER_READERS[version](header)
     except (SyntaxError, tokenize.TokenError, RecursionError, MemoryError):
@@ -51,7 +52,7 @@ def _array(key: str, member: ZipMember, meter: Meter) -> View | str:
     if dtype == np.dtype("V2"):  # all that NumPy writes of bfloat16, the one such type of that size
         dtype = np.dtype(ml_dtypes.bfloat16)
     elif dtype.kind not in "biufc":
-        return "pickled objects" if dtype.hasobject else f"dtype {dtype}"
+        return "an array of pickled objects" if dtype.hasobject else f"an array of the dtype {dtype}"
     size_of(shape := shape_of(shape, f"the shape of {key!r}"), repr(key))
     view: View = member.tensor(
         key, shape[::-1] if fortran_order else shape, dtype.newbyteorder("="), header.tell(), meter

@@ -14,6 +14,8 @@ _ALWAYS_WEIGHTS = (".safetensors", ".gguf", ".ckpt", ".distcp", "_model_states.p
 
 MODEL, DIFFUSERS, ADAPTER = "model", "diffusion_pytorch_model", "adapter_model"
 
+MLX_ADAPTER = "adapters.safetensors"
+
 OLD_DRAFTS = ".shardax-export-"
 """How version 0.1 named its drafts. One that was killed while it switched has its index point into one."""
 

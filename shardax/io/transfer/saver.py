@@ -53,6 +53,11 @@ class Group:
     overlaps: bool
     writer: int | None = None
 
+    @property
+    def is_copied(self) -> bool:
+        """Whether it is filled from another checkpoint, and not from arrays."""
+        return isinstance(self.members[0].array, View)
+
     @functools.cached_property
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in {t for member in self.members for t in member.view.tensors})
@@ -62,9 +67,9 @@ def save(groups: Sequence[Group], write: Write, report: Report) -> None:
     """Writes the groups. Every process must call it, with the same groups."""
     count, me = distributed.process_count(), distributed.process_index()
     sources = [member.array for group in groups for member in group.members if isinstance(member.array, View)]
-    if count > 1 and not sources:
+    if count > 1 and not all(group.is_copied for group in groups):
         groups = _with_one_copy(groups)
-    routed = {group: None for group in groups if count > 1 and not sources and _needs_routes(group)}
+    routed = {group: None for group in groups if count > 1 and not group.is_copied and _needs_routes(group)}
     done = checked = 0
 
     def advance(nbytes: int, path: str) -> None:
@@ -78,7 +83,7 @@ def save(groups: Sequence[Group], write: Write, report: Report) -> None:
                 checked = 0
                 distributed.barrier()
             finish = functools.partial(advance, group.nbytes, group.members[0].path)
-            if not sources:
+            if not group.is_copied:
                 pipeline.make_room(group.nbytes // count)
                 pipeline.start(_write_tasks(group, _held_copies(group), write), group.nbytes // count, finish)
             elif me == (number % count if group.writer is None else group.writer):
@@ -90,7 +95,7 @@ def save(groups: Sequence[Group], write: Write, report: Report) -> None:
 
 def _with_one_copy(groups: Sequence[Group]) -> list[Group]:
     """Of an array that every process has whole on a mesh of its own, only the first one's copy is written."""
-    members = [member for group in groups for member in group.members]
+    members = [member for group in groups if not group.is_copied for member in group.members]
     whole = [getattr(buffer_of(member.array), "is_fully_addressable", True) for member in members]
     spare = set(itertools.compress(members, distributed.holds_everywhere(whole)))
     if distributed.process_index() == 0:

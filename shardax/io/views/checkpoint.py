@@ -1,6 +1,7 @@
 """One interface over every kind of checkpoint."""
 
 import copy
+import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -11,13 +12,47 @@ from shardax.io.views.view import View
 from shardax.shown import Shown
 from shardax.text import suggestion
 
+Scalar = bool | int | float | str | list[Any]
+"""A value that is no tensor, such as a step count, a name or a list of numbers."""
 
-class OpenEndedViews(dict[str, View]):
-    """Views from files that do not say how far a tensor reaches. `if_short` tells the user what may be missing."""
 
-    def __init__(self, views: Mapping[str, View], if_short: str) -> None:
+@dataclasses.dataclass(frozen=True)
+class Extras:
+    """What files hold or say beside their tensors.
+
+    Attributes:
+        unread: The kind of each array that cannot be read, by key.
+        read_scalars: Reads the numbers and strings, by key.
+        ranks: For files that do not say how many ranks wrote them, the number that are there.
+        if_short: For those, what may be missing.
+    """
+
+    unread: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    read_scalars: Callable[[], Mapping[str, Scalar]] = dict
+    ranks: int | None = None
+    if_short: str = ""
+
+    def over(self, base: "Extras") -> "Extras":
+        """Joins those of two sources. These take precedence."""
+        return Extras(
+            {**base.unread, **self.unread},
+            lambda: {**base.read_scalars(), **self.read_scalars()},
+            self.ranks or base.ranks,
+            self.if_short or base.if_short,
+        )
+
+
+class Entries(dict[str, View]):
+    """The views of some files by key, with their `extras`."""
+
+    def __init__(self, views: Mapping[str, View], extras: Extras) -> None:
         super().__init__(views)
-        self.if_short = if_short
+        self.extras = extras
+
+
+def extras_of(views: Mapping[str, View]) -> Extras:
+    """Returns what a format's reader found beside `views`."""
+    return views.extras if isinstance(views, Entries) else Extras()
 
 
 class Checkpoint(Shown, Mapping[str, View]):
@@ -45,9 +80,19 @@ class Checkpoint(Shown, Mapping[str, View]):
         self._views = dict(views)
         self._meters = tuple(dict.fromkeys(meters))
         self._side_file, self._side_names = side_file, side_names
-        self._carried: Mapping[str, bytes] | None = None  # the side files, if they were read in advance
+        self._side_files: Mapping[str, bytes] | None = None  # if they were read in advance
         self._entry: str | None = None  # the file or index that its readers start from
-        self._if_short = ""  # as in `OpenEndedViews`
+        self._extras = Extras()
+
+    @property
+    def scalars(self) -> dict[str, Scalar]:
+        """The numbers and strings that were saved beside the tensors, such as a step count, by key."""
+        return dict(self._extras.read_scalars())
+
+    @property
+    def unread(self) -> dict[str, str]:
+        """The kind of each stored array that has no view, such as a sparse tensor, by key."""
+        return dict(self._extras.unread)
 
     @property
     def bytes_read(self) -> int:
@@ -73,6 +118,11 @@ class Checkpoint(Shown, Mapping[str, View]):
         return changed
 
     def __getitem__(self, key: str) -> View:
+        if key in self._extras.unread and key not in self._views:
+            raise MissingSourceError(
+                f"{key!r} in {self.name} cannot be read: it is {self._extras.unread[key]}. Save it as a plain "
+                "dense array."
+            )
         if key not in self._views:
             raise MissingSourceError(f"{self.name} has no {key!r}.{suggestion(key, self._views)}")
         return self._views[key]
@@ -113,5 +163,6 @@ def overlay(top: Checkpoint, base: Checkpoint) -> Checkpoint:
         side_file=lambda name: top.side_file(name) or base.side_file(name),
         side_names=lambda subfolder: sorted({*top._listed(subfolder), *base._listed(subfolder)}),
     )
-    both._entry, both._if_short = base._entry or top._entry, top._if_short or base._if_short
+    both._entry = base._entry or top._entry
+    both._extras = top._extras.over(base._extras)
     return both

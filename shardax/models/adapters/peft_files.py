@@ -19,7 +19,7 @@ from shardax.io.transfer.read_path import read_box
 from shardax.io.views.checkpoint import Checkpoint
 from shardax.models.adapters import mlx_adapters
 from shardax.models.adapters.peft_config import FILE
-from shardax.planning.exporter import export_folder
+from shardax.planning.exporter import _folder_at as export_folder
 
 WEIGHTS = "adapter_model.safetensors"
 _OLDER_WEIGHTS = "adapter_model.bin"

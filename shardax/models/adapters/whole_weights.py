@@ -65,7 +65,9 @@ def sources_of_plan(plan: Plan) -> Sources:
             rules[entry.path] = (*entry.rules[0], entry.keys)
         elif entry.rules and (found := first_key(*entry.rules[0], kernel_shape(entry.leaf.value))):
             rules[entry.path], shapes[found[1]] = (found[0], entry.rules[0][1], (found[1],)), found[2]
-    return Sources(rules, shapes, plan.checkpoint.config, plan._counters())
+    return Sources(
+        rules, shapes, plan.checkpoint.config, {k: np.asarray(v) for k, v in plan._counters().items()}
+    )
 
 
 def sources_of_decoder(model: Decoder, root: str) -> Sources:

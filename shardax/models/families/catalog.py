@@ -47,10 +47,31 @@ _FAMILIES: dict[str, Family] = {
     "qwen3_next": qwen_hybrid.QWEN3_NEXT,
     "smollm3": smollm3.SMOLLM3,
 }
-_BUILT_IN = dict(_FAMILIES)
-_FIRST_FAMILIES = {
-    *("granitemoe", "llama", "mistral", "mixtral", "phi3", "qwen2", "qwen3"),
-    *("qwen3_5_moe", "qwen3_5_moe_text", "qwen3_moe", "qwen3_next"),
+# The class in transformers of each model type, by which vLLM and llama.cpp know the model.
+_CLASSES = {
+    "deepseek_v3": "DeepseekV3ForCausalLM",
+    "gemma3": "Gemma3ForConditionalGeneration",
+    "gemma3_text": "Gemma3ForCausalLM",
+    "gemma4": "Gemma4ForConditionalGeneration",
+    "gemma4_text": "Gemma4ForCausalLM",
+    "glm4_moe": "Glm4MoeForCausalLM",
+    "gpt_oss": "GptOssForCausalLM",
+    "granite": "GraniteForCausalLM",
+    "granitemoe": "GraniteMoeForCausalLM",
+    "llama": "LlamaForCausalLM",
+    "mistral": "MistralForCausalLM",
+    "mixtral": "MixtralForCausalLM",
+    "olmo3": "Olmo3ForCausalLM",
+    "phi3": "Phi3ForCausalLM",
+    "qwen2": "Qwen2ForCausalLM",
+    "qwen3": "Qwen3ForCausalLM",
+    "qwen3_5": "Qwen3_5ForConditionalGeneration",
+    "qwen3_5_moe": "Qwen3_5MoeForConditionalGeneration",
+    "qwen3_5_moe_text": "Qwen3_5MoeForCausalLM",
+    "qwen3_5_text": "Qwen3_5ForCausalLM",
+    "qwen3_moe": "Qwen3MoeForCausalLM",
+    "qwen3_next": "Qwen3NextForCausalLM",
+    "smollm3": "SmolLM3ForCausalLM",
 }
 
 MAX_EXPERTS = 2**17
@@ -60,9 +81,7 @@ def register(model_type: str, family: Family, *, replace: bool = False) -> None:
     """Makes checkpoints whose config has this `model_type` load as `family`."""
     if not isinstance(family, Family):
         raise ConfigError(f"Expected an sx.models.Family for {model_type!r}, but got {family!r}.")
-    # A program may have registered its own family before shardax had one of that name.
-    is_newer = model_type not in _FIRST_FAMILIES and _FAMILIES.get(model_type) is _BUILT_IN.get(model_type)
-    if not replace and not is_newer and _FAMILIES.get(model_type, family) != family:
+    if not replace and _FAMILIES.get(model_type, family) != family:
         raise ConfigError(
             f"The family {model_type!r} is registered already. Pass replace=True to replace it."
         )
@@ -78,6 +97,11 @@ def registered(model_type: Any) -> Family:
             "Add one with sx.models.register, or load the weights into your own model with sx.plan."
         )
     return _FAMILIES[model_type]
+
+
+def class_name(model_type: Any) -> str | None:
+    """Returns the name of a built-in model type's class in transformers."""
+    return _CLASSES.get(model_type)
 
 
 def read_config(config: Mapping[str, Any]) -> tuple[Family, Architecture]:

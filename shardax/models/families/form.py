@@ -1,7 +1,7 @@
 """How a checkpoint names and arranges a decoder's tensors, as its headers show."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
 from shardax.errors import CheckpointError
@@ -19,18 +19,15 @@ _STACKED_EXPERTS = (".switch_mlp.", ".switch_glu.", ".experts.gate_proj.")
 _FUSED_EXPERTS = (".experts.gate_up_proj", ".input_linear.")
 
 # What published checkpoints hold beside the text model: other towers, draft layers, and stored constants.
-NOT_TEXT_WEIGHTS = (
-    *(
-        f"{lead}{part}.*"
-        for part in (
-            *("visual", "vision_tower", "vision_model", "multi_modal_projector", "embed_vision"),
-            *("audio_tower", "embed_audio", "mtp"),
-        )
-        for lead in ("", "*.")
-    ),
-    "*.rotary_emb.inv_freq",
-    "*.rotary_emb.original_inv_freq",
+TOWERS = tuple(
+    f"{lead}{part}.*"
+    for part in (
+        *("visual", "vision_tower", "vision_model", "multi_modal_projector", "embed_vision"),
+        *("audio_tower", "embed_audio"),
+    )
+    for lead in ("", "*.")
 )
+NOT_TEXT_WEIGHTS = (*TOWERS, "mtp.*", "*.mtp.*", "*.rotary_emb.inv_freq", "*.rotary_emb.original_inv_freq")
 # What a training run keeps beside its model, under the names of PyTorch's tutorials, Lightning and torchtitan.
 TRAINER_STATE = (
     *(
@@ -41,8 +38,8 @@ TRAINER_STATE = (
     *("callbacks.*", "loops.*", "train_state.*", "dataloader.*", "scaler.*", "scheduler.*", "lr_scheduler*"),
     *("rng", "rng.*", "rng_state*", "loss", "step", "global_step", "epoch"),
 )
-# Those, and the scales of a quantized cache beside dense weights.
-NOT_WEIGHTS = (*TRAINER_STATE, *(f"*.self_attn.*{name}_scale" for name in ("q", "k", "v", "prob")))
+# The scales of a quantized cache, beside dense weights.
+CACHE_SCALES = tuple(f"*.self_attn.*{name}_scale" for name in ("q", "k", "v", "prob"))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -63,6 +60,11 @@ class Form:
     head: str = "lm_head"
     experts: Literal["separate", "stacked", "fused"] = "separate"
     mlx: bool = False
+
+
+def carried_globs(prefix: str, unused: Iterable[str]) -> tuple[str, ...]:
+    """Returns the globs of the keys that the decoder does without and an export copies. `unused` follow `prefix`."""
+    return (*NOT_TEXT_WEIGHTS, *CACHE_SCALES, *(prefix + glob for glob in unused))
 
 
 def discover_form(tensors: Mapping[str, Any], tied: bool) -> Form:

@@ -13,7 +13,7 @@ from shardax.io.formats import side_files
 from shardax.io.formats.gguf import GgufCheckpoint
 from shardax.io.formats.gguf.vocabulary import tokenizer_files
 from shardax.io.formats.header_stream import damage_named
-from shardax.io.views.checkpoint import Checkpoint
+from shardax.io.views.checkpoint import Checkpoint, Extras
 from shardax.io.views.view import View
 from shardax.models.families import gguf_hybrids
 from shardax.models.families.gguf_hybrids import Hybrid
@@ -95,7 +95,13 @@ def as_transformers(checkpoint: GgufCheckpoint) -> Checkpoint:
         config = {**config, "model_type": model_type, "architectures": [class_name]}
     files = _tokenizer(checkpoint)
     renamed = Checkpoint(views, name=name, meters=checkpoint._meters, config=config)
-    renamed._carried = files
+    renamed._side_files = files
+    if "tokenizer.ggml.tokens" in checkpoint.metadata and "tokenizer.json" not in files:
+        kind = " ".join(
+            str(checkpoint.metadata.get(f"tokenizer.ggml.{key}"))[:40] for key in ("model", "pre")
+        )
+        cause = f"of the kind {kind!r}, which needs the model's tokenizer.json beside the file"
+        renamed._extras = Extras(unread={"tokenizer": cause})
     return renamed
 
 
@@ -282,18 +288,7 @@ def _from_divisors(checkpoint: Checkpoint, view: View, config: Mapping[str, Any]
 def _tokenizer(checkpoint: GgufCheckpoint) -> dict[str, bytes]:
     """The file's own, or if that cannot be rebuilt the one beside it."""
     with damage_named(checkpoint.name, "a GGUF file with a tokenizer"):
-        files = tokenizer_files(checkpoint.metadata) or side_files.of(checkpoint)
-    if "tokenizer.ggml.tokens" in checkpoint.metadata and "tokenizer.json" not in files:
-        kind = " ".join(
-            str(checkpoint.metadata.get(f"tokenizer.ggml.{key}"))[:40] for key in ("model", "pre")
-        )
-        warnings.warn(
-            f"The tokenizer of {checkpoint.name} is of the kind {kind!r}, which shardax cannot rebuild, so an "
-            "export will have none. Put the model's tokenizer.json beside the file.",
-            ShardaxWarning,
-            stacklevel=2,
-        )
-    return files
+        return tokenizer_files(checkpoint.metadata) or side_files.of(checkpoint)
 
 
 def _shortest(value: float) -> float:

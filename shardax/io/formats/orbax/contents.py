@@ -18,7 +18,7 @@ from shardax.io.formats import checksums, flax_msgpack, orbax
 from shardax.io.formats.leaf_info import NUMBER, VALUE, DescribedCheckpoint, LeafInfo, joined
 from shardax.io.formats.orbax import AGGREGATE_FILE, COMMIT_FILE, ONLY_ITEM, STEP_FILE, TREE_FILE
 from shardax.io.formats.orbax.stored_arrays import AggregatedArray, StoredArray, damage_reported, opened
-from shardax.io.views.checkpoint import Checkpoint
+from shardax.io.views.checkpoint import Checkpoint, Extras, Scalar
 from shardax.io.views.packed_view import PackedView
 from shardax.io.views.view import View
 from shardax.layouts.targets import WHOLE
@@ -96,6 +96,7 @@ class Contents:
         names: For each canonical path, the stored name of each part.
         arrays: Each stored array, by name.
         strings: Each stored string, by name.
+        scalars: The values that a conversion brought along, and that are no leaves.
         stock: Whether it lacks our metadata, so that ties and trainability are unknown.
     """
 
@@ -104,6 +105,7 @@ class Contents:
     names: dict[str, dict[str, str]] = field(default_factory=dict)
     arrays: dict[str, Array] = field(default_factory=dict)
     strings: dict[str, str] = field(default_factory=dict)
+    scalars: dict[str, Scalar] = field(default_factory=dict)
     stock: bool = False
 
     @property
@@ -140,7 +142,8 @@ class Contents:
             else:
                 views[key] = PackedView.of(parts, self.abstract_packed(description, description.dtype))
         checkpoint = DescribedCheckpoint(views, name=self.path, meters=[self.folder.meter])
-        checkpoint.descriptions, checkpoint.strings = {} if self.stock else self.descriptions, self.strings
+        checkpoint.descriptions = {} if self.stock else self.descriptions
+        checkpoint._extras = Extras(read_scalars=lambda: self.scalars | self.strings)
         return checkpoint
 
     def add(self, item: Item, prefix: str) -> None:
@@ -151,6 +154,7 @@ class Contents:
         if item.manifest is None:
             described, self.stock = _inferred(item.kinds, arrays), True
         else:
+            self.scalars |= {joined(prefix, key): x for key, x in item.manifest.get("scalars", {}).items()}
             descriptions = map(LeafInfo.from_json, item.manifest["leaves"])
             described = [
                 (description, _stored_names(description, item.arrays)) for description in descriptions
@@ -163,11 +167,12 @@ class Contents:
                 self.descriptions.setdefault(joined(prefix, names[WHOLE]), description)
 
 
-def manifest_of(descriptions: Iterable[LeafInfo]) -> dict[str, Any]:
-    """What is stored as Orbax's `custom_metadata`."""
-    return {
-        _MANIFEST: {"version": VERSION, "leaves": [description.to_json() for description in descriptions]}
-    }
+def manifest_of(
+    descriptions: Iterable[LeafInfo], scalars: Mapping[str, Scalar] | None = None
+) -> dict[str, Any]:
+    """Returns what is stored as Orbax's `custom_metadata`."""
+    manifest = {"version": VERSION, "leaves": [description.to_json() for description in descriptions]}
+    return {_MANIFEST: manifest | {"scalars": scalars} if scalars else manifest}
 
 
 def open_contents(location: PathLike, wanted: Iterable[str] | None = None) -> Contents:

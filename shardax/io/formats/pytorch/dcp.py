@@ -4,16 +4,20 @@ import collections
 import re
 from typing import Any
 
+import numpy as np
+
 from shardax.errors import CheckpointError
 from shardax.geometry.box import Box, Shape
 from shardax.io.files.file import File
 from shardax.io.files.folder import Folder, is_inside
-from shardax.io.formats.header_stream import count_of, damage_named, shape_of, size_of, warn_left_out
+from shardax.io.formats.header_stream import count_of, damage_named, shape_of, size_of
 from shardax.io.formats.pytorch.dcp_chunks import DcpChunk, Heads
 from shardax.io.formats.pytorch.inert_pickle import unpickled
 from shardax.io.formats.pytorch.saved_objects import dtype_of
 from shardax.io.formats.pytorch.tiles import tiled
+from shardax.io.formats.pytorch.torch_file import TorchFile
 from shardax.io.formats.weight_names import holds_weights
+from shardax.io.views.checkpoint import Entries, Extras, Scalar
 from shardax.io.views.tensors import Tensor
 from shardax.io.views.view import View
 from shardax.limits import MAX_DCP_METADATA_BYTES, MAX_DEVICES
@@ -31,7 +35,7 @@ def matches(folder: Folder, only: str | None) -> bool:
     return found and (only is not None or not holds_weights(folder))
 
 
-def read(folder: Folder, only: str | None) -> dict[str, View]:
+def read(folder: Folder, only: str | None) -> Entries:
     """Each tensor whole, under its dotted path."""
     if only is not None and not _METADATA.fullmatch(only):
         raise CheckpointError(
@@ -58,14 +62,14 @@ def read(folder: Folder, only: str | None) -> dict[str, View]:
             f"{folder.name} lacks the files of the ranks {ranks[:40]}: {sorted(tensors.missing)[:8]}. "
             "Copy them from the hosts that wrote them."
         )
-    warn_left_out(folder.name, tensors.left_out)
     with damage_named(folder.name, _KIND):
-        return {
+        views = {
             key: tiled(key, Box.whole(header.shape), list(tensors.tiles[key].items()))
             if header.size
             else header
             for key, header in tensors.headers.items()
         }
+    return Entries(views, Extras(tensors.unread, tensors.scalars))
 
 
 def _require_each_ranks_metadata(folder: Folder) -> None:
@@ -90,7 +94,8 @@ class _Tensors:
     def __init__(self, folder: Folder) -> None:
         self.headers: dict[str, Tensor] = {}
         self.tiles: dict[str, dict[Box, View]] = collections.defaultdict(dict)
-        self.left_out: dict[str, str] = {}
+        self.unread: dict[str, str] = {}
+        self.objects: dict[str, dict[str, Any]] = {}  # where each value that is no tensor is stored
         self.missing: set[str] = set()
         self._folder, self._files, self._heads = folder, dict[str, File](), Heads()
 
@@ -99,13 +104,15 @@ class _Tensors:
         for index, place in metadata["storage_data"].items():
             if index.state.get("offset") is not None:
                 places[_text(index.state["fqn"]), _sizes(index.state["offset"])] = place.state
+            else:
+                self.objects[_text(index.state["fqn"])] = place.state
         for key, entry in metadata["state_dict_metadata"].items():
             if entry.name.endswith(".BytesStorageMetadata"):
                 continue
             properties = entry.state["properties"].state
             named = properties["dtype"] if type(properties) is dict else properties[0]
             if (dtype := dtype_of(named)) is None:
-                self.left_out[_text(key)] = repr(named)
+                self.unread[_text(key)] = f"of the dtype {named!r}"
                 continue
             header = self.headers.setdefault(key, Tensor(_text(key), _sizes(entry.state["size"]), dtype))
             size_of(header.shape, repr(key))
@@ -119,6 +126,22 @@ class _Tensors:
                             f"it does not say where {key!r} from {list(box.offsets)} on is stored"
                         )
                     self._add_chunk(header, box, places.pop((key, box.offsets)))
+
+    def scalars(self) -> dict[str, Scalar]:
+        """Reads the values that are no tensors. Each is a small file of `torch.save`, within a rank's file."""
+        scalars: dict[str, Scalar] = {}
+        for key, place in self.objects.items():
+            with damage_named(self._folder.name, _KIND):
+                name = _text(place["relative_path"])
+                if not is_inside(name):
+                    raise ValueError(f"it names {name!r}, which is outside its folder")
+                offset, length = (count_of(place[field], field) for field in ("offset", "length"))
+            saved = TorchFile(self._folder.file(name), self._folder.meter, offset, length)
+            found = saved.scalars() | {
+                path: np.asarray(view).tolist() for path, view in saved.views().items()
+            }
+            scalars |= {f"{key}.{path}" if path else key: value for path, value in found.items()}
+        return scalars
 
     def _add_chunk(self, header: Tensor, box: Box, place: dict[str, Any]) -> None:
         name, folder = _text(place["relative_path"]), self._folder

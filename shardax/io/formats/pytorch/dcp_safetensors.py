@@ -12,7 +12,7 @@ from shardax.io.formats.header_stream import damage_named, each, shape_of
 from shardax.io.formats.pytorch.tiles import tiled
 from shardax.io.formats.safetensors.header import read_header
 from shardax.io.formats.weight_names import names_of
-from shardax.io.views.checkpoint import OpenEndedViews
+from shardax.io.views.checkpoint import Entries, Extras
 from shardax.io.views.view import View
 from shardax.limits import MAX_DEVICES
 
@@ -27,7 +27,7 @@ def matches(folder: Folder, only: str | None) -> bool:
     return any(map(_FILE.fullmatch, names)) and not any(map(names_of, names))
 
 
-def read(folder: Folder, only: str | None) -> OpenEndedViews:
+def read(folder: Folder, only: str | None) -> Entries:
     """Each tensor whole. No file records a shape, so a tensor reaches as far as its pieces do."""
     numbers = {
         match[0]: tuple(map(int, match.groups())) for match in map(_FILE.fullmatch, folder.names()) if match
@@ -59,11 +59,12 @@ def read(folder: Folder, only: str | None) -> OpenEndedViews:
                 tiles[key][box] = view
     with damage_named(folder.name, _KIND):
         whole = {key: _whole(key, pieces) for key, pieces in tiles.items()}
-    return OpenEndedViews(
-        whole,
-        f"The files in {folder.name} end with rank {max(shards) - 1}, and do not say how many there were. If the "
-        f"run had a rank {max(shards)}, copy shard-{max(shards) + 1:05d}-* and the later ones from their hosts.",
+    count = max(shards)
+    if_short = (
+        f"The files in {folder.name} end with rank {count - 1}, and do not say how many there were. If the "
+        f"run had a rank {count}, copy shard-{count + 1:05d}-* and the later ones from their hosts."
     )
+    return Entries(whole, Extras(ranks=count, if_short=if_short))
 
 
 def _whole(key: str, pieces: dict[Box, View]) -> View:

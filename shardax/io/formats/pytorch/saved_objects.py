@@ -11,6 +11,7 @@ import numpy as np
 from shardax.geometry.box import Shape, row_major_strides
 from shardax.io.formats.header_stream import count_of, shape_of, size_of
 from shardax.io.formats.pytorch.inert_pickle import PERSISTENT, Inert, as_key
+from shardax.io.views.checkpoint import Scalar
 from shardax.limits import MAX_JSON_BYTES, MAX_NESTING
 
 _STORAGE_DTYPES = {
@@ -42,6 +43,7 @@ _DTYPES = {
 _REBUILD = "torch._utils._rebuild_"
 _WITH_ATTRIBUTES = ("torch._tensor._rebuild_from_type_v2", "torch._tensor._rebuild_from_type")
 _MODULE_FIELDS = ("_parameters", "_buffers", "_modules")  # which a state dict leaves out of its keys
+_PLAIN = (bool, int, float, str)
 _DEEPEST = 4 * MAX_NESTING  # each level of a pickled module is three objects
 _MOST_REPEATED = 2**31  # the elements that strides of zero may make of fewer
 
@@ -105,17 +107,17 @@ def tensor_of(node: Any) -> SavedTensor | str | None:
             name, arguments = arguments[0].name, arguments[0].arguments
     if name.endswith(".ShardedTensor") or name == f"{_REBUILD}wrapper_subclass":
         return "one rank's part of a DTensor, or another tensor subclass"
-    if name.startswith("numpy.") and _holds_floats(node):
+    if name.startswith("numpy.") and name.endswith(("._reconstruct", "._frombuffer")):
         return "a pickled NumPy array"
     if not name.startswith(_REBUILD):
         return None
     kind = name.removeprefix(_REBUILD)
     if kind not in ("tensor", "tensor_v2", "tensor_v3"):
-        return kind[:40].replace("_", " ")
+        return f"a {kind[:40].replace('_', ' ')}"
     (storage, first), offset = storage_of(arguments[0]), count_of(arguments[1], "a tensor's offset")
     dtype = dtype_of(arguments[6]) if kind == "tensor_v3" else storage.dtype
     if dtype is None:
-        return repr(arguments[6])
+        return f"of the dtype {arguments[6]!r}"
     if any(any(bits.values()) for bits in arguments[6:] if type(bits) is dict):
         return "a negated or conjugated view"
     shape, strides = shape_of(arguments[2], "a tensor's shape"), shape_of(arguments[3], "a tensor's strides")
@@ -128,17 +130,6 @@ def tensor_of(node: Any) -> SavedTensor | str | None:
             f"a tensor repeats {span} values as {list(shape)}, and the limit is {_MOST_REPEATED}"
         )
     return tensor
-
-
-def _holds_floats(node: Inert) -> bool:
-    """Whether it is a NumPy array that may be a weight. Most runs save one of integers, as a generator's state."""
-    fields = node.arguments if node.name.endswith("._frombuffer") else node.state
-    return type(fields) is tuple and any(
-        type(field) is Inert
-        and field.name == "numpy.dtype"
-        and (field.arguments or ())[:1] in (("f2",), ("f4",), ("f8",))
-        for field in fields[:4]
-    )
 
 
 def entries_of(node: Any) -> dict[Any, Any]:
@@ -197,6 +188,49 @@ def tensors_in(root: Any, nbytes: int) -> dict[str, SavedTensor | str]:
         if tensors.setdefault(path[1:], tensor) != tensor:
             raise ValueError(f"two tensors have the path {path[1:]!r}")
     return tensors
+
+
+def scalars_in(root: Any) -> dict[str, Scalar]:
+    """Returns the numbers and strings in the dicts, lists and namespaces under `root`, by their dotted paths."""
+    scalars: dict[str, Scalar] = {}
+    seen = set()
+    budget = MAX_JSON_BYTES // 2  # they go into a header
+    waiting = [("", root)]
+    while waiting:
+        path, node = waiting.pop()
+        if (value := _scalar_of(node)) is not None:
+            scalars[path[1:]] = value
+            budget -= len(repr(value))
+        elif _is_container(node) and id(node) not in seen:
+            seen.add(id(node))
+            for key, child in reversed(entries_of(node).items()):
+                waiting.append((f"{path}.{_step(key)}", child))
+                budget -= len(waiting[-1][0])
+                if budget < 0:
+                    break
+        if budget < 0:
+            raise ValueError(f"its numbers and strings take more than {MAX_JSON_BYTES // 2} bytes")
+    return scalars
+
+
+def _scalar_of(node: Any) -> Scalar | None:
+    if type(node) in _PLAIN:
+        return node
+    if type(node) in (list, tuple) and node and all(type(item) in (bool, int, float) for item in node):
+        return list(node)
+    if type(node) is Inert and node.name.endswith("multiarray.scalar") and node.arguments:
+        dtype, data = node.arguments
+        if type(data) is Inert and data.arguments:  # protocol 2 spells bytes as a call that encodes a string
+            data = data.arguments[0].encode("latin1")
+        if dtype.arguments[0][0] in "biuf":
+            return np.frombuffer(data, dtype.arguments[0])[0].item()
+    return None
+
+
+def _is_container(node: Any) -> bool:
+    if type(node) is Inert:
+        return node.entries is not None or node.name == "argparse.Namespace"
+    return type(node) in (dict, list, tuple)
 
 
 def _step(key: Any) -> str:

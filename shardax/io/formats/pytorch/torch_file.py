@@ -11,10 +11,11 @@ from shardax.geometry.box import Shape
 from shardax.io.files.file import File, Meter
 from shardax.io.files.folder import Folder
 from shardax.io.formats import indexes
-from shardax.io.formats.header_stream import damage_named, starts_with, warn_left_out
+from shardax.io.formats.header_stream import damage_named, starts_with
 from shardax.io.formats.pytorch.inert_pickle import PERSISTENT, Inert, unpickled
-from shardax.io.formats.pytorch.saved_objects import SavedTensor, Storage, storage_of, tensors_in
+from shardax.io.formats.pytorch.saved_objects import SavedTensor, Storage, scalars_in, storage_of, tensors_in
 from shardax.io.formats.zip_members import SIGNATURE, ZipMember, members_of
+from shardax.io.views.checkpoint import Entries, Extras, Scalar
 from shardax.io.views.tensors import FileTensor, Tensor
 from shardax.io.views.view import Strided, View
 from shardax.limits import MAX_JSON_BYTES
@@ -69,14 +70,24 @@ class TorchFile:
         with damage_named(self.file.name, KIND):
             return tensors_in(self.root, self._nbytes)
 
-    def views(self) -> dict[str, View]:
-        tensors, shared = self.tensors(), dict[SavedTensor, View]()
-        warn_left_out(self.file.name, {key: kind for key, kind in tensors.items() if isinstance(kind, str)})
-        return {
-            key: shared[tensor] if tensor in shared else shared.setdefault(tensor, self.view(key, tensor))
-            for key, tensor in tensors.items()
-            if not isinstance(tensor, str)
-        }
+    def scalars(self) -> dict[str, Scalar]:
+        """Returns each number and string by its dotted path."""
+        with damage_named(self.file.name, KIND):
+            return scalars_in(self.root)
+
+    def views(self) -> Entries:
+        """Returns a view of each tensor. Tied ones share theirs."""
+        views: dict[str, View] = {}
+        shared: dict[SavedTensor, View] = {}
+        unread = {}
+        for key, tensor in self.tensors().items():
+            if isinstance(tensor, str):
+                unread[key] = tensor
+                continue
+            if tensor not in shared:
+                shared[tensor] = self.view(key, tensor)
+            views[key] = shared[tensor]
+        return Entries(views, Extras(unread, self.scalars))
 
     def view(self, key: str, tensor: SavedTensor) -> View:
         """It rests on its own stretch of the storage, so views of one large storage are loaded one by one."""

@@ -21,6 +21,7 @@ from shardax.io.formats.header_stream import count_of, damage_named, each, shape
 from shardax.io.formats.pytorch.saved_objects import SavedTensor, entries_of, tensor_of
 from shardax.io.formats.pytorch.torch_file import TorchFile
 from shardax.io.formats.weight_names import holds_weights
+from shardax.io.views.checkpoint import Entries, Extras, Scalar
 from shardax.io.views.tensors import ArrayTensor, Tensor
 from shardax.io.views.view import View, concatenate
 from shardax.limits import MAX_DEVICES
@@ -30,6 +31,7 @@ _OPTIMIZER_FILE = re.compile(r"(?:bf16_)?zero_pp_rank_(\d+)_mp_rank_00_optim_sta
 _MODEL_FILE, _RANKS_MODEL_FILE = "mp_rank_00_model_states.pt", "zero_pp_rank_{}_mp_rank_00_model_states.pt"
 _STEP_FILES = ("_model_states.pt", "_optim_states.pt")
 _MODEL_PARALLEL = re.compile(r".*mp_rank_(?!00)\d+_.*\.pt|(layer|expp_rank)_\d+.*_states\.pt")
+_OF_THE_SHARES = ("buffer_names.", "param_shapes.", "frozen_param_", "shared_params.")
 _STAGE_2_WEIGHTS, _STAGE_3_WEIGHTS = "single_partition_of_fp32_groups", "fp32_flat_groups"
 
 
@@ -74,7 +76,13 @@ def read(folder: Folder, only: str | None) -> dict[str, View]:
             others = [_RANKS_MODEL_FILE.format(rank) for rank in range(1, world)]
             _require(where, [rank for rank, name in enumerate(others, 1) if name not in names], "model")
             models += opened(others)
-        return _tensors(models, ranks, folder)
+        views = _tensors(models, ranks, folder)
+    return Entries(views, Extras(read_scalars=lambda: _progress(model)))
+
+
+def _progress(model: TorchFile) -> dict[str, Scalar]:
+    """Returns the step counts, the schedule and the user's own values, without what describes the shares."""
+    return {key: value for key, value in model.scalars().items() if not key.startswith(_OF_THE_SHARES)}
 
 
 def _step_in(folder: Folder) -> str:

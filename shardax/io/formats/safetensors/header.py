@@ -25,6 +25,9 @@ from shardax.limits import MAX_JSON_BYTES
 SHARD_BYTES = 5_000_000_000
 """The size at which an export starts a new file."""
 
+SCALARS_KEY = "shardax.scalars"
+"""The metadata entry with the JSON of an export's numbers and strings."""
+
 _FIRST_BYTES = 32 << 10  # most headers fit, which spares a second request
 _DTYPES = {
     code: np.dtype(dtype)

@@ -4,9 +4,11 @@ import posixpath
 
 from shardax.io.files.disk import LocalFolder
 from shardax.io.files.folder import Folder
+from shardax.io.files.json_text import parse_json
 from shardax.io.formats import indexes
-from shardax.io.formats.safetensors.header import read_header
+from shardax.io.formats.safetensors.header import SCALARS_KEY, read_header
 from shardax.io.formats.weight_names import OLD_DRAFTS, WeightNames
+from shardax.io.views.checkpoint import Entries, Extras
 from shardax.io.views.view import View
 
 INDEX, SINGLE = WeightNames().index, WeightNames().single
@@ -21,7 +23,11 @@ def read(folder: Folder, only: str | None) -> dict[str, View]:
     """The tensors of `only` one file or index, or else of every file."""
 
     def of_file(name: str) -> dict[str, View]:
-        return read_header(folder.file(name), folder.meter)[0]
+        views, metadata = read_header(folder.file(name), folder.meter)
+        if SCALARS_KEY not in metadata:
+            return views
+        scalars = parse_json(str(metadata[SCALARS_KEY]).encode(), f"{SCALARS_KEY} in {folder.name}/{name}")
+        return Entries(views, Extras(read_scalars=lambda: scalars))
 
     if only is None:
         return indexes.merged(folder, loose_files(folder), of_file, {})[0]

@@ -13,8 +13,9 @@ from shardax.errors import CheckpointError, ExportError
 from shardax.io.files.folder import Folder, Sink, WritableFolder
 from shardax.io.files.publisher import Draft
 from shardax.io.formats.indexes import weight_map_of
-from shardax.io.formats.safetensors.header import make_header, read_header
+from shardax.io.formats.safetensors.header import SCALARS_KEY, make_header, read_header
 from shardax.io.formats.weight_names import ADAPTER, WeightNames
+from shardax.io.views.checkpoint import Scalar
 from shardax.io.views.tensors import Tensor
 
 _METADATA = {"format": "pt", "shardax.export": "1"}  # transformers expects the first
@@ -23,9 +24,18 @@ _METADATA = {"format": "pt", "shardax.export": "1"}  # transformers expects the 
 class _ShardFile:
     """Opened by its first write. Its `writer` adds the header and the constants."""
 
-    def __init__(self, folder: WritableFolder, name: str, tensors: Sequence[Tensor], writer: int) -> None:
-        self.folder, self.name, self.writer = folder, name, writer
-        header, self.offsets = make_header(tensors, _METADATA)
+    def __init__(
+        self,
+        folder: WritableFolder,
+        name: str,
+        tensors: Sequence[Tensor],
+        metadata: Mapping[str, str],
+        writer: int,
+    ) -> None:
+        self.folder = folder
+        self.name = name
+        self.writer = writer
+        header, self.offsets = make_header(tensors, metadata)
         self.size = len(header) + sum(tensor.nbytes for tensor in tensors)
         self.known: list[tuple[int, Any]] = [(0, header)]
         self.written = 0
@@ -49,6 +59,7 @@ class ShardFiles:
     Args:
         bundles: The tensors in order. Those of one bundle share a file.
         constants: The values of the tensors that no array fills.
+        scalars: Numbers and strings, which go into the first file's metadata.
     """
 
     def __init__(
@@ -57,6 +68,7 @@ class ShardFiles:
         draft: Draft,
         bundles: Sequence[Sequence[Tensor]],
         constants: Mapping[Tensor, np.ndarray],
+        scalars: Mapping[str, Scalar],
         shard_bytes: int,
         names: WeightNames,
     ) -> None:
@@ -69,14 +81,17 @@ class ShardFiles:
         shards = _cut(bundles, shard_bytes)
         self._files: list[_ShardFile] = []
         for number, tensors in enumerate(shards, 1):
+            metadata = dict(_METADATA)
+            if scalars and number == 1:
+                metadata[SCALARS_KEY] = json.dumps(scalars)
             # An object cannot be renamed, so it goes to its place under a name of its own.
             if self._streams and names.stem != ADAPTER:
                 name = names.shard(number, len(shards), draft.token)
-                file = _ShardFile(destination, name, tensors, (number - 1) % count)
+                file = _ShardFile(destination, name, tensors, metadata, (number - 1) % count)
                 draft.placed.append(file.name)
             else:
                 name = names.single if len(shards) == 1 else names.shard(number, len(shards))
-                file = _ShardFile(draft.folder, name, tensors, 0)
+                file = _ShardFile(draft.folder, name, tensors, metadata, 0)
             self._files.append(file)
         self._file_of = {tensor: file for file in self._files for tensor in file.offsets}
         for tensor, values in constants.items():
