@@ -8,6 +8,9 @@ import numpy as np
 
 from shardax.quant.formats import Format
 
+Shaped = jax.Array | jax.ShapeDtypeStruct
+"""An array, or only its shape and dtype."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Device:

@@ -1,4 +1,4 @@
-"""Each form of attention against all scores at once. The fused ones are emulated or lowered, and not run."""
+"""Each form of attention against all scores at once. cuDNN's calls are emulated, and splash attention interpreted."""
 
 import functools
 
@@ -7,66 +7,254 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from shardax.errors import BackendError, ShardaxWarning
-from shardax.kernels.attention import backends, cudnn
-from shardax.kernels.attention.backends import attend, choose_attention, on_each_device
+from shardax.errors import BackendError, ShardaxError, ShardaxWarning
+from shardax.kernels.attention import backends
+from shardax.kernels.attention.backends import attend, choose_attention
 from shardax.kernels.attention.blockwise import blockwise_attention
-from shardax.kernels.attention.cudnn import cudnn_attention
-from shardax.kernels.attention.splash import splash_attention
+from shardax.kernels.attention.cudnn import Cudnn
+from shardax.kernels.attention.flash import flash_attention
+from shardax.kernels.attention.pieces import Rows
+from shardax.kernels.attention.splash import Splash
+from shardax.kernels.attention.visibility import beside_sinks, keys_up_to_queries
 from shardax.kernels.problems import Device
 from shardax.parallel.recompute import POLICIES
+from tests.kernels import emulated_cudnn
 from tests.meshes import mesh_of
 
 slow = pytest.mark.slow
+extended = pytest.mark.extended
+emulated_cudnn.install()
 
 
-def operands(time, packed, dim=8, value_dim=8, seed=0):
+def operands(time, packed, dim=8, value_dim=8, seed=0, rows=2):
     rng = np.random.default_rng(seed)
     shapes = (4, dim), (2, dim), (2, value_dim)
-    arrays = [rng.normal(size=(2, time, *shape)).astype(np.float32) for shape in shapes]
-    return *arrays, (rng.random((2, time)) < 4 / time).cumsum(1, dtype=np.int32) if packed else None
+    arrays = [rng.normal(size=(rows, time, *shape)).astype(np.float32) for shape in shapes]
+    starts = rng.random((rows, time)) < rng.choice([1, 4, 12], (rows, 1)) / time
+    return *arrays, starts.cumsum(1, dtype=np.int32) if packed else None
 
 
-def plain(query, key, value, segments, *, scale, window):
-    distance = np.subtract.outer(*[np.arange(query.shape[1])] * 2)
+def plain(query, key, value, segments, *, scale, window, offset=0, sinks=None):
+    own = offset + jnp.arange(query.shape[1])
+    distance = own[:, None] - jnp.arange(key.shape[1])
     seen = ((distance >= 0) & (distance < (window or np.inf)))[None]
-    seen = seen if segments is None else seen & (segments[:, :, None] == segments[:, None])
+    seen = seen if segments is None else seen & (jnp.asarray(segments)[:, own, None] == segments[:, None])
     scores = scale * jnp.einsum("bqhd,bkhd->bhqk", query, key.repeat(2, axis=2))
-    weights = jax.nn.softmax(jnp.where(seen[:, None], scores, -jnp.inf))
+    scores = jnp.where(seen[:, None], scores, -jnp.inf)
+    sink = jnp.broadcast_to(-jnp.inf if sinks is None else sinks[:, None, None], (*scores.shape[:3], 1))
+    weights = jax.nn.softmax(jnp.concatenate([scores, sink], -1))[..., :-1]
     return jnp.einsum("bhqk,bkhd->bqhd", weights, value.repeat(2, axis=2))
 
 
+def blocks_of_8(query, key, value, segments, *, scale, window, offset=0, sinks=None):
+    given = keys_up_to_queries(query, key, value, segments, offset=offset, window=window)
+    return beside_sinks(*blockwise_attention(given, scale=scale, window=window, block=8), sinks)
+
+
+def by_flash(kind, platform="cpu"):
+    def run(query, key, value, segments, *, scale, window, offset=0, sinks=None):
+        given = keys_up_to_queries(query, key, value, segments, offset=offset, window=window)
+        return flash_attention(kind(scale, window, 128, platform), given, sinks)
+
+    return run
+
+
+by_cudnn = by_flash(Cudnn)
+by_splash = by_flash(Splash)
+
+
 @functools.cache
-def with_gradients(kernel, window):
-    def results(query, key, value, segments):
-        run = lambda *arrays: kernel(*arrays, segments, scale=0.3, window=window)  # noqa: E731
-        output, pull_back = jax.vjp(run, query, key, value)
-        return output, *pull_back(jnp.cos(output))
+def with_gradients(kernel, window, offset):
+    def results(query, key, value, segments, sinks, traced):
+        def run(query, key, value, sinks):
+            start = traced if offset is None else offset
+            return kernel(query, key, value, segments, scale=0.3, window=window, offset=start, sinks=sinks)
+
+        output, pull_back = jax.vjp(run, query, key, value, sinks)
+        return jax.tree.leaves((output, pull_back(jnp.cos(output))))
 
     return jax.jit(results)
 
 
-def assert_plain(kernel, window, arrays):
-    for ours, theirs in zip(*(with_gradients(k, window)(*arrays) for k in (kernel, plain)), strict=True):
-        np.testing.assert_allclose(ours, theirs, atol=1e-5 * np.abs(theirs).max())
+def assert_plain(kernel, window, arrays, *, time=None, offset=0, traced=False, sinks=False):
+    query, *others = arrays
+    query = query[:, offset : offset + time] if time else query
+    sinks = np.array([-1, 0, 2, 5], np.float32) if sinks else None
+    ours = with_gradients(kernel, window, None if traced else offset)(query, *others, sinks, offset)
+    theirs = with_gradients(plain, window, None)(query, *others, sinks, offset)
+    for found, expected in zip(ours, theirs, strict=True):
+        np.testing.assert_allclose(found, expected, atol=2e-5 * max(np.abs(expected).max(), 1))
 
 
-BLOCKS_OF_8 = functools.partial(blockwise_attention, block=8)
+def slowly(*cases, marks=slow):
+    return [pytest.param(*case, marks=marks) for case in cases]
 
 
 @pytest.mark.parametrize(
     ("time", "window", "packed"),
-    [
-        (37, 10, True),
-        *(
-            pytest.param(*case, marks=slow)
-            for case in [(37, None, False), (37, 9, False), (17, 2, True), (5, 2, True)]
-        ),
-    ],
+    [(37, 10, True), *slowly((37, None, False), (37, 9, False), (17, 2, True), (5, 2, True))],
 )
 def test_blocks_equal_all_scores_at_once(time, window, packed):
     for seed in range(10):
-        assert_plain(BLOCKS_OF_8, window, operands(time, packed, value_dim=6, seed=seed))
+        assert_plain(blocks_of_8, window, operands(time, packed, value_dim=6, seed=seed))
+
+
+@pytest.mark.parametrize(
+    ("window", "packed"), [(None, True), *slowly((None, False), (11, False), (11, True))]
+)
+def test_blocks_take_a_run_of_queries_at_any_offset(window, packed):
+    for offset in (0, 3, 16, 27):
+        arrays = operands(40, packed, seed=offset)
+        assert_plain(blocks_of_8, window, arrays, time=13, offset=offset, traced=True, sinks=True)
+    assert_plain(blocks_of_8, window, arrays, time=13, offset=5)
+
+
+@pytest.mark.parametrize(
+    ("keys", "time", "window", "packed"),
+    [
+        *slowly(
+            (700, 450, 300, True), (600, 600, None, True), (300, 300, 70, False), (500, 130, None, False)
+        ),
+        *slowly(
+            (900, 900, 256, True),
+            (2100, 2100, None, True),
+            (700, 200, None, True),
+            (700, 200, 450, False),
+            (512, 256, 100, False),
+            (512, 512, 40, True),
+            (300, 1, 129, True),
+            (300, 200, 1, True),
+            marks=[slow, extended],
+        ),
+    ],
+)
+def test_cudnns_pieces_equal_all_scores_at_once(keys, time, window, packed):
+    for seed, offset in enumerate(np.linspace(0, keys - time, 6, dtype=int).tolist()):
+        arrays = operands(keys, packed, value_dim=16, seed=seed)
+        assert_plain(
+            by_cudnn, window, arrays, time=time, offset=offset, traced=time < keys, sinks=time < keys
+        )
+
+
+def pairs_of(piece, time, keys):
+    """How often `piece` has each query of one row see each key, and the pairs that its kernel multiplies."""
+    queries = np.asarray(piece.queries.take(jnp.arange(time)[None], -1))
+    runs = np.asarray(piece.keys.take(jnp.arange(keys)[None], -1))
+    counted = np.ones(time, bool) if piece.counted is None else np.asarray(piece.counted[0])
+    times, work = np.zeros((time, keys), int), 0
+    for index, (own, seen) in enumerate(zip(queries, runs, strict=True)):
+        row, column = np.ogrid[: len(own), : len(seen)]
+        sees = (
+            (column <= row) & (row - column < (piece.window or keys)) if piece.causal else row + column >= 0
+        )
+        if piece.lengths is not None:
+            sees &= (row < piece.lengths[0][index].item()) & (column < piece.lengths[1][index].item())
+        work += sees.sum()
+        if piece.mask is not None:
+            sees &= np.asarray(piece.mask[index])
+        rows, columns = np.nonzero(sees & ((own >= 0) & counted[own])[:, None])
+        assert (seen[columns] >= 0).all()
+        np.add.at(times, (own[rows], seen[columns]), 1)
+    return times, work
+
+
+@pytest.mark.parametrize("seed", [1, *slowly(*zip(range(2, 40)), marks=[slow, extended])])
+def test_each_key_that_a_query_sees_is_in_exactly_one_piece(seed):
+    rng = np.random.default_rng(seed)
+    time, earlier = int(rng.integers(1, 1200)), int(rng.choice([0, 1, 128, 700]))
+    window = rng.choice([None, None, 2, 127, 128, 129, 256, 257, 511, int(rng.integers(1, 1500))])
+    starts = rng.random(earlier + time) < rng.choice([0, 2, 10]) / time
+    first = np.maximum.accumulate(np.arange(earlier + time) * starts)[None, earlier:]
+    given = [first, first, np.zeros((1, 1), int) + earlier // 2, None][seed % 4]
+    rows = Rows(1, time, earlier, None if given is None else jnp.asarray(given, jnp.int32), window)
+    times = sum(pairs_of(piece, time, earlier + time)[0] for piece in rows.pieces(128))
+    query, key = np.ogrid[earlier : earlier + time, : earlier + time]
+    seen = (key <= query) & (query - key < (window or np.inf)) & (key >= (0 if given is None else given.T))
+    np.testing.assert_array_equal(times, seen)
+
+
+@slow
+def test_cudnn_multiplies_nothing_of_other_documents_beyond_a_chunk():
+    first = np.arange(2048) // 300 * 300
+    pieces = Rows(1, 2048, 0, jnp.asarray(first[None], jnp.int32), None).pieces(128)
+    work = sum(pairs_of(piece, 2048, 2048)[1] for piece in pieces)
+    needed = (np.arange(2048) - first + 1).sum()
+    assert needed <= work < 1.06 * needed
+
+
+@pytest.mark.parametrize(
+    ("keys", "time", "window", "packed"),
+    [
+        *slowly((500, 300, 200, True)),
+        *slowly(
+            (400, 400, None, True), (150, 150, 70, False), (500, 130, None, False), marks=[slow, extended]
+        ),
+    ],
+)
+def test_splash_attention_in_the_interpreter(keys, time, window, packed):
+    for seed, offset in enumerate((0, (keys - time) // 3, keys - time)):
+        arrays = operands(keys, packed, 64, 64, seed)
+        assert_plain(by_splash, window, arrays, time=time, offset=offset, traced=time < keys, sinks=True)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("kernel", "half"), [(blocks_of_8, 8), (by_splash, 128)], ids=["blockwise", "splash"]
+)
+def test_blocks_of_other_documents_are_not_multiplied(kernel, half):
+    query, key, value, _ = operands(2 * half, False, 64, 64, rows=1)
+    value[:, :half] = np.nan  # which a weight of zero would not hide
+    segments = np.arange(2 * half)[None] // half
+    for found in with_gradients(kernel, None, 0)(query, key, value, segments, None, 0):
+        assert np.isfinite(found[:, half:]).all()
+
+
+@slow
+def test_a_kernel_for_another_platform_gives_way_to_blocks():
+    assert_plain(by_flash(Cudnn, "cuda"), 9, operands(30, True), time=20, offset=4, sinks=True)
+
+
+@slow
+def test_vmap_folds_into_cudnns_batch():
+    query, key, value, segments = operands(200, True, rows=3)
+
+    def gradient(kernel):
+        def total(query, segments):
+            return jnp.sin(kernel(query, key[:1], value[:1], segments, scale=0.3, window=None)).sum()
+
+        return jax.jit(jax.vmap(jax.grad(total)))(query[:, None], segments[:, None])
+
+    np.testing.assert_allclose(gradient(by_cudnn), gradient(plain), atol=2e-5)
+
+
+@slow
+@pytest.mark.parametrize("kernel", ["blockwise", "cudnn", pytest.param("splash", marks=extended)])
+@pytest.mark.parametrize("explicit", [False, pytest.param(True, marks=extended)])
+def test_a_row_split_over_devices_equals_the_whole(monkeypatch, kernel, explicit):
+    """Each device has a run of the queries and all keys, in a `shard_map` that leaves the heads to the compiler."""
+    monkeypatch.setattr(backends, "choose_attention", lambda *_: backends.Choice("xla", kernel))
+    monkeypatch.setattr(backends, "Cudnn", functools.partial(Cudnn, platform="cpu"))
+    monkeypatch.setattr(backends, "Splash", functools.partial(Splash, platform="cpu"))
+
+    def split(query, key, value, segments, *, offset, sinks, **options):
+        def own_run(query, key, value, segments, sinks):
+            offset = jax.lax.axis_index("seq") * query.shape[1]
+            return attend(query, key, value, segments, offset=offset, sinks=sinks, **options)
+
+        along = jax.P(None, "seq")
+        query = jax.reshard(query, jax.P(None, "seq", "tp")) if explicit else query
+        mapped = jax.shard_map(own_run, in_specs=(along, *[jax.P()] * 4), out_specs=along, axis_names={"seq"})
+        return mapped(query, key, value, segments, sinks)
+
+    with jax.set_mesh(mesh_of(explicit, seq=2, tp=2)):
+        assert_plain(split, None, operands(80, True, 64, 64), sinks=True)
+
+
+def test_a_document_is_a_run_of_equal_ids():
+    query, key, value, _ = operands(6, False, rows=1)
+    found = jax.jit(attend)(query, key, value, np.array([[7, 7, 0, 0, 7, 7]]))
+    apart = jax.jit(attend)(*(array.reshape(3, 2, *array.shape[2:]) for array in (query, key, value)))
+    np.testing.assert_allclose(found, apart.reshape(found.shape), atol=1e-6)
 
 
 @slow
@@ -77,21 +265,13 @@ def test_blocks_have_forward_and_second_derivatives():
         gradient = jax.grad(lambda query: jnp.sin(kernel(query, *others, scale=0.3, window=None)).sum())
         return jax.jit(lambda query: jax.jvp(gradient, (query,), (query,))[1])(query)
 
-    np.testing.assert_allclose(curvature(BLOCKS_OF_8), curvature(plain), atol=2e-5)
+    np.testing.assert_allclose(curvature(blocks_of_8), curvature(plain), atol=2e-5)
 
 
 @pytest.mark.parametrize(("window", "pairs"), [(None, 36), (9, 15), (10, 21)])
 def test_the_loop_leaves_out_the_blocks_that_no_query_sees(window, pairs):
-    program = jax.make_jaxpr(functools.partial(BLOCKS_OF_8, scale=1.0, window=window))(*operands(64, False))
+    program = jax.make_jaxpr(functools.partial(blocks_of_8, scale=1.0, window=window))(*operands(64, False))
     assert f"length={pairs}" in str(program)
-
-
-@slow
-def test_blocks_of_other_segments_are_not_multiplied():
-    query, key, value, _ = operands(16, False)
-    value[:, :8] = np.nan  # which a weight of zero would not hide
-    segments = np.tile(np.arange(16, dtype=np.int32) // 8, (2, 1))
-    assert np.isfinite(BLOCKS_OF_8(query, key, value, segments, scale=1.0, window=None)[:, 8:]).all()
 
 
 @slow
@@ -106,38 +286,6 @@ def test_memory_is_linear_in_length_under_any_policy(policy):
     assert short < long < 4 * short
 
 
-@slow
-@pytest.mark.parametrize(("window", "packed"), [(None, True), (130, True), (130, False)])
-def test_the_calls_made_for_cudnn_give_the_same_in_xla(window, packed):
-    assert_plain(
-        functools.partial(cudnn_attention, implementation="xla", chunk=128), window, operands(400, packed)
-    )
-
-
-@slow
-@pytest.mark.parametrize(("window", "packed"), [(None, True), (70, False)])
-def test_splash_attention_in_the_interpreter(window, packed):
-    assert_plain(functools.partial(splash_attention, interpret=True), window, operands(150, packed, 64, 64))
-
-
-@slow
-def test_a_tpu_gets_splash_attention_on_each_devices_rows_and_heads(monkeypatch):
-    monkeypatch.setattr(backends, "device_of", lambda *_: Device("tpu"))
-    step = jax.jit(jax.grad(lambda *arrays: attend(*arrays, window=700).sum(), (0, 1, 2)))
-    with jax.set_mesh(mesh_of(data=2, tp=2)):
-        text = step.trace(*operands(1100, True, 128, 128)).lower(lowering_platforms=("tpu",)).as_text()
-    assert text.count("@tpu_custom_call") == 3 and "1x2x1536x128" in text
-
-
-@slow
-def test_a_kernel_that_is_mapped_over_the_mesh_gives_the_same():
-    def mapped(*arrays, **options):
-        return on_each_device(functools.partial(BLOCKS_OF_8, **options), *arrays)
-
-    with jax.set_mesh(mesh_of(data=2, tp=2, other=2)):
-        assert_plain(mapped, None, operands(11, True))
-
-
 @pytest.mark.parametrize(
     ("platform", "dtype", "dim", "told"),
     [
@@ -149,14 +297,9 @@ def test_a_kernel_that_is_mapped_over_the_mesh_gives_the_same():
     ],
 )
 def test_the_choice_says_why(monkeypatch, platform, dtype, dim, told):
-    monkeypatch.setattr(backends, "device_of", lambda *_: Device(platform))
+    monkeypatch.setattr(backends, "device_of", lambda *_: Device(platform, 90 * (platform == "gpu")))
     heads = jax.ShapeDtypeStruct((1, 9, 2, dim), dtype)
     assert str(choose_attention(heads, heads, heads, False, None, None)).startswith(told)
-
-
-def test_a_gpu_that_cudnn_refuses_gives_its_words():
-    refusal = cudnn._refusal(jax.devices()[0], jnp.bfloat16, (2, 2), 64, False, None)
-    assert refusal.startswith("cuDNN refuses it (")
 
 
 def test_a_gpu_that_takes_the_slower_form_warns_once(monkeypatch):
@@ -171,3 +314,21 @@ def test_a_gpu_that_takes_the_slower_form_warns_once(monkeypatch):
 def test_a_kernel_that_cannot_run_is_refused(kernel, message):
     with pytest.raises(BackendError, match=message):
         attend(*operands(4, False), kernel=kernel)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({}, "4 queries and 6 keys. Give the offset"),
+        ({"offset": 3}, "from offset 3 do not lie within 6 keys"),
+        ({"offset": np.array(-1)}, "from offset -1"),
+        ({"offset": 0.5}, "one integer"),
+        ({"offset": 0, "window": 0}, "window must be"),
+        ({"offset": 0, "segments": np.zeros((2, 4), int)}, r"an id for each key, \(2, 6\)"),
+        ({"offset": 0, "sinks": np.zeros(2)}, "each of 4 heads"),
+    ],
+)
+def test_operands_that_do_not_belong_together_are_refused(options, message):
+    query, key, value, _ = operands(6, False)
+    with pytest.raises(ShardaxError, match=message):
+        attend(query[:, :4], key, value, **options)

@@ -1,25 +1,28 @@
-"""Choosing how attention runs, and running it on each device's rows and heads."""
+"""Causal attention, by the fastest kernel that the device has."""
 
+import dataclasses
 import functools
 import math
+import numbers
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
-from shardax.errors import BackendError, ShardaxWarning
-from shardax.kernels.attention.blockwise import blockwise_attention
-from shardax.kernels.attention.cudnn import ABSENT, cudnn_attention, cudnn_obstacle
-from shardax.kernels.attention.splash import splash_attention, splash_obstacle
-from shardax.kernels.problems import Choice, device_of
+from shardax.errors import BackendError, DtypeMismatchError, ShapeMismatchError, ShardaxWarning
+from shardax.kernels.attention.blockwise import ACCELERATOR_BLOCK, portable_attention
+from shardax.kernels.attention.cudnn import Cudnn
+from shardax.kernels.attention.flash import FlashKernel, flash_attention
+from shardax.kernels.attention.splash import Splash
+from shardax.kernels.attention.visibility import beside_sinks, keys_up_to_queries
+from shardax.kernels.problems import Choice, Shaped, device_of
+from shardax.kernels.varying import equally_varying, mesh_of
+from shardax.layouts.placement import splits_of
 
 KERNELS = ("blockwise", "cudnn", "splash")
+ABSENT = "cuDNN compiles only for a GPU that is present"
 
-_CPU_BLOCK, _ACCELERATOR_BLOCK, _SMALLEST_BLOCK = 256, 1024, 256
-_BY_PLATFORM = {"gpu": ("cudnn", cudnn_obstacle), "tpu": ("splash", splash_obstacle)}
 _announced = {ABSENT}  # which slows nothing
 
 
@@ -29,115 +32,64 @@ def attend(
     value: jax.Array,
     segments: jax.Array | None = None,
     *,
+    offset: int | jax.Array | None = None,
     scale: float | None = None,
     window: int | None = None,
     kernel: str | None = None,
     sinks: jax.Array | None = None,
 ) -> jax.Array:
-    """Causal attention, as `[batch, time, heads, value dim]`.
+    """Returns causal attention, as `[batch, time, heads, value dim]`, in memory that is linear in the length.
 
     Args:
         query: `[batch, time, heads, dim]`.
-        key: `[batch, time, kv heads, dim]`.
-        value: `[batch, time, kv heads, value dim]`.
-        segments: int32 `[batch, time]`, rising along each row. A token sees only its own segment.
+        key: `[batch, keys, kv heads, dim]`.
+        value: `[batch, keys, kv heads, value dim]`.
+        segments: Integers `[batch, keys]`. A token sees only its own document, which is a run of equal ids.
+        offset: The index among the keys of the first query's token, from 0 to `keys - time`. It may be a
+            traced scalar. None is for whole rows, which have as many queries as keys.
         scale: Of the scores. None is `dim ** -0.5`.
         window: How many tokens a query sees, itself included.
         kernel: One of `KERNELS`, or None for the fastest that applies.
         sinks: `[heads]`, a score that joins each softmax and has no value.
     """
-    choice = choose_attention(
-        query, key, value, segments is not None, window, kernel, sinks=sinks is not None
-    )
-    on_cpu = _on_cpu(query)
-    options: dict[str, Any] = {"scale": query.shape[-1] ** -0.5 if scale is None else scale, "window": window}
-    if choice.kernel == "blockwise":
-        if kernel is None and not on_cpu and query.shape[1] > _ACCELERATOR_BLOCK:
-            announce_blockwise(choice.reason)
-        return _portable(query, key, value, segments, on_cpu=on_cpu, sinks=sinks, **options)
-    platform, fused = ("cuda", cudnn_attention) if choice.kernel == "cudnn" else ("tpu", splash_attention)
-    # A tracer does not show its device, so the choice was made for the default one.
-    return lax.platform_dependent(
-        *(query, key, value, segments),
-        default=functools.partial(_portable, on_cpu=True, **options),
-        **{platform: functools.partial(on_each_device, functools.partial(fused, **options))},
-    )
+    _check_shapes(query, key, value, segments, sinks)
+    offset = _checked_offset(offset, query.shape[1], key.shape[1])
+    if window is not None and window < 1:
+        raise ShapeMismatchError(f"window must be None or at least 1, but is {window}.")
+    if window is not None and window >= key.shape[1]:
+        window = None
+    scale = query.shape[-1] ** -0.5 if scale is None else float(scale)
+    choice = choose_attention(query, key, value, segments is not None, window, kernel)
+    on_cpu = device_of(query).platform == "cpu"
+    if choice.kernel == "blockwise" and kernel is None and not on_cpu and key.shape[1] > ACCELERATOR_BLOCK:
+        announce_blockwise(choice.reason)
+
+    flash: FlashKernel | None = None
+    if choice.kernel != "blockwise":
+        flash = Cudnn(scale, window) if choice.kernel == "cudnn" else Splash(scale, window)
+    if isinstance(offset, int):
+        return _run(_Call(flash, scale, window, on_cpu, offset), query, key, value, segments, sinks, None)
+    return _run(_Call(flash, scale, window, on_cpu), query, key, value, segments, sinks, offset)
 
 
 def choose_attention(
-    query: Any,
-    key: Any,
-    value: Any,
-    packed: bool,
-    window: int | None,
-    kernel: str | None,
-    *,
-    sinks: bool = False,
+    query: Shaped, key: Shaped, value: Shaped, packed: bool, window: int | None, kernel: str | None
 ) -> Choice:
-    """The kernel that `attend` takes, and why."""
+    """Returns the kernel that `attend` takes, and why."""
     if kernel is not None and kernel not in KERNELS:
         raise BackendError(f"The attention kernel must be None or one of {KERNELS}, not {kernel!r}.")
     if kernel == "blockwise":
         return Choice("xla", "blockwise", reason="it was asked for")
     device = device_of(query)
     cause: str | None = f"this is {device}"
-    fused, obstacle = _BY_PLATFORM.get(device.platform, (None, None))
-    if fused and obstacle and kernel in (None, fused):
-        cause = (
-            f"{fused} attention takes no sinks here" if sinks else obstacle(query, key, value, packed, window)
-        )
-        if cause is None and jax.typeof(query).manual_axis_type.varying:
-            cause = f"{fused} attention needs check_vma=False in the shard_map around it"
+    flash, obstacle = _BY_PLATFORM.get(device.platform, (None, None))
+    if flash and obstacle and kernel in (None, flash):
+        cause = obstacle(query, key, value, packed, window)
         if cause is None:
-            return Choice("xla" if fused == "cudnn" else "pallas", fused, reason=f"this is {device}")
+            return Choice("xla" if flash == "cudnn" else "pallas", flash, reason=f"this is {device}")
     if kernel is not None:
         raise BackendError(f"{kernel} attention cannot run: {cause}. Choose None or 'blockwise'.")
     return Choice("xla", "blockwise", reason=cause or "")
-
-
-def on_each_device(
-    kernel: Callable[..., jax.Array], query: jax.Array, key: jax.Array, value: jax.Array, segments: Any
-) -> jax.Array:
-    """A kernel that the compiler cannot split, on a share of the rows and heads.
-
-    No tracer shows how Auto axes split it. Those left within a step are tensor parallel, so they take
-    heads first, and any others take rows first.
-    """
-    mesh = jax.sharding.get_abstract_mesh()
-    mesh = jax.typeof(query).sharding.mesh if mesh.empty else mesh
-    if not (free := frozenset(mesh.axis_names).difference(mesh.manual_axes)):
-        return kernel(query, key, value, segments)
-    shares: dict[int, tuple[str, ...]] = {2: (), 0: ()} if mesh.manual_axes else {0: (), 2: ()}
-    for name in filter(free.__contains__, mesh.axis_names):
-        for axis, names in shares.items():
-            if key.shape[axis] % math.prod(mesh.shape[each] for each in (*names, name)) == 0:
-                shares[axis] += (name,)
-                break
-    rows, heads = jax.P(shares[0]), jax.P(shares[0], None, shares[2])
-    mapped = jax.shard_map(
-        kernel,
-        mesh=mesh,
-        in_specs=(heads, heads, heads, rows),
-        out_specs=heads,
-        axis_names=free,
-        check_vma=False,
-    )
-    return mapped(query, key, value, segments)
-
-
-def _on_cpu(query: jax.Array) -> bool:
-    return device_of(query).platform == "cpu"
-
-
-def _portable(
-    query: jax.Array, key: jax.Array, value: jax.Array, segments: Any, *, on_cpu: bool, **options: Any
-) -> jax.Array:
-    # XLA's CPU back end has no float16 product with a float32 sum, and is faster in float32 than in bfloat16.
-    dtype = jnp.promote_types(query.dtype, jnp.float32) if on_cpu else query.dtype
-    block = _CPU_BLOCK if on_cpu else _ACCELERATOR_BLOCK
-    block = min(block, max(options["window"] or block, _SMALLEST_BLOCK))
-    q, k, v = (operand.astype(dtype) for operand in (query, key, value))
-    return blockwise_attention(q, k, v, segments, block=block, **options).astype(query.dtype)
 
 
 def announce_blockwise(cause: str) -> None:
@@ -148,3 +100,118 @@ def announce_blockwise(cause: str) -> None:
         warnings.warn(
             f"{message} Set model.attention = 'blockwise' to accept that.", ShardaxWarning, stacklevel=3
         )
+
+
+def _cudnn_obstacle(
+    query: Shaped, key: Shaped, value: Shaped, packed: bool, window: int | None
+) -> str | None:
+    if query.dtype not in (jnp.bfloat16, jnp.float16):
+        return f"cuDNN takes bfloat16 and float16, not {query.dtype}"
+    gpus = [device for device in jax.local_devices() if device.platform == "gpu"]
+    default = jax.config.jax_default_device
+    if not gpus or not (isinstance(default, str | None) or default in gpus):
+        return ABSENT
+    most = 256 if device_of(query).architecture == 90 else 128
+    if any(size % 8 or size > most for size in (key.shape[-1], value.shape[-1])):
+        return f"cuDNN takes heads of a multiple of 8 features up to {most} here, not {key.shape[-1]}"
+    return None
+
+
+def _splash_obstacle(
+    query: Shaped, key: Shaped, value: Shaped, packed: bool, window: int | None
+) -> str | None:
+    if query.dtype not in (jnp.bfloat16, jnp.float32):
+        return f"splash attention takes bfloat16 and float32, not {query.dtype}"
+    if key.shape[-1] % 64 or value.shape[-1] % 64:
+        return f"splash attention takes heads of a multiple of 64 features, not {key.shape[-1]}"
+    return None
+
+
+_BY_PLATFORM = {"gpu": ("cudnn", _cudnn_obstacle), "tpu": ("splash", _splash_obstacle)}
+
+
+@dataclasses.dataclass(frozen=True)
+class _Call:
+    """All that is static about a call of `attend`. Without a `flash` kernel it is blockwise."""
+
+    flash: FlashKernel | None
+    scale: float
+    window: int | None
+    on_cpu: bool
+    offset: int = 0
+
+    def __call__(
+        self,
+        query: jax.Array,
+        key: jax.Array,
+        value: jax.Array,
+        segments: jax.Array | None,
+        sinks: jax.Array | None,
+        traced_offset: jax.Array | None,
+    ) -> jax.Array:
+        offset = self.offset if traced_offset is None else traced_offset
+        key = key.astype(query.dtype)
+        value = value.astype(query.dtype)
+        operands = keys_up_to_queries(query, key, value, segments, offset=offset, window=self.window)
+        operands, sinks = equally_varying((operands, sinks))
+        if self.flash is not None:
+            return flash_attention(self.flash, operands, sinks)
+        output, log_sum = portable_attention(
+            operands, scale=self.scale, window=self.window, on_cpu=self.on_cpu
+        )
+        return beside_sinks(output, log_sum, sinks)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _run(call: _Call, query: jax.Array, key: jax.Array, *others: Any) -> jax.Array:
+    """Makes the call. Along Explicit mesh axes, each device takes the rows and heads that it has of `query`."""
+    mesh = mesh_of(query, key, others)
+    if not mesh.explicit_axes:
+        return call(query, key, *others)
+    spec = jax.typeof(query).sharding.spec
+    row_axes, _, head_axes, _ = splits_of(spec, 4)
+    if key.shape[2] % math.prod(mesh.shape[name] for name in head_axes):
+        head_axes = ()
+    heads = jax.P(row_axes, None, head_axes)
+    specs = heads, heads, heads, jax.P(row_axes), jax.P(head_axes), jax.P()
+    with jax.sharding.use_abstract_mesh(mesh):
+        operands = jax.tree.map(lambda spec, array: jax.reshard(array, spec), specs, (query, key, *others))
+        return jax.reshard(call(*operands), spec)
+
+
+def _check_shapes(
+    query: jax.Array, key: jax.Array, value: jax.Array, segments: jax.Array | None, sinks: jax.Array | None
+) -> None:
+    fit = query.ndim == key.ndim == value.ndim == 4 and key.shape[:3] == value.shape[:3]
+    fit = fit and (len(query), query.shape[3]) == (len(key), key.shape[3])
+    if not fit or 0 in key.shape[1:] + query.shape[1:] or query.shape[2] % key.shape[2]:
+        raise ShapeMismatchError(
+            "Attention takes a query [batch, time, heads, dim], a key [batch, keys, kv heads, dim] and a value "
+            "[batch, keys, kv heads, value dim], with heads a multiple of kv heads, but got "
+            f"{query.shape}, {key.shape} and {value.shape}."
+        )
+    if segments is not None and segments.shape != key.shape[:2]:
+        raise ShapeMismatchError(
+            f"segments needs an id for each key, {key.shape[:2]}, but is {segments.shape}."
+        )
+    if sinks is not None and sinks.shape != query.shape[2:3]:
+        raise ShapeMismatchError(
+            f"sinks needs a score for each of {query.shape[2]} heads, but is {sinks.shape}."
+        )
+
+
+def _checked_offset(offset: int | jax.Array | None, time: int, keys: int) -> int | jax.Array:
+    if offset is None and time != keys:
+        raise ShapeMismatchError(
+            f"There are {time} queries and {keys} keys. Give the offset of the first query among the keys."
+        )
+    if offset is None:
+        return 0
+    if not isinstance(offset, numbers.Integral):
+        if jnp.ndim(offset) or not jnp.issubdtype(jnp.result_type(offset), jnp.integer):
+            raise DtypeMismatchError(f"offset must be one integer, but is {jax.typeof(offset)}.")
+        if isinstance(offset, jax.core.Tracer) and time <= keys:
+            return jnp.clip(offset, 0, keys - time).astype(jnp.int32)
+    if isinstance(offset, jax.core.Tracer) or not 0 <= int(offset) <= keys - time:
+        raise ShapeMismatchError(f"{time} queries from offset {offset} do not lie within {keys} keys.")
+    return int(offset)

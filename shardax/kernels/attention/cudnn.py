@@ -1,87 +1,108 @@
-"""cuDNN's flash attention, through `jax.nn.dot_product_attention`.
+"""Flash attention on NVIDIA GPUs: cuDNN's dense kernels, run on the `pieces` of the rows.
 
-JAX's public call takes no segments, only a mask. So packed rows go in chunks of queries, each with the
-keys up to its end and a mask of that size.
+Forwards, the pieces' results are merged by their log-sum-exp. Backwards, each piece is given the output and
+the log-sum-exp of the whole softmax, so their gradients just add up. Memory is linear in the length.
+
+cuDNN's own packed form would need a limit on the documents of a row, and XLA gives its backward pass a
+workspace of one whole row for each of them. It also needs Hopper.
 """
 
-import concurrent.futures
-import functools
-from typing import Any
+import dataclasses
+from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
-from shardax.kernels.attention.visibility import padded, visible
-from shardax.kernels.kept import is_costly
+from shardax.kernels.attention import cudnn_calls
+from shardax.kernels.attention.flash import Gradients
+from shardax.kernels.attention.pieces import Piece, Rows
+from shardax.kernels.attention.visibility import Operands
 
-ABSENT = "cuDNN compiles only for a GPU that is present"
-
-_MULTIPLE = 128
-_CHUNK = 2048
-
-
-def cudnn_attention(
-    query: jax.Array,
-    key: jax.Array,
-    value: jax.Array,
-    segments: jax.Array | None,
-    *,
-    scale: float,
-    window: int | None,
-    implementation: Any = "cudnn",
-    chunk: int = _CHUNK,
-) -> jax.Array:
-    """As `attend`. With `implementation="xla"` the same calls run on any device."""
-    time, size = query.shape[1], value.shape[-1]
-    value = jnp.pad(value, [(0, 0)] * 3 + [(0, key.shape[-1] - size)])  # the call takes one size for both
-    query, key, value = (padded(array, _MULTIPLE) for array in (query, key, value))
-    attend = functools.partial(jax.nn.dot_product_attention, scale=scale, implementation=implementation)
-    if segments is None:
-        sides = None if window is None or window >= time else (window - 1, 0)
-        return attend(query, key, value, is_causal=True, local_window_size=sides)[:, :time, :, :size]
-
-    def of_chunk(start: int, query: Any, key: Any, value: Any, segments: Any) -> jax.Array:
-        stop = min(start + chunk, query.shape[1])
-        first = 0 if window is None else max(start - window + 1, 0) // _MULTIPLE * _MULTIPLE
-        sides = segments[:, start:stop], segments[:, first:stop]
-        mask = visible(jnp.arange(start, stop), jnp.arange(first, stop), window, sides)[:, None]
-        return attend(query[:, start:stop], key[:, first:stop], value[:, first:stop], mask=mask)
-
-    operands = query, key, value, padded(segments, _MULTIPLE, "edge")
-    without_mask = jax.checkpoint(of_chunk, policy=is_costly, static_argnums=0)
-    return jnp.concatenate([without_mask(start, *operands) for start in range(0, time, chunk)], 1)[
-        :, :time, :, :size
-    ]
+_PIECES_AT_ONCE = 4  # XLA merges so many in one pass, for which it holds all their results
+_NO_WEIGHT = 1e30  # a log-sum-exp under which every key's weight is zero
 
 
-def cudnn_obstacle(query: Any, key: Any, value: Any, packed: bool, window: int | None) -> str | None:
-    """Why cuDNN cannot run these operands on this process's GPUs, or None if it can."""
-    if query.dtype not in (jnp.bfloat16, jnp.float16):
-        return f"cuDNN takes bfloat16 and float16, not {query.dtype}"
-    if value.shape[-1] > key.shape[-1]:
-        return "cuDNN takes no values that are larger than the keys"
-    gpus = [device for device in jax.local_devices() if device.platform == "gpu"]
-    default = jax.config.jax_default_device
-    if not gpus or not (isinstance(default, str | None) or default in gpus):
-        return ABSENT
-    with concurrent.futures.ThreadPoolExecutor(1) as thread:  # which is outside the caller's trace and mesh
-        heads = query.shape[2], key.shape[2]
-        return thread.submit(_refusal, gpus[0], query.dtype, heads, key.shape[-1], packed, window).result()
+@dataclasses.dataclass(frozen=True)
+class Cudnn:
+    """A `FlashKernel`. `chunk` is the most queries under one mask."""
+
+    scale: float
+    window: int | None
+    chunk: int = 1024
+    platform: str = "cuda"
+
+    def forward(self, operands: Operands) -> tuple[jax.Array, jax.Array]:
+        """Returns the output and the log-sum-exp."""
+        query, key, value, _ = operands
+        time = query.shape[1]
+
+        def attend(piece: Piece, query: jax.Array) -> list[jax.Array]:
+            runs = piece.queries.take(query), piece.keys.take(key), piece.keys.take(value)
+            return [
+                piece.queries.put(each, time) for each in cudnn_calls.forward(piece, *runs, scale=self.scale)
+            ]
+
+        diagonal, *others = self._pieces(operands)
+        output, log_sum = attend(diagonal, query)
+        for count, piece in enumerate(others, 1):
+            part, part_sum = attend(piece, query)
+            part = _counted(piece, part, 0)
+            part_sum = _counted(piece, part_sum, -jnp.inf)
+            total = jnp.logaddexp(log_sum, part_sum)
+            output = jnp.exp(log_sum - total)[..., None] * output.astype(jnp.float32)
+            output += jnp.exp(part_sum - total)[..., None] * part.astype(jnp.float32)
+            log_sum = total
+            if count % _PIECES_AT_ONCE == 0:
+                output, log_sum, query = lax.optimization_barrier((output, log_sum, query))
+        return output.astype(query.dtype), log_sum
+
+    def backward(
+        self, operands: Operands, output: jax.Array, log_sum: jax.Array, gradient: jax.Array
+    ) -> Gradients:
+        """Returns the gradients of the query, the key and the value."""
+        query, key, value, _ = operands
+
+        def shares(piece: Piece, gradient: jax.Array) -> list[jax.Array]:
+            for_query, for_key, for_value = cudnn_calls.backward(
+                piece,
+                piece.queries.take(query),
+                piece.keys.take(key),
+                piece.keys.take(value),
+                piece.queries.take(_counted(piece, log_sum, _NO_WEIGHT), _NO_WEIGHT),
+                piece.queries.take(output),
+                piece.queries.take(gradient),
+                scale=self.scale,
+            )
+            for_query = _counted(piece, piece.queries.put(for_query, query.shape[1]), 0)
+            for_key = piece.keys.put(_within_lengths(piece, for_key), key.shape[1])
+            for_value = piece.keys.put(_within_lengths(piece, for_value), key.shape[1])
+            return [share.astype(jnp.float32) for share in (for_query, for_key, for_value)]
+
+        diagonal, *others = self._pieces(operands)
+        sums = shares(diagonal, gradient)
+        for count, piece in enumerate(others, 1):
+            sums = jax.tree.map(jnp.add, sums, shares(piece, gradient))
+            if count % _PIECES_AT_ONCE == 0:
+                sums, gradient = lax.optimization_barrier((sums, gradient))
+        d_query, d_key, d_value = (total.astype(query.dtype) for total in sums)
+        return d_query, d_key, d_value
+
+    def _pieces(self, operands: Operands) -> Iterator[Piece]:
+        batch, time = operands.query.shape[:2]
+        return Rows(batch, time, operands.earlier, operands.first, self.window).pieces(self.chunk)
 
 
-@functools.cache
-def _refusal(gpu: Any, dtype: Any, heads: Any, size: int, packed: bool, window: int | None) -> str | None:
-    """Compiles a short row. What cuDNN takes depends on its release and on the GPU, so it is asked."""
+def _counted(piece: Piece, rows: jax.Array, fill: float) -> jax.Array:
+    """Returns `rows` `[batch, time, ...]`, with `fill` for the queries that do not count in `piece`."""
+    if piece.counted is None:
+        return rows
+    return jnp.where(jnp.expand_dims(piece.counted, range(2, rows.ndim)), rows, fill)
 
-    def total(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
-        segments = jnp.zeros(query.shape[:2], jnp.int32) if packed else None
-        short = window and min(window, _MULTIPLE)
-        return cudnn_attention(query, key, value, segments, scale=1.0, window=short).sum()
 
-    where = jax.sharding.make_single_device_sharding(gpu)
-    query, key = (jax.ShapeDtypeStruct((1, 2 * _MULTIPLE, n, size), dtype, sharding=where) for n in heads)
-    try:
-        jax.jit(jax.grad(total, (0, 1, 2))).lower(query, key, key).compile()
-    except (RuntimeError, ValueError) as error:
-        return f"cuDNN refuses it ({str(error).strip().splitlines()[0][:200]})"
-    return None
+def _within_lengths(piece: Piece, keys: jax.Array) -> jax.Array:
+    """Returns runs of `keys` with zeros past their lengths, where cuDNN need not have written anything."""
+    if piece.lengths is None:
+        return keys
+    takes_part = jnp.arange(keys.shape[1])[None] < piece.lengths[1][:, None]
+    return jnp.where(takes_part[:, :, None, None], keys, 0)

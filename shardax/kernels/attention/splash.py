@@ -1,50 +1,124 @@
-"""Splash attention, the Pallas kernel for TPUs that JAX ships."""
+"""Flash attention on TPUs: splash attention, the Pallas kernel that JAX ships."""
 
+import dataclasses
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
-from shardax.kernels.attention.visibility import padded
-from shardax.kernels.kept import COSTLY
+from shardax.kernels.attention.flash import Gradients
+from shardax.kernels.attention.visibility import Operands, padded, rounded_up
 
 _LANES = 128
-_BLOCK = 512
+_BLOCK_SIZES = ("block_q", "block_kv", "block_q_dkv", "block_kv_dkv", "block_q_dq", "block_kv_dq")
 
 
-def splash_attention(
-    query: jax.Array,
-    key: jax.Array,
-    value: jax.Array,
-    segments: jax.Array | None,
-    *,
-    scale: float,
-    window: int | None,
-    interpret: bool = False,
-) -> jax.Array:
-    """As `attend`."""
-    from jax.experimental.pallas.ops.tpu import splash_attention as splash  # Pallas takes a second to import
+@dataclasses.dataclass(frozen=True)
+class Splash:
+    """A `FlashKernel`, in square blocks of at most `block` tokens. Off a TPU it runs in Pallas's interpreter."""
 
-    _, time, heads, _ = query.shape
-    block = min(_BLOCK, -(-time // _LANES) * _LANES)
-    query, key, value = (padded(array, block).swapaxes(1, 2) for array in (query * scale, key, value))
-    square = (query.shape[2],) * 2
-    mask = splash.CausalMask(square) if window is None else splash.LocalMask(square, (window - 1, 0), 0)
-    sizes = ("block_q", "block_kv", "block_q_dkv", "block_kv_dkv", "block_q_dq", "block_kv_dq")
-    kernel = splash.make_splash_mha_single_device(
-        splash.MultiHeadMask([mask] * heads),
-        block_sizes=splash.BlockSizes(**dict.fromkeys(sizes, block)),  # type: ignore[arg-type]
-        residual_checkpoint_name=COSTLY,
-        interpret=interpret,
-    )
-    ids = None if segments is None else splash.SegmentIds(*[padded(segments, block, "edge")] * 2)
-    return jax.vmap(kernel)(query, key, value, ids).swapaxes(1, 2)[:, :time]
+    scale: float
+    window: int | None
+    block: int = 512
+    platform: str = "tpu"
+
+    def forward(self, operands: Operands) -> tuple[jax.Array, jax.Array]:
+        """Returns the output and the log-sum-exp."""
+        rows = _Rows(self, operands)
+
+        def of_row(query: jax.Array, key: jax.Array, value: jax.Array, first: jax.Array | None) -> Any:
+            kernel, ids = rows.kernel_for(first)
+            output, (log_sum,) = kernel(query, key, value, ids)
+            return output, log_sum
+
+        output, log_sum = jax.vmap(of_row)(*rows.operands)
+        return rows.from_kernel(output), rows.from_kernel(log_sum)
+
+    def backward(
+        self, operands: Operands, output: jax.Array, log_sum: jax.Array, gradient: jax.Array
+    ) -> Gradients:
+        """Returns the gradients of the query, the key and the value."""
+        # The rule behind the kernel's own gradient, which no public call lets take results from elsewhere.
+        from jax.experimental.pallas.ops.tpu.splash_attention.splash_attention_kernel import (
+            _splash_attention_bwd,
+        )
+
+        rows = _Rows(self, operands)
+
+        def of_row(operands: Operands, output: jax.Array, log_sum: jax.Array, gradient: jax.Array) -> Any:
+            kernel, ids = rows.kernel_for(operands.first)
+            kept = (*operands[:3], ids, None, output, log_sum, kernel.dq_mask_info, kernel.dkv_mask_info)
+            return _splash_attention_bwd(**kernel.kwargs, res=kept, do=gradient)[3:6]  # type: ignore[arg-type]
+
+        # The queries that pad a row have no gradient, so with a large log-sum-exp they add nothing.
+        log_sum = rows.for_kernel(log_sum, fill=1e30)
+        found = jax.vmap(of_row)(rows.operands, rows.for_kernel(output), log_sum, rows.for_kernel(gradient))
+        d_key, d_value = (array.swapaxes(1, 2)[:, : operands.key.shape[1]] for array in found[1:])
+        return rows.from_kernel(found[0]) * self.scale, d_key, d_value
 
 
-def splash_obstacle(query: Any, key: Any, value: Any, packed: bool, window: int | None) -> str | None:
-    """Why splash attention cannot run these operands, or None if it can."""
-    if query.dtype not in (jnp.bfloat16, jnp.float32):
-        return f"splash attention takes bfloat16 and float32, not {query.dtype}"
-    if key.shape[-1] % 64 or value.shape[-1] % 64:
-        return f"splash attention takes heads of a multiple of 64 features, not {key.shape[-1]}"
-    return None
+class _Rows:
+    """The operands as the kernel takes them: `[batch, heads, time, dim]`, in whole blocks."""
+
+    def __init__(self, options: Splash, operands: Operands) -> None:
+        query, key, value, first = operands
+        self.options = options
+        self.batch, self.time, self.heads, _ = query.shape
+        self.earlier = operands.earlier
+        self.block = min(options.block, rounded_up(self.time, _LANES))
+        self.queries = rounded_up(self.time, self.block)
+        self.keys = rounded_up(self.earlier + self.queries, self.block)
+        if first is not None:
+            first = padded(jnp.broadcast_to(first, (self.batch, self.time)), self.block, "edge")
+        key, value = (padded(array, self.keys).swapaxes(1, 2) for array in (key, value))
+        self.operands = Operands(self.for_kernel(query * options.scale), key, value, first)
+
+    def for_kernel(self, queries: jax.Array, fill: float = 0) -> jax.Array:
+        widths = [(0, 0), (0, self.queries - self.time)] + [(0, 0)] * (queries.ndim - 2)
+        return jnp.pad(queries, widths, constant_values=fill).swapaxes(1, 2)
+
+    def from_kernel(self, queries: jax.Array) -> jax.Array:
+        return queries.swapaxes(1, 2)[:, : self.time]
+
+    def kernel_for(self, first: jax.Array | None) -> tuple[Any, Any]:
+        """Returns the kernel for a row with this `first`, and the row's segment ids."""
+        from jax.experimental.pallas.ops.tpu import (
+            splash_attention as splash,  # Pallas takes a second to import
+        )
+
+        shape = self.queries, self.keys
+        mask: Any = splash.CausalMask(shape, self.earlier)
+        if self.options.window is not None:
+            mask = splash.LocalMask(shape, (self.options.window - 1, 0), self.earlier)
+        kernel = splash.make_splash_mha_single_device(
+            splash.MultiHeadMask([mask] * self.heads),
+            block_sizes=splash.BlockSizes(**dict.fromkeys(_BLOCK_SIZES, self.block)),  # type: ignore[arg-type]
+            save_residuals=True,
+            interpret=self.options.platform != "tpu",
+        )
+        if first is None:
+            return kernel, None
+        first_block = first[:: self.block] // self.block
+        kernel.fwd_mask_info = _within_documents(kernel.fwd_mask_info, first_block, by_keys=False)
+        kernel.dq_mask_info = _within_documents(kernel.dq_mask_info, first_block, by_keys=False)
+        kernel.dkv_mask_info = _within_documents(kernel.dkv_mask_info, first_block, by_keys=True)
+        # A document's id is the index of its first key.
+        earlier_ids = jnp.where(jnp.arange(self.earlier) >= first[0], first[0], -1)
+        key_ids = padded(jnp.concatenate([earlier_ids, first])[None], self.keys, "edge")[0]
+        return kernel, splash.SegmentIds(first, key_ids)
+
+
+def _within_documents(grid: Any, first_block: jax.Array, *, by_keys: bool) -> Any:
+    """Returns `grid` with the blocks switched off whose keys all lie before their queries' documents.
+
+    `block_mask` `[1, queries, keys]` says which blocks run. The axis that a kernel walks along leaves out
+    what its mask hides, so there `data_next` gives a block's real index.
+    """
+    if by_keys:
+        query_block = grid.data_next.astype(jnp.int32)
+        key_block = lax.broadcasted_iota(jnp.int32, grid.block_mask.shape, 2)
+    else:
+        query_block = lax.broadcasted_iota(jnp.int32, grid.block_mask.shape, 1)
+        key_block = grid.data_next.astype(jnp.int32)
+    return grid._replace(block_mask=jnp.where(key_block >= first_block[query_block], grid.block_mask, 0))

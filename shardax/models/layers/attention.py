@@ -62,7 +62,7 @@ class Attention:
         query, key = (
             jax.ShapeDtypeStruct((1, 1, n, self.head_dim), dtype) for n in (self.heads, self.kv_heads)
         )
-        return choose_attention(query, key, key, packed, self.window, kernel, sinks=self.sinks)
+        return choose_attention(query, key, key, packed, self.window, kernel)
 
 
 class SelfAttention(nnx.Module):

@@ -1,0 +1,119 @@
+"""What all flash kernels share: the gradient, sinks, and running on each device's rows and heads.
+
+A kernel is two plain functions, and JAX differentiates nothing within them. So between the passes only the
+operands, the output and the log-sum-exp are kept, whatever the mesh and the recomputation policy. A sink is
+one more term of the log-sum-exp, and given that and the final output, the backward kernel need not know of it.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from shardax.kernels.attention.blockwise import portable_attention
+from shardax.kernels.attention.visibility import Operands, beside_sinks
+from shardax.kernels.kept import attention_result
+from shardax.kernels.varying import mesh_of, unchecked
+from shardax.layouts.placement import splits_of
+
+Gradients = tuple[jax.Array, jax.Array, jax.Array]
+"""Of the query, the key and the value."""
+Kept = tuple[Operands, jax.Array | None, jax.Array, jax.Array]
+
+
+class FlashKernel(Protocol):
+    """Attention on one device. It is hashable."""
+
+    @property
+    def platform(self) -> str:
+        """Where it runs, as `lax.platform_dependent` names that."""
+
+    @property
+    def scale(self) -> float: ...
+
+    @property
+    def window(self) -> int | None: ...
+
+    def forward(self, operands: Operands) -> tuple[jax.Array, jax.Array]:
+        """Returns the output and the float32 log-sum-exp `[batch, time, heads]`."""
+
+    def backward(
+        self, operands: Operands, output: jax.Array, log_sum: jax.Array, gradient: jax.Array
+    ) -> Gradients:
+        """Returns the gradients, given the results of a softmax that may have had further terms."""
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def flash_attention(kernel: FlashKernel, operands: Operands, sinks: jax.Array | None) -> jax.Array:
+    """Attends by `kernel`. A tracer does not show its device, so any other platform gets the blockwise form."""
+    return _forward(kernel, operands, sinks)[0]
+
+
+def _forward(kernel: FlashKernel, operands: Operands, sinks: jax.Array | None) -> tuple[jax.Array, Kept]:
+    branches = {kernel.platform: functools.partial(on_each_device, kernel.forward)}
+    output, log_sum = lax.platform_dependent(
+        operands, default=functools.partial(_portable, kernel), **branches
+    )
+    if sinks is not None:
+        output = beside_sinks(output, log_sum, sinks)
+        log_sum = jnp.logaddexp(log_sum, sinks.astype(jnp.float32)[None, None])
+    output = attention_result(output)
+    return output, (operands, sinks, output, attention_result(log_sum))
+
+
+def _backward(kernel: FlashKernel, kept: Kept, gradient: jax.Array) -> tuple[Operands, jax.Array | None]:
+    operands, sinks, output, log_sum = kept
+
+    def elsewhere(
+        operands: Operands, output: jax.Array, log_sum: jax.Array, gradient: jax.Array
+    ) -> Gradients:
+        def attend(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
+            return beside_sinks(*_portable(kernel, Operands(query, key, value, operands.first)), sinks)
+
+        return jax.vjp(attend, *operands[:3])[1](gradient)
+
+    branches = {kernel.platform: functools.partial(on_each_device, kernel.backward)}
+    gradients = lax.platform_dependent(operands, output, log_sum, gradient, default=elsewhere, **branches)
+    d_query, d_key, d_value = gradients
+    d_operands = Operands(d_query, d_key, d_value, None)
+    if sinks is None:
+        return d_operands, None
+    share = jnp.exp(sinks.astype(jnp.float32)[None, None] - log_sum)
+    along_output = (gradient.astype(jnp.float32) * output.astype(jnp.float32)).sum(-1)
+    return d_operands, -(share * along_output).sum((0, 1)).astype(sinks.dtype)
+
+
+flash_attention.defvjp(_forward, _backward)
+
+
+def _portable(kernel: FlashKernel, operands: Operands) -> tuple[jax.Array, jax.Array]:
+    return portable_attention(operands, scale=kernel.scale, window=kernel.window, on_cpu=True)
+
+
+def on_each_device(function: Callable[..., Any], operands: Operands, *others: jax.Array) -> Any:
+    """Runs a kernel, which the compiler cannot split, on each device's share of the rows and heads.
+
+    `others` and the results are `[batch, time, heads, ...]`. No tracer shows how Auto axes split them. Those
+    left within a `shard_map` are tensor parallel, so they take heads first, and any others take rows first.
+    """
+    mesh = mesh_of(operands)
+    free = [name for name in mesh.axis_names if name not in mesh.manual_axes]
+    if not free:
+        return unchecked(function)(operands, *others)
+    row_axes, _, head_axes, _ = splits_of(jax.typeof(operands.query).sharding.spec, 4)
+    shares = {2: head_axes, 0: row_axes} if mesh.manual_axes else {0: row_axes, 2: head_axes}
+    for name in mesh.auto_axes:
+        for axis, names in shares.items():
+            if operands.key.shape[axis] % math.prod(mesh.shape[each] for each in (*names, name)) == 0:
+                shares[axis] += (name,)
+                break
+    heads = jax.P(shares[0], None, shares[2])
+    specs = Operands(heads, heads, heads, jax.P(shares[0])), *[heads] * len(others)  # type: ignore[arg-type]
+    mapped = jax.shard_map(
+        function, mesh=mesh, in_specs=specs, out_specs=heads, axis_names=frozenset(free), check_vma=False
+    )
+    return unchecked(mapped)(operands, *others)
