@@ -27,12 +27,13 @@ def stored_shapes(model: Decoder, leaves: Iterable[Leaf]) -> dict[str, jax.Shape
     tensors = {}
     for leaf in leaves:
         rule, indices = table.find(leaf.path) or (Key(leaf.path), {})
-        for key, shape in _sources(rule, indices, leaf.shape, leaf.path):
+        for key, shape in shapes_under(rule, indices, leaf.shape, leaf.path):
             tensors[key] = jax.ShapeDtypeStruct(shape, leaf.dtype)
     return tensors
 
 
-def _sources(rule: Rule, indices: Indices, shape: Shape, path: str) -> Iterator[tuple[str, Shape]]:
+def shapes_under(rule: Rule, indices: Indices, shape: Shape, path: str) -> Iterator[tuple[str, Shape]]:
+    """Lists the keys that `rule` reads, with the stored shapes from which it makes `shape`."""
     sizes = list(shape)
     for step, arguments in reversed(rule.steps):
         if step == "transpose" and (before := before_transpose(arguments, sizes)) is not None:
@@ -47,10 +48,10 @@ def _sources(rule: Rule, indices: Indices, shape: Shape, path: str) -> Iterator[
         (key,) = evaluate(Key(rule.pattern), indices, lambda key: None, None).missing
         yield key, tuple(sizes)
     elif isinstance(rule, FirstOf):
-        yield from _sources(rule.rules[0], indices, tuple(sizes), path)
+        yield from shapes_under(rule.rules[0], indices, tuple(sizes), path)
     elif isinstance(rule, Stack):
         for index in range(sizes.pop(rule.axis)):
-            yield from _sources(rule.rule, {**indices, rule.over: str(index)}, tuple(sizes), path)
+            yield from shapes_under(rule.rule, {**indices, rule.over: str(index)}, tuple(sizes), path)
     else:
         raise _unknowable(path, type(rule).__name__.lower())
 

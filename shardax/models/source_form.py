@@ -22,6 +22,7 @@ from shardax.models.exported_config import exported_config, text_model_config
 from shardax.models.families.form import TOWERS, Form
 from shardax.models.layers.delta_net import DeltaNet
 from shardax.models.origin import Origin
+from shardax.nn.adapter import MERGED_EXTRAS
 from shardax.planning import exporter
 from shardax.planning.carried import follow_export, readable_views
 from shardax.planning.export_folders import Files
@@ -51,8 +52,15 @@ def save(
     source = headers_of(like) if origin.checkpoint is None else copy.copy(origin.checkpoint)
     source._side_files = origin.files
     source.config = exported_config(origin, model.architecture, model.dtype)
+    merged = getattr(model, MERGED_EXTRAS, ())
+    for extras in merged:
+        source = source._with_views(
+            {**source, **extras.merged_into(source, origin.config, like.origin.ignore)}
+        )
+        source._side_files = extras.files_over(source._side_files or {})
     plan = plan_of(like, source)
-    matching_keys([*plan.ignored, *source.unread], ignore, "ignore", "the source beside its text model")
+    others = [*plan.ignored, *source.unread, *(key for extras in merged for key in extras.tensors)]
+    matching_keys(others, ignore, "ignore", "the source beside its text model")
     left_out = tuple(key for key in plan.ignored if key not in plan.carried)
 
     form = _form_for_readers(origin, plan)
@@ -60,7 +68,7 @@ def save(
         like.origin = dataclasses.replace(like.origin, form=form)
         plan = plan_of(like, _renamed(source, origin.form, form, left_out))
     if _loses_towers(origin, plan):
-        plan.checkpoint.config = text_model_config(source.config)
+        plan.checkpoint.config = text_model_config(source.config or {})
     if experts := _form_for_packed_experts(model.architecture, leaves, plan, scheme):
         plan = _with_experts(plan, like.origin, experts)
 

@@ -14,6 +14,12 @@ from shardax.kernels.matmul import matmul, matmul_transposed
 LORA_SCALE = "lora_scale"
 """The metadata key under which `b` carries its adapter's scale, for a checkpoint of the state alone."""
 
+EXTRAS = "lora_extras"
+"""The attribute under which a model keeps what its loaded adapter holds beside its layers' matrices."""
+
+MERGED_EXTRAS = "merged_lora_extras"
+"""The attribute with a tuple of the same, of the adapters that were merged into it."""
+
 
 class LoRA(nnx.Module):
     """What a layer's `lora` attribute holds: it adds `scale * x @ a @ b` to the layer's output.
@@ -24,6 +30,7 @@ class LoRA(nnx.Module):
 
     dropout: nnx.Dropout | None = None
     attends = True
+    idle_dropout = 0.0  # the rate of an adapter that was loaded without `rngs`, for saving it again
 
     def __init__(
         self,

@@ -34,6 +34,7 @@ class Adapted(_Box):
     scale: float = dataclasses.field(metadata={"static": True})
     dropout: float = dataclasses.field(metadata={"static": True})
     attends: bool = dataclasses.field(metadata={"static": True})
+    idle_dropout: float = dataclasses.field(default=0.0, metadata={"static": True})
 
     def unbox(self) -> jax.Array:
         base = meta.unbox(self.base)

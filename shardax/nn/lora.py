@@ -20,7 +20,7 @@ from shardax.layouts.globs import Globs
 from shardax.layouts.targets import is_abstract
 from shardax.layouts.tree_moves import gathered
 from shardax.layouts.trees import copy_of, dotted, flatten
-from shardax.nn.adapter import LoRA, adapter_of
+from shardax.nn.adapter import EXTRAS, MERGED_EXTRAS, LoRA, adapter_of
 from shardax.nn.decoded import ReadsAdapters
 from shardax.nn.experts import Experts
 from shardax.nn.linen_boxes import Adapted, Replaced
@@ -111,6 +111,9 @@ def merge_lora(model: Model) -> Model:
         delattr(site.layer, site.attribute)
         setattr(site.layer, site.keys[-1], rebuild([_merged_weight(site, path)]))
     settle(merged, original=False)
+    if hasattr(merged, EXTRAS):
+        setattr(merged, MERGED_EXTRAS, (*getattr(merged, MERGED_EXTRAS, ()), getattr(merged, EXTRAS)))
+        delattr(merged, EXTRAS)
     return copy_of(merged)  # whose layers learn their new flat shapes
 
 
@@ -132,6 +135,8 @@ def without_lora(model: Model) -> Model:
     for site in _adapted(base, "leave out").values():
         delattr(site.layer, site.attribute)
     settle(base, original=True)
+    if hasattr(base, EXTRAS):
+        delattr(base, EXTRAS)
     return base
 
 
@@ -152,7 +157,8 @@ def with_adapters(
 ) -> Model:
     """A new model with `{layer path: (a, b, scale)}`, each laid out as its layer's kernel is.
 
-    `attends` says whether an embedding's adapter applies to its use as a tied head too.
+    `attends` says whether an embedding's adapter applies to its use as a tied head too. Without `rngs`, the
+    `dropout` is only noted.
     """
     adapted = copy_of(model)
     sites, nodes = sites_of(adapted), linen_nodes(adapted)
@@ -164,8 +170,11 @@ def with_adapters(
         a, b = (jnp.asarray(narrowed(matrix, f"The adapter of {path}")) for matrix in (a, b))
         (*leading, inputs, outputs), axes = _matrix_layout(site)
         rate = dropout if site.kind == "linear" else 0.0
+        rate, idle_rate = (rate, 0.0) if rngs is not None else (0.0, rate)
         if nodes is None:
             lora = LoRA(a, b, scale, axes, _dropout(site, rate, rngs) if rate else None, attends)
+            if idle_rate:
+                lora.idle_dropout = idle_rate
             a, b = lora.a, lora.b
         a = laid_out(a, site.weight, (*leading, inputs, ()))
         b = laid_out(b, site.weight, (*leading, (), outputs))
@@ -177,7 +186,7 @@ def with_adapters(
             else:
                 adopt(site.layer)
         else:
-            boxes[site.keys] = Adapted(nodes[site.keys], a, b, float(scale), rate, attends)
+            boxes[site.keys] = Adapted(nodes[site.keys], a, b, float(scale), rate, attends, idle_rate)
     return adapted if nodes is None else with_nodes(adapted, boxes)
 
 

@@ -22,7 +22,7 @@ from shardax.io.formats import orbax, side_files
 from shardax.io.formats.detect import open_folder
 from shardax.io.formats.safetensors.shard_files import weights_in
 from shardax.io.formats.side_files import ADAPTER_CONFIG
-from shardax.io.formats.weight_names import ADAPTER, MLX_ADAPTER, WeightNames, names_of
+from shardax.io.formats.weight_names import ADAPTER, MLX_ADAPTER, WeightNames, holds_base_model, names_of
 from shardax.io.schemes.registry import SETTINGS_FILES, settings_in, with_settings
 from shardax.io.views.tensors import Tensor
 from shardax.io.views.view import View
@@ -135,10 +135,9 @@ def _holds_another_model(
     if not old_weights or _holds_source(folder, inverse):
         return False
     if names.stem == ADAPTER:  # side files beside a base model are that model's
-        has_base = any(found.stem != ADAPTER for found in map(names_of, folder.names()) if found)
         old_base = _json_in(folder, ADAPTER_CONFIG).get("base_model_name_or_path")
         new_base = json.loads(given.get(ADAPTER_CONFIG, b"{}")).get("base_model_name_or_path")
-        return not has_base and old_base != new_base
+        return not holds_base_model(folder.names()) and old_base != new_base
     if inverse.source.config is None and not checksums:  # bare tensors show their model only by their shapes
         try:
             old = open_folder(folder, None, None, None, names.variant)

@@ -1,4 +1,7 @@
-"""For the peers' Python: loads each export that jobs.json lists, and saves its logits or its error."""
+"""For the peers' Python: loads each export that jobs.json lists, and saves its logits or its error.
+
+A job whose name starts with "text-" is loaded without its towers.
+"""
 
 import json
 import warnings
@@ -10,8 +13,9 @@ import torch
 import transformers
 
 
-def logits_of(folder, adapter, tokens):
+def logits_of(folder, adapter, tokens, text_only):
     (name,) = json.loads(Path(folder, "config.json").read_text())["architectures"]  # as vLLM picks the class
+    name = "AutoModelForCausalLM" if text_only else name
     model, report = getattr(transformers, name).from_pretrained(
         folder, dtype=torch.float32, output_loading_info=True
     )
@@ -28,6 +32,6 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     for job, (folder, adapter) in json.loads(Path("jobs.json").read_text()).items():
         try:
-            np.save(f"{job}.npy", logits_of(folder, adapter, np.load("tokens.npy")))
+            np.save(f"{job}.npy", logits_of(folder, adapter, np.load("tokens.npy"), job.startswith("text-")))
         except Exception as error:
             Path(f"{job}.error").write_text(repr(error)[:1000])

@@ -3,16 +3,17 @@
 import json
 import re
 
+import jax
 import numpy as np
 import pytest
 from flax import nnx
 from safetensors.numpy import load_file
 
 import shardax as sx
-from shardax.errors import ConfigError, ShardaxWarning, UnusedSourceError
+from shardax.errors import ConfigError, ExportError, UnusedSourceError
 from shardax.layouts.composite import Buffer
 from tests.models.test_adapter_ends import of_peft, written
-from tests.models.tiny import loaded
+from tests.models.tiny import loaded, tensors_of
 from tests.nn.test_attention_layers import trained
 
 LAYER = "model.layers.1"
@@ -30,14 +31,77 @@ def saved(model, folder, **options):
     return config, {key.removeprefix("base_model.model."): value for key, value in tensors.items()}
 
 
-def test_what_adapts_a_vision_tower_is_left_out_as_the_tower_is(tmp_path):
-    base = loaded("gemma3_vl")
-    tensors = pair("vision_tower.vision_model.encoder.layers.0.self_attn.q_proj", 8, 8)
+def test_what_adapts_a_vision_tower_is_saved_again_or_merged_into_the_tower(tmp_path):
+    base, module = loaded("gemma3_vl"), "encoder.layers.0.self_attn.q_proj"
+    tower = tensors_of("gemma3_vl")
+    (key,) = (key for key in tower if key.endswith(f"{module}.weight"))
+    tensors = pair(f"vision_tower.vision_model.{module}", *tower[key].shape[::-1], 0.25)
     with pytest.raises(UnusedSourceError, match="no part of the text model"):
         sx.models.load_adapter(base, of_peft(tmp_path, tensors))
     tensors |= pair("language_model.lm_head", base.architecture.hidden, base.architecture.vocab)
-    with pytest.warns(ShardaxWarning, match="2 tensors .*vision_tower"):
-        assert sx.models.load_adapter(base, of_peft(tmp_path, tensors)).lm_head.lora.scale == 1
+    (tmp_path / "chat_template.jinja").write_text("tuned")
+    model = sx.models.load_adapter(
+        base, of_peft(tmp_path, tensors, alpha_pattern={module: 8}, lora_dropout=0.1)
+    )
+    model = jax.jit(lambda model: model)(model)
+    assert model.lm_head.lora.scale == 1
+
+    for folder in (tmp_path, tmp_path / "again"):
+        config, again = saved(model, folder)
+        assert again[f"model.vision_tower.{module}.lora_A.weight"].max() == 0.25
+        assert f"model.vision_tower.{module}" in config["target_modules"]
+        assert (config["lora_dropout"], (folder / "chat_template.jinja").read_text()) == (0.1, "tuned")
+    sx.save_pretrained(sx.nn.merge_lora(sx.models.load_adapter(base, tmp_path)), tmp_path / "merged")
+    want = (tower[key].astype("f") + 4 * 2 * 0.25).astype(tower[key].dtype)
+    np.testing.assert_array_equal(sx.open(tmp_path / "merged")[key], want)
+    assert (tmp_path / "merged" / "chat_template.jinja").read_text() == "tuned"
+    sx.save_pretrained(sx.nn.without_lora(model), tmp_path / "base")
+    np.testing.assert_array_equal(sx.open(tmp_path / "base")[key], tower[key])
+
+
+def test_a_merged_part_for_a_tower_that_the_base_lacks_stops_the_export(tmp_path):
+    base = loaded("qwen3_5_moe")
+    tensors = pair("model.visual.proj", 2, 2) | pair(
+        "lm_head", base.architecture.hidden, base.architecture.vocab
+    )
+    merged = sx.nn.merge_lora(sx.models.load_adapter(base, of_peft(tmp_path, tensors)))
+    with pytest.raises(ExportError, match="model.visual.proj.weight.*`ignore`"):
+        sx.save_pretrained(merged, tmp_path / "out")
+    sx.save_pretrained(merged, tmp_path / "out", ignore="*.visual.*")
+
+
+def test_a_fused_adapter_keeps_its_rank_through_load_and_save(tmp_path):
+    inputs, outputs = tensors_of("phi3")[f"{LAYER}.self_attn.qkv_proj.weight"].shape[::-1]
+    tensors = pair(f"{LAYER}.self_attn.qkv_proj", inputs, outputs)
+    model = sx.models.load_adapter(loaded("phi3"), of_peft(tmp_path, tensors))
+    np.testing.assert_equal(saved(model, tmp_path)[1], tensors)
+
+
+@pytest.mark.parametrize(
+    ("config", "target", "message"),
+    [
+        ({"model_type": "segformer"}, "fc", "renames the modules of 'segformer'"),
+        ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "wte", "tied head"),
+    ],
+)
+def test_what_peft_would_pass_over_is_refused(config, target, message, tmp_path):
+    with pytest.raises(ExportError, match=message):
+        saved_port(config, target, tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_checkpoint_without_its_base_prefix_gets_it_in_an_adapter_for_the_class_with_a_head(tmp_path):
+    config, tensors = saved_port({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "fc", tmp_path)
+    assert config["target_modules"] == ["transformer.fc"] and "transformer.fc.lora_A.weight" in tensors
+
+
+def saved_port(config, target, folder):
+    like = nnx.Dict(
+        wte=nnx.Embed(2, 2, rngs=nnx.Rngs(0)), fc=nnx.Linear(2, 2, use_bias=False, rngs=nnx.Rngs(0))
+    )
+    source = sx.open({f"{name}.weight": np.eye(2, dtype="f") for name in ("wte", "fc")}, config=config)
+    plan = sx.plan(like, source, sx.torch_rules(like))
+    return saved(trained(plan.load(), target), folder, plan=plan)
 
 
 def test_adapters_of_single_experts_are_stacked(tmp_path):
@@ -91,7 +155,9 @@ def test_a_whole_norm_is_as_transformers_holds_it_even_where_mlx_lm_added_its_of
     model = sx.models.load_adapter(base, of_peft(tmp_path, tensors, modules_to_save=["norm"]))
     norms = model.norm, model.layers[0].linear_attn.norm
     assert [float(norm.offset + np.asarray(norm.scale[...])[0]) for norm in norms] == [1.25, 0.25]
-    np.testing.assert_equal(saved(model, tmp_path / "again")[1], tensors)
+    beside_a_tower = {key.replace("model.", "model.language_model."): value for key, value in tensors.items()}
+    np.testing.assert_equal(saved(model, tmp_path / "again")[1], tensors | beside_a_tower)
+    sx.models.load_adapter(base, tmp_path / "again")
 
 
 def test_a_router_and_a_second_embedding_are_saved_under_the_names_of_their_modules(tmp_path):
@@ -115,10 +181,12 @@ def test_a_constant_in_a_whole_module_stays_a_constant(tmp_path):
     np.testing.assert_equal(saved(model, tmp_path), first)
 
 
-def test_dropout_is_not_saved_where_peft_would_refuse_it(tmp_path):
-    model = trained(loaded("mixtral"), "*.0.mlp.gate", dropout=0.1)
-    with pytest.warns(ShardaxWarning, match="dropout"):
-        assert saved(model, tmp_path)[0]["lora_dropout"] == 0
+def test_dropout_that_pefts_config_cannot_hold_comes_back_all_the_same(tmp_path):
+    model = trained(trained(loaded("mixtral"), "*.0.mlp.gate", dropout=0.1), "*.0.*.q_proj", dropout=0.2)
+    assert saved(model, tmp_path)[0]["lora_dropout"] == 0
+    saved(sx.models.load_adapter(loaded("mixtral"), tmp_path), tmp_path)
+    layer = sx.models.load_adapter(loaded("mixtral"), tmp_path, rngs=nnx.Rngs(0)).layers[0]
+    assert (layer.mlp.gate.lora.dropout.rate, layer.self_attn.q_proj.lora.dropout.rate) == (0.1, 0.2)
 
 
 def test_a_name_that_ends_another_does_not_speak_for_it(tmp_path):

@@ -49,6 +49,7 @@ def test_each_family_dense_and_with_an_adapter(tmp_path):
         merged = sx.nn.merge_lora(model)
         jobs[f"{name}-adapter"] = (merged, FOLDER / name, tmp_path / f"{name}-adapter")
         jobs |= exported(tmp_path, name, merged)
+    jobs["text-adapter"] = jobs["qwen3_5_moe_vl-adapter"]
     assert_read_alike(tmp_path, jobs)
 
 

@@ -1,6 +1,7 @@
 """What transformers, diffusers and PEFT call their weight files, and which file of a folder is its checkpoint."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from shardax.errors import CheckpointError
@@ -79,6 +80,11 @@ def names_of(entry: str) -> WeightNames | None:
 def holds_weights(folder: Folder) -> bool:
     """Whether it has safetensors, or files under the usual names. Those come before a trainer's own formats."""
     return any(name.endswith(".safetensors") or names_of(name) for name in folder.names())
+
+
+def holds_base_model(names: Iterable[str]) -> bool:
+    """Tells whether the files of these names hold a whole model, and not just an adapter."""
+    return any(found.stem != ADAPTER for found in map(names_of, names) if found)
 
 
 def is_of_a_model(name: str) -> bool:

@@ -1,60 +1,66 @@
 """The adapters that mlx-lm trains: `<module>.lora_a` and `lora_b`, with one scale for all."""
 
-import re
+import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
-from shardax.errors import MissingSourceError, ShapeMismatchError, ShardaxError, UnusedSourceError, raise_all
-from shardax.models.adapters.expert_names import among_experts
+from shardax.errors import MissingSourceError, ShapeMismatchError, ShardaxError, raise_all
+from shardax.io.formats.weight_names import MLX_ADAPTER
+from shardax.models.adapters.low_rank import Adapter
+from shardax.models.adapters.modules import Target
 from shardax.models.adapters.peft_config import FILE
-from shardax.models.adapters.peft_modules import Adapter, Modules
 from shardax.models.settings import Settings
-from shardax.nn.sites import Site
 
-WEIGHTS = "adapters.safetensors"
+
+@dataclasses.dataclass(frozen=True)
+class MlxConfig:
+    """What loading needs of an adapter's config."""
+
+    scale: float
+    dropout: float
+
+    @classmethod
+    def read(cls, values: Mapping[str, Any]) -> Self:
+        """Returns the config in `values`, if it describes plain LoRA."""
+        settings = Settings(values, FILE)
+        settings.choice("fine_tune_type", ("lora",), "lora")
+        parameters = Settings(settings.section("lora_parameters"), f"lora_parameters of {FILE}")
+        dropout = parameters.number("dropout") if parameters.values.get("dropout") else 0.0
+        return cls(parameters.number("scale"), dropout)
 
 
 def is_mlx(config: Mapping[str, Any]) -> bool:
+    """Tells whether mlx-lm wrote this adapter_config.json."""
     return "peft_type" not in config and ("lora_parameters" in config or "fine_tune_type" in config)
 
 
-def read(
-    config: Mapping[str, Any], tensors: Mapping[str, np.ndarray], modules: Modules, sites: Mapping[str, Site]
-) -> tuple[dict[str, Adapter], float]:
-    """The adapter of each layer, by path, and their dropout."""
-    settings = Settings(config, FILE)
-    settings.choice("fine_tune_type", ("lora",), "lora")
-    parameters = Settings(settings.section("lora_parameters"), f"lora_parameters of {FILE}")
-    scale = parameters.number("scale")
-    dropout = parameters.number("dropout") if parameters.values.get("dropout") else 0.0
-    of_modules: dict[str, Adapter] = {}
-    of_experts: dict[str, Adapter] = {}
+def take_adapters(
+    tensors: dict[str, np.ndarray], targets: Mapping[str, Target], config: MlxConfig
+) -> dict[str, Adapter]:
+    """Takes the adapter of each target that has one out of `tensors`."""
+    adapters = {}
     problems: list[ShardaxError] = []
-    for name in dict.fromkeys(re.sub(r"\.lora_[ab]$", "", key) for key in tensors):
-        a, b = (tensors.get(f"{name}.lora_{side}") for side in "ab")
-        found, (path, _) = modules.find(name), among_experts(name)
-        if name in tensors or (found is None and path not in sites):
-            problems.append(
-                UnusedSourceError(
-                    f"{name!r} in {WEIGHTS} adapts no layer of this model. Is it the right base?"
-                )
-            )
-            continue
+    for name, target in targets.items():
+        module = name if f"{name}.lora_a" in tensors or f"{name}.lora_b" in tensors else target.stored
+        a = tensors.pop(f"{module}.lora_a", None)
+        b = tensors.pop(f"{module}.lora_b", None)
         if a is None or b is None:
-            problems.append(MissingSourceError(f"{WEIGHTS} has only half of the adapter of {name}."))
+            if a is not None or b is not None:
+                problems.append(
+                    MissingSourceError(f"{MLX_ADAPTER} has only half of the adapter of {module}.")
+                )
             continue
-        if path in sites:
-            a, b = (x.swapaxes(-1, -2) if x.ndim > 2 else x for x in (a, b))
-            shape, of_experts[path] = sites[path].shape, (a, b, scale)
-        else:
-            shape, of_modules[str(found)] = modules.targets[str(found)].shape, (a, b, scale)
+        a, b = (matrix.swapaxes(-1, -2) if matrix.ndim > 2 else matrix for matrix in (a, b))
+        shape = target.shape
         if a.shape[:-1] != shape[:-1] or b.shape != (*shape[:-2], *a.shape[-1:], shape[-1]):
             problems.append(
                 ShapeMismatchError(
-                    f"{name} is {shape}, but its adapter in {WEIGHTS} is {a.shape} by {b.shape}. Is this its base?"
+                    f"{module} is {shape}, but its adapter in {MLX_ADAPTER} is {a.shape} by {b.shape}. "
+                    "Is this its base?"
                 )
             )
+        adapters[name] = (a, b, config.scale)
     raise_all(problems)
-    return modules.incoming(of_modules) | of_experts, dropout
+    return adapters

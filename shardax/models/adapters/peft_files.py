@@ -1,56 +1,63 @@
-"""The two files of an adapter."""
+"""The files of an adapter."""
 
-import json
+import dataclasses
 import os
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import safetensors.numpy
 
-from shardax import distributed
-from shardax.errors import CheckpointError, ExportError
+from shardax.dtypes import is_float
+from shardax.errors import CheckpointError
 from shardax.io.files.json_text import parse_json
 from shardax.io.files.locations import locate, text_of
-from shardax.io.files.publisher import Draft, published
+from shardax.io.formats import side_files
 from shardax.io.formats.detect import open_folder
-from shardax.io.formats.safetensors.header import read_header
+from shardax.io.formats.weight_names import MLX_ADAPTER, holds_base_model
 from shardax.io.transfer.read_path import read_box
-from shardax.io.views.checkpoint import Checkpoint
-from shardax.models.adapters import mlx_adapters
+from shardax.io.views.checkpoint import Checkpoint, Scalar
 from shardax.models.adapters.peft_config import FILE
-from shardax.planning.exporter import _folder_at as export_folder
+from shardax.models.adapters.peft_tensors import ROOT, WEIGHTS
 
-WEIGHTS = "adapter_model.safetensors"
+DROPOUT = "lora_dropout."
+"""Before a target's name, the key among an adapter's scalars of a rate that the config cannot give."""
+
+_BESIDE_A_TOWER = "model.language_model."
 _OLDER_WEIGHTS = "adapter_model.bin"
 
 
-def write(folder: str | os.PathLike[str], config: Mapping[str, Any], tensors: dict[str, np.ndarray]) -> None:
-    """Replaces both files in `folder` at once. Every process must call it."""
+@dataclasses.dataclass(frozen=True)
+class AdapterFiles:
+    """An adapter's `config`, its `tensors` by their keys without PEFT's prefix, and what lies beside them."""
 
-    def verify(draft: Draft) -> None:
-        read_header(draft.folder.file(WEIGHTS), draft.folder.meter)
-
-    with published(
-        export_folder(folder), replaced=lambda _: (), verify=verify, entries=(WEIGHTS,), error=ExportError
-    ) as draft:
-        if distributed.process_index() == 0:
-            draft.folder.write(WEIGHTS, safetensors.numpy.save(tensors, {"format": "pt"}))
-            draft.folder.write(FILE, json.dumps(config, indent=2).encode())
+    config: dict[str, Any]
+    tensors: dict[str, np.ndarray]
+    scalars: dict[str, Scalar]
+    side_files: dict[str, bytes]
 
 
-def read(source: str | os.PathLike[str] | Checkpoint) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    """The config and the tensors of the adapter in a folder or an open checkpoint."""
+def read(source: str | os.PathLike[str] | Checkpoint) -> AdapterFiles:
+    """Reads the adapter in a folder or an open checkpoint. Its low-rank matrices are widened to float32."""
     checkpoint = source if isinstance(source, Checkpoint) else _open(source)
-    if (file := checkpoint.side_file(FILE)) is None:
+    files = side_files.of(checkpoint)
+    if FILE not in files:
         raise CheckpointError(f"{checkpoint.name} has no {FILE} beside it, so its scale is unknown.")
-    try:
-        config = parse_json(file.read_bytes(), str(file))
-    except OSError as error:
-        raise CheckpointError(f"{file} cannot be read: {error}.") from error
+    config = parse_json(files.pop(FILE), f"{FILE} beside {checkpoint.name}")
     if not checkpoint:
         raise CheckpointError(f"{checkpoint.name} holds no tensors.")
-    return config, {key: read_box(view) for key, view in checkpoint.items()}
+    if unread := checkpoint.unread:
+        raise CheckpointError(
+            f"{checkpoint.name} has tensors that cannot be read: {unread}. Save it as safetensors."
+        )
+    tensors = {}
+    for key, view in checkpoint.items():
+        is_narrow = ".lora_" in key and is_float(view.dtype) and view.dtype.itemsize < 4
+        tensors[key.removeprefix(ROOT)] = read_box(view.astype(np.float32) if is_narrow else view)
+    for key in [key for key in tensors if key.startswith(_BESIDE_A_TOWER)]:
+        if np.array_equal(tensors[key], tensors.get(key.replace(_BESIDE_A_TOWER, "model.", 1), ())):
+            del tensors[key]  # it is there for both of the classes that load its base
+    if holds_base_model(checkpoint._listed("")):  # then the side files are that model's
+        files = {}
+    return AdapterFiles(config, tensors, checkpoint.scalars, files)
 
 
 def _open(source: Any) -> Checkpoint:
@@ -59,14 +66,10 @@ def _open(source: Any) -> Checkpoint:
             f"Expected the adapter's folder after the model, not a {type(source).__name__}."
         )
     folder, only = locate(source) or (None, None)
-    weights = (
-        next(filter(folder.has, (WEIGHTS, _OLDER_WEIGHTS, mlx_adapters.WEIGHTS)), None)
-        if folder and not only
-        else None
+    if folder is not None and only is None:
+        for weights in filter(folder.has, (WEIGHTS, _OLDER_WEIGHTS, MLX_ADAPTER)):
+            return open_folder(folder, weights, None, {})  # a config.json beside it is the base model's
+    raise CheckpointError(
+        f"{text_of(source)} is no folder with {FILE} and {WEIGHTS} or {MLX_ADAPTER}. "
+        "For one on the Hub, pass sx.open(name)."
     )
-    if folder is None or weights is None:
-        raise CheckpointError(
-            f"{text_of(source)} is no folder with {FILE} and {WEIGHTS} or {mlx_adapters.WEIGHTS}. "
-            "For one on the Hub, pass sx.open(name)."
-        )
-    return open_folder(folder, weights, None, {})  # a config.json beside it is the base model's

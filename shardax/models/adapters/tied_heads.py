@@ -14,7 +14,7 @@ from shardax.layouts.derived import current_splits, laid_out
 from shardax.layouts.targets import is_abstract
 from shardax.layouts.tree_moves import gathered
 from shardax.layouts.trees import copy_of, flatten, leaf_of
-from shardax.models.adapters.peft_modules import Adapter
+from shardax.models.adapters.low_rank import Adapter
 from shardax.models.decoder import Decoder
 from shardax.models.heads import resize_vocab
 from shardax.models.layers.parts import Parts

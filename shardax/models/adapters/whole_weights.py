@@ -1,119 +1,36 @@
-"""The tensors that an adapter holds whole, to and from a model's own weights through its rules."""
+"""The tensors that an adapter holds whole, and a model's own weights that they are."""
 
-import copy
-import dataclasses
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, TypeVar
 
 import numpy as np
-from flax import nnx
 from jax.experimental import multihost_utils
 
 from shardax import distributed
-from shardax.errors import ExportError, RuleError, ShapeMismatchError
-from shardax.geometry.box import Box, Shape
+from shardax.errors import ExportError, RuleError, ShapeMismatchError, UnusedSourceError, raise_all
 from shardax.io.files.file import Meter
-from shardax.io.transfer.copies import box_copies
-from shardax.io.transfer.write_path import coverage, regions
-from shardax.io.views.tensors import ArrayTensor, Tensor
+from shardax.io.views.tensors import ArrayTensor
 from shardax.layouts.features import kernel_shape
 from shardax.layouts.host_memory import on_device
 from shardax.layouts.targets import is_abstract
 from shardax.layouts.tree_moves import gathered
-from shardax.layouts.trees import Leaf, dotted, flatten
-from shardax.models.blank_headers import stored_shapes
-from shardax.models.builders import abstract_decoder
+from shardax.models.adapters import tied_heads
+from shardax.models.adapters.peft_config import PeftConfig
+from shardax.models.adapters.peft_tensors import ROOT, WEIGHTS
+from shardax.models.adapters.torch_names import TorchNames, weights_of
 from shardax.models.decoder import Decoder
-from shardax.models.layers.parts import RMSNorm
-from shardax.nn.saved_modules import ORIGINALS
-from shardax.planning.plans import Plan
-from shardax.planning.porting.transformers_names import loaded_name
-from shardax.planning.rule_table import Indices, RuleTable, evaluate, first_key
-from shardax.planning.rules import Key, Rule
+from shardax.nn.saved_modules import with_own_weights
+from shardax.planning.rule_table import evaluate
 from shardax.quant.dense_values import dense_kernel_of
 from shardax.quant.packed import PackedArray
 
+Model = TypeVar("Model")
 
-@dataclasses.dataclass(frozen=True)
-class Sources:
-    """Where PyTorch keeps a model's weights.
-
-    Attributes:
-        rules: For each path, its rule, what the wildcards matched, and its keys.
-        shapes: Those of the stored tensors.
-        config: The base model's.
-        counters: Stored values that no parameter holds.
-        renamed: Modules that a loaded model calls otherwise, beyond what its config implies.
-    """
-
-    rules: dict[str, tuple[Rule, Indices, tuple[str, ...]]]
-    shapes: dict[str, Shape]
-    config: Mapping[str, Any] | None = None
-    counters: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
-    renamed: Mapping[str, str] = dataclasses.field(default_factory=dict)
-
-    def loaded(self, module: str) -> str:
-        """The name in a loaded model of the module that is stored as `module`."""
-        return self.renamed.get(module) or loaded_name(module, self.config)
-
-
-def sources_of_plan(plan: Plan) -> Sources:
-    """A new head has a place if its rule is a `first_of` that names one."""
-    rules, shapes = {}, {key: view.shape for key, view in plan.checkpoint.items()}
-    for entry in plan.values():
-        if entry.keys:
-            rules[entry.path] = (*entry.rules[0], entry.keys)
-        elif entry.rules and (found := first_key(*entry.rules[0], kernel_shape(entry.leaf.value))):
-            rules[entry.path], shapes[found[1]] = (found[0], entry.rules[0][1], (found[1],)), found[2]
-    return Sources(
-        rules, shapes, plan.checkpoint.config, {k: np.asarray(v) for k, v in plan._counters().items()}
-    )
-
-
-def sources_of_decoder(model: Decoder, root: str) -> Sources:
-    """Under the names that its modules have in transformers, where `root` comes before `layers.`."""
-    form = dataclasses.replace(
-        model.origin.family.form, prefix=root, embedding=f"{root}embed_tokens", head="lm_head"
-    )
-    named = copy.copy(model)
-    named.origin = dataclasses.replace(model.origin, form=form)
-    table = RuleTable(model.origin.family.rules(model.architecture, form))
-    rules, shapes, renamed, offsets = {}, dict[str, Shape](), {}, _added_offsets(model)
-    names_router = any("mlp.gate" in fused.parts for fused in model.origin.family.fused(model.architecture))
-    for path, leaf in weights_of(model).items():
-        if ".experts." not in path:  # which are no modules there
-            own = stored_shapes(named, [dataclasses.replace(leaf, path=path)])
-            shapes |= {key: stored.shape for key, stored in own.items()}
-            rule, indices = table.find(path) or (Key(path), {})
-            rules[path] = (rule.add(offsets[path]) if path in offsets else rule, indices, tuple(own))
-            if path.endswith(".mlp.gate.kernel") and not names_router:
-                router = root + path.removesuffix("mlp.gate.kernel") + model.origin.family.router
-                renamed[next(iter(own)).removesuffix(".weight")] = router
-    return Sources(rules, shapes, renamed=renamed)
-
-
-def _added_offsets(model: Decoder) -> dict[str, float]:
-    """What mlx-lm added to the weights of norms as it converted the base, by path."""
-    if not model.origin.form.mlx:
-        return {}
-    published = abstract_decoder(model.origin._configured(), model.dtype)
-    norms = ((keys, node) for keys, node in nnx.iter_graph(published) if isinstance(node, RMSNorm))
-    return {dotted((*keys, "scale")): norm.offset for keys, norm in norms if norm.offset}
-
-
-def weights_of(model: Any) -> dict[str, Leaf]:
-    """The weights that a model uses, without its low-rank matrices, by the paths that they have in its base."""
-    found = {}
-    for leaf in flatten(model)[0]:
-        if leaf.variable is None and leaf.keys[-1] in ("base", "lora_value"):
-            found[leaf.path.rpartition(".")[0]] = leaf  # a replacement comes after its base
-        elif not leaf.transient and {"lora", "lora_a", "lora_b", ORIGINALS}.isdisjoint(leaf.keys):
-            found[leaf.path] = leaf
-    return found
+_TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"
 
 
 def on_host(value: Any) -> np.ndarray:
-    """A leaf's dense values, from any layout. Every process must call it."""
+    """Returns a leaf's dense values, from any layout. Every process must call it."""
     if is_abstract(value):
         raise ExportError("Saving needs real adapters, but these have only shapes.")
     distributed.barrier()
@@ -123,58 +40,87 @@ def on_host(value: Any) -> np.ndarray:
     return multihost_utils.process_allgather(whole, tiled=True)
 
 
-def stored_tensors(model: Any, modules: Collection[str], sources: Sources) -> dict[str, np.ndarray]:
-    """All that PyTorch keeps under `modules`, from the model's weights."""
-    weights, starts = weights_of(model), tuple(f"{module}." for module in modules)
-    tensors: dict[str, Tensor] = {}
-    views, values = [], []
-    for path, (rule, indices, keys) in sources.rules.items():
-        if path in weights and any(key.startswith(starts) for key in keys):
-            values.append(on_host(weights[path].value))
-            for key in keys:
-                tensors.setdefault(key, Tensor(key, sources.shapes[key], values[-1].dtype))
-            view = evaluate(rule, indices, tensors.get, values[-1].shape).views[0]
-            if view.shape != values[-1].shape:
-                raise ShapeMismatchError(
-                    f"The plan has {path} as {view.shape}, but the model as {values[-1].shape}."
-                )
-            views.append(view.astype(values[-1].dtype))
-    if uncovered := coverage(views)[0]:
-        raise ExportError(
-            f"Part of {next(iter(uncovered)).tensors[0].key!r} is in no parameter. Add a rule for it."
-        )
-    stored = {key: np.empty(tensor.shape, tensor.dtype) for key, tensor in tensors.items()}
-
-    def write(tensor: Tensor, offset: int, data: np.ndarray) -> None:
-        stored[tensor.key].reshape(-1).view(np.uint8)[offset : offset + len(data)] = data
-
-    for view, own in zip(views, values, strict=True):
-        for region, parts in regions(box_copies(view, Box.whole(view.shape), np.array(own, order="C"))):
-            region.write(parts, write, compare=False)
-    return stored | {key: count for key, count in sources.counters.items() if key.startswith(starts)}
+def unused(key: str, file: str = WEIGHTS) -> UnusedSourceError:
+    """Returns the error for a tensor of an adapter that no layer takes."""
+    advice = "Is it the right base? For a ported model, pass `plan=`."
+    if key.startswith("score."):
+        advice = "Give the model that head first, with sx.models.with_head."
+    stored = ROOT + key if file == WEIGHTS else key
+    return UnusedSourceError(f"{stored!r} in {file} belongs to no layer of this model. {advice}")
 
 
-def own_values(
-    model: Any, tensors: Mapping[str, np.ndarray], sources: Sources
-) -> dict[str, tuple[np.ndarray, tuple[str, ...]]]:
-    """The weights that `tensors` give, by path, each with the keys that it took."""
-    weights, views = (
-        weights_of(model),
-        {key: ArrayTensor(key, array, Meter()) for key, array in tensors.items()},
-    )
-    found = {}
-    for path, (rule, indices, keys) in sources.rules.items():
-        if path not in weights or not views.keys() >= set(keys):
+def under_stored_keys(
+    whole: Mapping[str, np.ndarray], names: TorchNames, model: Any, config: PeftConfig
+) -> dict[str, np.ndarray]:
+    """Returns the `whole` tensors under the base's keys, with the rows of trained tokens put into their tables."""
+    stored = {names.loaded_key(key): key for key in names.shapes}
+    tensors = {stored.get(key, key): tensor for key, tensor in whole.items() if not key.endswith(_TOKEN_ROWS)}
+    paths = {source.keys[0]: path for path, source in names.sources.items()}
+    for name in (key.removesuffix(_TOKEN_ROWS) for key in whole if key.endswith(_TOKEN_ROWS)):
+        key = stored.get(f"{name}.weight")
+        if (
+            key is None
+            and name == tied_heads.HEAD
+            and isinstance(model, Decoder)
+            and tied_heads.shares_head(model)
+        ):
+            continue  # they are the embedding's
+        if key not in paths or not names.has_whole_weights:
+            raise unused(name + _TOKEN_ROWS)
+        if key in tensors:
+            table = np.array(tensors[key])
+        else:
+            table = np.array(on_host(weights_of(model)[paths[key]].value))
+            table = table.T if paths[key].endswith("kernel") else table
+        rows = whole[name + _TOKEN_ROWS]
+        tokens = list(config.tokens_of(name))
+        if rows.shape != (len(tokens), *table.shape[1:]) or not all(
+            0 <= token < len(table) for token in tokens
+        ):
+            raise ShapeMismatchError(
+                f"The adapter has {rows.shape} for the tokens {tokens[:8]} of {name}, which is {table.shape}. "
+                "If it added tokens, call sx.models.resize_vocab first."
+            )
+        table[tokens] = rows
+        tensors[key] = table
+    return tensors
+
+
+def with_whole_weights(
+    model: Model, tensors: Mapping[str, np.ndarray], saved: set[str], names: TorchNames
+) -> Model:
+    """Returns the model with these `tensors` as its adapter's own weights. Those whose keys are `saved` train."""
+    weights = weights_of(model)
+    views = {key: ArrayTensor(key, tensor, Meter()) for key, tensor in tensors.items()}
+    trained = {}
+    changed = {}
+    taken = set(names.counters)
+    for path, source in names.sources.items() if names.has_whole_weights else ():
+        if path not in weights or not views.keys() >= set(source.keys):
             continue
         shape = kernel_shape(weights[path].value)
         try:
-            view = evaluate(rule, indices, views.get, shape).views[0]
+            view = evaluate(source.rule, source.indices, views.get, shape).views[0]
         except RuleError:
             view = None
         if view is None or view.shape != shape:
+            key = source.keys[0]
             raise ShapeMismatchError(
-                f"{path} needs {keys[0]!r} to be {sources.shapes[keys[0]]}, but the adapter's is "
-                f"{tensors[keys[0]].shape}. Is this the adapter's base model, with a head of the same size?"
+                f"{path} needs {key!r} to be {names.shapes[key]}, but the adapter's is {tensors[key].shape}. "
+                "Is this the adapter's base model, with a head of the same size?"
             )
-        found[path] = np.asarray(view), keys
-    return found
+        taken.update(source.keys)
+        values = np.asarray(view)
+        if source.keys[0] in saved:
+            trained[path] = values
+        elif not _holds(
+            weights[path].value, values
+        ):  # PEFT stores an adapted embedding even if it is unchanged
+            changed[path] = values
+    raise_all([unused(key) for key in tensors if key not in taken])
+    model = with_own_weights(model, trained) if trained else model
+    return with_own_weights(model, changed, trainable=False) if changed else model
+
+
+def _holds(weight: Any, values: np.ndarray) -> bool:
+    return not is_abstract(weight) and np.array_equal(on_host(weight), values.astype(weight.dtype))

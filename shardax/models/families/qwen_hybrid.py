@@ -1,11 +1,13 @@
 """Qwen3-Next and Qwen3.5: Gated DeltaNet between gated attention; dense, or experts beside a shared one."""
 
+import dataclasses
 from collections.abc import Sequence
 
 from shardax.errors import ConfigError
 from shardax.models.architecture import Architecture, Layer, Part
 from shardax.models.families.family import Family
 from shardax.models.families.form import Form
+from shardax.models.families.gemma3 import BESIDE_A_VISION_TOWER
 from shardax.models.families.qwen import read_feed_forwards
 from shardax.models.families.shared_rules import Fused, fused_rules, layer_key, linear_rules, standard_rules
 from shardax.models.families.shared_settings import read_architecture, read_attention, read_biases
@@ -111,3 +113,5 @@ def _qwen3_5_rules(architecture: Architecture, form: Form) -> dict[str, Rule]:
 QWEN3_NEXT = Family(_read, _qwen3_next_rules, fused=_qwen3_next_fused)
 QWEN3_5 = Family(_read_dense, _qwen3_5_rules, fused=_qwen3_5_fused)
 QWEN3_5_MOE = Family(_read_qwen3_5_moe, _qwen3_5_rules, fused=_qwen3_5_fused)
+QWEN3_5_BESIDE_A_TOWER = dataclasses.replace(QWEN3_5, root=BESIDE_A_VISION_TOWER)
+QWEN3_5_MOE_BESIDE_A_TOWER = dataclasses.replace(QWEN3_5_MOE, root=BESIDE_A_VISION_TOWER)

@@ -33,6 +33,13 @@ _KNOWN: dict[str, _Renames] = {
     "swin": _BLOCK,
     "gpt_neox": ((r"^embed_out$", "lm_head"),),
 }
+# These were published without the prefix that their classes with a head give the base model.
+_BASE_PREFIXES = {
+    "gpt2": "transformer.",
+    "openai-gpt": "transformer.",
+    "bloom": "transformer.",
+    "opt": "model.",
+}
 # The other types whose linear layers transformers 5.27 renames.
 _OTHERS = """
 altclip altclip_vision_model apertus1p5_text aria audioflamingo3 axk2 aya_vision bailing_hybrid
@@ -62,6 +69,15 @@ def loaded_name(module: str, config: Mapping[str, Any] | None) -> str:
     for pattern, replacement in _KNOWN.get(str((config or {}).get("model_type")), ()):
         module = re.sub(pattern, replacement, module)
     return module
+
+
+def name_in_class(module: str, config: Mapping[str, Any] | None) -> str:
+    """As `loaded_name`, in the class that the config names. That may put a prefix before the base model's modules."""
+    name = loaded_name(module, config)
+    prefix = _BASE_PREFIXES.get(str((config or {}).get("model_type")), "")
+    has_head = re.search("For[A-Z]|LMHead", str((config or {}).get("architectures")))
+    is_of_base = not name.startswith((prefix, "lm_head", "score", "classifier"))
+    return prefix + name if has_head and is_of_base else name
 
 
 def loaded_names(module: str, config: Mapping[str, Any] | None) -> list[str]:

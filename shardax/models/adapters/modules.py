@@ -1,0 +1,198 @@
+"""Which of a model's layers make up each module that PEFT can adapt.
+
+The rules are followed by sending each stored element's position through them.
+"""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from shardax.errors import ExportError, RuleError
+from shardax.geometry.box import Box, Shape
+from shardax.io.views.tensors import Tensor
+from shardax.io.views.view import View
+from shardax.layouts.features import kernel_shape
+from shardax.layouts.trees import dotted
+from shardax.models.adapters.low_rank import Adapter, padded, stack_of, summed
+from shardax.models.adapters.torch_names import Source, TorchNames
+from shardax.nn.sites import Site
+from shardax.planning.rule_table import evaluate
+from shardax.planning.rules import Rule, with_inner_rules
+
+WITHIN_ATTENTION = ".base_layer.out_proj"
+"""PEFT adapts `torch.nn.MultiheadAttention` as one module, and keeps its second adapter under this."""
+
+_KEY = 1 << 44  # a position is the number of its tensor times this, plus its row-major index there
+_INDEX_STEPS = ("transpose", "reshape", "split", "__getitem__")
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """Something that PEFT can adapt.
+
+    Attributes:
+        shape: `[in, out]`, after the axes of a stack of layers or experts.
+        parameter: Whether it is a bare weight, and no module.
+        embedding: Whether its inputs are tokens.
+        stored: Its name in the checkpoint, which may be another than in a loaded model.
+        transposed: Whether its weight has its inputs before its outputs.
+    """
+
+    shape: Shape
+    parameter: bool = False
+    embedding: bool = False
+    stored: str | None = None
+    transposed: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class _Link:
+    """The `columns` of a layer are the `outputs` of the target `name`, over its `inputs` in that order."""
+
+    name: str
+    path: str
+    index: tuple[int, ...]  # of one matrix in a stack of layers, unless the target is that whole stack
+    columns: np.ndarray
+    outputs: np.ndarray
+    inputs: np.ndarray
+
+
+class _Positions(Tensor):
+    """A tensor whose values say where they are."""
+
+    __slots__ = ("number",)
+
+    def __init__(self, key: str, shape: Shape, number: int) -> None:
+        super().__init__(key, shape, np.int64)
+        self.number = number
+
+    def read_box(self, box: Box) -> np.ndarray:
+        return self.number * _KEY + np.ravel_multi_index(tuple(np.ogrid[box.slices]), self.shape)
+
+
+class Modules:
+    """A model's `targets` by their names in PyTorch, and the way between their adapters and its layers'."""
+
+    def __init__(self, sites: Mapping[str, Site], names: TorchNames) -> None:
+        self.targets: dict[str, Target] = {}
+        self._sites = sites
+        self._names = names
+        self._links = [link for path, site in sites.items() for link in self._links_of(path, site)]
+
+    def layers(self) -> dict[str, list[str]]:
+        """Returns the paths of each target's layers."""
+        paths: dict[str, list[str]] = {}
+        for link in self._links:
+            paths.setdefault(link.name, []).append(link.path)
+        return paths
+
+    def outgoing(self, adapters: Mapping[str, Adapter]) -> dict[str, Adapter]:
+        """Turns adapters by layer into adapters by target."""
+        if lost := sorted(adapters.keys() - {link.path for link in self._links}):
+            raise ExportError(
+                f"{lost[0]} has an adapter, but its rule does not load it from the `weight` of a module that PEFT "
+                "adapts. Give it a rule such as sx.key('name.weight').T, or merge the adapter."
+            )
+        pieces: dict[str, list[Adapter]] = {}
+        for link in (link for link in self._links if link.path in adapters):
+            a, b, scale = adapters[link.path]
+            *leading, inputs, outputs = self.targets[link.name].shape
+            wide_a = np.zeros((*leading, inputs, a.shape[-1]), a.dtype)
+            wide_a[..., link.inputs, :] = a[link.index]
+            wide_b = np.zeros((*leading, a.shape[-1], outputs), b.dtype)
+            wide_b[..., link.outputs] = b[link.index][..., link.columns]
+            pieces.setdefault(link.name, []).append((wide_a, wide_b, scale))
+        joined = {name: summed(own) for name, own in pieces.items()}
+        for name in (name for name in self.targets if name.endswith(WITHIN_ATTENTION)):
+            pair = (name.removesuffix(WITHIN_ATTENTION), name)
+            if present := [joined[one] for one in pair if one in joined]:
+                rank = max(a.shape[-1] for a, _, _ in present)
+                a, _, scale = present[0]
+                for one in pair:
+                    joined[one] = padded(joined.get(one), self.targets[one].shape, rank, scale, a.dtype)
+        return joined
+
+    def incoming(self, adapters: Mapping[str, Adapter]) -> dict[str, Adapter]:
+        """Turns adapters by target into adapters by layer. What `outgoing` joined falls apart again."""
+        pieces: dict[str, dict[tuple[int, ...], list[Adapter]]] = {}
+        for link in (link for link in self._links if link.name in adapters):
+            a, b, scale = adapters[link.name]
+            own = np.zeros((*b.shape[:-1], self._sites[link.path].shape[-1]), b.dtype)
+            own[..., link.columns] = b[..., link.outputs]
+            # The ranks that serve only the other layers of a fused module are left to those.
+            ranks = np.ones(a.shape[-1], bool)
+            if len(link.outputs) < b.shape[-1] and b.any():
+                ranks = own.any(axis=(*range(own.ndim - 2), -1))
+            if ranks.any():
+                piece = (a[..., link.inputs, :][..., ranks], own[..., ranks, :], scale)
+                pieces.setdefault(link.path, {}).setdefault(link.index, []).append(piece)
+        return {
+            path: stack_of(self._sites[path].shape, {index: summed(found) for index, found in own.items()})
+            for path, own in pieces.items()
+        }
+
+    def _links_of(self, path: str, site: Site) -> Iterator[_Link]:
+        source = self._names.sources.get(dotted(site.keys))
+        if source is None or any(self._name(key) is None for key in source.keys):
+            return
+        shapes = [self._names.shapes[key] for key in source.keys]
+        is_one_stack = self._names.config is None and shapes[0][:-2] == site.shape[:-2]
+        if not is_one_stack and any(len(shape) != 2 for shape in shapes):
+            return
+        if (positions := self._positions(source, site)) is None:
+            return
+        first = (0,) * (len(site.shape) - 2)
+        for index in [()] if is_one_stack else np.ndindex(*site.shape[:-2]):
+            matrix = positions[first if is_one_stack else index]
+            down = np.asarray(matrix[:, 0])
+            shape = shapes[down[0] // _KEY]
+            coordinates = np.unravel_index(down % _KEY, shape)
+            # The outputs run along the stored axis that a step along the inputs leaves alone.
+            axis = next((axis for axis in (-2, -1) if np.ptp(coordinates[axis]) == 0), None)
+            if axis is None or len(down) != shape[-3 - axis] or np.ptp(down // _KEY):
+                return  # its inputs are not those of one module
+            across = np.asarray(matrix[0])
+            for number in np.unique(across // _KEY):
+                key = source.keys[number]
+                name = str(self._name(key))
+                shape = shapes[number]
+                self.targets[name] = Target(
+                    (*shape[:-2], shape[-3 - axis], shape[axis]),
+                    parameter=key in self._names.bare,
+                    embedding=site.kind == "embedding",
+                    stored=key if key in self._names.bare else key.removesuffix(".weight"),
+                    transposed=axis == -1,
+                )
+                columns = np.flatnonzero(across // _KEY == number)
+                outputs = np.unravel_index(across[columns] % _KEY, shape)[axis]
+                yield _Link(name, path, index, columns, outputs, coordinates[-3 - axis])
+
+    def _positions(self, source: Source, site: Site) -> View | None:
+        """Returns the stored position of each element of the site's matrices, if its rule only moves elements."""
+        stored = {
+            key: _Positions(key, self._names.shapes[key], number) for number, key in enumerate(source.keys)
+        }
+        try:
+            views = evaluate(
+                _index_steps(source.rule), source.indices, stored.get, kernel_shape(site.weight.value)
+            ).views
+            return views[0].reshape(site.shape) if views else None
+        except RuleError:
+            return None
+
+    def _name(self, key: str) -> str | None:
+        if key in self._names.bare:
+            return key
+        module, _, suffix = key.rpartition(".")
+        attention, _, own = module.rpartition(".")
+        if own == "out_proj" and f"{attention}.q_proj_weight" in self._names.shapes:
+            return None
+        if own == "out_proj" and f"{attention}.in_proj_weight" in self._names.shapes:
+            return self._names.loaded(attention) + WITHIN_ATTENTION
+        return self._names.loaded(module) if suffix in ("weight", "in_proj_weight") else None
+
+
+def _index_steps(rule: Rule) -> Rule:
+    steps = tuple(step for step in rule.steps if step[0] in _INDEX_STEPS)
+    return with_inner_rules(dataclasses.replace(rule, steps=steps), _index_steps)
