@@ -10,20 +10,25 @@ collective must directly follow a `barrier`.
 
 import contextlib
 import contextvars
+import functools
 import itertools
+import signal
+import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from shardax import errors
 from shardax.errors import CheckpointError, ShardaxError, ShardaxWarning
 
 MEETING_SECONDS = 10
 """How long a load waits for the other processes to begin theirs."""
+
+PROCESS_AXIS = "process"
 
 _MESSAGE_BYTES = 1024
 _FAILED = "!"
@@ -41,12 +46,13 @@ def together() -> Iterator[None]:
         return
     outside = _is_together.set(True)
     try:
-        yield
+        try:
+            yield
+        except BaseException as error:  # Ctrl-C too
+            if _is_together.get():  # else the error is another process's
+                _tell(error)
+            raise
         barrier()
-    except Exception as error:
-        if _is_together.get():  # else the error is another process's
-            _tell(error)
-        raise
     finally:
         _is_together.reset(outside)
 
@@ -65,12 +71,14 @@ def share(text: str) -> list[str]:
     """Each process's short `text`. It raises if one of them has failed."""
     if not _is_together.get():
         return [text]
-    messages = _gathered(f" {text}")
-    for process, message in enumerate(messages):
-        if message.startswith(_FAILED):
-            _is_together.set(False)
-            kind, _, cause = message[1:].partition(" ")
-            raise getattr(errors, kind, ShardaxError)(f"Process {process} failed with {kind}: {cause}")
+    with uninterrupted():
+        messages = _gathered(f" {text}")
+        for process, message in enumerate(messages):
+            if message.startswith(_FAILED):
+                _is_together.set(False)
+                kind, _, cause = message[1:].partition(" ")
+                text = f"Process {process} failed with {kind}" + (f": {cause}" if cause else ".")
+                raise getattr(errors, kind, ShardaxError)(text)
     return [message[1:] for message in messages]
 
 
@@ -91,8 +99,39 @@ def agree(fingerprint: str, subject: str) -> None:
 def holds_everywhere(conditions: Sequence[bool]) -> list[bool]:
     """Which of the conditions are true in all processes. Every process must call it, together or not."""
     barrier()
-    with jax.set_mesh(None):
-        return multihost_utils.process_allgather(np.array(conditions)).all(axis=0).tolist()
+    return from_each_process(np.array(conditions)).all(axis=0).tolist()
+
+
+def from_each_process(values: np.ndarray) -> np.ndarray:
+    """Stacks every process's small `values`. Unlike `process_allgather`, it lets them differ in their devices."""
+    with uninterrupted(), jax.set_mesh(None):
+        rows = row_of_each_process(values)
+        whole = _identity_into(NamedSharding(rows.sharding.mesh, PartitionSpec()))(rows)
+        return np.asarray(whole.addressable_data(0))
+
+
+def row_of_each_process(row: np.ndarray) -> Any:
+    """Returns the array whose row `i` is what process `i` gives, and lies on its first device."""
+    devices = [jax.local_devices(process_index=process)[0] for process in range(jax.process_count())]
+    sharding = NamedSharding(Mesh(np.array(devices), (PROCESS_AXIS,)), PartitionSpec(PROCESS_AXIS))
+    local = jax.device_put(row[None], devices[jax.process_index()])
+    return jax.make_array_from_single_device_arrays((len(devices), *row.shape), sharding, [local])
+
+
+@contextlib.contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Puts Ctrl-C off until the end of the block, so that the processes stay in step. A second one gets through."""
+    usual = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or usual is not signal.default_int_handler:
+        yield
+        return
+    signal.signal(signal.SIGINT, lambda *_: signal.signal(signal.SIGINT, usual))
+    try:
+        yield
+    finally:
+        was_pressed = signal.signal(signal.SIGINT, usual) is usual
+    if was_pressed:
+        raise KeyboardInterrupt
 
 
 def spans_processes(mesh: Any) -> bool:
@@ -122,7 +161,7 @@ def before_load(mesh: Any) -> Iterator[None]:
     """Work that leads up to a load onto `mesh`. Processes that have gone on to that hear of a failure here."""
     try:
         yield
-    except Exception as error:
+    except BaseException as error:
         if not _is_together.get() and spans_processes(mesh) and _meet_to_load():
             _tell(error)
         raise
@@ -162,12 +201,16 @@ def _meet(key: str, seconds: float) -> bool:
     return True
 
 
-def _tell(error: Exception) -> None:
+@functools.cache
+def _identity_into(sharding: NamedSharding) -> Any:
+    return jax.jit(lambda rows: rows, out_shardings=sharding)
+
+
+def _tell(error: BaseException) -> None:
     _gathered(f"{_FAILED}{type(error).__name__} {error}")
 
 
 def _gathered(message: str) -> list[str]:
     padded = message.encode(errors="replace")[:_MESSAGE_BYTES].ljust(_MESSAGE_BYTES, b"\0")
-    with jax.set_mesh(None):
-        rows = multihost_utils.process_allgather(np.frombuffer(padded, np.uint8))
+    rows = from_each_process(np.frombuffer(padded, np.uint8))
     return [row.tobytes().rstrip(b"\0").decode(errors="ignore") for row in rows]

@@ -11,13 +11,16 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
+import numpy as np
+
 ROOT = Path(__file__).parent.parent
 
 
 def run_processes(function, *arguments, processes=2, devices=2, timeout=240):
     """What `function(*arguments)` returns in each process, each with its own `devices` CPU devices.
 
-    `function` stands at the top of a module. Its arguments and result are JSON; paths become strings.
+    `devices` may be a count for each. `function` stands at the top of a module. Its arguments and result are
+    JSON; paths become strings.
     If a process fails or time runs out, all are killed and the test fails with their output.
     """
     with socket.socket() as probe:
@@ -33,7 +36,16 @@ def run_processes(function, *arguments, processes=2, devices=2, timeout=240):
                 "rank": rank,
                 "result": f"{folder}/{rank}.json",
             }
-            workers.append(start(function, *arguments, devices=devices, job=job, stdout=log, stderr=log))
+            workers.append(
+                start(
+                    function,
+                    *arguments,
+                    devices=int(np.broadcast_to(devices, processes)[rank]),
+                    job=job,
+                    stdout=log,
+                    stderr=log,
+                )
+            )
             stack.callback(_stop, workers[-1])
         deadline = time.monotonic() + timeout
         while None in (codes := [worker.poll() for worker in workers]) and not any(codes):

@@ -17,6 +17,7 @@ from typing import Any
 from shardax.errors import CheckpointError, ConfigError, ExportError, ShardaxError
 from shardax.io.files.file import checksum
 from shardax.io.files.folder import Folder, is_inside
+from shardax.io.files.json_text import parse_json
 from shardax.io.files.switch import PREFIX
 from shardax.io.formats import orbax, side_files
 from shardax.io.formats.detect import open_folder
@@ -136,7 +137,7 @@ def _holds_another_model(
         return False
     if names.stem == ADAPTER:  # side files beside a base model are that model's
         old_base = _json_in(folder, ADAPTER_CONFIG).get("base_model_name_or_path")
-        new_base = json.loads(given.get(ADAPTER_CONFIG, b"{}")).get("base_model_name_or_path")
+        new_base = parse_json(given.get(ADAPTER_CONFIG, b"{}"), ADAPTER_CONFIG).get("base_model_name_or_path")
         return not holds_base_model(folder.names()) and old_base != new_base
     if inverse.source.config is None and not checksums:  # bare tensors show their model only by their shapes
         try:

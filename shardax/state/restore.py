@@ -1,8 +1,7 @@
 """`restore`: an Orbax checkpoint into any layout."""
 
 import dataclasses
-import difflib
-import warnings
+import itertools
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -10,7 +9,6 @@ from shardax import distributed
 from shardax.errors import (
     MissingSourceError,
     ShardaxError,
-    ShardaxWarning,
     UnusedSourceError,
     raise_all,
 )
@@ -34,8 +32,11 @@ from shardax.quant.packed_kernel import in_place_of
 from shardax.state.requests import Request, read_buffers
 from shardax.state.restoration import Restoration, string_at
 from shardax.state.stored_tree import equinox_paths, module_paths, strings_of
+from shardax.text import suggestion
 
 Tree = TypeVar("Tree")
+
+_ADVISED = 3  # looking for the nearest paths takes longer than restoring a leaf
 
 
 def restore(
@@ -85,7 +86,9 @@ def restore(
         ]
         saved = _matched(folder, wanted, Allowed(cast, change_trainability), problems)
         problems += [
-            _missing(name, folder) for name in strings_of(like) if string_at(folder.strings, name) is None
+            _missing(name, folder, True)
+            for name in strings_of(like)
+            if string_at(folder.strings, name) is None
         ]
         if not partial and not problems:
             problems += _left_out(folder, like, saved)
@@ -124,7 +127,7 @@ def _matched(
     saved = []
     for description in wanted:
         if (found := folder.find(description.paths)) is None:
-            problems.append(_missing(description.path, folder))
+            problems.append(_missing(description.path, folder, len(problems) < _ADVISED))
             continue
         saved.append(found)
         problems += disagreements(found, description, allowed, where)
@@ -132,17 +135,21 @@ def _matched(
     return saved
 
 
-def _missing(path: str, folder: Contents) -> MissingSourceError:
-    stored = list(folder.descriptions)
-    if f"{path}.buffer" in folder.descriptions:
+def _missing(path: str, folder: Contents, advises: bool) -> MissingSourceError:
+    stored = folder.descriptions
+    if not advises:
+        advice = ""
+    elif f"{path}.buffer" in stored:
         advice = (
-            "Orbax itself saved it as a padded buffer without its shape: save with sx.save or sx.args.Save."
+            " Orbax itself saved it as a padded buffer without its shape: save with sx.save or sx.args.Save."
         )
-    elif nested := next((name for name in stored if name.endswith(f".{path}")), None):
-        advice = f"It has {nested}: nest the target as it was saved."
+    elif nested := next((n for n in stored if n.endswith(f".{path}") or path.endswith(f".{n}")), None):
+        advice = f" It has {nested}: nest the target as it was saved."
     else:
-        advice = f"The closest paths are {difflib.get_close_matches(path, stored[:2000], cutoff=0)}."
-    return MissingSourceError(f"{path or 'The array'} is not in {folder.path}. {advice}")
+        advice = (
+            suggestion(path, stored, "paths") or f" Its paths begin with {list(itertools.islice(stored, 3))}."
+        )
+    return MissingSourceError(f"{path or 'The array'} is not in {folder.path}.{advice}")
 
 
 def _left_out(folder: Contents, like: Any, saved: Sequence[LeafInfo]) -> list[ShardaxError]:
@@ -152,20 +159,17 @@ def _left_out(folder: Contents, like: Any, saved: Sequence[LeafInfo]) -> list[Sh
         for paths in (module_paths(like), *equinox_paths(like))
     )
     used = {description.path for description in saved}
-    unused = [path for path in folder.names if path not in used]
-    # A None is what `eqx.filter` leaves, but also the bias of a layer that was built without one.
-    if skipped := [p for p in unused if f"{p}.".startswith(holes) and folder.descriptions[p].dtype != NUMBER]:
-        warnings.warn(
-            f"{len(skipped)} arrays in {folder.path}, such as {skipped[0]}, are None in their module and were not "
-            "restored. Build the module as it was saved, or pass partial=True.",
-            ShardaxWarning,
-            stacklevel=3,
-        )
+    # A None is what `eqx.filter` leaves of a number, but also the bias of a layer that was built without one.
+    numbers = {
+        path
+        for path in folder.names
+        if f"{path}.".startswith(holes) and folder.descriptions[path].dtype == NUMBER
+    }
     return [
         UnusedSourceError(
             f"{path} in {folder.path} has no place in its module. Build the module as it was saved, or pass "
             "partial=True."
         )
-        for path in unused
-        if path.startswith(modules) or (path.startswith(equinox) and not f"{path}.".startswith(holes))
+        for path in folder.names
+        if path not in used and path not in numbers and path.startswith(modules + equinox)
     ]

@@ -2,10 +2,8 @@
 
 import contextlib
 import json
-import os
 import posixpath
 import re
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -16,22 +14,22 @@ from etils import epath
 
 from shardax import distributed
 from shardax.errors import CheckpointError
-from shardax.io.files.folder import Folder
+from shardax.io.files.folder import WritableFolder
 from shardax.io.files.locations import PathLike, destination, locate, text_of
 from shardax.io.files.publisher import failures_reported, published
 from shardax.io.formats import checksums, orbax
 from shardax.io.formats.leaf_info import describe
 from shardax.io.formats.orbax.contents import UNFINISHED, manifest_of
 from shardax.io.formats.orbax.logical_writer import settle, snapshot_of, tree_handler
+from shardax.io.formats.orbax.own_files import files_of_checkpoint
 from shardax.io.formats.orbax.seal import seal
-from shardax.io.formats.orbax.stored_arrays import damage_reported
+from shardax.io.formats.orbax.stored_arrays import PLAIN_NAME, check_credentials, damage_reported, plain_path
 from shardax.io.formats.weight_names import is_of_a_model
 from shardax.layouts.targets import parts_of
 from shardax.layouts.trees import flatten
 from shardax.state.stored_tree import stored_tree
 
-# Orbax puts a path into a URL to write there, and into a glob to merge what the processes wrote.
-_URL_SYNTAX, _PLAIN = re.compile(r"[%#?|]"), re.compile(r"[\w/.:@+=,-]*", re.ASCII)
+_URL_SYNTAX = re.compile(r"[%#?|]")  # Orbax puts a path into a URL to write there
 
 
 def save(path: PathLike, tree: Any, *, overwrite: bool = False, trainable: Any = None) -> None:
@@ -43,10 +41,10 @@ def save(path: PathLike, tree: Any, *, overwrite: bool = False, trainable: Any =
     call it. To save in the background, use `sx.args.Save` with an `ocp.CheckpointManager`.
 
     Args:
-        path: The folder to create: a local one, or a new one under gs://.
+        path: A local folder, or a new one under gs://.
         tree: Any pytree of arrays, numbers, strings, NNX objects and packed weights.
-        overwrite: Whether to replace a checkpoint at `path`, with every file in its folder. It is
-            kept until the new one is whole.
+        overwrite: Whether to replace a checkpoint at `path`. It is kept until the new one is whole, and
+            other files in its folder stay.
         trainable: An NNX filter for which parameters are recorded as trainable. By default those
             are the `nnx.Param`s, and outside NNX all dense floating-point parameters.
 
@@ -80,9 +78,7 @@ def save_stored(path: PathLike, stored: Callable[[], ocp.args.PyTreeSave], overw
             raise CheckpointError(f"Orbax would take {where} for an unfinished save. Choose another name.")
         with _draft(where, overwrite) as draft:
             args = stored()
-            distributed.barrier()
-            # Or the handler would await the signals of the last save that Orbax began, which may have failed.
-            ocp.Checkpointer(handler).synchronize_next_awaitable_signal_operation_id()
+            _begin_operation(handler)
             handler.save(draft, args=args)
             distributed.barrier()
             if distributed.process_index() == 0:
@@ -93,10 +89,22 @@ def save_stored(path: PathLike, stored: Callable[[], ocp.args.PyTreeSave], overw
                 (draft / orbax.COMMIT_FILE).write_text("")
 
 
+def _begin_operation(handler: ocp.PyTreeCheckpointHandler) -> None:
+    """Keeps the handler from awaiting the signals of the last save that Orbax began, which may have failed."""
+    # With its processes named, Orbax does without a collective that needs equally many devices in each.
+    processes = set(range(jax.process_count())) if jax.distributed.is_initialized() else None
+    options = ocp.options.MultiprocessingOptions(active_processes=processes)
+    with distributed.uninterrupted():
+        distributed.barrier()
+        ocp.Checkpointer(
+            handler, multiprocessing_options=options
+        ).synchronize_next_awaitable_signal_operation_id()
+
+
 def finalize(handler: ocp.PyTreeCheckpointHandler, path: epath.Path) -> None:
     """Merges what the processes wrote, and raises unless that is whole."""
-    with _plainly_named(path) as plain, damage_reported(f"What was just written to {path}"):
-        handler.finalize(plain)
+    with damage_reported(f"What was just written to {path}"):
+        handler.finalize(path if "://" in str(path) else epath.Path(plain_path(str(path))))
     seal(path)
 
 
@@ -107,7 +115,8 @@ def check_name(path: str) -> None:
             f"Orbax cannot write to {path}. Save to a disk and copy the folder, which sx.restore reads from "
             "there, or use sx.export or sx.records."
         )
-    if _URL_SYNTAX.search(path) or ("://" in path and not _PLAIN.fullmatch(path)):
+    check_credentials(path)
+    if _URL_SYNTAX.search(path) or ("://" in path and not PLAIN_NAME.fullmatch(path)):
         raise CheckpointError(
             f"Orbax cannot write to {path}, as it takes some of its characters for a URL's or a glob's. Rename "
             "the folder, or on a disk use sx.save, which takes any name."
@@ -118,11 +127,9 @@ def check_name(path: str) -> None:
 def _draft(where: str, overwrite: bool) -> Iterator[epath.Path]:
     if "://" not in where:
         folder = destination(where)
-        with (
-            published(folder, replaced=lambda old: _check_replaceable(old, overwrite)) as draft,
-            _plainly_named(epath.Path(draft.folder.name)) as plain,
-        ):
-            yield plain
+        entries = (orbax.TREE_FILE, orbax.STEP_FILE, orbax.COMMIT_FILE)
+        with published(folder, replaced=lambda _: _replaced(folder, overwrite), entries=entries) as draft:
+            yield epath.Path(plain_path(draft.folder.name))
         return
     check_name(where)
     if distributed.process_index() == 0 and locate(where) is not None:
@@ -136,32 +143,20 @@ def _draft(where: str, overwrite: bool) -> Iterator[epath.Path]:
         yield epath.Path(where)  # it is a checkpoint once its last file is there
 
 
-def _check_replaceable(old: Folder, overwrite: bool) -> tuple[()]:
-    if any(old.listed()) and not orbax.matches(old):
-        raise CheckpointError(
-            f"{old.name} exists and is no checkpoint, so it is left alone. Choose another path."
-        )
-    if orbax.matches(old) and not overwrite:
-        raise CheckpointError(
-            f"{old.name} holds a checkpoint already. Choose another path, or pass overwrite=True."
-        )
-    for inner, _, names in os.walk(old.name):
-        # The items of a manager's step are parts of it. Everything else was saved on its own.
-        is_item = os.path.dirname(inner) == old.name and not old.has(orbax.TREE_FILE)
-        marks = {orbax.STEP_FILE} if is_item else {orbax.STEP_FILE, orbax.TREE_FILE, orbax.AGGREGATE_FILE}
-        if (inner != old.name and marks.intersection(names)) or any(map(is_of_a_model, names)):
+def _replaced(folder: WritableFolder, overwrite: bool) -> set[str]:
+    """Lists the files of the checkpoint that a save into `folder` replaces, if it may."""
+    if orbax.matches(folder):
+        if not overwrite:
             raise CheckpointError(
-                f"Replacing {old.name} would delete the checkpoint in {inner}. Move that out of it first."
+                f"{folder.name} holds a checkpoint already. Choose another path, or pass overwrite=True."
             )
-    return ()
-
-
-@contextlib.contextmanager
-def _plainly_named(path: epath.Path) -> Iterator[epath.Path]:
-    """The folder itself, or a link to it whose name holds no character that Orbax would misread."""
-    if _PLAIN.fullmatch(str(path)):
-        yield path
-        return
-    with tempfile.TemporaryDirectory() as scratch:
-        os.symlink(path, f"{scratch}/checkpoint")
-        yield epath.Path(f"{scratch}/checkpoint")
+        with damage_reported(folder.name):
+            return files_of_checkpoint(folder)
+    files, subfolders = folder.listed()
+    others = [name for name in files if is_of_a_model(name)]
+    others += [name for name in subfolders if name.isdigit() and orbax.matches(folder, None, name)]
+    if others:
+        raise CheckpointError(
+            f"{folder.name} holds {others[0]}, which a checkpoint in the folder itself would hide. Choose another path."
+        )
+    return set()

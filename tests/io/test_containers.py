@@ -16,6 +16,7 @@ from flax import serialization
 
 import shardax as sx
 from shardax.errors import CheckpointError, ShapeMismatchError
+from shardax.io.files.file import File
 from shardax.io.formats.pytorch.inert_pickle import unpickled
 from shardax.io.transfer.read_path import read_box
 from tests.files import numbered, saved, stored
@@ -326,3 +327,40 @@ def test_what_the_v1_api_of_orbax_saved_restores_into_the_same_tree(tmp_path):
 
     v1.save(tmp_path / "run", {"w": jnp.arange(6.0)})
     assert sx.restore(tmp_path / "run", {"w": jnp.zeros(6)})["w"].tolist() == list(range(6))
+
+
+def flipped(file, values):
+    data = bytearray(file.read_bytes())
+    data[data.index(values.tobytes()) + values.nbytes - 1] ^= 1
+    file.write_bytes(data)
+
+
+@pytest.mark.parametrize("layout", [None, sx.Flat("x"), jax.P(None, "x")], ids=str)
+def test_a_zip_member_is_checked_once_all_of_it_has_been_read(tmp_path, layout, monkeypatch):
+    monkeypatch.setattr(File, "task_bytes", 1000)  # so that several threads each read a part
+    weights = numbered(100, 40)
+    np.savez(file := tmp_path / "a.npz", w=weights)
+    view = sx.open(file)["w"]
+    np.testing.assert_array_equal(view[10:30], weights[10:30])
+    np.testing.assert_array_equal(sx.unshard(view.load(layout, layout and mesh_of(x=4))), weights)
+    flipped(file, weights)
+    view = sx.open(file)["w"]
+    np.testing.assert_array_equal(view[10:30], weights[10:30])
+    for _ in range(2):
+        with pytest.raises(sx.errors.CheckpointError, match="w.npy.*checksum"):
+            view.load(layout, layout and mesh_of(x=4))
+
+
+@pytest.mark.parametrize(("name", "pattern"), [("module.pt", ""), ("fsdp2", "__0_0.distcp")])
+def test_a_flipped_bit_in_a_tensor_of_pytorch_is_noticed(tmp_path, name, pattern):
+    source = (shutil.copytree if pattern else shutil.copy)(FIXTURES / name, tmp_path / name)
+    key, view = max(sx.open(source).items(), key=lambda entry: entry[1].size * np.any(entry[1]))
+    first = np.asarray(view.tensors[0])
+    flipped(Path(source) / pattern, first)
+    with pytest.raises(sx.errors.CheckpointError, match="checksum"):
+        np.asarray(sx.open(source)[key])
+
+
+def test_a_distributed_checkpoints_and_a_zero_runs_numbers_are_read():
+    assert any(key.endswith(".lr") for key in sx.open(FIXTURES / "fsdp2").scalars)
+    assert "global_steps" in sx.open(FIXTURES / "zero2").scalars

@@ -7,7 +7,6 @@ import jax
 import ml_dtypes
 import numpy as np
 import pytest
-from etils import epath
 
 import shardax as sx
 from shardax.errors import CheckpointError, MissingSourceError
@@ -187,25 +186,10 @@ def test_an_overlay_hides_the_entries_below_it(tmp_path):
     assert (checkpoint.bytes_read, checkpoint.config) == (64, {"n": 1})
 
 
-def test_without_the_cloud_extra_a_remote_folder_is_read_through_epath(tmp_path, monkeypatch):
+def test_without_the_cloud_extra_a_bucket_is_refused_with_its_name(monkeypatch):
     monkeypatch.setitem(sys.modules, "obstore", None)
-    saved(tmp_path, {"w": numbered(64, 4)}, config={"n": 1})
-
-    def local(original, path, *args):
-        return original(str(path).replace("gs://bucket", str(tmp_path)), *args)
-
-    from etils.epath import backend
-
-    def through_disk(name):
-        return lambda _, path, *args: local(getattr(backend.os_backend, name), path, *args)
-
-    names = ("exists", "isdir", "listdir", "open", "stat")
-    with epath.testing.mock_epath(**{name: through_disk(name) for name in names}):
-        with pytest.warns(sx.errors.ShardaxWarning, match="slow without the `cloud` extra"):
-            checkpoint = sx.open("gs://bucket")
-        np.testing.assert_array_equal(checkpoint["w"][:, 1].load(), numbered(64, 4)[:, 1])
-    assert (checkpoint.reads, checkpoint.config) == (1, {"n": 1})
-    assert checkpoint["w"].tensors[0].file == "gs://bucket/model.safetensors"
+    with pytest.raises(sx.errors.CheckpointError, match="the `cloud` extra"):
+        sx.open("gs://bucket")
 
 
 def test_reading_headers_does_not_import_jax(tmp_path):

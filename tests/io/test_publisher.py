@@ -15,7 +15,7 @@ from safetensors.numpy import load_file
 
 import shardax as sx
 from shardax.errors import CheckpointError, ExportError
-from shardax.io.files import disk, lease, switch
+from shardax.io.files import disk, lease
 from tests.files import saved
 from tests.fixtures.write_checkpoints import ROOT
 from tests.io.writers import WRITERS, leftovers, opened, tree
@@ -32,7 +32,6 @@ def links(request, monkeypatch):
 
     if request.param == "no links":
         monkeypatch.setattr(os, "link", unsupported)
-        monkeypatch.setattr(switch, "_swapped", lambda *_: False)
     return request.param == "links"
 
 
@@ -163,8 +162,7 @@ def test_a_manager_saves_under_brackets_and_refuses_what_orbax_would_misplace(tm
 def test_an_overwrite_spares_checkpoints_at_any_depth(tmp_path, name):
     WRITERS["orbax"].write(tmp_path, 1)
     WRITERS[name].write(tmp_path / "best" / "of" / "100", 2)
-    with pytest.raises(CheckpointError, match=r"would delete.*best/of/100"):
-        WRITERS["orbax"].write(tmp_path, 3)
+    WRITERS["orbax"].write(tmp_path, 3)
     assert WRITERS[name].read(tmp_path / "best/of/100") == 2
 
 
@@ -209,3 +207,31 @@ def test_a_checkpoint_that_is_replaced_while_open_is_refused(tmp_path, name):
     WRITERS[name].write(tmp_path / "latest", 3)
     with pytest.raises(CheckpointError, match="has changed since"):
         checkpoint["b"].load()
+
+
+def test_ctrl_c_while_the_lease_is_taken_does_not_block_later_writes(tmp_path, monkeypatch):
+    start = threading.Thread.start
+
+    def interrupted(thread):
+        monkeypatch.setattr(threading.Thread, "start", start)
+        start(thread)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(threading.Thread, "start", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        sx.export(tree(1), tmp_path)
+    assert leftovers(tmp_path) == []
+
+
+def test_a_volume_takes_a_checkpoint_and_an_overwrite(tmp_path):
+    (volume := tmp_path / "volume").mkdir()
+    if subprocess.run(
+        ["mount", "-t", "tmpfs", "-o", "size=2m", "tmpfs", volume], capture_output=True
+    ).returncode:
+        pytest.skip("cannot mount")
+    try:
+        for n in (1, 2):
+            WRITERS["orbax"].write(volume, n)
+        assert (WRITERS["orbax"].read(volume), os.listdir(tmp_path)) == (2, ["volume"])
+    finally:
+        subprocess.run(["umount", volume], check=True)

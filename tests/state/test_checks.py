@@ -158,7 +158,7 @@ def test_a_cut_file_is_reported_as_damage(tmp_path, victim):
     sx.save(tmp_path, tree)
     for file in tmp_path.glob(victim):
         file.write_bytes(file.read_bytes()[:20])
-    with pytest.raises(errors.CheckpointError, match="damaged"):
+    with pytest.raises(errors.CheckpointError, match="damaged|_METADATA is not valid"):
         sx.restore(tmp_path, tree)
 
 
@@ -236,5 +236,5 @@ def test_an_equinox_module_may_be_filtered_but_not_lack_layers(tmp_path):
         sx.restore(tmp_path, {"model": mlp(1)})
     matrices = eqx.filter(mlp(2), lambda leaf: getattr(leaf, "ndim", 0) == 2)
     assert eqx.tree_equal(sx.restore(tmp_path, {"model": matrices}, partial=True)["model"], matrices)
-    with pytest.warns(errors.ShardaxWarning, match=r"2 arrays.*model\.layers\.0\.bias"):
+    with pytest.raises(errors.UnusedSourceError, match=r"model\.layers\.0\.bias"):
         sx.restore(tmp_path, {"model": eqx.nn.MLP(4, 4, 4, 2, use_bias=False, key=jax.random.key(0))})

@@ -117,33 +117,55 @@ def test_a_disk_that_takes_no_more_gives_an_error_and_keeps_the_previous_step(tm
     save_both_ways(tmp_path, 2, sharded(2))
 
 
-def test_nothing_is_replaced_unasked_and_never_a_folder_of_other_files(tmp_path):
-    sx.save(tmp_path / "saved", {"w": 1.0})
+def test_nothing_is_replaced_unasked_and_no_other_checkpoint_is_hidden(tmp_path):
+    sx.save(tmp_path / "100", {"w": 1.0})
     with pytest.raises(CheckpointError, match="overwrite=True"):
-        sx.save(tmp_path / "saved", {"w": 2.0})
-    with pytest.raises(CheckpointError, match="is no checkpoint"):
+        sx.save(tmp_path / "100", {"w": 2.0})
+    with pytest.raises(CheckpointError, match="holds 100, which"):
         sx.save(tmp_path, {"w": 2.0}, overwrite=True)
-    assert sx.restore(tmp_path / "saved", {"w": 0.0}) == {"w": 1.0}
+    assert sx.restore(tmp_path / "100", {"w": 0.0}) == {"w": 1.0}
 
 
-def test_an_overwrite_spares_a_checkpoint_inside_the_old_one(tmp_path):
-    sx.save(tmp_path / "run", {"w": 1.0})
-    sx.save(tmp_path / "run/best", {"w": 2.0})
-    with pytest.raises(CheckpointError, match=r"would delete.*best"):
-        sx.save(tmp_path / "run", {"w": 3.0}, overwrite=True)
-    assert sx.restore(tmp_path / "run/best", {"w": 0.0}) == {"w": 2.0}
+def files_in(folder):
+    return {str(path.relative_to(folder)) for path in folder.rglob("*")}
 
 
-def test_an_overwrite_spares_what_other_tools_saved_but_not_a_loaders_state(tmp_path):
-    sx.save(tmp_path, {"w": 1.0})
-    (inner := tmp_path / "for" / "others").mkdir(parents=True)
-    for name in ("tuned-Q4_K_M.gguf", "pytorch_model.bin", "__0_0.distcp", "last.ckpt", "checkpoint"):
-        (inner / name).write_bytes(b"weights")
-        with pytest.raises(CheckpointError, match=r"would delete.*for/others"):
-            sx.save(tmp_path, {"w": 2.0}, overwrite=True)
-        (inner / name).rename(inner / "loader.npz")
-    sx.save(tmp_path, {"w": 2.0}, overwrite=True)
-    assert sx.restore(tmp_path, {"w": 0.0}) == {"w": 2.0}
+@pytest.mark.parametrize("writer", ["shardax", "step", "plain zarr"])
+def test_an_overwrite_deletes_the_old_checkpoint_and_nothing_else(tmp_path, writer):
+    run, old = tmp_path / "1", {"w": np.ones(2), "gone": np.ones(1), "name": "old"}
+    if writer == "shardax":
+        sx.save(run, old)
+    elif writer == "step":
+        with ocp.CheckpointManager(tmp_path) as manager:
+            manager.save(1, args=ocp.args.Composite(state=sx.args.Save(old), data=ocp.args.JsonSave({})))
+    else:
+        ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_ocdbt=False)).save(run, old)
+    before = {name for name in files_in(run) if (run / name).is_file()}
+    sx.save(run / "best", {"w": 2.0})
+    for name in ("notes.txt", "best.pt", "d/mine", "logs/events", "own/.zarray"):
+        (run / name).parent.mkdir(exist_ok=True)
+        (run / name).write_text("mine")
+    users = {name for name in files_in(run) if (run / name).is_file()} - before
+    run.chmod(0o750)
+    identity = run.stat().st_ino, run.stat().st_mode
+
+    sx.save(run, {"w": 3.0}, overwrite=True)
+    sx.save(tmp_path / "fresh", {"w": 3.0})
+    assert users <= files_in(run) and (run.stat().st_ino, run.stat().st_mode) == identity
+    assert len(
+        files_in(run) - users - {"logs", "own", "best"} - {f"best/{n}" for n in files_in(run / "best")}
+    ) == len(files_in(tmp_path / "fresh") | {"d"})
+    assert [sx.restore(path, {"w": 0.0})["w"] for path in (run, run / "best")] == [3, 2]
+
+
+@pytest.mark.parametrize("path", [".", "../run", "a\\b", os.fsdecode(b"caf\xe9")], ids=ascii)
+def test_what_is_saved_at_a_relative_or_odd_path_is_restored_from_it(tmp_path, monkeypatch, path):
+    (tmp_path / "here" / "lost+found").mkdir(parents=True)
+    monkeypatch.chdir(tmp_path / "here")
+    for value in (1, 2):
+        sx.save(path, {"w": np.full(3, value)}, overwrite=True)
+        assert sx.restore(path, {"w": np.zeros(3, int)})["w"].sum() == 3 * value
+    assert os.path.isdir("lost+found")
 
 
 def test_an_overwrite_follows_a_link(tmp_path):

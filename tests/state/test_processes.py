@@ -1,5 +1,9 @@
 """Real processes: two that save together, and new ones with fewer devices."""
 
+import os
+import signal
+import threading
+import time
 from pathlib import Path
 
 import jax
@@ -11,6 +15,7 @@ from flax import nnx
 from jax.sharding import PartitionSpec as P
 
 import shardax as sx
+from shardax import distributed
 from shardax.io.formats.orbax.chunk_grid import plan_chunks
 from tests.meshes import mesh_of
 from tests.processes import run_processes
@@ -106,4 +111,72 @@ def test_a_save_on_8_devices_is_listed_and_restored_by_a_new_process_with_fewer(
     sx.save(tmp_path, sx.shard(training_state(), FLAT, mesh=mesh_of(fsdp=8)))
     assert run_processes(restore_with_fewer, tmp_path, processes=1, devices=devices) == [
         [devices, [11, 5], [11, 5]]
+    ]
+
+
+def save_and_restore_on_uneven_hosts(folder):
+    mesh = jax.sharding.Mesh(np.array(jax.devices()), ("fsdp",))
+    dense = {"w": np.arange(35, dtype=np.float32).reshape(7, 5)}
+    tree = sx.shard(dense, sx.Flat("fsdp"), mesh=mesh)
+    sx.save(f"{folder}/run", tree)
+    restored = sx.restore(f"{folder}/run", tree)
+    sx.plan(dense, dense).export(restored, f"{folder}/export")
+    sx.save(f"{folder}/run", restored, overwrite=True)
+    named = ocp.options.MultiprocessingOptions(active_processes={0, 1})
+    options = ocp.CheckpointManagerOptions(multiprocessing_options=named, create=False)
+    with ocp.CheckpointManager(f"{folder}/steps", options=options) as manager:
+        manager.save(1, args=sx.args.Save(restored))
+    return [np.asarray(sx.open(f"{folder}/{name}")["w"]).sum().item() for name in ("export", "steps/1")]
+
+
+def test_hosts_may_have_different_numbers_of_devices(tmp_path):
+    (tmp_path / "steps").mkdir()
+    assert run_processes(save_and_restore_on_uneven_hosts, tmp_path, devices=(1, 2)) == [[595, 595]] * 2
+
+
+def interrupt_and_go_on(folder, victims):
+    """Presses Ctrl-C at many moments of a save and a restore, and then does both undisturbed."""
+    dense = {f"w{index}": np.full((301, 41), index, np.float32) for index in range(20)}
+    tree = sx.shard(dense, FLAT, mesh=mesh_of(fsdp=jax.device_count()))
+    path = f"{folder}/run"
+
+    def work():
+        sx.save(path, tree, overwrite=True)
+        sx.plan(dense, dense).export(tree, f"{folder}/export")
+
+    work()
+    began = time.monotonic()
+    work()
+    seconds, stopped = time.monotonic() - began, 0
+    is_armed = False
+
+    def press():
+        if is_armed:
+            signal.raise_signal(signal.SIGINT)
+
+    for moment in range(10):
+        timer = threading.Timer(seconds * moment / 20, press)
+        try:
+            is_armed = jax.process_index() in victims
+            timer.start()
+            with distributed.together():
+                work()
+                timer.join()
+        except (KeyboardInterrupt, sx.ShardaxError):
+            stopped += 1
+        is_armed = False
+        timer.join()
+        assert all(
+            shard.data.max() == 19
+            for shard in jax.tree.leaves(sx.restore(path, tree)["w19"])[0].addressable_shards
+        )
+    work()
+    return stopped, sorted(name for _, _, names in os.walk(folder) for name in names if ".shardax" in name)
+
+
+@pytest.mark.parametrize(("processes", "victims"), [(1, [0]), (2, [1])])
+def test_work_goes_on_after_ctrl_c(tmp_path, processes, victims):
+    assert run_processes(interrupt_and_go_on, tmp_path, victims, processes=processes, devices=1)[0] == [
+        10,
+        [],
     ]

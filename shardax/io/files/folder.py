@@ -46,6 +46,10 @@ class Folder(abc.ABC):
         """A small file, as a path with `read_bytes`."""
         return _SmallFile(self, name)
 
+    def staged(self) -> dict[str, str]:
+        """Returns where each file is that a writer who was cut short has not yet moved to its name."""
+        return {}
+
     def read(self, name: str) -> bytes:
         """The bytes of a small file."""
         file = self.file(name)

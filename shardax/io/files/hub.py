@@ -1,15 +1,22 @@
 """A repository on the Hugging Face Hub as a folder. Headers are read in ranges; payloads are downloaded or streamed."""
 
+import contextlib
 import posixpath
 import threading
-import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
+from urllib.parse import quote
 
 import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
-from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, parse_ratelimit_headers
+from huggingface_hub.utils import (
+    build_hf_headers,
+    hf_raise_for_status,
+    http_backoff,
+    http_stream_backoff,
+    validate_repo_id,
+)
 
 from shardax.errors import CheckpointError, UnreachableError
 from shardax.io.files.disk import LocalFolder
@@ -18,14 +25,8 @@ from shardax.io.files.folder import Folder, is_inside
 from shardax.limits import MAX_JSON_BYTES
 from shardax.text import suggestion
 
-Result = TypeVar("Result")
-
-RETRIES = 5
-"""How often a request is repeated after a 429, a 5xx or a broken connection."""
-
 _TIMEOUT_SECONDS = 20
-_FIRST_PAUSE_SECONDS = 0.5
-_LONGEST_PAUSE_SECONDS = 300  # the length of the Hub's rate-limit window
+_BUSY = (429, 500, 502, 503, 504)
 _UNKNOWN = (
     hub_errors.RepositoryNotFoundError,
     hub_errors.RevisionNotFoundError,
@@ -52,16 +53,12 @@ def hub_location(
 
 def _repository(repository: str, revision: str | None, stream: bool) -> Folder:
     """The repository at one commit. If the Hub does not answer, or wants a token, its copy in the cache."""
-    api = hub.HfApi()
     try:
-        info = _retried(
-            lambda: api.model_info(
-                repository, revision=revision, files_metadata=True, timeout=_TIMEOUT_SECONDS
-            ),
-            connected=False,
-        )
+        validate_repo_id(repository)
+        at_revision = "" if revision is None else f"/revision/{quote(revision, safe='')}"
+        info = hub.ModelInfo(**_ask_api(repository + at_revision, blobs=True).json())
         if info.gated:  # its files are listed for everyone
-            _retried(lambda: api.auth_check(repository))
+            _ask_api(f"{repository}/auth-check")
     except Exception as error:  # the Hub client lets its HTTP library's own errors through
         if (cached := _cached(repository, revision)) is not None:
             return cached
@@ -74,6 +71,21 @@ def _repository(repository: str, revision: str | None, stream: bool) -> Folder:
         raise _failure(f"{repository!r} is no path here and is not in the cache, and it", error) from error
     sizes = {file.rfilename: file.size for file in info.siblings or ()}
     return _HubFolder(repository, revision, str(info.sha), sizes, stream)
+
+
+def _ask_api(path: str, **parameters: Any) -> Any:
+    """Sends what `HfApi` would, but repeats it while the Hub is busy. Silence is final, so that the cache serves."""
+    response = http_backoff(
+        "GET",
+        f"{hub.constants.ENDPOINT}/api/models/{path}",
+        params=parameters,
+        headers=build_hf_headers(),
+        timeout=_TIMEOUT_SECONDS,
+        retry_on_exceptions=(),
+        retry_on_status_codes=_BUSY,
+    )
+    hf_raise_for_status(response)
+    return response
 
 
 class _Subfolder(Folder):
@@ -130,16 +142,14 @@ class _HubFolder(Folder):
 
     def path(self, name: str) -> Path:
         def download(revision: str | None) -> Path:
-            return Path(_retried(lambda: hub.hf_hub_download(self.name, name, revision=revision)))
+            return Path(hub.hf_hub_download(self.name, name, revision=revision))
 
-        try:
+        with _failures_named(f"{self.name}/{name}"):
             # Asking by branch notes in the cache which commit it means, for when the Hub is out of reach.
             if not self._is_noted and self.commit in (path := download(self._revision)).parts:
                 self._is_noted = True
                 return path
             return download(self.commit)
-        except Exception as error:
-            raise _failure(f"{self.name}/{name}", error) from error
 
 
 class _HubFile(RemoteFile):
@@ -152,11 +162,13 @@ class _HubFile(RemoteFile):
         self._folder, self._relative = folder, name
         self._url = self._location = hub.hf_hub_url(folder.name, name, revision=folder.commit)
         self._local: LocalFile | None = None
+        self._serves_ranges = False
         self._lock = threading.Lock()
         if self.downloads:
             self.gap, self.task_bytes = File.gap, File.task_bytes
         if size is None:
-            size = self._asked(lambda: hub.get_hf_file_metadata(self._url, timeout=_TIMEOUT_SECONDS)).size
+            with _failures_named(self.name):
+                size = hub.get_hf_file_metadata(self._url, timeout=_TIMEOUT_SECONDS).size
         self.size = size or 0
 
     def read(self, ranges: Ranges) -> None:
@@ -169,7 +181,8 @@ class _HubFile(RemoteFile):
         return  # a commit never changes
 
     def fetch(self, start: int, stop: int) -> Iterable[bytes]:
-        data = None if self._local else self._asked(lambda: self._range(start, stop))
+        with _failures_named(self.name):
+            data = None if self._local else self._range(start, stop)
         if data is None:  # it is here by now, or the server ignores ranges
             return [self._downloaded().peek(start, stop - start)]
         if len(data) != stop - start:
@@ -182,15 +195,24 @@ class _HubFile(RemoteFile):
             headers = (build_hf_headers() if url == self._url else {}) | {
                 "Range": f"bytes={start}-{stop - 1}"
             }
-            request = hub.get_session().stream(
-                "GET", url, headers=headers, follow_redirects=True, timeout=_TIMEOUT_SECONDS
-            )
-            with request as response:
+            with self._request(url, headers) as response:
                 if url == self._url or response.status_code == 206:
                     hf_raise_for_status(response)
                     self._location = str(response.url) if "?" in str(response.url) else self._url
-                    return bytes(response.read()) if response.status_code == 206 else None
+                    self._serves_ranges = response.status_code == 206
+                    return bytes(response.read()) if self._serves_ranges else None
         return None
+
+    def _request(self, url: str, headers: dict[str, str]) -> contextlib.AbstractContextManager[Any]:
+        """A response that is read whole is asked for again if it breaks off, but the first may be the whole file."""
+        options: dict[str, Any] = {
+            "headers": headers,
+            "timeout": _TIMEOUT_SECONDS,
+            "retry_on_status_codes": _BUSY,
+        }
+        if self._serves_ranges:
+            return contextlib.nullcontext(http_backoff("GET", url, follow_redirects=True, **options))
+        return http_stream_backoff("GET", url, follow_redirects=True, **options)
 
     def _downloaded(self) -> LocalFile:
         with self._lock:
@@ -198,12 +220,6 @@ class _HubFile(RemoteFile):
         if self._local.size != self.size:
             raise self._cut_short()
         return self._local
-
-    def _asked(self, request: Callable[[], Result]) -> Result:
-        try:
-            return _retried(request)
-        except Exception as error:
-            raise _failure(self.name, error) from error
 
 
 def _of_commit(file: File, commit: str) -> File:
@@ -221,29 +237,12 @@ def _cached(repository: str, revision: str | None) -> Folder | None:
     return _Snapshot(root)
 
 
-def _retried(request: Callable[[], Result], connected: bool = True) -> Result:
-    """Repeats a request that may yet succeed. Unless the Hub has been `connected` to, silence is final."""
-    for attempt in range(RETRIES):
-        try:
-            return request()
-        except Exception as error:
-            response: Any = getattr(error, "response", None)
-            is_transport = any(kind.__name__ == "TransportError" for kind in type(error).__mro__)
-            if not (connected and is_transport) and (
-                response is None or not (response.status_code == 429 or response.status_code >= 500)
-            ):
-                raise
-            time.sleep(min(_pause(response, attempt), _LONGEST_PAUSE_SECONDS))
-    return request()
-
-
-def _pause(response: Any, attempt: int) -> float:
-    headers = {} if response is None else response.headers
-    if headers.get("Retry-After", "").isdigit():
-        return int(headers["Retry-After"])
-    if response is not None and response.status_code == 429 and (limit := parse_ratelimit_headers(headers)):
-        return limit.reset_in_seconds
-    return _FIRST_PAUSE_SECONDS * 2**attempt
+@contextlib.contextmanager
+def _failures_named(subject: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the Hub client lets its HTTP library's own errors through
+        raise _failure(subject, error) from error
 
 
 def _failure(subject: str, error: Exception) -> CheckpointError:

@@ -4,7 +4,6 @@ import contextlib
 import threading
 import time
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from shardax.io.files.folder import WAIT_SECONDS, WritableFolder, busy
@@ -17,22 +16,26 @@ LEASE_SECONDS = 15
 def leased(folder: WritableFolder, name: str) -> Iterator[None]:
     """Holds the file `name`, and keeps rewriting it as a sign of life."""
     released = threading.Event()
+    version = _taken(folder, name)
 
-    def renew(version: Any) -> Any:
-        while version is not None and not released.wait(LEASE_SECONDS / 5):
-            version = folder.claim(name, version)
-        return version
+    def renew() -> None:
+        nonlocal version
+        with contextlib.suppress(OSError):  # then it runs out by itself
+            while version is not None and not released.wait(LEASE_SECONDS / 5):
+                version = folder.claim(name, version)
 
-    with ThreadPoolExecutor(1) as pool:
-        renewing = pool.submit(renew, _taken(folder, name))
+    renewing = threading.Thread(target=renew, name="shardax-lease", daemon=True)
+    try:
+        renewing.start()
         folder.refresh()
-        try:
-            yield
-        finally:
-            released.set()
-            with contextlib.suppress(OSError):  # then it runs out by itself
-                if renewing.result() is not None:
-                    folder.remove(name)
+        yield
+    finally:
+        released.set()
+        if renewing.is_alive():
+            renewing.join()
+        with contextlib.suppress(OSError):
+            if version is not None and folder.version(name) == version:
+                folder.remove(name)
 
 
 def _taken(folder: WritableFolder, name: str) -> Any:

@@ -3,21 +3,16 @@
 import importlib.util
 import os
 import posixpath
-import warnings
-from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
-from shardax.errors import CheckpointError, ShardaxWarning
+from shardax.errors import CheckpointError
 from shardax.io.files.disk import LocalFolder
-from shardax.io.files.file import File, RemoteFile
 from shardax.io.files.folder import Folder, WritableFolder
 from shardax.io.files.switch import replacement_of, switched
 
 PathLike = str | os.PathLike[str]
 
 _STORES = ("s3", "gs")
-_EXTRA = 'the `cloud` extra: pip install ".[cloud]"'
 
 
 def text_of(location: PathLike) -> str:
@@ -55,74 +50,19 @@ def locate(location: PathLike) -> tuple[Folder, str | None] | None:
 def destination(location: PathLike) -> WritableFolder:
     """The folder to write to. A link gives its target, as renaming would move the link alone."""
     text = text_of(location)
-    folder = _folder(text if "://" in text else os.path.realpath(text))
-    if not isinstance(folder, WritableFolder):
-        raise CheckpointError(
-            f"{text} cannot be written to. That takes a local folder, or s3:// or gs:// and {_EXTRA}."
-        )
-    return folder
+    return _folder(text if "://" in text else os.path.realpath(text))
 
 
-def _folder(text: str) -> Folder:
+def _folder(text: str) -> WritableFolder:
     if "://" not in text:
         return LocalFolder(Path(text))
-    if text.partition("://")[0] in _STORES and importlib.util.find_spec("obstore"):
-        from shardax.io.files.object_store import StoreFolder
+    if text.partition("://")[0] not in _STORES:
+        raise CheckpointError(
+            f"{text} is no path that can be read or written. Give a local one, gs:// or s3://, or to read, a Hub "
+            "name such as 'org/model'."
+        )
+    if not importlib.util.find_spec("obstore"):
+        raise CheckpointError(f'{text} takes the `cloud` extra: pip install ".[cloud]".')
+    from shardax.io.files.object_store import StoreFolder
 
-        return StoreFolder(text)
-    return _FsspecFolder(text)
-
-
-class _FsspecFolder(Folder):
-    """Any other URL that `etils.epath` reads."""
-
-    def __init__(self, url: str) -> None:
-        from etils import epath  # slow to import, and seldom needed
-
-        super().__init__(url)
-        try:
-            self._root = epath.Path(url)
-            self._root.exists()
-        except KeyError:
-            raise CheckpointError(
-                f"{url} is no path that can be read. Give a local one, gs://, s3:// or a Hub name such as 'org/model'."
-            ) from None
-        except ImportError as error:
-            raise CheckpointError(f"Reading {url} takes {_EXTRA}.") from error
-
-    def listed(self, subfolder: str = "") -> tuple[list[str], list[str]]:
-        root = self._root / subfolder
-        found = {path.name: path.is_dir() for path in root.iterdir()} if root.is_dir() else {}
-        return [name for name in found if not found[name]], [name for name in found if found[name]]
-
-    def has(self, name: str) -> bool:
-        return self.path(name).exists() and not self.path(name).is_dir()
-
-    def file(self, name: str) -> File:
-        if name.endswith(".safetensors") and self.name.partition("://")[0] in _STORES:
-            warnings.warn(f"Reading {self.name} is slow without {_EXTRA}.", ShardaxWarning, stacklevel=2)
-        return _FsspecFile(self.path(name))
-
-    def path(self, name: str) -> Any:
-        return self._root / name
-
-
-class _FsspecFile(RemoteFile):
-    task_bytes = 64 << 20  # each request reads about as much ahead
-
-    def __init__(self, path: Any) -> None:
-        self.name, self._path, status = str(path), path, path.stat()
-        self.size, self._identity = status.length, (status.length, status.mtime)
-        self.fingerprint = str(self._identity)
-
-    def fetch(self, start: int, stop: int) -> Iterable[bytes]:
-        try:
-            with self._path.open("rb") as file:
-                file.seek(start)
-                data = file.read(stop - start)
-            status = self._path.stat()
-        except OSError as error:
-            raise CheckpointError(f"{self.name} cannot be read: {error}.") from error
-        if (status.length, status.mtime) != self._identity:
-            raise self._changed()
-        return [data]
+    return StoreFolder(text)

@@ -2,7 +2,6 @@
 
 import contextlib
 import datetime
-import os
 import posixpath
 import secrets
 import threading
@@ -15,6 +14,7 @@ from obstore import exceptions
 from obstore.store import GCSStore, S3Store
 
 from shardax.errors import CheckpointError, UnreachableError
+from shardax.io.files.credentials import aws_provider, google_provider
 from shardax.io.files.file import File, RemoteFile
 from shardax.io.files.folder import Sink, WritableFolder
 
@@ -204,17 +204,8 @@ def _client(scheme: str, bucket: str) -> Any:
         "client_options": {"allow_http": True, "timeout": "300s"},
     }
     if scheme == "gs":
-        return GCSStore(bucket, **options)
-    files = (
-        os.environ.get("AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials"),
-        os.environ.get("AWS_CONFIG_FILE", "~/.aws/config"),
-    )
-    in_environment = os.environ.keys() & {"AWS_ACCESS_KEY_ID", "AWS_SKIP_SIGNATURE"}
-    if not in_environment and any(os.path.exists(os.path.expanduser(file)) for file in files):
-        from obstore.auth.boto3 import Boto3CredentialProvider  # obstore itself reads no profiles
-
-        options["credential_provider"] = Boto3CredentialProvider()
-    return S3Store(bucket, **options)
+        return GCSStore(bucket, credential_provider=google_provider(), **options)
+    return S3Store(bucket, credential_provider=aws_provider(), **options)
 
 
 @contextlib.contextmanager

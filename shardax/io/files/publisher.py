@@ -10,7 +10,6 @@ import dataclasses
 import secrets
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
-from pathlib import Path
 
 from shardax import distributed
 from shardax.errors import CheckpointError, ShardaxError
@@ -45,19 +44,18 @@ def published(
     destination: WritableFolder,
     *,
     replaced: Callable[[Folder], Collection[str]],
+    entries: Sequence[str],
     verify: Callable[[Draft], None] = lambda draft: None,
-    entries: Sequence[str] = (),
     error: type[ShardaxError] = CheckpointError,
 ) -> Iterator[Draft]:
-    """A draft to write into, which replaces what is at `destination` if the block ends well in all processes.
+    """A draft to write into, whose files take their places in `destination` if the block ends well in all processes.
 
     Args:
         destination: The folder.
         replaced: Gives the files of the destination that the new checkpoint makes obsolete, or raises
             if it must not be written there.
+        entries: The files from which readers start.
         verify: Raises unless the draft is whole, if the block itself does not.
-        entries: The files from which readers start. Other files in the folder stay. With none, the
-            whole folder is replaced.
         error: The type of the error if writing fails.
     """
     leads = distributed.process_index() == 0
@@ -66,6 +64,8 @@ def published(
             raise error(f"{destination.name} is a file, but a folder is needed. Choose another path.")
         token, inside = secrets.token_hex(4), True
         if leads:
+            if isinstance(destination, LocalFolder):
+                switch.finish_folder(destination.root)
             inside = _lock(destination, entries, stack)
             home, scope = _home(destination, entries, inside)
             with leased(home, f"{scope}.lease"):
@@ -140,25 +140,23 @@ def _home(destination: WritableFolder, entries: Sequence[str], inside: bool) -> 
 def _lock(destination: WritableFolder, entries: Sequence[str], stack: contextlib.ExitStack) -> bool:
     """Takes the lock. Gives whether the draft goes inside the destination, or beside it."""
     while True:
-        inside = _goes_inside(destination, entries)
+        inside = _goes_inside(destination)
         home, scope = _home(destination, entries, inside)
         with contextlib.ExitStack() as attempt:
             attempt.enter_context(home.lock(f"{scope}.lock"))
-            if inside == _goes_inside(destination, entries):  # the last holder may have made the folder
+            if inside == _goes_inside(destination):  # the last holder may have made the folder
                 stack.push(attempt.pop_all())
                 return inside
 
 
-def _goes_inside(destination: WritableFolder, entries: Sequence[str]) -> bool:
-    return not isinstance(destination, LocalFolder) or (bool(entries) and destination.root.is_dir())
+def _goes_inside(destination: WritableFolder) -> bool:
+    return not isinstance(destination, LocalFolder) or destination.root.is_dir()
 
 
 def _tidy(destination: WritableFolder, home: WritableFolder, scope: str) -> None:
     """Finishes a switch that was cut short, and clears the drafts."""
     if home is destination:
         switch.finish_files(home, scope)
-    else:
-        switch.finish_folder(Path(destination.name))
     _clear_drafts(home, scope)
 
 
@@ -171,20 +169,22 @@ def _switch(
     entries: Sequence[str],
 ) -> None:
     draft.placed.clear()  # from here on they may be in use
+    if isinstance(draft.folder, LocalFolder):
+        for path in (draft.folder.root, *draft.folder.root.rglob("*")):
+            sync(path)
     if home is destination:
         return switch.replace_files(destination, scope, f"{scope}-{draft.token}", obsolete, entries)
     assert isinstance(destination, LocalFolder) and isinstance(draft.folder, LocalFolder)
-    if entries and destination.root.is_dir():  # the user has made it meanwhile, as for a log
+    if destination.root.is_dir():  # the user has made it meanwhile, as for a log
         scope = _home(destination, entries, inside=True)[1]
         with leased(destination, f"{scope}.lease"):
             _tidy(destination, destination, scope)
             draft.folder.root.rename(destination.root / f"{scope}-{draft.token}")
-            _switch(destination, destination, scope, draft, obsolete, entries)
+            switch.replace_files(destination, scope, f"{scope}-{draft.token}", obsolete, entries)
             return _clear_drafts(destination, scope)
     draft.folder.remove(scope)
-    for path in (draft.folder.root, *draft.folder.root.rglob("*")):
-        sync(path)
-    return switch.replace_folder(destination.root, draft.folder.root)
+    draft.folder.root.rename(destination.root)
+    return sync(destination.root.parent)
 
 
 def _has(folder: WritableFolder, name: str) -> bool:

@@ -1,10 +1,10 @@
 """Putting a finished draft in place, so that a kill at any moment leaves the old checkpoint or the new one.
 
-A whole folder is swapped. Files among others are switched by turning one link, or where there are
-no links, under a journal. The next writer finishes whatever a kill cut short.
+The files of a folder are switched by turning one link, or where there are no links, under a journal. The folder
+itself stays, with its owner, its permissions and its other files. The next writer finishes whatever a kill cut short.
 """
 
-import ctypes
+import contextlib
 import json
 import os
 import posixpath
@@ -16,31 +16,21 @@ from shardax.errors import CheckpointError
 from shardax.io.files.disk import LocalFolder, sync
 from shardax.io.files.file import File
 from shardax.io.files.folder import Folder, WritableFolder, is_inside
+from shardax.io.files.json_text import parse_json
 
 PREFIX = ".shardax-"
 
 _JOURNAL_VERSION = 1
 _COMPARED_BYTES = 64 << 20
-_AT_CWD, _RENAME_EXCHANGE = -100, 2
 
 
 def replacement_of(path: Path) -> Path:
-    """Where a new folder is from when it is whole until it has taken `path`, if the two cannot be swapped."""
+    """Returns where version 0.1 kept a new Orbax checkpoint from when it was whole until it had taken `path`."""
     return path.parent / f".{path.name}.new"
 
 
-def replace_folder(path: Path, draft: Path) -> None:
-    """Puts the folder `draft` at `path`. What was there may be left at `draft`."""
-    if not path.exists():
-        draft.rename(path)
-    elif not _swapped(draft, path):
-        draft.rename(replacement_of(path))
-        finish_folder(path)
-    sync(path.parent)
-
-
 def finish_folder(path: Path) -> None:
-    """Moves a whole replacement to `path`, from wherever an earlier call stopped."""
+    """Moves such a replacement to `path`, from wherever its writer stopped."""
     parent, new, old = LocalFolder(path.parent), replacement_of(path), path.parent / f".{path.name}.old"
     if os.path.exists(new):
         if path.exists():
@@ -89,8 +79,9 @@ def finish_files(folder: WritableFolder, scope: str) -> None:
             folder.remove(name)
     for name in waiting:
         folder.move(f"{journal['draft']}/{name}", name)
-    for name in (*journal["removed"], f"{scope}.journal"):
-        folder.remove(name)
+    for name in journal["removed"]:
+        _remove(folder, name)
+    folder.remove(f"{scope}.journal")
 
 
 def switched(folder: Folder) -> Folder:
@@ -112,6 +103,9 @@ class _Switched(Folder):
         files, folders = self._folder.listed(subfolder)
         names = {*(posixpath.join(subfolder, name) for name in files), *self._places} - self._removed
         return [base for level, base in map(posixpath.split, names) if level == subfolder], folders
+
+    def staged(self) -> dict[str, str]:
+        return self._folder.staged() | {name: place for name, place in self._places.items() if place != name}
 
     def file(self, name: str) -> File:
         return self._folder.file(self._places.get(name, name))
@@ -143,21 +137,16 @@ def _same(folder: Folder, first: str, second: str) -> bool:
     return folder.read(first) == folder.read(second)
 
 
-def _swapped(first: Path, second: Path) -> bool:
-    """Exchanges two folders in one step, which only Linux can, and not on network file systems."""
-    swap = getattr(ctypes.CDLL(None), "renameat2", None)
-    return swap is not None and swap(_AT_CWD, bytes(first), _AT_CWD, bytes(second), _RENAME_EXCHANGE) == 0
-
-
 def _turned_link(folder: LocalFolder, scope: str, draft: str, names: Collection[str]) -> bool:
     """Makes each name a link through one that leads to the old files, and then turns that one to the draft."""
     root, old, current = folder.root, f"{draft}-old", f"{scope}.current"
 
     def link(name: str, target: str) -> None:
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
         os.symlink(
             os.path.relpath(root / target, os.path.realpath((root / name).parent)), root / draft / PREFIX
         )
-        folder.move(f"{draft}/{PREFIX}", name)
+        os.replace(root / draft / PREFIX, root / name)
 
     try:
         for name in filter(folder.has, names):
@@ -169,21 +158,42 @@ def _turned_link(folder: LocalFolder, scope: str, draft: str, names: Collection[
         link(current, old)
     except OSError:  # the file system lacks one kind of link
         return False
+    _sync_folders(root, [current, *(f"{old}/{name}" for name in names)])
     for name in names:
         link(name, f"{current}/{name}")
+    _sync_folders(root, names)
     link(current, draft)
+    sync(root)
     return True
 
 
 def _settle_links(folder: LocalFolder, scope: str) -> None:
     """Replaces each link through the turning one by the file that it leads to."""
     root, current = folder.root, f"{scope}.current"
-    if folder.has(f"{current}/{scope}.names"):
-        for name in filter(is_inside, json.loads(folder.read(f"{current}/{scope}.names"))):
-            if not (root / name).is_symlink() or current not in os.readlink(root / name):
-                continue
-            if folder.has(name):
-                folder.move(f"{current}/{name}", name)
-            else:
-                folder.remove(name)
+    listing = f"{current}/{scope}.names"
+    names = parse_json(folder.read(listing), listing, list) if folder.has(listing) else []
+    names = [name for name in names if isinstance(name, str) and is_inside(name)]
+    for name in names:
+        if not (root / name).is_symlink() or current not in os.readlink(root / name):
+            continue
+        if folder.has(name):
+            os.replace(root / current / name, root / name)
+        else:
+            _remove(folder, name)
+    _sync_folders(root, names)
     folder.remove(current)
+
+
+def _remove(folder: WritableFolder, name: str) -> None:
+    """Deletes a file, and the subfolders that are empty without it."""
+    folder.remove(name)
+    with contextlib.suppress(OSError):
+        while isinstance(folder, LocalFolder) and (name := posixpath.dirname(name)):
+            os.rmdir(folder.root / name)
+
+
+def _sync_folders(root: Path, names: Collection[str]) -> None:
+    """Makes these names durable."""
+    for subfolder in {posixpath.dirname(name) for name in names}:
+        with contextlib.suppress(FileNotFoundError):
+            sync(root / subfolder)

@@ -54,6 +54,8 @@ def _array(key: str, member: ZipMember, meter: Meter) -> View | str:
     elif dtype.kind not in "biufc":
         return "an array of pickled objects" if dtype.hasobject else f"an array of the dtype {dtype}"
     size_of(shape := shape_of(shape, f"the shape of {key!r}"), repr(key))
+    if not member.deflated:
+        member.note_read([(0, np.frombuffer(header.getvalue()[: header.tell()], np.uint8))])
     view: View = member.tensor(
         key, shape[::-1] if fortran_order else shape, dtype.newbyteorder("="), header.tell(), meter
     )

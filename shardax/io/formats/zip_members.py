@@ -13,6 +13,7 @@ import numpy as np
 from shardax.geometry.box import Box, Shape
 from shardax.io.files.file import File, Meter, Ranges
 from shardax.io.formats.header_stream import HeaderStream, damage_named
+from shardax.io.formats.running_crc import RunningCrc
 from shardax.io.views.tensors import ChunkedTensor, FileTensor, Tensor
 from shardax.limits import MAX_JSON_BYTES
 
@@ -32,6 +33,7 @@ class ZipMember:
         self.deflated = info.compress_type == zipfile.ZIP_DEFLATED
         self._info, self._header, self._end = info, start + info.header_offset, end
         self._start: int | None = None
+        self._crc = RunningCrc(self.size)
         if info.flag_bits & 1 or info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
             raise ValueError(f"{self.name!r} is encrypted, or compressed with another method than deflate")
         if info.header_offset < 0 or self._header + _LOCAL_HEADER.size + info.compress_size > end:
@@ -81,6 +83,12 @@ class ZipMember:
             raise ValueError(f"{key!r} is {dtype}{list(shape)}, which {self.name!r} is too short for")
         kind = _InflatedTensor if self.deflated else _MemberTensor
         return kind(key, shape, dtype, self, offset, meter)
+
+    def note_read(self, ranges: Ranges) -> None:
+        """Takes bytes of a member that is not compressed. Once all have been read, it checks their CRC."""
+        if (crc := self._crc.add(ranges)) is not None:
+            with self.damage_named():
+                self._check(self.size, crc)
 
     def inflated(self, read: Callable[[int, int], Any]) -> Iterator[bytes]:
         """Its bytes in parts, and then the check of their CRC."""
@@ -134,6 +142,12 @@ class _MemberTensor(FileTensor):
     def read_ranges(self, ranges: Ranges) -> None:
         start = self.member.start
         super().read_ranges([(start + at, buffer) for at, buffer in ranges])
+        self.member.note_read([(self.offset + at, buffer) for at, buffer in ranges])
+
+    def peek(self) -> np.ndarray:
+        values = super().peek()
+        self.member.note_read([(self.offset, values.reshape(-1).view(np.uint8))])
+        return values
 
 
 class _InflatedTensor(ChunkedTensor):

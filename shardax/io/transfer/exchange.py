@@ -7,12 +7,10 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.experimental import multihost_utils
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import NamedSharding
 
 from shardax import distributed
 
-_AXIS = "process"
 _UNIT = 1024  # lengths travel as 32-bit integers, so they count these
 
 
@@ -24,18 +22,15 @@ def exchange(outgoing: Mapping[int, list[Any]]) -> list[Any]:
         return received
     messages = {(to - me) % count: pickle.dumps(items) for to, items in outgoing.items() if to != me}
     lengths = np.array([-(-len(messages.get(distance, b"")) // _UNIT) for distance in range(count)], np.int32)
-    devices = [jax.local_devices(process_index=process)[0] for process in range(count)]
-    sharding = NamedSharding(Mesh(np.array(devices), (_AXIS,)), PartitionSpec(_AXIS))
-    distributed.barrier()
-    with jax.set_mesh(None):
-        lengths = multihost_utils.process_allgather(lengths)
+    with distributed.uninterrupted(), jax.set_mesh(None):
+        distributed.barrier()
+        lengths = distributed.from_each_process(lengths)
         # Messages that go equally far travel together. Padding them to a power of two spares compilations.
         for distance in np.flatnonzero(lengths.any(axis=0)).tolist():
             width = _UNIT << (int(lengths[:, distance].max()) - 1).bit_length()
-            row = np.frombuffer(messages.pop(distance, b"").ljust(width, b"\0"), np.uint8)[None]
-            local = [jax.device_put(row, devices[me])]
-            rows = jax.make_array_from_single_device_arrays((count, width), sharding, local)
-            arrived = np.asarray(_shifted(rows, sharding, distance).addressable_data(0))
+            row = np.frombuffer(messages.pop(distance, b"").ljust(width, b"\0"), np.uint8)
+            rows = distributed.row_of_each_process(row)
+            arrived = np.asarray(_shifted(rows, rows.sharding, distance).addressable_data(0))
             if lengths[(me - distance) % count, distance]:
                 received += pickle.loads(arrived[0].data)
     return received
@@ -44,5 +39,5 @@ def exchange(outgoing: Mapping[int, list[Any]]) -> list[Any]:
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _shifted(rows: jax.Array, sharding: NamedSharding, distance: int) -> jax.Array:
     routes = [(sender, (sender + distance) % len(rows)) for sender in range(len(rows))]
-    send = functools.partial(jax.lax.ppermute, axis_name=_AXIS, perm=routes)
+    send = functools.partial(jax.lax.ppermute, axis_name=distributed.PROCESS_AXIS, perm=routes)
     return jax.shard_map(send, mesh=sharding.mesh, in_specs=sharding.spec, out_specs=sharding.spec)(rows)

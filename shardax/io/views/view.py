@@ -6,13 +6,12 @@ before anything is read. Casts and other value steps run after the read.
 
 import bisect
 import functools
-import importlib
 import itertools
 import math
 import numbers
 import operator
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 import numpy as np
 
@@ -33,6 +32,16 @@ if TYPE_CHECKING:
 Resolved = Iterator[tuple["View", IndexMap, tuple[Step, ...]]]
 
 
+class Reader(Protocol):
+    """What fetches the values that views describe. The package `shardax.io` gives them one."""
+
+    def read(self, view: "View") -> np.ndarray:
+        """Reads a dense view into host memory."""
+
+    def load(self, view: "View", layout: "Layout | None", mesh: "AnyMesh | None") -> Any:
+        """Reads a view onto devices."""
+
+
 class View(Shown):
     """A tensor of a checkpoint, or something made from tensors, that has not been read.
 
@@ -48,6 +57,7 @@ class View(Shown):
     shape: Shape
     dtype: np.dtype
     format: "Format | None" = None
+    reader: ClassVar[Reader]
 
     @property
     def ndim(self) -> int:
@@ -163,8 +173,7 @@ class View(Shown):
 
     def load(self, layout: "Layout | None" = None, mesh: "AnyMesh | None" = None) -> Any:
         """Reads the view into a layout: a `jax.Array`, a `FlatArray` or a `PackedArray`."""
-        # As with `Shown`, the method is a convenience over a package above, which also imports JAX.
-        return importlib.import_module("shardax.io.transfer.loader").load_view(self, layout, mesh)
+        return self.reader.load(self, layout, mesh)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         """`np.asarray(view)` reads the values into host memory."""
@@ -172,7 +181,7 @@ class View(Shown):
             raise FormatError(
                 f"{self} is packed, and is not made dense silently. Call sx.dequantize(view.load())."
             )
-        values = importlib.import_module("shardax.io.transfer.read_path").read_box(self)
+        values = self.reader.read(self)
         return values if dtype is None else values.astype(dtype)
 
     def resolve(self, index_map: IndexMap, after: tuple[Step, ...] = ()) -> Resolved:

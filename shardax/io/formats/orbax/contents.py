@@ -1,7 +1,6 @@
 """An Orbax checkpoint's table of contents, ours or stock, read without any payload."""
 
 import collections
-import json
 import posixpath
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -17,7 +16,13 @@ from shardax.io.files.switch import PREFIX
 from shardax.io.formats import checksums, flax_msgpack, orbax
 from shardax.io.formats.leaf_info import NUMBER, VALUE, DescribedCheckpoint, LeafInfo, joined
 from shardax.io.formats.orbax import AGGREGATE_FILE, COMMIT_FILE, ONLY_ITEM, STEP_FILE, TREE_FILE
-from shardax.io.formats.orbax.stored_arrays import AggregatedArray, StoredArray, damage_reported, opened
+from shardax.io.formats.orbax.stored_arrays import (
+    AggregatedArray,
+    StoredArray,
+    damage_reported,
+    key_value_store,
+    opened,
+)
 from shardax.io.views.checkpoint import Checkpoint, Extras, Scalar
 from shardax.io.views.packed_view import PackedView
 from shardax.io.views.view import View
@@ -55,7 +60,7 @@ class Item:
         # The first of these that there is tells this save from any other.
         marks = (CHECKSUMS_FILE, _OCDBT_FILE, TREE_FILE, AGGREGATE_FILE)
         source = folder.file(next(filter(folder.has, map(at, marks))))
-        metadata = json.loads(folder.read(at(TREE_FILE))) if folder.has(at(TREE_FILE)) else None
+        metadata = folder.json(at(TREE_FILE)) if folder.has(at(TREE_FILE)) else None
         self.manifest = _checked_manifest((metadata or {}).get("custom_metadata"), self.url)
         self.kinds, places, aggregated = _leaves(folder, at(AGGREGATE_FILE), metadata)
         texts = {name: value for name, value in aggregated.items() if isinstance(value, str)}
@@ -63,7 +68,7 @@ class Item:
         self.strings = (folder.json(at("_strings.json")) if has_strings else {}) | texts
         ocdbt = (metadata or {}).get("use_ocdbt")
         self.ocdbt: bool = folder.has(at(_OCDBT_FILE)) if ocdbt is None else ocdbt
-        stores = opened(self.url, places.values(), metadata or {}, self.ocdbt)
+        stores = opened(key_value_store(folder, subfolder, self.ocdbt), places.values(), metadata or {})
         self.arrays = {
             name: StoredArray(joined(prefix, name), stores[place], source, folder.meter, folder.name)
             for name, place in places.items()

@@ -28,7 +28,7 @@ def seal(path: Any) -> None:
         folder, _ = locate(path) or (None, None)
         assert folder is not None
         item = Item(folder, "")
-        keys = (key.decode() for key in key_value_store(item.url, item.ocdbt).list().result())
+        keys = (key.decode() for key in key_value_store(folder, "", item.ocdbt).list().result())
         owners = {folder_of(name): name for name in item.arrays}
         written = collections.Counter(_array_of(key, owners) for key in keys if not key.endswith(_ZARR_FILES))
     for name, array in item.arrays.items():

@@ -1,8 +1,14 @@
 """The arrays of an Orbax checkpoint, opened through TensorStore."""
 
+import atexit
 import contextlib
+import functools
 import math
 import os
+import posixpath
+import re
+import shutil
+import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -11,11 +17,16 @@ import tensorstore as ts
 
 from shardax.errors import CheckpointError, ShardaxError
 from shardax.geometry.box import Box
+from shardax.io.files.credentials import aws_region, delegated_google_credentials
 from shardax.io.files.file import File, Meter
+from shardax.io.files.folder import Folder
 from shardax.io.formats.checksums import check_chunks
 from shardax.io.transfer.view_tensor import ViewTensor
 from shardax.io.views.tensors import ArrayTensor, ChunkedTensor
 from shardax.io.views.view import View
+
+PLAIN_NAME = re.compile(r"[\w/.:@+=,-]*", re.ASCII)
+"""A path that means the same in a URL, a glob and JSON, into all of which Orbax puts it."""
 
 _NODE_CACHE = {"cache_pool#ocdbt": {"total_bytes_limit": 100_000_000}, "file_io_concurrency": {"limit": 128}}
 
@@ -66,11 +77,8 @@ class AggregatedArray(ViewTensor):
         self.subject = f"{key} in {where}"
 
 
-def opened(
-    url: str, names: Iterable[str], metadata: Mapping[str, Any], ocdbt: bool
-) -> dict[str, ts.TensorStore]:
-    """The arrays of the item at a path or URL, whose `_METADATA` holds `metadata`."""
-    store = key_value_store(url, ocdbt)
+def opened(store: ts.KvStore, names: Iterable[str], metadata: Mapping[str, Any]) -> dict[str, ts.TensorStore]:
+    """Opens the arrays of the item in `store`, whose `_METADATA` holds `metadata`."""
     spec = {
         "driver": "zarr3" if metadata.get("use_zarr3") else "zarr",
         "recheck_cached_data": False,
@@ -87,19 +95,52 @@ def folder_of(name: str) -> str:
     return f"{name.removesuffix('/')}/"
 
 
-def key_value_store(url: str, ocdbt: bool) -> ts.KvStore:
-    """The keys of the item at a path or URL."""
-    scheme, remote, rest = url.partition("://")
-    bucket, _, path = rest.partition("/")
-    spec: dict[str, Any] = {"driver": "file", "path": f"{url}/"}
-    if remote:
-        spec = {"driver": {"gs": "gcs"}.get(scheme, scheme), "bucket": bucket, "path": f"{path}/".lstrip("/")}
-    if scheme == "s3":
-        settings = {"endpoint": "AWS_ENDPOINT_URL", "aws_region": "AWS_REGION"}
-        spec |= {name: os.environ[variable] for name, variable in settings.items() if variable in os.environ}
+def key_value_store(folder: Folder, subfolder: str, ocdbt: bool) -> ts.KvStore:
+    """Opens the keys of the item in a `subfolder`, or in `folder` itself."""
+    spec = _store_at(posixpath.join(folder.name, subfolder), "")
+    if not subfolder and (staged := folder.staged()):
+        layers = [{"base": _store_at(folder.name, place), "exact": name} for name, place in staged.items()]
+        spec = {"driver": "kvstack", "layers": [{"base": spec}, *layers]}
     if ocdbt:
         spec = {"driver": "ocdbt", "base": spec, "cache_pool": "cache_pool#ocdbt"}
     return ts.KvStore.open(spec, context=ts.Context(_NODE_CACHE)).result()
+
+
+def plain_path(path: str) -> str:
+    """Returns a local folder's real path, or that of a link to it if Orbax or TensorStore would misread the name."""
+    path = os.path.realpath(path)
+    return path if PLAIN_NAME.fullmatch(path) else _link_to(path)
+
+
+def check_credentials(url: str) -> None:
+    """Raises if TensorStore would look for credentials of a kind that it does not take."""
+    if url.startswith("gs://") and (kind := delegated_google_credentials()):
+        raise CheckpointError(
+            f"Orbax cannot reach {url} with Google credentials of the type {kind!r}. Use a service account's key, "
+            "your own login or the machine's account, or copy the checkpoint to a disk."
+        )
+
+
+@functools.cache
+def _link_to(path: str) -> str:
+    """The link lasts as long as the process, since arrays are read long after they were opened."""
+    scratch = tempfile.mkdtemp(prefix="shardax-")
+    atexit.register(shutil.rmtree, scratch, ignore_errors=True)
+    os.symlink(path, f"{scratch}/checkpoint")
+    return f"{scratch}/checkpoint"
+
+
+def _store_at(url: str, name: str) -> dict[str, Any]:
+    scheme, remote, rest = url.rstrip("/").partition("://")
+    if not remote:
+        return {"driver": "file", "path": f"{plain_path(url)}/{name}"}
+    check_credentials(url)
+    bucket, _, path = rest.partition("/")
+    spec: dict[str, Any] = {"driver": {"gs": "gcs"}.get(scheme, scheme), "bucket": bucket}
+    if scheme == "s3":
+        settings = {"endpoint": os.environ.get("AWS_ENDPOINT_URL"), "aws_region": aws_region()}
+        spec |= {setting: value for setting, value in settings.items() if value}
+    return spec | {"path": f"{path}/{name}".lstrip("/")}
 
 
 @contextlib.contextmanager

@@ -20,6 +20,8 @@ from shardax.io.files.folder import Folder, is_inside
 from shardax.io.formats.header_stream import count_of, damage_named, each, shape_of, size_of
 from shardax.io.formats.pytorch.saved_objects import SavedTensor, entries_of, tensor_of
 from shardax.io.formats.pytorch.torch_file import TorchFile
+from shardax.io.formats.safetensors.header import read_header
+from shardax.io.formats.safetensors.reader import loose_files
 from shardax.io.formats.weight_names import holds_weights
 from shardax.io.views.checkpoint import Entries, Extras, Scalar
 from shardax.io.views.tensors import ArrayTensor, Tensor
@@ -38,7 +40,17 @@ _STAGE_2_WEIGHTS, _STAGE_3_WEIGHTS = "single_partition_of_fp32_groups", "fp32_fl
 def matches(folder: Folder, only: str | None) -> bool:
     """Whether the folder is one step's, or has the file `latest`, which names one."""
     names = [] if only else folder.names()
-    return any(name == "latest" or name.endswith(_STEP_FILES) for name in names) and not holds_weights(folder)
+    return any(name == "latest" or name.endswith(_STEP_FILES) for name in names) and not _holds_tensors(
+        folder
+    )
+
+
+def _holds_tensors(folder: Folder) -> bool:
+    """Under stage 3 a trainer may leave a safetensors file with no values beside the step that has them."""
+    files = loose_files(folder)
+    if len(files) != 1:
+        return holds_weights(folder)
+    return any(view.size for view in read_header(folder.file(files[0]), folder.meter)[0].values())
 
 
 def read(folder: Folder, only: str | None) -> dict[str, View]:

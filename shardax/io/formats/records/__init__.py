@@ -16,7 +16,12 @@ def matches(folder: Folder, only: str | None) -> bool:
     names = reader.loose_files(folder) if only is None else [only]
     if not names or (is_index(only) if only else any(map(names_of, folder.names()))):
         return False
-    return RECORDS_KEY in read_header(folder.file(names[0]), folder.meter)[1]
+    metadata = read_header(folder.file(names[0]), folder.meter)[1]
+    # A file whose mark is damaged must not pass for one of plain tensors.
+    is_like_records = any(
+        str(text).startswith('{"version": ') and '"save_id": ' in str(text) for text in metadata.values()
+    )
+    return RECORDS_KEY in metadata or is_like_records
 
 
 def read(folder: Folder, only: str | None) -> Checkpoint:

@@ -118,7 +118,9 @@ def read(path: PathLike) -> list[Record]:
 def records_in(file: File, meter: Meter) -> list[Record]:
     views, metadata = read_header(file, meter)
     if RECORDS_KEY not in metadata:
-        raise RecordError(f"{file.name} holds no rank records. Move it away, or read it alone with sx.open.")
+        raise RecordError(
+            f"{file.name} holds no rank records, or its mark of them is damaged. Move it away, or copy it again."
+        )
     try:
         stored = parse_json(metadata[RECORDS_KEY].encode(), f"The metadata of {file.name}")
         check_version(stored["version"], FILE_VERSION, "The file")
