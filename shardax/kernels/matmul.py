@@ -18,7 +18,7 @@ def matmul(
 ) -> jax.Array:
     """`x @ w` for `x` `[..., in]` and a packed or dense `w` `[in, out]`, in the dtype of `x`.
 
-    Sums are kept in float32. A packed weight is frozen: the gradient flows to `x` alone, and no dense
+    Sums are kept in float32. The gradient flows to `x`, and to a packed weight's float scales and offsets. No dense
     copy is kept for it. A weight that is split over a mesh stays where it is.
 
     Args:

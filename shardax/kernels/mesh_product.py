@@ -21,6 +21,7 @@ from shardax.kernels.dispatch import choose
 from shardax.kernels.expert_tiles import expert_of_each_row, row_bounds
 from shardax.kernels.problems import Choice, Problem, device_of
 from shardax.kernels.products import Product
+from shardax.kernels.varying import varying_axes, varying_over
 from shardax.quant.local_weight import local_weight
 from shardax.quant.packed import PackedArray
 from shardax.quant.splits import Names, Spec, Split, first_index, split_of, typed_spec
@@ -138,7 +139,7 @@ def _local_products(
     packed, summed = isinstance(w, PackedArray), expert_names + input_names
     if bounds is not None:
         bounds = lax.dynamic_slice_in_dim(bounds, first_index(expert_names, w.shape[0]), w.shape[0] + 1)
-    x, weights, bounds = _equally_varying(x, lax.stop_gradient(weights) if packed else weights, bounds)
+    x, weights, bounds = _equally_varying(x, weights, bounds, packed)
     dtype = jnp.promote_types(x.dtype, jnp.float32) if setup.wide_result else x.dtype
     product = Product(setup.choice, setup.on_cpu, w.transposed if packed else setup.transposed, dtype)
     if packed:
@@ -149,24 +150,24 @@ def _local_products(
     return [(lax.psum(y, summed) if summed else y).astype(x.dtype) for y in ys]
 
 
-def _equally_varying(x: jax.Array, *others: Any) -> tuple[Any, ...]:
+def _equally_varying(
+    x: jax.Array, weights: list[Any], bounds: jax.Array | None, packed: bool
+) -> tuple[Any, ...]:
     """Inside `shard_map`, types all operands as differing between the same devices, as loops need.
 
-    The gradient of an operand that was the same on those devices is summed over them. That of `x` is
-    summed in float32, which is more exact, and avoids a crash of XLA's CPU compiler on bfloat16.
+    The gradient of an operand that was the same on those devices is summed over them. Those of `x` and of scales
+    are summed in float32, which is more exact, and avoids a crash of XLA's CPU compiler on bfloat16.
     """
+    axes = varying_axes((x, weights, bounds))
 
-    def varying(array: jax.Array) -> frozenset[str]:
-        return jax.typeof(array).manual_axis_type.varying
+    def widely(array: jax.Array) -> jax.Array:
+        if varying_axes(array) == axes or not jnp.issubdtype(array.dtype, jnp.floating):
+            return array
+        return varying_over(axes, array.astype(jnp.promote_types(array.dtype, jnp.float32))).astype(
+            array.dtype
+        )
 
-    def cast(array: jax.Array) -> jax.Array:
-        missing = tuple(sorted(names - varying(array)))
-        return lax.pcast(array, missing, to="varying") if missing else array
-
-    names = varying(x).union(*map(varying, jax.tree.leaves(others)))
-    if names != varying(x):
-        x = cast(x.astype(jnp.promote_types(x.dtype, jnp.float32))).astype(x.dtype)
-    return x, *jax.tree.map(cast, others)
+    return varying_over(axes, (widely(x), jax.tree.map(widely, weights) if packed else weights, bounds))
 
 
 def _packed_products(

@@ -8,10 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from shardax.kernels.expert_tiles import expert_of_each_row, only_routed
 from shardax.kernels.mosaic.launcher import launch
 from shardax.kernels.problems import Choice
+from shardax.kernels.scale_gradients import scale_gradients
 from shardax.kernels.xla.accelerator import panel_product, reduced_product
 from shardax.kernels.xla.blocked import blocked_product
 from shardax.kernels.xla.dense import dense_product
@@ -49,7 +51,7 @@ class Product:
 
     def of_each(self, x: jax.Array, weights: list[LocalWeight], bounds: jax.Array | None) -> list[jax.Array]:
         """The products with several packed weights, in one launch if the kernel can."""
-        return _with_frozen_weights(self, x, weights, bounds)
+        return _with_packed_weights(self, x, weights, bounds)
 
     def adjoint(self, dtype: np.dtype) -> "Product":
         """The product that takes a gradient back to the input."""
@@ -106,30 +108,39 @@ def _reference(
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _with_frozen_weights(
+def _with_packed_weights(
     product: Product, x: jax.Array, weights: list[LocalWeight], bounds: jax.Array | None
 ) -> list[jax.Array]:
     return product.forward_each(x, weights, bounds)
 
 
-def _frozen_forward(
-    product: Product, x: jax.Array, weights: list[LocalWeight], bounds: jax.Array | None
-) -> Any:
+def _packed_forward(product: Product, *primals: Any) -> Any:
+    x, weights, bounds = custom_vjp_primal_tree_values(primals)
+    trains = any(part.perturbed for part in jax.tree.leaves(primals[1]))
     # The empty slice carries the dtype of x. A weight is kept packed, and decoded again on the way back.
-    return _with_frozen_weights(product, x, weights, bounds), (x[:0], weights, bounds)
+    kept = x[:0], x if trains else None, weights, bounds
+    return _with_packed_weights(product, x, weights, bounds), kept
 
 
-def _frozen_backward(product: Product, kept: Any, gradients: list[jax.Array]) -> Any:
-    like, weights, bounds = kept
+def _packed_backward(product: Product, kept: Any, gradients: list[Any]) -> Any:
+    like, x, weights, bounds = kept
     adjoint = product.adjoint(like.dtype)
     dtype = product.dtype if product.divided and like.dtype == jnp.float16 else like.dtype
-    shares = (
-        adjoint(gradient.astype(dtype), w, bounds) for gradient, w in zip(gradients, weights, strict=True)
-    )
-    return functools.reduce(jnp.add, shares), None, None
+    shares = []
+    of_weights: list[LocalWeight | None] = []
+    for gradient, w in zip(gradients, weights, strict=True):
+        of_weights.append(None)
+        if isinstance(gradient, SymbolicZero):
+            continue
+        gradient = gradient.astype(dtype)
+        shares.append(adjoint(gradient, w, bounds))
+        if x is not None:
+            sides = (gradient, x) if product.transposed else (x, gradient)
+            of_weights[-1] = scale_gradients(w, *sides, bounds)
+    return functools.reduce(jnp.add, shares) if shares else None, of_weights, None
 
 
-_with_frozen_weights.defvjp(_frozen_forward, _frozen_backward)
+_with_packed_weights.defvjp(_packed_forward, _packed_backward, symbolic_zeros=True)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

@@ -111,15 +111,18 @@ def _nested(
     forward = mapped(function, in_specs=specs, out_specs=out_spec)
 
     def backward(operands: tuple[Any, ...], gradient: jax.Array) -> tuple[Any, ...]:
-        live = [isinstance(a, jax.Array) and jnp.issubdtype(a.dtype, jnp.floating) for a in operands]
+        def of_floats(tree: tuple[Any, ...]) -> tuple[Any, ...]:
+            """Keeps the entries of a tree like `operands` that stand for floats."""
+            return jax.tree.map(
+                lambda array, entry: entry if jnp.issubdtype(array.dtype, jnp.floating) else None,
+                operands,
+                tree,
+            )
 
-        def only_live(entries: Sequence[Any]) -> tuple[Any, ...]:
-            return tuple(entry if is_live else None for entry, is_live in zip(entries, live, strict=True))
+        def pull_back(gradient: jax.Array, *local: Any) -> tuple[Any, ...]:
+            return of_floats(jax.vjp(function, *local)[1](gradient))
 
-        def pull_back(gradient: jax.Array, *operands: Any) -> tuple[Any, ...]:
-            return only_live(jax.vjp(function, *operands)[1](gradient))
-
-        return mapped(pull_back, in_specs=(out_spec, *specs), out_specs=only_live(specs))(gradient, *operands)
+        return mapped(pull_back, in_specs=(out_spec, *specs), out_specs=of_floats(specs))(gradient, *operands)
 
     differentiable = jax.custom_vjp(lambda *operands: forward(*operands))
     differentiable.defvjp(lambda *operands: (forward(*operands), operands), backward)
