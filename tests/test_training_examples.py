@@ -90,6 +90,7 @@ def test_a_killed_run_resumes_on_other_devices_as_two_processes_train(tiny, tmp_
 
 
 @pytest.mark.peers
+@pytest.mark.extended
 def test_transformers_runs_the_tuned_model(tiny, tmp_path):
     with start(run, *fine_tuning(tmp_path, tiny, 4), devices=2) as tuning:
         assert tuning.wait() == 0

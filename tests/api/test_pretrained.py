@@ -124,6 +124,7 @@ def test_fused_experts_that_were_quantized_here_are_saved_as_their_scheme_can_na
 
 
 @pytest.mark.peers
+@pytest.mark.extended
 @pytest.mark.parametrize("name", ["qwen3_5_moe_vl", "mixtral"])
 def test_mlx_lm_runs_experts_that_were_quantized_here(name, tmp_path):
     model, tokens = sx.quantize(loaded(name), AFFINE), expected(name)["tokens"]
@@ -134,6 +135,7 @@ def test_mlx_lm_runs_experts_that_were_quantized_here(name, tmp_path):
 
 
 @pytest.mark.peers
+@pytest.mark.extended
 @pytest.mark.parametrize("name", ["mixtral", HYBRID])
 def test_transformers_runs_experts_that_were_quantized_here(name, tmp_path):
     model, tokens = sx.quantize(loaded(name), {"*_proj": sx.Int8()}), expected(name)["tokens"]
@@ -314,6 +316,7 @@ def test_weights_without_a_config_are_refused():
 
 
 @pytest.mark.peers
+@pytest.mark.extended
 def test_smollm2_gives_the_logits_and_greedy_tokens_of_transformers(tmp_path):
     model, prompt = load(SMOLLM2), np.array([[504, 3575, 282, 4649, 314]])
     tokens = np.concatenate([prompt, sx.generate(model, prompt, 16, stop_tokens=())], axis=1)
@@ -323,6 +326,7 @@ def test_smollm2_gives_the_logits_and_greedy_tokens_of_transformers(tmp_path):
 
 
 @pytest.mark.peers
+@pytest.mark.extended
 @pytest.mark.parametrize("name", ["phi3", "granitemoe", "qwen3_next"])
 def test_transformers_runs_a_model_that_was_made_here(name, tmp_path):
     model = sx.models.create(config_of(name) | {"initializer_range": 0.2}, dtype=np.float32)
@@ -332,6 +336,7 @@ def test_transformers_runs_a_model_that_was_made_here(name, tmp_path):
 
 
 @pytest.mark.peers
+@pytest.mark.extended
 @pytest.mark.parametrize(
     ("job", "formats"),
     [("mlx", sx.Affine(bits=4, group_size=64)), ("mlx", sx.MXFP4()), ("torch", {"*_proj": sx.Int8()})],

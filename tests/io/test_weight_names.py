@@ -125,6 +125,7 @@ else:
 
 
 @pytest.mark.peers
+@pytest.mark.extended
 @pytest.mark.skipif(
     "SHARDAX_PEERS_PYTHON" not in os.environ, reason="needs SHARDAX_PEERS_PYTHON, with diffusers"
 )

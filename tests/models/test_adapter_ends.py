@@ -96,6 +96,7 @@ def test_a_decoders_dropout_is_new_at_each_step_and_off_after_eval():
 
 
 @pytest.mark.peers
+@pytest.mark.extended
 @pytest.mark.parametrize(
     ("name", "added", "targets", "saved"),
     [
@@ -116,6 +117,7 @@ def test_peft_loads_our_embeddings_heads_and_added_tokens(name, added, targets, 
 
 
 @pytest.mark.peers
+@pytest.mark.extended
 def test_peft_loads_a_classifiers_adapter_with_its_head(tmp_path):
     base = sx.models.with_head(loaded(UNTIED), 2, rngs=nnx.Rngs(0))
     model, tokens = trained(base, "*.q_proj"), expected(UNTIED)["tokens"][:1]
@@ -127,6 +129,7 @@ def test_peft_loads_a_classifiers_adapter_with_its_head(tmp_path):
 
 
 @pytest.mark.peers
+@pytest.mark.extended
 @pytest.mark.parametrize(
     ("name", "settings"),
     [
@@ -147,6 +150,7 @@ def test_we_load_pefts_embeddings_heads_and_added_tokens(name, settings, tmp_pat
 
 
 @pytest.mark.peers
+@pytest.mark.extended
 @pytest.mark.parametrize(
     ("name", "keys"), [(TIED, {"keys": ["self_attn.q_proj", "model.embed_tokens"]}), ("mixtral", {})]
 )

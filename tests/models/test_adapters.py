@@ -152,6 +152,7 @@ def test_a_missing_folder_and_a_model_without_adapters_are_refused(tmp_path):
 
 
 @pytest.mark.peers
+@pytest.mark.extended
 @pytest.mark.parametrize(
     ("name", "targets"),
     [
@@ -171,6 +172,7 @@ def test_peft_loads_our_adapter(name, targets, tmp_path):
 
 
 @pytest.mark.peers
+@pytest.mark.extended
 def test_peft_loads_our_adapter_for_smollm2(tmp_path):
     base, tokens = sx.load_pretrained(SMOLLM2, dtype=np.float32), np.array([[504, 3575, 282, 4649, 314]])
     model = trained(base, ["*.q_proj", "*.v_proj"])
@@ -181,6 +183,7 @@ def test_peft_loads_our_adapter_for_smollm2(tmp_path):
 
 
 @pytest.mark.peers
+@pytest.mark.extended
 @pytest.mark.parametrize(
     ("name", "settings"),
     [
@@ -206,6 +209,7 @@ def test_we_load_an_adapter_of_peft(name, settings, tmp_path):
 
 
 @pytest.mark.peers
+@pytest.mark.extended
 def test_we_load_an_adapter_that_peft_saved_as_a_pickle(tmp_path):
     tokens, settings = expected("llama")["tokens"], json.dumps({"target_modules": ["q_proj"], "r": 3})
     want = peer_logits(tmp_path, tokens, "new-adapter-bin", FOLDER / "llama", "adapter", settings)

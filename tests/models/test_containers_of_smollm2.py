@@ -12,7 +12,7 @@ from shardax.cli.prompts import Prompts
 from tests.meshes import mesh_of
 from tests.models.tiny import SMOLLM2
 
-pytestmark = pytest.mark.peers
+pytestmark = [pytest.mark.peers, pytest.mark.extended]
 
 TEXT = "<|im_start|>In 1789, naïve  Parisians didn't\nknow 東京."
 

@@ -259,6 +259,7 @@ def test_a_part_that_cannot_say_what_it_keeps_is_refused():
 
 
 @pytest.mark.peers
+@pytest.mark.extended
 @pytest.mark.parametrize("name", [*NEWER, "mxfp4"])
 def test_peft_loads_the_adapter_and_transformers_the_merged_export(name, tmp_path):
     source = in_mxfp4(tmp_path / "source")[0] if name == "mxfp4" else FOLDER / name

@@ -48,6 +48,7 @@ def test_a_model_is_built_from_the_metadata_and_exported_dense(tmp_path, name):
 
 
 @pytest.mark.peers
+@pytest.mark.extended
 @pytest.mark.parametrize("name", ["llama", "mixtral", "qwen3_next"])
 def test_transformers_runs_the_dense_export(tmp_path, name):
     sx.save_pretrained(sx.dequantize(sx.load_pretrained(file_of(name), dtype=np.float32)), tmp_path / "model")

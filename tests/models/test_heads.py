@@ -111,6 +111,7 @@ def test_a_count_that_makes_no_sense_is_refused(count):
 
 
 @pytest.mark.peers
+@pytest.mark.extended
 @pytest.mark.parametrize("name", ["llama", "llama_tied", "qwen3_moe"])
 def test_transformers_runs_a_resized_model_and_a_classifier(name, tmp_path):
     tokens = expected(name)["tokens"].copy()

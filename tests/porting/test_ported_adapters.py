@@ -67,6 +67,7 @@ def test_a_stack_of_layers_and_a_layer_of_joined_ones_are_parted(tmp_path):
 
 
 @pytest.mark.peers
+@pytest.mark.extended
 def test_peft_gives_the_outputs_of_a_linen_models_adapter_and_hands_it_back(tmp_path):
     def make():
         return LinenZoo().init(jax.random.key(0), X)

@@ -17,7 +17,7 @@ from tests.nn.stock import packed_paths
 from tests.porting.peer import in_torch
 from tests.porting.test_torch_rules import proposed
 
-pytestmark = pytest.mark.peers
+pytestmark = [pytest.mark.peers, pytest.mark.extended]
 
 VIT, RESNET = "google/vit-base-patch16-224", "timm/resnet18.a1_in1k"
 PIXELS = (

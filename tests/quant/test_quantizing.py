@@ -172,6 +172,7 @@ np.savez(sys.argv[1] + "/mlx.npz", **found)
 
 
 @pytest.mark.peers
+@pytest.mark.extended
 @pytest.mark.skipif("SHARDAX_PEERS_PYTHON" not in os.environ, reason="needs SHARDAX_PEERS_PYTHON, with MLX")
 def test_affine_and_mxfp4_give_the_bits_of_mlx(tmp_path):
     source = normal(256, 256) * np.float32(2) ** np.linspace(-22, 8, 256, dtype=np.float32)[:, None]
