@@ -110,18 +110,29 @@ def _mesh_of(job: Job) -> AnyMesh:
 
 
 def _notes(job: Job, architecture: Architecture, report: Fit) -> Iterator[str]:
-    if any(
-        hasattr(layer.mixer, "explain") and not getattr(layer.mixer, "sinks", False)
-        for layer in architecture.layers
-    ):
-        masks = ", though packed rows give it a mask for every 2,048 queries" * job.packed
+    yield f"The step needs {_settings(job)}."
+    if any(hasattr(layer.mixer, "explain") for layer in architecture.layers):
         yield (
             "Attention was compiled in its blockwise form, as cuDNN needs a GPU that is present. "
-            f"A real run takes cuDNN's flash attention, which holds no scores{masks}."
+            "A real run takes cuDNN's flash attention for the heads that it supports."
         )
     has_experts = any(isinstance(layer.feed_forward, Routed) for layer in architecture.layers)
     if has_experts and "all-to-all" in report.bytes_sent:
         yield "Tokens reach their experts in one round here. An uneven load sends more, in the same memory."
+
+
+def _settings(job: Job) -> str:
+    """Returns what a user's own step must set to be the one that was compiled."""
+    settings = ["its model and optimizer donated", "gather_dtype=jnp.bfloat16"]
+    if job.microbatches > 1:
+        settings.append(f"microbatches={job.microbatches}")
+    if job.recompute != "full":
+        settings.append(f"model.recompute = {job.recompute!r}")
+    if job.offload is not None:
+        settings.append(f'its {job.offload} in sx.InMemory("host")')
+    if job.overlap:
+        settings.append("compiler_options=sx.sizing.overlap_options()")
+    return ", ".join(settings)
 
 
 def _searched(job: Job, source: ModelSource, report: Fit) -> str:
@@ -158,7 +169,9 @@ def _searched(job: Job, source: ModelSource, report: Fit) -> str:
 
 def _found(changes: str, report: Fit) -> str:
     host = f", and {in_gib(report.host_bytes)} on the host" if report.host_bytes else ""
-    return f"With {changes}: {in_gib(report.bytes_per_device)}{host}, compiled."
+    variables = " and ".join(f"{name}={value}" for name, value in report.environment.items())
+    needs = f" It needs {variables}." if variables else ""
+    return f"With {changes}: {in_gib(report.bytes_per_device)}{host}, compiled.{needs}"
 
 
 def _leaner(job: Job, source: ModelSource) -> Iterator[dict[str, Any]]:

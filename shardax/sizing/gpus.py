@@ -18,18 +18,24 @@ from shardax.limits import MAX_DEVICES
 from shardax.text import suggestion
 
 USABLE_SHARE = 0.95
-"""Of a GPU's memory. The CUDA context and NCCL's buffers lie outside JAX's pool."""
+"""Of the memory that CUDA sees. The CUDA context and NCCL's buffers lie outside JAX's pool."""
 
-_IN_A_HOST = 8
+IN_A_HOST = 8
 _NAME = re.compile(r"(?:([0-9]{1,9})[X×*])?(?:NVIDIA)?(?:GEFORCE)?(.*)", re.DOTALL)
 
 
 @dataclass(frozen=True)
 class Gpu:
-    """A kind of GPU. `architecture` is its compute capability, and `teraflops` its dense bfloat16 peak."""
+    """A kind of GPU.
+
+    Attributes:
+        gibibytes: The memory that CUDA sees, under the drivers that leave it least. `nvidia-smi` shows more.
+        architecture: Its compute capability.
+        teraflops: Its dense bfloat16 peak.
+    """
 
     name: str
-    mebibytes: int
+    gibibytes: float
     architecture: int
     cores: int
     shared_kilobytes: int
@@ -37,8 +43,12 @@ class Gpu:
     teraflops: int
 
     @property
+    def memory_bytes(self) -> int:
+        return int(self.gibibytes * 2**30)
+
+    @property
     def usable_bytes(self) -> int:
-        return int(USABLE_SHARE * (self.mebibytes << 20))
+        return int(USABLE_SHARE * self.memory_bytes)
 
     def target_config(self) -> str:
         """Its description for XLA."""
@@ -54,7 +64,7 @@ class Gpu:
           core_count: {self.cores}  fpus_per_core: {64 if self.architecture == 80 else 128}
           block_dim_limit_x: 2147483647  block_dim_limit_y: 65535  block_dim_limit_z: 65535
           memory_bandwidth: {self.gigabytes_a_second * 10**9}  l2_cache_size: {50 << 20}  clock_rate_ghz: 1.98
-          device_memory_size: {self.mebibytes << 20}
+          device_memory_size: {self.memory_bytes}
           cuda_compute_capability {{ major: {major} minor: {minor} {extension} }}
         }}
         platform_name: "CUDA"  dnn_version_info {{ major: 9 minor: 10 }}
@@ -63,13 +73,13 @@ class Gpu:
 
 
 GPUS = (
-    Gpu("L4", 23034, 89, 58, 100, 300, 121),
-    Gpu("RTX4090", 24564, 89, 128, 100, 1008, 165),
-    Gpu("A100-40GB", 40960, 80, 108, 164, 1555, 312),
-    Gpu("H100", 81559, 90, 132, 228, 3352, 989),
-    Gpu("A100", 81920, 80, 108, 164, 2039, 312),
-    Gpu("H200", 143771, 90, 132, 228, 4800, 989),
-    Gpu("B200", 183359, 100, 148, 228, 8000, 2250),
+    Gpu("L4", 21.9, 89, 58, 100, 300, 121),
+    Gpu("RTX4090", 23.5, 89, 128, 100, 1008, 165),
+    Gpu("A100-40GB", 39.3, 80, 108, 164, 1555, 312),
+    Gpu("H100", 79.1, 90, 132, 228, 3352, 989),
+    Gpu("A100", 79.1, 80, 108, 164, 2039, 312),
+    Gpu("H200", 139.7, 90, 132, 228, 4800, 989),
+    Gpu("B200", 178.3, 100, 148, 228, 8000, 2250),
 )
 """By rising memory."""
 
@@ -127,7 +137,7 @@ def absent_mesh(
     """
     (count, gpu), shape = parse_gpus(gpus), mesh_shape(gpus, axes)
     with cuda_compiler():
-        topology = f"1x{-(-count // _IN_A_HOST)}x{min(count, _IN_A_HOST)}"
+        topology = f"1x{-(-count // IN_A_HOST)}x{min(count, IN_A_HOST)}"
         try:
             found = topologies.get_topology_desc(
                 platform="cuda", target_config=gpu.target_config(), topology=topology

@@ -1,10 +1,19 @@
 """What compiling a step for absent GPUs has found."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import Any
 
 from shardax.shown import Shown
+from shardax.sizing.gpus import USABLE_SHARE
+
+POOL_VARIABLE = "XLA_CLIENT_MEM_FRACTION"
+OLD_POOL_VARIABLE = "XLA_PYTHON_CLIENT_MEM_FRACTION"  # JAX refuses to start with both
+HOST_POOL_VARIABLE = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"
+
+_DEFAULT_SHARE = 0.75
+_DEFAULT_HOST_GIBIBYTES = 64  # for each GPU
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
@@ -13,7 +22,7 @@ class Fit(Shown):
 
     Attributes:
         gpus: Such as "8xH100".
-        usable_bytes: 95% of a GPU's memory.
+        usable_bytes: 95% of the memory that CUDA sees on a GPU.
         state_bytes: The step's arguments on the device, and its results that replace none of them.
         gradient_bytes: The shards of the gradients, if the arguments hold an optimizer.
         temporary_bytes: All else at the peak: activations, gathered weights and logits.
@@ -47,9 +56,26 @@ class Fit(Shown):
         """Whether `bytes_per_device` is within `usable_bytes`."""
         return self.bytes_per_device <= self.usable_bytes
 
+    @property
+    def environment(self) -> dict[str, str]:
+        """The environment variables that a real run needs, as XLA's default limits are too low for it."""
+        variables = {}
+        if self.bytes_per_device > self.usable_bytes / USABLE_SHARE * _DEFAULT_SHARE:
+            variables[POOL_VARIABLE] = str(USABLE_SHARE)
+        # That pool grows by regions that double in size, so it can take twice what it holds.
+        host_gibibytes = math.ceil(2 * self.host_bytes / 2**30)
+        if host_gibibytes > _DEFAULT_HOST_GIBIBYTES:
+            variables[HOST_POOL_VARIABLE] = str(host_gibibytes)
+        return variables
+
     def as_dict(self) -> dict[str, Any]:
         """Every figure, as `shardax fit --json` prints it."""
-        return {"fits": self.fits, "bytes_per_device": self.bytes_per_device} | dataclasses.asdict(self)
+        derived = {
+            "fits": self.fits,
+            "bytes_per_device": self.bytes_per_device,
+            "environment": self.environment,
+        }
+        return derived | dataclasses.asdict(self)
 
     def __repr__(self) -> str:
         return self._figure().text

@@ -12,13 +12,12 @@ from shardax.layouts.host_memory import HOST
 from shardax.layouts.kinds import InMemory
 from shardax.layouts.targets import Target, current_layout, lies_on_host, targets_of
 from shardax.layouts.trees import Leaf, flatten
-from shardax.sizing.gpus import GPUS, USABLE_SHARE, absent_mesh, cuda_compiler, parse_gpus
-from shardax.sizing.report import Fit, in_gib
+from shardax.sizing.gpus import GPUS, IN_A_HOST, absent_mesh, cuda_compiler, parse_gpus
+from shardax.sizing.report import HOST_POOL_VARIABLE, OLD_POOL_VARIABLE, POOL_VARIABLE, Fit, in_gib
 from shardax.sizing.state_bytes import KINDS, state_bytes
 from shardax.sizing.traffic import traffic_of
 from shardax.training.optimizers import rebind_optimizers
 
-_DEFAULT_POOL = 0.75  # of a GPU's memory, which JAX takes unless told otherwise
 _MOST_DOUBLINGS = 6
 
 
@@ -130,8 +129,17 @@ def _shapes_in(target: Target, leaf: Leaf) -> Any:
 
 def _notes(report: Fit) -> Iterator[str]:
     yield "Compiled, not run. On a real GPU, XLA also tunes its matrix products, which changes their workspace."
-    if report.fits and report.bytes_per_device > report.usable_bytes * _DEFAULT_POOL / USABLE_SHARE:
-        yield f"Set XLA_PYTHON_CLIENT_MEM_FRACTION={USABLE_SHARE}: by default JAX takes 75% of a GPU's memory."
+    variables = report.environment if report.fits else {}
+    if share := variables.get(POOL_VARIABLE):
+        yield (
+            f"Set {POOL_VARIABLE}={share}, in place of any {OLD_POOL_VARIABLE}: by default JAX reserves 75% of "
+            "a GPU's memory."
+        )
+    if limit := variables.get(HOST_POOL_VARIABLE):
+        yield f"Set {HOST_POOL_VARIABLE}={limit}: by default XLA pins at most 64 GiB of host memory for a GPU."
+    if report.host_bytes:
+        together = min(parse_gpus(report.gpus)[0], IN_A_HOST)
+        yield f"A host with {together} GPU(s) must be able to pin at least {in_gib(together * report.host_bytes)}."
     if report.open_loops:
         yield f"{report.open_loops} loop(s) of unknown length wait for the host, and their bytes count once."
 

@@ -25,7 +25,7 @@ from shardax.parallel.recompute import POLICIES
 from shardax.sizing.decoder_fit import fit
 from shardax.sizing.gpus import USABLE_SHARE, Gpu, kind_of
 from shardax.sizing.jobs import Job
-from shardax.sizing.report import in_gib
+from shardax.sizing.report import OLD_POOL_VARIABLE, POOL_VARIABLE, in_gib
 from shardax.sizing.step_fit import overlap_options, report_of
 
 _SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
@@ -113,5 +113,6 @@ def _random_batch(like: dict[str, jax.ShapeDtypeStruct], vocab: int) -> dict[str
 
 
 if __name__ == "__main__":
-    os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(USABLE_SHARE))
+    if not os.environ.get(OLD_POOL_VARIABLE):
+        os.environ.setdefault(POOL_VARIABLE, str(USABLE_SHARE))
     sys.exit(main())

@@ -2,6 +2,10 @@
 
 import contextlib
 import json
+import os
+import re
+import runpy
+import sys
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -12,6 +16,7 @@ from click.testing import CliRunner
 from jax import lax
 from jax.sharding import AbstractMesh
 from jax.sharding import PartitionSpec as P
+from jaxlib import xla_client
 
 import shardax as sx
 from shardax.cli.main import main
@@ -161,6 +166,46 @@ def test_a_report_shows_its_parts_to_scale_and_what_would_fit():
     assert "4.0 GiB, 25%" in str(report) and "What would fit:\n- <b>" in str(report)
     bars = [bar for bar in ElementTree.fromstring(report._repr_html_()) if len(bar)]
     assert [float(bar.get("width")) + 1 for bar in bars] == pytest.approx([402, 67, 201])
+
+
+@pytest.mark.parametrize(
+    ("on_device", "on_host", "environment"),
+    [
+        (59, 32, {}),
+        (60, 0, {"XLA_CLIENT_MEM_FRACTION": "0.95"}),
+        (1, 250, {"XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB": "500"}),
+    ],
+)
+def test_a_report_names_each_of_xlas_limits_that_must_be_raised(on_device, on_host, environment):
+    sizes = {
+        "state_bytes": on_device << 30,
+        "gradient_bytes": 0,
+        "temporary_bytes": 0,
+        "host_bytes": on_host << 30,
+    }
+    usable = gpus.parse_gpus("H100")[1].usable_bytes
+    report = sx.sizing.Fit(
+        gpus="16xH100", usable_bytes=usable, bytes_sent={}, bytes_overlapped={}, open_loops=0, **sizes
+    )
+    assert report.as_dict()["environment"] == environment
+    for told in (" ".join(step_fit._notes(report)), decoder_fit._found("rows=1", report)):
+        assert re.findall(r"(XLA\w+)=([\d.]*\d)", told) == list(environment.items())
+    assert (f"pin at least {8 * on_host:,}.0 GiB" in " ".join(step_fit._notes(report))) == bool(on_host)
+
+
+@pytest.mark.parametrize(("name", "seen_by_cuda"), [("H100", 84942979072), ("B200", 191514411008)])
+def test_usable_memory_is_within_the_advised_pool_of_the_gpus_that_xla_describes(name, seen_by_cuda):
+    assert 0.945 * seen_by_cuda < gpus.parse_gpus(name)[1].usable_bytes <= 0.95 * seen_by_cuda
+
+
+@pytest.mark.filterwarnings("ignore:.*found in sys.modules")
+@pytest.mark.parametrize("given", [None, "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"])
+def test_the_trial_enlarges_the_pool_unless_the_user_has_sized_it(monkeypatch, given):
+    monkeypatch.setattr(os, "environ", {given: "0.5"} if given else {})
+    monkeypatch.setattr(sys, "argv", ["trial", "--help"])
+    with pytest.raises(SystemExit):
+        runpy.run_module("shardax.sizing.trial", run_name="__main__")
+    assert xla_client.generate_pjrt_gpu_plugin_options()["memory_fraction"] == (0.5 if given else 0.95)
 
 
 def test_the_trial_counts_six_flops_for_each_weight_of_its_billion():
