@@ -2,11 +2,11 @@
 
 import dataclasses
 import math
-import warnings
 
 import jax.numpy as jnp
 
-from shardax.errors import BackendError, ShardaxWarning
+from shardax.errors import BackendError
+from shardax.kernels import slower
 from shardax.kernels.mosaic.limits import (
     KERNELS,
     fitted,
@@ -15,8 +15,10 @@ from shardax.kernels.mosaic.limits import (
     rows_a_weight,
     tiles_obstacle,
 )
+from shardax.kernels.mosaic.product_case import ProductCase
 from shardax.kernels.problems import Choice, Device, Problem
 from shardax.kernels.table import tables
+from shardax.kernels.trust.first_use import standing, unproven
 
 IMPLEMENTATIONS = ("reference", "xla", "pallas", "interpret")
 
@@ -24,33 +26,52 @@ _ASKED = "it was asked for"
 _MOST_FUSED_ROWS = 4
 _MOST_FUSED_ROWS_AN_EXPERT = 2
 _INTERPRETED = Device("gpu", architecture=90, cores=2)  # few cores, as it runs one block after another
-_announced: set[str] = set()
 
 
 def choose(problem: Problem, implementation: str | Choice | None, *, announce: bool = False) -> Choice:
-    """The kernel for `problem`. With `announce`, an accelerator without one for it warns, once for each cause."""
+    """Returns the kernel for `problem`. A GPU kernel is first checked on the device, unless it has been.
+
+    `announce` is for a product that will run. It warns of a slower path, and agrees with the other processes.
+    """
+    if not announce:
+        problem = dataclasses.replace(problem, device=problem.device.alone)
+    choice, cause = _unchecked(problem, implementation)
+    if choice.implementation == "pallas" and problem.rows * problem.inputs * problem.outputs > 0:
+        assert choice.tiles is not None
+        cause = unproven(ProductCase.like(problem, choice.kernel, choice.tiles), problem.device)
+        if cause is None:
+            return dataclasses.replace(
+                choice, reason=f"{choice.reason or _ASKED}; {standing(problem.device)}"
+            )
+        if implementation is not None:
+            raise BackendError(f"pallas ({choice.kernel}) cannot run: {cause}. Pass None or 'xla'.")
+        choice = _in_xla(problem, cause)
+    if cause and announce:
+        what = f"A packed product on {problem.device} takes the slower XLA path"
+        slower.announce(what, cause, "Pass implementation='xla' to accept that.")
+    return choice
+
+
+def _unchecked(problem: Problem, implementation: str | Choice | None) -> tuple[Choice, str | None]:
+    """Returns the choice, and the cause if an accelerator has no kernel for `problem`."""
     if isinstance(implementation, Choice):
-        return _vetted(problem, implementation)
+        return _vetted(problem, implementation), None
     if implementation == "reference":
-        return Choice("reference", "dense", reason=_ASKED)
+        return Choice("reference", "dense", reason=_ASKED), None
     if implementation == "xla":
-        return _in_xla(problem, _ASKED)
+        return _in_xla(problem, _ASKED), None
     if implementation in ("pallas", "interpret"):
-        return _demanded(problem, implementation)
+        return _demanded(problem, implementation), None
     if implementation is not None:
         raise BackendError(
             f"implementation must be None or one of {IMPLEMENTATIONS}, not {implementation!r}."
         )
     if problem.format is None or problem.device.platform == "cpu":
-        return _in_xla(problem, f"this is {problem.device}")
+        return _in_xla(problem, f"this is {problem.device}"), None
     cause = obstacle("decode", problem) if problem.device.architecture else "only NVIDIA GPUs have kernels"
     if cause is None:
-        return _from_table(problem, "pallas")
-    if announce and cause not in _announced:
-        _announced.add(cause)
-        message = f"A packed product on {problem.device} takes the slower XLA path: {cause}."
-        warnings.warn(f"{message} Pass implementation='xla' to accept that.", ShardaxWarning, stacklevel=6)
-    return _in_xla(problem, cause)
+        return _from_table(problem, "pallas"), None
+    return _in_xla(problem, cause), cause
 
 
 def _in_xla(problem: Problem, cause: str) -> Choice:
@@ -80,11 +101,12 @@ def _from_table(problem: Problem, implementation: str, *, demanded: bool = False
             elif not obstacle(entry.kernel, problem, interpret=implementation == "interpret"):
                 tiles = fitted(entry.kernel, entry.tiles, entry.blocks_a_core, problem)
                 return Choice(implementation, entry.kernel, tiles, reason)
-    usable = (entry for entry in tables()[-1].entries if entry.tiles and entry.architecture is None)
-    entry = max(
-        (entry for entry in usable if not obstacle(entry.kernel, problem, interpret=True)),
-        key=lambda entry: entry.most_rows or math.inf,
-    )
+    usable = [
+        entry
+        for entry in tables()[-1].entries
+        if entry.tiles and not obstacle(entry.kernel, problem, interpret=implementation == "interpret")
+    ]
+    entry = max(usable, key=lambda entry: entry.most_rows or math.inf)
     assert entry.tiles is not None
     tiles = fitted(entry.kernel, entry.tiles, entry.blocks_a_core, problem)
     return Choice(

@@ -65,7 +65,11 @@ def place(
     if packed:
         size = math.gcd(inputs, w.format.plain.group_size or inputs)
         problem = dataclasses.replace(
-            problem, format=w.format.plain, group_size=size, transposed=w.transposed
+            problem,
+            format=w.format.plain,
+            group_size=size,
+            transposed=w.transposed,
+            part_dtypes=_part_dtypes(w),
         )
     wide = expert_ways * input_ways > 1 or (packed and w.divisor is not None)
     row_spec: Spec = ((),) * (x.ndim - 1)
@@ -74,7 +78,9 @@ def place(
     rows = math.prod(
         size // (split.ways(names) if split else 1) for size, names in zip(x.shape, row_spec, strict=False)
     )
-    problem = dataclasses.replace(problem, rows=rows, other_outputs=other_outputs // output_ways)
+    problem = dataclasses.replace(
+        problem, rows=rows, other_outputs=other_outputs // output_ways, wide_result=wide
+    )
     choice = choose(problem, implementation, announce=announce)
     return ProductSetup(choice, device.platform == "cpu", transposed, wide, split, row_spec)
 
@@ -112,6 +118,18 @@ def placed_products(
     rows = typed_spec(x)[:-1]
     taken = {name for names in rows for name in names}
     return [split.reshard(y, (*rows, tuple(name for name in output_names if name not in taken))) for y in ys]
+
+
+def _part_dtypes(w: PackedArray) -> tuple[str, str]:
+    """Returns the dtypes in which the kernels get float scales and offsets. Compressed ones become float32."""
+
+    def of_part(part: jax.Array | None) -> str:
+        is_float = (
+            part is not None and jnp.issubdtype(part.dtype, jnp.floating) and w.format.plain is w.format
+        )
+        return part.dtype.name if part is not None and is_float else "float32"
+
+    return of_part(w.scales), of_part(w.offsets)
 
 
 def _names(split: Split | None, transposed: bool) -> tuple[Names, Names, Names]:

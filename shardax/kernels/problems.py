@@ -14,11 +14,26 @@ Shaped = jax.Array | jax.ShapeDtypeStruct
 
 @dataclasses.dataclass(frozen=True)
 class Device:
-    """A kind of device. `architecture` is an NVIDIA GPU's compute capability, as 90 for 9.0, else 0."""
+    """The device that a computation is for.
+
+    Attributes:
+        architecture: An NVIDIA GPU's compute capability, as 90 for 9.0, else 0.
+        name: Such as "NVIDIA H100 80GB HBM3".
+        index: CUDA's number for an NVIDIA GPU of this process. None is for any other, and for an absent one.
+        processes: How many processes the computation spans.
+    """
 
     platform: str
     architecture: int = 0
     cores: int = 1
+    name: str = ""
+    index: int | None = None
+    processes: int = 1
+
+    @property
+    def alone(self) -> "Device":
+        """The same device, for a question that the other processes may not be asking."""
+        return dataclasses.replace(self, processes=1)
 
     def __str__(self) -> str:
         return f"an sm{self.architecture} GPU" if self.architecture else f"a {self.platform.upper()}"
@@ -28,7 +43,10 @@ class Device:
 class Problem:
     """`[rows, inputs]` in `dtype` times one device's share of a weight, dense if `format` is None.
 
-    `other_outputs` are those of other weights that can share the launch.
+    Attributes:
+        other_outputs: Those of other weights that can share the launch.
+        part_dtypes: The names of the dtypes of the scales and the offsets, where they are floats.
+        wide_result: Whether the result stays in float32.
     """
 
     rows: int
@@ -41,6 +59,8 @@ class Problem:
     experts: int = 0
     transposed: bool = False
     other_outputs: int = 0
+    part_dtypes: tuple[str, str] = ("float32", "float32")
+    wide_result: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,19 +99,28 @@ class Choice:
 
 
 def device_of(*arrays: Any) -> Device:
-    """The device that a computation on `arrays` runs on. Tracers do not tell, so theirs is the default."""
+    """Returns the device that a computation on `arrays` runs on. Tracers do not tell, so theirs is the default."""
     for array in arrays:
         if isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer) and array.committed:
-            return _described(next(iter(array.devices())))
-    default = jax.config.jax_default_device
-    device = _described(jax.local_devices(backend=default)[0] if isinstance(default, str | None) else default)
+            devices = array.devices()
+            own = min(array.sharding.addressable_devices or devices, key=lambda device: device.id)
+            return _described(own, len({device.process_index for device in devices}))
     meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(array).sharding.mesh for array in arrays)]
-    on_cpu_mesh = any(getattr(mesh.abstract_device, "platform", None) == "cpu" for mesh in meshes)
-    return Device("cpu") if on_cpu_mesh else device
+    if any(getattr(mesh.abstract_device, "platform", None) == "cpu" for mesh in meshes):
+        return Device("cpu")
+    default = jax.config.jax_default_device
+    local = jax.local_devices(backend=default if isinstance(default, str) else None)
+    device = local[0] if isinstance(default, str | None) else default
+    if not any(isinstance(array, jax.Array) for array in arrays):  # shapes alone compute nothing
+        return _described(device, 1)
+    spanned = -(-max(mesh.size for mesh in meshes) // len(local))
+    return _described(device, min(max(spanned, 1), jax.process_count()))
 
 
-def _described(device: Any) -> Device:
+def _described(device: Any, processes: int) -> Device:
     capability = str(getattr(device, "compute_capability", "")).rstrip("af").replace(".", "")
-    if device.platform == "gpu" and capability.isdigit():
-        return Device("gpu", int(capability), device.core_count)
-    return Device(device.platform)
+    if device.platform != "gpu" or not capability.isdigit():
+        return Device(device.platform)
+    is_absent = "compile_only" in device.client.runtime_type
+    index = None if is_absent else device.local_hardware_id
+    return Device("gpu", int(capability), device.core_count, device.device_kind, index, processes)

@@ -7,11 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from shardax.kernels.expert_tiles import expert_of_each_row, only_routed
 from shardax.kernels.mosaic.launcher import launch
+from shardax.kernels.platforms import on_platform
 from shardax.kernels.problems import Choice
 from shardax.kernels.scale_gradients import scale_gradients
 from shardax.kernels.xla.accelerator import panel_product, reduced_product
@@ -73,9 +73,8 @@ class Product:
         on_gpu = functools.partial(launch, self.choice, dtype=self.dtype)
         if self.choice.implementation == "interpret":
             return on_gpu(x, weights, bounds)
-        # A tracer does not show its device, so the choice was made for the default one.
         elsewhere = dataclasses.replace(self, choice=_BLOCKED, on_cpu=True)
-        return lax.platform_dependent(x, weights, bounds, cuda=on_gpu, default=elsewhere.forward_each)
+        return on_platform("cuda", on_gpu, elsewhere.forward_each, x, weights, bounds)
 
     def _in_xla(self, x: jax.Array, w: Any, bounds: jax.Array | None) -> jax.Array:
         if self.choice.kernel == "fused":

@@ -1,11 +1,10 @@
 """Checks every kernel on this GPU, sweeps the tile sizes of those that pass, and writes the table.
 
-Each kernel runs in a process of its own, under a time limit. The command needs no network, and runs from
+The kernels run in a process of their own, under a time limit. The command needs no network, and runs from
 a checkout as it is. Set SHARDAX_KERNEL_TABLE to the file that it writes, and `matmul` uses it.
 """
 
 import argparse
-import collections
 import dataclasses
 import sys
 import time
@@ -17,19 +16,22 @@ import jax.numpy as jnp
 import numpy as np
 
 from shardax.errors import BackendError
-from shardax.kernels.mosaic.limits import KERNELS, codes_of
+from shardax.kernels.mosaic.limits import KERNELS
+from shardax.kernels.mosaic.product_case import ProductCase
 from shardax.kernels.problems import Device, Problem, device_of
 from shardax.kernels.table import VARIABLE, TableRow, write_table
+from shardax.kernels.trust.cases import Case, check_case
+from shardax.kernels.trust.first_use import LIMIT_SECONDS
+from shardax.kernels.trust.worker import Worker
 from shardax.kernels.tuning import sweep
-from shardax.kernels.tuning.attention_cases import AttentionCase
-from shardax.kernels.tuning.checks import ALL_CASES, CASES, Case, Checked, check_case
-from shardax.kernels.tuning.worker import Worker
+from shardax.kernels.tuning.checks import ALL_CASES, PRODUCT_CASES
 from shardax.quant.formats import FP8, MXFP4, NF4, NVFP4, Affine
 
 _FORMATS = (Affine(4, 64), MXFP4(), FP8(128), NVFP4(), Affine(8, 64), NF4())
 _WIDE, _NARROW = (8192, 28672), (4096, 4096)
 _ROWS = (1, 16, 1024, 4, 64, 256)  # those with published targets first, in case time runs out
 _NARROW_OUTPUTS = 8192
+_REHEARSED = Device("gpu", 90, cores=2)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -40,7 +42,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--minutes", type=float, default=6.5, help="start no new sweep after this long")
     parser.add_argument(
-        "--limit", type=float, default=60, help="the seconds that one check or timing may take"
+        "--limit", type=float, default=LIMIT_SECONDS, help="the seconds that one check or timing may take"
     )
     parser.add_argument("--check-only", action="store_true", help="check the kernels and stop")
     parser.add_argument(
@@ -53,49 +55,44 @@ def main(arguments: Sequence[str] | None = None) -> int:
         parser.error(f"--limit must be between 0 and a day's seconds, not {options.limit}.")
     tuner = _Tuner(options.limit, time.monotonic() + 60 * options.minutes, options.dry)
     try:
-        device, name = (
-            (Device("gpu", 90, cores=2), None) if options.dry else tuner.workers["xla"].call(_device)
-        )
+        device = _REHEARSED if options.dry else tuner.worker.call(device_of)
         if device.architecture < 80:
             parser.error(
                 f"tuning needs an NVIDIA sm80 or newer GPU, but JAX has {device}. Rehearse with --dry."
             )
-        _say(f"{name or 'Dry run, so the times mean nothing'}; jax {jax.__version__}")
-        if not tuner.check(CASES[:3] if options.dry and not options.check_only else ALL_CASES):
+        _say(f"{device.name or 'Dry run, so the times mean nothing'}; jax {jax.__version__}")
+        if not tuner.check(PRODUCT_CASES[:3] if options.dry and not options.check_only else ALL_CASES):
             _say("No table was written: no GPU kernel passed.")
             return 1
-        return int(tuner.failed) if options.check_only else tuner.tune(device, name, options.out)
+        return int(tuner.failed) if options.check_only else tuner.tune(device, options.out)
     except BackendError as error:
         parser.error(f"JAX could not start: {error}")
     finally:
-        for worker in tuner.workers.values():
-            worker.stop()
+        tuner.worker.stop()
 
 
 class _Tuner:
     def __init__(self, limit: float, deadline: float, dry: bool) -> None:
-        self.workers = collections.defaultdict(lambda: Worker(limit, on_cpu=dry))  # type: ignore[var-annotated]
-        self.deadline, self.dry, self.failed = deadline, dry, False
-        self.broken: set[tuple[str, str | None]] = set()
+        self.worker = Worker(limit, {"jax_platforms": "cpu"} if dry else {})
+        self.deadline = deadline
+        self.dry = dry
+        self.failed = False
+        self.broken: set[str] = set()
 
-    def check(self, cases: Sequence[Case | AttentionCase]) -> bool:
-        """Notes which kernels fail for which codes. Returns whether any GPU product passed."""
-        passed = False
+    def check(self, cases: Sequence[Case]) -> bool:
+        """Notes which kernels fail. Returns whether any GPU product passed."""
+        passed = set()
         for case in cases:
-            worker = self.workers[case.kernel if isinstance(case, AttentionCase) or case.tiles else "xla"]
-            try:
-                result = worker.call(_checked, case, self.dry)
-            except BackendError as error:
-                result = Checked(str(case), "failed", str(error))
-            _say(result)
-            passed |= result.status == "ok" and case.kernel in KERNELS
-            if result.status == "failed":
-                self.failed = True
-                self.broken.add((case.kernel, codes_of(case.format) if isinstance(case, Case) else None))
-                worker.stop()
-        return passed
+            checked = check_case(case, self.worker.call, interpret=self.dry)
+            _say(checked)
+            self.failed |= checked.status in ("failed", "unchecked")
+            if isinstance(case, ProductCase) and checked.status == "ok":
+                passed.add(case.kernel)
+            if isinstance(case, ProductCase) and checked.status == "failed":
+                self.broken.add(case.kernel)
+        return bool(passed.intersection(KERNELS) - self.broken)
 
-    def tune(self, device: Device, name: str | None, out: Path) -> int:
+    def tune(self, device: Device, out: Path) -> int:
         winners: list[TableRow] = []
         for problem in _problems(device, dry=self.dry):
             if time.monotonic() > self.deadline:
@@ -106,7 +103,7 @@ class _Tuner:
                 seconds, entry = min(timed, key=lambda pair: pair[0])
                 winners.append(_with_limits(entry, problem))
                 winners.sort(key=lambda entry: entry.most_outputs is None)
-                write_table(out, winners, name)  # now, so that a later crash loses nothing
+                write_table(out, winners, device.name or None)  # now, so that a later crash loses nothing
                 _say(f"  best: {entry.kernel}, {self._against_peers(problem, seconds)}")
         if winners:
             _say(f"Wrote {len(winners)} entries. To use them: export {VARIABLE}={out.resolve()}")
@@ -114,10 +111,10 @@ class _Tuner:
 
     def _timings(self, problem: Problem) -> Iterator[tuple[float, TableRow]]:
         for choice, entry in sweep.candidates(problem, dry=self.dry).items():
-            if (choice.kernel, entry.codes) in self.broken:
+            if choice.kernel in self.broken:
                 continue
             try:
-                seconds = self.workers[entry.kernel].call(sweep.choice_seconds, problem, choice, self.dry)
+                seconds = self.worker.call(sweep.choice_seconds, problem, choice, self.dry)
             except BackendError as error:
                 self.failed = True
                 _say(f"  FAILED: {error}  {choice.kernel} {choice.tiles or ''}")
@@ -127,7 +124,7 @@ class _Tuner:
 
     def _against_peers(self, problem: Problem, seconds: float) -> str:
         try:
-            times = self.workers["xla"].call(sweep.baseline_seconds, problem, self.dry)
+            times = self.worker.call(sweep.baseline_seconds, problem, self.dry)
         except BackendError as error:
             return f"with nothing to compare: {error}"
         ratios = [
@@ -140,14 +137,6 @@ class _Tuner:
                 f"PyTorch: {theirs}" if isinstance(theirs, str) else f"{theirs / seconds:.2f}× PyTorch's int4"
             )
         return ", ".join(ratios)
-
-
-def _device() -> tuple[Device, str]:
-    return device_of(), jax.local_devices()[0].device_kind
-
-
-def _checked(case: Case | AttentionCase, dry: bool) -> Checked:
-    return check_case(case, interpret=dry)
 
 
 def _problems(device: Device, *, dry: bool) -> Iterator[Problem]:

@@ -1,4 +1,4 @@
-"""Packed products against float64: each kernel on its hard cases, and what a layer of a real size is given."""
+"""Each kernel on its hard cases, and what a layer of a real size is given against float64."""
 
 import jax
 import jax.numpy as jnp
@@ -7,7 +7,8 @@ import pytest
 
 import shardax as sx
 from shardax.kernels.problems import device_of
-from shardax.kernels.tuning.checks import ALL_CASES, check_case
+from shardax.kernels.trust.cases import check_case, in_this_process
+from shardax.kernels.tuning.checks import ALL_CASES
 from shardax.kernels.tuning.samples import (
     exact_product,
     exact_values,
@@ -24,7 +25,7 @@ def pytest_generate_tests(metafunc):
     if "name" in metafunc.fixturenames:
         metafunc.parametrize("name", FORMATS if on_device else ["affine4"])
     if "case" in metafunc.fixturenames:
-        cases = [case for case in ALL_CASES if on_device or case.kernel in ("fused", "blocked")]
+        cases = [case for case in ALL_CASES if on_device or str(case).startswith(("fused", "blocked"))]
         metafunc.parametrize("case", cases, ids=str)
 
 
@@ -38,11 +39,13 @@ def assert_right(found, exact):
     assert relative_error(found, exact) <= tolerance(found.dtype)
 
 
-def test_kernel_matches_float64_and_repeats_its_bits(case):
+def test_kernel_matches_xla_and_repeats_its_bits(case):
     architecture = device_of().architecture
-    runs_here = {"fused": True, "blocked": True, "hopper": architecture == 90}
-    result = check_case(case)
-    assert result.status == ("ok" if runs_here.get(case.kernel, architecture >= 80) else "skipped"), result
+    runs_here = architecture >= 80 or str(case).startswith(("fused", "blocked"))
+    if str(case).startswith(("hopper", "dense experts")):
+        runs_here = architecture == 90
+    result = check_case(case, in_this_process)
+    assert result.status == ("ok" if runs_here else "skipped"), result
 
 
 @pytest.mark.filterwarnings("ignore:A packed product on a TPU")

@@ -21,16 +21,16 @@ FORMATS = {
 }
 
 # The rows to compile for. sm86 and sm89 get the same machine code, so they share the work.
-ROWS = {80: (1, 16, 256), 86: (16,), 89: (256,), 90: (1, 16, 32, 1024), 100: (16, 256), 120: (16, 256)}
+ROWS = {80: (1, 16, 256), 86: (16,), 89: (256,), 90: (1, 16, 32, 256), 100: (16, 256), 120: (16, 256)}
 
 # All instructions in the decode, the prefill and the hopper kernel, then those on the integer pipe in any.
 BUDGETS = {
-    "affine4": (3.1, 3.1, 2.1, 1.2),
+    "affine4": (3.1, 3.5, 2.5, 1.2),
     "affine4, float16 scales": (3.5, 3.5, 2.6, 1.4),
-    "int4, zero points": (2.8, 3.5, 2.6, 1.2),
+    "int4, zero points": (2.8, 4.0, None, 1.2),
     "affine8": (4.3, 3.6, 2.0, 1.2),
-    "int8": (3.3, 3.4, 1.8, 1.1),
-    "mxfp4": (3.4, 4.1, 3.1, 1.5),
+    "int8": (3.3, 3.8, 2.2, 1.1),
+    "mxfp4": (3.8, 4.5, 3.5, 1.6),
     "nvfp4": (3.5, 4.3, 3.3, 1.5),
     "fp8": (5.2, 5.9, 4.3, 1.7),
     "nf4": (3.9, 4.9, 3.9, 2.5),

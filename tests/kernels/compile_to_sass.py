@@ -20,11 +20,11 @@ import numpy as np
 from jax.experimental import topologies
 
 import shardax as sx
-from shardax.kernels.expert_tiles import row_bounds
+from shardax.kernels.experts.dense_experts import ExpertsCase
 from shardax.kernels.joint_matmul import matmul_together
 from shardax.kernels.mosaic import launcher, pallas_launch
 from shardax.kernels.problems import Device, Problem
-from shardax.kernels.tuning.checks import CASES
+from shardax.kernels.tuning.checks import PRODUCT_CASES
 from shardax.kernels.tuning.samples import (
     exact_product,
     exact_values,
@@ -36,7 +36,6 @@ from shardax.kernels.tuning.sweep import candidates
 from shardax.models.generate import compiled_steps
 from shardax.models.generate.sampler import Sampler
 from shardax.models.layers.cache import Room
-from shardax.quant.local_weight import local_weight
 from tests.kernels.budgets import FORMATS, ROWS, STEP_BATCHES, STEP_CONFIGS
 from tests.kernels.mosaic_products import mosaic_products
 
@@ -193,6 +192,15 @@ def uses(gpu):
     gpu.report("split inputs", sx.matmul, x, w.with_parts(w.parts(), w.words.sharding), mesh=two)
 
 
+def dense_experts(gpu):
+    """The order of the products, waits, barriers and loads in each of the Hopper kernels for dense experts."""
+    case = ExpertsCase("bfloat16", 640, 256)
+    _, files = gpu.compile(functools.partial(case.by_kernel, interpret=False), case.operands())
+    steps = r"wgmma\.commit_group|wgmma\.wait_group\S* \d|bar\.sync|cp\.async\.bulk\.tensor\.\dd\.shared"
+    for index, text in enumerate(files[".ptx"]):
+        print(json.dumps({"name": index, "steps": re.findall(steps, text)}), flush=True)
+
+
 def steps(gpu):
     """The whole decode step of 4-bit models of one and of two layers, with room for 8,192 tokens a sequence."""
     for name, config in STEP_CONFIGS.items():
@@ -223,15 +231,12 @@ def emitted(gpu):
 
     modules = {}
     run, launcher._run = launcher._run, compiled_first
-    for case in CASES:
+    for case in PRODUCT_CASES:
         if case.tiles and (case.kernel == "hopper") == (gpu.architecture == 90):
-            x, w, *sizes = case.operands()
-            bounds = row_bounds(jnp.asarray(*sizes), len(x)) if sizes else None
-            weights = [local_weight(jax.device_put(w))]
-            (y,) = launcher.launch(
-                case.choice(interpret=True), jnp.asarray(x), weights, bounds, dtype=x.dtype
-            )
-            error = relative_error(y, exact_product(x, exact_values(w), *sizes))
+            operands = case.operands()
+            (y,) = case.by_kernel(*jax.device_put(operands), interpret=True)
+            x, (w,), sizes = operands
+            error = relative_error(y, exact_product(x, exact_values(w), sizes))
             print(
                 json.dumps({"name": str(case), "error": error, "allowed": tolerance(case.dtype)}), flush=True
             )
@@ -240,5 +245,5 @@ def emitted(gpu):
 
 
 if __name__ == "__main__":
-    job = {job.__name__: job for job in (formats, uses, steps, emitted)}[sys.argv[2]]
+    job = {job.__name__: job for job in (formats, uses, dense_experts, steps, emitted)}[sys.argv[2]]
     job(AbsentGpu(int(sys.argv[1]), Path(sys.argv[3])))

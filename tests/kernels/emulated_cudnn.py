@@ -39,10 +39,17 @@ def _written(array, takes_part, dtype):
     return jnp.where(takes_part[:, :, None, None], array, jnp.nan).astype(dtype)
 
 
+def _rounded(array, like):
+    """`array` as an operand of the tensor cores."""
+    return array.astype(like.dtype).astype(jnp.float32)
+
+
 def _forward(query, key, value, bias, query_lengths, key_lengths, *_, **parameters):
     q, k, v = (array.astype(jnp.float32) for array in (query, key, value))
     scores, rows, _ = _scores(q, k, bias, (query_lengths, key_lengths), **parameters)
-    output = jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(scores), v.repeat(q.shape[2] // v.shape[2], axis=2))
+    output = jnp.einsum(
+        "bhqk,bkhd->bqhd", _rounded(jax.nn.softmax(scores), query), v.repeat(q.shape[2] // v.shape[2], axis=2)
+    )
     return _written(output, rows, query.dtype), jnp.where(
         rows[:, None], jax.nn.logsumexp(scores, -1), jnp.nan
     )
@@ -56,8 +63,11 @@ def _backward(query, key, value, bias, query_lengths, key_lengths, *others, **pa
     weights = jnp.exp(scores - log_sum[..., None])
     along_output = jnp.einsum("bqhd,bqhd->bhq", gradient, output)[..., None]
     d_scores = parameters["scale"] * weights * (jnp.einsum("bqhd,bkhd->bhqk", gradient, v) - along_output)
+    weights, d_scores = (_rounded(array, query) for array in (weights, d_scores))
     for_keys = jnp.einsum("bhqk,bqhd->bkhd", d_scores, q), jnp.einsum("bhqk,bqhd->bkhd", weights, gradient)
-    for_keys = (array.reshape(*key.shape[:3], -1, array.shape[-1]).sum(3) for array in for_keys)
+    for_keys = (
+        _rounded(array, key).reshape(*key.shape[:3], -1, array.shape[-1]).sum(3) for array in for_keys
+    )
     for_query = _written(jnp.einsum("bhqk,bkhd->bqhd", d_scores, k), rows, query.dtype)
     return for_query, *(_written(array, columns, query.dtype) for array in for_keys)
 

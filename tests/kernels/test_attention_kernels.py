@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from shardax.errors import BackendError, ShardaxError, ShardaxWarning
+from shardax.kernels import slower
 from shardax.kernels.attention import backends
 from shardax.kernels.attention.backends import attend, choose_attention
 from shardax.kernels.attention.blockwise import blockwise_attention
@@ -292,6 +293,7 @@ def test_memory_is_linear_in_length_under_any_policy(policy):
         ("cpu", jnp.bfloat16, 128, "xla (blockwise): this is a CPU"),
         ("gpu", jnp.float32, 128, "xla (blockwise): cuDNN takes bfloat16 and float16, not float32"),
         ("gpu", jnp.bfloat16, 128, "xla (blockwise): cuDNN compiles only for a GPU that is present"),
+        ("gpu", jnp.bfloat16, 512, "xla (blockwise): on an sm90 GPU, cuDNN trains heads of a multiple of 8"),
         ("tpu", jnp.bfloat16, 128, "pallas (splash): this is a TPU"),
         ("tpu", jnp.bfloat16, 80, "xla (blockwise): splash attention takes heads of a multiple of 64"),
     ],
@@ -304,7 +306,7 @@ def test_the_choice_says_why(monkeypatch, platform, dtype, dim, told):
 
 def test_a_gpu_that_takes_the_slower_form_warns_once(monkeypatch):
     monkeypatch.setattr(backends, "device_of", lambda *_: Device("gpu", 90))
-    monkeypatch.setattr(backends, "_announced", set())
+    monkeypatch.setattr(slower, "_announced", set())
     with pytest.warns(ShardaxWarning, match="not float32"):
         jax.eval_shape(lambda *arrays: attend(*arrays), *operands(1100, False))
     jax.eval_shape(lambda *arrays: attend(*arrays), *operands(1100, False))

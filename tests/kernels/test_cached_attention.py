@@ -3,16 +3,17 @@
 import functools
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from shardax.errors import ShardaxWarning
-from shardax.kernels.attention import backends, cached
+from shardax.kernels import slower
+from shardax.kernels.attention import cached
 from shardax.kernels.attention.cached import attend_to_cache
+from shardax.kernels.attention.token_kernel import TokenCase
 from shardax.kernels.problems import Device
-from shardax.kernels.tuning.attention_cases import ATTENTION_CASES, AttentionCase
-from shardax.kernels.tuning.checks import check_case
+from shardax.kernels.trust.cases import compare
+from shardax.kernels.tuning.checks import TOKEN_CASES
 from tests.meshes import mesh_of
 
 needs_pallas = pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="the GPU kernels need jax 0.11.2")
@@ -22,7 +23,7 @@ needs_bfloat16_slices = pytest.mark.skipif(jax.__version_info__ < (0, 12), reaso
 @pytest.fixture
 def h100(monkeypatch):
     monkeypatch.setattr(cached, "device_of", lambda *_: Device("gpu", 90, 132))
-    monkeypatch.setattr(backends, "_announced", set())
+    monkeypatch.setattr(slower, "_announced", set())
 
 
 def step(case, window=None, **options):
@@ -31,21 +32,46 @@ def step(case, window=None, **options):
     )
 
 
+def in_float64(case, query, cache):
+    """The output and the log-sum-exp."""
+    outputs, log_sums = [], []
+    for heads, (start, size), length in zip(query[:, 0], cache.rings, cache.lengths, strict=True):
+        seen = np.asarray(cache.entries[start : start + min(size, length)], np.float64)
+        seen = seen.repeat(case.heads // case.kv_heads, axis=1)
+        scores = np.einsum("hd,khd->kh", heads.astype(np.float64), seen[..., : case.dim])
+        weights = np.exp(scores * case.dim**-0.5)
+        outputs.append(np.einsum("kh,khd->hd", weights / weights.sum(0), seen[..., -case.value_dim :]))
+        log_sums.append(np.log(weights.sum(0)))
+    return [np.stack(rows)[:, None] for rows in (outputs, log_sums)]
+
+
 def lowered(case, **options):
     traced = step(case, **options).trace(*case.operands(), None)
     return traced.lower(lowering_platforms=("cuda",)).as_text()
 
 
-@pytest.mark.parametrize("case", ATTENTION_CASES, ids=str)
+@pytest.mark.parametrize("case", TOKEN_CASES, ids=str)
 def test_kernel_matches_float64_and_reads_no_unused_slot(case):
-    result = check_case(case, interpret=True)
+    result = compare(case, in_float64(case, *case.operands()), interpret=True)
     assert result.status == "ok", result.detail
 
 
+def test_the_kernel_reads_nothing_for_an_empty_ring_and_takes_64_bit_lengths():
+    case = TokenCase(2, 1, 16, 16, 32, ((20, 7), (0, 0)))
+    query, cache = case.operands()
+    with jax.enable_x64():
+        wide = jax.device_put(cache._replace(lengths=cache.lengths.astype(np.int64)))
+        output, _ = case.by_kernel(jax.device_put(query), wide, interpret=True)
+    first = cache._replace(rings=cache.rings[:1], lengths=cache.lengths[:1])
+    np.testing.assert_allclose(
+        np.asarray(output[:1], float), in_float64(case, query[:1], first)[0], atol=0.02
+    )
+
+
 def test_xla_matches_float64_over_several_spans_and_ignores_unused_slots():
-    case = AttentionCase(4, 2, 8, 8, 16, ((300, 290), (70, 200), (40, 1)), jnp.float32)
+    case = TokenCase(4, 2, 8, 8, 16, ((300, 290), (70, 200), (40, 1)), "float32")
     operands = case.operands()
-    for ours, exact in zip(step(case)(*operands, None), case.exact(*operands), strict=True):
+    for ours, exact in zip(step(case)(*operands, None), in_float64(case, *operands), strict=True):
         np.testing.assert_allclose(ours, exact, atol=1e-5)
 
 
@@ -53,7 +79,7 @@ def test_xla_matches_float64_over_several_spans_and_ignores_unused_slots():
     ("size", "used", "window"), [(200, 0, None), (200, 150, None), (6, 4, 6), (6, 17, 6)]
 )
 def test_a_chunk_sees_the_cache_and_itself_as_far_as_its_window(size, used, window):
-    case, rng = AttentionCase(2, 1, 8, 8, 16, ((size, used),), jnp.float32), np.random.default_rng(0)
+    case, rng = TokenCase(2, 1, 8, 8, 16, ((size, used),), "float32"), np.random.default_rng(0)
     query, own = (rng.standard_normal((1, 9, *shape), np.float32) for shape in [(2, 8), (1, 16)])
     _, before = case.operands()
     in_order = before.entries[before.rings[0, 0] + np.arange(max(0, used - size), used) % size]
@@ -64,9 +90,9 @@ def test_a_chunk_sees_the_cache_and_itself_as_far_as_its_window(size, used, wind
         np.testing.assert_allclose(ours, weights @ seen[:, 8:] / weights.sum(1, keepdims=True), atol=1e-5)
 
 
-@pytest.mark.parametrize("dtype", [jnp.float32, pytest.param(jnp.bfloat16, marks=needs_bfloat16_slices)])
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=needs_bfloat16_slices)])
 def test_the_spans_that_a_step_reads_follow_its_tokens_and_not_the_cache(dtype, monkeypatch):
-    case, counts, loop = AttentionCase(2, 1, 8, 8, 16, ((40_000, 130),), dtype), [], jax.lax.fori_loop
+    case, counts, loop = TokenCase(2, 1, 8, 8, 16, ((40_000, 130),), dtype), [], jax.lax.fori_loop
 
     def counted(first, stop, *rest):
         jax.debug.callback(lambda stop: counts.append(int(stop)), stop)
@@ -82,7 +108,7 @@ def test_the_spans_that_a_step_reads_follow_its_tokens_and_not_the_cache(dtype, 
 
 @needs_pallas
 def test_a_gpu_takes_the_kernel_on_each_device_unless_blockwise_is_asked_for(h100):
-    case = AttentionCase(4, 2, 64, 64, 128, ((2000, 5),))
+    case = TokenCase(4, 2, 64, 64, 128, ((2000, 5),))
     assert lowered(case).count("custom_call @mosaic_gpu") == 2
     assert "stablehlo.while" in (text := lowered(case, kernel="blockwise")) and "mosaic_gpu" not in text
     with jax.set_mesh(mesh_of(dp=2, tp=2)):
@@ -93,7 +119,7 @@ def test_a_gpu_takes_the_kernel_on_each_device_unless_blockwise_is_asked_for(h10
 
 @needs_pallas
 def test_a_gpu_says_once_why_it_has_no_kernel(h100):
-    case = AttentionCase(4, 2, 64, 64, 128, ((2000, 5),), jnp.float32)
+    case = TokenCase(4, 2, 64, 64, 128, ((2000, 5),), "float32")
     with pytest.warns(ShardaxWarning, match="bfloat16 or float16"):
         lowered(case)
     lowered(case)

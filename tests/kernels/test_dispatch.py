@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import shardax as sx
 from shardax.errors import BackendError, ConfigError, ShardaxWarning
-from shardax.kernels import Choice, dispatch, explain, mesh_product
+from shardax.kernels import Choice, dispatch, explain, mesh_product, slower
 from shardax.kernels.problems import Device, Problem, Tiles
 from shardax.kernels.table import TableRow, write_table
 from shardax.kernels.tuning.samples import random_packed
@@ -30,7 +30,7 @@ def gpu(monkeypatch):
     def pretend(architecture):
         monkeypatch.setattr(mesh_product, "device_of", lambda *_: Device("gpu", architecture, 132))
 
-    monkeypatch.setattr(dispatch, "_announced", set())
+    monkeypatch.setattr(slower, "_announced", set())
     return pretend
 
 
@@ -55,7 +55,9 @@ def test_cpu_fuses_few_rows_and_blocks_many():
         (90, 33, jnp.bfloat16, "hopper"),
         (90, 256, jnp.float32, "decode"),
         (90, 257, jnp.float32, "blocked"),
-        (90, 4096, jnp.bfloat16, "hopper"),
+        (90, 256, jnp.bfloat16, "hopper"),
+        (90, 256, jnp.float16, "prefill"),
+        (90, 257, jnp.bfloat16, "blocked"),
         (80, 16, jnp.bfloat16, "decode"),
         (120, 1, jnp.bfloat16, "decode"),
         (89, 256, jnp.bfloat16, "prefill"),
@@ -69,12 +71,19 @@ def test_gpu_kernel_follows_architecture_rows_and_dtype(gpu, architecture, rows,
 
 
 @needs_pallas
+def test_experts_with_many_rows_each_go_to_the_vendors_matmul(gpu):
+    gpu(90)
+    assert explain(*operands(1024, (8, 512, 512))).kernel == "hopper"
+    assert explain(*operands(4096, (8, 512, 512))).kernel == "blocked"
+
+
+@needs_pallas
 @pytest.mark.parametrize("rows", [1, 16, 64])
 def test_narrow_layer_is_split_until_it_fills_the_card(gpu, rows):
     gpu(90)
     choice = explain(*operands(rows, (8192, 4096)))
     assert (choice.tiles.splits if choice.kernel == "hopper" else 1) * 4096 // choice.tiles.outputs >= 128
-    assert explain(*operands(1024, (8192, 28672))).tiles.splits == 1
+    assert explain(*operands(256, (8192, 28672))).tiles.splits == 1
 
 
 @needs_pallas

@@ -12,19 +12,18 @@ from hypothesis import strategies as st
 
 import shardax as sx
 from shardax.kernels.mosaic import launcher
+from shardax.kernels.mosaic.product_case import ProductCase
 from shardax.kernels.problems import Tiles
 from shardax.kernels.ptx.builder import At, Kernel, Program
 from shardax.kernels.ptx.emulator import emulate
 from shardax.kernels.ptx.memories import SharedMemory
 from shardax.kernels.ptx.registers import EmulationFault
-from shardax.kernels.tuning.checks import Case
-from shardax.quant.local_weight import local_weight
 
 ORDERING = re.compile(r"wait|fence|commit_group|bar\.sync|mbarrier\.(init|arrive)")
 PIPELINES = [
-    Case("decode", Tiles(8, 64, 64, 2, 2), sx.Affine(), (3, 192, 64)),
-    Case("prefill", Tiles(32, 32, 128, 2), sx.Affine(), (32, 128, 128)),
-    Case("hopper", Tiles(16, 64, 128, 2), sx.Affine(), (16, 256, 128)),
+    ProductCase.of("decode", Tiles(8, 64, 64, 2, 2), sx.Affine(), (3, 192, 64)),
+    ProductCase.of("prefill", Tiles(32, 32, 128, 2), sx.Affine(), (32, 128, 128)),
+    ProductCase.of("hopper", Tiles(16, 64, 128, 2), sx.Affine(), (16, 256, 128)),
 ]
 
 
@@ -37,8 +36,7 @@ def last_launch(case, monkeypatch):
         return emulate(*launches[-1])
 
     monkeypatch.setattr(launcher, "_run", run)
-    x, w = case.operands()
-    launcher.launch(case.choice(interpret=True), x, [local_weight(w)], None, dtype=x.dtype)
+    case.by_kernel(*case.operands(), interpret=True)
     return launches[-1]
 
 
@@ -67,7 +65,7 @@ def test_no_read_of_a_stage_has_a_bank_conflict(format, dtype, monkeypatch):
         return read(self, warps, places, time)
 
     monkeypatch.setattr(SharedMemory, "read", counted)
-    last_launch(Case("decode", Tiles(16, 64, 128, 2), format, (16, 64, 128), dtype), monkeypatch)
+    last_launch(ProductCase.of("decode", Tiles(16, 64, 128, 2), format, (16, 64, 128), dtype), monkeypatch)
     assert set(passes) == {1}
 
 

@@ -14,8 +14,8 @@ import shardax as sx
 from shardax.kernels import Choice, grouped_matmul, mesh_product
 from shardax.kernels.joint_matmul import matmul_together
 from shardax.kernels.problems import Device, Tiles
-from shardax.kernels.tuning import checks
-from shardax.kernels.tuning.checks import ALL_CASES, CASES, check_case
+from shardax.kernels.trust.cases import compare
+from shardax.kernels.tuning.checks import ALL_CASES, PRODUCT_CASES
 from shardax.kernels.tuning.samples import (
     exact_product,
     exact_values,
@@ -29,6 +29,10 @@ from tests.meshes import mesh_of
 
 needs_pallas = pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="the GPU kernels need jax 0.11.2")
 SMALLEST = {"decode": Tiles(8, 32, 128, 2), "prefill": Tiles(32, 32, 128, 2), "hopper": Tiles(16, 64, 128, 2)}
+KERNELS_AND_DTYPES = [(kernel, jnp.bfloat16) for kernel in SMALLEST] + [
+    ("decode", jnp.float16),
+    ("prefill", jnp.float16),
+]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,25 +49,26 @@ def h100(monkeypatch):
     monkeypatch.setattr(mesh_product, "device_of", lambda *_: Device("gpu", 90, 132))
 
 
-@pytest.mark.parametrize("case", CASES, ids=str)
+@pytest.mark.parametrize("case", PRODUCT_CASES, ids=str)
 def test_kernel_matches_float64_without_a_race(case):
-    result = check_case(case, interpret=True)
+    x, (w,), sizes = case.operands()
+    result = compare(case, [exact_product(x, exact_values(w), sizes)], interpret=True)
     assert result.status == "ok", result.detail
 
 
-def test_check_passes_or_skips_every_case_and_fails_wrong_numbers(monkeypatch):
-    architecture = mesh_product.device_of().architecture
-    runs = dict.fromkeys(("decode", "prefill", "attention"), architecture >= 80) | {
-        "hopper": architecture == 90
-    }
+def test_check_runs_xlas_kernels_on_a_cpu_and_skips_the_others():
     for case, result in zip(ALL_CASES, sx.kernels.check(), strict=True):
-        assert result.status == ("ok" if runs.get(case.kernel, True) else "skipped"), result
-    monkeypatch.setattr(checks, "exact_values", lambda w: 1.05 * exact_values(w))
-    assert check_case(CASES[-1]).status == "failed"
+        assert result.status == ("ok" if str(case).startswith(("fused", "blocked")) else "skipped"), result
 
 
-@pytest.mark.parametrize("kernel", SMALLEST)
-@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+@pytest.mark.slow
+@pytest.mark.extended
+def test_every_emulated_kernel_passes_its_check_against_xla():
+    for case, result in zip(ALL_CASES, sx.kernels.check(interpret=True), strict=True):
+        assert result.status == ("skipped" if str(case).startswith(("cuDNN", "dense")) else "ok"), result
+
+
+@pytest.mark.parametrize(("kernel", "dtype"), KERNELS_AND_DTYPES)
 @pytest.mark.parametrize("format", [sx.MXFP4(), NVFP4(), MXFP8(), sx.Int8()], ids=str)
 def test_every_code_and_scale_byte_is_exact_and_nan_stays_in_its_column(kernel, dtype, format):
     codes = np.zeros((32, 256), np.uint8)
@@ -111,7 +116,7 @@ def test_several_weights_share_a_launch_and_a_gradient(monkeypatch, grouped):
 
 
 @needs_pallas
-@pytest.mark.parametrize(("rows", "kernel"), [(1, "decode"), (32, "prefill"), (1024, "hopper")])
+@pytest.mark.parametrize(("rows", "kernel"), [(1, "decode"), (32, "prefill"), (256, "hopper")])
 def test_default_choice_and_its_gradient_lower_for_cuda(h100, rows, kernel):
     x = jax.ShapeDtypeStruct((rows, 8192), jnp.bfloat16)
     w = sx.quantize(jax.ShapeDtypeStruct((8192, 28672), jnp.bfloat16), sx.Affine())

@@ -11,9 +11,9 @@ import jax
 import pytest
 
 from shardax.kernels.mosaic.limits import KERNELS
-from shardax.kernels.tuning.checks import CASES
+from shardax.kernels.tuning.checks import PRODUCT_CASES
 from shardax.kernels.xla.accelerator import PANEL_VALUES
-from tests.kernels.budgets import BUDGETS, LAUNCHES_A_LAYER, ROWS, STEP_BATCHES
+from tests.kernels.budgets import BF16, BUDGETS, FORMATS, LAUNCHES_A_LAYER, ROWS, STEP_BATCHES
 
 TOOLS = Path(sysconfig.get_path("purelib"), "nvidia", "cu13", "bin")
 
@@ -54,7 +54,8 @@ def test_every_format_keeps_to_its_budget_of_instructions_launches_and_memory(ar
     for format, (*most, integer) in BUDGETS.items():
         for rows in ROWS[architecture]:
             report = found[f"{format}, {rows} rows"]
-            kernel = "decode" if rows <= 16 else "hopper" if rows == 1024 else "prefill"
+            on_hopper = (architecture, rows, FORMATS[format][1]) == (90, 256, BF16)
+            kernel = "decode" if rows <= 16 else "hopper" if on_hopper else "prefill"
             assert report["kernel"] == kernel
             assert_sound(report)
             assert 1 < report["instructions"] <= most[KERNELS.index(kernel)], report
@@ -89,6 +90,14 @@ def test_experts_edges_meshes_and_the_xla_path_launch_little_and_copy_no_weight(
     assert not any(size for report in found.values() for size in report["spills"])
 
 
+def test_the_expert_kernels_fill_a_stage_again_only_after_every_warp_has_finished_its_product(tmp_path):
+    found = reports(90, "dense_experts", tmp_path)
+    assert len(found) == 3
+    for report in found.values():
+        _, wait, barrier, load = report["steps"][report["steps"].index("wgmma.commit_group") :][:4]
+        assert wait.endswith(" 1") and barrier == "bar.sync" and load.startswith("cp.async"), report
+
+
 def test_a_decode_step_keeps_to_its_launches_a_layer_and_copies_no_cache_or_weight(tmp_path):
     found = reports(90, "steps", tmp_path)
     for (name, most), batch in itertools.product(LAUNCHES_A_LAYER.items(), STEP_BATCHES):
@@ -104,7 +113,9 @@ def test_a_decode_step_keeps_to_its_launches_a_layer_and_copies_no_cache_or_weig
 def test_the_module_that_goes_to_ptxas_matches_float64_in_the_emulator(architecture, tmp_path):
     found = reports(architecture, "emitted", tmp_path)
     expected = {
-        str(case) for case in CASES if case.tiles and (case.kernel == "hopper") == (architecture == 90)
+        str(case)
+        for case in PRODUCT_CASES
+        if case.tiles and (case.kernel == "hopper") == (architecture == 90)
     }
     assert set(found) == expected | ({"Mosaic's mma", "Mosaic's wgmma"} if architecture == 90 else set())
     for report in found.values():

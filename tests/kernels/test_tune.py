@@ -10,9 +10,9 @@ from shardax.errors import BackendError
 from shardax.kernels import tune
 from shardax.kernels.problems import Device
 from shardax.kernels.table import read_table
+from shardax.kernels.trust.cases import Checked, compare
+from shardax.kernels.trust.worker import Worker
 from shardax.kernels.tuning import sweep
-from shardax.kernels.tuning.checks import Checked
-from shardax.kernels.tuning.worker import Worker
 
 
 @pytest.fixture
@@ -21,7 +21,7 @@ def pretended(monkeypatch):
     outcomes, timed = {}, []
 
     class Pretended:
-        def __init__(self, seconds, on_cpu):
+        def __init__(self, seconds, config):
             pass
 
         def stop(self):
@@ -34,7 +34,9 @@ def pretended(monkeypatch):
             if function is sweep.baseline_seconds:
                 return sweep.Baselines(1, 1)
             if not arguments:
-                return Device("cpu"), "cpu"
+                return Device("cpu")
+            if function is not compare:
+                return None, []
             if (outcome := outcomes.get(arguments[0].kernel, "ok")) == "hangs":
                 raise BackendError("it did not end")
             return Checked(str(arguments[0]), outcome, "")
@@ -72,7 +74,7 @@ def test_tuning_that_cannot_start_says_why(pretended, capsys, arguments, message
 
 @pytest.mark.slow
 def test_worker_outlives_a_hang_a_crash_and_an_error():
-    worker = Worker(2, on_cpu=True)
+    worker = Worker(2, {})
     failures = [
         (time.sleep, 600, "did not end within 2 s"),
         (os._exit, 7, "status 7"),

@@ -4,26 +4,26 @@ import dataclasses
 import functools
 import math
 import numbers
-import warnings
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from shardax.errors import BackendError, DtypeMismatchError, ShapeMismatchError, ShardaxWarning
+from shardax.errors import BackendError, DtypeMismatchError, ShapeMismatchError
 from shardax.kernels.attention.blockwise import ACCELERATOR_BLOCK, portable_attention
 from shardax.kernels.attention.cudnn import Cudnn
 from shardax.kernels.attention.flash import FlashKernel, flash_attention
+from shardax.kernels.attention.flash_case import CudnnCase
 from shardax.kernels.attention.splash import Splash
 from shardax.kernels.attention.visibility import beside_sinks, keys_up_to_queries
 from shardax.kernels.problems import Choice, Shaped, device_of
+from shardax.kernels.slower import announce
+from shardax.kernels.trust.first_use import standing, unproven
 from shardax.kernels.varying import equally_varying, mesh_of
 from shardax.layouts.placement import splits_of
 
 KERNELS = ("blockwise", "cudnn", "splash")
 ABSENT = "cuDNN compiles only for a GPU that is present"
-
-_announced = {ABSENT}  # which slows nothing
 
 
 def attend(
@@ -61,7 +61,8 @@ def attend(
     scale = query.shape[-1] ** -0.5 if scale is None else float(scale)
     choice = choose_attention(query, key, value, segments is not None, window, kernel)
     on_cpu = device_of(query).platform == "cpu"
-    if choice.kernel == "blockwise" and kernel is None and not on_cpu and key.shape[1] > ACCELERATOR_BLOCK:
+    is_slower = choice.kernel == "blockwise" and kernel is None and not on_cpu and choice.reason != ABSENT
+    if is_slower and key.shape[1] > ACCELERATOR_BLOCK:
         announce_blockwise(choice.reason)
 
     flash: FlashKernel | None = None
@@ -85,8 +86,10 @@ def choose_attention(
     flash, obstacle = _BY_PLATFORM.get(device.platform, (None, None))
     if flash and obstacle and kernel in (None, flash):
         cause = obstacle(query, key, value, packed, window)
+        if cause is None and flash == "cudnn":
+            return Choice("xla", flash, reason=f"this is {device}; {standing(device)}")
         if cause is None:
-            return Choice("xla" if flash == "cudnn" else "pallas", flash, reason=f"this is {device}")
+            return Choice("pallas", flash, reason=f"this is {device}")
     if kernel is not None:
         raise BackendError(f"{kernel} attention cannot run: {cause}. Choose None or 'blockwise'.")
     return Choice("xla", "blockwise", reason=cause or "")
@@ -94,27 +97,29 @@ def choose_attention(
 
 def announce_blockwise(cause: str) -> None:
     """Warns, once for each cause, that an accelerator has no attention kernel."""
-    if cause not in _announced:
-        _announced.add(cause)
-        message = f"Attention takes the slower blockwise form: {cause}."
-        warnings.warn(
-            f"{message} Set model.attention = 'blockwise' to accept that.", ShardaxWarning, stacklevel=3
-        )
+    announce(
+        "Attention takes the slower blockwise form",
+        cause,
+        "Set model.attention = 'blockwise' to accept that.",
+    )
 
 
 def _cudnn_obstacle(
     query: Shaped, key: Shaped, value: Shaped, packed: bool, window: int | None
 ) -> str | None:
-    if query.dtype not in (jnp.bfloat16, jnp.float16):
-        return f"cuDNN takes bfloat16 and float16, not {query.dtype}"
-    gpus = [device for device in jax.local_devices() if device.platform == "gpu"]
-    default = jax.config.jax_default_device
-    if not gpus or not (isinstance(default, str | None) or default in gpus):
-        return ABSENT
-    most = 256 if device_of(query).architecture == 90 else 128
-    if any(size % 8 or size > most for size in (key.shape[-1], value.shape[-1])):
-        return f"cuDNN takes heads of a multiple of 8 features up to {most} here, not {key.shape[-1]}"
-    return None
+    case = CudnnCase(
+        query.dtype.name,
+        query.shape[2] // key.shape[2],
+        key.shape[3],
+        value.shape[3],
+        packed=packed,
+        windowed=window is not None,
+        continued=key.shape[1] > query.shape[1],
+    )
+    device = device_of(query)
+    if cause := case.obstacle(device, interpret=False):
+        return cause
+    return ABSENT if device.index is None else unproven(case, device)
 
 
 def _splash_obstacle(
@@ -122,6 +127,8 @@ def _splash_obstacle(
 ) -> str | None:
     if query.dtype not in (jnp.bfloat16, jnp.float32):
         return f"splash attention takes bfloat16 and float32, not {query.dtype}"
+    if jax.config.jax_enable_x64:
+        return "splash attention cannot be traced under jax_enable_x64"
     if key.shape[-1] % 64 or value.shape[-1] % 64:
         return f"splash attention takes heads of a multiple of 64 features, not {key.shape[-1]}"
     return None

@@ -1,41 +1,19 @@
-"""Attention to a cache, in a time that follows the slots in use and not the cache's size.
-
-A sequence has a ring of slots in a pool, and its token at position `p` lies in slot `p % size` of the ring.
-In XLA a loop takes a span of every ring at a time into a running softmax, and ends when it has passed the
-fullest. On a GPU the step of one token takes a kernel instead, as such a loop would wait for the host.
-"""
+"""Attention to a cache. On a GPU the step of one token takes a kernel, as XLA's loop would wait for the host."""
 
 import functools
-import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jax import lax
 
 from shardax.kernels.attention.backends import announce_blockwise
-from shardax.kernels.mosaic.launcher import run_kernel
+from shardax.kernels.attention.spans import ACCELERATOR_SPAN, Cached, attend_in_spans
+from shardax.kernels.attention.token_kernel import TokenCase, attend_by_kernel
 from shardax.kernels.mosaic.limits import device_obstacle
-from shardax.kernels.mosaic.token_attention import TokenAttention, token_attention_obstacle
+from shardax.kernels.mosaic.token_attention import token_attention_obstacle
+from shardax.kernels.platforms import on_platform
 from shardax.kernels.problems import device_of
-from shardax.kernels.xla.fused import unrolled_sum
-
-_CPU_SPAN, _ACCELERATOR_SPAN = 128, 1024
-_LANES = 16
-
-
-class Cached(NamedTuple):
-    """What a layer has kept.
-
-    Attributes:
-        entries: `[slots, kv heads, features]`. A key is the first features, and a value the last.
-        rings: int32 `[batch, 2]`, each sequence's first slot and its number of slots.
-        lengths: int32 `[batch]`, the tokens that have gone into each ring.
-    """
-
-    entries: Any
-    rings: Any
-    lengths: Any
+from shardax.kernels.trust.first_use import unproven
+from shardax.kernels.varying import mesh_of
 
 
 def attend_to_cache(
@@ -64,133 +42,21 @@ def attend_to_cache(
         "value_dim": value_dim,
         "scale": query.shape[-1] ** -0.5 if scale is None else scale,
     }
-    in_xla: Any = functools.partial(_in_spans, window=window, **options)
-    wanted = own is None and kernel != "blockwise" and device.platform == "gpu"
-    cause = device_obstacle(device) or token_attention_obstacle(query, cached.entries, value_dim)
-    if wanted and cause and len(cached.entries) > _ACCELERATOR_SPAN:
-        announce_blockwise(cause)
-    if cause or not wanted:
+    in_xla: Any = functools.partial(attend_in_spans, window=window, **options)
+    if own is not None or kernel == "blockwise" or device.platform != "gpu":
         return in_xla(query, cached, own, on_cpu=device.platform == "cpu")
+    if cause := device_obstacle(device) or token_attention_obstacle(query, cached.entries, value_dim):
+        if len(cached.entries) > ACCELERATOR_SPAN:
+            announce_blockwise(cause)
+        return in_xla(query, cached, None, on_cpu=False)
+    if cause := unproven(TokenCase.like(query, cached.entries, value_dim), device):
+        announce_blockwise(cause)
+        return in_xla(query, cached, None, on_cpu=False)
     by_kernel: Any = functools.partial(attend_by_kernel, cores=device.cores, **options)
-    if not (mesh := jax.sharding.get_abstract_mesh()).empty and not mesh.are_all_axes_manual:
+    mesh = mesh_of(query, cached)
+    if not mesh.empty and not mesh.are_all_axes_manual:
         heads = jax.P(None, None, head_axes)
         specs = heads, Cached(jax.P(None, head_axes), jax.P(), jax.P())
         by_kernel = jax.shard_map(by_kernel, mesh=mesh, in_specs=specs, out_specs=heads, check_vma=False)
-    # A tracer does not show its device, so the choice was made for the default one.
     elsewhere = functools.partial(in_xla, own=None, on_cpu=True)
-    return lax.platform_dependent(query, cached, cuda=by_kernel, default=elsewhere)
-
-
-def attend_by_kernel(
-    query: jax.Array, cached: Cached, *, value_dim: int, scale: float, cores: int, interpret: bool = False
-) -> tuple[jax.Array, jax.Array]:
-    """`attend_to_cache` for one token a sequence, on one GPU or in the emulator."""
-    (batch, _, heads, _), like = query.shape, jax.ShapeDtypeStruct
-    kernels = TokenAttention(query[:, 0], cached.entries, value_dim, scale, cores)
-    shares = (batch, heads, kernels.splits)
-    partial = [like((*shares, value_dim), jnp.float32), like(shares, jnp.float32)]
-    partial = run_kernel(kernels.split_kernel(), (query, cached), partial, interpret=interpret)
-    results = [like((batch, 1, heads, value_dim), query.dtype), like((batch, 1, heads), jnp.float32)]
-    output, log_sum = run_kernel(kernels.merge_kernel(), (partial, cached[1:]), results, interpret=interpret)
-    return output, log_sum
-
-
-def _in_spans(
-    query: jax.Array,
-    cached: Cached,
-    own: jax.Array | None,
-    *,
-    value_dim: int,
-    scale: float,
-    window: int | None,
-    on_cpu: bool,
-) -> tuple[jax.Array, jax.Array]:
-    (batch, time, heads, dim), (slots, kv_heads, _) = query.shape, cached.entries.shape
-    wide = jnp.promote_types(query.dtype, jnp.float32)
-    # XLA's CPU back end has no float16 product with a float32 sum, and is faster in float32 than in bfloat16.
-    dtype, span = (wide, min(slots, _CPU_SPAN)) if on_cpu else (query.dtype, min(slots, _ACCELERATOR_SPAN))
-    grouped = query.astype(dtype).reshape(batch, time, kv_heads, -1, dim).transpose(0, 2, 3, 1, 4)
-    starts, sizes, lengths = cached.rings[:, :1], cached.rings[:, 1:], cached.lengths[:, None]
-    pool = lax.optimization_barrier(cached.entries)  # or XLA repeats the last write into a copy of it
-    products = _Loops if on_cpu and time == 1 else _Matmuls
-    positions = lengths + jnp.arange(time)[None] - (own is None)
-
-    def merged(so_far: Any, entries: jax.Array, at: jax.Array, filled: jax.Array) -> Any:
-        """`entries` are `[batch, n, kv heads, features]`, and lie `at` positions `[batch, n]`."""
-        top, total, output = so_far
-        entries = lax.optimization_barrier(entries)
-        scores = products.scores(grouped, entries)
-        distance = positions[:, :, None] - at[:, None]
-        seen = filled[:, None] & (distance >= 0) & (True if window is None else distance < window)
-        scores = jnp.where(seen[:, None, None], scores * scale, -jnp.inf)
-        new_top = jnp.maximum(top, scores.max(-1, keepdims=True))
-        earlier, weights = jnp.exp(top - new_top), jnp.exp(scores - new_top)
-        added = products.sums(weights.astype(dtype), entries, filled, value_dim)
-        return new_top, earlier * total + weights.sum(-1, keepdims=True), earlier * output + added
-
-    def with_span(index: Any, so_far: Any) -> Any:
-        first = jnp.minimum(starts + index * span, slots - span)  # the pool's last span starts early
-        cut = functools.partial(lax.dynamic_slice_in_dim, pool, slice_size=span, allow_negative_indices=False)
-        slot = first - starts + jnp.arange(span)[None]
-        filled = (slot >= index * span) & (slot < jnp.minimum(lengths, sizes))
-        return merged(so_far, jax.vmap(cut)(first[:, 0]), lengths - 1 - (lengths - 1 - slot) % sizes, filled)
-
-    top = jnp.full((*grouped.shape[:-1], 1), jnp.finfo(wide).min, wide)
-    so_far = top, jnp.zeros_like(top), jnp.zeros((*grouped.shape[:-1], value_dim), wide)
-    if own is not None:
-        so_far = merged(so_far, own, positions, jnp.ones(positions.shape, bool))
-    spans = 1 if own is None and span == slots else -(-jnp.minimum(lengths, sizes).max() // span)
-    top, total, output = lax.fori_loop(0, spans, with_span, so_far)
-    output, log_sum = (
-        array.transpose(0, 3, 1, 2, 4).reshape(batch, time, heads, -1)
-        for array in (output / total, top + jnp.log(total))
-    )
-    return output.astype(query.dtype), log_sum[..., 0]
-
-
-class _Matmuls:
-    """The two products, of `[batch, kv heads, group, time, ...]` with entries `[batch, n, kv heads, features]`."""
-
-    @staticmethod
-    def scores(query: jax.Array, entries: jax.Array) -> jax.Array:
-        keys = entries[..., : query.shape[-1]].astype(query.dtype).transpose(0, 2, 1, 3)
-        wide = jnp.promote_types(query.dtype, jnp.float32)
-        return jnp.einsum("bhgqd,bhkd->bhgqk", query, keys, preferred_element_type=wide)
-
-    @staticmethod
-    def sums(weights: jax.Array, entries: jax.Array, filled: jax.Array, value_dim: int) -> jax.Array:
-        values = jnp.where(filled[..., None, None], entries[..., -value_dim:], 0).transpose(0, 2, 1, 3)
-        wide = jnp.promote_types(weights.dtype, jnp.float32)
-        return jnp.einsum(
-            "bhgqk,bhkd->bhgqd", weights, values.astype(weights.dtype), preferred_element_type=wide
-        )
-
-
-class _Loops:
-    """The same for one token on a CPU, where transposing the entries would take longer than multiplying them."""
-
-    @staticmethod
-    def scores(query: jax.Array, entries: jax.Array) -> jax.Array:
-        lanes, query = math.gcd(query.shape[-1], _LANES), lax.optimization_barrier(query[:, None, :, :, 0])
-        cuts = (slice(start, start + lanes) for start in range(0, query.shape[-1], lanes))
-        terms = (entries[:, :, :, None, cut].astype(query.dtype) * query[..., cut] for cut in cuts)
-        partial = lax.optimization_barrier(unrolled_sum(terms))
-        scores = lax.optimization_barrier(unrolled_sum(partial[..., lane] for lane in range(lanes)))
-        return scores.transpose(0, 2, 3, 1)[:, :, :, None]
-
-    @staticmethod
-    def sums(weights: jax.Array, entries: jax.Array, filled: jax.Array, value_dim: int) -> jax.Array:
-        (batch, count), run = filled.shape, math.gcd(filled.shape[1], _LANES)
-        weights, filled = lax.optimization_barrier((weights[:, :, :, 0].transpose(0, 3, 1, 2), filled))
-        weights, entries, filled = (
-            array.reshape(batch, count // run, run, *array.shape[2:]) for array in (weights, entries, filled)
-        )
-
-        def term(index: int) -> jax.Array:
-            values = entries[:, :, index, :, None, -value_dim:].astype(weights.dtype)
-            return weights[:, :, index, ..., None] * jnp.where(
-                filled[:, :, index, None, None, None], values, 0
-            )
-
-        partial = lax.optimization_barrier(unrolled_sum(map(term, range(run))))
-        return unrolled_sum(partial[:, index] for index in range(count // run))[:, :, :, None]
+    return on_platform("cuda", by_kernel, elsewhere, query, cached)

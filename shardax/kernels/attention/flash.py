@@ -12,11 +12,11 @@ from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from shardax.kernels.attention.blockwise import portable_attention
 from shardax.kernels.attention.visibility import Operands, beside_sinks
 from shardax.kernels.kept import attention_result
+from shardax.kernels.platforms import on_platform
 from shardax.kernels.varying import mesh_of, unchecked
 from shardax.layouts.placement import splits_of
 
@@ -49,15 +49,13 @@ class FlashKernel(Protocol):
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def flash_attention(kernel: FlashKernel, operands: Operands, sinks: jax.Array | None) -> jax.Array:
-    """Attends by `kernel`. A tracer does not show its device, so any other platform gets the blockwise form."""
+    """Attends by `kernel`, or by the blockwise form if the program is lowered for another platform."""
     return _forward(kernel, operands, sinks)[0]
 
 
 def _forward(kernel: FlashKernel, operands: Operands, sinks: jax.Array | None) -> tuple[jax.Array, Kept]:
-    branches = {kernel.platform: functools.partial(on_each_device, kernel.forward)}
-    output, log_sum = lax.platform_dependent(
-        operands, default=functools.partial(_portable, kernel), **branches
-    )
+    by_kernel = functools.partial(on_each_device, kernel.forward)
+    output, log_sum = on_platform(kernel.platform, by_kernel, functools.partial(_portable, kernel), operands)
     if sinks is not None:
         output = beside_sinks(output, log_sum, sinks)
         log_sum = jnp.logaddexp(log_sum, sinks.astype(jnp.float32)[None, None])
@@ -76,9 +74,10 @@ def _backward(kernel: FlashKernel, kept: Kept, gradient: jax.Array) -> tuple[Ope
 
         return jax.vjp(attend, *operands[:3])[1](gradient)
 
-    branches = {kernel.platform: functools.partial(on_each_device, kernel.backward)}
-    gradients = lax.platform_dependent(operands, output, log_sum, gradient, default=elsewhere, **branches)
-    d_query, d_key, d_value = gradients
+    by_kernel = functools.partial(on_each_device, kernel.backward)
+    d_query, d_key, d_value = on_platform(
+        kernel.platform, by_kernel, elsewhere, operands, output, log_sum, gradient
+    )
     d_operands = Operands(d_query, d_key, d_value, None)
     if sinks is None:
         return d_operands, None

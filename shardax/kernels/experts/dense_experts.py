@@ -7,17 +7,26 @@ TPU          XLA's own grouped matmul
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from shardax.kernels.expert_tiles import expert_of_each_row, only_routed, row_tiles
+from shardax.kernels.mosaic.limits import device_obstacle
+from shardax.kernels.platforms import on_platform
 from shardax.kernels.problems import Device
+from shardax.kernels.slower import announce
+from shardax.kernels.trust.cases import Case
+from shardax.kernels.trust.first_use import unproven
+from shardax.kernels.varying import equally_varying, mesh_of
 
 _HOPPER_MULTIPLE = 64
-_OLDEST_FOR_HOPPER = (0, 11, 2)
+_CASE_BOUNDS = (3, 8, 8, 470, 600)  # experts that share a block of rows, an empty one, and one of many steps
+_CASE_ROWS = 610
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,34 +39,15 @@ class DenseExperts:
         """Rows `bounds[e]` to `bounds[e + 1]` of `x` times `w[e]`, in the dtype of `x`. Others give zeros."""
         if self.device.platform == "tpu":
             return ragged_product(x, w, bounds)
-        if not self._suits_hopper(x, w):
+        case = ExpertsCase.like(w)
+        mesh = mesh_of(w)
+        is_local = mesh.size <= 1 or mesh.are_all_axes_manual  # the compiler cannot split a kernel
+        if not is_local or x.dtype != w.dtype or case.obstacle(self.device, interpret=False):
             return batched_product(x, w, bounds)
-        # A tracer does not show its device, so the choice was made for the default one.
-        return lax.platform_dependent(
-            *_equally_varying(x, w, bounds), cuda=on_hopper, default=batched_product
-        )
-
-    def _suits_hopper(self, x: jax.Array, w: jax.Array) -> bool:
-        mesh = jax.sharding.get_abstract_mesh()
-        mesh = jax.typeof(w).sharding.mesh if mesh.empty else mesh
-        return (
-            self.device.architecture == 90
-            and jax.__version_info__ >= _OLDEST_FOR_HOPPER
-            and x.dtype == w.dtype
-            and x.dtype in (jnp.bfloat16, jnp.float16)
-            and not any(size % _HOPPER_MULTIPLE for size in w.shape[1:])
-            # The compiler cannot split a kernel.
-            and (mesh.size <= 1 or len(mesh.manual_axes) == len(mesh.axis_names))
-        )
-
-
-def _equally_varying(*arrays: jax.Array) -> list[jax.Array]:
-    """In a `shard_map` that checks, types all as differing between the same devices, as gradients will."""
-    varying = [jax.typeof(array).manual_axis_type.varying for array in arrays]
-    missing = [tuple(sorted(frozenset().union(*varying) - own)) for own in varying]
-    return [
-        lax.pcast(a, names, to="varying") if names else a for a, names in zip(arrays, missing, strict=True)
-    ]
+        if cause := unproven(case, self.device):
+            announce("Dense experts take a slower batched matmul", cause, "")
+            return batched_product(x, w, bounds)
+        return on_hopper(*equally_varying((x, w, bounds)))
 
 
 def ragged_product(x: jax.Array, w: jax.Array, bounds: jax.Array) -> jax.Array:
@@ -83,21 +73,84 @@ def batched_product(x: jax.Array, w: jax.Array, bounds: jax.Array) -> jax.Array:
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
 def on_hopper(x: jax.Array, w: jax.Array, bounds: jax.Array, interpret: Any = None) -> jax.Array:
+    """Multiplies by the Pallas kernels. `interpret` has the options of their interpreter, to run them on a CPU."""
     from shardax.kernels.experts.hopper_experts import hopper_product  # Pallas takes a second to import
 
-    return hopper_product(x, w, bounds, False, interpret)
+    by_kernel = functools.partial(hopper_product, transposed=False, interpret=interpret)
+    return on_platform("cuda" if interpret is None else "cpu", by_kernel, batched_product, x, w, bounds)
 
 
 def _hopper_forward(x: jax.Array, w: jax.Array, bounds: jax.Array, interpret: Any) -> Any:
     return on_hopper(x, w, bounds, interpret), (x, w, bounds)
 
 
-def _hopper_backward(interpret: Any, kept: Any, gradient: jax.Array) -> Any:
+def _hopper_backward(interpret: Any, kept: tuple[jax.Array, ...], gradient: jax.Array) -> Any:
     from shardax.kernels.experts.hopper_experts import hopper_outer_product, hopper_product
 
-    x, w, bounds = kept
-    for_weight = hopper_outer_product(x, gradient, bounds, interpret)
-    return hopper_product(gradient, w, bounds, True, interpret), for_weight, None
+    def by_kernels(
+        gradient: jax.Array, x: jax.Array, w: jax.Array, bounds: jax.Array
+    ) -> tuple[jax.Array, ...]:
+        for_input = hopper_product(gradient, w, bounds, True, interpret)
+        return for_input, hopper_outer_product(x, gradient, bounds, interpret)
+
+    def elsewhere(
+        gradient: jax.Array, x: jax.Array, w: jax.Array, bounds: jax.Array
+    ) -> tuple[jax.Array, ...]:
+        return jax.vjp(lambda x, w: batched_product(x, w, bounds), x, w)[1](gradient)
+
+    return *on_platform("cuda" if interpret is None else "cpu", by_kernels, elsewhere, gradient, *kept), None
 
 
 on_hopper.defvjp(_hopper_forward, _hopper_backward)
+
+
+@dataclasses.dataclass(frozen=True)
+class ExpertsCase(Case):
+    """The Hopper kernels' product and both its gradients, for experts `[inputs, outputs]`."""
+
+    dtype: str
+    inputs: int
+    outputs: int
+
+    @staticmethod
+    def like(w: jax.Array) -> "ExpertsCase":
+        """Returns a case with the same tiles, which depend on whether a size is a multiple of 128."""
+        inputs, outputs = (min(size, 512 + size % 128) for size in w.shape[1:])
+        return ExpertsCase(w.dtype.name, inputs, outputs)
+
+    def __str__(self) -> str:
+        return f"dense experts, {self.dtype} {self.inputs}×{self.outputs}"
+
+    @property
+    def subject(self) -> str:
+        return "the kernel for dense experts"
+
+    def obstacle(self, device: Device, *, interpret: bool) -> str | None:
+        if interpret:
+            return "only the kernels that are PTX have an emulator"
+        if device.architecture != 90:
+            return f"the kernel for dense experts needs an NVIDIA sm90 GPU, not {device}"
+        if (
+            self.dtype not in ("bfloat16", "float16")
+            or self.inputs % _HOPPER_MULTIPLE
+            or self.outputs % _HOPPER_MULTIPLE
+        ):
+            return f"the kernel for dense experts takes 16-bit floats in multiples of {_HOPPER_MULTIPLE}"
+        return device_obstacle(device)
+
+    def operands(self) -> tuple[np.ndarray, ...]:
+        random = np.random.default_rng(0)
+        experts = len(_CASE_BOUNDS) - 1
+        shapes = (_CASE_ROWS, self.inputs), (experts, self.inputs, self.outputs), (_CASE_ROWS, self.outputs)
+        x, w, gradient = (random.standard_normal(shape, np.float32).astype(self.dtype) for shape in shapes)
+        return x, w, gradient, np.array(_CASE_BOUNDS, np.int32)
+
+    def by_kernel(self, *operands: Any, interpret: bool) -> Sequence[jax.Array]:
+        x, w, gradient, bounds = operands
+        y, pull_back = jax.vjp(lambda x, w: on_hopper(x, w, bounds), x, w)
+        return y, *pull_back(gradient)
+
+    def by_xla(self, *operands: Any) -> Sequence[jax.Array]:
+        x, w, gradient = (array.astype(jnp.float32) for array in operands[:3])
+        y, pull_back = jax.vjp(lambda x, w: batched_product(x, w, operands[3]), x, w)
+        return y, *pull_back(gradient)

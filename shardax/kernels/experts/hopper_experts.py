@@ -18,11 +18,12 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from shardax.kernels.expert_tiles import only_routed
+from shardax.kernels.varying import varying_axes, varying_over
 
 _TILE, _STEP, _STAGES = 128, 64, 3
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4))
+@functools.partial(jax.jit, static_argnames=("transposed", "interpret"))
 def hopper_product(
     x: jax.Array, w: jax.Array, bounds: jax.Array, transposed: bool, interpret: Any = None
 ) -> jax.Array:
@@ -39,6 +40,7 @@ def hopper_product(
         def multiply(sums: Any) -> jax.Array:
             def step(_: Any, left: Any, right: Any) -> None:
                 plgpu.wgmma(sums, left, right.transpose((1, 0)) if transposed else right)
+                _wait_for_previous_step()
 
             weights = (
                 _streamed((width, _STEP), lambda k: (column, k))
@@ -104,6 +106,7 @@ def hopper_outer_product(
                     plgpu.commit_smem()
 
                 plgpu.wgmma(sums, left.transpose((1, 0)), right)
+                _wait_for_previous_step()
 
             @pl.when(start < stop)
             def _() -> None:
@@ -160,6 +163,11 @@ def _streamed(shape: tuple[int, int], position: Any) -> Any:
     return plgpu.BlockSpec(shape, position, delay_release=1)  # a step's `wgmma` ends during the next
 
 
+def _wait_for_previous_step() -> None:
+    """The pipeline fills that step's stage again as soon as this one returns, and `wgmma` waits for nothing."""
+    plgpu.wgmma_wait(1)
+
+
 def _pipeline(step: Any, steps: Any, specs: list[Any]) -> Any:
     return plgpu.emit_pipeline(step, grid=(steps,), in_specs=specs, max_concurrent_steps=_STAGES)
 
@@ -175,5 +183,4 @@ def _launch(
         compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Warpgroup),
         interpret=interpret,
     )(*operands)
-    varying = jax.typeof(operands[-1]).manual_axis_type.varying - jax.typeof(y).manual_axis_type.varying
-    return lax.pcast(y, tuple(sorted(varying)), to="varying") if varying else y
+    return varying_over(varying_axes(operands), y)

@@ -7,7 +7,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from shardax.kernels.expert_tiles import only_routed
 from shardax.kernels.mosaic.hopper import hopper_kernel, staged_shape, staging_kernel
@@ -16,6 +15,7 @@ from shardax.kernels.mosaic.stages import reads_scale_bytes
 from shardax.kernels.mosaic.thread_blocks import Operands
 from shardax.kernels.problems import Choice
 from shardax.kernels.ptx.builder import Kernel
+from shardax.kernels.varying import varying_axes, varying_over
 from shardax.quant.local_weight import LocalWeight
 from shardax.quant.values import multipliers
 
@@ -69,6 +69,7 @@ def _run(choice: Choice, kernel: Kernel, operands: Any, results: list[Any]) -> l
 def run_kernel(kernel: Kernel, operands: Any, results: list[Any], *, interpret: bool) -> list[Any]:
     """What `kernel` writes, in arrays like `results`. Its arguments are the leaves of `operands`."""
     arrays = jax.tree.leaves(operands)
+    assert all(array.dtype.itemsize <= 4 for array in arrays), "a kernel would read half of each number"
     if interpret:
         from shardax.kernels.ptx.emulator import emulate
 
@@ -78,5 +79,4 @@ def run_kernel(kernel: Kernel, operands: Any, results: list[Any], *, interpret: 
         from shardax.kernels.mosaic.pallas_launch import on_gpu  # Pallas takes a second to import
 
         ys = on_gpu(kernel, arrays, results)
-    varying = jax.typeof(arrays[0]).manual_axis_type.varying - jax.typeof(ys[0]).manual_axis_type.varying
-    return [lax.pcast(y, tuple(sorted(varying)), to="varying") if varying else y for y in ys]
+    return varying_over(varying_axes(arrays), list(ys))

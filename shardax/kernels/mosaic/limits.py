@@ -25,6 +25,13 @@ _HEIGHTS: dict[str, Sequence[int]] = {
 _WIDTHS = {"decode": (32, 64, 128, 256), "prefill": (32, 64, 128, 256), "hopper": (128, 256)}
 # The inputs of a warp's step.
 _DEPTHS = {"decode": (32, 64, 128), "prefill": (32, 64, 128, 256), "hopper": (64, 128)}
+# The hopper kernel scales its weights in the dtype of the inputs, and float16 lacks the range for that.
+_DTYPES = {
+    "decode": (jnp.bfloat16, jnp.float16, jnp.float32),
+    "prefill": (jnp.bfloat16, jnp.float16),
+    "hopper": (jnp.bfloat16,),
+}
+_DEEPEST_IN_FLOAT16 = 128
 _THREADS = (128, 256)
 _STAGES = range(2, 13)
 _LEAST_STEPS_A_SPLIT = 4
@@ -56,7 +63,9 @@ def device_obstacle(device: Device) -> str | None:
     if device.architecture < 80:
         return f"the GPU kernels need an NVIDIA sm80 or newer GPU, not {device}"
     if jax.__version_info__ < (0, 11, 2):
-        return f"the GPU kernels need jax 0.11.2 or newer, not {jax.__version__}"
+        return (
+            f"the GPU kernels need jax 0.11.2 or newer, and so Python 3.12, but this is jax {jax.__version__}"
+        )
     return None
 
 
@@ -72,7 +81,7 @@ def obstacle(kernel: str, problem: Problem, *, interpret: bool = False) -> str |
         return f"the GPU kernels take 4-bit codes, 8-bit integers and FP8, not {found}"
     if problem.transposed:
         return "the GPU kernels take weights that are grouped along their inputs, and this one is transposed"
-    if problem.dtype not in (jnp.bfloat16, jnp.float16, *[jnp.float32] * (kernel == "decode")):
+    if problem.dtype not in _DTYPES[kernel]:
         return f"the {kernel} kernel takes no {problem.dtype} inputs"
     if hopper and problem.outputs % 16:
         return f"the hopper kernel copies 16 outputs at a time, and there are {problem.outputs}"
@@ -162,6 +171,8 @@ def _within_shared_memory(kernel: str, tiles: Tiles, problem: Problem, blocks_a_
     """The deepest step that leaves enough stages. Where multiplying takes longer than a copy, two are enough."""
     within, enough = _splits_within(kernel, tiles), min(tiles.stages, 2 if kernel == "prefill" else 3)
     steps = [depth * within for depth in reversed(_DEPTHS[kernel]) if depth * within <= tiles.inputs]
+    if problem.dtype == jnp.float16:  # whose sums are scaled, for which a deeper step lacks registers
+        steps = [step for step in steps if step <= _DEEPEST_IN_FLOAT16 * within]
     steps = [step for step in steps if step < 2 * problem.inputs] or steps[-1:]
     for blocks, least in ((blocks_a_core, enough), (1, enough), (1, 2)):
         for step in steps:

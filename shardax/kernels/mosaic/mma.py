@@ -6,17 +6,20 @@
 
 The decode kernel multiplies the bare levels, which are exact in 16 bits, and scales each group's sums in
 float32. With more rows or smaller groups it is cheaper to scale the weights, as the prefill kernel does.
+Only bfloat16 has the range of every scale, so inputs of any other dtype always have their sums scaled.
 
 A step waits for its own copies, and meets the other warps at one barrier. After that everybody's copies
 have landed, and nobody reads the stage before it any more, so that stage is filled again. At the end the
 warps that split the inputs add up their sums through shared memory, so one launch is enough.
 """
 
+import functools
+import itertools
 from typing import Any
 
 import numpy as np
 
-from shardax.kernels.mosaic.halves import bfloat16_terms, half_for
+from shardax.kernels.mosaic.halves import BF16, bfloat16_terms, half_for
 from shardax.kernels.mosaic.ring import StageCopier, x_pitch
 from shardax.kernels.mosaic.stages import StagedPart, StageReader, fragments, staged_parts
 from shardax.kernels.mosaic.thread_blocks import Grid, Operands, Sums, ThreadBlock, store_sums
@@ -122,57 +125,63 @@ class _Warp:
         """Adds the products of `depth` inputs of `stage`. Returns the factor that the sums then lack."""
         reader, self.stage = self.reader, stage
         reader.turn_to(stage)
-        if self.wide or (len(sums) * 8 <= MOST_DECODE_ROWS and reader.span >= 32 * len(sums)):
+        few_rows = len(sums) * 8 <= MOST_DECODE_ROWS and reader.span >= 32 * len(sums)
+        if few_rows or self.wide or self.half is not BF16:
             run = max(reader.slab, min(reader.span, depth))
             for start in range(0, depth, run):
                 self._add_scaled_sums(sums, start, run)
             return float(reader.decoder.magnification)
         for start in range(0, depth, reader.slab):
             weights = fragments(reader.weights(start))
-            for eight, (pairs,) in zip(sums, self._inputs(start), strict=True):
+            inputs = [self._inputs(start, index) for index in range(len(sums))]
+            for eight, (pairs,) in zip(sums, inputs, strict=True):
                 self._accumulate(eight, weights, pairs)
         return reader.weight_unit
 
     def _add_scaled_sums(self, sums: Sums, start: int, run: int) -> None:
         """Sums levels times inputs over each group, and the bare inputs for its offset, then scales both."""
-        p, reader = self.p, self.reader
-        slabs = [
-            (list(map(fragments, reader.levels(at, 3 if self.wide else 1))), self._inputs(at))
-            for at in range(start, start + run, reader.slab)
-        ]
+        p = self.p
+        reader = self.reader
         ones = [[[p.copy(self.half.bits(1 / reader.decoder.magnification))] * 4]] * (reader.slab // 16)
-        for within in range(0, run, reader.span):
-            coefficients = [
-                reader.singles(part, start + within) for part in (1, 2)[: 1 + reader.adds_offsets]
-            ]
-            for index, eight in enumerate(sums):
-                dots, totals = ([[p.copy(0) for _ in range(4)] for _ in range(count)] for count in (2, 1))
-                for levels, inputs in slabs:
-                    for term, pairs in reversed(list(enumerate(inputs[index]))):
-                        if reader.span < reader.slab:  # the other groups of the slab meet zeros
-                            mine = (reader.own_input // reader.span).equals(within // reader.span)
-                            pairs = [p.select(mine, pair, 0) for pair in pairs]
-                        for weights in levels[: 3 - term]:
-                            self._accumulate(dots, weights, pairs)
-                        if reader.adds_offsets:
-                            self._accumulate(totals, ones, pairs)
-                for factors, found in zip(coefficients, (dots, totals * 2), strict=False):
-                    for m, place in np.ndindex(2, 4):
-                        total = eight[m][place]
-                        p.emit("fma.rn.f32", total, found[m][place], factors[2 * m + place // 2], total)
+        inputs = functools.cache(self._inputs)
 
-    def _inputs(self, start: int) -> list[list[list[Register]]]:
-        """The thread's inputs of the slab at `start`, as `[8 rows][term][pair]`."""
+        @functools.cache
+        def levels(at: int) -> list[list[list[list[Register]]]]:
+            return list(map(fragments, reader.levels(at, 3 if self.wide else 1)))
+
+        def zeros(tiles: int) -> Sums:
+            return [[[p.copy(0) for _ in range(4)] for _ in range(tiles)] for _ in sums]
+
+        for within in range(0, run, reader.span):
+            dots = zeros(2)
+            totals = zeros(1)
+            for at, eight in itertools.product(range(start, start + run, reader.slab), range(len(sums))):
+                for term, pairs in reversed(list(enumerate(inputs(at, eight)))):
+                    if reader.span < reader.slab:  # the other groups of the slab meet zeros
+                        mine = (reader.own_input // reader.span).equals(within // reader.span)
+                        pairs = [p.select(mine, pair, 0) for pair in pairs]
+                    for weights in levels(at)[: 3 - term]:
+                        self._accumulate(dots[eight], weights, pairs)
+                    if reader.adds_offsets:
+                        self._accumulate(totals[eight], ones, pairs)
+            self._add_times(sums, dots, reader.singles(1, start + within))
+            if reader.adds_offsets:
+                self._add_times(sums, [tiles * 2 for tiles in totals], reader.singles(2, start + within))
+
+    def _add_times(self, sums: Sums, found: Sums, factors: list[Register]) -> None:
+        """Adds `found` to `sums`, each of the thread's four columns times its factor."""
+        for eight, m, place in np.ndindex(len(sums), 2, 4):
+            total = sums[eight][m][place]
+            self.p.emit("fma.rn.f32", total, found[eight][m][place], factors[2 * m + place // 2], total)
+
+    def _inputs(self, start: int, eight: int) -> list[list[Register]]:
+        """The thread's inputs of the slab at `start` in one set of eight rows, as `[term][pair]`."""
         words = self.reader.slab // 4 * self.size // 4
-        loaded = [
-            self.p.load("shared", At(self.stage + row, top + start * self.size), words)
-            for row, top in self.x_rows
-        ]
+        row, top = self.x_rows[eight]
+        loaded = self.p.load("shared", At(self.stage + row, top + start * self.size), words)
         if not self.wide:
-            return [[pairs] for pairs in loaded]
-        return [
-            list(map(list, zip(*map(bfloat16_terms, row[::2], row[1::2]), strict=True))) for row in loaded
-        ]
+            return [loaded]
+        return [list(term) for term in zip(*map(bfloat16_terms, loaded[::2], loaded[1::2]), strict=True)]
 
     def _accumulate(
         self, sums: list[list[Register]], weights: list[list[Any]], inputs: list[Register]

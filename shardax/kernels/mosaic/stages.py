@@ -85,9 +85,7 @@ class StageReader:
             self._own[1:] = self._first[1:]
         self.has_zeros = self.format.has_offsets and self.format.offsets_are_zeros
         self.adds_offsets = self.format.has_offsets and not self.has_zeros
-        # bfloat16 has the range for a scale to take over the boost, so that a pair needs one multiplication.
-        exact = not self.decoder.first or not (self.adds_offsets or math.log2(-self.decoder.first) % 1)
-        self._boosts_scales = half is BF16 and exact and not (self.has_zeros or self.decoder.has_nan)
+        self._boosts_scales = self._can_boost_scales()
 
     def turn_to(self, stage: Register) -> None:
         """Reads the stage at this address from now on."""
@@ -104,32 +102,46 @@ class StageReader:
         return [[self.decoder.levels(word, term, zero) for word, zero in columns] for term in range(terms)]
 
     def weights(self, input: int) -> list[list[Register]]:
-        """The pairs of weights over `weight_unit` in the slab at `input`, rounded, as `[column][pair]`."""
+        """The bfloat16 pairs of weights over `weight_unit` in the slab at `input`, as `[column][pair]`."""
+        assert self.half is BF16
         if self._boosts_scales:
             columns = list(map(self.decoder.terms[0], self._load(0, input, self._own)))
         else:
             (columns,) = self.levels(input)
         coefficients = self._coefficients(input - input % self.span)
         return [
-            [self.half.fma(pair, *its) for pair in pairs]
-            for pairs, its in zip(columns, coefficients, strict=True)
+            [BF16.fma(pair, *its) for pair in pairs] for pairs, its in zip(columns, coefficients, strict=True)
         ]
 
     @property
     def weight_unit(self) -> float:
-        """The factor that sums of `weights` lack."""
-        return 1 / _SHRINKING if self._boosts_scales else 1.0
+        """The factor that sums of `weights` lack. A scale that may be of any size is used as it is stored."""
+        return 1 / _SHRINKING if self._boosts_scales else float(self.decoder.magnification)
 
     def singles(self, part: int, input: int) -> list[Register]:
         """The four columns' scales (part 1) or offsets (part 2) at `input`, as float32."""
         return self._as_singles(*self._floats(part, input, self._first))
+
+    def _can_boost_scales(self) -> bool:
+        """Whether a scale can take over the decoder's boost, so that a pair needs only one multiplication."""
+        if self.has_zeros or self.decoder.has_nan:
+            return False
+        first = self.decoder.first
+        if first and (self.adds_offsets or math.log2(-first) % 1):  # the addend would be rounded
+            return False
+        # That takes half of bfloat16's range, so the scales and offsets must have a small one.
+        are_small = [part.dtype == np.float16 for part in self.parts[1:]]
+        if self.parts[1].dtype == np.uint8:
+            are_small[0] = isinstance(codebook_of(self.format.scale_levels or ()), E4M3Codes)
+        return all(are_small)
 
     def _read_zeros(self, input: int) -> Sequence[Register | None]:
         return self.decoder.negated_zeros(*self._load(2, input, self._own)) if self.has_zeros else [None] * 4
 
     def _read_coefficients(self, input: int) -> list[tuple[Register, ...]]:
         """For each column, the factor of a pair and perhaps its addend."""
-        decoder, shrinking = self.decoder, 1 / self.weight_unit
+        decoder = self.decoder
+        shrinking = 1 / self.weight_unit
         boosts = decoder.boosts if self._boosts_scales else (1, 1)
         scales = self._twice(1, input, [boost * decoder.magnification * shrinking for boost in boosts])
         if self.adds_offsets:
@@ -139,25 +151,18 @@ class StageReader:
         return [(scale,) for scale in scales]
 
     def _twice(self, part: int, input: int, factors: list[float]) -> list[Register]:
-        """For each column, a pair of its scale or offset times the two `factors`."""
-        (values, given, lacking), half = self._floats(part, input, self._own), self.half
+        """For each column, a bfloat16 pair of its scale or offset times the two `factors`."""
+        pairs, given, lacking = self._floats(part, input, self._own)
         first, second = (factor * lacking for factor in factors)
-        if given is not half:
-            early = 1 if half is BF16 else first  # float16 might not hold the number before the factor
-            singles = self._as_singles(values, given, early)
-            values, first, second = (
-                [half.pack(*singles[:2]), half.pack(*singles[2:])],
-                first / early,
-                second / early,
-            )
-        if first == second:
-            return [
-                twice
-                for pair in values
-                for twice in half.each_twice(pair if first == 1 else half.fma(pair, first))
-            ]
-        both = self.p.copy(half.bits(first, second))
-        return [half.fma(twice, both) for pair in values for twice in half.each_twice(pair)]
+        if given is not BF16:
+            singles = self._as_singles(pairs, given, 1)
+            pairs = [BF16.pack(*singles[:2]), BF16.pack(*singles[2:])]
+        if first != second:
+            both = self.p.copy(BF16.bits(first, second))
+            return [BF16.fma(twice, both) for pair in pairs for twice in BF16.each_twice(pair)]
+        if first != 1:
+            pairs = [BF16.fma(pair, first) for pair in pairs]
+        return [twice for pair in pairs for twice in BF16.each_twice(pair)]
 
     def _floats(
         self, part: int, input: int, places: list[Register]

@@ -67,7 +67,8 @@ class TokenAttention:
         softmax = _RunningSoftmax(self, thread % 32, own_heads, ring, part * _MOST_FEATURES)
 
         # Lanes run on together even without a tile of their own, and then store nothing.
-        with p.loop(0, (used + (_TILE * self.splits - 1)) // (_TILE * self.splits)) as turn:
+        turns = (used + (_TILE * self.splits - 1)) // (_TILE * self.splits)
+        with p.when(used > 0), p.loop(0, turns) as turn:  # an empty ring has no slot that could be read
             softmax.add((turn * self.splits + split) * _TILE, used)
         for index, (head, place) in enumerate(zip(own_heads, within, strict=True)):
             stored = (place < group) & (split * _TILE < used)

@@ -20,6 +20,7 @@ def random_packed(
     format: Format,
     dtype: DTypeLike = ml_dtypes.bfloat16,
     *,
+    offset_dtype: DTypeLike | None = None,
     order: bool = False,
     divisor: bool = False,
     seed: int = 0,
@@ -43,7 +44,7 @@ def random_packed(
         if not format.scales_are_bytes:
             parts["scales"] *= random.choice(np.array([-1, 1], dtype), grouped)
         middle = _factors(parts["scales"], format) * levels
-        parts["offsets"] = (middle * random.uniform(-0.6, -0.4, grouped)).astype(dtype)
+        parts["offsets"] = (middle * random.uniform(-0.6, -0.4, grouped)).astype(offset_dtype or dtype)
     if order:
         parts["order"] = random.random((*leading, inputs)).argsort().astype(np.int32)
     if divisor:

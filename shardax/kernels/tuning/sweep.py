@@ -19,12 +19,14 @@ import numpy as np
 from shardax.errors import BackendError
 from shardax.kernels.dispatch import choose
 from shardax.kernels.matmul import matmul
+from shardax.kernels.mosaic.launcher import launch
 from shardax.kernels.mosaic.limits import codes_of, fitted, obstacle
 from shardax.kernels.problems import Choice, Problem, Tiles
 from shardax.kernels.table import TableRow
 from shardax.kernels.tuning.samples import random_packed, relative_error, tolerance
 from shardax.quant.dense_values import dequantize
 from shardax.quant.formats import Format
+from shardax.quant.local_weight import local_weight
 from shardax.quant.packed import PackedArray
 
 _ROTATED_BYTES = 1 << 29  # several times any GPU's cache
@@ -74,7 +76,14 @@ def choice_seconds(problem: Problem, choice: Choice, dry: bool) -> float:
     """The time of the product by `choice`. Raises `BackendError` if its result is wrong."""
     x, w = _operands(problem)
     expected = np.asarray(matmul(x.astype(jnp.float32), w, implementation="reference"))
-    seconds, y = _timed(functools.partial(matmul, implementation=choice), x, w, dry)
+
+    def product(x: jax.Array, w: PackedArray) -> jax.Array:
+        if choice.tiles is None:
+            return matmul(x, w, implementation=choice)
+        # `matmul` would check the kernel in a process of its own, and this is one already.
+        return launch(choice, x, [local_weight(w)], None, dtype=x.dtype)[0]
+
+    seconds, y = _timed(product, x, w, dry)
     if (found := relative_error(y, expected)) > tolerance(x.dtype):
         raise BackendError(f"the result is wrong by {found:.1e}")
     return seconds

@@ -7,17 +7,17 @@
 Every loop has a length that is known when it is compiled, so the host never waits for the device.
 """
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 
 from shardax.kernels.expert_tiles import expert_of_each_row, only_routed
 from shardax.kernels.xla.dense import dense_product
 from shardax.kernels.xla.panels import side_by_side
 from shardax.quant.local_weight import LocalWeight
-from shardax.quant.values import grouped_values
+from shardax.quant.values import grouped_values, multipliers
 
 PANEL_VALUES = 1 << 25
 
@@ -38,15 +38,31 @@ def reduced_product(x: jax.Array, weight: LocalWeight, bounds: jax.Array | None)
     return y if bounds is None else only_routed(y, bounds)
 
 
-def panel_product(x: jax.Array, weight: LocalWeight, *, transposed: bool, dtype: Any) -> jax.Array:
+def panel_product(x: jax.Array, weight: LocalWeight, *, transposed: bool, dtype: DTypeLike) -> jax.Array:
     """`x` `[rows, in]` times `weight`, or `x` `[rows, out]` times its transpose, in `dtype`."""
     # Decoding depends on the weight alone, so XLA might otherwise do it for every layer ahead of time.
     x, weight = lax.optimization_barrier((x, weight))
 
+    def multiply(x: jax.Array, dense: jax.Array, dtype: DTypeLike) -> jax.Array:
+        dense = lax.optimization_barrier(dense.astype(x.dtype))
+        return dense_product(x, dense, transposed=transposed, on_cpu=False, dtype=dtype)
+
     def product(x: jax.Array, panel: LocalWeight) -> jax.Array:
-        dense = grouped_values(panel).astype(x.dtype).reshape(panel.inputs, panel.outputs)
-        return dense_product(
-            x, lax.optimization_barrier(dense), transposed=transposed, on_cpu=False, dtype=dtype
-        )
+        dense = grouped_values(panel).reshape(panel.inputs, panel.outputs)
+        if x.dtype != jnp.float16:
+            return multiply(x, dense, dtype)
+        unit = _float16_unit(panel)
+        return (multiply(x, dense / unit, jnp.float32) * unit).astype(dtype)
 
     return side_by_side(product, x, weight, PANEL_VALUES, transposed=transposed, dtype=dtype)
+
+
+def _float16_unit(weight: LocalWeight) -> jax.Array:
+    """Returns the power of two in which all weights are below 2**15, as a scale may lie far outside float16."""
+    format = weight.format
+    level = np.nanmax(np.abs(np.array(format.levels, np.float32)))
+    scales = jnp.abs(multipliers(weight.scales, format))
+    offsets = 0 if weight.offsets is None else jnp.abs(weight.offsets.astype(jnp.float32))
+    bounds = (level + offsets) * scales if format.offsets_are_zeros else level * scales + offsets
+    _, exponent = jnp.frexp(jnp.nan_to_num(bounds).max())
+    return jnp.ldexp(jnp.float32(1), jnp.maximum(exponent - 15, -126))

@@ -1,0 +1,29 @@
+"""Warning that an accelerator has to take a slower path."""
+
+import inspect
+import os
+import traceback
+import warnings
+from pathlib import Path
+
+from shardax.errors import ShardaxWarning
+
+_announced: set[str] = set()
+
+
+def announce(what: str, cause: str, remedy: str) -> None:
+    """Warns that `what` happens, once for each `cause`."""
+    if cause in _announced:
+        return
+    _announced.add(cause)
+    warnings.warn(f"{what}: {cause}. {remedy}".strip(), ShardaxWarning, stacklevel=_callers_level())
+
+
+def _callers_level() -> int:
+    """Returns the `stacklevel` of the first frame outside shardax."""
+    package = f"{Path(__file__).parents[1]}{os.sep}"
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    outside = (
+        level for level, frame in enumerate(frames) if not frame.f_code.co_filename.startswith(package)
+    )
+    return next(outside, 1)
