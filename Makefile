@@ -12,8 +12,11 @@ CHOSEN = $(or $(PYTHON),$(shell sh tools/find-python.sh))
 
 .PHONY: demo test test-slow test-all test-oldest test-extended test-s3 test-peers test-sass test-wheel lint bench bench-full-size notebooks cuda-venv clean FORCE
 
-demo: $(VENV)/.installed
-	@$(BIN)/python examples/demo.py configs/demo.toml
+# A machine with an NVIDIA GPU gets an environment with CUDA for the demo.
+DEMO = $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),.venv-gpu,$(VENV))
+demo:
+	@$(MAKE) -s VENV=$(DEMO) $(if $(filter .venv-gpu,$(DEMO)),PINS="jax[cuda13]") $(DEMO)/.installed
+	@$(DEMO)/bin/python examples/demo.py configs/demo.toml
 
 test: $(VENV)/.installed
 	$(PYTEST) -m "not slow and not peers and not sass and not s3 and not extended" $(TESTS)

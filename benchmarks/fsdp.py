@@ -1,5 +1,7 @@
 """A training step in flat shards beside plain `NamedSharding` FSDP, and the bytes per device of both."""
 
+import functools
+import itertools
 import math
 import statistics
 import time
@@ -8,76 +10,108 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from flax import nnx
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import shardax as sx
+from shardax.sizing.traffic import traffic_of
 
-WORLD, DEPTH, HIDDEN, WIDE = 4, 4, 576, 1536
+WORLD, DEPTH, HIDDEN, WIDE, VOCAB = 4, 4, 576, 1536, 4096
 ROUNDS = 9
-TX = optax.adamw(1e-3)
+LLAMA = {"model_type": "llama", "vocab_size": VOCAB, "hidden_size": HIDDEN, "intermediate_size": WIDE}
+LLAMA |= {"num_hidden_layers": DEPTH, "num_attention_heads": 9, "num_key_value_heads": 3}
 
 
-def block(weights, x):
-    normed = x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + 1e-6) * weights["gain"]
-    return x + (jax.nn.silu(normed @ weights["gate"]) * (normed @ weights["up"])) @ weights["down"]
+class Block(nnx.Module):
+    def __init__(self, rngs):
+        self.norm = nnx.RMSNorm(HIDDEN, rngs=rngs)
+        self.gate = nnx.Linear(HIDDEN, WIDE, use_bias=False, rngs=rngs)
+        self.up = nnx.Linear(HIDDEN, WIDE, use_bias=False, rngs=rngs)
+        self.down = nnx.Linear(WIDE, HIDDEN, use_bias=False, rngs=rngs)
+
+    def __call__(self, x):
+        normed = self.norm(x)
+        return x + self.down(jax.nn.silu(self.gate(normed)) * self.up(normed))
 
 
-def loss(layers, x, constrain=lambda x: x):
-    for weights in layers:
-        x = constrain(block(weights, x))
-    return (x**2).mean()
+def own_layers(tokens):
+    """Returns a model of stock layers, a batch of so many tokens, and a loss that takes a constraint for activations."""
+
+    def loss(blocks, x, constrain):
+        for block in blocks:
+            x = constrain(block(x))
+        return (x**2).mean()
+
+    rngs = nnx.Rngs(0)
+    x = np.random.default_rng(0).normal(size=(tokens, HIDDEN)).astype(np.float32)
+    return nnx.List([Block(rngs) for _ in range(DEPTH)]), x, loss
 
 
-def stepper(gradients, params, x):
-    """A function that takes one more step and returns its loss."""
+def decoder(tokens):
+    """Returns the same for the built-in decoder."""
 
-    @jax.jit(donate_argnums=0)
-    def step(state, x):
-        params, moments = state
-        value, grads = gradients(params, x)
-        updates, moments = TX.update(grads, moments, params)
-        return (optax.apply_updates(params, updates), moments), value
+    def loss(model, ids, constrain):
+        return -sx.log_probs(model.lm_head, constrain(model.hidden_states(ids)), ids).mean()
 
-    state = (params, TX.init(params))
+    return (
+        sx.models.create(LLAMA),
+        np.random.default_rng(0).integers(VOCAB, size=(2 * WORLD, tokens // 2 // WORLD)),
+        loss,
+    )
+
+
+def stepper(gradients, model, batch):
+    """Returns a function that takes one more step and gives its loss, and the step's bytes in each collective."""
+
+    def step(model, optimizer, batch):
+        value, grads = gradients(model, batch)
+        optimizer.update(model, grads)
+        return model, optimizer, value
+
+    state = sx.shard(
+        (model, nnx.Optimizer(model, optax.adamw(1e-3), wrt=nnx.Param)), None, mesh=batch.sharding.mesh
+    )
+    compiled = jax.jit(step, donate_argnums=(0, 1)).lower(*state, batch).compile()
 
     def advance():
         nonlocal state
-        state, value = jax.block_until_ready(step(state, x))
+        *state, value = jax.block_until_ready(compiled(*state, batch))
         return float(value)
 
-    return advance
+    return advance, traffic_of(compiled.as_text(), WORLD).sent
 
 
-def step_times(mesh, rows):
-    random = np.random.default_rng(0)
-    shapes = {"gain": (HIDDEN,), "gate": (HIDDEN, WIDE), "up": (HIDDEN, WIDE), "down": (WIDE, HIDDEN)}
-    layers = [
-        {name: random.normal(0, 0.02, shape).astype(np.float32) for name, shape in shapes.items()}
-        for _ in range(DEPTH)
-    ]
+def compare(build, mesh, tokens):
     split = NamedSharding(mesh, P("fsdp"))
-    x = jax.device_put(random.normal(size=(rows, HIDDEN)).astype(np.float32), split)
+    model, batch, loss = build(tokens)
+    batch = jax.device_put(batch, split)
 
-    def plain(params, x):
-        value, grads = jax.value_and_grad(loss)(
-            params, x, lambda x: jax.lax.with_sharding_constraint(x, split)
-        )
-        return value, jax.lax.with_sharding_constraint(grads, split)
+    def constrain(tree):
+        return jax.lax.with_sharding_constraint(tree, split)
 
+    def stock(model, batch):
+        value, grads = jax.value_and_grad(loss)(model, batch, constrain)
+        return value, constrain(nnx.state(grads))
+
+    flat = sx.value_and_grad(functools.partial(loss, constrain=lambda x: x))
     steps = {
-        "plain": stepper(plain, sx.shard(layers, split), x),
-        "flat": stepper(sx.value_and_grad(loss), sx.shard(layers, sx.Flat("fsdp"), mesh=mesh), x),
+        "NamedSharding": stepper(stock, sx.shard(model, split), batch),
+        "flat": stepper(flat, sx.shard(model, sx.Flat("fsdp"), mesh=mesh), batch),
     }
     for _ in range(3):
-        np.testing.assert_allclose(steps["flat"](), steps["plain"](), rtol=1e-4)
+        np.testing.assert_allclose(steps["flat"][0](), steps["NamedSharding"][0](), rtol=1e-4)
     times = {name: [] for name in steps}
     for _ in range(ROUNDS):
-        for name, advance in steps.items():
+        for name, (advance, _) in steps.items():
             start = time.perf_counter()
             advance()
             times[name].append(time.perf_counter() - start)
-    return {name: statistics.median(seconds) for name, seconds in times.items()}
+    medians = {name: statistics.median(seconds) for name, seconds in times.items()}
+    print(f"  {build.__name__}, {tokens} tokens: ratio {medians['flat'] / medians['NamedSharding']:.2f}")
+    for name, (_, sent) in steps.items():
+        traffic = ", ".join(f"{kind} {nbytes / 1e6:.1f} MB" for kind, nbytes in sorted(sent.items()))
+        print(f"    {name}: {1e3 * medians[name]:.0f} ms; {traffic}")
 
 
 def decoder_shapes(vocab, hidden, layers, key_value, wide, experts=()):
@@ -98,20 +132,19 @@ def bytes_per_device(shapes, world):
             for shape in shapes
         )
 
-    return plain(slice(1)), plain(slice(None)), sum(4 * array.placement.shard_length for array in flat)
+    return (
+        plain(slice(1)),
+        plain(slice(None)),
+        sum(4 * math.prod(a.sharding.shard_shape(a.shape)) for a in jax.tree.leaves(flat)),
+    )
 
 
 def main():
     jax.config.update("jax_num_cpu_devices", WORLD)
     mesh = Mesh(np.array(jax.devices()[:WORLD]), ("fsdp",))
-    print(f"AdamW step, {DEPTH} gated MLPs of {HIDDEN}x{WIDE}, {mesh.size} x {jax.devices()[0].device_kind}")
-    for rows in (256, 2048):
-        times = step_times(mesh, rows)
-        print(
-            f"  {rows:4} rows: NamedSharding {1e3 * times['plain']:.0f} ms, "
-            f"flat {1e3 * times['flat']:.0f} ms, "
-            f"ratio {times['flat'] / times['plain']:.2f}"
-        )
+    print(f"AdamW step, {DEPTH} layers of {HIDDEN}x{WIDE}, {mesh.size} x {jax.devices()[0].device_kind}")
+    for build, tokens in itertools.product((own_layers, decoder), (256, 2048)):
+        compare(build, mesh, tokens)
     granite, smol = (
         decoder_shapes(49155, 1024, 24, 512, 512, (32,)),
         decoder_shapes(49152, 576, 30, 192, 1536),

@@ -68,11 +68,9 @@ def stock(build, recompute, mesh):
     return temporaries(step, sx.shard(model, split), HIDDEN, mesh)
 
 
-def flat(build, recompute, mesh, whole_batch):
+def flat(build, recompute, mesh):
     model, run = build(HIDDEN - 1, WIDE - 1, recompute)  # which stock sharding cannot split
-    step = sx.value_and_grad(
-        lambda model, x: (run(model, x, lambda x: x) ** 2).mean(), whole_batch=whole_batch
-    )
+    step = sx.value_and_grad(lambda model, x: (run(model, x, lambda x: x) ** 2).mean())
     return temporaries(step, sx.shard(model, sx.Flat("fsdp", keep=1), mesh=mesh), HIDDEN - 1, mesh)
 
 
@@ -85,11 +83,10 @@ def main():
     for name, build in (("linen.scan", linen_model), ("nnx.scan", nnx_model)):
         for recompute in (False, True):
             theirs = stock(build, recompute, mesh)
-            ours, whole = (flat(build, recompute, mesh, whole_batch) for whole_batch in (False, True))
+            ours = flat(build, recompute, mesh)
             print(
                 f"  {name}{' with remat' * recompute}: stock {theirs / 1e6:.0f} MB, "
-                f"flat {ours / 1e6:.0f} MB, ratio {ours / theirs:.2f}, "
-                f"whole batch {whole / 1e6:.0f} MB, ratio {whole / theirs:.2f}"
+                f"flat {ours / 1e6:.0f} MB, ratio {ours / theirs:.2f}"
             )
 
 

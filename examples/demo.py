@@ -1,6 +1,7 @@
 """Plans, loads, trains, saves, restores, quantizes and runs a language model: `make demo`."""
 
 import ctypes
+import functools
 import gc
 import hashlib
 import json
@@ -13,6 +14,7 @@ from typing import Any
 
 import huggingface_hub.utils
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import orbax.checkpoint as ocp
@@ -35,9 +37,8 @@ def train_step(model: sx.models.Decoder, optimizer: nnx.Optimizer, rows: jax.Arr
 
 
 def mesh_of(size: int) -> Mesh:
-    """Accelerators if there are enough of them, and otherwise simulated CPU devices."""
-    devices = jax.devices() if jax.device_count() >= size else jax.devices("cpu")
-    return Mesh(np.array(devices[:size]), ("fsdp",))
+    """Returns a mesh of up to `size` accelerators, or of simulated CPU devices if there are none."""
+    return Mesh(np.array(jax.devices()[:size]), ("fsdp",))
 
 
 def write_tiny_model(config: Path, folder: Path) -> Path:
@@ -61,7 +62,7 @@ def tidy_host_memory(state: Any) -> None:
     They only borrow the buffers that a restore has filled, so a step could not update those in place.
     """
     for variable in jax.tree.leaves(state, is_leaf=lambda x: isinstance(x, nnx.Variable)):
-        variable.set_raw_value(variable.get_raw_value().copy().block_until_ready())
+        variable.set_raw_value(jax.block_until_ready(jax.tree.map(jnp.copy, variable.get_raw_value())))
     gc.collect()
     if sys.platform == "linux":
         ctypes.CDLL(None).malloc_trim(0)  # glibc would keep the pages of what was freed
@@ -90,20 +91,24 @@ def main(settings_file: Path, scratch: Path) -> None:
     print(f"   Bytes for each device: {', '.join(f'{nbytes:,}' for nbytes in plan.device_bytes)}")
 
     model = plan.load(progress=True)
-    print(f"2. Loaded {checkpoint.bytes_read:,} bytes into flat shards on {mesh.size} devices.")
+    print(
+        f"2. Loaded {checkpoint.bytes_read:,} bytes into flat shards on {mesh.size} x {jax.devices()[0].device_kind}."
+    )
 
     text = (settings_file.parent / train["text"]).read_text(encoding="utf-8-sig")
     rows = np.resize(np.array(tokenizer.encode(text).ids, np.int32), (train["rows"], train["tokens"]))
-    tx = optax.adamw(learning_rate)
-    optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
+    matrices = functools.partial(jax.tree.map, lambda weight: weight.ndim > 1)
+    optimizer = nnx.Optimizer(model, sx.optimizer(optax.adamw(learning_rate, mask=matrices)), wrt=nnx.Param)
     state = sx.shard({"model": model, "optimizer": optimizer}, sx.Flat("fsdp"), mesh=mesh)
     losses = [float(train_step(state["model"], state["optimizer"], rows)) for _ in range(train["steps"])]
     print(f"3. AdamW losses: {', '.join(f'{loss:.3f}' for loss in losses)}")
     print(f"   Each layer was gathered alone and recomputed. Attention: {model.explain_attention()}")
 
     sx.save(scratch / "state", state)
-    saved, ragged = digests(state), sx.Ragged("fsdp", units)
-    args = sx.restore_args(state, mesh=mesh_of(len(units)), layouts=ragged)
+    saved = digests(state)
+    other_mesh = mesh_of(len(units))
+    ragged = sx.Ragged("fsdp", units[: other_mesh.size])
+    args = sx.restore_args(state, mesh=other_mesh, layouts=ragged)
     del model, optimizer, state  # as when a job has ended
     resumed = sx.attach(ocp.PyTreeCheckpointer().restore(scratch / "state", restore_args=args), args)
     if digests(resumed) != saved:

@@ -32,10 +32,13 @@ PROCESS_AXIS = "process"
 
 _MESSAGE_BYTES = 1024
 _FAILED = "!"
+_EXCHANGE_SECONDS = 1800
+_KEPT_EXCHANGES = 256  # another thread of a slow process may still be reading one of these
 _BACKGROUND_SECONDS = 3600  # Orbax's own time limit ends the wait before this one
 
 _is_together = contextvars.ContextVar("is_together", default=False)
 _meetings, _verdicts = itertools.count(), itertools.count()
+_exchanges = {True: itertools.count(), False: itertools.count()}
 
 
 @contextlib.contextmanager
@@ -132,6 +135,41 @@ def uninterrupted() -> Iterator[None]:
         was_pressed = signal.signal(signal.SIGINT, usual) is usual
     if was_pressed:
         raise KeyboardInterrupt
+
+
+def first_difference(checksums: Sequence[int]) -> int | None:
+    """Returns the first position at which the processes' lists differ, if any. Every process must call it."""
+    barrier()
+    shortest, *_, longest = sorted(from_each_process(np.array(len(checksums), np.int32)))
+    found = from_each_process(np.array(checksums[:shortest], np.uint32))
+    different = np.flatnonzero((found != found[0]).any(axis=0))
+    if different.size:
+        return int(different[0])
+    return None if shortest == longest else int(shortest) - 1
+
+
+def exchange(text: str) -> list[str]:
+    """Returns each process's `text`, without waiting for any device. Every process must call it.
+
+    The main thread's calls are paired in their order, and so are those of the others, such as a loader's.
+    """
+    from orbax.checkpoint import multihost  # slow to import, and the public way to the coordination service
+
+    is_main = threading.current_thread() is threading.main_thread()
+    number = next(_exchanges[is_main])
+    folder = f"shardax/exchange/{is_main}/{number}"
+    client = multihost.get_jax_distributed_client()
+    client.key_value_set(f"{folder}/{jax.process_index()}", text)
+    if not _meet(folder, _EXCHANGE_SECONDS):
+        raise ShardaxError(
+            f"Not every process made this call within {_EXCHANGE_SECONDS} seconds. All must make it."
+        )
+    texts = {int(key.rpartition("/")[2]): value for key, value in client.key_value_dir_get(folder)}
+    if number >= _KEPT_EXCHANGES:
+        client.key_value_delete(
+            f"shardax/exchange/{is_main}/{number - _KEPT_EXCHANGES}/{jax.process_index()}"
+        )
+    return [texts[process] for process in range(jax.process_count())]
 
 
 def spans_processes(mesh: Any) -> bool:

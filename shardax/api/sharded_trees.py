@@ -1,4 +1,4 @@
-"""`shard` and `init`, which also tell an `sx.optimizer` in the new tree how its model now lies."""
+"""`shard` and `init`, which also wrap the optimizers in the new tree that need it."""
 
 import dataclasses
 import functools
@@ -17,13 +17,14 @@ from shardax.layouts.ambient_mesh import is_tracing, without_mesh
 from shardax.layouts.device_casts import cast
 from shardax.layouts.flat_array import placement_of
 from shardax.layouts.globs import warn_of_unmatched_layouts
+from shardax.layouts.host_copies import check_same_on_all_hosts
 from shardax.layouts.kinds import Layouts
 from shardax.layouts.targets import AnyMesh, is_abstract, targets_of
 from shardax.layouts.trees import Leaf, flatten
 from shardax.nn.matrices import Matrix
 from shardax.nn.selection import Chosen, Formats
 from shardax.quant.packed import PackedArray
-from shardax.training.optimizers import rebind_optimizers
+from shardax.training.optimizers import wrap_optimizers
 
 Tree = TypeVar("Tree")
 
@@ -60,16 +61,14 @@ def shard(
         moved = _converted(tree, layouts, mesh, float_dtype(dtype), quantize)
     if isinstance(layouts, Mapping):
         warn_of_unmatched_layouts(flatten(tree)[0], layouts)
-    rebind_optimizers(moved)
-    return moved
+    return wrap_optimizers(moved)
 
 
 @functools.wraps(tree_moves.init, assigned=("__doc__",))
 def init(make: Callable[[], Tree], layouts: Layouts, *, mesh: Mesh | None = None) -> Tree:
     tree = tree_moves.init(make, layouts, mesh=mesh)
     warn_of_unmatched_layouts(flatten(tree)[0], layouts)
-    rebind_optimizers(tree)
-    return tree
+    return wrap_optimizers(tree)
 
 
 def _converted(
@@ -78,8 +77,10 @@ def _converted(
     leaves, rebuild = flatten(tree)
     like = rebuild([_in_dtype(leaf, jax.tree.map(_shape_of, leaf.value), dtype) for leaf in leaves])
     results, rebuild = flatten(like if formats is None else packed_trees.quantize(like, formats))
+    targets = targets_of(results, layouts, mesh)
+    check_same_on_all_hosts(leaves, targets)
     values = []
-    for leaf, result, target in zip(leaves, results, targets_of(results, layouts, mesh), strict=True):
+    for leaf, result, target in zip(leaves, results, targets, strict=True):
         with without_mesh():
             source = dataclasses.replace(leaf, value=_in_dtype(leaf, leaf.value, dtype))
             if isinstance(result.value, PackedArray) and not isinstance(leaf.value, PackedArray):

@@ -29,6 +29,21 @@ def ambient_mesh() -> Mesh | AbstractMesh | None:
     return abstract if is_tracing() or jax.sharding.get_mesh().empty else jax.sharding.get_mesh()
 
 
+def mesh_as_set(mesh: Mesh | AbstractMesh) -> Mesh | AbstractMesh:
+    """Returns `mesh`, or the form of it with other kinds of axes that is set while a function is traced."""
+    ambient = jax.sharding.get_abstract_mesh()
+    is_other_form = ambient.shape_tuple == mesh.shape_tuple and ambient.axis_types != mesh.axis_types
+    return ambient if is_other_form else mesh
+
+
+def on_mesh_as_set(array: jax.Array) -> jax.Array:
+    """Returns an array of an Explicit mesh with the type that it needs while the Auto form of that is set."""
+    mesh = jax.typeof(array).sharding.mesh
+    if not mesh.explicit_axes or mesh_as_set(mesh).explicit_axes:
+        return array
+    return jax.sharding.reshard(array, jax.P())
+
+
 def without_mesh() -> contextlib.AbstractContextManager[Any]:
     """A context in which arrays are computed on wherever they lie, whatever mesh is set outside it."""
     return contextlib.nullcontext() if is_tracing() else jax.set_mesh(None)

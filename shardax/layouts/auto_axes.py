@@ -4,6 +4,7 @@ Explicit axes would want each such step spelled out, so they are handed to the c
 """
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,16 +14,22 @@ from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 from shardax.layouts.tree_moves import for_computing
 
 
-def with_auto_axes(function: Callable[..., Any], rows: Any, *arguments: Any) -> tuple[Any, Any]:
-    """`function(rows, *arguments)`, with the arguments gathered.
+def with_auto_axes(function: Callable[..., Any], rows: Any, *arguments: Any) -> Any:
+    """Returns `function(rows, *arguments)`, with the arguments gathered.
 
-    It returns two trees. The arrays of the first are split along their first axis as `rows` is, and
-    those of the second are replicated.
+    Its arrays are split along their first axis as `rows` is.
     """
-    types = (jax.typeof(leaf) for leaf in jax.tree.leaves((rows, arguments)))
-    meshes = [jax.sharding.get_abstract_mesh(), *(found.sharding.mesh for found in types)]
+    return _call(function, explicit_mesh_of((rows, arguments)), rows, *arguments)
+
+
+def explicit_mesh_of(tree: Any) -> AbstractMesh | None:
+    """Returns the mesh that is set, or else that of the arrays in `tree`, if it has Explicit axes."""
+    arrays = (leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array))
+    meshes = itertools.chain(
+        [jax.sharding.get_abstract_mesh()], (jax.typeof(a).sharding.mesh for a in arrays)
+    )
     mesh = next((mesh for mesh in meshes if not mesh.empty), None)
-    return _call(function, mesh if mesh is not None and mesh.explicit_axes else None, rows, *arguments)
+    return mesh if mesh is not None and mesh.explicit_axes else None
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -31,7 +38,7 @@ def _call(function: Callable[..., Any], mesh: AbstractMesh | None, rows: Any, *a
     if mesh is None:
         return function(rows, *arguments)
     split = PartitionSpec(*tuple(jax.typeof(rows).sharding.spec)[:1])
-    results = NamedSharding(mesh, split), NamedSharding(mesh, PartitionSpec())
+    results = NamedSharding(mesh, split)
     with jax.sharding.use_abstract_mesh(mesh):
         return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=results)(
             rows, *arguments

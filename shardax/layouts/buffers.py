@@ -33,7 +33,7 @@ def local_buffers(placement: Placement, ranks: Sequence[int], dtype: Any) -> lis
     nbytes = math.prod(placement.local_shape) * np.dtype(dtype).itemsize
     rows = aligned_empty((len(ranks), nbytes + -nbytes % _ALIGNMENT), np.uint8)
     found = [row[:nbytes].view(dtype).reshape(placement.local_shape) for row in rows]
-    for rank, buffer in zip(ranks, found, strict=True) if placement.flat else ():
+    for rank, buffer in zip(ranks, found, strict=True) if placement.is_padded else ():
         interval = placement.shard_id(rank)[-1]
         buffer[..., placement.cuts[interval + 1] - placement.cuts[interval] :].view(np.uint8).fill(0)
     return found

@@ -2,8 +2,9 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 import jax
 import jax.numpy as jnp
@@ -11,22 +12,24 @@ import numpy as np
 import treescope
 from jax.sharding import NamedSharding
 
-from shardax.errors import LayoutError
+from shardax.errors import LayoutError, TrainingError
 from shardax.geometry.box import Shape
 from shardax.layouts.host_memory import is_on_host
-from shardax.layouts.placement import Placement
+from shardax.layouts.kinds import Flat
+from shardax.layouts.placement import Placement, splits_of
 from shardax.shown import Shown
 
 HOW_TO_CALL = "Call the model inside sx.value_and_grad or sx.evaluate, or call sx.unshard(model)."
+WRAP = "Wrap the optimizer, as in sx.optimizer(optax.adamw(1e-3)), so that it sees logical shapes."
 
 
 @jax.tree_util.register_pytree_with_keys_class
 @dataclass(frozen=True, eq=False, repr=False)
 class FlatArray(Shown):
-    """A flat or ragged parameter in a plain pytree: a node whose one leaf is the padded `buffer`.
+    """A padded or ragged parameter: a pytree node whose one leaf is the `buffer` of all devices' shards.
 
-    `shape` is the logical shape, and `shardax.unshard` gives the logical values. An NNX Variable
-    holds the bare buffer instead, with the placement in its metadata.
+    `shape` is the logical shape, and `shardax.unshard` gives the logical values. Where the devices divide
+    a parameter's rows, a tree holds an ordinary array in its place.
     """
 
     buffer: Any
@@ -44,7 +47,8 @@ class FlatArray(Shown):
             return placement
         if not isinstance(self.buffer, jax.core.Tracer):
             placement = placement.in_memory(is_on_host(self.buffer))
-        return placement.with_leading(tuple(self.buffer.shape[: -1 - len(placement.tiled_axes)]))
+        flattened = len(placement.buffer_shape) - placement.keep
+        return placement.with_leading(tuple(self.buffer.shape[: len(self.buffer.shape) - flattened]))
 
     @property
     def shape(self) -> Shape:
@@ -61,6 +65,11 @@ class FlatArray(Shown):
         """The dtype of the values."""
         return self.buffer.dtype
 
+    @property
+    def addressable_shards(self) -> Sequence[jax.Shard]:
+        """This process's shards of the buffer, with their padding."""
+        return self.buffer.addressable_shards
+
     def __repr__(self) -> str:
         if not hasattr(self.buffer, "dtype"):
             return f"FlatArray({self.buffer!r}, {self._placement})"
@@ -70,7 +79,40 @@ class FlatArray(Shown):
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise LayoutError(f"{self!r} is in flat shards, which no layer can compute with. {HOW_TO_CALL}")
 
-    __array__ = __jax_array__ = __getitem__ = __matmul__ = __rmatmul__ = __mul__ = __rmul__ = _refuse
+    __array__ = __jax_array__ = __matmul__ = __rmatmul__ = astype = reshape = transpose = _refuse
+
+    # Scaling, and sums of arrays in one layout, are right on the buffers. A moving average needs them.
+
+    def __mul__(self, factor: Any) -> Self:
+        is_number = not isinstance(factor, FlatArray) and np.ndim(factor) == 0
+        return type(self)(self.buffer * factor, self._placement) if is_number else self._refuse()
+
+    def __add__(self, other: object) -> Self:
+        return type(self)(self.buffer + self._buffer_of(other), self._placement)
+
+    def __sub__(self, other: object) -> Self:
+        return type(self)(self.buffer - self._buffer_of(other), self._placement)
+
+    __rmul__, __radd__, __rsub__ = __mul__, _refuse, _refuse
+
+    def __setitem__(self, index: object, other: object) -> None:
+        """Takes the values of an array in the same layout, for `variable[...] = other`."""
+        buffer = self._buffer_of(other) if index is ... else self._refuse()
+        object.__setattr__(self, "buffer", buffer.astype(self.dtype))
+
+    def _buffer_of(self, other: object) -> Any:
+        is_alike = isinstance(other, FlatArray) and other._placement == self._placement
+        return other.buffer if is_alike else self._refuse()  # type: ignore[attr-defined]
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __getitem__(self, index: object) -> "FlatArray":
+        """Returns itself for `[...]`, which is how NNX reads a Variable, and refuses any other index."""
+        return self if index is ... else self._refuse()
 
     def __treescope_repr__(self, path: str | None, subtree_renderer: Any) -> Any:
         fields = {"shape": self._placement.shape, "layout": self._placement.flat, "buffer": self.buffer}
@@ -81,7 +123,24 @@ class FlatArray(Shown):
 
     @classmethod
     def tree_unflatten(cls, placement: Placement, children: Any) -> "FlatArray":
+        # A mask, muon and adafactor leave marks of their own on a leaf, by the shape of its buffer.
+        if type(children[0]).__module__.startswith("optax."):
+            raise TrainingError(f"optax has taken the padded buffer of {placement} for the parameter. {WRAP}")
         return cls(children[0], placement)
+
+
+class _NamingTheCure(type):
+    def __repr__(cls) -> str:
+        return f"<the gradient of a padded or ragged parameter. {WRAP}>"
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class FlatGradient(FlatArray, metaclass=_NamingTheCure):
+    """The gradient of a padded or ragged parameter.
+
+    It is another kind of node than its parameter, so an optimizer that pairs them with `jax.tree.map`
+    raises where it would have misread their shapes. JAX's message then shows the type.
+    """
 
 
 def buffer_of(array: Any) -> Any:
@@ -104,11 +163,31 @@ def placed(buffer: Any, placement: Placement) -> Any:
     return buffer if placement.flat is None else FlatArray(buffer, placement)
 
 
+def public_form(value: Any) -> Any:
+    """Returns `value` as a user's tree holds it: a flat array without padding is an ordinary array."""
+    return value.buffer if isinstance(value, FlatArray) and not value.placement.is_padded else value
+
+
+def as_flat(array: Any) -> Any:
+    """Returns a `FlatArray` for an array that is split along its rows alone, and anything else as it is."""
+    if not isinstance(array, (jax.Array, jax.ShapeDtypeStruct)):
+        return array
+    sharding = jax.typeof(array).sharding if isinstance(array, jax.core.Tracer) else array.sharding
+    if not isinstance(sharding, NamedSharding):
+        return array
+    rows, *others = splits_of(sharding.spec, max(array.ndim, 1))
+    if not rows or any(others):
+        return array
+    return FlatArray(array, Placement(array.shape, sharding.update(spec=jax.P()), Flat(rows)))
+
+
 def join(buffer: jax.Array, placement: Placement) -> jax.Array:
     """The logical values of a buffer whose last axis has been gathered.
 
     Sizes of the other axes are read from `buffer`, so it may be a `shard_map`'s local part of them.
     """
+    if not placement.is_padded:
+        return buffer
     keep, length, cuts = placement.keep, placement.shard_length, placement.cuts
     shares = [stop - start for start, stop in itertools.pairwise(cuts)]
     if all(cut == min(rank * length, cuts[-1]) for rank, cut in enumerate(cuts)):
@@ -127,6 +206,8 @@ def join(buffer: jax.Array, placement: Placement) -> jax.Array:
 
 def cut(values: jax.Array, placement: Placement) -> jax.Array:
     """The inverse of `join`: the zero-padded buffer of logical `values`, not yet sharded."""
+    if not placement.is_padded:
+        return values
     keep, length, cuts = placement.keep, placement.shard_length, placement.cuts
     tile = placement.tile_shape[keep:]
     leading = values.shape[:keep]

@@ -56,7 +56,8 @@ class Placement:
 
     `sharding` cuts the array into equal tiles; None leaves it whole on the default device. With
     `flat`, each tile is then flattened after its kept axes and cut into `world` intervals. The global
-    buffer is then `[*kept axes, *tiles along each other split axis, world * shard_length]`.
+    buffer is then `[*kept axes, *tiles along each other split axis, world * shard_length]`, unless the
+    intervals are equal runs of whole rows: that buffer is the logical array, split along those rows.
     """
 
     shape: Shape
@@ -154,6 +155,14 @@ class Placement:
         return max(stop - start for start, stop in zip(self.cuts, self.cuts[1:], strict=False))
 
     @cached_property
+    def is_padded(self) -> bool:
+        """Whether the buffer is not the logical array, as its intervals are no equal runs of whole rows."""
+        if self.flat is None:
+            return False
+        rows = self.tile_shape[self.keep] if self.keep < len(self.shape) else 1
+        return rows % self.world != 0 or self.shard_length * self.world != self.cuts[-1]
+
+    @cached_property
     def tiled_axes(self) -> tuple[int, ...]:
         """The flattened logical axes that are cut into tiles. Each has an axis in the buffer."""
         return tuple(axis for axis in range(self.keep, len(self.shape)) if self.splits[axis])
@@ -161,10 +170,22 @@ class Placement:
     @cached_property
     def buffer_shape(self) -> Shape:
         """The shape of the `jax.Array` that holds the elements."""
-        if self.flat is None:
+        if not self.is_padded:
             return self.shape
         tiles = (self._count(self.splits[axis]) for axis in self.tiled_axes)
         return (*self.shape[: self.keep], *tiles, self.world * self.shard_length)
+
+    @cached_property
+    def buffer_splits(self) -> Splits:
+        """The mesh axes that cut each axis of the buffer."""
+        if self.flat is None:
+            return self.splits
+        if self.is_padded:
+            tiles = (self.splits[axis] for axis in self.tiled_axes)
+            return (*self.splits[: self.keep], *tiles, self.flat.axes)
+        return tuple(
+            axes + self.flat.axes if axis == self.keep else axes for axis, axes in enumerate(self.splits)
+        )
 
     @cached_property
     def buffer_sharding(self) -> Sharding | None:
@@ -172,12 +193,17 @@ class Placement:
         if self.flat is None:
             return self.sharding
         assert isinstance(self.sharding, NamedSharding)
-        splits = (*self.splits[: self.keep], *(self.splits[axis] for axis in self.tiled_axes), self.flat.axes)
-        return self.sharding.update(spec=spec_of(splits))
+        return self.sharding.update(spec=spec_of(self.buffer_splits))
 
     @cached_property
     def local_shape(self) -> Shape:
         """The shape of each device's part of the buffer."""
+        cuts = zip(self.buffer_shape, self.buffer_splits, strict=True)
+        return tuple(size // self._count(axes) for size, axes in cuts)
+
+    @property
+    def piece_shape(self) -> Shape:
+        """The shape of each device's part with a flat interval as one axis, whether or not it is whole rows."""
         if self.flat is None:
             return self.tile_shape
         return (*self.tile_shape[: self.keep], *(1 for _ in self.tiled_axes), self.shard_length)

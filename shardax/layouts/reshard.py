@@ -39,9 +39,10 @@ def move(array: Any, target: Placement) -> jax.Array:
             moved = move(data, Placement(data.shape, target.sharding))
             return jax.random.wrap_key_data(moved, impl=jax.random.key_impl(buffer))
         source = placement_of(array)
-        if source.flat is not None and not buffers.lies_in(buffer, source):
+        if source.flat is not None and not buffers.lies_in(buffer, source):  # a user's `jit` has moved it
             buffer = move(buffer, Placement(source.buffer_shape, source.buffer_sharding))
-        if source == target and buffer.sharding == target.buffer_sharding and buffer.committed:
+        is_same = source == target or not (source.is_padded or target.is_padded)
+        if is_same and buffer.sharding == target.buffer_sharding and buffer.committed:
             return buffer
         shards = buffers.shards_by_rank(buffer, source)
         # Every process may have its own copy, as of a freshly built model. Of a mesh, only the others can tell.

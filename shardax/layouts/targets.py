@@ -181,12 +181,29 @@ def _kept_layout(
 ) -> tuple[Split | None, AnyMesh | None]:
     flat, sharding = current_layout(value)
     if not isinstance(sharding, NamedSharding):
-        return (sharding, None) if mesh is None else (PartitionSpec(), mesh)
+        if mesh is not None:
+            return PartitionSpec(), mesh
+        # What was made without a device, such as a step count, must stay free to join any mesh.
+        is_free = isinstance(value, jax.Array) and sharding is not None and not value.committed
+        return None if is_free else sharding, None
     if mesh is None:
         # Under `jax.set_mesh`, eval_shape gives shardings on the abstract form of the mesh.
         stands_in = isinstance(sharding.mesh, AbstractMesh) and ambient is not None
         mesh = ambient if stands_in else sharding.mesh
-    return flat or (sharding if mesh is sharding.mesh else sharding.spec), mesh
+    if flat is not None or mesh is sharding.mesh:
+        return flat or sharding, mesh
+    return _padded_if_uneven(value, sharding.spec, mesh), mesh
+
+
+def _padded_if_uneven(value: Any, spec: PartitionSpec, mesh: AnyMesh | None) -> Split:
+    """Returns `spec`, or the flat layout that it may have come from if `mesh` does not divide its rows."""
+    splits = splits_of(spec, len(value.shape))
+    rows = next((axis for axis, axes in enumerate(splits) if axes), None)
+    if rows is None or mesh is None or isinstance(value, Composite):
+        return spec
+    if value.shape[rows] % math.prod(mesh.shape.get(axis, 1) for axis in splits[rows]) == 0:
+        return spec
+    return Flat(splits[rows], keep=rows, within=spec_of(((),) * (rows + 1) + splits[rows + 1 :]))
 
 
 def _mesh_in(layouts: Sequence[Any]) -> AnyMesh | None:

@@ -13,15 +13,16 @@ from flax import nnx
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 
 from shardax.errors import ConfigError, LayoutError, RangeError, ShardaxWarning
-from shardax.layouts.ambient_mesh import is_tracing
+from shardax.layouts.ambient_mesh import is_tracing, mesh_as_set, on_mesh_as_set
 from shardax.layouts.composite import Composite
 from shardax.layouts.device_casts import narrowed
-from shardax.layouts.flat_array import FlatArray, buffer_of, cut, join, placement_of
+from shardax.layouts.flat_array import FlatArray, as_flat, buffer_of, cut, join, placement_of
+from shardax.layouts.host_copies import check_same_on_all_hosts
 from shardax.layouts.host_memory import is_on_host, on_device, on_host
 from shardax.layouts.kinds import Flat, Layouts
-from shardax.layouts.placement import Placement, spec_of, splits_of
+from shardax.layouts.placement import Placement, Splits, spec_of, splits_of
 from shardax.layouts.reshard import move
-from shardax.layouts.targets import AnyMesh, Target, is_abstract, parts_of, targets_of
+from shardax.layouts.targets import AnyMesh, Target, current_layout, is_abstract, parts_of, targets_of
 from shardax.layouts.trees import Leaf, flatten, is_equinox, is_maker
 
 Tree = TypeVar("Tree")
@@ -35,21 +36,40 @@ def shard(tree: Tree, layouts: Layouts | None, *, mesh: AnyMesh | None = None) -
     """See `shardax.shard`."""
     leaves, rebuild = flatten(tree)
     targets = targets_of(leaves, layouts, mesh)
+    check_same_on_all_hosts(leaves, targets)
     return rebuild([placed_leaf(leaf, target) for leaf, target in zip(leaves, targets, strict=True)])
 
 
 def unshard(tree: Tree) -> Tree:
-    """A new tree whose flat and ragged leaves have their logical shape. Splits by spec are kept.
+    """Returns a new tree whose flat and ragged leaves are gathered. Splits by spec are kept.
 
-    This gathers. It works under `jit` and `grad` too.
+    Outside NNX nothing tells flat shards of whole rows from a spec, so a mesh axis counts as flat if it
+    splits nothing but rows. It works under `jit` and `grad` too.
     """
     leaves, rebuild = flatten(tree)
-    return rebuild([gathered(leaf.value) for leaf in leaves])
+    return rebuild([gathered(value) for value in with_flat_rows(leaves)])
+
+
+def with_flat_rows(leaves: Sequence[Leaf]) -> list[Any]:
+    """Returns each leaf's value, with a `FlatArray` for a bare array whose rows alone are split, as by FSDP."""
+    values = [leaf.value if leaf.variable is not None else as_flat(leaf.value) for leaf in leaves]
+    tiling = {axis for value in values for axes in logical_splits(value) for axis in axes}
+    return [
+        value if value is leaf.value or tiling.isdisjoint(value.placement.flat.axes) else leaf.value
+        for leaf, value in zip(leaves, values, strict=True)
+    ]
+
+
+def logical_splits(value: Any) -> Splits:
+    """Returns the mesh axes that cut each axis of a leaf's value into tiles, as far as a tracer shows them."""
+    sharding = jax.typeof(value).sharding if isinstance(value, jax.core.Tracer) else current_layout(value)[1]
+    return splits_of(getattr(sharding, "spec", jax.P()), len(getattr(value, "shape", ())))
 
 
 def for_computing(tree: Tree) -> Tree:
-    """As `unshard`, and with nothing left in host memory."""
-    return jax.tree.map(on_device, unshard(tree))
+    """Returns a new tree with nothing left in flat shards or in host memory."""
+    leaves, rebuild = flatten(tree)
+    return jax.tree.map(on_device, rebuild([gathered(leaf.value) for leaf in leaves]))
 
 
 def fits_gathered(tree: Any) -> bool:
@@ -176,7 +196,9 @@ def check_buffer(array: FlatArray) -> None:
 
 def constrain(array: jax.Array, sharding: NamedSharding) -> jax.Array:
     """A traced array under `sharding`, whether its mesh axes are Auto, Explicit or both."""
-    mesh = sharding.mesh
+    mesh = mesh_as_set(sharding.mesh)
+    sharding = NamedSharding(mesh, sharding.spec) if mesh is not sharding.mesh else sharding
+    array = on_mesh_as_set(array)
     if mesh.explicit_axes:
         splits = splits_of(sharding.spec, array.ndim)
         explicit = tuple(tuple(axis for axis in axes if axis in mesh.explicit_axes) for axes in splits)
@@ -224,22 +246,23 @@ def _all_gather(buffer: jax.Array, placement: Placement) -> jax.Array:
     assert isinstance(placement.sharding, NamedSharding)
     if buffer.size == 0:
         return constrain(jax.numpy.zeros(placement.shape, buffer.dtype), placement.sharding)
+    if not placement.is_padded:
+        return constrain(buffer, placement.sharding)
     axes = placement.flat.axes
 
     def gather(local: jax.Array) -> jax.Array:
-        return join(
-            jax.lax.all_gather(local, axes, axis=local.ndim - 1, tiled=True, to="invarying"), placement
-        )
+        whole = jax.lax.all_gather(local, axes, axis=local.ndim - 1, tiled=True, to="invarying")
+        return join(whole, placement)
 
     mapped = jax.shard_map(
-        gather, mesh=sharding.mesh, in_specs=sharding.spec, out_specs=placement.sharding.spec
+        gather, mesh=mesh_as_set(sharding.mesh), in_specs=sharding.spec, out_specs=placement.sharding.spec
     )
     return mapped(constrain(buffer, sharding))
 
 
 def auto_form(mesh: AnyMesh) -> Any:
-    """The same mesh with Auto axes."""
-    auto = (AxisType.Auto,) * len(mesh.axis_names)
+    """Returns the same mesh with Auto axes in the place of Explicit ones."""
+    auto = tuple(AxisType.Auto if kind == AxisType.Explicit else kind for kind in mesh.axis_types)
     if isinstance(mesh, AbstractMesh):
         return mesh.update(axis_types=auto)
     return Mesh(mesh.devices, mesh.axis_names, axis_types=auto)
@@ -263,7 +286,7 @@ def _initial_placement(placement: Placement) -> Placement:
 
     The partitioner gathers the whole array to make ragged cuts, or flat ones from too few rows.
     """
-    if placement.flat is None or math.prod(placement.shape) < _SMALL:
+    if placement.flat is None or not placement.is_padded or math.prod(placement.shape) < _SMALL:
         return placement
     tile, world = placement.tile_shape, placement.world
     axes = range(placement.keep, len(tile))
@@ -289,8 +312,9 @@ def _initialised(array: Any, placement: Placement) -> jax.Array:
         return values
     sharding = NamedSharding(auto_form(placement.sharding.mesh), placement.sharding.spec)
     placement = dataclasses.replace(placement, sharding=sharding)
-    if placement.flat is None:
-        return jax.lax.with_sharding_constraint(values, sharding)
+    if not placement.is_padded:
+        return jax.lax.with_sharding_constraint(values, placement.buffer_sharding)
+    assert placement.flat is not None
     # The partitioner cannot carry a flat sharding back through the reshape. Rows are the nearest
     # thing that it can, and inside a computation they need not divide.
     rows = next((a for a in range(placement.keep, values.ndim) if values.shape[a] > 1), None)

@@ -1,12 +1,14 @@
 """The one adapter for plain pytrees, NNX graphs and Linen variables.
 
 `flatten` lists a tree's leaves in one form and gives a function that builds the same tree around
-other values. A flat parameter is a `FlatArray` on this side, however its tree holds it.
+other values. A flat parameter without padding is an ordinary array in its tree. Under `jit` that does not show
+how it is split, so its Variable, if it has one, notes the placement, and it is a `FlatArray` on this side.
 """
 
+import copy
 import operator
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -18,8 +20,8 @@ from flax.core.meta import AxisMetadata
 
 from shardax.geometry.box import Shape
 from shardax.layouts.composite import Buffer, Composite, Frozen
-from shardax.layouts.flat_array import FlatArray
-from shardax.layouts.flat_guards import guard_stock_layers
+from shardax.layouts.flat_array import FlatArray, public_form
+from shardax.layouts.placement import Placement
 
 Tree = Any
 """A pytree, an NNX module or Linen's variables."""
@@ -29,16 +31,16 @@ Role = Literal["parameter", "moment", "state"]
 Rebuild = Callable[[Sequence[Any]], Any]
 
 PLACEMENT = "placement"
-"""The metadata key under which a Variable holds the `Placement` of its flat buffer."""
+"""The metadata key under which a Variable notes the `Placement` of an ordinary array in a flat layout."""
 
 # Flax applies these annotations to any Variable made from the metadata, such as a moment. They
-# describe the logical shape, so they wait under other names while the value is flat.
+# describe another layout, so they wait under other names while the value is flat.
 _SUSPENDED = {"out_sharding": "logical_out_sharding", "optimizer_sharding": "logical_optimizer_sharding"}
 _RESUMED = {suspended: name for name, suspended in _SUSPENDED.items()}
 
 _TRANSIENT_VARIABLES = (nnx.RngState, nnx.Cache, nnx.Intermediate)
 _STATE_VARIABLES = (*_TRANSIENT_VARIABLES, nnx.BatchStat, nnx.OptState)
-_STATE_COLLECTIONS = frozenset(("batch_stats", "cache", "intermediates"))
+_LINEN_STATE = frozenset(("batch_stats", "cache", "intermediates"))
 _ARRAYS = (jax.ShapeDtypeStruct, np.ndarray, np.generic, FlatArray, jax.Array, Composite)
 _PLAIN = (jax.ShapeDtypeStruct, np.ndarray)
 _AXIS_LISTS = (tuple, list, jax.sharding.PartitionSpec)
@@ -175,7 +177,9 @@ class _Walk:
         """`keys[root:]` is the path within a module; `keys[optimizer:]` within a field of optax state."""
         # Large trees are mostly dicts and plain arrays, and Flax's instance checks are slow.
         if type(node) is dict:
+            first = len(self.leaves)
             entries = {name: self.visit(node[name], (*keys, name), root, optimizer) for name in sorted(node)}
+            self._mark_collections(node, first, len(keys))
             return lambda new: {name: entries[name](new) for name in node}
         if type(node) in _PLAIN:
             return self._record(node, keys, root, optimizer)
@@ -189,10 +193,21 @@ class _Walk:
         if _is_optax_state(node):
             optimizer = len(keys) + 1
         first = len(self.leaves)
-        children = [self.visit(child, (*keys, _key(path[0])), root, optimizer) for path, child in pairs]
+        children = [self.visit(child, (*keys, key_of(path[0])), root, optimizer) for path, child in pairs]
+        self._mark_collections([key_of(path[0]) for path, _ in pairs], first, len(keys))
         for leaf in self.leaves[first:] if is_equinox(node) else ():
             leaf.in_equinox = True
         return lambda new: jax.tree.unflatten(treedef, [child(new) for child in children])
+
+    def _mark_collections(self, names: Collection[Any], first: int, depth: int) -> None:
+        """Marks the leaves of Linen's collections as state. Away from `params`, "cache" may name a layer."""
+        if _LINEN_STATE.isdisjoint(names):
+            return
+        are_collections = "params" in names or _LINEN_STATE.issuperset(names)
+        collections = _LINEN_STATE if are_collections else {"batch_stats"}
+        for leaf in self.leaves[first:]:
+            if leaf.keys[depth] in collections and leaf.role == "parameter" and leaf.variable is None:
+                leaf.role = "state"
 
     def _graph(self, node: nnx.Pytree, keys: Keys, root: int, optimizer: int | None) -> Rebuild:
         graphdef, state = nnx.split(node, graph=True)
@@ -219,14 +234,11 @@ class _Walk:
                     leaf.averages = dotted(leaf.keys[len(start) :])
         for path, held in jax.tree.leaves_with_path(node, is_leaf=lambda x: isinstance(x, nnx.Variable)):
             if id(held) in self._by_variable:
-                self._alias(self._by_variable[id(held)], dotted((*keys, *map(_key, path))))
+                self._alias(self._by_variable[id(held)], dotted((*keys, *map(key_of, path))))
 
         def build(new: Sequence[Any]) -> Any:
             entries = [(path, child(new)) for (path, _), child in zip(flat_state, builds, strict=True)]
-            merged = nnx.merge(graphdef, nnx.from_flat_state(entries))
-            if any(_placement_in(held) for _, held in (*flat_state, *entries)):
-                guard_stock_layers(merged, _placement_in)
-            return merged
+            return nnx.merge(graphdef, nnx.from_flat_state(entries))
 
         return build
 
@@ -246,7 +258,7 @@ class _Walk:
             return lambda new: type(node).from_metadata(inner(new), metadata)
         self._by_variable[id(node)] = len(self.leaves)
         axes = metadata.get("axes") or metadata.get("out_sharding") or metadata.get("logical_out_sharding")
-        if PLACEMENT in metadata:
+        if PLACEMENT in metadata and _still_lies_in(value, metadata[PLACEMENT]):
             value = FlatArray(value, metadata[PLACEMENT])
         return self._record(value, keys, root, optimizer, node, axes)
 
@@ -279,15 +291,25 @@ def _below_top() -> Callable[[Any], bool]:
     return lambda _: next(answers, True)
 
 
-def _key(entry: Any) -> Any:
+def key_of(entry: Any) -> Any:
+    """Returns the name or index in an entry of a JAX key path."""
     for field in ("key", "name", "idx"):
         if hasattr(entry, field):
             return getattr(entry, field)
     return str(entry)
 
 
-def _placement_in(held: Any) -> Any:
-    return held.get_metadata(PLACEMENT, None) if isinstance(held, nnx.Variable) else None
+def _still_lies_in(array: Any, placement: Placement) -> bool:
+    """Whether a Variable's note describes its array, which stock code may have reshaped or moved since."""
+    if not isinstance(array, (jax.Array, *_PLAIN)):
+        return False
+    flattened = placement.shape[placement.keep :]
+    if array.shape[array.ndim - len(flattened) :] != flattened:
+        return False
+    if isinstance(array, jax.core.Tracer):
+        mesh = jax.typeof(array).sharding.mesh
+        return dict(mesh.shape) == placement.mesh_shape and not mesh.manual_axes
+    return not isinstance(array, jax.Array) or getattr(array.sharding, "mesh", None) == placement.mesh
 
 
 def _averages(node: nnx.Pytree) -> list[Keys]:
@@ -305,7 +327,7 @@ def _optax_states(node: Any, keys: Keys = ()) -> Iterator[Keys]:
         yield keys
     for path, child in jax.tree.leaves_with_path(node, is_leaf=_below_top()):
         if path:
-            yield from _optax_states(child, (*keys, _key(path[0])))
+            yield from _optax_states(child, (*keys, key_of(path[0])))
 
 
 def _role(value: Any, variable: nnx.Variable | None, keys: Keys, optimizer: int | None) -> Role:
@@ -319,19 +341,21 @@ def _role(value: Any, variable: nnx.Variable | None, keys: Keys, optimizer: int 
         return "moment" if len(keys) > optimizer or value.shape else "state"
     if variable is not None:
         return "state" if isinstance(variable, _STATE_VARIABLES) else "parameter"
-    return "parameter" if _STATE_COLLECTIONS.isdisjoint(keys) else "state"
+    return "parameter"
 
 
 def _held(leaf: Leaf, value: Any) -> Any:
     """`value` as the leaf's tree holds it."""
     if leaf.variable is None:
-        return leaf.value if leaf.constant and hasattr(value, "dtype") else value
+        return leaf.value if leaf.constant and hasattr(value, "dtype") else public_form(value)
     metadata = leaf.variable.get_metadata()
     metadata.pop(PLACEMENT, None)
     renamed = _SUSPENDED if isinstance(value, FlatArray) else _RESUMED
     metadata = {renamed.get(name, name): entry for name, entry in metadata.items()}
-    if isinstance(value, FlatArray):
+    if isinstance(value, FlatArray) and not value.placement.is_padded:
         metadata[PLACEMENT] = value.placement.in_memory(host=False)
         value = value.buffer
+    elif isinstance(value, FlatArray):
+        value = copy.copy(value)  # a Variable assigns to its node in place
     freeze = isinstance(value, Composite) and isinstance(leaf.variable, nnx.Param)
     return (Frozen if freeze else type(leaf.variable)).from_metadata(value, metadata)

@@ -1,6 +1,8 @@
 """The one decoder that every family is built as."""
 
 import dataclasses
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,34 +11,34 @@ import numpy as np
 from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
-from shardax.errors import ConfigError
+from shardax.errors import ConfigError, TrainingError
 from shardax.kernels.problems import Choice
 from shardax.layouts.ambient_mesh import on_own_mesh
-from shardax.layouts.auto_axes import with_auto_axes
 from shardax.models.architecture import Architecture
-from shardax.models.expert_parallel import with_experts_in_place
 from shardax.models.layers.block import Block, LayerState, Stream
 from shardax.models.layers.cache import CacheConfig
 from shardax.models.layers.context import Context
+from shardax.models.layers.expert_routes import Spread
 from shardax.models.layers.parts import Parts, RMSNorm
-from shardax.models.layers.routed import Load, balance_loss
+from shardax.models.layers.routed import Load, RoutedFeedForward, balance_loss
 from shardax.models.token_rows import (
-    Given,
+    TokenInputs,
     arranged,
     as_given,
     at_last_token,
     checked_rows,
     rectangular,
-    wary_of_masks,
     without_padding,
 )
-from shardax.nn.adapter import advance_dropout
 from shardax.nn.embed import Embed
 from shardax.nn.linear import Linear
+from shardax.parallel.calls import TreeArrays
 from shardax.parallel.layer_lists import apply_layers
-from shardax.parallel.layer_shards import LayerShards
-from shardax.parallel.origins import remembering
+from shardax.parallel.marks import own_share
 from shardax.parallel.recompute import Recompute
+from shardax.parallel.roles import current_roles, is_on_one_device
+from shardax.parallel.rows import is_row_wise, on_own_rows, over_rows, run_part
+from shardax.parallel.token_ids import new_token_ids, with_token_ids
 from shardax.training.token_scores import log_probs
 
 AXES = ("vocab", "embed", "heads", "mlp", "experts")
@@ -81,22 +83,27 @@ class Decoder(nnx.Module):
         return self.embed_tokens.embedding.get_value().dtype
 
     @on_own_mesh
-    @wary_of_masks
     def __call__(
         self,
         tokens: ArrayLike,
+        *,
         positions: ArrayLike | None = None,
         segment_ids: ArrayLike | None = None,
-        *,
         attention_mask: ArrayLike | None = None,
     ) -> jax.Array:
-        """The logits `[batch, time, vocab]` that follow each of `tokens` `[batch, time]`.
+        """Returns the logits `[batch, time, vocab]` that follow each of `tokens` `[batch, time]`.
 
-        Each run of equal `segment_ids` is a sequence that sees nothing of the others. `positions` count
-        from 0 in each sequence unless given. `attention_mask` is 0 for padding, which may stand anywhere and
-        have any id: the other tokens come out as if it were not there. Each is `[batch, time]`, or broadcasts.
+        A row may hold several documents, which see nothing of each other. Each of the other arguments is
+        `[batch, time]`, or broadcasts.
+
+        Args:
+            positions: By default they count from 0 in each document. Without `segment_ids`, a new document
+                starts wherever they do not rise.
+            segment_ids: Each run of equal ids is a document.
+            attention_mask: 0 for padding, which may stand anywhere and have any id: the other tokens come out as if
+                it were not there. Runs of other numbers, such as 1, 1, 2, 2, are documents.
         """
-        given = Given(positions, segment_ids, attention_mask=attention_mask)
+        given = TokenInputs(positions, segment_ids, attention_mask=attention_mask)
         return self.unembed(self._stream(tokens, given)[0])
 
     @on_own_mesh
@@ -109,8 +116,8 @@ class Decoder(nnx.Module):
         attention_mask: ArrayLike | None = None,
     ) -> jax.Array:
         """What the head takes, `[batch, time, hidden]`: the last layer's output after the last norm."""
-        given = Given(positions, segment_ids, attention_mask=attention_mask)
-        return self._normed(self._stream(tokens, given)[0])
+        given = TokenInputs(positions, segment_ids, attention_mask=attention_mask)
+        return _by_token(_norm, self.norm, self._stream(tokens, given)[0])
 
     @on_own_mesh
     def log_probs(
@@ -135,27 +142,26 @@ class Decoder(nnx.Module):
                 "For padding, pass `attention_mask=`."
             )
         require_language_model(self, "log_probs")
-        hidden, loads = self._stream(tokens, Given(positions, segment_ids, mask, attention_mask))
+        hidden, loads = self._stream(tokens, TokenInputs(positions, segment_ids, mask, attention_mask))
         targets = without_padding(rectangular(targets, "targets"), attention_mask, self.architecture.vocab)
-        scores = log_probs(self._head(), self._normed(hidden), targets)
+        scores = log_probs(self._head(), _by_token(_norm, self.norm, hidden), targets)
         return (scores, balance_loss(loads)) if with_balance_loss else scores
 
     @on_own_mesh
-    @wary_of_masks
     def with_balance_loss(
         self,
         tokens: ArrayLike,
+        *,
         positions: ArrayLike | None = None,
         segment_ids: ArrayLike | None = None,
         mask: ArrayLike | None = None,
-        *,
         attention_mask: ArrayLike | None = None,
     ) -> tuple[jax.Array, jax.Array]:
         """The logits, and the routers' load-balancing loss over the tokens where `mask` is true.
 
         The loss is not yet scaled by a coefficient. It is 0 for a model without experts. Padding never counts.
         """
-        hidden, loads = self._stream(tokens, Given(positions, segment_ids, mask, attention_mask))
+        hidden, loads = self._stream(tokens, TokenInputs(positions, segment_ids, mask, attention_mask))
         return self.unembed(hidden), balance_loss(loads)
 
     @on_own_mesh
@@ -168,9 +174,9 @@ class Decoder(nnx.Module):
             raise ConfigError(
                 "This model predicts tokens. Give it a head of labels with sx.models.with_head."
             )
-        hidden = self._stream(tokens, Given(attention_mask=attention_mask))[0]
+        hidden = self._stream(tokens, TokenInputs(attention_mask=attention_mask))[0]
         beside = (None if array is None else rectangular(array, "") for array in (tokens, attention_mask))
-        last = with_auto_axes(at_last_token, hidden, *beside, self.architecture.pad_token)[0]
+        last = run_part(at_last_token, hidden, *beside, self.architecture.pad_token)
         return self.unembed(last)
 
     def explain_attention(
@@ -191,21 +197,22 @@ class Decoder(nnx.Module):
 
     @on_own_mesh
     def embed(self, tokens: jax.Array) -> jax.Array:
-        """The first residual stream, `[..., hidden]`."""
-        return with_auto_axes(_embed, tokens, self.embed_tokens, self.architecture.embedding_scale)[0]
+        """Returns the first residual stream, `[..., hidden]`."""
+        return _by_token(_embed, _Embedding(self.embed_tokens, self.architecture.embedding_scale), tokens)
 
     def _started(self, tokens: jax.Array, context: Context) -> tuple[Stream, Context]:
-        """What the first layer takes."""
-        hidden, stem = self.embed(tokens), self.architecture.stem
-        if stem is not None:
-            inputs = with_auto_axes(_stem, hidden, getattr(self, stem.name), tokens)[0]
+        """Returns what the first layer takes."""
+        hidden = self.embed(tokens)
+        if (stem := self.architecture.stem) is not None:
+            inputs = run_part(_stem, hidden, getattr(self, stem.name), tokens, context.token_ids)
             context = dataclasses.replace(context, inputs=inputs)
         return Stream(hidden, {}), context
 
     @on_own_mesh
     def unembed(self, hidden: jax.Array) -> jax.Array:
-        """The logits `[..., vocab]` of the last residual stream."""
-        return with_auto_axes(_unembed, hidden, self.norm, self._head())[0]
+        """Returns the logits `[..., vocab]` of the last residual stream."""
+        head = self._head()
+        return _by_token(_unembed, (self.norm, head), hidden, new_token_ids(head, hidden.shape[:-1]))
 
     def _head(self) -> "_Head":
         if self.architecture.labels:
@@ -213,27 +220,79 @@ class Decoder(nnx.Module):
         head = self.embed_tokens if self.architecture.tied else self.lm_head
         return _Head(head, self.architecture.logit_divisor, self.architecture.logit_cap)
 
-    def _normed(self, hidden: jax.Array) -> jax.Array:
-        return with_auto_axes(_norm, hidden, self.norm)[0]
-
-    def _stream(self, tokens: Any, given: Given) -> tuple[jax.Array, list[Load]]:
-        """The last residual stream, and each router's load."""
+    def _stream(self, tokens: Any, given: TokenInputs) -> tuple[jax.Array, list[Load]]:
+        """Returns the last residual stream, and each router's load."""
         if isinstance(jax.tree.leaves(self.norm)[0], jax.ShapeDtypeStruct):
             raise ConfigError("This model has only shapes. Load its weights, or call it under eval_shape.")
-        advance_dropout(self)
-        vocab = self.architecture.vocab
-        rows = with_auto_axes(arranged, *checked_rows(tokens, given, vocab), vocab)[0]
-        context = dataclasses.replace(rows.context, attention=self.attention)
-        with remembering():
-            stream, context = self._started(rows.tokens, context)
-            stream, loads = apply_layers(
-                lambda block, stream: with_auto_axes(_layer, stream.hidden, stream.shared, block, context),
-                map(with_experts_in_place, self.layers),
-                stream,
-                recompute=self.recompute,
-                has_aux=True,
+        roles = current_roles()
+        if roles is not None and roles.devices(roles.sequence) > 1 and is_on_one_device():
+            raise TrainingError(
+                f"batch_spec splits the rows along their length over {roles.sequence}, so with whole_batch=False "
+                "each device would take its piece for a whole row. Leave out whole_batch=False."
             )
-        return with_auto_axes(as_given, stream.hidden, rows)[0], [load for each in loads for load in each]
+        tokens, given = checked_rows(tokens, given, self.architecture.vocab)
+        stem = self.architecture.stem and getattr(self, self.architecture.stem.name)
+        ids = new_token_ids((self.layers, stem), tokens.shape)
+        row_wise = is_row_wise(self)
+        return over_rows(
+            functools.partial(_of_all_rows, row_wise), self, tokens, given, ids, row_wise=row_wise
+        )
+
+
+def _of_all_rows(
+    row_wise: bool, model: Decoder, tokens: jax.Array, given: TokenInputs, ids: jax.Array | None
+) -> tuple[jax.Array, list[Load]]:
+    """Runs the layers on each device's rows if they are known to keep rows apart, and else on all together."""
+    rows = run_part(arranged, tokens, given, model.architecture.vocab)
+    context = dataclasses.replace(rows.context, token_ids=ids, attention=model.attention)
+    through_layers = functools.partial(on_own_rows, _through_layers) if row_wise else _through_layers
+    hidden, loads = through_layers(model, rows.tokens, context)
+    return run_part(as_given, hidden, rows), loads
+
+
+def _through_layers(model: Decoder, tokens: jax.Array, context: Context) -> tuple[jax.Array, list[Load]]:
+    blocks, spread = _with_experts_in_place(list(model.layers))
+    stream, context = model._started(tokens, dataclasses.replace(context, spread=spread))
+
+    def run_layer(block: Block, stream: Stream) -> tuple[Stream, list[Load]]:
+        return run_part(_layer, stream.hidden, stream.shared, block, context)
+
+    stream, loads = apply_layers(run_layer, blocks, stream, recompute=model.recompute, has_aux=True)
+    return stream.hidden, [load for own in loads for load in own]
+
+
+def _with_experts_in_place(blocks: list[Block]) -> tuple[list[Block], Spread]:
+    """Returns the layers with this device's experts alone, if tokens are to travel to those, and how they lie."""
+    experts = [
+        block.mlp.experts for block in blocks if isinstance(getattr(block, "mlp", None), RoutedFeedForward)
+    ]
+    spread = Spread.of(current_roles()) if experts and is_row_wise(experts) else Spread()
+    if not spread.experts or spread.tokens:
+        return blocks, spread
+    if not is_row_wise(blocks):
+        return blocks, Spread()
+    blocks = jax.tree.map(lambda leaf: leaf, blocks)
+    for block in blocks:
+        if isinstance(routed := getattr(block, "mlp", None), RoutedFeedForward):
+            routed.experts = jax.tree.map(
+                lambda array: own_share(array, spread.experts) if array.ndim else array, routed.experts
+            )
+    return blocks, spread
+
+
+def _by_token(function: Callable[..., jax.Array], weights: Any, *inputs: Any) -> jax.Array:
+    """Returns `function(*inputs, weights)`, which treats each token alone if the weights are known modules."""
+    row_wise = is_row_wise(weights) and np.ndim(inputs[0]) > 1
+
+    def run(weights: Any, *inputs: Any) -> jax.Array:
+        return run_part(function, *inputs, weights)
+
+    return over_rows(
+        functools.partial(on_own_rows, run) if row_wise else run,
+        weights,
+        *inputs,
+        row_wise=is_row_wise(weights),
+    )
 
 
 def require_language_model(model: Decoder, job: str) -> None:
@@ -249,7 +308,7 @@ def run_block(
     block: Block, stream: Stream, context: Context, state: LayerState
 ) -> tuple[Stream, LayerState, list[Load]]:
     """Runs one layer. Layers of one kind share a trace, and a compiled program when called eagerly."""
-    return LayerShards.of(block).whole()(stream, context, state)
+    return TreeArrays.of(block).gathered()(stream, context, state)
 
 
 @jax.tree_util.register_dataclass
@@ -267,25 +326,36 @@ class _Head:
         return logits.astype(normed.dtype)
 
 
-# The steps of a call, as `with_auto_axes` takes them.
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Embedding:
+    layer: Embed
+    scale: float = dataclasses.field(metadata={"static": True})
 
 
-def _embed(tokens: jax.Array, embedding: Embed, scale: float) -> tuple[jax.Array, None]:
-    return embedding(tokens) * scale, None
+# The parts of a call, as `run_part` takes them.
 
 
-def _stem(hidden: jax.Array, stem: Any, tokens: jax.Array) -> tuple[Any, None]:
-    return stem(tokens, hidden), None
+def _embed(tokens: jax.Array, embedding: _Embedding) -> jax.Array:
+    return embedding.layer(tokens) * embedding.scale
+
+
+def _stem(hidden: jax.Array, stem: Any, tokens: jax.Array, ids: jax.Array | None) -> Any:
+    with with_token_ids(stem, ids):
+        return stem(tokens, hidden)
 
 
 def _layer(hidden: jax.Array, shared: Any, block: Block, context: Context) -> tuple[Stream, list[Load]]:
-    stream, _, loads = block(Stream(hidden, shared), context)
+    with with_token_ids(block, context.token_ids):
+        stream, _, loads = block(Stream(hidden, shared), context)
     return stream, loads
 
 
-def _norm(hidden: jax.Array, norm: RMSNorm) -> tuple[jax.Array, None]:
-    return norm(hidden), None
+def _norm(hidden: jax.Array, norm: RMSNorm) -> jax.Array:
+    return norm(hidden)
 
 
-def _unembed(hidden: jax.Array, norm: RMSNorm, head: _Head) -> tuple[jax.Array, None]:
-    return head(norm(hidden)), None
+def _unembed(hidden: jax.Array, ids: jax.Array | None, weights: tuple[RMSNorm, _Head]) -> jax.Array:
+    norm, head = weights
+    with with_token_ids(head, ids):
+        return head(norm(hidden))

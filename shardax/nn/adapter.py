@@ -10,6 +10,7 @@ from flax import nnx
 
 from shardax.kernels.grouped import grouped_matmul
 from shardax.kernels.matmul import matmul, matmul_transposed
+from shardax.parallel.token_ids import DropsByToken
 
 LORA_SCALE = "lora_scale"
 """The metadata key under which `b` carries its adapter's scale, for a checkpoint of the state alone."""
@@ -21,14 +22,13 @@ MERGED_EXTRAS = "merged_lora_extras"
 """The attribute with a tuple of the same, of the adapters that were merged into it."""
 
 
-class LoRA(nnx.Module):
+class LoRA(DropsByToken):
     """What a layer's `lora` attribute holds: it adds `scale * x @ a @ b` to the layer's output.
 
     `a` `[..., in, rank]` and `b` `[..., rank, out]` are `nnx.LoRAParam`s. An embedding's inputs are its tokens,
     and `attends` says whether its adapter applies to its use as a tied head too.
     """
 
-    dropout: nnx.Dropout | None = None
     attends = True
     idle_dropout = 0.0  # the rate of an adapter that was loaded without `rngs`, for saving it again
 
@@ -62,7 +62,7 @@ class LoRA(nnx.Module):
             matmul if group_sizes is None else functools.partial(grouped_matmul, group_sizes=group_sizes)
         )
         inputs = jnp.asarray(inputs, a.dtype)
-        return multiply(self.scale * multiply(inputs if self.dropout is None else self.dropout(inputs), a), b)
+        return multiply(self.scale * multiply(self.dropped(inputs), a), b)
 
     def look_up(self, ids: jax.Array) -> jax.Array:
         """The correction `[..., out]` of an embedding's rows `ids`."""
@@ -78,10 +78,3 @@ def adapter_of(layer: Any) -> LoRA | None:
     """The adapter that we gave `layer`. A `lora` of its own, as in `nnx.LoRALinear`, it applies itself."""
     adapter = getattr(layer, "lora", None)
     return adapter if isinstance(adapter, LoRA) else None
-
-
-def advance_dropout(model: Any) -> None:
-    """Moves each adapter's dropout on to new masks, for a model that runs its layers on copies of their state."""
-    for _, node in nnx.iter_graph(model):
-        if isinstance(node, LoRA) and node.dropout is not None and not node.dropout.deterministic:
-            node.dropout.rngs.count[...] += 1  # type: ignore[union-attr]

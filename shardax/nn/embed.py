@@ -8,8 +8,8 @@ from flax import nnx
 
 from shardax.errors import ConfigError
 from shardax.kernels.matmul import matmul_transposed
-from shardax.layouts.flat_guards import refuse_flat
 from shardax.nn.adapter import adapter_of
+from shardax.parallel.rows import is_intercepted
 from shardax.quant.dense_values import take_rows
 from shardax.quant.packed import PackedArray
 
@@ -37,11 +37,13 @@ class Embed(nnx.Embed):
     def attend(self, query: jax.Array, out_sharding: Any = None) -> jax.Array:
         """Maps `query` `[..., features]` to its product with every row, `[..., vocab]`."""
         table = self.embedding.get_value()
-        refuse_flat(self, table)
         dtype = self.dtype or jnp.result_type(query.dtype, table.dtype)
         if not isinstance(table, PackedArray):
             table = table.astype(dtype)
-        scores = matmul_transposed(jnp.asarray(query, dtype), table)
+        if is_intercepted(self) and not isinstance(table, PackedArray):
+            scores = super().attend(query)
+        else:
+            scores = matmul_transposed(jnp.asarray(query, dtype), table)
         if (adapter := adapter_of(self)) is not None and adapter.attends:
             scores += adapter.attend(query).astype(dtype)
         return scores if out_sharding is None else jax.sharding.reshard(scores, out_sharding)

@@ -12,6 +12,7 @@ from shardax.kernels.expert_tiles import expert_of_each_row, only_routed, row_bo
 from shardax.kernels.grouped import grouped_matmul
 from shardax.kernels.kept import costly
 from shardax.nn.adapter import adapter_of
+from shardax.parallel.rows import is_intercepted
 from shardax.quant.packed import PackedArray
 
 _LECUN_NORMAL_PER_EXPERT = nnx.initializers.lecun_normal(batch_axis=(0,))
@@ -53,6 +54,10 @@ class Experts(nnx.Module):
         dtype = jnp.result_type(inputs.dtype, kernel.dtype)
         if not isinstance(kernel, PackedArray):
             kernel = kernel.astype(dtype)
+            if is_intercepted(self):
+                return self.finished(
+                    inputs, jax.lax.ragged_dot(inputs.astype(dtype), kernel, group_sizes), group_sizes
+                )
         return self.finished(
             inputs, grouped_matmul(jnp.asarray(inputs, dtype), kernel, group_sizes), group_sizes
         )

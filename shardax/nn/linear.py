@@ -8,8 +8,8 @@ import numpy as np
 from flax import nnx
 
 from shardax.kernels.matmul import matmul
-from shardax.layouts.flat_guards import refuse_flat
 from shardax.nn.adapter import adapter_of
+from shardax.parallel.rows import is_intercepted
 from shardax.quant.packed import PackedArray
 
 
@@ -23,10 +23,9 @@ class Linear(nnx.Linear):
     def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
         """Maps `inputs` `[..., in]` to `[..., out]`."""
         kernel = self.kernel.get_value()
-        refuse_flat(self, kernel)
         customised = self.precision is not None or self.dot_general is not jax.lax.dot_general
         asks_for_output = out_sharding is not None or self.preferred_element_type is not None
-        if not isinstance(kernel, PackedArray) and (customised or asks_for_output):
+        if not isinstance(kernel, PackedArray) and (customised or asks_for_output or is_intercepted(self)):
             outputs = self._adapted(inputs, super().__call__(inputs, out_sharding))
         else:
             kernel = kernel if isinstance(kernel, PackedArray) else kernel.astype(self._promoted(inputs))

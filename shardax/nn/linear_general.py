@@ -9,7 +9,6 @@ import jax.numpy as jnp
 from flax import nnx
 
 from shardax.kernels.matmul import matmul
-from shardax.layouts.flat_guards import refuse_flat
 from shardax.nn.adapter import adapter_of
 from shardax.quant.packed import PackedArray
 
@@ -21,7 +20,6 @@ class LinearGeneral(nnx.LinearGeneral):
         """Maps the `axis` of `inputs` to `out_features` at the end."""
         kernel = self.kernel.get_value()
         rows = as_rows(inputs, self.axis)
-        refuse_flat(self, kernel)
         if isinstance(kernel, PackedArray):
             bias = [] if self.bias is None else [self.bias.get_value()]
             dtype = self.dtype or jnp.result_type(inputs.dtype, kernel.dtype, *bias)

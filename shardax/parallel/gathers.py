@@ -1,9 +1,9 @@
-"""One device's shard of a weight, and its way to the whole weight."""
+"""The way from a weight's shards to its logical array, whose transpose reduce-scatters its gradient."""
 
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,16 +12,17 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 from jax.sharding import NamedSharding, PartitionSpec
 
-from shardax.layouts.composite import Composite
-from shardax.layouts.flat_array import FlatArray, buffer_of, cut, join
+from shardax.layouts.ambient_mesh import mesh_as_set
+from shardax.layouts.flat_array import join
 from shardax.layouts.host_memory import on_device
-from shardax.layouts.placement import Placement, Splits, spec_of, splits_of
+from shardax.layouts.placement import Placement, Splits, spec_of
 from shardax.layouts.tree_moves import constrain
+from shardax.parallel.tangents import with_tangent_of
 
 
 @dataclass(frozen=True)
 class Gather:
-    """How a shard becomes a logical array. By default it is one already.
+    """How a buffer becomes a logical array. By default it is one already.
 
     Attributes:
         splits: For each axis of the buffer, the mesh axes that it is gathered over.
@@ -37,31 +38,28 @@ class Gather:
     placement: Placement | None = None
     dtype: Any = None
     frozen: bool = False
-    local: bool = True
-
-    @staticmethod
-    def of(array: Any, manual: Sequence[str], dtype: Any = None, **options: bool) -> "Gather":
-        """The gather of a plain or flat array over the `manual` axes."""
-        cuts = buffer_splits(array)
-        splits = tuple(tuple(axis for axis in axes if axis in manual) for axes in cuts)
-        tiles = tuple(() if own else axes for axes, own in zip(cuts, splits, strict=True))
-        casts = dtype is not None and jnp.issubdtype(array.dtype, jnp.floating) and array.dtype != dtype
-        placement = array.placement if isinstance(array, FlatArray) else None
-        return Gather(splits, tiles, placement, dtype if casts else None, **options)
-
-    @property
-    def spec(self) -> PartitionSpec:
-        return spec_of(self.splits)
+    local: bool = False
 
     @property
     def axes(self) -> tuple[str, ...]:
         return tuple(axis for axes in self.splits for axis in axes)
 
+    @property
+    def buffer_spec(self) -> PartitionSpec:
+        return spec_of(tuple(own + other for own, other in zip(self.splits, self.tiles, strict=True)))
+
     def __call__(self, shard: jax.Array) -> jax.Array:
         return gather_together([shard], [self])[0]
 
+    def on_one_device(self, manual: Collection[str]) -> "Gather":
+        """Returns the gather within a `shard_map` over the `manual` axes, which include its own."""
+        cuts = [own + other for own, other in zip(self.splits, self.tiles, strict=True)]
+        splits = tuple(tuple(axis for axis in axes if axis in manual) for axes in cuts)
+        tiles = tuple(() if own else axes for axes, own in zip(cuts, splits, strict=True))
+        return dataclasses.replace(self, splits=splits, tiles=tiles, local=True)
+
     def of_one_layer(self) -> "Gather":
-        """The gather of one slice along the leading axis."""
+        """Returns the gather of one slice along the leading axis."""
         stacked = self.placement
         placement = stacked and stacked.with_leading(stacked.shape[1 : stacked.keep])
         return dataclasses.replace(self, splits=self.splits[1:], tiles=self.tiles[1:], placement=placement)
@@ -69,53 +67,68 @@ class Gather:
     def narrowed(self, array: jax.Array) -> jax.Array:
         return array if self.dtype is None else array.astype(self.dtype)
 
+    def logical(self, buffer: jax.Array) -> jax.Array:
+        """Returns the logical array in a gathered buffer."""
+        placement = self.placement
+        if placement is None:
+            return buffer
+        if not has_tiles_of_rows(placement):
+            return join(buffer, placement)
+        return jax.lax.collapse(buffer, placement.keep, placement.keep + 2)
 
-def gather_groups(shards: Sequence[Any], gathers: Sequence[Gather]) -> list[list[int]]:
-    """The positions of the shards that can travel in one collective: those of one dtype and mesh axes."""
-    groups: dict[Any, list[int]] = {}
-    for position, (shard, how) in enumerate(zip(shards, gathers, strict=True)):
-        mesh = None if how.local or how.placement is None else how.placement.mesh
-        dtype = shard.dtype if how.dtype is None else jnp.dtype(how.dtype)
-        key = (dtype, how.axes, frozenset().union(*how.tiles), mesh) if how.axes else None
+
+def has_tiles_of_rows(placement: Placement) -> bool:
+    """Whether a spec and then the flat axes both split a logical array's rows.
+
+    A `shard_map` over the flat axes would take them for the outer cut, so each cut gets an array axis of its own.
+    """
+    return not placement.is_padded and placement.keep in placement.tiled_axes
+
+
+def gather_groups(shards: Sequence[jax.Array], gathers: Sequence[Gather]) -> list[list[int]]:
+    """Returns the positions of the shards that can travel in one collective: those of one dtype and mesh axes."""
+    groups: dict[object, list[int]] = {}
+    for position, (shard, gather) in enumerate(zip(shards, gathers, strict=True)):
+        mesh = (
+            None if gather.local or gather.placement is None else tuple(gather.placement.mesh_shape.items())
+        )
+        dtype = shard.dtype if gather.dtype is None else jnp.dtype(gather.dtype)
+        key = (dtype, gather.axes, frozenset().union(*gather.tiles), mesh) if gather.axes else None
         groups.setdefault(key, []).append(position)
     return list(groups.values())
 
 
-def gather_together(shards: Sequence[Any], gathers: Sequence[Gather]) -> list[Any]:
-    """The logical arrays, with one all-gather for each group, whose transpose is one reduce-scatter."""
+def gather_together(shards: Sequence[jax.Array], gathers: Sequence[Gather]) -> list[jax.Array]:
+    """Returns the logical arrays, with one all-gather for each group, whose transpose is one reduce-scatter."""
     wholes = list(shards)
     for group in gather_groups(shards, gathers):
-        hows = tuple(gathers[position] for position in group)
-        gather = _compiled_gather_group if hows[0].axes else _gather_group
-        for position, whole in zip(group, gather([shards[p] for p in group], hows), strict=True):
+        own = tuple(gathers[position] for position in group)
+        gather_group = _compiled_gather_group if own[0].axes else _gather_group
+        for position, whole in zip(group, gather_group([shards[p] for p in group], own), strict=True):
             wholes[position] = whole
     return wholes
 
 
-def _gather_group(shards: list[jax.Array], hows: tuple[Gather, ...]) -> list[jax.Array]:
-    shards, first = list(map(on_device, shards)), hows[0]
+def _gather_group(shards: list[jax.Array], gathers: tuple[Gather, ...]) -> list[jax.Array]:
+    shards = list(map(on_device, shards))
+    first = gathers[0]
     if not first.axes:
-        return [_logical(how.narrowed(shard), how) for shard, how in zip(shards, hows, strict=True)]
-
-    def of_tiles(tiles: list[jax.Array]) -> list[jax.Array]:
-        return list(map(_logical, _sent(hows, tiles), hows))
-
+        return [gather.logical(gather.narrowed(shard)) for shard, gather in zip(shards, gathers, strict=True)]
     if not first.local:
-        placements: list[Any] = [how.placement for how in hows]
-        return jax.shard_map(
-            of_tiles,
-            mesh=placements[0].mesh,
-            in_specs=([placement.buffer_sharding.spec for placement in placements],),
-            out_specs=[placement.sharding.spec for placement in placements],
-        )([constrain(shard, p.buffer_sharding) for shard, p in zip(shards, placements, strict=True)])
-    if not (tiling := frozenset().union(*first.tiles)):
-        return of_tiles(shards)
+        return _from_whole_buffers(shards, gathers)
+    tiling = frozenset().union(*first.tiles)
+    if not tiling:
+        return _of_tiles(gathers, shards)
+
+    def result_spec(gather: Gather) -> PartitionSpec:
+        cuts = gather.tiles if gather.placement is None else gather.placement.splits
+        return spec_of(tuple(axes if tiling.issuperset(axes) else () for axes in cuts))
+
     # Tile by tile, as JAX cannot carry several cuts through the reshape to the logical shape.
-    cuts = [how.tiles if how.placement is None else how.placement.splits for how in hows]
     return jax.shard_map(
-        of_tiles,
-        in_specs=([spec_of(how.tiles) for how in hows],),
-        out_specs=[spec_of(tuple(axes if tiling.issuperset(axes) else () for axes in its)) for its in cuts],
+        functools.partial(_of_tiles, gathers),
+        in_specs=([spec_of(gather.tiles) for gather in gathers],),
+        out_specs=list(map(result_spec, gathers)),
         axis_names=tiling,
         check_vma=False,
     )(shards)
@@ -124,77 +137,77 @@ def _gather_group(shards: list[jax.Array], hows: tuple[Gather, ...]) -> list[jax
 _compiled_gather_group = jax.jit(_gather_group, static_argnums=1, inline=True)
 
 
-def _logical(buffer: jax.Array, how: Gather) -> jax.Array:
-    return buffer if how.placement is None else join(buffer, how.placement)
+def _from_whole_buffers(buffers: list[jax.Array], gathers: tuple[Gather, ...]) -> list[jax.Array]:
+    """Gathers outside any `shard_map`, where the compiler sums the gradients."""
+    placements: list[Any] = [gather.placement for gather in gathers]
+    mesh = mesh_as_set(placements[0].mesh)
+    specs = [gather.buffer_spec for gather in gathers]
+    buffers = [
+        constrain(buffer, NamedSharding(mesh, spec)) for buffer, spec in zip(buffers, specs, strict=True)
+    ]
+    wholes = jax.shard_map(
+        functools.partial(_of_tiles, gathers),
+        mesh=mesh,
+        in_specs=(specs,),
+        out_specs=[placement.sharding.spec for placement in placements],
+    )(buffers)
+    if mesh.explicit_axes:
+        return wholes
+    # A gradient that is asked for in rows is reduce-scattered, where one that is asked for whole is all-reduced.
+    return [
+        whole
+        if gather.frozen or placement.is_padded
+        else with_tangent_of(jax.lax.stop_gradient(whole), gather.logical(buffer))
+        for whole, buffer, gather, placement in zip(wholes, buffers, gathers, placements, strict=True)
+    ]
+
+
+def _of_tiles(gathers: tuple[Gather, ...], shards: list[jax.Array]) -> list[jax.Array]:
+    return [gather.logical(buffer) for gather, buffer in zip(gathers, _sent(gathers, shards), strict=True)]
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _sent(hows: tuple[Gather, ...], shards: list[jax.Array]) -> list[jax.Array]:
-    return _all_gather(hows, [how.narrowed(shard) for how, shard in zip(hows, shards, strict=True)])
+def _sent(gathers: tuple[Gather, ...], shards: list[jax.Array]) -> list[jax.Array]:
+    return _all_gather(
+        gathers, [gather.narrowed(shard) for gather, shard in zip(gathers, shards, strict=True)]
+    )
 
 
 @functools.partial(_sent.defjvp, symbolic_zeros=True)
-def _sent_jvp(hows: tuple[Gather, ...], primals: Any, tangents: Any) -> tuple[Any, Any]:
-    wholes = _sent(hows, *primals)
+def _sent_jvp(gathers: tuple[Gather, ...], primals: Any, tangents: Any) -> tuple[Any, Any]:
+    wholes = _sent(gathers, *primals)
     results: list[Any] = [SymbolicZero(jax.typeof(whole).to_tangent_aval()) for whole in wholes]
     live = {p: tangent for p, tangent in enumerate(tangents[0]) if not isinstance(tangent, SymbolicZero)}
     # Tangents are cast after their gather, so the transpose widens before it reduces.
     for dtype in dict.fromkeys(tangent.dtype for tangent in live.values()):
         group = [position for position, tangent in live.items() if tangent.dtype == dtype]
-        gathered = _all_gather([hows[p] for p in group], [live[p] for p in group])
+        gathered = _all_gather([gathers[p] for p in group], [live[p] for p in group])
         for position, whole in zip(group, gathered, strict=True):
-            results[position] = hows[position].narrowed(whole)
+            results[position] = gathers[position].narrowed(whole)
     return wholes, results
 
 
-def _all_gather(hows: Sequence[Gather], shards: list[jax.Array]) -> list[jax.Array]:
-    axes, local = hows[0].axes, hows[0].local
-    world = jax.lax.axis_size(axes)
-    if world == 1 and local:
+def _all_gather(gathers: Sequence[Gather], shards: list[jax.Array]) -> list[jax.Array]:
+    first = gathers[0]
+    world = jax.lax.axis_size(first.axes)
+    if world == 1 and first.local:
         return shards
     joined = jnp.concatenate([shard.reshape(-1) for shard in shards])
     if joined.size:
-        rows = jax.lax.all_gather(joined, axes, tiled=True, to="varying" if local else "invarying")
+        rows = jax.lax.all_gather(
+            joined, first.axes, tiled=True, to="varying" if first.local else "invarying"
+        )
     else:
         rows = jnp.zeros(0, joined.dtype)
     pieces = jax.lax.split(rows.reshape(world, len(joined)), [shard.size for shard in shards], axis=1)
-    return [_tiled(*each) for each in zip(pieces, shards, hows, strict=True)]
+    return [_tiled(*each) for each in zip(pieces, shards, gathers, strict=True)]
 
 
-def _tiled(rows: jax.Array, shard: jax.Array, how: Gather) -> jax.Array:
-    """All devices' shards, a row for each, as one buffer."""
-    counts = [math.prod(map(jax.lax.axis_size, axes)) for axes in how.splits]
-    order = [axis + offset for axis in range(shard.ndim) for offset in (0, shard.ndim)]
-    shape = [count * size for count, size in zip(counts, shard.shape, strict=True)]
-    if any(size > 1 for size in shard.shape[: max(axis for axis, axes in enumerate(how.splits) if axes)]):
+def _tiled(rows: jax.Array, shard: jax.Array, gather: Gather) -> jax.Array:
+    """Returns all devices' shards, of which `rows` has one each, as one buffer."""
+    counts = [math.prod(map(jax.lax.axis_size, axes)) for axes in gather.splits]
+    last_split = max(axis for axis, axes in enumerate(gather.splits) if axes)
+    if any(size > 1 for size in shard.shape[:last_split]):
+        order = [axis + offset for axis in range(shard.ndim) for offset in (0, shard.ndim)]
         rows = rows.reshape(*counts, *shard.shape).transpose(order)
-    return rows.reshape(shape)
-
-
-def buffer_splits(array: Any) -> Splits:
-    """The mesh axes that cut each axis of an array's buffer, as far as a traced array shows them."""
-    sharding = array.placement.buffer_sharding if isinstance(array, FlatArray) else jax.typeof(array).sharding
-    return splits_of(sharding.spec, buffer_of(array).ndim)  # type: ignore[union-attr]
-
-
-def with_gathered_parts(composite: Composite, parts: dict[str, Any], manual: Sequence[str]) -> Composite:
-    """`composite` over parts that are whole along the `manual` axes."""
-    sharding = composite.sharding
-    if sharding is not None:
-        splits = splits_of(sharding.spec, len(sharding.spec))
-        left = tuple(tuple(axis for axis in axes if axis not in manual) for axes in splits)
-        sharding = sharding.update(spec=spec_of(left))
-    return composite.with_parts(parts, sharding)
-
-
-def constrained_like(buffer: jax.Array, value: Any) -> jax.Array:
-    """A traced buffer, sharded as that of `value` if that is flat."""
-    if not isinstance(value, FlatArray):
-        return buffer
-    assert isinstance(value.placement.buffer_sharding, NamedSharding)
-    return constrain(buffer, value.placement.buffer_sharding)
-
-
-def stored_like(logical: jax.Array, value: Any) -> jax.Array:
-    """The buffer that holds traced `logical` values as `value` holds its own."""
-    return constrained_like(cut(logical, value.placement), value) if isinstance(value, FlatArray) else logical
+    return rows.reshape([count * size for count, size in zip(counts, shard.shape, strict=True)])

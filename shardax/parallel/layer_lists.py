@@ -1,27 +1,27 @@
 """`apply_layers`: a list of layers, gathered one at a time."""
 
 import functools
-import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import jax
-from flax import linen
 
-from shardax.errors import ConfigError, ShardaxWarning
-from shardax.layouts.ambient_mesh import on_own_mesh
-from shardax.layouts.host_memory import on_device
+from shardax.errors import ConfigError, TrainingError
+from shardax.layouts.ambient_mesh import is_tracing, on_own_mesh
 from shardax.layouts.trees import is_array
-from shardax.parallel.layer_loops import Kind, after, loop, repetition
-from shardax.parallel.layer_shards import LayerShards, is_mutable
-from shardax.parallel.origins import gathered_shapes, origin_of
-from shardax.parallel.recompute import POLICIES, Policy, Recompute, policy_of
-from shardax.parallel.tangents import with_tangent_of
+from shardax.parallel.calls import Call, TreeArrays
+from shardax.parallel.changes import Change, Watch, apply_changes
+from shardax.parallel.marks import LayerMark
+from shardax.parallel.recompute import Policy, Recompute, as_layer_input, policy_of
+from shardax.parallel.sharded_calls import call_in_shards
+
+LayerFunction = Callable[[Any, Any], Any]
 
 
 @on_own_mesh
 def apply_layers(
-    layer_fn: Callable[[Any, Any], Any],
+    layer_fn: LayerFunction,
     layers: Iterable[Any],
     x: Any,
     *,
@@ -32,14 +32,13 @@ def apply_layers(
 
         x = sx.apply_layers(lambda block, x: block(x), model.blocks, x)
 
-    A layer's shards of one dtype travel in one all-gather, just before it runs and again for the
-    backward pass. Layers may differ. RNG counters and statistics in them advance.
+    A layer is gathered just before it runs, and again for the backward pass. Layers may differ. What they
+    update, assign or sow is kept, as in a plain loop.
 
     Args:
         layer_fn: Takes one ordinary layer and `x`, and returns the next `x`. It is traced once for
             layers that are alike, so it must not count its calls.
-        layers: Modules or pytrees in any layout. Under `sx.value_and_grad`, pass them as the loss got
-            them: what has been through another function, even a cast, is gathered whole, and warns.
+        layers: Modules or pytrees in any layout.
         x: Any pytree of arrays.
         recompute: What the backward pass computes again. "full" keeps only each layer's input, and
             "offload" keeps that in host memory. "selective" also keeps the results of matrix products
@@ -54,97 +53,99 @@ def apply_layers(
             "For stacked layers use sx.scan."
         )
     layers = list(layers)
-    apart = list(map(LayerShards.of, layers))
-    if lost := next(filter(None, map(LayerShards.lost_shards, apart)), None):
-        warnings.warn(
-            f"All layers' {lost[0] or 'weights'} are gathered at once, as they have been through a cast or "
-            "a jit. Pass the layers as the loss got them.",
-            ShardaxWarning,
-            stacklevel=3,
-        )
-    if any(isinstance(layer, linen.Module) for layer in layers) and gathered_shapes():
-        warnings.warn(
-            "All layers' weights are gathered at once, as a Linen module does not hold them. Pass each layer's "
-            "variables, and `apply` the module to them in layer_fn.",
-            ShardaxWarning,
-            stacklevel=3,
-        )
-    kinds = _kinds(layer_fn, layers, apart, policy, has_aux)
-    loops = _should_loop(apart, x, policy)
-    auxes: list[Any] = []
-    previous = None
-    while (start := len(auxes)) < len(layers):
-        period, rounds = repetition(kinds[start:]) if loops else (1, 1)
-        pattern, before = kinds[start : start + period], x
-        if rounds > 1 and _keeps_type(pattern, apart[start : start + period], x):
-            x, results = loop(pattern, apart[start : start + period * rounds], x, previous)
-        else:
-            if start and any(is_mutable(leaf) for leaf in apart[start].leaves):
-                apart[start] = LayerShards.of(layers[start])  # it may share state with an earlier layer
-            x, results = _once(kinds[start], apart[start], x, previous)
-        for layer, (aux, updates) in zip(apart[start:], results, strict=False):
-            layer.update(updates)
-            auxes.append(aux)
-        previous = before if len(results) == 1 else x
+    run_layer = functools.partial(with_aux, layer_fn, has_aux)
+    if not is_tracing():
+        x, auxes = _at_once(run_layer, layers, x)
+    elif TreeArrays.of(layers).travels:
+        x, auxes = call_in_shards(lambda layers, x: _traced(run_layer, layers, x, policy), layers, x)
+    else:
+        x, auxes = _traced(run_layer, layers, x, policy)
     return (x, auxes) if has_aux else x
 
 
-def _kinds(
-    layer_fn: Any, layers: list[Any], apart: list[LayerShards], policy: Policy, has_aux: bool
-) -> list[Kind]:
-    distinct: list[Kind] = []
-    kinds = []
-    for layer, shards in zip(layers, apart, strict=True):
-        leaves, structure = jax.tree.flatten(layer)
-        settings = [(type(leaf), leaf) for leaf in leaves if not is_array(leaf)]
-        ties = [(leaf.path, leaf.aliases) for leaf in shards.leaves]
-        signature = (structure, settings, ties, list(map(jax.typeof, shards.shards)), shards.gathers)
-        kind = next((kind for kind in distinct if kind.signature == signature), None)
-        if kind is None:
-            kind = Kind(signature, functools.partial(_run, layer_fn, shards, has_aux), policy)
-            distinct.append(kind)
-        kinds.append(kind)
-    return kinds
+def with_aux(layer_fn: LayerFunction, has_aux: bool, layer: Any, x: Any) -> tuple[Any, Any]:
+    """Returns the next `x` and the layer's `aux`, which is None if it has none."""
+    result = layer_fn(layer, x)
+    if not has_aux:
+        return result, None
+    if not (isinstance(result, (tuple, list)) and len(result) == 2):
+        raise TrainingError(
+            f"With has_aux=True a layer returns (x, aux), but it returned {type(result).__name__}."
+        )
+    return result[0], result[1]
 
 
-def _run(layer_fn: Any, layer: LayerShards, has_aux: bool, x: Any, shards: list[Any]) -> Any:
-    return layer.run(layer_fn, shards, x, has_aux)
+@dataclass(frozen=True)
+class TracedLayer:
+    """One trace of a layer, which serves all that are alike."""
+
+    call: Call
+    region: Callable[..., list[jax.Array]]
+
+    @staticmethod
+    def of(
+        run_layer: LayerFunction,
+        arrays: TreeArrays,
+        weights: Sequence[Any],
+        x: Any,
+        policy: Policy,
+        prevent_cse: bool,
+    ) -> "TracedLayer":
+        """Traces `run_layer` on the layer that has `weights` in the place of its `arrays`."""
+        taken, structure = jax.tree.flatten(x)
+
+        def run(layer: Any, taken: list[jax.Array]) -> Any:
+            return run_layer(layer, jax.tree.unflatten(structure, as_layer_input(taken)))
+
+        call = Call.trace(run, arrays, weights, taken)
+
+        def region(taken: list[Any], weights: list[Any]) -> list[jax.Array]:
+            return call.program.run([*weights, *taken])
+
+        (passed, _), _ = call.shapes
+        mark = LayerMark(policy, len(taken), len(weights), len(jax.tree.leaves(passed)))
+        return TracedLayer(call, jax.checkpoint(region, policy=mark, prevent_cse=prevent_cse))
+
+    def __call__(self, weights: list[Any], x: Any) -> tuple[Any, Any, list[Change]]:
+        """Returns the next `x`, the layer's `aux` and its changes."""
+        (x, aux), changes = self.call.outputs(self.region(jax.tree.leaves(x), weights))
+        return x, aux, changes
 
 
-def _is_traced(tree: Any) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+def _at_once(run_layer: LayerFunction, layers: list[Any], x: Any) -> tuple[Any, list[Any]]:
+    auxes = []
+    for layer in layers:
+        arrays = TreeArrays.of(layer)
+        if not arrays.travels:
+            x, aux = run_layer(layer, x)
+        else:
+            gathered = arrays.gathered()
+            watch = Watch(gathered)
+            x, aux = run_layer(gathered, x)
+            apply_changes([change for change, _ in watch.changes()], layer)
+        auxes.append(aux)
+    return x, auxes
 
 
-def _should_loop(layers: list[LayerShards], x: Any, policy: Policy) -> bool:
-    """A loop copies each layer's shards, so it is for layers that are gathered or recomputed anyway."""
-    state = [id(leaf.variable) for layer in layers for leaf in layer.leaves if is_mutable(leaf)]
-    if len(set(state)) < len(state) or not _is_traced((x, [layer.shards for layer in layers])):
-        return False
-    trains = any(origin_of(array) for layer in layers[:1] for array in layer.arrays)
-    return any(layer.travels for layer in layers) or (trains and policy is not POLICIES["none"])
+def _traced(run_layer: LayerFunction, layers: list[Any], x: Any, policy: Policy) -> tuple[Any, list[Any]]:
+    known: list[tuple[object, TracedLayer]] = []
+    auxes = []
+    for layer in layers:
+        arrays = TreeArrays.of(layer)  # only now, as it may share state with an earlier layer
+        weights = arrays.arrays
+        signature = _signature(layer, arrays, x)
+        traced = next((traced for other, traced in known if other == signature), None)
+        if traced is None:
+            traced = TracedLayer.of(run_layer, arrays, weights, x, policy, prevent_cse=True)
+            known.append((signature, traced))
+        x, aux, changes = traced(weights, x)
+        apply_changes(changes, layer)
+        auxes.append(aux)
+    return x, auxes
 
 
-def _keeps_type(pattern: list[Kind], layers: list[LayerShards], x: Any) -> bool:
-    def one_round(x: Any) -> Any:
-        for kind, layer in zip(pattern, layers, strict=True):
-            x, _ = kind.checkpointed(x, list(map(on_device, layer.shards)))
-        return x
-
-    def types(tree: Any) -> Any:
-        leaves, structure = jax.tree.flatten(jax.eval_shape(tree, x))
-        specs = [tuple(filter(None, getattr(leaf.sharding, "spec", ()))) for leaf in leaves]
-        return structure, [(leaf.shape, leaf.dtype) for leaf in leaves], specs
-
-    return types(one_round) == types(lambda x: x)
-
-
-def _once(kind: Kind, layer: LayerShards, x: Any, previous: Any) -> tuple[Any, list[Any]]:
-    """One layer outside a loop. It may be gathered while the layer before runs, and no earlier."""
-    shards = layer.shards
-    if not _is_traced((x, shards)) or (kind.policy is POLICIES["none"] and not layer.travels):
-        x, result = kind.run(x, shards)
-        return x, [result]
-    if layer.travels and previous is not None:
-        shards = list(map(with_tangent_of, after(previous, shards), shards))
-    x, result = kind.checkpointed(x, shards)
-    return x, [result]
+def _signature(layer: Any, arrays: TreeArrays, x: Any) -> object:
+    """Returns what is equal for layers that can share a trace."""
+    leaves, structure = jax.tree.flatten((layer, x))
+    types = [jax.typeof(leaf) if is_array(leaf) else (type(leaf), leaf) for leaf in leaves]
+    return structure, types, [(leaf.path, leaf.aliases) for leaf in arrays.leaves]

@@ -17,11 +17,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from shardax.kernels.kept import never_kept
-from shardax.layouts.host_memory import on_device
-from shardax.parallel.gathers import gather_groups
-from shardax.parallel.layer_shards import LayerShards
-from shardax.parallel.recompute import Policy, as_layer_input
-from shardax.parallel.tangents import with_tangent_of
+from shardax.layouts.host_memory import is_on_host, on_device
+from shardax.parallel.gathers import Gather, gather_groups
+from shardax.parallel.recompute import Policy
+from shardax.parallel.tangents import after, with_tangent_of
 
 _LONGEST_PATTERN = 8  # layers in one round
 
@@ -34,9 +33,19 @@ class Kind:
     run: Callable[[Any, list[Any]], Any]
     policy: Policy
 
-    @functools.cached_property
-    def checkpointed(self) -> Callable[[Any, list[Any]], Any]:
-        return jax.checkpoint(lambda x, shards: self.run(as_layer_input(x), shards), policy=self.policy)
+
+@dataclass(frozen=True)
+class Layer:
+    """One layer's shards, and how each is gathered."""
+
+    kind: Kind
+    shards: list[jax.Array]
+    gathers: list[Gather]
+
+    @property
+    def travels(self) -> bool:
+        """Whether any array has to come from another device or from the host."""
+        return any(gather.axes for gather in self.gathers) or any(map(is_on_host, self.shards))
 
 
 def repetition(kinds: Sequence[Kind]) -> tuple[int, int]:
@@ -51,17 +60,13 @@ def repetition(kinds: Sequence[Kind]) -> tuple[int, int]:
     return best
 
 
-def after(awaited: Any, values: Any) -> Any:
-    """`values`, without a gradient, and not before `awaited` is ready."""
-    return lax.optimization_barrier(lax.stop_gradient((awaited, values)))[1]
-
-
-def loop(pattern: list[Kind], layers: list[LayerShards], x: Any, previous: Any) -> tuple[Any, list[Any]]:
-    """Runs `layers`, whose kinds repeat `pattern`, once `previous` is ready. Also gives each one's results.
+def loop(layers: list[Layer], period: int, x: Any, previous: Any) -> tuple[Any, list[Any]]:
+    """Runs `layers`, whose kinds repeat with a `period`, once `previous` is ready. Also gives each one's results.
 
     Neighbours of one kind within the pattern are a loop of their own.
     """
-    period, rounds = len(pattern), len(layers) // len(pattern)
+    pattern = [layer.kind for layer in layers[:period]]
+    rounds = len(layers) // period
     runs = []
     for kind, group in itertools.groupby(range(period), pattern.__getitem__):
         offsets = list(group)
@@ -90,8 +95,10 @@ def loop(pattern: list[Kind], layers: list[LayerShards], x: Any, previous: Any) 
 class _Run:
     """The `layers` of one kind, of which each round takes the next `length`."""
 
-    def __init__(self, kind: Kind, layers: list[LayerShards], length: int) -> None:
-        self.kind, self.layers, self.length = kind, layers, length
+    def __init__(self, kind: Kind, layers: list[Layer], length: int) -> None:
+        self.kind = kind
+        self.layers = layers
+        self.length = length
         self._trained = _reduced_together(layers[0])
         # The others keep their own gradient, for a `jax.grad` around the step that froze them.
         stacked = set().union(*self._trained)
@@ -124,7 +131,7 @@ class _Run:
                 sources = _apart(joined, [shards[position] for position in group])
                 for position, source in zip(group, sources, strict=True):
                     shards[position] = with_tangent_of(shards[position], source)
-            return self.kind.run(as_layer_input(x), shards)
+            return self.kind.run(x, shards)
 
         # A barrier on the index would keep XLA from moving the gather into the round before.
         return jax.checkpoint(run_layer, policy=self.kind.policy, prevent_cse=barrier and (True, False))
@@ -139,7 +146,7 @@ class _Run:
         return picked
 
 
-def _reduced_together(layer: LayerShards) -> list[list[int]]:
+def _reduced_together(layer: Layer) -> list[list[int]]:
     """The positions of the shards that get a gradient, grouped where one reduce-scatter brings theirs.
 
     XLA moves a reduce-scatter into the next round only if its whole result goes to one stack.

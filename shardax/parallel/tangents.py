@@ -1,4 +1,4 @@
-"""Taking a value by one route and its gradient by another."""
+"""Steering where a gradient goes, and when a value is computed."""
 
 from typing import Any
 
@@ -7,11 +7,16 @@ import jax.numpy as jnp
 
 
 def with_tangent_of(value: jax.Array, source: jax.Array) -> jax.Array:
-    """`value`, whose gradient goes to `source`: an array of the same numbers, perhaps in a wider dtype.
+    """Returns `value`, with the gradient going to `source`: an array of the same numbers, perhaps in a wider dtype.
 
     Nothing reads `source`, so the compiler does not compute it.
     """
     return _rerouted(value, source) if jnp.issubdtype(value.dtype, jnp.inexact) else value
+
+
+def after(awaited: Any, values: Any) -> Any:
+    """Returns `values`, without a gradient, and not before `awaited` is ready."""
+    return jax.lax.optimization_barrier(jax.lax.stop_gradient((awaited, values)))[1]
 
 
 @jax.custom_jvp

@@ -10,7 +10,11 @@ import jax.numpy as jnp
 
 from shardax.kernels.problems import device_of
 from shardax.layouts.placement import splits_of
+from shardax.parallel.calls import Call, TreeArrays
+from shardax.parallel.roles import current_roles, is_on_one_device
+from shardax.parallel.rows import is_row_wise
 from shardax.parallel.tangents import with_tangent_of
+from shardax.parallel.token_ids import token_ids_in, with_token_ids
 
 # The values in a block's widest array.
 CPU_BLOCK, ACCELERATOR_BLOCK = 1 << 25, 1 << 28
@@ -21,13 +25,20 @@ def in_token_blocks(
 ) -> jax.Array:
     """`function(weights, x, *others)`, where `x` is `[*tokens, features]` and the others lead with `tokens`.
 
-    `function` makes `width` values for each token. If those are more than a block, it runs in a loop,
-    and again for the backward pass, which sums the gradients of the pytree `weights` in float32.
+    `function` makes `width` values for each token. If those are more than a block on each device, it runs in a
+    loop, and again for the backward pass, which sums the gradients of the pytree `weights` in float32. A function
+    that updates `weights` runs once, on all tokens.
     """
     tokens = x.shape[:-1]
     block = CPU_BLOCK if device_of(x).platform == "cpu" else ACCELERATOR_BLOCK
-    if math.prod(tokens) * width <= block or not tokens:
+    roles = current_roles()
+    if roles is not None and roles.tokens and not is_on_one_device():
+        block *= roles.devices(roles.tokens)
+    if math.prod(tokens) * width <= block or not tokens or _updates(function, weights, x, *others):
         return function(weights, x, *others)
+    if (ids := token_ids_in(weights)) is not None:
+        function = functools.partial(_with_ids, function)
+        others = (ids.reshape(tokens), *others)
     # The last of the longest axes, as it is the first that a mesh usually splits.
     axis = max(range(len(tokens)), key=lambda axis: (tokens[axis], axis))
     most = block * tokens[axis] // (math.prod(tokens) * width)
@@ -39,6 +50,23 @@ def in_token_blocks(
     runs = (a.reshape(*tokens[:axis], world, -1, *a.shape[axis + 1 :]) for a in (x, *others))
     y = _along(axis + 1, most // world, function, weights, *runs)
     return y.reshape(*tokens, *y.shape[len(tokens) + 1 :])
+
+
+def _updates(function: Callable[..., jax.Array], weights: Any, *inputs: jax.Array) -> bool:
+    if is_row_wise(weights):
+        return False
+    arrays = TreeArrays.of(weights)
+    _, changes = Call.trace(
+        lambda weights, inputs: function(weights, *inputs), arrays, arrays.arrays, inputs
+    ).shapes
+    return bool(changes)
+
+
+def _with_ids(
+    function: Callable[..., jax.Array], weights: Any, x: jax.Array, ids: jax.Array, *others: Any
+) -> jax.Array:
+    with with_token_ids(weights, ids):
+        return function(weights, x, *others)
 
 
 def _along(axis: int, most: int, function: Callable[..., jax.Array], weights: Any, *inputs: Any) -> jax.Array:

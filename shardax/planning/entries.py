@@ -158,7 +158,7 @@ class Entry(Shown):
             keys=tuple(tensor.key for tensor in tensors),
             files=tuple(dict.fromkeys(tensor.file for tensor in tensors if tensor.file)),
             boxes=tuple(piece.box for piece in first.pieces(rank)),
-            local_shape=first.local_shape,
+            local_shape=first.piece_shape,
             nbytes=nbytes,
             padding=nbytes - held,
             stored_bytes=read_cost(copies)[0],

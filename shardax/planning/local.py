@@ -74,7 +74,7 @@ class LocalPlan:
                 f"A flat piece of the packed {entry.path} is no weight. Split it by a spec or Axes."
             )
         shapes = {
-            part: jax.ShapeDtypeStruct(placement.local_shape, target.dtypes[part])
+            part: jax.ShapeDtypeStruct(placement.piece_shape, target.dtypes[part])
             for part, placement in target.placements.items()
         }
         piece = _piece(target, shapes)
@@ -115,4 +115,6 @@ class LocalPlan:
 
 
 def _piece(target: Target, parts: dict[str, Any]) -> Any:
+    if target.logical.flat is not None and not isinstance(parts[WHOLE], jax.ShapeDtypeStruct):
+        return parts[WHOLE].reshape(target.logical.piece_shape)
     return parts[WHOLE] if target.composite is None else target.composite.with_parts(parts, None)

@@ -38,7 +38,6 @@ OPTIMIZERS: dict[str, Callable[[], optax.GradientTransformation]] = {
     "adafactor": lambda: optax.adafactor(_RATE),
     "muon": lambda: optax.contrib.muon(_RATE),
 }
-_ELEMENTWISE = ("adamw", "lion", "sgd")
 _OFFLOADS = ("optimizer", "weights")
 
 ModelSource = Checkpoint | Mapping[str, Any]
@@ -103,9 +102,7 @@ class Job:
         if self.lora is not None:
             model = add_lora(model, self.lora_targets, rank=self.lora, rngs=nnx.Rngs(0))
         model.recompute = self.recompute
-        tx = OPTIMIZERS[self.optimizer]()
-        if self.optimizer not in _ELEMENTWISE or self.offload == "optimizer":
-            tx = optimizer(tx, model)
+        tx = optimizer(OPTIMIZERS[self.optimizer]())
         return {"model": model, "optimizer": nnx.Optimizer(model, tx, wrt=self.wrt)}
 
     def placed(self, state: dict[str, Any], mesh: AnyMesh) -> dict[str, Any]:

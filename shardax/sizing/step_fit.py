@@ -16,7 +16,7 @@ from shardax.sizing.gpus import GPUS, IN_A_HOST, absent_mesh, cuda_compiler, par
 from shardax.sizing.report import HOST_POOL_VARIABLE, OLD_POOL_VARIABLE, POOL_VARIABLE, Fit, in_gib
 from shardax.sizing.state_bytes import KINDS, state_bytes
 from shardax.sizing.traffic import traffic_of
-from shardax.training.optimizers import rebind_optimizers
+from shardax.training.optimizers import wrap_optimizers
 
 _MOST_DOUBLINGS = 6
 
@@ -106,8 +106,7 @@ def _on_absent_gpus(arguments: Any, gpus: str) -> tuple[Mesh, Any]:
     arrays = [leaf for leaf in leaves if hasattr(leaf.value, "dtype")]
     placed = map(_shapes_in, targets_of(arrays, InMemory("device"), mesh), arrays)
     moved = rebuild([next(placed) if hasattr(leaf.value, "dtype") else leaf.value for leaf in leaves])
-    rebind_optimizers(moved)
-    return mesh, moved
+    return mesh, wrap_optimizers(moved)
 
 
 def _is_split(sharding: Any) -> bool:

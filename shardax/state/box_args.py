@@ -12,7 +12,9 @@ from shardax.errors import ShardaxError, raise_all
 from shardax.geometry.box import Box
 from shardax.io.formats.leaf_info import Allowed, LeafInfo, disagreements, tie_disagreements
 from shardax.io.formats.orbax.contents import Contents, open_contents
+from shardax.layouts.flat_array import FlatArray
 from shardax.layouts.placement import Placement
+from shardax.layouts.update_boxes import PassThisToSxAttach
 from shardax.state.requests import Request, read_buffers
 
 _REGISTERING = threading.Lock()
@@ -24,7 +26,7 @@ class Boxes:
 
 @dataclasses.dataclass(kw_only=True, repr=False)
 class BoxRestoreArgs(ocp.ArrayRestoreArgs):
-    """Restores one array as the buffer of its layout. `global_shape` is logical, `sharding` the buffer's.
+    """Restores one array into its layout. `global_shape` is logical, `sharding` the buffer's.
 
     The shape must match whatever `strict` says.
     """
@@ -49,6 +51,10 @@ class BoxRestoreArgs(ocp.ArrayRestoreArgs):
         return f"BoxRestoreArgs({self.dtype}, {self.placement})"
 
 
+def _as_leaf(buffer: Any, placement: Placement) -> Any:
+    return PassThisToSxAttach.around(FlatArray(buffer, placement)) if placement.is_padded else buffer
+
+
 class BoxReader(ocp.type_handlers.NumpyHandler):
     """Reads leaves whose restore arguments are `BoxRestoreArgs`. Nothing is ever saved through it."""
 
@@ -60,12 +66,11 @@ class BoxReader(ocp.type_handlers.NumpyHandler):
         with distributed.before_load(max(placements, key=lambda placement: placement.ranks).mesh):
             folder = open_contents(infos[0].parent_dir)
             _check(folder, [info.name for info in infos], args)
-        return read_buffers(
-            [
-                Request(folder.arrays[i.name], a.placement, a.dtype, a.on_host)
-                for i, a in zip(infos, args, strict=True)
-            ]
-        )
+        requests = [
+            Request(folder.arrays[info.name], arg.placement, arg.dtype, arg.on_host)
+            for info, arg in zip(infos, args, strict=True)
+        ]
+        return [_as_leaf(*pair) for pair in zip(read_buffers(requests), placements, strict=True)]
 
 
 def _check(folder: Contents, names: Sequence[str], args: Sequence[BoxRestoreArgs]) -> None:

@@ -10,12 +10,26 @@ from shardax.errors import LayoutError, RecordError, ShardaxError, raise_all
 from shardax.io.formats.leaf_info import describe
 from shardax.io.formats.records.record import Record, check_rank, disagreement, listed
 from shardax.layouts import buffers
-from shardax.layouts.flat_array import FlatArray
+from shardax.layouts.flat_array import FlatArray, as_flat
 from shardax.layouts.kinds import Flat
 from shardax.layouts.reshard import move
 from shardax.layouts.trees import Leaf, flatten
 
 Tree = TypeVar("Tree")
+
+
+class _LiveRecord(Record):
+    """A record of a device's own shard. That may have rows, and flattening it copies, so it waits for a reader."""
+
+    @property
+    def values(self) -> Any:
+        with jax.set_mesh(None):
+            return self._shard if len(self._shard.shape) == 1 else self._shard.reshape(-1)
+
+    @values.setter
+    def values(self, shard: Any) -> None:
+        self._shard: Any
+        object.__setattr__(self, "_shard", shard)
 
 
 def take(tree: Any, rank: int, *, save_id: str, trainable: Any = None) -> list[Record]:
@@ -30,7 +44,7 @@ def take(tree: Any, rank: int, *, save_id: str, trainable: Any = None) -> list[R
         save_id: A name for this save, such as the run and step, that all its ranks use.
         trainable: An NNX filter for which parameters are trainable, as for `sx.save`.
     """
-    records = []
+    records: list[Record] = []
     for _, array, fields in _recorded(flatten(tree)[0], trainable):
         check_rank(rank, fields["world"], fields["path"])
         shards = _shards(array)
@@ -39,7 +53,7 @@ def take(tree: Any, rank: int, *, save_id: str, trainable: Any = None) -> list[R
             raise RecordError(
                 f"Rank {rank} of {fields['path']} is in another process. Take its records there."
             )
-        records.append(Record(**fields, rank=rank, save_id=save_id, values=shards[holder]))
+        records.append(_LiveRecord(**fields, rank=rank, save_id=save_id, values=shards[holder]))
     return records
 
 
@@ -56,7 +70,8 @@ def load(tree: Tree, records: Iterable[Record], *, rank: int | None = None, trai
         trainable: As for `take`.
     """
     leaves, rebuild = flatten(tree)
-    placements = [leaf.value.placement for leaf in leaves if isinstance(leaf.value, FlatArray)]
+    arrays = (as_flat(leaf.value) for leaf in leaves)
+    placements = [array.placement for array in arrays if isinstance(array, FlatArray)]
     # A loop over single ranks need not take equally many turns in every process.
     with distributed.together_if_met(placements[0].mesh if placements and rank is None else None):
         return rebuild(_loaded(leaves, records, rank, trainable))
@@ -90,12 +105,14 @@ def _loaded(leaves: list[Leaf], records: Iterable[Record], rank: int | None, tra
     )
     values = [leaf.value for leaf in leaves]
     for index, found in chosen.items():
-        placement, shards = values[index].placement, _shards(values[index])
+        array = as_flat(values[index])
+        placement = array.placement
+        shards = _shards(array)
         for holder, record in found.items():
             loaded = record.to(placement.devices[holder]).values
             with jax.set_mesh(None):  # a copy, or donating the tree would take the record's values
                 own = loaded if record.device is None else loaded.copy()
-                shards[holder] = buffers.put_on_rank(own, placement, holder)
+                shards[holder] = buffers.put_on_rank(own.reshape(placement.local_shape), placement, holder)
         values[index] = FlatArray(buffers.global_buffer(shards, placement, values[index].dtype), placement)
     return values
 
@@ -105,7 +122,7 @@ def _recorded(leaves: list[Leaf], trainable: Any) -> Iterator[tuple[int, FlatArr
     for index, (leaf, description) in enumerate(zip(leaves, describe(leaves, trainable), strict=True)):
         if leaf.role == "state" or _is_hyperparameter(leaf):
             continue
-        array = leaf.value
+        array = as_flat(leaf.value)
         layout = array.placement.flat if isinstance(array, FlatArray) else None
         if (
             not isinstance(layout, Flat)

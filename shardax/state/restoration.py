@@ -19,7 +19,7 @@ from shardax.layouts.targets import WHOLE, AnyMesh, Target, targets_of
 from shardax.layouts.trees import Leaf, flatten
 from shardax.nn.stock_layers import bind_packed
 from shardax.state.stored_tree import name_of, stored_tree, strings_of
-from shardax.training.optimizers import rebind_optimizers
+from shardax.training.optimizers import wrap_optimizers
 
 
 class Restoration:
@@ -72,7 +72,7 @@ class Restoration:
                 tree,
                 is_leaf=lambda node: not strings_of(node),
             )
-        rebind_optimizers(tree)
+        tree = wrap_optimizers(tree)
         return bind_packed(tree) if any(target.composite is not None for target in self.targets) else tree
 
 

@@ -139,7 +139,7 @@ def _missing(path: str, folder: Contents, advises: bool) -> MissingSourceError:
     stored = folder.descriptions
     if not advises:
         advice = ""
-    elif f"{path}.buffer" in stored:
+    elif f"{path}.buffer" in stored or f"{path}.value.buffer" in stored:
         advice = (
             " Orbax itself saved it as a padded buffer without its shape: save with sx.save or sx.args.Save."
         )

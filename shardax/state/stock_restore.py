@@ -13,9 +13,10 @@ from shardax.errors import (
 from shardax.io.formats.leaf_info import (
     Allowed,
 )
-from shardax.layouts.flat_array import placed
+from shardax.layouts.flat_array import buffer_of, placed, public_form
 from shardax.layouts.kinds import Layouts
 from shardax.layouts.targets import AnyMesh
+from shardax.layouts.update_boxes import unboxed
 from shardax.state.box_args import BoxRestoreArgs, register_reader
 from shardax.state.restoration import Restoration
 from shardax.state.stored_tree import name_of, stored_tree
@@ -36,8 +37,8 @@ def restore_args(
         buffers = ocp.PyTreeCheckpointer().restore(path, restore_args=args)
         tree = sx.attach(buffers, args)
 
-    The tree has the stored structure: nested dicts and lists. Orbax returns each flat leaf as its
-    bare buffer, as a sharded NNX model holds it. The arguments and checks are those of `sx.restore`.
+    The tree has the stored structure: nested dicts and lists. Padded and ragged leaves
+    come in boxes, which `sx.attach` and `nnx.update` open. The arguments and checks are those of `sx.restore`.
     `StandardRestore` takes no restore arguments, so use `PyTreeRestore` or `sx.args.Restore`.
     """
     register_reader()
@@ -76,7 +77,8 @@ def attach(buffers: Any, args: Any) -> Any:
     ours = next((arg for arg in named.values() if isinstance(arg, BoxRestoreArgs)), None)
     if ours is None:
         return buffers
-    values = {name_of(keys): buffer for keys, buffer in jax.tree.leaves_with_path(buffers)}
+    restored = jax.tree.leaves_with_path(buffers)
+    values = {name_of(keys): buffer_of(unboxed(value)) for keys, value in restored}
     for name, arg in named.items():
         if name not in values:
             raise CheckpointError(
@@ -92,7 +94,7 @@ def attach(buffers: Any, args: Any) -> Any:
     if slots.keys() == named.keys():
         return ours.origin.assemble({slot: values[name] for name, slot in slots.items() if slot}, values)
     if args is ours:
-        return placed(buffers, ours.placement)
+        return public_form(placed(buffer_of(unboxed(buffers)), ours.placement))
     return jax.tree.map(
         lambda arg, held: attach(held, arg), args, buffers, is_leaf=lambda node: node is not args
     )

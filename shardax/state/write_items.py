@@ -11,7 +11,7 @@ from shardax.errors import GeometryError, LayoutError
 from shardax.geometry.box import Shape
 from shardax.io.formats.records.record import check_rank
 from shardax.layouts.buffers import shards_by_rank
-from shardax.layouts.flat_array import FlatArray
+from shardax.layouts.flat_array import FlatArray, as_flat
 from shardax.layouts.reshard import move
 from shardax.layouts.trees import flatten
 
@@ -32,7 +32,7 @@ def write_items(name: str, parameter: Any, rank: int) -> list[WriteItem]:
 
     Args:
         name: What the items call the parameter.
-        parameter: A flat or ragged `nnx.Variable` or `sx.FlatArray`.
+        parameter: An `nnx.Variable` or an array, in a flat or ragged layout.
         rank: The device's position in `mesh.devices.flat`. Replicas list the same boxes.
     """
     array = _flat(parameter, name, rank)
@@ -60,10 +60,11 @@ def box_values(parameter: Any, rank: int, offsets: Sequence[int]) -> jax.Array:
 
 def _flat(parameter: Any, name: str, rank: int) -> FlatArray:
     leaves = flatten(parameter)[0]
-    if len(leaves) != 1 or not isinstance(leaves[0].value, FlatArray):
+    array = as_flat(leaves[0].value) if len(leaves) == 1 else None
+    if not isinstance(array, FlatArray):
         raise LayoutError(
             f"{name} must be one flat or ragged parameter to have write items, but is a "
             f"{type(parameter).__name__} that is not. Shard it with sx.Flat or sx.Ragged."
         )
-    check_rank(rank, leaves[0].value.placement.ranks, name)
-    return leaves[0].value
+    check_rank(rank, array.placement.ranks, name)
+    return array

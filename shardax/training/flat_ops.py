@@ -36,25 +36,46 @@ class _Filled:
     whole: Any
 
 
-def evaluate(
-    function: Callable[..., Sequence[Any]],
-    inputs: Sequence[Any],
-    placements: Callable[[], Sequence[Placement | None]],
-) -> list[Any]:
-    """`function(*inputs)` as if the `FlatArray`s among `inputs` were logical arrays.
+def run_on_shards(
+    function: Callable[..., Any],
+    arguments: Sequence[Any],
+    placement_at: Callable[[jax.tree_util.KeyPath, Any], Placement | None],
+) -> Any:
+    """Returns `function(*arguments)`, computed as if the `FlatArray`s in `arguments` were logical arrays.
 
-    `placements()` is called after `function` has been traced. It gives each result's flat placement,
-    for a `FlatArray` with zero padding, or None for an ordinary array.
+    `placement_at` takes the path and the shape of each result, and says where it goes. A flat placement gives a
+    `FlatArray` with zero padding, and None leaves an ordinary array to the compiler.
     """
+    inputs, structure = jax.tree.flatten(list(arguments), is_leaf=lambda node: isinstance(node, FlatArray))
+    inputs = list(map(_hidden_if_typed, inputs))
     logical = [jax.ShapeDtypeStruct(x.shape, x.dtype) if isinstance(x, FlatArray) else x for x in inputs]
+    program, shapes = Program.trace(function, *jax.tree.unflatten(structure, logical))
     evaluation = _Evaluation()
-    results = evaluation.run(Program.of(function, *logical), inputs)
-    return [
-        evaluation.whole(result)
-        if placement is None
-        else _with_zero_padding(evaluation.flat(result, placement))
-        for result, placement in zip(results, placements(), strict=True)
-    ]
+    results = iter(evaluation.run(program, inputs))
+
+    def placed(path: jax.tree_util.KeyPath, shape: Any) -> Any:
+        result = next(results)
+        placement = placement_at(path, shape)
+        if placement is None or placement.mesh is None:
+            return evaluation.whole(result)
+        array = evaluation.flat(result, placement)
+        return array.buffer if placement.flat is None else _with_zero_padding(array)
+
+    return jax.tree.map_with_path(placed, shapes)
+
+
+def typed_placement(array: Any) -> Placement | None:
+    """Returns the placement of a flat array, or of an ordinary one that Explicit axes split."""
+    if isinstance(array, FlatArray):
+        return array.placement.in_memory(host=False)
+    sharding = jax.typeof(array).sharding if isinstance(array, jax.Array) else None
+    return Placement(array.shape, sharding) if sharding is not None and any(sharding.spec) else None
+
+
+def _hidden_if_typed(array: Any) -> Any:
+    """Treats an array that Explicit axes split as a flat one, since optax does not spell out its results' types."""
+    placement = typed_placement(array)
+    return array if placement is None or isinstance(array, FlatArray) else FlatArray(array, placement)
 
 
 class _Evaluation:
@@ -72,7 +93,8 @@ class _Evaluation:
             return value.whole if isinstance(value, _Filled) else value
         if value not in self._gathered:
             in_turn = FlatArray(_after(self._awaited, value.buffer), value.placement)
-            self._gathered[value] = _replicated(gathered(in_turn), value.placement)
+            tiles = in_turn.buffer if value.placement.flat is None else gathered(in_turn)
+            self._gathered[value] = _replicated(tiles, value.placement)
             self._awaited = []
         return self._gathered[value]
 
@@ -166,7 +188,7 @@ def _replicated(array: jax.Array, placement: Placement) -> jax.Array:
 def _is_element(placement: Placement) -> jax.Array | None:
     """Which positions of the buffer are no padding, or None if it has none."""
     shares = np.diff(placement.cuts)
-    if (shares == placement.shard_length).all():
+    if not placement.is_padded or (shares == placement.shard_length).all():
         return None
     positions = jax.lax.broadcasted_iota(np.uint32, (placement.world, placement.shard_length), 1)
     mask = (positions < shares.astype(np.uint32)[:, None]).reshape(-1)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from shardax.layouts.host_memory import is_on_host, on_device, on_host
-from shardax.parallel.layer_loops import after
+from shardax.parallel.tangents import after
 
 _TURNS = 8
 

@@ -1,213 +1,189 @@
 """`optimizer`: an optax transformation that sees logical shapes, with its state in shards."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import optax
 from flax import nnx
 from jax.sharding import NamedSharding, PartitionSpec
+from jax.tree_util import KeyPath
 
 from shardax.errors import TrainingError
 from shardax.layouts.ambient_mesh import on_own_mesh
-from shardax.layouts.composite import Composite
-from shardax.layouts.flat_array import FlatArray, buffer_of
+from shardax.layouts.flat_array import FlatArray, buffer_of, placement_of
 from shardax.layouts.placement import Placement
+from shardax.layouts.targets import lies_on_host
 from shardax.layouts.tree_moves import constrain
-from shardax.layouts.trees import Keys, Leaf, flatten
-from shardax.training.flat_ops import evaluate
+from shardax.layouts.trees import flatten
+from shardax.layouts.update_boxes import Boxed, unboxed
+from shardax.training.flat_ops import run_on_shards, typed_placement
 from shardax.training.host_updates import updated_in_turns
-from shardax.training.known_layouts import known_layout
+
+Tree = TypeVar("Tree")
 
 
-def optimizer(tx: optax.GradientTransformation, model: Any) -> optax.GradientTransformationExtraArgs:
-    """`tx`, seeing each parameter in its logical shape whatever its layout.
+def optimizer(
+    tx: optax.GradientTransformation, model: object = None
+) -> optax.GradientTransformationExtraArgs:
+    """Returns `tx`, made to see each parameter in its logical shape whatever its layout.
 
-        optimizer = nnx.Optimizer(model, sx.optimizer(optax.adafactor(1e-3), model), wrt=nnx.Param)
+        optimizer = nnx.Optimizer(model, sx.optimizer(optax.adafactor(1e-3)), wrt=nnx.Param)
 
-    Without it, adafactor, muon and decay masks by `ndim` silently compute something else on flat
-    parameters. State that has its parameter's shape takes its layout, and padding stays zero.
-    Elementwise steps, norms and masks run on the shards; a leaf is gathered only for what needs more.
-    State in host memory comes to the device for the update, and goes back.
+    Padded and ragged parameters need it, as does muon on Explicit axes, and state in host memory, which comes
+    to the device for the update and goes back. State that has its parameter's shape takes its
+    layout, and padding stays zero. Elementwise steps, norms and masks run on the shards, and a leaf is
+    gathered only for what needs more.
 
     Args:
         tx: Any optax transformation.
-        model: The sharded model or parameters. NNX hands optax bare buffers, so their layouts are
-            taken from here. They follow when the model and its optimizer are moved or restored
-            together. Otherwise set `optimizer.tx = sx.optimizer(optimizer.tx, model)`.
+        model: Not needed, as each parameter carries its own layout.
     """
-    if not (callable(getattr(tx, "init", None)) and callable(getattr(tx, "update", None))):
-        raise TrainingError(
-            f"sx.optimizer takes an optax transformation and then the model, but got {type(tx).__name__}."
-        )
-    wrapped = _wrapper_of(tx)
-    inner = optax.with_extra_args_support(tx) if wrapped is None else wrapped.inner
-    leaves = flatten(model)[0]
-    # Outside NNX a flat parameter carries its own layout.
-    logical = _Logical(
-        inner, _placements(leaves) if any(leaf.variable is not None for leaf in leaves) else {}
+    if not _is_transformation(tx):
+        raise TrainingError(f"sx.optimizer takes an optax transformation, but got {type(tx).__name__}.")
+    inner = tx.update.inner if isinstance(tx.update, _Update) else tx
+    return optax.GradientTransformationExtraArgs(_Init(inner), _Update(inner))
+
+
+def wrap_optimizers(tree: Tree) -> Tree:
+    """Wraps each `nnx.Optimizer` and `TrainState` of a fresh `tree`, if any of its leaves needs that."""
+    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, nnx.Pytree) or _is_train_state(node))
+    graphs = [node for node in nodes if isinstance(node, nnx.Pytree)]
+    optimizers = [
+        node for graph in graphs for _, node in nnx.iter_graph(graph) if isinstance(node, nnx.Optimizer)
+    ]
+    has_train_state = any(map(_is_train_state, nodes))
+    if not (optimizers or has_train_state) or not any(
+        _needs_wrapper(leaf.value) for leaf in flatten(tree)[0]
+    ):
+        return tree
+    for node in optimizers:
+        node.tx = optimizer(node.tx)
+    if not has_train_state:
+        return tree
+    return jax.tree.map(
+        lambda node: dataclasses.replace(node, tx=optimizer(node.tx)) if _is_train_state(node) else node,
+        tree,
+        is_leaf=lambda node: isinstance(node, nnx.Pytree) or _is_train_state(node),
     )
-    return optax.GradientTransformationExtraArgs(logical.init, logical.update)
 
 
-def rebind_optimizers(tree: Any) -> None:
-    """Tells each `nnx.Optimizer` that uses `sx.optimizer` how its model in `tree` is laid out now."""
-    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, nnx.Pytree))
-    found = [inner for node in nodes if isinstance(node, nnx.Pytree) for _, inner in nnx.iter_graph(node)]
-    for node in found:
-        if isinstance(node, nnx.Optimizer) and (wrapped := _wrapper_of(node.tx)) is not None:
-            shapes = {keys: placement.shape for keys, placement in wrapped.placements.items()}
-            layouts = (_placements(flatten(module)[0]) for module in found if isinstance(module, nnx.Module))
-            fitting = [
-                now for now in layouts if {keys: placement.shape for keys, placement in now.items()} == shapes
-            ]
-            if fitting and all(now == fitting[0] for now in fitting) and fitting[0] != wrapped.placements:
-                logical = dataclasses.replace(wrapped, placements=fitting[0])
-                node.tx = optax.GradientTransformationExtraArgs(logical.init, logical.update)
+# These two compare by `inner`, so that wrapping it again compiles no step again.
 
 
-@dataclass(frozen=True, eq=False)
-class _Logical:
-    inner: optax.GradientTransformationExtraArgs
-    placements: Mapping[Keys, Placement]
+@dataclass(frozen=True)
+class _Init:
+    inner: optax.GradientTransformation
 
     @on_own_mesh
-    def init(self, params: Any) -> Any:
-        leaves, rebuild = flatten(params)
-        values = [self._attached(leaf) for leaf in leaves]
-        owners = _flat_placements(leaves, values)
-        traced: dict[str, Any] = {}
+    def __call__(self, params: Any) -> Any:
+        parameters = _by_path(params)
+        owners = {path: _placement(value) for path, value in parameters.items()}
+        if all(owner.mesh is None for owner in owners.values()):
+            return self.inner.init(params)
 
-        def logical_init(*arrays: Any) -> list[Any]:
-            traced["leaves"], traced["rebuild"] = flatten(self.inner.init(rebuild(arrays)))
-            return [leaf.value for leaf in traced["leaves"]]
+        def placement(path: KeyPath, state: jax.Array) -> Placement | None:
+            owner = _owner_of(path, owners)
+            is_counter = state.shape == () and not jnp.issubdtype(state.dtype, jnp.inexact)
+            return owner if owner is not None and owner.shape == state.shape and not is_counter else None
 
-        def placements() -> list[Placement | None]:
-            return [_owner(leaf, owners) for leaf in traced["leaves"]]
+        @jax.jit(keep_unused=True)  # so that counters start on the parameters' mesh
+        def initial_state(params: Any) -> Any:
+            return run_on_shards(self.inner.init, [params], placement)
 
-        state = jax.jit(lambda values: evaluate(logical_init, values, placements), keep_unused=True)(values)
-        bare = any(value is not leaf.value for leaf, value in zip(leaves, values, strict=True))
-        return traced["rebuild"](list(map(buffer_of, state)) if bare else state)
+        return _for_nnx(initial_state(params), params)
+
+
+@dataclass(frozen=True)
+class _Update:
+    inner: optax.GradientTransformation
 
     @on_own_mesh
-    def update(self, updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
-        return updated_in_turns(lambda state: self._updated(updates, state, params, extra), updates, state)
+    def __call__(self, updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+        state = jax.tree.map(unboxed, state, is_leaf=lambda node: isinstance(node, Boxed))
+        results, state = updated_in_turns(
+            lambda state: self._step(updates, state, params, extra), updates, state
+        )
+        return results, _for_nnx(state, updates)
 
-    def _updated(self, updates: Any, state: Any, params: Any, extra: dict[str, Any]) -> tuple[Any, Any]:
-        structure: Any = jax.tree.structure(updates)
-        shaped = {name: given for name, given in extra.items() if structure == jax.tree.structure(given)}
-        update_leaves, rebuild_updates = flatten(updates)
-        state_leaves, rebuild_state = flatten(state)
-        other_leaves, rebuild_others = flatten((params, shaped))
-        gradients = [self._attached(leaf) for leaf in update_leaves]
-        others = [self._attached(leaf, skip=1 + leaf.keys[0]) for leaf in other_leaves]
+    def _step(self, updates: Any, state: Any, params: Any, extra: dict[str, Any]) -> tuple[Any, Any]:
+        inner = optax.with_extra_args_support(self.inner)
+        flat_extra = {name: value for name, value in extra.items() if _has_flat_leaves(value)}
+        parameters = _by_path(updates) | _by_path(params)
+        moments = _by_path(state)
 
-        # A bare buffer does not show whether it is flat. The logical state does.
-        owners = _flat_placements(update_leaves, gradients)
-        abstract = [jax.ShapeDtypeStruct(value.shape, value.dtype) for value in gradients]
-        logical_state = flatten(
-            jax.eval_shape(lambda arrays: self.inner.init(rebuild_updates(arrays)), abstract)
-        )[0]
-        by_keys = {leaf.keys: _owner(leaf, owners) for leaf in logical_state}
-        moments = [_with_placement(leaf, by_keys.get(leaf.keys)) for leaf in state_leaves]
-        first, second = len(gradients), len(gradients) + len(moments)
+        def update(updates: Any, state: Any, params: Any, flat_extra: dict[str, Any]) -> tuple[Any, Any]:
+            return inner.update(updates, state, params, **extra | flat_extra)
 
-        def logical_update(*arrays: Any) -> list[Any]:
-            given, named = rebuild_others(arrays[second:])
-            results = self.inner.update(
-                rebuild_updates(arrays[:first]), rebuild_state(arrays[first:second]), given, **extra | named
-            )
-            return [leaf.value for result in results for leaf in flatten(result)[0]]
+        def placement(path: KeyPath, result: jax.Array) -> Placement | None:
+            is_update = path[0].idx == 0
+            return typed_placement((parameters if is_update else moments).get(path[1:]))
 
-        placements = [
-            value.placement if isinstance(value, FlatArray) else None for value in gradients + moments
-        ]
-        results = evaluate(logical_update, gradients + moments + others, lambda: placements)
-        results[first:] = [
-            _settled(result, _parameter_of(leaf, owners))
-            for leaf, result in zip(state_leaves, results[first:], strict=True)
-        ]
-        held = [
-            result if isinstance(leaf.value, FlatArray) else buffer_of(result)
-            for leaf, result in zip(update_leaves + state_leaves, results, strict=True)
-        ]
-        return rebuild_updates(held[:first]), rebuild_state(held[first:])
-
-    def _attached(self, leaf: Leaf, skip: int = 0) -> Any:
-        """A parameter or its gradient, as a `FlatArray` if it is flat. Its path follows `skip` keys."""
-        if isinstance(leaf.value, FlatArray) or leaf.variable is not None:
-            return leaf.value
-        placement = self.placements.get(leaf.keys[skip:])
-        if placement is None and any(known.flat for known in self.placements.values()):
-            raise TrainingError(
-                f"{leaf.path} is not in the model that sx.optimizer was given. "
-                "Give it the model or the parameters that it updates."
-            )
-        return _with_placement(leaf, placement)
+        arguments = [updates, state, params, flat_extra]
+        updates, state = (
+            run_on_shards(update, arguments, placement) if _has_flat_leaves(arguments) else update(*arguments)
+        )
+        return updates, jax.tree.map_with_path(
+            lambda path, value: _settled(value, _owner_of(path, parameters)), state, is_leaf=_is_flat
+        )
 
 
-def _wrapper_of(tx: Any) -> _Logical | None:
-    owner = getattr(tx.update, "__self__", None)
-    return owner if isinstance(owner, _Logical) else None
+def _settled(state: Any, parameter: Any) -> Any:
+    """Replicates a parameter's state of another shape, or the compiler splits it and the step compiles again."""
+    if parameter is None or _is_flat(state) or not isinstance(state, jax.core.Tracer):
+        return state
+    mesh = parameter.placement.mesh if _is_flat(parameter) else jax.typeof(parameter).sharding.mesh
+    if mesh.empty or mesh.manual_axes or (state.shape == parameter.shape and not _is_flat(parameter)):
+        return state
+    return constrain(state, NamedSharding(mesh, PartitionSpec()))
 
 
-def _placements(leaves: Sequence[Leaf]) -> dict[Keys, Placement]:
-    return {
-        leaf.keys: leaf.value.placement.in_memory(host=False)
-        if isinstance(leaf.value, FlatArray)
-        else Placement(leaf.shape)
-        for leaf in leaves
-        if not isinstance(leaf.value, Composite)
-    }
+def _for_nnx(state: Any, like: Any) -> Any:
+    """Boxes the flat leaves of `state` if `like` is an NNX state without Variables, as `nnx.Optimizer` gives."""
+    nodes = jax.tree.leaves(like, is_leaf=lambda node: isinstance(node, nnx.Variable))
+    if not isinstance(like, nnx.State) or any(isinstance(node, nnx.Variable) for node in nodes):
+        return state
+    return jax.tree.map(
+        lambda value: Boxed.around(value) if _is_flat(value) else value, state, is_leaf=_is_flat
+    )
 
 
-def _flat_placements(leaves: Sequence[Leaf], values: Sequence[Any]) -> dict[Keys, Placement | None]:
-    return {
-        leaf.keys: value.placement if isinstance(value, FlatArray) else None
-        for leaf, value in zip(leaves, values, strict=True)
-    }
+def _is_flat(node: object) -> bool:
+    return isinstance(node, FlatArray)
 
 
-def _parameter_of(leaf: Leaf, owners: Mapping[Keys, Placement | None]) -> Placement | None:
-    """The flat placement of the parameter whose path ends that of a leaf of the state."""
-    endings = (leaf.keys[start:] for start in range(len(leaf.keys) + 1))
+def _has_flat_leaves(tree: Any) -> bool:
+    return any(map(typed_placement, jax.tree.leaves(tree, is_leaf=_is_flat)))
+
+
+def _placement(parameter: Any) -> Placement:
+    is_traced = isinstance(parameter, jax.core.Tracer)
+    return (is_traced and typed_placement(parameter)) or placement_of(parameter).in_memory(host=False)
+
+
+def _by_path(tree: Any) -> dict[KeyPath, Any]:
+    return dict(jax.tree.leaves_with_path(tree, is_leaf=_is_flat))
+
+
+def _owner_of(path: KeyPath, owners: Mapping[KeyPath, Any]) -> Any:
+    """Returns the entry of the parameter whose path ends that of a leaf of the state."""
+    endings = (path[start:] for start in range(len(path) + 1))
     return next((owners[ending] for ending in endings if ending in owners), None)
 
 
-def _settled(state: Any, parameter: Placement | None) -> Any:
-    """Replicates a flat parameter's other state, or the compiler splits it and the step compiles again."""
-    if parameter is None or parameter.mesh is None or isinstance(state, FlatArray):
-        return state
-    return constrain(state, NamedSharding(parameter.mesh, PartitionSpec()))
+def _needs_wrapper(value: Any) -> bool:
+    if isinstance(value, FlatArray) and value.placement.is_padded:
+        return True
+    is_typed = isinstance(value, (FlatArray, jax.Array)) and typed_placement(buffer_of(value)) is not None
+    return is_typed or lies_on_host(value)
 
 
-def _owner(leaf: Leaf, owners: Mapping[Keys, Placement | None]) -> Placement | None:
-    """The flat placement that a logical moment shares with its parameter, if it has its shape."""
-    placement = _parameter_of(leaf, owners)
-    is_counter = leaf.shape == () and not jnp.issubdtype(leaf.dtype, jnp.inexact)
-    return placement if placement is not None and placement.shape == leaf.shape and not is_counter else None
+def _is_transformation(tx: object) -> bool:
+    return callable(getattr(tx, "init", None)) and callable(getattr(tx, "update", None))
 
 
-def _with_placement(leaf: Leaf, placement: Placement | None) -> Any:
-    if placement is None or isinstance(leaf.value, FlatArray):
-        return leaf.value
-    mesh = jax.typeof(leaf.value).sharding.mesh
-    moved = placement.flat is not None and not mesh.empty and dict(mesh.shape) != placement.mesh_shape
-    # Ragged units in another order leave the mesh and every shape as they were.
-    seen = known_layout(leaf.value)
-    recut = seen is not None and placement.flat is not None and _cutting(seen) != _cutting(placement)
-    if moved or recut or leaf.shape != placement.buffer_shape:
-        found = seen or f"a buffer of shape {leaf.shape} on the mesh {dict(mesh.shape)}"
-        raise TrainingError(
-            f"{leaf.path} has {found}, but "
-            f"sx.optimizer was made for {placement}. After sharding the model and its optimizer, set "
-            "`optimizer.tx = sx.optimizer(optimizer.tx, model)`."
-        )
-    return leaf.value if placement.flat is None else FlatArray(leaf.value, placement)
-
-
-def _cutting(placement: Placement) -> tuple[Any, ...]:
-    return placement.shape, placement.splits, placement.cuts
+def _is_train_state(node: object) -> bool:
+    return dataclasses.is_dataclass(node) and _is_transformation(getattr(node, "tx", None))

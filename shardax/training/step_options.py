@@ -21,7 +21,6 @@ class Options:
     gather_dtype: Any
     microbatches: int
     whole_batch: bool
-    has_aux: bool = True
     differentiate: bool = True
 
     def __post_init__(self) -> None:

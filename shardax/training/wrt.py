@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 import jax.numpy as jnp
 from flax import nnx
 
-from shardax.errors import ShardaxWarning
+from shardax.errors import TrainingError
 from shardax.layouts.composite import Composite
 from shardax.layouts.globs import Globs
 from shardax.layouts.trees import Keys, Leaf, dotted
@@ -22,7 +21,7 @@ def matching(*globs: str) -> Any:
         wrt = sx.matching("layers.*.mlp.*", "lm_head.*")
         optimizer = nnx.Optimizer(model, tx, wrt=wrt)
 
-    `sx.value_and_grad` takes the bare globs too, but Flax would take them for tags.
+    `sx.value_and_grad` takes the bare globs too, which Flax would take for tags.
     """
     _table(globs)
     return _Matching(globs)
@@ -55,29 +54,28 @@ def selected_leaves(leaves: Sequence[Leaf], model: Any, wrt: Any) -> set[int]:
     }
     selected: set[int] = set()
     for one in wrt.globs if isinstance(wrt, _Matching) else wrt if isinstance(wrt, (list, tuple)) else [wrt]:
-        # Flax's optimizer sees only a tied parameter's first path, and `matching` must agree with it.
-        is_glob = isinstance(one, str)
-        selects = nnx.filterlib.to_predicate(_Matching((one,)) if isinstance(wrt, _Matching) else one)
-        found = {
-            index
-            for index, leaf in candidates.items()
-            if (leaf.variable is None and wrt is nnx.Param)
-            or selects(leaf.keys, leaf.value if leaf.variable is None else leaf.variable)
-            or (
-                is_glob
-                and not isinstance(wrt, _Matching)
-                and leaf.trainable
-                and _table((one,)).get(leaf.names)
-            )
-        }
-        if is_glob and not found and candidates:
+        found = {index for index, leaf in candidates.items() if _selects(one, leaf, wrt)}
+        if isinstance(one, str) and not found and candidates:
             example = next(reversed(candidates.values())).path
-            message = (
-                f"wrt's glob {one!r} matches no parameter. It must match a whole path, such as {example!r}."
+            raise TrainingError(
+                f"wrt's glob {one!r} matches no parameter. It must match a whole path, such as {example!r}. "
+                "For a tag, use nnx.WithTag."
             )
-            warnings.warn(message, ShardaxWarning, stacklevel=5)
         selected |= found
     return selected
+
+
+def _selects(one: Any, leaf: Leaf, wrt: Any) -> bool:
+    """Whether `one`, which is `wrt` or an entry of it, selects the leaf."""
+    if isinstance(
+        wrt, _Matching
+    ):  # Flax's optimizer sees only a tied parameter's first path, and this must agree
+        return leaf.trainable and _table((one,)).get([leaf.path]) is not None
+    if isinstance(one, str):
+        return leaf.trainable and _table((one,)).get(leaf.names) is not None
+    if leaf.variable is None and one is nnx.Param:
+        return True
+    return nnx.filterlib.to_predicate(one)(leaf.keys, leaf.value if leaf.variable is None else leaf.variable)
 
 
 def _within_model(leaf: Leaf) -> Leaf:

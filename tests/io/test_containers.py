@@ -240,7 +240,7 @@ def test_adamw_from_fsdp2_on_three_ranks_continues_in_optax_on_two_devices():
     after = values(FIXTURES / "fsdp2.next")
     shapes = {"0.weight": (7, 5), "0.bias": (7,), "2.weight": (2, 7), "2.bias": (2,)}
     params = {name: jax.ShapeDtypeStruct(shape, np.float32) for name, shape in shapes.items()}
-    optimizer = optax.adamw(0.05, weight_decay=0.1)
+    optimizer = sx.optimizer(optax.adamw(0.05, weight_decay=0.1))
     rules = {
         "params.*": sx.key("model.*"),
         "state.0.mu.*": sx.key("optimizer.state.*.exp_avg"),

@@ -117,7 +117,7 @@ def test_shard_and_unshard_work_under_jit_and_grad(data):
 
 
 def test_each_element_is_sent_once_and_only_to_its_new_holder():
-    like = jax.ShapeDtypeStruct((64, 64), np.float32)
+    like = jax.ShapeDtypeStruct((4, 1024), np.float32)
     source = sx.shard(like, sx.Flat("x"), mesh=AbstractMesh((8,), ("x",))).placement
     target = sx.shard(like, sx.Flat("x"), mesh=AbstractMesh((3,), ("x",))).placement
     received = [sum(overlap.box.size for overlap in found) for found in overlaps(source, target, range(3))]
@@ -143,7 +143,7 @@ def test_an_nnx_model_keeps_its_ties_and_replicates_its_state():
     model = Tied(nnx.Rngs(0))
     flat = sx.shard(model, sx.Flat("x"), mesh=mesh_of(x=3))
     assert flat.head is flat.embed.embedding and flat.again is flat.up
-    assert flat.head.shape == (30,) and model.head.shape == (7, 4)
+    assert flat.head[...].buffer.shape == (30,) and flat.head.shape == model.head.shape == (7, 4)
     assert flat.norm.mean.shape == (6,) and flat.norm.mean[...].sharding.spec == P()
     assert flat.dropout.rngs.key[...].sharding.mesh.size == 3
     restored = sx.unshard(copy.deepcopy(flat))
@@ -159,10 +159,10 @@ def test_moments_follow_their_parameter_through_a_table_written_for_the_model():
     state = sx.shard({"model": model, "optimizer": optimizer}, table, mesh=mesh_of(x=3))
     inner = state["optimizer"].opt_state[1]
     assert inner.inner_state[0].mu["again"]["kernel"][...].sharding.spec == P(None, "x")
-    assert inner.inner_state[0].nu["embed"]["embedding"].shape == (30,)
+    assert inner.inner_state[0].nu["embed"]["embedding"][...].buffer.shape == (30,)
     assert inner.hyperparams["learning_rate"].shape == ()
     alone = sx.shard(optimizer, sx.Flat("x"), mesh=mesh_of(x=5)).opt_state[1]
-    assert alone.inner_state[0].mu["again"]["kernel"].shape == (25,)
+    assert alone.inner_state[0].mu["again"]["kernel"][...].buffer.shape == (25,)
     assert alone.hyperparams["learning_rate"].shape == ()
 
 
@@ -218,7 +218,7 @@ def test_init_gives_the_values_of_an_ordinary_init(explicit):
 def test_an_abstract_tree_is_sharded_without_devices():
     mesh = AbstractMesh((1024,), ("x",))
     flat = sx.shard(nnx.eval_shape(lambda: Tied(nnx.Rngs(0))), sx.Flat("x"), mesh=mesh)
-    assert flat.head.get_value() == jax.ShapeDtypeStruct(
+    assert flat.head.get_value().buffer == jax.ShapeDtypeStruct(
         (1024,), np.float32, sharding=NamedSharding(mesh, P("x"))
     )
     assert sx.unshard(flat).head.shape == (7, 4)
@@ -348,7 +348,9 @@ def test_the_moments_of_two_models_each_follow_their_own(width):
     }
     tree = sx.shard(models | optimizers, {"actor.*": P(), "critic.*": sx.Flat("x")}, mesh=mesh_of(x=2))
     assert tree["actor_optimizer"].opt_state[0].mu["kernel"].shape == (3, 4)
-    assert tree["critic_optimizer"].opt_state[0].mu["kernel"].shape == (4 * width,)
+    assert (
+        tree["critic_optimizer"].opt_state[0].mu["kernel"][...].addressable_shards[0].data.size == 2 * width
+    )
 
 
 def test_a_modules_bare_array_is_replicated_so_that_it_trains_and_restores(tmp_path):

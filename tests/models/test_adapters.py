@@ -81,7 +81,7 @@ def folder(tmp_path):
 def test_a_flat_model_saves_the_same_file_and_loads_it_flat(folder):
     base = sx.shard(loaded("llama"), sx.Flat("fsdp"), mesh=mesh_of(fsdp=3))
     model = sx.models.load_adapter(base, folder)
-    assert model.layers[0].self_attn.q_proj.lora.a.get_raw_value().shape == (66,)
+    assert model.layers[0].self_attn.q_proj.lora.a.get_raw_value().buffer.shape == (66,)
     sx.models.save_adapter(model, folder / "again")
     for name in ("adapter_model.safetensors", "adapter_config.json"):
         assert (folder / "again" / name).read_bytes() == (folder / name).read_bytes()

@@ -50,8 +50,8 @@ def test_packed_sequences_see_nothing_of_each_other(name):
 def test_only_the_distances_between_positions_matter():
     model, tokens = loaded("llama"), expected("llama")["tokens"]
     steps = np.arange(tokens.shape[1])
-    np.testing.assert_allclose(model(tokens, steps + 9), model(tokens), atol=1e-4)
-    assert np.abs(model(tokens, 2 * steps) - model(tokens)).max() > 0.1
+    np.testing.assert_allclose(model(tokens, positions=steps + 9), model(tokens), atol=1e-4)
+    assert np.abs(model(tokens, positions=2 * steps) - model(tokens)).max() > 0.1
 
 
 @pytest.mark.parametrize(
@@ -119,4 +119,4 @@ def test_a_model_runs_under_eval_shape():
 )
 def test_bad_tokens_are_refused(arguments, error, message):
     with pytest.raises(error, match=message):
-        loaded("llama")(*arguments)
+        loaded("llama")(**dict(zip(("tokens", "positions", "segment_ids"), arguments, strict=False)))

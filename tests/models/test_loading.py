@@ -69,7 +69,7 @@ def test_a_config_alone_gives_the_tensors_that_transformers_writes(name):
 def test_a_model_made_from_a_config_is_saved_and_loaded_back(tmp_path):
     config = config_of("llama") | {"num_hidden_layers": 1}
     model = sx.models.create(config, seed=3, mesh=mesh_of(fsdp=3), layouts=sx.Flat("fsdp"))
-    assert model.dtype == jnp.bfloat16 and model.norm.scale.get_raw_value().shape == (33,)
+    assert model.dtype == jnp.bfloat16 and model.norm.scale.get_raw_value().buffer.shape == (33,)
     assert nnx.graphdef(sx.unshard(model)) == nnx.graphdef(sx.models.abstract(config))
     sx.save_pretrained(model, tmp_path)
     for got, want in zip(

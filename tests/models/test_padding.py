@@ -64,15 +64,33 @@ def test_padding_works_beside_segments_and_stays_out_of_the_balance_loss():
     np.testing.assert_allclose(loss, balance, rtol=1e-5)
 
 
-def test_a_mask_in_second_place_is_refused_or_under_jit_applied():
-    model, call = loaded("llama"), jax.jit(lambda model, tokens, second: model(tokens, second))
-    for mask in (MASK, KEPT, np.ones_like(MASK)):
-        with pytest.raises(ConfigError, match="attention_mask="):
-            model(padded("llama", 0), mask)
-    assert_as_unpadded(call(model, padded("llama"), MASK), "llama")
-    tokens, positions = expected("llama")["tokens"], np.tile(np.arange(20) * 2, (2, 1))
-    np.testing.assert_allclose(call(model, tokens, positions), model(tokens, positions), atol=2e-5)
-    assert not np.allclose(model(tokens, positions=np.ones_like(MASK)), model(tokens), atol=1e-3)
+def test_a_second_positional_argument_is_not_guessed_at():
+    with pytest.raises(TypeError, match="positional"):
+        loaded("llama")(padded("llama", 0), MASK)
+
+
+PACKED = {
+    "positions": {"positions": np.array([0, 1, 2, 3, 0, 0, 1, 2, 0, 0])},
+    "mask": {"attention_mask": np.array([1, 1, 1, 1, 2, 3, 3, 3, 0, 0])},
+    "both": {"positions": np.array([0, 1, 2, 3, 0, 0, 1, 2, 0, 1]), "attention_mask": np.arange(10) < 8},
+}
+
+
+@pytest.mark.parametrize("traced", [False, True])
+@pytest.mark.parametrize("collator", PACKED)
+def test_rows_that_a_collator_has_packed_keep_their_documents_apart(collator, traced):
+    model, tokens = loaded("llama"), expected("llama")["tokens"][:, :10]
+    call = lambda model, given: model(tokens, **given)  # noqa: E731
+    logits = (jax.jit(call) if traced else call)(model, PACKED[collator])
+    want = model(tokens, segment_ids=np.array([0, 0, 0, 0, 1, 2, 2, 2, 3, 3]))
+    np.testing.assert_allclose(logits[:, :8], want[:, :8], atol=2e-5)
+    np.testing.assert_allclose(logits[:, 5:8], model(tokens[:, 5:8]), atol=2e-5)
+
+
+def test_segment_ids_overrule_positions_that_start_again():
+    model, tokens = loaded("llama"), expected("llama")["tokens"][:, :10]
+    together = model(tokens, segment_ids=np.zeros(10, int), **PACKED["positions"])
+    assert np.abs(together - model(tokens, **PACKED["positions"]))[:, 4:].min(axis=-1).max() > 1e-4
 
 
 @pytest.mark.parametrize("pad", [999, -1])
@@ -98,7 +116,7 @@ def test_ids_may_fill_a_narrow_dtype():
     np.testing.assert_allclose(scores(ids.astype(np.uint8)), scores(ids), rtol=1e-6)
 
 
-@pytest.mark.parametrize(("mask", "advice"), [(MASK * 2, "segment_ids"), (MASK * -1e9, "not values to add")])
-def test_what_is_no_mask_of_zeros_and_ones_is_refused(mask, advice):
+@pytest.mark.parametrize(("mask", "advice"), [(-MASK, "holds -1"), (MASK * -1e9, "not values to add")])
+def test_what_is_no_mask_is_refused(mask, advice):
     with pytest.raises(ConfigError, match=advice):
         loaded("llama")(padded("llama", 0), attention_mask=mask)

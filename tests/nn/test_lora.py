@@ -65,7 +65,7 @@ def test_adapters_and_merged_kernels_follow_the_layout_of_the_base(layout, packe
     for variable in (model.down.lora.a, merged.down.kernel):
         value = flatten(variable)[0][0].value
         assert isinstance(value, sx.FlatArray) == isinstance(layout, sx.Flat)
-        assert not variable.get_raw_value().is_fully_replicated
+        assert not jax.tree.leaves(variable)[0].is_fully_replicated
     assert not nnx.state(merged, nnx.LoRAParam)
     assert packed_paths(merged) == ({"embed.embedding", "twin.kernel"} if packed else set())
 

@@ -39,7 +39,7 @@ def test_an_nnx_model_loads_into_flat_shards_with_its_tie(tmp_path):
     assert plan["head"] is plan["embed.embedding"] and len(plan) == 3
     model = plan.load()
     assert nnx.graphdef(plan.abstract()) == nnx.graphdef(model)
-    assert model.head is model.embed.embedding and model.head.shape == (21,)
+    assert model.head is model.embed.embedding and model.head[...].buffer.shape == (21,)
     np.testing.assert_array_equal(sx.unshard(model).layers[1].kernel[...], WEIGHTS["h.1.weight"].T)
     assert plan.checkpoint.bytes_read == sum(weight.nbytes for weight in WEIGHTS.values())
 

@@ -93,7 +93,7 @@ def unrolled_step(mesh, **options):
         updates, _ = tx.update(grads, tx.init(params), params)
         return value, optax.apply_updates(params, updates)
 
-    tx = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-3))
+    tx = sx.optimizer(optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-3)))
     return step, (kernels(mesh, 3), rows(mesh))
 
 
@@ -127,5 +127,5 @@ def listed_gradients(mesh, depth):
 
 def update(mesh, depth, tx):
     params = kernels(mesh, depth)
-    tx = sx.optimizer(tx, params)
+    tx = sx.optimizer(tx)
     return lambda grads, params: tx.update(grads, tx.init(params), params), (params, params)

@@ -50,15 +50,18 @@ def train(model, tx, transform, steps=10):
         optimizer.update(model, grads)
         return model, optimizer, loss
 
-    if "placement" in model.square.get_metadata():
-        model, optimizer = sx.shard((model, optimizer), None, mesh=model.square.placement.mesh)
+    if flat := flat_leaves(model):
+        model, optimizer = sx.shard((model, optimizer), None, mesh=flat["square"].placement.mesh)
+    batches = [batch_of(seed=seed) for seed in range(steps)]
+    if jax.process_count() > 1:
+        batches = sx.shard(batches, jax.P(), mesh=flat["square"].placement.mesh)
     with compilations() as compiled:
-        model, optimizer, first = step(model, optimizer, batch_of(seed=0))
+        model, optimizer, first = step(model, optimizer, batches[0])
     assert compiled
     losses = [float(first)]
     with compilations() as compiled:
-        for seed in range(1, steps):
-            model, optimizer, loss = step(model, optimizer, batch_of(seed=seed))
+        for batch in batches[1:]:
+            model, optimizer, loss = step(model, optimizer, batch)
             losses.append(float(loss))
     assert not compiled
     return {"model": model, "optimizer": optimizer, "losses": np.array(losses)}
@@ -71,7 +74,7 @@ def on_one_device(name):
 
 def in_shards(name, layouts, mesh):
     model = sx.shard(Odd(), layouts, mesh=mesh)
-    return train(model, sx.optimizer(OPTIMIZERS[name], model), sx.value_and_grad(masked_loss))
+    return train(model, sx.optimizer(OPTIMIZERS[name]), sx.value_and_grad(masked_loss))
 
 
 def flat_leaves(tree):
@@ -84,4 +87,4 @@ def assert_padding_is_zero(tree):
         assert array.buffer.sharding.is_equivalent_to(placement.buffer_sharding, array.buffer.ndim), path
         for rank, shard in shards_by_rank(array.buffer, placement).items():
             held = max((piece.stop for piece in placement.pieces(rank)), default=0)
-            assert not np.asarray(shard)[..., held:].any(), path
+            assert not np.asarray(shard).reshape(placement.piece_shape)[..., held:].any(), path

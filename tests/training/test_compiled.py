@@ -69,11 +69,13 @@ def test_a_scan_reduce_scatters_each_layer(figures):
         assert 0 < elements(found["all-reduce"], 1) < 10
 
 
-def test_a_list_of_layers_takes_one_collective_for_each_dtype_and_direction(figures):
-    found, joined = figures["list"][1], SHARD + -(-WIDTH // WORLD)
-    assert sorted(found["lowered all-gather"]) == [["bf16", WORLD * joined]] * 2 + [["s32", 4 * WORLD]] * 2
-    assert found["lowered reduce-scatter"] == [["f32", joined]]
-    assert ["f32", joined] in found["reduce-scatter"]
+def test_a_list_of_layers_is_gathered_twice_in_its_narrow_dtype_and_reduced_in_float32(figures):
+    found = figures["list"][1]
+    sizes = [["bf16", WORLD * -(-WIDTH // WORLD)], ["bf16", WORLD * SHARD]]
+    assert sorted(found["lowered all-gather"]) == sorted(sizes * 2)
+    assert found["lowered reduce-scatter"] == [["f32", SHARD]]
+    assert ["f32", SHARD] in found["reduce-scatter"]
+    assert max(count for _, count in found["all-reduce"]) < 2 * WIDTH
 
 
 def test_a_list_of_layers_grows_only_by_its_gradients(figures):

@@ -9,7 +9,7 @@ from flax import nnx
 from jax.sharding import PartitionSpec as P
 
 import shardax as sx
-from shardax.errors import ShardaxWarning, TrainingError
+from shardax.errors import TrainingError
 from tests.meshes import mesh_of
 
 FLAT = sx.Flat("fsdp")
@@ -71,15 +71,16 @@ def gradients(model, wrt):
     return jax.eval_shape(sx.value_and_grad(lambda model, x: model(x).mean(), wrt=wrt), model, X)[1]
 
 
-def test_wrt_takes_globs_and_still_takes_tags():
+def test_a_string_in_wrt_is_a_glob_and_never_a_tag():
     model = two_layers()
     model.layers[0].bias.set_metadata(tag="chosen")
     assert paths(gradients(model, "layers.1.*")) == ["layers.1.bias", "layers.1.kernel"]
-    assert paths(gradients(model, ["*.1.kernel", "chosen"])) == ["layers.0.bias", "layers.1.kernel"]
-    with pytest.warns(ShardaxWarning, match="'kernel' matches no parameter.*'layers.1.kernel'"):
-        assert len(paths(gradients(model, ["*.bias", "kernel"]))) == 2
-    with pytest.warns(ShardaxWarning), pytest.raises(TrainingError, match="wrt='kernel'"):
-        gradients(model, "kernel")
+    assert paths(gradients(model, ["*.1.kernel", nnx.WithTag("chosen")])) == [
+        "layers.0.bias",
+        "layers.1.kernel",
+    ]
+    with pytest.raises(TrainingError, match="'chosen' matches no parameter.*'layers.1.kernel'.*WithTag"):
+        gradients(model, ["*.bias", "chosen"])
 
 
 def test_matching_serves_the_optimizer_too():
@@ -87,7 +88,7 @@ def test_matching_serves_the_optimizer_too():
 
     @jax.jit
     def step(model):
-        optimizer = nnx.Optimizer(model, optax.sgd(1.0), wrt=wrt)
+        optimizer = nnx.Optimizer(model, sx.optimizer(optax.sgd(1.0)), wrt=wrt)
         optimizer.update(model, sx.value_and_grad(lambda model, x: model(x).mean(), wrt=wrt)(model, X)[1])
         return sx.unshard(model)
 

@@ -1,3 +1,5 @@
+import functools
+
 import flax.linen as linen
 import jax
 import jax.numpy as jnp
@@ -50,14 +52,15 @@ def expected():
     ],
     ids=str,
 )
-def test_a_masked_mean_equals_one_device_on_the_whole_batch(expected, layout, sizes, options):
+@pytest.mark.parametrize("whole_batch", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_a_masked_mean_equals_one_device_on_the_whole_batch(expected, layout, sizes, options, whole_batch):
     params = sx.shard(odd_parameters(), layout, mesh=mesh_of(**sizes))
-    loss, grads = jax.jit(sx.value_and_grad(masked_loss, **options))(params, batch_of())
+    loss, grads = jax.jit(sx.value_and_grad(masked_loss, whole_batch=whole_batch, **options))(
+        params, batch_of()
+    )
     assert_close((loss, grads), expected)
-    assert jax.tree.structure(grads) == jax.tree.structure(params)
-    for name, param in params.items():
-        if isinstance(param, sx.FlatArray):
-            assert grads[name].buffer.sharding.is_equivalent_to(param.buffer.sharding, 1)
+    for grad, param in zip(jax.tree.leaves(grads), jax.tree.leaves(params), strict=True):
+        assert grad.sharding.is_equivalent_to(param.sharding, param.ndim)
 
 
 def test_a_batch_without_any_row_gives_zeros():
@@ -87,7 +90,7 @@ def test_a_donating_nnx_step_compiles_once(explicit):
         optimizer.update(model, grads)
         return model, optimizer, loss
 
-    donated, losses = model.square.get_raw_value(), []
+    donated, losses = model.square.get_raw_value().buffer, []
     with jax.set_mesh(mesh):
         for _ in range(3):
             model, optimizer, loss = step(model, optimizer, batch_of())
@@ -115,17 +118,20 @@ def test_linen_train_state_with_dropout_keys_and_batch_statistics():
             outputs, updated = Net(axis).apply(given, x, mutable=["batch_stats"])
             return ((outputs - 1) ** 2).mean(), updated
 
-        state = TrainState.create(apply_fn=None, params=params, tx=optax.sgd(0.1, momentum=0.9))
+        state = TrainState.create(apply_fn=None, params=params, tx=sx.optimizer(optax.sgd(0.1, momentum=0.9)))
         (value, updated), grads = transform(loss, has_aux=True)(state.params, x)
         return value, updated, state.apply_gradients(grads=grads).params
 
     step = jax.jit(step, static_argnums=(1, 2))
     sharded = sx.shard(variables["params"], ragged(3), mesh=mesh_of(fsdp=3))
-    assert_close(
-        step(sharded, "fsdp", sx.value_and_grad), step(variables["params"], None, jax.value_and_grad)
-    )
+    on_each_device = functools.partial(sx.value_and_grad, whole_batch=False)
+    expected = step(variables["params"], None, jax.value_and_grad)
+    assert_close(step(sharded, None, sx.value_and_grad), expected)
+    assert_close(step(sharded, "fsdp", on_each_device), expected)
     with pytest.raises(TrainingError, match=r"batch_stats.*axis_name"):
-        step(sharded, None, sx.value_and_grad)
+        step(sharded, None, on_each_device)
+    with pytest.raises(TrainingError, match=r"axis_name.*whole_batch=False"):
+        step(sharded, "fsdp", sx.value_and_grad)
 
 
 class Mlp(nnx.Module):
@@ -154,7 +160,7 @@ def test_tensor_parallel_pieces_are_gathered_only_along_the_flat_axis(explicit):
 
     step = jax.jit(sx.value_and_grad(loss))
     assert_close(step(model, x), nnx.value_and_grad(lambda model: (model(x) ** 2).mean())(Mlp()))
-    assert seen == [((3, 7), (7, 12))]
+    assert seen == [((6, 7), (7, 12))]
     text = step.lower(model, x).compile().as_text()
     assert "f32[7,6]" in text and "f32[7,12]" not in text
 
@@ -181,7 +187,7 @@ def test_tied_parameters_get_one_summed_gradient_and_frozen_ones_none():
     assert list(result[1]) == ["first"]
     assert_close(result, nnx.value_and_grad(loss, argnums=nnx.DiffState(0, wrt))(Tied(), x))
     moments = nnx.Optimizer(model, optax.adam(1e-3), wrt=wrt).opt_state[0].mu
-    assert list(moments) == ["first"] and moments["first"].shape == (27,)
+    assert list(moments) == ["first"] and moments["first"][...].buffer.shape == (27,)
 
 
 @pytest.mark.parametrize("layout", [FLAT, sx.Flat("fsdp", within=sx.Axes(out="tp"))], ids=str)
@@ -239,7 +245,9 @@ def test_the_loss_may_reduce_over_the_batch():
 
     x, mesh = batch_of()["x"], mesh_of(fsdp=3)
     reduced = lambda params, x: loss(params, x, lambda value: jax.lax.pmean(value, "fsdp"))  # noqa: E731
-    result = jax.jit(sx.value_and_grad(reduced))(sx.shard(odd_parameters(), FLAT, mesh=mesh), x)
+    result = jax.jit(sx.value_and_grad(reduced, whole_batch=False))(
+        sx.shard(odd_parameters(), FLAT, mesh=mesh), x
+    )
     assert_close(
         result, jax.jit(jax.value_and_grad(lambda p: loss(p, x, lambda value: value)))(odd_parameters())
     )
@@ -264,10 +272,13 @@ def test_a_table_beside_the_batch_is_not_split_unasked():
 
     labels, weights = np.arange(12) % 6, values(6, seed=1)
     params = sx.shard(values(6), FLAT, mesh=mesh_of(fsdp=3))
-    with pytest.raises(TrainingError, match=r"args.0 has 12 rows and args.1 has 6.*batch_spec"):
-        sx.value_and_grad(loss)(params, labels, weights)
-    result = sx.value_and_grad(loss, batch_spec=(P("fsdp"), P()))(params, labels, weights)
-    assert_close(result, jax.value_and_grad(loss)(values(6), labels, weights))
+    expected = jax.value_and_grad(loss)(values(6), labels, weights)
+    assert_close(sx.value_and_grad(loss)(params, labels, weights), expected)
+    for options in ({"whole_batch": False}, {"microbatches": 2}):
+        with pytest.raises(TrainingError, match=r"args.0 has 12 rows and args.1 has 6.*batch_spec"):
+            sx.value_and_grad(loss, **options)(params, labels, weights)
+        result = sx.value_and_grad(loss, batch_spec=(P("fsdp"), P()), **options)(params, labels, weights)
+        assert_close(result, expected)
 
 
 def test_a_batch_that_the_loss_closes_over_is_run_whole(expected):
@@ -282,7 +293,9 @@ def test_an_output_that_a_while_loop_makes_uneven_is_refused():
         )
 
     with pytest.raises(TrainingError, match="differs between devices"):
-        sx.value_and_grad(loss, has_aux=True)(sx.shard(values(2), FLAT, mesh=mesh_of(fsdp=3)), values(3, 2))
+        sx.value_and_grad(loss, has_aux=True, whole_batch=False)(
+            sx.shard(values(2), FLAT, mesh=mesh_of(fsdp=3)), values(3, 2)
+        )
 
 
 def test_a_recurrent_loss_that_starts_from_zeros_needs_no_change():
@@ -298,8 +311,14 @@ def test_a_recurrent_loss_that_starts_from_zeros_needs_no_change():
 @pytest.mark.parametrize(
     ("loss", "options", "rows", "message"),
     [
-        (masked_loss, {}, 100, r"args.0.mask has shape \(100,\).*multiple of 3.*Pad it to 102"),
-        (masked_loss, {"microbatches": 7}, 120, "multiple of 21.*7 microbatches"),
+        (
+            masked_loss,
+            {"whole_batch": False},
+            100,
+            r"args.0.mask has shape \(100,\).*multiple of 3.*Pad it to 102",
+        ),
+        (masked_loss, {"microbatches": 7}, 120, "multiple of 7.*7 microbatches"),
+        (masked_loss, {"microbatches": 7, "whole_batch": False}, 120, "multiple of 21.*7 microbatches"),
         (masked_loss, {"microbatches": 0}, 120, "positive integer"),
         (masked_loss, {"gather_dtype": jnp.int8}, 120, "float dtype"),
         (masked_loss, {"gather_dtype": "bf16"}, 120, "float dtype"),
@@ -309,11 +328,11 @@ def test_a_recurrent_loss_that_starts_from_zeros_needs_no_change():
         (masked_loss, {"batch_spec": P(None, "fsdp")}, 120, "more axes than args.0.mask"),
         (masked_loss, {"has_aux": True}, 120, r"returns \(loss, aux\)"),
         (masked_loss, {"wrt": nnx.BatchStat}, 120, "no floating-point parameter"),
-        (lambda model, batch: model(batch["x"]), {}, 120, r"float scalar.*float32\[40\]"),
+        (lambda model, batch: model(batch["x"]), {}, 120, r"float scalar.*float32\[120\]"),
         (lambda model, batch: (masked_loss(model, batch), 1.0), {}, 120, "has_aux=True"),
         (
             lambda model, b: (masked_loss(model, b), b["mask"].sum()),
-            {"has_aux": True},
+            {"has_aux": True, "whole_batch": False},
             120,
             "aux, int32.*psum",
         ),

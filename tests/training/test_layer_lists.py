@@ -6,7 +6,7 @@ from flax import linen, nnx
 from jax.sharding import PartitionSpec as P
 
 import shardax as sx
-from shardax.errors import ConfigError, ShardaxWarning, TrainingError
+from shardax.errors import ConfigError, TrainingError
 from tests.meshes import mesh_of
 from tests.training.odd_models import assert_close, values
 
@@ -128,8 +128,8 @@ def test_linen_modules_are_not_taken_for_alike():
 
     kernels, x = list(values(2, 4, 4)), values(2, 4)
     assert_close(loss(kernels, x), (x @ kernels[0] @ kernels[1]).mean())
-    with pytest.warns(ShardaxWarning, match="Pass each layer's variables"):
-        jax.eval_shape(sx.evaluate(loss), sx.shard(kernels, FLAT, mesh=mesh_of(fsdp=2)), x)
+    flat = sx.shard(kernels, FLAT, mesh=mesh_of(fsdp=3))
+    assert_close(jax.jit(sx.value_and_grad(loss))(flat, x), jax.value_and_grad(loss)(kernels, x))
 
 
 def test_a_counter_that_is_a_python_number_advances():
@@ -163,29 +163,44 @@ def test_statistics_and_counters_advance_even_if_layers_share_them(shared):
     def ours(model, x):
         return (sx.apply_layers(lambda block, x: block(x), model.layers, x) ** 3).mean()
 
-    model, reference, x = sx.shard(blocks("fsdp"), FLAT, mesh=mesh_of(fsdp=3)), blocks(None), values(12, 8)
+    model, reference, x = sx.shard(blocks(None), FLAT, mesh=mesh_of(fsdp=3)), blocks(None), values(12, 8)
     expected = nnx.jit(nnx.value_and_grad(lambda model, x: (model(x) ** 3).mean()))(reference, x)
     assert_close(nnx.jit(sx.value_and_grad(ours))(model, x), expected)
     assert_close(nnx.state(model, nnx.BatchStat), nnx.state(reference, nnx.BatchStat))
     assert [block.stream.count[...] for block in model.layers] == [3 if shared else 1] * 3
 
 
-def test_layers_that_were_cast_first_warn():
+def test_layers_that_went_through_a_cast_and_a_jit_still_run_as_one_loop():
     def loss(layers, x):
-        return with_steps(applied)(jax.tree.map(lambda weight: weight.astype(jnp.bfloat16), layers), x)
+        return jax.jit(with_steps(applied))(
+            jax.tree.map(lambda weight: weight.astype(jnp.bfloat16), layers), x
+        )
 
-    layers = sx.shard(arrays(make((3,))), FLAT, mesh=mesh_of(fsdp=3))
-    with pytest.warns(ShardaxWarning, match="down are gathered at once"):
-        jax.eval_shape(sx.value_and_grad(loss), layers, values(12, 10))
+    def gathers(depth):
+        layers = sx.shard(arrays(make((3,) * depth)), FLAT, mesh=mesh_of(fsdp=4))
+        return jax.jit(sx.value_and_grad(loss)).lower(layers, values(12, 10)).as_text().count("all_gather")
+
+    assert 0 < gathers(2) == gathers(5)
 
 
-def test_a_variable_that_a_layer_adds_is_not_lost_silently():
+@pytest.mark.parametrize(
+    "run", [lambda function: function, nnx.jit, lambda function: nnx.jit(sx.evaluate(function))]
+)
+def test_what_a_layer_sows_or_assigns_is_kept(run):
     def sowing(linear, x):
-        linear.seen = nnx.Intermediate(x)
-        return x
+        linear.sow(nnx.Intermediate, "seen", x.sum())
+        linear.bias[...] += 1
+        return linear(x)
 
-    with pytest.warns(ShardaxWarning, match="seen.*has_aux"):
-        sx.apply_layers(sowing, [nnx.Dropout(0.1)], np.ones(2))
+    def layers():
+        return nnx.List([nnx.Linear(5, 5, rngs=nnx.Rngs(seed)) for seed in range(3)])
+
+    flat, plain, x = sx.shard(layers(), FLAT, mesh=mesh_of(fsdp=2)), layers(), values(4, 5)
+    run(lambda layers, x: sx.apply_layers(sowing, layers, x))(flat, x)
+    for linear in plain:
+        x = sowing(linear, x)
+    assert_close(flat, plain)
+    assert isinstance(flat[0].bias[...], sx.FlatArray)
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 import shardax as sx
 from shardax.errors import LayoutError, ShardaxWarning, TrainingError
+from shardax.layouts.trees import copy_of
 from tests.meshes import mesh_of
 from tests.training.test_whole_batch import assert_close
 
@@ -57,7 +58,7 @@ def test_an_equinox_model_trains_as_under_its_own_transform():
 
         return step(model, reference)
 
-    tx = optax.sgd(1.0, momentum=0.9)
+    tx = sx.optimizer(optax.sgd(1.0, momentum=0.9))
     ours = trained(sx.value_and_grad, sx.init(Scaled, FLAT, mesh=mesh_of(fsdp=3)), Scaled())
     assert_same_module(ours, trained(eqx.filter_value_and_grad, Scaled(), Scaled()))
 
@@ -93,10 +94,29 @@ def test_a_moving_average_follows_its_model(glob):
         return {"model": model, "ema": nnx.EMA(model, 0.5)}
 
     state = sx.shard(make(), {glob: FLAT, "*": P()}, mesh=mesh_of(fsdp=3))
-    state["model"].kernel[...] *= 3
+    nnx.update(state["model"], jax.tree.map(lambda weight: 3 * weight, nnx.state(state["model"])))
     state["ema"].update(state["model"])
     average = sx.unshard(state["ema"].apply_to(state["model"]))
     np.testing.assert_allclose(average.kernel[...], 2 * linear().kernel[...], rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "clone", [nnx.clone, lambda model: nnx.merge(*nnx.split(model), copy=True), sx.unshard, copy_of]
+)
+def test_assigning_to_a_padded_variable_changes_no_copy_of_it(clone):
+    model = sx.shard(linear(), FLAT, mesh=mesh_of(fsdp=3))
+    other = clone(model)
+    model.kernel[...] *= 3
+    np.testing.assert_array_equal(sx.unshard(other).kernel[...], linear().kernel[...])
+    np.testing.assert_array_equal(sx.unshard(model).kernel[...], 3 * linear().kernel[...])
+
+
+@pytest.mark.parametrize(
+    "use", [lambda w: w[-1], lambda w: w * X[0, :5], lambda w: X[0, :5] + w, lambda w: w + 1, jnp.sin]
+)
+def test_a_padded_variable_cannot_be_indexed_or_computed_with(use):
+    with pytest.raises((LayoutError, TypeError), match="FlatArray"):
+        use(sx.shard(linear(), FLAT, mesh=mesh_of(fsdp=3)).bias[...])
 
 
 @pytest.mark.parametrize("explicit", [False, True])
@@ -110,7 +130,7 @@ def test_a_flat_model_may_be_closed_over(explicit, whole_batch):
         return sx.value_and_grad(loss, whole_batch=whole_batch)(model, x)[0]
 
     if explicit and not whole_batch:
-        with pytest.raises(TrainingError, match="closes over.*Pass it as an argument"):
+        with pytest.raises(TrainingError, match="cannot close over.*Leave out whole_batch=False"):
             jax.jit(step)(model, model, x)
         return
     expected = 4 * (linear()(X) ** 2).mean()
@@ -120,7 +140,8 @@ def test_a_flat_model_may_be_closed_over(explicit, whole_batch):
 
 def test_a_large_model_that_a_loss_closes_over_is_asked_for_as_an_argument():
     def step(model, reference):
-        return sx.value_and_grad(lambda model, x: model(x).mean() + sx.unshard(reference).sum())(model, X)
+        loss = lambda model, x: model(x).mean() + sx.unshard(reference).sum()  # noqa: E731
+        return sx.value_and_grad(loss, whole_batch=False)(model, X)
 
     large = sx.shard((linear(), jax.ShapeDtypeStruct((1024, 1024), jnp.float32)), FLAT, mesh=mesh_of(fsdp=3))
     with pytest.warns(ShardaxWarning, match="held whole on every device. Pass it"):
@@ -142,9 +163,9 @@ LAYERS = {
 
 
 @pytest.mark.parametrize("name", LAYERS)
-def test_a_flat_layer_that_is_called_directly_says_how_to_call_it(name):
+def test_a_padded_layer_that_is_called_directly_says_how_to_call_it(name):
     layer, inputs = LAYERS[name]()
-    flat = sx.shard(layer, FLAT, mesh=mesh_of(fsdp=3))
+    flat = sx.shard(layer, FLAT, mesh=mesh_of(fsdp=5))
     with pytest.raises(LayoutError, match="in flat shards.*sx.unshard"):
         flat(inputs)
     assert jax.tree.structure(sx.unshard(flat)) == jax.tree.structure(layer)
@@ -155,7 +176,7 @@ def test_the_graph_of_a_flat_model_takes_whole_weights():
     assert_close(nnx.merge(graph, sx.unshard(state))(X), linear()(X))
 
 
-def test_flat_linen_variables_are_refused_by_linen():
+def test_padded_linen_variables_are_refused_by_linen():
     embed = linen.Embed(6, 4)
     with pytest.raises(Exception, match="embedding.*shape|shape.*embedding"):
-        embed.apply(sx.shard(embed.init(jax.random.key(0), IDS), FLAT, mesh=mesh_of(fsdp=3)), IDS)
+        embed.apply(sx.shard(embed.init(jax.random.key(0), IDS), FLAT, mesh=mesh_of(fsdp=5)), IDS)

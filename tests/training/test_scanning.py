@@ -6,7 +6,7 @@ from flax import nnx
 from jax.sharding import PartitionSpec as P
 
 import shardax as sx
-from shardax.errors import ConfigError, LayoutError, ShardaxWarning, TrainingError
+from shardax.errors import LayoutError, ShardaxWarning, TrainingError
 from tests.meshes import mesh_of
 from tests.training.odd_models import assert_close, values
 
@@ -60,7 +60,7 @@ def test_only_one_layer_is_ever_gathered():
     text, whole = (
         jax.jit(sx.value_and_grad(loss)).lower(layers, values(12, 10)).as_text() for loss in (scanned, looped)
     )
-    assert "tensor<105xf32>" in text  # a layer's kernel and gain together
+    assert "tensor<102xf32>" in text  # one layer's kernel
     assert "4x10x10" in whole and "4x10x10" not in text
 
 
@@ -76,28 +76,17 @@ def test_a_scan_returns_each_layers_output():
 
     found = jax.jit(sx.value_and_grad(ours))(sx.shard(stack(), KEEP, mesh=mesh_of(fsdp=3)), values(12, 10))
     assert_close(found, jax.jit(jax.value_and_grad(plain))(stack(), values(12, 10)))
-    with pytest.raises(ConfigError, match="one of them"):
-        sx.scan(
-            layer, stack(), values(12, 10), policy=jax.checkpoint_policies.dots_saveable, recompute="none"
-        )
 
 
-@pytest.mark.parametrize(
-    ("layout", "loss", "cause"),
-    [
-        (KEEP, lambda layers, x: scanned(jax.tree.map(jnp.negative, layers), x), "through a cast"),
-        (KEEP, jax.jit(scanned), "or a jit"),
-        (P("fsdp"), scanned, "on different devices"),
-    ],
-)
-def test_a_stack_that_is_gathered_whole_warns(layout, loss, cause):
+@pytest.mark.parametrize("layout", [sx.Flat("fsdp"), sx.Ragged("fsdp", (1, 2))], ids=str)
+def test_a_stack_that_is_gathered_whole_is_right_and_warns_of_the_cost(expected, layout):
     layers = sx.shard(stack(), layout, mesh=mesh_of(explicit=True, fsdp=2))
-    with pytest.warns(ShardaxWarning, match=f"all layers of .* at once, as .*{cause}"):
-        jax.jit(sx.value_and_grad(loss, batch_spec=P("fsdp"))).eval_shape(layers, values(12, 10))
+    with pytest.warns(ShardaxWarning, match="all its layers at once.*keep=1"):
+        assert_close(jax.jit(sx.value_and_grad(scanned))(layers, values(12, 10)), expected)
 
 
 class Block(nnx.Module):
-    def __init__(self, rngs, axis_name="fsdp", rate=0.0):
+    def __init__(self, rngs, axis_name=None, rate=0.0):
         self.linear = nnx.Linear(8, 8, rngs=rngs)
         self.norm = nnx.BatchNorm(8, axis_name=axis_name, rngs=rngs)
         self.dropout = nnx.Dropout(rate, rngs=rngs)
@@ -122,13 +111,14 @@ def through_flax(blocks, x):
 
 
 @pytest.mark.parametrize("loss", [through_ours, through_flax])
-def test_statistics_in_stacked_modules_equal_one_device(loss):
+@pytest.mark.parametrize("axis_name", [None, pytest.param("fsdp", marks=pytest.mark.slow)])
+def test_statistics_in_stacked_modules_equal_one_device(loss, axis_name):
     model, reference, x = (
-        sx.shard(blocks(), KEEP, mesh=mesh_of(fsdp=3)),
+        sx.shard(blocks(axis_name=axis_name), KEEP, mesh=mesh_of(fsdp=3)),
         blocks(axis_name=None),
         values(12, 8),
     )
-    result = nnx.jit(sx.value_and_grad(loss))(model, x)
+    result = nnx.jit(sx.value_and_grad(loss, whole_batch=axis_name is None))(model, x)
     assert_close(result, nnx.jit(nnx.value_and_grad(through_flax))(reference, x))
     assert_close(model, reference)
 
@@ -143,7 +133,7 @@ def test_rng_counters_in_the_layers_advance():
 def test_statistics_of_one_device_are_refused_inside_a_scan_too():
     model = sx.shard(blocks(axis_name=None), KEEP, mesh=mesh_of(fsdp=3))
     with pytest.raises(TrainingError, match=r"norm\.mean"):
-        sx.value_and_grad(through_ours)(model, values(12, 8))
+        sx.value_and_grad(through_ours, whole_batch=False)(model, values(12, 8))
 
 
 def test_packed_layers_are_gathered_one_at_a_time():
@@ -156,9 +146,5 @@ def test_packed_layers_are_gathered_one_at_a_time():
 
 
 def test_layers_that_cannot_be_sliced_are_refused():
-    flat = sx.shard(stack(), sx.Flat("fsdp"), mesh=mesh_of(fsdp=3))
-    for run in (scanned, sx.value_and_grad(scanned)):
-        with pytest.raises(LayoutError, match="keep=1"):
-            run(flat, values(12, 10))
     with pytest.raises(LayoutError, match=r"gain has shape \(5,\) and kernel has \(4, 10, 10\)"):
         scanned(stack() | {"gain": values(5)}, values(12, 10))

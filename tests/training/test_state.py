@@ -5,7 +5,7 @@ import pytest
 from flax import nnx
 
 import shardax as sx
-from shardax.errors import ShardaxWarning, TrainingError
+from shardax.errors import TrainingError
 from tests.meshes import mesh_of
 from tests.training.odd_models import assert_close, values
 
@@ -30,9 +30,12 @@ def distinct_rows(*arrays):
 
 
 @pytest.mark.parametrize("microbatches", [1, 2])
-def test_dropout_masks_differ_between_devices_microbatches_and_steps(microbatches):
+@pytest.mark.parametrize("whole_batch", [True, False])
+def test_dropout_masks_differ_between_devices_microbatches_and_steps(microbatches, whole_batch):
     model, x = sharded(Dropping()), np.ones((4 * microbatches, 64), np.float32)
-    step = nnx.jit(sx.value_and_grad(dropped, has_aux=True, microbatches=microbatches))
+    step = nnx.jit(
+        sx.value_and_grad(dropped, has_aux=True, microbatches=microbatches, whole_batch=whole_batch)
+    )
     (_, first), grads = step(model, x)
     (_, second), _ = step(model, x)
     assert distinct_rows(first, second) == 8 * microbatches
@@ -57,7 +60,8 @@ def test_the_counters_of_a_stack_of_two_layers_advance():
     ("make", "world", "microbatches"),
     [(jax.random.key, 1, 1), (jax.random.key, 2, 2), (jax.random.PRNGKey, 2, 1)],
 )
-def test_a_key_that_the_model_splits_itself_advances(make, world, microbatches):
+@pytest.mark.parametrize("whole_batch", [True, False])
+def test_a_key_that_the_model_splits_itself_advances(make, world, microbatches, whole_batch):
     def loss(model, x):
         model.key[...], own = jax.random.split(model.key[...])
         noise = jax.random.normal(own, x.shape)
@@ -66,32 +70,35 @@ def test_a_key_that_the_model_splits_itself_advances(make, world, microbatches):
     model = Dropping()
     model.key = nnx.Variable(make(0))
     model, x = sharded(model, world), np.ones((world * microbatches, 64), np.float32)
-    step = nnx.jit(sx.value_and_grad(loss, has_aux=True, microbatches=microbatches))
+    step = nnx.jit(sx.value_and_grad(loss, has_aux=True, microbatches=microbatches, whole_batch=whole_batch))
     assert distinct_rows(step(model, x)[0][1], step(model, x)[0][1]) == 2 * len(x)
 
 
-def test_microbatches_of_a_batch_that_is_not_split_warn():
+def test_microbatches_of_a_batch_that_is_not_split_are_refused():
     step = sx.evaluate(lambda gain, x: sx.Sum(x.sum()), batch_spec=jax.P(), microbatches=2)
-    with pytest.warns(ShardaxWarning, match="whole batch again"):
+    with pytest.raises(TrainingError, match="No argument of the loss has rows"):
         jax.eval_shape(step, sharded(jnp.ones(8)), np.ones((4, 2), np.float32))
 
 
-def test_one_device_draws_the_masks_that_flax_draws():
+def test_any_number_of_devices_draws_the_masks_that_flax_draws():
     x = np.ones((2, 64), np.float32)
-    result = sx.value_and_grad(dropped, has_aux=True)(sharded(Dropping(), 1), x)
+    result = sx.value_and_grad(dropped, has_aux=True)(sharded(Dropping(), 3), x)
     assert_close(result, nnx.value_and_grad(dropped, has_aux=True)(Dropping(), x))
 
 
 @pytest.mark.parametrize("make", [jax.random.key, jax.random.PRNGKey, nnx.Rngs])
-def test_a_key_among_the_arguments_differs_on_each_device(make):
+@pytest.mark.parametrize("options", [{"whole_batch": False}, {"microbatches": 2}], ids=str)
+def test_a_key_among_the_arguments_differs_for_each_part_of_the_batch(make, options):
     def loss(gain, x, key):
         noise = jax.random.normal(key() if callable(key) else key, x.shape)
         return (noise * gain).mean(), noise
 
     key = make(0)
-    (_, noise), _ = sx.value_and_grad(loss, has_aux=True)(sharded(jnp.ones(8), 2), np.ones((2, 8)), key)
+    (_, noise), _ = sx.value_and_grad(loss, has_aux=True, **options)(
+        sharded(jnp.ones(8), 2), np.ones((2, 8)), key
+    )
     assert distinct_rows(noise) == 2
-    assert not callable(key) or key.default.count[...] == 1
+    assert not callable(key) or key.default.count[...] == options.get("microbatches", 1)
 
 
 class Normed(nnx.Module):
@@ -104,10 +111,12 @@ def normed(model, x):
     return jnp.sin(model.norm(x @ model.kernel[...]) + 1).mean()
 
 
-def test_batch_statistics_over_the_batch_axis_equal_one_device():
-    model, reference, x = sharded(Normed("fsdp")), Normed(None), values(12, 5, scale=1)
+@pytest.mark.parametrize("axis_name", [None, "fsdp"])
+def test_batch_statistics_equal_one_device(axis_name):
+    model, reference, x = sharded(Normed(axis_name)), Normed(None), values(12, 5, scale=1)
     assert_close(
-        nnx.jit(sx.value_and_grad(normed))(model, x), nnx.jit(nnx.value_and_grad(normed))(reference, x)
+        nnx.jit(sx.value_and_grad(normed, whole_batch=axis_name is None))(model, x),
+        nnx.jit(nnx.value_and_grad(normed))(reference, x),
     )
     assert_close(model, reference)
     assert np.any(reference.norm.mean[...])
@@ -116,7 +125,7 @@ def test_batch_statistics_over_the_batch_axis_equal_one_device():
 def test_batch_statistics_of_one_device_s_rows_are_refused_and_left_alone():
     model = sharded(Normed(None))
     with pytest.raises(TrainingError, match=r"model.norm.mean.*axis_name=\('fsdp',\)"):
-        sx.value_and_grad(normed)(model, values(12, 5))
+        sx.value_and_grad(normed, whole_batch=False)(model, values(12, 5))
     assert not np.any(model.norm.mean[...])
 
 
@@ -127,31 +136,84 @@ def test_a_flat_variable_that_the_loss_updates_stays_flat():
     model = nnx.Dict(gain=nnx.Param(values(5)), seen=Tally(jnp.ones(5)))
 
     def loss(model, x):
-        model.seen[...] += jax.lax.psum(x.sum(axis=0), "fsdp")
+        model.seen[...] += x.sum(axis=0)
         return (x @ model.gain[...]).mean()
 
     model, x = sharded(model), values(8, 5)
     sx.value_and_grad(loss, microbatches=2)(model, x)
-    assert model.seen.shape == (8,)
+    assert model.seen[...].buffer.shape == (8,)
     assert_close(sx.unshard(model).seen[...], 1 + x.sum(axis=0))
 
 
-def test_a_new_variable_is_refused():
+@pytest.mark.parametrize("world", [4, 3])
+def test_whatever_the_loss_does_to_its_model_is_done_as_under_flax(world):
     def loss(model, x):
-        model.inputs = nnx.Intermediate(x)
-        return dropped(model, x)[0]
+        model.sow(nnx.Intermediate, "inputs", x)
+        model.gain[...] = jnp.clip(model.gain[...] * x.std(axis=0), 0, 0.25)
+        model.total = model.total + x.max()
+        model.count.set_value(model.count[...] + 0.5)
+        model.label = "seen"
+        del model.spare
+        return (model.gain[...] * x).mean()
 
-    with pytest.raises(TrainingError, match=r"added the Variable model.inputs.*nnx.pop"):
-        sx.value_and_grad(loss)(sharded(Dropping()), np.ones((4, 64), np.float32))
+    def make():
+        model = Dropping()
+        model.total, model.count, model.spare = jnp.zeros(()), nnx.BatchStat(jnp.int32(0)), nnx.BatchStat(1.0)
+        return model
+
+    model, reference, x = sharded(make(), world), make(), values(8, 64)
+    assert_close(nnx.jit(sx.value_and_grad(loss))(model, x), nnx.jit(nnx.value_and_grad(loss))(reference, x))
+    assert_close(model, reference)
+    assert model.label == "seen" and model.gain[...].addressable_shards[0].data.size == -(-64 // world)
 
 
-def test_a_weight_that_the_loss_sets_from_the_batch_is_refused():
+def test_a_narrow_gather_does_not_round_the_master_weights_that_an_assignment_leaves_alone():
     def loss(model, x):
-        model.gain[...] = jax.lax.pmean(x.std(axis=0), "fsdp")
-        return dropped(model, x)[0]
+        model.kernel[...] = jnp.minimum(model.kernel[...], 0.25)
+        return (x @ model.kernel[...]).mean()
 
-    with pytest.raises(TrainingError, match=r"assigns to the weight model\.gain"):
-        sx.value_and_grad(loss)(sharded(Dropping()), np.ones((4, 64), np.float32))
+    model = sharded(Normed(None))
+    nnx.jit(sx.value_and_grad(loss, gather_dtype=jnp.bfloat16))(model, values(12, 5))
+    np.testing.assert_array_equal(sx.unshard(model).kernel[...], np.minimum(values(5, 7), 0.25))
+
+
+@pytest.mark.parametrize("options", [{}, {"microbatches": 2}], ids=str)
+def test_a_callback_runs_once_for_each_call_of_the_loss(options):
+    calls = []
+
+    def loss(model, x):
+        outputs = jnp.tanh(x @ model.kernel[...])
+        jax.debug.callback(calls.append, outputs.sum())
+        return sx.Mean(outputs.sum(), (x > 0).sum()) + model.kernel[...].sum()
+
+    jax.block_until_ready(
+        jax.jit(sx.value_and_grad(loss, **options))(sharded(Normed(None), 2), values(12, 5))
+    )
+    jax.effects_barrier()
+    assert len(calls) == options.get("microbatches", 1)
+
+
+def test_weights_that_a_transformation_of_nnx_hands_back_count_as_unchanged():
+    def loss(model, x):
+        branch = lambda model, x: jnp.sin(x @ model.kernel[...])  # noqa: E731
+        return nnx.cond(x.sum() > 0, branch, nnx.jit(nnx.remat(branch)), model, x).mean()
+
+    model = sharded(Normed(None))
+    before = model.kernel.get_raw_value()
+    found = sx.value_and_grad(loss)(model, values(12, 5))
+    assert model.kernel.get_raw_value() is before
+    assert_close(found, nnx.value_and_grad(loss)(Normed(None), values(12, 5)))
+
+
+def test_a_layer_that_is_named_like_a_collection_gets_a_gradient():
+    params = {"cache": {"kernel": values(4)}, "head": {"kernel": values(4, seed=1)}}
+    loss = lambda p, x, sizes: (x * p["cache"]["kernel"] * p["head"]["kernel"]).mean() * sizes[0]  # noqa: E731
+    arguments = (values(4, 4), np.uint32([3, 4]))  # two uint32 that are no key
+    for options in ({}, {"whole_batch": False}, {"microbatches": 2}):
+        assert_close(
+            sx.value_and_grad(loss, **options)(sharded(params), *arguments),
+            jax.value_and_grad(loss)(params, *arguments),
+        )
 
 
 def test_a_model_s_own_checkpoint_is_kept():
@@ -164,16 +226,19 @@ def test_a_model_s_own_checkpoint_is_kept():
     assert step.lower(model, x).as_text().count("stablehlo.sine") == 3  # the inner one runs again
 
 
-def test_a_key_that_the_loss_closes_over_warns_only_if_it_draws_for_the_rows():
-    def step(params, x, key, shape):
-        loss = lambda params, x: (params * x * jax.random.bernoulli(key, shape=shape)).mean()  # noqa: E731
-        return sx.value_and_grad(loss)(params, x)
+@pytest.mark.parametrize("options", [{"whole_batch": False}, {"microbatches": 4}], ids=str)
+def test_parts_of_a_batch_may_not_share_the_draws_for_their_rows(options):
+    def step(params, x, key, for_rows):
+        def loss(params, x):
+            return (params * x * jax.random.bernoulli(key, shape=x.shape[not for_rows :])).mean()
+
+        return sx.value_and_grad(loss, **options)(params, x)
 
     trace = jax.jit(step, static_argnums=3).trace
     arguments = (sharded(values(5)), values(8, 5), jax.random.key(0))
-    trace(*arguments, (5,))
-    with pytest.warns(ShardaxWarning, match="Pass the key as an argument"):
-        trace(*arguments, (2, 5))
+    trace(*arguments, False)
+    with pytest.raises(TrainingError, match="Pass the key as an argument"):
+        trace(*arguments, True)
 
 
 def test_python_numbers_are_trained_and_updated_outside_jit_too():
@@ -190,21 +255,3 @@ def test_python_numbers_are_trained_and_updated_outside_jit_too():
         [sharded(jnp.ones(5)), 2.0], x
     )
     assert_close(grads[1], x.mean())
-
-
-@pytest.mark.parametrize(
-    ("start", "message"),
-    [(nnx.BatchStat(jnp.int32(0)), "floats in model.total"), (jnp.zeros(()), "model.total")],
-)
-def test_an_update_that_would_be_truncated_or_lost_is_refused(start, message):
-    def loss(model, x):
-        total = model.total[...] + jax.lax.psum(x.sum(), "fsdp")
-        if isinstance(model.total, nnx.Variable):
-            model.total.set_value(total)
-        else:
-            model.total = total
-        return (model.gain[...] * x).mean()
-
-    model = nnx.Dict(gain=sharded(nnx.Param(jnp.ones(5))), total=start)
-    with pytest.raises(TrainingError, match=message):
-        sx.value_and_grad(loss)(model, values(8, 5))

@@ -1,4 +1,4 @@
-"""Code that was written for stock sharding means the same under `whole_batch=True`."""
+"""Code that was written for stock sharding means the same."""
 
 import jax
 import jax.numpy as jnp
@@ -60,14 +60,14 @@ def stepped(transform, model, *args):
 )
 def test_rows_that_meet_statistics_and_dropout_are_those_of_one_device(layouts, sizes):
     model = sx.shard(Net(), layouts, mesh=mesh_of(**sizes))
-    ours = stepped(sx.value_and_grad(rows_meet, has_aux=True, whole_batch=True), model, X)
+    ours = stepped(sx.value_and_grad(rows_meet, has_aux=True), model, X)
     assert_close(ours, stepped(nnx.value_and_grad(rows_meet, has_aux=True), Net(), X))
     assert_padding_is_zero(ours[1])
 
 
 def test_microbatches_keep_chosen_and_rejected_rows_together():
     layer = nnx.Linear(7, 5, rngs=nnx.Rngs(0))
-    gradients = sx.value_and_grad(preference, whole_batch=True, microbatches=3)
+    gradients = sx.value_and_grad(lambda model, x: sx.Mean(preference(model, x), 1), microbatches=3)
     ours = jax.jit(gradients)(sx.shard(layer, FLAT, mesh=mesh_of(fsdp=2)), X)
     assert_close(ours, nnx.value_and_grad(preference)(layer, X))
 
@@ -99,18 +99,13 @@ def with_shard_map(mesh):
 
 
 @pytest.mark.parametrize("make", [with_constraints, with_logical_rules, with_shard_map])
-def test_a_model_may_name_the_batch_axis_and_the_default_points_here(make):
+def test_a_model_may_name_the_batch_axis_unless_it_runs_on_each_device(make):
     mesh, params = mesh_of(fsdp=3), {"w": X[:7, :5]}
     flat, loss = sx.shard(params, FLAT, mesh=mesh), make(mesh)
-    ours = jax.jit(sx.value_and_grad(loss, whole_batch=True))(flat, X)
+    ours = jax.jit(sx.value_and_grad(loss))(flat, X)
     assert_close(ours, jax.jit(jax.value_and_grad(loss))(params, X))
-    with pytest.raises(TrainingError, match="whole_batch=True"):
-        jax.jit(sx.value_and_grad(loss))(flat, X)
-
-
-def test_a_batch_norm_without_an_axis_name_points_here():
-    with pytest.raises(TrainingError, match="norm.mean.*whole_batch=True"):
-        jax.eval_shape(sx.value_and_grad(preference), sx.shard(Net(), FLAT, mesh=mesh_of(fsdp=2)), X)
+    with pytest.raises(TrainingError, match="Leave out whole_batch=False"):
+        jax.jit(sx.value_and_grad(loss, whole_batch=False))(flat, X)
 
 
 def test_the_compiler_is_asked_to_split_the_rows_but_no_table():
@@ -118,22 +113,35 @@ def test_the_compiler_is_asked_to_split_the_rows_but_no_table():
         return ((x @ params) * table).mean(), (x + 1, table + 1)
 
     mesh = mesh_of(fsdp=2)
-    gradients = sx.value_and_grad(loss, has_aux=True, whole_batch=True)
+    gradients = sx.value_and_grad(loss, has_aux=True)
     (_, (rows, table)), _ = jax.jit(gradients)(sx.shard(X[:7, :4], FLAT, mesh=mesh), X, X[0, :4])
     assert rows.sharding.shard_shape(rows.shape) == (6, 7)
     assert table.sharding.is_fully_replicated
 
 
-def test_explicit_axes_keep_the_batch_as_it_is_typed():
-    mesh, layer = mesh_of(explicit=True, fsdp=2), nnx.Linear(7, 5, rngs=nnx.Rngs(0))
-    model, gradients = sx.shard(layer, FLAT, mesh=mesh), sx.value_and_grad(preference, whole_batch=True)
-    square = lambda model, x: (model(x) ** 2).mean()  # noqa: E731
-    expected = nnx.value_and_grad(preference)(layer, X), nnx.value_and_grad(square)(layer, X)
-    with jax.set_mesh(mesh):
-        with pytest.warns(ShardaxWarning, match="each of their devices computes the whole batch"):
-            whole = jax.jit(gradients)(model, X)
-        split = jax.jit(sx.value_and_grad(square, whole_batch=True))(model, sx.global_batch(X, mesh))
-    assert_close((whole, split), expected)
+@pytest.mark.parametrize("ambient", [False, True])
+def test_explicit_axes_are_left_to_the_compiler_unless_the_loss_needs_their_types(ambient):
+    mesh, layer = mesh_of(explicit=True, fsdp=4), nnx.Linear(7, 5, rngs=nnx.Rngs(0))
+    model, x = sx.shard(layer, FLAT, mesh=mesh), sx.global_batch(X, mesh)
+    table = sx.shard(X[0, :5], P(), mesh=mesh)
+
+    def pairs(model, x, table=1):
+        chosen, rejected = (model(x) * table).sum(axis=-1).reshape(2, -1)
+        return -jax.nn.log_sigmoid(chosen - rejected).mean()
+
+    def square(model, x, table):
+        return ((model(x) * table) ** 2).mean()
+
+    def check(loss, *tables):
+        ours = jax.jit(sx.value_and_grad(lambda model, x: loss(model, x, *tables)))(model, x)
+        with jax.set_mesh(None):
+            assert_close(ours, nnx.value_and_grad(loss)(layer, X, *map(np.asarray, tables)))
+
+    with jax.set_mesh(mesh if ambient else None):
+        check(pairs)
+        check(square, table)
+        with pytest.warns(ShardaxWarning, match="Each device computes the whole batch"):
+            check(pairs, table)
 
 
 @pytest.mark.slow
@@ -145,5 +153,5 @@ def test_the_decoder_trains_on_the_whole_batch_with_tensor_parallelism(explicit)
     loss = lambda model, tokens: model.log_probs(tokens[:, :-1], tokens[:, 1:]).mean()  # noqa: E731
     mesh = mesh_of(explicit, fsdp=2, tp=2)
     model = sx.shard(plain, sx.Flat("fsdp", within=sx.Axes(heads="tp", mlp="tp")), mesh=mesh)
-    ours = jax.jit(sx.value_and_grad(loss, whole_batch=True))(model, sx.global_batch(tokens, mesh, "fsdp"))
+    ours = jax.jit(sx.value_and_grad(loss))(model, sx.global_batch(tokens, mesh, "fsdp"))
     assert_close(ours, jax.jit(nnx.value_and_grad(loss))(plain, tokens))

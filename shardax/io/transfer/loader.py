@@ -22,6 +22,7 @@ from shardax.io.transfer.read_path import is_remote, read_box, read_tasks, relea
 from shardax.io.views.packed_view import PackedView
 from shardax.io.views.view import View
 from shardax.layouts import buffers
+from shardax.layouts.flat_array import public_form
 from shardax.layouts.kinds import Layout
 from shardax.layouts.placement import Placement
 from shardax.layouts.targets import WHOLE, AnyMesh, Target, targets_of
@@ -66,7 +67,7 @@ def load_view(view: View, layout: Layout | None, mesh: AnyMesh | None) -> Any:
     """One view in one layout."""
     name = view.tensors[0].key
     (target,) = targets_of([Leaf((), name, abstract_of(view), "parameter", name)], layout, mesh)
-    return load([Job(name, view, target)])[0]
+    return public_form(load([Job(name, view, target)])[0])
 
 
 def load(

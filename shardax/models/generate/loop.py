@@ -11,7 +11,7 @@ from shardax.errors import ConfigError, ShapeMismatchError
 from shardax.models.decoder import Decoder, require_language_model
 from shardax.models.generate.compiled_steps import Decoding, row_groups
 from shardax.models.generate.sampler import Drawn, Sampler
-from shardax.models.token_rows import Given, checked_rows, rectangular
+from shardax.models.token_rows import TokenInputs, checked_rows, rectangular
 
 
 def generate(
@@ -147,7 +147,7 @@ def _prompts(tokens: Any, vocab: int) -> list[np.ndarray]:
                 f"Prompt {row} must be a list of at least one token id, but has shape {prompt.shape}. "
                 "Give one prompt as a batch of one: `[ids]`."
             )
-    return [checked_rows(prompt[None], Given(), vocab)[0][0] for prompt in prompts]
+    return [checked_rows(prompt[None], TokenInputs(), vocab)[0][0] for prompt in prompts]
 
 
 def _stop_tokens(model: Decoder, given: int | Sequence[int] | None) -> np.ndarray:

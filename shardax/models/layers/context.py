@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from shardax.models.layers.expert_routes import Spread
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -20,7 +22,11 @@ class Context:
     real: jax.Array | None = None  # [batch, time]: False for padding, which in a cached call ends its row
     inputs: Any = None  # what the model's stem made of the tokens
     shared: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # what earlier parts have shared
+    token_ids: jax.Array | None = None  # [batch, time]: what dropout draws by, if there is any
     attention: str | None = dataclasses.field(default=None, metadata={"static": True})  # the kernel asked for
+    spread: Spread = dataclasses.field(
+        default=Spread(), metadata={"static": True}
+    )  # where experts and tokens lie
 
 
 class Result(NamedTuple):

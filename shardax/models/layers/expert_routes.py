@@ -8,11 +8,15 @@ uneven load leaves over goes in further rounds, so no token is dropped.
 import dataclasses
 import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+
+from shardax.parallel.roles import Roles
+from shardax.parallel.rows import is_row_wise
+from shardax.parallel.token_ids import token_ids_in, with_token_ids, without_token_ids
 
 _ROOM = 1.5
 _ROW_MULTIPLE = 16
@@ -30,6 +34,18 @@ class Spread:
     experts: tuple[str, ...] = ()
     tokens: tuple[str, ...] = ()
 
+    @staticmethod
+    def of(roles: Roles | None) -> "Spread":
+        """Returns where the experts and the tokens are in a step with these roles."""
+        if roles is None or not roles.tokens:
+            return Spread()
+        manual = jax.sharding.get_abstract_mesh().manual_axes
+        if not manual:
+            return Spread(roles.experts, tuple(dict.fromkeys(roles.tokens + roles.experts)))
+        if set(roles.experts).issubset(manual):
+            return Spread(roles.experts)
+        return Spread(roles.experts, roles.experts) if set(roles.experts).isdisjoint(manual) else Spread()
+
 
 def mixture(
     experts: Any, tokens: jax.Array, choices: jax.Array, weights: jax.Array, count: int, spread: Spread
@@ -42,19 +58,42 @@ def mixture(
         choices: int32 `[tokens, active]`, among `count` experts.
         weights: float32 `[tokens, active]`.
     """
+    ids = token_ids_in(experts)
+    if ids is not None:  # one for each choice, so that each expert drops other features of a token
+        ids = ids.reshape(-1, 1) * choices.shape[1] + jnp.arange(choices.shape[1], dtype=ids.dtype)
+    return _mixture(experts, tokens, Choices(choices, ids), weights, count, spread)
+
+
+class Choices(NamedTuple):
+    """Each token's experts, and what their adapters' dropout draws by if there is any. Both `[tokens, active]`."""
+
+    experts: jax.Array
+    ids: jax.Array | None
+
+
+def _mixture(
+    experts: Any, tokens: jax.Array, choices: Choices, weights: jax.Array, count: int, spread: Spread
+) -> jax.Array:
     if spread.tokens:
         return _on_shares(experts, (tokens, choices, weights), count, spread)
     if spread.experts:
         return _between_devices(experts, tokens, choices, weights, count, spread.experts)
-    outputs = _in_expert_order(experts, tokens, choices.reshape(-1), count)
-    return _weighted_sum(outputs.reshape(*choices.shape, -1), weights)
+    outputs = _in_expert_order(experts, tokens, jax.tree.map(jnp.ravel, choices), count)
+    return _weighted_sum(outputs.reshape(*weights.shape, -1), weights)
 
 
-def _in_expert_order(experts: Any, rows: jax.Array, choices: jax.Array, count: int) -> jax.Array:
-    """The output for each choice. Each row makes equally many, and one of `count` gives zeros."""
-    order = jnp.argsort(choices)
-    sizes = (choices[:, None] == jnp.arange(count)).sum(axis=0, dtype=jnp.int32)
-    outputs = experts(rows[order // (len(choices) // len(rows))], sizes)
+def _in_expert_order(experts: Any, rows: jax.Array, choices: Choices, count: int) -> jax.Array:
+    """Returns the output for each of the flat choices. Each row makes equally many, and one of `count` gives zeros."""
+    order = jnp.argsort(choices.experts)
+    sizes = (choices.experts[:, None] == jnp.arange(count)).sum(axis=0, dtype=jnp.int32)
+    ids = None
+    if choices.ids is not None:
+        ids = choices.ids[order]
+        experts = (
+            jax.tree.map(lambda leaf: leaf, experts) if is_row_wise(experts) else experts
+        )  # a branch may set it
+    with with_token_ids(experts, ids):
+        outputs = experts(rows[order // (len(order) // len(rows))], sizes)
     return outputs.at[_inverse(order)].get(unique_indices=True)
 
 
@@ -66,19 +105,23 @@ def _weighted_sum(outputs: jax.Array, weights: jax.Array) -> jax.Array:
     return jnp.sum(weights[..., None] * outputs.astype(jnp.float32), axis=1)
 
 
-def _on_shares(experts: Any, arrays: tuple[jax.Array, ...], count: int, spread: Spread) -> jax.Array:
+def _on_shares(experts: Any, arrays: tuple[Any, ...], count: int, spread: Spread) -> jax.Array:
     mesh = jax.sharding.get_abstract_mesh()
     mesh = jax.typeof(jax.tree.leaves(experts)[0]).sharding.mesh if mesh.empty else mesh
     length, shares = len(arrays[0]), jax.P(spread.tokens)
     padding = ((0, -length % math.prod(mesh.shape[axis] for axis in spread.tokens)), (0, 0))
-    return jax.shard_map(
-        functools.partial(mixture, count=count, spread=Spread(spread.experts)),
+    experts = without_token_ids(experts)
+    own = jax.P(tuple(axis for axis in spread.experts if axis in spread.tokens))
+    expert_specs = [own if leaf.ndim else jax.P() for leaf in jax.tree.leaves(experts)]
+    mapped = jax.shard_map(
+        functools.partial(_mixture, count=count, spread=Spread(spread.experts)),
         mesh=mesh,
-        in_specs=(jax.P(tuple(axis for axis in spread.experts if axis in spread.tokens)), *[shares] * 3),
+        in_specs=(jax.tree.unflatten(jax.tree.structure(experts), expert_specs), shares, shares, shares),
         out_specs=shares,
         axis_names=frozenset(spread.tokens),
         check_vma=False,
-    )(experts, *(jnp.pad(array, padding, "wrap") for array in arrays))[:length]
+    )
+    return mapped(experts, *jax.tree.map(lambda array: jnp.pad(array, padding, "wrap"), arrays))[:length]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,17 +138,17 @@ class _Rounds:
         devices = jnp.arange(lax.axis_size(self.axes))
         return (choices.reshape(-1, 1) // self.held == devices).sum(axis=0, dtype=jnp.int32)
 
-    def run(self, index: Any, choices: jax.Array, experts: Any, tokens: jax.Array, weights: jax.Array) -> Any:
-        """What round `index` adds to the mixture."""
+    def run(self, index: Any, given: Choices, experts: Any, tokens: jax.Array, weights: jax.Array) -> Any:
+        """Returns what round `index` adds to the mixture."""
+        choices = given.experts
         loads, order = self.loads(choices), jnp.argsort(choices.reshape(-1))
         firsts, slots = jnp.cumsum(loads) - loads, index * self.capacity + jnp.arange(self.capacity)
         sent = order.at[firsts[:, None] + slots].get(mode="clip")
         wanted = jnp.where(slots < loads[:, None], choices.reshape(-1)[sent] % self.held, self.held)
-        rows, wanted = (
-            self._swapped(tokens[sent.reshape(-1) // choices.shape[1]]),
-            self._swapped(wanted.reshape(-1)),
-        )
-        outputs = self._swapped(_in_expert_order(experts, rows, wanted, self.held))
+        rows = self._swapped(tokens[sent.reshape(-1) // choices.shape[1]])
+        ids = None if given.ids is None else self._swapped(given.ids.reshape(-1)[sent.reshape(-1)])
+        arrived = Choices(self._swapped(wanted.reshape(-1)), ids)
+        outputs = self._swapped(_in_expert_order(experts, rows, arrived, self.held))
 
         device = choices // self.held
         slot = _inverse(order).reshape(choices.shape) - firsts[device] - index * self.capacity
@@ -117,17 +160,17 @@ class _Rounds:
 
 
 def _between_devices(
-    experts: Any, tokens: jax.Array, choices: jax.Array, weights: jax.Array, count: int, axes: tuple[str, ...]
+    experts: Any, tokens: jax.Array, choices: Choices, weights: jax.Array, count: int, axes: tuple[str, ...]
 ) -> jax.Array:
     devices = lax.axis_size(axes)
-    most = len(tokens) * min(choices.shape[1], count // devices)
-    capacity = min(most, math.ceil(_ROOM * choices.size / devices / _ROW_MULTIPLE) * _ROW_MULTIPLE)
+    most = len(tokens) * min(weights.shape[1], count // devices)
+    capacity = min(most, math.ceil(_ROOM * weights.size / devices / _ROW_MULTIPLE) * _ROW_MULTIPLE)
     rounds = _Rounds(axes, count // devices, capacity, -(-most // capacity))
     mixed = rounds.run(0, choices, experts, tokens, weights)
     if rounds.count == 1:
         return mixed
     # Every device takes the same branches, so that none waits in a collective for one that left it out.
-    largest = lax.pmax(rounds.loads(choices).max(), jax.sharding.get_abstract_mesh().manual_axes)
+    largest = lax.pmax(rounds.loads(choices.experts).max(), jax.sharding.get_abstract_mesh().manual_axes)
     return mixed + _later_rounds(rounds, largest, choices, (experts, tokens, weights))
 
 
@@ -144,7 +187,7 @@ def _over_later_rounds(rounds: _Rounds, largest: jax.Array, step: Any, zeros: An
 
 # With a gradient of its own, so that no policy sets memory aside for rounds that seldom run.
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _later_rounds(rounds: _Rounds, largest: jax.Array, choices: jax.Array, operands: Any) -> jax.Array:
+def _later_rounds(rounds: _Rounds, largest: jax.Array, choices: Choices, operands: Any) -> jax.Array:
     zeros = functools.partial(jnp.zeros_like, operands[1], jnp.float32)
     return _over_later_rounds(rounds, largest, lambda index: rounds.run(index, choices, *operands), zeros)
 

@@ -66,10 +66,11 @@ class Routed:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Load:
-    """How one router spread its tokens, as means over the tokens; both `[experts]`."""
+    """How one router spread its tokens, as sums over each row's tokens that count."""
 
-    chosen: jax.Array
-    probability: jax.Array
+    chosen: jax.Array  # [batch, experts]
+    probability: jax.Array  # [batch, experts]
+    tokens: jax.Array  # [batch]
 
 
 def balance_loss(loads: Sequence[Load]) -> jax.Array:
@@ -79,8 +80,9 @@ def balance_loss(loads: Sequence[Load]) -> jax.Array:
     """
     if not loads:
         return jnp.zeros((), jnp.float32)
-    chosen = jnp.mean(jnp.stack([load.chosen for load in loads]), axis=0)
-    probability = jnp.mean(jnp.stack([load.probability for load in loads]), axis=0)
+    count = jnp.maximum(sum(load.tokens.sum() for load in loads), 1)
+    chosen = jnp.stack([load.chosen for load in loads]).sum(axis=(0, 1)) / count
+    probability = jnp.stack([load.probability for load in loads]).sum(axis=(0, 1)) / count
     return len(chosen) * jnp.sum(chosen * probability)
 
 
@@ -102,8 +104,6 @@ class ExpertFeedForwards(nnx.Module):
 
 class RoutedFeedForward(nnx.Module):
     """The feed-forward that a `Routed` describes. No token is dropped, however uneven the load."""
-
-    spread = Spread()  # set for the length of a call, from the layouts
 
     def __init__(self, spec: Routed, parts: Parts) -> None:
         self.spec = spec
@@ -130,15 +130,19 @@ class RoutedFeedForward(nnx.Module):
         """The float32 mixture for `x` of the experts chosen for `judged`. Padding adds nothing to the load."""
         spec, tokens, real = self.spec, x.reshape(-1, x.shape[-1]), context.real
         probabilities, weights, choices = self.choose(judged.reshape(tokens.shape))
-        if x.shape[1] == 1 and len(x) <= _MOST_STEP_TOKENS and self.spread == Spread():
+        is_step = x.shape[1] == 1 and len(x) <= _MOST_STEP_TOKENS
+        if is_step and context.spread == Spread() and context.token_ids is None:
             mixed = self._step_mixture(tokens, choices, weights)
         else:
-            mixed = mixture(self.experts, tokens, choices, weights, spec.experts, self.spread)
+            mixed = mixture(self.experts, tokens, choices, weights, spec.experts, context.spread)
 
         chosen = jax.nn.one_hot(choices, spec.experts, dtype=jnp.int32).sum(axis=1)
-        counted = jnp.ones((len(tokens), 1)) if real is None else real.reshape(-1, 1).astype(jnp.float32)
-        counted /= jnp.maximum(counted.sum(), 1)
-        load = Load(jnp.sum(counted * chosen, axis=0), jnp.sum(counted * probabilities, axis=0))
+        counted = jnp.ones(x.shape[:2]) if real is None else real.astype(jnp.float32)
+
+        def row_sums(values: jax.Array) -> jax.Array:
+            return jnp.sum(counted[..., None] * values.reshape(*counted.shape, -1), axis=1)
+
+        load = Load(row_sums(chosen), row_sums(probabilities), counted.sum(axis=1))
         return mixed.reshape(x.shape), load
 
     def choose(self, tokens: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:

@@ -1,4 +1,4 @@
-"""What shardax assumes of jaxprs. A new JAX that changes any of it fails here first."""
+"""What shardax assumes of reader. A new JAX that changes any of it fails here first."""
 
 import jax
 import jax.numpy as jnp
@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from shardax.jaxpr import reader as jaxprs
+from shardax.jaxpr import reader
 from shardax.jaxpr.reader import Program
 from tests.meshes import mesh_of
 
@@ -14,23 +14,20 @@ X = np.arange(4, dtype=np.float32)
 
 
 def operations(program):
-    found = []
+    return program.operations
 
-    def note(operation, operands):
-        found.append(operation)
-        return [None] * len(operation.result_shapes)
 
-    program.run([None] * program.input_count, note)
-    return found
+def traced(function, *arguments):
+    return Program.trace(function, *arguments)[0]
 
 
 def last(function, *arguments):
-    return operations(Program.of(function, *arguments))[-1]
+    return traced(function, *arguments).operations[-1]
 
 
 def test_running_a_program_computes_its_function():
     table = jnp.arange(4.0)
-    program = Program.of(lambda x: (jnp.sin(x) * table + 2, x.sum()), X)
+    program = traced(lambda x: (jnp.sin(x) * table + 2, x.sum()), X)
     results = program.run([X], lambda operation, operands: operation(operands))
     np.testing.assert_allclose(results[0], np.sin(X) * X + 2, rtol=1e-6)
     assert results[1] == 6
@@ -38,19 +35,53 @@ def test_running_a_program_computes_its_function():
 
 def test_constants_and_literals_are_told_from_inputs():
     table = jnp.arange(4.0)
-    program = Program.of(lambda x: x * table + 2, X)
+    program = traced(lambda x: x * table + 2, X)
     joined = lambda operation, operands: ["".join(operands)]  # noqa: E731
     assert program.run(["x"], joined, literal=lambda _: "l", constant=lambda _: "c") == ["xcl"]
 
 
-def test_a_jitted_program_gives_its_structure_and_takes_closed_tracers_first():
-    def outer(closed):
-        program, structure = Program.of_jitted(jax.jit(lambda x: {"a": closed * 2, "b": x}), X)
-        inputs = ["closed"] * (program.input_count - 1) + ["x"]
-        results = program.run(inputs, lambda _, operands: operands[:1], constant=lambda _: "closed")
-        assert jax.tree.unflatten(structure, results) == {"a": "closed", "b": "x"}
+def test_pruning_drops_what_no_result_needs_with_its_effects():
+    def function(x):
+        jax.debug.print("{}", x)
+        return lax.sin(x), lax.cos(x)
 
-    jax.eval_shape(outer, X)
+    program = traced(function, X)
+    assert [operation.has_effects for operation in program.operations] == [True, False, False]
+    assert [operation.name for operation in program.returning([1]).pruned().operations] == ["cos"]
+
+
+def test_control_flow_shows_what_it_hands_back_unchanged():
+    def function(a, b):
+        a, b = lax.cond(b[0] > 0, lambda a, b: (a, b + 1), lambda a, b: (a, b), a, b)
+        a, b = lax.while_loop(lambda carry: carry[1][0] < 3, lambda carry: (carry[0], carry[1] + 1), (a, b))
+        return lax.scan(lambda carry, _: ((carry[0], carry[1] * 2), None), (a, b), length=2)[0]
+
+    assert traced(function, X, X).passed_through == [0, None]
+
+
+def test_a_traced_array_shows_the_arguments_that_it_came_from():
+    def function(x, y):
+        assert [found.shape for found in reader.jit_arguments_behind(jnp.sin(x) + jnp.arange(4))] == [(4,)]
+        assert reader.jit_arguments_behind(jnp.arange(4) * 2) == []
+
+    jax.jit(function).trace(X, X[:2])
+
+
+def test_a_shard_map_gives_back_its_options_and_names_no_effect():
+    operation = last(mapped(lambda x: lax.psum(x, "a")), X)
+    options = operation.map_options
+    assert (options["axis_names"], options["check_vma"], options["in_specs"]) == ({"a"}, False, (jax.P(),))
+    assert not operation.programs[0].operations[-1].has_effects
+
+
+def test_products_and_look_ups_tell_their_free_axes():
+    table, ids = np.ones((5, 3), np.float32), np.zeros((2, 4), np.int32)
+    product = last(
+        lambda w, x: lax.dot_general(w, x, (((1,), (2,)), ((), ()))), table, np.ones((2, 4, 3), np.float32)
+    )
+    assert product.free_axes(1) == {0: 1, 1: 2}
+    look_up = last(lambda table, ids: table[ids], table, ids)
+    assert (look_up.free_axes(0), look_up.free_axes(1)) == ({}, {0: 0, 1: 1})
 
 
 def with_vjp(x):
@@ -72,11 +103,11 @@ def mapped(function):
 @pytest.mark.parametrize(
     ("function", "names"),
     [
-        (jax.jit(lax.sin), jaxprs.CALLS),
-        (with_jvp, jaxprs.CALLS),
-        (with_vjp, jaxprs.CALLS),
-        (jax.checkpoint(lax.sin), jaxprs.REGIONS),
-        (mapped(lax.sin), jaxprs.REGIONS),
+        (jax.jit(lax.sin), reader.CALLS),
+        (with_jvp, reader.CALLS),
+        (with_vjp, reader.CALLS),
+        (jax.checkpoint(lax.sin), reader.REGIONS),
+        (mapped(lax.sin), reader.REGIONS),
     ],
 )
 def test_calls_show_their_program(function, names):
@@ -105,15 +136,15 @@ def test_a_scan_tells_its_carries():
 @pytest.mark.parametrize(
     ("collective", "starts", "in_groups"),
     [
-        (lambda x: lax.psum(x, "a"), jaxprs.EVENING, False),
-        (lambda x: lax.psum(x, "a", axis_index_groups=[[0], [1]]), jaxprs.EVENING, True),
-        (lambda x: lax.pmax(x, "a"), jaxprs.EVENING, False),
-        (lambda x: lax.pmin(x, "a"), jaxprs.EVENING, False),
-        (lambda x: lax.all_gather(x, "a"), jaxprs.EVENING, False),
-        (lambda x: lax.axis_index("a"), jaxprs.SCATTERING, False),
-        (lambda x: lax.ppermute(x, "a", [(0, 1)]), jaxprs.SCATTERING, False),
-        (lambda x: lax.all_to_all(x, "a", 0, 0, tiled=True), jaxprs.SCATTERING, False),
-        (lambda x: lax.psum_scatter(x, "a", tiled=True), jaxprs.SCATTERING, False),
+        (lambda x: lax.psum(x, "a"), reader.EVENING, False),
+        (lambda x: lax.psum(x, "a", axis_index_groups=[[0], [1]]), reader.EVENING, True),
+        (lambda x: lax.pmax(x, "a"), reader.EVENING, False),
+        (lambda x: lax.pmin(x, "a"), reader.EVENING, False),
+        (lambda x: lax.all_gather(x, "a"), reader.EVENING, False),
+        (lambda x: lax.axis_index("a"), reader.SCATTERING, False),
+        (lambda x: lax.ppermute(x, "a", [(0, 1)]), reader.SCATTERING, False),
+        (lambda x: lax.all_to_all(x, "a", 0, 0, tiled=True), reader.SCATTERING, False),
+        (lambda x: lax.psum_scatter(x, "a", tiled=True), reader.SCATTERING, False),
     ],
 )
 def test_collectives_tell_their_kind_and_axes(collective, starts, in_groups):
@@ -124,14 +155,14 @@ def test_collectives_tell_their_kind_and_axes(collective, starts, in_groups):
 
 def test_the_other_names_are_those_of_primitives():
     known = {value.name for value in vars(lax).values() if isinstance(value, jax.extend.core.Primitive)}
-    traced = [
+    others = [
         lambda x: lax.optimization_barrier(x),
         lambda x: jax.random.bits(jax.random.key(0)),
         lambda x: lax.stop_gradient(x),
         with_jvp,
     ]
-    known |= {last(function, X).name for function in traced}
-    named = jaxprs.ELEMENTWISE | jaxprs.MOVING | {"optimization_barrier", "random_bits", "reduce_sum"}
+    known |= {last(function, X).name for function in others}
+    named = reader.ELEMENTWISE | reader.MOVING | {"optimization_barrier", "random_bits", "reduce_sum"}
     assert named - known <= {
         "add_any",
         "all_gather_invariant",

@@ -1,0 +1,133 @@
+"""Running code that treats each row alone on each device's own rows, within a loss that sees the whole batch."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.sharding import PartitionSpec
+
+from shardax.layouts.ambient_mesh import is_tracing
+from shardax.layouts.auto_axes import explicit_mesh_of, with_auto_axes
+from shardax.layouts.composite import Frozen
+from shardax.parallel.calls import TreeArrays
+from shardax.parallel.marks import marked_row_wise
+from shardax.parallel.roles import Roles, current_roles, is_on_one_device
+from shardax.parallel.sharded_calls import call_in_shards
+
+_STOCK_LAYERS = (nnx.Linear, nnx.Embed, nnx.RMSNorm, nnx.LayerNorm, nnx.List, nnx.Dict, nnx.Sequential)
+_WEIGHTS = (nnx.Param, Frozen, nnx.RngState)
+_TRACED_FOR = jax.make_user_context(None)
+
+
+def is_row_wise(weights: Any) -> bool:
+    """Whether the modules in `weights` are known to treat each token alone and to update nothing.
+
+    Ours and Flax's plain layers are, unless something has been hung on them, as `nnx.capture` and qwix do.
+    """
+    roots = jax.tree.leaves(weights, is_leaf=lambda node: isinstance(node, nnx.Pytree))
+    graphs = (nnx.iter_graph(root, graph=True) for root in roots if isinstance(root, nnx.Pytree))
+    return all(_is_row_wise(path, node) for graph in graphs for path, node in graph)
+
+
+def is_intercepted(module: nnx.Module) -> bool:
+    """Whether qwix watches the module. It replaces JAX's own products, and cannot see one in a cached trace."""
+    return "qwix_path" in vars(module)
+
+
+def _is_row_wise(path: tuple[Any, ...], node: Any) -> bool:
+    if isinstance(node, nnx.Variable):
+        return isinstance(node, _WEIGHTS)
+    if not isinstance(node, nnx.Module):
+        return True
+    if type(node) is nnx.Dropout:  # an adapter draws a mask for each token
+        return node.deterministic or path[-2:] == ("lora", "dropout")
+    is_known = type(node) in _STOCK_LAYERS or type(node).__module__.startswith("shardax.")
+    is_watched = is_intercepted(node) or "__captures__" in vars(node)
+    has_own_code = getattr(node, "dot_general", jax.lax.dot_general) is not jax.lax.dot_general
+    if type(node) is nnx.Sequential:
+        has_own_code = not all(isinstance(layer, nnx.Module) for layer in node.layers)
+    return is_known and not is_watched and not has_own_code
+
+
+def over_rows(function: Callable[..., Any], weights: Any, *rows: Any, row_wise: bool) -> Any:
+    """Returns `function(weights, *rows)`, for weights in any layout on any kind of mesh.
+
+    The function sees all rows, and its results lead with them. It calls its modules through `run_part`, and may
+    hand its heavy work to `on_own_rows`.
+
+    Args:
+        row_wise: What `is_row_wise` says of the weights.
+    """
+    in_step = current_roles() is not None
+    if row_wise and not is_tracing():
+        return function(weights, *rows)  # part by part, so that each compiles once for all layers and calls
+    explicit = explicit_mesh_of((weights, rows))
+    if not row_wise:
+        function = functools.partial(_with_own_traces, function)
+    elif in_step:
+        function = functools.partial(_marked, function)
+    if TreeArrays.of(weights).travels or (explicit is not None and (in_step or not row_wise)):
+        return call_in_shards(function, weights, *rows, auto=explicit)
+    return function(weights, *rows)
+
+
+def _with_own_traces(function: Callable[..., Any], weights: Any, *rows: Any) -> Any:
+    """Keeps what is traced here, perhaps with JAX's functions replaced, out of the caches of other models."""
+    with _TRACED_FOR(type(weights)):
+        return function(weights, *rows)
+
+
+def _marked(function: Callable[..., Any], *arguments: Any) -> Any:
+    return marked_row_wise(lambda: function(*arguments))
+
+
+def run_part(function: Callable[..., Any], rows: Any, *arguments: Any) -> Any:
+    """Returns `function(rows, *arguments)`, whose arrays lead with the rows. Known modules share one trace of it."""
+    return (
+        with_auto_axes(function, rows, *arguments) if is_row_wise(arguments) else function(rows, *arguments)
+    )
+
+
+def on_own_rows(function: Callable[..., Any], weights: Any, *rows: Any) -> Any:
+    """Returns `function(weights, *rows)`, run on each device's rows if a step has said which axes split them.
+
+    The function treats each row alone and updates nothing, and its arguments and results lead with the rows. Each
+    weight is gathered where it is used, and its gradient is reduce-scattered in its own dtype.
+    """
+    roles = current_roles()
+    if roles is None or not roles.tokens or is_on_one_device() or roles.mesh_as_set.explicit_axes:
+        return function(weights, *rows)
+    count = len(jax.tree.leaves(rows)[0])
+    spare = -count % roles.devices(roles.tokens)
+    split = PartitionSpec(roles.tokens)
+    padded = jax.tree.map(lambda array: _with_more_rows(array, spare), rows)
+    results = on_each_device(
+        function, roles, (weights, *padded), (PartitionSpec(), *[split] * len(rows)), split
+    )
+    return jax.tree.map(lambda array: array[:count], results) if spare else results
+
+
+def on_each_device(
+    function: Callable[..., Any], roles: Roles, inputs: tuple[Any, ...], in_specs: Any, out_specs: Any
+) -> Any:
+    """Returns `function(*inputs)`, run by each device along the axes that split the tokens.
+
+    It is given weights whole, which a replay turns into each device's shards. Other axes stay with the compiler.
+    """
+    mapped = jax.shard_map(
+        function,
+        mesh=roles.mesh_as_set,
+        in_specs=in_specs,
+        out_specs=out_specs,
+        axis_names=frozenset(roles.tokens),
+        check_vma=False,
+    )
+    return mapped(*inputs)
+
+
+def _with_more_rows(array: jax.Array, count: int) -> jax.Array:
+    """Appends real rows, as the function may divide by zeros."""
+    return jnp.pad(array, [(0, count)] + [(0, 0)] * (array.ndim - 1), "wrap") if count else array

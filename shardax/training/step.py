@@ -1,0 +1,145 @@
+"""One step: the loss is traced as on one device, and then run and differentiated with its weights in shards."""
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding, PartitionSpec
+
+from shardax.errors import ShardaxError, ShardaxWarning
+from shardax.layouts.ambient_mesh import on_mesh_as_set
+from shardax.layouts.flat_array import FlatArray, buffer_of
+from shardax.layouts.host_memory import on_device
+from shardax.layouts.placement import Splits, spec_of, splits_of
+from shardax.layouts.tree_moves import constrain
+from shardax.parallel.calls import auto_axes_of, with_type
+from shardax.parallel.changes import Change, with_master_weights
+from shardax.parallel.roles import Roles, using_roles
+from shardax.training.arguments import Arguments
+from shardax.training.microbatches import in_microbatches
+from shardax.training.passes import Pass
+from shardax.training.reductions import value_of
+from shardax.training.step_options import Options
+
+Function = Callable[[Any], tuple[Any, Any]]
+"""Maps `(model, args, kwargs)` to the loss and the auxiliary output."""
+
+
+class Outputs(NamedTuple):
+    """A step's results. `grads` has the buffer of each trained weight's gradient, if any was asked for."""
+
+    loss: jax.Array
+    aux: Any
+    grads: list[jax.Array]
+    changes: list[Change]
+
+
+def run_step(function: Function, arguments: Arguments, options: Options) -> Outputs:
+    """Returns the outputs of `function` on the whole batch."""
+    step = functools.partial(_on_any_mesh, function, arguments, options)
+    return jax.jit(step, inline=True)(arguments.tree.arrays)
+
+
+def _on_any_mesh(function: Function, arguments: Arguments, options: Options, arrays: list[Any]) -> Outputs:
+    """Leaves Explicit axes to the compiler, unless the loss names them or closes over arrays that are typed by them."""
+    roles, step = arguments.roles, functools.partial(_step, function, arguments, options)
+    if roles.mesh is None or not roles.mesh.explicit_axes:
+        return step(arrays, split_batch=True)
+    try:
+        with auto_axes_of(roles.mesh):
+            outputs = step(jax.tree.map(on_mesh_as_set, arrays), split_batch=True)
+        return _with_types(outputs, arguments, arrays)
+    except ShardaxError:
+        raise
+    except (
+        Exception
+    ):  # JAX raises several kinds for types that do not fit, and the next try repeats any other
+        pass
+    with jax.sharding.use_abstract_mesh(roles.mesh.abstract_mesh):
+        try:
+            return step(arrays, split_batch=True)
+        except ShardaxError:
+            raise
+        except Exception:
+            if not options.whole_batch:
+                raise
+        outputs = step(arrays, split_batch=False)
+    warnings.warn(
+        "Each device computes the whole batch: the loss names an Explicit mesh axis or closes over an array on one, "
+        "and cannot take split rows. Pass such arrays as arguments of the loss, or use Auto axes.",
+        ShardaxWarning,
+        stacklevel=2,
+    )
+    return outputs
+
+
+def _step(
+    function: Function, arguments: Arguments, options: Options, arrays: list[Any], split_batch: bool
+) -> Outputs:
+    def placed(position: int, array: jax.Array) -> jax.Array:
+        splits = arguments.batch[position] if split_batch else ((),) * array.ndim
+        return _split(array, splits, arguments.roles)
+
+    with using_roles(arguments.roles):
+        first = Pass(function, arguments, options, arrays, placed)
+        if options.microbatches == 1:
+            loss, aux, grads, changes = first.run_whole()
+        else:
+            loss, aux, grads, changes = in_microbatches(first)
+    if options.gather_dtype is not None:
+        changes = with_master_weights(changes, arguments.tree.tree(arrays), options.gather_dtype)
+    trained = [arrays[position] for position in arguments.trained]
+    grads = [_like(grad, weight) for grad, weight in zip(grads, trained, strict=False)]
+    return Outputs(value_of(loss), value_of(aux), grads, changes)
+
+
+def _split(array: jax.Array, splits: Splits, roles: Roles) -> jax.Array:
+    """Asks for a batch array in its `splits`. On Auto axes the compiler chooses for its other axes."""
+    if roles.mesh is None:
+        return array
+    mesh = roles.mesh_as_set
+    if not mesh.explicit_axes:
+        spec = PartitionSpec(*(axes or PartitionSpec.UNCONSTRAINED for axes in splits))
+        return jax.lax.with_sharding_constraint(array, NamedSharding(mesh, spec)) if any(splits) else array
+    even = tuple(
+        () if size % roles.devices(axes) else axes for size, axes in zip(array.shape, splits, strict=True)
+    )
+    return with_type(array, mesh, even)
+
+
+def _like(grad: jax.Array, weight: Any) -> jax.Array:
+    """Returns a gradient's buffer in the dtype and the shards of its weight's."""
+    grad = grad.astype(weight.dtype)
+    if isinstance(weight, FlatArray):
+        placement: Any = weight.placement
+        return constrain(grad, NamedSharding(placement.mesh, spec_of(placement.buffer_splits)))
+    mesh = jax.typeof(weight).sharding.mesh
+    is_split_unseen = mesh.size > 1 and mesh.are_all_axes_auto
+    # The compiler splits the operands of an elementwise operation alike, and then drops this one.
+    return jnp.where(True, grad, on_device(weight)) if is_split_unseen else grad
+
+
+def _with_types(outputs: Outputs, arguments: Arguments, arrays: list[Any]) -> Outputs:
+    """Returns outputs that were computed on Auto axes with the types of the Explicit mesh."""
+    roles = arguments.roles
+    rows = next((arguments.leaf(position).shape[0] for position in arguments.batch), None)
+
+    def typed_aux(array: jax.Array) -> jax.Array:
+        has_rows = jnp.shape(array)[:1] == (rows,) and len(array) % roles.devices(roles.rows) == 0
+        return with_type(array, roles.mesh, (roles.rows,) if has_rows else ())
+
+    def typed_grad(grad: jax.Array, position: int) -> jax.Array:
+        weight = arrays[position]
+        if isinstance(weight, FlatArray):
+            return with_type(grad, roles.mesh, weight.placement.buffer_splits)
+        return with_type(grad, roles.mesh, splits_of(jax.typeof(buffer_of(weight)).sharding.spec, grad.ndim))
+
+    return Outputs(
+        with_type(outputs.loss, roles.mesh),
+        jax.tree.map(typed_aux, outputs.aux),
+        list(map(typed_grad, outputs.grads, arguments.trained)),
+        jax.tree.map(lambda array: with_type(array, roles.mesh), outputs.changes),
+    )

@@ -1,0 +1,144 @@
+"""Microbatches give the result of the whole batch, or are refused."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+
+import shardax as sx
+from shardax.errors import TrainingError
+from tests.meshes import mesh_of
+from tests.training.odd_models import assert_close, values
+
+X, LABELS = values(12, 3, 7, scale=1), np.random.default_rng(0).integers(0, 5, (12, 3))
+MASK = np.random.default_rng(1).random((12, 3)) < 0.6
+
+
+def linear():
+    return nnx.Linear(7, 5, bias_init=nnx.initializers.ones, rngs=nnx.Rngs(0))
+
+
+def flat(model):
+    return sx.shard(model, sx.Flat("fsdp"), mesh=mesh_of(fsdp=2))
+
+
+def losses(model, x, labels):
+    return optax.softmax_cross_entropy_with_integer_labels(model(x), labels)
+
+
+def penalty(model):
+    return (model.kernel[...] ** 2).sum()
+
+
+def recurrent(model, x, labels, mask):
+    cell = lambda state, column: (jnp.tanh(state + model(column)), None)  # noqa: E731
+    return jax.lax.scan(cell, jnp.zeros((len(x), 5)), x.swapaxes(0, 1))[0].mean()
+
+
+KNOWN = {
+    "mean": lambda m, x, y, mask: losses(m, x, y).mean(),
+    "sum": lambda m, x, y, mask: losses(m, x, y).sum() / 1000,
+    "mean of flattened tokens": lambda m, x, y, mask: losses(m, x.reshape(-1, 7), y.ravel()).mean(),
+    "sum over the number of rows": lambda m, x, y, mask: -(losses(m, x, y) * mask).sum() / len(x),
+    "mean of each row's masked mean": lambda m, x, y, mask: (
+        (losses(m, x, y) * mask).sum(1) / (1 + mask.sum(1))
+    ).mean(),
+    "two means and a penalty": lambda m, x, y, mask: losses(m, x, y).mean() + 0.1 * m(x).mean() + penalty(m),
+    "a scan over time": recurrent,
+    "sx.Mean and a penalty": lambda m, x, y, mask: (
+        0.5 * penalty(m) + sx.Mean((losses(m, x, y) * mask).sum(), mask.sum())
+    ),
+    "two sx.Means": lambda m, x, y, mask: (
+        sx.Mean((losses(m, x, y) * mask).sum(), mask.sum())
+        - sx.Mean((m(x)[..., 0] * ~mask).sum(), (~mask).sum()) / 2
+    ),
+    "sx.Sum and a penalty": lambda m, x, y, mask: sx.Sum(losses(m, x, y).sum() / 100) + penalty(m),
+    "sx.Mean of picked logits": lambda m, x, y, mask: sx.Mean(
+        m(x)[jnp.arange(len(x)), 0, y[:, 0]].sum(), len(x)
+    ),
+}
+
+UNKNOWN = {
+    "masked mean": lambda m, x, y, mask: (losses(m, x, y) * mask).sum() / mask.sum(),
+    "mean where": lambda m, x, y, mask: losses(m, x, y).mean(where=mask),
+    "root of a mean": lambda m, x, y, mask: jnp.sqrt(losses(m, x, y).mean()),
+    "maximum": lambda m, x, y, mask: losses(m, x, y).max(),
+    "a sum and a penalty": lambda m, x, y, mask: losses(m, x, y).sum() + penalty(m),
+    "a sum and a mean": lambda m, x, y, mask: losses(m, x, y).sum() + m(x).mean(),
+    "sum over the root of the rows": lambda m, x, y, mask: losses(m, x, y).sum() / len(x) ** 0.5,
+    "rows scaled by their number": lambda m, x, y, mask: (jnp.tanh(losses(m, x, y) / len(x))).sum(),
+    "rows weighed by their place": lambda m, x, y, mask: (
+        losses(m, x, y) * jnp.arange(len(x))[:, None]
+    ).mean(),
+    "the first rows": lambda m, x, y, mask: losses(m, x, y)[:2].mean(),
+    "pairs": lambda m, x, y, mask: jnp.subtract(*losses(m, x, y).reshape(2, -1)).mean(),
+    "neighbours": lambda m, x, y, mask: (jnp.diff(losses(m, x, y), axis=0) ** 2).mean(),
+    "rolled": lambda m, x, y, mask: (m(x) * jnp.roll(m(x), 1, axis=0)).mean(),
+}
+
+MEETING = {
+    "centred": lambda m, x, y, mask: ((m(x) - m(x).mean(axis=0)) ** 2).sum(),
+    "negatives": lambda m, x, y, mask: jax.nn.logsumexp(m(x)[:, 0] @ m(x)[:, 1].T, axis=1).sum(),
+    "running sum": lambda m, x, y, mask: (jnp.cumsum(m(x), axis=0) ** 2).sum(),
+    "a table with as many rows": lambda m, x, y, mask: (losses(m, x, y) * x[:, 0, 0][y]).sum(),
+}
+
+
+@pytest.mark.parametrize("name", KNOWN)
+def test_a_loss_that_can_be_put_together_is_that_of_the_whole_batch(name):
+    def whole(*arguments):
+        loss = KNOWN[name](*arguments)
+        return getattr(loss, "value", loss)
+
+    found = jax.jit(sx.value_and_grad(KNOWN[name], microbatches=3))(flat(linear()), X, LABELS, MASK)
+    assert_close(found, jax.jit(nnx.value_and_grad(whole))(linear(), X, LABELS, MASK))
+
+
+@pytest.mark.parametrize("name", UNKNOWN)
+def test_a_scalar_that_cannot_is_refused(name):
+    with pytest.raises(TrainingError, match=r"sx\.Mean"):
+        jax.eval_shape(sx.value_and_grad(UNKNOWN[name], microbatches=3), flat(linear()), X, LABELS, MASK)
+
+
+@pytest.mark.parametrize("name", MEETING)
+def test_rows_that_are_seen_to_meet_are_refused_in_a_mean_too(name):
+    loss = lambda *arguments: sx.Mean(MEETING[name](*arguments), len(arguments[1]))  # noqa: E731
+    with pytest.raises(TrainingError, match="rows of the batch meet"):
+        jax.eval_shape(sx.value_and_grad(loss, microbatches=3), flat(linear()), X, LABELS, MASK)
+
+
+def test_microbatches_of_one_row_are_understood_too():
+    found = jax.jit(sx.value_and_grad(KNOWN["mean"], microbatches=12))(flat(linear()), X, LABELS, MASK)
+    assert_close(found, jax.jit(nnx.value_and_grad(KNOWN["mean"]))(linear(), X, LABELS, MASK))
+
+
+def test_metrics_and_sown_values_are_those_of_the_whole_batch():
+    def metrics(model, x):
+        y = model(x)
+        model.sow(nnx.Intermediate, "outputs", y)
+        return {
+            "sum": y.sum(axis=(0, 1)),
+            "count": (y > 0).sum(),
+            "mean": y.mean(),
+            "turned": y.T,
+            "norm": penalty(model),
+        }
+
+    model, reference = flat(linear()), linear()
+    assert_close(nnx.jit(sx.evaluate(metrics, microbatches=4))(model, X), metrics(reference, X))
+    assert_close(model, reference)
+    with pytest.raises(TrainingError, match=r"aux\['largest'\].*sx\.Max"):
+        sx.evaluate(lambda model, x: {"largest": model(x).max()}, microbatches=2)(flat(linear()), X)
+
+
+def test_a_count_that_is_drawn_at_random_weighs_its_own_microbatch():
+    def loss(model, x, rngs):
+        mask = jax.random.bernoulli(rngs(), 0.5, x.shape[:2])
+        return sx.Mean((model(x)[..., 0] * mask).sum(), mask.sum()) + penalty(model), mask
+
+    gradients = sx.value_and_grad(loss, has_aux=True, microbatches=3)
+    (value, mask), grads = nnx.jit(gradients)(flat(linear()), X, nnx.Rngs(0))
+    whole = lambda model: model(X)[..., 0].mean(where=np.asarray(mask)) + penalty(model)  # noqa: E731
+    assert_close((value, grads), nnx.value_and_grad(whole)(linear()))
