@@ -36,7 +36,7 @@ class Block(nnx.Module):
 
 
 def own_layers(tokens):
-    """Returns a model of stock layers, a batch of so many tokens, and a loss that takes a constraint for activations."""
+    """Returns a model of stock layers, a batch of so many tokens, and a loss that takes a constraint."""
 
     def loss(blocks, x, constrain):
         for block in blocks:

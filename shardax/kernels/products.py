@@ -116,15 +116,16 @@ def _with_packed_weights(
 def _packed_forward(product: Product, *primals: Any) -> Any:
     x, weights, bounds = custom_vjp_primal_tree_values(primals)
     trains = any(part.perturbed for part in jax.tree.leaves(primals[1]))
-    # The empty slice carries the dtype of x. A weight is kept packed, and decoded again on the way back.
-    kept = x[:0], x if trains else None, weights, bounds
+    # A weight is kept packed, and decoded again on the way back. JAX remembers one structure of what is kept for
+    # all ways of differentiating a traced call, so the rows that a frozen weight does not need are kept as none.
+    kept = jnp.copy(x) if trains else x[:0], weights, bounds
     return _with_packed_weights(product, x, weights, bounds), kept
 
 
 def _packed_backward(product: Product, kept: Any, gradients: list[Any]) -> Any:
-    like, x, weights, bounds = kept
-    adjoint = product.adjoint(like.dtype)
-    dtype = product.dtype if product.divided and like.dtype == jnp.float16 else like.dtype
+    x, weights, bounds = kept
+    adjoint = product.adjoint(x.dtype)
+    dtype = product.dtype if product.divided and x.dtype == jnp.float16 else x.dtype
     shares = []
     of_weights: list[LocalWeight | None] = []
     for gradient, w in zip(gradients, weights, strict=True):
@@ -133,7 +134,7 @@ def _packed_backward(product: Product, kept: Any, gradients: list[Any]) -> Any:
             continue
         gradient = gradient.astype(dtype)
         shares.append(adjoint(gradient, w, bounds))
-        if x is not None:
+        if len(x):
             sides = (gradient, x) if product.transposed else (x, gradient)
             of_weights[-1] = scale_gradients(w, *sides, bounds)
     return functools.reduce(jnp.add, shares) if shares else None, of_weights, None

@@ -14,7 +14,7 @@ class Boxed(nnx.Variable):
         """Leaves subclasses unregistered, so that JAX takes each for one leaf."""
 
     @classmethod
-    def around(cls, array: FlatArray) -> "Boxed":
+    def around(cls, array: FlatArray) -> nnx.Variable:
         return cls.from_metadata(array, _KeepMetadata(nnx.Variable(0).get_metadata()))
 
 

@@ -150,7 +150,7 @@ def _stored_like(value: Any, variable: nnx.Variable) -> Any:
 
 
 def with_master_weights(changes: Sequence[Change], tree: Any, narrow: Any) -> list[Change]:
-    """Returns `changes` to weights that were given as `narrow`, such that each element that is unchanged stays exact."""
+    """Returns `changes` to weights that were given as `narrow`, such that unchanged elements stay exact."""
 
     def widened(change: Change) -> Change:
         node = node_at(tree, change.slot.path)

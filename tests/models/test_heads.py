@@ -5,6 +5,8 @@ from flax import nnx
 
 import shardax as sx
 from shardax.errors import ConfigError, ShardaxWarning
+from shardax.layouts.targets import current_layout
+from shardax.layouts.trees import flatten
 from tests.meshes import mesh_of
 from tests.models.tiny import FOLDER, config_of, expected, loaded, peer_logits
 
@@ -19,7 +21,7 @@ LAYOUTS = [
 
 
 def shardings(tree):
-    return [leaf.sharding for leaf in jax.tree.leaves(tree)]
+    return [current_layout(leaf.value) for leaf in flatten(tree)[0]]
 
 
 @pytest.mark.parametrize(("layout", "explicit"), LAYOUTS)

@@ -51,7 +51,7 @@ def test_fsdp_combines_with_tensor_and_expert_parallelism(explicit):
 def test_lora_on_packed_weights_trains_under_flat_fsdp(name):
     base = sx.shard(loaded(name), sx.Flat("fsdp"), mesh=mesh_of(fsdp=3))
     model = sx.nn.add_lora(base, ["*.v_proj", "*.0.*down_proj"], rank=2, rngs=nnx.Rngs(0))
-    optimizer = nnx.Optimizer(model, optax.adam(0.02), wrt=nnx.LoRAParam)
+    optimizer = nnx.Optimizer(model, sx.optimizer(optax.adam(0.02)), wrt=nnx.LoRAParam)
 
     @nnx.jit
     def step(model, optimizer):

@@ -228,10 +228,10 @@ def test_packed_linen_variables_train_in_flat_shards(variables):
     def step(variables):
         loss, grads = sx.value_and_grad(loss_fn, wrt="*.lora_*")(variables, TOKENS, jax.random.key(0))
         return jax.tree.map(
-            lambda g, x: x if g is None else jax.tree.map(jnp.subtract, x, g),
+            lambda g, x: x if g is None else x - g,
             grads,
             variables,
-            is_leaf=lambda g: g is None,
+            is_leaf=lambda g: g is None or isinstance(g, sx.FlatArray),
         ), loss
 
     adapted, first = step(adapted)

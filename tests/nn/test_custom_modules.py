@@ -86,7 +86,7 @@ def test_adapters_act_merge_and_come_off(pack):
 def test_adapters_on_packed_weights_train_in_flat_shards_and_are_saved(tmp_path):
     base = sx.shard(Custom(), sx.Flat("fsdp"), mesh=mesh_of(fsdp=3), quantize=Q4)
     model = sx.nn.add_lora(base, "[!m]*", rank=2, rngs=nnx.Rngs(0))
-    optimizer = nnx.Optimizer(model, optax.sgd(0.5), wrt=nnx.LoRAParam)
+    optimizer = nnx.Optimizer(model, sx.optimizer(optax.sgd(0.5)), wrt=nnx.LoRAParam)
 
     def loss_fn(model, tokens):
         return optax.softmax_cross_entropy_with_integer_labels(model(tokens), tokens).mean()
