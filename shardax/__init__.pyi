@@ -7,14 +7,15 @@ from . import nn as nn
 from . import sizing as sizing
 from .api.layout_files import read_config as read_config
 from .api.packed_trees import dequantize as dequantize
-from .api.packed_trees import quantize as quantize
 from .api.pretrained import load_pretrained as load_pretrained
 from .api.pretrained import save_pretrained as save_pretrained
+from .api.quantizing import quantize as quantize
 from .api.sharded_trees import init as init
 from .api.sharded_trees import shard as shard
 from .api.sources import export as export
 from .api.sources import open as open
 from .api.sources import plan as plan
+from .calibration.quality import quality as quality
 from .display.tables import show as show
 from .errors import ShardaxError as ShardaxError
 from .geometry.box import Box as Box
@@ -48,6 +49,7 @@ from .quant.formats import Int4 as Int4
 from .quant.formats import Int8 as Int8
 from .quant.formats import Integer as Integer
 from .quant.gguf_formats import IQ4 as IQ4
+from .quant.mixed import Mixed as Mixed
 from .quant.packed import PackedArray as PackedArray
 from .state import args as args
 from .state import records as records

@@ -34,6 +34,7 @@ def pytest_runtest_setup(item):
     """Tests of tiny models are nearly all compiling, so their machine code is not optimised."""
     folder = item.path.parent.name
     quick = {
+        "calibration": True,
         "state": True,
         "training": item.path.name != "test_compiled.py",  # which looks at what the compiler does by default
         "models": not (item.get_closest_marker("slow") and item.path.name == "test_generation.py"),

@@ -1,11 +1,11 @@
-"""`quantize` and `dequantize`: an array, or the weights of a whole model."""
+"""Packing and unpacking the weights of a whole tree, each in the layout that it has."""
 
 import dataclasses
 import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 from flax import nnx
 from jax.sharding import NamedSharding
 from jax.typing import DTypeLike
@@ -21,8 +21,8 @@ from shardax.layouts.placement import Placement, spec_of
 from shardax.layouts.reshard import move
 from shardax.layouts.targets import Target, current_layout, is_abstract, target_of
 from shardax.layouts.tree_moves import gathered, place
-from shardax.layouts.trees import Leaf, flatten
-from shardax.nn.selection import Chosen, Formats, chosen_formats
+from shardax.layouts.trees import Leaf, Tree, flatten
+from shardax.nn.selection import Chosen, MixedFormats, chosen_formats
 from shardax.nn.stock_layers import bind_packed
 from shardax.quant import dense_values
 from shardax.quant.formats import Format, period
@@ -31,49 +31,27 @@ from shardax.quant.packed_kernel import in_place_of
 from shardax.quant.quantizer import abstract_packed, quantize_array, rows_scaled_together
 
 
-def quantize(tree: Any, formats: Formats) -> Any:
-    """A kernel `[..., in, out]` as a `PackedArray`, or a new tree with packed weights in the same layouts.
-
-        w = sx.quantize(kernel, sx.Affine(bits=4, group_size=64))
-        model = sx.quantize(model, {"lm_head": None, "*.gate": sx.Int8(), "*": sx.MXFP4()})
-
-    Stock NNX layers become ones that run their packed weight, Linen's take it as it is, and ties are kept.
-    A packed weight is frozen: it is no `nnx.Param`. Attention's kernels are packed as matrices `[in, out]`.
-
-    Args:
-        tree: An array, a pytree or an NNX module; real or abstract, sharded or not.
-        formats: A format for the weight of every layer, or `{glob: format}` over the dotted paths of weights
-            or their modules. The first match wins, and None leaves a weight dense.
-
-    Raises:
-        QuantizationError: If a weight holds NaN or an infinity, its groups do not divide its inputs, or
-            a glob matches nothing.
-    """
-    if isinstance(tree, np.ndarray | jax.Array | jax.ShapeDtypeStruct | PackedArray):
-        with without_mesh():
-            return quantize_array(tree, formats)  # type: ignore[arg-type]  # it refuses a table by name
+def quantize_to_nearest(tree: Tree, formats: MixedFormats) -> Tree:
+    """See `shardax.quantize`."""
     leaves, rebuild = flatten(tree)
     problems: list[ShardaxError] = []
-    jobs: dict[int, tuple[Chosen, Target | None]] = {}
-    for index, (leaf, chosen) in enumerate(
-        zip(leaves, chosen_formats(tree, leaves, formats, problems), strict=True)
-    ):
-        if chosen is not None and getattr(leaf.value, "format", None) != chosen.format:
-            try:
-                jobs[index] = chosen, _target(leaf, chosen)
-            except ShardaxError as error:
-                problems.append(error)
+    chosen = {
+        index: choice
+        for index, choice in enumerate(chosen_formats(tree, leaves, formats, problems))
+        if choice is not None and getattr(leaves[index].value, "format", None) != choice.format
+    }
+    targets = packed_targets(leaves, chosen, problems)
     raise_all(problems)
     with without_mesh():
         values = [
-            packed_into(leaf, *jobs[index]) if index in jobs else leaf.value
+            packed_into(leaf, chosen[index], targets[index]) if index in chosen else leaf.value
             for index, leaf in enumerate(leaves)
         ]
     return bind_packed(rebuild(values))
 
 
 def dequantize(w: Any, dtype: DTypeLike | None = None) -> Any:
-    """A `PackedArray` as a dense array, or a new tree with dense weights in the same layouts.
+    """Returns a `PackedArray` as a dense array, or a new tree with dense weights in the same layouts.
 
         kernel = sx.dequantize(packed, jnp.float32)
         sx.save_pretrained(sx.dequantize(model), "dense")
@@ -104,7 +82,8 @@ def _dense(leaf: Leaf, dtype: DTypeLike | None) -> Any:
     return kernel_like(dense, leaf, same_memory=True)
 
 
-def _abstract(leaf: Leaf, chosen: Chosen) -> PackedArray:
+def abstract_weight(leaf: Leaf, chosen: Chosen) -> PackedArray:
+    """Returns the packed form of `leaf`, with shapes for parts."""
     matrix = abstract_packed(chosen.matrix.shape(leaf.shape), leaf.dtype, chosen.format, name=leaf.path)
     return _as_weight(matrix, leaf, chosen)
 
@@ -114,14 +93,27 @@ def _as_weight(matrix: PackedArray, leaf: Leaf, chosen: Chosen) -> PackedArray:
     return in_place_of(leaf, matrix.T if chosen.matrix.transposed else matrix, chosen.matrix.features)
 
 
+def packed_targets(
+    leaves: Sequence[Leaf], chosen: Mapping[int, Chosen], problems: list[ShardaxError]
+) -> dict[int, Target | None]:
+    """Returns where each chosen leaf goes, by its index. What cannot be packed is added to `problems`."""
+    targets = {}
+    for index, choice in chosen.items():
+        try:
+            targets[index] = _target(leaves[index], choice)
+        except ShardaxError as error:
+            problems.append(error)
+    return targets
+
+
 def _target(leaf: Leaf, chosen: Chosen) -> Target | None:
-    """Where the packed weight goes: where the dense one is. None if that is on no mesh."""
+    """Returns where the packed weight goes: where the dense one is. None if that is on no mesh."""
     if isinstance(leaf.value, PackedArray):
         raise QuantizationError(
             f"{leaf.path} is packed already, as {leaf.value.format}, and {chosen.format} would round it a second "
             "time. Map it to None, or start from dense weights."
         )
-    packed = _abstract(leaf, chosen)
+    packed = abstract_weight(leaf, chosen)
     flat, sharding = current_layout(leaf.value)
     if not isinstance(sharding, NamedSharding):
         return None
@@ -138,9 +130,9 @@ def _target(leaf: Leaf, chosen: Chosen) -> Target | None:
 
 
 def packed_into(leaf: Leaf, chosen: Chosen, target: Target | None) -> PackedArray:
-    """The dense `leaf` in its chosen format, in `target` if there is one."""
+    """Rounds the dense `leaf` to nearest in its chosen format, in `target` if there is one."""
     if is_abstract(leaf.value):
-        return _abstract(leaf, chosen) if target is None else target.abstract()
+        return abstract_weight(leaf, chosen) if target is None else target.abstract()
     dense = leaf.value
     if chosen.matrix.features is not None:
         dense = reshaped(dense, chosen.matrix.shape(leaf.shape))
@@ -153,12 +145,14 @@ def packed_into(leaf: Leaf, chosen: Chosen, target: Target | None) -> PackedArra
 
 
 def _in_whole_groups(dense: Any, target: Target, grouped: int, format: Format) -> jax.Array:
-    """`dense` in its logical shape on the target's devices. If it must move, each gets a share of its own."""
-    sharding, splits = target.logical.in_memory(host=False).sharding, target.logical.splits
+    """Returns `dense` in its logical shape on the target's devices. If it must move, each gets a share of its own."""
+    sharding = target.logical.in_memory(host=False).sharding
+    splits = target.logical.splits
     if isinstance(buffer_of(dense), jax.core.Tracer) or not isinstance(sharding, NamedSharding):
         return gathered(dense)
     if isinstance(dense, FlatArray) or placement_of(dense) != Placement(dense.shape, sharding):
-        inputs, outputs = dense.shape[grouped], -3 - grouped
+        inputs = dense.shape[grouped]
+        outputs = -1 if grouped == -2 else -2
         splits = finer(splits, outputs, dense.shape[outputs], sharding.mesh)
         step = math.lcm(rows_scaled_together(format, inputs), period(format.bits))
         splits = finer(splits, grouped, 1 if inputs % step else inputs // step, sharding.mesh)

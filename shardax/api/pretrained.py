@@ -1,5 +1,6 @@
 """`load_pretrained` and `save_pretrained`."""
 
+import functools
 import logging
 import os
 from collections.abc import Mapping, Sequence
@@ -9,12 +10,15 @@ from jax.sharding import Mesh
 
 from shardax import distributed
 from shardax.api import sources
+from shardax.api.calibrated_trees import quantize_calibrated, source_of
+from shardax.calibration.rows import Rows
+from shardax.errors import QuantizationError
 from shardax.io.transfer.progress import Progress
 from shardax.layouts.kinds import Layouts
 from shardax.models import builders, source_form
 from shardax.models.decoder import Decoder
 from shardax.models.layers.cache import CacheConfig
-from shardax.nn.selection import Formats
+from shardax.nn.selection import MixedFormats
 from shardax.planning.export_schemes import SchemeName
 
 logger = logging.getLogger("shardax")
@@ -25,13 +29,14 @@ def load_pretrained(
     mesh: Mesh | None = None,
     layouts: Layouts | None = None,
     dtype: Any = None,
-    quantize: Formats | None = None,
+    quantize: MixedFormats | None = None,
     cache: CacheConfig | None = None,
     progress: Progress = None,
     *,
     revision: str | None = None,
     variant: str | None = None,
     ignore: str | Sequence[str] = (),
+    calibration: Rows | None = None,
 ) -> Decoder:
     """A published language model as an NNX module, read straight into its layouts.
 
@@ -48,18 +53,29 @@ def load_pretrained(
         revision: The branch, tag or commit of a Hub name.
         variant: Which of several sets of weights to take, such as "fp16" or "Q4_K_M".
         ignore: Globs of the stored keys that the model does without, such as a reward model's "score.*".
+        calibration: As for `sx.quantize`: tokens, a text file or "self". One layer's dense weights are read at a time.
 
     Raises:
         ConfigError: If the family or one of its settings is not implemented.
         MismatchError: If a tensor is missing, left over or of the wrong shape. Nothing has been read.
     """
+    if calibration is not None and quantize is None:
+        raise QuantizationError(
+            "`calibration` corrects the rounding to the formats in `quantize`, but there are none."
+        )
     with distributed.before_load(mesh):
         checkpoint = sources.open(source, revision=revision, variant=variant)
-        plan = builders.plan(
-            checkpoint, mesh=mesh, layouts=layouts, dtype=dtype, quantize=quantize, cache=cache, ignore=ignore
+        planned = functools.partial(
+            builders.plan, checkpoint, mesh=mesh, layouts=layouts, dtype=dtype, cache=cache, ignore=ignore
         )
+        plan = planned(quantize=quantize if calibration is None else None)  # type: ignore[arg-type]  # it refuses Mixed
     before = checkpoint.bytes_read
-    model = plan.load(progress)
+    if calibration is None or quantize is None:
+        model = plan.load(progress)
+    else:
+        model = quantize_calibrated(
+            plan.abstract(), quantize, calibration, None, progress, source_of(plan, planned)
+        )
     logger.debug(
         "loaded %s: %d layers, %d tensors, %d bytes",
         checkpoint.name,
@@ -87,7 +103,8 @@ def save_pretrained(
 
     Args:
         model: From `sx.load_pretrained` or `sx.models.create`, trained, resharded or quantized or not.
-        folder: Local, or under s3:// or gs://. A model that it holds is replaced, and other files stay.
+        folder: Local, or under s3:// or gs://. A model that it holds is replaced, and other files stay. A path
+            that ends in ".gguf" is written as one file for llama.cpp, with the tokenizer in it.
         dtype: Of the dense tensors. None never rounds: it takes the source's dtypes if they hold the
             model's values exactly, and the model's otherwise.
         scheme: Of the packed weights, as for `Plan.export`, like `files`.

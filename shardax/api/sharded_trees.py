@@ -76,7 +76,7 @@ def _converted(
 ) -> Any:
     leaves, rebuild = flatten(tree)
     like = rebuild([_in_dtype(leaf, jax.tree.map(_shape_of, leaf.value), dtype) for leaf in leaves])
-    results, rebuild = flatten(like if formats is None else packed_trees.quantize(like, formats))
+    results, rebuild = flatten(like if formats is None else packed_trees.quantize_to_nearest(like, formats))
     targets = targets_of(results, layouts, mesh)
     check_same_on_all_hosts(leaves, targets)
     values = []

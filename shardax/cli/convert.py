@@ -22,7 +22,7 @@ _FILE_SUFFIXES = (
 
 @click.command("convert")
 @click.argument("source")
-@click.argument("destination", type=click.Path(file_okay=False))
+@click.argument("destination", type=click.Path())
 @click.option(
     "--to",
     "kind",
@@ -46,6 +46,14 @@ _FILE_SUFFIXES = (
 @options.dtype
 @options.quantize
 @click.option("--group-size", type=click.IntRange(1), help="With --quantize: the inputs that share a scale.")
+@click.option(
+    "--bits", type=float, help="In place of --quantize: choose each layer's format to meet this size."
+)
+@click.option(
+    "--calibration",
+    metavar="FILE",
+    help="Correct the rounding of a language model on this text, or with 'self' on text that it writes.",
+)
 @click.option("--config", metavar="FILE", help="A layout file, for its [quantize] table and dtype.")
 @click.option(
     "--scheme",
@@ -69,6 +77,8 @@ def command(
     dtype: str | None,
     quantize: Format | None,
     group_size: int | None,
+    bits: float | None,
+    calibration: str | None,
     config: str | None,
     scheme: str | None,
     dequantize: bool,
@@ -80,6 +90,7 @@ def command(
     \b
     Examples:
       shardax convert HuggingFaceTB/SmolLM2-135M-Instruct smol-4bit --quantize 4bit
+      shardax convert HuggingFaceTB/SmolLM2-135M-Instruct smol.gguf --quantize iq4 --calibration book.txt
       shardax convert google/vit-base-patch16-224 vit-4bit --quantize 4bit --scheme compressed-tensors
       shardax convert records-of-8 records-of-3 --to records --world 3
     """
@@ -91,16 +102,27 @@ def command(
         raise click.UsageError(f"Give --{'quantize' if quantize else 'scheme'} or --dequantize, not both.")
     if scheme and kind != "safetensors":
         raise click.UsageError("Only safetensors have a --scheme.")
+    if bits is not None and (quantize or calibration is None):
+        raise click.UsageError("--bits takes the place of --quantize, and needs --calibration.")
     formats = _adjusted(quantize, group_size, scheme)
     suffix = os.path.splitext(destination.rstrip("/"))[1].lower()
-    # Folders of Orbax are often called .ckpt too.
-    if suffix in _FILE_SUFFIXES and (suffix, kind) != (".ckpt", "orbax") and not os.path.isdir(destination):
+    is_gguf = suffix == ".gguf"
+    through_model = is_gguf or calibration is not None
+    if through_model and (kind != "safetensors" or dequantize or (is_gguf and scheme)):
         raise click.UsageError(
-            f"{destination} is named like a {suffix} file, but convert writes only folders: of safetensors, Orbax "
-            "or rank records. Leave the suffix out."
+            "--calibration and GGUF take no --to and no --dequantize, and GGUF no --scheme."
+        )
+    if os.path.isfile(destination) and not is_gguf:
+        raise click.UsageError(f"{destination} is a file, but a folder is needed.")
+    # Folders of Orbax are often called .ckpt too.
+    is_file_name = suffix in _FILE_SUFFIXES and not is_gguf and (suffix, kind) != (".ckpt", "orbax")
+    if is_file_name and not os.path.isdir(destination):
+        raise click.UsageError(
+            f"{destination} is named like a {suffix} file, but convert writes only .gguf files, and folders of "
+            "safetensors, Orbax or rank records. Leave the suffix out."
         )
     # Each rank adds its own file to a folder of records, and the writer refuses to replace one.
-    if not force and rank is None and (found := locate(destination)) and _has_files(found[0]):
+    if not force and rank is None and (found := locate(destination)) and (is_gguf or _has_files(found[0])):
         raise click.UsageError(f"{destination} is not empty. Pass --force to replace the checkpoint in it.")
     from shardax.api.conversion import convert
     from shardax.api.layout_files import read_settings
@@ -110,6 +132,24 @@ def command(
         raise click.UsageError(
             f"{config} has no [quantize] table and no dtype, which are all that convert takes."
         )
+    if through_model:
+        from shardax.api.model_conversion import convert_model, mixed_for
+
+        chosen = (
+            mixed_for(bits, destination, scheme) if bits is not None else formats or settings.get("quantize")
+        )
+        convert_model(
+            sx.open(source, revision, variant=variant),
+            destination,
+            dtype=dtype or settings.get("dtype"),
+            quantize=chosen,
+            calibration=calibration,
+            scheme=scheme,
+            ignore=ignore,
+            progress=options.shows_progress(),
+        )
+        click.echo(f"Wrote {destination}.")
+        return
     count = convert(
         sx.open(source, revision, variant=variant),
         destination,
@@ -140,7 +180,9 @@ def _adjusted(format: Format | None, group_size: int | None, scheme: str | None)
         raise click.UsageError("--group-size goes with --quantize and a bit width, int4 or int8.")
     if isinstance(format, Int4):
         return Int4(group_size)
-    return Affine(format.bits, group_size) if isinstance(format, Affine) else Integer(format.bits, group_size)
+    if isinstance(format, Affine):
+        return Affine(format.bits, group_size)
+    return Integer(format.bits, group_size, format.symmetric)
 
 
 def _has_files(folder: Folder) -> bool:

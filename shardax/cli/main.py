@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from shardax.cli import convert, diff, doctor, fit, generate, inspect, plan
+from shardax.cli import convert, diff, doctor, fit, generate, inspect, plan, quality
 from shardax.errors import ShardaxError
 from shardax.text import printable
 
@@ -46,5 +46,5 @@ def main() -> None:
     """
 
 
-for module in (inspect, plan, fit, convert, diff, generate, doctor):
+for module in (inspect, plan, fit, convert, diff, quality, generate, doctor):
     main.add_command(module.command)

@@ -6,13 +6,19 @@ from typing import Any
 
 import click
 
-from shardax.quant.formats import MXFP4, Affine, Format, Int4, Int8
+from shardax.quant.formats import FP8, MXFP4, NF4, NVFP4, Affine, Format, Int4, Int8, Integer
+from shardax.quant.gguf_formats import IQ4
 
 _FORMATS: dict[str, Format] = {
     **{f"{bits}bit": Affine(bits, 64) for bits in (2, 3, 4, 5, 6, 8)},
     "int4": Int4(),
+    "uint4": Integer(4, 128, symmetric=False),
     "int8": Int8(),
+    "fp8": FP8(),
+    "iq4": IQ4(),
+    "nf4": NF4(),
     "mxfp4": MXFP4(),
+    "nvfp4": NVFP4(),
 }
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
@@ -27,7 +33,8 @@ quantize = click.option(
     "--quantize",
     type=click.Choice(list(_FORMATS)),
     callback=lambda context, option, name: _FORMATS.get(name),
-    help="Quantize the weights. The bit widths are affine, in groups of 64; int4 is in groups of 128.",
+    help="Quantize the weights. The bit widths are affine, in groups of 64; "
+    "int4, and uint4 with its zero points, are in groups of 128.",
 )
 
 

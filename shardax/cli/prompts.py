@@ -1,6 +1,5 @@
 """From what a user typed to tokens, by a checkpoint's tokenizer and chat template."""
 
-import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,6 +7,7 @@ from shardax.errors import CheckpointError
 from shardax.io.files.json_text import parse_json
 from shardax.io.formats import side_files
 from shardax.io.views.checkpoint import Checkpoint
+from shardax.models.tokenizer import tokenizer_of
 
 _SETTINGS = ("special_tokens_map.json", "tokenizer_config.json")
 
@@ -17,7 +17,7 @@ class Prompts:
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._name, self._files = checkpoint.name, side_files.of(checkpoint)
-        self.tokenizer = self._tokenizer()
+        self.tokenizer = tokenizer_of(self._files, self._name)
 
     @property
     def has_template(self) -> bool:
@@ -65,20 +65,3 @@ class Prompts:
 
     def _json(self, name: str) -> Mapping[str, Any]:
         return parse_json(self._files.get(name, b"{}"), f"{name} of {self._name}")
-
-    def _tokenizer(self) -> Any:
-        import tokenizers
-
-        if "tokenizer.json" not in self._files:
-            raise CheckpointError(f"{self._name} has no tokenizer.json, which turns the prompt into tokens.")
-        # Trainers leave their truncation and padding in the file. transformers switches them off too.
-        described = {**self._json("tokenizer.json"), "truncation": None, "padding": None}
-        try:
-            tokenizer = tokenizers.Tokenizer.from_str(json.dumps(described))
-            return (
-                tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
-            )  # before 1.0 it encodes itself
-        except Exception as error:  # older versions raise no narrower type
-            raise CheckpointError(
-                f"tokenizer.json of {self._name} cannot be read as a tokenizer: {error}"
-            ) from error

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from shardax.display.figure import Figure, in_units, table
-from shardax.display.name_groups import folded
+from shardax.display.quality_chart import bars_by_layer, by_kind
 from shardax.display.svg import GREY, Canvas, colour
 from shardax.errors import ConfigError, MissingSourceError, QuantizationError, ShardaxWarning
 from shardax.layouts.tree_moves import gathered
@@ -66,7 +66,8 @@ def memory(model: Any, optimizer: Any = None) -> Figure:
 def quantization_error(dense: Any, packed: Any) -> Figure:
     """For each packed weight, its root-mean-square error over the dense one's size; a bar for each layer.
 
-    This computes with the weights, one pair at a time. Both trees must be on the same devices.
+    This computes with the weights, one pair at a time. Both trees must be on the same devices. It needs no
+    data, and so cannot say what each error does to the outputs, as `sx.quality` does.
     """
     originals = {leaf.path: leaf.value for leaf in flatten(dense)[0]}
     errors: dict[str, float] = {}
@@ -78,27 +79,16 @@ def quantization_error(dense: Any, packed: Any) -> Figure:
     if not errors:
         raise QuantizationError("The second tree holds no packed weight. Pass the dense tree first.")
 
-    kinds: dict[str, list[str]] = {}
-    for path in errors:
-        kinds.setdefault(".".join("" if step.isdigit() else step for step in path.split(".")), []).append(
-            path
-        )
     title = "Quantization error, relative to each weight's size"
     canvas = Canvas(title)
-    largest, rows = max(max(errors.values()), 1e-12), []
-    for row, paths in enumerate(kinds.values()):
-        ((name, _, _),) = folded((path, None) for path in paths)
-        values, y, width = [errors[path] for path in paths], 26 + 34 * row, min(280 / len(paths), 24)
-        canvas.text(292, y + 24, name[-46:], anchor="end")
-        for index, (path, value) in enumerate(zip(paths, values, strict=True)):
-            height = 30 * value / largest
-            canvas.rect(
-                300 + index * width, y + 30 - height, width, height, colour(row), tip=f"{path}: {value:.2%}"
-            )
-        span = f"{min(values):.1%}" + (f" to {max(values):.1%}" if len(values) > 1 else "")
-        canvas.text(588, y + 24, span)
-        rows.append((name, span, max(paths, key=errors.__getitem__) if len(paths) > 1 else ""))
-    return canvas.figure(30 + 34 * len(kinds), table(title, ("weight", "error", "largest in"), rows).text)
+    rows: list[tuple[str, ...]] = []
+    for name, own in by_kind(errors).items():
+        span = f"{min(own.values()):.1%}" + (f" to {max(own.values()):.1%}" if len(own) > 1 else "")
+        tips = [f"{path}: {error:.2%}" for path, error in own.items()]
+        heights = [error / max(*errors.values(), 1e-12) for error in own.values()]
+        bars_by_layer(canvas, 26 + 34 * len(rows), colour(len(rows)), name, heights, tips, span)
+        rows.append((name, span, max(own, key=own.__getitem__) if len(own) > 1 else ""))
+    return canvas.figure(30 + 34 * len(rows), table(title, ("weight", "error", "largest in"), rows).text)
 
 
 @jax.jit

@@ -8,11 +8,13 @@ import jax
 import numpy as np
 from jax.sharding import AbstractMesh, PartitionSpec
 
+from shardax.calibration.quality import Quality
 from shardax.display import pictures
 from shardax.display.checkpoint_tables import checkpoint_table, view_table
 from shardax.display.figure import Figure, in_units, table
 from shardax.display.fit_chart import fit_chart
 from shardax.display.name_groups import folded, sort_key, without_indices
+from shardax.display.quality_chart import quality_chart
 from shardax.errors import ConfigError
 from shardax.io.views.checkpoint import Checkpoint
 from shardax.io.views.view import View
@@ -30,7 +32,7 @@ from shardax.sizing.report import Fit
 
 
 def show(value: Any) -> Figure:
-    """A short account of a checkpoint, view, plan, layout, packed weight, fit or any tree, with layers folded.
+    """A short account of a checkpoint, view, plan, layout, packed weight, report or any tree, with layers folded.
 
     It reads no weights. Print it, or let Jupyter show it.
     """
@@ -50,6 +52,8 @@ def show(value: Any) -> Figure:
         return _layout_figure(value)
     if isinstance(value, PackedArray):
         return _packed_table(value)
+    if isinstance(value, Quality):
+        return quality_chart(value)
     if isinstance(value, Fit):
         return fit_chart(value)
     return _tree_table(value)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -39,6 +39,8 @@ from shardax.parallel.recompute import Recompute
 from shardax.parallel.roles import current_roles, is_on_one_device
 from shardax.parallel.rows import is_row_wise, on_own_rows, over_rows, run_part
 from shardax.parallel.token_ids import new_token_ids, with_token_ids
+from shardax.planning.export_schemes import dense_for_readers
+from shardax.quant.formats import Format
 from shardax.training.token_scores import log_probs
 
 AXES = ("vocab", "embed", "heads", "mlp", "experts")
@@ -178,6 +180,10 @@ class Decoder(nnx.Module):
         beside = (None if array is None else rectangular(array, "") for array in (tokens, attention_mask))
         last = run_part(at_last_token, hidden, *beside, self.architecture.pad_token)
         return self.unembed(last)
+
+    def left_dense_by(self, formats: Sequence[Format]) -> tuple[str, ...]:
+        """Returns globs of the weights that a format alone leaves dense, as the readers of its export need them so."""
+        return dense_for_readers(formats, getattr(self.origin, "config", {}))
 
     def explain_attention(
         self, *, packed: bool = False, dtype: DTypeLike | None = None, layer: int | None = None

@@ -9,7 +9,7 @@ import jax
 
 from shardax.errors import ExportError
 from shardax.io.files.locations import PathLike
-from shardax.io.schemes import mlx
+from shardax.io.schemes import compressed_tensors, mlx
 from shardax.io.transfer.progress import Progress
 from shardax.io.views.checkpoint import Checkpoint
 from shardax.layouts.targets import is_abstract
@@ -20,15 +20,19 @@ from shardax.models.builders import abstract_decoder, plan_of
 from shardax.models.decoder import Decoder
 from shardax.models.exported_config import exported_config, text_model_config
 from shardax.models.families.form import TOWERS, Form
+from shardax.models.gguf_export import is_gguf_path, outline_of, save_gguf, tensor_types
 from shardax.models.layers.delta_net import DeltaNet
 from shardax.models.origin import Origin
 from shardax.nn.adapter import MERGED_EXTRAS
 from shardax.planning import exporter
 from shardax.planning.carried import follow_export, readable_views
 from shardax.planning.export_folders import Files
+from shardax.planning.export_schemes import joined_by_vllm, rounded_in_vain
 from shardax.planning.inverse import Inverse
 from shardax.planning.key_globs import globs_of, matched_by, matching_keys
 from shardax.planning.plans import Plan
+from shardax.planning.stored_forms import choose_packing
+from shardax.quant.formats import Format
 from shardax.quant.packed import PackedArray
 
 # transformers does not join these models' experts as it loads them, and would give separate ones random weights.
@@ -62,6 +66,10 @@ def save(
     others = [*plan.ignored, *source.unread, *(key for extras in merged for key in extras.tensors)]
     matching_keys(others, ignore, "ignore", "the source beside its text model")
     left_out = tuple(key for key in plan.ignored if key not in plan.carried)
+    if is_gguf_path(folder):
+        _check_for_gguf(plan, scheme, files)
+        save_gguf(model, folder, dtype, progress)
+        return plan.ignored
 
     form = _form_for_readers(origin, plan)
     if form != origin.form:
@@ -85,6 +93,38 @@ def save(
     return left_out
 
 
+def check_saveable(like: Decoder, folder: PathLike, scheme: str | None) -> None:
+    """Raises if a model of these shapes and formats could not be saved, before minutes go into making it."""
+    leaves = flatten(like)[0]
+    dense = abstract_decoder(like.architecture, like.dtype)
+    dense.origin = like.origin
+    plan = plan_of(dense, like.origin.checkpoint)
+    if is_gguf_path(folder):
+        _check_for_gguf(plan, scheme, None)
+        tensor_types(outline_of(like), leaves, None)
+        return
+    if experts := _form_for_packed_experts(like.architecture, leaves, plan, scheme):
+        plan = _with_experts(plan, dense.origin, experts)
+    stored = {key: leaf for leaf in leaves for key in plan[leaf.path].keys}
+    packing = choose_packing(stored, plan.checkpoint, plan.checkpoint.config, scheme)
+    if packing.never_packed:
+        raise rounded_in_vain(sorted({stored[key].path for key in packing.never_packed}))
+
+
+def needing_one_format(model: Decoder, formats: Collection[Format]) -> dict[str, str]:
+    """Returns a name for each weight's path. Those of one name are stored or loaded as one, if they get `formats`."""
+    if model.origin is None:
+        return {}
+    like = abstract_decoder(model.architecture, model.dtype)
+    like.origin = model.origin
+    plan = plan_of(like, headers_of(like))
+    keys = {path: entry.keys[0] for path, entry in plan.items()}
+    if not all(compressed_tensors.can_store(format, ()) for format in formats):
+        return keys
+    first_of = {key: joined[0] for joined in joined_by_vllm(keys.values()) for key in joined}
+    return {path: first_of.get(key, key) for path, key in keys.items()}
+
+
 def _checked_leaves(model: Decoder) -> list[Leaf]:
     if not isinstance(model, Decoder) or model.origin is None:
         raise ExportError(
@@ -100,6 +140,18 @@ def _checked_leaves(model: Decoder) -> list[Leaf]:
             "Call sx.nn.merge_lora first, or save them with sx.models.save_adapter."
         )
     return leaves
+
+
+def _check_for_gguf(plan: Plan, scheme: str | None, files: Files | None) -> None:
+    if scheme is not None or files:
+        raise ExportError(
+            "A GGUF file has types of its own and no files beside it. Leave out `scheme` and `files`."
+        )
+    if lost := list(matched_by(plan.carried, (*TOWERS, "mtp.*", "*.mtp.*"))):
+        raise ExportError(
+            f"GGUF holds the text model alone, so {len(lost)} tensors such as {lost[0]!r} would be lost. To write it "
+            "without them, list globs of them in `ignore`."
+        )
 
 
 def _loses_towers(origin: Origin, plan: Plan) -> bool:

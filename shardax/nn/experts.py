@@ -1,6 +1,6 @@
 """Many linear layers in one kernel, each applied to its own rows."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -24,6 +24,8 @@ class Experts(nnx.Module):
     layer = Experts(8, 64, 128, rngs=nnx.Rngs(0))
     y = layer(x, group_sizes)  # the first group_sizes[0] rows of x go to expert 0, and so on
     """
+
+    multiply: Callable[..., jax.Array] = staticmethod(grouped_matmul)  # as `dot_general` is in Flax's layers
 
     def __init__(
         self,
@@ -59,7 +61,7 @@ class Experts(nnx.Module):
                     inputs, jax.lax.ragged_dot(inputs.astype(dtype), kernel, group_sizes), group_sizes
                 )
         return self.finished(
-            inputs, grouped_matmul(jnp.asarray(inputs, dtype), kernel, group_sizes), group_sizes
+            inputs, self.multiply(jnp.asarray(inputs, dtype), kernel, group_sizes), group_sizes
         )
 
     def finished(self, inputs: jax.Array, product: jax.Array, group_sizes: jax.Array) -> jax.Array:

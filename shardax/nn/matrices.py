@@ -4,6 +4,7 @@ import dataclasses
 import re
 from collections.abc import Collection, Mapping, Sequence
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 
@@ -30,18 +31,24 @@ class Matrix:
         transposed: Whether the inputs are its last axis, as those of an embedding are.
         is_custom: Whether it belongs to a module whose code is unknown, and which gets it dense.
         of_layer: Whether it is a layer's weight. Any other matrix is packed only if a glob picks it.
+        is_guess: Whether only its name and shape speak for this reading.
     """
 
     features: Features | None = None
     transposed: bool = False
     is_custom: bool = False
     of_layer: bool = True
+    is_guess: bool = False
 
     def shape(self, kernel: Shape) -> Shape:
         """Returns the shape `[..., in, out]` of the matrix of a weight of the shape `kernel`."""
         if self.features is not None:
             return self.features.matrix_shape(kernel)
         return (*kernel[:-2], kernel[-1], kernel[-2]) if self.transposed else kernel
+
+    def of(self, weight: jax.Array) -> jax.Array:
+        """Returns the dense `weight` as `[..., in, out]`."""
+        return weight.mT if self.transposed else weight.reshape(self.shape(weight.shape))
 
     def summed_over(self, kernel: Shape, axes: Collection[int]) -> "Matrix":
         """Returns the reading whose inputs are the last run of these `axes` of the weight."""
@@ -135,7 +142,7 @@ def matrix_in_tree(keys: Keys, leaf: Leaf, shapes: Mapping[Keys, Shape]) -> Matr
         return None
     if "params" in keys:
         return _as_packed(_guessed(name, shape, is_weight=True), leaf)
-    return _as_packed(Matrix(transposed=name.endswith("embedding"), of_layer=False), leaf)
+    return _as_packed(Matrix(transposed=name.endswith("embedding"), of_layer=False, is_guess=True), leaf)
 
 
 def _may_be_matrix(leaf: Leaf) -> bool:
@@ -165,7 +172,7 @@ def _summed_in_einsum(module: nnx.Module, ndim: int) -> list[int]:
 def _guessed(name: str, shape: Shape, is_weight: bool) -> Matrix:
     """Returns the likely reading of a custom weight. Any reading gives the module the same shape back."""
     # What leads with an axis of one is added to a batch, as a class token is.
-    matrix = Matrix(is_custom=True, of_layer=is_weight and shape[0] > 1)
+    matrix = Matrix(is_custom=True, of_layer=is_weight and shape[0] > 1, is_guess=True)
     if _TABLE.fullmatch(name):
         return matrix.summed_over(shape, [len(shape) - 1])
     if len(shape) == 3 and shape[1] < min(shape[0], shape[2]):  # [in, heads, features]

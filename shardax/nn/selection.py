@@ -3,13 +3,17 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
+from flax import nnx
+
 from shardax.errors import QuantizationError, ShardaxError
 from shardax.layouts.globs import Globs
-from shardax.layouts.trees import Leaf, Tree
+from shardax.layouts.trees import Leaf, Tree, dotted
 from shardax.nn.matrices import Matrix, matrices_of
 from shardax.quant.formats import Format
+from shardax.quant.mixed import Mixed
 
 Formats: TypeAlias = Format | Mapping[str, Format | None]
+MixedFormats: TypeAlias = Format | Mixed | Mapping[str, Format | Mixed | None]
 
 ALL_LAYERS = "all-layers"
 """In place of a glob: the weight of every layer. It is what a format alone stands for."""
@@ -23,9 +27,24 @@ class Chosen(NamedTuple):
 
 
 def chosen_formats(
-    tree: Tree, leaves: Sequence[Leaf], formats: Formats, problems: list[ShardaxError]
+    tree: Tree, leaves: Sequence[Leaf], formats: MixedFormats, problems: list[ShardaxError]
 ) -> list[Chosen | None]:
-    """Returns the choice for each of the `leaves` of `tree`, or None to leave it as it is.
+    """Returns the choice for each of the `leaves` of `tree`, or None to leave it as it is."""
+    choices: list[Chosen | None] = []
+    for format, matrix in (found or (None, Matrix()) for found in matched(tree, leaves, formats, problems)):
+        if isinstance(format, Mixed):
+            raise QuantizationError(
+                "Mixed chooses formats by their effect on the outputs, so it needs `calibration=`, which sx.quantize "
+                "and sx.load_pretrained take."
+            )
+        choices.append(None if format is None else Chosen(format, matrix))
+    return choices
+
+
+def matched(
+    tree: Tree, leaves: Sequence[Leaf], formats: MixedFormats, problems: list[ShardaxError]
+) -> list[tuple[Format | Mixed, Matrix] | None]:
+    """Returns what `formats` gives each of the `leaves` of `tree`, with its reading as a matrix.
 
     A glob matches the path of a matrix or of the module that holds it, and the first match wins.
     """
@@ -38,24 +57,36 @@ def chosen_formats(
         if not is_matched:
             problems.append(_unmatched(glob, layers))
     for_layers = table.globs.index(ALL_LAYERS) if ALL_LAYERS in table.globs else None
+    spared = _spared(tree, None if for_layers is None else table.values[for_layers])
 
-    def choice(path: str) -> Chosen | None:
-        matches = [table.index(names[path]), for_layers if matrices[path].of_layer else None]
+    def choice(path: str) -> tuple[Format | Mixed, Matrix] | None:
+        is_layer = matrices[path].of_layer and not spared.get([path])
+        matches = [table.index(names[path]), for_layers if is_layer else None]
         first = min((index for index in matches if index is not None), default=None)
         format = None if first is None else table.values[first]
-        return None if format is None else Chosen(format, matrices[path])
+        return None if format is None else (format, matrices[path])
 
     return [choice(leaf.path) if leaf.path in matrices else None for leaf in leaves]
+
+
+def _spared(tree: Tree, format: Format | Mixed | None) -> Globs[bool]:
+    """Returns the weights that the tree's models ask a format alone to leave dense, through `left_dense_by`."""
+    globs = []
+    for keys, node in nnx.iter_graph(tree) if format is not None else ():
+        if isinstance(node, nnx.Module) and hasattr(node, "left_dense_by"):
+            formats = format.formats if isinstance(format, Mixed) else [format]
+            globs += [dotted((*keys, glob)) for glob in node.left_dense_by(formats)]
+    return Globs(dict.fromkeys(globs, True))
 
 
 def _names_of(leaf: Leaf) -> tuple[str, ...]:
     return (*leaf.names, *(name.rpartition(".")[0] for name in leaf.names))
 
 
-def _checked(formats: Formats, leaves: Sequence[Leaf]) -> Mapping[str, Format | None]:
+def _checked(formats: MixedFormats, leaves: Sequence[Leaf]) -> Mapping[str, Format | Mixed | None]:
     given = formats if isinstance(formats, Mapping) else {ALL_LAYERS: formats}
     for glob, format in given.items():
-        if not isinstance(format, Format) and (format is not None or formats is None):
+        if not isinstance(format, Format | Mixed) and (format is not None or formats is None):
             raise QuantizationError(
                 f"The format for {glob!r} is {format!r}. Expected one such as sx.Affine(4, 64)."
             )

@@ -16,7 +16,10 @@ from shardax.quant.formats import Format
 
 SchemeName = Literal["compressed-tensors", "mlx"]
 
-_FORMATS = {"mlx": "Affine and MXFP4", "compressed-tensors": "Int4 and Int8"}
+_FORMATS = {
+    "mlx": "Affine and MXFP4",
+    "compressed-tensors": "Int4 and Int8, with or without zero points, and FP8()",
+}
 _ROUTER = re.compile(r".*\.(gate|router|router\.layer|router\.proj|shared_expert_gate)\.weight")
 _NORM = re.compile(r"(.*\.)?\w*norm\.weight")  # with a gain for each head, it is a matrix
 _CONV1D = re.compile(r".*\.(c_attn|q_attn|c_proj|c_fc)\.weight")
@@ -52,10 +55,10 @@ def scheme_for(
     config: Mapping[str, Any] | None,
     name: str | None,
     is_for_transformers: bool,
-) -> tuple[Any, list[str]]:
+) -> tuple[Any, dict[str, bool]]:
     """Returns the scheme of this `name`, or else the first that stores the `packed` keys, and those it leaves dense.
 
-    `shapes` has every key of the model.
+    Each of those comes with whether it is only its neighbours' formats that force that. `shapes` has every key.
     """
     names = (
         [own for own in WRITABLE if not (own == "mlx" and is_for_transformers)] if name is None else [name]
@@ -64,7 +67,7 @@ def scheme_for(
         dense = _only_read_dense(packed, shapes, config) if scheme is compressed_tensors else {}
         weights = (leaf.value for key, leaf in packed.items() if key not in dense)
         if all(scheme.can_store(weight.format, weight.parts()) for weight in weights):
-            return scheme, list(dense)
+            return scheme, dense
     formats = sorted({str(leaf.value.format) for leaf in packed.values()})
     if name is not None:
         raise ExportError(
@@ -73,15 +76,16 @@ def scheme_for(
         )
     raise ExportError(
         f"The weights' formats or keys differ from the source's, and no one scheme stores {formats} for its readers. "
-        f"scheme='mlx' takes {_FORMATS['mlx']}, compressed-tensors takes {_FORMATS['compressed-tensors']}; "
-        "quantize all weights to one of those, or make them dense: a tree with sx.dequantize, and a "
+        f"scheme='mlx' takes {_FORMATS['mlx']}, compressed-tensors takes {_FORMATS['compressed-tensors']}, and "
+        "a path that ends in .gguf takes IQ4. Quantize all weights to one of those, or make them "
+        "dense: a tree with sx.dequantize, and a "
         "checkpoint with sx.export(..., dequantize=True) or `shardax convert --dequantize`."
     )
 
 
 def _only_read_dense(
     packed: Mapping[str, Leaf], shapes: Mapping[str, Shape], config: Mapping[str, Any] | None
-) -> dict[str, None]:
+) -> dict[str, bool]:
     """Lists the `packed` keys that transformers or vLLM would refuse as compressed-tensors, or leave random."""
     if config is None or "model_type" not in config:
         return {}
@@ -105,15 +109,23 @@ def _only_read_dense(
             or (has_conv1d and _CONV1D.fullmatch(key))
         )
 
-    dense = {key: None for key, leaf in packed.items() if is_unread(key, leaf)}
-    for keys in _joined_by_vllm(shapes):
+    dense = {key: False for key, leaf in packed.items() if is_unread(key, leaf)}
+    for keys in joined_by_vllm(shapes):
         formats = {packed[key].value.format if key in packed and key not in dense else None for key in keys}
         if len(formats) > 1:
-            dense |= dict.fromkeys(key for key in keys if key in packed)
+            dense = {key: True for key in keys if key in packed} | dense
     return dense
 
 
-def _joined_by_vllm(keys: Iterable[str]) -> Iterable[list[str]]:
+def dense_for_readers(formats: Iterable[Format], config: Mapping[str, Any]) -> tuple[str, ...]:
+    """Returns globs of a decoder's embeddings, routers and head, as far as an export in `formats` has them dense."""
+    if not all(compressed_tensors.can_store(format, ()) for format in formats):
+        return ()
+    head = ["lm_head.kernel"] if config.get("model_type") in _WITH_DENSE_HEAD else []
+    return ("*.embedding", "*.mlp.gate.kernel", "*.shared_expert_gate.kernel", *head)
+
+
+def joined_by_vllm(keys: Iterable[str]) -> Iterable[list[str]]:
     """Groups the keys that vLLM loads into one layer, which has one format."""
     groups: dict[tuple[str, int], list[str]] = {}
     for key in keys:
@@ -122,6 +134,15 @@ def _joined_by_vllm(keys: Iterable[str]) -> Iterable[list[str]]:
                 groups.setdefault((match[1], number), []).append(key)
                 break
     return groups.values()
+
+
+def rounded_in_vain(paths: list[str]) -> ExportError:
+    """Returns the refusal to write weights dense that were quantized since they were loaded."""
+    return ExportError(
+        f"{len(paths)} weights, such as {paths[0]}, were quantized here, but transformers or vLLM read them only "
+        "dense, so they would lose precision and save no room. Quantize the dense model with None for them, as in "
+        f"{{{re.sub(r'[.][0-9]+[.]', '.*.', paths[0])!r}: None, ...}}, or write all of it dense with sx.dequantize."
+    )
 
 
 def warn_of_dense(keys: list[str]) -> None:

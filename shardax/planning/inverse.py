@@ -35,7 +35,7 @@ from shardax.layouts.flat_array import buffer_of
 from shardax.layouts.targets import is_abstract, parts_of
 from shardax.layouts.trees import Leaf, flatten
 from shardax.planning.entries import Entry
-from shardax.planning.export_schemes import warn_of_dense
+from shardax.planning.export_schemes import rounded_in_vain, warn_of_dense
 from shardax.planning.rule_table import Indices, evaluate_kernel, first_key
 from shardax.planning.rules import Key, Rule
 from shardax.planning.stored_forms import (
@@ -158,6 +158,11 @@ def _inverse(
         packing = choose_packing(leaves, was, source.config, scheme, carried)
         if not packing.dense:
             break
+        of_tree = {names[key] for key in users}.intersection(packing.never_packed)
+        if fresh := sorted(
+            {leaves[name].path for name in of_tree if was[name].format != leaves[name].value.format}
+        ):
+            raise rounded_in_vain(fresh)
         unpacked |= dict.fromkeys(packing.dense)
         for key in (key for key, name in names.items() if name in unpacked):
             if (

@@ -150,8 +150,8 @@ class Plan(Shown, Mapping[str, Entry]):
             kept: What to do with parameters that kept their initial value. "omit" leaves them out. "write"
                 stores them under their paths, or under the key in `first_of(key(...), keep())`.
             copy: Globs of the `ignored` keys to copy from the source. By default they are the `carried` ones.
-            scheme: Of the packed weights: "compressed-tensors", which transformers and vLLM read, for `Int4` and
-                `Int8`, or "mlx" for `Affine` and `MXFP4`. By default the source's, or else their format's.
+            scheme: Of the packed weights: "compressed-tensors", which transformers and vLLM read, for integers and
+                `FP8()`, or "mlx" for `Affine` and `MXFP4`. By default the source's, or else their format's.
             files: More files to publish with the weights, beside the source's config, tokenizer and code.
             shard_bytes: The size at which a new file is started.
             progress: As for `load`.

@@ -39,10 +39,12 @@ class Packing:
     Attributes:
         scheme: The one to write them in, or None if they stay as their source has them.
         dense: The keys that must be unpacked first.
+        never_packed: Those of them that the scheme's readers take in no format.
     """
 
     scheme: Any = None
     dense: tuple[str, ...] = ()
+    never_packed: tuple[str, ...] = ()
 
 
 def keeps_dtype(key: str, keys: Collection[str]) -> bool:
@@ -86,7 +88,7 @@ def choose_packing(
     is_for_transformers = all(settings and method_of(settings) != "mlx" for settings in published)
     shapes = {key: before[key].shape for key in leaves if key not in carried}
     chosen, dense = scheme_for(packed, shapes, config, scheme, is_for_transformers)
-    return Packing(chosen, tuple(dense))
+    return Packing(chosen, tuple(dense), tuple(key for key, is_joined in dense.items() if not is_joined))
 
 
 def stored_views(

@@ -24,6 +24,18 @@ def codes(units: jax.Array, bits: int) -> jax.Array:
     return ((low >> shift) | (high << (WORD_BITS - shift))) & ((1 << bits) - 1)
 
 
+def words_of(codes: jax.Array, bits: int) -> jax.Array:
+    """Packs the codes `[in, out]` into words `[in * bits / 32, out]`."""
+    units = codes.astype(jnp.uint32).reshape(-1, period(bits), codes.shape[-1])
+    words = [jnp.zeros_like(units[:, 0])] * (period(bits) * bits // WORD_BITS)
+    for index in range(period(bits)):
+        word, shift = divmod(index * bits, WORD_BITS)
+        words[word] |= units[:, index] << shift
+        if shift + bits > WORD_BITS:
+            words[word + 1] |= units[:, index] >> (WORD_BITS - shift)
+    return jnp.stack(words, axis=1).reshape(-1, codes.shape[-1])
+
+
 def multipliers(scales: jax.Array, format: Format) -> jax.Array:
     """The stored `scales` as float32 factors."""
     if format.scale_levels is None:

@@ -23,12 +23,15 @@ from shardax.io.formats.leaf_info import (
 from shardax.io.formats.orbax.contents import Contents, open_contents
 from shardax.io.transfer.loader import widest_mesh
 from shardax.io.transfer.progress import Progress
-from shardax.layouts.features import Features
 from shardax.layouts.kinds import Layouts
 from shardax.layouts.targets import AnyMesh, target_of
-from shardax.layouts.trees import flatten
-from shardax.nn.matrices import features_of
 from shardax.quant.packed_kernel import in_place_of
+from shardax.state.packed_forms import (
+    are_both_quantized,
+    as_stored,
+    dense_where_stored_otherwise,
+    packed_since,
+)
 from shardax.state.requests import Request, read_buffers
 from shardax.state.restoration import Restoration, string_at
 from shardax.state.stored_tree import equinox_paths, module_paths, strings_of
@@ -77,12 +80,14 @@ def restore(
     restoration = Restoration(like, mesh, layouts, trainable, problems)
     with distributed.before_load(widest_mesh(restoration.targets)):
         folder = open_contents(path, [name for leaf in restoration.descriptions for name in leaf.paths])
-        features = _packed_since(folder, like, restoration)
+        quantized = are_both_quantized(restoration.descriptions, folder)
+        if quantized and (changed := dense_where_stored_otherwise(like, folder)) is not like:
+            like = changed
+            problems.clear()
+            restoration = Restoration(like, mesh, layouts, trainable, problems)
+        features = packed_since(folder, like, restoration.descriptions)
         wanted = [
-            dataclasses.replace(leaf, shape=features[leaf.path].matrix_shape(leaf.shape))
-            if leaf.path in features
-            else leaf
-            for leaf in restoration.descriptions
+            as_stored(leaf, folder, features.get(leaf.path), quantized) for leaf in restoration.descriptions
         ]
         saved = _matched(folder, wanted, Allowed(cast, change_trainability), problems)
         problems += [
@@ -106,17 +111,6 @@ def restore(
             requests[index, part] = Request(array, *restoration.destination(index, part))
     buffers = read_buffers(list(requests.values()), progress, budget)
     return restoration.assemble(dict(zip(requests, buffers, strict=True)), folder.strings)
-
-
-def _packed_since(folder: Contents, like: Any, restoration: Restoration) -> dict[str, Features]:
-    """The kernels of attention that are dense in `like`, and were saved as packed matrices."""
-    paths = [
-        wanted.path
-        for wanted in restoration.descriptions
-        if (found := folder.find(wanted.paths)) and found.packing and len(found.shape) < len(wanted.shape)
-    ]
-    general = features_of(like, flatten(like)[0]) if paths else {}
-    return {path: general[path] for path in paths if path in general}
 
 
 def _matched(

@@ -1,4 +1,3 @@
-import contextlib
 import json
 import logging
 import shutil
@@ -105,11 +104,26 @@ def test_quantizing_on_load_and_afterwards_agree_and_survive_saving(format, tmp_
     assert_same_weights(
         model, sx.quantize(sx.load_pretrained(FOLDER / "granitemoe"), {"*.down_proj": None, "*": format})
     )
-    unread = pytest.warns(ShardaxWarning, match="5 weights.*are written dense")
-    with unread if format == sx.Int8() else contextlib.nullcontext():
-        sx.save_pretrained(model, tmp_path)
-    again = sx.load_pretrained(tmp_path)
-    assert_same_weights(*map(sx.dequantize, (again, model)) if format == sx.Int8() else (again, model))
+    if format == sx.Int8():
+        with pytest.raises(
+            ExportError, match=r"5 weights, such as embed_tokens\.embedding, were quantized here"
+        ):
+            sx.save_pretrained(model, tmp_path)
+        return
+    sx.save_pretrained(model, tmp_path)
+    assert_same_weights(sx.load_pretrained(tmp_path), model)
+
+
+@pytest.mark.parametrize("format", [sx.Int4(8), sx.FP8()], ids=str)
+def test_a_format_alone_rounds_nothing_that_its_export_has_dense(format, tmp_path):
+    model = sx.load_pretrained(FOLDER / "qwen3_next", quantize=format)
+    sx.save_pretrained(model, tmp_path)
+    assert_same_weights(sx.load_pretrained(tmp_path), model)
+    source = sx.open(FOLDER / "qwen3_next")
+    dense = [key for key, view in sx.open(tmp_path).items() if view.format is None and view.ndim == 2]
+    assert {key.split(".")[-2] for key in dense} == {"embed_tokens", "lm_head", "gate", "shared_expert_gate"}
+    for key in dense:
+        np.testing.assert_array_equal(sx.open(tmp_path)[key], source[key])
 
 
 @pytest.mark.parametrize(("format", "experts"), [(AFFINE, "stacked"), (sx.Int8(), "separate")], ids=str)

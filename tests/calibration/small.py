@@ -1,5 +1,7 @@
 """Small models and rows on which calibration has something to find."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -31,6 +33,11 @@ def correlated(rows, *shape, seed=0):
     width = int(np.prod(shape[-1:]))
     mixing = np.random.default_rng(0).normal(size=(width, width)) * 0.8 ** np.arange(width)[:, None]
     return (np.random.default_rng(seed).normal(size=(rows, *shape)) @ mixing).astype(np.float32)
+
+
+@functools.cache
+def llama():
+    return decoder(LLAMA)
 
 
 def decoder(config):

@@ -19,6 +19,7 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore:.*are written dense"),
 ]
 FAMILIES = [name for name in NAMES if not name.endswith("_mlx")]
+ONLY_DENSE_EXPERTS = ("gpt_oss", "gemma4_moe_vl", "granitemoe")
 TOKENS = expected("llama")["tokens"]
 
 
@@ -59,12 +60,16 @@ def test_each_family_in_4_bits(tmp_path):
         wide = {
             key: value.astype(np.float32) for key, value in tensors_of(name).items()
         }  # for float32 scales
-        sx.save_pretrained(
-            sx.load_pretrained(sx.open(wide, config=config_of(name)), quantize=sx.Int4(8)), tmp_path / name
+        formats = {"*.experts.*": None} if name in ONLY_DENSE_EXPERTS else {}
+        model = sx.load_pretrained(
+            sx.open(wide, config=config_of(name)), quantize=formats | {"all-layers": sx.Int4(8)}
         )
+        sx.save_pretrained(model, tmp_path / name)
         sx.export(tmp_path / name, tmp_path / "dense", dequantize=True)
         jobs[name] = (sx.load_pretrained(tmp_path / "dense"), tmp_path / name, None)
         assert any(view.format for view in sx.open(tmp_path / name).values())
+    for name, format in {"fp8": sx.FP8(), "zero-points": sx.Integer(4, 8, symmetric=False)}.items():
+        jobs |= exported(tmp_path, name, sx.quantize(loaded("llama"), format))
     assert_read_alike(tmp_path, jobs)
 
 

@@ -8,6 +8,7 @@ import collections
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from shardax.errors import FormatError
@@ -65,12 +66,15 @@ def reader(settings: Settings, views: Mapping[str, View]) -> Callable[[Module], 
 
 
 def can_store(format: Format, parts: Iterable[str]) -> bool:
-    return isinstance(format, Integer) and format.bits in (4, 8) and "order" not in parts
+    is_integer = isinstance(format, Integer) and format.bits in (4, 8)
+    return (is_integer or format == FP8()) and "order" not in parts  # vLLM takes FP8 in no groups
 
 
 def headers(view: PackedView) -> Headers:
     """The tensors that would store a weight like `view`, which is `[..., out, in]`."""
     scales = view.parts["scales"]
+    if isinstance(view.format, FP8):
+        return {"weight": (view.shape, ml_dtypes.float8_e4m3fn), "weight_scale": (scales.shape, scales.dtype)}
     found: Headers = {
         "weight_packed": (view.parts["words"].shape, np.int32),
         "weight_scale": (scales.shape, scales.dtype),
@@ -90,15 +94,17 @@ def config(formats: Mapping[str, Format], dense: Iterable[str]) -> dict[str, Any
     for index, (format, names) in enumerate(targets.items()):
         weights = {
             "num_bits": format.bits,
-            "type": "int",
+            "type": "float" if isinstance(format, FP8) else "int",
             "symmetric": not format.has_offsets,
             "strategy": "channel" if format.group_size is None else "group",
             "group_size": format.group_size,
         }
-        groups[f"group_{index}"] = {"format": "pack-quantized", "targets": names, "weights": weights}
+        layout = "float-quantized" if isinstance(format, FP8) else "pack-quantized"
+        groups[f"group_{index}"] = {"format": layout, "targets": names, "weights": weights}
+    layouts = {group["format"] for group in groups.values()}
     block = {
         "quant_method": "compressed-tensors",
-        "format": "pack-quantized",
+        "format": layouts.pop() if len(layouts) == 1 else "mixed-precision",
         "quantization_status": "compressed",
         "config_groups": groups,
         "ignore": list(dense),

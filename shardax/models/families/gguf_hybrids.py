@@ -4,18 +4,16 @@ Both become Qwen3.5's form. Qwen3-Next computes the same, and its fused projecti
 parts that a file may give different types.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
-from shardax.errors import ConfigError
+from shardax.errors import ConfigError, ExportError
+from shardax.geometry.box import Shape
 from shardax.io.views.packed_view import PackedView
 from shardax.io.views.view import View, concatenate
+from shardax.models.layers.delta_net import DeltaNet
 from shardax.models.settings import Settings
 
-ARCHITECTURES = ("qwen3next", "qwen35", "qwen35moe")
-
-_SHARED_EXPERT = {
-    f"ffn_{n}_shexp.weight": f"mlp.shared_expert.{n}_proj.weight" for n in ("gate", "up", "down")
-}
 _JOINED = {  # as newer converters store the projections that take the same input
     "attn_qkv_gate.weight": ("attn_qkv.weight", "attn_gate.weight"),
     "ssm_beta_alpha.weight": ("ssm_beta.weight", "ssm_alpha.weight"),
@@ -26,6 +24,14 @@ _BY_VALUE_HEAD = {
     "ssm_alpha.weight": "in_proj_a.weight",
     "ssm_dt.bias": "dt_bias",
 }
+_IN_DELTA_NET = _BY_VALUE_HEAD | {
+    "attn_qkv.weight": "in_proj_qkv.weight",
+    "ssm_conv1d.weight": "conv1d.weight",
+    "ssm_a": "A_log",
+    "ssm_out.weight": "out_proj.weight",
+    "ssm_norm.weight": "norm.weight",
+}
+_SHARED_GATE = ("ffn_gate_inp_shexp.weight", "mlp.shared_expert_gate.weight")
 
 
 class Hybrid:
@@ -58,12 +64,8 @@ class Hybrid:
 
     def in_layer(self, name: str, view: View) -> dict[str, View]:
         """What a layer's tensor becomes, by its keys within the layer. Nothing if other families have it too."""
-        if name in _SHARED_EXPERT:
-            return {_SHARED_EXPERT[name]: view}
-        if name == "ffn_gate_inp_shexp.weight":
-            return {"mlp.shared_expert_gate.weight": view.reshape(1, -1)}
-        if name == "post_attention_norm.weight":
-            return {"post_attention_layernorm.weight": view.add(-1)}
+        if name == _SHARED_GATE[0]:
+            return {_SHARED_GATE[1]: view.reshape(1, -1)}
         return {f"linear_attn.{key}": found for key, found in self._in_delta_net(name, view).items()}
 
     def _in_delta_net(self, name: str, view: View) -> dict[str, View]:
@@ -76,7 +78,7 @@ class Hybrid:
         if name in ("attn_qkv.weight", "ssm_conv1d.weight"):
             if self._is_tiled:
                 view = concatenate([view[: 2 * self._keys], self._grouped(view[2 * self._keys :])], 0)
-            return {"in_proj_qkv.weight": view} if "qkv" in name else {"conv1d.weight": view[:, None]}
+            return {_IN_DELTA_NET[name]: view if "qkv" in name else view[:, None]}
         if name == "ssm_in.weight":  # before llama.cpp parted it
             sizes = (self._keys, self._keys, self._values, self._values)
             *qkv, z = (view.split(sizes, index, groups=self._key_heads) for index in range(4))
@@ -86,10 +88,10 @@ class Hybrid:
                 f"in_proj_{n}.weight": view.split(2, i, groups=self._key_heads) for i, n in enumerate("ba")
             }
         if name == "ssm_a":
-            return {"A_log": self._grouped(view).negate_log()}
+            return {_IN_DELTA_NET[name]: self._grouped(view).negate_log()}
         if name == "ssm_out.weight":
-            return {"out_proj.weight": self._grouped(view.T).T}
-        return {"norm.weight": view} if name == "ssm_norm.weight" else {}
+            return {_IN_DELTA_NET[name]: self._grouped(view.T).T}
+        return {_IN_DELTA_NET[name]: view} if name in _IN_DELTA_NET else {}
 
     def _grouped(self, view: View) -> View:
         """llama.cpp lists the first value head of every key head, then the second, and so on."""
@@ -105,3 +107,30 @@ class Hybrid:
             return PackedView(parts, view.format, view.dtype, 0)
         tiles = view.reshape(self._heads // self._key_heads, self._key_heads, -1, *view.shape[1:])
         return tiles.transpose(1, 0, *range(2, tiles.ndim)).reshape(view.shape)
+
+
+def stored_as(key: str, shape: Shape) -> tuple[str, Shape] | None:
+    """Returns the name and the shape in a file of what `Hybrid.in_layer` gives as `key`, or None if it gives none."""
+    if key == _SHARED_GATE[1]:
+        return _SHARED_GATE[0], shape[1:]
+    for name, own in _IN_DELTA_NET.items():
+        if key == f"linear_attn.{own}":
+            return name, (shape[0], shape[2]) if len(shape) == 3 else shape
+    return None
+
+
+def delta_net_settings(mixers: Sequence[object], pairs: int) -> dict[str, Any]:
+    """Returns the settings that `Hybrid` reads, for layers with these `mixers` and so many rotary `pairs`."""
+    spec = next((mixer for mixer in mixers if isinstance(mixer, DeltaNet)), None)
+    if spec is None:
+        raise ExportError("it has no DeltaNet layer")
+    return {
+        "ssm.conv_kernel": spec.conv_width,
+        "ssm.state_size": spec.key_dim,
+        "ssm.group_count": spec.key_heads,
+        "ssm.time_step_rank": spec.value_heads,
+        "ssm.inner_size": spec.value_heads * spec.value_dim,
+        "full_attention_interval": 1 + [mixer == spec for mixer in mixers].index(False),
+        # Text has one position on all three axes, which take turns among the pairs.
+        "rope.dimension_sections": [len(range(axis, pairs, 3)) for axis in range(3)] + [0],
+    }

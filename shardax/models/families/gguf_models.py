@@ -15,42 +15,17 @@ from shardax.io.formats.gguf.vocabulary import tokenizer_files
 from shardax.io.formats.header_stream import damage_named
 from shardax.io.views.checkpoint import Checkpoint, Extras
 from shardax.io.views.view import View
-from shardax.models.families import gguf_hybrids
+from shardax.models.families.catalog import class_name
 from shardax.models.families.gguf_hybrids import Hybrid
+from shardax.models.families.gguf_tables import ARCHITECTURES, BOUNDARY, FAMILIES, ROPE_DIVISORS, GgufFamily
 from shardax.models.settings import Settings
 
-# Each architecture's `model_type` and class. A llama with experts is a Mixtral.
-_ARCHITECTURES = {
-    "llama": ("llama", "LlamaForCausalLM"),
-    "qwen2": ("qwen2", "Qwen2ForCausalLM"),
-    "qwen3": ("qwen3", "Qwen3ForCausalLM"),
-    "qwen3moe": ("qwen3_moe", "Qwen3MoeForCausalLM"),
-    "qwen35": ("qwen3_5_text", "Qwen3_5ForCausalLM"),
-    **dict.fromkeys(("qwen3next", "qwen35moe"), ("qwen3_5_moe_text", "Qwen3_5MoeForCausalLM")),
-}
-_MIXTRAL = "mixtral", "MixtralForCausalLM"
-_BOUNDARY = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
-_IN_LAYER = {
-    "attn_norm": "input_layernorm",
-    "ffn_norm": "post_attention_layernorm",
-    "attn_output": "self_attn.o_proj",
-    **{f"attn_{name}": f"self_attn.{name}_proj" for name in "qkv"},
-    **{f"attn_{name}_norm": f"self_attn.{name}_norm" for name in "qk"},
-    **{f"ffn_{name}": f"mlp.{name}_proj" for name in ("gate", "up", "down")},
-}
-_QWEN_EXPERTS = {"ffn_gate_inp": "mlp.gate"} | {
-    f"ffn_{name}_exps": f"mlp.experts.{{}}.{name}_proj" for name in ("gate", "up", "down")
-}
-_MIXTRAL_EXPERTS = {"ffn_gate_inp": "block_sparse_moe.gate"} | {
-    f"ffn_{name}_exps": f"block_sparse_moe.experts.{{}}.w{n}"
-    for n, name in enumerate(("gate", "down", "up"), 1)
-}
 _LAYER_KEY = re.compile(r"blk\.(\d{1,9})\.(.*)")
 _FUSED_EXPERTS = "ffn_gate_up_exps"
-_ROPE_DIVISORS = "rope_freqs.weight"
 _NO_EFFECT = ("vocab_size", "rope.scaling.finetuned", "pooling_type", "tensor_data_layout")
 _NEUTRAL = {
     "expert_shared_feed_forward_length": (0,),
+    "expert_used_count": (0,),
     "attention.causal": (True,),
     "expert_group_count": (0, 1),
     "expert_group_used_count": (0, 1),
@@ -60,17 +35,17 @@ _NEUTRAL = {
 def is_gguf_model(checkpoint: Checkpoint) -> TypeGuard[GgufCheckpoint]:
     """Whether it is a GGUF file of an architecture that is built in."""
     metadata = checkpoint.metadata if isinstance(checkpoint, GgufCheckpoint) else {}
-    return str(metadata.get("general.architecture")) in _ARCHITECTURES
+    return str(metadata.get("general.architecture")) in ARCHITECTURES
 
 
 def as_transformers(checkpoint: GgufCheckpoint) -> Checkpoint:
     """The same weights under Hugging Face's names, with a config unless it was given one, and the tokenizer."""
     metadata, name = checkpoint.metadata, checkpoint.name
     architecture = str(metadata.get("general.architecture"))
-    if architecture not in _ARCHITECTURES:
+    if architecture not in ARCHITECTURES:
         raise ConfigError(
             f"{name} has the architecture {architecture!r}, and of GGUF files shardax builds "
-            f"{', '.join(_ARCHITECTURES)}. Load its tensors into your own model with sx.plan."
+            f"{', '.join(ARCHITECTURES)}. Load its tensors into your own model with sx.plan."
         )
     if "prism.hadamard.version" in metadata:
         raise ConfigError(
@@ -81,18 +56,18 @@ def as_transformers(checkpoint: GgufCheckpoint) -> Checkpoint:
         k.removeprefix(f"{architecture}."): v for k, v in metadata.items() if k.startswith(f"{architecture}.")
     }
     settings = Settings(own, f"the {architecture} settings of {name}")
-    hybrid = Hybrid(architecture, settings) if architecture in gguf_hybrids.ARCHITECTURES else None
-    renaming = _Renaming(architecture, settings, hybrid)
+    family = _family(architecture, settings)
+    hybrid = Hybrid(architecture, settings) if family.hybrid else None
+    renaming = _Renaming(family, settings, hybrid)
     with damage_named(name, f"a GGUF file of {architecture}"):
         views = {
             key: view
             for own_key, stored in checkpoint.items()
             for key, view in renaming.of(own_key, stored).items()
         }
-        config = checkpoint.config or _config(checkpoint, architecture, settings, hybrid)
+        config = checkpoint.config or _config(checkpoint, family, settings, hybrid)
     if hybrid and config.get("model_type") == "qwen3_next":  # its tensors now have Qwen3.5's form
-        model_type, class_name = _ARCHITECTURES["qwen3next"]
-        config = {**config, "model_type": model_type, "architectures": [class_name]}
+        config = {**config, "model_type": family.model_type, "architectures": [class_name(family.model_type)]}
     files = _tokenizer(checkpoint)
     renamed = Checkpoint(views, name=name, meters=checkpoint._meters, config=config)
     renamed._side_files = files
@@ -105,22 +80,30 @@ def as_transformers(checkpoint: GgufCheckpoint) -> Checkpoint:
     return renamed
 
 
+def _family(architecture: str, settings: Settings) -> GgufFamily:
+    """Returns the family of a file. A llama with experts is a Mixtral."""
+    has_experts = settings.count("expert_count", 0, least=0) > 0
+    families = [family for family in FAMILIES if family.architecture == architecture]
+    return next((family for family in families if family.has_experts == has_experts), families[0])
+
+
 class _Renaming:
-    def __init__(self, architecture: str, settings: Settings, hybrid: Hybrid | None) -> None:
-        self._hybrid, self._layers = hybrid, _layer_count(settings)
+    def __init__(self, family: GgufFamily, settings: Settings, hybrid: Hybrid | None) -> None:
+        self._hybrid = hybrid
+        self._layers = _layer_count(settings)
         self._experts = settings.count("expert_count", 0, least=0)
-        self._modules = _IN_LAYER | (_MIXTRAL_EXPERTS if architecture == "llama" else _QWEN_EXPERTS)
+        self._modules = family.modules
         heads = settings.count("attention.head_count")
         paired = {"attn_q": heads, "attn_k": settings.count("attention.head_count_kv", heads)}
-        self._paired_heads = paired if architecture == "llama" else {}
+        self._paired_heads = paired if family.like_llama else {}
 
     def of(self, key: str, view: View) -> dict[str, View]:
         """What one tensor becomes. An unknown one stays as it is, for the plan to name."""
         if (match := _LAYER_KEY.fullmatch(key)) is None:
             module, _, part = key.rpartition(".")
-            if module in _BOUNDARY:
-                return {f"{_BOUNDARY[module]}.{part}": self._without_offset(module, view)}
-            return {} if key == _ROPE_DIVISORS else {key: view}
+            if module in BOUNDARY:
+                return {f"{BOUNDARY[module]}.{part}": self._without_offset(module, view)}
+            return {} if key == ROPE_DIVISORS else {key: view}
         if self._hybrid and int(match[1]) >= self._layers:
             return {f"mtp.{key}": view}
         found = (self._hybrid and self._hybrid.in_layer(match[2], view)) or self._in_layer(match[2], view)
@@ -160,16 +143,16 @@ def _in_halves(view: View, heads: int) -> View:
 
 
 def _config(
-    checkpoint: GgufCheckpoint, architecture: str, settings: Settings, hybrid: Hybrid | None
+    checkpoint: GgufCheckpoint, family: GgufFamily, settings: Settings, hybrid: Hybrid | None
 ) -> dict[str, Any]:
     hidden, heads = settings.count("embedding_length"), settings.count("attention.head_count")
     head_dim = settings.count("attention.key_length", hidden // heads)
-    experts, embedding = settings.count("expert_count", 0, least=0), checkpoint["token_embd.weight"]
-    model_type, class_name = _MIXTRAL if experts and architecture == "llama" else _ARCHITECTURES[architecture]
+    architecture = family.architecture
+    embedding = checkpoint["token_embd.weight"]
     is_packed = any(view.format for view in checkpoint.values())
     config = {
-        "architectures": [class_name],
-        "model_type": model_type,
+        "architectures": [class_name(family.model_type)],
+        "model_type": family.model_type,
         "dtype": "bfloat16" if is_packed else embedding.dtype.name,
         "vocab_size": embedding.size // hidden,
         "hidden_size": hidden,
@@ -190,16 +173,9 @@ def _config(
         config["attention_bias"] = True
     if "blk.0.ffn_up.bias" in checkpoint:
         config["mlp_bias"] = True
-    if active := settings.count("expert_used_count", 0, least=0):
-        config |= {"num_local_experts" if architecture == "llama" else "num_experts": experts}
-        config["num_experts_per_tok"] = active
-    if architecture == "qwen3moe" or (hybrid and experts):
-        config |= {
-            "moe_intermediate_size": settings.count("expert_feed_forward_length"),
-            "norm_topk_prob": True,
-        }
-    if hybrid and experts:
-        config["shared_expert_intermediate_size"] = settings.count("expert_shared_feed_forward_length")
+    config |= {key: settings.count(name) for name, key in family.counts.items()}
+    config |= {key: _shortest(settings.number(name)) for name, key in family.numbers.items()}
+    config |= family.implied
     if hybrid:
         config |= hybrid.config(config["num_hidden_layers"], head_dim)
     if config["intermediate_size"] is None:  # every layer has experts
@@ -233,11 +209,11 @@ def _rope_scaling(
     factor = _shortest(settings.number("rope.scaling.factor", settings.number("rope.scale_linear", 1)))
     kind = settings.choice("rope.scaling.type", ("none", "linear", "yarn"), "linear")
     if kind == "none" or factor == 1:
-        divisors = checkpoint.get(_ROPE_DIVISORS)
+        divisors = checkpoint.get(ROPE_DIVISORS)
         return None if divisors is None else _from_divisors(checkpoint, divisors, config)
-    if _ROPE_DIVISORS in checkpoint:
+    if ROPE_DIVISORS in checkpoint:
         raise ConfigError(
-            f"{checkpoint.name} has both {_ROPE_DIVISORS} and {kind} scaling, which is not implemented."
+            f"{checkpoint.name} has both {ROPE_DIVISORS} and {kind} scaling, which is not implemented."
         )
     if kind == "linear":
         return {"rope_type": kind, "factor": factor}
@@ -268,7 +244,7 @@ def _from_divisors(checkpoint: Checkpoint, view: View, config: Mapping[str, Any]
         (divisors := view.tensors[0].peek()) > 0
     ).all():
         raise ConfigError(
-            f"{_ROPE_DIVISORS} of {checkpoint.name} should be {pairs} positive numbers, but is {view}."
+            f"{ROPE_DIVISORS} of {checkpoint.name} should be {pairs} positive numbers, but is {view}."
         )
     factor, turns = (
         float(divisors.max()),

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardax.geometry.box import Box
+from shardax.geometry.box import Box, Shape
 from shardax.io.views.packed_view import PackedView
 from shardax.io.views.recode import Arrays, Recoded, Recoding
+from shardax.io.views.tensors import Tensor
 from shardax.io.views.view import View
 from shardax.quant import streams
 from shardax.quant.formats import MXFP4, WORD_BITS, Affine, Format, Integer
@@ -21,7 +22,10 @@ Fields = tuple[np.ndarray, ...]  # the codes, the scales and perhaps the offsets
 
 
 class BlockType(NamedTuple):
-    """`values` weights in `nbytes`, which `fields` takes apart for `format` with scales of `scale_dtype`."""
+    """`values` weights in `nbytes`, which `fields` takes apart for `format` with scales of `scale_dtype`.
+
+    If the type can be written, `block` gives the bytes of a block's codes, which follow its scale and its offset.
+    """
 
     name: str
     values: int
@@ -29,11 +33,19 @@ class BlockType(NamedTuple):
     format: Format
     scale_dtype: Any
     fields: Callable[[np.ndarray], Fields]
+    block: Callable[..., np.ndarray] | None = None
+
+    def blank(self, key: str, shape: Shape) -> PackedView:
+        """Returns a weight `[..., out, in]` over bytes that are yet to be written."""
+        stored = Tensor(key, (*shape[:-1], shape[-1] // self.values * self.nbytes), np.uint8)
+        return self.view(stored if stored.ndim > 1 else stored[None])
 
     def view(self, stored: View) -> PackedView:
         """The weight `[..., out, in]` in the bytes `[..., out, blocks * nbytes]`."""
         ones, format = (1,) * (stored.ndim - 1), self.format
-        recoding = Recoding(stored, (*ones, self.nbytes), self._parts, None, exact=True)
+        recoding = Recoding(
+            stored, (*ones, self.nbytes), self._parts, self._bytes if self.block else None, exact=True
+        )
         widths = {"words": (self.values * format.bits // WORD_BITS, np.uint32)} | {
             name: (format.groups(self.values), dtype)
             for name, dtype in format.part_dtypes(self.scale_dtype).items()
@@ -52,6 +64,15 @@ class BlockType(NamedTuple):
         parts = (_words(codes, self.format.bits), *others)
         names = ("words", "scales", "offsets")
         return {name: part.reshape(*raw.shape[:-1], -1) for name, part in zip(names, parts, strict=False)}
+
+    def _bytes(self, parts: Arrays, _: Box) -> np.ndarray:
+        assert self.block is not None
+        words = parts["words"]
+        codes = streams.unpack(words, self.format.bits, -1).reshape(-1, self.values)
+        others = [
+            parts[name].reshape(-1, 1).view(np.uint8) for name in ("scales", "offsets") if name in parts
+        ]
+        return np.hstack([*others, self.block(codes)]).reshape(*words.shape[:-1], -1)
 
 
 def _words(codes: np.ndarray, bits: int) -> np.ndarray:
@@ -91,6 +112,18 @@ def _nibbles(raw: np.ndarray) -> np.ndarray:
 
 def _five_bits(raw: np.ndarray) -> np.ndarray:
     return _nibbles(raw) | _spread(raw[:, -20:-16], 1, 1) * 16
+
+
+def _as_nibbles(codes: np.ndarray) -> np.ndarray:
+    return codes[:, :16] & 15 | codes[:, 16:] << 4
+
+
+def _as_five_bits(codes: np.ndarray) -> np.ndarray:
+    return np.hstack([np.packbits(codes >> 4, axis=1, bitorder="little"), _as_nibbles(codes)])
+
+
+def _as_signed_bytes(codes: np.ndarray) -> np.ndarray:
+    return codes ^ 128
 
 
 def _q2_k(raw: np.ndarray) -> Fields:
@@ -138,22 +171,51 @@ def _iq4_xs(raw: np.ndarray) -> Fields:
 
 
 BLOCK_TYPES = {
-    2: BlockType("Q4_0", 32, 18, Integer(4, 32), np.float16, lambda b: (_nibbles(b), _half(b, 0))),
+    2: BlockType(
+        "Q4_0", 32, 18, Integer(4, 32), np.float16, lambda b: (_nibbles(b), _half(b, 0)), _as_nibbles
+    ),
     3: BlockType(
-        "Q4_1", 32, 20, Affine(4, 32), np.float16, lambda b: (_nibbles(b), _half(b, 0), _half(b, 2))
+        "Q4_1",
+        32,
+        20,
+        Affine(4, 32),
+        np.float16,
+        lambda b: (_nibbles(b), _half(b, 0), _half(b, 2)),
+        _as_nibbles,
     ),
-    6: BlockType("Q5_0", 32, 22, Integer(5, 32), np.float16, lambda b: (_five_bits(b), _half(b, 0))),
+    6: BlockType(
+        "Q5_0", 32, 22, Integer(5, 32), np.float16, lambda b: (_five_bits(b), _half(b, 0)), _as_five_bits
+    ),
     7: BlockType(
-        "Q5_1", 32, 24, Affine(5, 32), np.float16, lambda b: (_five_bits(b), _half(b, 0), _half(b, 2))
+        "Q5_1",
+        32,
+        24,
+        Affine(5, 32),
+        np.float16,
+        lambda b: (_five_bits(b), _half(b, 0), _half(b, 2)),
+        _as_five_bits,
     ),
-    8: BlockType("Q8_0", 32, 34, Integer(8, 32), np.float16, lambda b: (b[:, 2:] ^ 128, _half(b, 0))),
+    8: BlockType(
+        "Q8_0", 32, 34, Integer(8, 32), np.float16, lambda b: (b[:, 2:] ^ 128, _half(b, 0)), _as_signed_bytes
+    ),
     10: BlockType("Q2_K", 256, 84, Q2K(), np.uint32, _q2_k),
     11: BlockType("Q3_K", 256, 110, Q3K(), np.uint32, _q3_k),
     12: BlockType("Q4_K", 256, 144, Affine(4, 32), np.float32, _q4_k),
     13: BlockType("Q5_K", 256, 176, Affine(5, 32), np.float32, _q5_k),
     14: BlockType("Q6_K", 256, 210, Integer(6, 16), np.float32, _q6_k),
-    20: BlockType("IQ4_NL", 32, 18, IQ4(), np.float16, lambda b: (_nibbles(b), _half(b, 0))),
+    20: BlockType("IQ4_NL", 32, 18, IQ4(), np.float16, lambda b: (_nibbles(b), _half(b, 0)), _as_nibbles),
     23: BlockType("IQ4_XS", 256, 136, IQ4(), np.float32, _iq4_xs),
-    39: BlockType("MXFP4", 32, 17, MXFP4(), np.uint8, lambda b: (_nibbles(b), b[:, :1])),
+    39: BlockType("MXFP4", 32, 17, MXFP4(), np.uint8, lambda b: (_nibbles(b), b[:, :1]), _as_nibbles),
 }
 """By the number that a file gives the type."""
+
+
+def block_type_for(format: Format) -> int | None:
+    """Returns the number of the type that is written for `format`, whose groups may be several of its blocks."""
+    if isinstance(format, Affine | Integer) and (format.group_size or 32) % 32 == 0:
+        format = (
+            Affine(format.bits, 32)
+            if isinstance(format, Affine)
+            else Integer(format.bits, 32, format.symmetric)
+        )
+    return next((number for number, own in BLOCK_TYPES.items() if own.block and own.format == format), None)

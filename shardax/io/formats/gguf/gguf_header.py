@@ -26,7 +26,7 @@ _MOST_AXES = 4
 _STRING, _ARRAY = 8, 9
 _LENGTH = struct.Struct("<Q").unpack_from
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
-_DENSE = {
+DENSE_TYPES = {
     0: np.float32,
     1: np.float16,
     24: np.int8,
@@ -133,7 +133,7 @@ def _listed_tensor(stream: HeaderStream) -> tuple[int, str, Shape, int]:
 
 
 def _check_types(file: File, listed: list[tuple[int, str, Shape, int]]) -> None:
-    unknown = {kind: key for _, key, _, kind in listed if kind not in _DENSE and kind not in BLOCK_TYPES}
+    unknown = {kind: key for _, key, _, kind in listed if kind not in DENSE_TYPES and kind not in BLOCK_TYPES}
     raise_all(
         [
             FormatError(
@@ -153,8 +153,8 @@ def _views(
         size = size_of(shape, repr(key))
         if key in views:
             raise ValueError(f"it holds {key!r} twice")
-        if kind in _DENSE:
-            views[key] = FileTensor(key, shape, _DENSE[kind], file, start + offset, meter)
+        if kind in DENSE_TYPES:
+            views[key] = FileTensor(key, shape, DENSE_TYPES[kind], file, start + offset, meter)
             continue
         blocks = BLOCK_TYPES[kind]
         if not shape or not size or shape[-1] % blocks.values:

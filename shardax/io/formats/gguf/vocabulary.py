@@ -20,10 +20,11 @@ _QWEN35 = _QWEN2.replace(r"\p{L}+", r"[\p{L}\p{M}]+").replace(r"\s\p{L}", r"\s\p
 _TEKKEN = (
     f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|" + r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|" + _SPACES
 )
+WITH_SINGLE_DIGITS = ("smollm", "refact")
 # How each kind that llama.cpp names cuts text into words. None is GPT-2's way.
-_WORDS: dict[str, str | None] = {
-    **dict.fromkeys(("gpt-2", "smollm")),
-    **dict.fromkeys(("llama3", "llama-v3", "llama-bpe"), _LLAMA3),
+WORDS: dict[str, str | None] = {
+    **dict.fromkeys(("gpt-2", *WITH_SINGLE_DIGITS)),
+    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), _LLAMA3),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _QWEN2),
     "qwen35": _QWEN35,
     "tekken": _TEKKEN,
@@ -36,7 +37,7 @@ def tokenizer_files(metadata: Mapping[str, Any]) -> dict[str, bytes] | None:
         k.removeprefix("tokenizer.ggml."): v for k, v in metadata.items() if k.startswith("tokenizer.ggml.")
     }
     kind, words = str(own.get("model")), str(own.get("pre"))
-    if "tokens" not in own or not (kind == "llama" or (kind == "gpt2" and words in _WORDS)):
+    if "tokens" not in own or not (kind == "llama" or (kind == "gpt2" and words in WORDS)):
         return None
     tokens = own["tokens"]
     if not isinstance(tokens, list) or not all(type(token) is str for token in tokens):
@@ -55,7 +56,7 @@ def tokenizer_files(metadata: Mapping[str, Any]) -> dict[str, bytes] | None:
         for at, (token, kind) in enumerate(zip(tokens, types, strict=True))
         if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED) and vocabulary[token] == at
     ]
-    starts = own.get("add_bos_token", kind == "llama" or _WORDS[words] in (_LLAMA3, _TEKKEN))
+    starts = own.get("add_bos_token", kind == "llama" or WORDS[words] in (_LLAMA3, _TEKKEN))
     first = [named["bos_token"]] if starts and "bos_token" in named else []
     last = [named["eos_token"]] if own.get("add_eos_token") and "eos_token" in named else []
     tokenizer |= {"version": "1.0", "truncation": None, "padding": None, "added_tokens": added}
@@ -72,14 +73,14 @@ def tokenizer_files(metadata: Mapping[str, Any]) -> dict[str, bytes] | None:
 
 
 def _byte_level(own: Mapping[str, Any], words: str) -> dict[str, Any]:
-    pattern = _WORDS[words]
+    pattern = WORDS[words]
     as_bytes = {
         "type": "ByteLevel",
         "add_prefix_space": False,
         "trim_offsets": False,
         "use_regex": not pattern,
     }
-    steps: list[Any] = [{"type": "Digits", "individual_digits": True}] * (words == "smollm")
+    steps: list[Any] = [{"type": "Digits", "individual_digits": True}] * (words in WITH_SINGLE_DIGITS)
     if pattern:
         steps.append(
             {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}

@@ -1,0 +1,53 @@
+"""Conversions that go through a built-in model, for the command line: calibrating, and writing GGUF."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from shardax.api.pretrained import load_pretrained, save_pretrained
+from shardax.io.transfer.progress import Progress
+from shardax.io.views.checkpoint import Checkpoint
+from shardax.models import builders
+from shardax.models.gguf_export import is_gguf_path
+from shardax.models.source_form import check_saveable
+from shardax.nn.selection import MixedFormats
+from shardax.quant.formats import Format, Int4, Int8, Integer
+from shardax.quant.gguf_formats import IQ4
+from shardax.quant.mixed import Mixed
+
+
+def mixed_for(bits: float, destination: str, scheme: str | None) -> Mixed:
+    """Returns a choice among the formats that the destination holds."""
+    if is_gguf_path(destination):
+        return Mixed(bits, (IQ4(), Integer(5, 32), Integer(8, 32)))
+    if scheme == "compressed-tensors":
+        return Mixed(bits, (Int4(128), Int4(64), Int4(32), Int8()))
+    return Mixed(bits)
+
+
+def convert_model(
+    source: Checkpoint,
+    destination: str,
+    *,
+    dtype: Any,
+    quantize: MixedFormats | None,
+    calibration: str | None,
+    scheme: Any,
+    ignore: Sequence[str],
+    progress: Progress,
+) -> None:
+    """Loads `source` in its formats and saves it. What could not be saved is refused before any weight is read."""
+    if is_gguf_path(destination) and isinstance(quantize, Format | Mixed):
+        quantize = {"*": quantize}  # llama.cpp takes the embedding packed in any format
+    like = builders.plan(source, dtype=dtype, quantize=_without_choices(quantize), ignore=ignore).abstract()
+    check_saveable(like, destination, scheme)
+    model = load_pretrained(
+        source, dtype=dtype, quantize=quantize, calibration=calibration, ignore=ignore, progress=progress
+    )
+    save_pretrained(model, destination, dtype=dtype, scheme=scheme, progress=progress)
+
+
+def _without_choices(formats: MixedFormats | None) -> Any:
+    """Returns `formats` with the last format of each `Mixed` in its place."""
+    if isinstance(formats, dict):
+        return {glob: _without_choices(format) for glob, format in formats.items()}
+    return formats.formats[-1] if isinstance(formats, Mixed) else formats

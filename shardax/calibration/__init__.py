@@ -1,0 +1,1 @@
+"""Quantizing with data: watching a model's products, correcting rounding errors, and measuring what is lost."""

@@ -1,0 +1,155 @@
+"""`quality`: how far a quantized model's predictions are from the dense model's, and which weights cause that."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Mapping
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from shardax.calibration.costs import costs_of
+from shardax.calibration.forward import Run, for_inference
+from shardax.calibration.rows import Rows, batches_of, host_rows
+from shardax.calibration.subject import Subject, call, ready
+from shardax.errors import ConfigError, MissingSourceError, QuantizationError
+from shardax.io.transfer.progress import Progress, reporter
+from shardax.layouts.ambient_mesh import without_mesh
+from shardax.layouts.features import kernel_shape
+from shardax.layouts.tree_moves import shard
+from shardax.layouts.trees import Leaf, Tree, copy_of, flatten
+from shardax.models.auto_meshes import mesh_of, on_auto_mesh
+from shardax.nn.matrices import Matrix
+from shardax.quant.packed import PackedArray
+from shardax.shown import Shown
+
+_TEXT_SHAPE = (16, 512)
+_PRICED_BATCHES = 2
+
+
+@dataclasses.dataclass(frozen=True)
+class WeightCost:
+    """One packed weight: its format, its size, and an estimate of the KL divergence that it would cause alone."""
+
+    format: str
+    nbytes: int
+    kl: float
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Quality(Shown):
+    """What `sx.quality` found. Print it, or let Jupyter draw it.
+
+    Attributes:
+        tokens: How many predictions were scored.
+        perplexity: Of the quantized model.
+        dense_perplexity: Of the dense one.
+        kl: The mean KL divergence of its predictions from the dense model's, in nats.
+        top_token_agreement: The share of predictions in which both find the same token likeliest.
+        nbytes: Of all its weights.
+        weights: Each packed weight by its path, the costliest first.
+    """
+
+    tokens: int
+    perplexity: float
+    dense_perplexity: float
+    kl: float
+    top_token_agreement: float
+    nbytes: int
+    weights: Mapping[str, WeightCost]
+
+    def __repr__(self) -> str:
+        return str(self._figure().text)
+
+
+def quality(
+    dense: Tree, packed: Tree, rows: Rows, *, run: Run | None = None, progress: Progress = None
+) -> Quality:
+    """Scores a quantized language model against its dense one.
+
+        report = sx.quality(dense, packed, "held-out.txt")
+        report.kl, report.perplexity, report.weights
+
+    Args:
+        dense: The model before it was quantized, in any layout.
+        packed: The quantized model, on the same devices.
+        rows: Tokens `[rows, time]`, or the path of a text file, of which 8,192 tokens are taken. Use other text than
+            that of the calibration.
+        run: Maps a model and a batch of rows to logits `[rows, time, vocab]`. By default the model is called.
+        progress: True for a bar, or a function of `(done, message)`.
+    """
+    tokens = host_rows(rows, dense, _TEXT_SHAPE)
+    if not isinstance(tokens, np.ndarray) or tokens.dtype.kind not in "iu" or tokens.shape[1:] < (2,):
+        raise ConfigError("A quality report takes integer tokens [rows, time], with at least two in a row.")
+    if mesh_of(packed) != mesh_of(dense):
+        packed = shard(packed, jax.P() if mesh_of(dense) else None, mesh=mesh_of(dense))
+    leaves = flatten(packed)[0]
+    pairs = _paired(flatten(dense)[0], leaves)
+    readings = {index: Matrix(leaf.value.features, leaf.value.transposed) for index, leaf in pairs.items()}
+    subject = Subject(dense, tokens, run, readings)
+    if len(shape := jax.tree.leaves(subject.forward.result_shapes)[0].shape) != 3:
+        raise ConfigError(f"Expected logits [rows, time, vocab], but the model gives {shape}. Pass `run=`.")
+
+    models = [on_auto_mesh(for_inference(copy_of(model)))[0] for model in (dense, packed)]
+    batches = batches_of(tokens, subject.devices)
+    with without_mesh(), reporter(progress, len(batches) + 1, "Scoring") as report:
+        sums = np.zeros(4)
+        for done, batch in enumerate(batches, 1):
+            sums += subject.devices.read(_scores(*models, batch, run or call))
+            report(done, "predictions")
+        priced = subject.batches[:_PRICED_BATCHES]
+        costs = costs_of(subject, priced, lambda index: ready(pairs[index].value))
+        report(len(batches) + 1, "weights")
+
+    count = tokens[:, 1:].size
+    loss, dense_loss, kl, agreement = (sums / count).tolist()
+    weights = {
+        pairs[index].path: WeightCost(str(pairs[index].value.format), _nbytes(pairs[index]), costs[index])
+        for index in sorted(costs, key=lambda index: -costs[index])
+    }
+    nbytes = sum(_nbytes(leaf) for leaf in leaves if leaf.role == "parameter")
+    return Quality(count, float(np.exp(loss)), float(np.exp(dense_loss)), kl, agreement, nbytes, weights)
+
+
+def _paired(dense: list[Leaf], packed: list[Leaf]) -> dict[int, Leaf]:
+    """Returns each weight that is packed in the second model alone, by its index among the first one's leaves."""
+    indices = {leaf.path: index for index, leaf in enumerate(dense)}
+    pairs = {}
+    for leaf in packed:
+        if not isinstance(leaf.value, PackedArray):
+            continue
+        original = dense[indices[leaf.path]] if leaf.path in indices else None
+        if original is None or kernel_shape(original.value) != kernel_shape(leaf.value):
+            raise MissingSourceError(
+                f"The dense model has no {leaf.path} of the shape {kernel_shape(leaf.value)} to compare with."
+            )
+        if not isinstance(original.value, PackedArray):
+            pairs[indices[leaf.path]] = leaf
+    if not pairs:
+        raise QuantizationError(
+            "No weight is packed in the second model and dense in the first. Pass that first."
+        )
+    return pairs
+
+
+def _nbytes(leaf: Leaf) -> int:
+    parts = leaf.value.parts().values() if isinstance(leaf.value, PackedArray) else [leaf]
+    return sum(math.prod(part.shape) * part.dtype.itemsize for part in parts)
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _scores(dense: Tree, packed: Tree, tokens: jax.Array, run: Run) -> jax.Array:
+    """Returns the sums of both models' losses, of the divergence, and of the agreements."""
+
+    def log_probs(model: Tree) -> jax.Array:
+        logits = jax.tree.leaves(run(model, tokens))[0]
+        return jax.nn.log_softmax(logits[:, :-1].astype(jnp.float32))
+
+    def loss(log_probs: jax.Array) -> jax.Array:
+        return -jnp.take_along_axis(log_probs, tokens[:, 1:, None], axis=-1).sum()
+
+    wanted = log_probs(dense)
+    found = log_probs(packed)
+    kl = jnp.where(wanted > -jnp.inf, jnp.exp(wanted) * (wanted - found), 0).sum()
+    return jnp.stack([loss(found), loss(wanted), kl, (wanted.argmax(-1) == found.argmax(-1)).sum()])

@@ -1,0 +1,150 @@
+"""The rows that a model is calibrated or scored on: given, read from a text file, or written by the model."""
+
+import os
+from pathlib import Path
+from typing import TypeAlias
+
+import jax
+import numpy as np
+
+from shardax import distributed
+from shardax.calibration.devices import Devices
+from shardax.errors import ConfigError
+from shardax.io.files.file import checksum
+from shardax.layouts.trees import Tree
+from shardax.models.decoder import Decoder
+from shardax.models.generate.loop import generate
+from shardax.models.tokenizer import tokenizer_of
+
+Rows: TypeAlias = str | os.PathLike[str] | Tree
+"""The path of a text file, or an array or a pytree of arrays whose first axis counts the rows."""
+
+SELF = "self"
+"""In place of rows: text that the model writes itself."""
+
+_CHARACTERS_A_TOKEN = 8  # at most, in any ordinary text
+_BATCH_TOKENS = 1024  # for each device
+
+
+def calibration_shape(model: Decoder) -> tuple[int, int]:
+    """Returns the number and the length of the rows that are made for a model. Wider layers need more tokens."""
+    hidden = model.architecture.hidden
+    length = min(512 if hidden <= 2048 else 2048, _context_length(model))
+    tokens = min(max(16 * hidden, 1 << 14), 1 << 17)
+    return min(128, 8 * -(-tokens // (8 * length))), length
+
+
+def host_rows(rows: Rows, model: Tree, shape: tuple[int, int] | None = None) -> Tree:
+    """Returns `rows` as checked NumPy arrays. Of a text, it takes `shape`, or else the `calibration_shape`."""
+    if isinstance(rows, str | os.PathLike):
+        if not isinstance(model, Decoder):
+            raise ConfigError(
+                f"Only a model from sx.load_pretrained has a tokenizer for the text {os.fspath(rows)!r}. "
+                "Pass an array of the model's inputs."
+            )
+        return _text_rows(Path(rows), model, *(shape or calibration_shape(model)))
+    arrays = jax.tree.map(_as_array, rows, is_leaf=lambda node: isinstance(node, list))
+    shapes = [array.shape for array in jax.tree.leaves(arrays)]
+    if len({shape[:1] for shape in shapes}) != 1 or not shapes[0] or any(0 in shape for shape in shapes):
+        raise ConfigError(
+            "Expected the path of a text file, or arrays with the same number of rows along their first axis, "
+            f"but found the shapes {shapes}."
+        )
+    if isinstance(model, Decoder) and isinstance(arrays, np.ndarray):
+        _check_tokens(arrays, model.architecture.vocab)
+    if distributed.process_count() > 1:
+        distributed.agree("".join(checksum(array.tobytes()) for array in jax.tree.leaves(arrays)), "the rows")
+    return arrays
+
+
+def written_by(model: Decoder) -> np.ndarray:
+    """Returns rows that `model` samples, each from a random first token so that they differ."""
+    count, length = calibration_shape(model)
+    firsts = np.random.default_rng(0).integers(model.architecture.vocab, size=count)
+    start = _start_tokens(model) if "tokenizer.json" in getattr(model.origin, "files", ()) else []
+    prompts = np.array([[*start, first] for first in firsts], np.int32)
+    sampled = generate(
+        model, prompts, length - prompts.shape[1], temperature=1.0, key=jax.random.key(0), stop_tokens=()
+    )
+    return np.concatenate([prompts, sampled], axis=1)
+
+
+def batches_of(rows: Tree, devices: Devices) -> list[Tree]:
+    """Cuts `rows` into equal batches on the devices, which share out each batch if they can."""
+    first = jax.tree.leaves(rows)[0]
+    tokens = first.shape[1] if first.ndim in (2, 3) else _BATCH_TOKENS // 4  # an image is some hundred
+    most = max(1, _BATCH_TOKENS // tokens) * devices.count
+    sizes = [size for size in range(1, min(most, len(first)) + 1) if len(first) % size == 0]
+    size = max(sizes, key=lambda size: (np.gcd(size, devices.count), size))
+    return [
+        jax.tree.map(lambda array, start=start: devices.placed(array[start : start + size]), rows)
+        for start in range(0, len(first), size)
+    ]
+
+
+def _as_array(rows: Tree) -> np.ndarray:
+    try:
+        array = np.asarray(rows)
+    except ValueError as error:
+        raise ConfigError(
+            "The rows differ in length. Join them, and cut that into rows of one length."
+        ) from error
+    if array.dtype.kind in "OSU":
+        raise ConfigError(
+            f"Expected rows of numbers, but found {type(rows).__name__} of {array.dtype}. Tokenize text first, "
+            "or pass the path of a text file."
+        )
+    return array.astype(jax.dtypes.canonicalize_dtype(array.dtype))
+
+
+def _check_tokens(rows: np.ndarray, vocabulary: int) -> None:
+    if rows.ndim != 2 or rows.dtype.kind not in "iu":
+        raise ConfigError(f"Expected integer tokens [rows, time], but found {rows.dtype} {rows.shape}.")
+    if (outside := rows[(rows < 0) | (rows >= vocabulary)]).size:
+        raise ConfigError(
+            f"Token {outside[0]} is outside the vocabulary, 0 to {vocabulary - 1}. Use the model's tokenizer."
+        )
+
+
+def _text_rows(path: Path, model: Decoder, count: int, length: int) -> np.ndarray:
+    """Returns up to `count` rows from all over the text. A text that fills no row is one shorter row."""
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise ConfigError(
+            f"{str(path)[:200]} cannot be read as a UTF-8 text file: {str(error)[:200]}"
+        ) from error
+    if "\0" in text:
+        raise ConfigError(f"{path} holds zero bytes, as UTF-16 and binary files do. Save it as UTF-8 text.")
+    length = min(length, _context_length(model))
+    piece = _CHARACTERS_A_TOKEN * length
+    if len(text) > count * piece:
+        starts = np.linspace(0, len(text) - piece, count).astype(int)
+        text = "\n".join(text[start : start + piece] for start in starts)
+    start = _start_tokens(model)
+    tokens = np.array(_tokenizer(model).encode(text, add_special_tokens=False).ids, np.int32)
+    if len(tokens) < 2:
+        raise ConfigError(f"{path} has {len(tokens)} token(s). Give a text of some thousand words.")
+    width = min(length - len(start), len(tokens))
+    starts = np.linspace(0, len(tokens) - width, min(count, len(tokens) // width)).astype(int)
+    rows = np.array([[*start, *tokens[first : first + width]] for first in starts], np.int32)
+    _check_tokens(rows, model.architecture.vocab)
+    return rows
+
+
+def _tokenizer(model: Decoder) -> Tree:
+    source = getattr(model.origin, "checkpoint", None)
+    return tokenizer_of(getattr(model.origin, "files", {}), "The model" if source is None else source.name)
+
+
+def _start_tokens(model: Decoder) -> list[int]:
+    """Returns what the tokenizer puts before a text."""
+    tokenizer = _tokenizer(model)
+    marked = list(tokenizer.encode("a").ids)
+    bare = list(tokenizer.encode("a", add_special_tokens=False).ids)
+    return marked[: marked.index(bare[0])] if bare else []
+
+
+def _context_length(model: Decoder) -> int:
+    config = getattr(model.origin, "config", {})
+    return (config.get("text_config") or config).get("max_position_embeddings") or 1 << 20

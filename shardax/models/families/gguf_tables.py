@@ -1,0 +1,104 @@
+"""The architectures of GGUF files that are built in. The reader follows these tables, and the writer inverts them."""
+
+import dataclasses
+from collections.abc import Mapping
+
+BOUNDARY = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
+"""The modules outside the layers, by llama.cpp's name."""
+
+ROPE_DIVISORS = "rope_freqs.weight"
+
+_PROJECTIONS = ("gate", "up", "down")
+_LLAMA = {
+    "attn_norm": "input_layernorm",
+    "ffn_norm": "post_attention_layernorm",
+    "attn_output": "self_attn.o_proj",
+    **{f"attn_{name}": f"self_attn.{name}_proj" for name in "qkv"},
+    **{f"attn_{name}_norm": f"self_attn.{name}_norm" for name in "qk"},
+    **{f"ffn_{name}": f"mlp.{name}_proj" for name in _PROJECTIONS},
+}
+
+
+def _experts(block: str, router: str, names: tuple[str, str, str]) -> dict[str, str]:
+    """Returns the modules of routed experts, where `{}` stands for an expert's number."""
+    pairs = zip(_PROJECTIONS, names, strict=True)
+    stacks = {f"ffn_{ours}_exps": f"{block}.experts.{{}}.{theirs}" for ours, theirs in pairs}
+    return {"ffn_gate_inp": f"{block}.{router}", **stacks}
+
+
+_QWEN = _LLAMA | _experts("mlp", "gate", ("gate_proj", "up_proj", "down_proj"))
+_MIXTRAL = _LLAMA | _experts("block_sparse_moe", "gate", ("w1", "w3", "w2"))
+_GRANITE = _LLAMA | _experts("block_sparse_moe", "router.layer", ("gate_proj", "up_proj", "down_proj"))
+_HYBRID = {
+    **{name: module for name, module in _QWEN.items() if name != "ffn_norm"},
+    "post_attention_norm": "post_attention_layernorm",
+    **{f"ffn_{name}_shexp": f"mlp.shared_expert.{name}_proj" for name in _PROJECTIONS},
+}
+
+_LOCAL_EXPERTS = {"expert_count": "num_local_experts", "expert_used_count": "num_experts_per_tok"}
+_QWEN_EXPERTS = {
+    "expert_count": "num_experts",
+    "expert_used_count": "num_experts_per_tok",
+    "expert_feed_forward_length": "moe_intermediate_size",
+}
+_SHARED_EXPERT = _QWEN_EXPERTS | {"expert_shared_feed_forward_length": "shared_expert_intermediate_size"}
+_MULTIPLIERS = {
+    "attention.scale": "attention_multiplier",
+    "embedding_scale": "embedding_multiplier",
+    "residual_scale": "residual_multiplier",
+    "logit_scale": "logits_scaling",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class GgufFamily:
+    """How llama.cpp stores one `model_type`.
+
+    Attributes:
+        architecture: The file's name for it.
+        model_type: That of the config.
+        modules: The name in transformers of each module of a layer.
+        counts: The config's name for each whole number that the file has beyond those of every decoder.
+        numbers: The same for floats.
+        implied: What the config has, and the file leaves unsaid.
+        like_llama: Whether the two features that turn together lie side by side, and frequencies may have divisors.
+        hybrid: Whether it has DeltaNet layers, and norms whose stored gain includes the offset of 1.
+    """
+
+    architecture: str
+    model_type: str
+    modules: Mapping[str, str]
+    _: dataclasses.KW_ONLY
+    counts: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    numbers: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    implied: Mapping[str, object] = dataclasses.field(default_factory=dict)
+    like_llama: bool = False
+    hybrid: bool = False
+
+    @property
+    def has_experts(self) -> bool:
+        return "expert_count" in self.counts
+
+
+_NORMALIZED = {"norm_topk_prob": True}
+
+FAMILIES = (
+    GgufFamily("llama", "llama", _LLAMA, like_llama=True),
+    GgufFamily("llama", "mixtral", _MIXTRAL, counts=_LOCAL_EXPERTS, like_llama=True),
+    GgufFamily("granite", "granite", _LLAMA, numbers=_MULTIPLIERS, like_llama=True),
+    GgufFamily(
+        "granitemoe", "granitemoe", _GRANITE, counts=_LOCAL_EXPERTS, numbers=_MULTIPLIERS, like_llama=True
+    ),
+    GgufFamily("qwen2", "qwen2", _LLAMA),
+    GgufFamily("qwen3", "qwen3", _LLAMA),
+    GgufFamily("qwen3moe", "qwen3_moe", _QWEN, counts=_QWEN_EXPERTS, implied=_NORMALIZED),
+    GgufFamily("qwen35", "qwen3_5_text", _HYBRID, hybrid=True),
+    GgufFamily(
+        "qwen35moe", "qwen3_5_moe_text", _HYBRID, counts=_SHARED_EXPERT, implied=_NORMALIZED, hybrid=True
+    ),
+    GgufFamily(
+        "qwen3next", "qwen3_5_moe_text", _HYBRID, counts=_SHARED_EXPERT, implied=_NORMALIZED, hybrid=True
+    ),
+)
+
+ARCHITECTURES = tuple(dict.fromkeys(family.architecture for family in FAMILIES))

@@ -1,0 +1,130 @@
+"""A decoder's settings and tokenizer as GGUF metadata: the inverse of what the reader makes a config of."""
+
+import json
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import gguf
+import numpy as np
+
+from shardax.errors import ExportError
+from shardax.io.formats.gguf.gguf_file import metadata_of
+from shardax.io.formats.gguf.vocabulary import tokenizer_files
+from shardax.io.formats.gguf.vocabulary_writer import add_tokenizer
+from shardax.models.architecture import Architecture
+from shardax.models.families.gguf_hybrids import delta_net_settings
+from shardax.models.families.gguf_tables import GgufFamily
+from shardax.models.layers.attention import Attention
+from shardax.models.layers.feed_forward import Dense
+from shardax.models.layers.rotary import TRAINED_LENGTH, Rotary, rope_settings
+from shardax.models.origin import Origin
+from shardax.models.settings import Settings
+from shardax.models.tokenizer import tokenizer_of
+
+_UNSAID_CONTEXT = 2048
+# Both forms of the tokenizer must cut this alike.
+_SAMPLE = "It's 12,345.6 km -- they've SAID so!\n\n\tdef f(x):  return naïve[0]  # 世界 😀\n"
+
+
+def settings_of(
+    family: GgufFamily, architecture: Architecture, config: Mapping[str, Any]
+) -> tuple[gguf.GGUFWriter, np.ndarray | None]:
+    """Returns a writer with the settings of a text model, and the divisors of its rotary frequencies if it has any."""
+    mixers = [layer.mixer for layer in architecture.layers]
+    attention = next((mixer for mixer in mixers if isinstance(mixer, Attention) and mixer.rotary), None)
+    if attention is None or attention.rotary is None:
+        raise ExportError("it has no attention with rotary positions")
+    feed_forwards = sorted(
+        (layer.feed_forward for layer in architecture.layers), key=lambda own: type(own) is not Dense
+    )
+    values: dict[str, Any] = {
+        "vocab_size": architecture.vocab,
+        "block_count": len(architecture.layers),
+        "context_length": config.get("max_position_embeddings") or _UNSAID_CONTEXT,
+        "embedding_length": architecture.hidden,
+        "feed_forward_length": getattr(feed_forwards[0], "width", 0),
+        "attention.head_count": attention.heads,
+        "attention.head_count_kv": attention.kv_heads,
+        "attention.key_length": attention.head_dim,
+        "attention.value_length": attention.head_dim,
+        "attention.layer_norm_rms_epsilon": float(architecture.norm_epsilon),
+        "rope.dimension_count": 2 * len(attention.rotary.frequencies),
+    }
+    rope, divisors = _rope(rope_settings(Settings(config)), attention.rotary)
+    if divisors is not None and not family.like_llama:
+        raise ExportError("its rotary frequencies are scaled as only those of a llama can be")
+    values |= rope
+    # A config may leave these to its family's defaults, or spell them otherwise.
+    routed = feed_forwards[-1]
+    of_experts = {
+        "expert_count": getattr(routed, "experts", None),
+        "expert_used_count": getattr(routed, "active", None),
+        "expert_feed_forward_length": getattr(routed, "width", None),
+        "expert_shared_feed_forward_length": getattr(routed, "shared_width", None),
+    }
+    for name, key in {**family.counts, **family.numbers}.items():
+        if (value := of_experts.get(name) or config.get(key)) is None:
+            raise ExportError(f"its config has no {key}")
+        values[name] = float(value) if name in family.numbers else int(value)
+    if family.hybrid:
+        values |= delta_net_settings(mixers, len(attention.rotary.frequencies))
+
+    writer = gguf.GGUFWriter(None, family.architecture)
+    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+    adders = {
+        bool: writer.add_bool,
+        int: writer.add_uint32,
+        float: writer.add_float32,
+        str: writer.add_string,
+    }
+    for name, value in values.items():
+        adders.get(type(value), writer.add_array)(f"{family.architecture}.{name}", value)  # type: ignore[operator]
+    return writer, divisors
+
+
+def add_vocabulary(writer: gguf.GGUFWriter, origin: Origin, size: int) -> None:
+    """Adds the model's tokenizer. Raises unless the file's form of it gives the same tokens for a sample."""
+    if "tokenizer.json" not in origin.files:
+        if any(name.startswith(("tokenizer", "vocab")) for name in origin.files):
+            raise ExportError(
+                "GGUF holds the tokenizer, which is read from tokenizer.json. Put that beside the model."
+            )
+        writer.add_tokenizer_model("none")
+        return
+    original = tokenizer_of(origin.files, "The model")
+    text_config = {**origin.config, **(origin.config.get("text_config") or {})}
+    if origin.end_tokens:
+        text_config["eos_token_id"] = origin.end_tokens[0]
+    add_tokenizer(writer, origin.files, json.dumps(text_config).encode(), size)
+    bare = list(original.encode(_SAMPLE, add_special_tokens=False).ids)
+    marked = list(original.encode(_SAMPLE).ids)
+    writer.add_add_bos_token(marked[: len(bare)] != bare)
+    writer.add_add_eos_token(marked[-len(bare) :] != bare)
+    rebuilt = tokenizer_of(tokenizer_files(metadata_of(writer)) or {}, "The GGUF file")
+    if list(rebuilt.encode(_SAMPLE).ids) != marked:
+        raise ExportError(
+            "The model's tokenizer has steps that GGUF cannot hold, so the file would cut text into other tokens. "
+            "Save the model as safetensors."
+        )
+
+
+def _rope(rope: Settings, rotary: Rotary) -> tuple[dict[str, Any], np.ndarray | None]:
+    pairs = len(rotary.frequencies)
+    kind = rope.values.get("rope_type", "default")
+    # Unscaled frequencies show the theta that a family assumes.
+    assumed = rotary.frequencies[-1] ** (-pairs / max(pairs - 1, 1)) if kind == "default" else 10000
+    theta = rope.number("rope_theta", None) or assumed
+    values: dict[str, Any] = {"rope.freq_base": float(theta)}
+    if kind not in ("linear", "yarn"):
+        divisors = theta ** (-np.arange(pairs) / pairs) / rotary.frequencies
+        return values, None if np.allclose(divisors, 1) else divisors.astype(np.float32)
+    trained = rope.count(TRAINED_LENGTH)
+    factor = float(rope.number("factor", None) or rope.count("max_position_embeddings") / trained)
+    values |= {"rope.scaling.type": kind, "rope.scaling.factor": factor}
+    if kind == "yarn":
+        values["rope.scaling.original_context_length"] = trained
+        values["rope.scaling.attn_factor"] = rotary.amplitude / (1 + 0.1 * math.log(factor))
+        values["rope.scaling.yarn_beta_fast"] = float(rope.number("beta_fast", 32))
+        values["rope.scaling.yarn_beta_slow"] = float(rope.number("beta_slow", 1))
+    return values, None

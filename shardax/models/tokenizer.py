@@ -1,0 +1,26 @@
+"""The tokenizer among a checkpoint's side files."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from shardax.errors import CheckpointError
+from shardax.io.files.json_text import parse_json
+
+
+def tokenizer_of(files: Mapping[str, bytes], name: str) -> Any:
+    """Returns the tokenizer in the `files` of the checkpoint `name`, which encodes and decodes."""
+    import tokenizers
+
+    if "tokenizer.json" not in files:
+        raise CheckpointError(f"{name} has no tokenizer.json, which turns text into tokens.")
+    described = parse_json(files["tokenizer.json"], f"tokenizer.json of {name}")
+    # Trainers leave their truncation and padding in the file. transformers switches them off too.
+    described = {**described, "truncation": None, "padding": None}
+    try:
+        tokenizer = tokenizers.Tokenizer.from_str(json.dumps(described))
+        return (
+            tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+        )  # before 1.0 it encodes itself
+    except Exception as error:  # older versions raise no narrower type
+        raise CheckpointError(f"tokenizer.json of {name} cannot be read as a tokenizer: {error}") from error
