@@ -63,12 +63,13 @@ lint: $(VENV)/.installed
 	$(BIN)/lint-imports
 
 # `make bench ONLY=matmul` runs one of them.
-ONLY ?= matmul decoding loading packed_loading containers planning decoder_planning fsdp scanned_layers orbax_checkpoints checksums object_store
+ONLY ?= matmul decoding loading packed_loading quantizing containers planning decoder_planning fsdp scanned_layers orbax_checkpoints checksums object_store
 bench: $(VENV)/.installed .venv-peers $(MINIO) $(if $(filter decoding,$(ONLY)),.venv-peers/.llama-cpp)
 	@for name in $(ONLY); do echo "== $$name"; $(PEERS) $(S3) $(BIN)/python benchmarks/$$name.py || exit 1; done
 
 bench-full-size: cuda-venv
 	$(CUDA_PYTHON) benchmarks/full_size.py
+	$(CUDA_PYTHON) benchmarks/calibration_memory.py
 
 notebooks: cuda-venv
 	$(CUDA_PYTHON) tools/run_notebooks.py notebooks/*.ipynb

@@ -117,8 +117,10 @@ def main(settings_file: Path, scratch: Path) -> None:
     tidy_host_memory(resumed)
     print(f"   Next loss: {float(train_step(resumed['model'], resumed['optimizer'], rows)):.3f}")
 
-    format = sx.Affine(bits=generate["bits"], group_size=generate["group_size"])
-    packed = sx.quantize(sx.shard(resumed["model"], jax.P(), mesh=mesh_of(1)), format)
+    format = sx.IQ4()
+    packed = sx.shard(resumed["model"], jax.P(), mesh=mesh_of(1))
+    del resumed
+    packed = sx.quantize(packed, format, calibration=settings_file.parent / generate["calibration"])
     prompt = [tokenizer.encode(generate["prompt"]).ids]
     sx.generate(packed, prompt, generate["new_tokens"], stop_tokens=())  # compiles
     start = time.perf_counter()
@@ -126,7 +128,7 @@ def main(settings_file: Path, scratch: Path) -> None:
     speed = len(new_tokens) / (time.perf_counter() - start)
     kernel = packed.layers[0].mlp.up_proj.kernel.get_value()
     backend = sx.kernels.explain(jax.ShapeDtypeStruct((1, kernel.shape[0]), kernel.dtype), kernel)
-    print(f"5. Quantized to {format}: {speed:.0f} tokens per second through {backend}")
+    print(f"5. Calibrated and quantized to {format}: {speed:.0f} tokens per second through {backend}")
     print(f"   {generate['prompt'] + tokenizer.decode(new_tokens.tolist())!r}")
 
 

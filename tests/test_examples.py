@@ -11,7 +11,9 @@ import numpy as np
 import pytest
 
 import shardax as sx
+from tests.calibration.small import LLAMA
 from tests.meshes import mesh_of
+from tests.models.test_gguf_export import TEXT, byte_level, with_tokenizer
 
 ROOT = Path(__file__).parent.parent
 
@@ -48,3 +50,29 @@ def test_gpt2_in_stock_layers_gives_the_logits_of_transformers():
     expected = {318: -44.1353, 338: -46.7877, 373: -49.1176, 2125: -49.2787, 11: -49.6927}
     assert np.argsort(-logits)[:5].tolist() == list(expected)
     np.testing.assert_allclose(logits[np.array(list(expected))], list(expected.values()), atol=2e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.extended
+def test_distilling_lowers_the_divergence_and_writes_one_file(tmp_path):
+    with_tokenizer(LLAMA | {"num_hidden_layers": 1}, byte_level(), tmp_path / "dense")
+    (tmp_path / "text").write_text(" ".join(np.random.default_rng(0).choice(TEXT.split(), 500)))
+    options = [
+        "--model",
+        "dense",
+        "--length",
+        "16",
+        "--batch",
+        "6",
+        "--calibration-rows",
+        "6",
+        "--steps",
+        "60",
+    ]
+    command = [sys.executable, ROOT / "examples/distill.py", "text", "model.gguf", *options]
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "3"}
+    run = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, check=False)
+    assert run.returncode == 0, run.stderr
+    before, after = map(float, re.findall(r"KL ([\d.]+)", run.stdout))
+    assert after < 0.7 * before
+    assert sx.open(tmp_path / "model.gguf")["token_embd.weight"].format == sx.IQ4()

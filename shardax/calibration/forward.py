@@ -50,7 +50,9 @@ class Forward:
         products: The steps that multiply by whole matrices of those.
     """
 
-    def __init__(self, model: Tree, run: Run, batch: Tree, readings: Mapping[int, Matrix]) -> None:
+    def __init__(
+        self, model: Tree, run: Run, batch: Tree, readings: Mapping[int, Matrix], devices: int = 1
+    ) -> None:
         self.leaves, rebuild = flatten(model)
         shapes = [_shapes_of(leaf.value) for leaf in self.leaves]
 
@@ -59,7 +61,7 @@ class Forward:
                 leaf.value if array is None else array
                 for leaf, array in zip(self.leaves, arrays, strict=True)
             ]
-            return run(_with_plain_experts(for_inference(rebuild(values))), batch)
+            return run(_with_plain_steps(for_inference(rebuild(values)), devices), batch)
 
         with _tracing_mesh(model):
             program, self.result_shapes = Program.trace(apply, shapes, jax.tree.map(_shapes_of, batch))
@@ -138,11 +140,13 @@ def for_inference(model: Tree) -> Tree:
     return model
 
 
-def _with_plain_experts(model: Tree) -> Tree:
+def _with_plain_steps(model: Tree, devices: int) -> Tree:
     """Gives the experts of a fresh copy of a model a product that is one step, and returns it."""
     for _, node in nnx.iter_graph(model):
         if isinstance(node, Experts):
             node.multiply = jax.lax.ragged_dot
+        if isinstance(node, Decoder) and devices > 1:  # the compiler cannot share out a kernel for one device
+            node.attention = "blockwise"
     return model
 
 

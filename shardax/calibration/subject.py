@@ -44,7 +44,7 @@ class Subject:
         mesh = mesh_of(model)
         self.devices = devices or Devices(None if mesh is None else auto_form(mesh))
         batches = batches_of(rows, self.devices)
-        self.forward = Forward(model, run or call, batches[0], readings)
+        self.forward = Forward(model, run or call, batches[0], readings, self.devices.count)
         self.batches = list(map(jax.tree.leaves, batches))
         self.gives_logits = any(jnp.issubdtype(array.dtype, jnp.integer) for array in self.batches[0])
         self.read = read or (lambda index: self.forward.leaves[index].value)
