@@ -10,7 +10,14 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
-LONG = {"models", "fine-tuning", "lora", "memory", "training"}  # ten seconds or more of compiling
+LONG = {
+    "calibration",
+    "models",
+    "fine-tuning",
+    "lora",
+    "memory",
+    "training",
+}  # ten seconds or more of compiling
 BLOCK = re.compile(r"^```python( hub)?\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 

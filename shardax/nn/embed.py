@@ -37,7 +37,7 @@ class Embed(nnx.Embed):
     def attend(self, query: jax.Array, out_sharding: Any = None) -> jax.Array:
         """Maps `query` `[..., features]` to its product with every row, `[..., vocab]`."""
         table = self.embedding.get_value()
-        dtype = self.dtype or jnp.result_type(query.dtype, table.dtype)
+        dtype = self.dtype or jnp.result_type(query, table.dtype)
         if not isinstance(table, PackedArray):
             table = table.astype(dtype)
         if is_intercepted(self) and not isinstance(table, PackedArray):

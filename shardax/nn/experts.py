@@ -53,7 +53,7 @@ class Experts(nnx.Module):
     def __call__(self, inputs: jax.Array, group_sizes: jax.Array) -> jax.Array:
         """Maps `inputs` `[rows, in]`, sorted by expert, to `[rows, out]`; `group_sizes` is `[experts]`."""
         kernel = self.kernel.get_value()
-        dtype = jnp.result_type(inputs.dtype, kernel.dtype)
+        dtype = jnp.result_type(inputs, kernel.dtype)
         if not isinstance(kernel, PackedArray):
             kernel = kernel.astype(dtype)
             if is_intercepted(self):

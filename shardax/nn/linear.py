@@ -49,4 +49,4 @@ class Linear(nnx.Linear):
 
     def _promoted(self, inputs: jax.Array) -> Any:
         held = (variable.get_value().dtype for variable in (self.kernel, self.bias) if variable is not None)
-        return self.dtype or jnp.result_type(inputs.dtype, *held)
+        return self.dtype or jnp.result_type(inputs, *held)

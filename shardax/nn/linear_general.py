@@ -22,7 +22,7 @@ class LinearGeneral(nnx.LinearGeneral):
         rows = as_rows(inputs, self.axis)
         if isinstance(kernel, PackedArray):
             bias = [] if self.bias is None else [self.bias.get_value()]
-            dtype = self.dtype or jnp.result_type(inputs.dtype, kernel.dtype, *bias)
+            dtype = self.dtype or jnp.result_type(inputs, kernel.dtype, *bias)
             product = matmul(rows.astype(self.preferred_element_type or dtype), kernel.plain())
             outputs = with_bias(product, self.out_features, *(b.astype(dtype) for b in bias))
         else:

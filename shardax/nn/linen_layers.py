@@ -71,7 +71,7 @@ def _dense(layer: Any, kernel: Any, adapter: Adapted | None, inputs: jax.Array) 
     ):
         return None
     bias = [meta.unbox(layer.get_variable("params", "bias"))] if layer.use_bias else []
-    dtype = layer.dtype or jnp.result_type(inputs.dtype, kernel.dtype, *bias)
+    dtype = layer.dtype or jnp.result_type(inputs, kernel.dtype, *bias)
     if isinstance(kernel, PackedArray):
         product = matmul(rows.astype(dtype), kernel)
     else:
@@ -95,7 +95,7 @@ def _look_up(layer: Any, table: Any, adapter: Adapted | None, ids: jax.Array) ->
 
 
 def _attend(layer: Any, table: Any, adapter: Adapted | None, query: jax.Array) -> jax.Array:
-    dtype = layer.dtype or jnp.result_type(query.dtype, table.dtype)
+    dtype = layer.dtype or jnp.result_type(query, table.dtype)
     scores = matmul_transposed(
         query.astype(dtype), table if isinstance(table, PackedArray) else table.astype(dtype)
     )
