@@ -28,7 +28,8 @@ test-all: test test-slow
 
 # The quick tests of the code that leans on JAX's and Flax's newer parts, on the oldest versions of both.
 BY_VERSION = tests/layouts tests/training tests/nn tests/state tests/models/test_decoder.py tests/models/test_training.py \
-	tests/kernels/test_sharded.py tests/kernels/test_dispatch.py tests/kernels/test_attention_kernels.py tests/test_package.py
+	tests/kernels/test_sharded.py tests/kernels/test_dispatch.py tests/kernels/test_attention_kernels.py \
+	tests/kernels/test_accelerator_steps.py tests/test_package.py
 test-oldest:
 	$(MAKE) test $(OLDEST) TESTS="$(BY_VERSION)"
 

@@ -114,7 +114,8 @@ def _notes(job: Job, architecture: Architecture, report: Fit) -> Iterator[str]:
     if any(hasattr(layer.mixer, "explain") for layer in architecture.layers):
         yield (
             "Attention was compiled in its blockwise form, as cuDNN needs a GPU that is present. "
-            "A real run takes cuDNN's flash attention for the heads that it supports."
+            "A real run takes cuDNN's flash attention for the heads that it supports, which can move the "
+            "total by a few percent."
         )
     has_experts = any(isinstance(layer.feed_forward, Routed) for layer in architecture.layers)
     if has_experts and "all-to-all" in report.bytes_sent:

@@ -1,6 +1,7 @@
 """Each form of attention against all scores at once. cuDNN's calls are emulated, and splash attention interpreted."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -101,7 +102,8 @@ def test_blocks_equal_all_scores_at_once(time, window, packed):
 
 
 @pytest.mark.parametrize(
-    ("window", "packed"), [(None, True), *slowly((None, False), (11, False), (11, True))]
+    ("window", "packed"),
+    [*slowly((11, True)), *slowly((None, False), (11, False), (None, True), marks=[slow, extended])],
 )
 def test_blocks_take_a_run_of_queries_at_any_offset(window, packed):
     for offset in (0, 3, 16, 27):
@@ -113,10 +115,9 @@ def test_blocks_take_a_run_of_queries_at_any_offset(window, packed):
 @pytest.mark.parametrize(
     ("keys", "time", "window", "packed"),
     [
+        *slowly((700, 450, 300, True), (300, 300, 70, False), (500, 130, None, False)),
         *slowly(
-            (700, 450, 300, True), (600, 600, None, True), (300, 300, 70, False), (500, 130, None, False)
-        ),
-        *slowly(
+            (600, 600, None, True),
             (900, 900, 256, True),
             (2100, 2100, None, True),
             (700, 200, None, True),
@@ -216,6 +217,14 @@ def test_a_kernel_for_another_platform_gives_way_to_blocks():
 
 
 @slow
+def test_long_rows_go_back_through_cudnn_a_few_heads_at_a_time():
+    in_turns = by_flash(functools.partial(Cudnn, workspace_bytes=1 << 16))
+    assert_plain(in_turns, None, operands(128, False), sinks=True)
+    program = str(with_gradients(in_turns, None, 0).trace(*operands(128, False), None, 0).jaxpr)
+    assert re.search(r"f32\[2,128,2,8\].*= dot_product_attention_bwd", program)
+
+
+@slow
 def test_vmap_folds_into_cudnns_batch():
     query, key, value, segments = operands(200, True, rows=3)
 
@@ -234,7 +243,7 @@ def test_vmap_folds_into_cudnns_batch():
 def test_a_row_split_over_devices_equals_the_whole(monkeypatch, kernel, explicit):
     """Each device has a run of the queries and all keys, in a `shard_map` that leaves the heads to the compiler."""
     monkeypatch.setattr(backends, "choose_attention", lambda *_: backends.Choice("xla", kernel))
-    monkeypatch.setattr(backends, "Cudnn", functools.partial(Cudnn, platform="cpu"))
+    monkeypatch.setattr(backends, "Cudnn", functools.partial(Cudnn, platform="cpu", workspace_bytes=1))
     monkeypatch.setattr(backends, "Splash", functools.partial(Splash, platform="cpu"))
 
     def split(query, key, value, segments, *, offset, sinks, **options):

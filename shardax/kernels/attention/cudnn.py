@@ -25,12 +25,13 @@ _NO_WEIGHT = 1e30  # a log-sum-exp under which every key's weight is zero
 
 @dataclasses.dataclass(frozen=True)
 class Cudnn:
-    """A `FlashKernel`. `chunk` is the most queries under one mask."""
+    """A `FlashKernel`. `chunk` is the most queries under one mask, and `workspace_bytes` what a call should take."""
 
     scale: float
     window: int | None
     chunk: int = 1024
     platform: str = "cuda"
+    workspace_bytes: int = 1 << 30
 
     def forward(self, operands: Operands) -> tuple[jax.Array, jax.Array]:
         """Returns the output and the log-sum-exp."""
@@ -55,12 +56,36 @@ class Cudnn:
             log_sum = total
             if count % _PIECES_AT_ONCE == 0:
                 output, log_sum, query = lax.optimization_barrier((output, log_sum, query))
-        return output.astype(query.dtype), log_sum
+        # Or XLA might put the merging off, and hold every piece's results until then.
+        return lax.optimization_barrier((output.astype(query.dtype), log_sum))
 
     def backward(
         self, operands: Operands, output: jax.Array, log_sum: jax.Array, gradient: jax.Array
     ) -> Gradients:
-        """Returns the gradients of the query, the key and the value."""
+        """Returns the gradients of the query, the key and the value, for a few heads at a time if they are long."""
+        # Or XLA would keep the forward pass's runs and masks for this one.
+        operands, output, log_sum, gradient = lax.optimization_barrier((operands, output, log_sum, gradient))
+        turns = _turns(operands, self.workspace_bytes)
+        if turns == 1:
+            return self._backward(operands, output, log_sum, gradient)
+
+        def of_turn(turn: jax.Array, gradients: Gradients) -> Gradients:
+            def heads(array: jax.Array) -> jax.Array:
+                count = array.shape[2] // turns
+                return lax.dynamic_slice_in_dim(array, turn * count, count, axis=2)
+
+            def placed(whole: jax.Array, part: jax.Array) -> jax.Array:
+                return lax.dynamic_update_slice_in_dim(whole, part, turn * part.shape[2], axis=2)
+
+            own = Operands(heads(operands.query), heads(operands.key), heads(operands.value), operands.first)
+            parts = self._backward(own, heads(output), heads(log_sum), heads(gradient))
+            return jax.tree.map(placed, gradients, parts)
+
+        return lax.fori_loop(0, turns, of_turn, jax.tree.map(jnp.zeros_like, operands[:3]))
+
+    def _backward(
+        self, operands: Operands, output: jax.Array, log_sum: jax.Array, gradient: jax.Array
+    ) -> Gradients:
         query, key, value, _ = operands
 
         def shares(piece: Piece, gradient: jax.Array) -> list[jax.Array]:
@@ -91,6 +116,18 @@ class Cudnn:
     def _pieces(self, operands: Operands) -> Iterator[Piece]:
         batch, time = operands.query.shape[:2]
         return Rows(batch, time, operands.earlier, operands.first, self.window).pieces(self.chunk)
+
+
+def _turns(operands: Operands, most_bytes: int) -> int:
+    """Returns into how many equal parts to cut the heads, so that cuDNN's backward workspace is within `most_bytes`.
+
+    That holds the queries' gradient in float32, and the keys' and the values' for each head of the queries.
+    """
+    query, key, value, _ = operands
+    kv_heads = key.shape[2]
+    needed = 4 * query.size + (key.size + value.size) * key.dtype.itemsize * (query.shape[2] // kv_heads)
+    enough = (turns for turns in range(1, kv_heads) if kv_heads % turns == 0 and needed <= turns * most_bytes)
+    return next(enough, kv_heads)
 
 
 def _counted(piece: Piece, rows: jax.Array, fill: float) -> jax.Array:

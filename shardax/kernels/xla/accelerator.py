@@ -54,7 +54,9 @@ def panel_product(x: jax.Array, weight: LocalWeight, *, transposed: bool, dtype:
         unit = _float16_unit(panel)
         return (multiply(x, dense / unit, jnp.float32) * unit).astype(dtype)
 
-    return side_by_side(product, x, weight, PANEL_VALUES, transposed=transposed, dtype=dtype)
+    # Beside larger activations a larger panel costs little memory, and spares the loop's copies of the result.
+    most = max(PANEL_VALUES, x.size)
+    return side_by_side(product, x, weight, most, transposed=transposed, dtype=dtype)
 
 
 def _float16_unit(weight: LocalWeight) -> jax.Array:
