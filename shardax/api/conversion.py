@@ -1,14 +1,12 @@
 """Writing a checkpoint as another kind, for the command line."""
 
 import dataclasses
-import os
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from shardax.api import sources
-from shardax.errors import CheckpointError, ShardaxError, ShardaxWarning
-from shardax.io.files.locations import destination
+from shardax.errors import ShardaxError, ShardaxWarning
 from shardax.io.formats.gguf import GgufCheckpoint
 from shardax.io.transfer.progress import Progress
 from shardax.io.views.checkpoint import Checkpoint
@@ -34,8 +32,6 @@ def convert(
     **ranks: Any,
 ) -> int:
     """Writes `source` as "safetensors", "orbax" or "records", and returns the number of entries."""
-    if ranks.get("rank") is not None and ranks["world"] > 1:
-        _check_apart(source, folder)
     source = without(in_common_names(source), ignore)
     if model_only:
         source = _model_of(source)
@@ -62,20 +58,6 @@ def convert(
     else:
         to_records(source, views, folder, **ranks, overwrite=overwrite, progress=progress)
     return len(source)
-
-
-def _check_apart(source: Checkpoint, folder: str) -> None:
-    """A single new file in a set of records leaves neither the old set nor the new one whole."""
-    if getattr(source, "save_id", None) is None:
-        return
-    files = {tensor.file for view in source.values() for tensor in view.tensors}
-    homes = {os.path.dirname(file) for file in files if file is not None}
-    target = destination(folder).name
-    if any(target == (home if "://" in home else os.path.realpath(home)) for home in homes):
-        raise CheckpointError(
-            f"{folder} holds the records that are read, and the other ranks need them all. "
-            "Write to another folder, or leave out --rank to replace the whole set."
-        )
 
 
 def _warn_of_dense_experts(source: Checkpoint) -> None:

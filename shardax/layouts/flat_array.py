@@ -14,6 +14,7 @@ from jax.sharding import NamedSharding
 
 from shardax.errors import LayoutError, TrainingError
 from shardax.geometry.box import Shape
+from shardax.layouts.buffer_names import buffer_name
 from shardax.layouts.host_memory import is_on_host
 from shardax.layouts.kinds import Flat
 from shardax.layouts.placement import Placement, splits_of
@@ -119,7 +120,7 @@ class FlatArray(Shown):
         return treescope.repr_lib.render_object_constructor(type(self), fields, path, subtree_renderer)
 
     def tree_flatten_with_keys(self) -> tuple[Any, Placement]:
-        return ((jax.tree_util.GetAttrKey("buffer"), self.buffer),), self._placement
+        return ((jax.tree_util.GetAttrKey(buffer_name(self._placement)), self.buffer),), self._placement
 
     @classmethod
     def tree_unflatten(cls, placement: Placement, children: Any) -> "FlatArray":

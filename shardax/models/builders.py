@@ -13,6 +13,7 @@ from flax import nnx
 from shardax.dtypes import float_dtype
 from shardax.errors import ConfigError, ShardaxWarning
 from shardax.io.formats.gguf import GgufCheckpoint
+from shardax.io.schemes.registry import with_settings
 from shardax.io.transfer.loader import part_views
 from shardax.io.transfer.read_path import read_box
 from shardax.io.views.checkpoint import Checkpoint
@@ -38,7 +39,6 @@ from shardax.planning.rule_table import RuleTable, evaluate
 from shardax.planning.unmatched import Advice, warn_of_unmatched_ignore
 
 _COMPARED_AT_ONCE = 1 << 23  # values
-_QUANTIZATION_BLOCKS = ("quantization", "quantization_config")
 _WRONG_CONFIG = "Check that the config is that of these weights."
 _ADVICE = Advice(
     missing=f"{_WRONG_CONFIG} To take it from another checkpoint, pass sx.open(source, over=other).",
@@ -187,8 +187,7 @@ def _from_config(config: Mapping[str, Any], dtype: Any) -> tuple[Architecture, A
         raise ConfigError(f"Expected the object in a config.json, as a dict, but got {config!r}.")
     family, architecture = read_config(config)
     dtype = (_named_dtype(config) or jnp.float32) if dtype is None else dtype
-    dense = {name: value for name, value in config.items() if name not in _QUANTIZATION_BLOCKS}
-    return architecture, float_dtype(dtype), Origin.of(family, family.form, dense, None)
+    return architecture, float_dtype(dtype), Origin.of(family, family.form, with_settings(config, None), None)
 
 
 def _named_dtype(config: Mapping[str, Any]) -> Any:

@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 
 from shardax.errors import ConfigError
 from shardax.io.views.checkpoint import Checkpoint
-from shardax.layouts.globs import Globs
 from shardax.models.architecture import Architecture
 from shardax.models.families.catalog import read_config
 from shardax.models.families.classifiers import SCORE_KEY, with_labels
@@ -14,6 +13,7 @@ from shardax.models.families.family import Family
 from shardax.models.families.form import Form, discover_form
 from shardax.models.layers.routed import Routed
 from shardax.models.published_entries import under_usual_names
+from shardax.planning.key_globs import matched_by
 from shardax.quant.formats import Format
 
 
@@ -70,10 +70,8 @@ def described(checkpoint: Checkpoint, ignore: Sequence[str]) -> Description:
             "pass it as sx.open(source, config=...), or load the weights into your own model with sx.plan."
         )
     family, architecture = read_config(checkpoint.config)
-    ignoring = Globs(dict.fromkeys(ignore, True))
-    kept = (
-        {key: view for key, view in checkpoint.items() if not ignoring.get((key,))} if ignore else checkpoint
-    )
+    ignored = set(matched_by(checkpoint, ignore))
+    kept = {key: view for key, view in checkpoint.items() if key not in ignored}
     if SCORE_KEY in kept:
         architecture = with_labels(architecture, checkpoint.config)
     form = discover_form(kept, architecture.tied)

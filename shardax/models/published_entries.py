@@ -14,9 +14,9 @@ from shardax.io.transfer.view_tensor import as_tensor
 from shardax.io.views.checkpoint import Checkpoint
 from shardax.io.views.packed_view import Constant, PackedView
 from shardax.io.views.view import View
-from shardax.layouts.globs import Globs
 from shardax.models.families.form import PREFIXES
 from shardax.models.families.gguf_models import as_transformers
+from shardax.planning.key_globs import matched_by
 from shardax.planning.trainer_keys import WRAPPERS
 
 _EMBEDDING = "embed_tokens.weight"
@@ -28,8 +28,8 @@ def under_usual_names(checkpoint: Checkpoint, ignore: Sequence[str] = ()) -> Che
         raise ConfigError(f"Expected an open checkpoint, but got {checkpoint!r}. Pass sx.open(source).")
     if isinstance(checkpoint, GgufCheckpoint):
         return as_transformers(checkpoint)
-    ignoring = Globs(dict.fromkeys(ignore, True))
-    keys = [key for key in checkpoint if not ignoring.get((key,))] if ignore else list(checkpoint)
+    ignored = set(matched_by(checkpoint, ignore))
+    keys = [key for key in checkpoint if key not in ignored]
     names = {key: WRAPPERS.sub("", key) if "._" in f".{key}" else key for key in keys}
     outer = _outer_prefix(checkpoint, names.values())
     views: dict[str, View] = {}
@@ -69,10 +69,11 @@ def with_riders(checkpoint: Checkpoint, biases: Collection[str], ignore: Sequenc
 
     They are the scales of a quantized cache, and the zeros that AutoGPTQ gives a layer whose bias is not in `biases`.
     """
-    views, ignoring = dict(checkpoint), Globs(dict.fromkeys(ignore, True))
+    views = dict(checkpoint)
+    ignored = set(matched_by(checkpoint, ignore))
     for key in checkpoint:
         is_bias = key.endswith(".bias") and key not in biases
-        if not (is_bias or is_for_the_cache(key)) or ignoring.get((key,)):
+        if not (is_bias or is_for_the_cache(key)) or key in ignored:
             continue
         if (name := _weight_beside(key, views, is_bias)) is None:
             continue

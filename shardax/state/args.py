@@ -1,17 +1,23 @@
-"""Saving and restoring in any layout through a stock `ocp.CheckpointManager`.
+"""Saving and restoring in any layout through Orbax's own calls: a `CheckpointManager`, or its v1 API.
 
-    manager.save(step, args=sx.args.Save(tree))
-    tree = manager.restore(step, args=sx.args.Restore(like, mesh=mesh, layouts=layouts))
+manager.save(step, args=sx.args.Save(tree))
+tree = manager.restore(step, args=sx.args.Restore(like, mesh=mesh, layouts=layouts))
 
-Use these in place of `StandardSave` and `PyTreeSave`, which store a flat buffer with its padding.
+v1.save(path, sx.args.Save(tree))
+tree = v1.load(path, sx.args.Restore(like, mesh=mesh, layouts=layouts))
 """
 
+import asyncio
+import contextlib
 import dataclasses
 import functools
-from typing import Any
+from collections.abc import Awaitable
+from typing import Any, NoReturn
 
+import jax
 import orbax.checkpoint as ocp
 from etils import epath
+from orbax.checkpoint.experimental import v1
 
 from shardax import distributed
 from shardax.errors import CheckpointError
@@ -23,7 +29,9 @@ from shardax.layouts.targets import AnyMesh
 from shardax.state.restore import restore
 from shardax.state.save import check_name, finalize, stock_args
 
-__all__ = ["Handler", "Restore", "Save"]
+__all__ = ["Handler", "Restore", "Save", "V1Handler"]
+
+_UNREGISTERED = "run `from shardax import args` before you make the Checkpointer or the Context"
 
 
 class Handler(ocp.AsyncCheckpointHandler):
@@ -87,6 +95,14 @@ class Save(ocp.args.CheckpointArgs):
     tree: Any
     trainable: Any = dataclasses.field(default=None, kw_only=True)
 
+    async def save(self, directory: v1.path.PathAwaitingCreation) -> Awaitable[None]:
+        """Saves the tree for the v1 API, whether or not that knows `V1Handler`."""
+        return await V1Handler().save(directory, self)
+
+    async def load(self, directory: epath.Path) -> Awaitable[None]:
+        """Raises, as loading takes a `Restore`."""
+        raise CheckpointError(f"To load {directory}, pass sx.args.Restore(like), and not a Save.")
+
 
 @ocp.args.register_with_handler(Handler, for_restore=True)
 @dataclasses.dataclass
@@ -103,6 +119,101 @@ class Restore(ocp.args.CheckpointArgs):
     partial: bool = False
     progress: Progress = None
     budget: int | None = None
+
+    async def save(self, directory: v1.path.PathAwaitingCreation) -> Awaitable[None]:
+        """Raises, as saving takes a `Save`."""
+        raise CheckpointError(f"To save to {directory.path}, pass sx.args.Save(tree), and not a Restore.")
+
+    async def load(self, directory: epath.Path) -> Awaitable[None]:
+        """Raises, as only `V1Handler` can return a new tree."""
+        raise CheckpointError(f"{directory} cannot be loaded: {_UNREGISTERED}.")
+
+
+def _no_plain_tree(save: Save, children: Any) -> NoReturn:
+    raise CheckpointError("sx.args.Save is no plain tree. Pass it to Orbax as a whole item.")
+
+
+# v1's `save` and `load` accept only trees whose leaves are arrays or numbers, so both arguments are such trees. It
+# hands those to its own handler, unless they have the methods above. Should it do so all the same, that fails: a
+# `Save` cannot be mapped over, and no checkpoint has the one leaf of a `Restore`.
+jax.tree_util.register_pytree_node(Save, lambda save: ((), save), _no_plain_tree)
+jax.tree_util.register_pytree_with_keys(
+    Restore,
+    lambda restore: ([(jax.tree_util.DictKey(_UNREGISTERED), 0)], restore),
+    lambda restore, _: restore,
+)
+
+
+class V1Handler:
+    """The handler of `Save` and `Restore` in Orbax's v1 API, with which it is registered.
+
+    A `Restore` also loads what the stock handler saved, so this one is asked about those items too. It passes any
+    other target on to that handler.
+    """
+
+    def __init__(self) -> None:
+        self._stock = v1.handlers.PyTreeHandler()
+
+    async def save(self, directory: v1.path.PathAwaitingCreation, checkpointable: Save) -> Awaitable[None]:
+        """Copies the arrays to the host, and returns the rest of the work."""
+        handler = Handler()
+        (commit,) = await handler.async_save(directory.path, checkpointable)
+        finalized = distributed.Verdict()
+
+        async def finish() -> None:
+            path = await directory.await_creation()
+            with contextlib.closing(handler):
+                await asyncio.to_thread(commit.result)
+                await asyncio.to_thread(_finalize_for_all, handler, path, finalized)
+
+        return finish()
+
+    async def load(self, directory: epath.Path, abstract_checkpointable: Any = None) -> Awaitable[Any]:
+        """Reads the tree at once: the processes compare their files, which they cannot do beside a training step."""
+        if not isinstance(abstract_checkpointable, Restore):
+            return await self._stock.load(directory, abstract_checkpointable)
+        with contextlib.closing(Handler()) as handler:
+            tree = handler.restore(directory, abstract_checkpointable)
+        return asyncio.sleep(0, tree)
+
+    async def metadata(self, directory: epath.Path) -> Any:
+        """Returns the logical shape and dtype of each stored array."""
+        return await self._stock.metadata(directory)
+
+    def is_handleable(self, checkpointable: Any) -> bool:
+        return isinstance(checkpointable, Save)
+
+    def is_abstract_handleable(self, abstract_checkpointable: Any) -> bool:
+        return isinstance(abstract_checkpointable, Restore) or self._stock.is_abstract_handleable(
+            abstract_checkpointable
+        )
+
+
+_STOCK_HANDLERS = (v1.handlers.PyTreeHandler, ocp.PyTreeCheckpointHandler, ocp.StandardCheckpointHandler)
+_STATEFUL = (
+    handler
+    for handler, _ in v1.handlers.global_registry().get_all_entries()
+    if "Stateful" in handler.__name__
+)
+v1.handlers.register_handler(
+    V1Handler,
+    secondary_typestrs=[
+        f"{handler.__module__}.{handler.__qualname__}" for handler in (*_STOCK_HANDLERS, *_STATEFUL)
+    ],
+)
+
+
+def _finalize_for_all(handler: Handler, path: epath.Path, verdict: distributed.Verdict) -> None:
+    """The first process merges what all have written, and the others wait to hear how that went."""
+    has_failed = True
+    try:
+        if jax.process_index() == 0:
+            handler.finalize(path)
+        has_failed = False
+    finally:
+        has_failed = verdict.failed_anywhere(has_failed)
+    if has_failed:
+        raise CheckpointError(f"The first process failed to finish {path}; see its error.")
 
 
 class _Commit:

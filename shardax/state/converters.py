@@ -17,7 +17,7 @@ from shardax.io.files.locations import PathLike, destination
 from shardax.io.files.publisher import published
 from shardax.io.files.switch import PREFIX, switched
 from shardax.io.formats.leaf_info import VALUE, DescribedCheckpoint, LeafInfo, Packing, joined
-from shardax.io.formats.orbax.contents import manifest_of
+from shardax.io.formats.orbax.items import manifest_of
 from shardax.io.formats.orbax.logical_writer import snapshot_of
 from shardax.io.formats.records import rank_file
 from shardax.io.formats.records.record import DTYPES, Record
@@ -68,11 +68,12 @@ def to_records(
     progress: Progress,
 ) -> None:
     """Writes a file for each rank, or adds that of `rank`, one record at a time."""
-    if unfit := [key for key, view in views.items() if view.format or view.dtype.name not in DTYPES]:
+    if packed := [key for key, view in views.items() if view.format]:
         raise DtypeMismatchError(
-            f"A record is dense and one of {DTYPES}, but {len(unfit)} entries are not, such as {unfit[:3]}. "
-            "Leave them out with --ignore, unpack quantized ones with --dequantize, or convert to Orbax."
+            f"A record is dense, but {len(packed)} entries are not, such as {packed[:3]}. Unpack them with "
+            "--dequantize, leave them out with --ignore, or convert to Orbax."
         )
+    scalars = source.scalars
     save_id = save_id or (source.save_id if isinstance(source, DescribedCheckpoint) else None)
     if save_id is None and rank is not None:
         raise RecordError(
@@ -88,12 +89,12 @@ def to_records(
     with reporter(progress, nbytes * len(ranks), "Converting") as report:
         if rank is not None:
             _replaced(switched(target), rank, overwrite)
-            rank_file.write(f"{target.name}/{_file_name(rank)}", records(rank))
+            rank_file.write_rank(f"{target.name}/{_file_name(rank)}", records(rank), scalars)
             return report(nbytes, _file_name(rank))
         replaced = functools.partial(_replaced, rank=None, overwrite=overwrite)
         with published(target, replaced=replaced, entries=(_file_name(0),)) as draft:
             for each in ranks:
-                rank_file.write_file(draft.folder, _file_name(each), records(each))
+                rank_file.write_file(draft.folder, _file_name(each), records(each), scalars)
                 report(nbytes * (each + 1), _file_name(each))
     return None
 
@@ -119,18 +120,22 @@ def _replaced(folder: Folder, rank: int | None, overwrite: bool) -> list[str]:
 
 
 def _record(source: Checkpoint, key: str, view: View, rank: int, world: int, save_id: str) -> Record:
-    start, stop = even_interval(view.size, world, rank)
-    pieces = [view.reshape(-1)[start:stop]] if start < stop else []
-    if padding := -(-view.size // world) - (stop - start):
-        pieces.append(ArrayTensor("padding", np.zeros(padding, view.dtype), Meter()))
+    replicated = view.dtype.name not in DTYPES or not view.size  # such as a step count or a PRNG key
+    pieces = [view.reshape(view.size)]
+    if not replicated:
+        start, stop = even_interval(view.size, world, rank)
+        pieces = [pieces[0][start:stop]] if start < stop else []
+        if padding := -(-view.size // world) - (stop - start):
+            pieces.append(ArrayTensor("padding", np.zeros(padding, view.dtype), Meter()))
     known = _known(source, key)
     return Record(
         path=key,
         aliases=known.aliases if known else (),
-        trainable=bool(known.trainable) if known else True,  # a file of weights holds parameters
+        trainable=bool(known.trainable) if known else not replicated,  # a file of weights holds parameters
         shape=view.shape,
         dtype=view.dtype,
-        values=concatenate(pieces, 0) if pieces else view,
+        values=concatenate(pieces, 0),
+        replicated=replicated,
         rank=rank,
         world=world,
         save_id=save_id,

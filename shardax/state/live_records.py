@@ -14,6 +14,8 @@ from shardax.layouts.flat_array import FlatArray, as_flat
 from shardax.layouts.kinds import Flat
 from shardax.layouts.reshard import move
 from shardax.layouts.trees import Leaf, flatten
+from shardax.state.replicated_records import expected_of, fields_of, is_replicated, value_from, values_of
+from shardax.state.stored_tree import strings_of
 
 Tree = TypeVar("Tree")
 
@@ -33,10 +35,10 @@ class _LiveRecord(Record):
 
 
 def take(tree: Any, rank: int, *, save_id: str, trainable: Any = None) -> list[Record]:
-    """One rank's record of each parameter and moment of `tree`. Nothing is sent or copied.
+    """Returns one rank's record of each leaf of `tree`. No parameter or moment is sent or copied.
 
-    Step counts, injected hyperparameters, PRNG keys and statistics are the same on all ranks and have
-    no records: keep them another way, such as with `sx.save`.
+    Step counts, injected hyperparameters, PRNG keys and statistics are the same on all ranks, so each rank's
+    record has all of their values.
 
     Args:
         tree: Any tree whose parameters have a plain `sx.Flat` layout.
@@ -44,8 +46,11 @@ def take(tree: Any, rank: int, *, save_id: str, trainable: Any = None) -> list[R
         save_id: A name for this save, such as the run and step, that all its ranks use.
         trainable: An NNX filter for which parameters are trainable, as for `sx.save`.
     """
+    if strings := strings_of(tree):
+        raise RecordError(f"{strings[0]} is a string, which no record holds. Leave it out, or use sx.save.")
+    leaves = flatten(tree)[0]
     records: list[Record] = []
-    for _, array, fields in _recorded(flatten(tree)[0], trainable):
+    for _, array, fields in _recorded(leaves, trainable):
         check_rank(rank, fields["world"], fields["path"])
         shards = _shards(array)
         holder = next((held for held in shards if array.placement.shard_id(held)[-1] == rank), None)
@@ -54,30 +59,45 @@ def take(tree: Any, rank: int, *, save_id: str, trainable: Any = None) -> list[R
                 f"Rank {rank} of {fields['path']} is in another process. Take its records there."
             )
         records.append(_LiveRecord(**fields, rank=rank, save_id=save_id, values=shards[holder]))
+    for leaf in filter(is_replicated, leaves):
+        if not records:
+            raise RecordError("The tree has no flat parameter, so it has no ranks. Use sx.save.")
+        shared: dict[str, Any] = {"rank": rank, "world": records[0].world, "save_id": save_id}
+        records.append(Record(**fields_of(leaf), **shared, values=values_of(leaf)))
     return records
 
 
-def load(tree: Tree, records: Iterable[Record], *, rank: int | None = None, trainable: Any = None) -> Tree:
-    """A new tree whose parameters and moments hold the records' values, bit for bit.
+def load(
+    tree: Tree,
+    records: Iterable[Record],
+    *,
+    rank: int | None = None,
+    trainable: Any = None,
+    partial: bool = False,
+) -> Tree:
+    """Returns a new tree that holds the records' values, bit for bit.
 
     Identity, shape, rank, world, dtype and trainability must all match, and are checked before any
-    values are read. What has no records, such as a step count, stays as it is in `tree`.
+    values are read.
 
     Args:
         tree: A real tree, as for `take`.
-        records: One for each parameter and moment, and each rank of this process.
+        records: One for each leaf, and each rank of this process.
         rank: Load only this rank, and leave the shards of the others as they are.
         trainable: As for `take`.
+        partial: Whether a step count, a PRNG key or the like may have no record, and stay as it is in `tree`.
     """
     leaves, rebuild = flatten(tree)
     arrays = (as_flat(leaf.value) for leaf in leaves)
     placements = [array.placement for array in arrays if isinstance(array, FlatArray)]
     # A loop over single ranks need not take equally many turns in every process.
     with distributed.together_if_met(placements[0].mesh if placements and rank is None else None):
-        return rebuild(_loaded(leaves, records, rank, trainable))
+        return rebuild(_loaded(leaves, records, rank, trainable, partial))
 
 
-def _loaded(leaves: list[Leaf], records: Iterable[Record], rank: int | None, trainable: Any) -> list[Any]:
+def _loaded(
+    leaves: list[Leaf], records: Iterable[Record], rank: int | None, trainable: Any, partial: bool
+) -> list[Any]:
     given: dict[tuple[str, int], Record] = {}
     for record in listed(records):
         first = next(iter(given.values()), record)
@@ -93,6 +113,23 @@ def _loaded(leaves: list[Leaf], records: Iterable[Record], rank: int | None, tra
     for index, array, fields in _recorded(leaves, trainable):
         chosen[index] = _matched(array, fields, given, rank, problems)
     used = {(record.path, record.rank) for found in chosen.values() for record in found.values()}
+    loaded_ranks = {held for _, held in used}
+    replicas: dict[int, Record] = {}
+    for index, leaf in enumerate(leaves):
+        if not is_replicated(leaf):
+            continue
+        own = [given[leaf.path, held] for held in sorted(loaded_ranks) if (leaf.path, held) in given]
+        used.update((record.path, record.rank) for record in own)
+        if own and (error := disagreement(own[0], expected_of(own[0], leaf), "the live tree")):
+            problems.append(error)
+        elif own:
+            replicas[index] = own[0]
+        elif loaded_ranks and not partial:
+            problems.append(
+                RecordError(
+                    f"{leaf.path} has no record. To keep the value that it has in the tree, pass partial=True."
+                )
+            )
     raise_all(problems)
     raise_all(
         [
@@ -103,7 +140,7 @@ def _loaded(leaves: list[Leaf], records: Iterable[Record], rank: int | None, tra
             if (path, held) not in used
         ]
     )
-    values = [leaf.value for leaf in leaves]
+    values = [value_from(replicas[i], leaf) if i in replicas else leaf.value for i, leaf in enumerate(leaves)]
     for index, found in chosen.items():
         array = as_flat(values[index])
         placement = array.placement
@@ -118,9 +155,9 @@ def _loaded(leaves: list[Leaf], records: Iterable[Record], rank: int | None, tra
 
 
 def _recorded(leaves: list[Leaf], trainable: Any) -> Iterator[tuple[int, FlatArray, dict[str, Any]]]:
-    """The index of each leaf that has records, its array, and the fields that all of them share."""
+    """The index of each leaf that is cut among the ranks, its array, and the fields that all of them share."""
     for index, (leaf, description) in enumerate(zip(leaves, describe(leaves, trainable), strict=True)):
-        if leaf.role == "state" or _is_hyperparameter(leaf):
+        if is_replicated(leaf):
             continue
         array = as_flat(leaf.value)
         layout = array.placement.flat if isinstance(array, FlatArray) else None
@@ -143,14 +180,9 @@ def _recorded(leaves: list[Leaf], trainable: Any) -> Iterator[tuple[int, FlatArr
                 "world": array.placement.world,
                 "dtype": array.dtype,
                 "trainable": bool(description.trainable),
+                "replicated": False,
             },
         )
-
-
-def _is_hyperparameter(leaf: Leaf) -> bool:
-    """Whether it is a number of `optax.inject_hyperparams`, which follows no parameter into its layout."""
-    is_number = not leaf.shape and not isinstance(leaf.value, FlatArray)
-    return leaf.role == "moment" and is_number and leaf.keys[-2:-1] == ("hyperparams",)
 
 
 def _matched(

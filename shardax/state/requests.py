@@ -8,7 +8,7 @@ import numpy as np
 
 from shardax.dtypes import checked_cast
 from shardax.errors import ShapeMismatchError
-from shardax.io.formats.orbax.contents import Array
+from shardax.io.formats.orbax.stored_arrays import Array
 from shardax.io.transfer import loader
 from shardax.io.transfer.progress import Progress
 from shardax.io.transfer.read_path import read_box
@@ -39,13 +39,14 @@ def read_buffers(
     return [_typed(next(buffers), r.dtype) if r.on_host is None else _host_value(r) for r in requests]
 
 
-def _is_key(dtype: Any) -> bool:
+def is_key(dtype: Any) -> bool:
+    """Tells whether `dtype` is that of a typed PRNG key."""
     return jax.numpy.issubdtype(dtype, jax.dtypes.prng_key)
 
 
 def _job(request: Request) -> loader.Job:
     array, placement, dtype, _ = request
-    if _is_key(dtype):
+    if is_key(dtype):
         data = jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(placement.shape, dtype))
         placement, dtype = Placement(data.shape, placement.sharding), data.dtype
     if array.shape != placement.shape:
@@ -56,7 +57,7 @@ def _job(request: Request) -> loader.Job:
 
 def _typed(buffer: jax.Array, dtype: Any) -> jax.Array:
     with jax.set_mesh(None):
-        return jax.random.wrap_key_data(buffer, dtype=dtype) if _is_key(dtype) else buffer
+        return jax.random.wrap_key_data(buffer, dtype=dtype) if is_key(dtype) else buffer
 
 
 def _host_value(request: Request) -> Any:

@@ -18,6 +18,7 @@ from shardax.io.formats.leaf_info import (
     Allowed,
     LeafInfo,
     disagreements,
+    joined,
     tie_disagreements,
 )
 from shardax.io.formats.orbax.contents import Contents, open_contents
@@ -80,6 +81,8 @@ def restore(
     restoration = Restoration(like, mesh, layouts, trainable, problems)
     with distributed.before_load(widest_mesh(restoration.targets)):
         folder = open_contents(path, [name for leaf in restoration.descriptions for name in leaf.paths])
+        for description in restoration.descriptions:
+            folder.take_as_packed(description)
         quantized = are_both_quantized(restoration.descriptions, folder)
         if quantized and (changed := dense_where_stored_otherwise(like, folder)) is not like:
             like = changed
@@ -133,10 +136,10 @@ def _missing(path: str, folder: Contents, advises: bool) -> MissingSourceError:
     stored = folder.descriptions
     if not advises:
         advice = ""
-    elif f"{path}.buffer" in stored or f"{path}.value.buffer" in stored:
-        advice = (
-            " Orbax itself saved it as a padded buffer without its shape: save with sx.save or sx.args.Save."
-        )
+    elif any(joined(path, end) in stored for end in ("buffer", "value.buffer")):
+        advice = " It has only a padded buffer without its shape: save with sx.save or sx.args.Save."
+    elif any(joined(path, end) in stored for end in ("words", "value.words")):
+        advice = " Orbax itself saved it packed, without its format: give the target that format, with sx.quantize."
     elif nested := next((n for n in stored if n.endswith(f".{path}") or path.endswith(f".{n}")), None):
         advice = f" It has {nested}: nest the target as it was saved."
     else:

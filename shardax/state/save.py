@@ -19,7 +19,8 @@ from shardax.io.files.locations import PathLike, destination, locate, text_of
 from shardax.io.files.publisher import failures_reported, published
 from shardax.io.formats import checksums, orbax
 from shardax.io.formats.leaf_info import describe
-from shardax.io.formats.orbax.contents import UNFINISHED, manifest_of
+from shardax.io.formats.orbax.contents import UNFINISHED
+from shardax.io.formats.orbax.items import manifest_of
 from shardax.io.formats.orbax.logical_writer import settle, snapshot_of, tree_handler
 from shardax.io.formats.orbax.own_files import files_of_checkpoint
 from shardax.io.formats.orbax.seal import seal

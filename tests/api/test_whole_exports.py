@@ -152,8 +152,8 @@ def test_numbers_and_strings_survive_conversions(tmp_path):
     scalars = {"step": 7, "run.name": "first", "run.rate": 0.5}
     tree = {"w": numbered(3), "step": 7, "run": {"name": "first", "rate": 0.5}}
     (source := tmp_path / "state.msgpack").write_bytes(serialization.msgpack_serialize(tree))
-    for kind in ("safetensors", "orbax"):
-        run("convert", source, source := tmp_path / kind, "--to", kind)
+    for kind in ("safetensors", "orbax", "records"):
+        run("convert", source, source := tmp_path / kind, "--to", kind, *["--world", 2] * (kind == "records"))
         assert (list(sx.open(source)), sx.open(source).scalars) == (["w"], scalars)
 
 

@@ -52,11 +52,10 @@ def test_a_training_state_keeps_its_ties_keys_numbers_and_strings(tmp_path):
 def test_converted_records_load_into_live_tied_parameters(tmp_path):
     sx.save(tmp_path / "a", {"model": Tied(), "step": 3})
     arguments = ["convert", tmp_path / "a", tmp_path / "b", "--to", "records", "--world", 3]
-    assert "['step']" in run(*arguments, status=2)
-    run(*arguments, "--ignore", "step")
-    live = sx.shard({"model": Tied(first=100)}, sx.Flat("fsdp"), mesh=mesh_of(fsdp=3))
+    run(*arguments)
+    live = sx.shard({"model": Tied(first=100)}, sx.Flat("fsdp"), mesh=mesh_of(fsdp=3)) | {"step": 0}
     records = [record for file in (tmp_path / "b").iterdir() for record in sx.records.read(file)]
-    assert_same(sx.records.load(live, records), {"model": Tied()})
+    assert_same(sx.records.load(live, records), {"model": Tied(), "step": 3})
 
 
 @pytest.mark.parametrize("scheme", ["gptq_4bit_ordered", "mlx_nvfp4"])
@@ -140,7 +139,9 @@ def test_a_single_rank_is_not_written_into_the_set_that_it_is_read_from(tmp_path
     (tmp_path / "link").symlink_to(tmp_path / "b")
     one = ["--to", "records", "--world", 3, "--rank", 0, "--force"]
     for source, destination in [("b", "b"), ("b", "link"), ("link", "b")]:
-        assert "leave out --rank" in run("convert", tmp_path / source, tmp_path / destination, *one, status=2)
+        assert "of its own" in run("convert", tmp_path / source, tmp_path / destination, *one, status=2)
+    cast = ["--to", "records", "--world", 4, "--rank", 0, "--force", "--dtype", "float16"]
+    assert "of its own" in run("convert", tmp_path / "b", tmp_path / "b", *cast, status=2)
     run("diff", tmp_path / "a", tmp_path / "b")
 
 

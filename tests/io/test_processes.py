@@ -194,7 +194,7 @@ def work_apart(root):
         warnings.simplefilter("always")
         for turn in range(2):
             state = loaded(root / "from the last") if turn == me else None
-            assert state is None or (state["a"].buffer.addressable_data(0) == 1).all()
+            assert state is None or (state["a"].addressable_data(0) == 1).all()
             multihost_utils.sync_global_devices(f"turn {turn}")
     return [str(warning.message) for warning in caught if warning.category is sx.errors.ShardaxWarning]
 

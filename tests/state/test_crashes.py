@@ -101,7 +101,7 @@ def save_without_room(folder):
     with pytest.raises(CheckpointError, match="File too large"):
         save_step(folder, 2, tree)
     with pytest.raises(CheckpointError, match="File too large"):
-        sx.records.write(Path(folder) / "rank.safetensors", sx.records.take(tree, 0, save_id="2"))
+        sx.records.write(Path(folder) / "rank.safetensors", sx.records.take(tree, 0, save_id="1"))
 
 
 @pytest.mark.slow

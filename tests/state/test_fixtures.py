@@ -6,7 +6,7 @@ import pytest
 from flax import nnx
 
 import shardax as sx
-from shardax.io.formats.orbax import contents
+from shardax.io.formats.orbax import items
 from shardax.io.formats.records import rank_file
 from tests.fixtures.write_checkpoints import ROOT, model, state
 from tests.meshes import mesh_of
@@ -15,7 +15,7 @@ from tests.state.states import assert_same
 FLAT = sx.Flat("fsdp")
 
 
-@pytest.mark.parametrize("version", range(1, contents.VERSION + 1))
+@pytest.mark.parametrize("version", range(1, items.VERSION + 1))
 def test_a_stored_orbax_checkpoint_restores(version):
     path, like = ROOT / f"orbax-{version}", nnx.eval_shape(state) | {"step": 0, "run": ""}
     restored = sx.restore(path, like, mesh=mesh_of(fsdp=2), layouts=FLAT)
@@ -32,5 +32,11 @@ def test_stored_rank_records_load(version):
     blank = sx.shard(model(), FLAT, mesh=mesh_of(fsdp=2))
     nnx.update(blank, jax.tree.map(jnp.zeros_like, nnx.state(blank)))
     records = [record for rank in range(2) for record in sx.records.repartition(path, rank, 2)]
-    assert_same(sx.records.load(blank, records), model())
+    blank.count, expected = nnx.OptState(jnp.int32(0)), model()
+    expected.count = nnx.OptState(jnp.int32(100 if version >= 3 else 0))
+    assert_same(sx.records.load(blank, records, partial=version < 3), expected)
     assert_same(sx.open(path)["embed"].load(), model().embed[...])
+
+
+def test_a_ragged_buffer_that_stock_orbax_stored_opens():
+    assert_same(sx.open(ROOT / "stock-flat-1")["w"].load(), model().embed[...])

@@ -136,6 +136,7 @@ def test_hosts_may_have_different_numbers_of_devices(tmp_path):
 
 def interrupt_and_go_on(folder, victims):
     """Presses Ctrl-C at many moments of a save and a restore, and then does both undisturbed."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore Ctrl-C
     dense = {f"w{index}": np.full((301, 41), index, np.float32) for index in range(20)}
     tree = sx.shard(dense, FLAT, mesh=mesh_of(fsdp=jax.device_count()))
     path = f"{folder}/run"

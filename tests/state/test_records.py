@@ -51,15 +51,6 @@ def test_records_round_trip_through_files_bit_for_bit(tmp_path):
     assert_same_buffers(sx.records.load(make_state(1, 4), records), state)
 
 
-def test_injected_hyperparameters_have_no_records_as_step_counts_have_none():
-    params = {"w": values(7, 5)}
-    state = {"params": params, "state": optax.inject_hyperparams(optax.sgd)(0.1, 0.9).init(params)}
-    state = sx.shard(state, FLAT, mesh=mesh_of(fsdp=3))
-    records = sx.records.take(state, 1, save_id="a")
-    assert [record.path for record in records] == ["params.w", "state.inner_state.0.trace.w"]
-    assert_same(sx.records.load(state, records, rank=1), state)
-
-
 def test_the_reference_reader_sees_a_rank_s_padded_piece(tmp_path):
     files = write_set(tmp_path, sx.shard({"w": jnp.arange(1.0, 8)}, FLAT, mesh=mesh_of(fsdp=3)), 3)
     with safe_open(files[2], "numpy") as file:
@@ -67,12 +58,13 @@ def test_the_reference_reader_sees_a_rank_s_padded_piece(tmp_path):
         stored = json.loads(file.metadata()["shardax.records"])
         assert len(stored.pop("checksum")) == 8
         assert stored == {
-            "version": 2,
+            "version": 3,
+            "scalars": {},
             "checksums": {"w": xxhash.xxh3_64_hexdigest(np.float32([7, 0, 0]).tobytes())[:8]},
             "save_id": "run/100",
             "rank": 2,
             "world": 3,
-            "records": {"w": {"shape": [7], "aliases": [], "trainable": True}},
+            "records": {"w": {"shape": [7], "aliases": [], "trainable": True, "replicated": False}},
         }
 
 
@@ -205,7 +197,7 @@ def test_an_incomplete_or_mixed_set_is_refused(tmp_path):
 @pytest.mark.parametrize(
     ("metadata", "error", "message"),
     [
-        ({"version": 3}, errors.RecordError, "version 3"),
+        ({"version": 4}, errors.RecordError, "version 4"),
         ({"version": 2}, errors.RecordError, "damaged"),
         ({"records": {}}, errors.RecordError, "describes"),
         ({"records": {"w": {"aliases": []}}}, errors.RecordError, "damaged"),
@@ -279,3 +271,58 @@ def test_what_is_no_flat_list_of_records_is_refused(tmp_path):
     ):
         with pytest.raises(errors.RecordError, match="one flat list"):
             call()
+
+
+def running(world, steps):
+    """A state whose counts, keys and statistics show how many steps it has made."""
+
+    def make():
+        model = nnx.Dict(
+            norm=nnx.BatchNorm(5, rngs=nnx.Rngs(0)), dropout=nnx.Dropout(0.5, rngs=nnx.Rngs(steps))
+        )
+        model.norm.mean[...] += steps
+        model.dropout.rngs.count[...] += steps
+        tx = sx.optimizer(optax.inject_hyperparams(optax.adam)(0.5 + steps))
+        optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
+        optimizer.step[...] += steps
+        return {"model": model, "optimizer": optimizer}
+
+    return sx.init(make, sx.Flat("fsdp"), mesh=mesh_of(fsdp=world)) | {"epoch": steps}
+
+
+def test_counts_keys_and_statistics_come_back_on_another_number_of_ranks(tmp_path):
+    state = running(3, 7)
+    for rank in range(3):
+        sx.records.write(tmp_path / f"{rank}.safetensors", sx.records.take(state, rank, save_id="7"))
+    records = [record for rank in range(2) for record in sx.records.repartition(tmp_path, rank, 2)]
+    assert_same(sx.records.load(running(2, 0), records), running(2, 7))
+    assert np.asarray(sx.open(tmp_path)["optimizer.step"]) == 7
+    flat = [record for record in records if not record.replicated]
+    with pytest.raises(errors.RecordError, match="(?s)partial=True.*optimizer.step has no record"):
+        sx.records.load(running(2, 0), flat)
+    assert sx.records.load(running(2, 0), flat, partial=True)["epoch"] == 0
+    with pytest.raises(errors.RecordError, match="run is a string"):
+        sx.records.take(state | {"run": "first"}, 0, save_id="7")
+
+
+@pytest.mark.parametrize(("rank", "world"), [(0, 2), (2, 3)])
+def test_a_file_of_a_new_save_does_not_join_an_older_set(tmp_path, rank, world):
+    def write(rank, world, save_id):
+        tree = sx.shard({"w": np.full(5, float(save_id), "f")}, sx.Flat("fsdp"), mesh=mesh_of(fsdp=world))
+        sx.records.write(
+            tmp_path / f"rank-{rank:05d}.safetensors", sx.records.take(tree, rank, save_id=save_id)
+        )
+
+    for each in (0, 1, 1):  # a rank may write again
+        write(each, 2, "1")
+    with pytest.raises(errors.RecordError, match="a folder of its own"):
+        write(rank, world, "2")
+    assert np.asarray(sx.open(tmp_path)["w"]).tolist() == [1] * 5
+
+
+def test_a_file_whose_mark_is_damaged_does_not_pass_for_plain_tensors(tmp_path):
+    file = tmp_path / "0.safetensors"
+    sx.records.write(file, sx.records.take(running(1, 0), 0, save_id="0"))
+    file.write_bytes(file.read_bytes().replace(b"shardax.records", b"rhardax.records"))
+    with pytest.raises(errors.RecordError, match="mark"):
+        sx.open(tmp_path)

@@ -77,11 +77,10 @@ def test_a_stock_checkpoint_restores_into_any_layout(tmp_path, options):
 
 
 @pytest.mark.parametrize("make", [odd_parameters, lambda: nnx.state(Odd())])
-def test_padded_buffers_that_standard_save_stored_are_refused(tmp_path, make):
+def test_padded_buffers_that_standard_save_stored_restore(tmp_path, make):
     with ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(tmp_path / "saved", flat(make()))
-    with pytest.raises(errors.MismatchError, match=r"save with sx\.save"):
-        sx.restore(tmp_path / "saved", flat(make()))
+    assert_same(sx.restore(tmp_path / "saved", make()), make())
 
 
 def test_restore_args_are_orbax_s_and_carry_each_device_s_boxes():

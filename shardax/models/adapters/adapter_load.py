@@ -129,6 +129,10 @@ def _with_ends_and_whole_weights(
         key.replace(".base_layer.", "."): tensors.pop(key) for key in list(tensors) if ".lora_" not in key
     }
     embedding = f"{root}embed_tokens"
+    if not whole and (
+        root is None or not any(key.startswith((f"{embedding}.", f"{HEAD}.")) for key in tensors)
+    ):
+        return model, {}
     if root is not None:
         model = tied_heads.with_vocabulary(model, whole, embedding)
     names = names_of(model, plan, root)

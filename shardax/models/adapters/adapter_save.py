@@ -189,6 +189,8 @@ def _whole_weights(model: Any, names: TorchNames, root: str | None) -> tuple[lis
             else ["embed_tokens.embedding"]
         )
         trained = dict.fromkeys(ends, False) | trained
+    if not trained:
+        return [], []
     for path in trained:
         if (
             path not in names.sources

@@ -4,14 +4,14 @@ The rules are followed by sending each stored element's position through them.
 """
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 
 import numpy as np
 
 from shardax.errors import ExportError, RuleError
 from shardax.geometry.box import Box, Shape
 from shardax.io.views.tensors import Tensor
-from shardax.io.views.view import View
 from shardax.layouts.features import kernel_shape
 from shardax.layouts.trees import dotted
 from shardax.models.adapters.low_rank import Adapter, padded, stack_of, summed
@@ -58,6 +58,18 @@ class _Link:
     inputs: np.ndarray
 
 
+@dataclasses.dataclass(frozen=True)
+class _Run:
+    """A link before it has names: to the tensor of this `number` among a rule's keys."""
+
+    number: int
+    transposed: bool
+    index: tuple[int, ...]
+    columns: np.ndarray
+    outputs: np.ndarray
+    inputs: np.ndarray
+
+
 class _Positions(Tensor):
     """A tensor whose values say where they are."""
 
@@ -78,6 +90,7 @@ class Modules:
         self.targets: dict[str, Target] = {}
         self._sites = sites
         self._names = names
+        self._runs: dict[Hashable, list[_Run]] = {}
         self._links = [link for path, site in sites.items() for link in self._links_of(path, site)]
 
     def layers(self) -> dict[str, list[str]]:
@@ -140,46 +153,22 @@ class Modules:
         is_one_stack = self._names.config is None and shapes[0][:-2] == site.shape[:-2]
         if not is_one_stack and any(len(shape) != 2 for shape in shapes):
             return
-        if (positions := self._positions(source, site)) is None:
-            return
-        first = (0,) * (len(site.shape) - 2)
-        for index in [()] if is_one_stack else np.ndindex(*site.shape[:-2]):
-            matrix = positions[first if is_one_stack else index]
-            down = np.asarray(matrix[:, 0])
-            shape = shapes[down[0] // _KEY]
-            coordinates = np.unravel_index(down % _KEY, shape)
-            # The outputs run along the stored axis that a step along the inputs leaves alone.
-            axis = next((axis for axis in (-2, -1) if np.ptp(coordinates[axis]) == 0), None)
-            if axis is None or len(down) != shape[-3 - axis] or np.ptp(down // _KEY):
-                return  # its inputs are not those of one module
-            across = np.asarray(matrix[0])
-            for number in np.unique(across // _KEY):
-                key = source.keys[number]
-                name = str(self._name(key))
-                shape = shapes[number]
-                self.targets[name] = Target(
-                    (*shape[:-2], shape[-3 - axis], shape[axis]),
-                    parameter=key in self._names.bare,
-                    embedding=site.kind == "embedding",
-                    stored=key if key in self._names.bare else key.removesuffix(".weight"),
-                    transposed=axis == -1,
-                )
-                columns = np.flatnonzero(across // _KEY == number)
-                outputs = np.unravel_index(across[columns] % _KEY, shape)[axis]
-                yield _Link(name, path, index, columns, outputs, coordinates[-3 - axis])
-
-    def _positions(self, source: Source, site: Site) -> View | None:
-        """Returns the stored position of each element of the site's matrices, if its rule only moves elements."""
-        stored = {
-            key: _Positions(key, self._names.shapes[key], number) for number, key in enumerate(source.keys)
-        }
-        try:
-            views = evaluate(
-                _index_steps(source.rule), source.indices, stored.get, kernel_shape(site.weight.value)
-            ).views
-            return views[0].reshape(site.shape) if views else None
-        except RuleError:
-            return None
+        # Every layer of a model has the same rules and shapes, so they are followed once.
+        kind = (id(source.rule), re.sub(r"\d+", "", "".join(source.keys)), tuple(shapes), site.shape)
+        if kind not in self._runs:
+            self._runs[kind] = list(_runs_of(source, shapes, site, is_one_stack))
+        for run in self._runs[kind]:
+            key = source.keys[run.number]
+            name = str(self._name(key))
+            *leading, rows, columns = shapes[run.number]
+            self.targets[name] = Target(
+                (*leading, rows, columns) if run.transposed else (*leading, columns, rows),
+                parameter=key in self._names.bare,
+                embedding=site.kind == "embedding",
+                stored=key if key in self._names.bare else key.removesuffix(".weight"),
+                transposed=run.transposed,
+            )
+            yield _Link(name, path, run.index, run.columns, run.outputs, run.inputs)
 
     def _name(self, key: str) -> str | None:
         if key in self._names.bare:
@@ -191,6 +180,34 @@ class Modules:
         if own == "out_proj" and f"{attention}.in_proj_weight" in self._names.shapes:
             return self._names.loaded(attention) + WITHIN_ATTENTION
         return self._names.loaded(module) if suffix in ("weight", "in_proj_weight") else None
+
+
+def _runs_of(source: Source, shapes: Sequence[Shape], site: Site, is_one_stack: bool) -> Iterator[_Run]:
+    """Follows the rule of a site, whose stored tensors have `shapes`, if it only moves their elements."""
+    stored = {key: _Positions(key, shapes[number], number) for number, key in enumerate(source.keys)}
+    try:
+        outcome = evaluate(
+            _index_steps(source.rule), source.indices, stored.get, kernel_shape(site.weight.value)
+        )
+        positions = outcome.views[0].reshape(site.shape)
+    except (RuleError, IndexError):
+        return
+    first = (0,) * (len(site.shape) - 2)
+    for index in [()] if is_one_stack else np.ndindex(*site.shape[:-2]):
+        matrix = positions[first if is_one_stack else index]
+        down = np.asarray(matrix[:, 0])
+        shape = shapes[down[0] // _KEY]
+        coordinates = np.unravel_index(down % _KEY, shape)
+        # The outputs run along the stored axis that a step along the inputs leaves alone.
+        transposed = bool(np.ptp(coordinates[-2]))
+        input_axis, output_axis = (-2, -1) if transposed else (-1, -2)
+        if np.ptp(coordinates[output_axis]) or np.ptp(down // _KEY) or len(down) != shape[input_axis]:
+            return  # its inputs are not those of one module
+        across = np.asarray(matrix[0])
+        for number in np.unique(across // _KEY):
+            columns = np.flatnonzero(across // _KEY == number)
+            outputs = np.unravel_index(across[columns] % _KEY, shapes[number])[output_axis]
+            yield _Run(number, transposed, index, columns, outputs, coordinates[input_axis])
 
 
 def _index_steps(rule: Rule) -> Rule:

@@ -1,7 +1,8 @@
 """An Orbax checkpoint's table of contents, ours or stock, read without any payload."""
 
-import collections
+import dataclasses
 import posixpath
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,19 +10,24 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from shardax.errors import CheckpointError, VersionError
-from shardax.io.files.folder import Folder, is_inside
+from shardax.errors import CheckpointError, FormatError
+from shardax.io.files.folder import Folder
 from shardax.io.files.locations import PathLike, locate, text_of
 from shardax.io.files.switch import PREFIX
-from shardax.io.formats import checksums, flax_msgpack, orbax
+from shardax.io.formats import orbax
 from shardax.io.formats.leaf_info import NUMBER, VALUE, DescribedCheckpoint, LeafInfo, joined
-from shardax.io.formats.orbax import AGGREGATE_FILE, COMMIT_FILE, ONLY_ITEM, STEP_FILE, TREE_FILE
+from shardax.io.formats.orbax import (
+    COMMIT_FILE,
+    ONLY_ITEM,
+    STEP_FILE,
+    TREE_FILE,
+    stock_leaves,
+)
+from shardax.io.formats.orbax.items import CHECKSUMS_FILE, Item
 from shardax.io.formats.orbax.stored_arrays import (
-    AggregatedArray,
+    Array,
     StoredArray,
     damage_reported,
-    key_value_store,
-    opened,
 )
 from shardax.io.views.checkpoint import Checkpoint, Extras, Scalar
 from shardax.io.views.packed_view import PackedView
@@ -29,67 +35,11 @@ from shardax.io.views.view import View
 from shardax.layouts.targets import WHOLE
 from shardax.quant.packed import PackedArray
 
-VERSION = 2
-CHECKSUMS_FILE = "_SHARDAX_CHECKSUMS"
 UNFINISHED = ".orbax-checkpoint-tmp"
 """What Orbax puts in the name of a folder until it is whole."""
 
-_MANIFEST = "shardax"
 _V1_ITEMS = ("state", "pytree")  # what the v1 API calls the tree that it is given, now and at first
-_ARRAY_KINDS = ("np.ndarray", "jax.Array", "scalar")
-_OCDBT_FILE = "manifest.ocdbt"
-
-Array = StoredArray | AggregatedArray
-
-
-class Item:
-    """One stored tree: the checkpoint itself, or a subfolder of a manager's step.
-
-    Attributes:
-        manifest: Our metadata, or None in a stock checkpoint.
-        kinds: Orbax's type name for each leaf, by its keys.
-        arrays: By their stored names.
-        aggregated: Likewise, those in an old checkpoint's msgpack file.
-    """
-
-    def __init__(self, folder: Folder, subfolder: str, prefix: str = "") -> None:
-        def at(name: str) -> str:
-            return posixpath.join(subfolder, name)
-
-        self.url = posixpath.join(folder.name, subfolder).rstrip("/")
-        # The first of these that there is tells this save from any other.
-        marks = (CHECKSUMS_FILE, _OCDBT_FILE, TREE_FILE, AGGREGATE_FILE)
-        source = folder.file(next(filter(folder.has, map(at, marks))))
-        metadata = folder.json(at(TREE_FILE)) if folder.has(at(TREE_FILE)) else None
-        self.manifest = _checked_manifest((metadata or {}).get("custom_metadata"), self.url)
-        self.kinds, places, aggregated = _leaves(folder, at(AGGREGATE_FILE), metadata)
-        texts = {name: value for name, value in aggregated.items() if isinstance(value, str)}
-        has_strings = sum(kind == "string" for kind in self.kinds.values()) > len(texts)
-        self.strings = (folder.json(at("_strings.json")) if has_strings else {}) | texts
-        ocdbt = (metadata or {}).get("use_ocdbt")
-        self.ocdbt: bool = folder.has(at(_OCDBT_FILE)) if ocdbt is None else ocdbt
-        stores = opened(key_value_store(folder, subfolder, self.ocdbt), places.values(), metadata or {})
-        self.arrays = {
-            name: StoredArray(joined(prefix, name), stores[place], source, folder.meter, folder.name)
-            for name, place in places.items()
-        }
-        self.aggregated = {
-            name: AggregatedArray(joined(prefix, name), value, folder.meter, folder.name)
-            for name, value in aggregated.items()
-            if name not in texts
-        }
-
-    @property
-    def described(self) -> Any:
-        """All that says what the arrays mean."""
-        return [self.manifest, self.strings, {n: [a.shape, a.dtype.name] for n, a in self.arrays.items()}]
-
-    def check(self, stored: Mapping[str, Any]) -> None:
-        """Checks the metadata against the content of the checksums file, and has each array check its chunks."""
-        if stored["metadata"] != checksums.of_json(self.described):
-            raise ValueError("its metadata does not have the checksum that was saved")
-        for name, array in self.arrays.items():
-            array.checksums = str(stored["chunks"][name])
+_PACKED_PARTS = ("words", "scales", "offsets", "order", "divisor")
 
 
 @dataclass
@@ -134,6 +84,26 @@ class Contents:
             **parts, format=packing.format, dtype=jnp.dtype(dtype), transposed=packing.transposed
         )
 
+    def take_as_packed(self, wanted: LeafInfo) -> None:
+        """Joins the parts of a packed weight that stock Orbax stored without its format, taking that from `wanted`."""
+        if wanted.packing is None or self.find(wanted.paths):
+            return
+        for base in (base for path in wanted.paths for base in (path, joined(path, VALUE))):
+            parts = [part for part in _PACKED_PARTS if joined(base, part) in self.names]
+            if "words" not in parts or "scales" not in parts:
+                continue
+            self.names[wanted.path] = {part: self.names.pop(joined(base, part))[WHOLE] for part in parts}
+            packing = dataclasses.replace(wanted.packing, parts=tuple(parts))
+            found = LeafInfo(wanted.path, wanted.shape, wanted.dtype, packing=packing)
+            try:
+                shape = self.abstract_packed(found, wanted.dtype).shape
+            except FormatError as error:
+                raise FormatError(
+                    f"{wanted.path} in {self.path} is not packed as {packing.format}: {error}"
+                ) from None
+            self.descriptions[wanted.path] = dataclasses.replace(found, shape=shape)
+            return
+
     def checkpoint(self) -> Checkpoint:
         """One view for each leaf, under its canonical path."""
         views: dict[str, View] = {}
@@ -155,29 +125,23 @@ class Contents:
         """Adds the leaves of an item, with `prefix` before their paths."""
         self.strings |= {joined(prefix, name): text for name, text in item.strings.items()}
         arrays: dict[str, Array] = {**item.arrays, **item.aggregated}
-        self.arrays |= {joined(prefix, name): array for name, array in arrays.items()}
         if item.manifest is None:
-            described, self.stock = _inferred(item.kinds, arrays), True
+            kinds, arrays = stock_leaves.with_logical_arrays(item.kinds, arrays)
+            described = stock_leaves.described(kinds, arrays)
+            self.stock = True
         else:
             self.scalars |= {joined(prefix, key): x for key, x in item.manifest.get("scalars", {}).items()}
             descriptions = map(LeafInfo.from_json, item.manifest["leaves"])
             described = [
                 (description, _stored_names(description, item.arrays)) for description in descriptions
             ]
+        self.arrays |= {joined(prefix, name): array for name, array in arrays.items()}
         for description, names in described:
             description = description.under(prefix)
             self.descriptions |= dict.fromkeys(description.paths, description)
             self.names[description.path] = {part: joined(prefix, name) for part, name in names.items()}
             if item.manifest is None:  # a key of the user's may be called "value" too
                 self.descriptions.setdefault(joined(prefix, names[WHOLE]), description)
-
-
-def manifest_of(
-    descriptions: Iterable[LeafInfo], scalars: Mapping[str, Scalar] | None = None
-) -> dict[str, Any]:
-    """Returns what is stored as Orbax's `custom_metadata`."""
-    manifest = {"version": VERSION, "leaves": [description.to_json() for description in descriptions]}
-    return {_MANIFEST: manifest | {"scalars": scalars} if scalars else manifest}
 
 
 def open_contents(location: PathLike, wanted: Iterable[str] | None = None) -> Contents:
@@ -199,7 +163,7 @@ def open_contents(location: PathLike, wanted: Iterable[str] | None = None) -> Co
         for name in _V1_ITEMS:
             if (
                 isinstance(handlers, dict)
-                and ".v1." in str(handlers.get(name))
+                and re.search(r"\.v1\.|\.V1Handler", str(handlers.get(name)))
                 and orbax.holds_tree(folder, name)
             ):
                 return contents_of(folder, name)
@@ -237,39 +201,6 @@ def contents_of(folder: Folder, only_item: str | None = None) -> Contents:
     return contents
 
 
-def _leaves(
-    folder: Folder, aggregate_file: str, metadata: Any
-) -> tuple[dict[tuple[str, ...], str], dict[str, str], dict[str, Any]]:
-    """Each leaf's kind by its keys, the folder of each array that has one, and the aggregated values."""
-    entries = {
-        tuple(key["key"] for key in entry["key_metadata"]): entry["value_metadata"]
-        for entry in (() if metadata is None else metadata["tree_metadata"].values())
-    }
-    kinds = {keys: entry["value_type"] for keys, entry in entries.items() if not entry["skip_deserialize"]}
-    places = {name: name for name in (".".join(keys) for keys, kind in kinds.items() if kind != "string")}
-    aggregated = {}
-    skipped = [keys for keys, entry in entries.items() if keys not in kinds]
-    if (metadata is None or skipped) and folder.has(aggregate_file):
-        for keys, value in flax_msgpack.leaves_of(folder.file(aggregate_file), folder.meter).items():
-            name = ".".join(keys)
-            if keys in kinds:
-                continue
-            if not flax_msgpack.is_placeholder(value):
-                aggregated[name] = value
-                kinds[keys] = (
-                    "string" if isinstance(value, str) else "array" if isinstance(value, View) else "scalar"
-                )
-                continue
-            kinds[keys], places[name] = "array", value.partition("://")[2]
-            if not is_inside(places[name]):
-                raise ValueError(f"it keeps {name} at {value!r}, which is no folder of its own")
-    if lost := [
-        keys for keys in skipped if keys not in kinds and entries[keys]["value_type"] in _ARRAY_KINDS
-    ]:
-        raise ValueError(f"{'.'.join(lost[0])} should be in its file {AGGREGATE_FILE!r}, and is not")
-    return kinds, places, aggregated
-
-
 def _is_finished(folder: Folder, subfolder: str) -> bool:
     """A save ends by renaming its folder or by adding a file, and notes the time of either."""
     name, step_file = subfolder or posixpath.basename(folder.name), posixpath.join(subfolder, STEP_FILE)
@@ -280,16 +211,6 @@ def _is_finished(folder: Folder, subfolder: str) -> bool:
     if folder.name.startswith("gs://"):  # there Orbax always writes in place
         return False
     return not folder.has(step_file) or folder.json(step_file).get("commit_timestamp_nsecs", True) is not None
-
-
-def _checked_manifest(custom: Any, item: str) -> Mapping[str, Any] | None:
-    manifest = custom.get(_MANIFEST) if isinstance(custom, dict) else None
-    if manifest is not None and manifest["version"] > VERSION:
-        raise VersionError(
-            f"{item} has shardax metadata of version {manifest['version']}, but this release reads up to "
-            f"version {VERSION}. Upgrade shardax."
-        )
-    return manifest
 
 
 def _stored_names(description: LeafInfo, arrays: Mapping[str, StoredArray]) -> dict[str, str]:
@@ -305,19 +226,3 @@ def _stored_names(description: LeafInfo, arrays: Mapping[str, StoredArray]) -> d
             f"{base} is {first.dtype.name}{first.shape}, not {description.dtype}{description.shape}"
         )
     return names
-
-
-def _inferred(
-    entries: Mapping[tuple[str, ...], str], arrays: Mapping[str, Array]
-) -> list[tuple[LeafInfo, dict[str, str]]]:
-    """The leaves of a stock checkpoint, which knows no ties and no trainability."""
-    below = collections.Counter(keys[:depth] for keys in entries for depth in range(len(keys)))
-    described = []
-    for keys, kind in entries.items():
-        if kind != "string":
-            name = ".".join(keys)
-            boxed = keys[-1] == VALUE and below[keys[:-1]] == 1
-            dtype = NUMBER if kind == "scalar" else arrays[name].dtype.name
-            description = LeafInfo(".".join(keys[:-1]) if boxed else name, arrays[name].shape, dtype)
-            described.append((description, {WHOLE: name}))
-    return described

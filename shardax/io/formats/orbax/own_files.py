@@ -4,7 +4,7 @@ import re
 
 from shardax.io.files.folder import WritableFolder
 from shardax.io.formats.orbax import AGGREGATE_FILE, COMMIT_FILE, ONLY_ITEM, STEP_FILE, TREE_FILE, holds_tree
-from shardax.io.formats.orbax.contents import CHECKSUMS_FILE
+from shardax.io.formats.orbax.items import CHECKSUMS_FILE
 
 _FILES = (TREE_FILE, STEP_FILE, COMMIT_FILE, CHECKSUMS_FILE, "manifest.ocdbt", "_sharding", "_strings.json")
 _FOLDERS = re.compile(r"ocdbt\.process_\w+|array_metadatas|descriptor")

@@ -8,7 +8,7 @@ from typing import Any
 from shardax.errors import CheckpointError
 from shardax.io.files.locations import locate
 from shardax.io.formats import checksums
-from shardax.io.formats.orbax.contents import CHECKSUMS_FILE, Item
+from shardax.io.formats.orbax.items import CHECKSUMS_FILE, Item
 from shardax.io.formats.orbax.stored_arrays import damage_reported, folder_of, key_value_store
 
 PART_PREFIX = f"{CHECKSUMS_FILE}.part-"

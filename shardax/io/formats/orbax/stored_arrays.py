@@ -22,7 +22,7 @@ from shardax.io.files.file import File, Meter
 from shardax.io.files.folder import Folder
 from shardax.io.formats.checksums import check_chunks
 from shardax.io.transfer.view_tensor import ViewTensor
-from shardax.io.views.tensors import ArrayTensor, ChunkedTensor
+from shardax.io.views.tensors import ChunkedTensor
 from shardax.io.views.view import View
 
 PLAIN_NAME = re.compile(r"[\w/.:@+=,-]*", re.ASCII)
@@ -65,16 +65,17 @@ class StoredArray(ChunkedTensor):
             self.source.check_unchanged()
 
 
-class AggregatedArray(ViewTensor):
-    """An array or a number in the msgpack file of an old checkpoint."""
+class DerivedArray(ViewTensor):
+    """An array that is no zarr array of its own: it is in an old checkpoint's msgpack file, or in a padded buffer."""
 
     __slots__ = ("subject",)
 
-    def __init__(self, key: str, value: View | float, meter: Meter, where: str) -> None:
-        super().__init__(
-            key, value if isinstance(value, View) else ArrayTensor(key, np.asarray(value), meter)
-        )
-        self.subject = f"{key} in {where}"
+    def __init__(self, key: str, view: View, subject: str) -> None:
+        super().__init__(key, view)
+        self.subject = subject
+
+
+Array = StoredArray | DerivedArray
 
 
 def opened(store: ts.KvStore, names: Iterable[str], metadata: Mapping[str, Any]) -> dict[str, ts.TensorStore]:

@@ -3,6 +3,7 @@
 import collections
 import json
 import posixpath
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, cast
 
@@ -12,7 +13,7 @@ from shardax.errors import CheckpointError, RecordError, ShardaxError
 from shardax.geometry.box import Box
 from shardax.io.files.disk import LocalFolder
 from shardax.io.files.file import File, Meter
-from shardax.io.files.folder import WritableFolder
+from shardax.io.files.folder import Folder, WritableFolder
 from shardax.io.files.json_text import parse_json
 from shardax.io.files.locations import PathLike, destination, locate, text_of
 from shardax.io.files.publisher import failures_reported, published
@@ -20,11 +21,13 @@ from shardax.io.formats import checksums
 from shardax.io.formats.records import RECORDS_KEY
 from shardax.io.formats.records.record import Record, check_version, disagreement, listed
 from shardax.io.formats.safetensors.header import make_header, read_header
+from shardax.io.views.checkpoint import Scalar
 from shardax.io.views.tensors import ChunkedTensor, FileTensor, Tensor
 from shardax.io.views.view import View
 
-FILE_VERSION = 2
+FILE_VERSION = 3
 
+_DESCRIBED = ("shape", "aliases", "trainable", "replicated")
 _BLOCK_BYTES = 1 << 20  # each has a checksum, so that a part can be read and checked alone
 
 
@@ -49,21 +52,64 @@ class _CheckedValues(ChunkedTensor):
 
 
 def write(path: PathLike, records: Iterable[Record]) -> None:
-    """Writes one rank's records of one save as a safetensors file. It appears whole or not at all."""
-    records, (parent, name) = listed(records), posixpath.split(text_of(path))
+    """Writes one rank's records of one save as a safetensors file. It appears whole or not at all.
+
+    Raises:
+        RecordError: if the file would take its place in another save's set, which would then be neither old nor new.
+    """
+    write_rank(path, listed(records), {})
+
+
+def write_rank(path: PathLike, records: Sequence[Record], scalars: Mapping[str, Scalar]) -> None:
+    """As `write`, with the numbers and strings of a checkpoint that is being converted."""
+    parent, name = posixpath.split(text_of(path))
     if not records:
         raise RecordError(f"There is no record to write to {path}.")
     folder = destination(parent)
     with failures_reported(text_of(path)):
         if folder.streams:  # an object appears whole
-            return write_file(folder, name, records)
+            _check_one_save(folder, name, records)
+            return write_file(folder, name, records, scalars)
         assert isinstance(folder, LocalFolder)
         folder.root.mkdir(parents=True, exist_ok=True)
-    with published(folder, replaced=lambda _: (), entries=(name,)) as draft:
-        return write_file(draft.folder, name, records)
+    with published(
+        folder, replaced=lambda old: _check_one_save(old, name, records), entries=(name,)
+    ) as draft:
+        return write_file(draft.folder, name, records, scalars)
 
 
-def write_file(folder: WritableFolder, name: str, records: Sequence[Record]) -> None:
+def _check_one_save(folder: Folder, name: str, records: Sequence[Record]) -> tuple[()]:
+    """Raises if the file of this `name`, or rank 0's beside it, is of another set. No other file is replaced."""
+    new = records[0]
+    names = [name]
+    if (number := re.search(r"\d+(?=\D*$)", name)) and int(number[0]) == new.rank:
+        names += [
+            name[: number.start()] + zero + name[number.end() :] for zero in ("0", "0" * len(number[0]))
+        ]
+    for other in filter(folder.has, dict.fromkeys(names)):
+        try:
+            theirs = records_in(folder.file(other), folder.meter)
+        except CheckpointError:  # it is no part of a whole set
+            continue
+        old = theirs[0]
+        is_whole_set = old.world == new.world == 1
+        if _set_of(theirs) != _set_of(records) and not is_whole_set:
+            raise RecordError(
+                f"{folder.name}/{other} is of the save {old.save_id!r} on {old.world} ranks. With a file of "
+                f"{new.save_id!r} among them, neither set would be whole. Give each save a folder of its own, and "
+                "delete the old one once all ranks have written."
+            )
+    return ()
+
+
+def _set_of(records: Sequence[Record]) -> set[tuple[str, int, str, str]]:
+    """Returns what the files of all ranks of one save have in common."""
+    return {(record.save_id, record.world, record.path, record.dtype.name) for record in records}
+
+
+def write_file(
+    folder: WritableFolder, name: str, records: Sequence[Record], scalars: Mapping[str, Scalar]
+) -> None:
     """Writes the file, a record at a time, and reads its header back."""
     shared = {field: getattr(records[0], field) for field in ("save_id", "rank", "world")}
     tensors: dict[str, Tensor] = {}
@@ -76,10 +122,14 @@ def write_file(folder: WritableFolder, name: str, records: Sequence[Record]) -> 
     sums = {path: "0" * checksums.DIGITS * -(-t.nbytes // _BLOCK_BYTES) for path, t in tensors.items()}
 
     def header() -> tuple[bytes, dict[Tensor, int]]:
-        described = {
-            r.path: {"shape": r.shape, "aliases": r.aliases, "trainable": r.trainable} for r in records
+        described = {r.path: {field: getattr(r, field) for field in _DESCRIBED} for r in records}
+        stored = {
+            "version": FILE_VERSION,
+            **shared,
+            "records": described,
+            "checksums": sums,
+            "scalars": scalars,
         }
-        stored = {"version": FILE_VERSION, **shared, "records": described, "checksums": sums}
         stored["checksum"] = _checksum(stored, tensors)
         return make_header(list(tensors.values()), {RECORDS_KEY: json.dumps(stored)})
 
@@ -142,6 +192,12 @@ def records_in(file: File, meter: Meter) -> list[Record]:
         raise type(error)(f"{file.name}: {error}") from None
     except (KeyError, TypeError, AttributeError) as error:
         raise RecordError(f"{file.name} has damaged record metadata ({error!r}). Write it again.") from None
+
+
+def scalars_in(file: File) -> dict[str, Scalar]:
+    """Returns the numbers and strings in a file whose records have been validated."""
+    text = read_header(file, Meter())[1][RECORDS_KEY]
+    return parse_json(text.encode(), f"The metadata of {file.name}").get("scalars", {})
 
 
 def _checksum(stored: Mapping[str, Any], tensors: Mapping[str, View]) -> str:

@@ -14,11 +14,11 @@ from shardax.io.files.file import Meter
 from shardax.io.files.folder import Folder
 from shardax.io.files.locations import locate, text_of
 from shardax.io.formats.leaf_info import DescribedCheckpoint, LeafInfo
-from shardax.io.formats.records.rank_file import records_in
+from shardax.io.formats.records.rank_file import records_in, scalars_in
 from shardax.io.formats.records.record import Record, check_rank, disagreement, listed
 from shardax.io.formats.safetensors.reader import loose_files
 from shardax.io.transfer.read_path import read_into
-from shardax.io.views.checkpoint import Checkpoint
+from shardax.io.views.checkpoint import Checkpoint, Extras
 from shardax.io.views.tensors import ArrayTensor
 from shardax.io.views.view import View, concatenate
 
@@ -39,6 +39,8 @@ def open_records(folder: Folder, only: str | None) -> Checkpoint:
         views, name=f"{folder.name}/{only}" if only else folder.name, meters=[meter]
     )
     checkpoint.descriptions, checkpoint.save_id = descriptions, first.save_id
+    file = folder.file(only or loose_files(folder)[0])
+    checkpoint._extras = Extras(read_scalars=lambda: scalars_in(file))
     return checkpoint
 
 
@@ -68,7 +70,11 @@ def repartition(source: Source, rank: int, world: int) -> list[Record]:
             )
     records = []
     for ranks in complete:
-        first, size = ranks[0], math.prod(ranks[0].shape)
+        first = ranks[0]
+        if first.replicated:
+            records.append(dataclasses.replace(first, rank=rank, world=world).to(first.device))
+            continue
+        size = math.prod(first.shape)
         start, stop = even_interval(size, world, rank)
         values = np.zeros(-(-size // world), first.dtype)
         read_into(_flattened(ranks, meter), Box((start,), (stop - start,)), values[: stop - start])
@@ -102,7 +108,9 @@ def _complete(records: list[Record]) -> list[list[Record]]:
     for record in records:
         ranks = by_path.setdefault(record.path, {})
         peer = next(iter(ranks.values()), record)
-        alike = {name: getattr(peer, name) for name in ("aliases", "shape", "dtype", "trainable")}
+        alike = {
+            name: getattr(peer, name) for name in ("aliases", "shape", "dtype", "trainable", "replicated")
+        }
         error = disagreement(record, {"save_id": first.save_id, "world": first.world}, f"rank {first.rank}")
         if error := error or disagreement(record, alike, f"rank {peer.rank}"):
             raise error
@@ -121,5 +129,6 @@ def _complete(records: list[Record]) -> list[list[Record]]:
 
 def _flattened(ranks: list[Record], meter: Meter) -> View:
     """The flat parameter, followed by its padding."""
+    ranks = ranks[:1] if ranks[0].replicated else ranks
     views = [r.values if isinstance(r.values, View) else ArrayTensor(r.path, r.values, meter) for r in ranks]
     return concatenate(views, 0)

@@ -38,9 +38,10 @@ class Record:
     Attributes:
         path: The parameter's canonical path. With `aliases`, the other paths of a tie, it is its identity.
         shape: The logical shape.
-        dtype: float32, float16 or bfloat16.
+        dtype: float32, float16 or bfloat16, unless it is `replicated`.
         save_id: The same for all records of one save, and for no other.
         values: `[ceil(n / world)]`: a JAX or NumPy array, or a view of a file that has not been read.
+        replicated: Whether every rank has all `n` values, as of a step count, a PRNG key or a statistic.
 
     Raises:
         GeometryError: for a zero or overflowing size, a rank outside the world or a wrong length.
@@ -57,6 +58,7 @@ class Record:
     values: Any = dataclasses.field(repr=False)
     aliases: tuple[str, ...] = ()
     version: int = VERSION
+    replicated: bool = False
 
     def __post_init__(self) -> None:
         check_version(self.version, VERSION, f"The record of {self.path}")
@@ -79,11 +81,11 @@ class Record:
         check_rank(self.rank, self.world, self.path)
         object.__setattr__(self, "rank", int(self.rank))
         object.__setattr__(self, "world", int(self.world))
-        if 0 in self.shape:
+        if 0 in self.shape and not self.replicated:
             raise GeometryError(
                 f"{self.path} has the shape {self.shape}, but a record has no zero dimension."
             )
-        length = -(-math.prod(self.shape) // self.world)
+        length = -(-math.prod(self.shape) // (1 if self.replicated else self.world))
         if tuple(self.values.shape) != (length,):
             raise GeometryError(
                 f"{self.path}, {self.shape} over {self.world} ranks, needs values of shape ({length},), "
@@ -93,6 +95,8 @@ class Record:
     @property
     def interval(self) -> tuple[int, int]:
         """Which elements of the flattened parameter it holds. The rest of `values` is padding."""
+        if self.replicated:
+            return 0, math.prod(self.shape)
         return even_interval(math.prod(self.shape), self.world, self.rank)
 
     @property
@@ -101,9 +105,9 @@ class Record:
         return self.values.device if isinstance(self.values, jax.Array) else None
 
     def to(self, device: Any) -> "Record":
-        """The same record with its values on `device`, or with None as a NumPy array."""
+        """The same record with its values on `device`, or as a NumPy array: with None, or if JAX would narrow them."""
         values = read_box(self.values) if isinstance(self.values, View) else self.values
-        if device is None:
+        if device is None or jax.dtypes.canonicalize_dtype(self.dtype) != self.dtype:
             return dataclasses.replace(self, values=host_copy(unshared(values)))
         with jax.set_mesh(None):
             # A CPU device would adopt a NumPy array, which its owner may go on to change.
@@ -113,7 +117,7 @@ class Record:
     def _checked_dtype(self) -> np.dtype:
         held = getattr(self.values, "dtype", type(self.values).__name__)
         name = getattr(self.dtype, "__name__", str(self.dtype))
-        if name not in DTYPES:
+        if name not in DTYPES and not self.replicated:
             raise DtypeMismatchError(f"{self.path} is {name}, but a record is one of {DTYPES}. Use sx.save.")
         if str(held) != name:
             raise DtypeMismatchError(f"The record of {self.path} says {name}, but its values are {held}.")
