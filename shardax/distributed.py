@@ -5,7 +5,7 @@
         barrier()  # raises here if another process has raised before it
 
 A process that fails sends its error in place of its next message. So inside `together`, any other
-collective must directly follow a `barrier`.
+collective must run inside `collectively`.
 """
 
 import contextlib
@@ -74,7 +74,7 @@ def share(text: str) -> list[str]:
     """Each process's short `text`. It raises if one of them has failed."""
     if not _is_together.get():
         return [text]
-    with uninterrupted():
+    with _uninterrupted():
         messages = _gathered(f" {text}")
         for process, message in enumerate(messages):
             if message.startswith(_FAILED):
@@ -90,6 +90,14 @@ def barrier() -> None:
     share("")
 
 
+@contextlib.contextmanager
+def collectively() -> Iterator[None]:
+    """A block of collectives, which no process enters if one has failed, and which Ctrl-C does not cut short."""
+    with _uninterrupted():
+        barrier()
+        yield
+
+
 def agree(fingerprint: str, subject: str) -> None:
     """Raises in all processes unless they give the same `fingerprint` of `subject`."""
     found = share(fingerprint)
@@ -101,13 +109,13 @@ def agree(fingerprint: str, subject: str) -> None:
 
 def holds_everywhere(conditions: Sequence[bool]) -> list[bool]:
     """Which of the conditions are true in all processes. Every process must call it, together or not."""
-    barrier()
-    return from_each_process(np.array(conditions)).all(axis=0).tolist()
+    with collectively():
+        return from_each_process(np.array(conditions)).all(axis=0).tolist()
 
 
 def from_each_process(values: np.ndarray) -> np.ndarray:
     """Stacks every process's small `values`. Unlike `process_allgather`, it lets them differ in their devices."""
-    with uninterrupted(), jax.set_mesh(None):
+    with _uninterrupted(), jax.set_mesh(None):
         rows = row_of_each_process(values)
         whole = _identity_into(NamedSharding(rows.sharding.mesh, PartitionSpec()))(rows)
         return np.asarray(whole.addressable_data(0))
@@ -122,10 +130,11 @@ def row_of_each_process(row: np.ndarray) -> Any:
 
 
 @contextlib.contextmanager
-def uninterrupted() -> Iterator[None]:
+def _uninterrupted() -> Iterator[None]:
     """Puts Ctrl-C off until the end of the block, so that the processes stay in step. A second one gets through."""
     usual = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or usual is not signal.default_int_handler:
+    is_main = threading.current_thread() is threading.main_thread()
+    if jax.process_count() == 1 or not is_main or usual is not signal.default_int_handler:
         yield
         return
     signal.signal(signal.SIGINT, lambda *_: signal.signal(signal.SIGINT, usual))
@@ -139,9 +148,9 @@ def uninterrupted() -> Iterator[None]:
 
 def first_difference(checksums: Sequence[int]) -> int | None:
     """Returns the first position at which the processes' lists differ, if any. Every process must call it."""
-    barrier()
-    shortest, *_, longest = sorted(from_each_process(np.array(len(checksums), np.int32)))
-    found = from_each_process(np.array(checksums[:shortest], np.uint32))
+    with collectively():
+        shortest, *_, longest = sorted(from_each_process(np.array(len(checksums), np.int32)))
+        found = from_each_process(np.array(checksums[:shortest], np.uint32))
     different = np.flatnonzero((found != found[0]).any(axis=0))
     if different.size:
         return int(different[0])

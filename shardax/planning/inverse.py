@@ -236,7 +236,6 @@ def _unrounded_dtype(pairs: Sequence[tuple[Entry, Leaf]], before: Mapping[str, V
         for entry, leaf in pairs
         if not isinstance(leaf.value, PackedArray) and is_float(np.dtype(leaf.dtype)) and not leaf.keeps_dtype
     ]
-    distributed.barrier()  # comparing the values is a collective
     for entry, leaf in dense:
         stored = before[entry.keys[0]].dtype if entry.keys else leaf.dtype
         is_computed = any(step.startswith(("add", "negate_log")) for step in entry.steps)
@@ -244,7 +243,7 @@ def _unrounded_dtype(pairs: Sequence[tuple[Entry, Leaf]], before: Mapping[str, V
             continue
         values = buffer_of(leaf.value)
         # Not under jit, where XLA would drop the pair of casts.
-        with np.errstate(over="ignore"):
+        with distributed.collectively(), np.errstate(over="ignore"):
             if not (values.astype(stored).astype(leaf.dtype) == values).all():
                 return functools.reduce(jnp.promote_types, {leaf.dtype for _, leaf in dense})
     return None

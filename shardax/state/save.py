@@ -95,8 +95,7 @@ def _begin_operation(handler: ocp.PyTreeCheckpointHandler) -> None:
     # With its processes named, Orbax does without a collective that needs equally many devices in each.
     processes = set(range(jax.process_count())) if jax.distributed.is_initialized() else None
     options = ocp.options.MultiprocessingOptions(active_processes=processes)
-    with distributed.uninterrupted():
-        distributed.barrier()
+    with distributed.collectively():
         ocp.Checkpointer(
             handler, multiprocessing_options=options
         ).synchronize_next_awaitable_signal_operation_id()

@@ -104,6 +104,7 @@ assert sx.restore(f"{sys.argv[1]}/1", tree)["w"].sum() == 3
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_a_checkpointer_that_is_older_than_our_handler_saves_and_says_how_to_load(tmp_path):
     subprocess.run([sys.executable, "-c", LATE, tmp_path], check=True)
 

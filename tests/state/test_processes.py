@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import threading
 import time
 from pathlib import Path
@@ -150,6 +151,8 @@ def interrupt_and_go_on(folder, victims):
     work()
     seconds, stopped = time.monotonic() - began, 0
     is_armed = False
+    dropped = []
+    sys.unraisablehook = dropped.append  # Python drops an interrupt that falls into a finalizer
 
     def press():
         if is_armed:
@@ -159,8 +162,8 @@ def interrupt_and_go_on(folder, victims):
         timer = threading.Timer(seconds * moment / 20, press)
         try:
             is_armed = jax.process_index() in victims
-            timer.start()
             with distributed.together():
+                timer.start()
                 work()
                 timer.join()
         except (KeyboardInterrupt, sx.ShardaxError):
@@ -172,12 +175,16 @@ def interrupt_and_go_on(folder, victims):
             for shard in jax.tree.leaves(sx.restore(path, tree)["w19"])[0].addressable_shards
         )
     work()
-    return stopped, sorted(name for _, _, names in os.walk(folder) for name in names if ".shardax" in name)
+    litter = [name for _, folders, files in os.walk(folder) for name in folders + files if ".shardax" in name]
+    return stopped, sum(event.exc_type is KeyboardInterrupt for event in dropped), litter
 
 
-@pytest.mark.parametrize(("processes", "victims"), [(1, [0]), (2, [1])])
+@pytest.mark.parametrize(
+    ("processes", "victims"), [pytest.param(1, [0], marks=pytest.mark.extended), (2, [1])]
+)
 def test_work_goes_on_after_ctrl_c(tmp_path, processes, victims):
-    assert run_processes(interrupt_and_go_on, tmp_path, victims, processes=processes, devices=1)[0] == [
-        10,
-        [],
-    ]
+    outcomes = run_processes(interrupt_and_go_on, tmp_path, victims, processes=processes, devices=1)
+    _, dropped, _ = outcomes[victims[0]]
+    for stopped, _, litter in outcomes:
+        assert stopped == 10 - dropped
+        assert litter == []

@@ -22,8 +22,7 @@ def exchange(outgoing: Mapping[int, list[Any]]) -> list[Any]:
         return received
     messages = {(to - me) % count: pickle.dumps(items) for to, items in outgoing.items() if to != me}
     lengths = np.array([-(-len(messages.get(distance, b"")) // _UNIT) for distance in range(count)], np.int32)
-    with distributed.uninterrupted(), jax.set_mesh(None):
-        distributed.barrier()
+    with distributed.collectively(), jax.set_mesh(None):
         lengths = distributed.from_each_process(lengths)
         # Messages that go equally far travel together. Padding them to a power of two spares compilations.
         for distance in np.flatnonzero(lengths.any(axis=0)).tolist():

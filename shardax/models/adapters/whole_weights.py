@@ -33,11 +33,11 @@ def on_host(value: Any) -> np.ndarray:
     """Returns a leaf's dense values, from any layout. Every process must call it."""
     if is_abstract(value):
         raise ExportError("Saving needs real adapters, but these have only shapes.")
-    distributed.barrier()
-    whole = dense_kernel_of(value) if isinstance(value, PackedArray) else on_device(gathered(value))
-    if getattr(whole, "is_fully_addressable", True):
-        return np.asarray(whole)
-    return multihost_utils.process_allgather(whole, tiled=True)
+    with distributed.collectively():
+        whole = dense_kernel_of(value) if isinstance(value, PackedArray) else on_device(gathered(value))
+        if getattr(whole, "is_fully_addressable", True):
+            return np.asarray(whole)
+        return multihost_utils.process_allgather(whole, tiled=True)
 
 
 def unused(key: str, file: str = WEIGHTS) -> UnusedSourceError:

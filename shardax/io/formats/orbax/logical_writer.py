@@ -96,8 +96,8 @@ def snapshot_of(array: Any, name: str, on_read: Callable[[int], None] = lambda n
         array = jax.random.key_data(array)
     placement, buffer = placement_of(array), buffer_of(array)
     if isinstance(array, FlatArray) and not (isinstance(buffer, jax.Array) and lies_in(buffer, placement)):
-        distributed.barrier()
-        buffer = move(array, placement)  # a user's `jit` or `device_get` has taken it out of its layout
+        with distributed.collectively():
+            buffer = move(array, placement)  # a user's `jit` or `device_get` has taken it out of its layout
     chunk_shape, chunks = plan_chunks(placement, buffer.dtype.itemsize, _processes(placement, name))
     me = jax.process_index()
     needed = {fragment.rank for chunk in chunks for fragment in chunk.fragments if fragment.process == me}
