@@ -25,7 +25,9 @@ def exported_config(origin: Origin, architecture: Architecture, dtype: Any) -> d
     config = copy.deepcopy(dict(origin.config))
     levels = [config, config["text_config"]] if config.get("text_config") else [config]
     # A family may tie where its config is silent, and readers differ in the level that they ask.
-    said = {bool(level[_TIE]) for level in levels if _TIE in level} | {origin._configured().tied}
+    # One that does not know the family takes silence for a tie.
+    stated = {bool(level[_TIE]) for level in levels if _TIE in level} or {True}
+    said = stated | {origin._configured().tied}
     is_said_once = architecture.tied and len(levels) == 2 and (_TIE in levels[0]) != (_TIE in levels[1])
     if said != {architecture.tied} or is_said_once:
         for level in levels:

@@ -106,7 +106,8 @@ def check_saveable(like: Decoder, folder: PathLike, scheme: str | None) -> None:
     if experts := _form_for_packed_experts(like.architecture, leaves, plan, scheme):
         plan = _with_experts(plan, dense.origin, experts)
     stored = {key: leaf for leaf in leaves for key in plan[leaf.path].keys}
-    packing = choose_packing(stored, plan.checkpoint, plan.checkpoint.config, scheme)
+    config = exported_config(like.origin, like.architecture, like.dtype)
+    packing = choose_packing(stored, plan.checkpoint, config, scheme)
     if packing.never_packed:
         raise rounded_in_vain(sorted({stored[key].path for key in packing.never_packed}))
 

@@ -192,3 +192,11 @@ def test_a_config_names_its_class_and_its_tie_where_readers_look(tmp_path):
     tensors = {key: value for key, value in tensors_of("qwen3_5_moe_vl").items() if key != "lm_head.weight"}
     sx.save_pretrained(sx.load_pretrained(sx.open(tensors, config=config)), tmp_path / "b")
     assert sx.open(tmp_path / "b").config["tie_word_embeddings"] is True
+
+
+def test_a_head_stays_packed_if_the_family_leaves_it_untied_without_saying_so(tmp_path):
+    config = config_of("llama")
+    del config["tie_word_embeddings"]
+    sx.save_pretrained(sx.quantize(sx.models.create(config), sx.Int8()), tmp_path)
+    assert sx.open(tmp_path)["lm_head.weight"].format == sx.Int8()
+    assert sx.open(tmp_path).config["tie_word_embeddings"] is False

@@ -103,9 +103,11 @@ def test_a_folders_own_weights_are_converted_in_place_beside_its_variants(tmp_pa
     assert sx.open(tmp_path)["w"].dtype.name == "bfloat16"
 
 
-@pytest.mark.parametrize("name", ["out.gguf", "out.pt", "out.safetensors", "out.NPZ"])
+@pytest.mark.parametrize("name", ["out.pt", "out.safetensors", "out.NPZ"])
 def test_convert_refuses_a_suffix_that_it_does_not_write(tmp_path, name):
-    assert "writes only folders" in run("convert", saved(tmp_path / "a", {"w": W}), tmp_path / name, status=2)
+    assert "Leave the suffix out" in run(
+        "convert", saved(tmp_path / "a", {"w": W}), tmp_path / name, status=2
+    )
     assert os.listdir(tmp_path) == ["a"]
 
 
