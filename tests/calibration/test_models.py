@@ -132,7 +132,7 @@ def test_experts_gain_and_one_that_no_token_reaches_is_no_worse_than_nearest(mon
 @pytest.mark.extended
 @pytest.mark.parametrize("name", ["qwen3_next", "gemma4_moe_vl", "gpt_oss", "deepseek_v3", "phi3"])
 def test_other_families_gain(name):
-    dense = tiny.loaded(name)
+    dense = decoder(tiny.config_of(name) | {"dtype": "float32"})
     rows = tokens(64) % dense.architecture.vocab
     assert gain(dense, {"*": sx.Int4(8)}, rows, HELD_OUT % dense.architecture.vocab) < 0.7
 
@@ -159,6 +159,7 @@ class Scanned(nnx.Module):
         return gain * x @ self.out[...].T
 
 
+@pytest.mark.slow
 def test_a_scanned_model_gains_and_its_guessed_axes_give_way_to_those_seen(tmp_path):
     dense = Scanned()
     packed = sx.quantize(

@@ -105,7 +105,7 @@ def test_each_format_gets_the_type_that_holds_its_codes(layouts, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name", ["llama", "llama_tied", "granite", "granitemoe", "qwen2", "mixtral", "qwen3_next"]
+    "name", ["llama", "llama_tied", "granite", "granitemoe", "qwen3", "mixtral", "qwen3_next"]
 )
 def test_a_checkpoint_of_transformers_keeps_its_logits(name, tmp_path):
     sx.save_pretrained(tiny.loaded(name), tmp_path / "model.gguf")

@@ -31,6 +31,11 @@ MATRICES = {
 call = jax.jit(lambda model: model(TOKENS))
 
 
+def assert_same_sums(found, want):
+    """Sums of 32 float32 terms in another order differ by up to a rounding for each term."""
+    np.testing.assert_allclose(found, want, rtol=0, atol=32 * np.finfo(np.float32).eps * np.abs(want).max())
+
+
 def with_random_adapters(model):
     leaves, rebuild = flatten(sx.nn.add_lora(model, "[!m]*", rank=2, rngs=nnx.Rngs(0)))
     return rebuild([normal(*x.shape) if isinstance(x.variable, nnx.LoRAParam) else x.value for x in leaves])
@@ -47,6 +52,7 @@ def test_every_matrix_is_packed_along_its_inputs_and_nothing_else():
     assert (packed.q_proj.w.shape, packed.q_proj.w.ndim) == ((32, 4, 8), 3)
 
 
+@pytest.mark.slow
 def test_a_glob_picks_a_module_or_one_of_its_weights():
     like = nnx.eval_shape(Custom)
     assert packed_paths(sx.quantize(like, {"q_*": Q4, "up": Q4})) == {"q_proj.w", "up"}
@@ -54,9 +60,10 @@ def test_a_glob_picks_a_module_or_one_of_its_weights():
     assert list(nnx.state(adapted, nnx.LoRAParam)) == ["q_proj", "up_lora"]
 
 
+@pytest.mark.slow
 def test_packed_weights_are_decoded_however_the_module_reads_them(tmp_path):
     packed = sx.quantize(Custom(), Q4)
-    np.testing.assert_allclose(call(packed), call(sx.dequantize(packed)), atol=1e-6)
+    assert_same_sums(call(packed), call(sx.dequantize(packed)))
     assert 0 < np.abs(call(packed) - call(Custom())).max() < 0.2 * np.abs(call(Custom())).max()
     np.testing.assert_array_equal(packed.q_proj.w.value, sx.dequantize(packed).q_proj.w[...])
     sx.save(tmp_path / "saved", packed)
@@ -69,16 +76,16 @@ def test_packed_weights_are_decoded_however_the_module_reads_them(tmp_path):
         np.testing.assert_array_equal(call(again), call(packed))
 
 
-@pytest.mark.parametrize("pack", [pytest.param(False, marks=pytest.mark.slow), True])
+@pytest.mark.parametrize("pack", [pytest.param(False, marks=pytest.mark.extended), True])
 def test_adapters_act_merge_and_come_off(pack):
     base = sx.quantize(Custom(), Q4) if pack else Custom()
     model = with_random_adapters(base)
     assert len(jax.tree.leaves(nnx.state(model, nnx.LoRAParam))) == 2 * len(MATRICES - {"mixers.0"})
     merged = sx.nn.merge_lora(model)
     update = model.q_proj.w_lora.a[...] @ model.q_proj.w_lora.b[...]
-    np.testing.assert_allclose(merged.q_proj.w[...], base.q_proj.w[...] + update.reshape(32, 4, 8), atol=1e-6)
-    np.testing.assert_allclose(call(merged), call(model), atol=1e-5)
-    np.testing.assert_allclose(call(sx.nn.without_lora(model)), call(base), atol=1e-6)
+    assert_same_sums(merged.q_proj.w[...], base.q_proj.w[...] + update.reshape(32, 4, 8))
+    assert_same_sums(call(merged), call(model))
+    assert_same_sums(call(sx.nn.without_lora(model)), call(base))
     np.testing.assert_array_equal(pickle.loads(pickle.dumps(model.q_proj)).w[...], model.q_proj.w[...])
 
 
@@ -104,6 +111,7 @@ def test_adapters_on_packed_weights_train_in_flat_shards_and_are_saved(tmp_path)
     np.testing.assert_array_equal(call(sx.unshard(again)), call(sx.unshard(model)))
 
 
+@pytest.mark.slow
 def test_what_an_adapter_on_a_custom_weight_cannot_do_is_refused():
     with pytest.raises(ConfigError, match=r"q_proj\.w is the weight of a custom module"):
         sx.nn.add_lora(Custom(), "q_proj", rank=1, dropout=0.1, rngs=nnx.Rngs(0))
@@ -117,7 +125,8 @@ def test_what_an_adapter_on_a_custom_weight_cannot_do_is_refused():
 def test_a_parent_may_read_a_stock_layers_packed_weight():
     embed = sx.quantize(nnx.Embed(4, 32, rngs=nnx.Rngs(0)), Q4)
     x = normal(2, 32)
-    np.testing.assert_allclose(x @ embed.embedding[...].T, embed.attend(x), atol=1e-6)
+    assert_same_sums(x @ embed.embedding[...].T, embed.attend(x))
+    np.testing.assert_array_equal(embed.embedding * 2 + x[:1], embed(np.arange(4)) * 2 + x[:1])
 
 
 def test_a_custom_linen_parameter_is_packed_and_adapted():
@@ -131,4 +140,4 @@ def test_a_custom_linen_parameter_is_packed_and_adapted():
     assert packed["params"]["w"].shape == (32, 16)
     adapted = sx.nn.add_lora(packed, "w", rank=1, rngs=nnx.Rngs(0))
     want = Projection().apply(sx.dequantize(packed), x)
-    np.testing.assert_allclose(Projection().apply(adapted, x), want, atol=1e-6)
+    assert_same_sums(Projection().apply(adapted, x), want)
