@@ -56,8 +56,9 @@ class LoRA(DropsByToken):
             self.b.set_metadata(LORA_SCALE, float(value))
 
     def __call__(self, inputs: jax.Array, group_sizes: jax.Array | None = None) -> jax.Array:
-        """The correction `[..., out]` for `inputs` `[..., in]`. Experts also take `group_sizes`."""
-        a, b = self.a.get_value(), self.b.get_value()
+        """Returns the correction `[..., out]` for `inputs` `[..., in]`. Experts also take `group_sizes`."""
+        a = self.a.get_value()
+        b = self.b.get_value()
         multiply = (
             matmul if group_sizes is None else functools.partial(grouped_matmul, group_sizes=group_sizes)
         )
@@ -65,16 +66,17 @@ class LoRA(DropsByToken):
         return multiply(self.scale * multiply(self.dropped(inputs), a), b)
 
     def look_up(self, ids: jax.Array) -> jax.Array:
-        """The correction `[..., out]` of an embedding's rows `ids`."""
+        """Returns the correction `[..., out]` of an embedding's rows `ids`."""
         return matmul(self.scale * jnp.take(self.a.get_value(), ids, axis=0), self.b.get_value())
 
     def attend(self, query: jax.Array) -> jax.Array:
-        """The correction `[..., in]` of the product of `query` `[..., out]` with each of those rows."""
-        a, b = self.a.get_value(), self.b.get_value()
+        """Returns the correction `[..., in]` of the product of `query` `[..., out]` with each of those rows."""
+        a = self.a.get_value()
+        b = self.b.get_value()
         return matmul_transposed(self.scale * matmul_transposed(jnp.asarray(query, b.dtype), b), a)
 
 
 def adapter_of(layer: Any) -> LoRA | None:
-    """The adapter that we gave `layer`. A `lora` of its own, as in `nnx.LoRALinear`, it applies itself."""
+    """Returns the adapter that we gave `layer`. A `lora` of its own, as in `nnx.LoRALinear`, it applies itself."""
     adapter = getattr(layer, "lora", None)
     return adapter if isinstance(adapter, LoRA) else None

@@ -19,6 +19,11 @@ from shardax.quant.packed import PackedArray
 _OF_DENSE_ARRAYS = frozenset(("T", "mT", "astype", "reshape", "swapaxes", "take", "transpose"))
 
 
+def _on_dense(operator: str) -> Any:
+    """Returns the method that applies an operator to a Variable's dense values."""
+    return lambda variable, other: getattr(variable._dense(), operator)(other)
+
+
 class Decoded(Frozen):
     """The Variable of a packed weight. `get_value()` gives that, and `[...]` or any use as an array decodes it."""
 
@@ -42,11 +47,18 @@ class Decoded(Frozen):
     def __jax_array__(self) -> jax.Array:
         return self._dense()
 
-    def __matmul__(self, other: Any) -> jax.Array:
-        return self._dense() @ other
+    def __len__(self) -> int:
+        return self.shape[0]
 
-    def __rmatmul__(self, other: Any) -> jax.Array:
-        return other @ self._dense()
+    __add__ = _on_dense("__add__")
+    __radd__ = _on_dense("__radd__")
+    __sub__ = _on_dense("__sub__")
+    __rsub__ = _on_dense("__rsub__")
+    __mul__ = _on_dense("__mul__")
+    __rmul__ = _on_dense("__rmul__")
+    __truediv__ = _on_dense("__truediv__")
+    __matmul__ = _on_dense("__matmul__")
+    __rmatmul__ = _on_dense("__rmatmul__")
 
     @property
     def value(self) -> jax.Array:

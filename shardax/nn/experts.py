@@ -65,7 +65,7 @@ class Experts(nnx.Module):
         )
 
     def finished(self, inputs: jax.Array, product: jax.Array, group_sizes: jax.Array) -> jax.Array:
-        """The layer's outputs, from the `product` of `inputs` and the kernel."""
+        """Returns the layer's outputs, from the `product` of `inputs` and the kernel."""
         if hasattr(self, "bias"):
             bounds = row_bounds(jnp.asarray(group_sizes), len(product))
             biases = self.bias.get_value().astype(product.dtype)[expert_of_each_row(bounds, len(product))]

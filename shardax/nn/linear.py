@@ -33,11 +33,11 @@ class Linear(nnx.Linear):
         return outputs if out_sharding is None else jax.sharding.reshard(outputs, out_sharding)
 
     def product_dtype(self, inputs: jax.Array) -> np.dtype:
-        """The dtype in which `inputs` meet the kernel."""
+        """Returns the dtype in which `inputs` meet the kernel."""
         return np.dtype(self.preferred_element_type or self._promoted(inputs))
 
     def finished(self, inputs: jax.Array, product: jax.Array) -> jax.Array:
-        """The layer's outputs, from the `product` of `inputs` and the kernel."""
+        """Returns the layer's outputs, from the `product` of `inputs` and the kernel."""
         if self.bias is not None:
             bias = self.bias.get_value().astype(self._promoted(inputs))
             product += jnp.expand_dims(bias, range(product.ndim - 1))

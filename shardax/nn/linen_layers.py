@@ -30,7 +30,8 @@ def linen_kernels() -> contextlib.AbstractContextManager[None]:
 
 def _intercept(call: Any, args: Any, kwargs: Any, context: Any) -> Any:
     # A subclass's own method comes by too, and reaches the stock one through `super()`.
-    method, layer = getattr(context.orig_method, "func", None), context.module
+    method = getattr(context.orig_method, "func", None)
+    layer = context.module
     name, run = _METHODS.get(
         f"{getattr(method, '__module__', '')}.{getattr(method, '__qualname__', '')}", ("", None)
     )

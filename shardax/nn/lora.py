@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -11,12 +11,11 @@ import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
-from shardax.errors import ConfigError, raise_all
+from shardax.errors import ConfigError
 from shardax.layouts.ambient_mesh import without_mesh
 from shardax.layouts.derived import current_splits, kernel_like, laid_out, reshaped
 from shardax.layouts.device_casts import narrowed, refuse_overflow
 from shardax.layouts.features import kernel_shape
-from shardax.layouts.globs import Globs
 from shardax.layouts.targets import is_abstract
 from shardax.layouts.tree_moves import gathered
 from shardax.layouts.trees import copy_of, dotted, flatten
@@ -24,8 +23,8 @@ from shardax.nn.adapter import EXTRAS, MERGED_EXTRAS, LoRA, adapter_of
 from shardax.nn.decoded import ReadsAdapters
 from shardax.nn.experts import Experts
 from shardax.nn.linen_boxes import Adapted, Replaced
+from shardax.nn.lora_targets import matching_sites, weights_under
 from shardax.nn.saved_modules import own_weights, settle, with_own_weights
-from shardax.nn.selection import ALL_LAYERS
 from shardax.nn.sites import Site, linen_nodes, sites_of, with_nodes
 from shardax.nn.stock_layers import adopt, mix_in
 from shardax.quant.dense_values import dequantize
@@ -45,7 +44,7 @@ def add_lora(
     dtype: DTypeLike = jnp.float32,
     rngs: nnx.Rngs,
 ) -> Model:
-    """A new model with an adapter on each layer that `targets` match. It shares the weights.
+    """Returns a new model with an adapter on each layer that `targets` match. It shares the weights.
 
         model = sx.nn.add_lora(model, ["*.q_proj", "*.v_proj"], rank=8, rngs=nnx.Rngs(0))
         loss, grads = sx.value_and_grad(loss_fn, wrt=nnx.LoRAParam)(model, batch)
@@ -73,27 +72,22 @@ def add_lora(
         raise ConfigError(f"LoRA's dtype must be a float dtype such as float32, but is {dtype!r}.")
     if not isinstance(rngs, nnx.Rngs):
         raise ConfigError(f"rngs must be an nnx.Rngs, such as nnx.Rngs(0), but is {rngs!r}.")
-    sites, saved = sites_of(model), _weights_under(model, modules_to_save)
+    sites = sites_of(model)
+    saved = weights_under(model, modules_to_save)
 
     adapters = {}
-    for path in _matching(sites, targets):
+    for path in matching_sites(sites, targets):
         if dotted(sites[path].keys) in saved:
             continue
         _check_custom(sites[path], dropout)
-        *leading, inputs, outputs = sites[path].shape
-        of_a, of_b = (*leading, inputs, rank), (*leading, rank, outputs)
-        if sites[path].kind == "embedding":  # each as PEFT starts it
-            a, b = jnp.zeros(of_a, dtype), jax.random.normal(rngs.params(), of_b, dtype)
-        else:
-            bound = inputs**-0.5
-            a, b = jax.random.uniform(rngs.params(), of_a, dtype, -bound, bound), jnp.zeros(of_b, dtype)
+        a, b = _initial_matrices(sites[path], rank, dtype, rngs)
         adapters[path] = a, b, float(alpha or rank) / rank
     adapted = with_adapters(model, adapters, float(dropout), rngs)
     return with_own_weights(adapted, dict.fromkeys(saved)) if saved else adapted
 
 
 def merge_lora(model: Model) -> Model:
-    """A new model with each adapter added into its layer's kernel, which keeps its layout and dtype.
+    """Returns a new model with each adapter added into its layer's kernel, which keeps its layout and dtype.
 
     A packed kernel comes out dense, as packing it again would round the adapter away. `sx.quantize` can.
     """
@@ -118,7 +112,7 @@ def merge_lora(model: Model) -> Model:
 
 
 def without_lora(model: Model) -> Model:
-    """The model without its adapters, over the same Variables: the reference of DPO or of a KL penalty.
+    """Returns the model without its adapters, over the same Variables: the reference of DPO or of a KL penalty.
 
         def loss_fn(model, batch):
             reference = sx.nn.without_lora(model)
@@ -141,8 +135,9 @@ def without_lora(model: Model) -> Model:
 
 
 def dense_kernel(layer: Any) -> jax.Array:
-    """The matrix that a linear layer multiplies by, whether it is packed or adapted or not."""
-    kernel, adapter = layer.kernel.get_value(), adapter_of(layer)
+    """Returns the matrix that a linear layer multiplies by, whether it is packed or adapted or not."""
+    kernel = layer.kernel.get_value()
+    adapter = adapter_of(layer)
     if adapter is not None:
         return _merged(kernel, adapter.a.get_value(), adapter.b.get_value(), adapter.scale)
     return dequantize(kernel) if isinstance(kernel, PackedArray) else kernel
@@ -155,13 +150,14 @@ def with_adapters(
     rngs: nnx.Rngs | None = None,
     attends: bool = True,
 ) -> Model:
-    """A new model with `{layer path: (a, b, scale)}`, each laid out as its layer's kernel is.
+    """Returns a new model with `{layer path: (a, b, scale)}`, each laid out as its layer's kernel is.
 
     `attends` says whether an embedding's adapter applies to its use as a tied head too. Without `rngs`, the
     `dropout` is only noted.
     """
     adapted = copy_of(model)
-    sites, nodes = sites_of(adapted), linen_nodes(adapted)
+    sites = sites_of(adapted)
+    nodes = linen_nodes(adapted)
     if taken := [path for path in adapters if _is_taken(sites[path])]:
         raise ConfigError(f"{taken[0]} has an adapter already. Merge it first, or start from the base model.")
     boxes = {}
@@ -170,16 +166,21 @@ def with_adapters(
         a, b = (jnp.asarray(narrowed(matrix, f"The adapter of {path}")) for matrix in (a, b))
         (*leading, inputs, outputs), axes = _matrix_layout(site)
         rate = dropout if site.kind == "linear" else 0.0
-        rate, idle_rate = (rate, 0.0) if rngs is not None else (0.0, rate)
+        idle_rate = 0.0
+        if rngs is None:
+            idle_rate = rate
+            rate = 0.0
         if nodes is None:
             lora = LoRA(a, b, scale, axes, _dropout(site, rate, rngs) if rate else None, attends)
             if idle_rate:
                 lora.idle_dropout = idle_rate
-            a, b = lora.a, lora.b
+            a = lora.a
+            b = lora.b
         a = laid_out(a, site.weight, (*leading, inputs, ()))
         b = laid_out(b, site.weight, (*leading, (), outputs))
         if nodes is None:
-            lora.a, lora.b = a, b
+            lora.a = a
+            lora.b = b
             setattr(site.layer, site.attribute, nnx.data(lora))
             if site.kind == "custom":
                 mix_in(site.layer, ReadsAdapters)
@@ -188,6 +189,17 @@ def with_adapters(
         else:
             boxes[site.keys] = Adapted(nodes[site.keys], a, b, float(scale), rate, attends, idle_rate)
     return adapted if nodes is None else with_nodes(adapted, boxes)
+
+
+def _initial_matrices(site: Site, rank: int, dtype: DTypeLike, rngs: nnx.Rngs) -> tuple[jax.Array, jax.Array]:
+    """Returns `a` and `b` as PEFT starts them."""
+    *leading, inputs, outputs = site.shape
+    of_a = (*leading, inputs, rank)
+    of_b = (*leading, rank, outputs)
+    if site.kind == "embedding":
+        return jnp.zeros(of_a, dtype), jax.random.normal(rngs.params(), of_b, dtype)
+    bound = inputs**-0.5
+    return jax.random.uniform(rngs.params(), of_a, dtype, -bound, bound), jnp.zeros(of_b, dtype)
 
 
 def _check_custom(site: Site, dropout: float) -> None:
@@ -211,18 +223,17 @@ def _dropout(site: Site, rate: float, rngs: nnx.Rngs | None) -> nnx.Dropout:
     """A stack of layers gets a stream for each, so that a scan can part it as it parts the weights."""
     dropout: Any = nnx.Dropout(rate, rngs=rngs)
     if layers := site.shape[: -3 if isinstance(site.layer, Experts) else -2]:
-        key, count = dropout.rngs.key, dropout.rngs.count
+        key = dropout.rngs.key
+        count = dropout.rngs.count
         key.set_value(jax.random.split(key.get_value(), layers))
         count.set_value(jnp.zeros(layers, count.get_value().dtype))
     return dropout
 
 
 def _matrix_layout(site: Site) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-    """The mesh axes that split the weight as a matrix, and the names of its axes."""
-    splits, axes = (
-        current_splits(site.weight),
-        site.weight.axes or (None,) * len(kernel_shape(site.weight.value)),
-    )
+    """Returns the mesh axes that split the weight as a matrix, and the names of its axes."""
+    splits = current_splits(site.weight)
+    axes = site.weight.axes or (None,) * len(kernel_shape(site.weight.value))
     if site.features is not None:
         axes = site.features.matrix_names(axes)
         splits = splits if len(splits) == len(site.shape) else site.features.matrix_splits(splits)
@@ -238,61 +249,12 @@ def _adapted(model: Any, job: str) -> dict[str, Site]:
     return adapted
 
 
-def _globs(given: Any, name: str, least: int) -> list[str]:
-    globs = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-    if len(globs) < least or not all(isinstance(glob, str) for glob in globs):
-        raise ConfigError(f"{name} must be one or more globs such as '*.q_proj', but is {given!r}.")
-    return globs
-
-
-def _matched(globs: Sequence[str], paths: Collection[str], subject: str, kind: str) -> dict[str, list[str]]:
-    """The `paths` that each glob matches, if each matches any."""
-
-    def matched(glob: str) -> list[str]:
-        table = Globs({"*" if glob == ALL_LAYERS else glob: True})
-        return [path for path in paths if table.get([path, path.removeprefix("params.")])]
-
-    def unmatched(glob: str) -> ConfigError:
-        known = f"such as {list(paths)[-1]!r}" if paths else "of which the model has none"
-        hint = f" A glob matches the whole path: use '*.{glob}'." if matched(f"*.{glob}") else ""
-        return ConfigError(f"{subject} {glob!r} matches no {kind}, {known}.{hint}")
-
-    matches = {glob: matched(glob) for glob in globs}
-    raise_all([unmatched(glob) for glob, found in matches.items() if not found])
-    return matches
-
-
-def _matching(sites: Mapping[str, Site], targets: Any) -> list[str]:
-    """Returns the paths of the sites that `targets` match. A module's path stands for its own weights."""
-    named: dict[str, list[str]] = {}
-    for path, site in sites.items():
-        for name in {path, dotted(site.keys[:-1])}:
-            named.setdefault(name, []).append(path)
-    matches = _matched(
-        _globs(targets, "targets", 1), named, "The target", "linear, embedding, expert or custom layer"
-    )
-    return sorted({path for names in matches.values() for name in names for path in named[name]})
-
-
-def _weights_under(model: Any, modules: Any) -> list[str]:
-    """The paths of the parameters under the modules that the globs match."""
-    under: dict[str, list[str]] = {}
-    globs = _globs(modules, "modules_to_save", 0)
-    for leaf in flatten(model)[0] if globs else ():
-        for steps in (path.split(".") for path in (leaf.path, *leaf.aliases) if leaf.role == "parameter"):
-            for count in range(1, len(steps)):
-                under.setdefault(".".join(steps[:count]), []).append(".".join(steps))
-    matches = _matched(globs, under, "In modules_to_save,", "module")
-    return list(
-        dict.fromkeys(path for found in matches.values() for module in found for path in under[module])
-    )
-
-
 def _merged_weight(site: Site, path: str) -> Any:
-    """The dense sum of the weight and its adapter, lying as the weight does."""
+    """Returns the dense sum of the weight and its adapter, lying as the weight does."""
     if is_abstract(site.weight.value):
         raise ConfigError(f"Merging needs real weights, but {path} has only shapes. Load them first.")
-    weight, (a, b) = gathered(site.weight.value), map(gathered, site.matrices)
+    weight = gathered(site.weight.value)
+    a, b = map(gathered, site.matrices)
     with without_mesh():
         if site.features is not None and weight.shape != site.shape:
             weight = dequantize(weight, jnp.float32) if isinstance(weight, PackedArray) else weight

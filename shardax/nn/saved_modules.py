@@ -25,7 +25,7 @@ class Originals(nnx.Module):
 
 
 def with_own_weights(model: Any, values: Mapping[str, Any], trainable: bool = True) -> Any:
-    """A new model whose adapter owns the weights at these paths, with these values or for None their own."""
+    """Returns a new model whose adapter owns the weights at these paths, with these values or for None their own."""
     if (nodes := linen_nodes(model)) is not None:
         changes = {}
         for keys, node in nodes.items():
@@ -43,7 +43,8 @@ def with_own_weights(model: Any, values: Mapping[str, Any], trainable: bool = Tr
                 raise ConfigError(
                     f"{path} belongs to an adapter already. Merge it, or start from the base model."
                 )
-            leaf, is_constant = leaf_of(held), isinstance(held, Buffer)
+            leaf = leaf_of(held)
+            is_constant = isinstance(held, Buffer)
             kind = (
                 type(held)
                 if leaf.role == "state" or is_constant
@@ -61,7 +62,7 @@ def with_own_weights(model: Any, values: Mapping[str, Any], trainable: bool = Tr
 
 
 def own_weights(model: Any) -> dict[str, bool]:
-    """The paths of the weights that an adapter owns, each with whether it trains them."""
+    """Returns the paths of the weights that an adapter owns, each with whether it trains them."""
     if (nodes := linen_nodes(model)) is not None:
         return {dotted(keys): True for keys, node in nodes.items() if isinstance(node, Replaced)}
     return {
@@ -95,7 +96,7 @@ def _replaced(model: Any) -> list[tuple[Any, Any, str]]:
 
 
 def _own(leaf: Leaf, values: Any) -> Any:
-    """A dense value that shares no buffer with the leaf's, and lies as that does."""
+    """Returns a dense value that shares no buffer with the leaf's, and lies as that does."""
     if values is not None:
         return kernel_like(jnp.asarray(values, leaf.dtype), leaf)
     if isinstance(leaf.value, PackedArray):

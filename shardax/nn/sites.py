@@ -69,7 +69,7 @@ def sites_of(model: Any) -> dict[str, Site]:
 
 
 def linen_nodes(tree: Any) -> dict[Keys, Any] | None:
-    """The arrays and boxes of Linen's variables by their keys, or None if `tree` is something else."""
+    """Returns the arrays and boxes of Linen's variables by their keys, or None if `tree` is something else."""
     if not isinstance(tree, dict | FrozenDict):
         return None
     nodes = traverse_util.flatten_dict(tree)

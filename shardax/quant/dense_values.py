@@ -22,7 +22,7 @@ from shardax.quant.values import values
 
 
 def dequantize(w: PackedArray, dtype: DTypeLike | None = None) -> jax.Array:
-    """The dense weight, in `dtype` or else `w.dtype`, and split as `w` is.
+    """Returns the dense weight, in `dtype` or else `w.dtype`, and split as `w` is.
 
     Values are computed in float32 and rounded once.
     """
@@ -58,7 +58,7 @@ def take_rows(w: PackedArray, ids: ArrayLike) -> jax.Array:
 
 
 def stored_values(w: PackedArray, input_names: Names = ()) -> jax.Array:
-    """The float32 `[..., in, out]` of one device's parts, with rows in stored order."""
+    """Returns the float32 `[..., in, out]` of one device's parts, with rows in stored order."""
     inputs = w.shape[-1 if w.transposed else -2]
     dense = values(local_weight(w, first_index(input_names, inputs)))
     return dense if w.divisor is None else dense / w.divisor
@@ -75,7 +75,8 @@ def _local_values(w: PackedArray, input_names: Names = ()) -> jax.Array:
 def _dequantize(w: PackedArray, dtype: np.dtype, split: Split | None) -> jax.Array:
     if split is None:
         return _local_values(w).astype(dtype)
-    axis, spec = -1 if w.transposed else -2, list(split.spec)
+    axis = -1 if w.transposed else -2
+    spec = list(split.spec)
     if w.order is not None:  # a device's logical rows are stored on all the others
         spec[axis] = ()
     dense = split.run(lambda w: _local_values(w, spec[axis]).astype(dtype), [(w, tuple(spec))], tuple(spec))

@@ -21,7 +21,7 @@ _BY_STORED_NAME: dict[str, type["Format"]] = {}
 
 
 def period(bits: int) -> int:
-    """The fewest codes of this width that fill whole words."""
+    """Returns the fewest codes of this width that fill whole words."""
     return WORD_BITS // math.gcd(bits, WORD_BITS)
 
 
@@ -81,15 +81,15 @@ class Format:
         return self
 
     def plain_parts(self, scales: Any, offsets: Any) -> tuple[Any, Any]:
-        """The scales and the offsets `[..., groups, out]` as `plain` has them."""
+        """Returns the scales and the offsets `[..., groups, out]` as `plain` has them."""
         return scales, offsets
 
     def groups(self, inputs: int) -> int:
-        """The number of scales in a column of `inputs` values. The last group may be short."""
+        """Returns the number of scales in a column of `inputs` values. The last group may be short."""
         return 1 if self.group_size is None else -(-inputs // self.group_size)
 
     def to_json(self) -> dict[str, Any]:
-        """The stored name and the fields."""
+        """Returns the stored name and the fields."""
         if self.stored_name is None or not dataclasses.is_dataclass(self):
             raise FormatError(
                 f"The format {type(self).__name__} cannot be saved. Make it a frozen dataclass with a "
@@ -100,7 +100,7 @@ class Format:
 
     @staticmethod
     def from_json(stored: Mapping[str, Any]) -> "Format":
-        """The format that `to_json` described."""
+        """Returns the format that `to_json` described."""
         fields = {key: tuple(value) if isinstance(value, list) else value for key, value in stored.items()}
         name = fields.pop("name", None)
         if not isinstance(name, str) or name not in _BY_STORED_NAME:
@@ -118,7 +118,8 @@ class Format:
         bits = getattr(self, "bits", None)
         if type(bits) is not int or bits not in _INTEGER_WIDTHS:
             raise FormatError(f"{self!r}: bits must be one of {_INTEGER_WIDTHS}, not {bits!r}.")
-        size, step = getattr(self, "group_size", "missing"), period(bits)
+        size = getattr(self, "group_size", "missing")
+        step = period(bits)
         if size is not None and (type(size) is not int or size <= 0 or size % step):
             raise FormatError(
                 f"{self!r}: a group must fill whole 32-bit words, so group_size must be a positive "

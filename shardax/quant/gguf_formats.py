@@ -66,7 +66,7 @@ class Q3K(Format):
 
 
 def _fields(words: Any, bits: int) -> Any:
-    """The four lowest fields of `[..., groups, out]`, as float32 `[..., groups, 4, out]`."""
+    """Returns the four lowest fields of `[..., groups, out]`, as float32 `[..., groups, 4, out]`."""
     shifts = np.arange(0, 4 * bits, bits, dtype=np.uint32)[:, None]
     return (words[..., None, :] >> shifts & (1 << bits) - 1).astype(np.float32)
 

@@ -51,7 +51,7 @@ class LocalWeight:
         return [self.words, self.scales] + ([] if self.offsets is None else [self.offsets])
 
     def map(self, function: Callable[[Any], Any]) -> "LocalWeight":
-        """The weight with `function` applied to the words, the scales and the offsets."""
+        """Returns the weight with `function` applied to the words, the scales and the offsets."""
         return jax.tree.map(function, self)
 
     @property
@@ -61,11 +61,13 @@ class LocalWeight:
 
     def rows(self, start: Any, size: int) -> "LocalWeight":
         """`size` rows from `start`. Both are multiples of `row_grain`, or the rows are the last."""
-        bits, step = self.format.bits, period(self.format.bits)
+        bits = self.format.bits
+        step = period(self.format.bits)
         words = _slice(self.words, start // step * (step * bits // WORD_BITS), size * bits // WORD_BITS, -2)
         grouped = self.scales, self.offsets
         if self.groups > 1:
-            first, count = start // self.group_size, size // self.group_size
+            first = start // self.group_size
+            count = size // self.group_size
             grouped = jax.tree.map(lambda part: _slice(part, first, count, -2), grouped)
         return LocalWeight(words, *grouped, self.format)
 
@@ -75,13 +77,14 @@ class LocalWeight:
 
 
 def local_weight(w: PackedArray, first_row: Any = 0) -> LocalWeight:
-    """The local parts of `w`, whose words start at stored row `first_row` of the whole.
+    """Returns the local parts of `w`, whose words start at stored row `first_row` of the whole.
 
     Where the words end inside a group, the scales are those of the whole weight. The groups are then
     refined until each lies within one of the format's.
     """
     format = w.format.plain
-    weight, size = LocalWeight(w.words, *w.format.plain_parts(w.scales, w.offsets), format), format.group_size
+    weight = LocalWeight(w.words, *w.format.plain_parts(w.scales, w.offsets), format)
+    size = format.group_size
     if size is None or weight.groups * size == weight.inputs or weight.groups == 1:
         return weight
     groups = (first_row + jnp.arange(0, weight.inputs, math.gcd(weight.inputs, size))) // size

@@ -109,17 +109,17 @@ class PackedArray(Composite):
     T = mT
 
     def astype(self, dtype: DTypeLike) -> Self:
-        """The same parts, computing in `dtype`."""
+        """Returns the same parts, computing in `dtype`."""
         cast = self.with_parts(self.parts(), self.sharding)
         cast._dtype = _float_dtype(dtype)
         return cast
 
     def parts(self) -> dict[str, Any]:
-        """The arrays, by name."""
+        """Returns the arrays, by name."""
         return {name: getattr(self, name) for name in _PARTS if getattr(self, name) is not None}
 
     def with_parts(self, parts: Mapping[str, Any], sharding: NamedSharding | None) -> Self:
-        """The same format over other arrays, split by `sharding`."""
+        """Returns the same format over other arrays, split by `sharding`."""
         if sharding is not None:
             sharding = _right_aligned(sharding, len(getattr(parts["words"], "shape", None) or self.shape))
         format, dtype, transposed, _, *more = self.tree_flatten_with_keys()[1]

@@ -34,11 +34,11 @@ class Split:
         return frozenset(name for names in self.spec for name in names)
 
     def ways(self, names: Names) -> int:
-        """The number of shares that `names` make."""
+        """Returns the number of shares that `names` make."""
         return math.prod(self.mesh.shape[name] for name in names)
 
     def axes(self, kind: AxisType) -> frozenset[str]:
-        """The mesh axes of one kind."""
+        """Returns the mesh axes of one kind."""
         return _axes(self.mesh, kind)
 
     def part_specs(self, w: PackedArray) -> dict[str, Spec]:
@@ -81,7 +81,8 @@ class Split:
         Each array that it returns is split by `out_spec`. Auto axes that do not split the weight stay with
         the compiler, unless `whole_mesh`.
         """
-        arrays, specs = [], []
+        arrays = []
+        specs = []
         for operand, spec in operands:
             if isinstance(operand, PackedArray):
                 parts = Split(self.mesh, spec).part_specs(operand)
@@ -130,7 +131,7 @@ def _nested(
 
 
 def typed_spec(array: Any) -> Spec:
-    """The split that the type of `array` shows, which is that over Explicit axes."""
+    """Returns the split that the type of `array` shows, which is that over Explicit axes."""
     return splits_of(jax.typeof(array).sharding.spec, array.ndim)
 
 
@@ -146,7 +147,8 @@ def split_of(w: Any, *others: Any) -> Split | None:
         known = array.sharding if isinstance(array.sharding, NamedSharding) else None
         transposed = packed and w.transposed
     else:
-        known, transposed = (w.sharding if packed and isinstance(array, jax.Array) else None), False
+        known = w.sharding if packed and isinstance(array, jax.Array) else None
+        transposed = False
     meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(a).sharding.mesh for a in (array, *others))]
     mesh: Any = next((mesh for mesh in meshes if not mesh.empty), None)
     if known is not None and (mesh is None or mesh == known.mesh.abstract_mesh):

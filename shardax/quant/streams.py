@@ -14,7 +14,8 @@ def pack(codes: np.ndarray, bits: int, axis: int) -> np.ndarray:
     """Unsigned `codes` as uint32 words along `axis`. Zeros fill up the last word."""
     if codes.dtype.kind not in "iu" or (codes.size and not 0 <= codes.min() <= codes.max() < 1 << bits):
         raise FormatError(f"Codes of {bits} bits are integers from 0 to {(1 << bits) - 1}; these are not.")
-    count, step = codes.shape[axis], period(bits)
+    count = codes.shape[axis]
+    step = period(bits)
     codes = _padded(np.moveaxis(codes, axis, 0), step)
     width = step * bits // WORD_BITS
     # `zeros_like` keeps the caller's memory order, so no pass has to transpose.
@@ -30,10 +31,11 @@ def pack(codes: np.ndarray, bits: int, axis: int) -> np.ndarray:
 
 
 def unpack(words: np.ndarray, bits: int, axis: int) -> np.ndarray:
-    """Every whole code in the 32-bit `words` along `axis`, as uint8."""
+    """Returns every whole code in the 32-bit `words` along `axis`, as uint8."""
     if words.dtype not in (np.uint32, np.int32):
         raise FormatError(f"A bit stream is held in uint32 or int32 words, not {words.dtype}.")
-    count, step = words.shape[axis] * WORD_BITS // bits, period(bits)
+    count = words.shape[axis] * WORD_BITS // bits
+    step = period(bits)
     width = step * bits // WORD_BITS
     words = _padded(np.moveaxis(words.view(np.uint32), axis, 0), width)
     codes = np.empty_like(words, np.uint8, shape=(len(words) // width * step, *words.shape[1:]))

@@ -10,8 +10,9 @@ from shardax.quant.local_weight import LocalWeight
 
 
 def codes(units: jax.Array, bits: int) -> jax.Array:
-    """The uint32 codes `[..., period, out]` in `units` `[..., width, out]`, the words of one period."""
-    axis, width = units.ndim - 2, units.shape[-2]
+    """Returns the uint32 codes `[..., period, out]` in `units` `[..., width, out]`, the words of one period."""
+    axis = units.ndim - 2
+    width = units.shape[-2]
     start = lax.broadcasted_iota(jnp.uint32, (1,) * axis + (period(bits), 1), axis) * bits
     if width == 1:
         return (units >> start) & ((1 << bits) - 1)
@@ -37,14 +38,14 @@ def words_of(codes: jax.Array, bits: int) -> jax.Array:
 
 
 def multipliers(scales: jax.Array, format: Format) -> jax.Array:
-    """The stored `scales` as float32 factors."""
+    """Returns the stored `scales` as float32 factors."""
     if format.scale_levels is None:
         return scales.astype(jnp.float32)
     return codebook_of(format.scale_levels).decode(scales.astype(jnp.uint32))
 
 
 def scaled(level: jax.Array, scales: jax.Array, offsets: jax.Array | None, format: Format) -> jax.Array:
-    """The float32 weights for `level`, with stored `scales` and `offsets` that broadcast against it."""
+    """Returns the float32 weights for `level`, with stored `scales` and `offsets` that broadcast against it."""
     factor = multipliers(scales, format)
     if offsets is None:
         return level * factor
@@ -53,11 +54,12 @@ def scaled(level: jax.Array, scales: jax.Array, offsets: jax.Array | None, forma
 
 
 def grouped_values(weight: LocalWeight) -> jax.Array:
-    """The float32 weights of `weight` as `[..., groups, periods, period, out]`.
+    """Returns the float32 weights of `weight` as `[..., groups, periods, period, out]`.
 
     XLA's loops are simplest if all elementwise work is done in this shape, before merging its axes.
     """
-    format, leading = weight.format, weight.words.shape[:-2]
+    format = weight.format
+    leading = weight.words.shape[:-2]
     step = period(format.bits)
     shape = (
         *leading,
@@ -72,5 +74,5 @@ def grouped_values(weight: LocalWeight) -> jax.Array:
 
 
 def values(weight: LocalWeight) -> jax.Array:
-    """The float32 weights `[..., in, out]` of `weight`."""
+    """Returns the float32 weights `[..., in, out]` of `weight`."""
     return grouped_values(weight).reshape(*weight.words.shape[:-2], weight.inputs, weight.outputs)
