@@ -37,6 +37,15 @@ def _text(context: click.Context, parameter: click.Parameter, text: str | None) 
     type=click.FloatRange(0, 1, min_open=True),
     help="Sample among tokens of this much probability.",
 )
+@click.option(
+    "--min-p", type=click.FloatRange(0, 1), help="Sample among tokens this share as likely as the likeliest."
+)
+@click.option(
+    "--repetition-penalty",
+    type=click.FloatRange(0, min_open=True),
+    default=1.0,
+    help="Above 1, the tokens so far become less likely.",
+)
 @click.option("--seed", type=click.IntRange(0, 2**32 - 1), default=0, show_default=True)
 @options.config
 @options.dtype

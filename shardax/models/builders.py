@@ -72,8 +72,8 @@ def plan(
     warn_of_unmatched_ignore([glob for glob in ignore if not matched_by(stored, [glob])], checkpoint)
     description = described(checkpoint, ignore)
     architecture, form = description.architecture, description.form
-    if is_gguf and dtype is None:  # its biases and routers are float32 whatever the model's dtype was
-        dtype = float_dtype(_named_dtype(checkpoint.config or {}))
+    if is_gguf and dtype is None:
+        dtype = _gguf_dtype(checkpoint.config or {})
     like = abstract_decoder(architecture, jnp.float32 if dtype is None else dtype)
     if description.formats:
         checkpoint = with_riders(checkpoint, _bias_keys(like, description, checkpoint), ignore)
@@ -194,6 +194,15 @@ def _named_dtype(config: Mapping[str, Any]) -> Any:
     levels = (config, config.get("text_config") or {})
     named = (level.get(name) for level in levels for name in ("dtype", "torch_dtype"))
     return next((choice for choice in named if choice is not None), None)
+
+
+def _gguf_dtype(config: Mapping[str, Any]) -> np.dtype:
+    """Returns one dtype for a GGUF model, whose biases and routers are float32 whatever the model's dtype was.
+
+    llama.cpp computes in float32 with float16 weights, so such files are made of models that overflow float16.
+    """
+    named = float_dtype(_named_dtype(config))
+    return np.dtype(np.float32) if named is None or named == np.float16 else named
 
 
 def _checked_cache(cache: CacheConfig | None) -> CacheConfig:

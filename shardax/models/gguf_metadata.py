@@ -2,13 +2,14 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import gguf
 import numpy as np
 
 from shardax.errors import ExportError
+from shardax.io.formats.gguf.end_tokens import end_tokens
 from shardax.io.formats.gguf.gguf_file import metadata_of
 from shardax.io.formats.gguf.vocabulary import tokenizer_files
 from shardax.io.formats.gguf.vocabulary_writer import add_tokenizer
@@ -97,6 +98,7 @@ def add_vocabulary(writer: gguf.GGUFWriter, origin: Origin, size: int) -> None:
     if origin.end_tokens:
         text_config["eos_token_id"] = origin.end_tokens[0]
     add_tokenizer(writer, origin.files, json.dumps(text_config).encode(), size)
+    _add_end_tokens(writer, origin.end_tokens)
     bare = list(original.encode(_SAMPLE, add_special_tokens=False).ids)
     marked = list(original.encode(_SAMPLE).ids)
     writer.add_add_bos_token(marked[: len(bare)] != bare)
@@ -107,6 +109,22 @@ def add_vocabulary(writer: gguf.GGUFWriter, origin: Origin, size: int) -> None:
             "The model's tokenizer has steps that GGUF cannot hold, so the file would cut text into other tokens. "
             "Save the model as safetensors."
         )
+
+
+def _add_end_tokens(writer: gguf.GGUFWriter, wanted: Sequence[int]) -> None:
+    """Gives the file's spare roles to the end tokens that llama.cpp would not know by their text."""
+    metadata = metadata_of(writer)
+    known = end_tokens(metadata)
+    unknown = [token for token in wanted if token not in known]
+    keys = [f"tokenizer.ggml.{role}_token_id" for role in ("eot", "eom")]
+    spare = [key for key in keys if key not in metadata]
+    if len(unknown) > len(spare):
+        raise ExportError(
+            f"GGUF has room for {len(spare)} further end tokens, so llama.cpp would not stop at all of {unknown}. "
+            "List fewer as eos_token_id in generation_config.json."
+        )
+    for key, token in zip(spare, unknown, strict=False):
+        writer.add_uint32(key, token)
 
 
 def _rope(rope: Settings, rotary: Rotary) -> tuple[dict[str, Any], np.ndarray | None]:

@@ -14,9 +14,7 @@ from shardax.io.views.checkpoint import Checkpoint
 from shardax.models.architecture import Architecture
 from shardax.models.families.family import Family
 from shardax.models.families.form import Form
-from shardax.models.settings import Settings
-
-_GENERATION_CONFIG = "generation_config.json"
+from shardax.models.settings import Settings, read_end_tokens
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -56,8 +54,8 @@ class Origin:
             ) from error
         config = json.loads(text)
         files = {} if checkpoint is None else side_files.of(checkpoint)
-        generation = parse_json(files.get(_GENERATION_CONFIG, b"{}"), _GENERATION_CONFIG)
-        ends = _end_tokens(generation, config, config.get("text_config") or {})
+        generation = parse_json(files.get(side_files.GENERATION_CONFIG, b"{}"), side_files.GENERATION_CONFIG)
+        ends = read_end_tokens(generation, config, config.get("text_config") or {})
         return cls(family, form, _digest(config, files, checkpoint), config, checkpoint, files, ends)
 
     def with_source(self, config: Mapping[str, Any], checkpoint: Checkpoint | None) -> Self:
@@ -93,12 +91,3 @@ def _digest(config: Mapping[str, Any], files: Mapping[str, bytes], checkpoint: C
     for key, view in sorted((checkpoint or {}).items()):
         digest.update(f"{key}{view.shape}{view.dtype.char}{view.format}".encode())
     return digest.hexdigest()
-
-
-def _end_tokens(*configs: Mapping[str, Any]) -> tuple[int, ...]:
-    """Those of the first of `configs` that names any."""
-    given: Any = next((c["eos_token_id"] for c in configs if c.get("eos_token_id") is not None), [])
-    tokens = tuple(given) if isinstance(given, list) else (given,)
-    if not all(type(token) is int for token in tokens):
-        raise ConfigError(f"eos_token_id must be an integer or a list of them, but is {given!r}.")
-    return tokens

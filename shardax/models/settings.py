@@ -171,14 +171,23 @@ class Settings:
         return value
 
 
-def warn_unlike_transformers(settings: Settings, setting: str, advice: str) -> None:
-    """For a setting that is honoured here, but which transformers passes over in this family."""
-    warnings.warn(
-        f"{settings.where} has {setting}, which shardax honours and transformers passes over in this "
-        f"family, so their results differ. To make them agree, {advice}.",
-        ShardaxWarning,
-        stacklevel=3,
+def read_in_two_ways(
+    settings: Settings, setting: str, *, written: str, transformers: str, advice: str
+) -> ConfigError:
+    """Returns the error for a setting that transformers passes over, as a model may be trained with either reading."""
+    return ConfigError(
+        f"{settings.where} has {setting}. As written, {written}, but transformers passes over it, and "
+        f"{transformers}. {advice}. Edit the file, or pass the edited dict as sx.open(source, config=...)."
     )
+
+
+def read_end_tokens(*configs: Mapping[str, Any]) -> tuple[int, ...]:
+    """Returns the `eos_token_id`s of the first of `configs` that names any."""
+    given: Any = next((c["eos_token_id"] for c in configs if c.get("eos_token_id") is not None), [])
+    tokens = tuple(given) if isinstance(given, list) else (given,)
+    if not all(type(token) is int for token in tokens):
+        raise ConfigError(f"eos_token_id must be an integer or a list of them, but is {given!r}.")
+    return tokens
 
 
 def _is_positive(value: Any) -> bool:

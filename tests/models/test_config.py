@@ -134,6 +134,6 @@ CAPPED = config_of("gemma3_vl")["text_config"] | {"final_logit_softcapping": 2.0
         ("olmo3", [], {"rope_parameters": YARN}, "one rope_parameters"),
     ],
 )
-def test_a_setting_that_transformers_passes_over_is_named(name, without, settings, named):
-    with pytest.warns(ShardaxWarning, match=f"{named}.*transformers passes over"):
+def test_a_setting_that_transformers_passes_over_is_refused(name, without, settings, named):
+    with pytest.raises(ConfigError, match=f"{named}.*As written.*transformers passes over"):
         architecture(name, without, **settings)

@@ -212,3 +212,60 @@ def test_a_cache_takes_narrow_numpy_integers():
         == assign_rings(plain, np.array([150]), 9, None)[1]
         > 0
     )
+
+
+def test_min_p_cuts_after_the_temperature_and_top_p():
+    logits = np.log([[0.1, 0.4, 0.2, 0.3]] * 2000)
+
+    def kept(temperature, top_p, min_p):
+        sampler = Sampler.checked(temperature, None, top_p, jax.random.key(0), min_p)
+        return set(jax.jit(Sampler.__call__)(sampler, logits, 0).tokens.tolist())
+
+    assert kept(1, None, 0.45) == {1, 2, 3}
+    assert kept(0.5, None, 0.45) == {1, 3}
+    assert kept(1, 0.43, 0.45) == {1, 3}  # after min_p, the first alone would reach 0.43
+    assert kept(1, None, 1) == {1}
+
+
+def test_a_repetition_penalty_covers_the_prompt_and_the_new_tokens():
+    model, tokens = loaded("llama"), expected("llama")["tokens"]
+    lengths = (tokens.shape[1] - 6, 3)
+    prompts = [row[:length] for row, length in zip(tokens, lengths, strict=True)]
+    new = sx.generate(model, prompts, 6, repetition_penalty=5.0, stop_tokens=())
+    assert (new != sx.generate(model, prompts, 6, stop_tokens=())).any()
+    for row, length in enumerate(lengths):
+        tokens[row, length : length + 6] = new[row]
+    logits = np.array(model(tokens))
+    for row, length in enumerate(lengths):
+        for end in range(length, length + 6):
+            own, seen = logits[row, end - 1], tokens[row, :end]
+            own[seen] = np.where(own[seen] > 0, own[seen] / 5, own[seen] * 5)
+            assert own.argmax() == tokens[row, end]
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_logits_that_are_not_finite_raise(value):
+    model = nnx.clone(loaded("llama"))
+    model.norm.scale[...] = model.norm.scale[...].at[0].set(value)
+    with pytest.raises(sx.errors.RangeError, match=r"row 0 .* new token 1"):
+        sx.generate(model, expected("llama")["tokens"], 6)
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_one_nan_among_the_logits_draws_no_token(temperature):
+    sampler = Sampler.checked(temperature, None, None, jax.random.key(0))
+    logits = np.array([[0, 90, np.nan], [0, 90, -np.inf]], np.float32)
+    assert jax.jit(Sampler.__call__)(sampler, logits, 0).tokens.tolist() == [-1, 1]
+
+
+@pytest.mark.slow
+def test_generation_applies_no_dropout_and_leaves_the_model_training():
+    model = sx.nn.add_lora(loaded("llama"), "*.v_proj", rank=4, dropout=0.9, rngs=nnx.Rngs(0))
+    nnx.update(model, jax.tree.map(jnp.ones_like, nnx.state(model, nnx.LoRAParam)))
+    tokens = expected("llama")["tokens"]
+    drawn = sx.models.sample(model, tokens, 1, temperature=0)
+    assert model.layers[0].self_attn.v_proj.lora.is_dropping
+    model.eval()
+    np.testing.assert_allclose(
+        drawn.log_probs[:, 0], jax.nn.log_softmax(model(tokens)[:, -1]).max(-1), atol=1e-3
+    )

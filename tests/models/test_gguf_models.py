@@ -134,3 +134,42 @@ def test_the_published_config_of_qwen3_next_suits_its_gguf_file():
     config = sx.models.plan(sx.open(file_of("qwen3_next"))).checkpoint.config
     published = config | {"model_type": "qwen3_next", "architectures": ["Qwen3NextForCausalLM"]}
     assert sx.models.plan(sx.open(file_of("qwen3_next"), config=published)).checkpoint.config == config
+
+
+def with_vocabulary(source, *last, kind=3):
+    checkpoint = sx.open(source)
+    tokens = [f"t{index}" for index in range(40 - len(last))] + list(last)
+    checkpoint.metadata |= {
+        "tokenizer.ggml.tokens": tokens,
+        "tokenizer.ggml.token_type": np.array([1] * (40 - len(last)) + [kind] * len(last)),
+        "tokenizer.ggml.eos_token_id": 2,
+    }
+    return checkpoint
+
+
+@pytest.mark.parametrize(
+    ("last", "kind", "ends"),
+    [
+        (["<|eom_id|>", "<|eot_id|>"], 3, (2, 38, 39)),
+        (["<end_of_turn>", "</s>"], 1, (2, 38)),
+        (["<|end|>", "</s>"], 3, (2, 38, 39)),
+        (["<|end|>", "<|return|>", "<|call|>"], 3, (2, 38, 39)),
+    ],
+)
+def test_a_model_ends_at_the_tokens_that_llama_cpp_knows_by_their_text(last, kind, ends):
+    assert sx.models.abstract(with_vocabulary(file_of("llama"), *last, kind=kind)).origin.end_tokens == ends
+
+
+def test_a_generation_config_beside_the_file_adds_end_tokens_and_is_exported(tmp_path):
+    (tmp_path / "model.gguf").write_bytes(file_of("llama").read_bytes())
+    (tmp_path / "generation_config.json").write_text('{"eos_token_id": 7, "top_k": 20}')
+    checkpoint = with_vocabulary(tmp_path / "model.gguf", "<|im_end|>")
+    assert sx.models.abstract(checkpoint).origin.end_tokens == (2, 39, 7)
+    sx.export(checkpoint, tmp_path / "out", dequantize=True, ignore="tokenizer")
+    written = json.loads((tmp_path / "out/generation_config.json").read_text())
+    assert written == {"eos_token_id": [2, 39, 7], "top_k": 20}
+
+
+def test_a_file_of_float16_computes_in_float32():
+    assert sx.open(file_of("qwen3"))["token_embd.weight"].dtype == np.float16
+    assert sx.models.abstract(sx.open(file_of("qwen3"))).dtype == np.float32

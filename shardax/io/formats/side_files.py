@@ -16,6 +16,7 @@ from shardax.io.views.checkpoint import Checkpoint
 from shardax.limits import MAX_JSON_BYTES
 
 ADAPTER_CONFIG = "adapter_config.json"
+GENERATION_CONFIG = "generation_config.json"
 
 _TOKENIZER = (
     *("tokenizer*.json", "added_tokens.json", "special_tokens_map.json", "tekken.json", "merges.txt"),
@@ -24,7 +25,7 @@ _TOKENIZER = (
 )
 _SETTINGS = (
     *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*"),
-    *("generation_config.json", "*processor_config.json", "normalizer.json", "modules.json"),
+    *(GENERATION_CONFIG, "*processor_config.json", "normalizer.json", "modules.json"),
     *("sentence_*_config.json", "config_sentence_transformers.json"),
 )
 # These go with a model, but one that lies in a folder may as well be its owner's.
@@ -43,10 +44,16 @@ def of(checkpoint: Checkpoint) -> dict[str, bytes]:
     found: dict[str, bytes] = {}
     while waiting:
         name = posixpath.normpath(waiting.pop())
-        if name not in found and is_inside(name) and (path := checkpoint.side_file(name)) is not None:
-            found[name] = _content(path, f"{name} beside the weights of {checkpoint.name}")
+        if name not in found and is_inside(name) and (content := read(checkpoint, name)) is not None:
+            found[name] = content
             waiting += _needed_by(name, found[name], checkpoint)
     return dict(sorted(found.items()))
+
+
+def read(checkpoint: Checkpoint, name: str) -> bytes | None:
+    """Returns the content of one file beside the weights, or None if there is none."""
+    path = checkpoint.side_file(name)
+    return None if path is None else _content(path, f"{name} beside the weights of {checkpoint.name}")
 
 
 def read_by_name(folder: Folder) -> set[str]:

@@ -17,7 +17,7 @@ from shardax.models.layers.attention import Attention
 from shardax.models.layers.feed_forward import Dense
 from shardax.models.layers.parts import ACTIVATIONS
 from shardax.models.layers.rotary import rope_of_layer_type
-from shardax.models.settings import Settings, warn_unlike_transformers
+from shardax.models.settings import Settings, read_in_two_ways
 
 NORMS = Norms(
     "input_layernorm", "post_attention_layernorm", "pre_feedforward_layernorm", "post_feedforward_layernorm"
@@ -75,7 +75,13 @@ def _read(settings: Settings) -> Architecture:
 def _read_beside_vision(settings: Settings) -> Architecture:
     architecture = _read(settings)
     if architecture.logit_cap is not None:
-        warn_unlike_transformers(settings, "final_logit_softcapping beside a vision tower", "remove it")
+        raise read_in_two_ways(
+            settings,
+            "final_logit_softcapping beside a vision tower",
+            written="the logits are capped",
+            transformers="caps none",
+            advice="Give text_config as the whole config for the first, or remove the setting for the second",
+        )
     return architecture
 
 

@@ -1,16 +1,18 @@
 """A GGUF file's model as transformers would store it: a config from its metadata, and its tensors renamed."""
 
+import json
 import math
 import re
-import warnings
 from collections.abc import Mapping
 from typing import Any, TypeGuard
 
 import numpy as np
 
-from shardax.errors import ConfigError, ShardaxWarning
+from shardax.errors import ConfigError
+from shardax.io.files.json_text import parse_json
 from shardax.io.formats import side_files
 from shardax.io.formats.gguf import GgufCheckpoint
+from shardax.io.formats.gguf.end_tokens import end_tokens
 from shardax.io.formats.gguf.vocabulary import tokenizer_files
 from shardax.io.formats.header_stream import damage_named
 from shardax.io.views.checkpoint import Checkpoint, Extras
@@ -18,7 +20,7 @@ from shardax.io.views.view import View
 from shardax.models.families.catalog import class_name
 from shardax.models.families.gguf_hybrids import Hybrid
 from shardax.models.families.gguf_tables import ARCHITECTURES, BOUNDARY, FAMILIES, ROPE_DIVISORS, GgufFamily
-from shardax.models.settings import Settings
+from shardax.models.settings import Settings, read_end_tokens
 
 _LAYER_KEY = re.compile(r"blk\.(\d{1,9})\.(.*)")
 _FUSED_EXPERTS = "ffn_gate_up_exps"
@@ -68,7 +70,7 @@ def as_transformers(checkpoint: GgufCheckpoint) -> Checkpoint:
         config = checkpoint.config or _config(checkpoint, family, settings, hybrid)
     if hybrid and config.get("model_type") == "qwen3_next":  # its tensors now have Qwen3.5's form
         config = {**config, "model_type": family.model_type, "architectures": [class_name(family.model_type)]}
-    files = _tokenizer(checkpoint)
+    files = _side_files(checkpoint)
     renamed = Checkpoint(views, name=name, meters=checkpoint._meters, config=config)
     renamed._side_files = files
     if "tokenizer.ggml.tokens" in checkpoint.metadata and "tokenizer.json" not in files:
@@ -217,14 +219,7 @@ def _rope_scaling(
         )
     if kind == "linear":
         return {"rope_type": kind, "factor": factor}
-    if settings.number("rope.scaling.yarn_attn_factor", None):
-        warnings.warn(
-            f"{checkpoint.name} has a yarn_attn_factor, which stands for either of two settings. Like llama.cpp, "
-            "shardax passes over it. To apply it, pass the dict in the model's config.json as "
-            "sx.open(file, config=...).",
-            ShardaxWarning,
-            stacklevel=2,
-        )
+    settings.skip("rope.scaling.yarn_attn_factor")  # llama.cpp passes over it too
     amplitude = (1 + 0.1 * math.log(factor)) * settings.number("rope.scaling.attn_factor", 1)
     return {
         "rope_type": kind,
@@ -261,10 +256,19 @@ def _from_divisors(checkpoint: Checkpoint, view: View, config: Mapping[str, Any]
     }
 
 
-def _tokenizer(checkpoint: GgufCheckpoint) -> dict[str, bytes]:
-    """The file's own, or if that cannot be rebuilt the one beside it."""
+def _side_files(checkpoint: GgufCheckpoint) -> dict[str, bytes]:
+    """Returns the file's tokenizer, or the one beside it if that cannot be rebuilt, and a generation config."""
     with damage_named(checkpoint.name, "a GGUF file with a tokenizer"):
-        return tokenizer_files(checkpoint.metadata) or side_files.of(checkpoint)
+        files = tokenizer_files(checkpoint.metadata) or side_files.of(checkpoint)
+        ends = end_tokens(checkpoint.metadata)
+    beside = side_files.read(checkpoint, side_files.GENERATION_CONFIG)
+    generation = parse_json(beside or b"{}", f"{side_files.GENERATION_CONFIG} beside {checkpoint.name}")
+    ends += [*read_end_tokens(generation), *read_end_tokens(checkpoint.config or {})]
+    if ends:
+        generation["eos_token_id"] = list(dict.fromkeys(ends))
+    if generation:
+        files[side_files.GENERATION_CONFIG] = json.dumps(generation, indent=2).encode()
+    return files
 
 
 def _shortest(value: float) -> float:

@@ -12,7 +12,7 @@ from shardax.models.families.shared_settings import (
 )
 from shardax.models.layers.feed_forward import Dense
 from shardax.models.layers.rotary import rope_of_layer_type
-from shardax.models.settings import Settings, warn_unlike_transformers
+from shardax.models.settings import Settings, read_in_two_ways
 
 _THETA = 5e5
 _NORMS = Norms(None, "post_attention_layernorm", None, "post_feedforward_layernorm")
@@ -24,10 +24,12 @@ def _read(settings: Settings) -> Architecture:
     kinds = read_layer_types(settings, lambda index: (index + 1) % 4)
     table = Settings(settings.section("rope_parameters"), f"rope_parameters of {settings.where}")
     if settings.number("rope_theta", _THETA) != _THETA and "rope_theta" not in table.section(SLIDING):
-        warn_unlike_transformers(
+        raise read_in_two_ways(
             settings,
-            "a top-level rope_theta for its sliding layers",
-            f"give it under rope_parameters.{SLIDING}",
+            "a top-level rope_theta",
+            written="sliding layers have it too",
+            transformers=f"gives them {_THETA:.0f}",
+            advice=f"Give their own rope_theta under rope_parameters.{SLIDING}",
         )
     mixers = {
         kind: read_attention(

@@ -16,7 +16,7 @@ from shardax.models.families.shared_settings import (
 from shardax.models.layers.attention import Attention
 from shardax.models.layers.feed_forward import Dense
 from shardax.models.layers.rotary import TRAINED_LENGTH
-from shardax.models.settings import Settings, warn_unlike_transformers
+from shardax.models.settings import Settings, read_in_two_ways
 from shardax.planning.rules import Rule
 
 
@@ -29,8 +29,12 @@ def _read(settings: Settings) -> Architecture:
         )
     trained = rope.get(TRAINED_LENGTH) or 4096
     if trained != 4096 and TRAINED_LENGTH not in settings.values:
-        warn_unlike_transformers(
-            settings, f"{TRAINED_LENGTH} only among the rope settings", "copy it to the top level"
+        raise read_in_two_ways(
+            settings,
+            f"{TRAINED_LENGTH} only among the rope settings",
+            written=f"the long factors apply after {trained} tokens",
+            transformers="applies them after 4096",
+            advice="Give the length that you mean at the top level",
         )
     settings.assume(**{TRAINED_LENGTH: trained})
     attention, dense = (

@@ -13,7 +13,7 @@ from shardax.models.families.shared_rules import Fused, fused_rules, layer_key, 
 from shardax.models.families.shared_settings import read_architecture, read_attention, read_biases
 from shardax.models.layers.delta_net import DeltaNet
 from shardax.models.layers.feed_forward import Dense
-from shardax.models.settings import Settings, warn_unlike_transformers
+from shardax.models.settings import Settings, read_in_two_ways
 from shardax.planning.rules import Rule
 
 
@@ -23,7 +23,13 @@ def _read(settings: Settings) -> Architecture:
 
 def _read_qwen3_5_moe(settings: Settings) -> Architecture:
     if not settings.flag("norm_topk_prob", True):
-        warn_unlike_transformers(settings, "norm_topk_prob set to false", "remove it")
+        raise read_in_two_ways(
+            settings,
+            "norm_topk_prob set to false",
+            written="the chosen experts keep their probabilities",
+            transformers="scales those to a sum of one",
+            advice="Remove it to compute as transformers does",
+        )
     return _read(settings)
 
 

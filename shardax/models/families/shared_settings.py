@@ -8,7 +8,7 @@ from shardax.models.architecture import Architecture, Layer
 from shardax.models.layers.attention import Attention
 from shardax.models.layers.parts import ACTIVATIONS
 from shardax.models.layers.rotary import read_rotary
-from shardax.models.settings import Settings, warn_unlike_transformers
+from shardax.models.settings import Settings, read_in_two_ways
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 
@@ -85,7 +85,13 @@ def read_even_windows(settings: Settings, window: int | None) -> list[int | None
     """`read_windows` for a family whose layers all slide in transformers, if any does."""
     windows = read_windows(settings, window)
     if window is not None and None in windows:
-        warn_unlike_transformers(settings, f"{FULL} in layer_types", "remove layer_types or the window")
+        raise read_in_two_ways(
+            settings,
+            f"{FULL} in layer_types, and a sliding window",
+            written="those layers see all tokens",
+            transformers="gives every layer the window",
+            advice="Remove layer_types to compute as transformers does",
+        )
     return windows
 
 

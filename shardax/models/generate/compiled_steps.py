@@ -53,6 +53,8 @@ class Decoding:
                 "Generation needs real weights, but these are abstract or traced. Call it outside jit: "
                 "it compiles its own steps."
             )
+        model = jax.tree.map(lambda leaf: leaf, model)  # a copy, so that the caller's keeps its dropout
+        model.eval()
         self._model, self._mesh = on_auto_mesh(model)
         self._sampler = sampler
         self._rows = NamedSharding(self._mesh, PartitionSpec(row_axes)) if self._mesh and row_axes else None
@@ -69,6 +71,7 @@ class Decoding:
         with self._on_mesh():
             shapes, structure = jax.tree.flatten(self._abstract_states)
             self._states = _empty(structure, tuple(shapes), self._rings)
+            self._mark_as_seen(sequences)
             last: Any = None
             for start in range(0, lengths.max(), _LONGEST_CHUNK):
                 time = min(bucket(lengths.max() - start, _SHORTEST_CHUNK), _LONGEST_CHUNK)
@@ -85,6 +88,9 @@ class Decoding:
         """Appends `tokens` `[batch]`. Returns those that follow, without waiting for them."""
         lengths = self._lengths
         with self._on_mesh():
+            if self._sampler.seen is not None:
+                seen = _also_seen(self._sampler.seen, tokens, self._rows)
+                self._sampler = dataclasses.replace(self._sampler, seen=seen)
             if self._whole_step is None:
                 context = _chunk_context(
                     lengths, np.ones_like(lengths), lengths + 1, 1, self._model.attention
@@ -97,6 +103,15 @@ class Decoding:
                 )
         self._lengths = self._lengths + 1
         return drawn
+
+    def _mark_as_seen(self, sequences: Sequence[np.ndarray]) -> None:
+        """Tells the sampler the tokens of each sequence, if it penalizes them."""
+        if self._sampler.penalty is None:
+            return
+        seen = np.zeros((len(sequences), self._model.architecture.vocab), bool)
+        for row, sequence in zip(seen, sequences, strict=True):
+            row[sequence] = True
+        self._sampler = dataclasses.replace(self._sampler, seen=_placed(seen, self._rows))
 
     @functools.cached_property
     def _whole_step(self) -> Callable[..., Any] | None:
@@ -172,6 +187,14 @@ def _empty(structure: Any, shapes: tuple[Any, ...], rings: Sequence[Any]) -> lis
 
 def _pinned(array: jax.Array, sharding: NamedSharding | None) -> jax.Array:
     return array if sharding is None else jax.lax.with_sharding_constraint(array, sharding)
+
+
+_placed = jax.jit(_pinned, static_argnums=1)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _also_seen(seen: jax.Array, tokens: jax.Array, rows: NamedSharding | None) -> jax.Array:
+    return _pinned(seen | jax.nn.one_hot(tokens, seen.shape[1], dtype=bool), rows)
 
 
 def _replicated(drawn: Drawn, mesh: Mesh | None) -> Drawn:

@@ -7,10 +7,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from shardax.errors import ConfigError, ShapeMismatchError
+from shardax.errors import ConfigError, RangeError, ShapeMismatchError
 from shardax.models.decoder import Decoder, require_language_model
 from shardax.models.generate.compiled_steps import Decoding, row_groups
-from shardax.models.generate.sampler import Drawn, Sampler
+from shardax.models.generate.sampler import NO_TOKEN, Drawn, Sampler
 from shardax.models.token_rows import TokenInputs, checked_rows, rectangular
 
 
@@ -22,6 +22,8 @@ def generate(
     temperature: float = 0.0,
     top_k: int | None = None,
     top_p: float | None = None,
+    min_p: float | None = None,
+    repetition_penalty: float = 1.0,
     key: jax.Array | None = None,
     stop_tokens: int | Sequence[int] | None = None,
 ) -> np.ndarray:
@@ -37,15 +39,20 @@ def generate(
         temperature: 0 takes the likeliest token. Any other samples, and needs `key`.
         top_k: Samples among this many of the likeliest tokens.
         top_p: Samples among the fewest likeliest tokens, of those `top_k`, whose probabilities reach this.
+        min_p: Samples among the tokens that are at least this share as likely as the likeliest.
+        repetition_penalty: Divides the positive logits of the tokens so far, the prompt's too, and multiplies
+            their negative ones.
         key: A JAX random key.
         stop_tokens: A sequence ends with the first of these, which then fills the rest of its row.
             None takes the model's end tokens, and `()` never stops early.
 
     Raises:
         CapacityError: If a prompt and its continuation would not fit the model's cache.
+        RangeError: If the model's logits are not finite.
     """
-    options: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "key": key}
-    steps = list(stream(model, tokens, max_new_tokens, stop_tokens=stop_tokens, **options))
+    prompts, stops = checked_request(model, tokens, max_new_tokens, stop_tokens)
+    sampler = Sampler.checked(temperature, top_k, top_p, key, min_p, repetition_penalty)
+    steps = [drawn.tokens for drawn in draws(model, prompts, max_new_tokens, sampler, stops)]
     if not steps:
         return np.zeros((len(tokens), 0), np.int32)
     return np.stack(steps + steps[-1:] * (max_new_tokens - len(steps)), axis=1)
@@ -59,12 +66,14 @@ def stream(
     temperature: float = 0.0,
     top_k: int | None = None,
     top_p: float | None = None,
+    min_p: float | None = None,
+    repetition_penalty: float = 1.0,
     key: jax.Array | None = None,
     stop_tokens: int | Sequence[int] | None = None,
 ) -> Iterator[np.ndarray]:
     """As `sx.generate`, but yields each step's tokens `[batch]`, until every sequence has ended."""
     prompts, stops = checked_request(model, tokens, max_new_tokens, stop_tokens)
-    sampler = Sampler.checked(temperature, top_k, top_p, key)
+    sampler = Sampler.checked(temperature, top_k, top_p, key, min_p, repetition_penalty)
     return (drawn.tokens for drawn in draws(model, prompts, max_new_tokens, sampler, stops))
 
 
@@ -116,6 +125,8 @@ def _steps(
         if following < count and following not in rereading:
             pending = decoding.advance(current.tokens, following)  # runs while the caller has this token
         produced[step] = np.where(ended, produced[step - 1], np.asarray(current.tokens))
+        if NO_TOKEN in produced[step]:
+            raise _not_finite(int(np.argmax(produced[step] == NO_TOKEN)), step)
         scores = (
             None if array is None else np.where(ended, 0, np.asarray(array))[:rows] for array in current[1:]
         )
@@ -127,6 +138,13 @@ def _steps(
         if following < count and following in rereading:
             so_far = [np.append(prompt, produced[:following, row]) for row, prompt in enumerate(prompts)]
             pending = decoding.read(so_far, following)
+
+
+def _not_finite(row: int, step: int) -> RangeError:
+    return RangeError(
+        f"The logits of row {row} are NaN or infinite at new token {step + 1}. If the model or its cache is in "
+        "float16, it may have overflowed: load it with dtype=jnp.bfloat16. Otherwise its weights may hold a NaN."
+    )
 
 
 def _rereading_steps(model: Decoder, lengths: np.ndarray) -> set[int]:

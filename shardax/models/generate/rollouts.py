@@ -26,7 +26,7 @@ class Samples:
     Attributes:
         tokens: `[rows, max_new_tokens]`. A stop token fills the rest of its row.
         log_probs: The model's own for each token, as `model.log_probs` gives them, and 0 after the end.
-        sampling_log_probs: Those with which they were drawn, after temperature, `top_k` and `top_p`.
+        sampling_log_probs: Those with which they were drawn, after the penalty, the temperature and the filters.
         lengths: `[rows]`, with the stop token.
         stop_reasons: `[rows]`: "stop" after a stop token, and "length" at `max_new_tokens`.
     """
@@ -52,6 +52,8 @@ def sample(
     temperature: float = 1.0,
     top_k: int | None = None,
     top_p: float | None = None,
+    min_p: float | None = None,
+    repetition_penalty: float = 1.0,
     key: jax.Array | None = None,
     stop_tokens: int | Sequence[int] | None = None,
     batch_axes: str | Sequence[str] | None = None,
@@ -67,7 +69,8 @@ def sample(
     most = max(1, MAX_ROWS // len(prompts))
     if isinstance(samples, bool) or not isinstance(samples, numbers.Integral) or not 0 < int(samples) <= most:
         raise ConfigError(f"samples must be an integer from 1 to {most:,}, but is {samples!r}.")
-    sampler = dataclasses.replace(Sampler.checked(temperature, top_k, top_p, key), scored=True)
+    sampler = Sampler.checked(temperature, top_k, top_p, key, min_p, repetition_penalty)
+    sampler = dataclasses.replace(sampler, scored=True)
     rows = [prompt for prompt in prompts for _ in range(samples)]
     steps = draws(model, rows, max_new_tokens, sampler, stops, _row_axes(model, batch_axes))
 

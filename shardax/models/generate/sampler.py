@@ -11,29 +11,43 @@ import numpy as np
 
 from shardax.errors import ConfigError
 
+NO_TOKEN = -1
+"""What a row draws if its logits are not finite."""
+
 
 class Drawn(NamedTuple):
     """One token for each row. The log-probabilities are None unless the sampler is `scored`."""
 
     tokens: Any
     log_probs: Any = None  # by the model
-    sampling_log_probs: Any = None  # after temperature, `top_k` and `top_p`
+    sampling_log_probs: Any = None  # after the penalty, the temperature and the filters
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Sampler:
-    """Greedy if `key` is None. A new temperature, `top_p` or key needs no new compile."""
+    """Greedy if `key` is None. A new value of any number but `top_k` needs no new compile."""
 
     key: Any = None  # the key's data, as a host array, so that it joins any mesh
-    temperature: Any = None
-    top_p: Any = None
+    temperature: np.float32 | float = 1.0
+    top_p: np.float32 | None = None
+    min_p: np.float32 | None = None
+    penalty: np.float32 | None = None
+    seen: jax.Array | None = None  # [batch, vocab]: the tokens that the penalty applies to
     top_k: int | None = dataclasses.field(default=None, metadata={"static": True})
     generator: Any = dataclasses.field(default=None, metadata={"static": True})
     scored: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @classmethod
-    def checked(cls, temperature: float, top_k: int | None, top_p: float | None, key: Any) -> Self:
+    def checked(
+        cls,
+        temperature: float,
+        top_k: int | None,
+        top_p: float | None,
+        key: Any,
+        min_p: float | None = None,
+        repetition_penalty: float = 1.0,
+    ) -> Self:
         """The sampler for the arguments of `generate`."""
         if not isinstance(temperature, numbers.Real) or not 0 <= float(temperature) < math.inf:
             raise ConfigError(f"temperature must be a number of at least 0, but is {temperature!r}.")
@@ -41,49 +55,70 @@ class Sampler:
             raise ConfigError(f"top_k must be an integer of at least 1, but is {top_k!r}.")
         if top_p is not None and (not isinstance(top_p, numbers.Real) or not 0 < float(top_p) <= 1):
             raise ConfigError(f"top_p must be above 0 and at most 1, but is {top_p!r}.")
+        if min_p is not None and (not isinstance(min_p, numbers.Real) or not 0 <= float(min_p) <= 1):
+            raise ConfigError(f"min_p must be from 0 to 1, but is {min_p!r}.")
+        if not isinstance(repetition_penalty, numbers.Real) or not 0 < float(repetition_penalty) < math.inf:
+            raise ConfigError(
+                f"repetition_penalty must be a positive number, and 1 for none, but is {repetition_penalty!r}."
+            )
+        penalty = None if repetition_penalty == 1 else _positive(repetition_penalty)
         if temperature == 0:
-            if top_k is not None or top_p is not None:
-                raise ConfigError("top_k and top_p have no effect on greedy decoding. Give a temperature.")
-            return cls()
+            if (top_k, top_p, min_p) != (None, None, None):
+                raise ConfigError(
+                    "top_k, top_p and min_p have no effect on greedy decoding. Give a temperature."
+                )
+            return cls(penalty=penalty)
         if not _is_one_key(key):
             raise ConfigError(f"Sampling needs a key such as `key=jax.random.key(0)`, but got {key!r}.")
         return cls(
-            np.asarray(jax.random.key_data(key)),
-            _positive(temperature),
-            None if top_p is None else _positive(top_p),
-            None if top_k is None else int(top_k),
-            jax.random.key_impl(key),
+            key=np.asarray(jax.random.key_data(key)),
+            temperature=_positive(temperature),
+            top_p=None if top_p is None else _positive(top_p),
+            min_p=np.float32(min_p) if min_p else None,
+            penalty=penalty,
+            top_k=None if top_k is None else int(top_k),
+            generator=jax.random.key_impl(key),
         )
 
     def __call__(self, logits: jax.Array, step: jax.Array) -> Drawn:
         """Draws from `logits` `[batch, vocab]`, for the `step`-th new token."""
         logits = logits.astype(jnp.float32)
+        penalized = self._penalized(logits)
         if self.key is None:
-            tokens = jnp.argmax(logits, axis=-1).astype(jnp.int32)
+            tokens = jnp.argmax(penalized, axis=-1).astype(jnp.int32)
             sampling = jnp.zeros(tokens.shape)
         else:
             key = jax.random.fold_in(jax.random.wrap_key_data(self.key, impl=self.generator), step)
-            choices, ids = self._choices(logits)
+            choices, ids = self._choices(penalized)
             index = jax.random.categorical(key, choices).astype(jnp.int32)
-            tokens, sampling = (
-                index if ids is None else _at(ids, index),
-                _at(jax.nn.log_softmax(choices), index),
-            )
-        return (
-            Drawn(tokens, _at(jax.nn.log_softmax(logits), tokens), sampling) if self.scored else Drawn(tokens)
-        )
+            tokens = index if ids is None else _at(ids, index)
+            sampling = _at(jax.nn.log_softmax(choices), index)
+        # A maximum would not do: not every device's carries a NaN along.
+        is_sound = (logits < jnp.inf).all(axis=-1) & jnp.isfinite(_at(logits, tokens))
+        checked = jnp.where(is_sound, tokens, NO_TOKEN)
+        if not self.scored:
+            return Drawn(checked)
+        return Drawn(checked, _at(jax.nn.log_softmax(logits), tokens), sampling)
+
+    def _penalized(self, logits: jax.Array) -> jax.Array:
+        if self.seen is None or self.penalty is None:
+            return logits
+        lowered = jnp.where(logits > 0, logits / self.penalty, logits * self.penalty)
+        return jnp.where(self.seen, lowered, logits)
 
     def _choices(self, logits: jax.Array) -> tuple[jax.Array, jax.Array | None]:
-        """The logits to draw from, and their tokens unless those are all."""
+        """The logits to draw from, and their tokens unless those are all. The filters act in transformers' order."""
         logits = (logits - logits.max(axis=-1, keepdims=True)) / self.temperature
-        if self.top_k is None and self.top_p is None:
-            return logits, None
-        best, tokens = jax.lax.top_k(logits, min(self.top_k or logits.shape[-1], logits.shape[-1]))
+        tokens = None
+        if self.top_k is not None or self.top_p is not None:
+            logits, tokens = jax.lax.top_k(logits, min(self.top_k or logits.shape[-1], logits.shape[-1]))
         if self.top_p is not None:
-            probabilities = jax.nn.softmax(best)
+            probabilities = jax.nn.softmax(logits)
             better = jnp.cumsum(probabilities, axis=-1) - probabilities
-            best = jnp.where(better < self.top_p, best, -jnp.inf)
-        return best, tokens
+            logits = jnp.where(better < self.top_p, logits, -jnp.inf)
+        if self.min_p is not None:
+            logits = jnp.where(logits >= jnp.log(self.min_p), logits, -jnp.inf)
+        return logits, tokens
 
 
 def _positive(value: float) -> np.float32:

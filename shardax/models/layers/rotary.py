@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from shardax.errors import ConfigError
-from shardax.models.settings import Settings, warn_unlike_transformers
+from shardax.models.settings import Settings, read_in_two_ways
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -107,11 +107,29 @@ def rope_of_layer_type(settings: Settings, kind: str, sliding_theta: str = "rope
         values |= {"rope_scaling": None, "rope_theta": None if "rope_theta" in own else theta}
     scaling = Settings(values, settings.where).section("rope_scaling")
     if table and not is_by_type:
-        warn_unlike_transformers(settings, "one rope_parameters for all layer types", "give one for each")
+        raise read_in_two_ways(
+            settings,
+            "one rope_parameters for all layer types",
+            written="full layers follow it",
+            transformers="takes the family's defaults",
+            advice="Give it under full_attention and sliding_attention for the first, or remove it for the second",
+        )
     if not (scaling | own).get("truncate", True):
-        warn_unlike_transformers(settings, "truncate set to false in its rope settings", "remove it")
+        raise read_in_two_ways(
+            settings,
+            "truncate set to false in its rope settings",
+            written="YaRN's ramp ends between two frequencies",
+            transformers="rounds the ends of the ramp",
+            advice="Remove it to compute as transformers does",
+        )
     if scaling.get("type", "default") != "default" and "rope_type" not in scaling | own:
-        warn_unlike_transformers(settings, "type in rope_scaling", "rename it to rope_type")
+        raise read_in_two_ways(
+            settings,
+            "type in rope_scaling",
+            written="positions are scaled",
+            transformers="scales none",
+            advice="Rename it to rope_type for the first, or remove rope_scaling for the second",
+        )
     # As in transformers, a trained length at the top level does not reach the rope of a layer type.
     return Settings(values | {"rope_parameters": own, TRAINED_LENGTH: None}, settings.where)
 
