@@ -3,10 +3,10 @@
 import dataclasses
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from shardax.api import sources
-from shardax.errors import ShardaxError, ShardaxWarning
+from shardax.errors import CheckpointError, ShardaxError, ShardaxWarning
 from shardax.io.formats.gguf import GgufCheckpoint
 from shardax.io.transfer.progress import Progress
 from shardax.io.views.checkpoint import Checkpoint
@@ -25,7 +25,7 @@ def convert(
     dequantize: bool,
     scheme: Any,
     ignore: Sequence[str],
-    model_only: bool,
+    only: Literal["model", "adapter"] | None,
     source_ranks: int | None,
     overwrite: bool,
     progress: Progress,
@@ -33,8 +33,8 @@ def convert(
 ) -> int:
     """Writes `source` as "safetensors", "orbax" or "records", and returns the number of entries."""
     source = without(in_common_names(source), ignore)
-    if model_only:
-        source = _model_of(source)
+    if only is not None:
+        source = _model_of(source) if only == "model" else _adapter_of(source)
     if quantize is not None and not isinstance(quantize, Mapping):
         _warn_of_dense_experts(source)
     if kind == "safetensors":
@@ -85,11 +85,14 @@ def in_common_names(source: Checkpoint) -> Checkpoint:
 def for_transformers(source: Checkpoint, ignore: str | Sequence[str]) -> Checkpoint:
     """Returns `source` without the ignored keys. A built-in family's model gets the keys that transformers finds."""
     source = without(in_common_names(source), ignore)
-    if "model_type" not in (source.config or {}):
+    if "model_type" not in (source.config or {}) and source.side_file("params.json") is None:
         return source
+    from shardax.models.adapters.trainer_states import named_keys
     from shardax.models.description import described
     from shardax.models.published_entries import under_usual_names
 
+    if named_keys(source):  # transformers would take it for the base, and drop the adapter
+        return source
     try:
         renamed = under_usual_names(source)
         if renamed is not source:
@@ -101,10 +104,16 @@ def for_transformers(source: Checkpoint, ignore: str | Sequence[str]) -> Checkpo
 
 def _model_of(source: Checkpoint) -> Checkpoint:
     """Returns a built-in family's tensors under the keys of transformers, without the rest of a training run."""
+    from shardax.models.adapters.trainer_states import named_keys
     from shardax.models.description import described
     from shardax.models.families.form import TRAINER_STATE
     from shardax.models.published_entries import under_usual_names
 
+    if adapted := named_keys(source):
+        raise CheckpointError(
+            f"{source.name} holds an adapter, such as {adapted[0]!r}. Write that with --adapter-only, or the base "
+            "without it with --ignore '*.lora_*'. To merge the two, use sx.load_pretrained and sx.nn.merge_lora."
+        )
     renamed = under_usual_names(source)
     described(renamed, ())
     of_trainer = set(matched_by([*renamed, *renamed.unread], TRAINER_STATE))
@@ -112,3 +121,14 @@ def _model_of(source: Checkpoint) -> Checkpoint:
     unread = {key: kind for key, kind in renamed.unread.items() if key not in of_trainer}
     model._extras = dataclasses.replace(renamed._extras, unread=unread, read_scalars=dict)
     return model
+
+
+def _adapter_of(source: Checkpoint) -> Checkpoint:
+    """Returns the adapter of a training run, as PEFT saves it."""
+    from shardax.models.adapters.trainer_states import as_adapter
+
+    if not any(".lora_" in key for key in source):
+        raise CheckpointError(f"{source.name} holds no adapter. For its model, pass --model-only.")
+    adapter = as_adapter(source)
+    adapter._extras = dataclasses.replace(adapter._extras, read_scalars=dict)
+    return adapter

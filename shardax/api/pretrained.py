@@ -16,6 +16,8 @@ from shardax.errors import QuantizationError
 from shardax.io.transfer.progress import Progress
 from shardax.layouts.kinds import Layouts
 from shardax.models import builders, source_form
+from shardax.models.adapters.adapter_load import load_adapter
+from shardax.models.adapters.trainer_states import base_and_adapter
 from shardax.models.decoder import Decoder
 from shardax.models.layers.cache import CacheConfig
 from shardax.nn.selection import MixedFormats
@@ -43,7 +45,8 @@ def load_pretrained(
         model = sx.load_pretrained("Qwen/Qwen3-0.6B", mesh=mesh, layouts=sx.Axes(heads="tp", mlp="tp"))
 
     Args:
-        source: A folder, a GGUF file, a Hub name, or a checkpoint from `sx.open`.
+        source: A folder, a GGUF file, a Hub name, or a checkpoint from `sx.open`. A trainer's checkpoint of a
+            model with an adapter gives the model with that adapter.
         mesh: With Auto or Explicit axes. Without one the model is on the default device.
         layouts: One layout, or `{glob: layout}`. The axes are `vocab`, `embed`, `heads`, `mlp`, `experts`.
         dtype: None keeps what is stored. Packed weights stay packed and compute in it.
@@ -65,8 +68,9 @@ def load_pretrained(
         )
     with distributed.before_load(mesh):
         checkpoint = sources.open(source, revision=revision, variant=variant)
+        base, adapter = base_and_adapter(checkpoint, ignore)
         planned = functools.partial(
-            builders.plan, checkpoint, mesh=mesh, layouts=layouts, dtype=dtype, cache=cache, ignore=ignore
+            builders.plan, base, mesh=mesh, layouts=layouts, dtype=dtype, cache=cache, ignore=ignore
         )
         plan = planned(quantize=quantize if calibration is None else None)  # type: ignore[arg-type]  # it refuses Mixed
     before = checkpoint.bytes_read
@@ -83,7 +87,7 @@ def load_pretrained(
         len(plan.checkpoint) - len(plan.ignored),
         checkpoint.bytes_read - before,
     )
-    return model
+    return model if adapter is None else load_adapter(model, adapter)
 
 
 def save_pretrained(

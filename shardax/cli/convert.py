@@ -1,6 +1,7 @@
 """`shardax convert`."""
 
 import os
+from typing import Any
 
 import click
 
@@ -42,6 +43,10 @@ _FILE_SUFFIXES = (
 @click.option(
     "--model-only", is_flag=True, help="Of a training run, write just the model, as transformers names it."
 )
+@click.option(
+    "--adapter-only", is_flag=True, help="Of a training run, write just the adapter, as PEFT saves it."
+)
+@click.option("--model-config", metavar="FILE", help="The model's config.json, if the trainer saved none.")
 @click.option("--force", is_flag=True, help="Replace a checkpoint that is in DESTINATION.")
 @options.dtype
 @options.quantize
@@ -73,6 +78,8 @@ def command(
     source_ranks: int | None,
     ignore: tuple[str, ...],
     model_only: bool,
+    adapter_only: bool,
+    model_config: str | None,
     force: bool,
     dtype: str | None,
     quantize: Format | None,
@@ -112,6 +119,8 @@ def command(
         raise click.UsageError(
             "--calibration and GGUF take no --to and no --dequantize, and GGUF no --scheme."
         )
+    if adapter_only and (model_only or through_model):
+        raise click.UsageError("--adapter-only takes no --model-only, no --calibration and no GGUF file.")
     if os.path.isfile(destination) and not is_gguf:
         raise click.UsageError(f"{destination} is a file, but a folder is needed.")
     # Folders of Orbax are often called .ckpt too.
@@ -132,6 +141,9 @@ def command(
         raise click.UsageError(
             f"{config} has no [quantize] table and no dtype, which are all that convert takes."
         )
+    checkpoint = sx.open(
+        source, revision, variant=variant, config=_json_in(model_config) if model_config else None
+    )
     if through_model:
         from shardax.api.model_conversion import convert_model, mixed_for
 
@@ -139,7 +151,7 @@ def command(
             mixed_for(bits, destination, scheme) if bits is not None else formats or settings.get("quantize")
         )
         convert_model(
-            sx.open(source, revision, variant=variant),
+            checkpoint,
             destination,
             dtype=dtype or settings.get("dtype"),
             quantize=chosen,
@@ -151,7 +163,7 @@ def command(
         click.echo(f"Wrote {destination}.")
         return
     count = convert(
-        sx.open(source, revision, variant=variant),
+        checkpoint,
         destination,
         kind,
         dtype=dtype or settings.get("dtype"),
@@ -159,7 +171,7 @@ def command(
         dequantize=dequantize,
         scheme=scheme,
         ignore=ignore,
-        model_only=model_only,
+        only="model" if model_only else "adapter" if adapter_only else None,
         source_ranks=source_ranks,
         overwrite=force,
         progress=options.shows_progress(),
@@ -183,6 +195,13 @@ def _adjusted(format: Format | None, group_size: int | None, scheme: str | None)
     if isinstance(format, Affine):
         return Affine(format.bits, group_size)
     return Integer(format.bits, group_size, format.symmetric)
+
+
+def _json_in(path: str) -> dict[str, Any]:
+    folder, name = locate(path) or (None, None)
+    if folder is None or name is None:
+        raise click.UsageError(f"--model-config takes a config.json, but {path} is no file.")
+    return folder.json(name)
 
 
 def _has_files(folder: Folder) -> bool:

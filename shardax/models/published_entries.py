@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import re
 from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
@@ -14,23 +15,26 @@ from shardax.io.transfer.view_tensor import as_tensor
 from shardax.io.views.checkpoint import Checkpoint
 from shardax.io.views.packed_view import Constant, PackedView
 from shardax.io.views.view import View
+from shardax.models.families import meta_names
 from shardax.models.families.form import PREFIXES
 from shardax.models.families.gguf_models import as_transformers
 from shardax.planning.key_globs import matched_by
 from shardax.planning.trainer_keys import WRAPPERS
 
 _EMBEDDING = "embed_tokens.weight"
+_UNDER_ADAPTER = re.compile(r"(\.token_adapter)?(\.base_layer|\.original_module)+\.")
 
 
 def under_usual_names(checkpoint: Checkpoint, ignore: Sequence[str] = ()) -> Checkpoint:
-    """Without what `torch.compile`, DDP or a trainer's dict put into the keys. Those to `ignore` stay as they are."""
+    """Returns the checkpoint under transformers' keys, without what trainers add. Those to `ignore` stay."""
     if not isinstance(checkpoint, Checkpoint):
         raise ConfigError(f"Expected an open checkpoint, but got {checkpoint!r}. Pass sx.open(source).")
     if isinstance(checkpoint, GgufCheckpoint):
         return as_transformers(checkpoint)
     ignored = set(matched_by(checkpoint, ignore))
     keys = [key for key in checkpoint if key not in ignored]
-    names = {key: WRAPPERS.sub("", key) if "._" in f".{key}" else key for key in keys}
+    names = {key: _unwrapped(key) for key in keys}
+    of_meta = _owners(names.values(), meta_names.EMBEDDING)
     outer = _outer_prefix(checkpoint, names.values())
     views: dict[str, View] = {}
     for key, view in checkpoint.items():
@@ -40,7 +44,22 @@ def under_usual_names(checkpoint: Checkpoint, ignore: Sequence[str] = ()) -> Che
                 f"{checkpoint.name} has {name!r} a second time, as {key!r}. List one in `ignore`."
             )
         views[name] = view
+    if of_meta:
+        # Of several copies, such as a model and its moving average, the plan names all but the first.
+        kept = {key: view for key, view in views.items() if key not in ignored}
+        renamed = meta_names.as_transformers(checkpoint._with_views(kept), min(of_meta, key=len))
+        return renamed._with_views({**renamed, **{key: views[key] for key in ignored}})
     return checkpoint if views.keys() == checkpoint.keys() else checkpoint._with_views(views)
+
+
+def _unwrapped(key: str) -> str:
+    key = WRAPPERS.sub("", key) if "._" in f".{key}" else key
+    return _UNDER_ADAPTER.sub(".", key)
+
+
+def _owners(names: Collection[str], end: str) -> list[str]:
+    """Returns what comes before `end` in each name that has it."""
+    return [name.removesuffix(end) for name in names if f".{name}".endswith(f".{end}")]
 
 
 def _outer_prefix(checkpoint: Checkpoint, names: Collection[str]) -> str:
@@ -48,7 +67,7 @@ def _outer_prefix(checkpoint: Checkpoint, names: Collection[str]) -> str:
     layers = tuple(f"{prefix}layers." for prefix in PREFIXES)
     if any(name.startswith(layers) for name in names):
         return ""
-    owners = [name.removesuffix(_EMBEDDING) for name in names if f".{name}".endswith(f".{_EMBEDDING}")]
+    owners = _owners(names, _EMBEDDING)
     outers = [
         owner.removesuffix(max((p for p in PREFIXES if f".{owner}".endswith(f".{p}")), key=len))
         for owner in owners

@@ -224,3 +224,17 @@ def test_packed_weights_can_be_renamed_and_mixed(tmp_path):
     sx.export({f"{name}.weight": sx.open(FIXTURES / name)["proj.weight"] for name in names}, tmp_path)
     for name in names:
         assert_decodes_to(sx.open(tmp_path)[f"{name}.weight"].load(), case(name)[2])
+
+
+@pytest.mark.parametrize("storage", ["bfloat16", "float32"])
+def test_nf4_codes_that_are_stored_as_floats_load_and_are_exported_bit_for_bit(tmp_path, storage):
+    tensors, settings, weight = case("nf4")
+    codes = tensors["proj.weight"].reshape(-1).view(jnp.dtype(storage))
+    assert np.isnan(codes.astype(np.float32)).any()  # whose bits a cast would change
+    config = {"quantization_config": settings | {"bnb_4bit_quant_storage": storage}}
+    folder = saved(tmp_path / "in", tensors | {"proj.weight": codes[:, None]}, config=config)
+    plan = sx.plan(kernel_like(weight), folder, TURNED, mesh=mesh_of(x=2), layouts=P("x"))
+    tree = plan.load()
+    assert_decodes_to(tree["kernel"], weight.T)
+    plan.export(tree, tmp_path / "out")
+    assert stored(tmp_path / "out") == stored(folder)

@@ -49,17 +49,17 @@ def test_a_pipeline_names_its_components(tmp_path):
 
 
 def test_what_lies_beside_the_weights_is_not_taken_for_them(tmp_path):
-    shutil.copytree(FIXTURES / "containers/fsdp2", tmp_path / "pytorch_model_fsdp_0")
+    shutil.copytree(FIXTURES / "containers/fsdp2", tmp_path / "actor")
     for name in ("training_args.bin", "scheduler.pt", "rng_state_0.pth"):
         shutil.copy(FIXTURES / "containers/legacy.pth", tmp_path / name)
-    with pytest.raises(CheckpointError, match=f"as {tmp_path}/pytorch_model_fsdp_0"):
+    with pytest.raises(CheckpointError, match=f"as {tmp_path}/actor"):
         sx.open(tmp_path)
     shutil.copy(FIXTURES / "gguf/llama.gguf", tmp_path / "llama-F16.gguf")
     shutil.copy(FIXTURES / "gguf/blocks.gguf", tmp_path / "mmproj-F16.gguf")
     assert "token_embd.weight" in sx.open(tmp_path).keys() & sx.open(tmp_path, variant="F16").keys()
     assert "Q4_0" in sx.open(tmp_path / "mmproj-F16.gguf")
     shutil.copy(FIXTURES / "gguf/llama.gguf", tmp_path / "llama-Q8_0.gguf")
-    with pytest.raises(CheckpointError, match="several.*F16.*Q8_0.*pytorch_model_fsdp_0/"):
+    with pytest.raises(CheckpointError, match="several.*F16.*Q8_0.*actor/"):
         sx.open(tmp_path)
 
 

@@ -49,13 +49,13 @@ def test_what_a_config_leaves_out_is_what_transformers_fills_in(model_type):
     assert architecture_of(least) == architecture_of(whole)
 
 
-@pytest.mark.filterwarnings("ignore:.*a top-level rope_theta for its sliding layers")
 def test_older_spellings_give_only_full_layers_the_scaled_positions():
     for name, older in (
         ("gemma3", {"rope_theta": 1e6, "rope_local_base_freq": 1e4}),
-        ("olmo3", {"rope_theta": 500.0}),
+        ("olmo3", {"rope_theta": 5e5}),
     ):
         config = config_of(name)
+        config["rope_parameters"]["sliding_attention"]["rope_theta"] = older.get("rope_local_base_freq", 5e5)
         config["rope_parameters"]["full_attention"] = {
             "rope_type": "linear",
             "factor": 8.0,

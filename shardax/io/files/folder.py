@@ -62,6 +62,25 @@ class Folder(abc.ABC):
         return parse_json(self.read(name), f"{self.name}/{name}")
 
 
+class Subfolder(Folder):
+    """One of a folder's folders, for reading. Its reads count towards the outer one's."""
+
+    def __init__(self, outer: Folder, name: str) -> None:
+        super().__init__(f"{outer.name}/{name}")
+        self.meter = outer.meter
+        self._outer = outer
+        self._step = name
+
+    def listed(self, subfolder: str = "") -> tuple[list[str], list[str]]:
+        return self._outer.listed(posixpath.join(self._step, subfolder).rstrip("/"))
+
+    def file(self, name: str) -> File:
+        return self._outer.file(posixpath.join(self._step, name))
+
+    def path(self, name: str) -> Any:
+        return self._outer.path(posixpath.join(self._step, name))
+
+
 class Sink(Protocol):
     """A file that is being written, from any thread and in any order."""
 

@@ -15,7 +15,15 @@ from shardax.io.files.locations import locate, text_of
 from shardax.io.formats import flax_msgpack, gguf, npz, orbax, records
 from shardax.io.formats.arrays import NamedFormat, open_arrays
 from shardax.io.formats.indexes import is_index
-from shardax.io.formats.pytorch import dcp, dcp_safetensors, torch_file, zero
+from shardax.io.formats.pytorch import (
+    consolidated,
+    dcp,
+    dcp_safetensors,
+    rank_files,
+    torch_file,
+    trainer_folders,
+    zero,
+)
 from shardax.io.formats.safetensors import reader
 from shardax.io.formats.weight_names import SUFFIXES, entry_file, folders_of_weights
 from shardax.io.schemes.registry import settings_beside, settings_in, with_packed_entries
@@ -47,6 +55,9 @@ _FORMATS = [
     FileFormat("DCP", dcp.matches, dcp.read),
     FileFormat("DCP in safetensors", dcp_safetensors.matches, dcp_safetensors.read),
     FileFormat("DeepSpeed ZeRO", zero.matches, zero.read),
+    FileFormat("Trainer FSDP", trainer_folders.matches, trainer_folders.read),
+    FileFormat("PyTorch by rank", rank_files.matches, rank_files.read),
+    FileFormat("Meta Llama", consolidated.matches, consolidated.read),
     FileFormat("GGUF", gguf.matches, gguf.read),
     FileFormat("npz", npz.matches, npz.read),
     FileFormat("PyTorch", torch_file.matches, torch_file.read),
@@ -163,7 +174,7 @@ def open_folder(
             raise CheckpointError(f"{views.name} records its own formats, so it takes no `format`.")
         views.config = views.config if config is None else dict(config)
         return views
-    beside = reader.side_folder(folder)
+    beside = rank_files.side_folder(folder) if kind.read is rank_files.read else reader.side_folder(folder)
     if config is None and beside.has("config.json"):
         config = beside.json("config.json")
     if format is None and not settings_in(config):

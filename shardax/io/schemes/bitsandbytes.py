@@ -28,6 +28,7 @@ from shardax.quant.formats import NF4, NF4_TABLE
 CODES = {"weight": ("uint8", "int8"), "weight.absmax": None}
 
 _STATE = "weight.quant_state.bitsandbytes__nf4"
+_STORAGE = ("uint8", *FLOATS)  # FSDP shards only floats, so runs under it store the same bytes as those
 _SIZED = ("weight", "weight.absmax")
 _OFFSET = "nested_offset"  # the one setting that differs from weight to weight
 
@@ -35,7 +36,6 @@ _OFFSET = "nested_offset"  # the one setting that differs from weight to weight
 def reader(settings: Settings, views: Mapping[str, View]) -> Callable[[Module], PackedView]:
     setting(settings, "load_in_8bit", [False], False)
     setting(settings, "bnb_4bit_quant_type", ["nf4"])
-    setting(settings, "bnb_4bit_quant_storage", ["uint8"], "uint8")
     alike: dict[Any, Settings] = {}
 
     def weight(module: Module) -> PackedView:
@@ -75,8 +75,7 @@ def _weight(module: Module, state: Settings, own_state: Callable[[], Settings]) 
         )
     table = module.take("weight.quant_map", "float32", (16,))
     module.imply(table, lambda: np.array(NF4_TABLE), "the NF4 table")
-    codes = module.take("weight", "uint8", (outputs * inputs // 2, 1)).reshape(outputs, inputs // 2)
-    swapped = Mapped(codes, Step("swap nibbles", codes.dtype, _swap_nibbles, _swap_nibbles, False))
+    codes = _codes(module, outputs, inputs)
     nested = "nested_blocksize" in state
     scales = module.take(
         "weight.absmax", "uint8" if nested else "float32", (outputs * inputs // format.group_size,)
@@ -84,12 +83,26 @@ def _weight(module: Module, state: Settings, own_state: Callable[[], Settings]) 
     if nested:
         run = setting(state, "nested_blocksize", int)
         scales = _expanded(scales, module, run, lambda: np.float32(setting(own_state(), _OFFSET, float)))
-    parts = {"words": repack.bytes_as_words(swapped), "scales": scales.reshape(outputs, -1)}
+    parts = {"words": repack.bytes_as_words(codes), "scales": scales.reshape(outputs, -1)}
     return PackedView(parts, format, setting(state, "dtype", FLOATS))
 
 
-def _swap_nibbles(codes: np.ndarray) -> np.ndarray:
-    return codes << 4 | codes >> 4
+def _codes(module: Module, outputs: int, inputs: int) -> View:
+    """Returns each output's codes with the low nibble first, in unsigned integers as wide as the stored dtype."""
+    stored = module.take("weight", _STORAGE).dtype
+    per_item = 2 * stored.itemsize
+    if inputs % per_item:
+        raise FormatError(f"its rows of {inputs} codes do not fill whole values of {stored}")
+    codes = module.take("weight", _STORAGE, (outputs * inputs // per_item, 1)).reshape(outputs, -1)
+    unsigned = np.dtype(f"u{stored.itemsize}")
+    low = np.frombuffer(b"\x0f" * stored.itemsize, unsigned)[0]
+
+    def swap_nibbles(values: np.ndarray) -> np.ndarray:
+        return (values & low) << 4 | (values >> 4) & low
+
+    return Mapped(
+        repack.bitcast(codes, unsigned), Step("swap nibbles", unsigned, swap_nibbles, swap_nibbles, False)
+    )
 
 
 def _expanded(codes: View, module: Module, run: int, offset: Callable[[], np.float32]) -> View:

@@ -36,13 +36,14 @@ def offset_binary(view: View) -> View:
 
 def bytes_as_words(view: View) -> View:
     """Each four bytes along the last axis as one word."""
-    if view.shape[-1] % 4:
+    per_word = 4 // view.dtype.itemsize
+    if view.shape[-1] % per_word:
         raise FormatError(
-            f"rows of {view.shape[-1]} bytes do not fill whole 32-bit words, which shardax needs"
+            f"rows of {view.shape[-1] * view.dtype.itemsize} bytes do not fill whole 32-bit words, which shardax needs"
         )
     return recoded(
         view,
-        (4,),
+        (per_word,),
         (1,),
         np.uint32,
         lambda raw, _: np.ascontiguousarray(raw).view(np.uint32),

@@ -38,6 +38,8 @@ def load_adapter(
     *,
     plan: Plan | None = None,
     rngs: nnx.Rngs | None = None,
+    config: Mapping[str, Any] | None = None,
+    name: str | None = None,
 ) -> Model:
     """A new model with the adapters of PEFT or mlx-lm, in float32 and laid out as their layers are.
 
@@ -46,13 +48,20 @@ def load_adapter(
 
     Args:
         model: The base: an NNX model or Linen's variables.
-        source: The adapter's folder, or `sx.open(name)` for one on the Hub.
+        source: The adapter's folder, a trainer's checkpoint that holds it, or `sx.open(name)` for one on the Hub.
         plan: As for `save_adapter`.
         rngs: To train on with the adapter's dropout, which is otherwise only kept for `save_adapter`.
+        config: Stands in for adapter_config.json, which a trainer's checkpoint may lack.
+        name: Which adapter to take from a trainer's checkpoint that holds several.
     """
     if not isinstance(rngs, nnx.Rngs | None):
         raise ConfigError(f"rngs must be an nnx.Rngs, such as nnx.Rngs(0), but is {rngs!r}.")
-    files = peft_files.read(source)
+    if not isinstance(config, Mapping | None):
+        raise ConfigError(f"`config` is the dict that an adapter_config.json holds, but got {config!r}.")
+    return _with_adapter(model, peft_files.read(source, config, name), plan, rngs)
+
+
+def _with_adapter(model: Model, files: AdapterFiles, plan: Plan | None, rngs: nnx.Rngs | None) -> Model:
     config = (
         MlxConfig.read(files.config) if mlx_adapters.is_mlx(files.config) else PeftConfig.read(files.config)
     )

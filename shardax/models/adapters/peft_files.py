@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -12,11 +13,13 @@ from shardax.io.files.json_text import parse_json
 from shardax.io.files.locations import locate, text_of
 from shardax.io.formats import side_files
 from shardax.io.formats.detect import open_folder
-from shardax.io.formats.weight_names import MLX_ADAPTER, holds_base_model
+from shardax.io.formats.pytorch import zero
+from shardax.io.formats.weight_names import MLX_ADAPTER
 from shardax.io.transfer.read_path import read_box
 from shardax.io.views.checkpoint import Checkpoint, Scalar
 from shardax.models.adapters.peft_config import FILE
 from shardax.models.adapters.peft_tensors import ROOT, WEIGHTS
+from shardax.models.adapters.trainer_states import as_adapter
 
 DROPOUT = "lora_dropout."
 """Before a target's name, the key among an adapter's scalars of a rate that the config cannot give."""
@@ -35,12 +38,12 @@ class AdapterFiles:
     side_files: dict[str, bytes]
 
 
-def read(source: str | os.PathLike[str] | Checkpoint) -> AdapterFiles:
+def read(
+    source: str | os.PathLike[str] | Checkpoint, config: Mapping[str, Any] | None, name: str | None
+) -> AdapterFiles:
     """Reads the adapter in a folder or an open checkpoint. Its low-rank matrices are widened to float32."""
-    checkpoint = source if isinstance(source, Checkpoint) else _open(source)
+    checkpoint = as_adapter(source if isinstance(source, Checkpoint) else _open(source), config, name)
     files = side_files.of(checkpoint)
-    if FILE not in files:
-        raise CheckpointError(f"{checkpoint.name} has no {FILE} beside it, so its scale is unknown.")
     config = parse_json(files.pop(FILE), f"{FILE} beside {checkpoint.name}")
     if not checkpoint:
         raise CheckpointError(f"{checkpoint.name} holds no tensors.")
@@ -55,8 +58,6 @@ def read(source: str | os.PathLike[str] | Checkpoint) -> AdapterFiles:
     for key in [key for key in tensors if key.startswith(_BESIDE_A_TOWER)]:
         if np.array_equal(tensors[key], tensors.get(key.replace(_BESIDE_A_TOWER, "model.", 1), ())):
             del tensors[key]  # it is there for both of the classes that load its base
-    if holds_base_model(checkpoint._listed("")):  # then the side files are that model's
-        files = {}
     return AdapterFiles(config, tensors, checkpoint.scalars, files)
 
 
@@ -66,10 +67,11 @@ def _open(source: Any) -> Checkpoint:
             f"Expected the adapter's folder after the model, not a {type(source).__name__}."
         )
     folder, only = locate(source) or (None, None)
-    if folder is not None and only is None:
-        for weights in filter(folder.has, (WEIGHTS, _OLDER_WEIGHTS, MLX_ADAPTER)):
-            return open_folder(folder, weights, None, {})  # a config.json beside it is the base model's
-    raise CheckpointError(
-        f"{text_of(source)} is no folder with {FILE} and {WEIGHTS} or {MLX_ADAPTER}. "
-        "For one on the Hub, pass sx.open(name)."
-    )
+    if folder is None or not any(folder.listed()):
+        raise CheckpointError(
+            f"{text_of(source)} is no folder with {FILE} and {WEIGHTS} or {MLX_ADAPTER}. "
+            "For one on the Hub, pass sx.open(name)."
+        )
+    if only is None and not zero.matches(folder, None):  # which tells if the adapter's own file is empty
+        only = next(filter(folder.has, (WEIGHTS, _OLDER_WEIGHTS, MLX_ADAPTER)), None)
+    return open_folder(folder, only, None, {})  # a config.json beside it is the base model's

@@ -20,6 +20,7 @@ from shardax.io.views.view import View
 from shardax.models.families.catalog import class_name
 from shardax.models.families.gguf_hybrids import Hybrid
 from shardax.models.families.gguf_tables import ARCHITECTURES, BOUNDARY, FAMILIES, ROPE_DIVISORS, GgufFamily
+from shardax.models.layers.rotary import in_halves
 from shardax.models.settings import Settings, read_end_tokens
 
 _LAYER_KEY = re.compile(r"blk\.(\d{1,9})\.(.*)")
@@ -122,7 +123,7 @@ class _Renaming:
         if "{}" in key and view.shape[:1] == (self._experts,) and self._experts <= 2**13:
             return {key.format(expert): view[expert] for expert in range(self._experts)}
         if module in self._paired_heads:
-            return {key: _in_halves(view, self._paired_heads[module])}
+            return {key: in_halves(view, self._paired_heads[module])}
         return {key: self._without_offset(module, view)}
 
     def _without_offset(self, module: str, view: View) -> View:
@@ -134,14 +135,6 @@ def _layer_count(settings: Settings) -> int:
     """Without the layers that only draft further tokens."""
     count = settings.count("block_count") - settings.count("nextn_predict_layers", 0, least=0)
     return Settings({"num_layers": count}, settings.where).count("num_layers")
-
-
-def _in_halves(view: View, heads: int) -> View:
-    """llama.cpp puts the two features that turn together side by side, and transformers half a head apart."""
-    if not view.size or not view.ndim or view.shape[0] % (2 * heads):
-        return view  # the plan names its shape
-    pairs = view.reshape(heads, -1, 2, *view.shape[1:])
-    return pairs.transpose(0, 2, 1, *range(3, pairs.ndim)).reshape(view.shape)
 
 
 def _config(

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from shardax.errors import ConfigError
+from shardax.io.views.view import View
 from shardax.models.settings import Settings, read_in_two_ways
 
 
@@ -43,6 +44,14 @@ class Rotary:
             first, second = (x[..., start : 2 * pairs : 2].astype(jnp.float32) for start in (0, 1))
         rotated = [first * cos - second * sin, second * cos + first * sin, rest]
         return jnp.concatenate(rotated, axis=-1).astype(x.dtype)
+
+
+def in_halves(view: View, heads: int) -> View:
+    """Moves the outputs of a projection that turn together from side by side to half a head apart."""
+    if not view.size or not view.ndim or view.shape[0] % (2 * heads):
+        return view  # the plan names its shape
+    pairs = view.reshape(heads, -1, 2, *view.shape[1:])
+    return pairs.transpose(0, 2, 1, *range(3, pairs.ndim)).reshape(view.shape)
 
 
 def read_rotary(

@@ -10,10 +10,10 @@ from shardax.errors import CheckpointError
 from shardax.geometry.box import Box, Shape
 from shardax.io.files.file import File
 from shardax.io.files.folder import Folder, is_inside
-from shardax.io.formats.header_stream import count_of, damage_named, shape_of, size_of
+from shardax.io.formats.header_stream import count_of, damage_named, size_of
 from shardax.io.formats.pytorch.dcp_chunks import DcpChunk, Heads
 from shardax.io.formats.pytorch.inert_pickle import unpickled
-from shardax.io.formats.pytorch.saved_objects import dtype_of
+from shardax.io.formats.pytorch.saved_objects import dtype_of, size_in
 from shardax.io.formats.pytorch.tiles import tiled
 from shardax.io.formats.pytorch.torch_file import TorchFile
 from shardax.io.formats.weight_names import holds_weights
@@ -172,7 +172,7 @@ class _Tensors:
 
 def _sizes(size: Any) -> Shape:
     """A pickled `torch.Size`."""
-    return shape_of(size if type(size) in (tuple, list) else size.arguments[0], "a size or an offset")
+    return size_in(size, "a size or an offset")
 
 
 def _text(value: Any) -> str:

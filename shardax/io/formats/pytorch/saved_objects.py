@@ -132,6 +132,18 @@ def tensor_of(node: Any) -> SavedTensor | str | None:
     return tensor
 
 
+def dense_tensor_of(node: Any) -> SavedTensor:
+    """Returns the tensor that a node must be."""
+    if not isinstance(tensor := tensor_of(node), SavedTensor):
+        raise ValueError("it has something else where a dense tensor belongs")
+    return tensor
+
+
+def size_in(node: Any, subject: str) -> Shape:
+    """Returns the sizes in a pickled `torch.Size` or tuple."""
+    return shape_of(node if type(node) in (tuple, list) else node.arguments[0], subject)
+
+
 def entries_of(node: Any) -> dict[Any, Any]:
     """What a dict, a list or an object holds: by key, by index or by attribute."""
     if type(node) is dict:

@@ -15,10 +15,16 @@ import numpy as np
 from shardax.dtypes import is_float
 from shardax.errors import CheckpointError
 from shardax.geometry.box import Shape
-from shardax.io.files.disk import LocalFolder
 from shardax.io.files.folder import Folder, is_inside
-from shardax.io.formats.header_stream import count_of, damage_named, each, shape_of, size_of
-from shardax.io.formats.pytorch.saved_objects import SavedTensor, entries_of, tensor_of
+from shardax.io.formats.header_stream import count_of, damage_named, shape_of, size_of
+from shardax.io.formats.pytorch import rank_files
+from shardax.io.formats.pytorch.saved_objects import (
+    SavedTensor,
+    dense_tensor_of,
+    entries_of,
+    size_in,
+    tensor_of,
+)
 from shardax.io.formats.pytorch.torch_file import TorchFile
 from shardax.io.formats.safetensors.header import read_header
 from shardax.io.formats.safetensors.reader import loose_files
@@ -46,11 +52,12 @@ def matches(folder: Folder, only: str | None) -> bool:
 
 
 def _holds_tensors(folder: Folder) -> bool:
-    """Under stage 3 a trainer may leave a safetensors file with no values beside the step that has them."""
+    """Under stage 3 a trainer may leave a safetensors file of empty tensors beside the step that has them."""
     files = loose_files(folder)
     if len(files) != 1:
         return holds_weights(folder)
-    return any(view.size for view in read_header(folder.file(files[0]), folder.meter)[0].values())
+    views = read_header(folder.file(files[0]), folder.meter)[0]
+    return bool(views) and all(view.size for view in views.values())
 
 
 def read(folder: Folder, only: str | None) -> dict[str, View]:
@@ -59,8 +66,7 @@ def read(folder: Folder, only: str | None) -> dict[str, View]:
     where, names = posixpath.join(folder.name, step).rstrip("/"), folder.listed(step)[0]
 
     def opened(names: Sequence[str]) -> list[TorchFile]:
-        files = [folder.file(posixpath.join(step, name)) for name in names]
-        return each(lambda file: TorchFile(file, folder.meter), files, not isinstance(folder, LocalFolder))
+        return rank_files.opened(folder, [posixpath.join(step, name) for name in names])
 
     if split := sorted(filter(_MODEL_PARALLEL.fullmatch, names)):
         raise CheckpointError(
@@ -120,7 +126,7 @@ class _Vector:
     """Flat tensors of one or more files, end to end."""
 
     def __init__(self, pieces: Sequence[tuple[TorchFile, Any]]) -> None:
-        self._pieces = [(file, _tensor(node)) for file, node in pieces]
+        self._pieces = [(file, dense_tensor_of(node)) for file, node in pieces]
         if not all(t.is_row_major and t.dtype == self._pieces[0][1].dtype for _, t in self._pieces):
             raise ValueError("the shares of its ranks are not contiguous, or differ in dtype")
         self._edges = list(itertools.accumulate((tensor.span for _, tensor in self._pieces), initial=0))
@@ -144,12 +150,12 @@ def _tensors(models: Sequence[TorchFile], ranks: Sequence[TorchFile], folder: Fo
     module, views = entries_of(model.root["module"]), dict[str, View]()
     for name in model.root["buffer_names"]:
         if type(name) is str and name in module:  # else it is not persistent
-            view = model.view(name, _tensor(module[name]))
+            view = model.view(name, dense_tensor_of(module[name]))
             views[name] = view.astype(np.float32) if is_float(view.dtype) else view
     for name, shape in _shapes(model.root.get("frozen_param_shapes")).items():
         pieces = [(file, entries_of(file.root["frozen_param_fragments"])[name]) for file in models]
-        if len(models) == 1 and _tensor(pieces[0][1]).shape == shape:
-            views[name] = model.view(name, _tensor(pieces[0][1]))
+        if len(models) == 1 and dense_tensor_of(pieces[0][1]).shape == shape:
+            views[name] = model.view(name, dense_tensor_of(pieces[0][1]))
         else:
             vector = _Vector(pieces)
             views[name] = _whole(name, shape, list(vector.cut(name, 0, size_of(shape, name))), vector.dtype)
@@ -186,7 +192,7 @@ def _tensors(models: Sequence[TorchFile], ranks: Sequence[TorchFile], folder: Fo
             step = tensor_of(first)
             for key in map(pattern.format, trained) if type(first) is int or step else ():
                 views[key] = (
-                    ranks[0].view(key, _tensor(first))
+                    ranks[0].view(key, dense_tensor_of(first))
                     if step
                     else ArrayTensor(key, np.int32(first), folder.meter)
                 )
@@ -235,21 +241,10 @@ def _are_like(moments: Sequence[Sequence[Any]], weights: Sequence[Sequence[Any]]
     """Whether there is a value for each weight. An optimizer that offloads to NVMe saves empty tensors here."""
     pairs = zip(itertools.chain(*moments), itertools.chain(*weights), strict=True)
     return all(
-        isinstance(found := tensor_of(moment), SavedTensor) and found.span >= _tensor(weight).span
+        isinstance(found := tensor_of(moment), SavedTensor) and found.span >= dense_tensor_of(weight).span
         for moment, weight in pairs
     )
 
 
-def _tensor(node: Any) -> SavedTensor:
-    if not isinstance(tensor := tensor_of(node), SavedTensor):
-        raise ValueError("it has something else where a dense tensor belongs")
-    return tensor
-
-
 def _shapes(node: Any) -> dict[str, Shape]:
-    return {
-        str(name): shape_of(
-            size if type(size) in (tuple, list) else size.arguments[0], f"the shape of {name!r}"
-        )
-        for name, size in entries_of(node).items()
-    }
+    return {str(name): size_in(size, f"the shape of {name!r}") for name, size in entries_of(node).items()}
