@@ -30,6 +30,7 @@ from .layouts.kinds import InMemory as InMemory
 from .layouts.kinds import Ragged as Ragged
 from .layouts.tree_moves import unshard as unshard
 from .models.generate.loop import generate as generate
+from .parallel.attention import attention as attention
 from .parallel.layer_lists import apply_layers as apply_layers
 from .parallel.stacks import scan as scan
 from .planning.plans import Plan as Plan

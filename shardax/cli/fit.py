@@ -45,7 +45,7 @@ _COUNT = click.IntRange(1, MAX_TOKENS)
 @options.config
 @click.option(
     "--recompute",
-    type=click.Choice(["full", "selective", "none", "offload"]),
+    type=click.Choice(["offload", "full", "attention", "projections", "selective", "none"]),
     default="full",
     show_default=True,
     help="What the backward pass computes again.",

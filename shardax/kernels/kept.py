@@ -6,12 +6,17 @@ from typing import Any
 import jax
 from jax.ad_checkpoint import checkpoint_name
 
-COSTLY = "shardax_costly"
 ATTENTION = "shardax_attention"
 """The name of attention's output and log-sum-exp. A policy that keeps it runs no attention twice."""
+PROJECTION = "shardax_projection"
+"""The name of what a mixer's linear layers give, such as queries and keys."""
+COSTLY = "shardax_costly"
+"""The name of any other large product."""
 
-is_costly = jax.checkpoint_policies.save_only_these_names(COSTLY, ATTENTION)
-"""The policy that keeps what `costly` named, and attention's results."""
+
+def projection(result: jax.Array) -> jax.Array:
+    """Returns `result` under the name `PROJECTION`."""
+    return checkpoint_name(result, PROJECTION)
 
 
 def costly(result: jax.Array) -> jax.Array:

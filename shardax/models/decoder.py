@@ -22,11 +22,14 @@ from shardax.models.layers.expert_routes import Spread
 from shardax.models.layers.parts import Parts, RMSNorm
 from shardax.models.layers.routed import Load, RoutedFeedForward, balance_loss
 from shardax.models.token_rows import (
+    Arranged,
     TokenInputs,
     arranged,
+    as_arranged,
     as_given,
     at_last_token,
     checked_rows,
+    marked_after_bad_ids,
     rectangular,
     without_padding,
 )
@@ -35,13 +38,13 @@ from shardax.nn.linear import Linear
 from shardax.parallel.calls import TreeArrays
 from shardax.parallel.layer_lists import apply_layers
 from shardax.parallel.marks import own_share
-from shardax.parallel.recompute import Recompute
+from shardax.parallel.recompute import Recompute, keeps_logits
 from shardax.parallel.roles import current_roles, is_on_one_device
-from shardax.parallel.rows import is_row_wise, on_own_rows, over_rows, run_part
+from shardax.parallel.rows import can_split, is_row_wise, on_own_rows, on_own_tokens, over_rows, run_part
 from shardax.parallel.token_ids import new_token_ids, with_token_ids
 from shardax.planning.export_schemes import dense_for_readers
 from shardax.quant.formats import Format
-from shardax.training.token_scores import log_probs
+from shardax.training.token_scores import checked_targets, log_probs
 
 AXES = ("vocab", "embed", "heads", "mlp", "experts")
 
@@ -56,8 +59,7 @@ class Decoder(nnx.Module):
     Attributes:
         architecture: What it computes.
         cache: How `sx.generate` keeps its keys and values.
-        recompute: What the backward pass computes again: "full", "selective", "none" or "offload", as for
-            `sx.apply_layers`.
+        recompute: What the backward pass computes again, as for `sx.apply_layers`.
         attention: None takes the fastest kernel that applies. "blockwise", "cudnn" or "splash" insists.
     """
 
@@ -144,9 +146,15 @@ class Decoder(nnx.Module):
                 "For padding, pass `attention_mask=`."
             )
         require_language_model(self, "log_probs")
-        hidden, loads = self._stream(tokens, TokenInputs(positions, segment_ids, mask, attention_mask))
+        given = TokenInputs(positions, segment_ids, mask, attention_mask)
+        hidden, rows, loads = self._arranged_stream(tokens, given)
         targets = without_padding(rectangular(targets, "targets"), attention_mask, self.architecture.vocab)
-        scores = log_probs(self._head(), _by_token(_norm, self.norm, hidden), targets)
+        # Targets and scores change their order in the place of the hidden states, which are far larger.
+        targets = checked_targets(targets, hidden.shape[:-1], self.architecture.vocab)
+        normed = _by_token(_norm, self.norm, hidden)
+        targets = run_part(as_arranged, targets, rows)
+        scores = log_probs(self._head(), normed, targets, keep_logits=keeps_logits(self.recompute))
+        scores = run_part(as_given, scores, rows)
         return (scores, balance_loss(loads)) if with_balance_loss else scores
 
     @on_own_mesh
@@ -228,6 +236,11 @@ class Decoder(nnx.Module):
 
     def _stream(self, tokens: Any, given: TokenInputs) -> tuple[jax.Array, list[Load]]:
         """Returns the last residual stream, and each router's load."""
+        hidden, rows, loads = self._arranged_stream(tokens, given)
+        return run_part(as_given, hidden, rows), loads
+
+    def _arranged_stream(self, tokens: Any, given: TokenInputs) -> tuple[jax.Array, Arranged, list[Load]]:
+        """Returns the same with any padding at the end of its row, and where each token came from."""
         if isinstance(jax.tree.leaves(self.norm)[0], jax.ShapeDtypeStruct):
             raise ConfigError("This model has only shapes. Load its weights, or call it under eval_shape.")
         roles = current_roles()
@@ -247,13 +260,18 @@ class Decoder(nnx.Module):
 
 def _of_all_rows(
     row_wise: bool, model: Decoder, tokens: jax.Array, given: TokenInputs, ids: jax.Array | None
-) -> tuple[jax.Array, list[Load]]:
-    """Runs the layers on each device's rows if they are known to keep rows apart, and else on all together."""
+) -> tuple[jax.Array, Arranged, list[Load]]:
+    """Runs the layers on each device's tokens if they are known to keep rows apart, and else on all together."""
     rows = run_part(arranged, tokens, given, model.architecture.vocab)
     context = dataclasses.replace(rows.context, token_ids=ids, attention=model.attention)
-    through_layers = functools.partial(on_own_rows, _through_layers) if row_wise else _through_layers
+    roles = current_roles()
+    if row_wise and roles is not None and roles.sequence and can_split(roles):
+        # The devices need not divide the length, so the layers must be told which tokens count.
+        real = jnp.ones_like(rows.tokens, bool) if context.real is None else context.real
+        context = dataclasses.replace(context, real=real, sequence=roles.sequence)
+    through_layers = functools.partial(on_own_tokens, _through_layers) if row_wise else _through_layers
     hidden, loads = through_layers(model, rows.tokens, context)
-    return run_part(as_given, hidden, rows), loads
+    return run_part(marked_after_bad_ids, hidden, rows), rows, loads
 
 
 def _through_layers(model: Decoder, tokens: jax.Array, context: Context) -> tuple[jax.Array, list[Load]]:
@@ -286,19 +304,17 @@ def _with_experts_in_place(blocks: list[Block]) -> tuple[list[Block], Spread]:
     return blocks, spread
 
 
-def _by_token(function: Callable[..., jax.Array], weights: Any, *inputs: Any) -> jax.Array:
-    """Returns `function(*inputs, weights)`, which treats each token alone if the weights are known modules."""
-    row_wise = is_row_wise(weights) and np.ndim(inputs[0]) > 1
+def _by_token(function: Callable[..., jax.Array], weights: Any, x: Any, *others: Any) -> jax.Array:
+    """Returns `function(x, *others, weights)`, which treats each token alone if the weights are known modules."""
 
     def run(weights: Any, *inputs: Any) -> jax.Array:
         return run_part(function, *inputs, weights)
 
-    return over_rows(
-        functools.partial(on_own_rows, run) if row_wise else run,
-        weights,
-        *inputs,
-        row_wise=is_row_wise(weights),
-    )
+    row_wise = is_row_wise(weights)
+    token_axes = np.ndim(x) - jnp.issubdtype(jnp.result_type(x), jnp.floating)  # ids have no axis of features
+    if row_wise and token_axes:
+        run = functools.partial(on_own_tokens if token_axes > 1 else on_own_rows, run)
+    return over_rows(run, weights, x, *others, row_wise=row_wise)
 
 
 def require_language_model(model: Decoder, job: str) -> None:

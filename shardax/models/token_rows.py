@@ -30,6 +30,7 @@ class Arranged:
     after_bad_id: jax.Array  # whether an id outside the vocabulary comes earlier in the token's sequence
     attended: jax.Array | None  # as given: False for padding
     places: jax.Array | None  # where each given token now stands
+    order: jax.Array | None  # where each token stood as given
 
 
 def rectangular(values: Any, name: str) -> Any:
@@ -100,7 +101,7 @@ def arranged(tokens: jax.Array, given: TokenInputs, vocab: jax.Array) -> Arrange
     tokens = _widened(tokens)
     given = jax.tree.map(lambda array: jnp.broadcast_to(array, tokens.shape), given)
     given = given._replace(positions=_widened(given.positions))
-    attended = places = kept = None
+    attended = places = order = kept = None
     if given.attention_mask is not None:
         attended = given.attention_mask != 0
         order = jnp.argsort(~attended, axis=1, stable=True)
@@ -119,7 +120,7 @@ def arranged(tokens: jax.Array, given: TokenInputs, vocab: jax.Array) -> Arrange
     after_bad_id = (jax.lax.cummax(jnp.where(outside, segments, -1), axis=1) == segments) & ~outside
     if kept is not None:
         after_bad_id &= kept
-    return Arranged(jnp.where(outside, 0, tokens), context, after_bad_id, attended, places)
+    return Arranged(jnp.where(outside, 0, tokens), context, after_bad_id, attended, places, order)
 
 
 def _segment_ids(given: TokenInputs, kept: jax.Array | None) -> jax.Array | None:
@@ -142,13 +143,23 @@ def _segment_ids(given: TokenInputs, kept: jax.Array | None) -> jax.Array | None
     return jnp.cumsum(jnp.pad(any_start, ((0, 0), (1, 0))), axis=1, dtype=jnp.int32)
 
 
-def as_given(hidden: jax.Array, rows: Arranged) -> jax.Array:
-    """Returns `hidden` `[batch, time, features]` in the order of the call, and zero for padding."""
-    hidden = jnp.where(rows.after_bad_id[..., None], jnp.nan, hidden)
+def marked_after_bad_ids(hidden: jax.Array, rows: Arranged) -> jax.Array:
+    """Returns `hidden` `[batch, time, features]`, with NaN for the tokens that saw an id outside the vocabulary."""
+    return jnp.where(rows.after_bad_id[..., None], jnp.nan, hidden)
+
+
+def as_arranged(values: jax.Array, rows: Arranged) -> jax.Array:
+    """Returns `values` `[batch, time]` in the order of the layers."""
+    return values if rows.order is None else jnp.take_along_axis(values, rows.order, axis=1)
+
+
+def as_given(values: jax.Array, rows: Arranged) -> jax.Array:
+    """Returns `values` `[batch, time, ...]` in the order of the call, and zero for padding."""
     if rows.attended is None or rows.places is None:
-        return hidden
-    moved = jnp.take_along_axis(hidden, rows.places[..., None], axis=1)
-    return jnp.where(rows.attended[..., None], moved, 0)
+        return values
+    features = tuple(range(2, values.ndim))
+    moved = jnp.take_along_axis(values, jnp.expand_dims(rows.places, features), axis=1)
+    return jnp.where(jnp.expand_dims(rows.attended, features), moved, 0)
 
 
 def at_last_token(

@@ -19,6 +19,8 @@ from shardax.layouts.placement import Placement, Splits, spec_of
 from shardax.layouts.tree_moves import constrain
 from shardax.parallel.tangents import with_tangent_of
 
+_ALONE_BYTES = 1 << 18
+
 
 @dataclass(frozen=True)
 class Gather:
@@ -86,14 +88,19 @@ def has_tiles_of_rows(placement: Placement) -> bool:
 
 
 def gather_groups(shards: Sequence[jax.Array], gathers: Sequence[Gather]) -> list[list[int]]:
-    """Returns the positions of the shards that can travel in one collective: those of one dtype and mesh axes."""
+    """Returns the positions of the shards that travel in one collective: small ones of one dtype and mesh axes.
+
+    A large one travels alone, as joining it to others and parting them again would copy the whole weight.
+    """
     groups: dict[object, list[int]] = {}
     for position, (shard, gather) in enumerate(zip(shards, gathers, strict=True)):
         mesh = (
             None if gather.local or gather.placement is None else tuple(gather.placement.mesh_shape.items())
         )
         dtype = shard.dtype if gather.dtype is None else jnp.dtype(gather.dtype)
-        key = (dtype, gather.axes, frozenset().union(*gather.tiles), mesh) if gather.axes else None
+        key: object = (dtype, gather.axes, frozenset().union(*gather.tiles), mesh) if gather.axes else None
+        if gather.axes and shard.size * dtype.itemsize >= _ALONE_BYTES:
+            key = position
         groups.setdefault(key, []).append(position)
     return list(groups.values())
 
@@ -190,13 +197,14 @@ def _sent_jvp(gathers: tuple[Gather, ...], primals: Any, tangents: Any) -> tuple
 def _all_gather(gathers: Sequence[Gather], shards: list[jax.Array]) -> list[jax.Array]:
     first = gathers[0]
     world = jax.lax.axis_size(first.axes)
+    result = "varying" if first.local else "invarying"
     if world == 1 and first.local:
         return shards
+    if len(shards) == 1 and shards[0].size and not any(first.splits[1:]):
+        return [jax.lax.all_gather(shards[0], first.axes, tiled=True, to=result)]
     joined = jnp.concatenate([shard.reshape(-1) for shard in shards])
     if joined.size:
-        rows = jax.lax.all_gather(
-            joined, first.axes, tiled=True, to="varying" if first.local else "invarying"
-        )
+        rows = jax.lax.all_gather(joined, first.axes, tiled=True, to=result)
     else:
         rows = jnp.zeros(0, joined.dtype)
     pieces = jax.lax.split(rows.reshape(world, len(joined)), [shard.size for shard in shards], axis=1)

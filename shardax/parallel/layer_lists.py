@@ -41,8 +41,9 @@ def apply_layers(
         layers: Modules or pytrees in any layout.
         x: Any pytree of arrays.
         recompute: What the backward pass computes again. "full" keeps only each layer's input, and
-            "offload" keeps that in host memory. "selective" also keeps the results of matrix products
-            and attention. "none" keeps everything but the weights. Or a `jax.checkpoint` policy.
+            "offload" keeps that in host memory. "attention" also keeps the result of `sx.attention`,
+            "projections" its queries, keys and values too, and "selective" the results of all matrix products.
+            "none" keeps everything but the weights. Or a `jax.checkpoint` policy.
         has_aux: Whether `layer_fn` returns `(x, aux)`. The result is then the last `x`, and a list of
             each layer's `aux`.
     """

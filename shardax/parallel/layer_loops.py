@@ -2,8 +2,8 @@
 
 The layers' shards are not stacked, which would copy them. Each round picks its own:
 
-    forward    shards of layer i -> one all-gather -> the layer
-    backward   shards of layer i -> one all-gather -> its gradients -> one reduce-scatter -> row i of a stack
+    forward    shards of layer i -> all-gather -> the layer
+    backward   shards of layer i -> all-gather -> its gradients -> reduce-scatter -> row i of a stack
 """
 
 import functools
@@ -15,6 +15,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 
 from shardax.kernels.kept import never_kept
 from shardax.layouts.host_memory import is_on_host, on_device
@@ -106,6 +107,10 @@ class _Run:
             [lax.stop_gradient(shard) if at in stacked else shard for at, shard in enumerate(layer.shards)]
             for layer in layers
         ]
+        self._sent_as = tuple(
+            gather.dtype if at in stacked or gather.frozen else None
+            for at, gather in enumerate(layers[0].gathers)
+        )
 
     def rows(self, previous: Any) -> Any:
         """What to scan over: each layer's index, and stacks of the arrays that get a gradient.
@@ -137,13 +142,11 @@ class _Run:
         return jax.checkpoint(run_layer, policy=self.kind.policy, prevent_cse=barrier and (True, False))
 
     def _picked(self, index: jax.Array) -> list[Any]:
-        """The shards of layer `index`. XLA moves a gather ahead only if it has a conditional of its own."""
-        picked = list(self.layers[0].shards)
-        for group in gather_groups(picked, self.layers[0].gathers):
-            found = _one_of(index, [[shards[position] for position in group] for shards in self._shards])
-            for position, shard in zip(group, found, strict=True):
-                picked[position] = shard
-        return picked
+        """Returns the shards of layer `index`. Picking copies them, so it also rounds them as they will be sent."""
+        # As one operation, which also spares JAX a pass over every branch for every other.
+        pick = never_kept(functools.partial(_one_of, self._sent_as))
+        picked = pick(index, self._shards)
+        return [shard.astype(like.dtype) for shard, like in zip(picked, self.layers[0].shards, strict=True)]
 
 
 def _reduced_together(layer: Layer) -> list[list[int]]:
@@ -172,7 +175,12 @@ def _apart(joined: jax.Array, like: list[jax.Array]) -> list[jax.Array]:
     return [piece.reshape(shard.shape) for piece, shard in zip(pieces, like, strict=True)]
 
 
-@never_kept  # which also spares JAX a pass over every branch for every other
-@functools.partial(jax.jit, inline=True)
-def _one_of(index: jax.Array, layers: list[list[Any]]) -> list[Any]:
-    return lax.switch(index, [lambda shards=shards: list(map(on_device, shards)) for shards in layers])
+@functools.partial(jax.jit, static_argnums=0, inline=True)
+def _one_of(
+    dtypes: tuple[DTypeLike | None, ...], index: jax.Array, layers: list[list[jax.Array]]
+) -> list[jax.Array]:
+    def branch(shards: list[jax.Array]) -> list[jax.Array]:
+        pairs = zip(shards, dtypes, strict=True)
+        return [on_device(shard).astype(shard.dtype if dtype is None else dtype) for shard, dtype in pairs]
+
+    return lax.switch(index, [functools.partial(branch, shards) for shards in layers])

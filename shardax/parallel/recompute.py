@@ -8,28 +8,36 @@ from jax.ad_checkpoint import checkpoint_name
 
 from shardax.errors import ConfigError
 from shardax.jaxpr.reader import MOVING, saveable_except
-from shardax.kernels.kept import is_costly
+from shardax.kernels.kept import ATTENTION, COSTLY, PROJECTION
 from shardax.layouts.host_memory import HOST
 
 Policy: TypeAlias = Callable[..., Any]
-Recompute: TypeAlias = Literal["full", "selective", "none", "offload"] | Policy
+Recompute: TypeAlias = Literal["offload", "full", "attention", "projections", "selective", "none"] | Policy
 
 _INPUT = "shardax_layer_input"
 
+# From the least memory to the least time.
 POLICIES: dict[str, Policy] = {
-    "full": jax.checkpoint_policies.nothing_saveable,
-    "selective": jax.checkpoint_policies.save_from_both_policies(
-        jax.checkpoint_policies.dots_with_no_batch_dims_saveable,
-        is_costly,
-    ),
-    "none": saveable_except(MOVING),  # the weights are still gathered again
     "offload": jax.checkpoint_policies.save_and_offload_only_these_names(
         names_which_can_be_saved=[],
         names_which_can_be_offloaded=[_INPUT],
         offload_src="device",
         offload_dst=HOST,
     ),
+    "full": jax.checkpoint_policies.nothing_saveable,
+    "attention": jax.checkpoint_policies.save_only_these_names(ATTENTION),
+    "projections": jax.checkpoint_policies.save_only_these_names(ATTENTION, PROJECTION),
+    "selective": jax.checkpoint_policies.save_from_both_policies(
+        jax.checkpoint_policies.dots_with_no_batch_dims_saveable,
+        jax.checkpoint_policies.save_only_these_names(ATTENTION, PROJECTION, COSTLY),
+    ),
+    "none": saveable_except(MOVING),  # the weights are still gathered again
 }
+
+
+def keeps_logits(recompute: Recompute) -> bool:
+    """Returns whether `recompute` spends memory on the results of products, and so on the head's too."""
+    return recompute in ("projections", "selective", "none")
 
 
 def policy_of(recompute: Recompute) -> Policy:

@@ -12,6 +12,7 @@ from jax.sharding import PartitionSpec
 from shardax.layouts.ambient_mesh import is_tracing
 from shardax.layouts.auto_axes import explicit_mesh_of, with_auto_axes
 from shardax.layouts.composite import Frozen
+from shardax.layouts.placement import Splits, spec_of
 from shardax.parallel.calls import TreeArrays
 from shardax.parallel.marks import marked_row_wise
 from shardax.parallel.roles import Roles, current_roles, is_on_one_device
@@ -98,16 +99,40 @@ def on_own_rows(function: Callable[..., Any], weights: Any, *rows: Any) -> Any:
     weight is gathered where it is used, and its gradient is reduce-scattered in its own dtype.
     """
     roles = current_roles()
-    if roles is None or not roles.tokens or is_on_one_device() or roles.mesh_as_set.explicit_axes:
+    if roles is None or not can_split(roles):
         return function(weights, *rows)
-    count = len(jax.tree.leaves(rows)[0])
-    spare = -count % roles.devices(roles.tokens)
-    split = PartitionSpec(roles.tokens)
-    padded = jax.tree.map(lambda array: _with_more_rows(array, spare), rows)
+    return _on_shares(function, roles, (roles.tokens,), weights, rows)
+
+
+def on_own_tokens(function: Callable[..., Any], weights: Any, *rows: Any) -> Any:
+    """As `on_own_rows` for arrays that lead with `[batch, time]`, whose second axis the step may split too.
+
+    The function then exchanges what it needs along the step's `sequence` axes. A result may have one entry for each
+    device's run in the place of its tokens.
+    """
+    roles = current_roles()
+    if roles is None or not can_split(roles):
+        return function(weights, *rows)
+    return _on_shares(function, roles, (roles.rows, roles.sequence), weights, rows)
+
+
+def can_split(roles: Roles) -> bool:
+    """Whether `on_own_rows` and `on_own_tokens` would enter a `shard_map` here."""
+    return bool(roles.tokens) and not is_on_one_device() and not roles.mesh_as_set.explicit_axes
+
+
+def _on_shares(
+    function: Callable[..., Any], roles: Roles, splits: Splits, weights: Any, rows: tuple[Any, ...]
+) -> Any:
+    sizes = jax.tree.leaves(rows)[0].shape[: len(splits)]
+    spare = [-size % roles.devices(axes) for size, axes in zip(sizes, splits, strict=True)]
+    spec = spec_of(splits)
+    padded = jax.tree.map(functools.partial(_padded, spare=spare), rows)
     results = on_each_device(
-        function, roles, (weights, *padded), (PartitionSpec(), *[split] * len(rows)), split
+        function, roles, (weights, *padded), (PartitionSpec(), *[spec] * len(rows)), spec
     )
-    return jax.tree.map(lambda array: array[:count], results) if spare else results
+    real = tuple(slice(size if more else None) for size, more in zip(sizes, spare, strict=True))
+    return jax.tree.map(lambda array: array[real], results) if any(spare) else results
 
 
 def on_each_device(
@@ -128,6 +153,9 @@ def on_each_device(
     return mapped(*inputs)
 
 
-def _with_more_rows(array: jax.Array, count: int) -> jax.Array:
-    """Appends real rows, as the function may divide by zeros."""
-    return jnp.pad(array, [(0, count)] + [(0, 0)] * (array.ndim - 1), "wrap") if count else array
+def _padded(array: jax.Array, spare: list[int]) -> jax.Array:
+    """Appends copies of the last row and token, as a function may divide by zeros. A mask is False for them."""
+    if not any(spare):
+        return array
+    widths = [(0, count) for count in spare] + [(0, 0)] * (array.ndim - len(spare))
+    return jnp.pad(array, widths, "constant" if array.dtype == bool else "edge")

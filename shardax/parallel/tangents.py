@@ -1,9 +1,11 @@
 """Steering where a gradient goes, and when a value is computed."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
 
 
 def with_tangent_of(value: jax.Array, source: jax.Array) -> jax.Array:
@@ -12,6 +14,22 @@ def with_tangent_of(value: jax.Array, source: jax.Array) -> jax.Array:
     Nothing reads `source`, so the compiler does not compute it.
     """
     return _rerouted(value, source) if jnp.issubdtype(value.dtype, jnp.inexact) else value
+
+
+def jvp_of_moving(function: Callable[..., Any], primals: Any, tangents: Any) -> tuple[Any, Any]:
+    """Returns what `jax.jvp` does, and differentiates for no argument whose tangent is a `SymbolicZero`."""
+    leaves, structure = jax.tree.flatten(primals)
+    moving = {
+        index: tangent
+        for index, tangent in enumerate(jax.tree.leaves(tangents))
+        if not isinstance(tangent, SymbolicZero)
+    }
+
+    def of_moving(values: dict[int, jax.Array]) -> Any:
+        merged = [values.get(index, leaf) for index, leaf in enumerate(leaves)]
+        return function(*jax.tree.unflatten(structure, merged))
+
+    return jax.jvp(of_moving, ({index: leaves[index] for index in moving},), (moving,))
 
 
 def after(awaited: Any, values: Any) -> Any:

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from shardax.kernels.problems import device_of
 from shardax.layouts.placement import splits_of
 from shardax.parallel.calls import Call, TreeArrays
+from shardax.parallel.recompute import Policy
 from shardax.parallel.roles import current_roles, is_on_one_device
 from shardax.parallel.rows import is_row_wise
 from shardax.parallel.tangents import with_tangent_of
@@ -21,13 +22,18 @@ CPU_BLOCK, ACCELERATOR_BLOCK = 1 << 25, 1 << 28
 
 
 def in_token_blocks(
-    function: Callable[..., jax.Array], weights: Any, width: int, x: jax.Array, *others: jax.Array
-) -> jax.Array:
-    """`function(weights, x, *others)`, where `x` is `[*tokens, features]` and the others lead with `tokens`.
+    function: Callable[..., Any],
+    weights: Any,
+    width: int,
+    x: jax.Array,
+    *others: jax.Array,
+    kept: Policy | None = None,
+) -> Any:
+    """Returns `function(weights, x, *others)`. `x` is `[*tokens, features]`, and all other arrays lead with `tokens`.
 
     `function` makes `width` values for each token. If those are more than a block on each device, it runs in a
     loop, and again for the backward pass, which sums the gradients of the pytree `weights` in float32. A function
-    that updates `weights` runs once, on all tokens.
+    that updates `weights` runs once, on all tokens. `kept` is a `jax.checkpoint` policy for what need not run again.
     """
     tokens = x.shape[:-1]
     block = CPU_BLOCK if device_of(x).platform == "cpu" else ACCELERATOR_BLOCK
@@ -45,11 +51,11 @@ def in_token_blocks(
     sharding = jax.typeof(x).sharding
     world = math.prod(sharding.mesh.shape[name] for name in splits_of(sharding.spec, x.ndim)[axis])
     if world == 1:
-        return _along(axis, most, function, weights, x, *others)
+        return _along(axis, most, kept, function, weights, x, *others)
     # An Explicit split cannot be padded or cut, so each device's run of tokens is.
     runs = (a.reshape(*tokens[:axis], world, -1, *a.shape[axis + 1 :]) for a in (x, *others))
-    y = _along(axis + 1, most // world, function, weights, *runs)
-    return y.reshape(*tokens, *y.shape[len(tokens) + 1 :])
+    results = _along(axis + 1, most // world, kept, function, weights, *runs)
+    return jax.tree.map(lambda y: y.reshape(*tokens, *y.shape[len(tokens) + 1 :]), results)
 
 
 def _updates(function: Callable[..., jax.Array], weights: Any, *inputs: jax.Array) -> bool:
@@ -69,7 +75,9 @@ def _with_ids(
         return function(weights, x, *others)
 
 
-def _along(axis: int, most: int, function: Callable[..., jax.Array], weights: Any, *inputs: Any) -> jax.Array:
+def _along(
+    axis: int, most: int, kept: Policy | None, function: Callable[..., Any], weights: Any, *inputs: Any
+) -> Any:
     """`function` in a loop over blocks of at `most` so many indices of `axis`."""
     length = inputs[0].shape[axis]
     count = -(-length // max(1, most))
@@ -86,14 +94,17 @@ def _along(axis: int, most: int, function: Callable[..., jax.Array], weights: An
     wide = {index: leaf.astype(jnp.float32) for index, leaf in enumerate(leaves) if _is_narrow(leaf)}
     leaves = [jax.lax.stop_gradient(leaf) if index in wide else leaf for index, leaf in enumerate(leaves)]
 
-    @functools.partial(jax.checkpoint, prevent_cse=False)
-    def of_block(arrays: list[jax.Array]) -> jax.Array:
+    @functools.partial(jax.checkpoint, prevent_cse=False, policy=kept)
+    def of_block(arrays: list[jax.Array]) -> Any:
         own = [with_tangent_of(leaf, wide[i]) if i in wide else leaf for i, leaf in enumerate(leaves)]
         return function(jax.tree.unflatten(structure, own), *arrays)
 
-    y = jnp.moveaxis(jax.lax.map(of_block, [blocks(array) for array in inputs]), 0, axis)
-    y = y.reshape(*y.shape[:axis], count * size, *y.shape[axis + 2 :])
-    return jax.lax.slice_in_dim(y, 0, length, axis=axis)
+    def joined(y: jax.Array) -> jax.Array:
+        y = jnp.moveaxis(y, 0, axis)
+        y = y.reshape(*y.shape[:axis], count * size, *y.shape[axis + 2 :])
+        return jax.lax.slice_in_dim(y, 0, length, axis=axis)
+
+    return jax.tree.map(joined, jax.lax.map(of_block, [blocks(array) for array in inputs]))
 
 
 def _is_narrow(leaf: Any) -> bool:

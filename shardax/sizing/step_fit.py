@@ -30,6 +30,10 @@ def overlap_options() -> dict[str, Any]:
         "xla_gpu_enable_latency_hiding_scheduler": True,
         "xla_gpu_enable_while_loop_double_buffering": True,
         "xla_gpu_experimental_parallel_collective_overlap_limit": 2,
+        # By default the scheduler gives up overlap once a step needs three quarters of the GPU's memory.
+        "xla_gpu_memory_limit_slop_factor": 125,
+        # XLA overestimates a loop's memory, and would compute again what `recompute` was asked to keep.
+        "xla_disable_hlo_passes": "rematerialization",
     }
     kinds = ("all_gather", "reduce_scatter")
     if jax.__version_info__ < (0, 12):

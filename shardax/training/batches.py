@@ -16,13 +16,14 @@ from shardax.jaxpr.reader import jit_arguments_behind
 from shardax.layouts.ambient_mesh import is_tracing
 from shardax.layouts.flat_array import FlatArray
 from shardax.layouts.host_copies import checksum, is_own_copy
+from shardax.layouts.placement import Splits, spec_of, splits_of
 from shardax.layouts.targets import AnyMesh
 from shardax.training.arguments import Arguments, could_be_key
 
 Tree = TypeVar("Tree")
 
 
-def global_batch(rows: Tree, mesh: Mesh, axes: str | Sequence[str] | None = None) -> Tree:
+def global_batch(rows: Tree, mesh: Mesh, axes: str | Sequence[str] | PartitionSpec | None = None) -> Tree:
     """Returns the batch of all processes, from this one's `rows`, split over devices. No row crosses processes.
 
         batch = sx.global_batch(next(own_loader), mesh)
@@ -30,18 +31,16 @@ def global_batch(rows: Tree, mesh: Mesh, axes: str | Sequence[str] | None = None
     Args:
         rows: A pytree of arrays that lead with the rows. Every process must give as many.
         mesh: The model's mesh.
-        axes: The mesh axes that split the batch; by default all. Leave out those of tensor parallelism.
-            Processes that differ only along those must give the same rows.
+        axes: The mesh axes that split the rows; by default all. Leave out those of tensor parallelism. A spec such
+            as `P("fsdp", "seq")` also splits each row along its length. Processes that differ only along axes
+            that do not split the rows must give the same whole rows.
 
     Raises:
         TrainingError: in every process, if their rows differ where they must agree. So all must call it.
     """
-    names = mesh.axis_names if axes is None else (axes,) if isinstance(axes, str) else tuple(axes)
-    if unknown := [name for name in names if name not in mesh.axis_names]:
-        raise TrainingError(f"The mesh has no axis {unknown[0]!r}. Its axes are {dict(mesh.shape)}.")
-    sharding = NamedSharding(mesh, PartitionSpec(names))
-    world = math.prod(mesh.shape[name] for name in names)
-    indices = sharding.addressable_devices_indices_map((world,)).values()
+    splits = _splits(mesh, axes)
+    world = math.prod(mesh.shape[name] for name in splits[0])
+    indices = NamedSharding(mesh, spec_of(splits[:1])).addressable_devices_indices_map((world,)).values()
     own = sorted({index[0].start or 0 for index in indices if index})
     arrays = jax.tree.map(np.asarray, rows)
     if distributed.spans_processes(mesh):
@@ -56,9 +55,24 @@ def global_batch(rows: Tree, mesh: Mesh, axes: str | Sequence[str] | None = None
             )
         values = checked_cast(values, jax.dtypes.canonicalize_dtype(values.dtype), name)
         shape = (len(values) // len(own) * world, *values.shape[1:])
-        return jax.make_array_from_process_local_data(sharding, values, shape)
+        # A length that the devices do not divide stays whole here, and the step splits it.
+        even = tuple(
+            names if size % math.prod(mesh.shape[name] for name in names) == 0 else ()
+            for size, names in zip(shape, splits, strict=False)
+        )
+        return jax.make_array_from_process_local_data(NamedSharding(mesh, spec_of(even)), values, shape)
 
     return jax.tree.map_with_path(joined, arrays)
+
+
+def _splits(mesh: Mesh, axes: str | Sequence[str] | PartitionSpec | None) -> Splits:
+    if isinstance(axes, PartitionSpec):
+        splits = splits_of(axes, 1)
+    else:
+        splits = (mesh.axis_names if axes is None else (axes,) if isinstance(axes, str) else tuple(axes),)
+    if unknown := [name for names in splits for name in names if name not in mesh.axis_names]:
+        raise TrainingError(f"The mesh has no axis {unknown[0]!r}. Its axes are {dict(mesh.shape)}.")
+    return splits
 
 
 def check_global(arguments: Arguments) -> None:

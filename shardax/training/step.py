@@ -101,13 +101,16 @@ def _split(array: jax.Array, splits: Splits, roles: Roles) -> jax.Array:
     if roles.mesh is None:
         return array
     mesh = roles.mesh_as_set
-    if not mesh.explicit_axes:
-        spec = PartitionSpec(*(axes or PartitionSpec.UNCONSTRAINED for axes in splits))
-        return jax.lax.with_sharding_constraint(array, NamedSharding(mesh, spec)) if any(splits) else array
-    even = tuple(
-        () if size % roles.devices(axes) else axes for size, axes in zip(array.shape, splits, strict=True)
-    )
-    return with_type(array, mesh, even)
+    divides = [size % roles.devices(axes) == 0 for size, axes in zip(array.shape, splits, strict=True)]
+    even = tuple(axes if fits else () for axes, fits in zip(splits, divides, strict=True))
+    if mesh.explicit_axes:
+        return with_type(array, mesh, even)
+    if not all(
+        divides
+    ):  # or the compiler may split the argument over a part of an axis, which JAX cannot name
+        array = jax.lax.with_sharding_constraint(array, NamedSharding(mesh, spec_of(even)))
+    spec = PartitionSpec(*(axes or PartitionSpec.UNCONSTRAINED for axes in splits))
+    return jax.lax.with_sharding_constraint(array, NamedSharding(mesh, spec)) if any(splits) else array
 
 
 def _like(grad: jax.Array, weight: Any) -> jax.Array:

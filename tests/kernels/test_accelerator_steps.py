@@ -34,7 +34,7 @@ JOBS = {
     "fsdp with tp": (LLAMA, {"fsdp": 2, "tp": 2}, sx.Flat("fsdp", within=sx.Axes(heads="tp", mlp="tp"))),
     "experts, sinks and windows": (GPT_OSS, {"fsdp": 2, "ep": 2}, BY_EXPERT),
 }
-RECOMPUTE = ("selective", "none", "full", "offload")
+RECOMPUTE = ("selective", "none", "full", "offload", "attention")
 ROWS, TIME = 4, 1280
 
 

@@ -57,7 +57,7 @@ def plain_gradients(model, batch, wrt=nnx.Param):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(attention, "attend", all_scores)
         patch.setattr(latent_attention, "attend", all_scores)
-        patch.setitem(delta_rule.chunked.__kwdefaults__, "span", 1 << 20)
+        patch.setattr(delta_rule, "CPU_SIZES", (64, 1 << 20))
         return nnx.jit(nnx.value_and_grad(plain_loss, argnums=nnx.DiffState(0, wrt)))(model, *batch)
 
 
@@ -99,16 +99,16 @@ def deepened(name, repeats, **changes):
             sx.Flat("fsdp", within=sx.Axes(heads="tp", mlp="tp")),
         ),
         (HYBRID, "selective", {"fsdp": 1, "ep": 2}, OWN_ROWS),
-        ("gemma4", "full", {"fsdp": 2}, FLAT),
+        ("gemma4", "attention", {"fsdp": 2}, FLAT),
         ("gpt_oss", "full", {"fsdp": 1, "ep": 2}, OWN_ROWS),
-        ("deepseek_v3", "full", {"fsdp": 2}, FLAT),
+        ("deepseek_v3", "projections", {"fsdp": 2}, FLAT),
     ],
 )
 def test_long_packed_rows_give_the_plain_loss_and_gradients(monkeypatch, name, recompute, sizes, layouts):
     model, batch = deepened(name, 3 if name == "gemma4" else 2), batch_of(2, 531)
     wanted = plain_gradients(model, batch)
     monkeypatch.setattr(token_blocks, "CPU_BLOCK", 200 * 32)
-    monkeypatch.setitem(delta_rule.chunked.__kwdefaults__, "span", 200)
+    monkeypatch.setattr(delta_rule, "CPU_SIZES", (64, 200))
     model = sx.shard(model, layouts, mesh=mesh_of(**sizes))
     model.recompute = recompute
     assert_same(nnx.jit(sx.value_and_grad(loss_fn))(model, *batch), wanted)

@@ -104,5 +104,7 @@ def test_a_global_batch_is_split_and_checked():
     np.testing.assert_array_equal(batch["ids"], np.arange(12))
     with pytest.raises(TrainingError, match=r"rows\['x'\] has shape \(4, 7\).*multiple of 6"):
         sx.global_batch({"x": X[:4]}, mesh)
+    split = sx.global_batch({"x": X[:, :6], "odd": X, "ids": np.arange(12)}, mesh, P("fsdp", "tp"))
+    assert [array.sharding.shard_shape(array.shape) for array in split.values()] == [(4,), (4, 7), (4, 3)]
     with pytest.raises(TrainingError, match="no axis 'data'"):
         sx.global_batch(X, mesh, "data")

@@ -115,6 +115,34 @@ def test_only_a_block_of_logits_exists_and_gradients_sum_in_float32():
     assert any(f"<{FEATURES}x{VOCAB}xf32>" in line for line in text.splitlines() if "stablehlo.add" in line)
 
 
+@pytest.mark.parametrize(
+    ("argnums", "keep_logits", "products"), [((0, 1), False, 4), ((0, 1), True, 3), (1, False, 2)]
+)
+def test_logits_are_computed_again_only_for_a_trained_head_that_does_not_keep_them(
+    argnums, keep_logits, products
+):
+    arguments = values(FEATURES, VOCAB) / 4, values(2, 23, FEATURES)
+
+    def gradients_of(scores):
+        return jax.jit(jax.value_and_grad(lambda *arguments: jnp.sin(scores(*arguments)).mean(), argnums))
+
+    ours = gradients_of(lambda kernel, x: sx.log_probs(kernel, x, TARGETS, keep_logits=keep_logits))
+    compiled = ours.lower(*arguments).compile()
+    assert compiled.as_text().count(" dot(") == products
+    assert_close(compiled(*arguments), gradients_of(lambda kernel, x: plain(x @ kernel))(*arguments))
+
+
+def test_a_frozen_head_has_second_derivatives():
+    kernel, x = values(FEATURES, VOCAB) / 4, values(2, 23, FEATURES)
+
+    def curvature(scores):
+        return jax.jit(jax.grad(lambda x: jnp.square(jax.grad(lambda x: scores(x).sum())(x)).sum()))(x)
+
+    assert_close(
+        curvature(lambda x: sx.log_probs(kernel, x, TARGETS)), curvature(lambda x: plain(x @ kernel))
+    )
+
+
 def test_negative_targets_are_ignored_and_traced_ones_past_the_vocabulary_are_nan():
     def scores(x, targets):
         return sx.log_probs(np.eye(3, dtype=np.float32), x, targets)

@@ -52,7 +52,7 @@ def attend(
         kernel: One of `KERNELS`, or None for the fastest that applies.
         sinks: `[heads]`, a score that joins each softmax and has no value.
     """
-    _check_shapes(query, key, value, segments, sinks)
+    check_shapes(query, key, value, segments, sinks)
     offset = _checked_offset(offset, query.shape[1], key.shape[1])
     if window is not None and window < 1:
         raise ShapeMismatchError(f"window must be None or at least 1, but is {window}.")
@@ -186,9 +186,10 @@ def _run(call: _Call, query: jax.Array, key: jax.Array, *others: Any) -> jax.Arr
         return jax.reshard(call(*operands), spec)
 
 
-def _check_shapes(
+def check_shapes(
     query: jax.Array, key: jax.Array, value: jax.Array, segments: jax.Array | None, sinks: jax.Array | None
 ) -> None:
+    """Raises unless the operands of attention fit together."""
     fit = query.ndim == key.ndim == value.ndim == 4 and key.shape[:3] == value.shape[:3]
     fit = fit and (len(query), query.shape[3]) == (len(key), key.shape[3])
     if not fit or 0 in key.shape[1:] + query.shape[1:] or query.shape[2] % key.shape[2]:

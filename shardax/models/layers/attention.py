@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from flax import nnx
 
 from shardax.errors import ConfigError
-from shardax.kernels.attention.backends import attend, choose_attention
+from shardax.kernels.attention.backends import choose_attention
 from shardax.kernels.attention.visibility import beside_sinks
-from shardax.kernels.kept import costly
+from shardax.kernels.kept import projection
 from shardax.kernels.problems import Choice
 from shardax.models.layers.cache import Pages, Room
 from shardax.models.layers.context import Context, Result
@@ -90,7 +90,7 @@ class SelfAttention(nnx.Module):
         layers = [getattr(self, name) for name in ("q_proj", "k_proj", "v_proj") if hasattr(self, name)]
         heads = (spec.heads, spec.kv_heads, spec.kv_heads)
         queries, *own = (
-            costly(array.astype(x.dtype)).reshape(*rows, count, -1)
+            projection(array.astype(x.dtype)).reshape(*rows, count, -1)
             for array, count in zip(linears_together(layers, x), heads, strict=False)
         )
         if spec.gated:
@@ -104,9 +104,7 @@ class SelfAttention(nnx.Module):
         options: dict[str, Any] = {"scale": spec.scale, "window": spec.window}
         sinks = self.sinks[...] if spec.sinks else None
         if seen is None:
-            mixed = attend(
-                queries, keys, values, context.segments, kernel=context.attention, sinks=sinks, **options
-            )
+            mixed = context.attend(queries, keys, values, sinks=sinks, **options)
         else:
             entries = None if keys is None else jnp.concatenate([keys, values], axis=-1)
             mixed, log_sum, written = seen.attend(
@@ -116,7 +114,7 @@ class SelfAttention(nnx.Module):
             lent = (written, None, None) if rows[1] == 1 else lent  # one token is cached before it is read
         if spec.gated:
             mixed *= jax.nn.sigmoid(gates)
-        output = costly(self.o_proj(mixed.reshape(*rows, -1)))
+        output = projection(self.o_proj(mixed.reshape(*rows, -1)))
         return Result(output, pages, shared={spec.lends: lent} if spec.lends else None)
 
     def _keys_and_values(self, projected: list[jax.Array], context: Context, pages: Pages | None) -> Any:

@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 
 from shardax.models.layers.expert_routes import Spread
+from shardax.parallel.attention import attend_split
+from shardax.parallel.split_rows import preceding
 
 
 @jax.tree_util.register_dataclass
@@ -24,9 +26,24 @@ class Context:
     shared: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # what earlier parts have shared
     token_ids: jax.Array | None = None  # [batch, time]: what dropout draws by, if there is any
     attention: str | None = dataclasses.field(default=None, metadata={"static": True})  # the kernel asked for
+    sequence: tuple[str, ...] = dataclasses.field(
+        default=(), metadata={"static": True}
+    )  # mesh axes that split time
     spread: Spread = dataclasses.field(
         default=Spread(), metadata={"static": True}
     )  # where experts and tokens lie
+
+    def attend(self, query: jax.Array, key: jax.Array, value: jax.Array, **options: Any) -> jax.Array:
+        """Returns causal attention within each document. The `options` are those of `sx.attention`."""
+        return attend_split(
+            query, key, value, self.segments, axes=self.sequence, kernel=self.attention, **options
+        )
+
+    def before(self, array: jax.Array, count: int) -> jax.Array:
+        """Returns the `count` tokens before those of `array` `[batch, time, ...]`: zeros, or an earlier device's."""
+        if self.sequence:
+            return preceding(array, count, self.sequence)
+        return jnp.zeros_like(array, shape=(len(array), count, *array.shape[2:]))
 
 
 class Result(NamedTuple):

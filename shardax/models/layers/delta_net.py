@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from shardax.errors import ConfigError
-from shardax.kernels.kept import costly
+from shardax.kernels.kept import costly, projection
 from shardax.models.layers import delta_rule
 from shardax.models.layers.cache import Room
 from shardax.models.layers.context import Context
@@ -69,13 +69,11 @@ class ShortConv(nnx.Module):
         """Convolves `x` `[batch, time, channels]` after `recent`. Returns float32, and the new `recent`."""
         taps = self.taps[...].astype(jnp.float32)
         past, time = len(taps) - 1, x.shape[1]
-        if recent is None:
-            inputs = jnp.pad(x, ((0, 0), (past, 0), (0, 0)))
-        else:
-            inputs = jnp.concatenate([recent, x.astype(recent.dtype)], axis=1)
+        recent = context.before(x, past) if recent is None else recent
+        inputs = jnp.concatenate([recent, x.astype(recent.dtype)], axis=1)
         windows = [inputs[:, tap : tap + time].astype(jnp.float32) for tap in range(past + 1)]
         if context.segments is not None:
-            earlier = jnp.pad(context.segments, ((0, 0), (past, 0)))
+            earlier = jnp.concatenate([context.before(context.segments, past), context.segments], axis=1)
             same = [earlier[:, tap : tap + time] == context.segments for tap in range(past + 1)]
             windows = [jnp.where(keep[..., None], w, 0) for keep, w in zip(same, windows, strict=True)]
         outputs = jnp.asarray(sum(window * taps[tap][None] for tap, window in enumerate(windows)))
@@ -113,8 +111,8 @@ class GatedDeltaNet(nnx.Module):
         """Mixes `x` `[batch, time, hidden]`, after the tokens in `state` if there is one."""
         spec, (batch, time) = self.spec, x.shape[:2]
         (query, key, value), recent = self._convolved(x, context, state)
-        query, key = (self._unit_heads(part) for part in (query, key))
-        query *= spec.key_dim**-0.5
+        query = self._unit_heads(query) * spec.key_dim**-0.5
+        key = self._unit_heads(key)
         value = value.reshape(batch, time, spec.value_heads, spec.value_dim)
 
         rate = jax.nn.sigmoid(self.in_proj_b(x).astype(jnp.float32))
@@ -128,16 +126,18 @@ class GatedDeltaNet(nnx.Module):
             memory = state.memory
             rate, log_decay = (jnp.where(context.real[..., None], gate, 0) for gate in (rate, log_decay))
 
-        inputs = (query, key, value, log_decay, rate)
-        if time == 1:
+        inputs = (query.astype(x.dtype), key.astype(x.dtype), value.astype(x.dtype), log_decay, rate)
+        if context.sequence:
+            mixed = delta_rule.of_split_rows(*inputs, context.segments, context.sequence)
+        elif time == 1:
             memory, mixed = delta_rule.recurrent_step(memory, *(part[:, 0] for part in inputs))
             mixed = mixed[:, None]
         else:
             memory, mixed = delta_rule.chunked(memory, *inputs, segments=context.segments)
         gated = self.norm(costly(mixed)).reshape(batch, time, -1) * jax.nn.silu(
-            costly(self.in_proj_z(x)).astype(jnp.float32)
+            projection(self.in_proj_z(x)).astype(jnp.float32)
         )
-        return costly(self.out_proj(gated.astype(x.dtype))), None if state is None else DeltaState(
+        return projection(self.out_proj(gated.astype(x.dtype))), None if state is None else DeltaState(
             memory, recent
         )
 
@@ -146,14 +146,13 @@ class GatedDeltaNet(nnx.Module):
     ) -> tuple[list[jax.Array], tuple[jax.Array, ...]]:
         paths = ((self.in_proj_q, self.conv_q), (self.in_proj_k, self.conv_k), (self.in_proj_v, self.conv_v))
         results = [
-            conv(costly(project(x)), context, None if state is None else state.recent[index])
+            conv(projection(project(x)), context, None if state is None else state.recent[index])
             for index, (project, conv) in enumerate(paths)
         ]
         activation = ACTIVATIONS[self.activation]
         return [activation(outputs) for outputs, _ in results], tuple(recent for _, recent in results)
 
     def _unit_heads(self, x: jax.Array) -> jax.Array:
-        """`[batch, time, channels]` to `[batch, time, value heads, key dim]`, each head of length one."""
+        """`[batch, time, channels]` to `[batch, time, key heads, key dim]`, each head of length one."""
         x = x.reshape(*x.shape[:2], self.spec.key_heads, self.spec.key_dim)
-        x *= jax.lax.rsqrt(jnp.sum(x * x, axis=-1, keepdims=True) + 1e-6)
-        return jnp.repeat(x, self.spec.value_heads // self.spec.key_heads, axis=2)
+        return x * jax.lax.rsqrt(jnp.sum(x * x, axis=-1, keepdims=True) + 1e-6)

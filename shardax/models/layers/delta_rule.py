@@ -7,8 +7,9 @@ token's key towards the token's value, and reads it with the query:
     S = S + outer(key, rate * (value - key @ S))
     output = query @ S
 
-Within a chunk each correction depends linearly on the earlier ones, so all of them come from one
-triangular solve, and only the state between chunks is sequential. Everything here is float32.
+Within a chunk each correction depends linearly on the earlier ones, so all of them come from one triangular
+inverse, and only the state between chunks is sequential. The state, the decays, that inverse and all sums are
+float32. The operands of the other products have the dtype of the values, as in the model's reference kernels.
 """
 
 import functools
@@ -16,7 +17,14 @@ import functools
 import jax
 import jax.numpy as jnp
 
-_einsum = functools.partial(jnp.einsum, precision=jax.lax.Precision.HIGHEST)
+from shardax.kernels.problems import device_of
+from shardax.parallel.split_rows import of_earlier_runs, preceding
+
+# The tokens in a chunk and in a span. An accelerator pays for each launch, and a CPU for each multiplication.
+CPU_SIZES, ACCELERATOR_SIZES = (64, 1024), (128, 4096)
+
+_FORGETS = -128.0  # a log-decay that leaves nothing in float32
+_GRID = 2.0**-8
 
 
 def recurrent_step(
@@ -29,9 +37,10 @@ def recurrent_step(
 ) -> tuple[jax.Array, jax.Array]:
     """One token. Returns the new state `[batch, heads, key dim, value dim]` and the output.
 
-    `query` and `key` are `[batch, heads, key dim]`, `value` and the output `[batch, heads, value dim]`,
-    `log_decay` and `rate` `[batch, heads]`.
+    `query` and `key` are `[batch, key heads, key dim]`, where neighbouring heads share a key head. `value` and the
+    output are `[batch, heads, value dim]`, and `log_decay` and `rate` `[batch, heads]`.
     """
+    query, key = (jnp.repeat(x, value.shape[1] // x.shape[1], axis=1) for x in (query, key))
     state = state * jnp.exp(log_decay)[..., None, None]
     correction = rate[..., None] * (value - jnp.sum(key[..., None] * state, axis=-2))
     state = state + key[..., None] * correction[..., None, :]
@@ -46,16 +55,14 @@ def chunked(
     log_decay: jax.Array,
     rate: jax.Array,
     segments: jax.Array | None = None,
-    chunk_size: int = 64,
-    *,
-    span: int = 1024,
 ) -> tuple[jax.Array, jax.Array]:
     """Many tokens: as `recurrent_step`, with a time axis after the batch axis of all but `state`.
 
     `segments` `[batch, time]` counts up from 0, and the state is cleared wherever it rises. The chunks of
-    about `span` tokens are solved together, and the backward pass keeps only the state between spans.
+    a span are solved together, and the backward pass keeps only the state between spans.
     """
     batch, time = query.shape[:2]
+    chunk_size, span = CPU_SIZES if device_of(value).platform == "cpu" else ACCELERATOR_SIZES
     tokens = query, key, value, log_decay, rate
     segments = jnp.zeros((batch, time), jnp.int32) if segments is None else segments
     if time <= span:
@@ -74,6 +81,51 @@ def chunked(
     return state, outputs.swapaxes(0, 1).reshape(batch, -1, *outputs.shape[3:])[:, :time]
 
 
+def of_split_rows(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    log_decay: jax.Array,
+    rate: jax.Array,
+    segments: jax.Array | None,
+    axes: tuple[str, ...],
+) -> jax.Array:
+    """Returns the outputs for this device's run of rows that the manual `axes` split along their length.
+
+    The rule is linear in its first state. So each device runs it from zeros and, in further columns, from the identity.
+    That gives what its run adds to the state and how it maps the state before, and the devices chain those maps.
+    """
+    batch, _, heads, value_dim = value.shape
+    key_dim = key.shape[-1]
+    identity = jnp.eye(key_dim, value_dim + key_dim, value_dim, dtype=jnp.float32)
+    if segments is not None:
+        segments -= preceding(segments, 1, axes)
+    widened = jnp.pad(value, ((0, 0), (0, 0), (0, 0), (0, key_dim)))
+    start = jnp.broadcast_to(identity, (batch, heads, *identity.shape))
+    state, outputs = chunked(start, query, key, widened, log_decay, rate, segments)
+
+    def chained(earlier: jax.Array, later: jax.Array) -> jax.Array:
+        added = later.at[..., value_dim:].set(0)
+        return _product("...ik,...kv->...iv", later[..., value_dim:], earlier, jnp.float32) + added
+
+    first_state = of_earlier_runs(state, chained, axes)[..., :value_dim]
+    recalled = _product("bthk,bhkv->bthv", outputs[..., value_dim:], first_state, value.dtype)
+    return outputs[..., :value_dim] + recalled
+
+
+def _product(subscripts: str, left: jax.Array, right: jax.Array, dtype: jnp.dtype) -> jax.Array:
+    """Returns the float32 einsum of two operands that are rounded to `dtype`."""
+    precision = jax.lax.Precision.HIGHEST if dtype == jnp.float32 else None
+    operands = left.astype(dtype), right.astype(dtype)
+    return jnp.einsum(subscripts, *operands, precision=precision, preferred_element_type=jnp.float32)
+
+
+def _cancelling_product(left: jax.Array, right: jax.Array, dtype: jnp.dtype) -> jax.Array:
+    """Returns `left @ right`, whose terms cancel where keys are alike, with more bits than `dtype` has."""
+    precision = jax.lax.Precision.HIGHEST if dtype == jnp.float32 else jax.lax.Precision.HIGH
+    return jnp.matmul(left.astype(jnp.float32), right.astype(jnp.float32), precision=precision)
+
+
 def _in_runs(x: jax.Array, size: int, mode: str) -> jax.Array:
     """`[batch, time, ...]` to `[batch, runs, size, ...]`. Zeros at the end leave the state alone."""
     x = jnp.pad(x, [(0, 0), (0, -x.shape[1] % size)] + [(0, 0)] * (x.ndim - 2), mode)
@@ -85,6 +137,8 @@ def _of_span(
 ) -> tuple[jax.Array, jax.Array]:
     batch, time = segments.shape
     size = min(chunk_size, time)
+    dtype = tokens[2].dtype
+    product = functools.partial(_product, dtype=dtype)
 
     def in_chunks(x: jax.Array, mode: str = "constant") -> jax.Array:
         """`[batch, time, heads, ...]` to `[chunks, batch, heads, size, ...]`."""
@@ -92,31 +146,65 @@ def _of_span(
 
     query, key, value, log_decay, rate = map(in_chunks, tokens)
     segments = in_chunks(segments[..., None], "edge")
-    segment_before = jnp.concatenate([jnp.zeros_like(segments[:1, ..., -1:]), segments[:-1, ..., -1:]])
+    between, carried = _decays(log_decay, segments)
 
-    # Of what token j wrote, between[i, j] is left at token i; of the chunk's first state, carried[i].
-    # Summing each span afresh, rather than subtracting running totals, keeps slow decays after fast ones.
-    spans = jnp.cumsum(
-        jnp.tril(jnp.broadcast_to(log_decay[..., None], (*log_decay.shape, size)), -1), axis=-2
-    )
-    between = jnp.tril(jnp.where(segments[..., :, None] == segments[..., None, :], jnp.exp(spans), 0))
-    carried = jnp.where(segments == segment_before, jnp.exp(jnp.cumsum(log_decay, axis=-1)), 0)[..., None]
+    def for_each_head(x: jax.Array) -> jax.Array:
+        return jnp.repeat(x, value.shape[2] // key.shape[2], axis=2)
 
-    overlap = rate[..., None] * between * _einsum("...ik,...jk->...ij", key, key)
-    targets = rate[..., None] * jnp.concatenate([value, carried * key], axis=-1)
-    solved = jax.lax.linalg.triangular_solve(overlap, targets, left_side=True, lower=True, unit_diagonal=True)
-    from_values, from_state = jnp.split(solved, [value.shape[-1]], axis=-1)
-    scores = between * _einsum("...ik,...jk->...ij", query, key)
+    overlap = rate[..., None] * between * for_each_head(product("...ik,...jk->...ij", key, key))
+    scores = between * for_each_head(product("...ik,...jk->...ij", query, key))
+    query, key = for_each_head(query), for_each_head(key)
 
-    def advance(state: jax.Array, chunk: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
-        from_values, from_state, scores, reading, writing, kept = chunk
-        corrections = from_values - _einsum("...ik,...kv->...iv", from_state, state)
-        output = _einsum("...ik,...kv->...iv", reading, state)
-        output += _einsum("...ij,...jv->...iv", scores, corrections)
-        return kept * state + _einsum("...jk,...jv->...kv", writing, corrections), output
+    # A chunk's corrections are `from_values - from_state @ S`, where `S` is the state before it.
+    mixing = _unit_lower_inverse(overlap, dtype) * rate[..., None, :]
+    from_values = _cancelling_product(mixing, value, dtype).astype(dtype)
+    from_state = _cancelling_product(mixing * carried[..., None, :], key, dtype).astype(dtype)
+    writing = (between[..., -1, :, None] * key).astype(dtype)
 
-    writing = between[..., -1, :, None] * key
-    chunks = (from_values, from_state, scores, carried * query, writing, carried[..., -1:, :])
-    state, outputs = jax.lax.scan(advance, state, chunks)
+    def advance(state: jax.Array, chunk: tuple[jax.Array, ...]) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+        from_values, from_state, writing, kept = chunk
+        before = state.astype(dtype)
+        corrections = (from_values - product("...ik,...kv->...iv", from_state, before)).astype(dtype)
+        written = product("...jk,...jv->...kv", writing, corrections)
+        return kept * state + written, (before, corrections)
+
+    chunks = (from_values, from_state, writing, carried[..., -1, None, None])
+    state, (states, corrections) = jax.lax.scan(advance, state, chunks)
+    outputs = carried[..., None] * product("...ik,...kv->...iv", query, states)
+    outputs += product("...ij,...jv->...iv", scores, corrections)
     outputs = jnp.moveaxis(outputs, (0, 3), (1, 2))
     return state, outputs.reshape(batch, -1, *outputs.shape[3:])[:, :time]
+
+
+def _decays(log_decay: jax.Array, segments: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Returns what is left at token `i` of what token `j` wrote, `[..., i, j]`, and of the chunk's first state."""
+    # A slow decay would drown in the running total after a fast one. So the totals have a coarse part, whose sums
+    # are exact in float32, and a small rest.
+    log_decay = jnp.maximum(log_decay, _FORGETS)
+    coarse = jax.lax.stop_gradient(jnp.round(log_decay / _GRID) * _GRID)
+    coarse_total = jnp.cumsum(coarse, axis=-1)
+    fine_total = jnp.cumsum(log_decay - coarse, axis=-1)
+
+    def differences(total: jax.Array) -> jax.Array:
+        return total[..., :, None] - total[..., None, :]
+
+    since = jnp.tril(differences(coarse_total) + differences(fine_total), -1)
+    between = jnp.tril(jnp.where(differences(segments) == 0, jnp.exp(since), 0))
+    segment_before = jnp.concatenate([jnp.zeros_like(segments[:1, ..., -1:]), segments[:-1, ..., -1:]])
+    return between, jnp.where(segments == segment_before, jnp.exp(coarse_total + fine_total), 0)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _unit_lower_inverse(matrix: jax.Array, dtype: jnp.dtype) -> jax.Array:
+    """Returns the inverse of the identity plus what `matrix` has below its diagonal."""
+    identity = jnp.zeros_like(matrix) + jnp.eye(matrix.shape[-1], dtype=matrix.dtype)[None, None, None]
+    return jax.lax.linalg.triangular_solve(matrix, identity, left_side=True, lower=True, unit_diagonal=True)
+
+
+@_unit_lower_inverse.defjvp
+def _inverse_jvp(
+    dtype: jnp.dtype, primals: tuple[jax.Array], tangents: tuple[jax.Array]
+) -> tuple[jax.Array, jax.Array]:
+    inverse = _unit_lower_inverse(*primals, dtype)
+    left = _cancelling_product(inverse, jnp.tril(tangents[0], -1), dtype)
+    return inverse, -_cancelling_product(left, inverse, dtype)

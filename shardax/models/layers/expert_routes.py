@@ -85,6 +85,7 @@ def _mixture(
 def _in_expert_order(experts: Any, rows: jax.Array, choices: Choices, count: int) -> jax.Array:
     """Returns the output for each of the flat choices. Each row makes equally many, and one of `count` gives zeros."""
     order = jnp.argsort(choices.experts)
+    places = _inverse(order)
     sizes = (choices.experts[:, None] == jnp.arange(count)).sum(axis=0, dtype=jnp.int32)
     ids = None
     if choices.ids is not None:
@@ -93,8 +94,28 @@ def _in_expert_order(experts: Any, rows: jax.Array, choices: Choices, count: int
             jax.tree.map(lambda leaf: leaf, experts) if is_row_wise(experts) else experts
         )  # a branch may set it
     with with_token_ids(experts, ids):
-        outputs = experts(rows[order // (len(order) // len(rows))], sizes)
-    return outputs.at[_inverse(order)].get(unique_indices=True)
+        outputs = experts(
+            _moved(rows, order // (len(order) // len(rows)), places.reshape(len(rows), -1)), sizes
+        )
+    return _moved(outputs, places, order[:, None])
+
+
+@jax.custom_vjp
+def _moved(rows: jax.Array, sources: jax.Array, places: jax.Array) -> jax.Array:
+    """Returns `rows[sources]`, with zeros for a source past the end.
+
+    `places` `[rows, copies]` says where each row goes, so that its gradient is a gather and a float32 sum. A scatter
+    would add in the rows' own dtype, in no fixed order.
+    """
+    return rows.at[sources].get(mode="fill", fill_value=0)
+
+
+def _moved_back(places: jax.Array, gradient: jax.Array) -> tuple[jax.Array, None, None]:
+    copies = gradient.at[places].get(mode="fill", fill_value=0)
+    return copies.sum(axis=1, dtype=jnp.float32).astype(gradient.dtype), None, None
+
+
+_moved.defvjp(lambda rows, sources, places: (_moved(rows, sources, places), places), _moved_back)
 
 
 def _inverse(order: jax.Array) -> jax.Array:
@@ -141,19 +162,28 @@ class _Rounds:
     def run(self, index: Any, given: Choices, experts: Any, tokens: jax.Array, weights: jax.Array) -> Any:
         """Returns what round `index` adds to the mixture."""
         choices = given.experts
-        loads, order = self.loads(choices), jnp.argsort(choices.reshape(-1))
-        firsts, slots = jnp.cumsum(loads) - loads, index * self.capacity + jnp.arange(self.capacity)
-        sent = order.at[firsts[:, None] + slots].get(mode="clip")
-        wanted = jnp.where(slots < loads[:, None], choices.reshape(-1)[sent] % self.held, self.held)
-        rows = self._swapped(tokens[sent.reshape(-1) // choices.shape[1]])
-        ids = None if given.ids is None else self._swapped(given.ids.reshape(-1)[sent.reshape(-1)])
-        arrived = Choices(self._swapped(wanted.reshape(-1)), ids)
+        sent, places = self._seats(index, choices)
+        wanted = (choices.reshape(-1) % self.held).at[sent].get(mode="fill", fill_value=self.held)
+        rows = self._swapped(_moved(tokens, sent // choices.shape[1], places))
+        ids = None if given.ids is None else self._swapped(given.ids.reshape(-1).at[sent].get(mode="clip"))
+        arrived = Choices(self._swapped(wanted), ids)
         outputs = self._swapped(_in_expert_order(experts, rows, arrived, self.held))
+        returned = _moved(outputs, places.reshape(-1), sent[:, None])
+        return _weighted_sum(returned.reshape(*choices.shape, -1), weights)
+
+    def _seats(self, index: int | jax.Array, choices: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Returns the flat choice in each seat of round `index`, and each choice's seat. Past the end means none."""
+        loads = self.loads(choices)
+        order = jnp.argsort(choices.reshape(-1))
+        firsts = jnp.cumsum(loads) - loads
+        turns = index * self.capacity + jnp.arange(self.capacity)[None]
+        sent = order.at[firsts[:, None] + turns].get(mode="clip")
+        sent = jnp.where(turns < loads[:, None], sent, choices.size)
 
         device = choices // self.held
-        slot = _inverse(order).reshape(choices.shape) - firsts[device] - index * self.capacity
-        place = jnp.where((slot >= 0) & (slot < self.capacity), device * self.capacity + slot, len(outputs))
-        return _weighted_sum(outputs.at[place].get(mode="fill", fill_value=0), weights)
+        seat = _inverse(order).reshape(choices.shape) - firsts[device] - index * self.capacity
+        is_seated = (seat >= 0) & (seat < self.capacity)
+        return sent.reshape(-1), jnp.where(is_seated, device * self.capacity + seat, sent.size)
 
     def _swapped(self, rows: jax.Array) -> jax.Array:
         return lax.all_to_all(rows, self.axes, 0, 0, tiled=True)

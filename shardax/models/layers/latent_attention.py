@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from shardax.kernels.attention.backends import attend, choose_attention
-from shardax.kernels.kept import costly
+from shardax.kernels.attention.backends import choose_attention
+from shardax.kernels.kept import projection
 from shardax.kernels.problems import Choice
 from shardax.models.layers.cache import Pages, Room
 from shardax.models.layers.context import Context, Result
@@ -72,22 +72,22 @@ class LatentSelfAttention(nnx.Module):
         """Mixes `x` `[batch, time, hidden]`, after the tokens in `pages` if there are any."""
         spec, rows = self.spec, x.shape[:2]
         queries = self.q_b_proj(self.q_a_layernorm(self.q_a_proj(x))) if spec.query_latent else self.q_proj(x)
-        queries = costly(queries.astype(x.dtype)).reshape(*rows, spec.heads, -1)
+        queries = projection(queries.astype(x.dtype)).reshape(*rows, spec.heads, -1)
         plain, turned = jnp.split(queries, [spec.plain_dim], axis=-1)
         latent, common = jnp.split(
-            costly(self.kv_a_proj_with_mqa(x).astype(x.dtype))[:, :, None], [spec.latent], -1
+            projection(self.kv_a_proj_with_mqa(x).astype(x.dtype))[:, :, None], [spec.latent], -1
         )
         turned, common = (spec.rotary.rotate(y, context.positions, context.lengths) for y in (turned, common))
         latent = self.kv_a_layernorm(latent)
 
         if pages is None:
-            expanded = costly(self.kv_b_proj(latent[:, :, 0]).astype(x.dtype)).reshape(*rows, spec.heads, -1)
+            expanded = projection(self.kv_b_proj(latent[:, :, 0]).astype(x.dtype)).reshape(
+                *rows, spec.heads, -1
+            )
             keys, values = jnp.split(expanded, [spec.plain_dim], axis=-1)
             keys = jnp.concatenate([keys, jnp.broadcast_to(common, turned.shape)], axis=-1)
             queries = jnp.concatenate([plain, turned], axis=-1)
-            mixed = attend(
-                queries, keys, values, context.segments, scale=spec.scale, kernel=context.attention
-            )
+            mixed = context.attend(queries, keys, values, scale=spec.scale)
         else:
             # The expansion moves to the query and the output, so every head attends to the cache as it is.
             expansion = dense_kernel(self.kv_b_proj).astype(x.dtype).reshape(spec.latent, spec.heads, -1)
@@ -98,4 +98,4 @@ class LatentSelfAttention(nnx.Module):
                 queries, entries, context, value_dim=spec.latent, scale=spec.scale, window=None
             )
             mixed = jnp.einsum("bthl,lhd->bthd", mixed, to_values)
-        return Result(costly(self.o_proj(mixed.reshape(*rows, -1))), pages)
+        return Result(projection(self.o_proj(mixed.reshape(*rows, -1))), pages)

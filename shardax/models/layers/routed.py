@@ -66,11 +66,11 @@ class Routed:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Load:
-    """How one router spread its tokens, as sums over each row's tokens that count."""
+    """How one router spread its tokens, as sums over the tokens that count in each run of each row."""
 
-    chosen: jax.Array  # [batch, experts]
-    probability: jax.Array  # [batch, experts]
-    tokens: jax.Array  # [batch]
+    chosen: jax.Array  # [batch, runs, experts]
+    probability: jax.Array  # [batch, runs, experts]
+    tokens: jax.Array  # [batch, runs]
 
 
 def balance_loss(loads: Sequence[Load]) -> jax.Array:
@@ -81,8 +81,8 @@ def balance_loss(loads: Sequence[Load]) -> jax.Array:
     if not loads:
         return jnp.zeros((), jnp.float32)
     count = jnp.maximum(sum(load.tokens.sum() for load in loads), 1)
-    chosen = jnp.stack([load.chosen for load in loads]).sum(axis=(0, 1)) / count
-    probability = jnp.stack([load.probability for load in loads]).sum(axis=(0, 1)) / count
+    chosen = jnp.stack([load.chosen for load in loads]).sum(axis=(0, 1, 2)) / count
+    probability = jnp.stack([load.probability for load in loads]).sum(axis=(0, 1, 2)) / count
     return len(chosen) * jnp.sum(chosen * probability)
 
 
@@ -140,9 +140,9 @@ class RoutedFeedForward(nnx.Module):
         counted = jnp.ones(x.shape[:2]) if real is None else real.astype(jnp.float32)
 
         def row_sums(values: jax.Array) -> jax.Array:
-            return jnp.sum(counted[..., None] * values.reshape(*counted.shape, -1), axis=1)
+            return jnp.sum(counted[..., None] * values.reshape(*counted.shape, -1), axis=1, keepdims=True)
 
-        load = Load(row_sums(chosen), row_sums(probabilities), counted.sum(axis=1))
+        load = Load(row_sums(chosen), row_sums(probabilities), counted.sum(axis=1, keepdims=True))
         return mixed.reshape(x.shape), load
 
     def choose(self, tokens: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
