@@ -65,6 +65,7 @@ class Decoder(nnx.Module):
 
     recompute: Recompute = "full"
     attention: str | None = None
+    precise_layers = ("lm_head", "score")  # which `sx.nn.with_fp8` leaves alone
 
     def __init__(self, architecture: Architecture, *, dtype: DTypeLike = jnp.float32, rngs: nnx.Rngs) -> None:
         parts = Parts(architecture, jnp.dtype(dtype), rngs)

@@ -2,6 +2,7 @@
 
 from shardax.nn.embed import Embed
 from shardax.nn.experts import Experts
+from shardax.nn.fp8 import with_fp8
 from shardax.nn.linear import Linear
 from shardax.nn.linen_layers import linen_kernels
 from shardax.nn.lora import add_lora, merge_lora, without_lora
@@ -16,6 +17,7 @@ __all__ = [
     "merge_lora",
     "merge_scales",
     "scale_changes",
+    "with_fp8",
     "with_scales",
     "without_lora",
 ]

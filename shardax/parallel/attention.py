@@ -89,7 +89,7 @@ def attend_split(
     sinks: jax.Array | None = None,
     kernel: str | None = None,
 ) -> jax.Array:
-    """Returns attention for this device's run of the rows, which the manual `axes` split. Without any it is `attend`."""
+    """Returns attention for this device's run of the rows, which the manual `axes` split, if there are any."""
     options = {"scale": scale, "window": window, "kernel": kernel}
     if not axes or lax.axis_size(axes) == 1:
         return attend(query, key, value, segments, sinks=sinks, **options)  # type: ignore[arg-type]

@@ -203,10 +203,9 @@ def _all_gather(gathers: Sequence[Gather], shards: list[jax.Array]) -> list[jax.
     if len(shards) == 1 and shards[0].size and not any(first.splits[1:]):
         return [jax.lax.all_gather(shards[0], first.axes, tiled=True, to=result)]
     joined = jnp.concatenate([shard.reshape(-1) for shard in shards])
+    rows = jnp.zeros(0, joined.dtype)
     if joined.size:
         rows = jax.lax.all_gather(joined, first.axes, tiled=True, to=result)
-    else:
-        rows = jnp.zeros(0, joined.dtype)
     pieces = jax.lax.split(rows.reshape(world, len(joined)), [shard.size for shard in shards], axis=1)
     return [_tiled(*each) for each in zip(pieces, shards, gathers, strict=True)]
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.sharding import PartitionSpec
 
+from shardax.kernels.fp8_product import fp8_dot_general
 from shardax.layouts.ambient_mesh import is_tracing
 from shardax.layouts.auto_axes import explicit_mesh_of, with_auto_axes
 from shardax.layouts.composite import Frozen
@@ -19,6 +20,7 @@ from shardax.parallel.roles import Roles, current_roles, is_on_one_device
 from shardax.parallel.sharded_calls import call_in_shards
 
 _STOCK_LAYERS = (nnx.Linear, nnx.Embed, nnx.RMSNorm, nnx.LayerNorm, nnx.List, nnx.Dict, nnx.Sequential)
+_KNOWN_PRODUCTS = (jax.lax.dot_general, fp8_dot_general)
 _WEIGHTS = (nnx.Param, Frozen, nnx.RngState)
 _TRACED_FOR = jax.make_user_context(None)
 
@@ -47,7 +49,7 @@ def _is_row_wise(path: tuple[Any, ...], node: Any) -> bool:
         return node.deterministic or path[-2:] == ("lora", "dropout")
     is_known = type(node) in _STOCK_LAYERS or type(node).__module__.startswith("shardax.")
     is_watched = is_intercepted(node) or "__captures__" in vars(node)
-    has_own_code = getattr(node, "dot_general", jax.lax.dot_general) is not jax.lax.dot_general
+    has_own_code = getattr(node, "dot_general", jax.lax.dot_general) not in _KNOWN_PRODUCTS
     if type(node) is nnx.Sequential:
         has_own_code = not all(isinstance(layer, nnx.Module) for layer in node.layers)
     return is_known and not is_watched and not has_own_code

@@ -67,7 +67,7 @@ class Gpu:
           device_memory_size: {self.memory_bytes}
           cuda_compute_capability {{ major: {major} minor: {minor} {extension} }}
         }}
-        platform_name: "CUDA"  dnn_version_info {{ major: 9 minor: 10 }}
+        platform_name: "CUDA"  dnn_version_info {{ major: 9 minor: 10 }}  runtime_version {{ major: 13 }}
         device_description_str: "NVIDIA {self.name}"
         """
 

@@ -86,6 +86,8 @@ class ShortConv(nnx.Module):
 class GatedDeltaNet(nnx.Module):
     """The mixer that a `DeltaNet` describes. Its projections are apart, so that each splits by head."""
 
+    precise_layers = ("in_proj_a", "in_proj_b")
+
     def __init__(self, spec: DeltaNet, parts: Parts) -> None:
         self.spec = spec
         self.activation = parts.architecture.activation

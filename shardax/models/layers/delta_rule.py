@@ -16,6 +16,7 @@ import functools
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from shardax.kernels.problems import device_of
 from shardax.parallel.split_rows import of_earlier_runs, preceding
@@ -113,14 +114,14 @@ def of_split_rows(
     return outputs[..., :value_dim] + recalled
 
 
-def _product(subscripts: str, left: jax.Array, right: jax.Array, dtype: jnp.dtype) -> jax.Array:
+def _product(subscripts: str, left: jax.Array, right: jax.Array, dtype: DTypeLike) -> jax.Array:
     """Returns the float32 einsum of two operands that are rounded to `dtype`."""
     precision = jax.lax.Precision.HIGHEST if dtype == jnp.float32 else None
     operands = left.astype(dtype), right.astype(dtype)
     return jnp.einsum(subscripts, *operands, precision=precision, preferred_element_type=jnp.float32)
 
 
-def _cancelling_product(left: jax.Array, right: jax.Array, dtype: jnp.dtype) -> jax.Array:
+def _cancelling_product(left: jax.Array, right: jax.Array, dtype: DTypeLike) -> jax.Array:
     """Returns `left @ right`, whose terms cancel where keys are alike, with more bits than `dtype` has."""
     precision = jax.lax.Precision.HIGHEST if dtype == jnp.float32 else jax.lax.Precision.HIGH
     return jnp.matmul(left.astype(jnp.float32), right.astype(jnp.float32), precision=precision)
@@ -161,7 +162,9 @@ def _of_span(
     from_state = _cancelling_product(mixing * carried[..., None, :], key, dtype).astype(dtype)
     writing = (between[..., -1, :, None] * key).astype(dtype)
 
-    def advance(state: jax.Array, chunk: tuple[jax.Array, ...]) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+    def advance(
+        state: jax.Array, chunk: tuple[jax.Array, ...]
+    ) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
         from_values, from_state, writing, kept = chunk
         before = state.astype(dtype)
         corrections = (from_values - product("...ik,...kv->...iv", from_state, before)).astype(dtype)

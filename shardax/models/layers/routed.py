@@ -105,6 +105,8 @@ class ExpertFeedForwards(nnx.Module):
 class RoutedFeedForward(nnx.Module):
     """The feed-forward that a `Routed` describes. No token is dropped, however uneven the load."""
 
+    precise_layers = ("gate", "shared_expert_gate")
+
     def __init__(self, spec: Routed, parts: Parts) -> None:
         self.spec = spec
         self.gate = parts.project_in(spec.experts, None, spec.bias)
