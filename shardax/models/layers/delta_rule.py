@@ -172,7 +172,8 @@ def _of_span(
         return kept * state + written, (before, corrections)
 
     chunks = (from_values, from_state, writing, carried[..., -1, None, None])
-    state, (states, corrections) = jax.lax.scan(advance, state, chunks)
+    state, of_each_chunk = jax.lax.scan(advance, state, chunks)
+    states, corrections = of_each_chunk
     outputs = carried[..., None] * product("...ik,...kv->...iv", query, states)
     outputs += product("...ij,...jv->...iv", scores, corrections)
     outputs = jnp.moveaxis(outputs, (0, 3), (1, 2))
