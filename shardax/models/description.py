@@ -74,7 +74,7 @@ def described(checkpoint: Checkpoint, ignore: Sequence[str]) -> Description:
     kept = {key: view for key, view in checkpoint.items() if key not in ignored}
     if SCORE_KEY in kept:
         architecture = with_labels(architecture, checkpoint.config)
-    form = discover_form(kept, architecture.tied)
+    form = discover_form(kept, architecture.tied, architecture.hidden)
     if form.mlx:  # its norms hold their whole gain
         architecture = dataclasses.replace(architecture, norm_offset=0.0)
     formats = {key: view.format for key, view in checkpoint.items() if view.format is not None}

@@ -40,7 +40,7 @@ from shardax.models.families import gguf_hybrids
 from shardax.models.families.catalog import read_config, registered
 from shardax.models.families.form import Form
 from shardax.models.families.gguf_models import as_transformers
-from shardax.models.families.gguf_tables import ARCHITECTURES, BOUNDARY, FAMILIES, ROPE_DIVISORS, GgufFamily
+from shardax.models.families.gguf_tables import BOUNDARY, ROPE_DIVISORS, WRITTEN, GgufFamily
 from shardax.models.gguf_metadata import add_vocabulary, settings_of
 from shardax.models.layers.rotary import Rotary
 from shardax.quant.packed import PackedArray
@@ -86,7 +86,7 @@ def outline_of(model: Decoder) -> Outline:
     model_type = str(config.get("model_type"))
     causes = []
     # A model of another type may compute the same, as a Mistral without a window is a llama.
-    for family in sorted(FAMILIES, key=lambda family: not family.model_type.startswith(model_type)):
+    for family in sorted(WRITTEN, key=lambda family: not family.model_type.startswith(model_type)):
         try:
             writer, divisors = settings_of(family, model.architecture, config.get("text_config") or config)
             constants = [] if divisors is None else [_Constant(ROPE_DIVISORS, divisors)]
@@ -105,8 +105,9 @@ def outline_of(model: Decoder) -> Outline:
             paths[entry.views[0].tensors[0].key].append(path)
         add_vocabulary(writer, model.origin, model.architecture.vocab)
         return Outline(writer, constants, shapes, dict(paths))
+    architectures = dict.fromkeys(family.architecture for family in WRITTEN)
     raise ExportError(
-        f"GGUF is written for the architectures {', '.join(ARCHITECTURES)}, and none holds this {model_type} model. "
+        f"GGUF is written for the architectures {', '.join(architectures)}, and none holds this {model_type} model. "
         f"{causes[0].rstrip('.')}. Save it as safetensors."
     )
 

@@ -54,6 +54,8 @@ def under_usual_names(checkpoint: Checkpoint, ignore: Sequence[str] = ()) -> Che
 
 def _unwrapped(key: str) -> str:
     key = WRAPPERS.sub("", key) if "._" in f".{key}" else key
+    # transformers 5.27 saves Kimi K2.5's layers under the name of those of its tower.
+    key = key.replace("language_model.model.blocks.", "language_model.model.layers.")
     return _UNDER_ADAPTER.sub(".", key)
 
 

@@ -79,6 +79,8 @@ def save(
         plan.checkpoint.config = text_model_config(source.config or {})
     if experts := _form_for_packed_experts(model.architecture, leaves, plan, scheme):
         plan = _with_experts(plan, like.origin, experts)
+    elif form.inputs_first and _loses_towers(origin, plan):  # the text model's own class would not turn them
+        plan = _with_experts(plan, like.origin, "separate")
 
     def inverted() -> Inverse:
         copied = readable_views(plan.checkpoint, plan.carried, "globs of them in `ignore`")

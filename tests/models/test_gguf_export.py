@@ -52,6 +52,7 @@ def assert_same_weights(found, expected, rtol=0.0):
     [
         pytest.param(name, marks=() if name in ("llama", "qwen3_5_moe") else pytest.mark.slow)
         for name in NAMES
+        if name not in ("gemma3", "gpt_oss")  # which are only read
     ],
 )
 def test_a_file_of_llama_cpps_script_is_written_again_as_it_was(name, tmp_path):

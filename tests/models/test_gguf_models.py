@@ -49,7 +49,7 @@ def test_a_model_is_built_from_the_metadata_and_exported_dense(tmp_path, name):
 
 @pytest.mark.peers
 @pytest.mark.extended
-@pytest.mark.parametrize("name", ["llama", "mixtral", "qwen3_next"])
+@pytest.mark.parametrize("name", ["llama", "mixtral", "qwen3_next", "gemma3", "gpt_oss"])
 def test_transformers_runs_the_dense_export(tmp_path, name):
     sx.save_pretrained(sx.dequantize(sx.load_pretrained(file_of(name), dtype=np.float32)), tmp_path / "model")
     assert_original_logits(name, lambda tokens: peer_logits(tmp_path, tokens, "torch", "model"))

@@ -14,7 +14,7 @@ from safetensors.numpy import load_file, save_file
 import shardax as sx
 
 FOLDER = Path(__file__).parents[1] / "fixtures" / "models"
-NAMES = sorted(path.name for path in FOLDER.iterdir() if path.is_dir())
+NAMES = sorted(path.name for path in FOLDER.iterdir() if (path / "config.json").exists())
 HYBRID = "qwen3_5_moe"
 # Those with norms, mixers or routers beyond Llama's and Qwen's.
 NEWER = ["qwen3_5", "granite", "smollm3", "olmo3", "gemma3", "gemma3_vl", "gemma4", "gemma4_moe_vl"]

@@ -1,4 +1,4 @@
-"""DeepSeek V3 and GLM-4 MoE: a few dense layers, then experts chosen by sigmoids, beside a shared one."""
+"""DeepSeek V3, Kimi K2 and GLM-4 MoE: a few dense layers, then experts chosen by sigmoids, beside a shared one."""
 
 import dataclasses
 import math
@@ -6,7 +6,7 @@ import math
 from shardax.errors import ConfigError
 from shardax.models.architecture import Architecture, Layer, Part
 from shardax.models.families.family import Family
-from shardax.models.families.form import Form
+from shardax.models.families.form import BESIDE_A_VISION_TOWER, LIKE_LLAVA, Form
 from shardax.models.families.shared_rules import (
     PROJECTIONS,
     Fused,
@@ -128,4 +128,5 @@ def _fused(architecture: Architecture) -> list[Fused]:
 
 
 DEEPSEEK_V3 = Family(_read_deepseek, _rules, fused=_fused)
+KIMI_K25 = dataclasses.replace(DEEPSEEK_V3, form=LIKE_LLAVA, root=BESIDE_A_VISION_TOWER)
 GLM4_MOE = Family(_read_glm, _rules, fused=_fused)

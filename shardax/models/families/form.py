@@ -15,6 +15,7 @@ _HEADS = {
     "": "lm_head",
 }
 PREFIXES = tuple(_HEADS)
+BESIDE_A_VISION_TOWER = "model.language_model."
 _STACKED_EXPERTS = (".switch_mlp.", ".switch_glu.", ".experts.gate_proj.")
 _FUSED_EXPERTS = (".experts.gate_up_proj", ".input_linear.")
 
@@ -22,7 +23,7 @@ _FUSED_EXPERTS = (".experts.gate_up_proj", ".input_linear.")
 TOWERS = tuple(
     f"{lead}{part}.*"
     for part in (
-        *("visual", "vision_tower", "vision_model", "multi_modal_projector", "embed_vision"),
+        *("visual", "vision_tower", "vision_model", "multi_modal_projector", "mm_projector", "embed_vision"),
         *("audio_tower", "embed_audio"),
     )
     for lead in ("", "*.")
@@ -52,6 +53,7 @@ class Form:
         head: The module that holds the head.
         experts: `"separate"`, a tensor for each expert and projection; `"stacked"`, one for each
             projection; or `"fused"`, stacked with the gate's rows above those of the up projection.
+        inputs_first: Whether fused experts are `[experts, in, out]`, as Qwen3-VL's were published.
         mlx: Whether mlx-lm converted it, which turns convolutions and adds a norm's offset to its weight.
     """
 
@@ -59,7 +61,15 @@ class Form:
     embedding: str = "model.embed_tokens"
     head: str = "lm_head"
     experts: Literal["separate", "stacked", "fused"] = "separate"
+    inputs_first: bool = False
     mlx: bool = False
+
+
+LIKE_LLAVA = Form(
+    prefix="language_model.model.",
+    embedding="language_model.model.embed_tokens",
+    head="language_model.lm_head",
+)
 
 
 def carried_globs(prefix: str, unused: Iterable[str]) -> tuple[str, ...]:
@@ -67,8 +77,8 @@ def carried_globs(prefix: str, unused: Iterable[str]) -> tuple[str, ...]:
     return (*NOT_TEXT_WEIGHTS, *CACHE_SCALES, *(prefix + glob for glob in unused))
 
 
-def discover_form(tensors: Mapping[str, Any], tied: bool) -> Form:
-    """The form of `tensors`, from their names and shapes."""
+def discover_form(tensors: Mapping[str, Any], tied: bool, hidden: int) -> Form:
+    """The form of `tensors`, from their names and shapes. `hidden` is the model's width."""
     names = list(tensors)
     prefixes = [prefix for prefix in _HEADS if any(name.startswith(f"{prefix}layers.") for name in names)]
     if len(prefixes) > 1:
@@ -92,4 +102,16 @@ def discover_form(tensors: Mapping[str, Any], tied: bool) -> Form:
     # mlx-lm itself tells by the convolution: [channels, width, 1], where PyTorch has [channels, 1, width].
     conv = next((tensors[name].shape for name in layers if name.endswith(".conv1d.weight")), (1, 1))
     mlx = experts == "stacked" if conv[-2:] == (1, 1) else conv[-1] == 1
-    return Form(prefix=prefix, embedding=embedding, head=head, experts=experts, mlx=mlx)
+    inputs_first = experts == "fused" and _has_inputs_first(tensors, layers, hidden)
+    return Form(
+        prefix=prefix, embedding=embedding, head=head, experts=experts, inputs_first=inputs_first, mlx=mlx
+    )
+
+
+def _has_inputs_first(tensors: Mapping[str, Any], names: Iterable[str], hidden: int) -> bool:
+    """Tells by both fused tensors, as either may be square."""
+    first = next((name for name in names if name.endswith(".experts.gate_up_proj")), None)
+    down = None if first is None else tensors.get(first.replace("gate_up_proj", "down_proj"))
+    if first is None or down is None or down.ndim != 3:
+        return False
+    return down.shape[2] == hidden and tensors[first].shape[1:] == (hidden, 2 * down.shape[1])

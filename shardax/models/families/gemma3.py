@@ -4,7 +4,7 @@ from typing import Any
 
 from shardax.models.architecture import Architecture, Layer, Norms
 from shardax.models.families.family import Family
-from shardax.models.families.form import Form
+from shardax.models.families.form import BESIDE_A_VISION_TOWER, LIKE_LLAVA
 from shardax.models.families.shared_settings import (
     SLIDING,
     read_architecture,
@@ -22,7 +22,6 @@ from shardax.models.settings import Settings, read_in_two_ways
 NORMS = Norms(
     "input_layernorm", "post_attention_layernorm", "pre_feedforward_layernorm", "post_feedforward_layernorm"
 )
-BESIDE_A_VISION_TOWER = "model.language_model."
 
 
 def assume_gemma(settings: Settings) -> None:
@@ -86,12 +85,4 @@ def _read_beside_vision(settings: Settings) -> Architecture:
 
 
 GEMMA3_TEXT = Family(_read)
-GEMMA3 = Family(
-    _read_beside_vision,
-    form=Form(
-        prefix="language_model.model.",
-        embedding="language_model.model.embed_tokens",
-        head="language_model.lm_head",
-    ),
-    root=BESIDE_A_VISION_TOWER,
-)
+GEMMA3 = Family(_read_beside_vision, form=LIKE_LLAVA, root=BESIDE_A_VISION_TOWER)

@@ -6,9 +6,8 @@ from typing import Any
 from shardax.errors import ConfigError
 from shardax.models.architecture import Architecture, Layer, Norms, Part
 from shardax.models.families.family import Family
-from shardax.models.families.form import Form
+from shardax.models.families.form import BESIDE_A_VISION_TOWER, Form
 from shardax.models.families.gemma3 import (
-    BESIDE_A_VISION_TOWER,
     NORMS,
     assume_gemma,
     read_gemma,

@@ -19,6 +19,7 @@ from shardax.io.views.checkpoint import Checkpoint, Extras
 from shardax.io.views.view import View
 from shardax.models.families.catalog import class_name
 from shardax.models.families.gguf_hybrids import Hybrid
+from shardax.models.families.gguf_sliding import with_fused_experts
 from shardax.models.families.gguf_tables import ARCHITECTURES, BOUNDARY, FAMILIES, ROPE_DIVISORS, GgufFamily
 from shardax.models.layers.rotary import in_halves
 from shardax.models.settings import Settings, read_end_tokens
@@ -68,6 +69,8 @@ def as_transformers(checkpoint: GgufCheckpoint) -> Checkpoint:
             for own_key, stored in checkpoint.items()
             for key, view in renaming.of(own_key, stored).items()
         }
+        if architecture == "gpt-oss":
+            views = with_fused_experts(views)
         config = checkpoint.config or _config(checkpoint, family, settings, hybrid)
     if hybrid and config.get("model_type") == "qwen3_next":  # its tensors now have Qwen3.5's form
         config = {**config, "model_type": family.model_type, "architectures": [class_name(family.model_type)]}
@@ -93,6 +96,7 @@ def _family(architecture: str, settings: Settings) -> GgufFamily:
 class _Renaming:
     def __init__(self, family: GgufFamily, settings: Settings, hybrid: Hybrid | None) -> None:
         self._hybrid = hybrid
+        self._adds_one = family.adds_one
         self._layers = _layer_count(settings)
         self._experts = settings.count("expert_count", 0, least=0)
         self._modules = family.modules
@@ -120,6 +124,8 @@ class _Renaming:
         if module not in self._modules or part not in ("weight", "bias"):
             return {}
         key = f"{self._modules[module]}.{part}"
+        if module == "attn_sinks":  # a bare parameter
+            return {self._modules[module]: view}
         if "{}" in key and view.shape[:1] == (self._experts,) and self._experts <= 2**13:
             return {key.format(expert): view[expert] for expert in range(self._experts)}
         if module in self._paired_heads:
@@ -127,8 +133,8 @@ class _Renaming:
         return {key: self._without_offset(module, view)}
 
     def _without_offset(self, module: str, view: View) -> View:
-        """The gain of a hybrid's norm is 1 plus its weight, and llama.cpp stores the sum."""
-        return view.add(-1) if self._hybrid and module.endswith("_norm") else view
+        """Where the gain of a norm is 1 plus its weight, llama.cpp stores the sum."""
+        return view.add(-1) if self._adds_one and module.endswith("_norm") else view
 
 
 def _layer_count(settings: Settings) -> int:
@@ -171,6 +177,8 @@ def _config(
     config |= {key: settings.count(name) for name, key in family.counts.items()}
     config |= {key: _shortest(settings.number(name)) for name, key in family.numbers.items()}
     config |= family.implied
+    if family.own_config:
+        config |= family.own_config(settings, config)
     if hybrid:
         config |= hybrid.config(config["num_hidden_layers"], head_dim)
     if config["intermediate_size"] is None:  # every layer has experts

@@ -1,7 +1,11 @@
 """The architectures of GGUF files that are built in. The reader follows these tables, and the writer inverts them."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from shardax.models.families.gguf_sliding import gemma3_config, gpt_oss_config
+from shardax.models.settings import Settings
 
 BOUNDARY = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
 """The modules outside the layers, by llama.cpp's name."""
@@ -34,6 +38,17 @@ _HYBRID = {
     "post_attention_norm": "post_attention_layernorm",
     **{f"ffn_{name}_shexp": f"mlp.shared_expert.{name}_proj" for name in _PROJECTIONS},
 }
+_GEMMA3 = _LLAMA | {
+    "post_attention_norm": "post_attention_layernorm",
+    "ffn_norm": "pre_feedforward_layernorm",
+    "post_ffw_norm": "post_feedforward_layernorm",
+}
+_GPT_OSS = _LLAMA | {
+    "post_attention_norm": "post_attention_layernorm",
+    "attn_sinks": "self_attn.sinks",
+    "ffn_gate_inp": "mlp.router",
+    **{f"ffn_{name}_exps": f"mlp.experts.{name}_proj" for name in _PROJECTIONS},
+}
 
 _LOCAL_EXPERTS = {"expert_count": "num_local_experts", "expert_used_count": "num_experts_per_tok"}
 _QWEN_EXPERTS = {
@@ -62,7 +77,10 @@ class GgufFamily:
         numbers: The same for floats.
         implied: What the config has, and the file leaves unsaid.
         like_llama: Whether the two features that turn together lie side by side, and frequencies may have divisors.
-        hybrid: Whether it has DeltaNet layers, and norms whose stored gain includes the offset of 1.
+        hybrid: Whether it has DeltaNet layers.
+        adds_one: Whether the gain of a norm is 1 plus its weight. The file stores the sum.
+        own_config: From the file's settings and the usual config, what else the config has. The writer cannot
+            invert that, so such a family is only read.
     """
 
     architecture: str
@@ -74,6 +92,8 @@ class GgufFamily:
     implied: Mapping[str, object] = dataclasses.field(default_factory=dict)
     like_llama: bool = False
     hybrid: bool = False
+    adds_one: bool = False
+    own_config: Callable[[Settings, Mapping[str, Any]], dict[str, Any]] | None = None
 
     @property
     def has_experts(self) -> bool:
@@ -89,16 +109,37 @@ FAMILIES = (
     GgufFamily(
         "granitemoe", "granitemoe", _GRANITE, counts=_LOCAL_EXPERTS, numbers=_MULTIPLIERS, like_llama=True
     ),
+    GgufFamily("gemma3", "gemma3_text", _GEMMA3, adds_one=True, own_config=gemma3_config),
+    GgufFamily(
+        "gpt-oss",
+        "gpt_oss",
+        _GPT_OSS,
+        counts=_LOCAL_EXPERTS | {"expert_feed_forward_length": "intermediate_size"},
+        own_config=gpt_oss_config,
+    ),
     GgufFamily("qwen2", "qwen2", _LLAMA),
     GgufFamily("qwen3", "qwen3", _LLAMA),
     GgufFamily("qwen3moe", "qwen3_moe", _QWEN, counts=_QWEN_EXPERTS, implied=_NORMALIZED),
-    GgufFamily("qwen35", "qwen3_5_text", _HYBRID, hybrid=True),
+    GgufFamily("qwen35", "qwen3_5_text", _HYBRID, hybrid=True, adds_one=True),
     GgufFamily(
-        "qwen35moe", "qwen3_5_moe_text", _HYBRID, counts=_SHARED_EXPERT, implied=_NORMALIZED, hybrid=True
+        "qwen35moe",
+        "qwen3_5_moe_text",
+        _HYBRID,
+        counts=_SHARED_EXPERT,
+        implied=_NORMALIZED,
+        hybrid=True,
+        adds_one=True,
     ),
     GgufFamily(
-        "qwen3next", "qwen3_5_moe_text", _HYBRID, counts=_SHARED_EXPERT, implied=_NORMALIZED, hybrid=True
+        "qwen3next",
+        "qwen3_5_moe_text",
+        _HYBRID,
+        counts=_SHARED_EXPERT,
+        implied=_NORMALIZED,
+        hybrid=True,
+        adds_one=True,
     ),
 )
 
 ARCHITECTURES = tuple(dict.fromkeys(family.architecture for family in FAMILIES))
+WRITTEN = tuple(family for family in FAMILIES if family.own_config is None)

@@ -17,6 +17,9 @@ from shardax.models.layers.routed import Routed
 from shardax.models.settings import Settings
 from shardax.planning.rules import Rule, first_of
 
+BLOCKS = ("block_sparse_moe", "mlp")
+"""The module of the router and the experts, in a published checkpoint and in a loaded model."""
+
 
 def _read(settings: Settings) -> Architecture:
     attention = read_attention(settings, theta=1e6)
@@ -34,7 +37,7 @@ def _rules(architecture: Architecture, form: Form) -> dict[str, Rule]:
     rules = standard_rules(form)
     if form.experts != "fused":  # transformers renames the block to `mlp` when it fuses the experts
         rules |= expert_rules(form, "block_sparse_moe", separate=("w1", "w3", "w2"))
-    routers = (layer_key(form, f"{block}.gate.weight").T for block in ("block_sparse_moe", "mlp"))
+    routers = (layer_key(form, f"{block}.gate.weight").T for block in BLOCKS)
     return rules | {"layers.{i}.mlp.gate.kernel": first_of(*routers)}
 
 

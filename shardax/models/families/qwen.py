@@ -17,7 +17,7 @@ from shardax.models.families.shared_settings import (
 from shardax.models.layers.attention import Attention
 from shardax.models.layers.feed_forward import Dense
 from shardax.models.layers.routed import Routed
-from shardax.models.settings import Settings
+from shardax.models.settings import Settings, read_in_two_ways
 
 
 def read_feed_forwards(settings: Settings, *, renormalize: bool, shared: bool) -> list[Dense | Routed]:
@@ -36,6 +36,18 @@ def read_feed_forwards(settings: Settings, *, renormalize: bool, shared: bool) -
         else routed
         for index in range(settings.count("num_hidden_layers"))
     ]
+
+
+def require_renormalizing(settings: Settings) -> None:
+    """Raises at `norm_topk_prob: false`, in a family whose router in transformers always renormalizes."""
+    if not settings.flag("norm_topk_prob", True):
+        raise read_in_two_ways(
+            settings,
+            "norm_topk_prob set to false",
+            written="the chosen experts keep their probabilities",
+            transformers="scales those to a sum of one",
+            advice="Remove it to compute as transformers does",
+        )
 
 
 def _architecture(

@@ -6,14 +6,13 @@ from collections.abc import Sequence
 from shardax.errors import ConfigError
 from shardax.models.architecture import Architecture, Layer, Part
 from shardax.models.families.family import Family
-from shardax.models.families.form import Form
-from shardax.models.families.gemma3 import BESIDE_A_VISION_TOWER
-from shardax.models.families.qwen import read_feed_forwards
+from shardax.models.families.form import BESIDE_A_VISION_TOWER, Form
+from shardax.models.families.qwen import read_feed_forwards, require_renormalizing
 from shardax.models.families.shared_rules import Fused, fused_rules, layer_key, linear_rules, standard_rules
 from shardax.models.families.shared_settings import read_architecture, read_attention, read_biases
 from shardax.models.layers.delta_net import DeltaNet
 from shardax.models.layers.feed_forward import Dense
-from shardax.models.settings import Settings, read_in_two_ways
+from shardax.models.settings import Settings
 from shardax.planning.rules import Rule
 
 
@@ -22,14 +21,7 @@ def _read(settings: Settings) -> Architecture:
 
 
 def _read_qwen3_5_moe(settings: Settings) -> Architecture:
-    if not settings.flag("norm_topk_prob", True):
-        raise read_in_two_ways(
-            settings,
-            "norm_topk_prob set to false",
-            written="the chosen experts keep their probabilities",
-            transformers="scales those to a sum of one",
-            advice="Remove it to compute as transformers does",
-        )
+    require_renormalizing(settings)
     return _read(settings)
 
 

@@ -124,8 +124,9 @@ def expert_rules(
         usual = f"{block}experts.gate_up_proj", f"{block}experts.down_proj"
         pairs = [*fused, usual, (f"{usual[0]}.weight", f"{usual[1]}.weight")]
         inputs, outputs = ([layer_key(form, name) for name in names] for names in zip(*pairs, strict=True))
-        halves = [[weight.split((1, 1), half, axis=1) for weight in inputs] for half in (0, 1)]
-        rules = [first_of(*(w.transpose(0, 2, 1) for w in weights)) for weights in (*halves, outputs)]
+        order = (0, 1, 2) if form.inputs_first else (0, 2, 1)
+        halves = [[weight.split((1, 1), half, axis=order[2]) for weight in inputs] for half in (0, 1)]
+        rules = [first_of(*(w.transpose(*order) for w in weights)) for weights in (*halves, outputs)]
     return {
         f"layers.{{i}}.mlp.experts.{name}.kernel": rule for name, rule in zip(PROJECTIONS, rules, strict=True)
     }

@@ -15,7 +15,7 @@ from shardax.kernels.problems import Choice
 from shardax.models.layers.cache import Pages, Room
 from shardax.models.layers.context import Context, Result
 from shardax.models.layers.parts import Parts, unit_rms
-from shardax.models.layers.rotary import Rotary
+from shardax.models.layers.rotary import QueryGain, Rotary
 from shardax.nn.together import linears_together
 
 
@@ -31,6 +31,7 @@ class Attention:
     rotary: Rotary | None
     scale: float | None = None  # of the scores; None is head_dim ** -0.5
     window: int | None = None  # how many tokens a query sees, itself included
+    query_gain: QueryGain | None = None
     qkv_bias: bool = False
     output_bias: bool = False
     qk_norm: bool = False
@@ -96,6 +97,8 @@ class SelfAttention(nnx.Module):
         if spec.gated:
             queries, gates = jnp.split(queries, 2, axis=-1)
         queries = self._rotated(self._normed("q_norm", queries), context)
+        if spec.query_gain is not None:
+            queries = spec.query_gain(queries, context.positions)
         if spec.borrows and spec.borrows not in context.shared:
             raise ConfigError(f"A layer borrows the keys {spec.borrows!r}, which no earlier layer lends.")
         lent = context.shared[spec.borrows] if spec.borrows else self._keys_and_values(own, context, pages)

@@ -46,6 +46,18 @@ class Rotary:
         return jnp.concatenate(rotated, axis=-1).astype(x.dtype)
 
 
+@dataclasses.dataclass(frozen=True)
+class QueryGain:
+    """Multiplies a query by `1 + strength * log(1 + position // period)`, which keeps long attention sharp."""
+
+    strength: float
+    period: int
+
+    def __call__(self, queries: jax.Array, positions: jax.Array) -> jax.Array:
+        gain = 1 + self.strength * jnp.log1p((positions // self.period).astype(jnp.float32))
+        return (queries * gain[..., None, None]).astype(queries.dtype)
+
+
 def in_halves(view: View, heads: int) -> View:
     """Moves the outputs of a projection that turn together from side by side to half a head apart."""
     if not view.size or not view.ndim or view.shape[0] % (2 * heads):

@@ -20,6 +20,11 @@ _QWEN35 = _QWEN2.replace(r"\p{L}+", r"[\p{L}\p{M}]+").replace(r"\s\p{L}", r"\s\p
 _TEKKEN = (
     f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|" + r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|" + _SPACES
 )
+_O200K = (
+    f"{_LEAD}{_UPPER}*{_LOWER}+{_CONTRACTIONS}?|{_LEAD}{_UPPER}+{_LOWER}*{_CONTRACTIONS}?|"
+    + r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|"
+    + _SPACES
+)
 WITH_SINGLE_DIGITS = ("smollm", "refact")
 # How each kind that llama.cpp names cuts text into words. None is GPT-2's way.
 WORDS: dict[str, str | None] = {
@@ -28,6 +33,7 @@ WORDS: dict[str, str | None] = {
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _QWEN2),
     "qwen35": _QWEN35,
     "tekken": _TEKKEN,
+    "gpt-4o": _O200K,
 }
 
 
@@ -90,7 +96,7 @@ def _byte_level(own: Mapping[str, Any], words: str) -> dict[str, Any]:
         "normalizer": {"type": "NFC"} if pattern in (_QWEN2, _QWEN35) else None,
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*steps, as_bytes]},
         "decoder": as_bytes,
-        "model": {"type": "BPE", "merges": merges, "ignore_merges": pattern in (_LLAMA3, _TEKKEN)},
+        "model": {"type": "BPE", "merges": merges, "ignore_merges": pattern in (_LLAMA3, _TEKKEN, _O200K)},
     }
 
 
