@@ -15,6 +15,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import shardax as sx
+from shardax.sizing.hlo import parse_module
 from shardax.sizing.traffic import traffic_of
 
 WORLD, DEPTH, HIDDEN, WIDE, VOCAB = 4, 4, 576, 1536, 4096
@@ -79,7 +80,7 @@ def stepper(gradients, model, batch):
         *state, value = jax.block_until_ready(compiled(*state, batch))
         return float(value)
 
-    return advance, traffic_of(compiled.as_text(), WORLD).sent
+    return advance, traffic_of(parse_module(compiled.as_text()), WORLD).sent
 
 
 def compare(build, mesh, tokens):

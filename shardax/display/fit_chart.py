@@ -1,52 +1,101 @@
-"""A step's memory against that of its GPU."""
+"""A step's memory against that of its GPU, and its time in parts."""
 
 import textwrap
+from collections.abc import Callable, Iterator, Mapping
 
 from shardax.display.figure import Figure
 from shardax.display.svg import GREY, Canvas, colour
 from shardax.sizing.report import Fit, in_gib
+from shardax.sizing.step_time import StepTime, in_time
 from shardax.text import printable
 
-_BAR_WIDTH, _LINE_LENGTH = 670, 110
+_BAR_WIDTH = 670
+_LINE_LENGTH = 110
+_LINE_HEIGHT = 17
+_IN_A_LEGEND_ROW = 3
+_TIME_TOP = 118
 
 
 def fit_chart(report: Fit) -> Figure:
+    """Draws a bar for the memory and one for the time, above the report's sentences."""
     verdict = "Fits" if report.fits else "Does not fit"
     title = (
         f"{verdict} {report.gpus}: {in_gib(report.bytes_per_device)} of the "
         f"{in_gib(report.usable_bytes)} that each GPU can use"
     )
-    parts = {
+    memory = {
         "state": report.state_bytes,
         "gradients": report.gradient_bytes,
         "temporaries": report.temporary_bytes,
     }
-    lines = [f"Host memory for each GPU: {in_gib(report.host_bytes)}"] if report.host_bytes else []
-    lines += [f"Each GPU sends {in_gib(sum(report.bytes_sent.values()))} in a step."]
-    lines += [
-        f"- {kind}: {in_gib(nbytes)}, {report.bytes_overlapped[kind] / nbytes:.0%} of it beside matrix products"
-        for kind, nbytes in report.bytes_sent.items()
-        if nbytes >= 1 << 17
-    ]
-    for heading, items in {"What would fit:": report.remedies, "A real run differs:": report.notes}.items():
-        lines += [heading] * bool(items) + [f"- {item}" for item in items]
+    time = report.time
+    parts = {name: seconds for name, seconds in time.parts.items() if seconds}
+    lines = list(_sentences(report))
 
-    canvas, x = Canvas(title), 0.0
+    canvas = Canvas(title)
     scale = _BAR_WIDTH / max(report.bytes_per_device, report.usable_bytes)
-    for index, (name, nbytes) in enumerate(parts.items()):
-        canvas.rect(170 * index, 26, 12, 12, colour(index))
-        canvas.text(17 + 170 * index, 36, f"{name} {in_gib(nbytes)}")
-        canvas.rect(x, 48, nbytes * scale, 26, colour(index), in_gib(nbytes), f"{name}: {nbytes:,} bytes")
-        x += nbytes * scale
+    _draw_bar(canvas, 26, memory, scale, in_gib, first_colour=0)
+    used = report.bytes_per_device * scale
     limit = report.usable_bytes * scale
     if report.fits:
-        canvas.outline(x, 48, limit - x, 26)
+        canvas.outline(used, 48, limit - used, 26)
     canvas.rect(limit, 44, 2, 36, GREY)
     canvas.text(limit, 93, f"limit {in_gib(report.usable_bytes)}", anchor="end" if limit > 100 else "start")
-    wrapped = [
-        piece for line in lines for piece in textwrap.wrap(line, _LINE_LENGTH, subsequent_indent="\xa0\xa0")
-    ]
-    for row, line in enumerate(wrapped):
-        canvas.text(0, 114 + 17 * row, line)
-    sizes = [f"  {name:<12}{in_gib(nbytes):>12}" for name, nbytes in parts.items()]
-    return canvas.figure(108 + 17 * len(wrapped), "\n".join(map(printable, [title, *sizes, *lines])))
+
+    canvas.text(0, _TIME_TOP, _speed(time), bold=True)
+    bottom = _draw_bar(canvas, _TIME_TOP + 12, parts, _BAR_WIDTH / (time.seconds or 1), in_time, len(memory))
+    for line in lines:
+        for piece in textwrap.wrap(line, _LINE_LENGTH, subsequent_indent="  "):
+            bottom += _LINE_HEIGHT
+            canvas.text(0, bottom + 6, piece.replace("  ", "\xa0\xa0"))
+
+    sizes = [f"  {name:<22}{in_gib(nbytes):>12}" for name, nbytes in memory.items()]
+    times = [f"  {name:<22}{in_time(part):>12}{part / time.seconds:>6.0%}" for name, part in parts.items()]
+    return canvas.figure(
+        bottom + 14, "\n".join(map(printable, [title, *sizes, _speed(time), *times, *lines]))
+    )
+
+
+def _draw_bar(
+    canvas: Canvas,
+    top: float,
+    parts: Mapping[str, float],
+    scale: float,
+    in_words: Callable[[float], str],
+    first_colour: int,
+) -> float:
+    """Draws a legend and under it the parts end to end. Returns where they end."""
+    bar_top = top + 4 + 18 * -(-len(parts) // _IN_A_LEGEND_ROW)
+    left = 0.0
+    for index, (name, size) in enumerate(parts.items()):
+        fill = colour(first_colour + index)
+        label = f"{name} {in_words(size)}"
+        row, column = divmod(index, _IN_A_LEGEND_ROW)
+        canvas.rect(220 * column, top + 18 * row, 12, 12, fill)
+        canvas.text(220 * column + 17, top + 18 * row + 10, label)
+        canvas.rect(left, bar_top, size * scale, 26, fill, in_words(size), label)
+        left += size * scale
+    return bar_top + 26
+
+
+def _speed(time: StepTime) -> str:
+    figures = [f"{in_time(time.seconds)} a step"]
+    if time.tokens_a_second is not None:
+        figures.append(f"{time.tokens_a_second / time.gpus:,.0f} tokens a second for each GPU")
+    counted = "" if time.tokens and time.flops_per_token else " in all its products"
+    figures.append(f"{time.share_of_peak:.1%} of peak{counted}")
+    return f"Estimated, not run: {', '.join(figures)}"
+
+
+def _sentences(report: Fit) -> Iterator[str]:
+    if report.host_bytes:
+        yield f"Host memory for each GPU: {in_gib(report.host_bytes)}"
+    yield f"Each GPU sends {in_gib(sum(report.bytes_sent.values()))} in a step."
+    for kind, nbytes in report.bytes_sent.items():
+        if nbytes >= 1 << 17:
+            overlapped = report.bytes_overlapped[kind] / nbytes
+            yield f"- {kind}: {in_gib(nbytes)}, {overlapped:.0%} of it beside matrix products"
+    for heading, items in {"What would fit:": report.remedies, "A real run differs:": report.notes}.items():
+        if items:
+            yield heading
+            yield from (f"- {item}" for item in items)

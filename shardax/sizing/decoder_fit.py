@@ -1,6 +1,7 @@
 """`fit`: the training step of a built-in decoder on absent GPUs, and the search for one that fits."""
 
 import dataclasses
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from shardax.parallel.recompute import Recompute
 from shardax.quant.formats import Affine
 from shardax.sizing.gpus import absent_mesh, parse_gpus
 from shardax.sizing.jobs import Job, ModelSource, model_source
+from shardax.sizing.model_flops import flops_per_token
 from shardax.sizing.report import Fit, in_gib
 from shardax.sizing.state_bytes import state_bytes
 from shardax.sizing.step_fit import fit_step, overlap_options
@@ -97,7 +99,16 @@ def compiled_job(job: Job, state: dict[str, Any]) -> Fit:
     model = state["model"]
     batch = job.abstract_batch(model, _mesh_of(job))
     options = overlap_options() if job.overlap else None
-    report = fit_step(job.step(), model, state["optimizer"], batch, gpus=job.gpus, compiler_options=options)
+    report = fit_step(
+        job.step(),
+        model,
+        state["optimizer"],
+        batch,
+        gpus=job.gpus,
+        compiler_options=options,
+        tokens=math.prod(batch["tokens"].shape),
+        flops_per_token=flops_per_token(model, job.tokens),
+    )
     return dataclasses.replace(report, notes=(*report.notes, *_notes(job, model.architecture, report)))
 
 
@@ -111,12 +122,8 @@ def _mesh_of(job: Job) -> AnyMesh:
 
 def _notes(job: Job, architecture: Architecture, report: Fit) -> Iterator[str]:
     yield f"The step needs {_settings(job)}."
-    if any(hasattr(layer.mixer, "explain") for layer in architecture.layers):
-        yield (
-            "Attention was compiled in its blockwise form, as cuDNN needs a GPU that is present. "
-            "A real run takes cuDNN's flash attention for the heads that it supports, which can move the "
-            "total by a few percent."
-        )
+    if job.packed:
+        yield "A packed row is priced as one document. Shorter documents take less time in attention."
     has_experts = any(isinstance(layer.feed_forward, Routed) for layer in architecture.layers)
     if has_experts and "all-to-all" in report.bytes_sent:
         yield "Tokens reach their experts in one round here. An uneven load sends more, in the same memory."

@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from jax.experimental import topologies
@@ -24,6 +25,14 @@ IN_A_HOST = 8
 _NAME = re.compile(r"(?:([0-9]{1,9})[X×*])?(?:NVIDIA)?(?:GEFORCE)?(.*)", re.DOTALL)
 
 
+class Links(NamedTuple):
+    """The gigabytes a second that one GPU can send to its node's others, to the network and to its host."""
+
+    node: float
+    network: float
+    host: float
+
+
 @dataclass(frozen=True)
 class Gpu:
     """A kind of GPU.
@@ -32,6 +41,8 @@ class Gpu:
         gibibytes: The memory that CUDA sees, under the drivers that leave it least. `nvidia-smi` shows more.
         architecture: Its compute capability.
         teraflops: Its dense bfloat16 peak.
+        sustained: The share of that peak which large matmuls keep up within its power limit.
+        links: As in NVIDIA's own nodes. GPUs without NVLink talk over PCIe, and share one network card.
     """
 
     name: str
@@ -41,6 +52,12 @@ class Gpu:
     shared_kilobytes: int
     gigabytes_a_second: int
     teraflops: int
+    sustained: float
+    links: Links
+
+    @property
+    def has_fp8(self) -> bool:
+        return self.architecture >= 89
 
     @property
     def memory_bytes(self) -> int:
@@ -73,13 +90,13 @@ class Gpu:
 
 
 GPUS = (
-    Gpu("L4", 21.9, 89, 58, 100, 300, 121),
-    Gpu("RTX4090", 23.5, 89, 128, 100, 1008, 165),
-    Gpu("A100-40GB", 39.3, 80, 108, 164, 1555, 312),
-    Gpu("H100", 79.1, 90, 132, 228, 3352, 989),
-    Gpu("A100", 79.1, 80, 108, 164, 2039, 312),
-    Gpu("H200", 139.7, 90, 132, 228, 4800, 989),
-    Gpu("B200", 178.3, 100, 148, 228, 8000, 2250),
+    Gpu("L4", 21.9, 89, 58, 100, 300, 121, 0.55, Links(16, 1.5, 32)),
+    Gpu("RTX4090", 23.5, 89, 128, 100, 1008, 165, 0.9, Links(16, 1.5, 32)),
+    Gpu("A100-40GB", 39.3, 80, 108, 164, 1555, 312, 0.8, Links(300, 25, 32)),
+    Gpu("H100", 79.1, 90, 132, 228, 3352, 989, 0.67, Links(450, 50, 64)),
+    Gpu("A100", 79.1, 80, 108, 164, 2039, 312, 0.8, Links(300, 25, 32)),
+    Gpu("H200", 139.7, 90, 132, 228, 4800, 989, 0.67, Links(450, 50, 64)),
+    Gpu("B200", 178.3, 100, 148, 228, 8000, 2250, 0.62, Links(900, 50, 64)),
 )
 """By rising memory."""
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from shardax.shown import Shown
 from shardax.sizing.gpus import USABLE_SHARE
+from shardax.sizing.step_time import StepTime
 
 POOL_VARIABLE = "XLA_CLIENT_MEM_FRACTION"
 OLD_POOL_VARIABLE = "XLA_PYTHON_CLIENT_MEM_FRACTION"  # JAX refuses to start with both
@@ -18,7 +19,7 @@ _DEFAULT_HOST_GIBIBYTES = 64  # for each GPU
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class Fit(Shown):
-    """One step's needs, in bytes for each GPU. They are the compiler's figures: nothing has run.
+    """One step's bytes for each GPU, which are the compiler's figures, and its estimated time. Nothing has run.
 
     Attributes:
         gpus: Such as "8xH100".
@@ -30,6 +31,7 @@ class Fit(Shown):
         bytes_sent: In one step, by kind of collective, as in a ring.
         bytes_overlapped: Those of them that are under way while a matrix product runs.
         open_loops: Loops of unknown length. In each round of one, the GPU waits for the host.
+        time: The estimated seconds of a step, and their parts.
         notes: Where a real run differs.
         remedies: If it does not fit, what would, each as a sentence.
     """
@@ -43,6 +45,7 @@ class Fit(Shown):
     bytes_sent: Mapping[str, int]
     bytes_overlapped: Mapping[str, int]
     open_loops: int
+    time: StepTime
     notes: tuple[str, ...] = ()
     remedies: tuple[str, ...] = ()
 
@@ -75,7 +78,7 @@ class Fit(Shown):
             "bytes_per_device": self.bytes_per_device,
             "environment": self.environment,
         }
-        return derived | dataclasses.asdict(self)
+        return derived | dataclasses.asdict(self) | {"time": self.time.as_dict()}
 
     def __repr__(self) -> str:
         return self._figure().text

@@ -1,6 +1,8 @@
 """`fit_step`: any jitted step, compiled for GPUs that are not here."""
 
 import dataclasses
+import math
+import numbers
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -8,14 +10,18 @@ import jax
 from jax.sharding import Mesh, NamedSharding
 
 from shardax.errors import BackendError, ConfigError
+from shardax.kernels.attention import stand_in
 from shardax.layouts.host_memory import HOST
 from shardax.layouts.kinds import InMemory
 from shardax.layouts.targets import Target, current_layout, lies_on_host, targets_of
 from shardax.layouts.trees import Leaf, flatten
 from shardax.sizing.gpus import GPUS, IN_A_HOST, absent_mesh, cuda_compiler, parse_gpus
+from shardax.sizing.hlo import Module, parse_module
 from shardax.sizing.report import HOST_POOL_VARIABLE, OLD_POOL_VARIABLE, POOL_VARIABLE, Fit, in_gib
 from shardax.sizing.state_bytes import KINDS, state_bytes
+from shardax.sizing.timeline import time_of
 from shardax.sizing.traffic import traffic_of
+from shardax.sizing.xla_log import without_memory_complaints
 from shardax.training.optimizers import wrap_optimizers
 
 _MOST_DOUBLINGS = 6
@@ -41,8 +47,15 @@ def overlap_options() -> dict[str, Any]:
     return options | {f"xla_gpu_pipeline_{kind}": "COLLECTIVE_PIPELINING_MODE_ON" for kind in kinds}
 
 
-def fit_step(step: Any, *arguments: Any, gpus: str, compiler_options: Mapping[str, Any] | None = None) -> Fit:
-    """Compiles `step(*arguments)` for absent GPUs, and reports what each of them needs.
+def fit_step(
+    step: Any,
+    *arguments: Any,
+    gpus: str,
+    compiler_options: Mapping[str, Any] | None = None,
+    tokens: int | None = None,
+    flops_per_token: float | None = None,
+) -> Fit:
+    """Compiles `step(*arguments)` for absent GPUs, and reports what each of them needs and how long it takes.
 
         print(sx.sizing.fit_step(step, model, optimizer, batch, gpus="8xH100"))
 
@@ -52,7 +65,12 @@ def fit_step(step: Any, *arguments: Any, gpus: str, compiler_options: Mapping[st
             an `AbstractMesh`. What has no layout is whole on each GPU.
         gpus: As for `absent_mesh`.
         compiler_options: XLA's flags, as `jax.jit` takes them.
+        tokens: In a step, on all GPUs together. With it the report has tokens a second.
+        flops_per_token: The model's, without recomputation. With it and `tokens`, the share of peak counts only these.
     """
+    for name, count in {"tokens": tokens, "flops_per_token": flops_per_token}.items():
+        if count is not None and not (isinstance(count, numbers.Real) and 0 < count < math.inf):
+            raise ConfigError(f"{name} must be None or a positive number, but is {count!r}.")
     if not callable(getattr(step, "lower", None)):
         raise ConfigError(
             f"fit_step takes a jitted function, but got {step!r}. Wrap it in jax.jit, with the "
@@ -60,20 +78,32 @@ def fit_step(step: Any, *arguments: Any, gpus: str, compiler_options: Mapping[st
         )
     mesh, arguments = _on_absent_gpus(arguments, gpus)
     with cuda_compiler(), jax.set_mesh(mesh), jax.default_device(mesh.devices.flat[0]):
-        lowered = step.lower(*arguments)
+        with stand_in.standing_in(True):
+            lowered = step.lower(*arguments)
         try:
-            compiled = lowered.compile(dict(compiler_options or {}))
+            with without_memory_complaints():
+                compiled = lowered.compile(stand_in.COMPILER_OPTIONS | dict(compiler_options or {}))
         except jax.errors.JaxRuntimeError as error:
-            raise BackendError(
-                f"XLA cannot compile the step for absent {gpus}: {str(error)[:600]}"
-            ) from error
-    return report_of(compiled, arguments, gpus)
+            raise BackendError(_refusal(error, gpus)) from error
+    report = report_of(compiled, arguments, gpus)
+    time = dataclasses.replace(report.time, tokens=tokens, flops_per_token=flops_per_token)
+    return dataclasses.replace(report, time=time)
+
+
+def _refusal(error: Exception, gpus: str) -> str:
+    if "RESOURCE_EXHAUSTED" not in str(error):
+        return f"XLA cannot compile the step for absent {gpus}: {str(error)[:600]}"
+    return (
+        f"The step needs more memory than {gpus} have, and XLA gave up compiling it. Try fewer or shorter rows, "
+        f"or more GPUs. XLA says: {str(error)[:300]}"
+    )
 
 
 def report_of(compiled: Any, arguments: Any, gpus: str) -> Fit:
     """What the compiler says of a step."""
     (count, gpu), memory = parse_gpus(gpus), compiled.memory_analysis()
-    traffic = traffic_of(compiled.as_text(), count)
+    module = parse_module(compiled.as_text())
+    traffic = traffic_of(module, count)
     held = dict(zip(KINDS, state_bytes(arguments).max(axis=0).tolist(), strict=True))
     gradients = min(held["gradients"], memory.temp_size_in_bytes)
     fresh = memory.output_size_in_bytes - memory.alias_size_in_bytes
@@ -88,9 +118,11 @@ def report_of(compiled: Any, arguments: Any, gpus: str) -> Fit:
         bytes_sent=traffic.sent,
         bytes_overlapped=traffic.overlapped,
         open_loops=traffic.open_loops,
+        time=time_of(module, count, gpu),
     )
     remedies = () if report.fits else tuple(_estimated_remedies(report, arguments, fresh))
-    return dataclasses.replace(report, notes=tuple(_notes(report)), remedies=remedies)
+    notes = (*_notes(report), *_notes_on_program(report, module))
+    return dataclasses.replace(report, notes=notes, remedies=remedies)
 
 
 def _on_absent_gpus(arguments: Any, gpus: str) -> tuple[Mesh, Any]:
@@ -131,7 +163,10 @@ def _shapes_in(target: Target, leaf: Leaf) -> Any:
 
 
 def _notes(report: Fit) -> Iterator[str]:
-    yield "Compiled, not run. On a real GPU, XLA also tunes its matrix products, which changes their workspace."
+    yield (
+        "Compiled and estimated, not run. On a real GPU, XLA also tunes its matrix products, which changes their "
+        "workspace."
+    )
     variables = report.environment if report.fits else {}
     if share := variables.get(POOL_VARIABLE):
         yield (
@@ -144,7 +179,21 @@ def _notes(report: Fit) -> Iterator[str]:
         together = min(parse_gpus(report.gpus)[0], IN_A_HOST)
         yield f"A host with {together} GPU(s) must be able to pin at least {in_gib(together * report.host_bytes)}."
     if report.open_loops:
-        yield f"{report.open_loops} loop(s) of unknown length wait for the host, and their bytes count once."
+        yield f"{report.open_loops} loop(s) of unknown length wait for the host, and only one round of each is counted."
+    if report.time.opaque_calls:
+        yield f"{report.time.opaque_calls} custom kernel(s) are priced by their bytes alone, so they may take longer."
+
+
+def _notes_on_program(report: Fit, module: Module) -> Iterator[str]:
+    instructions = (
+        each for each in module.instructions() if each.opcode.startswith(("fusion", "all-", "custom"))
+    )
+    if repeated := sum(".remat" in instruction.name for instruction in instructions):
+        outcome = "The time includes them." if report.fits else "That was not enough."
+        yield (
+            f"The step is near or past the GPU's memory, so XLA runs {repeated:,} of its operations a second "
+            f'time to save some. {outcome} A real run may log this as "Can\'t reduce memory use".'
+        )
 
 
 def _estimated_remedies(report: Fit, arguments: Any, fresh: int) -> Iterator[str]:

@@ -1,16 +1,14 @@
 """Trains a model of 1.1B parameters for a few steps on this machine's GPUs, with random weights and tokens.
 
-It prints tokens a second, the share of peak FLOPs, and real beside predicted memory. It needs no network.
+It prints tokens a second, the share of peak FLOPs, and real beside predicted time and memory. It needs no network.
 """
 
 import argparse
-import math
 import os
 import statistics
 import sys
 import time
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,15 +16,16 @@ import numpy as np
 
 from shardax.errors import ShardaxError
 from shardax.layouts.kinds import Flat
-from shardax.layouts.trees import flatten
 from shardax.models.builders import create
-from shardax.models.decoder import Decoder
 from shardax.parallel.recompute import POLICIES
 from shardax.sizing.decoder_fit import fit
 from shardax.sizing.gpus import USABLE_SHARE, Gpu, kind_of
 from shardax.sizing.jobs import Job
+from shardax.sizing.model_flops import flops_per_token
 from shardax.sizing.report import OLD_POOL_VARIABLE, POOL_VARIABLE, in_gib
 from shardax.sizing.step_fit import overlap_options, report_of
+from shardax.sizing.step_time import in_time
+from shardax.sizing.xla_log import without_memory_complaints
 
 _SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
 _BASE = {"model_type": "llama", "num_key_value_heads": 4, "tie_word_embeddings": False}
@@ -53,6 +52,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _trial(options)
     except ShardaxError as error:
         parser.error(str(error))
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        parser.error(
+            f"The GPUs have too little free memory for {options.rows} rows of {options.tokens:,} tokens. Lower "
+            f"--rows or --tokens, or stop what else uses them. XLA says: {str(error)[:200]}"
+        )
 
 
 def _trial(options: argparse.Namespace) -> int:
@@ -68,7 +74,8 @@ def _trial(options: argparse.Namespace) -> int:
         print(f"{len(devices)} x {devices[0].device_kind}; {job.rows} rows of {job.tokens:,} tokens on each")
         print(f"Attention: {model.explain_attention(packed=job.packed, dtype=jnp.bfloat16)}", flush=True)
         lowered = job.step().lower(model, optimizer, batch)
-        step = lowered.compile(overlap_options() if job.overlap and on_gpu else {})
+        with without_memory_complaints():
+            step = lowered.compile(overlap_options() if job.overlap and on_gpu else {})
         losses, seconds = [], []
         for _ in range(1 + options.steps):
             start = time.perf_counter()
@@ -76,7 +83,8 @@ def _trial(options: argparse.Namespace) -> int:
             seconds.append(time.perf_counter() - start)
             losses.append(float(loss))
 
-    speed = job.rows * job.tokens / statistics.median(seconds[1:])
+    real_seconds = statistics.median(seconds[1:])
+    speed = job.rows * job.tokens / real_seconds
     print(f"Loss: {losses[0]:.3f} to {losses[-1]:.3f} in {options.steps} steps")
     print(f"Speed: {speed * len(devices):,.0f} tokens a second, {speed:,.0f} for each device")
     print(f"Work: {_work(speed * flops_per_token(model, job.tokens // (4 if job.packed else 1)), gpu)}")
@@ -84,17 +92,13 @@ def _trial(options: argparse.Namespace) -> int:
     print(f"Memory, real: {in_gib(max(filter(None, peaks))) if all(peaks) else 'this device does not tell'}")
     compiled = report_of(step, (model, optimizer, batch), job.gpus)
     print(f"Memory, by the compiler for this device: {in_gib(compiled.bytes_per_device)}", flush=True)
+    print(f"Time of a step, real: {in_time(real_seconds)}", flush=True)
     if gpu is not None:
         predicted = fit(config, job.gpus, search=False, **settings)
+        error = predicted.time.seconds / real_seconds - 1
+        print(f"Time of a step, predicted by `shardax fit`: {in_time(predicted.time.seconds)} ({error:+.0%})")
         print(f"Memory, predicted by `shardax fit` for {job.gpus}: {in_gib(predicted.bytes_per_device)}")
     return int(not losses[-1] < losses[0])
-
-
-def flops_per_token(model: Decoder, length: int) -> int:
-    """Of both passes in sequences of `length`, without recomputation or the masked half of attention."""
-    weights = sum(math.prod(leaf.shape) for leaf in flatten(model)[0] if leaf.path.endswith(".kernel"))
-    mixers: list[Any] = [layer.mixer for layer in model.architecture.layers]
-    return 6 * weights + 6 * length * sum(mixer.heads * mixer.head_dim for mixer in mixers)
 
 
 def _work(flops: float, gpu: Gpu | None) -> str:

@@ -15,6 +15,7 @@ from jax.sharding import AbstractMesh
 from jax.sharding import PartitionSpec as P
 
 import shardax as sx
+from shardax.kernels.attention.backends import attend
 from shardax.sizing import trial
 from shardax.sizing.gpus import compiler_folder, parse_gpus
 
@@ -36,6 +37,9 @@ def test_a_real_size_job_keeps_its_limit(name):
     assert report.state_bytes < report.bytes_per_device <= FULL_SIZE["JOBS"][name][0] << 30
     assert report.open_loops == 0 and report.bytes_sent["reduce-scatter"] > report.gradient_bytes > 0
     assert ("all-to-all" in report.bytes_sent) == ("experts" in name)
+    time = report.time
+    assert time.flops > time.flops_per_token * time.tokens / time.gpus and time.opaque_calls == 0
+    assert (time.traffic_between_nodes > 0) == (time.gpus > 8)
 
 
 @newest_only
@@ -46,6 +50,22 @@ def test_a_layers_collectives_run_beside_its_neighbours_products():
         assert report.bytes_sent[kind] == pytest.approx(4 * layers, rel=0.03)
     assert report.bytes_overlapped["all-gather"] >= 4 * layers * 6 / 8
     assert report.bytes_overlapped["reduce-scatter"] >= 4 * layers * 6 / 8
+
+
+@pytest.mark.parametrize(
+    ("packed", "window", "keys"), [(False, None, 1024), (True, None, 1024), (False, 512, 448)]
+)
+def test_attention_is_priced_as_the_flash_kernel_that_would_run(packed, window, keys):
+    query = jax.ShapeDtypeStruct((1, 2048, 8, 128), jnp.bfloat16)
+    segments = jax.ShapeDtypeStruct((1, 2048), jnp.int32) if packed else None
+
+    def total(query, key, value, segments):
+        return attend(query, key, value, segments, window=window).astype(jnp.float32).sum()
+
+    step = jax.jit(jax.grad(total, (0, 1, 2)))
+    time = sx.sizing.fit_step(step, query, query, query, segments, gpus="1xH100").time
+    assert time.flops == pytest.approx((2 + 5) * 2 * 2048 * keys * 8 * 128, rel=0.01)
+    assert time.attention > 0.8 * time.seconds and time.matmuls == 0 and time.opaque_calls == 0
 
 
 def test_any_jitted_step_is_moved_to_the_absent_gpus():
@@ -66,7 +86,7 @@ def test_any_jitted_step_is_moved_to_the_absent_gpus():
 def test_an_argument_on_the_host_is_counted_there():
     layout, shape = sx.InMemory("host", sx.Flat("fsdp")), jax.ShapeDtypeStruct((1 << 20,), jnp.float32)
     weight = sx.shard(shape, layout, mesh=AbstractMesh((2,), ("fsdp",)))
-    total = jax.jit(lambda weight: jax.device_put(weight.buffer, jax.memory.Space.Device).sum())
+    total = jax.jit(lambda weight: jax.device_put(weight, jax.memory.Space.Device).sum())
     report = sx.sizing.fit_step(total, weight, gpus="2xL4")
     assert report.host_bytes == 2 << 20 and report.state_bytes < 100
     with pytest.raises(sx.errors.LayoutError, match="AbstractMesh"):
@@ -84,7 +104,8 @@ def test_the_command_finds_a_job_that_fits(tmp_path):
     report = json.loads(done.stdout)
     assert not report["fits"] and report["state_bytes"] == pytest.approx(12 * 1_778_454_528, rel=1e-3)
     assert report["remedies"][0].startswith("With ") and report["remedies"][0].endswith("compiled.")
-    assert any("cuDNN" in note for note in report["notes"])
+    assert report["time"]["tokens_a_second"] == pytest.approx(512 / report["time"]["seconds"])
+    assert not re.search("reduce memory use|base limit", done.stderr)
 
 
 @newest_only
@@ -102,6 +123,7 @@ def test_every_kind_of_gpu_and_job_compiles(gpus, options):
     report = sx.sizing.fit(SMALL, gpus, tokens=300, **options)
     assert report.fits and report.gradient_bytes > 0 and report.bytes_sent["all-gather"] > 0
     assert (report.host_bytes > 0) == ("offload" in [*options, *options.values()])
+    assert (report.time.host_copies > 0) <= (report.host_bytes > 0) and report.time.attention > 0
 
 
 @newest_only
@@ -118,7 +140,9 @@ def test_the_trial_prints_what_fit_predicts(monkeypatch, capsys):
     monkeypatch.setattr(trial, "kind_of", lambda name: parse_gpus("H100")[1])
     assert trial.main(["--dry", "--tokens", "32", "--steps", "2"]) == 0
     assert re.search(
-        r"% of 989\n.*predicted by `shardax fit` for \d+xH100: [\d.]+ MiB", capsys.readouterr().out, re.S
+        r"% of 989\n.*step, real: .* ms\n.*predicted .* ms \(.*%\)\n.*`shardax fit` for \d+xH100: [\d.]+ MiB",
+        capsys.readouterr().out,
+        re.S,
     )
 
 

@@ -22,9 +22,11 @@ import shardax as sx
 from shardax.cli.main import main
 from shardax.errors import ConfigError
 from shardax.sizing import decoder_fit, gpus, step_fit, trial
+from shardax.sizing.hlo import parse_module
 from shardax.sizing.jobs import Job, model_source
 from shardax.sizing.traffic import traffic_of
 from tests.meshes import mesh_of
+from tests.sizing.reports import report_with
 
 CONFIG = Path(__file__).parents[2] / "configs/tiny-llama.json"
 
@@ -121,9 +123,7 @@ def test_a_mesh_of_one_gpu_keeps_its_axes(on_cpus, layout):
 )
 def test_shorter_rows_are_advised_where_no_leaner_job_can_be_built(on_cpus, monkeypatch, options):
     def a_mebibyte_for_each_token(job, state):
-        sizes = {"state_bytes": 1 << 30, "gradient_bytes": 0, "temporary_bytes": job.tokens << 20}
-        rest = {"host_bytes": 0, "bytes_sent": {}, "bytes_overlapped": {}, "open_loops": 0}
-        return sx.sizing.Fit(gpus="1xL4", usable_bytes=gpus.GPUS[0].usable_bytes, **sizes, **rest)
+        return report_with("1xL4", state_bytes=1 << 30, temporary_bytes=job.tokens << 20)
 
     monkeypatch.setattr(decoder_fit, "compiled_job", a_mebibyte_for_each_token)
     config = {"model_type": "llama", "vocab_size": 8, "hidden_size": 48, "intermediate_size": 80}
@@ -141,14 +141,14 @@ def test_bytes_sent_are_those_of_a_ring_times_the_rounds_of_each_loop():
         return lax.psum(lax.scan(round, x, length=5)[0], "b")
 
     mapped = jax.shard_map(local, mesh=mesh_of(a=4, b=2), in_specs=P(("a", "b")), out_specs=P("a"))
-    traffic = traffic_of(jax.jit(mapped).lower(jnp.ones(800)).compile().as_text(), 8)
+    traffic = traffic_of(parse_module(jax.jit(mapped).lower(jnp.ones(800)).compile().as_text()), 8)
     assert traffic.sent == {"all-gather": 5 * 3 * 400, "reduce-scatter": 5 * 3 * 400, "all-reduce": 400}
     assert traffic.open_loops == 0
 
 
 def test_a_loop_of_unknown_length_is_counted():
     halved = jax.jit(lambda x: lax.while_loop(lambda x: x > 1, lambda x: x / 2, x))
-    assert traffic_of(halved.lower(9.0).compile().as_text(), 1).open_loops == 1
+    assert traffic_of(parse_module(halved.lower(9.0).compile().as_text()), 1).open_loops == 1
 
 
 def test_a_report_shows_its_parts_to_scale_and_what_would_fit():
@@ -159,13 +159,13 @@ def test_a_report_shows_its_parts_to_scale_and_what_would_fit():
         "host_bytes": 0,
     }
     sent = {"bytes_sent": {"all-gather": 4 << 30}, "bytes_overlapped": {"all-gather": 1 << 30}}
-    report = sx.sizing.Fit(
-        gpus="8xH100", usable_bytes=75 << 30, open_loops=0, remedies=("<b>",), **sizes, **sent
-    )
+    report = report_with("8xH100", seconds=2, usable_bytes=75 << 30, remedies=("<b>",), **sizes, **sent)
     assert str(report).startswith("Does not fit 8xH100: 100.0 GiB of the 75.0 GiB")
     assert "4.0 GiB, 25%" in str(report) and "What would fit:\n- <b>" in str(report)
     bars = [bar for bar in ElementTree.fromstring(report._repr_html_()) if len(bar)]
-    assert [float(bar.get("width")) + 1 for bar in bars] == pytest.approx([402, 67, 201])
+    assert [float(bar.get("width")) + 1 for bar in bars] == pytest.approx([402, 67, 201, 502.5, 167.5])
+    assert "Estimated, not run: 2,000 ms a step" in str(report)
+    assert re.search(r"attention +500 ms +25%", str(report))
 
 
 @pytest.mark.parametrize(
@@ -183,10 +183,7 @@ def test_a_report_names_each_of_xlas_limits_that_must_be_raised(on_device, on_ho
         "temporary_bytes": 0,
         "host_bytes": on_host << 30,
     }
-    usable = gpus.parse_gpus("H100")[1].usable_bytes
-    report = sx.sizing.Fit(
-        gpus="16xH100", usable_bytes=usable, bytes_sent={}, bytes_overlapped={}, open_loops=0, **sizes
-    )
+    report = report_with("16xH100", **sizes)
     assert report.as_dict()["environment"] == environment
     for told in (" ".join(step_fit._notes(report)), decoder_fit._found("rows=1", report)):
         assert re.findall(r"(XLA\w+)=([\d.]*\d)", told) == list(environment.items())
@@ -208,10 +205,14 @@ def test_the_trial_enlarges_the_pool_unless_the_user_has_sized_it(monkeypatch, g
     assert xla_client.generate_pjrt_gpu_plugin_options()["memory_fraction"] == (0.5 if given else 0.95)
 
 
-def test_the_trial_counts_six_flops_for_each_weight_of_its_billion():
-    model = sx.models.abstract(trial.MODEL)
-    weights = 22 * (2 * 2048 * 2048 + 2 * 2048 * 256 + 3 * 2048 * 5632) + 2048 * 32000
-    assert trial.flops_per_token(model, 100) == 6 * weights + 6 * 100 * 22 * 2048
+def test_the_trial_explains_running_out_of_memory(monkeypatch, capsys):
+    def exhausted(options):
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 9GiB.")
+
+    monkeypatch.setattr(trial, "_trial", exhausted)
+    with pytest.raises(SystemExit, match="2"):
+        trial.main(["--dry"])
+    assert "Lower --rows or --tokens" in capsys.readouterr().err
 
 
 @pytest.mark.slow

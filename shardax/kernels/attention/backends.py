@@ -15,6 +15,7 @@ from shardax.kernels.attention.cudnn import Cudnn
 from shardax.kernels.attention.flash import FlashKernel, flash_attention
 from shardax.kernels.attention.flash_case import CudnnCase
 from shardax.kernels.attention.splash import Splash
+from shardax.kernels.attention.stand_in import StandIn, standing_in
 from shardax.kernels.attention.visibility import beside_sinks, keys_up_to_queries
 from shardax.kernels.problems import Choice, Shaped, device_of
 from shardax.kernels.slower import announce
@@ -24,6 +25,8 @@ from shardax.layouts.placement import splits_of
 
 KERNELS = ("blockwise", "cudnn", "splash")
 ABSENT = "cuDNN compiles only for a GPU that is present"
+SCOPE = "shardax_attend"
+"""In the name of each of attention's operations, in a compiled program or a profile."""
 
 
 def attend(
@@ -66,8 +69,13 @@ def attend(
         announce_blockwise(choice.reason)
 
     flash: FlashKernel | None = None
-    if choice.kernel != "blockwise":
-        flash = Cudnn(scale, window) if choice.kernel == "cudnn" else Splash(scale, window)
+    if choice.kernel == "splash":
+        flash = Splash(scale, window)
+    elif choice.kernel == "cudnn" and standing_in.value:
+        has_any_offset = window is None and not isinstance(offset, int)
+        flash = Cudnn(scale, window, stand_in=StandIn(0.5 if has_any_offset else 1.0))
+    elif choice.kernel == "cudnn":
+        flash = Cudnn(scale, window)
     if isinstance(offset, int):
         return _run(_Call(flash, scale, window, on_cpu, offset), query, key, value, segments, sinks, None)
     return _run(_Call(flash, scale, window, on_cpu), query, key, value, segments, sinks, offset)
@@ -119,7 +127,9 @@ def _cudnn_obstacle(
     device = device_of(query)
     if cause := case.obstacle(device, interpret=False):
         return cause
-    return ABSENT if device.index is None else unproven(case, device)
+    if device.index is None:
+        return None if standing_in.value else ABSENT
+    return unproven(case, device)
 
 
 def _splash_obstacle(
@@ -170,6 +180,7 @@ class _Call:
 
 
 @functools.partial(jax.jit, static_argnums=0)
+@jax.named_scope(SCOPE)
 def _run(call: _Call, query: jax.Array, key: jax.Array, *others: Any) -> jax.Array:
     """Makes the call. Along Explicit mesh axes, each device takes the rows and heads that it has of `query`."""
     mesh = mesh_of(query, key, others)

@@ -17,6 +17,7 @@ from jax import lax
 from shardax.kernels.attention import cudnn_calls
 from shardax.kernels.attention.flash import Gradients
 from shardax.kernels.attention.pieces import Piece, Rows
+from shardax.kernels.attention.stand_in import StandIn, backward_workspace
 from shardax.kernels.attention.visibility import Operands
 
 _PIECES_AT_ONCE = 4  # XLA merges so many in one pass, for which it holds all their results
@@ -32,17 +33,17 @@ class Cudnn:
     chunk: int = 1024
     platform: str = "cuda"
     workspace_bytes: int = 1 << 30
+    stand_in: StandIn | None = None  # for an absent GPU
 
     def forward(self, operands: Operands) -> tuple[jax.Array, jax.Array]:
         """Returns the output and the log-sum-exp."""
         query, key, value, _ = operands
         time = query.shape[1]
+        calls = self.stand_in or cudnn_calls
 
         def attend(piece: Piece, query: jax.Array) -> list[jax.Array]:
             runs = piece.queries.take(query), piece.keys.take(key), piece.keys.take(value)
-            return [
-                piece.queries.put(each, time) for each in cudnn_calls.forward(piece, *runs, scale=self.scale)
-            ]
+            return [piece.queries.put(each, time) for each in calls.forward(piece, *runs, scale=self.scale)]
 
         diagonal, *others = self._pieces(operands)
         output, log_sum = attend(diagonal, query)
@@ -87,9 +88,10 @@ class Cudnn:
         self, operands: Operands, output: jax.Array, log_sum: jax.Array, gradient: jax.Array
     ) -> Gradients:
         query, key, value, _ = operands
+        calls = self.stand_in or cudnn_calls
 
         def shares(piece: Piece, gradient: jax.Array) -> list[jax.Array]:
-            for_query, for_key, for_value = cudnn_calls.backward(
+            for_query, for_key, for_value = calls.backward(
                 piece,
                 piece.queries.take(query),
                 piece.keys.take(key),
@@ -119,13 +121,10 @@ class Cudnn:
 
 
 def _turns(operands: Operands, most_bytes: int) -> int:
-    """Returns into how many equal parts to cut the heads, so that cuDNN's backward workspace is within `most_bytes`.
-
-    That holds the queries' gradient in float32, and the keys' and the values' for each head of the queries.
-    """
+    """Returns into how many equal parts to cut the heads, so that cuDNN's backward workspace is within `most_bytes`."""
     query, key, value, _ = operands
     kv_heads = key.shape[2]
-    needed = 4 * query.size + (key.size + value.size) * key.dtype.itemsize * (query.shape[2] // kv_heads)
+    needed = backward_workspace(query, key, value)
     enough = (turns for turns in range(1, kv_heads) if kv_heads % turns == 0 and needed <= turns * most_bytes)
     return next(enough, kv_heads)
 

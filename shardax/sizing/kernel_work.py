@@ -1,0 +1,144 @@
+"""The arithmetic and the memory traffic of one kernel of a compiled program."""
+
+import dataclasses
+import math
+import re
+from typing import NamedTuple
+
+from shardax.kernels.attention import stand_in
+from shardax.sizing.hlo import Instruction, Module
+
+_SLICES = ("slice", "dynamic-slice", "gather")
+_UPDATES = ("dynamic-update-slice", "scatter")
+_ELEMENTWISE_VIEWS = ("bitcast", "convert", "reshape")
+_OWN_PRODUCTS = re.compile(r"grouped_|packed_")  # the names of shardax's Pallas kernels that multiply
+_FLASH_UNITS = {stand_in.FORWARD: "flash forward", stand_in.BACKWARD: "flash backward"}
+_KEYS_TO_START = 384  # what it costs a flash kernel to begin and end a block of queries, in keys
+
+
+class Product(NamedTuple):
+    """A matrix product. `unit` is "fp8", "bf16", "tf32", "fp32", "flash forward" or "flash backward"."""
+
+    unit: str
+    flops: float
+    efficiency: float = 1.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Work:
+    """What a kernel does.
+
+    Attributes:
+        nbytes: What it reads and writes.
+        is_opaque: Whether it is a call whose arithmetic is not known.
+    """
+
+    nbytes: float
+    products: tuple[Product, ...] = ()
+    is_opaque: bool = False
+
+
+def work_of(kernel: Instruction, module: Module) -> Work:
+    """Returns the work of an instruction that is no loop, conditional or collective."""
+    if kernel.operation == "fusion":
+        body = module.computations[kernel.called[0]]
+        return Work(_bytes_of_fusion(body), _products_in(body, module))
+    if kernel.opcode == "custom-call":
+        return _work_of_call(kernel)
+    if kernel.opcode == "dot":
+        return Work(_operand_bytes(kernel) + kernel.nbytes, (_dot_product(kernel),))
+    if kernel.operation in _SLICES:
+        repeated = _operand_bytes(kernel) if kernel.opcode.endswith("-start") else 0  # in a start's result
+        return Work(2 * (kernel.nbytes - repeated))
+    if kernel.operation in _UPDATES:
+        return Work(2 * _bytes_written(kernel))
+    if kernel.operation == "copy":
+        return Work(2 * _operand_bytes(kernel))
+    return Work(_operand_bytes(kernel) + kernel.nbytes)
+
+
+def _operand_bytes(kernel: Instruction) -> float:
+    return sum(operand.nbytes for operand in kernel.operands)
+
+
+def _products_in(body: list[Instruction], module: Module) -> tuple[Product, ...]:
+    products: list[Product] = []
+    for instruction in body:
+        if instruction.opcode in ("dot", "scaled-dot"):
+            products.append(_dot_product(instruction))
+        elif instruction.opcode == "custom-call":
+            products += _work_of_call(instruction).products
+        elif instruction.opcode == "fusion":
+            products += _products_in(module.computations[instruction.called[0]], module)
+    return tuple(products)
+
+
+def _dot_product(dot: Instruction) -> Product:
+    """Reads a `dot`, or the call to cuBLAS that XLA has made of one."""
+    left = dot.operands[0].arrays[0]
+    axes = dot.attribute(r'lhs_contracting_dim(?:s=\{|ensions":\[)([^}\]]*)') or ""
+    summed = math.prod(left.shape[int(axis)] for axis in re.findall(r"\d+", axes))
+    flops = 2 * math.prod(dot.arrays[0].shape) * summed
+    if left.nbytes <= math.prod(left.shape):
+        return Product("fp8", flops)
+    if left.dtype in ("bf16", "f16"):
+        return Product("bf16", flops)
+    is_exact = left.dtype != "f32" or "highest" in dot.attributes.lower()
+    return Product("fp32" if is_exact else "tf32", flops)
+
+
+def _work_of_call(call: Instruction) -> Work:
+    target = call.attribute(r'custom_call_target="([^"]*)"') or ""
+    results = [array for array in call.arrays if array.dtype not in ("u8", "s8")]  # those are workspaces
+    nbytes = _operand_bytes(call) + sum(array.nbytes for array in results)
+    if target in _FLASH_UNITS:
+        flops = int(call.attribute(r"flops = (\d+)") or 0)
+        keys = int(call.attribute(r"keys = (\d+)") or 1)
+        return Work(nbytes, (Product(_FLASH_UNITS[target], flops, keys / (keys + _KEYS_TO_START)),))
+    if target == "__cublas$triangularSolve":
+        flops = math.prod(results[0].shape) * call.operands[0].arrays[0].shape[-1]
+        return Work(nbytes, (Product("fp32", flops),))
+    if target.startswith("__cublas$"):
+        return Work(nbytes, (_dot_product(call),))
+    if target.startswith("mosaic_gpu") and _OWN_PRODUCTS.search(call.source):
+        arrays = (array for operand in call.operands for array in operand.arrays)
+        rows = next(array for array in arrays if array.dtype in ("bf16", "f16"))
+        return Work(nbytes, (Product("bf16", 2 * math.prod(rows.shape) * results[0].shape[-1]),))
+    if not call.operands:  # it only sets memory aside
+        return Work(0)
+    return Work(nbytes, is_opaque=not target.startswith(("__cub", "xla.gpu.ext.cub")))
+
+
+def _bytes_of_fusion(body: list[Instruction]) -> float:
+    """A fusion reads only what it slices from an operand, and writes only what it updates in place."""
+    users: dict[Instruction, list[Instruction]] = {instruction: [] for instruction in body}
+    for instruction in body:
+        for operand in instruction.operands:
+            users[operand].append(instruction)
+
+    def share_read(value: Instruction) -> float:
+        if not users[value] or not value.nbytes:
+            return 1
+        return min(sum(share_read_by(user, value) for user in users[value]), 1)
+
+    def share_read_by(user: Instruction, value: Instruction) -> float:
+        if user.opcode in _ELEMENTWISE_VIEWS:
+            return share_read(user)
+        if user.operands[0] is value and user.opcode in _SLICES:
+            return user.nbytes / value.nbytes
+        if user.operands[0] is value and user.opcode in _UPDATES:
+            return 0
+        return 1
+
+    read = sum(each.nbytes * share_read(each) for each in body if each.opcode == "parameter")
+    return read + _bytes_written(body[-1])
+
+
+def _bytes_written(result: Instruction) -> float:
+    if result.opcode in ("tuple", "bitcast"):
+        return sum(map(_bytes_written, result.operands))
+    if result.operation == "dynamic-update-slice":
+        return result.operands[1].nbytes
+    if result.operation == "scatter":  # it reads what it adds to
+        return 2 * result.operands[-1].nbytes
+    return result.nbytes

@@ -1,0 +1,81 @@
+"""The estimated time of a step."""
+
+import dataclasses
+
+PARTS = {
+    "matmuls": "matmuls",
+    "attention": "attention",
+    "other_kernels": "other kernels",
+    "traffic_within_nodes": "traffic within nodes",
+    "traffic_between_nodes": "traffic between nodes",
+    "host_copies": "host copies",
+}
+"""The attributes of a `StepTime` that add up to the step, and their names in a report."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class StepTime:
+    """The seconds of one step, in parts. They are estimated from the compiled program: nothing has run.
+
+    Attributes:
+        matmuls: Kernels that multiply matrices, outside attention.
+        attention: Its kernels, with the masking and merging around them.
+        other_kernels: All others, such as norms, activations and the optimizer.
+        traffic_within_nodes: What collectives among a node's 8 GPUs add to the step. Kernels hide the rest.
+        traffic_between_nodes: The same for collectives that cross the network.
+        host_copies: The same for copies to and from host memory.
+        gpus: How many there are.
+        peak_flops: One GPU's dense bfloat16 FLOPs a second.
+        flops: Those of all products that one GPU runs, recomputation included.
+        opaque_calls: Kernels whose arithmetic is not known, so that only their bytes are priced.
+        tokens: In a step, on all GPUs together, if that is known.
+        flops_per_token: What the model needs in both passes without recomputation, if that is known.
+    """
+
+    matmuls: float
+    attention: float
+    other_kernels: float
+    traffic_within_nodes: float
+    traffic_between_nodes: float
+    host_copies: float
+    gpus: int
+    peak_flops: float
+    flops: float
+    opaque_calls: int = 0
+    tokens: int | None = None
+    flops_per_token: float | None = None
+
+    @property
+    def parts(self) -> dict[str, float]:
+        """The seconds of each part, by its name in a report."""
+        return {label: getattr(self, name) for name, label in PARTS.items()}
+
+    @property
+    def seconds(self) -> float:
+        """Of the whole step."""
+        return sum(self.parts.values())
+
+    @property
+    def tokens_a_second(self) -> float | None:
+        """On all GPUs together."""
+        return None if self.tokens is None else self.tokens / self.seconds
+
+    @property
+    def share_of_peak(self) -> float:
+        """The model's FLOPs against the GPUs' bfloat16 peak (MFU). If those are not known, all of `flops` count."""
+        flops = self.flops
+        if self.tokens is not None and self.flops_per_token is not None:
+            flops = self.tokens * self.flops_per_token / self.gpus
+        return flops / (self.seconds * self.peak_flops) if flops else 0.0
+
+    def as_dict(self) -> dict[str, float | None]:
+        """Every figure, as `shardax fit --json` prints it."""
+        derived = {name: getattr(self, name) for name in ("seconds", "tokens_a_second", "share_of_peak")}
+        return derived | dataclasses.asdict(self)
+
+
+def in_time(seconds: float) -> str:
+    """Returns seconds in the unit that suits a step."""
+    if seconds >= 10:
+        return f"{seconds:,.1f} s"
+    return f"{seconds * 1e3:,.0f} ms" if seconds >= 0.01 else f"{seconds * 1e3:.2f} ms"
