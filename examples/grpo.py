@@ -17,7 +17,9 @@ from tokenizers import Tokenizer
 import shardax as sx
 
 PROMPTS = ["The answer is", "It was built in", "The total came to", "Her ticket said"]
-IGNORED, LARGEST_RATIO = -100, 2.0
+IGNORED = -100
+LARGEST_RATIO = 2.0
+TEMPERATURE = 0.9  # of the sampler, and so of the policy's probabilities
 
 
 def reward(answer: str) -> float:
@@ -39,7 +41,10 @@ def batch_of(prompts: list[list[int]], out: sx.models.Samples, rewards: np.ndarr
 
 
 def loss_fn(policy: sx.models.Decoder, batch: dict[str, jax.Array]) -> sx.Mean:
-    log_probs = policy.log_probs(batch["tokens"], batch["targets"], attention_mask=batch["tokens"] >= 0)
+    tokens = batch["tokens"]
+    log_probs = policy.log_probs(
+        tokens, batch["targets"], attention_mask=tokens >= 0, temperature=TEMPERATURE
+    )
     # The 4-bit sampler is not quite the policy, so each token is weighed by how much likelier the policy finds it.
     weights = jax.lax.stop_gradient(jnp.minimum(jnp.exp(log_probs - batch["drawn"]), LARGEST_RATIO))
     return sx.Mean(-(weights * batch["advantages"] * log_probs).sum(), (batch["targets"] != IGNORED).sum())
@@ -70,7 +75,12 @@ def main(options: argparse.Namespace) -> None:
             quantize=sx.Affine(bits=4, group_size=32),
         )
         out = sx.models.sample(
-            sampler, prompts, options.tokens, samples=options.group, key=jax.random.key(step)
+            sampler,
+            prompts,
+            options.tokens,
+            samples=options.group,
+            temperature=TEMPERATURE,
+            key=jax.random.key(step),
         )
         answers = [
             tokenizer.decode(row[:length].tolist())

@@ -46,6 +46,8 @@ def command(
 ) -> None:
     """Show what each device would hold, from headers alone. The default layout is flat shards.
 
+    SOURCE may also be a config.json.
+
     \b
     Example:
       shardax plan HuggingFaceTB/SmolLM2-135M-Instruct --devices 256 --devices-per-host 8
@@ -53,13 +55,19 @@ def command(
     import jax
 
     from shardax.api.conversion import without
+    from shardax.models.blank_headers import headers_of
     from shardax.models.families.gguf_models import is_gguf_model
     from shardax.planning.conversions import converted
+    from shardax.sizing.jobs import model_source
 
     chosen = options.model_options(config, devices, dtype, quantize)
     if chosen.get("mesh") is None:
         chosen |= {"mesh": jax.sharding.AbstractMesh((devices,), ("fsdp",)), "layouts": sx.Flat("fsdp")}
-    checkpoint = sx.open(source, revision, variant=variant)
+    if source.lower().endswith(".json") and ".index." not in source:
+        described = model_source(source, revision, quantizes=chosen.get("quantize") is not None)
+        checkpoint = headers_of(sx.models.abstract(described))
+    else:
+        checkpoint = sx.open(source, revision, variant=variant)
     if tensors or not (checkpoint.config is not None or is_gguf_model(checkpoint)):
         checkpoint = without(checkpoint, ignore)
         if chosen.get("quantize") is not None:  # as `convert` does, for matrices that are [out, in]

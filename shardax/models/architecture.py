@@ -92,6 +92,7 @@ class Architecture:
     logit_cap: float | None = None  # logits are `cap * tanh(logits / cap)`
     stem: Any = None  # as a part, but its module maps tokens and their embeddings to `context.inputs`
     unused: tuple[str, ...] = ()  # globs of keys, after the prefix, that are stored but take no part
+    noise: tuple[str, ...] = ()  # the settings that ask for dropout or jitter in training
     init_deviation: float = 0.02  # of fresh random weights
     labels: tuple[str, ...] = ()  # with any, the head scores these instead of the next token
     pad_token: int | None = None  # what such a head passes over at the end of a row

@@ -20,15 +20,19 @@ from shardax.models.layers.cache import CacheConfig
 from shardax.models.layers.context import Context
 from shardax.models.layers.expert_routes import Spread
 from shardax.models.layers.parts import Parts, RMSNorm
-from shardax.models.layers.routed import Load, RoutedFeedForward, balance_loss
+from shardax.models.layers.routed import Load, RoutedFeedForward, balance_loss, expert_load
+from shardax.models.noise import without_gradient
 from shardax.models.token_rows import (
     Arranged,
     TokenInputs,
     arranged,
+    arranged_embeddings,
     as_arranged,
     as_given,
     at_last_token,
+    checked_embeddings,
     checked_rows,
+    checked_temperature,
     marked_after_bad_ids,
     rectangular,
     without_padding,
@@ -61,6 +65,7 @@ class Decoder(nnx.Module):
         cache: How `sx.generate` keeps its keys and values.
         recompute: What the backward pass computes again, as for `sx.apply_layers`.
         attention: None takes the fastest kernel that applies. "blockwise", "cudnn" or "splash" insists.
+        deterministic: Whether a model whose config asks for dropout may train without it. `eval` sets it too.
     """
 
     recompute: Recompute = "full"
@@ -71,6 +76,8 @@ class Decoder(nnx.Module):
         parts = Parts(architecture, jnp.dtype(dtype), rngs)
         self.architecture = architecture
         self.cache = CacheConfig()
+        if architecture.noise:  # in other models, `eval` would only change the tree's structure
+            self.deterministic = False
         self.origin: Any = None  # a `models.origin.Origin`, for `save_pretrained`
         self.embed_tokens = parts.embedding(architecture.hidden, "embed")
         if architecture.stem is not None:
@@ -90,11 +97,12 @@ class Decoder(nnx.Module):
     @on_own_mesh
     def __call__(
         self,
-        tokens: ArrayLike,
+        tokens: ArrayLike | None = None,
         *,
         positions: ArrayLike | None = None,
         segment_ids: ArrayLike | None = None,
         attention_mask: ArrayLike | None = None,
+        inputs_embeds: ArrayLike | None = None,
     ) -> jax.Array:
         """Returns the logits `[batch, time, vocab]` that follow each of `tokens` `[batch, time]`.
 
@@ -107,72 +115,91 @@ class Decoder(nnx.Module):
             segment_ids: Each run of equal ids is a document.
             attention_mask: 0 for padding, which may stand anywhere and have any id: the other tokens come out as if
                 it were not there. Runs of other numbers, such as 1, 1, 2, 2, are documents.
+            inputs_embeds: `[batch, time, hidden]`, in the place of `model.embed(tokens)`. `tokens` may then be None.
         """
         given = TokenInputs(positions, segment_ids, attention_mask=attention_mask)
-        return self.unembed(self._stream(tokens, given)[0])
+        return self.unembed(self._stream(tokens, given, inputs_embeds)[0])
 
     @on_own_mesh
     def hidden_states(
         self,
-        tokens: ArrayLike,
+        tokens: ArrayLike | None = None,
         segment_ids: ArrayLike | None = None,
         *,
         positions: ArrayLike | None = None,
         attention_mask: ArrayLike | None = None,
+        inputs_embeds: ArrayLike | None = None,
     ) -> jax.Array:
         """What the head takes, `[batch, time, hidden]`: the last layer's output after the last norm."""
         given = TokenInputs(positions, segment_ids, attention_mask=attention_mask)
-        return _by_token(_norm, self.norm, self._stream(tokens, given)[0])
+        return _by_token(_norm, self.norm, self._stream(tokens, given, inputs_embeds)[0])
 
     @on_own_mesh
     def log_probs(
         self,
-        tokens: ArrayLike,
+        tokens: ArrayLike | None,
         targets: ArrayLike,
         segment_ids: ArrayLike | None = None,
         *,
         positions: ArrayLike | None = None,
         attention_mask: ArrayLike | None = None,
+        inputs_embeds: ArrayLike | None = None,
+        temperature: ArrayLike | None = None,
         with_balance_loss: bool = False,
+        with_expert_load: bool = False,
         mask: ArrayLike | None = None,
     ) -> Any:
         """float32 `[batch, time]`: the log-probability that `targets[b, t]` follows `tokens[b, t]`.
 
         It holds one block of logits at a time. A negative target, such as -100, gives zero, as does padding.
-        `with_balance_loss` adds the second result of the method of that name, over the tokens in `mask`.
+
+        Args:
+            temperature: Divides the logits, as it does in `sx.models.sample`.
+            with_balance_loss: Adds the second result of the method of that name.
+            with_expert_load: Adds, as the last result, how many tokens each expert took: int32 `[routers, experts]`.
+            mask: The tokens that count for those two. Padding never does.
         """
-        if mask is not None and not with_balance_loss:
+        if mask is not None and not (with_balance_loss or with_expert_load):
             raise ConfigError(
-                "`mask` is for the balance loss only. To ignore a token, give it the target -100. "
+                "`mask` is for the balance loss and the experts' load. To ignore a token, give it the target -100. "
                 "For padding, pass `attention_mask=`."
             )
         require_language_model(self, "log_probs")
         given = TokenInputs(positions, segment_ids, mask, attention_mask)
-        hidden, rows, loads = self._arranged_stream(tokens, given)
+        hidden, rows, loads = self._arranged_stream(tokens, given, inputs_embeds)
         targets = without_padding(rectangular(targets, "targets"), attention_mask, self.architecture.vocab)
         # Targets and scores change their order in the place of the hidden states, which are far larger.
         targets = checked_targets(targets, hidden.shape[:-1], self.architecture.vocab)
         normed = _by_token(_norm, self.norm, hidden)
         targets = run_part(as_arranged, targets, rows)
-        scores = log_probs(self._head(), normed, targets, keep_logits=keeps_logits(self.recompute))
+        head = dataclasses.replace(self._head(), temperature=checked_temperature(temperature))
+        scores = log_probs(head, normed, targets, keep_logits=keeps_logits(self.recompute))
         scores = run_part(as_given, scores, rows)
-        return (scores, balance_loss(loads)) if with_balance_loss else scores
+        results = [scores]
+        if with_balance_loss:
+            results.append(balance_loss(loads))
+        if with_expert_load:
+            results.append(expert_load(loads))
+        return tuple(results) if len(results) > 1 else scores
 
     @on_own_mesh
     def with_balance_loss(
         self,
-        tokens: ArrayLike,
+        tokens: ArrayLike | None = None,
         *,
         positions: ArrayLike | None = None,
         segment_ids: ArrayLike | None = None,
         mask: ArrayLike | None = None,
         attention_mask: ArrayLike | None = None,
+        inputs_embeds: ArrayLike | None = None,
     ) -> tuple[jax.Array, jax.Array]:
         """The logits, and the routers' load-balancing loss over the tokens where `mask` is true.
 
         The loss is not yet scaled by a coefficient. It is 0 for a model without experts. Padding never counts.
         """
-        hidden, loads = self._stream(tokens, TokenInputs(positions, segment_ids, mask, attention_mask))
+        hidden, loads = self._stream(
+            tokens, TokenInputs(positions, segment_ids, mask, attention_mask), inputs_embeds
+        )
         return self.unembed(hidden), balance_loss(loads)
 
     @on_own_mesh
@@ -211,13 +238,15 @@ class Decoder(nnx.Module):
         return spec.explain(self.dtype if dtype is None else dtype, packed, self.attention)
 
     @on_own_mesh
-    def embed(self, tokens: jax.Array) -> jax.Array:
+    def embed(self, tokens: ArrayLike) -> jax.Array:
         """Returns the first residual stream, `[..., hidden]`."""
         return _by_token(_embed, _Embedding(self.embed_tokens, self.architecture.embedding_scale), tokens)
 
-    def _started(self, tokens: jax.Array, context: Context) -> tuple[Stream, Context]:
+    def _started(
+        self, tokens: jax.Array, context: Context, embedded: jax.Array | None = None
+    ) -> tuple[Stream, Context]:
         """Returns what the first layer takes."""
-        hidden = self.embed(tokens)
+        hidden = self.embed(tokens) if embedded is None else embedded
         if (stem := self.architecture.stem) is not None:
             inputs = run_part(_stem, hidden, getattr(self, stem.name), tokens, context.token_ids)
             context = dataclasses.replace(context, inputs=inputs)
@@ -235,12 +264,16 @@ class Decoder(nnx.Module):
         head = self.embed_tokens if self.architecture.tied else self.lm_head
         return _Head(head, self.architecture.logit_divisor, self.architecture.logit_cap)
 
-    def _stream(self, tokens: Any, given: TokenInputs) -> tuple[jax.Array, list[Load]]:
+    def _stream(
+        self, tokens: Any, given: TokenInputs, embedded: ArrayLike | None = None
+    ) -> tuple[jax.Array, list[Load]]:
         """Returns the last residual stream, and each router's load."""
-        hidden, rows, loads = self._arranged_stream(tokens, given)
+        hidden, rows, loads = self._arranged_stream(tokens, given, embedded)
         return run_part(as_given, hidden, rows), loads
 
-    def _arranged_stream(self, tokens: Any, given: TokenInputs) -> tuple[jax.Array, Arranged, list[Load]]:
+    def _arranged_stream(
+        self, tokens: Any, given: TokenInputs, embedded: ArrayLike | None
+    ) -> tuple[jax.Array, Arranged, list[Load]]:
         """Returns the same with any padding at the end of its row, and where each token came from."""
         if isinstance(jax.tree.leaves(self.norm)[0], jax.ShapeDtypeStruct):
             raise ConfigError("This model has only shapes. Load its weights, or call it under eval_shape.")
@@ -250,17 +283,26 @@ class Decoder(nnx.Module):
                 f"batch_spec splits the rows along their length over {roles.sequence}, so with whole_batch=False "
                 "each device would take its piece for a whole row. Leave out whole_batch=False."
             )
+        if embedded is not None:
+            tokens, embedded = checked_embeddings(tokens, embedded, self.architecture, self.dtype)
         tokens, given = checked_rows(tokens, given, self.architecture.vocab)
         stem = self.architecture.stem and getattr(self, self.architecture.stem.name)
         ids = new_token_ids((self.layers, stem), tokens.shape)
         row_wise = is_row_wise(self)
-        return over_rows(
-            functools.partial(_of_all_rows, row_wise), self, tokens, given, ids, row_wise=row_wise
-        )
+        of_all_rows = functools.partial(_of_all_rows, row_wise)
+        hidden, rows, loads = over_rows(of_all_rows, self, tokens, given, ids, embedded, row_wise=row_wise)
+        if self.architecture.noise and not getattr(self, "deterministic", False):
+            hidden = without_gradient(self.architecture.noise, hidden)
+        return hidden, rows, loads
 
 
 def _of_all_rows(
-    row_wise: bool, model: Decoder, tokens: jax.Array, given: TokenInputs, ids: jax.Array | None
+    row_wise: bool,
+    model: Decoder,
+    tokens: jax.Array,
+    given: TokenInputs,
+    ids: jax.Array | None,
+    embedded: jax.Array | None,
 ) -> tuple[jax.Array, Arranged, list[Load]]:
     """Runs the layers on each device's tokens if they are known to keep rows apart, and else on all together."""
     rows = run_part(arranged, tokens, given, model.architecture.vocab)
@@ -271,13 +313,17 @@ def _of_all_rows(
         real = jnp.ones_like(rows.tokens, bool) if context.real is None else context.real
         context = dataclasses.replace(context, real=real, sequence=roles.sequence)
     through_layers = functools.partial(on_own_tokens, _through_layers) if row_wise else _through_layers
-    hidden, loads = through_layers(model, rows.tokens, context)
+    if embedded is not None:
+        embedded = run_part(arranged_embeddings, embedded, rows)
+    hidden, loads = through_layers(model, rows.tokens, context, embedded)
     return run_part(marked_after_bad_ids, hidden, rows), rows, loads
 
 
-def _through_layers(model: Decoder, tokens: jax.Array, context: Context) -> tuple[jax.Array, list[Load]]:
+def _through_layers(
+    model: Decoder, tokens: jax.Array, context: Context, embedded: jax.Array | None
+) -> tuple[jax.Array, list[Load]]:
     blocks, spread = _with_experts_in_place(list(model.layers))
-    stream, context = model._started(tokens, dataclasses.replace(context, spread=spread))
+    stream, context = model._started(tokens, dataclasses.replace(context, spread=spread), embedded)
 
     def run_layer(block: Block, stream: Stream) -> tuple[Stream, list[Load]]:
         return run_part(_layer, stream.hidden, stream.shared, block, context)
@@ -340,13 +386,15 @@ class _Head:
     layer: Embed | Linear
     divisor: float = dataclasses.field(metadata={"static": True})
     cap: float | None = dataclasses.field(metadata={"static": True})
+    temperature: jax.Array | None = None
 
     def __call__(self, normed: jax.Array) -> jax.Array:
         logits = self.layer.attend(normed) if isinstance(self.layer, Embed) else self.layer(normed)
         logits /= self.divisor
         if self.cap is not None:
             logits = self.cap * jnp.tanh(logits.astype(jnp.float32) / self.cap)
-        return logits.astype(normed.dtype)
+        logits = logits.astype(normed.dtype)
+        return logits if self.temperature is None else logits.astype(jnp.float32) / self.temperature
 
 
 @jax.tree_util.register_dataclass

@@ -50,7 +50,7 @@ _EXPERT = re.compile(r"(?<=\.experts\.)\d+")
 _IN_FLOAT32 = re.compile(
     r".*\.(ffn_gate_inp|ssm_conv1d)\.weight"
 )  # as llama.cpp needs them, like all vectors
-_NO_EFFECT = ("unused", "init_deviation", "pad_token")
+_NO_EFFECT = ("unused", "noise", "init_deviation", "pad_token")
 _FILE_TYPES = {"F32": gguf.LlamaFileType.ALL_F32, "MXFP4": gguf.LlamaFileType.MOSTLY_MXFP4_MOE}
 
 

@@ -3,11 +3,10 @@
 import math
 import re
 import reprlib
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from shardax.errors import ConfigError, ShardaxWarning, raise_all
+from shardax.errors import ConfigError, raise_all
 
 _REQUIRED: Any = object()
 
@@ -52,7 +51,7 @@ _LIMITS = {
     r"_size$|_rank$|_per_layer_input$": 2**24,
 }
 _LARGEST_COUNT = 2**40
-_TRAINING_NOISE = ("attention_dropout", "embd_pdrop", "resid_pdrop", "router_jitter_noise")
+_TRAINING_NOISE = ("attention_dropout", "resid_pdrop", "router_jitter_noise")
 
 
 class Settings:
@@ -151,13 +150,10 @@ class Settings:
                 if name in _NEUTRAL and self.values[name] not in _NEUTRAL[name]
             ]
         )
-        if noisy := [name for name in _TRAINING_NOISE if name in unread and self.values[name]]:
-            warnings.warn(
-                f"{self.where} sets {', '.join(noisy)}, but this model adds no noise in training: "
-                "it always computes what transformers computes in evaluation mode.",
-                ShardaxWarning,
-                stacklevel=2,
-            )
+
+    def training_noise(self) -> tuple[str, ...]:
+        """Returns the unread settings that ask for dropout or jitter."""
+        return tuple(name for name in self.unread() if name in _TRAINING_NOISE and self.values[name])
 
     def _get(self, name: str, default: Any, expected: str, accepts: Any) -> Any:
         self._read.add(name)

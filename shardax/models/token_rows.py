@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from shardax.errors import ConfigError, ShapeMismatchError
+from shardax.models.architecture import Architecture
 from shardax.models.layers.context import Context, uncached_context
 
 
@@ -63,6 +65,43 @@ def checked_rows(tokens: Any, given: TokenInputs, vocab: int) -> tuple[Any, Toke
             "Padding may have any id where `attention_mask=` is 0."
         )
     return tokens if isinstance(tokens, jax.Array) else np.where(attended, seen, 0).astype(np.int32), given
+
+
+def checked_embeddings(
+    tokens: ArrayLike | None, embedded: ArrayLike, architecture: Architecture, dtype: np.dtype
+) -> tuple[ArrayLike, jax.Array]:
+    """Returns the tokens of a call that has `inputs_embeds`, and those in `dtype`. Ids that nothing reads become 0."""
+    values = rectangular(embedded, "inputs_embeds")
+    rows = values.shape[:2] if tokens is None else rectangular(tokens, "tokens").shape
+    if values.ndim != 3 or values.shape != (*rows, architecture.hidden):
+        raise ShapeMismatchError(
+            f"inputs_embeds must be [batch, time, hidden], here {(*rows, architecture.hidden)}, but is {values.shape}."
+        )
+    if not jnp.issubdtype(values.dtype, jnp.floating):
+        raise ConfigError(f"inputs_embeds must be floats, but are {values.dtype}.")
+    if architecture.stem is None:
+        ids = (
+            jnp.zeros_like(values, jnp.int32, rows)
+            if isinstance(values, jax.Array)
+            else np.zeros(rows, np.int32)
+        )
+        return ids, values.astype(dtype)
+    if tokens is None:
+        raise ConfigError(
+            "This model's layers have inputs of their own, by token. Pass tokens beside inputs_embeds."
+        )
+    return tokens, values.astype(dtype)
+
+
+def checked_temperature(temperature: ArrayLike | None) -> jax.Array | None:
+    """Returns a temperature as a float32 scalar."""
+    if temperature is None:
+        return None
+    value = rectangular(temperature, "temperature")
+    is_number = value.ndim == 0 and jnp.issubdtype(value.dtype, jnp.number)
+    if not is_number or (is_readable(value) and not 0 < np.asarray(value) < np.inf):
+        raise ConfigError(f"temperature must be a positive number, but is {temperature!r}.")
+    return jnp.asarray(value, jnp.float32)
 
 
 def is_readable(array: Any) -> bool:
@@ -151,6 +190,15 @@ def marked_after_bad_ids(hidden: jax.Array, rows: Arranged) -> jax.Array:
 def as_arranged(values: jax.Array, rows: Arranged) -> jax.Array:
     """Returns `values` `[batch, time]` in the order of the layers."""
     return values if rows.order is None else jnp.take_along_axis(values, rows.order, axis=1)
+
+
+def arranged_embeddings(embedded: jax.Array, rows: Arranged) -> jax.Array:
+    """Returns `embedded` `[batch, time, hidden]` in the order of the layers, and zero for padding."""
+    if rows.attended is None or rows.order is None:
+        return embedded
+    return jnp.take_along_axis(
+        jnp.where(rows.attended[..., None], embedded, 0), rows.order[..., None], axis=1
+    )
 
 
 def as_given(values: jax.Array, rows: Arranged) -> jax.Array:

@@ -102,6 +102,7 @@ class Job:
         if self.lora is not None:
             model = add_lora(model, self.lora_targets, rank=self.lora, rngs=nnx.Rngs(0))
         model.recompute = self.recompute
+        model.deterministic = True
         tx = optimizer(OPTIMIZERS[self.optimizer]())
         return {"model": model, "optimizer": nnx.Optimizer(model, tx, wrt=self.wrt)}
 

@@ -57,6 +57,13 @@ def test_plan_reports_devices_and_hosts_that_do_not_exist(tmp_path):
     assert "mlp.up_proj.kernel" in table and "'tp'" in table
 
 
+def test_plan_takes_a_config():
+    plans = [
+        json.loads(run("plan", source, "--devices", 4, "--json")) for source in (LLAMA, LLAMA / "config.json")
+    ]
+    assert plans[0] == plans[1]
+
+
 def test_convert_overwrites_only_by_force_and_keeps_the_tokenizer(tmp_path):
     (saved(tmp_path / "a", TENSORS) / "tokenizer.json").write_text("{}")
     before = stored(saved(tmp_path / "b", {"mine": numbered(1)}))

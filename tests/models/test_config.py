@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from shardax.errors import ConfigError, ShardaxWarning
+from shardax.errors import ConfigError
 from shardax.models.families.catalog import read_config
 from shardax.models.layers.attention import Attention
 from shardax.models.layers.feed_forward import Dense
@@ -63,11 +63,6 @@ def test_settings_that_change_nothing_are_accepted():
         "sliding_window": None,
     }
     assert architecture("llama", **harmless) == architecture("llama")
-
-
-def test_dropout_is_not_ignored_silently():
-    with pytest.warns(ShardaxWarning, match="attention_dropout"):
-        architecture("llama", attention_dropout=0.1)
 
 
 def test_a_null_window_is_none_and_an_absent_one_is_the_default():

@@ -1,5 +1,6 @@
 """The families by their `model_type`, and reading a config with the right one."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -141,4 +142,4 @@ def read_config(config: Mapping[str, Any]) -> tuple[Family, Architecture]:
         raise ConfigError(
             f"The config has {experts:,} experts in all its layers, and the limit is {MAX_EXPERTS:,}."
         )
-    return found, architecture
+    return found, dataclasses.replace(architecture, noise=settings.training_noise())

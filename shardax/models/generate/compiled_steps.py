@@ -47,6 +47,7 @@ class Decoding:
         prompt_lengths: np.ndarray,
         new_tokens: int,
         row_axes: tuple[str, ...] = (),
+        embeddings: Sequence[np.ndarray] | None = None,
     ) -> None:
         if any(isinstance(leaf, jax.core.Tracer | jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(model)):
             raise ConfigError(
@@ -57,6 +58,7 @@ class Decoding:
         model.eval()
         self._model, self._mesh = on_auto_mesh(model)
         self._sampler = sampler
+        self._embeddings = embeddings  # `[time, hidden]` for each prompt, in the place of those of its tokens
         self._rows = NamedSharding(self._mesh, PartitionSpec(row_axes)) if self._mesh and row_axes else None
         room = Room(model.cache, model.dtype, prompt_lengths, new_tokens, self._mesh, row_axes)
         self._abstract_states = [abstract_state(block, room) for block in self._model.layers]
@@ -81,7 +83,8 @@ class Decoding:
                     row[: len(piece)] = piece
                 counts = np.clip(lengths - start, 0, time)
                 context = _chunk_context(np.minimum(lengths, start), counts, lengths, time)
-                last = _keep_last(last, self._through_layers(tokens, context), counts)
+                hidden = self._through_layers(tokens, context, self._embedded(tokens, start))
+                last = _keep_last(last, hidden, counts)
             return _first_token(self._sampler, self._model.unembed(last), np.int32(step), self._mesh)
 
     def advance(self, tokens: jax.Array, step: int) -> Drawn:
@@ -123,9 +126,21 @@ class Decoding:
         step = _compiled_step(structure, shardings, self._rows, self._mesh, _compiler_options(self._model))
         return functools.partial(step, leaves)
 
-    def _through_layers(self, tokens: Any, context: Context) -> jax.Array:
+    def _embedded(self, tokens: np.ndarray, start: int) -> jax.Array | None:
+        """Returns the embeddings of a chunk, if the prompts have their own. New tokens have the model's."""
+        if self._embeddings is None:
+            return None
+        given = np.zeros((*tokens.shape, self._model.architecture.hidden), self._model.dtype)
+        is_given = np.zeros((*tokens.shape, 1), bool)
+        for row, own in enumerate(self._embeddings):
+            piece = own[start : start + tokens.shape[1]]
+            given[row, : len(piece)] = piece
+            is_given[row, : len(piece)] = True
+        return jnp.where(is_given, given, self._model.embed(tokens))
+
+    def _through_layers(self, tokens: Any, context: Context, embedded: jax.Array | None = None) -> jax.Array:
         # Layer by layer, so that a new prompt length compiles one layer of each kind, not the whole model.
-        stream, context = self._model._started(tokens, context)
+        stream, context = self._model._started(tokens, context, embedded)
         for index, block in enumerate(self._model.layers):
             shardings = _shardings(self._abstract_states[index])
             stream, self._states[index] = _donating_block(

@@ -11,7 +11,9 @@ from shardax.errors import ConfigError, RangeError, ShapeMismatchError
 from shardax.models.decoder import Decoder, require_language_model
 from shardax.models.generate.compiled_steps import Decoding, row_groups
 from shardax.models.generate.sampler import NO_TOKEN, Drawn, Sampler
-from shardax.models.token_rows import TokenInputs, checked_rows, rectangular
+from shardax.models.token_rows import TokenInputs, checked_embeddings, checked_rows, rectangular
+
+Embeddings = jax.Array | np.ndarray | Sequence[jax.Array | np.ndarray]
 
 
 def generate(
@@ -26,6 +28,7 @@ def generate(
     repetition_penalty: float = 1.0,
     key: jax.Array | None = None,
     stop_tokens: int | Sequence[int] | None = None,
+    inputs_embeds: Embeddings | None = None,
 ) -> np.ndarray:
     """The tokens `[batch, max_new_tokens]` that continue each prompt.
 
@@ -45,14 +48,16 @@ def generate(
         key: A JAX random key.
         stop_tokens: A sequence ends with the first of these, which then fills the rest of its row.
             None takes the model's end tokens, and `()` never stops early.
+        inputs_embeds: `[time, hidden]` for each prompt, in the place of the embeddings of its tokens.
 
     Raises:
         CapacityError: If a prompt and its continuation would not fit the model's cache.
         RangeError: If the model's logits are not finite.
     """
     prompts, stops = checked_request(model, tokens, max_new_tokens, stop_tokens)
+    embeddings = prompt_embeddings(model, prompts, inputs_embeds)
     sampler = Sampler.checked(temperature, top_k, top_p, key, min_p, repetition_penalty)
-    steps = [drawn.tokens for drawn in draws(model, prompts, max_new_tokens, sampler, stops)]
+    steps = [drawn.tokens for drawn in draws(model, prompts, max_new_tokens, sampler, stops, (), embeddings)]
     if not steps:
         return np.zeros((len(tokens), 0), np.int32)
     return np.stack(steps + steps[-1:] * (max_new_tokens - len(steps)), axis=1)
@@ -70,11 +75,13 @@ def stream(
     repetition_penalty: float = 1.0,
     key: jax.Array | None = None,
     stop_tokens: int | Sequence[int] | None = None,
+    inputs_embeds: Embeddings | None = None,
 ) -> Iterator[np.ndarray]:
     """As `sx.generate`, but yields each step's tokens `[batch]`, until every sequence has ended."""
     prompts, stops = checked_request(model, tokens, max_new_tokens, stop_tokens)
+    embeddings = prompt_embeddings(model, prompts, inputs_embeds)
     sampler = Sampler.checked(temperature, top_k, top_p, key, min_p, repetition_penalty)
-    return (drawn.tokens for drawn in draws(model, prompts, max_new_tokens, sampler, stops))
+    return (drawn.tokens for drawn in draws(model, prompts, max_new_tokens, sampler, stops, (), embeddings))
 
 
 def checked_request(
@@ -91,6 +98,22 @@ def checked_request(
     return _prompts(tokens, model.architecture.vocab), _stop_tokens(model, stop_tokens)
 
 
+def prompt_embeddings(
+    model: Decoder, prompts: list[np.ndarray], given: Embeddings | None
+) -> list[np.ndarray] | None:
+    """Returns the `inputs_embeds` of each prompt, on the host."""
+    if given is None:
+        return None
+    rows = [np.asarray(row) for row in (np.asarray(given) if isinstance(given, jax.Array) else given)]
+    if len(rows) != len(prompts):
+        raise ShapeMismatchError(f"inputs_embeds has {len(rows)} rows, but there are {len(prompts)} prompts.")
+    pairs = zip(prompts, rows, strict=True)
+    checked = (
+        checked_embeddings(prompt[None], row[None], model.architecture, model.dtype) for prompt, row in pairs
+    )
+    return [np.asarray(row[0]) for _, row in checked]
+
+
 def draws(
     model: Decoder,
     prompts: list[np.ndarray],
@@ -98,6 +121,7 @@ def draws(
     sampler: Sampler,
     stops: np.ndarray,
     row_axes: tuple[str, ...] = (),
+    embeddings: Sequence[np.ndarray] | None = None,
 ) -> Iterator[Drawn]:
     """What each of up to `count` steps draws, on the host. A row that has ended repeats its last token."""
     if count == 0:
@@ -105,7 +129,7 @@ def draws(
     rows, prompts = len(prompts), list(prompts)
     prompts += prompts[-1:] * (-rows % row_groups(model, row_axes))
     lengths = np.array([len(prompt) for prompt in prompts])
-    decoding = Decoding(model, sampler, lengths, count, row_axes)
+    decoding = Decoding(model, sampler, lengths, count, row_axes, embeddings)
     return _steps(decoding, prompts, rows, count, stops, _rereading_steps(model, lengths))
 
 

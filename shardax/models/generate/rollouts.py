@@ -13,7 +13,7 @@ from shardax.layouts.derived import current_splits
 from shardax.layouts.trees import flatten
 from shardax.models.auto_meshes import mesh_of
 from shardax.models.decoder import Decoder
-from shardax.models.generate.loop import checked_request, draws
+from shardax.models.generate.loop import Embeddings, checked_request, draws, prompt_embeddings
 from shardax.models.generate.sampler import Sampler
 
 MAX_ROWS = 2**20
@@ -56,6 +56,7 @@ def sample(
     repetition_penalty: float = 1.0,
     key: jax.Array | None = None,
     stop_tokens: int | Sequence[int] | None = None,
+    inputs_embeds: Embeddings | None = None,
     batch_axes: str | Sequence[str] | None = None,
 ) -> Samples:
     """`samples` continuations of each prompt. The other arguments are those of `sx.generate`.
@@ -72,7 +73,10 @@ def sample(
     sampler = Sampler.checked(temperature, top_k, top_p, key, min_p, repetition_penalty)
     sampler = dataclasses.replace(sampler, scored=True)
     rows = [prompt for prompt in prompts for _ in range(samples)]
-    steps = draws(model, rows, max_new_tokens, sampler, stops, _row_axes(model, batch_axes))
+    embeddings = prompt_embeddings(model, prompts, inputs_embeds)
+    if embeddings is not None:
+        embeddings = [own for own in embeddings for _ in range(samples)]
+    steps = draws(model, rows, max_new_tokens, sampler, stops, _row_axes(model, batch_axes), embeddings)
 
     shape = len(rows), max_new_tokens
     new, own, sampling = np.zeros(shape, np.int32), np.zeros(shape, np.float32), np.zeros(shape, np.float32)

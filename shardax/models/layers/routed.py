@@ -86,6 +86,13 @@ def balance_loss(loads: Sequence[Load]) -> jax.Array:
     return len(chosen) * jnp.sum(chosen * probability)
 
 
+def expert_load(loads: Sequence[Load]) -> jax.Array:
+    """Returns how many tokens each expert took, `[routers, experts]`."""
+    if not loads:
+        raise ConfigError("This model has no experts, so they have no load.")
+    return jnp.stack([load.chosen.astype(jnp.int32).sum(axis=(0, 1)) for load in loads])
+
+
 class ExpertFeedForwards(nnx.Module):
     """Every expert's feed-forward, on rows sorted by expert."""
 
