@@ -1,6 +1,5 @@
 """The low-rank adapter that a linear, embedding or expert layer may hold."""
 
-import functools
 import numbers
 from typing import Any
 
@@ -8,9 +7,14 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from shardax.kernels.expert_tiles import expert_of_each_row, row_bounds
 from shardax.kernels.grouped import grouped_matmul
 from shardax.kernels.matmul import matmul, matmul_transposed
 from shardax.parallel.token_ids import DropsByToken
+from shardax.quant.dense_values import dequantize
+from shardax.quant.packed import PackedArray
+
+Kernel = jax.Array | PackedArray
 
 LORA_SCALE = "lora_scale"
 """The metadata key under which `b` carries its adapter's scale, for a checkpoint of the state alone."""
@@ -57,13 +61,25 @@ class LoRA(DropsByToken):
 
     def __call__(self, inputs: jax.Array, group_sizes: jax.Array | None = None) -> jax.Array:
         """Returns the correction `[..., out]` for `inputs` `[..., in]`. Experts also take `group_sizes`."""
-        a = self.a.get_value()
-        b = self.b.get_value()
-        multiply = (
-            matmul if group_sizes is None else functools.partial(grouped_matmul, group_sizes=group_sizes)
-        )
-        inputs = jnp.asarray(inputs, a.dtype)
-        return multiply(self.scale * multiply(self.dropped(inputs), a), b)
+        return self._low_rank(self.dropped(jnp.asarray(inputs, self.a.get_value().dtype)), group_sizes)
+
+    def correction(
+        self,
+        inputs: jax.Array,
+        kernel: Kernel,
+        product: jax.Array | None,
+        group_sizes: jax.Array | None = None,
+    ) -> jax.Array:
+        """Returns what a linear layer adds to its outputs. `product` is `inputs @ kernel`, if the layer has that."""
+        return self(inputs, group_sizes)
+
+    def merged(self, kernel: Kernel) -> jax.Array:
+        """Returns the dense float32 matrix that does what `kernel` does with this adapter."""
+        return summed(kernel, self.a.get_value(), self.b.get_value(), self.scale)
+
+    def _low_rank(self, inputs: jax.Array, group_sizes: jax.Array | None) -> jax.Array:
+        inner = _product(inputs, self.a.get_value(), group_sizes)
+        return _product(self.scale * inner, self.b.get_value(), group_sizes)
 
     def look_up(self, ids: jax.Array) -> jax.Array:
         """Returns the correction `[..., out]` of an embedding's rows `ids`."""
@@ -74,6 +90,64 @@ class LoRA(DropsByToken):
         a = self.a.get_value()
         b = self.b.get_value()
         return matmul_transposed(self.scale * matmul_transposed(jnp.asarray(query, b.dtype), b), a)
+
+
+class DoRA(LoRA):
+    """An adapter that also trains the length of each column of the adapted kernel, as `magnitude` `[..., out]`.
+
+    As in the paper and in PEFT, no gradient flows through the lengths that it divides by.
+    """
+
+    magnitude: nnx.LoRAParam
+
+    def correction(
+        self,
+        inputs: jax.Array,
+        kernel: Kernel,
+        product: jax.Array | None,
+        group_sizes: jax.Array | None = None,
+    ) -> jax.Array:
+        dropped = self.dropped(jnp.asarray(inputs, self.a.get_value().dtype))
+        if product is None or self.is_dropping:
+            product = _product(dropped.astype(kernel.dtype), kernel, group_sizes)
+        gains = gains_of(super().merged(kernel), self.magnitude.get_value())
+        if group_sizes is None:
+            gains = jnp.expand_dims(gains, range(product.ndim - 1))
+        else:
+            gains = gains[
+                expert_of_each_row(row_bounds(jnp.asarray(group_sizes), len(product)), len(product))
+            ]
+        return (gains - 1) * product + gains * self._low_rank(dropped, group_sizes)
+
+    def merged(self, kernel: Kernel) -> jax.Array:
+        return rescaled(super().merged(kernel), self.magnitude.get_value())
+
+
+@jax.jit
+def summed(kernel: Kernel, a: jax.Array, b: jax.Array, scale: float) -> jax.Array:
+    """Returns `kernel + scale * a @ b`, dense and in float32."""
+    update = jnp.matmul(a.astype(jnp.float32), b.astype(jnp.float32), precision=jax.lax.Precision.HIGHEST)
+    return widened(kernel) + scale * update
+
+
+def widened(kernel: Kernel) -> jax.Array:
+    """Returns the kernel dense and in float32."""
+    return dequantize(kernel, jnp.float32) if isinstance(kernel, PackedArray) else kernel.astype(jnp.float32)
+
+
+def gains_of(matrix: jax.Array, magnitude: jax.Array) -> jax.Array:
+    """Returns the factors that give the columns of `matrix` these lengths. A column of zeros stays as it is."""
+    lengths = jnp.linalg.norm(jax.lax.stop_gradient(matrix), axis=-2)
+    return jnp.where(lengths > 0, magnitude / jnp.where(lengths > 0, lengths, 1), 1)
+
+
+def rescaled(matrix: jax.Array, magnitude: jax.Array) -> jax.Array:
+    """Returns `matrix` with columns of these lengths."""
+    return matrix * gains_of(matrix, magnitude)[..., None, :]
+
+
+def _product(inputs: jax.Array, kernel: Kernel, group_sizes: jax.Array | None) -> jax.Array:
+    return matmul(inputs, kernel) if group_sizes is None else grouped_matmul(inputs, kernel, group_sizes)
 
 
 def adapter_of(layer: Any) -> LoRA | None:

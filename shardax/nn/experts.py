@@ -66,10 +66,12 @@ class Experts(nnx.Module):
 
     def finished(self, inputs: jax.Array, product: jax.Array, group_sizes: jax.Array) -> jax.Array:
         """Returns the layer's outputs, from the `product` of `inputs` and the kernel."""
+        outputs = product
         if hasattr(self, "bias"):
             bounds = row_bounds(jnp.asarray(group_sizes), len(product))
             biases = self.bias.get_value().astype(product.dtype)[expert_of_each_row(bounds, len(product))]
-            product += only_routed(biases, bounds)
+            outputs += only_routed(biases, bounds)
         if (adapter := adapter_of(self)) is not None:
-            product += adapter(inputs, group_sizes).astype(product.dtype)
-        return costly(product)
+            correction = adapter.correction(inputs, self.kernel.get_value(), product, group_sizes)
+            outputs += correction.astype(product.dtype)
+        return costly(outputs)

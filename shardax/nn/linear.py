@@ -26,7 +26,7 @@ class Linear(nnx.Linear):
         customised = self.precision is not None or self.dot_general is not jax.lax.dot_general
         asks_for_output = out_sharding is not None or self.preferred_element_type is not None
         if not isinstance(kernel, PackedArray) and (customised or asks_for_output or is_intercepted(self)):
-            outputs = self._adapted(inputs, super().__call__(inputs, out_sharding))
+            outputs = self._adapted(inputs, super().__call__(inputs, out_sharding), None)
         else:
             kernel = kernel if isinstance(kernel, PackedArray) else kernel.astype(self._promoted(inputs))
             outputs = self.finished(inputs, matmul(jnp.asarray(inputs, self.product_dtype(inputs)), kernel))
@@ -38,14 +38,17 @@ class Linear(nnx.Linear):
 
     def finished(self, inputs: jax.Array, product: jax.Array) -> jax.Array:
         """Returns the layer's outputs, from the `product` of `inputs` and the kernel."""
+        outputs = product
         if self.bias is not None:
             bias = self.bias.get_value().astype(self._promoted(inputs))
-            product += jnp.expand_dims(bias, range(product.ndim - 1))
-        return self._adapted(inputs, product)
+            outputs = product + jnp.expand_dims(bias, range(product.ndim - 1))
+        return self._adapted(inputs, outputs, product)
 
-    def _adapted(self, inputs: jax.Array, outputs: jax.Array) -> jax.Array:
+    def _adapted(self, inputs: jax.Array, outputs: jax.Array, product: jax.Array | None) -> jax.Array:
         adapter = adapter_of(self)
-        return outputs if adapter is None else outputs + adapter(inputs).astype(outputs.dtype)
+        if adapter is None:
+            return outputs
+        return outputs + adapter.correction(inputs, self.kernel.get_value(), product).astype(outputs.dtype)
 
     def _promoted(self, inputs: jax.Array) -> Any:
         held = (variable.get_value().dtype for variable in (self.kernel, self.bias) if variable is not None)

@@ -28,7 +28,8 @@ class LinearGeneral(nnx.LinearGeneral):
         else:
             outputs = super().__call__(inputs, out_sharding)
         if (adapter := adapter_of(self)) is not None:
-            outputs += adapter(rows).astype(outputs.dtype).reshape(outputs.shape)
+            matrix = kernel.plain() if isinstance(kernel, PackedArray) else kernel.reshape(rows.shape[-1], -1)
+            outputs += adapter.correction(rows, matrix, None).astype(outputs.dtype).reshape(outputs.shape)
         return outputs if out_sharding is None else jax.sharding.reshard(outputs, out_sharding)
 
 

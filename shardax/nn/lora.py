@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 from shardax.errors import ConfigError
 from shardax.layouts.ambient_mesh import without_mesh
@@ -18,8 +18,8 @@ from shardax.layouts.device_casts import narrowed, refuse_overflow
 from shardax.layouts.features import kernel_shape
 from shardax.layouts.targets import is_abstract
 from shardax.layouts.tree_moves import gathered
-from shardax.layouts.trees import copy_of, dotted, flatten
-from shardax.nn.adapter import EXTRAS, MERGED_EXTRAS, LoRA, adapter_of
+from shardax.layouts.trees import copy_of, dotted, flatten, leaf_of
+from shardax.nn.adapter import EXTRAS, MERGED_EXTRAS, DoRA, LoRA, adapter_of, rescaled, summed, widened
 from shardax.nn.decoded import ReadsAdapters
 from shardax.nn.experts import Experts
 from shardax.nn.linen_boxes import Adapted, Replaced
@@ -40,6 +40,7 @@ def add_lora(
     rank: int,
     alpha: float | None = None,
     dropout: float = 0.0,
+    dora: bool = False,
     modules_to_save: str | Sequence[str] = (),
     dtype: DTypeLike = jnp.float32,
     rngs: nnx.Rngs,
@@ -58,6 +59,7 @@ def add_lora(
         rank: The inner size of each adapter.
         alpha: The correction is scaled by `alpha / rank`. None is `rank`.
         dropout: The share of each adapter's inputs that is dropped, until `model.eval()`.
+        dora: Whether the length of each column of a kernel is trained too, as in DoRA. For NNX's linear layers.
         modules_to_save: Globs of modules, such as a head, that are trained and saved whole with the adapters.
         dtype: Of the adapters' weights.
         rngs: Gives the adapters their values from its `params` stream, and their keys from `dropout`.
@@ -82,7 +84,8 @@ def add_lora(
         _check_custom(sites[path], dropout)
         a, b = _initial_matrices(sites[path], rank, dtype, rngs)
         adapters[path] = a, b, float(alpha or rank) / rank
-    adapted = with_adapters(model, adapters, float(dropout), rngs)
+    magnitudes = {path: column_lengths(sites[path]).astype(dtype) for path in adapters if dora}
+    adapted = with_adapters(model, adapters, float(dropout), rngs, magnitudes=magnitudes)
     return with_own_weights(adapted, dict.fromkeys(saved)) if saved else adapted
 
 
@@ -139,8 +142,19 @@ def dense_kernel(layer: Any) -> jax.Array:
     kernel = layer.kernel.get_value()
     adapter = adapter_of(layer)
     if adapter is not None:
-        return _merged(kernel, adapter.a.get_value(), adapter.b.get_value(), adapter.scale)
+        return adapter.merged(kernel).astype(kernel.dtype)
     return dequantize(kernel) if isinstance(kernel, PackedArray) else kernel
+
+
+def column_lengths(site: Site) -> jax.Array:
+    """Returns the length of each column of the site's matrix with its adapter, `[..., out]`: DoRA's magnitude."""
+    if is_abstract(site.weight.value):
+        return jnp.ones((*site.shape[:-2], site.shape[-1]))
+    if isinstance(site.adapter, DoRA):
+        return gathered(leaf_of(site.adapter.magnitude).value)
+    matrix = _matrix_of(site)
+    with without_mesh():
+        return jnp.linalg.norm(matrix, axis=-2)
 
 
 def with_adapters(
@@ -149,11 +163,12 @@ def with_adapters(
     dropout: float = 0.0,
     rngs: nnx.Rngs | None = None,
     attends: bool = True,
+    magnitudes: Mapping[str, ArrayLike] | None = None,
 ) -> Model:
     """Returns a new model with `{layer path: (a, b, scale)}`, each laid out as its layer's kernel is.
 
     `attends` says whether an embedding's adapter applies to its use as a tied head too. Without `rngs`, the
-    `dropout` is only noted.
+    `dropout` is only noted. The layers that have `magnitudes` get DoRA.
     """
     adapted = copy_of(model)
     sites = sites_of(adapted)
@@ -163,6 +178,9 @@ def with_adapters(
     boxes = {}
     for path, (a, b, scale) in adapters.items():
         site = sites[path]
+        magnitude = (magnitudes or {}).get(path)
+        if magnitude is not None:
+            _check_takes_dora(site)
         a, b = (jnp.asarray(narrowed(matrix, f"The adapter of {path}")) for matrix in (a, b))
         (*leading, inputs, outputs), axes = _matrix_layout(site)
         rate = dropout if site.kind == "linear" else 0.0
@@ -171,7 +189,11 @@ def with_adapters(
             idle_rate = rate
             rate = 0.0
         if nodes is None:
-            lora = LoRA(a, b, scale, axes, _dropout(site, rate, rngs) if rate else None, attends)
+            kind = LoRA if magnitude is None else DoRA
+            lora = kind(a, b, scale, axes, _dropout(site, rate, rngs) if rate else None, attends)
+            if magnitude is not None:
+                lengths = nnx.LoRAParam(jnp.asarray(magnitude), axes=(*axes[:-2], axes[-1]))
+                lora.magnitude = laid_out(lengths, site.weight, (*leading, outputs))
             if idle_rate:
                 lora.idle_dropout = idle_rate
             a = lora.a
@@ -215,6 +237,15 @@ def _check_custom(site: Site, dropout: float) -> None:
         )
 
 
+def _check_takes_dora(site: Site) -> None:
+    if site.layer is None or site.kind != "linear":
+        kind = "in Linen's variables" if site.layer is None else f"a layer of the kind {site.kind!r}"
+        raise ConfigError(
+            f"DoRA is implemented for the linear layers and experts of NNX, but {site.path} is {kind}. Leave it out "
+            "of the targets, or merge an adapter that has it with PEFT."
+        )
+
+
 def _is_taken(site: Site) -> bool:
     return site.adapter is not None or hasattr(site.layer, site.attribute)
 
@@ -253,19 +284,22 @@ def _merged_weight(site: Site, path: str) -> Any:
     """Returns the dense sum of the weight and its adapter, lying as the weight does."""
     if is_abstract(site.weight.value):
         raise ConfigError(f"Merging needs real weights, but {path} has only shapes. Load them first.")
-    weight = gathered(site.weight.value)
-    a, b = map(gathered, site.matrices)
+    matrix = _matrix_of(site)
     with without_mesh():
-        if site.features is not None and weight.shape != site.shape:
-            weight = dequantize(weight, jnp.float32) if isinstance(weight, PackedArray) else weight
-            weight = reshaped(weight, site.shape)
-        dense = _merged(weight, a, b, site.adapter.scale).astype(site.weight.dtype)
-        dense = reshaped(refuse_overflow(dense, f"{path}, merged,"), kernel_shape(site.weight.value))
+        dense = refuse_overflow(matrix.astype(site.weight.dtype), f"{path}, merged,")
+        dense = reshaped(dense, kernel_shape(site.weight.value))
     return kernel_like(dense, site.weight)
 
 
-@jax.jit
-def _merged(kernel: jax.Array | PackedArray, a: jax.Array, b: jax.Array, scale: float) -> jax.Array:
-    dense = dequantize(kernel, jnp.float32) if isinstance(kernel, PackedArray) else kernel.astype(jnp.float32)
-    update = jnp.matmul(a.astype(jnp.float32), b.astype(jnp.float32), precision=jax.lax.Precision.HIGHEST)
-    return (dense + scale * update).astype(kernel.dtype)
+def _matrix_of(site: Site) -> jax.Array:
+    """Returns the dense float32 matrix of a site in any layout, with its adapter if it has one."""
+    weight = gathered(site.weight.value)
+    matrices = None if site.adapter is None else [gathered(matrix) for matrix in site.matrices]
+    magnitude = column_lengths(site) if isinstance(site.adapter, DoRA) else None
+    with without_mesh():
+        if site.features is not None and weight.shape != site.shape:
+            weight = reshaped(widened(weight), site.shape)
+        if matrices is None:
+            return widened(weight)
+        matrix = summed(weight, *matrices, site.adapter.scale)
+        return matrix if magnitude is None else rescaled(matrix, magnitude)

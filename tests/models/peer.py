@@ -68,7 +68,7 @@ def main(job, folder, adapter=None, settings="{}"):
         if job in ("new-adapter", "new-adapter-bin"):
             model = peft.get_peft_model(model, peft.LoraConfig(init_lora_weights=False, **settings))
             for name, weight in model.named_parameters():
-                if "modules_to_save" in name or "trainable_tokens_delta" in name:
+                if any(part in name for part in ("modules_to_save", "trainable_tokens_delta", "magnitude")):
                     weight.data += 0.1 * torch.randn_like(weight)
             model.save_pretrained(adapter, safe_serialization=job == "new-adapter")
         else:

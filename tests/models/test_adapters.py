@@ -90,7 +90,7 @@ def test_a_flat_model_saves_the_same_file_and_loads_it_flat(folder):
 @pytest.mark.parametrize(
     "setting",
     [
-        {"use_dora": True},
+        {"lora_bias": True},
         {"bias": "all"},
         {"peft_type": "IA3"},
         {"modules_to_save": "lm_head"},

@@ -12,14 +12,19 @@ from shardax.io.formats.weight_names import MLX_ADAPTER
 from shardax.io.views.checkpoint import Checkpoint
 from shardax.models.adapters import mlx_adapters, peft_files, peft_tensors, tied_heads
 from shardax.models.adapters.extras import AdapterExtras, module_of
-from shardax.models.adapters.low_rank import Adapter
+from shardax.models.adapters.low_rank import Adapter, zero_adapter
 from shardax.models.adapters.mlx_adapters import MlxConfig
 from shardax.models.adapters.modules import Modules, Target
 from shardax.models.adapters.peft_config import PeftConfig, is_saved
 from shardax.models.adapters.peft_files import DROPOUT, AdapterFiles
 from shardax.models.adapters.tied_heads import HEAD
 from shardax.models.adapters.torch_names import names_of, root_of, spellings_of
-from shardax.models.adapters.whole_weights import under_stored_keys, unused, with_whole_weights
+from shardax.models.adapters.whole_weights import (
+    magnitude_on_host,
+    under_stored_keys,
+    unused,
+    with_whole_weights,
+)
 from shardax.models.decoder import Decoder
 from shardax.models.families.form import carried_globs
 from shardax.nn.adapter import EXTRAS
@@ -78,10 +83,10 @@ def _with_adapter(model: Model, files: AdapterFiles, plan: Plan | None, rngs: nn
         adapted, tied_head = _with_ends_and_whole_weights(adapted, tensors, config, plan, root)
         # In PEFT, an embedding's adapter does not reach a head that shares its table.
         attends = root is not None or config.keeps_tie
-    adapters, rates = _take_adapters(tensors, tied_head, files, config, adapted, plan, root)
+    adapters, magnitudes, rates = _take_adapters(tensors, tied_head, files, config, adapted, plan, root)
     for rate in sorted({config.dropout, *rates.values()}):
         own = {path: adapter for path, adapter in adapters.items() if rates[path] == rate}
-        adapted = with_adapters(adapted, own, rate, rngs, attends)
+        adapted = with_adapters(adapted, own, rate, rngs, attends, magnitudes)
     if extras is not None:
         setattr(adapted, EXTRAS, extras)
     return adapted
@@ -165,10 +170,11 @@ def _take_adapters(
     model: Any,
     plan: Plan | None,
     root: str | None,
-) -> tuple[dict[str, Adapter], dict[str, float]]:
-    """Returns each layer's adapter and rate of dropout, from all `tensors` and the adapters `taken` before."""
+) -> tuple[dict[str, Adapter], dict[str, np.ndarray], dict[str, float]]:
+    """Returns each layer's adapter, magnitude and dropout, from all `tensors` and the adapters `taken` before."""
     sites = sites_of(model)
     adapters: dict[str, Adapter] = {}
+    magnitudes: dict[str, np.ndarray] = {}
     rates: dict[str, float] = {}
     for names in spellings_of(model, plan, root):
         modules = Modules(sites, names)
@@ -177,6 +183,14 @@ def _take_adapters(
         else:
             found = mlx_adapters.take_adapters(tensors, modules.targets, config)
         adapters |= modules.incoming(found)
+        if isinstance(config, PeftConfig) and config.dora:
+            targets = {name: target for name, target in modules.targets.items() if name in found}
+            own = modules.incoming_magnitudes(
+                peft_tensors.take_magnitudes(tensors, targets), magnitude_on_host
+            )
+            # A part of a fused module may have a magnitude and no correction.
+            adapters |= {path: zero_adapter(sites[path].shape) for path in own if path not in adapters}
+            magnitudes |= own
         for name, paths in modules.layers().items():
             if name in found:
                 rates |= dict.fromkeys(paths, _rate(files, name, config.dropout))
@@ -186,7 +200,7 @@ def _take_adapters(
     raise_all(
         [unused(key) if isinstance(config, PeftConfig) else unused(key, MLX_ADAPTER) for key in tensors]
     )
-    return adapters, rates
+    return adapters, magnitudes, rates
 
 
 def _rate(files: AdapterFiles, name: str, default: float) -> float:

@@ -8,6 +8,8 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import numpy as np
+
 from shardax.errors import ExportError, ShapeMismatchError
 from shardax.io.files.file import Meter
 from shardax.io.formats.safetensors.header import blank
@@ -22,12 +24,12 @@ from shardax.models.adapters.low_rank import Adapter
 from shardax.models.adapters.modules import WITHIN_ATTENTION, Modules, Target
 from shardax.models.adapters.peft_config import FILE, config_values, is_saved
 from shardax.models.adapters.peft_files import DROPOUT
-from shardax.models.adapters.peft_tensors import ROOT, WEIGHTS
+from shardax.models.adapters.peft_tensors import MAGNITUDE, ROOT, WEIGHTS
 from shardax.models.adapters.tied_heads import HEAD
 from shardax.models.adapters.torch_names import TorchNames, names_of, root_of, weights_of
-from shardax.models.adapters.whole_weights import on_host
+from shardax.models.adapters.whole_weights import magnitude_on_host, on_host
 from shardax.models.decoder import Decoder
-from shardax.nn.adapter import EXTRAS
+from shardax.nn.adapter import EXTRAS, DoRA
 from shardax.nn.saved_modules import own_weights
 from shardax.nn.sites import Site, sites_of
 from shardax.planning import exporter
@@ -85,6 +87,9 @@ def _inverse(model: Any, plan: Plan | None) -> Inverse:
 
     extras = getattr(model, EXTRAS, _NO_EXTRAS)
     arrays = peft_tensors.tensors_of(adapters, modules.targets) | dict(extras.tensors)
+    is_dora = any(isinstance(site.adapter, DoRA) for site in adapted.values())
+    if is_dora:
+        arrays |= _magnitudes(modules, adapters)
     copies: dict[str, View] = {key: ArrayTensor(key, array, Meter()) for key, array in arrays.items()}
     owners = tuple(f"{key.rpartition('.')[0]}." for parameter in parameters for key in parameter.keys)
     copies |= {names.loaded_key(key): view for key, view in names.counters.items() if key.startswith(owners)}
@@ -108,11 +113,26 @@ def _inverse(model: Any, plan: Plan | None) -> Inverse:
     rates = {name: max(_dropout(sites[path]) for path in paths) for name, paths in modules.layers().items()}
     rates = {name: rates[name] for name in adapters if name in rates and not modules.targets[name].embedding}
     config = _config(model, plan, adapters, modules.targets, extras, saved, rates)
+    if is_dora:
+        config["use_dora"] = True
     source = Checkpoint({}, name="the adapter", meters=[])
     source._entry = WEIGHTS
     source._side_files = {**extras.files, FILE: json.dumps(config, indent=2).encode()}
     other_rates = {DROPOUT + name: rate for name, rate in rates.items() if rate != config["lora_dropout"]}
     return Inverse(stored, None, outgoing, source, scalars=other_rates)
+
+
+def _magnitudes(modules: Modules, adapters: Mapping[str, Adapter]) -> dict[str, np.ndarray]:
+    """Returns DoRA's tensors. PEFT has one kind for all modules, so plain adapters get neutral ones."""
+    for name in adapters:
+        target = modules.targets[name]
+        if target.parameter or target.embedding or name.endswith(WITHIN_ATTENTION):
+            raise ExportError(
+                f"An adapter with DoRA is saved for linear modules only, and in PyTorch {name} is none. Merge the "
+                "adapter and export the model, or keep it with sx.save."
+            )
+    magnitudes = modules.outgoing_magnitudes(adapters, magnitude_on_host)
+    return {f"{name}.{MAGNITUDE}": magnitude for name, magnitude in magnitudes.items()}
 
 
 def _config(

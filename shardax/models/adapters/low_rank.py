@@ -11,6 +11,12 @@ Adapter = tuple[np.ndarray, np.ndarray, float]
 """`a` `[..., in, rank]`, `b` `[..., rank, out]`, and the scale of their product."""
 
 
+def zero_adapter(shape: Shape) -> Adapter:
+    """Returns an adapter of rank 1 that changes nothing in a kernel of `shape`."""
+    *leading, inputs, outputs = shape
+    return np.zeros((*leading, inputs, 1), np.float32), np.zeros((*leading, 1, outputs), np.float32), 1.0
+
+
 def padded(adapter: Adapter | None, shape: Shape, rank: int, scale: float, dtype: np.dtype) -> Adapter:
     """Returns the same correction of a matrix of `shape`, or none, at a higher rank and another scale."""
     a = np.zeros((shape[0], rank), dtype)

@@ -5,7 +5,7 @@ The rules are followed by sending each stored element's position through them.
 
 import dataclasses
 import re
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -144,6 +144,31 @@ class Modules:
             path: stack_of(self._sites[path].shape, {index: summed(found) for index, found in own.items()})
             for path, own in pieces.items()
         }
+
+    def outgoing_magnitudes(
+        self, names: Collection[str], of_layer: Callable[[Site], np.ndarray]
+    ) -> dict[str, np.ndarray]:
+        """Returns DoRA's magnitudes of the targets `names`, from those that `of_layer` gives for their layers."""
+        magnitudes = {name: np.zeros(self.targets[name].shape[-1], np.float32) for name in names}
+        for link in (link for link in self._links if link.name in names):
+            magnitudes[link.name][link.outputs] = of_layer(self._sites[link.path])[link.index][link.columns]
+        return magnitudes
+
+    def incoming_magnitudes(
+        self, magnitudes: Mapping[str, np.ndarray], of_layer: Callable[[Site], np.ndarray]
+    ) -> dict[str, np.ndarray]:
+        """Turns magnitudes by target into those by layer. `of_layer` gives them where only a part is adapted."""
+        partly = {link.path for link in self._links if link.name not in magnitudes}
+        found: dict[str, np.ndarray] = {}
+        for link in (link for link in self._links if link.name in magnitudes):
+            site = self._sites[link.path]
+            if link.path not in found:
+                shape = (*site.shape[:-2], site.shape[-1])
+                found[link.path] = np.array(
+                    of_layer(site) if link.path in partly else np.zeros(shape), np.float32
+                )
+            found[link.path][link.index][..., link.columns] = magnitudes[link.name][link.outputs]
+        return found
 
     def _links_of(self, path: str, site: Site) -> Iterator[_Link]:
         source = self._names.sources.get(dotted(site.keys))

@@ -43,6 +43,7 @@ class PeftConfig:
     ranks: Mapping[str, int]  # by a regular expression over the end of a module's name
     alphas: Mapping[str, float]
     rank_stabilized: bool
+    dora: bool
     parameters: tuple[str, ...]  # the ends of the names of the bare weights that are adapted
     lays_out_experts: bool  # as we do
     dropout: float
@@ -52,7 +53,7 @@ class PeftConfig:
 
     @classmethod
     def read(cls, values: Mapping[str, Any]) -> Self:
-        """The config in `values`, if it describes plain LoRA."""
+        """The config in `values`, if it describes plain LoRA or DoRA."""
         settings = Settings(values, FILE)
         settings.choice("peft_type", ("LORA",))
         settings.choice("bias", ("none",), "none")
@@ -72,6 +73,7 @@ class PeftConfig:
             ranks={pattern: ranks.count(pattern) for pattern in ranks.values},
             alphas={pattern: alphas.number(pattern) for pattern in alphas.values},
             rank_stabilized=settings.flag("use_rslora", False),
+            dora=settings.flag("use_dora", False),
             parameters=tuple(settings.names("target_parameters")),
             lays_out_experts=version >= _EXPERTS_SINCE,
             dropout=settings.number("lora_dropout") if values.get("lora_dropout") else 0.0,

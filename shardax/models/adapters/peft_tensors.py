@@ -13,6 +13,7 @@ from shardax.models.adapters.peft_config import PeftConfig
 
 WEIGHTS = WeightNames(ADAPTER).single
 ROOT = "base_model.model."
+MAGNITUDE = "lora_magnitude_vector"
 
 
 def parameters_among(targets: Mapping[str, Target]) -> list[str]:
@@ -57,6 +58,23 @@ def take_adapters(
                 problems.append(error)
     raise_all(problems)
     return adapters
+
+
+def take_magnitudes(tensors: dict[str, np.ndarray], targets: Mapping[str, Target]) -> dict[str, np.ndarray]:
+    """Takes DoRA's magnitude of each of `targets` out of `tensors`."""
+    magnitudes = {}
+    for name, target in targets.items():
+        keys = [f"{own}.{MAGNITUDE}{end}" for own in (name, target.stored) for end in ("", ".weight")]
+        key = next((key for key in keys if key in tensors), None)
+        if key is None:
+            raise MissingSourceError(f"The config sets use_dora, but {WEIGHTS} lacks {ROOT + keys[0]!r}.")
+        if tensors[key].shape != target.shape[-1:]:
+            raise ShapeMismatchError(
+                f"{name} needs {ROOT + key!r} to be {target.shape[-1:]}, but it is {tensors[key].shape}. "
+                "Is this the adapter's base model?"
+            )
+        magnitudes[name] = tensors.pop(key)
+    return magnitudes
 
 
 def _keys_of(name: str, target: Target, parameters: Sequence[str]) -> tuple[str, str]:

@@ -19,7 +19,9 @@ from shardax.models.adapters.peft_config import PeftConfig
 from shardax.models.adapters.peft_tensors import ROOT, WEIGHTS
 from shardax.models.adapters.torch_names import TorchNames, weights_of
 from shardax.models.decoder import Decoder
+from shardax.nn.lora import column_lengths
 from shardax.nn.saved_modules import with_own_weights
+from shardax.nn.sites import Site
 from shardax.planning.rule_table import evaluate
 from shardax.quant.dense_values import dense_kernel_of
 from shardax.quant.packed import PackedArray
@@ -38,6 +40,11 @@ def on_host(value: Any) -> np.ndarray:
         if getattr(whole, "is_fully_addressable", True):
             return np.asarray(whole)
         return multihost_utils.process_allgather(whole, tiled=True)
+
+
+def magnitude_on_host(site: Site) -> np.ndarray:
+    """Returns the magnitude with which DoRA computes what the layer does now."""
+    return on_host(column_lengths(site))
 
 
 def unused(key: str, file: str = WEIGHTS) -> UnusedSourceError:

@@ -63,6 +63,8 @@ def as_transformers(checkpoint: Checkpoint, outer: str) -> Checkpoint:
     """Returns the model whose keys follow `outer` under transformers' keys, and in its order of rotary features."""
     config = checkpoint.config or _config(checkpoint, outer)
     model_type = str(config.get("model_type"))
+    if class_name(model_type) is None:  # a user's family, whose rules may take these names
+        return checkpoint
     mixer = read_config(config)[1].layers[0].mixer
     if model_type not in _PAIRS_NEIGHBOURS or not isinstance(mixer, Attention | LatentAttention):
         raise ConfigError(
