@@ -70,6 +70,7 @@ bench: $(VENV)/.installed .venv-peers $(MINIO) $(if $(filter decoding,$(ONLY)),.
 
 bench-full-size: cuda-venv
 	$(CUDA_PYTHON) benchmarks/full_size.py
+	$(CUDA_PYTHON) benchmarks/step_speed.py
 	$(CUDA_PYTHON) benchmarks/calibration_memory.py
 
 notebooks: cuda-venv

@@ -1,4 +1,4 @@
-"""Memory for each H100 in real-size training steps, which are compiled without a GPU and not run.
+"""Memory for each H100, and estimated time, in real-size training steps, which are compiled without a GPU and not run.
 
 It needs the `fit` extra. Name jobs to compile only those. It exits with 1 if one passes its limit.
 """
@@ -69,6 +69,8 @@ EXPERTS = {
 # Each job's limit in GiB, where None is the GPU's, and its arguments.
 JOBS = {
     "8b": (28, PACKED),
+    "8b-128k": (28, PACKED | {"rows": 1, "tokens": 1 << 17, "split_rows": 8}),
+    "8b-1m": (20, {"source": LLAMA_8B, "gpus": "64xH100", "tokens": 1 << 20, "split_rows": 64}),
     "70b": (42, {"source": LLAMA_70B, "gpus": "64xH100", "tokens": 8192}),
     "70b-lora": (58, QLORA | {"gpus": "1xH100", "tokens": 8192}),
     "70b-lora-on-4": (18, QLORA | {"gpus": "4xH100", "tokens": 2048}),
@@ -93,11 +95,10 @@ def main(names):
     if unknown := set(names).difference(JOBS):
         sys.exit(f"There is no job {unknown.pop()}. The jobs are {', '.join(JOBS)}.")
     jax.config.update("jax_platforms", "cpu")
-    print("Compiled, not run. Sizes are GiB for each GPU.\n")
-    print(
-        "| Job | Memory | Limit | State | Host | Sent | Overlapped | Loops of unknown length | CPU seconds |"
-    )
-    print("|---" * 9 + "|")
+    print("Compiled, not run. Sizes are GiB for each GPU, and times are estimated.\n")
+    columns = ["Job", "Memory", "Limit", "State", "Host", "Sent", "Overlapped", "Step, ms", "Of peak"]
+    print(f"| {' | '.join(columns)} | Loops of unknown length | CPU seconds |")
+    print("|---" * (len(columns) + 2) + "|")
     kept = []
     for name in names:
         report, seconds = compiled(name)
@@ -105,10 +106,12 @@ def main(names):
         sizes = (report.bytes_per_device, limit << 30 if limit else report.usable_bytes)
         cells = [f"{size / 2**30:.1f}" for size in (*sizes, report.state_bytes, report.host_bytes, sent)]
         overlapped = sum(report.bytes_overlapped.values()) / max(sent, 1)
-        print(
-            f"| {name} | {' | '.join(cells)} | {overlapped:.0%} | {report.open_loops} | {seconds:.0f} |",
-            flush=True,
-        )
+        cells += [
+            f"{overlapped:.0%}",
+            f"{1e3 * report.time.seconds:,.0f}",
+            f"{report.time.share_of_peak:.1%}",
+        ]
+        print(f"| {name} | {' | '.join(cells)} | {report.open_loops} | {seconds:.0f} |", flush=True)
         if limit:
             kept.append(sizes[0] <= sizes[1] and not report.open_loops and seconds <= COMPILE_SECONDS)
     return int(not all(kept))

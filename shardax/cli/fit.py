@@ -21,8 +21,18 @@ _COUNT = click.IntRange(1, MAX_TOKENS)
     help="Such as 8xH100. The kinds are L4, RTX4090, A100, A100-40GB, H100, H200, B200.",
 )
 @click.option("--tokens", type=_COUNT, required=True, help="In each row.")
-@click.option("--rows", type=_COUNT, default=1, show_default=True, help="For each GPU.")
+@click.option(
+    "--rows",
+    type=_COUNT,
+    default=1,
+    show_default=True,
+    help="For each GPU, or each group that shares its rows.",
+)
 @click.option("--packed", is_flag=True, help="The rows hold several sequences each.")
+@click.option(
+    "--split-rows", type=_COUNT, default=1, metavar="GPUS", help="Split each row over this many GPUs."
+)
+@click.option("--fp8", is_flag=True, help="The large products are in FP8.")
 @click.option(
     "--optimizer",
     type=click.Choice(["adamw", "lion", "sgd", "adafactor", "muon"], case_sensitive=False),
@@ -60,6 +70,17 @@ _COUNT = click.IntRange(1, MAX_TOKENS)
     default=True,
     help="If it does not fit, compile up to three leaner jobs, or don't.",
 )
+@click.option(
+    "--fastest", is_flag=True, help="Search recomputation, microbatches and mesh for the fastest job."
+)
+@click.option(
+    "--time-limit",
+    type=click.FloatRange(0),
+    default=600,
+    show_default=True,
+    metavar="SECONDS",
+    help="For --fastest.",
+)
 @options.revision
 @options.as_json
 def command(
@@ -71,22 +92,22 @@ def command(
     as_json: bool,
     **job: Any,
 ) -> None:
-    """Compile a training step for GPUs that are not here, and show whether it fits them.
+    """Compile a training step for GPUs that are not here, and show its memory and estimated time.
 
     SOURCE may also be a config.json. No weight is read. The default layout is flat shards over all GPUs.
 
     \b
     Example:
-      shardax fit config.json --gpus 8xH100 --rows 2 --tokens 8192
+      shardax fit config.json --gpus 8xH100 --rows 2 --tokens 8192 --fastest
     """
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # XLA logs an error for a step that does not fit
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # the report says what XLA would log
     import jax
 
     from shardax.sizing.gpus import parse_gpus
 
     jax.config.update("jax_platforms", "cpu")  # so that a GPU that is here stays free
     chosen = options.model_options(config, parse_gpus(gpus)[0], dtype, quantize)
-    report = sx.sizing.fit(source, gpus, **chosen, **job)
+    report = sx.sizing.fit(source, gpus, **chosen, **job, progress=options.shows_progress())
     if as_json:
         options.print_json(report.as_dict())
     else:

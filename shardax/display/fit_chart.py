@@ -3,7 +3,7 @@
 import textwrap
 from collections.abc import Callable, Iterator, Mapping
 
-from shardax.display.figure import Figure
+from shardax.display.figure import Figure, escaped
 from shardax.display.svg import GREY, Canvas, colour
 from shardax.sizing.report import Fit, in_gib
 from shardax.sizing.step_time import StepTime, in_time
@@ -14,6 +14,7 @@ _LINE_LENGTH = 110
 _LINE_HEIGHT = 17
 _IN_A_LEGEND_ROW = 3
 _TIME_TOP = 118
+_SETTINGS = "The settings of this step, for your model, Optax tx and loss_fn:"
 
 
 def fit_chart(report: Fit) -> Figure:
@@ -30,6 +31,7 @@ def fit_chart(report: Fit) -> Figure:
     }
     time = report.time
     parts = {name: seconds for name, seconds in time.parts.items() if seconds}
+    speed = _speed(time, is_open=report.open_loops > 0)
     lines = list(_sentences(report))
 
     canvas = Canvas(title)
@@ -42,7 +44,7 @@ def fit_chart(report: Fit) -> Figure:
     canvas.rect(limit, 44, 2, 36, GREY)
     canvas.text(limit, 93, f"limit {in_gib(report.usable_bytes)}", anchor="end" if limit > 100 else "start")
 
-    canvas.text(0, _TIME_TOP, _speed(time), bold=True)
+    canvas.text(0, _TIME_TOP, speed, bold=True)
     bottom = _draw_bar(canvas, _TIME_TOP + 12, parts, _BAR_WIDTH / (time.seconds or 1), in_time, len(memory))
     for line in lines:
         for piece in textwrap.wrap(line, _LINE_LENGTH, subsequent_indent="  "):
@@ -51,8 +53,16 @@ def fit_chart(report: Fit) -> Figure:
 
     sizes = [f"  {name:<22}{in_gib(nbytes):>12}" for name, nbytes in memory.items()]
     times = [f"  {name:<22}{in_time(part):>12}{part / time.seconds:>6.0%}" for name, part in parts.items()]
-    return canvas.figure(
-        bottom + 14, "\n".join(map(printable, [title, *sizes, _speed(time), *times, *lines]))
+    text = "\n".join(map(printable, [title, *sizes, speed, *times, *lines]))
+    figure = canvas.figure(bottom + 14, text)
+    if not report.settings or not report.fits:
+        return figure
+    # Code stays out of the picture, from which it could not be copied with its lines.
+    code = report.settings.split("\n")
+    block = "\n".join(map(escaped, code))
+    return Figure(
+        "\n".join([text, _SETTINGS, "", *map(printable, code)]),
+        f"<div>{figure.html}<div>{_SETTINGS}</div><pre>{block}</pre></div>",
     )
 
 
@@ -78,7 +88,9 @@ def _draw_bar(
     return bar_top + 26
 
 
-def _speed(time: StepTime) -> str:
+def _speed(time: StepTime, is_open: bool) -> str:
+    if is_open:
+        return f"Estimated, not run: {in_time(time.seconds)} a step if each loop of unknown length runs once"
     figures = [f"{in_time(time.seconds)} a step"]
     if time.tokens_a_second is not None:
         figures.append(f"{time.tokens_a_second / time.gpus:,.0f} tokens a second for each GPU")
@@ -95,7 +107,12 @@ def _sentences(report: Fit) -> Iterator[str]:
         if nbytes >= 1 << 17:
             overlapped = report.bytes_overlapped[kind] / nbytes
             yield f"- {kind}: {in_gib(nbytes)}, {overlapped:.0%} of it beside matrix products"
-    for heading, items in {"What would fit:": report.remedies, "A real run differs:": report.notes}.items():
+    lists = {
+        "Compiled in the search for the fastest job:": report.attempts,
+        "What would fit:": report.remedies,
+        "A real run differs:": report.notes,
+    }
+    for heading, items in lists.items():
         if items:
             yield heading
             yield from (f"- {item}" for item in items)

@@ -2,10 +2,12 @@
 
 import dataclasses
 import math
+import numbers
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from shardax.errors import ShardaxError
+from shardax.errors import ConfigError, ShardaxError
 from shardax.io.views.checkpoint import Checkpoint
 from shardax.layouts.kinds import Layouts
 from shardax.layouts.targets import AnyMesh
@@ -14,10 +16,13 @@ from shardax.models.layers.routed import Routed
 from shardax.nn.selection import Formats
 from shardax.parallel.recompute import Recompute
 from shardax.quant.formats import Affine
+from shardax.sizing.fastest import fastest_job
 from shardax.sizing.gpus import absent_mesh, parse_gpus
 from shardax.sizing.jobs import Job, ModelSource, model_source
+from shardax.sizing.meshes import SHORTEST_RUN
 from shardax.sizing.model_flops import flops_per_token
-from shardax.sizing.report import Fit, in_gib
+from shardax.sizing.report import Attempt, Fit, in_gib
+from shardax.sizing.settings import settings_of
 from shardax.sizing.state_bytes import state_bytes
 from shardax.sizing.step_fit import fit_step, overlap_options
 
@@ -32,6 +37,8 @@ def fit(
     tokens: int,
     rows: int = 1,
     packed: bool = False,
+    split_rows: int = 1,
+    fp8: bool = False,
     optimizer: str = "adamw",
     lora: int | None = None,
     lora_targets: str | Sequence[str] = "*_proj",
@@ -44,9 +51,12 @@ def fit(
     offload: str | None = None,
     overlap: bool = False,
     search: bool = True,
+    fastest: bool = False,
+    time_limit: float = 600,
+    progress: bool = False,
     revision: str | None = None,
 ) -> Fit:
-    """Compiles a built-in model's training step for absent GPUs, and reports what each of them needs.
+    """Compiles a built-in model's training step for absent GPUs, and reports its memory and its time.
 
         print(sx.sizing.fit("config.json", "8xH100", tokens=8192, rows=2))
 
@@ -56,8 +66,10 @@ def fit(
         source: A config as a dict or a file, a folder or a Hub name. No weight is read.
         gpus: As for `absent_mesh`.
         tokens: In each row.
-        rows: For each GPU, or for each group of them that is tensor parallel.
+        rows: For each GPU, or for each group of them that is tensor parallel or splits its rows.
         packed: Whether the rows have `segment_ids`.
+        split_rows: Over how many GPUs each row is split. A mesh axis "seq" says the same.
+        fp8: Whether the large products are in FP8, as after `sx.nn.with_fp8`.
         optimizer: "adamw", "lion", "sgd", "adafactor" or "muon".
         lora: The rank of adapters on `lora_targets`, which are then all that trains.
         quantize: The format of the frozen weights, or `{glob: format}`.
@@ -69,6 +81,10 @@ def fit(
         offload: What lies in host memory: "optimizer", or the frozen "weights".
         overlap: Whether to compile with the XLA flags that overlap gathers with computing.
         search: Whether, if it does not fit, to compile up to three leaner jobs for one that does.
+        fastest: Whether to search recomputation, microbatches, `overlap` and, unless a mesh or layouts are given,
+            the mesh. The report is that of the fastest job found that trains on the same batch.
+        time_limit: The seconds for that search. The job as given is compiled in any case.
+        progress: Whether that search writes each job's result to stderr.
         revision: The branch, tag or commit of a Hub name.
     """
     job = Job(
@@ -76,6 +92,8 @@ def fit(
         tokens=tokens,
         rows=rows,
         packed=packed,
+        split_rows=split_rows,
+        fp8=fp8,
         optimizer=optimizer,
         lora=lora,
         lora_targets=lora_targets,
@@ -88,8 +106,21 @@ def fit(
         offload=offload,
         overlap=overlap,
     )
+    if not isinstance(time_limit, numbers.Real) or not time_limit >= 0:
+        raise ConfigError(f"time_limit must be a number of seconds, but is {time_limit!r}.")
     source = model_source(source, revision, quantizes=quantize is not None)
-    report = compiled_job(job, _state_of(job, source))
+    state = _state_of(job, source)
+
+    def compile_job(other: Job) -> Fit:
+        return compiled_job(other, state if other is job else _state_of(other, source))
+
+    def on_attempt(attempt: Attempt) -> None:
+        if progress:
+            print(attempt, file=sys.stderr, flush=True)
+
+    if fastest:
+        return fastest_job(job, state["model"], compile_job, time_limit, on_attempt)
+    report = compile_job(job)
     if report.fits or not search:
         return report
     return dataclasses.replace(report, remedies=(_searched(job, source, report), *report.remedies))
@@ -100,7 +131,7 @@ def compiled_job(job: Job, state: dict[str, Any]) -> Fit:
     batch = job.abstract_batch(model, _mesh_of(job))
     options = overlap_options() if job.overlap else None
     report = fit_step(
-        job.step(),
+        job.step(batch["tokens"]),
         model,
         state["optimizer"],
         batch,
@@ -109,7 +140,8 @@ def compiled_job(job: Job, state: dict[str, Any]) -> Fit:
         tokens=math.prod(batch["tokens"].shape),
         flops_per_token=flops_per_token(model, job.tokens),
     )
-    return dataclasses.replace(report, notes=(*report.notes, *_notes(job, model.architecture, report)))
+    notes = (*report.notes, *_notes(job, model.architecture, report))
+    return dataclasses.replace(report, notes=notes, settings=settings_of(job, batch["tokens"]))
 
 
 def _state_of(job: Job, source: ModelSource) -> dict[str, Any]:
@@ -117,30 +149,15 @@ def _state_of(job: Job, source: ModelSource) -> dict[str, Any]:
 
 
 def _mesh_of(job: Job) -> AnyMesh:
-    return absent_mesh(job.gpus, job.mesh).abstract_mesh  # on which a layout can name host memory
+    return absent_mesh(job.gpus, job.mesh_axes).abstract_mesh  # on which a layout can name host memory
 
 
 def _notes(job: Job, architecture: Architecture, report: Fit) -> Iterator[str]:
-    yield f"The step needs {_settings(job)}."
     if job.packed:
         yield "A packed row is priced as one document. Shorter documents take less time in attention."
     has_experts = any(isinstance(layer.feed_forward, Routed) for layer in architecture.layers)
     if has_experts and "all-to-all" in report.bytes_sent:
         yield "Tokens reach their experts in one round here. An uneven load sends more, in the same memory."
-
-
-def _settings(job: Job) -> str:
-    """Returns what a user's own step must set to be the one that was compiled."""
-    settings = ["its model and optimizer donated", "gather_dtype=jnp.bfloat16"]
-    if job.microbatches > 1:
-        settings.append(f"microbatches={job.microbatches}")
-    if job.recompute != "full":
-        settings.append(f"model.recompute = {job.recompute!r}")
-    if job.offload is not None:
-        settings.append(f'its {job.offload} in sx.InMemory("host")')
-    if job.overlap:
-        settings.append("compiler_options=sx.sizing.overlap_options()")
-    return ", ".join(settings)
 
 
 def _searched(job: Job, source: ModelSource, report: Fit) -> str:
@@ -187,6 +204,8 @@ def _leaner(job: Job, source: ModelSource) -> Iterator[dict[str, Any]]:
     first: dict[str, Any] = {} if job.recompute in ("full", "offload") else {"recompute": "full"}
     if first := first | ({"microbatches": job.rows} if job.microbatches < job.rows else {}):
         yield first
+    if (parts := _parts_of_a_long_row(job)) > 1:
+        yield {"split_rows": parts, "rows": job.rows * parts, "microbatches": job.rows * parts}
     if job.recompute != "offload":
         yield {"recompute": "offload"}
     if job.offload is None:
@@ -199,7 +218,17 @@ def _leaner(job: Job, source: ModelSource) -> Iterator[dict[str, Any]]:
         yield {"recompute": "offload"}
 
 
+def _parts_of_a_long_row(job: Job) -> int:
+    """Returns over how many GPUs to split rows that are whole on the default mesh."""
+    if job.mesh is not None or job.layouts is not None or job.split_rows > 1:
+        return 1
+    count = parse_gpus(job.gpus)[0]
+    most = min(count, job.tokens // (4 * SHORTEST_RUN))
+    return max((parts for parts in range(1, most + 1) if count % parts == 0), default=1)
+
+
 def _least_bytes(job: Job, state: dict[str, Any]) -> int:
     architecture = state["model"].architecture
-    inputs = 2 * len(architecture.layers) * architecture.hidden * job.tokens * job.rows // job.microbatches
+    tokens = job.tokens * job.rows // (job.microbatches * job.row_parts)
+    inputs = 2 * len(architecture.layers) * architecture.hidden * tokens
     return int(state_bytes(state)[:, :-1].sum(axis=1).max()) + inputs * (job.recompute != "offload")

@@ -1,6 +1,6 @@
 """A training job of a built-in decoder: its state as shapes, and its step."""
 
-import functools
+import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -23,10 +23,11 @@ from shardax.layouts.trees import flatten
 from shardax.limits import MAX_TOKENS
 from shardax.models.builders import abstract
 from shardax.models.decoder import Decoder
+from shardax.nn.fp8 import with_fp8
 from shardax.nn.lora import add_lora
 from shardax.nn.selection import Formats
 from shardax.parallel.recompute import Recompute, policy_of
-from shardax.sizing.gpus import mesh_shape
+from shardax.sizing.gpus import mesh_shape, parse_gpus
 from shardax.training.gradients import value_and_grad
 from shardax.training.optimizers import optimizer
 
@@ -39,6 +40,7 @@ OPTIMIZERS: dict[str, Callable[[], optax.GradientTransformation]] = {
     "muon": lambda: optax.contrib.muon(_RATE),
 }
 _OFFLOADS = ("optimizer", "weights")
+_SEQUENCE = "seq"  # the mesh axis that splits rows along their length
 
 ModelSource = Checkpoint | Mapping[str, Any]
 
@@ -51,6 +53,8 @@ class Job:
     tokens: int
     rows: int = 1
     packed: bool = False
+    split_rows: int = 1
+    fp8: bool = False
     optimizer: str = "adamw"
     lora: int | None = None
     lora_targets: str | Sequence[str] = "*_proj"
@@ -66,10 +70,20 @@ class Job:
     def __post_init__(self) -> None:
         mesh_shape(self.gpus, self.mesh)
         policy_of(self.recompute)
-        for name in ("tokens", "rows", "microbatches"):
+        for name in ("tokens", "rows", "microbatches", "split_rows"):
             if type(value := getattr(self, name)) is not int or not 1 <= value <= MAX_TOKENS:
                 raise ConfigError(f"{name} must be an integer from 1 to {MAX_TOKENS:,}, but is {value!r}.")
-        if self.rows * self.tokens > MAX_TOKENS:
+        count, gpu = parse_gpus(self.gpus)
+        if count % self.split_rows:
+            raise ConfigError(f"split_rows must divide the {count} GPUs, but is {self.split_rows}.")
+        if self.split_rows not in (1, self.row_parts):
+            raise ConfigError(
+                f"split_rows is {self.split_rows}, so the mesh needs an axis {_SEQUENCE!r} of that size, but it is "
+                f"{self.mesh_axes}. Add the axis, or leave out one of the two."
+            )
+        if self.fp8 and not gpu.has_fp8:
+            raise ConfigError(f"The {gpu.name} has no FP8 products. Leave out fp8, or choose a newer GPU.")
+        if self.rows * self.tokens > MAX_TOKENS * self.row_parts:
             raise ConfigError(
                 f"{self.rows:,} rows of {self.tokens:,} tokens pass the limit of {MAX_TOKENS:,} for one GPU."
             )
@@ -88,6 +102,23 @@ class Job:
     def wrt(self) -> type[nnx.Variable]:
         return nnx.Param if self.lora is None else nnx.LoRAParam
 
+    @property
+    def mesh_axes(self) -> dict[str, int]:
+        """The size of each axis of the mesh."""
+        if self.mesh is None and self.split_rows > 1:
+            return {"fsdp": parse_gpus(self.gpus)[0] // self.split_rows, _SEQUENCE: self.split_rows}
+        return mesh_shape(self.gpus, self.mesh)
+
+    @property
+    def row_parts(self) -> int:
+        """Over how many GPUs each row is split."""
+        return self.mesh_axes.get(_SEQUENCE, 1)
+
+    @property
+    def layout_table(self) -> Layouts:
+        """The layouts, which by default are flat shards over all axes."""
+        return Flat(tuple(self.mesh_axes)) if self.layouts is None else self.layouts
+
     def abstract_state(self, source: ModelSource, mesh: AnyMesh) -> dict[str, Any]:
         """The model and its optimizer, as shapes in their layouts."""
         dtype = self.dtype or (jnp.float32 if self.lora is None else jnp.bfloat16)
@@ -99,6 +130,8 @@ class Job:
         return self.placed(nnx.eval_shape(self.with_optimizer, base), mesh)
 
     def with_optimizer(self, model: Decoder) -> dict[str, Any]:
+        if self.fp8:
+            model = with_fp8(model)
         if self.lora is not None:
             model = add_lora(model, self.lora_targets, rank=self.lora, rngs=nnx.Rngs(0))
         model.recompute = self.recompute
@@ -107,7 +140,7 @@ class Job:
         return {"model": model, "optimizer": nnx.Optimizer(model, tx, wrt=self.wrt)}
 
     def placed(self, state: dict[str, Any], mesh: AnyMesh) -> dict[str, Any]:
-        state = shard(state, Flat(mesh.axis_names) if self.layouts is None else self.layouts, mesh=mesh)
+        state = shard(state, self.layout_table, mesh=mesh)
         if self.offload == "optimizer":
             return state | {"optimizer": shard(state["optimizer"], InMemory("host"), mesh=mesh)}
         if self.offload == "weights":
@@ -116,22 +149,32 @@ class Job:
         return state
 
     def abstract_batch(self, model: Decoder, mesh: AnyMesh) -> dict[str, jax.ShapeDtypeStruct]:
-        """`rows` for each device, or for each group of devices that share their rows in tensor parallelism."""
+        """`rows` for each device, or for each group that shares its rows in tensor parallelism or splits them."""
         layouts = {current_layout(leaf.value) for leaf in flatten(model)[0]}
         flat = {axis for layout, _ in layouts if layout for axis in layout.axes}
         split = set(jax.tree.leaves([tuple(getattr(sharding, "spec", ())) for _, sharding in layouts]))
         axes = tuple(axis for axis in mesh.axis_names if axis in flat or axis not in split)
-        rows = functools.reduce(lambda count, axis: count * mesh.shape[axis], axes, self.rows)
-        ids = jax.ShapeDtypeStruct(
-            (rows, self.tokens), jnp.int32, sharding=NamedSharding(mesh, PartitionSpec(axes or None))
-        )
+        axes = tuple(axis for axis in axes if axis != _SEQUENCE)
+        rows = self.rows * math.prod(mesh.shape[axis] for axis in axes)
+        spec = PartitionSpec(axes or None)
+        if self.row_parts > 1 and self.tokens % self.row_parts == 0:
+            spec = PartitionSpec(axes or None, _SEQUENCE)
+        ids = jax.ShapeDtypeStruct((rows, self.tokens), jnp.int32, sharding=NamedSharding(mesh, spec))
         return dict.fromkeys(["tokens", "targets"] + ["segment_ids"] * self.packed, ids)
 
-    def step(self) -> Any:
-        """Jitted, from a model, its optimizer and a batch to the first two and the loss."""
+    def batch_spec(self, tokens: jax.ShapeDtypeStruct | jax.Array) -> PartitionSpec | None:
+        """Returns what `value_and_grad` must be told of a batch of such `tokens`. Whole rows need nothing."""
+        if self.row_parts == 1:
+            return None
+        assert isinstance(tokens.sharding, NamedSharding)
+        return PartitionSpec(tokens.sharding.spec[0], _SEQUENCE)
+
+    def step(self, tokens: jax.ShapeDtypeStruct | jax.Array) -> Any:
+        """Returns the jitted step, from a model, its optimizer and a batch to the first two and the loss."""
         gradients = value_and_grad(
             lambda model, batch: -model.log_probs(**batch).mean(),
             wrt=self.wrt,
+            batch_spec=self.batch_spec(tokens),
             gather_dtype=jnp.bfloat16,
             microbatches=self.microbatches,
         )

@@ -7,7 +7,7 @@ from typing import Any
 
 from shardax.shown import Shown
 from shardax.sizing.gpus import USABLE_SHARE
-from shardax.sizing.step_time import StepTime
+from shardax.sizing.step_time import StepTime, in_time
 
 POOL_VARIABLE = "XLA_CLIENT_MEM_FRACTION"
 OLD_POOL_VARIABLE = "XLA_PYTHON_CLIENT_MEM_FRACTION"  # JAX refuses to start with both
@@ -15,6 +15,31 @@ HOST_POOL_VARIABLE = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"
 
 _DEFAULT_SHARE = 0.75
 _DEFAULT_HOST_GIBIBYTES = 64  # for each GPU
+
+
+@dataclasses.dataclass(frozen=True)
+class Attempt:
+    """One job that the search for the fastest has compiled.
+
+    Attributes:
+        job: Its mesh and settings, in words.
+        seconds: Of its step. None if a loop of unknown length leaves that open.
+        refusal: Why it could not be compiled, if so.
+    """
+
+    job: str
+    bytes_per_device: int = 0
+    fits: bool = False
+    seconds: float | None = None
+    refusal: str | None = None
+
+    def __str__(self) -> str:
+        if self.refusal is not None:
+            return f"{self.job}: cannot be built. {self.refusal}"
+        if not self.fits:
+            return f"{self.job}: {in_gib(self.bytes_per_device)}, does not fit"
+        time = "a loop of unknown length" if self.seconds is None else in_time(self.seconds)
+        return f"{self.job}: {in_gib(self.bytes_per_device)}, {time}"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
@@ -34,6 +59,8 @@ class Fit(Shown):
         time: The estimated seconds of a step, and their parts.
         notes: Where a real run differs.
         remedies: If it does not fit, what would, each as a sentence.
+        settings: For a built-in model, the Python that makes this step.
+        attempts: What the search for the fastest job has compiled, in turn.
     """
 
     gpus: str
@@ -48,6 +75,8 @@ class Fit(Shown):
     time: StepTime
     notes: tuple[str, ...] = ()
     remedies: tuple[str, ...] = ()
+    settings: str = ""
+    attempts: tuple[Attempt, ...] = ()
 
     @property
     def bytes_per_device(self) -> int:

@@ -27,6 +27,7 @@ from shardax.sizing.step_fit import overlap_options, report_of
 from shardax.sizing.step_time import in_time
 from shardax.sizing.xla_log import without_memory_complaints
 
+_SETTINGS = ("tokens", "rows", "packed", "recompute", "overlap", "fp8")
 _SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
 _BASE = {"model_type": "llama", "num_key_value_heads": 4, "tie_word_embeddings": False}
 MODEL = _BASE | dict(zip(_SIZES, (32000, 2048, 5632, 22, 32), strict=True))
@@ -42,6 +43,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--packed", action="store_true", help="put four sequences in each row")
     parser.add_argument("--recompute", choices=list(POLICIES), default="full")
     parser.add_argument("--overlap", action="store_true", help="with the flags that overlap collectives")
+    parser.add_argument("--fp8", action="store_true", help="multiply in FP8")
     parser.add_argument("--dry", action="store_true", help="rehearse without a GPU, on a tiny model")
     options = parser.parse_args(arguments)
     if options.steps < 1:
@@ -64,7 +66,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _trial(options: argparse.Namespace) -> int:
     devices, config = jax.local_devices(), _TINY if options.dry else MODEL
     gpu, on_gpu = kind_of(devices[0].device_kind), devices[0].platform == "gpu"
-    settings = {name: getattr(options, name) for name in ("tokens", "rows", "packed", "recompute", "overlap")}
+    settings = {name: getattr(options, name) for name in _SETTINGS}
     job = Job(gpus=f"{len(devices)}x{gpu.name if gpu else 'H100'}", **settings)
     mesh = jax.sharding.Mesh(np.array(devices), ("fsdp",))
     with jax.set_mesh(mesh):
@@ -73,7 +75,7 @@ def _trial(options: argparse.Namespace) -> int:
         batch = _random_batch(job.abstract_batch(model, mesh), model.architecture.vocab)
         print(f"{len(devices)} x {devices[0].device_kind}; {job.rows} rows of {job.tokens:,} tokens on each")
         print(f"Attention: {model.explain_attention(packed=job.packed, dtype=jnp.bfloat16)}", flush=True)
-        lowered = job.step().lower(model, optimizer, batch)
+        lowered = job.step(batch["tokens"]).lower(model, optimizer, batch)
         with without_memory_complaints():
             step = lowered.compile(overlap_options() if job.overlap and on_gpu else {})
         losses, seconds = [], []

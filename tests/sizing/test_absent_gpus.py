@@ -127,6 +127,17 @@ def test_every_kind_of_gpu_and_job_compiles(gpus, options):
 
 
 @newest_only
+@pytest.mark.extended
+def test_split_rows_and_fp8_are_compiled_and_priced():
+    config = SMALL | {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 16}
+    whole = sx.sizing.fit(config, "16xH100", tokens=1 << 16).time
+    split = sx.sizing.fit(config, "16xH100", tokens=1 << 16, split_rows=16, fp8=True).time
+    assert split.tokens == whole.tokens // 16 and split.traffic_between_nodes > 0
+    assert split.flops == pytest.approx(whole.flops / 16, rel=0.05)
+    assert split.matmuls < 0.7 * whole.matmuls / 16
+
+
+@newest_only
 @pytest.mark.parametrize("name", ["expert-parallel", "hybrid"])
 def test_a_layout_file_chooses_the_mesh(name):
     chosen = sx.read_config(ROOT / f"configs/{name}.toml", 8)

@@ -1,0 +1,156 @@
+"""The search for the fastest job that trains on the same batch, over recomputation, microbatches and mesh.
+
+A compile takes a minute or more, so all jobs are guessed at, and the most promising are compiled in turn.
+"""
+
+import dataclasses
+import math
+import time
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from shardax.errors import ShardaxError
+from shardax.models.decoder import Decoder
+from shardax.parallel.recompute import POLICIES
+from shardax.sizing.gpus import parse_gpus
+from shardax.sizing.guesses import Guess, Guesser
+from shardax.sizing.jobs import Job
+from shardax.sizing.meshes import Parallelism, parallelisms
+from shardax.sizing.report import Attempt, Fit
+
+_MEMORY_SLACK = 1.1  # a job that is guessed to need so much of the memory may still fit
+_TIME_SLACK = 1.03  # and one that is guessed so much slower than the best may still be faster
+
+
+class _Candidate(NamedTuple):
+    job: Job
+    guess: Guess
+
+
+def fastest_job(
+    job: Job,
+    model: Decoder,
+    compile_job: Callable[[Job], Fit],
+    time_limit: float,
+    on_attempt: Callable[[Attempt], None],
+) -> Fit:
+    """Returns the report of the fastest job that was found to fit, or of `job` if none was.
+
+    `job` is always compiled. Another compile starts only if the longest so far would end within `time_limit` seconds.
+    """
+    deadline = time.monotonic() + time_limit
+    best = compile_job(job)
+    longest = time.monotonic() - (deadline - time_limit)
+    attempts = [_attempt(job, best)]
+    on_attempt(attempts[0])
+    open_loops = best.open_loops
+    waiting = _candidates(job, model, best)
+
+    while waiting and time.monotonic() + longest <= deadline:
+        candidate = waiting.pop(0)
+        start = time.monotonic()
+        try:
+            report = compile_job(candidate.job)
+        except ShardaxError as error:  # the mesh may not divide a packed weight
+            attempts.append(Attempt(_described(candidate.job), refusal=str(error)))
+            waiting = [each for each in waiting if each.job.mesh != candidate.job.mesh]
+        else:
+            attempts.append(_attempt(candidate.job, report))
+            is_priced = report.open_loops <= open_loops
+            waiting = _still_promising(waiting, candidate, report, is_priced)
+            if report.fits and is_priced and (not best.fits or report.time.seconds < best.time.seconds):
+                best = report
+        longest = max(longest, time.monotonic() - start)
+        on_attempt(attempts[-1])
+
+    notes = best.notes
+    if waiting:
+        notes += (
+            f"The time limit left {len(waiting)} job(s) untried. The next was {_described(waiting[0].job)}.",
+        )
+    return dataclasses.replace(best, attempts=tuple(attempts), notes=notes)
+
+
+def _candidates(job: Job, model: Decoder, report: Fit) -> list[_Candidate]:
+    """Returns the other jobs that may fit and may be faster than `job`, the most promising first."""
+    count, gpu = parse_gpus(job.gpus)
+    assert report.time.tokens is not None
+    all_rows = report.time.tokens // job.tokens
+    given = _closest_to(job, all_rows)
+    state_bytes = (report.state_bytes + report.gradient_bytes) * count / given.replica
+    guesser = Guesser(model, gpu, report.time.tokens / count, state_bytes)
+
+    meshes = [(job, given)]
+    if job.mesh is None and job.layouts is None:
+        others = (split for split in parallelisms(count, model.architecture, job.tokens) if split != given)
+        meshes += [(_on(split, job, all_rows), split) for split in others if all_rows % split.row_groups == 0]
+    candidates = [
+        _Candidate(variant, guesser.guess(variant, split))
+        for placed, split in meshes
+        for variant in _variants(placed, count)
+        if variant != job
+    ]
+    slowest = _TIME_SLACK * guesser.guess(job, given).seconds if report.fits else math.inf
+    most_bytes = _MEMORY_SLACK * gpu.usable_bytes
+    promising = (
+        each for each in candidates if each.guess.nbytes <= most_bytes and each.guess.seconds <= slowest
+    )
+    return sorted(promising, key=lambda each: (each.guess.seconds, each.guess.nbytes))
+
+
+def _closest_to(job: Job, all_rows: int) -> Parallelism:
+    """Returns what to take the mesh of `job` for. A user's own axes are known by their rows, and "ep" by its name."""
+    count = parse_gpus(job.gpus)[0]
+    row_groups = all_rows // job.rows
+    experts = math.gcd(job.mesh_axes.get("ep", 1), row_groups)
+    tensor = count // (row_groups * job.row_parts)
+    return Parallelism(fsdp=row_groups // experts, seq=job.row_parts, ep=experts, tp=tensor)
+
+
+def _on(split: Parallelism, job: Job, all_rows: int) -> Job:
+    rows = all_rows // split.row_groups
+    return dataclasses.replace(
+        job, mesh=split.mesh, layouts=split.layouts, rows=rows, split_rows=1, microbatches=1
+    )
+
+
+def _variants(job: Job, gpus: int) -> Iterator[Job]:
+    divisors = (count for count in range(1, job.rows + 1) if job.rows % count == 0)
+    for microbatches in divisors:
+        for recompute in POLICIES:
+            for overlap in (True, False) if gpus > 1 else (job.overlap,):
+                changes = {"microbatches": microbatches, "recompute": recompute, "overlap": overlap}
+                yield dataclasses.replace(job, **changes)  # type: ignore[arg-type]
+
+
+def _still_promising(
+    waiting: list[_Candidate], tried: _Candidate, report: Fit, is_priced: bool
+) -> list[_Candidate]:
+    """Returns those of `waiting` that the `report` on `tried` does not rule out."""
+
+    def is_ruled_out(other: _Candidate) -> bool:
+        is_alike = other.job.mesh == tried.job.mesh and other.job.overlap == tried.job.overlap
+        if not is_priced:
+            return is_alike
+        if report.fits:
+            # Where the guess was far too hopeful, jobs that were guessed slower may yet win.
+            return other.guess.seconds > max(_TIME_SLACK * tried.guess.seconds, 0.85 * report.time.seconds)
+        return is_alike and other.guess.nbytes >= tried.guess.nbytes
+
+    return [other for other in waiting if not is_ruled_out(other)]
+
+
+def _attempt(job: Job, report: Fit) -> Attempt:
+    seconds = None if report.open_loops else report.time.seconds
+    return Attempt(_described(job), report.bytes_per_device, report.fits, seconds)
+
+
+def _described(job: Job) -> str:
+    mesh = " ".join(f"{name}={size}" for name, size in job.mesh_axes.items())
+    recompute = "own policy" if callable(job.recompute) else job.recompute
+    words = [mesh, f"recompute {recompute}"]
+    if job.microbatches > 1:
+        words.append(f"{job.microbatches} microbatches")
+    if job.overlap:
+        words.append("overlap")
+    return ", ".join(words)
