@@ -107,8 +107,11 @@ def _sentences(report: Fit) -> Iterator[str]:
         if nbytes >= 1 << 17:
             overlapped = report.bytes_overlapped[kind] / nbytes
             yield f"- {kind}: {in_gib(nbytes)}, {overlapped:.0%} of it beside matrix products"
+    attempts = [str(attempt) for attempt in report.attempts]
+    if report.untried:
+        attempts.append(f"The time limit left {report.untried} more untried.")
     lists = {
-        "Compiled in the search for the fastest job:": report.attempts,
+        "Compiled in the search for the fastest job:": attempts,
         "What would fit:": report.remedies,
         "A real run differs:": report.notes,
     }

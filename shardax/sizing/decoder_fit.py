@@ -16,7 +16,7 @@ from shardax.models.layers.routed import Routed
 from shardax.nn.selection import Formats
 from shardax.parallel.recompute import Recompute
 from shardax.quant.formats import Affine
-from shardax.sizing.fastest import fastest_job
+from shardax.sizing.fastest import fastest_job, grade_that_may_fit
 from shardax.sizing.gpus import absent_mesh, parse_gpus
 from shardax.sizing.jobs import Job, ModelSource, model_source
 from shardax.sizing.meshes import SHORTEST_RUN
@@ -123,7 +123,10 @@ def fit(
     report = compile_job(job)
     if report.fits or not search:
         return report
-    return dataclasses.replace(report, remedies=(_searched(job, source, report), *report.remedies))
+    grade: Recompute = "full"
+    if job.recompute in ("projections", "selective", "none"):
+        grade = grade_that_may_fit(job, state["model"], report)
+    return dataclasses.replace(report, remedies=(_searched(job, source, report, grade), *report.remedies))
 
 
 def compiled_job(job: Job, state: dict[str, Any]) -> Fit:
@@ -160,7 +163,7 @@ def _notes(job: Job, architecture: Architecture, report: Fit) -> Iterator[str]:
         yield "Tokens reach their experts in one round here. An uneven load sends more, in the same memory."
 
 
-def _searched(job: Job, source: ModelSource, report: Fit) -> str:
+def _searched(job: Job, source: ModelSource, report: Fit, grade: Recompute) -> str:
     """The first of ever leaner jobs that fits. One whose state and layer inputs are too much is passed over."""
     changes: dict[str, Any] = {}
     usable, trials = parse_gpus(job.gpus)[1].usable_bytes, 0
@@ -168,7 +171,7 @@ def _searched(job: Job, source: ModelSource, report: Fit) -> str:
     def described() -> str:
         return ", ".join(f"{name}={value!r}" for name, value in changes.items())
 
-    for change in _leaner(job, source):
+    for change in _leaner(job, source, grade):
         if all(changes.get(name, getattr(job, name)) == value for name, value in change.items()):
             continue
         try:
@@ -199,8 +202,10 @@ def _found(changes: str, report: Fit) -> str:
     return f"With {changes}: {in_gib(report.bytes_per_device)}{host}, compiled.{needs}"
 
 
-def _leaner(job: Job, source: ModelSource) -> Iterator[dict[str, Any]]:
-    """Changes that add up. Those that leave the result as it is come first."""
+def _leaner(job: Job, source: ModelSource, grade: Recompute) -> Iterator[dict[str, Any]]:
+    """Changes that add up, from recomputing by `grade` on. Those that leave the result as it is come first."""
+    if grade != "full":
+        yield {"recompute": grade}
     first: dict[str, Any] = {} if job.recompute in ("full", "offload") else {"recompute": "full"}
     if first := first | ({"microbatches": job.rows} if job.microbatches < job.rows else {}):
         yield first

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from shardax.errors import ShardaxError
 from shardax.models.decoder import Decoder
-from shardax.parallel.recompute import POLICIES
+from shardax.parallel.recompute import POLICIES, Recompute
 from shardax.sizing.gpus import parse_gpus
 from shardax.sizing.guesses import Guess, Guesser
 from shardax.sizing.jobs import Job
@@ -20,6 +20,7 @@ from shardax.sizing.report import Attempt, Fit
 
 _MEMORY_SLACK = 1.1  # a job that is guessed to need so much of the memory may still fit
 _TIME_SLACK = 1.03  # and one that is guessed so much slower than the best may still be faster
+_MOST_HOPEFUL = 0.85  # so may one that is guessed at less than this share of the best's compiled time
 
 
 class _Candidate(NamedTuple):
@@ -38,9 +39,10 @@ def fastest_job(
 
     `job` is always compiled. Another compile starts only if the longest so far would end within `time_limit` seconds.
     """
-    deadline = time.monotonic() + time_limit
+    start = time.monotonic()
+    deadline = start + time_limit
     best = compile_job(job)
-    longest = time.monotonic() - (deadline - time_limit)
+    longest = time.monotonic() - start
     attempts = [_attempt(job, best)]
     on_attempt(attempts[0])
     open_loops = best.open_loops
@@ -63,22 +65,26 @@ def fastest_job(
         longest = max(longest, time.monotonic() - start)
         on_attempt(attempts[-1])
 
-    notes = best.notes
-    if waiting:
-        notes += (
-            f"The time limit left {len(waiting)} job(s) untried. The next was {_described(waiting[0].job)}.",
-        )
-    return dataclasses.replace(best, attempts=tuple(attempts), notes=notes)
+    return dataclasses.replace(best, attempts=tuple(attempts), untried=len(waiting))
+
+
+def grade_that_may_fit(job: Job, model: Decoder, report: Fit) -> Recompute:
+    """Returns the grade of recomputation below that of `job` that keeps most and is guessed to fit, or "full"."""
+    guesser, given = _guesser_for(job, model, report)
+    grades = list(POLICIES)
+    lower = grades[grades.index("full") + 1 : grades.index(str(job.recompute))]
+    for grade in reversed(lower):
+        leaner = dataclasses.replace(job, recompute=grade)  # type: ignore[arg-type]
+        if _MEMORY_SLACK * guesser.guess(leaner, given).nbytes <= report.usable_bytes:
+            return leaner.recompute
+    return "full"
 
 
 def _candidates(job: Job, model: Decoder, report: Fit) -> list[_Candidate]:
     """Returns the other jobs that may fit and may be faster than `job`, the most promising first."""
     count, gpu = parse_gpus(job.gpus)
-    assert report.time.tokens is not None
-    all_rows = report.time.tokens // job.tokens
-    given = _closest_to(job, all_rows)
-    state_bytes = (report.state_bytes + report.gradient_bytes) * count / given.replica
-    guesser = Guesser(model, gpu, report.time.tokens / count, state_bytes)
+    guesser, given = _guesser_for(job, model, report)
+    all_rows = job.rows * given.row_groups
 
     meshes = [(job, given)]
     if job.mesh is None and job.layouts is None:
@@ -98,13 +104,16 @@ def _candidates(job: Job, model: Decoder, report: Fit) -> list[_Candidate]:
     return sorted(promising, key=lambda each: (each.guess.seconds, each.guess.nbytes))
 
 
-def _closest_to(job: Job, all_rows: int) -> Parallelism:
-    """Returns what to take the mesh of `job` for. A user's own axes are known by their rows, and "ep" by its name."""
-    count = parse_gpus(job.gpus)[0]
-    row_groups = all_rows // job.rows
+def _guesser_for(job: Job, model: Decoder, report: Fit) -> tuple[Guesser, Parallelism]:
+    """Returns a guesser, and what to take the mesh of `job` for. Of a user's axes only "ep" and "seq" go by name."""
+    count, gpu = parse_gpus(job.gpus)
+    assert report.time.tokens is not None
+    row_groups = report.time.tokens // (job.tokens * job.rows)
     experts = math.gcd(job.mesh_axes.get("ep", 1), row_groups)
     tensor = count // (row_groups * job.row_parts)
-    return Parallelism(fsdp=row_groups // experts, seq=job.row_parts, ep=experts, tp=tensor)
+    given = Parallelism(fsdp=row_groups // experts, seq=job.row_parts, ep=experts, tp=tensor)
+    state_bytes = (report.state_bytes + report.gradient_bytes) * count
+    return Guesser(model, gpu, report.time.tokens / count, state_bytes), given
 
 
 def _on(split: Parallelism, job: Job, all_rows: int) -> Job:
@@ -133,8 +142,9 @@ def _still_promising(
         if not is_priced:
             return is_alike
         if report.fits:
-            # Where the guess was far too hopeful, jobs that were guessed slower may yet win.
-            return other.guess.seconds > max(_TIME_SLACK * tried.guess.seconds, 0.85 * report.time.seconds)
+            return other.guess.seconds > max(
+                _TIME_SLACK * tried.guess.seconds, _MOST_HOPEFUL * report.time.seconds
+            )
         return is_alike and other.guess.nbytes >= tried.guess.nbytes
 
     return [other for other in waiting if not is_ruled_out(other)]

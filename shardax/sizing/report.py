@@ -61,6 +61,7 @@ class Fit(Shown):
         remedies: If it does not fit, what would, each as a sentence.
         settings: For a built-in model, the Python that makes this step.
         attempts: What the search for the fastest job has compiled, in turn.
+        untried: How many promising jobs its time limit has left.
     """
 
     gpus: str
@@ -77,6 +78,7 @@ class Fit(Shown):
     remedies: tuple[str, ...] = ()
     settings: str = ""
     attempts: tuple[Attempt, ...] = ()
+    untried: int = 0
 
     @property
     def bytes_per_device(self) -> int:

@@ -7,7 +7,9 @@ import sys
 import threading
 from collections.abc import Iterator
 
-_ABOUT_MEMORY = re.compile(rb"Can't reduce memory use below|exceeds the base limit")
+_ABOUT_MEMORY = re.compile(
+    rb"Can't reduce memory use below|exceeds the base limit|does not fit in initial limit|Registers are spilled"
+)
 _STDERR = 2
 _redirecting = threading.RLock()
 

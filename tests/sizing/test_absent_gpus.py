@@ -68,7 +68,7 @@ def test_attention_is_priced_as_the_flash_kernel_that_would_run(packed, window, 
     assert time.attention > 0.8 * time.seconds and time.matmuls == 0 and time.opaque_calls == 0
 
 
-def test_any_jitted_step_is_moved_to_the_absent_gpus():
+def test_any_jitted_step_is_moved_to_the_absent_gpus(capfd):
     mesh = AbstractMesh((4,), ("fsdp",))
     weight = sx.shard(jax.ShapeDtypeStruct((1 << 17, 1 << 17), jnp.float32), sx.Flat("fsdp"), mesh=mesh)
     scale = sx.shard(jax.ShapeDtypeStruct((), jnp.float32), P(), mesh=mesh)
@@ -81,6 +81,7 @@ def test_any_jitted_step_is_moved_to_the_absent_gpus():
     copied = sx.sizing.fit_step(jax.jit(step), weight, scale, gpus="4xL4")
     assert not copied.fits and "Donating" in copied.remedies[0] and "4xA100-40GB" in copied.remedies[-1]
     assert sx.sizing.fit_step(jax.jit(step), weight, scale, gpus="4xB200").fits
+    assert "base limit" not in capfd.readouterr().err
 
 
 def test_an_argument_on_the_host_is_counted_there():

@@ -78,7 +78,7 @@ def test_no_compile_starts_that_would_pass_the_time_limit(model, monkeypatch):
     monkeypatch.setattr(fastest, "time", SimpleNamespace(monotonic=lambda: clock.now))
     report = searched(model, in_a_minute, time_limit=179)
     assert clock.now == 120 and report.settings == "fsdp=8, recompute full"
-    assert "The time limit left" in report.notes[-1]
+    assert f"The time limit left {report.untried} more" in str(report)
 
 
 def test_a_job_whose_loops_have_lost_their_length_does_not_win(model):
@@ -110,9 +110,18 @@ def test_the_gpus_that_split_a_row_share_it(tokens, spec):
     assert (ids.shape, ids.sharding.spec, job.batch_spec(ids)) == ((6, tokens), spec, P("fsdp", "seq"))
 
 
+def test_a_job_that_keeps_too_much_is_first_offered_the_next_grade_that_may_fit(model):
+    job = dataclasses.replace(JOB, recompute="none")
+    assert fastest.grade_that_may_fit(job, model, compiled(job)) == "projections"
+
+
 def test_long_rows_are_split_before_anything_is_offloaded():
     long = Job(gpus="8xH100", tokens=1 << 18, microbatches=1)
-    assert next(decoder_fit._leaner(long, LLAMA_8B)) == {"split_rows": 8, "rows": 8, "microbatches": 8}
+    assert next(decoder_fit._leaner(long, LLAMA_8B, "full")) == {
+        "split_rows": 8,
+        "rows": 8,
+        "microbatches": 8,
+    }
 
 
 @pytest.mark.parametrize(
