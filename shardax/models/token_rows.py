@@ -80,12 +80,8 @@ def checked_embeddings(
     if not jnp.issubdtype(values.dtype, jnp.floating):
         raise ConfigError(f"inputs_embeds must be floats, but are {values.dtype}.")
     if architecture.stem is None:
-        ids = (
-            jnp.zeros_like(values, jnp.int32, rows)
-            if isinstance(values, jax.Array)
-            else np.zeros(rows, np.int32)
-        )
-        return ids, values.astype(dtype)
+        xp: Any = jnp if isinstance(values, jax.Array) else np
+        return xp.zeros_like(values[..., 0], np.int32), values.astype(dtype)
     if tokens is None:
         raise ConfigError(
             "This model's layers have inputs of their own, by token. Pass tokens beside inputs_embeds."

@@ -192,6 +192,19 @@ def test_the_tokenizer_is_in_the_file(tokenizer, tmp_path):
     assert (origin.end_tokens, origin.files["chat_template.jinja"]) == ((1,), b"{{ messages }}")
 
 
+def test_end_tokens_that_llama_cpp_would_not_know_are_written_or_refused(tmp_path):
+    with_tokenizer(LLAMA, byte_level(), tmp_path / "dense")
+
+    def write(ends):
+        (tmp_path / "dense/generation_config.json").write_text(json.dumps({"eos_token_id": ends}))
+        sx.save_pretrained(sx.load_pretrained(tmp_path / "dense"), tmp_path / "model.gguf")
+
+    write([1, 40, 41])
+    assert sx.models.abstract(sx.open(tmp_path / "model.gguf")).origin.end_tokens == (1, 40, 41)
+    with pytest.raises(ExportError, match=r"would not stop at all of \[40, 41, 42\]"):
+        write([1, 40, 41, 42])
+
+
 def test_a_tokenizer_that_would_change_is_refused(tmp_path):
     model = with_tokenizer(LLAMA, byte_level() | {"normalizer": {"type": "Lowercase"}}, tmp_path / "dense")
     with pytest.raises(ExportError, match="other tokens"):

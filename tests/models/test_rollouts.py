@@ -148,3 +148,13 @@ def test_casts_on_devices_refuse_to_overflow():
     ):
         with pytest.raises(RangeError, match=r"layers\.0.*float16"):
             job()
+
+
+@slow
+@pytest.mark.extended
+def test_a_penalty_and_embeddings_give_the_same_tokens_on_split_rows():
+    model = loaded("llama")
+    embedded = [np.asarray(model.embed(np.array(prompt[::-1]))) for prompt in PROMPTS]
+    options = {"temperature": 0, "repetition_penalty": 4.0, "inputs_embeds": embedded}
+    split = sx.shard(model, SPLIT, mesh=mesh_of(data=2, tp=2))
+    np.testing.assert_array_equal(draw(split, **options).tokens, draw(model, **options).tokens)

@@ -15,7 +15,7 @@ def gemma3_config(settings: Settings, config: Mapping[str, Any]) -> dict[str, An
     is_27b = config["num_hidden_layers"] == _LAYERS_OF_GEMMA_27B
     width = config["hidden_size"] // config["num_attention_heads"]
     return {
-        "hidden_activation": "gelu_pytorch_tanh",
+        **dict.fromkeys(("hidden_act", "hidden_activation"), "gelu_pytorch_tanh"),
         "query_pre_attn_scalar": width if is_27b else config["head_dim"],
         "final_logit_softcapping": settings.number("final_logit_softcapping", None),
         "rope_local_base_freq": settings.number("rope.freq_base_swa", 10000),
