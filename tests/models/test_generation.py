@@ -112,6 +112,14 @@ def test_a_new_prompt_of_a_similar_length_compiles_nothing(caplog):
         assert caplog.records
 
 
+def test_a_later_call_on_one_device_takes_none_of_the_slow_walks_through_the_modules(monkeypatch):
+    model = loaded("llama")
+    want = sx.generate(model, [[1, 2, 3]], 2)
+    monkeypatch.delattr(nnx, "split")
+    monkeypatch.delattr(nnx.Module, "eval")
+    np.testing.assert_array_equal(sx.generate(model, [[1, 2, 3]], 2), want)
+
+
 def test_a_step_donates_its_cache():
     tokens = expected("llama")["tokens"]
     run = compiled_steps.Decoding(loaded("llama"), Sampler(), np.array([20, 20]), 6)

@@ -13,6 +13,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from shardax.errors import ConfigError
 from shardax.layouts.derived import current_splits
+from shardax.layouts.host_memory import is_on_host
 from shardax.layouts.tree_moves import fits_gathered, for_computing
 from shardax.layouts.trees import flatten
 from shardax.models.auto_meshes import mesh_of, on_auto_mesh
@@ -49,14 +50,19 @@ class Decoding:
         row_axes: tuple[str, ...] = (),
         embeddings: Sequence[np.ndarray] | None = None,
     ) -> None:
-        if any(isinstance(leaf, jax.core.Tracer | jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(model)):
+        # Each walk through a model's modules delays the first token by tens of milliseconds, so there are few.
+        leaves, structure = jax.tree.flatten(model)
+        if any(isinstance(leaf, jax.core.Tracer | jax.ShapeDtypeStruct) for leaf in leaves):
             raise ConfigError(
                 "Generation needs real weights, but these are abstract or traced. Call it outside jit: "
                 "it compiles its own steps."
             )
-        model = jax.tree.map(lambda leaf: leaf, model)  # a copy, so that the caller's keeps its dropout
-        model.eval()
-        self._model, self._mesh = on_auto_mesh(model)
+        self._leaves = leaves
+        self._structure = _without_dropout(structure)
+        self._model: Decoder = self._structure.unflatten(leaves)
+        self._mesh = mesh_of(leaves)
+        if self._mesh is not None:
+            self._model, self._mesh = on_auto_mesh(self._model)
         self._sampler = sampler
         self._embeddings = embeddings  # `[time, hidden]` for each prompt, in the place of those of its tokens
         self._rows = NamedSharding(self._mesh, PartitionSpec(row_axes)) if self._mesh and row_axes else None
@@ -119,9 +125,12 @@ class Decoding:
     @functools.cached_property
     def _whole_step(self) -> Callable[..., Any] | None:
         """One token through weights that are gathered once, or None if a device cannot hold them."""
-        if not fits_gathered(self._model):
-            return None
-        leaves, structure = jax.tree.flatten(for_computing(self._model))
+        leaves = self._leaves
+        structure = self._structure
+        if self._mesh is not None or any(map(is_on_host, leaves)):
+            if not fits_gathered(self._model):
+                return None
+            leaves, structure = jax.tree.flatten(for_computing(self._model))
         shardings = tuple(map(_shardings, self._abstract_states))
         step = _compiled_step(structure, shardings, self._rows, self._mesh, _compiler_options(self._model))
         return functools.partial(step, leaves)
@@ -167,6 +176,14 @@ def abstract_state(block: Block, room: Room) -> LayerState:
         )
         for part, *_ in block.spec.branches
     )
+
+
+@functools.lru_cache(maxsize=16)
+def _without_dropout(structure: Any) -> Any:
+    """Returns the structure that a model has after `eval`, which leaves the caller's model as it is."""
+    model = structure.unflatten(range(structure.num_leaves))
+    model.eval()
+    return jax.tree.structure(model)
 
 
 def _compiler_options(model: Decoder) -> Options:
