@@ -79,10 +79,10 @@ def write_q4_0(name, path):
     sys.exit(llama_cpp.llama_model_quantize(bytes(dense), bytes(path), ctypes.byref(settings)))
 
 
-def generate(context, vocab, prompt, new_tokens):
+def generate(context, vocab, prompt, new_tokens, now):
     """The greedy tokens, and the time at the start and after each."""
     llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(context), True)
-    times, tokens, pending = [time.perf_counter()], [], prompt
+    times, tokens, pending = [now()], [], prompt
     for _ in range(new_tokens):
         ids = (llama_cpp.llama_token * len(pending))(*pending)
         if llama_cpp.llama_decode(context, llama_cpp.llama_batch_get_one(ids, len(pending))):
@@ -90,18 +90,21 @@ def generate(context, vocab, prompt, new_tokens):
         logits = np.ctypeslib.as_array(llama_cpp.llama_get_logits_ith(context, -1), (vocab,))
         pending = [int(logits.argmax())]
         tokens += pending
-        times.append(time.perf_counter())
+        times.append(now())
     return tokens, times
 
 
-def timed(path, prompt, new_tokens, runs):
+def timed(path, prompt, new_tokens, runs, one_core):
+    now = time.process_time if one_core else time.perf_counter
     llama_cpp.llama_backend_init()
     model = llama_cpp.llama_model_load_from_file(bytes(path), llama_cpp.llama_model_default_params())
     settings = llama_cpp.llama_context_default_params()
-    settings.n_threads = settings.n_threads_batch = os.cpu_count()
+    settings.n_threads = settings.n_threads_batch = 1 if one_core else os.cpu_count()
     context = llama_cpp.llama_init_from_model(model, settings)
     vocab = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))
-    tokens, times = zip(*(generate(context, vocab, prompt, new_tokens) for _ in range(runs)), strict=True)
+    tokens, times = zip(
+        *(generate(context, vocab, prompt, new_tokens, now) for _ in range(runs)), strict=True
+    )
     return {"times": times, "tokens": tokens[0], "peak": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss}
 
 

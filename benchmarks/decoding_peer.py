@@ -12,21 +12,24 @@ import transformers
 class Clock(transformers.generation.BaseStreamer):
     """Notes when the prompt goes in, and when each token comes out."""
 
-    def __init__(self):
+    def __init__(self, now):
+        self.now = now
         self.times = []
 
     def put(self, value):
-        self.times.append(time.perf_counter())
+        self.times.append(self.now())
 
     def end(self):
         pass
 
 
 def main():
-    name, prompt, new_tokens, runs = json.loads(sys.argv[1])
+    name, prompt, new_tokens, runs, one_core = json.loads(sys.argv[1])
+    if one_core:
+        torch.set_num_threads(1)
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
     tokens = torch.tensor([prompt])
-    clocks = [Clock() for _ in range(runs)]
+    clocks = [Clock(time.process_time if one_core else time.perf_counter) for _ in range(runs)]
     for clock in clocks:
         lengths = {"min_new_tokens": new_tokens, "max_new_tokens": new_tokens}
         model.generate(

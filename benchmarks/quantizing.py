@@ -29,7 +29,7 @@ LENGTH = 512
 SCORED_ROWS = 3  # of each text
 # The rows that each model is calibrated on.
 MODELS = {
-    "smollm2": ("HuggingFaceTB/SmolLM2-135M-Instruct", 32),
+    "smollm2": ("HuggingFaceTB/SmolLM2-135M-Instruct", 16),
     "granite": ("ibm-granite/granite-3.1-1b-a400m-instruct", 8),
 }
 SHARDAX = [sys.executable, "-c", "from shardax.cli.main import main; main()"]
