@@ -59,7 +59,7 @@ def test_transformers_runs_the_dense_export(tmp_path, name):
 def test_lora_trains_on_a_gguf_model_in_flat_shards_and_the_merged_model_is_exported(tmp_path):
     base = sx.load_pretrained(file_of("llama"), mesh_of(fsdp=3), sx.Flat("fsdp"), np.float32)
     model = sx.nn.add_lora(base, ["*.q_proj", "*.down_proj"], rank=2, rngs=nnx.Rngs(0))
-    optimizer = nnx.Optimizer(model, optax.adam(0.05), wrt=nnx.LoRAParam)
+    optimizer = nnx.Optimizer(model, sx.optimizer(optax.adam(0.05)), wrt=nnx.LoRAParam)
     tokens = np.random.default_rng(0).integers(3, 40, (6, 9), np.int32)
 
     def loss_fn(model, tokens):

@@ -157,7 +157,7 @@ def test_vit_is_packed_tuned_on_three_devices_and_read_by_peft_and_transformers(
     assert len(packed_paths(base)) == 12 * 6 + 1
     targets = ["*.attn.query", "*.attn.out", "*.fc1"]
     model = sx.nn.add_lora(base, targets, rank=4, dropout=0.1, modules_to_save="head", rngs=nnx.Rngs(0))
-    optimizer = nnx.Optimizer(model, optax.adam(1e-3), wrt=nnx.LoRAParam)
+    optimizer = nnx.Optimizer(model, sx.optimizer(optax.adam(1e-3)), wrt=nnx.LoRAParam)
 
     def loss_fn(model, pixels, labels):
         return optax.softmax_cross_entropy_with_integer_labels(model(pixels), labels).mean()
