@@ -44,7 +44,15 @@ from shardax.parallel.layer_lists import apply_layers
 from shardax.parallel.marks import own_share
 from shardax.parallel.recompute import Recompute, keeps_logits
 from shardax.parallel.roles import current_roles, is_on_one_device
-from shardax.parallel.rows import can_split, is_row_wise, on_own_rows, on_own_tokens, over_rows, run_part
+from shardax.parallel.rows import (
+    can_split,
+    is_row_wise,
+    on_own_rows,
+    on_own_tokens,
+    on_whole_rows,
+    over_rows,
+    run_part,
+)
 from shardax.parallel.token_ids import new_token_ids, with_token_ids
 from shardax.planning.export_schemes import dense_for_readers
 from shardax.quant.formats import Format
@@ -305,10 +313,20 @@ def _of_all_rows(
     embedded: jax.Array | None,
 ) -> tuple[jax.Array, Arranged, list[Load]]:
     """Runs the layers on each device's tokens if they are known to keep rows apart, and else on all together."""
-    rows = run_part(arranged, tokens, given, model.architecture.vocab)
-    context = dataclasses.replace(rows.context, token_ids=ids, attention=model.attention)
     roles = current_roles()
-    if row_wise and roles is not None and roles.sequence and can_split(roles):
+    is_split = roles is not None and bool(roles.sequence) and can_split(roles)
+
+    def arrange(tokens: jax.Array, given: TokenInputs) -> Arranged:
+        return run_part(arranged, tokens, given, model.architecture.vocab)
+
+    if roles is not None and is_split:
+        # XLA makes a loop over single tokens of a running sum along an axis that is split.
+        given = jax.tree.map(lambda array: jnp.broadcast_to(array, tokens.shape), given)
+        rows = on_whole_rows(arrange, roles, tokens, given)
+    else:
+        rows = arrange(tokens, given)
+    context = dataclasses.replace(rows.context, token_ids=ids, attention=model.attention)
+    if roles is not None and is_split and row_wise:
         # The devices need not divide the length, so the layers must be told which tokens count.
         real = jnp.ones_like(rows.tokens, bool) if context.real is None else context.real
         context = dataclasses.replace(context, real=real, sequence=roles.sequence)

@@ -118,6 +118,11 @@ def on_own_tokens(function: Callable[..., Any], weights: Any, *rows: Any) -> Any
     return _on_shares(function, roles, (roles.rows, roles.sequence), weights, rows)
 
 
+def on_whole_rows(function: Callable[..., Any], roles: Roles, *rows: Any) -> Any:
+    """Returns `function(*rows)`, run on each device's rows at their full length, though the step splits that."""
+    return _on_shares(lambda _, *own: function(*own), roles, (roles.rows,), None, rows)
+
+
 def can_split(roles: Roles) -> bool:
     """Whether `on_own_rows` and `on_own_tokens` would enter a `shard_map` here."""
     return bool(roles.tokens) and not is_on_one_device() and not roles.mesh_as_set.explicit_axes

@@ -13,6 +13,7 @@ float32. The operands of the other products have the dtype of the values, as in 
 """
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -162,22 +163,41 @@ def _of_span(
     from_state = _cancelling_product(mixing * carried[..., None, :], key, dtype).astype(dtype)
     writing = (between[..., -1, :, None] * key).astype(dtype)
 
-    def advance(
-        state: jax.Array, chunk: tuple[jax.Array, ...]
-    ) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
-        from_values, from_state, writing, kept = chunk
-        before = state.astype(dtype)
-        corrections = (from_values - product("...ik,...kv->...iv", from_state, before)).astype(dtype)
-        written = product("...jk,...jv->...kv", writing, corrections)
-        return kept * state + written, (before, corrections)
+    erased = product("...jk,...jl->...kl", writing, from_state)
+    written = product("...jk,...jv->...kv", writing, from_values)
+    state, states = _chained(dtype, carried[..., -1, None, None], erased, written, state)
 
-    chunks = (from_values, from_state, writing, carried[..., -1, None, None])
-    state, of_each_chunk = jax.lax.scan(advance, state, chunks)
-    states, corrections = of_each_chunk
+    corrections = from_values - product("...ik,...kv->...iv", from_state, states)
     outputs = carried[..., None] * product("...ik,...kv->...iv", query, states)
     outputs += product("...ij,...jv->...iv", scores, corrections)
     outputs = jnp.moveaxis(outputs, (0, 3), (1, 2))
     return state, outputs.reshape(batch, -1, *outputs.shape[3:])[:, :time]
+
+
+def _chain(
+    dtype: DTypeLike, kept: jax.Array, erased: jax.Array, written: jax.Array, state: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Returns the last state and that before each chunk, which turns `S` into `kept * S - erased @ S + written`."""
+
+    def advance(state: jax.Array, chunk: Any) -> tuple[jax.Array, jax.Array]:
+        kept, erased, written = chunk
+        return kept * state - _cancelling_product(erased, state, dtype) + written, state
+
+    # On a GPU, counting a round is a launch of its own.
+    return jax.lax.scan(advance, state, (kept, erased, written), unroll=4 if len(kept) >= 32 else 1)
+
+
+_chained = jax.custom_jvp(_chain, nondiff_argnums=(0,))
+
+
+@_chained.defjvp
+def _chained_jvp(dtype: DTypeLike, primals: Any, tangents: Any) -> tuple[Any, Any]:
+    """The tangents follow the same chain, so the backward pass too has just one product in its loop."""
+    kept, erased, _, _ = primals
+    of_kept, of_erased, of_written, of_state = tangents
+    last, states = _chained(dtype, *primals)
+    added = of_kept * states - _cancelling_product(of_erased, states, dtype) + of_written
+    return (last, states), _chain(dtype, kept, erased, added, of_state)
 
 
 def _decays(log_decay: jax.Array, segments: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -1,8 +1,8 @@
 """Taking tokens to their experts and back, on one device or between several.
 
-Between devices, tokens travel by all-to-all in rounds. A round carries half as many again as an even load
-would send to each device, so one round usually does, and its buffers do not grow with the mesh. What an
-uneven load leaves over goes in further rounds, so no token is dropped.
+Between devices, tokens travel by all-to-all in rounds. The first carries a quarter more than an even load would send
+to each device, and its buffers do not grow with the mesh. What an uneven load leaves over goes in further, smaller
+rounds, so no token is dropped and little is sent in vain.
 """
 
 import dataclasses
@@ -18,7 +18,8 @@ from shardax.parallel.roles import Roles
 from shardax.parallel.rows import is_row_wise
 from shardax.parallel.token_ids import token_ids_in, with_token_ids, without_token_ids
 
-_ROOM = 1.5
+_FIRST_ROUND = 1.25  # of an even load
+_LATER_ROUND = 0.25
 _ROW_MULTIPLE = 16
 
 
@@ -147,12 +148,20 @@ def _on_shares(experts: Any, arrays: tuple[Any, ...], count: int, spread: Spread
 
 @dataclasses.dataclass(frozen=True)
 class _Rounds:
-    """At most `count` rounds, of `capacity` tokens for each device along `axes`, which has `held` experts."""
+    """Rounds of `capacity` tokens for each device along `axes`, which has `held` experts.
+
+    At most `count` of them follow the `sent` tokens that each device has had.
+    """
 
     axes: tuple[str, ...]
     held: int
     capacity: int
-    count: int
+    count: int = 1
+    sent: int = 0
+
+    def start(self, index: int | jax.Array) -> int | jax.Array:
+        """Returns how many tokens each device has had before round `index`."""
+        return self.sent + index * self.capacity
 
     def loads(self, choices: jax.Array) -> jax.Array:
         """How many tokens this device sends to each."""
@@ -176,12 +185,12 @@ class _Rounds:
         loads = self.loads(choices)
         order = jnp.argsort(choices.reshape(-1))
         firsts = jnp.cumsum(loads) - loads
-        turns = index * self.capacity + jnp.arange(self.capacity)[None]
+        turns = self.start(index) + jnp.arange(self.capacity)[None]
         sent = order.at[firsts[:, None] + turns].get(mode="clip")
         sent = jnp.where(turns < loads[:, None], sent, choices.size)
 
         device = choices // self.held
-        seat = _inverse(order).reshape(choices.shape) - firsts[device] - index * self.capacity
+        seat = _inverse(order).reshape(choices.shape) - firsts[device] - self.start(index)
         is_seated = (seat >= 0) & (seat < self.capacity)
         return sent.reshape(-1), jnp.where(is_seated, device * self.capacity + seat, sent.size)
 
@@ -194,25 +203,32 @@ def _between_devices(
 ) -> jax.Array:
     devices = lax.axis_size(axes)
     most = len(tokens) * min(weights.shape[1], count // devices)
-    capacity = min(most, math.ceil(_ROOM * weights.size / devices / _ROW_MULTIPLE) * _ROW_MULTIPLE)
-    rounds = _Rounds(axes, count // devices, capacity, -(-most // capacity))
-    mixed = rounds.run(0, choices, experts, tokens, weights)
-    if rounds.count == 1:
+
+    def seats(share: float) -> int:
+        return math.ceil(share * weights.size / devices / _ROW_MULTIPLE) * _ROW_MULTIPLE
+
+    first = _Rounds(axes, count // devices, min(most, seats(_FIRST_ROUND)))
+    mixed = first.run(0, choices, experts, tokens, weights)
+    if first.capacity == most:
         return mixed
+    capacity = seats(_LATER_ROUND)
+    rounds = _Rounds(
+        axes, first.held, capacity, math.ceil((most - first.capacity) / capacity), first.capacity
+    )
     # Every device takes the same branches, so that none waits in a collective for one that left it out.
     largest = lax.pmax(rounds.loads(choices.experts).max(), jax.sharding.get_abstract_mesh().manual_axes)
     return mixed + _later_rounds(rounds, largest, choices, (experts, tokens, weights))
 
 
 def _over_later_rounds(rounds: _Rounds, largest: jax.Array, step: Any, zeros: Any) -> Any:
-    """The sum of `step(index)` over the rounds after the first that carry anything."""
+    """The sum of `step(index)` over the rounds that carry anything."""
 
     def add(index: jax.Array, total: Any) -> Any:
         added = lambda total: jax.tree.map(jnp.add, total, step(index))  # noqa: E731
-        return lax.cond(largest > index * rounds.capacity, added, lambda total: total, total)
+        return lax.cond(largest > rounds.start(index), added, lambda total: total, total)
 
-    loop = functools.partial(lax.fori_loop, 1, rounds.count, add)
-    return lax.cond(largest > rounds.capacity, lambda: loop(zeros()), zeros)
+    loop = functools.partial(lax.fori_loop, 0, rounds.count, add)
+    return lax.cond(largest > rounds.sent, lambda: loop(zeros()), zeros)
 
 
 # With a gradient of its own, so that no policy sets memory aside for rounds that seldom run.
