@@ -12,9 +12,9 @@ from flax import nnx
 import shardax as sx
 from shardax.errors import ConfigError
 from shardax.models.generate import compiled_steps
-from shardax.models.layers import attention, delta_rule, latent_attention
+from shardax.models.layers import delta_rule
 from shardax.models.layers.context import uncached_context
-from shardax.parallel import token_blocks
+from shardax.parallel import attention, token_blocks
 from tests.meshes import mesh_of
 from tests.models.tiny import HYBRID, expected, loaded
 
@@ -56,7 +56,6 @@ def plain_loss(model, tokens, targets, segment_ids):
 def plain_gradients(model, batch, wrt=nnx.Param):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(attention, "attend", all_scores)
-        patch.setattr(latent_attention, "attend", all_scores)
         patch.setattr(delta_rule, "CPU_SIZES", (64, 1 << 20))
         return nnx.jit(nnx.value_and_grad(plain_loss, argnums=nnx.DiffState(0, wrt)))(model, *batch)
 
