@@ -3,6 +3,8 @@
 Only attention is shardax's, as JAX's own call to cuDNN cannot be compiled for an absent GPU. It makes the same call.
 """
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -60,7 +62,7 @@ def by_rows(x):
 def loss_of(weights, batch, head_dim, policy):
     outer, stacked = jax.tree.map(lambda weight: weight.astype(jnp.bfloat16), weights)
 
-    @jax.checkpoint(policy=policy, prevent_cse=False)
+    @functools.partial(jax.checkpoint, policy=policy, prevent_cse=False)
     def layer(x, own):
         inputs = normed(x, own["first_norm"])
         query, key, value = (

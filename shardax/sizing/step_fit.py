@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import numbers
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -25,6 +26,7 @@ from shardax.sizing.xla_log import without_memory_complaints
 from shardax.training.optimizers import wrap_optimizers
 
 _MOST_DOUBLINGS = 6
+_REPEATED = re.compile(r"\.remat\d*\b")  # how XLA names what it runs again to save memory
 
 
 def overlap_options() -> dict[str, Any]:
@@ -121,7 +123,7 @@ def report_of(compiled: Any, arguments: Any, gpus: str) -> Fit:
         time=time_of(module, count, gpu),
     )
     remedies = () if report.fits else tuple(_estimated_remedies(report, arguments, fresh))
-    notes = (*_notes(report), *_notes_on_program(report, module))
+    notes = (*_notes(report), *_notes_on_repeats(report, module))
     return dataclasses.replace(report, notes=notes, remedies=remedies)
 
 
@@ -184,11 +186,9 @@ def _notes(report: Fit) -> Iterator[str]:
         yield f"{report.time.opaque_calls} custom kernel(s) are priced by their bytes alone, so they may take longer."
 
 
-def _notes_on_program(report: Fit, module: Module) -> Iterator[str]:
-    instructions = (
-        each for each in module.instructions() if each.opcode.startswith(("fusion", "all-", "custom"))
-    )
-    if repeated := sum(".remat" in instruction.name for instruction in instructions):
+def _notes_on_repeats(report: Fit, module: Module) -> Iterator[str]:
+    kernels = (each for each in module.instructions() if each.opcode.startswith(("fusion", "all-", "custom")))
+    if repeated := sum(bool(_REPEATED.search(kernel.name)) for kernel in kernels):
         outcome = "The time includes them." if report.fits else "That was not enough."
         yield (
             f"The step is near or past the GPU's memory, so XLA runs {repeated:,} of its operations a second "

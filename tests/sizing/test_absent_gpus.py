@@ -84,6 +84,20 @@ def test_any_jitted_step_is_moved_to_the_absent_gpus(capfd):
     assert "base limit" not in capfd.readouterr().err
 
 
+@newest_only
+def test_what_xla_runs_again_for_want_of_memory_is_explained(capfd):
+    def total(kernel, x):
+        for _ in range(4):
+            x *= jnp.tanh(x @ kernel)
+        return x.astype(jnp.float32).sum()
+
+    kernel = jax.ShapeDtypeStruct((4096, 4096), jnp.bfloat16)
+    x = jax.ShapeDtypeStruct((1 << 19, 4096), jnp.bfloat16)
+    report = sx.sizing.fit_step(jax.jit(jax.grad(total)), kernel, x, gpus="1xL4")
+    assert not report.fits and "a second time" in report.notes[-1]
+    assert "reduce memory use" not in capfd.readouterr().err
+
+
 def test_an_argument_on_the_host_is_counted_there():
     layout, shape = sx.InMemory("host", sx.Flat("fsdp")), jax.ShapeDtypeStruct((1 << 20,), jnp.float32)
     weight = sx.shard(shape, layout, mesh=AbstractMesh((2,), ("fsdp",)))
@@ -124,7 +138,7 @@ def test_every_kind_of_gpu_and_job_compiles(gpus, options):
     report = sx.sizing.fit(SMALL, gpus, tokens=300, **options)
     assert report.fits and report.gradient_bytes > 0 and report.bytes_sent["all-gather"] > 0
     assert (report.host_bytes > 0) == ("offload" in [*options, *options.values()])
-    assert (report.time.host_copies > 0) <= (report.host_bytes > 0) and report.time.attention > 0
+    assert (report.time.host_copies > 0) == (report.host_bytes > 0) and report.time.attention > 0
 
 
 @newest_only
