@@ -121,7 +121,9 @@ def print_errors(names):
     for name in names:
         run, published, job = PUBLISHED[name]
         report = fit(**job)
-        assert report.open_loops == 0, f"{name} has a loop of unknown length, so its time is not known"
+        assert not report.time.uncounted_loops, (
+            f"{name} has a loop of unknown length, so its time is not known"
+        )
         speed = report.time.tokens_a_second / report.time.gpus
         print_row(run, f"{published:,}", f"{speed:,.0f}", f"{speed / published - 1:+.1%}")
 

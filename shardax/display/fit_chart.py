@@ -31,7 +31,7 @@ def fit_chart(report: Fit) -> Figure:
     }
     time = report.time
     parts = {name: seconds for name, seconds in time.parts.items() if seconds}
-    speed = _speed(time, is_open=report.open_loops > 0)
+    speed = _speed(time)
     lines = list(_sentences(report))
 
     canvas = Canvas(title)
@@ -88,8 +88,8 @@ def _draw_bar(
     return bar_top + 26
 
 
-def _speed(time: StepTime, is_open: bool) -> str:
-    if is_open:
+def _speed(time: StepTime) -> str:
+    if time.uncounted_loops:
         return f"Estimated, not run: {in_time(time.seconds)} a step if each loop of unknown length runs once"
     figures = [f"{in_time(time.seconds)} a step"]
     if time.tokens_a_second is not None:

@@ -45,7 +45,7 @@ def fastest_job(
     longest = time.monotonic() - start
     attempts = [_attempt(job, best)]
     on_attempt(attempts[0])
-    open_loops = best.open_loops
+    uncounted = best.time.uncounted_loops
     waiting = _candidates(job, model, best)
 
     while waiting and time.monotonic() + longest <= deadline:
@@ -58,7 +58,7 @@ def fastest_job(
             waiting = [each for each in waiting if each.job.mesh != candidate.job.mesh]
         else:
             attempts.append(_attempt(candidate.job, report))
-            is_priced = report.open_loops <= open_loops
+            is_priced = report.time.uncounted_loops <= uncounted
             waiting = _still_promising(waiting, candidate, report, is_priced)
             if report.fits and is_priced and (not best.fits or report.time.seconds < best.time.seconds):
                 best = report
@@ -151,7 +151,7 @@ def _still_promising(
 
 
 def _attempt(job: Job, report: Fit) -> Attempt:
-    seconds = None if report.open_loops else report.time.seconds
+    seconds = None if report.time.uncounted_loops else report.time.seconds
     return Attempt(_described(job), report.bytes_per_device, report.fits, seconds)
 
 

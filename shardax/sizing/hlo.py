@@ -25,12 +25,13 @@ class Array(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Instruction:
-    """One line of a program. `attributes` is all that follows its operands."""
+    """One line of a program. `literal` is a constant's value or a parameter's number. `attributes` follows it."""
 
     name: str
     result_type: str
     opcode: str
     operands: tuple["Instruction", ...]
+    literal: str
     attributes: str
 
     @property
@@ -55,7 +56,7 @@ class Instruction:
 
     @property
     def trips(self) -> int | None:
-        """The rounds of a loop, if they are known."""
+        """The rounds of a loop, if XLA knows them."""
         known = self.attribute(r'known_trip_count":\{"n":"(\d+)"')
         return None if known is None else int(known)
 
@@ -95,7 +96,9 @@ def parse_module(text: str) -> Module:
         if found := _INSTRUCTION.match(line):
             names = re.findall(r"%([\w.-]+)", found[4])
             operands = tuple(by_name[name] for name in names)
-            by_name[found[1]] = Instruction(found[1], found[2], found[3], operands, line[found.end() :])
+            by_name[found[1]] = Instruction(
+                found[1], found[2], found[3], operands, found[4], line[found.end() :]
+            )
             body.append(by_name[found[1]])
         elif heading := _HEADING.match(line):
             body = computations[heading[2]] = []

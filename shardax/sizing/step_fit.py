@@ -181,7 +181,9 @@ def _notes(report: Fit) -> Iterator[str]:
         together = min(parse_gpus(report.gpus)[0], IN_A_HOST)
         yield f"A host with {together} GPU(s) must be able to pin at least {in_gib(together * report.host_bytes)}."
     if report.open_loops:
-        yield f"{report.open_loops} loop(s) of unknown length wait for the host, and only one round of each is counted."
+        yield f"{report.open_loops} loop(s) of unknown length wait for the host in each round."
+    if report.time.uncounted_loops:
+        yield f"Only one round is counted of {report.time.uncounted_loops} loop(s) whose length depends on data."
     if report.time.opaque_calls:
         yield f"{report.time.opaque_calls} custom kernel(s) are priced by their bytes alone, so they may take longer."
 

@@ -28,6 +28,7 @@ class StepTime:
         peak_flops: One GPU's dense bfloat16 FLOPs a second.
         flops: Those of all products that one GPU runs, recomputation included.
         opaque_calls: Kernels whose arithmetic is not known, so that only their bytes are priced.
+        uncounted_loops: Loops whose length depends on data, so that only one round of each is priced.
         tokens: In a step, on all GPUs together, if that is known.
         flops_per_token: What the model needs in both passes without recomputation, if that is known.
     """
@@ -42,6 +43,7 @@ class StepTime:
     peak_flops: float
     flops: float
     opaque_calls: int = 0
+    uncounted_loops: int = 0
     tokens: int | None = None
     flops_per_token: float | None = None
 

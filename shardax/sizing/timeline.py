@@ -15,6 +15,7 @@ from shardax.sizing.collectives import collective_of
 from shardax.sizing.gpus import Gpu
 from shardax.sizing.hlo import Instruction, Module
 from shardax.sizing.kernel_work import work_of
+from shardax.sizing.loop_lengths import rounds_of
 from shardax.sizing.step_time import PARTS, StepTime
 
 _FREE = frozenset(
@@ -67,6 +68,7 @@ def time_of(module: Module, devices: int, gpu: Gpu) -> StepTime:
         peak_flops=gpu.teraflops * 1e12,
         flops=tally.flops,
         opaque_calls=len(player.opaque_calls),
+        uncounted_loops=len(player.uncounted_loops),
     )
 
 
@@ -78,6 +80,7 @@ class _Player:
         self.devices = devices
         self.gpu = gpu
         self.opaque_calls: set[Instruction] = set()
+        self.uncounted_loops: set[Instruction] = set()
 
     def play(self, computation: str, in_attention: bool) -> _Tally:
         """Returns the tally of a computation, at whose start and end no transfer is under way."""
@@ -128,10 +131,16 @@ class _Player:
         bodies = [self.play(name, in_attention) for name in instruction.called]
         # Attention passes over a block only between documents. Any other dear branch is for a rare case.
         body = (max if in_attention else min)(bodies, key=lambda each: each.total)
+        if instruction.opcode == "conditional" or (
+            instruction.opcode == "while" and instruction.trips is None
+        ):
+            body.seconds["attention" if in_attention else "other_kernels"] += prices.BRANCH_SECONDS
+        rounds = rounds_of(instruction, self.module)
+        if rounds is None:
+            self.uncounted_loops.add(instruction)
+            return body
         tally = _Tally()
-        tally.add(body, 1 if instruction.trips is None else instruction.trips)
-        if instruction.opcode == "conditional":
-            tally.seconds["attention" if in_attention else "other_kernels"] += prices.BRANCH_SECONDS
+        tally.add(body, rounds)
         return tally
 
     def _kernel(self, instruction: Instruction, in_attention: bool) -> _Tally:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from shardax.sizing.collectives import KINDS, collective_of
 from shardax.sizing.hlo import Instruction, Module
+from shardax.sizing.loop_lengths import rounds_of
 
 _PRODUCT = re.compile(r"gemm|__cublas|cudnn|mosaic_gpu")
 
@@ -21,7 +22,7 @@ class Traffic:
     Attributes:
         sent: Bytes, by kind of collective.
         overlapped: Those of them that are under way while a matrix product runs.
-        open_loops: The loops whose length is not known. Each is counted once.
+        open_loops: The loops whose length XLA does not know. One whose length depends on data is counted once.
     """
 
     sent: dict[str, int]
@@ -51,9 +52,9 @@ def traffic_of(module: Module, devices: int) -> Traffic:
             elif instruction.opcode == "conditional":
                 total += min(inner, key=Bytes.total)
             elif inner:
-                trips = 1 if instruction.trips is None else instruction.trips
+                rounds = rounds_of(instruction, module)
                 for (kind, was_hidden), nbytes in inner[0].items():
-                    total[kind, hidden or was_hidden] += trips * nbytes
+                    total[kind, hidden or was_hidden] += nbytes if rounds is None else rounds * nbytes
         return total
 
     total = totals(module.entry)

@@ -36,13 +36,13 @@ def model():
     return sx.models.abstract(LLAMA_8B)
 
 
-def compiled(job, **fields):
+def compiled(job, uncounted_loops=0):
     """Keeping more is faster, and "selective" fits only in microbatches."""
     seconds = SECONDS[job.recompute] + 0.02 * job.microbatches + 0.1 * (not job.overlap)
     seconds += 0.1 * (len(job.mesh_axes) > 1)
     temporaries = (KEPT_GIB[job.recompute] << 30) // job.microbatches
-    report = report_with(job.gpus, seconds, state_bytes=15 << 30, temporary_bytes=temporaries, **fields)
-    time = dataclasses.replace(report.time, tokens=16 * job.tokens)
+    report = report_with(job.gpus, seconds, state_bytes=15 << 30, temporary_bytes=temporaries)
+    time = dataclasses.replace(report.time, tokens=16 * job.tokens, uncounted_loops=uncounted_loops)
     return dataclasses.replace(report, time=time, settings=fastest._described(job))
 
 
@@ -82,7 +82,7 @@ def test_no_compile_starts_that_would_pass_the_time_limit(model, monkeypatch):
 
 
 def test_a_job_whose_loops_have_lost_their_length_does_not_win(model):
-    report = searched(model, lambda job: compiled(job, open_loops=int(job.overlap)))
+    report = searched(model, lambda job: compiled(job, uncounted_loops=int(job.overlap)))
     assert report.settings == "fsdp=8, recompute selective, 2 microbatches"
 
 

@@ -46,6 +46,38 @@ def test_products_in_loops_count_as_often_as_they_run():
     assert time.flops == 5 * 2 * 48 * 64 * 64 and time.matmuls > 0 == time.attention
 
 
+@pytest.mark.parametrize(
+    ("limit", "rounds"), [("constant(9)", 4), ("get-tuple-element(%state), index=2", None)]
+)
+def test_a_loop_whose_length_xla_has_forgotten_is_counted_from_its_constants(limit, rounds):
+    parts = f"""%less (a: s32[], b: s32[]) -> pred[] {{
+  %a = s32[] parameter(0)
+  %b = s32[] parameter(1)
+  ROOT %is_less = pred[] compare(%a, %b), direction=LT
+}}
+%condition (state: ()) -> pred[] {{
+  %state = (s32[], bf16[8192,8192], s32[]) parameter(0)
+  %at = s32[] get-tuple-element(%state), index=0
+  %limit = s32[] {limit}
+  ROOT %goes_on = pred[] fusion(%at, %limit), kind=kLoop, calls=%less
+}}
+%body (state: ()) -> () {{
+  %state = (s32[], bf16[8192,8192], s32[]) parameter(0)
+  %at = s32[] get-tuple-element(%state), index=0
+  %x = bf16[8192,8192]{{1,0}} get-tuple-element(%state), index=1
+  %two = s32[] constant(2)
+  %next = s32[] add(%at, %two)
+  {MATMUL}
+  ROOT %result = (s32[], bf16[8192,8192], s32[]) tuple(%next, %product, %two)
+}}"""
+    start = "%start = (s32[], bf16[8192,8192], s32[]) tuple(%one, %x, %one)"
+    loop = "%loop = (s32[], bf16[8192,8192], s32[]) while(%start), condition=%condition, body=%body"
+    loop += ', backend_config={"known_induction_variable":{"tuple_index":"0"}}'
+    time = priced("%one = s32[] constant(1)", start, loop, before=parts)
+    assert time.matmuls == pytest.approx((rounds or 1) * MATMUL_SECONDS)
+    assert time.uncounted_loops == (rounds is None)
+
+
 def test_a_call_to_cublas_in_fp8_is_nearly_twice_as_fast():
     narrow = "%narrow = f8e4m3fn[8192,8192]{1,0} parameter(1)"
     call = (
