@@ -10,7 +10,7 @@ S3 = SHARDAX_MINIO=$(MINIO)
 OLDEST = VENV=.venv-oldest PYTHON="$(shell sh tools/find-python.sh 3.11)" PINS="jax==0.10.2"
 CHOSEN = $(or $(PYTHON),$(shell sh tools/find-python.sh))
 
-.PHONY: demo test test-slow test-all test-oldest test-extended test-s3 test-peers test-sass test-wheel lint bench bench-full-size notebooks cuda-venv clean FORCE
+.PHONY: demo test test-slow test-all test-oldest test-extended test-s3 test-browser test-peers test-sass test-wheel lint bench bench-full-size notebooks cuda-venv clean FORCE
 
 # A machine with an NVIDIA GPU gets an environment with CUDA for the demo.
 DEMO = $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),.venv-gpu,$(VENV))
@@ -19,7 +19,7 @@ demo:
 	@$(DEMO)/bin/python examples/demo.py configs/demo.toml
 
 test: $(VENV)/.installed
-	$(PYTEST) -m "not slow and not peers and not sass and not s3 and not extended" $(TESTS)
+	$(PYTEST) -m "not slow and not peers and not sass and not s3 and not browser and not extended" $(TESTS)
 
 test-slow: $(VENV)/.installed
 	$(PYTEST) -m "slow and not peers and not sass and not extended"
@@ -44,6 +44,12 @@ test-extended: $(VENV)/.installed .venv-peers cuda-venv
 test-s3: $(VENV)/.installed $(MINIO)
 	$(S3) $(PYTEST) -m s3
 
+test-browser: $(VENV)/.installed
+	@for name in chromium chromium-browser google-chrome; do command -v $$name; done | grep -q . \
+		|| { apt-get update -qq && apt-get install -qq --no-install-recommends chromium >/dev/null; }
+	@$(BIN)/python -m pip install -q -e ".[test-browser]"
+	$(BIN)/python -m pytest -q -m "browser and not extended"
+
 test-peers: $(VENV)/.installed .venv-peers
 	$(PEERS) $(PYTEST) -m "peers and not extended"
 
@@ -64,7 +70,7 @@ lint: $(VENV)/.installed
 	$(BIN)/lint-imports
 
 # `make bench ONLY=matmul` runs one of them.
-ONLY ?= matmul decoding loading packed_loading quantizing containers planning decoder_planning fsdp scanned_layers orbax_checkpoints checksums object_store
+ONLY ?= matmul decoding loading packed_loading quantizing containers planning decoder_planning fsdp scanned_layers orbax_checkpoints checksums stats object_store
 bench: $(VENV)/.installed .venv-peers $(MINIO) $(if $(filter decoding,$(ONLY)),.venv-peers/.llama-cpp)
 	@for name in $(ONLY); do echo "== $$name"; $(PEERS) $(S3) $(BIN)/python benchmarks/$$name.py || exit 1; done
 

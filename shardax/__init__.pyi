@@ -20,6 +20,9 @@ from .display.tables import show as show
 from .errors import ShardaxError as ShardaxError
 from .geometry.box import Box as Box
 from .geometry.intervals import boxes as boxes
+from .inspection.differences import diff as diff
+from .inspection.history import history as history
+from .inspection.stats import stats as stats
 from .io.views.checkpoint import Checkpoint as Checkpoint
 from .io.views.view import View as View
 from .kernels.matmul import matmul as matmul

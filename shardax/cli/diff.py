@@ -1,14 +1,12 @@
 """`shardax diff`."""
 
 import math
-from typing import Any
 
 import click
 
 import shardax as sx
 from shardax.cli import options
-from shardax.display.figure import table
-from shardax.display.name_groups import folded, sort_key, without_indices
+from shardax.display.name_groups import sort_key
 
 
 @click.command("diff")
@@ -28,43 +26,13 @@ def command(first: str, second: str, tolerance: float | None, every: bool, as_js
     """
     if tolerance is not None and math.isnan(tolerance):
         raise click.UsageError("--tolerance must be a number of at least 0, but is nan.")
-    from shardax.api.conversion import in_common_names
-    from shardax.api.differences import differences
+    from shardax.display.value_tables import differences_table
 
-    a, b = sx.open(first), sx.open(second)
-    if type(a) is not type(b):
-        a, b = in_common_names(a), in_common_names(b)
-    found, total = differences(a, b, tolerance, options.shows_progress()), len({*a, *b})
-    found.sort(key=lambda d: sort_key(d.key))
+    found = sx.diff(first, second, tolerance=tolerance, progress=options.shows_progress())
     if as_json:
-        # JSON has no infinity.
-        rows = [
-            {name: "inf" if value == math.inf else value for name, value in vars(d).items()} for d in found
-        ]
-        options.print_json({"entries": total, "differences": rows})
-    elif found:
-        groups: dict[Any, list[Any]] = {}
-        for d in found:
-            groups.setdefault((d.key if every else without_indices(d.key), d.first, d.second), []).append(d)
-        header = ("key", "count", "first", "second", "by at most", "relative", "worst")
-        title = f"{len(found):,} of {total:,} entries differ"
-        click.echo(table(title, header, list(map(_row, groups.values())), whole=every).text)
+        fields = ("key", "first", "second", "largest", "relative", "changed", "channels")
+        rows = [{name: getattr(found[key], name) for name in fields} for key in sorted(found, key=sort_key)]
+        options.print_json({"entries": len(found.compared), "differences": rows})
     else:
-        click.echo(f"All {total:,} entries agree.")
+        click.echo(differences_table(found, fold=not every).text)
     click.get_current_context().exit(int(bool(found)))
-
-
-def _row(group: list[Any]) -> tuple[object, ...]:
-    """The layers of one tensor, with the largest of their errors."""
-    ((name, count, _),) = folded((d.key, None) for d in group)
-    sides = (count if count > 1 else "", group[0].first or "absent", group[0].second or "absent")
-    if group[0].largest is None:
-        return name, *sides, "", "", ""
-    worst = max(group, key=lambda d: d.relative)
-    return (
-        name,
-        *sides,
-        f"{max(d.largest for d in group):.3g}",
-        f"{worst.relative:.3g}",
-        worst.key * (count > 1),
-    )

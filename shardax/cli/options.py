@@ -1,6 +1,7 @@
 """The options that several commands take, and their output."""
 
 import json
+import math
 import sys
 from typing import Any
 
@@ -55,4 +56,13 @@ def shows_progress() -> bool:
 
 
 def print_json(value: Any) -> None:
-    click.echo(json.dumps(value, indent=2, default=str))
+    click.echo(json.dumps(_with_named_infinities(value), indent=2, default=str))
+
+
+def _with_named_infinities(value: Any) -> Any:
+    """Returns `value` with "inf", "-inf" and "nan" for the floats that JSON does not have."""
+    if isinstance(value, dict):
+        return {key: _with_named_infinities(inner) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_with_named_infinities, value))
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,5 +1,8 @@
 """The tables of checkpoints and views. They need no JAX."""
 
+import functools
+
+from shardax.display.explorer import Column, explorer
 from shardax.display.figure import Figure, in_units, table
 from shardax.display.name_groups import folded
 from shardax.io.views.checkpoint import Checkpoint
@@ -26,7 +29,19 @@ def checkpoint_table(checkpoint: Checkpoint, fold: bool = True) -> Figure:
     family = (checkpoint.config or {}).get("model_type")
     title = f"{checkpoint.name}: {len(checkpoint):,} entries, {values:,} values, {in_units(total)}"
     header = ("key", "count", "shape", "dtype", "format", "stored")
-    return table(title + (f", {family}" if family else ""), header, rows, whole=not fold)
+    title += f", {family}" if family else ""
+    written = functools.cache(_written)
+    columns = [
+        Column("shape", [written(shape) for _, (shape, *_) in entries]),
+        Column("dtype", [written(view.dtype) for view in checkpoint.values()]),
+        Column("format", [written(view.format) for view in checkpoint.values()]),
+        Column("stored", [nbytes for _, (*_, nbytes) in entries], "bytes", "sum"),
+    ]
+    return explorer(table(title, header, rows, whole=not fold), list(checkpoint), columns, title=title)
+
+
+def _written(fact: object) -> str:
+    return "" if fact is None else str(list(fact) if isinstance(fact, tuple) else fact)
 
 
 def view_table(view: View) -> Figure:
@@ -40,6 +55,7 @@ def view_table(view: View) -> Figure:
         rows = [(t.key, "", list(t.shape), t.dtype, *_place(t)) for t in tensors]
     title = f"View {view.dtype}{list(view.shape)}" + (f", {view.format}" if view.format else "")
     notes = ["A step rounds the stored values."] if view.lossy else []
+    notes.append("sx.display.heat_map and sx.stats show its values.")
     return table(title, ("stored tensor", "count", "shape", "dtype", "file", "bytes"), rows, notes)
 
 

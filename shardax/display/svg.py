@@ -1,9 +1,13 @@
 """A small SVG canvas. Text takes the page's colour, and the fills are mid-tones, so any theme can show it."""
 
+from collections.abc import Sequence
+
 from shardax.display.figure import Figure, escaped
+from shardax.text import printable
 
 WIDTH = 680
 GREY = "#8a8f98"
+ALARM = "#f0303c"
 _COLOURS = ("#4c9be8", "#f0973a", "#4fb872", "#e56a76", "#a584e0", "#d3b53d", "#43bcc2", "#d783bd")
 _ON_FILL = "#10141a"
 
@@ -16,7 +20,7 @@ class Canvas:
     """Shapes under a title, in a picture `WIDTH` wide."""
 
     def __init__(self, title: str) -> None:
-        self._title = title
+        self.title = printable(title)
         self._shapes: list[str] = []
         self.text(0, 14, title if len(title) < 100 else title[:97] + "...", bold=True)
 
@@ -52,6 +56,22 @@ class Canvas:
             f'<path d="{path}" fill="{fill}" opacity=".55"><title>{escaped(tip)}</title></path>'
         )
 
+    def line(
+        self, points: Sequence[tuple[float, float]], stroke: str, width: float = 1, tip: str = ""
+    ) -> None:
+        """Straight segments through `points`. A single point shows as a dot."""
+        path = " ".join(f"{x:.1f},{y:.1f}" for x, y in [*points, points[-1]])
+        style = f'fill="none" stroke="{stroke}" stroke-width="{width}" stroke-linecap="round"'
+        title = f"<title>{escaped(tip)}</title>" if tip else ""
+        self._shapes.append(f'<polyline points="{path}" {style}>{title}</polyline>')
+
+    def image(self, x: float, y: float, width: float, height: float, url: str) -> None:
+        """A bitmap that is stretched without smoothing."""
+        place = (
+            f'x="{x:.1f}" y="{y:.1f}" width="{width:.1f}" height="{height:.1f}" preserveAspectRatio="none"'
+        )
+        self._shapes.append(f'<image {place} style="image-rendering:pixelated" href="{url}"/>')
+
     def text(
         self,
         x: float,
@@ -70,7 +90,7 @@ class Canvas:
         """The finished picture, with `text` as its form for a terminal."""
         head = (
             f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {height:.0f}" width="{WIDTH}" role="img" '
-            f'aria-label="{escaped(self._title)}" font-family="system-ui,sans-serif" font-size="12" '
+            f'aria-label="{escaped(self.title)}" font-family="system-ui,sans-serif" font-size="12" '
             'style="max-width:100%">'
         )
         return Figure(text, head + "".join(self._shapes) + "</svg>")

@@ -11,11 +11,17 @@ from jax.sharding import AbstractMesh, PartitionSpec
 from shardax.calibration.quality import Quality
 from shardax.display import pictures
 from shardax.display.checkpoint_tables import checkpoint_table, view_table
+from shardax.display.explorer import Column, explorer
 from shardax.display.figure import Figure, in_units, table
 from shardax.display.fit_chart import fit_chart
+from shardax.display.history_chart import history_chart
 from shardax.display.name_groups import folded, sort_key, without_indices
 from shardax.display.quality_chart import quality_chart
+from shardax.display.value_tables import differences_table, stats_table
 from shardax.errors import ConfigError
+from shardax.inspection.differences import Differences
+from shardax.inspection.history import History
+from shardax.inspection.stats import Stats
 from shardax.io.views.checkpoint import Checkpoint
 from shardax.io.views.view import View
 from shardax.layouts.flat_array import FlatArray, placement_of
@@ -56,6 +62,12 @@ def show(value: Any) -> Figure:
         return quality_chart(value)
     if isinstance(value, Fit):
         return fit_chart(value)
+    if isinstance(value, Stats):
+        return stats_table(value)
+    if isinstance(value, Differences):
+        return differences_table(value)
+    if isinstance(value, History):
+        return history_chart(value)
     return _tree_table(value)
 
 
@@ -72,7 +84,9 @@ def _plan_table(plan: Plan) -> Figure:
         groups.setdefault(
             (names, entry.target, entry.format, entry.lossy, entry.kept, entry.steps), []
         ).append(entry)
-    rows, on_host = [], 0
+    rows = []
+    each_entry = []
+    on_host = 0
     for (_, target, format, lossy, kept, steps), entries in groups.items():
         ((name, count, _),) = folded((entry.path, None) for entry in entries)
         keys = ", ".join(key for key, _, _ in folded((key, None) for entry in entries for key in entry.keys))
@@ -81,6 +95,7 @@ def _plan_table(plan: Plan) -> Figure:
         cells = _cells(name, count, value, format)
         on_host += count * device_bytes(value) * lies_on_host(value)
         rows.append((*cells, ", ".join(notes), "" if keys == name else keys, " ".join(steps)))
+        each_entry += [(entry, value, format, ", ".join(notes), " ".join(steps)) for entry in entries]
     rows.sort(key=lambda row: sort_key(str(row[0])))
     held, padding = plan.device_bytes, plan.padding_bytes
     title = f"Plan for {plan.checkpoint.name}: {len(plan):,} parameters on {len(held):,} device(s)"
@@ -90,7 +105,31 @@ def _plan_table(plan: Plan) -> Figure:
     footer += [f"Each also has {in_units(on_host)} on its host."] if on_host else []
     footer += [f"Ignored: {name}" for name, _, _ in folded((key, None) for key in plan.ignored)[:8]]
     footer += [f"Skipped: {name}" for name, _, _ in folded((key, None) for key in plan.skipped)[:8]]
-    return table(title, (*_HEADER, "notes", "stored as", "steps"), rows, footer)
+    static = table(title, (*_HEADER, "notes", "stored as", "steps"), rows, footer)
+    columns = [
+        *_array_columns([(value, format) for _, value, format, _, _ in each_entry]),
+        Column("notes", [notes for *_, notes, _ in each_entry]),
+        Column("stored as", [_stored_as(entry) for entry, *_ in each_entry]),
+        Column("steps", [steps for *_, steps in each_entry]),
+    ]
+    return explorer(static, [entry.path for entry, *_ in each_entry], columns, title=title, notes=footer)
+
+
+def _stored_as(entry: Entry) -> str:
+    if len(entry.keys) > 1:
+        return f"{entry.keys[0]} and {len(entry.keys) - 1} more"
+    return "".join(key for key in entry.keys if key != entry.path)
+
+
+def _array_columns(arrays: list[tuple[Any, Any]]) -> list[Column]:
+    """Returns the columns for pairs of a value and its format. Like arrays share one value, which is described once."""
+    distinct = {id(value): (value, format) for value, format in arrays}
+    cells = {
+        key: [*map(str, _cells("", 1, *pair)[2:6]), device_bytes(pair[0])] for key, pair in distinct.items()
+    }
+    rows = [cells[id(value)] for value, _ in arrays]
+    texts = [Column(name, [row[at] for row in rows]) for at, name in enumerate(_HEADER[2:6])]
+    return [*texts, Column("per device", [row[-1] for row in rows], "bytes", "sum")]
 
 
 def _comparison_table(comparison: Comparison) -> Figure:
@@ -127,7 +166,9 @@ def _tree_table(tree: Any) -> Figure:
         for host in (False, True)
     )
     title = f"{type(tree).__name__}: {len(leaves):,} arrays, {in_units(total)} on each device"
-    return table(title + (f", and {in_units(on_host)} on its host" if on_host else ""), _HEADER, rows)
+    title += f", and {in_units(on_host)} on its host" if on_host else ""
+    columns = _array_columns([(examples[kind], kind[2]) for _, kind in named])
+    return explorer(table(title, _HEADER, rows), [path for path, _ in named], columns, title=title)
 
 
 _HEADER = ("path", "count", "shape", "dtype", "format", "layout", "per device")

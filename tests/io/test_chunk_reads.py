@@ -12,7 +12,6 @@ from jax.sharding import AbstractMesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import shardax as sx
-from shardax.api.differences import differences
 from shardax.io.formats.orbax import chunk_grid, deprecated_calls
 from shardax.state.converters import to_orbax
 from tests.meshes import mesh_of
@@ -46,7 +45,7 @@ def test_each_chunk_of_a_stock_checkpoint_is_read_once_whatever_reads_it(stock, 
             budget=2**22
         ),
         lambda source: to_orbax(source, source, tmp_path / "again", False, None),
-        lambda source: differences(source, sx.open({"p.weight": W})),
+        lambda source: sx.diff(source, sx.open({"p.weight": W})),
     ]
     for read in readers:
         read(source := sx.open(stock))

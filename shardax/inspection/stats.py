@@ -1,0 +1,180 @@
+"""`stats`: what the values of each tensor look like."""
+
+import dataclasses
+import math
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from shardax.api import sources
+from shardax.errors import ConfigError, MissingSourceError
+from shardax.geometry.box import Shape
+from shardax.inspection.live import Live, live_tallies
+from shardax.inspection.stored import stored_tallies
+from shardax.inspection.tallies import EXPONENT_BIAS, Channels, Tally
+from shardax.io.transfer.progress import Progress
+from shardax.io.views.checkpoint import Checkpoint
+from shardax.io.views.view import View
+from shardax.layouts.trees import flatten
+from shardax.planning.key_globs import matching_keys
+from shardax.shown import Shown
+from shardax.text import suggestion
+
+
+@dataclasses.dataclass(frozen=True)
+class TensorStats:
+    """The statistics of one tensor. Those from `mean` on are of its finite values, and NaN if it has none.
+
+    Attributes:
+        dtype: The dtype's name, or that of a packed weight's format.
+        count: How many values were looked at, which is all of them unless they were sampled.
+        norm: The Euclidean norm. Of a sample, it is an estimate for the whole tensor.
+        histogram: For each `e` that occurs, how many magnitudes are from `2**e` to below `2**(e + 1)`.
+        channels: For each axis, the eight indices with the largest magnitudes, as `(index, magnitude)`.
+            Those that hold a NaN or an infinity come first.
+    """
+
+    name: str
+    shape: Shape
+    dtype: str
+    count: int
+    nans: int
+    infinities: int
+    zeros: int
+    mean: float
+    rms: float
+    norm: float
+    min: float
+    max: float
+    max_abs: float
+    histogram: dict[int, int] = dataclasses.field(repr=False)
+    channels: tuple[Channels, ...] = dataclasses.field(repr=False)
+
+    @property
+    def is_finite(self) -> bool:
+        """Whether no value that was looked at is NaN or infinite."""
+        return not self.nans and not self.infinities
+
+
+class Stats(Shown, Mapping[str, TensorStats]):
+    """The statistics of each tensor by its name. `pandas.DataFrame(stats.values())` makes a table of them.
+
+    Attributes:
+        name: What they are of.
+    """
+
+    def __init__(self, name: str, tensors: Mapping[str, TensorStats]) -> None:
+        self.name = name
+        self._tensors = dict(tensors)
+
+    @property
+    def not_finite(self) -> list[str]:
+        """The names of the tensors in which a NaN or an infinity was found."""
+        return [name for name, tensor in self.items() if not tensor.is_finite]
+
+    @property
+    def is_sampled(self) -> bool:
+        """Whether some values were not looked at."""
+        return any(tensor.count < math.prod(tensor.shape) for tensor in self.values())
+
+    def __getitem__(self, name: str) -> TensorStats:
+        if name not in self._tensors:
+            raise MissingSourceError(f"There are no statistics of {name!r}.{suggestion(name, self._tensors)}")
+        return self._tensors[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._tensors
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tensors)
+
+    def __len__(self) -> int:
+        return len(self._tensors)
+
+    def __repr__(self) -> str:
+        return str(self._figure().text)
+
+
+def stats(
+    source: Any,
+    keys: str | Sequence[str] | None = None,
+    *,
+    sample: int | None = None,
+    budget: int | None = None,
+    progress: Progress = None,
+) -> Stats:
+    """Returns each tensor's NaNs, infinities, zeros, RMS, extremes, histogram and largest channels.
+
+        sx.stats("run/1200").not_finite
+        sx.stats(grads)["layers.0.mlp.up_proj.kernel"].rms
+
+    A checkpoint is read once, in blocks. A live tree is reduced on its devices, and with several processes all must
+    make the call. Padding does not count, and a packed weight counts by its values.
+
+    Args:
+        source: A checkpoint or what `sx.open` takes, a view, or any tree of arrays in any layout.
+        keys: Globs of the tensors to look at. By default it takes all.
+        sample: Reads only about so many values of each stored tensor, for a quick look. That can miss a NaN.
+        budget: The bytes of host memory for reading, 256 MB by default.
+        progress: True for a bar, or a function of `(bytes_done, name)`.
+    """
+    if sample is not None and (isinstance(sample, bool) or not isinstance(sample, int) or sample < 1):
+        raise ConfigError(
+            f"`sample` is a number of values for each tensor, such as 100_000, but got {sample!r}."
+        )
+    name, tensors = _tensors_of(source)
+    if keys is not None:
+        tensors = {key: tensors[key] for key in matching_keys(tensors, keys, "keys", name)}
+    views = {key: tensor for key, tensor in tensors.items() if isinstance(tensor, View)}
+    arrays = {key: tensor for key, tensor in tensors.items() if not isinstance(tensor, View)}
+    tallies = stored_tallies(views, sample, budget, progress) if views else {}
+    tallies |= live_tallies(arrays, progress) if arrays else {}
+    return Stats(name, {key: _summary(key, tensor, tallies[key]) for key, tensor in tensors.items()})
+
+
+def _tensors_of(source: Any) -> tuple[str, dict[str, View | Live]]:
+    """Returns what to call `source`, and its tensors by name."""
+    if isinstance(source, str | os.PathLike | Checkpoint):
+        checkpoint = sources.open(source)
+        return checkpoint.name, dict(checkpoint)
+    if isinstance(source, View):
+        return "a view", {source.tensors[0].key: source}
+    if isinstance(source, Mapping) and any(isinstance(value, View) for value in source.values()):
+        return _tensors_of(sources.open(source))
+    tensors = {}
+    for leaf in flatten(source)[0]:
+        value = leaf.value if hasattr(leaf.value, "dtype") else np.asarray(leaf.value)
+        if not jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+            tensors[leaf.path or "value"] = value
+    if not tensors:
+        raise ConfigError(
+            f"stats takes a checkpoint, a view or a tree of arrays, but found no array in {type(source).__name__}."
+        )
+    return type(source).__name__, tensors
+
+
+def _summary(name: str, tensor: View | Live, tally: Tally) -> TensorStats:
+    finite = tally.count - tally.nans - tally.infinities
+    least = tally.least if finite else math.nan
+    greatest = tally.greatest if finite else math.nan
+    bins = np.flatnonzero(tally.histogram)
+    return TensorStats(
+        name=name,
+        shape=tuple(tensor.shape),
+        dtype=str(getattr(tensor, "format", None) if hasattr(tensor, "parts") else tensor.dtype),
+        count=tally.count,
+        nans=tally.nans,
+        infinities=tally.infinities,
+        zeros=tally.zeros,
+        mean=tally.total / finite if finite else math.nan,
+        rms=tally.norm / math.sqrt(finite) if finite else math.nan,
+        norm=tally.norm * math.sqrt(math.prod(tensor.shape) / tally.count) if finite else math.nan,
+        min=least,
+        max=greatest,
+        max_abs=max(abs(least), abs(greatest)),
+        histogram=dict(zip((bins - EXPONENT_BIAS).tolist(), tally.histogram[bins].tolist(), strict=True)),
+        channels=tally.channels,
+    )
