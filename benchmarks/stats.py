@@ -24,7 +24,7 @@ RUNS = 2
 
 
 def with_numpy(folder):
-    """What a user would write. It leaves out the histogram, which would take longer than all the rest."""
+    """The same statistics as a user would write them, one whole tensor at a time."""
     found = {}
     for path in Path(folder).glob("*.safetensors"):
         with safetensors.safe_open(path, "numpy") as file:
@@ -34,13 +34,24 @@ def with_numpy(folder):
                 squares = np.einsum("ij,ij->i", flat, flat).sum(dtype=np.float64)
                 counts = [np.count_nonzero(mask) for mask in (np.isnan(flat), np.isinf(flat), flat == 0)]
                 column = np.abs(flat).max(axis=0).argmax()
-                found[name] = [*counts, np.sqrt(squares / flat.size), flat.min(), flat.max(), column]
+                histogram = np.bincount(flat.view(np.uint32).ravel() >> 23 & 0xFF)[1:]  # by exponent
+                figures = [np.sqrt(squares / flat.size), flat.min(), flat.max(), column, histogram.max()]
+                found[name] = counts + figures
     return found
 
 
 def with_shardax(folder):
     return {
-        name: [t.nans, t.infinities, t.zeros, t.rms, t.min, t.max, t.channels[-1][0][0]]
+        name: [
+            t.nans,
+            t.infinities,
+            t.zeros,
+            t.rms,
+            t.min,
+            t.max,
+            t.channels[-1][0][0],
+            max(t.histogram.values()),
+        ]
         for name, t in sx.stats(folder).items()
     }
 

@@ -35,6 +35,7 @@ def test_the_demo_says_so_and_runs_a_tiny_model_without_the_hub(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_the_demo_trains_and_runs_the_real_model():
     assert run_demo().startswith("1. Planned 272 parameters")
     unit = 1 if sys.platform == "darwin" else 1024

@@ -11,7 +11,7 @@ from jax.sharding import AbstractMesh, PartitionSpec
 from shardax.calibration.quality import Quality
 from shardax.display import pictures
 from shardax.display.checkpoint_tables import checkpoint_table, view_table
-from shardax.display.explorer import Column, explorer
+from shardax.display.explorer import Cell, Column, explorer
 from shardax.display.figure import Figure, in_units, table
 from shardax.display.fit_chart import fit_chart
 from shardax.display.history_chart import history_chart
@@ -124,7 +124,7 @@ def _stored_as(entry: Entry) -> str:
 def _array_columns(arrays: list[tuple[Any, Any]]) -> list[Column]:
     """Returns the columns for pairs of a value and its format. Like arrays share one value, which is described once."""
     distinct = {id(value): (value, format) for value, format in arrays}
-    cells = {
+    cells: dict[int, list[Cell]] = {
         key: [*map(str, _cells("", 1, *pair)[2:6]), device_bytes(pair[0])] for key, pair in distinct.items()
     }
     rows = [cells[id(value)] for value, _ in arrays]

@@ -188,4 +188,4 @@ def _mark_stored_pieces(pixels: Pixels, view: View) -> None:
             mark(row, (first + last) // 2, last)
 
     for row in range(len(positions)):
-        mark(row, 0, positions.shape[1] - 1)
+        mark(row, 0, len(positions[row]) - 1)

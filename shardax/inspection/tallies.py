@@ -19,7 +19,7 @@ BINS = 2 * EXPONENT_BIAS + 1
 Channels: TypeAlias = tuple[tuple[int, float], ...]
 """Indices along one axis with the largest magnitude in each, the largest first. A NaN comes before all."""
 
-_VALUES_AT_ONCE = 1 << 19  # their temporaries stay in the cache
+_VALUES_AT_ONCE = 1 << 20
 _HALF_FLOATS = (np.dtype(ml_dtypes.bfloat16), np.dtype(np.float16))
 _BIT_PATTERNS = 1 << 16
 
@@ -62,7 +62,9 @@ class Tally:
     @staticmethod
     def from_json(stored: dict[str, Any]) -> "Tally":
         channels = tuple(tuple(map(tuple, axis)) for axis in stored["channels"])
-        return Tally(**stored | {"histogram": np.array(stored["histogram"]), "channels": channels})
+        return dataclasses.replace(
+            Tally(**stored), histogram=np.array(stored["histogram"]), channels=channels
+        )
 
 
 def tally_of(values: np.ndarray, offsets: Shape) -> Tally:
@@ -71,7 +73,7 @@ def tally_of(values: np.ndarray, offsets: Shape) -> Tally:
     for box in chunks(Box.whole(values.shape), _VALUES_AT_ONCE) if values.size else ():
         starts = tuple(outer + inner for outer, inner in zip(offsets, box.offsets, strict=True))
         with np.errstate(all="ignore"):
-            tally += _of_block(values[(*box.slices, ...)], starts)
+            tally += _of_block(np.asarray(values[box.slices]), starts)
     return tally
 
 
@@ -120,7 +122,7 @@ def _of_block(values: np.ndarray, offsets: Shape) -> Tally:
         # Counting each bit pattern is one pass over the values, and leaves a few thousand to compute with.
         bits = values.view(np.uint16)
         counts = np.bincount(bits.ravel())
-        patterns = np.flatnonzero(counts)
+        patterns = np.flatnonzero(counts > 0)
         tally = _of_values(real_values(patterns.astype(np.uint16).view(values.dtype)), counts[patterns])
         peaks = [peak.view(values.dtype) for peak in peaks_of(bits & 0x7FFF)]
     else:
