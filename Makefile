@@ -10,7 +10,7 @@ S3 = SHARDAX_MINIO=$(MINIO)
 OLDEST = VENV=.venv-oldest PYTHON="$(shell sh tools/find-python.sh 3.11)" PINS="jax==0.10.2"
 CHOSEN = $(or $(PYTHON),$(shell sh tools/find-python.sh))
 
-.PHONY: demo test test-slow test-all test-oldest test-extended test-s3 test-browser test-peers test-sass test-wheel lint bench bench-full-size notebooks cuda-venv clean FORCE
+.PHONY: demo test test-slow test-all test-oldest test-extended test-s3 test-browser test-peers test-sass test-wheel lint bench bench-full-size reference notebooks cuda-venv clean FORCE
 
 # A machine with an NVIDIA GPU gets an environment with CUDA for the demo.
 DEMO = $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),.venv-gpu,$(VENV))
@@ -78,6 +78,9 @@ bench-full-size: cuda-venv
 	$(CUDA_PYTHON) benchmarks/full_size.py
 	$(CUDA_PYTHON) benchmarks/step_speed.py
 	$(CUDA_PYTHON) benchmarks/calibration_memory.py
+
+reference: $(VENV)/.installed
+	$(BIN)/python tools/write_reference.py
 
 notebooks: cuda-venv
 	$(CUDA_PYTHON) tools/run_notebooks.py notebooks/*.ipynb

@@ -4,6 +4,7 @@ A block fenced as `python hub` downloads, so it runs only with the slow tests. `
 """
 
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -38,6 +39,11 @@ def test_the_code_on_a_page_runs(page, hub, tmp_path, monkeypatch):
         if hub or not match[1]:
             # Blank lines in front make a traceback give the line of the page.
             exec(compile("\n" * text.count("\n", 0, match.start(2)) + match[2], page, "exec"), namespace)
+
+
+def test_the_reference_is_what_the_docstrings_say():
+    tool = runpy.run_path(str(ROOT / "tools/write_reference.py"))
+    assert tool["PAGE"].read_text("utf-8") == tool["page"](), "Run `make reference`."
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from shardax.api import sources
-from shardax.errors import CheckpointError, ShardaxError, ShardaxWarning
-from shardax.io.formats.gguf import GgufCheckpoint
+from shardax.api.published_names import in_common_names
+from shardax.errors import CheckpointError, ShardaxWarning
 from shardax.io.transfer.progress import Progress
 from shardax.io.views.checkpoint import Checkpoint
 from shardax.nn.selection import Formats
@@ -70,36 +70,6 @@ def _warn_of_dense_experts(source: Checkpoint) -> None:
             ShardaxWarning,
             stacklevel=3,
         )
-
-
-def in_common_names(source: Checkpoint) -> Checkpoint:
-    """A GGUF model as Hugging Face names it, since nothing reads llama.cpp's names from another kind of file."""
-    if not isinstance(source, GgufCheckpoint):
-        return source
-    # The models are slow to import.
-    from shardax.models.families.gguf_models import as_transformers, is_gguf_model
-
-    return as_transformers(source) if is_gguf_model(source) else source
-
-
-def for_transformers(source: Checkpoint, ignore: str | Sequence[str]) -> Checkpoint:
-    """Returns `source` without the ignored keys. A built-in family's model gets the keys that transformers finds."""
-    source = without(in_common_names(source), ignore)
-    if "model_type" not in (source.config or {}) and source.side_file("params.json") is None:
-        return source
-    from shardax.models.adapters.trainer_states import named_keys
-    from shardax.models.description import described
-    from shardax.models.published_entries import under_usual_names
-
-    if named_keys(source):  # transformers would take it for the base, and drop the adapter
-        return source
-    try:
-        renamed = under_usual_names(source)
-        if renamed is not source:
-            described(renamed, ())
-    except ShardaxError:  # it is no built-in family, whose keys are known
-        return source
-    return renamed
 
 
 def _model_of(source: Checkpoint) -> Checkpoint:

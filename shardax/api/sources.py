@@ -134,7 +134,7 @@ def export(
         ignore: Globs of the keys to leave out. Arrays that cannot be read must be among them.
         ranks: How many ranks wrote `source`, if it is a distributed checkpoint in safetensors, which does not say.
     """
-    from shardax.api.conversion import for_transformers
+    from shardax.api.published_names import for_transformers
     from shardax.planning import exporter
     from shardax.planning.conversions import check_whole, converted
     from shardax.planning.inverse import invert_entries

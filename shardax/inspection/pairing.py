@@ -4,7 +4,7 @@ import collections
 from collections.abc import Collection
 from typing import TypeAlias
 
-from shardax.api.conversion import in_common_names
+from shardax.api.published_names import in_common_names
 from shardax.errors import ShardaxError
 from shardax.io.formats.leaf_info import DescribedCheckpoint
 from shardax.io.views.checkpoint import Checkpoint

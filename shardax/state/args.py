@@ -33,6 +33,8 @@ __all__ = ["Handler", "Restore", "Save", "V1Handler"]
 
 _UNREGISTERED = "run `from shardax import args` before you make the Checkpointer or the Context"
 
+__all__ = ["Restore", "Save"]
+
 
 class Handler(ocp.AsyncCheckpointHandler):
     """The Orbax handler of `Save` and `Restore`. A manager makes one by itself.
