@@ -37,7 +37,8 @@ _KEPT_EXCHANGES = 256  # another thread of a slow process may still be reading o
 _BACKGROUND_SECONDS = 3600  # Orbax's own time limit ends the wait before this one
 
 _is_together = contextvars.ContextVar("is_together", default=False)
-_meetings, _verdicts = itertools.count(), itertools.count()
+_meetings = itertools.count()
+_verdicts = itertools.count()
 _exchanges = {True: itertools.count(), False: itertools.count()}
 
 
@@ -61,17 +62,17 @@ def together() -> Iterator[None]:
 
 
 def process_index() -> int:
-    """This process's place among those that work together. One that works alone is the first."""
+    """Returns this process's place among those that work together. One that works alone is the first."""
     return jax.process_index() if _is_together.get() else 0
 
 
 def process_count() -> int:
-    """How many processes work together."""
+    """Returns how many processes work together."""
     return jax.process_count() if _is_together.get() else 1
 
 
 def share(text: str) -> list[str]:
-    """Each process's short `text`. It raises if one of them has failed."""
+    """Returns each process's short `text`. It raises if one of them has failed."""
     if not _is_together.get():
         return [text]
     with _uninterrupted():
@@ -108,7 +109,7 @@ def agree(fingerprint: str, subject: str) -> None:
 
 
 def holds_everywhere(conditions: Sequence[bool]) -> list[bool]:
-    """Which of the conditions are true in all processes. Every process must call it, together or not."""
+    """Returns which of the conditions are true in all processes. Every process must call it, together or not."""
     with collectively():
         return from_each_process(np.array(conditions)).all(axis=0).tolist()
 
@@ -182,14 +183,17 @@ def exchange(text: str) -> list[str]:
 
 
 def spans_processes(mesh: Any) -> bool:
-    """Whether there are several processes, and each has a device of `mesh`."""
+    """Returns whether there are several processes, and each has a device of `mesh`."""
     if not isinstance(mesh, jax.sharding.Mesh) or jax.process_count() == 1:
         return False
     return len({device.process_index for device in mesh.devices.flat}) == jax.process_count()
 
 
 def together_if_met(mesh: Any) -> contextlib.AbstractContextManager[None]:
-    """`together` for a load onto `mesh`. Hosts may also take turns, so each goes alone if the others are late."""
+    """Returns `together` for a load onto `mesh`.
+
+    Hosts may also take turns, so each goes alone if the others are late.
+    """
     if _is_together.get() or not spans_processes(mesh):
         return contextlib.nullcontext()
     if _meet_to_load():
@@ -238,7 +242,7 @@ def _meet_to_load() -> bool:
 
 
 def _meet(key: str, seconds: float) -> bool:
-    """Whether all processes reach `key` within `seconds` of the first. All get the same answer."""
+    """Returns whether all processes reach `key` within `seconds` of the first. All get the same answer."""
     from orbax.checkpoint import multihost  # slow to import, and the public way to these barriers
 
     try:

@@ -11,12 +11,12 @@ from shardax.errors import ConfigError, RangeError
 
 
 def is_float(dtype: np.dtype) -> bool:
-    """Whether `dtype` is a real floating-point type, NumPy's own or not."""
+    """Returns whether `dtype` is a real floating-point type, NumPy's own or not."""
     return dtype.kind == "f" or (dtype.kind == "V" and "float" in dtype.name)
 
 
 def as_dtype(dtype: Any) -> np.dtype:
-    """A dtype as the user gave it."""
+    """Returns a dtype as the user gave it."""
     if dtype is not None:  # which NumPy takes for float64
         with contextlib.suppress(TypeError):
             return np.dtype(dtype)
@@ -24,22 +24,23 @@ def as_dtype(dtype: Any) -> np.dtype:
 
 
 def float_dtype(dtype: Any) -> np.dtype | None:
-    """A `dtype=` argument, which applies to floating-point values only."""
+    """Returns a `dtype=` argument, which applies to floating-point values only."""
     if dtype is not None and not is_float(as_dtype(dtype)):
         raise ConfigError(f"`dtype` applies to floating-point values, so it cannot be {np.dtype(dtype)}.")
     return None if dtype is None else np.dtype(dtype)
 
 
 def widened(values: np.ndarray) -> np.ndarray:
-    """The values as float32, unless they are float64."""
+    """Returns the values as float32, unless they are float64."""
     return values if values.dtype == np.float64 else values.astype(np.float32)
 
 
 @functools.cache
 def holds(wide: np.dtype, narrow: np.dtype) -> bool:
-    """Whether every value of `narrow` is one of `wide`."""
+    """Returns whether every value of `narrow` is one of `wide`."""
     if is_float(wide) and is_float(narrow):
-        a, b = ml_dtypes.finfo(wide), ml_dtypes.finfo(narrow)
+        a = ml_dtypes.finfo(wide)
+        b = ml_dtypes.finfo(narrow)
         return a.nmant >= b.nmant and a.maxexp >= b.maxexp and a.minexp <= b.minexp
     if is_float(wide) and narrow.kind in "iu":
         return ml_dtypes.finfo(wide).nmant >= 8 * narrow.itemsize - 1
@@ -48,21 +49,21 @@ def holds(wide: np.dtype, narrow: np.dtype) -> bool:
 
 def checked_cast(values: Any, target: Any, name: str = "") -> np.ndarray:
     """Rounds floats to `target`, and refuses a value that it cannot hold. Errors call the values `name`."""
-    values, target = np.asarray(values), np.dtype(target)
+    values = np.asarray(values)
+    target = np.dtype(target)
     if values.dtype == target or (values.dtype != object and holds(target, values.dtype)):
         return values.astype(target, copy=False)
     with np.errstate(all="ignore"):
         if values.dtype == object:  # Python integers beyond 64 bits
-            result, lost = values, np.ones(values.shape, bool)
+            result = values
+            lost = np.ones(values.shape, bool)
         elif not is_float(target) and target.kind != "c":
             result = values.astype(target)
             lost = result != values
         elif np.isfinite(np.float32("inf").astype(target)):
             # Four- and six-bit floats have neither infinity nor NaN, so an overflow leaves no trace in them.
-            result, lost = (
-                values.astype(target),
-                ~(np.abs(widened(values)) <= float(ml_dtypes.finfo(target).max)),
-            )
+            result = values.astype(target)
+            lost = ~(np.abs(widened(values)) <= float(ml_dtypes.finfo(target).max))
         elif np.isfinite(result := values.astype(target)).all():
             return result
         else:

@@ -139,13 +139,14 @@ def raise_all(problems: Sequence[ShardaxError]) -> None:
 
 
 def _folded(problems: Sequence[ShardaxError]) -> list[str]:
-    """A line for each problem. One mistake that repeats in every layer would otherwise hide the others."""
+    """Returns a line for each problem. One mistake that repeats in every layer would otherwise hide the others."""
     alike: dict[str, list[str]] = {}
     for problem in problems:
         line = f"{type(problem).__name__}: {problem}"
         # What follows the first sentence is advice, such as the nearest names.
         alike.setdefault(_INDEX_OR_FILE.sub("", line.partition(". ")[0]), []).append(line)
-    lines, said = [], set()
+    lines = []
+    said = set()
     for group in alike.values():
         is_folded = len(group) >= _FOLDED_FROM
         for line in group[:1] if is_folded else group:

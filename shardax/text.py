@@ -8,7 +8,7 @@ _CANDIDATES = 300
 
 
 def printable(text: object) -> str:
-    """`text` with control characters written out, so that it cannot steer a terminal."""
+    """Returns `text` with control characters written out, so that it cannot steer a terminal."""
     text = str(text)
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
@@ -25,6 +25,6 @@ def nearest_names(name: object, known: Collection[str]) -> list[str]:
 
 
 def suggestion(name: object, known: Collection[str], kind: str = "keys") -> str:
-    """A sentence with the names in `known` that are nearest to `name`, or nothing."""
+    """Returns a sentence with the names in `known` that are nearest to `name`, or nothing."""
     nearest = nearest_names(name, known)
     return f" The nearest {kind} are {', '.join(map(repr, nearest))}." if nearest else ""

@@ -22,7 +22,7 @@ _BARS = 16
 
 
 def memory(model: Any, optimizer: Any = None) -> Figure:
-    """The bytes on each device, by parameters, gradients, optimizer state and padding.
+    """Returns the bytes on each device, by parameters, gradients, optimizer state and padding.
 
     `model` may be abstract, or a plan. Gradients are counted for what the optimizer updates, if there is one.
     What lies in host memory is listed apart. For activations, use `sx.sizing.fit`.
@@ -40,7 +40,8 @@ def memory(model: Any, optimizer: Any = None) -> Figure:
             stacklevel=2,
         )
     held = state_bytes(tree, optimizer)
-    nbytes, on_host = held[:, :-1], int(held[:, -1].max())
+    nbytes = held[:, :-1]
+    on_host = int(held[:, -1].max())
     most = int(nbytes.sum(1).max())
     title = f"Memory on each of {len(nbytes):,} device(s): at most {in_units(most)}"
     title += f", and {in_units(on_host)} on its host" if on_host else ""
@@ -52,7 +53,8 @@ def memory(model: Any, optimizer: Any = None) -> Figure:
     scale = 520 / max(most, 1)
     shown = [*range(min(len(nbytes), _BARS) - 1), len(nbytes) - 1]
     for row, rank in enumerate(shown):
-        x, y = 80.0, 48 + 24 * row
+        x = 80.0
+        y = 48 + 24 * row
         canvas.text(72, y + 14, f"device {rank}", anchor="end")
         for kind, fill, size in zip(_KINDS, fills, nbytes[rank], strict=True):
             if size * scale >= 0.5:

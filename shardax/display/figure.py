@@ -29,7 +29,7 @@ class Figure:
 
 
 def escaped(text: object) -> str:
-    """`text` for HTML or SVG."""
+    """Returns `text` for HTML or SVG."""
     return html.escape(printable(text))
 
 
@@ -48,7 +48,7 @@ def table(
     notes: Sequence[str] = (),
     whole: bool = False,
 ) -> Figure:
-    """A table without its empty columns, and unless `whole` without the rows past a screenful or two."""
+    """Returns a table without its empty columns, and unless `whole` without the rows past a screenful or two."""
     if not whole and len(rows) > _ROWS_SHOWN:
         rows, notes = rows[:_ROWS_SHOWN], [f"... and {len(rows) - _ROWS_SHOWN:,} more rows", *notes]
     used = [index for index in range(len(header)) if any(row[index] != "" for row in rows)]

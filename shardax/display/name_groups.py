@@ -11,7 +11,7 @@ _RUNS_SHOWN = 4
 
 
 def folded(rows: Iterable[tuple[str, Facts]]) -> list[tuple[str, int, Facts]]:
-    """One row, such as `layers.{0-29}.up`, with its count for each set of names that have equal facts."""
+    """Returns one row, such as `layers.{0-29}.up`, with its count for each set of names that have equal facts."""
     groups: dict[tuple[tuple[str, ...], Facts], list[list[str]]] = {}
     for name, facts in rows:
         pieces = _INDEX.split(name)
@@ -26,7 +26,7 @@ def folded(rows: Iterable[tuple[str, Facts]]) -> list[tuple[str, int, Facts]]:
 
 
 def without_indices(name: str) -> tuple[str, ...]:
-    """What names that fold into one row have in common."""
+    """Returns what names that fold into one row have in common."""
     return tuple(_INDEX.split(name)[::2])
 
 

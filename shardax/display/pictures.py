@@ -25,7 +25,7 @@ _TOP = 46
 
 
 def shards(parameter: Any) -> Figure:
-    """Which device holds which elements of one parameter, and each device's buffer with its padding.
+    """Returns which device holds which elements of one parameter, and each device's buffer with its padding.
 
     `parameter` is an array in any layout, real or abstract, an NNX Variable, or `plan[path]`.
     Of a packed weight, the words are shown.
@@ -37,7 +37,8 @@ def shards(parameter: Any) -> Figure:
     canvas = Canvas(f"{parameter.path}: {title}" if isinstance(parameter, Entry) else title)
 
     rows, columns = _as_matrix(placement.shape)
-    across, down = min(300 / columns, 34), min(220 / rows, 34)
+    across = min(300 / columns, 34)
+    down = min(220 / rows, 34)
     canvas.text(0, _TOP - 8, "elements" if len(placement.shape) < 3 else "elements, leading axes stacked")
     for index, ranks in enumerate(groups[: 8 * _SHARDS_DRAWN]):
         for piece in placement.pieces(ranks[0]):
@@ -46,12 +47,15 @@ def shards(parameter: Any) -> Figure:
                 at = (column * across, _TOP + row * down, width * across, height * down)
                 canvas.rect(*at, colour(index), _listed(ranks), tip)
 
-    left, length = 400, math.prod(placement.local_shape)
-    scale, step = 190 / max(length, 1), min(26, 320 / len(drawn)) if len(drawn) < 20 else 15
+    left = 400
+    length = math.prod(placement.local_shape)
+    scale = 190 / max(length, 1)
+    step = min(26, 320 / len(drawn)) if len(drawn) < 20 else 15
     canvas.text(left, _TOP - 8, f"buffers of {length:,}; dashes are padding")
     lines = []
     for index, ranks in enumerate(drawn):
-        y, x = _TOP + index * step, float(left)
+        y = _TOP + index * step
+        x = float(left)
         pieces = placement.pieces(ranks[0])
         for piece in pieces:
             canvas.rect(
@@ -74,7 +78,7 @@ def shards(parameter: Any) -> Figure:
 
 
 def moves(parameter: Any, layout: Layout, mesh: AnyMesh | None = None) -> Figure:
-    """Which piece of a parameter goes to which device when it is restored or moved into `layout` on `mesh`.
+    """Returns which piece of a parameter goes to which device when it is restored or moved into `layout` on `mesh`.
 
     `parameter` is as for `shards`, in the layout that it is saved from. Nothing is moved.
     """
@@ -98,7 +102,8 @@ def moves(parameter: Any, layout: Layout, mesh: AnyMesh | None = None) -> Figure
     canvas = Canvas(title)
     canvas.text(0, _TOP - 8, _described(source))
     canvas.text(WIDTH, _TOP - 8, _described(target), anchor="end")
-    scale, gap = 220 / max(sum(flows.values()), 1), 14 if max(len(senders), len(receivers)) <= 16 else 4
+    scale = 220 / max(sum(flows.values()), 1)
+    gap = 14 if max(len(senders), len(receivers)) <= 16 else 4
     last_sender = (
         max((sender for sender, _ in flows), default=0) if len(senders) > _SHARDS_DRAWN else len(senders)
     )
@@ -166,7 +171,7 @@ def _as_matrix(shape: Shape) -> tuple[int, int]:
 
 
 def _rectangles(box: Box, shape: Shape) -> Iterator[tuple[int, int, int, int]]:
-    """A box as rows and columns of the array with its leading axes stacked."""
+    """Yields a box as rows and columns of the array with its leading axes stacked."""
     if len(shape) < 2:
         yield 0, sum(box.offsets), 1, box.size
         return

@@ -47,7 +47,9 @@ class Canvas:
         self, left: float, top: float, right: float, right_top: float, height: float, fill: str, tip: str
     ) -> None:
         """A ribbon of constant `height` from one side to the other."""
-        middle, low, right_low = (left + right) / 2, top + height, right_top + height
+        middle = (left + right) / 2
+        low = top + height
+        right_low = right_top + height
         path = (
             f"M{left} {top:.1f}C{middle} {top:.1f} {middle} {right_top:.1f} {right} {right_top:.1f}V{right_low:.1f}"
             f"C{middle} {right_low:.1f} {middle} {low:.1f} {left} {low:.1f}Z"
@@ -87,7 +89,7 @@ class Canvas:
         )
 
     def figure(self, height: float, text: str) -> Figure:
-        """The finished picture, with `text` as its form for a terminal."""
+        """Returns the finished picture, with `text` as its form for a terminal."""
         head = (
             f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {height:.0f}" width="{WIDTH}" role="img" '
             f'aria-label="{escaped(self.title)}" font-family="system-ui,sans-serif" font-size="12" '

@@ -38,7 +38,8 @@ from shardax.sizing.report import Fit
 
 
 def show(value: Any) -> Figure:
-    """A short account of a checkpoint, view, plan, layout, packed weight, report or any tree, with layers folded.
+    """Returns a short account of a checkpoint, view, plan, layout, packed weight, report or any tree, with layers
+    folded.
 
     It reads no weights. Print it, or let Jupyter show it.
     """
@@ -72,7 +73,7 @@ def show(value: Any) -> Figure:
 
 
 def device_bytes(value: Any) -> int:
-    """The bytes that each device holds of a leaf's value."""
+    """Returns the bytes that each device holds of a leaf's value."""
     arrays = (part for part in parts_of(value).values() if hasattr(part, "dtype"))
     return sum(math.prod(placement_of(part).local_shape) * part.dtype.itemsize for part in arrays)
 
@@ -97,7 +98,8 @@ def _plan_table(plan: Plan) -> Figure:
         rows.append((*cells, ", ".join(notes), "" if keys == name else keys, " ".join(steps)))
         each_entry += [(entry, value, format, ", ".join(notes), " ".join(steps)) for entry in entries]
     rows.sort(key=lambda row: sort_key(str(row[0])))
-    held, padding = plan.device_bytes, plan.padding_bytes
+    held = plan.device_bytes
+    padding = plan.padding_bytes
     title = f"Plan for {plan.checkpoint.name}: {len(plan):,} parameters on {len(held):,} device(s)"
     footer = [
         f"Each device holds at most {in_units(max(held))}, of which up to {in_units(max(padding))} is padding."
@@ -133,14 +135,13 @@ def _array_columns(arrays: list[tuple[Any, Any]]) -> list[Column]:
 
 
 def _comparison_table(comparison: Comparison) -> Figure:
-    """The modules around the first that differs."""
-    modules, first = comparison.modules, comparison.first
+    """Returns the modules around the first that differs."""
+    modules = comparison.modules
+    first = comparison.first
     if first is None:
         worst = max(modules, key=lambda module: module.error)
-        title, shown = (
-            f"All {len(modules)} modules agree within {comparison.tolerance:g}. The farthest:",
-            [worst],
-        )
+        title = f"All {len(modules)} modules agree within {comparison.tolerance:g}. The farthest:"
+        shown = [worst]
     else:
         at = modules.index(first)
         title = f"{first.path} is the first of {len(modules)} modules to differ by more than {comparison.tolerance:g}"
@@ -178,7 +179,8 @@ def _cells(name: str, count: int, value: Any, format: Any) -> tuple[object, ...]
     flat, sharding = current_layout(value)
     spec = getattr(sharding, "spec", None)
     layout = flat or ("" if spec is None else spec if any(spec) else "replicated")
-    shape, dtype = list(getattr(value, "shape", ())), getattr(value, "dtype", type(value).__name__)
+    shape = list(getattr(value, "shape", ()))
+    dtype = getattr(value, "dtype", type(value).__name__)
     return (
         name,
         count if count > 1 else "",
@@ -200,7 +202,7 @@ def _packed_table(weight: PackedArray) -> Figure:
 
 
 def _layout_figure(layout: Axes | Flat | Ragged) -> Figure:
-    """A layout knows no shape, so it is shown on a small example."""
+    """Returns a layout knows no shape, so it is shown on a small example."""
     if isinstance(layout, Axes) or isinstance(layout.within, Axes):
         axes = layout if isinstance(layout, Axes) else layout.within
         assert isinstance(axes, Axes)

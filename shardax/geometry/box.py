@@ -22,7 +22,7 @@ class Box:
 
     @staticmethod
     def whole(shape: Shape) -> "Box":
-        """The box that covers an array of `shape`."""
+        """Returns the box that covers an array of `shape`."""
         return Box((0,) * len(shape), shape)
 
     @property
@@ -41,24 +41,26 @@ class Box:
         return tuple(map(slice, self.offsets, self.ends))
 
     def intersect(self, other: "Box") -> "Box | None":
-        """The elements in both boxes, or None if there are none."""
+        """Returns the elements in both boxes, or None if there are none."""
         offsets = tuple(map(max, self.offsets, other.offsets))
         sizes = tuple(map(operator.sub, map(min, self.ends, other.ends), offsets))
         return Box(offsets, sizes) if all(size > 0 for size in sizes) else None
 
     def along(self, axis: int, start: int, stop: int) -> "Box":
-        """This box with the indices `start:stop` on one axis."""
-        offsets, sizes = list(self.offsets), list(self.sizes)
-        offsets[axis], sizes[axis] = start, stop - start
+        """Returns this box with the indices `start:stop` on one axis."""
+        offsets = list(self.offsets)
+        sizes = list(self.sizes)
+        offsets[axis] = start
+        sizes[axis] = stop - start
         return Box(tuple(offsets), tuple(sizes))
 
     def relative_to(self, outer: "Box") -> "Box":
-        """This box as an index into an array that holds only `outer`."""
+        """Returns this box as an index into an array that holds only `outer`."""
         return Box(tuple(map(operator.sub, self.offsets, outer.offsets)), self.sizes)
 
 
 def checked_shape(shape: Iterable[int]) -> Shape:
-    """`shape` as Python integers, which do not wrap around as NumPy's do."""
+    """Returns `shape` as Python integers, which do not wrap around as NumPy's do."""
     try:
         sizes = tuple(map(operator.index, shape))
     except TypeError:
@@ -71,7 +73,7 @@ def checked_shape(shape: Iterable[int]) -> Shape:
 
 
 def row_major_strides(shape: Sequence[int]) -> Shape:
-    """How many elements apart the neighbours on each axis are."""
+    """Returns how many elements apart the neighbours on each axis are."""
     strides = [1] * len(shape)
     for axis in range(len(shape) - 1, 0, -1):
         strides[axis - 1] = strides[axis] * shape[axis]
@@ -79,7 +81,7 @@ def row_major_strides(shape: Sequence[int]) -> Shape:
 
 
 def unravel(position: int, strides: Shape) -> Shape:
-    """The index of the element at a row-major `position`."""
+    """Returns the index of the element at a row-major `position`."""
     index = []
     for stride in strides:
         digit, position = divmod(position, stride)
@@ -103,28 +105,28 @@ def union(boxes: Iterable[Box]) -> list[Box]:
 
 
 def cells_touched(box: Box, cell: Shape) -> Box:
-    """Which cells of a regular grid a box touches."""
+    """Returns which cells of a regular grid a box touches."""
     first = tuple(offset // step for offset, step in zip(box.offsets, cell, strict=True))
     last = tuple(-(-end // step) for end, step in zip(box.ends, cell, strict=True))
     return Box(first, tuple(map(operator.sub, last, first)))
 
 
 def box_of_cells(cells: Box, cell: Shape, shape: Shape) -> Box:
-    """The elements of an array in some cells of a regular grid. The last cell on an axis may be short."""
+    """Returns the elements of an array in some cells of a regular grid. The last cell on an axis may be short."""
     first = tuple(map(operator.mul, cells.offsets, cell))
     ends = map(min, map(operator.mul, cells.ends, cell), shape)
     return Box(first, tuple(map(operator.sub, ends, first)))
 
 
 def grid_cells(box: Box, cell: Shape, shape: Shape) -> Iterator[Box]:
-    """The elements of each cell that a box touches, in row-major order."""
+    """Yields the elements of each cell that a box touches, in row-major order."""
     touched = cells_touched(box, cell)
     for index in itertools.product(*map(range, touched.offsets, touched.ends)):
         yield box_of_cells(Box(index, (1,) * len(index)), cell, shape)
 
 
 def chunks(box: Box, limit: int, axes: Sequence[int] | None = None) -> Iterator[Box]:
-    """`box` in parts of at most `limit` elements, cut along `axes` in that order of preference."""
+    """Yields `box` in parts of at most `limit` elements, cut along `axes` in that order of preference."""
     axes = range(len(box.sizes)) if axes is None else axes
     if box.size <= limit or not axes:
         yield box

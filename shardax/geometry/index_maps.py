@@ -44,7 +44,7 @@ class IndexMap(NamedTuple):
         return self.source + sum((count - 1) * stride for count, stride, _ in self.dims) + 1
 
     def merged(self) -> "IndexMap":
-        """The same pairs in source order, with as few dims as possible."""
+        """Returns the same pairs in source order, with as few dims as possible."""
         dims: list[Dim] = []
         for count, source, target in sorted(self.dims, key=operator.itemgetter(1), reverse=True):
             if dims and dims[-1][1:] == (count * source, count * target):
@@ -53,18 +53,20 @@ class IndexMap(NamedTuple):
         return IndexMap(self.source, self.target, tuple(dims))
 
     def restrided(self, shape: Shape, offset: int, strides: Shape) -> Iterator["IndexMap"]:
-        """The map into a base array, if element `i` of this one is at `offset + i·strides` there."""
+        """Yields the map into a base array, if element `i` of this one is at `offset + i·strides` there."""
         own = row_major_strides(shape)
         for part in self._along_axes(shape, own):
             yield part._restrided(own, offset, strides)
 
     def clipped(self, shape: Shape, box: Box) -> Iterator["IndexMap"]:
-        """The pairs whose source lies in `box`, as maps into an array that holds only that box."""
-        own, inner = row_major_strides(shape), row_major_strides(box.sizes)
+        """Yields the pairs whose source lies in `box`, as maps into an array that holds only that box."""
+        own = row_major_strides(shape)
+        inner = row_major_strides(box.sizes)
         parts = list(self._along_axes(shape, own))
         for axis, size in enumerate(shape):
             if box.sizes[axis] != size:
-                low, high = box.offsets[axis], box.offsets[axis] + box.sizes[axis]
+                low = box.offsets[axis]
+                high = box.offsets[axis] + box.sizes[axis]
                 parts = [kept for part in parts for kept in part._between(own[axis], size, low, high)]
         for part in parts:
             yield part._restrided(own, -_dot(box.offsets, inner), inner)
@@ -73,11 +75,12 @@ class IndexMap(NamedTuple):
         """Boxes of the array that together hold every source position."""
         own = row_major_strides(shape)
         for part in self._along_axes(shape, own):
-            first, last = unravel(part.source, own), unravel(part.end - 1, own)
+            first = unravel(part.source, own)
+            last = unravel(part.end - 1, own)
             yield Box(first, tuple(b - a + 1 for a, b in zip(first, last, strict=True)))
 
     def runs(self) -> tuple[np.ndarray, int]:
-        """The start of each run of consecutive source positions, and their common length."""
+        """Returns the start of each run of consecutive source positions, and their common length."""
         dims = sorted((stride, count) for count, stride, _ in self.dims if stride)
         length = 1
         while dims and dims[0][0] == length:
@@ -88,11 +91,11 @@ class IndexMap(NamedTuple):
         return starts, length
 
     def source_view(self, flat: np.ndarray) -> np.ndarray:
-        """The mapped elements of the array, which is given flat."""
+        """Returns the mapped elements of the array, which is given flat."""
         return self._view(flat, self.source, 1)
 
     def target_view(self, flat: np.ndarray) -> np.ndarray:
-        """The mapped elements of the buffer, which is given flat, in the order of `source_view`."""
+        """Returns the mapped elements of the buffer, which is given flat, in the order of `source_view`."""
         return self._view(flat, self.target, 2)
 
     def _view(self, flat: np.ndarray, start: int, side: int) -> np.ndarray:
@@ -127,7 +130,7 @@ class IndexMap(NamedTuple):
         yield self
 
     def _between(self, stride: int, size: int, low: int, high: int) -> Iterator["IndexMap"]:
-        """The parts whose index on one axis lies in `low:high`."""
+        """Yields the parts whose index on one axis lies in `low:high`."""
         first, steps, reach = self._course(stride, size)
         if first + reach < low or first >= high:
             return
@@ -135,7 +138,8 @@ class IndexMap(NamedTuple):
             yield self
             return
         k = max(range(len(steps)), key=steps.__getitem__)
-        count, step = self.dims[k][0], steps[k]
+        count = self.dims[k][0]
+        step = steps[k]
         rest = reach - (count - 1) * step
         touching = range(max(0, -((first + rest - low) // step)), min(count, -((first - high) // step)))
         inside = range(max(0, -((first - low) // step)), min(count, -((first + rest - high) // step)))
@@ -158,24 +162,28 @@ class IndexMap(NamedTuple):
         return IndexMap(self.source + start * source, self.target + start * target, dims)
 
     def _restrided(self, own: Shape, offset: int, strides: Shape) -> "IndexMap":
-        source, target = offset + _dot(unravel(self.source, own), strides), self.target
+        source = offset + _dot(unravel(self.source, own), strides)
+        target = self.target
         dims = []
         for count, old, step in self.dims:
             new = _dot(unravel(old, own), strides)
             if new < 0:
-                source, target = source + (count - 1) * new, target + (count - 1) * step
-                new, step = -new, -step
+                source = source + (count - 1) * new
+                target = target + (count - 1) * step
+                new = -new
+                step = -step
             dims.append((count, new, step))
         return IndexMap(source, target, tuple(dims))
 
 
 def merged_runs(maps: Sequence[IndexMap], gap: int = 0) -> tuple[np.ndarray, np.ndarray]:
-    """The starts and stops of the source positions of `maps`, joined across gaps of at most `gap`."""
+    """Returns the starts and stops of the source positions of `maps`, joined across gaps of at most `gap`."""
     runs = [index_map.runs() for index_map in maps]
     starts = np.concatenate([starts for starts, _ in runs])
     stops = np.concatenate([starts + length for starts, length in runs])
     order = np.argsort(starts, kind="stable")
-    starts, stops = starts[order], np.maximum.accumulate(stops[order])
+    starts = starts[order]
+    stops = np.maximum.accumulate(stops[order])
     breaks = np.flatnonzero(starts[1:] - stops[:-1] > gap)
     return starts[np.append(0, breaks + 1)], stops[np.append(breaks, -1)]
 

@@ -20,12 +20,12 @@ class IntervalBox(Box):
     stop: int
 
     def view(self, buffer: Any) -> Any:
-        """The box's elements in their own shape. Of a NumPy buffer this is a view, not a copy."""
+        """Returns the box's elements in their own shape. Of a NumPy buffer this is a view, not a copy."""
         return buffer[self.start : self.stop].reshape(self.sizes)
 
 
 def boxes(shape: Iterable[int], start: int, stop: int) -> tuple[IntervalBox, ...]:
-    """The fewest ordered boxes that cover elements `start:stop` of a row-major array.
+    """Returns the fewest ordered boxes that cover elements `start:stop` of a row-major array.
 
     >>> [(box.offsets, box.sizes) for box in boxes((3, 4), 2, 9)]
     [((0, 2), (1, 2)), ((1, 0), (1, 4)), ((2, 0), (1, 1))]
@@ -37,7 +37,8 @@ def boxes(shape: Iterable[int], start: int, stop: int) -> tuple[IntervalBox, ...
     if not shape:
         raise GeometryError("A scalar has no boxes. Use the shape (1,) to treat it as one element.")
     try:
-        start, stop = operator.index(start), operator.index(stop)
+        start = operator.index(start)
+        stop = operator.index(stop)
     except TypeError:
         raise GeometryError(f"An interval is two integers, but got {start!r}..{stop!r}.") from None
     if not 0 <= start <= stop <= prod(shape):
@@ -61,13 +62,13 @@ def boxes(shape: Iterable[int], start: int, stop: int) -> tuple[IntervalBox, ...
 
 
 def even_interval(size: int, world: int, rank: int) -> tuple[int, int]:
-    """The elements of `rank` when each of `world` ranks takes `ceil(size / world)` until none are left."""
+    """Returns the elements of `rank` when each of `world` ranks takes `ceil(size / world)` until none are left."""
     length = -(-size // world)
     return min(rank * length, size), min((rank + 1) * length, size)
 
 
 def proportional_cuts(size: int, units: Sequence[float], block: int) -> tuple[int, ...]:
-    """Where `size` elements are cut into shares proportional to `units`, on multiples of `block`."""
+    """Returns where `size` elements are cut into shares proportional to `units`, on multiples of `block`."""
     blocks = -(-size // block)
     totals = list(accumulate(map(Fraction, units), initial=Fraction(0)))
     return tuple(min(size, block * ceil(blocks * total / totals[-1])) for total in totals)

@@ -62,7 +62,8 @@ def _results(operation: Operation, inputs: list[Labels]) -> list[Labels]:
 
 
 def _through_scan(operation: Operation, inputs: list[Labels]) -> list[Labels]:
-    (body,), carries = operation.programs, operation.carries
+    (body,) = operation.programs
+    carries = operation.carries
     while True:
         results = dependencies(body, inputs)
         widened = list(inputs)

@@ -221,13 +221,15 @@ class Operation:
             branches = zip(*(branch.passed_through for branch in self.programs), strict=True)
             return [None if None in found or len(set(found)) > 1 else 1 + found[0] for found in branches]
         if self.name == "scan":
-            carries, sources = self.carries, self.programs[0].passed_through
+            carries = self.carries
+            sources = self.programs[0].passed_through
             carried = [at if at == own else None for at, own in zip(sources, carries, strict=False)]
             return carried + [
                 None if at is None or at < carries.stop else at for at in sources[len(carries) :]
             ]
         if self.name == "while":
-            first, body = len(self.inputs) - len(self.outputs), self.programs[1]
+            first = len(self.inputs) - len(self.outputs)
+            body = self.programs[1]
             own = len(body.inputs) - len(self.outputs)
             return [first + n if at == own + n else None for n, at in enumerate(body.passed_through)]
         return [None] * len(self.outputs)
@@ -326,13 +328,14 @@ class Operation:
 
 
 def saveable_except(names: frozenset[str]) -> Callable[..., bool]:
-    """The `jax.checkpoint` policy that keeps the results of all operations but these."""
+    """Returns the `jax.checkpoint` policy that keeps the results of all operations but these."""
     return lambda primitive, *operands, **params: primitive.name not in names
 
 
 def jit_arguments_behind(array: jax.Array) -> list[Any]:
     """Returns the types of the arguments of the innermost `jit` that a traced array was computed from."""
-    found, waiting = [], [array]
+    found = []
+    waiting = [array]
     seen = set()
     while waiting:
         tracer: Any = waiting.pop()

@@ -49,7 +49,8 @@ class Dependence:
         return self.factors[0] if self.kind == Kind.FIXED and self.factors else None
 
 
-FIXED, ROWS = Dependence(Kind.FIXED), Dependence(Kind.ROWS)
+FIXED = Dependence(Kind.FIXED)
+ROWS = Dependence(Kind.ROWS)
 
 _MOVES = frozenset(
     ("broadcast_in_dim", "convert_element_type", "copy", "name", "reshape", "squeeze", "transpose")
@@ -128,7 +129,7 @@ class _Analysis:
         return [result] * len(operation.outputs)
 
     def _ends_rows(self, operation: Operation) -> bool:
-        """Whether an operand has rows, and no result has."""
+        """Returns whether an operand has rows, and no result has."""
         has_rows = any(row_axes(shape, self.prime) for shape in operation.operand_shapes)
         return has_rows and not any(row_axes(shape, self.prime) for shape in operation.result_shapes)
 
@@ -200,7 +201,9 @@ def _along_rows(
     operation: Operation, position: int, shape: Shape, axis: int, to: int, counts_rows: bool
 ) -> Kind:
     """Returns what an operation does with the rows on `axis` of an operand, if its result has rows on axis `to`."""
-    name, settings, result = operation.name, operation.settings, operation.result_shapes[0] or ()
+    name = operation.name
+    settings = operation.settings
+    result = operation.result_shapes[0] or ()
     if name == "reshape":  # rows stay whole and in order only if nothing before them changes
         return Kind.ROWS if np.prod(shape[:axis]) == np.prod(result[:to]) else Kind.UNKNOWN
     if name in _ALONG_AXES:
@@ -222,7 +225,8 @@ def _along_rows(
 
 
 def _of_sums(operation: Operation, operands: list[Dependence]) -> Dependence:
-    name, first = operation.name, operands[0]
+    name = operation.name
+    first = operands[0]
     if name in _MOVES or name in ("reduce_sum", "slice"):
         is_rounded = name == "convert_element_type" and np.dtype(operation.result_dtype).kind in "biu"
         return _joined(Kind.STATISTIC, operands) if is_rounded else first
@@ -240,7 +244,8 @@ def _of_sums(operation: Operation, operands: list[Dependence]) -> Dependence:
     )
     if len(sums) > 1 or not is_scaling:
         return _joined(Kind.STATISTIC, operands)
-    (scaled,), other = sums, operands[first.kind == Kind.SUMS]
+    (scaled,) = sums
+    other = operands[first.kind == Kind.SUMS]
     if not other.number:
         return dataclasses.replace(scaled, history=_joined(Kind.SUMS, operands).history)
     factor = other.number if name == "mul" else 1 / other.number

@@ -13,7 +13,7 @@ Result = TypeVar("Result")
 
 
 def is_tracing() -> bool:
-    """Whether this runs under a transformation such as `jit`, where nothing can be moved at once."""
+    """Returns whether this runs under a transformation such as `jit`, where nothing can be moved at once."""
     try:
         jax.sharding.get_mesh()
     except ValueError:
@@ -22,7 +22,7 @@ def is_tracing() -> bool:
 
 
 def ambient_mesh() -> Mesh | AbstractMesh | None:
-    """The mesh that is set, if any. Under `jit`, JAX shows only its abstract form."""
+    """Returns the mesh that is set, if any. Under `jit`, JAX shows only its abstract form."""
     abstract = jax.sharding.get_abstract_mesh()
     if abstract.empty:
         return None
@@ -45,12 +45,12 @@ def on_mesh_as_set(array: jax.Array) -> jax.Array:
 
 
 def without_mesh() -> contextlib.AbstractContextManager[Any]:
-    """A context in which arrays are computed on wherever they lie, whatever mesh is set outside it."""
+    """Returns a context in which arrays are computed on wherever they lie, whatever mesh is set outside it."""
     return contextlib.nullcontext() if is_tracing() else jax.set_mesh(None)
 
 
 def apart_from_other_mesh(tree: Any) -> contextlib.AbstractContextManager[Any]:
-    """A context without the mesh that is set, if `tree` lies on another, as JAX then computes nothing on it."""
+    """Returns a context without the mesh that is set, if `tree` lies on another, as JAX then computes nothing on it."""
     ambient = ambient_mesh()
     if not isinstance(ambient, Mesh):
         return contextlib.nullcontext()
@@ -63,7 +63,7 @@ def apart_from_other_mesh(tree: Any) -> contextlib.AbstractContextManager[Any]:
 
 
 def on_own_mesh(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """`function`, run `apart_from_other_mesh` of its arguments."""
+    """Returns `function`, run `apart_from_other_mesh` of its arguments."""
 
     @functools.wraps(function)
     def apart(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:

@@ -18,7 +18,7 @@ _ALIGNMENT = 64
 
 
 def aligned_empty(shape: Shape, dtype: Any) -> np.ndarray:
-    """A fresh, uninitialised array that a CPU device can adopt."""
+    """Returns a fresh, uninitialised array that a CPU device can adopt."""
     nbytes = math.prod(shape) * np.dtype(dtype).itemsize
     raw = np.empty(nbytes + _ALIGNMENT, np.uint8)
     skip = -raw.ctypes.data % _ALIGNMENT
@@ -26,7 +26,7 @@ def aligned_empty(shape: Shape, dtype: Any) -> np.ndarray:
 
 
 def local_buffers(placement: Placement, ranks: Sequence[int], dtype: Any) -> list[np.ndarray]:
-    """A fresh buffer for each of `ranks`, with its padding zeroed and its pieces still to be filled.
+    """Returns a fresh buffer for each of `ranks`, with its padding zeroed and its pieces still to be filled.
 
     They share one allocation, which gets huge pages where several small ones would not.
     """
@@ -40,12 +40,12 @@ def local_buffers(placement: Placement, ranks: Sequence[int], dtype: Any) -> lis
 
 
 def local_buffer(placement: Placement, rank: int, dtype: Any) -> np.ndarray:
-    """`local_buffers` for one rank."""
+    """Returns `local_buffers` for one rank."""
     return local_buffers(placement, [rank], dtype)[0]
 
 
 def local_shards(placement: Placement) -> list[list[int]]:
-    """This process's ranks, grouped by the shard that they hold."""
+    """Returns this process's ranks, grouped by the shard that they hold."""
     groups: dict[tuple[int, ...], list[int]] = {}
     for rank in placement.local_ranks():
         groups.setdefault(placement.shard_id(rank), []).append(rank)
@@ -53,7 +53,7 @@ def local_shards(placement: Placement) -> list[list[int]]:
 
 
 def put_on_rank(values: Any, placement: Placement, rank: int) -> jax.Array:
-    """`values` on the device of `rank`, in the placement's kind of memory."""
+    """Returns `values` on the device of `rank`, in the placement's kind of memory."""
     if placement.sharding is None:
         return jax.device_put(values)
     memory = placement.sharding.memory_kind
@@ -61,7 +61,7 @@ def put_on_rank(values: Any, placement: Placement, rank: int) -> jax.Array:
 
 
 def put_replicas(buffer: np.ndarray, placement: Placement, ranks: list[int]) -> dict[int, jax.Array]:
-    """A filled buffer on each of `ranks`. The caller must not touch it again."""
+    """Returns a filled buffer on each of `ranks`. The caller must not touch it again."""
     arrays: dict[int, jax.Array] = {}
     for rank in ranks:
         own = buffer
@@ -73,7 +73,7 @@ def put_replicas(buffer: np.ndarray, placement: Placement, ranks: list[int]) -> 
 
 
 def global_buffer(arrays: Mapping[int, jax.Array], placement: Placement, dtype: Any) -> jax.Array:
-    """The placement's buffer, from the array of each of this process's ranks."""
+    """Returns the placement's buffer, from the array of each of this process's ranks."""
     sharding = placement.buffer_sharding
     if sharding is None:
         return arrays[0]
@@ -82,7 +82,7 @@ def global_buffer(arrays: Mapping[int, jax.Array], placement: Placement, dtype: 
 
 
 def put_shards(shards: Sequence[tuple[list[int], np.ndarray]], placement: Placement, dtype: Any) -> jax.Array:
-    """The placement's buffer, from this process's filled buffers and the ranks of each."""
+    """Returns the placement's buffer, from this process's filled buffers and the ranks of each."""
     sharding = placement.buffer_sharding
     if sharding is None or not shards or any(len(ranks) > 1 for ranks, _ in shards):
         arrays = {r: a for ranks, buffer in shards for r, a in put_replicas(buffer, placement, ranks).items()}
@@ -96,7 +96,7 @@ def put_shards(shards: Sequence[tuple[list[int], np.ndarray]], placement: Placem
 
 
 def shards_by_rank(buffer: jax.Array, placement: Placement) -> dict[int, jax.Array]:
-    """This process's single-device arrays of `buffer`."""
+    """Returns this process's single-device arrays of `buffer`."""
     if placement.mesh is None:
         return {0: buffer}
     by_device = {shard.device: shard.data for shard in buffer.addressable_shards}
@@ -106,11 +106,12 @@ def shards_by_rank(buffer: jax.Array, placement: Placement) -> dict[int, jax.Arr
 def host_pieces(
     array: Any, box: Box | None = None, *, owned: bool = False
 ) -> Iterator[tuple[Piece, np.ndarray]]:
-    """This process's pieces of a plain or flat array that touch `box`, each once, with its shard on the host.
+    """Yields this process's pieces of a plain or flat array that touch `box`, each once, with its shard on the host.
 
     With `owned`, a piece that a mesh replicates goes to just one of the processes that hold it.
     """
-    placement, buffer = placement_of(array), buffer_of(array)
+    placement = placement_of(array)
+    buffer = buffer_of(array)
     is_placed = isinstance(buffer, jax.Array) and lies_in(buffer, placement)
     shards: Mapping[int, Any] = (
         shards_by_rank(buffer, placement) if is_placed else host_shards(np.asarray(buffer), placement)
@@ -142,19 +143,19 @@ def host_copy(shard: Any) -> np.ndarray:
 
 
 def is_host_memory(buffer: jax.Array) -> bool:
-    """Whether NumPy can view the array's shards without a transfer."""
+    """Returns whether NumPy can view the array's shards without a transfer."""
     devices: Any = buffer.sharding.device_set
     return is_on_host(buffer) or all(device.platform == "cpu" for device in devices)
 
 
 def lies_in(buffer: jax.Array, placement: Placement) -> bool:
-    """Whether a buffer is sharded as its placement says; a user's `jit` may have replicated a flat one."""
+    """Returns whether a buffer is sharded as its placement says; a user's `jit` may have replicated a flat one."""
     sharding = placement.buffer_sharding
     return sharding is not None and buffer.sharding.is_equivalent_to(sharding, buffer.ndim)
 
 
 def host_shards(values: np.ndarray, placement: Placement) -> dict[int, np.ndarray]:
-    """Each rank's part of a buffer that is whole on the host, as after `jax.device_get`."""
+    """Returns each rank's part of a buffer that is whole on the host, as after `jax.device_get`."""
     if placement.flat is None:
         return {0: values}
     tiles = Placement(placement.buffer_shape, placement.buffer_sharding)

@@ -49,11 +49,11 @@ class Composite(Shown, abc.ABC):
 
     @abc.abstractmethod
     def parts(self) -> dict[str, Any]:
-        """The arrays, by name."""
+        """Returns the arrays, by name."""
 
     @abc.abstractmethod
     def with_parts(self, parts: Mapping[str, Any], sharding: NamedSharding | None) -> Self:
-        """The same composite over other arrays, split by `sharding`."""
+        """Returns the same composite over other arrays, split by `sharding`."""
 
     @abc.abstractmethod
     def part_axes(self) -> dict[str, tuple[int | None, ...]]:

@@ -18,12 +18,12 @@ from shardax.layouts.trees import Leaf, flatten
 
 
 def current_splits(leaf: Leaf) -> Splits:
-    """The mesh axes that split each logical axis of `leaf`."""
+    """Returns the mesh axes that split each logical axis of `leaf`."""
     return Placement(leaf.shape, current_layout(leaf.value)[1]).splits
 
 
 def laid_out(variable: Any, like: Leaf, splits: Splits, *, same_memory: bool = False) -> Any:
-    """`variable` on the mesh of `like`, split by `splits`, flat if that is, and abstract if that is."""
+    """Returns `variable` on the mesh of `like`, split by `splits`, flat if that is, and abstract if that is."""
     (leaf,), rebuild = flatten(variable)
     flat, sharding = current_layout(like.value)
     value = leaf.value
@@ -37,15 +37,16 @@ def laid_out(variable: Any, like: Leaf, splits: Splits, *, same_memory: bool = F
 
 
 def kernel_like(dense: Any, like: Leaf, *, same_memory: bool = False) -> Any:
-    """A dense kernel, laid out as `like` is, which may be its packed matrix."""
-    splits, sharding = current_splits(like), current_layout(like.value)[1]
+    """Returns a dense kernel, laid out as `like` is, which may be its packed matrix."""
+    splits = current_splits(like)
+    sharding = current_layout(like.value)[1]
     if (features := getattr(like.value, "features", None)) is not None:
         splits = features.kernel_splits(splits, getattr(sharding, "mesh", None))
     return laid_out(dense, like, splits, same_memory=same_memory)
 
 
 def reshaped(array: Any, shape: Shape) -> Any:
-    """An array in any layout in another shape. Unless that is its own, each device gets all of it."""
+    """Returns an array in any layout in another shape. Unless that is its own, each device gets all of it."""
     if array.shape == shape:
         return array
     array = gathered(array)
@@ -57,7 +58,7 @@ def reshaped(array: Any, shape: Shape) -> Any:
 
 
 def finer(splits: Splits, axis: int, steps: int, mesh: AnyMesh) -> Splits:
-    """`splits`, with `axis`, of `steps` steps, also split by each idle mesh axis that still divides it."""
+    """Returns `splits`, with `axis`, of `steps` steps, also split by each idle mesh axis that still divides it."""
     names = splits[axis]
     for name in mesh.axis_names:
         is_idle = not any(name in taken for taken in splits)

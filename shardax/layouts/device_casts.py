@@ -12,7 +12,7 @@ from shardax.layouts.host_memory import on_device
 
 
 def narrowed(array: Any, name: str = "") -> Any:
-    """`array`, and a NumPy one in the dtype that JAX gives it. JAX itself would wrap what does not fit."""
+    """Returns `array`, and a NumPy one in the dtype that JAX gives it. JAX itself would wrap what does not fit."""
     if not isinstance(array, np.ndarray | np.generic):
         return array
     dtype = jax.dtypes.canonicalize_dtype(int if array.dtype == object else array.dtype)
@@ -20,7 +20,7 @@ def narrowed(array: Any, name: str = "") -> Any:
 
 
 def cast(array: Any, dtype: Any, name: str) -> Any:
-    """`array`, real or abstract, in the float `dtype` and split as it is."""
+    """Returns `array`, real or abstract, in the float `dtype` and split as it is."""
     if isinstance(array, jax.ShapeDtypeStruct):
         return array.update(dtype=dtype)
     if array.dtype == dtype:
@@ -30,7 +30,10 @@ def cast(array: Any, dtype: Any, name: str) -> Any:
 
 
 def refuse_overflow(result: jax.Array, name: str, source: jax.Array | None = None) -> jax.Array:
-    """`result`, which was rounded from `source` or else from finite values. What is traced cannot be checked."""
+    """Returns `result`, which was rounded from `source` or else from finite values.
+
+    What is traced cannot be checked.
+    """
     if isinstance(result, jax.core.Tracer) or jnp.finfo(result.dtype).bits >= 32 or not _lost(result, source):
         return result
     raise RangeError(f"{name} has values that do not fit in {result.dtype}. Use a wider dtype.")

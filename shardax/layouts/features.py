@@ -18,7 +18,7 @@ class Features:
 
     @staticmethod
     def of(shape: Shape, inputs: int, outputs: int) -> "Features":
-        """Those of a kernel with this many axes of each."""
+        """Returns those of a kernel with this many axes of each."""
         return Features(shape[-inputs - outputs : -outputs], shape[-outputs:])
 
     @property
@@ -32,12 +32,12 @@ class Features:
         return (*matrix[:-2], *self.inputs, *self.outputs)
 
     def matrix_splits(self, kernel: Splits) -> Splits:
-        """The mesh axes that split the matrix, from those that split the kernel."""
+        """Returns the mesh axes that split the matrix, from those that split the kernel."""
         *leading, inputs, outputs = self._parted(kernel)
         return (*leading, sum(inputs, ()), sum(outputs, ()))
 
     def kernel_splits(self, matrix: Splits, mesh: Any) -> Splits:
-        """The other way: the first axis of each kind is split, if the mesh divides it."""
+        """Returns the other way: the first axis of each kind is split, if the mesh divides it."""
         splits = list(matrix[:-2])
         for axes, sizes in zip(matrix[-2:], (self.inputs, self.outputs), strict=True):
             divides = sizes[0] % math.prod(mesh.shape[axis] for axis in axes) == 0
@@ -45,7 +45,7 @@ class Features:
         return tuple(splits)
 
     def matrix_names(self, kernel: Sequence[Any]) -> tuple[Any, ...]:
-        """The names of the matrix's axes, from those of the kernel's last ones."""
+        """Returns the names of the matrix's axes, from those of the kernel's last ones."""
         *leading, inputs, outputs = self._parted((*[None] * (self.ndim - len(kernel)), *kernel))
         return (*leading, next(filter(None, inputs), None), next(filter(None, outputs), None))
 
@@ -55,6 +55,7 @@ class Features:
 
 
 def kernel_shape(value: Any) -> Shape:
-    """The shape that a leaf's value has in its layer, which is another than its own if it is such a matrix."""
-    shape, features = tuple(getattr(value, "shape", ())), getattr(value, "features", None)
+    """Returns the shape that a leaf's value has in its layer, which is another than its own if it is such a matrix."""
+    shape = tuple(getattr(value, "shape", ()))
+    features = getattr(value, "features", None)
     return shape if not isinstance(features, Features) else features.kernel_shape(shape)

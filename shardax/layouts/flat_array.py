@@ -94,7 +94,9 @@ class FlatArray(Shown):
     def __sub__(self, other: object) -> Self:
         return type(self)(self.buffer - self._buffer_of(other), self._placement)
 
-    __rmul__, __radd__, __rsub__ = __mul__, _refuse, _refuse
+    __rmul__ = __mul__
+    __radd__ = _refuse
+    __rsub__ = _refuse
 
     def __setitem__(self, index: object, other: object) -> None:
         """Takes the values of an array in the same layout, for `variable[...] = other`."""
@@ -145,12 +147,12 @@ class FlatGradient(FlatArray, metaclass=_NamingTheCure):
 
 
 def buffer_of(array: Any) -> Any:
-    """The array that holds the elements of a plain or flat array."""
+    """Returns the array that holds the elements of a plain or flat array."""
     return array.buffer if isinstance(array, FlatArray) else array
 
 
 def placement_of(array: Any) -> Placement:
-    """Where a plain or flat array is. Host arrays and tracers count as whole."""
+    """Returns where a plain or flat array is. Host arrays and tracers count as whole."""
     if isinstance(array, FlatArray):
         return array.placement
     sharding = None if isinstance(array, jax.core.Tracer) else getattr(array, "sharding", None)
@@ -160,7 +162,7 @@ def placement_of(array: Any) -> Placement:
 
 
 def placed(buffer: Any, placement: Placement) -> Any:
-    """The plain or flat array that `buffer` holds."""
+    """Returns the plain or flat array that `buffer` holds."""
     return buffer if placement.flat is None else FlatArray(buffer, placement)
 
 
@@ -183,13 +185,15 @@ def as_flat(array: Any) -> Any:
 
 
 def join(buffer: jax.Array, placement: Placement) -> jax.Array:
-    """The logical values of a buffer whose last axis has been gathered.
+    """Returns the logical values of a buffer whose last axis has been gathered.
 
     Sizes of the other axes are read from `buffer`, so it may be a `shard_map`'s local part of them.
     """
     if not placement.is_padded:
         return buffer
-    keep, length, cuts = placement.keep, placement.shard_length, placement.cuts
+    keep = placement.keep
+    length = placement.shard_length
+    cuts = placement.cuts
     shares = [stop - start for start, stop in itertools.pairwise(cuts)]
     if all(cut == min(rank * length, cuts[-1]) for rank, cut in enumerate(cuts)):
         values = jax.lax.slice_in_dim(buffer, 0, cuts[-1], axis=-1)
@@ -206,10 +210,12 @@ def join(buffer: jax.Array, placement: Placement) -> jax.Array:
 
 
 def cut(values: jax.Array, placement: Placement) -> jax.Array:
-    """The inverse of `join`: the zero-padded buffer of logical `values`, not yet sharded."""
+    """Returns the inverse of `join`: the zero-padded buffer of logical `values`, not yet sharded."""
     if not placement.is_padded:
         return values
-    keep, length, cuts = placement.keep, placement.shard_length, placement.cuts
+    keep = placement.keep
+    length = placement.shard_length
+    cuts = placement.cuts
     tile = placement.tile_shape[keep:]
     leading = values.shape[:keep]
     if placement.tiled_axes:
@@ -230,8 +236,9 @@ def cut(values: jax.Array, placement: Placement) -> jax.Array:
 
 
 def _interleaving(placement: Placement) -> tuple[int, ...]:
-    """The transposition of `[*kept, *tile counts, *tile]` that puts each count before its own axis."""
-    keep, tiled = placement.keep, placement.tiled_axes
+    """Returns the transposition of `[*kept, *tile counts, *tile]` that puts each count before its own axis."""
+    keep = placement.keep
+    tiled = placement.tiled_axes
     order = list(range(keep))
     for axis in range(keep, len(placement.shape)):
         if axis in tiled:

@@ -33,7 +33,7 @@ class Globs(Generic[Value]):
         self._pattern = re.compile("|".join(patterns) or "(?!)")
 
     def index(self, names: Iterable[str]) -> int | None:
-        """The position of the first glob that matches any of `names`."""
+        """Returns the position of the first glob that matches any of `names`."""
         first = None
         for name in names:
             if match := self._pattern.match(name):
@@ -42,13 +42,13 @@ class Globs(Generic[Value]):
         return first
 
     def get(self, names: Iterable[str]) -> Value | None:
-        """The value of the first glob that matches any of `names`."""
+        """Returns the value of the first glob that matches any of `names`."""
         index = self.index(names)
         return None if index is None else self.values[index]
 
 
 def match_layouts(leaves: Sequence[Leaf], layouts: Layouts, problems: list[ShardaxError]) -> list[Layout]:
-    """Each leaf's layout. Moments follow their parameter, and other state is replicated.
+    """Returns each leaf's layout. Moments follow their parameter, and other state is replicated.
 
     The memory goes by a leaf's own path, so that moments can leave the device without their parameter.
     """
@@ -110,14 +110,14 @@ def warn_of_unmatched_layouts(leaves: Sequence[Leaf], layouts: Layouts | None) -
 
 
 def _is_setting(leaf: Leaf) -> bool:
-    """Whether optimizer state that follows no parameter is a learning rate, muon's coefficients or the like."""
+    """Returns whether optimizer state that follows no parameter is a learning rate, muon's coefficients or the like."""
     kind = type(leaf.variable).__name__
     follows = isinstance(leaf.value, FlatArray) or kind == "OptVariable"
     return (leaf.shape == () or kind == "OptArray") and not follows
 
 
 def _owners(leaves: Sequence[Leaf]) -> dict[str, Leaf]:
-    """The parameter of each moment or moving average: of those whose path ends as its does, the nearest."""
+    """Returns the parameter of each moment or moving average: of those whose path ends as its does, the nearest."""
     moments = [
         (leaf, leaf.averages or leaf.relative) for leaf in leaves if leaf.role == "moment" or leaf.averages
     ]

@@ -37,7 +37,7 @@ def check_same_on_all_hosts(leaves: Sequence[Leaf], targets: Sequence[Target]) -
 
 
 def is_own_copy(value: Any) -> bool:
-    """Whether `value` holds real arrays that lie on no mesh, so that each process has its own."""
+    """Returns whether `value` holds real arrays that lie on no mesh, so that each process has its own."""
     arrays = jax.tree.leaves(value)
     if any(isinstance(array, (jax.ShapeDtypeStruct, jax.core.Tracer)) for array in arrays):
         return False

@@ -9,17 +9,17 @@ HOST = "pinned_host"
 
 
 def is_on_host(array: Any) -> bool:
-    """Whether a real, abstract or traced JAX array lies in host memory."""
+    """Returns whether a real, abstract or traced JAX array lies in host memory."""
     if isinstance(array, jax.core.Tracer):
         return jax.typeof(array).memory_space == jax.memory.Space.Host
     return getattr(getattr(array, "sharding", None), "memory_kind", None) == HOST
 
 
 def on_host(array: Any) -> Any:
-    """`array` in host memory, split as it is."""
+    """Returns `array` in host memory, split as it is."""
     return array if is_on_host(array) else jax.device_put(array, jax.memory.Space.Host)
 
 
 def on_device(array: Any) -> Any:
-    """`array` in its devices' own memory."""
+    """Returns `array` in its devices' own memory."""
     return jax.device_put(array, jax.memory.Space.Device) if is_on_host(array) else array

@@ -133,7 +133,7 @@ Layouts: TypeAlias = Layout | Mapping[str, Layout]
 
 
 def split_of(layout: Layout | None) -> Split | None:
-    """`layout` without its choice of memory."""
+    """Returns `layout` without its choice of memory."""
     return layout.layout if isinstance(layout, InMemory) else layout
 
 

@@ -40,7 +40,7 @@ class Piece:
     rows: int = 1  # more than one when a flat layout keeps leading axes
 
     def view(self, buffer: Any) -> Any:
-        """The box's values in a device's own buffer. Of a contiguous NumPy buffer this is a view."""
+        """Returns the box's values in a device's own buffer. Of a contiguous NumPy buffer this is a view."""
         if buffer.shape == self.box.sizes:
             return buffer
         return buffer.reshape(self.rows, -1)[:, self.start : self.stop].reshape(self.box.sizes)
@@ -101,7 +101,7 @@ class Placement:
         return self.sharding is not None and self.sharding.memory_kind == HOST
 
     def in_memory(self, host: bool) -> "Placement":
-        """The same boxes in host memory, or else in the devices' own."""
+        """Returns the same boxes in host memory, or else in the devices' own."""
         return self if host == self.is_on_host else self._in_other_memory
 
     @cached_property
@@ -116,7 +116,7 @@ class Placement:
         return dataclasses.replace(self, sharding=sharding)
 
     def local_ranks(self) -> list[int]:
-        """The ranks whose devices belong to this process."""
+        """Returns the ranks whose devices belong to this process."""
         process = jax.process_index()
         return [rank for rank, d in enumerate(self.devices) if d is None or d.process_index == process]
 
@@ -209,7 +209,7 @@ class Placement:
         return (*self.tile_shape[: self.keep], *(1 for _ in self.tiled_axes), self.shard_length)
 
     def shard_id(self, rank: int) -> tuple[int, ...]:
-        """The tile's index on each axis, then the interval's. It is equal for replicas."""
+        """Returns the tile's index on each axis, then the interval's. It is equal for replicas."""
         if rank not in self._shard_ids:
             self._shard_ids[rank] = self._find_shard_id(rank)
         return self._shard_ids[rank]
@@ -239,7 +239,7 @@ class Placement:
         return groups
 
     def pieces(self, rank: int) -> tuple[Piece, ...]:
-        """The boxes that `rank` holds, in the order of its buffer. An empty shard has none."""
+        """Returns the boxes that `rank` holds, in the order of its buffer. An empty shard has none."""
         *tile_index, interval = self.shard_id(rank)
         origin = tuple(index * size for index, size in zip(tile_index, self.tile_shape, strict=True))
         tile = Box(origin, self.tile_shape)
@@ -247,7 +247,8 @@ class Placement:
             return ()
         if self.flat is None:
             return (Piece(tile, 0, tile.size),)
-        kept, flattened = tile.sizes[: self.keep], tile.sizes[self.keep :]
+        kept = tile.sizes[: self.keep]
+        flattened = tile.sizes[self.keep :]
         found = []
         for box in boxes(flattened or (1,), self.cuts[interval], self.cuts[interval + 1]):
             inner = (0,) * self.keep + box.offsets[: len(flattened)]
@@ -257,13 +258,13 @@ class Placement:
         return tuple(found)
 
     def held(self) -> np.ndarray:
-        """How many logical elements each rank holds; the rest of its buffer is padding."""
+        """Returns how many logical elements each rank holds; the rest of its buffer is padding."""
         lengths = np.diff(np.array(self.cuts, np.int64)) * math.prod(self.tile_shape[: self.keep])
         intervals = [self.shard_id(rank)[-1] for rank in range(self.ranks)] if self.flat else [0] * self.ranks
         return lengths[intervals]
 
     def with_leading(self, leading: Shape) -> "Placement":
-        """The flat placement after a scan or vmap has removed or added kept axes."""
+        """Returns the flat placement once a scan or vmap has removed or added kept axes."""
         if leading == self.shape[: self.keep]:
             return self
         assert self.flat is not None and isinstance(self.sharding, NamedSharding)
@@ -282,7 +283,7 @@ class Placement:
 
 
 def splits_of(spec: PartitionSpec, ndim: int) -> Splits:
-    """A spec as one tuple of mesh axes for each of `ndim` array axes."""
+    """Returns a spec as one tuple of mesh axes for each of `ndim` array axes."""
     entries = getattr(spec, "partitions", spec)
     named = tuple(
         () if entry is None else entry if isinstance(entry, tuple) else (entry,) for entry in entries
@@ -291,7 +292,7 @@ def splits_of(spec: PartitionSpec, ndim: int) -> Splits:
 
 
 def spec_of(splits: Splits) -> PartitionSpec:
-    """The inverse of `splits_of`, without trailing Nones, as `jit` writes the specs of its results."""
+    """Returns the inverse of `splits_of`, without trailing Nones, as `jit` writes the specs of its results."""
     entries = [axes[0] if len(axes) == 1 else axes or None for axes in splits]
     while entries and entries[-1] is None:
         entries.pop()

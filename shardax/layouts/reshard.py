@@ -28,11 +28,12 @@ Route = tuple[int, int]  # source rank, target rank
 
 
 def move(array: Any, target: Placement) -> jax.Array:
-    """The buffer that holds a plain, flat or host `array` in `target`. Every process must call it."""
+    """Returns the buffer that holds a plain, flat or host `array` in `target`. Every process must call it."""
     buffer = buffer_of(array)
     with jax.set_mesh(None):
         if not isinstance(buffer, jax.Array):
-            source, values = placement_of(array), narrowed(np.asarray(buffer))
+            source = placement_of(array)
+            values = narrowed(np.asarray(buffer))
             return _through_host(buffers.host_shards(values, source), source, target, values.dtype)
         if jnp.issubdtype(buffer.dtype, jax.dtypes.prng_key):
             data = jax.random.key_data(buffer)
@@ -109,7 +110,7 @@ def _between_devices(
 
 
 def _nearest(holders: tuple[int, ...], source: Placement, target: Placement, rank: int) -> int:
-    """The replica to send from: the receiver itself, else one in its process, spread over those."""
+    """Returns the replica to send from: the receiver itself, else one in its process, spread over those."""
     receiver = target.devices[rank]
     if len(holders) == 1 or receiver is None:
         return holders[0]
@@ -144,7 +145,7 @@ def _exchange(
     target: Placement,
     dtype: Any,
 ) -> dict[Route, jax.Array]:
-    """One round of messages between processes, all padded to the longest."""
+    """Returns one round of messages between processes, all padded to the longest."""
     ends = {route: (source.devices[route[0]], target.devices[route[1]]) for route in routes}
     devices = sorted({*source.devices, *target.devices}, key=lambda device: (device.process_index, device.id))
     mine = [device for device in devices if device.process_index == jax.process_index()]
@@ -177,10 +178,11 @@ def _permute(messages: jax.Array, sharding: NamedSharding, pairs: tuple[tuple[in
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def pack(shard: jax.Array, found: tuple[Overlap, ...], length: int) -> jax.Array:
-    """The values of the overlaps, one after another, padded to `length`."""
+    """Returns the values of the overlaps, one after another, padded to `length`."""
     runs = []
     for overlap in found:
-        piece, inner = overlap.source, overlap.box.relative_to(overlap.source.box)
+        piece = overlap.source
+        inner = overlap.box.relative_to(overlap.source.box)
         held = jax.lax.slice_in_dim(shard.reshape(piece.rows, -1), piece.start, piece.stop, axis=1)
         runs.append(jax.lax.slice(held.reshape(piece.box.sizes), inner.offsets, inner.ends).ravel())
     return jnp.pad(jnp.concatenate(runs), (0, length - sum(run.size for run in runs)))
@@ -188,7 +190,7 @@ def pack(shard: jax.Array, found: tuple[Overlap, ...], length: int) -> jax.Array
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def unpack(messages: list[jax.Array], contents: tuple[tuple[Overlap, ...], ...], shape: Shape) -> jax.Array:
-    """A device's zero-padded buffer, from the messages that fill its pieces."""
+    """Returns a device's zero-padded buffer, from the messages that fill its pieces."""
     blocks: dict[Piece, list[tuple[Box, jax.Array]]] = {}
     for message, found in zip(messages, contents, strict=True):
         ends = itertools.accumulate(overlap.box.size for overlap in found)

@@ -48,7 +48,7 @@ class Target:
     composite: Composite | None = None
 
     def assemble(self, buffers: Mapping[str, Any]) -> Any:
-        """The leaf's value, from the global buffer of each part."""
+        """Returns the leaf's value, from the global buffer of each part."""
         parts = {name: placed(buffers[name], placement) for name, placement in self.placements.items()}
         if self.composite is None:
             return parts[WHOLE]
@@ -56,7 +56,7 @@ class Target:
         return self.composite.with_parts(parts, sharding if isinstance(sharding, NamedSharding) else None)
 
     def abstract(self) -> Any:
-        """The leaf's value with a `ShapeDtypeStruct` for each buffer."""
+        """Returns the leaf's value with a `ShapeDtypeStruct` for each buffer."""
         return self.assemble(
             {
                 name: jax.ShapeDtypeStruct(
@@ -68,12 +68,12 @@ class Target:
 
 
 def parts_of(value: Any) -> dict[str, Any]:
-    """The plain or flat arrays that make up a leaf's value."""
+    """Returns the plain or flat arrays that make up a leaf's value."""
     return value.parts() if isinstance(value, Composite) else {WHOLE: value}
 
 
 def is_abstract(value: Any) -> bool:
-    """Whether a leaf's value is shapes alone."""
+    """Returns whether a leaf's value is shapes alone."""
     return any(isinstance(buffer_of(part), jax.ShapeDtypeStruct) for part in parts_of(value).values())
 
 
@@ -83,7 +83,7 @@ def targets_of(
     mesh: AnyMesh | None,
     problems: list[ShardaxError] | None = None,
 ) -> list[Target]:
-    """Each leaf's target. With `layouts=None` a leaf keeps its layout, on `mesh` if one is given.
+    """Returns each leaf's target. With `layouts=None` a leaf keeps its layout, on `mesh` if one is given.
 
     What does not fit is raised at once, or added to `problems` if the caller collects them.
     """
@@ -97,8 +97,10 @@ def targets_of(
     shared: dict[Any, Target] = {}
     targets = []
     for index, leaf in enumerate(leaves):
-        value, given = leaf.value, None if chosen is None else chosen[index]
-        layout, on = split_of(given), mesh
+        value = leaf.value
+        given = None if chosen is None else chosen[index]
+        layout = split_of(given)
+        on = mesh
         if keeps := layout is None:
             layout, on = _kept_layout(value, mesh, ambient)
         memory: Any = getattr(given, "memory", None)
@@ -126,10 +128,11 @@ def targets_of(
 
 
 def target_of(leaf: Leaf, layout: Layout | None, mesh: AnyMesh | None) -> Target:
-    """The target of one leaf under one layout."""
+    """Returns the target of one leaf under one layout."""
     shape = checked_shape(leaf.shape)
     composite = leaf.value if isinstance(leaf.value, Composite) else None
-    split, names = split_of(layout), leaf.axes
+    split = split_of(layout)
+    names = leaf.axes
     if composite is not None and composite.features is not None:
         split = _for_matrix(split, composite.features, len(shape))
         names = names and composite.features.matrix_names(names)
@@ -140,7 +143,8 @@ def target_of(leaf: Leaf, layout: Layout | None, mesh: AnyMesh | None) -> Target
             raise LayoutError("These devices have no host memory. For absent GPUs, shard on an AbstractMesh.")
     if composite is None:
         return Target(layout, logical, {WHOLE: logical}, {WHOLE: leaf.dtype}, uncut)
-    parts, follows = composite.parts(), composite.part_axes()
+    parts = composite.parts()
+    follows = composite.part_axes()
     placements = {
         name: _part_placement(logical, tuple(part.shape), follows[name]) for name, part in parts.items()
     }
@@ -151,7 +155,7 @@ def target_of(leaf: Leaf, layout: Layout | None, mesh: AnyMesh | None) -> Target
 
 
 def current_layout(value: Any) -> tuple[Flat | Ragged | None, Sharding | None]:
-    """How a leaf's value is flattened, if it is, and how its logical axes are split."""
+    """Returns how a leaf's value is flattened, if it is, and how its logical axes are split."""
     placement = placement_of(next(iter(parts_of(value).values())))
     if not isinstance(value, Composite) or value.sharding is None:
         return placement.flat, placement.sharding
@@ -161,12 +165,12 @@ def current_layout(value: Any) -> tuple[Flat | Ragged | None, Sharding | None]:
 
 
 def lies_on_host(value: Any) -> bool:
-    """Whether a leaf's value is in host memory."""
+    """Returns whether a leaf's value is in host memory."""
     return any(is_on_host(buffer_of(part)) for part in parts_of(value).values())
 
 
 def _for_matrix(layout: Any, features: Features, ndim: int) -> Any:
-    """A layout that was written for a kernel of more axes, for its matrix."""
+    """Returns a layout that was written for a kernel of more axes, for its matrix."""
     if isinstance(layout, (Flat, Ragged)):
         return dataclasses.replace(layout, within=_for_matrix(layout.within, features, ndim))
     if isinstance(layout, NamedSharding):

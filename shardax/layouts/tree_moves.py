@@ -29,7 +29,8 @@ Tree = TypeVar("Tree")
 
 _SMALL = 1 << 16  # elements: it does not matter if a device computes all of these
 _WORTH_SHARDING = 1 << 20
-_BATCHES, _BATCH_BYTES = 8, 64 << 20
+_BATCHES = 8
+_BATCH_BYTES = 64 << 20
 
 
 def shard(tree: Tree, layouts: Layouts | None, *, mesh: AnyMesh | None = None) -> Tree:
@@ -73,7 +74,7 @@ def for_computing(tree: Tree) -> Tree:
 
 
 def fits_gathered(tree: Any) -> bool:
-    """Whether `for_computing(tree)` copies nothing, or else takes at most half of a device's memory."""
+    """Returns whether `for_computing(tree)` copies nothing, or else takes at most half of a device's memory."""
     parts = [part for leaf in flatten(tree)[0] for part in parts_of(leaf.value).values()]
     moved = [part for part in parts if isinstance(part, FlatArray) or is_on_host(part)]
     if not moved:
@@ -84,7 +85,7 @@ def fits_gathered(tree: Any) -> bool:
 
 
 def init(make: Callable[[], Tree], layouts: Layouts, *, mesh: Mesh | None = None) -> Tree:
-    """The tree that `make()` returns, computed straight into its layouts, with the same values.
+    """Returns the tree that `make()` returns, computed straight into its layouts, with the same values.
 
     model = sx.init(lambda: Model(nnx.Rngs(0)), sx.Flat("fsdp"), mesh=mesh)
     """
@@ -124,7 +125,7 @@ def init(make: Callable[[], Tree], layouts: Layouts, *, mesh: Mesh | None = None
 
 
 def abstract_tree(make: Callable[[], Tree]) -> Tree:
-    """The tree that `make()` returns, with shapes for arrays."""
+    """Returns the tree that `make()` returns, with shapes for arrays."""
     rebuilds = []
 
     def traceable() -> Any:
@@ -140,7 +141,7 @@ def abstract_tree(make: Callable[[], Tree]) -> Tree:
 
 
 def place(value: Any, target: Target) -> Any:
-    """One leaf's value, real, abstract or traced, in its target."""
+    """Returns one leaf's value, real, abstract or traced, in its target."""
     parts = parts_of(value)
     if is_abstract(value):
         return target.abstract()
@@ -150,7 +151,7 @@ def place(value: Any, target: Target) -> Any:
 
 
 def gathered(value: Any) -> Any:
-    """One leaf's value in its logical shape."""
+    """Returns one leaf's value in its logical shape."""
     if isinstance(value, Composite):
         return value.with_parts(
             {name: gathered(part) for name, part in value.parts().items()}, value.sharding
@@ -169,7 +170,7 @@ def gathered(value: Any) -> Any:
 
 
 def is_closed_over(array: FlatArray) -> bool:
-    """Whether this is a `shard_map` over the array's flat axes, so that it holds the whole buffer."""
+    """Returns whether this is a `shard_map` over the array's flat axes, so that it holds the whole buffer."""
     flat = array.placement.flat
     assert flat is not None
     if set(jax.sharding.get_abstract_mesh().manual_axes).isdisjoint(flat.axes):
@@ -195,7 +196,7 @@ def check_buffer(array: FlatArray) -> None:
 
 
 def constrain(array: jax.Array, sharding: NamedSharding) -> jax.Array:
-    """A traced array under `sharding`, whether its mesh axes are Auto, Explicit or both."""
+    """Returns a traced array under `sharding`, whether its mesh axes are Auto, Explicit or both."""
     mesh = mesh_as_set(sharding.mesh)
     sharding = NamedSharding(mesh, sharding.spec) if mesh is not sharding.mesh else sharding
     array = on_mesh_as_set(array)
@@ -276,19 +277,21 @@ def _batches(shapes: Sequence[Any]) -> Iterator[slice]:
     for index, size in enumerate(sizes):
         if filled and filled + size > limit:
             yield slice(start, index)
-            start, filled = index, 0
+            start = index
+            filled = 0
         filled += size
     yield slice(start, None)
 
 
 def _initial_placement(placement: Placement) -> Placement:
-    """Where a leaf is computed before it moves to `placement`.
+    """Returns where a leaf is computed before it moves to `placement`.
 
     The partitioner gathers the whole array to make ragged cuts, or flat ones from too few rows.
     """
     if placement.flat is None or not placement.is_padded or math.prod(placement.shape) < _SMALL:
         return placement
-    tile, world = placement.tile_shape, placement.world
+    tile = placement.tile_shape
+    world = placement.world
     axes = range(placement.keep, len(tile))
     if not axes:
         return placement
@@ -306,7 +309,7 @@ def _settled(buffer: jax.Array, placement: Placement) -> jax.Array:
 
 
 def _initialised(array: Any, placement: Placement) -> jax.Array:
-    """An initialiser's result, constrained so that each device computes only about its own share."""
+    """Returns an initialiser's result, constrained so that each device computes only about its own share."""
     values = jax.numpy.asarray(gathered(array))
     if not isinstance(placement.sharding, NamedSharding):
         return values
@@ -328,7 +331,7 @@ def _initialised(array: Any, placement: Placement) -> jax.Array:
 
 
 def _relabelled(buffer: jax.Array, placement: Placement) -> jax.Array:
-    """A buffer that was computed on the Auto form of a mesh, on the mesh itself."""
+    """Returns a buffer that was computed on the Auto form of a mesh, on the mesh itself."""
     sharding = placement.buffer_sharding
     if sharding is None:
         return buffer

@@ -118,18 +118,18 @@ class Leaf:
 
 
 def copy_of(tree: Any) -> Any:
-    """A new tree, with new modules and Variables, over the same arrays."""
+    """Returns a new tree, with new modules and Variables, over the same arrays."""
     leaves, rebuild = flatten(tree)
     return rebuild([leaf.value for leaf in leaves])
 
 
 def leaf_of(variable: nnx.Variable) -> Leaf:
-    """The leaf that one Variable is."""
+    """Returns the leaf that one Variable is."""
     return flatten(variable)[0][0]
 
 
 def flatten(tree: Any) -> tuple[list[Leaf], Rebuild]:
-    """The leaves of `tree`, and a function from one new value for each to a new tree.
+    """Returns the leaves of `tree`, and a function from one new value for each to a new tree.
 
     The new tree shares no Variable or module with the old one, and keeps its ties.
     """
@@ -143,22 +143,22 @@ def flatten(tree: Any) -> tuple[list[Leaf], Rebuild]:
 
 
 def is_array(node: Any) -> bool:
-    """Whether `node` is an array of any kind. A Linen module and `jnp.float32` have a `dtype` too."""
+    """Returns whether `node` is an array of any kind. A Linen module and `jnp.float32` have a `dtype` too."""
     return isinstance(node, _ARRAYS)
 
 
 def is_maker(tree: Any) -> bool:
-    """Whether `tree` is a function that makes a model, and not a model, which is callable too."""
+    """Returns whether `tree` is a function that makes a model, and not a model, which is callable too."""
     return callable(tree) and not isinstance(tree, nnx.Module) and not is_equinox(tree)
 
 
 def is_equinox(node: Any) -> bool:
-    """Whether `node` is an Equinox module."""
+    """Returns whether `node` is an Equinox module."""
     return isinstance(node, getattr(sys.modules.get("equinox"), "Module", ()))
 
 
 def is_box(node: Any) -> bool:
-    """Whether `node` is one of Linen's boxes around a single array, such as `Partitioned`."""
+    """Returns whether `node` is one of Linen's boxes around a single array, such as `Partitioned`."""
     return isinstance(node, AxisMetadata) and hasattr(node, "value")
 
 
@@ -174,7 +174,7 @@ class _Walk:
         self._by_variable: dict[int, int] = {}
 
     def visit(self, node: Any, keys: Keys, root: int, optimizer: int | None) -> Rebuild:
-        """`keys[root:]` is the path within a module; `keys[optimizer:]` within a field of optax state."""
+        """Returns `keys[root:]` is the path within a module; `keys[optimizer:]` within a field of optax state."""
         # Large trees are mostly dicts and plain arrays, and Flax's instance checks are slow.
         if type(node) is dict:
             first = len(self.leaves)
@@ -252,7 +252,8 @@ class _Walk:
         if id(node) in self._by_variable:
             self._alias(self._by_variable[id(node)], dotted(keys))
             return operator.itemgetter(self._by_variable[id(node)])
-        value, metadata = node.get_raw_value(), node.get_metadata()
+        value = node.get_raw_value()
+        metadata = node.get_metadata()
         if not isinstance(value, (*_ARRAYS, int, float, complex)):
             inner = self.visit(value, keys, root, optimizer)
             return lambda new: type(node).from_metadata(inner(new), metadata)
@@ -286,7 +287,7 @@ class _Walk:
 
 
 def _below_top() -> Callable[[Any], bool]:
-    """An `is_leaf` that opens only the first node that it is shown."""
+    """Returns an `is_leaf` that opens only the first node that it is shown."""
     answers = iter((False,))
     return lambda _: next(answers, True)
 
@@ -300,7 +301,7 @@ def key_of(entry: Any) -> Any:
 
 
 def _still_lies_in(array: Any, placement: Placement) -> bool:
-    """Whether a Variable's note describes its array, which stock code may have reshaped or moved since."""
+    """Returns whether a Variable's note describes its array, which stock code may have reshaped or moved since."""
     if not isinstance(array, (jax.Array, *_PLAIN)):
         return False
     flattened = placement.shape[placement.keep :]
@@ -345,7 +346,7 @@ def _role(value: Any, variable: nnx.Variable | None, keys: Keys, optimizer: int 
 
 
 def _held(leaf: Leaf, value: Any) -> Any:
-    """`value` as the leaf's tree holds it."""
+    """Returns `value` as the leaf's tree holds it."""
     if leaf.variable is None:
         return leaf.value if leaf.constant and hasattr(value, "dtype") else public_form(value)
     metadata = leaf.variable.get_metadata()

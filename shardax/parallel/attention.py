@@ -93,7 +93,8 @@ def attend_split(
     options = {"scale": scale, "window": window, "kernel": kernel}
     if not axes or lax.axis_size(axes) == 1:
         return attend(query, key, value, segments, sinks=sinks, **options)  # type: ignore[arg-type]
-    heads, kv_heads = query.shape[2], key.shape[2]
+    heads = query.shape[2]
+    kv_heads = key.shape[2]
     groups = _Groups.of(axes, heads)
     # Every device of a group needs key heads of its own.
     copies = math.lcm(kv_heads, groups.size) // kv_heads
@@ -104,7 +105,8 @@ def attend_split(
     segments = None if segments is None else whole_rows(segments, axes)
     if sinks is not None:
         sinks = lax.dynamic_index_in_dim(sinks.reshape(shares, groups.size, -1), groups.member, 1).reshape(-1)
-    key, value = groups.all_keys(key), groups.all_keys(value)
+    key = groups.all_keys(key)
+    value = groups.all_keys(value)
 
     def attend_from(query: jax.Array, offset: jax.Array | None) -> jax.Array:
         return attend(query, key, value, segments, offset=offset, sinks=sinks, **options)  # type: ignore[arg-type]

@@ -35,7 +35,7 @@ class Slot:
         return self.path if self.name is None else (*self.path, self.name)
 
     def holds_the_same_as(self, other: "Slot") -> bool:
-        """Whether the two differ in nothing but their arrays."""
+        """Returns whether the two differ in nothing but their arrays."""
         if self.structure != other.structure:
             return False
         pairs = zip(self.constants, other.constants, strict=True)
@@ -91,7 +91,9 @@ class Watch:
 def apply_changes(changes: Sequence[Change], tree: Any) -> None:
     """Makes `changes` in `tree`. A weight keeps its layout."""
     for change in changes:
-        node, name, value = node_at(tree, change.slot.path), change.slot.name, change.value
+        node = node_at(tree, change.slot.path)
+        name = change.slot.name
+        value = change.value
         if name is None:
             node.set_raw_value(_stored_like(value, node))
         elif value is _REMOVED:

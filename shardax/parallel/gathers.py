@@ -80,7 +80,7 @@ class Gather:
 
 
 def has_tiles_of_rows(placement: Placement) -> bool:
-    """Whether a spec and then the flat axes both split a logical array's rows.
+    """Returns whether a spec and then the flat axes both split a logical array's rows.
 
     A `shard_map` over the flat axes would take them for the outer cut, so each cut gets an array axis of its own.
     """

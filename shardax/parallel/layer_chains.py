@@ -118,7 +118,8 @@ def _run_layer(
 
 def _once(layer: Layer, x: list[Any], previous: Any, prevent_cse: bool) -> tuple[list[Any], list[Any]]:
     """Runs one layer outside a loop. It may be gathered while the layer before runs, and no earlier."""
-    kind, shards = layer.kind, layer.shards
+    kind = layer.kind
+    shards = layer.shards
     if kind.policy is POLICIES["none"] and not layer.travels:
         x, results = kind.run(x, shards)
         return x, [results]

@@ -50,7 +50,7 @@ class Layer:
 
 
 def repetition(kinds: Sequence[Kind]) -> tuple[int, int]:
-    """The length of the pattern that `kinds` start with, and how often it comes."""
+    """Returns the length of the pattern that `kinds` start with, and how often it comes."""
     best = (1, 1)
     for period in range(1, _LONGEST_PATTERN + 1):
         rounds = 1
@@ -113,7 +113,7 @@ class _Run:
         )
 
     def rows(self, previous: Any) -> Any:
-        """What to scan over: each layer's index, and stacks of the arrays that get a gradient.
+        """Returns what to scan over: each layer's index, and stacks of the arrays that get a gradient.
 
         Only the tangents of the stacks are used, so they collect the gradients and are never built.
         """
@@ -150,14 +150,15 @@ class _Run:
 
 
 def _reduced_together(layer: Layer) -> list[list[int]]:
-    """The positions of the shards that get a gradient, grouped where one reduce-scatter brings theirs.
+    """Returns the positions of the shards that get a gradient, grouped where one reduce-scatter brings theirs.
 
     XLA moves a reduce-scatter into the next round only if its whole result goes to one stack.
     """
     groups: dict[Any, list[int]] = {}
     for number, group in enumerate(gather_groups(layer.shards, layer.gathers)):
         for position in group:
-            shard, how = layer.shards[position], layer.gathers[position]
+            shard = layer.shards[position]
+            how = layer.gathers[position]
             if not how.frozen and jnp.issubdtype(shard.dtype, jnp.inexact):
                 is_own = how.axes and how.local and not any(how.tiles)
                 groups.setdefault((number, shard.dtype) if is_own else position, []).append(position)

@@ -48,7 +48,9 @@ class LazyWeight:
             whole = placement if placement.is_padded else None
             return LazyWeight(array.buffer, dataclasses.replace(gather, placement=whole, local=True))
         assert placement.flat is not None
-        buffer, cuts, flat_axes = array.buffer, placement.buffer_splits, placement.flat.axes
+        buffer = array.buffer
+        cuts = placement.buffer_splits
+        flat_axes = placement.flat.axes
         if has_tiles_of_rows(placement):
             buffer, cuts = _with_axis_of_tiles(array)
         splits = tuple(axes if axes == flat_axes else () for axes in cuts)
@@ -65,12 +67,16 @@ class LazyWeight:
     @property
     def type(self) -> jax.ShapeDtypeStruct:
         """The shape, dtype and typed sharding of a weight that has no steps yet and is outside any `shard_map`."""
-        gather, found = self.gather, jax.typeof(self.shard)
+        gather = self.gather
+        found = jax.typeof(self.shard)
         dtype = found.dtype if gather.dtype is None else gather.dtype
-        shape, mesh, spec = found.shape, found.sharding.mesh, found.sharding.spec
+        shape = found.shape
+        mesh = found.sharding.mesh
+        spec = found.sharding.spec
         if gather.placement is not None:
             assert gather.placement.mesh is not None
-            shape, mesh = gather.placement.shape, mesh_as_set(gather.placement.mesh).abstract_mesh
+            shape = gather.placement.shape
+            mesh = mesh_as_set(gather.placement.mesh).abstract_mesh
             typed = (
                 tuple(axis for axis in axes if axis in mesh.explicit_axes) for axes in gather.placement.splits
             )
@@ -128,7 +134,9 @@ def _with_axis_of_tiles(array: FlatArray) -> tuple[jax.Array, tuple[tuple[str, .
     """Returns the buffer with its rows as `[tiles, rows of a tile]`, and the mesh axes that then cut it."""
     placement = array.placement
     assert placement.flat is not None and placement.mesh is not None
-    rows, shape, splits = placement.keep, placement.shape, placement.splits
+    rows = placement.keep
+    shape = placement.shape
+    splits = placement.splits
     count = math.prod(placement.mesh_shape[axis] for axis in splits[rows])
     cuts = (*splits[: rows + 1], placement.flat.axes, *splits[rows + 1 :])
     buffer = on_mesh_as_set(array.buffer)

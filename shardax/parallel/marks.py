@@ -59,5 +59,5 @@ def marked_row_wise(function: Callable[[], Result]) -> Result:
 
 
 def is_marked_row_wise(operation: Operation) -> bool:
-    """Whether `marked_row_wise` made the operation."""
+    """Returns whether `marked_row_wise` made the operation."""
     return operation.name == "jit" and operation.settings["name"] == "shardax_row_wise"

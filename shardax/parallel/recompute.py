@@ -41,7 +41,7 @@ def keeps_logits(recompute: Recompute) -> bool:
 
 
 def policy_of(recompute: Recompute) -> Policy:
-    """The `jax.checkpoint` policy that a name stands for."""
+    """Returns the `jax.checkpoint` policy that a name stands for."""
     if callable(recompute):
         return recompute
     if not isinstance(recompute, str) or recompute not in POLICIES:
@@ -52,5 +52,5 @@ def policy_of(recompute: Recompute) -> Policy:
 
 
 def as_layer_input(x: Any) -> Any:
-    """The tree `x`, marked as what "offload" sends to the host."""
+    """Returns the tree `x`, marked as what "offload" sends to the host."""
     return jax.tree.map(lambda array: checkpoint_name(array, _INPUT) if array.ndim else array, x)

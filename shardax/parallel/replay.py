@@ -77,7 +77,8 @@ def _apply(operation: Operation, operands: list[Any]) -> Sequence[Any]:
 
 def _deferred(operation: Operation, weight: LazyWeight) -> LazyWeight | None:
     """Returns the weight after an operation that does not need its values, or None for any other."""
-    name, gather = operation.name, weight.gather
+    name = operation.name
+    gather = weight.gather
     if name == "stop_gradient":
         return weight.with_shard(
             jax.lax.stop_gradient(weight.shard), dataclasses.replace(gather, frozen=True)
@@ -100,7 +101,7 @@ def _deferred(operation: Operation, weight: LazyWeight) -> LazyWeight | None:
 
 
 def _narrows(cast: Operation, weight: LazyWeight) -> bool:
-    """Whether the cast is the weight's first and gives a narrower float, which is then what is sent."""
+    """Returns whether the cast is the weight's first and gives a narrower float, which is then what is sent."""
     if weight.steps or weight.gathered is not None or weight.gather.dtype is not None:
         return False
     dtypes = (weight.shard.dtype, cast.result_dtype)
@@ -112,7 +113,8 @@ def _narrows(cast: Operation, weight: LazyWeight) -> bool:
 
 def _with_kept_axes_moved(transpose: Operation, weight: LazyWeight) -> LazyWeight | None:
     """Returns a stack whose unsplit leading axes are in another order, as for a scan over its second axis."""
-    placement, order = weight.gather.placement, transpose.permutation
+    placement = weight.gather.placement
+    order = transpose.permutation
     if placement is None or not _only_casts(weight) or any(placement.splits[: placement.keep]):
         return None
     if order[placement.keep :] != tuple(range(placement.keep, len(order))):
@@ -127,7 +129,7 @@ def _only_casts(weight: LazyWeight) -> bool:
 
 
 def _keeps_leading_axis(weight: LazyWeight, tiled: bool = False) -> bool:
-    """Whether the buffer leads with the logical array's leading axis, or if `tiled` with the tiles of that."""
+    """Returns whether the buffer leads with the logical array's leading axis, or if `tiled` with the tiles of that."""
     placement = weight.gather.placement
     return placement is None or placement.keep > 0 or (tiled and 0 in placement.tiled_axes)
 
@@ -208,7 +210,8 @@ def _sliceable(stack: Any, warn: bool) -> Any:
 def _in_shard_map(operation: Operation, operands: list[Any]) -> list[Any]:
     """Gives each device its own shard of the weights that the region takes whole."""
     options = operation.map_options
-    inside, specs = [], []
+    inside = []
+    specs = []
     for operand, spec in zip(operands, options["in_specs"], strict=True):
         enters = (
             isinstance(operand, LazyWeight) and not any(spec) and _can_enter(operand, options["axis_names"])
@@ -281,11 +284,14 @@ def _on_own_rows(operation: Operation, operands: list[Any]) -> list[jax.Array] |
     ):
         return None
     (position,) = activations
-    x, weight = operands[position], operands[1 - position]
-    manual, devices = frozenset(roles.rows), roles.devices(roles.rows)
+    x = operands[position]
+    weight = operands[1 - position]
+    manual = frozenset(roles.rows)
+    devices = roles.devices(roles.rows)
     if roles.mesh_as_set.explicit_axes or not weight.gather.axes or not _can_enter(weight, manual):
         return None
-    free, rows = operation.free_axes(position), roles.row_count or devices
+    free = operation.free_axes(position)
+    rows = roles.row_count or devices
     axis = next((axis for axis in free if x.shape[axis] == rows), min(free, default=None))
     if axis is None or roles.sequence or x.shape[axis] % rows or x.shape[axis] % devices:
         return None

@@ -70,7 +70,7 @@ def using_roles(roles: Roles) -> Iterator[None]:
 
 
 def is_on_one_device() -> bool:
-    """Whether this code runs on each device by itself, in a `shard_map`."""
+    """Returns whether this code runs on each device by itself, in a `shard_map`."""
     return bool(jax.sharding.get_abstract_mesh().manual_axes)
 
 

@@ -26,7 +26,7 @@ _TRACED_FOR = jax.make_user_context(None)
 
 
 def is_row_wise(weights: Any) -> bool:
-    """Whether the modules in `weights` are known to treat each token alone and to update nothing.
+    """Returns whether the modules in `weights` are known to treat each token alone and to update nothing.
 
     Ours and Flax's plain layers are, unless something has been hung on them, as `nnx.capture` and qwix do.
     """
@@ -36,7 +36,7 @@ def is_row_wise(weights: Any) -> bool:
 
 
 def is_intercepted(module: nnx.Module) -> bool:
-    """Whether qwix watches the module. It replaces JAX's own products, and cannot see one in a cached trace."""
+    """Returns whether qwix watches the module. It replaces JAX's own products, and cannot see one in a cached trace."""
     return "qwix_path" in vars(module)
 
 
@@ -124,7 +124,7 @@ def on_whole_rows(function: Callable[..., Any], roles: Roles, *rows: Any) -> Any
 
 
 def can_split(roles: Roles) -> bool:
-    """Whether `on_own_rows` and `on_own_tokens` would enter a `shard_map` here."""
+    """Returns whether `on_own_rows` and `on_own_tokens` would enter a `shard_map` here."""
     return bool(roles.tokens) and not is_on_one_device() and not roles.mesh_as_set.explicit_axes
 
 

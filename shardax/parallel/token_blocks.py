@@ -18,7 +18,8 @@ from shardax.parallel.tangents import with_tangent_of
 from shardax.parallel.token_ids import token_ids_in, with_token_ids
 
 # The values in a block's widest array.
-CPU_BLOCK, ACCELERATOR_BLOCK = 1 << 25, 1 << 28
+CPU_BLOCK = 1 << 25
+ACCELERATOR_BLOCK = 1 << 28
 
 
 def in_token_blocks(
@@ -78,7 +79,7 @@ def _with_ids(
 def _along(
     axis: int, most: int, kept: Policy | None, function: Callable[..., Any], weights: Any, *inputs: Any
 ) -> Any:
-    """`function` in a loop over blocks of at `most` so many indices of `axis`."""
+    """Returns `function` in a loop over blocks of at `most` so many indices of `axis`."""
     length = inputs[0].shape[axis]
     count = -(-length // max(1, most))
     size = -(-length // count)

@@ -46,7 +46,7 @@ def new_token_ids(tree: Any, shape: tuple[int, ...]) -> jax.Array | None:
 
 
 def is_dropping(tree: Any) -> bool:
-    """Whether any module in `tree` would draw masks."""
+    """Returns whether any module in `tree` would draw masks."""
     return bool(_dropping(tree))
 
 

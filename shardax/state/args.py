@@ -33,7 +33,7 @@ __all__ = ["Handler", "Restore", "Save", "V1Handler"]
 
 _UNREGISTERED = "run `from shardax import args` before you make the Checkpointer or the Context"
 
-__all__ = ["Restore", "Save"]
+__all__ = ["Handler", "Restore", "Save"]
 
 
 class Handler(ocp.AsyncCheckpointHandler):
@@ -77,7 +77,7 @@ class Handler(ocp.AsyncCheckpointHandler):
         )
 
     def metadata(self, directory: epath.Path) -> Any:
-        """The logical shape and dtype of each stored array, as stock Orbax gives them."""
+        """Returns the logical shape and dtype of each stored array, as stock Orbax gives them."""
         return self._stock.metadata(directory)
 
     def finalize(self, directory: epath.Path) -> None:
@@ -222,7 +222,9 @@ class _Commit:
     """The future of a save in the background, which fails in every process if it does in one."""
 
     def __init__(self, futures: Any, verdict: distributed.Verdict, where: str) -> None:
-        self._futures, self._where, self._verdict = futures, where, verdict
+        self._futures = futures
+        self._where = where
+        self._verdict = verdict
 
     def result(self, timeout: float | None = None) -> None:
         if self._failure is not None:

@@ -98,6 +98,6 @@ def register_reader() -> None:
 
 
 def _rebased(wanted: LeafInfo, saved: LeafInfo) -> LeafInfo:
-    """`wanted` at its paths in the checkpoint, where a user has nested our arguments in theirs."""
+    """Returns `wanted` at its paths in the checkpoint, where a user has nested our arguments in theirs."""
     nested = saved.path != wanted.path and (not wanted.path or saved.path.endswith(f".{wanted.path}"))
     return wanted.under(saved.path.removesuffix(wanted.path).removesuffix(".")) if nested else wanted

@@ -80,12 +80,14 @@ def to_records(
             f"Ranks that are written one by one need a name for their save, and {source.name} has none. "
             "Give them all the same --save-id."
         )
-    save_id, ranks = save_id or uuid.uuid4().hex, range(world) if rank is None else [rank]
+    save_id = save_id or uuid.uuid4().hex
+    ranks = range(world) if rank is None else [rank]
 
     def records(rank: int) -> list[Record]:
         return [_record(source, key, view, rank, world, save_id) for key, view in views.items()]
 
-    target, nbytes = destination(folder), sum(r.values.size * r.dtype.itemsize for r in records(ranks[0]))
+    target = destination(folder)
+    nbytes = sum(r.values.size * r.dtype.itemsize for r in records(ranks[0]))
     with reporter(progress, nbytes * len(ranks), "Converting") as report:
         if rank is not None:
             _replaced(switched(target), rank, overwrite)
@@ -104,7 +106,7 @@ def _file_name(rank: int) -> str:
 
 
 def _replaced(folder: Folder, rank: int | None, overwrite: bool) -> list[str]:
-    """The files of an older set, which may have had other names and another number of ranks."""
+    """Returns the files of an older set, which may have had other names and another number of ranks."""
     files, subfolders = ([name for name in names if not name.startswith(PREFIX)] for names in folder.listed())
     names = files + subfolders if rank is None else [name for name in files if name == _file_name(rank)]
     for name in names:
@@ -147,7 +149,7 @@ def _known(source: Checkpoint, key: str) -> LeafInfo | None:
 
 
 def _described(source: Checkpoint, key: str, view: View) -> LeafInfo:
-    """What `source` says of the entry, with the dtype and the packing that it has now."""
+    """Returns what `source` says of the entry, with the dtype and the packing that it has now."""
     known = _known(source, key)
     if known and (view.dtype, view.format) == (source[key].dtype, source[key].format):
         return known
@@ -161,8 +163,11 @@ def _nested(leaves: Mapping[str, Any]) -> dict[str, Any]:
     """Dotted keys as nested dicts. From a step that is empty or a key itself, the rest stays one name."""
     tree: dict[str, Any] = {}
     for key, leaf in leaves.items():
-        steps, node, depth = key.split("."), tree, 0
+        steps = key.split(".")
+        node = tree
+        depth = 0
         while depth < len(steps) - 1 and all(steps) and ".".join(steps[: depth + 1]) not in leaves:
-            node, depth = node.setdefault(steps[depth], {}), depth + 1
+            node = node.setdefault(steps[depth], {})
+            depth = depth + 1
         node[".".join(steps[depth:])] = leaf
     return tree

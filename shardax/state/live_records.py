@@ -155,7 +155,7 @@ def _loaded(
 
 
 def _recorded(leaves: list[Leaf], trainable: Any) -> Iterator[tuple[int, FlatArray, dict[str, Any]]]:
-    """The index of each leaf that is cut among the ranks, its array, and the fields that all of them share."""
+    """Yields the index of each leaf that is cut among the ranks, its array, and the fields that all of them share."""
     for index, (leaf, description) in enumerate(zip(leaves, describe(leaves, trainable), strict=True)):
         if is_replicated(leaf):
             continue
@@ -192,8 +192,9 @@ def _matched(
     only: int | None,
     problems: list[ShardaxError],
 ) -> dict[int, Record]:
-    """The record for each of this process's devices, by its place in the mesh."""
-    path, placement = fields["path"], array.placement
+    """Returns the record for each of this process's devices, by its place in the mesh."""
+    path = fields["path"]
+    placement = array.placement
     ranks = {holder: placement.shard_id(holder)[-1] for holder in placement.local_ranks()}
     if only is not None:
         check_rank(only, placement.world, path)

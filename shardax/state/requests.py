@@ -33,7 +33,7 @@ class Request(NamedTuple):
 def read_buffers(
     requests: Sequence[Request], progress: Progress = None, budget: int | None = None
 ) -> list[Any]:
-    """The global buffer, or the host value, of each request."""
+    """Returns the global buffer, or the host value, of each request."""
     jobs = [_job(request) for request in requests if request.on_host is None]
     buffers = map(buffer_of, loader.load(jobs, progress=progress, budget=budget))
     return [_typed(next(buffers), r.dtype) if r.on_host is None else _host_value(r) for r in requests]
@@ -48,7 +48,8 @@ def _job(request: Request) -> loader.Job:
     array, placement, dtype, _ = request
     if is_key(dtype):
         data = jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(placement.shape, dtype))
-        placement, dtype = Placement(data.shape, placement.sharding), data.dtype
+        placement = Placement(data.shape, placement.sharding)
+        dtype = data.dtype
     if array.shape != placement.shape:
         raise ShapeMismatchError(f"{array.subject} has shape {array.shape}, but {placement.shape} is needed.")
     target = Target(None, placement, {WHOLE: placement}, {WHOLE: np.dtype(dtype)})

@@ -51,14 +51,14 @@ class Restoration:
         return self
 
     def destination(self, index: int, part: str) -> tuple[Placement, Any, type | None]:
-        """The placement and dtype of a leaf's part, and its type if it stays on the host."""
+        """Returns the placement and dtype of a leaf's part, and its type if it stays on the host."""
         if (kind := self._host_types[index]) is not None:
             leaf = self.leaves[index]
             return Placement(leaf.shape), getattr(leaf.value, "dtype", None), kind
         return self.targets[index].placements[part], self.targets[index].dtypes[part], None
 
     def assemble(self, buffers: Mapping[tuple[int, str], Any], strings: Mapping[str, Any]) -> Any:
-        """The tree, from the buffer of each leaf and part, and from its strings by name."""
+        """Returns the tree, from the buffer of each leaf and part, and from its strings by name."""
         values = [
             buffers[index, WHOLE]
             if self._host_types[index] is not None
@@ -77,7 +77,7 @@ class Restoration:
 
 
 def _host_type(leaf: Leaf, target: Target) -> type | None:
-    """The type of a Python number, a NumPy value without a layout, or one that JAX would narrow."""
+    """Returns the type of a Python number, a NumPy value without a layout, or one that JAX would narrow."""
     value = leaf.value
     if not hasattr(value, "dtype") or (isinstance(value, (np.ndarray, np.generic)) and target.layout is None):
         return type(value)
@@ -90,5 +90,5 @@ def _shapes_of(value: Any) -> Any:
 
 
 def string_at(strings: Mapping[str, Any], name: str) -> str | None:
-    """The string at `name`. In an NNX module, a Variable's is stored under the Variable's own path."""
+    """Returns the string at `name`. In an NNX module, a Variable's is stored under the Variable's own path."""
     return strings.get(name or VALUE, strings.get(name.removesuffix(f".{VALUE}")))

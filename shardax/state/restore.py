@@ -56,7 +56,7 @@ def restore(
     progress: Progress = None,
     budget: int | None = None,
 ) -> Tree:
-    """A new tree like `like`, with the values of an Orbax checkpoint, in any layout on any mesh.
+    """Returns a new tree like `like`, with the values of an Orbax checkpoint, in any layout on any mesh.
 
         state = sx.restore(path, {"model": model, "optimizer": optimizer}, mesh=mesh, layouts=layouts)
 
@@ -119,8 +119,9 @@ def restore(
 def _matched(
     folder: Contents, wanted: Sequence[LeafInfo], allowed: Allowed, problems: list[ShardaxError]
 ) -> list[LeafInfo]:
-    """The saved leaf for each wanted one. What is missing or disagrees goes to `problems`."""
-    canonical, where = {description.path for description in wanted}, str(folder.path)
+    """Returns the saved leaf for each wanted one. What is missing or disagrees goes to `problems`."""
+    canonical = {description.path for description in wanted}
+    where = str(folder.path)
     saved = []
     for description in wanted:
         if (found := folder.find(description.paths)) is None:
@@ -150,7 +151,7 @@ def _missing(path: str, folder: Contents, advises: bool) -> MissingSourceError:
 
 
 def _left_out(folder: Contents, like: Any, saved: Sequence[LeafInfo]) -> list[ShardaxError]:
-    """What a module of `like` would silently go without."""
+    """Returns what a module of `like` would silently go without."""
     modules, equinox, holes = (
         tuple(f"{path}." if path else "" for path in paths)
         for paths in (module_paths(like), *equinox_paths(like))

@@ -56,7 +56,7 @@ def save(path: PathLike, tree: Any, *, overwrite: bool = False, trainable: Any =
 
 
 def stock_args(tree: Any, trainable: Any, *, in_background: bool = True) -> ocp.args.PyTreeSave:
-    """The tree in its stored form and on the host, with its metadata. Every process must call it."""
+    """Returns the tree in its stored form and on the host, with its metadata. Every process must call it."""
     leaves, _ = flatten(tree)
     stored_tree(tree, leaves, [{"": 0}] * len(leaves), str)  # refuses what cannot be stored
     manifest = manifest_of(describe(leaves, trainable))
@@ -74,7 +74,8 @@ def stock_args(tree: Any, trainable: Any, *, in_background: bool = True) -> ocp.
 def save_stored(path: PathLike, stored: Callable[[], ocp.args.PyTreeSave], overwrite: bool) -> None:
     """Saves the tree that `stored` gives in its stored form."""
     with distributed.together(), contextlib.closing(tree_handler()) as handler:
-        where, began = text_of(path), time.time_ns()
+        where = text_of(path)
+        began = time.time_ns()
         if UNFINISHED in posixpath.basename(where):
             raise CheckpointError(f"Orbax would take {where} for an unfinished save. Choose another name.")
         with _draft(where, overwrite) as draft:

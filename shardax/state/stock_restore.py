@@ -31,7 +31,7 @@ def restore_args(
     trainable: Any = None,
     change_trainability: bool = False,
 ) -> Any:
-    """A tree of `ocp.ArrayRestoreArgs` that carry each device's boxes, for a stock Orbax restore.
+    """Returns a tree of `ocp.ArrayRestoreArgs` that carry each device's boxes, for a stock Orbax restore.
 
         args = sx.restore_args(like, mesh=mesh, layouts=sx.Flat("fsdp"))
         buffers = ocp.PyTreeCheckpointer().restore(path, restore_args=args)
@@ -69,7 +69,7 @@ def restore_args(
 
 
 def attach(buffers: Any, args: Any) -> Any:
-    """What Orbax restored with `sx.restore_args`, in the types and layouts of the tree they were made from.
+    """Returns what Orbax restored with `sx.restore_args`, in the types and layouts of the tree they were made from.
 
     `args` may also be a part of those arguments, or a larger tree that holds them.
     """

@@ -20,7 +20,7 @@ from shardax.layouts.trees import Leaf, is_equinox
 def stored_tree(
     tree: Any, leaves: Sequence[Leaf], parts: Sequence[dict[str, Any]], text: Callable[[str], Any]
 ) -> Any:
-    """`tree` as Orbax stores it, with `parts[i]` for `leaves[i]` and `text(string)` for each string.
+    """Returns `tree` as Orbax stores it, with `parts[i]` for `leaves[i]` and `text(string)` for each string.
 
     A pytree keeps the structure that stock Orbax gives it. An NNX module or optimizer becomes its
     state as a pure dict, and a packed weight a dict of its parts.
@@ -70,17 +70,17 @@ def stored_tree(
 
 
 def name_of(keys: Sequence[Any]) -> str:
-    """The name under which Orbax stores the leaf at a key path."""
+    """Returns the name under which Orbax stores the leaf at a key path."""
     return ".".join(deprecated_calls.key_name(key) for key in keys)
 
 
 def strings_of(tree: Any) -> list[str]:
-    """The names of the strings among a tree's leaves."""
+    """Returns the names of the strings among a tree's leaves."""
     return [name_of(keys) for keys, leaf in jax.tree.leaves_with_path(tree) if isinstance(leaf, str)]
 
 
 def module_paths(tree: Any) -> list[str]:
-    """Where the outermost NNX modules and optimizers of a tree stand, and each `TrainState`'s parameters."""
+    """Returns where the outermost NNX modules and optimizers of a tree stand, and each `TrainState`'s parameters."""
     nodes = jax.tree.leaves_with_path(tree, is_leaf=lambda node: isinstance(node, (nnx.Pytree, TrainState)))
     return [
         name_of(keys if _is_module(node) else (*keys, jax.tree_util.GetAttrKey("params")))
@@ -90,7 +90,7 @@ def module_paths(tree: Any) -> list[str]:
 
 
 def equinox_paths(tree: Any) -> tuple[list[str], list[str]]:
-    """Where the outermost Equinox modules of a tree stand, and the Nones in them, as `eqx.filter` leaves."""
+    """Returns where the outermost Equinox modules of a tree stand, and the Nones in them, as `eqx.filter` leaves."""
     modules = [pair for pair in jax.tree.leaves_with_path(tree, is_leaf=is_equinox) if is_equinox(pair[1])]
     holes = [
         name_of((*outer, *inner))

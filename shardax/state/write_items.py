@@ -28,7 +28,7 @@ class WriteItem:
 
 
 def write_items(name: str, parameter: Any, rank: int) -> list[WriteItem]:
-    """One item for each box that a rank holds, in the order of its buffer. An empty shard has none.
+    """Returns one item for each box that a rank holds, in the order of its buffer. An empty shard has none.
 
     Args:
         name: What the items call the parameter.
@@ -41,7 +41,7 @@ def write_items(name: str, parameter: Any, rank: int) -> list[WriteItem]:
 
 
 def box_values(parameter: Any, rank: int, offsets: Sequence[int]) -> jax.Array:
-    """The values of the write item at `offsets`, in the box's shape, on the rank's device."""
+    """Returns the values of the write item at `offsets`, in the box's shape, on the rank's device."""
     array = _flat(parameter, "The parameter", rank)
     placement = array.placement
     pieces = {piece.box.offsets: piece for piece in placement.pieces(rank)}

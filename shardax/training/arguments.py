@@ -114,7 +114,7 @@ def name_of(keys: Keys) -> str:
 
 
 def could_be_key(array: Any) -> bool:
-    """Whether an array is a typed PRNG key, or has the shape and dtype of a raw one."""
+    """Returns whether an array is a typed PRNG key, or has the shape and dtype of a raw one."""
     return jnp.issubdtype(array.dtype, jax.dtypes.prng_key) or (
         array.shape == (2,) and array.dtype == jnp.uint32
     )
@@ -141,7 +141,9 @@ def _may_hold_rows(leaf: Leaf) -> bool:
 
 
 def _is_split_unseen(leaf: Leaf) -> bool:
-    """Whether a leaf may be in flat shards though nothing shows it, as a bare array under `jit` on Auto axes."""
+    """Returns whether a leaf may be in flat shards though nothing shows it, as a bare array under `jit` on
+    Auto axes.
+    """
     if leaf.variable is not None or not isinstance(leaf.value, jax.core.Tracer):
         return False
     return bool(jax.typeof(leaf.value).sharding.mesh.auto_axes) and leaf.role == "parameter"

@@ -101,7 +101,7 @@ def _may_span_processes(mesh: AnyMesh) -> bool:
 
 
 def _is_on_no_mesh(array: Any) -> bool:
-    """Whether an array is, or was computed from, one that each process gave to `jit` for itself."""
+    """Returns whether an array is, or was computed from, one that each process gave to `jit` for itself."""
     if isinstance(array, FlatArray):
         return False
     if not isinstance(array, jax.core.Tracer):

@@ -43,7 +43,8 @@ class _EachDevice:
         return tuple(axis for axis in self.arguments.roles.tokens if axis in split)
 
     def __call__(self, tree: Any) -> tuple[Any, Any]:
-        batch, roles = self.arguments.batch, self.arguments.roles
+        batch = self.arguments.batch
+        roles = self.arguments.roles
         arrays = TreeArrays.of(tree)
         values = arrays.arrays
         specs = [spec_of(batch.get(position, ())) for position in range(len(values))]
@@ -135,7 +136,7 @@ class _EachDevice:
         return NO_LABELS.union(*self.arguments.batch.get(position, ()))
 
     def _has_rows(self, shape: Shape, values: list[jax.Array]) -> bool:
-        """Whether an array of `shape` has an entry for each of this device's rows."""
+        """Returns whether an array of `shape` has an entry for each of this device's rows."""
         position = next(iter(self.arguments.batch), None)
         if position is None:
             return False

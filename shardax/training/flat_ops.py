@@ -146,7 +146,7 @@ class _Evaluation:
         )
 
     def _branch(self, branches: Sequence[Program], index: Any, operands: list[Any]) -> list[Any]:
-        """A `cond`, as around an update that may be skipped. What any branch leaves flat stays flat."""
+        """Returns a `cond`, as around an update that may be skipped. What any branch leaves flat stays flat."""
         placements: dict[int, Placement] = {}
 
         def run(branch: Program) -> list[Any]:
@@ -166,7 +166,7 @@ class _Evaluation:
 
 
 def _after(awaited: Sequence[Any], buffer: jax.Array) -> jax.Array:
-    """`buffer`, but not before `awaited` are ready. Otherwise the compiler starts all gathers at once.
+    """Returns `buffer`, but not before `awaited` are ready. Otherwise the compiler starts all gathers at once.
 
     An optimization barrier is gone by the time XLA schedules, so the dependency is in the data.
     """
@@ -179,14 +179,14 @@ def _after(awaited: Sequence[Any], buffer: jax.Array) -> jax.Array:
 
 
 def _replicated(array: jax.Array, placement: Placement) -> jax.Array:
-    """`array` with the type that it was traced with, which on Explicit axes shows no split."""
+    """Returns `array` with the type that it was traced with, which on Explicit axes shows no split."""
     mesh = placement.mesh
     assert mesh is not None
     return jax.sharding.reshard(array, NamedSharding(mesh, PartitionSpec())) if mesh.explicit_axes else array
 
 
 def _is_element(placement: Placement) -> jax.Array | None:
-    """Which positions of the buffer are no padding, or None if it has none."""
+    """Returns which positions of the buffer are no padding, or None if it has none."""
     shares = np.diff(placement.cuts)
     if not placement.is_padded or (shares == placement.shard_length).all():
         return None

@@ -14,7 +14,7 @@ _TURNS = 8
 
 
 def updated_in_turns(update: Callable[[Any], tuple[Any, Any]], gradients: Any, state: Any) -> tuple[Any, Any]:
-    """`update(state)`, the updates and the new state, with each array of that in the memory that it was in.
+    """Returns `update(state)`, the updates and the new state, with each array of that in the memory that it was in.
 
     XLA would fetch all moments before the forward pass. So the whole update is traced once for each share of
     the parameters, on moments that wait for the share before to be back. What a turn does not use is dropped.
@@ -41,7 +41,8 @@ def updated_in_turns(update: Callable[[Any], tuple[Any, Any]], gradients: Any, s
 def _turns(gradients: Any, state: Any, count: int) -> list[int]:
     """For each array of both. A moment has the turn of the gradient whose path ends its own."""
     sizes = {path: np.size(leaf) for path, leaf in jax.tree.leaves_with_path(gradients)}
-    starts, total = np.cumsum([0, *sizes.values()]).tolist(), max(sum(sizes.values()), 1)
+    starts = np.cumsum([0, *sizes.values()]).tolist()
+    total = max(sum(sizes.values()), 1)
     turns = {path: count * start // total for path, start in zip(sizes, starts, strict=False)}
     return [
         *turns.values(),

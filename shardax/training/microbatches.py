@@ -54,7 +54,8 @@ class _Loop:
 
 def in_microbatches(whole: Pass) -> tuple[Any, Any, list[jax.Array], list[Change]]:
     """Returns the loss, the auxiliary output, the gradients and the changes of the whole batch."""
-    arguments, count = whole.arguments, whole.options.microbatches
+    arguments = whole.arguments
+    count = whole.options.microbatches
     rows = {at: _dealt(whole.arrays[at], arguments.row_axis(at), count) for at in arguments.batch}
     call = whole.with_arrays({position: array[0] for position, array in rows.items()}).trace()
     (loss, aux), changes = call.outputs(range(len(call.program.results)))
@@ -110,7 +111,8 @@ def _terms(loss: Any, rules: PartRules, sees_whole_batch: bool) -> Any:
 
 
 def _loop(whole: Pass, rows: dict[int, jax.Array], call: Call, changes: list[Change]) -> _Loop:
-    arguments, shapes = whole.arguments, jax.tree.leaves(call.shapes)
+    arguments = whole.arguments
+    shapes = jax.tree.leaves(call.shapes)
     inputs = {
         arguments.leaf(position).keys: position for position in arguments.weights - set(arguments.trained)
     }
@@ -118,7 +120,8 @@ def _loop(whole: Pass, rows: dict[int, jax.Array], call: Call, changes: list[Cha
     for change in changes:
         position = inputs.get(change.slot.keys)
         if position is not None and isinstance(change.value, int) and change.arrays:
-            old, new = whole.arrays[position], shapes[change.value]
+            old = whole.arrays[position]
+            new = shapes[change.value]
             if old.shape == new.shape and old.dtype == new.dtype:
                 state[position] = change.value
 

@@ -94,7 +94,8 @@ class PartRules:
         first = self._probe(0)
         if first is None:
             return self._rule_without_probe(position)
-        found, axes = first.found[position], row_axes(first.shapes[position], first.prime)
+        found = first.found[position]
+        axes = row_axes(first.shapes[position], first.prime)
         if len(axes) == 1 and found.kind != Kind.MIXED:
             return Join(axes[0])
         second = self._probe(1)
@@ -111,8 +112,11 @@ class PartRules:
         return Rule.SUM if np.allclose(ratios, 1, rtol=1e-6) and not found.has_offset else None
 
     def _rule_without_probe(self, position: int) -> Rule | Join | None:
-        """A loss that takes only some numbers of rows still shows what leads with them, and what ignores them."""
-        program, arguments = self._call.program, self._whole.arguments
+        """Returns a loss that takes only some numbers of rows still shows what leads with them, and what
+        ignores them.
+        """
+        program = self._call.program
+        arguments = self._whole.arguments
         if jax.tree.leaves(self._call.shapes)[position].shape[:1] == (arguments.roles.row_count,):
             return Join(0)
         inputs = [ROWS if at in arguments.batch else FIXED for at in range(len(program.inputs))]
@@ -125,10 +129,12 @@ class PartRules:
         return self._probes[number]
 
     def _traced(self, prime: int) -> _Probe | None:
-        whole, arguments = self._whole, self._whole.arguments
+        whole = self._whole
+        arguments = self._whole.arguments
         rows = {}
         for position, splits in arguments.batch.items():
-            axis, array = arguments.row_axis(position), whole.arrays[position]
+            axis = arguments.row_axis(position)
+            array = whole.arrays[position]
             devices = 1 if whole.options.whole_batch else arguments.roles.devices(splits[axis])
             shape = (*array.shape[:axis], prime * devices, *array.shape[axis + 1 :])
             rows[position] = jnp.broadcast_to(jnp.zeros_like(array, shape=()), shape)

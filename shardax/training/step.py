@@ -45,7 +45,8 @@ def run_step(function: Function, arguments: Arguments, options: Options) -> Outp
 
 def _on_any_mesh(function: Function, arguments: Arguments, options: Options, arrays: list[Any]) -> Outputs:
     """Leaves Explicit axes to the compiler, unless the loss names them or closes over arrays that are typed by them."""
-    roles, step = arguments.roles, functools.partial(_step, function, arguments, options)
+    roles = arguments.roles
+    step = functools.partial(_step, function, arguments, options)
     if roles.mesh is None or not roles.mesh.explicit_axes:
         return step(arrays, split_batch=True)
     try:

@@ -131,7 +131,7 @@ def _with_explicit_axes(scores: Callable[..., jax.Array], hidden: jax.Array, *ar
 
 
 def checked_targets(targets: Any, shape: tuple[int, ...], vocab: int) -> Any:
-    """`targets` as an array, if they are integers of `shape` and, unless traced, below `vocab`."""
+    """Returns `targets` as an array, if they are integers of `shape` and, unless traced, below `vocab`."""
     targets = targets if isinstance(targets, jax.Array) else np.asarray(targets)
     if targets.shape != shape:
         raise ShapeMismatchError(f"targets has shape {targets.shape}, but there are {shape} tokens.")

@@ -16,7 +16,7 @@ from shardax.layouts.trees import Keys, Leaf, dotted
 
 
 def matching(*globs: str) -> Any:
-    """The NNX filter for the parameters whose dotted path matches one of `globs`.
+    """Returns the NNX filter for the parameters whose dotted path matches one of `globs`.
 
         wrt = sx.matching("layers.*.mlp.*", "lm_head.*")
         optimizer = nnx.Optimizer(model, tx, wrt=wrt)
@@ -42,7 +42,7 @@ def _table(globs: tuple[str, ...]) -> Globs[bool]:
 
 
 def selected_leaves(leaves: Sequence[Leaf], model: Any, wrt: Any) -> set[int]:
-    """The indices of the leaves that `wrt` selects. Their keys start with one for the model itself."""
+    """Returns the indices of the leaves that `wrt` selects. Their keys start with one for the model itself."""
     is_module = isinstance(model, nnx.Pytree)
     candidates = {
         index: _within_model(leaf)
@@ -66,7 +66,7 @@ def selected_leaves(leaves: Sequence[Leaf], model: Any, wrt: Any) -> set[int]:
 
 
 def _selects(one: Any, leaf: Leaf, wrt: Any) -> bool:
-    """Whether `one`, which is `wrt` or an entry of it, selects the leaf."""
+    """Returns whether `one`, which is `wrt` or an entry of it, selects the leaf."""
     if isinstance(
         wrt, _Matching
     ):  # Flax's optimizer sees only a tied parameter's first path, and this must agree
