@@ -69,7 +69,8 @@ def test_a_device_keeps_only_its_rows_cache_and_nothing_of_it_is_sent(format):
     with run._on_mesh():
         lowered = step.func.lower(*step.args, run._states, first.tokens, run._lengths, Sampler(), np.int32(1))
     sent = [line for line in lowered.compile().as_text().splitlines() if " all-" in line.partition("(")[0]]
-    assert sent and all("s32[8]" in line for line in sent), sent  # the new tokens
+    # The new tokens, and whether each row's logits were numbers.
+    assert sent and all("s32[8]" in line or "pred[8]" in line for line in sent), sent
 
 
 def test_an_axis_that_splits_weights_cannot_split_rows():
