@@ -84,7 +84,7 @@ class Guesser:
             "attention": self._stream,
             "projections": self._stream + self._mixers.outputs,
             "selective": products,
-            "none": 2 * products,
+            "none": 3 * products,  # some of it in float32
         }
         features = kept.get(str(job.recompute), 0) + _LIVE_LAYERS * products / layers
         if job.recompute != "offload":
