@@ -16,6 +16,7 @@ from pathlib import Path
 
 assert resources.files("shardax").joinpath("py.typed").is_file()
 assert resources.files("shardax").joinpath("kernels/table.json").is_file()
+assert resources.files("shardax").joinpath("display/explorer.js").is_file()
 assert "cuda" in metadata.metadata("shardax").get_all("Provides-Extra")
 exec(re.search(r"```python hub\n(.*?)```", Path(sys.argv[1]).read_text("utf-8"), re.DOTALL)[1], {})
 PYTHON

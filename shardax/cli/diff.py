@@ -32,7 +32,7 @@ def command(first: str, second: str, tolerance: float | None, every: bool, as_js
     if as_json:
         fields = ("key", "first", "second", "largest", "relative", "changed", "channels")
         rows = [{name: getattr(found[key], name) for name in fields} for key in sorted(found, key=sort_key)]
-        options.print_json({"entries": len(found.compared), "differences": rows})
+        options.print_json({"entries": len(found.compared), "renamed": found.is_renamed, "differences": rows})
     else:
         click.echo(differences_table(found, fold=not every).text)
-    click.get_current_context().exit(int(bool(found)))
+    click.get_current_context().exit(int(bool(found) or found.is_renamed))

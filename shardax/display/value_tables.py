@@ -60,6 +60,8 @@ def differences_table(differences: Differences, fold: bool = True) -> Figure:
     """Returns a row for each kind of tensor that differs, with the largest errors of its layers."""
     total = len(differences.compared)
     notes = []
+    if differences.is_renamed:
+        notes.append("The two have different names for their entries, which were paired as one model's.")
     if differences.left_out:
         notes.append(f"Left out what is beside the model, such as {differences.left_out[0]}.")
     if not differences:

@@ -61,13 +61,17 @@ class Differences(Shown, Mapping[str, Difference]):
 
     Attributes:
         compared: The keys of both sources, whether they differ or not.
+        is_renamed: Whether the sources share no key, so that their entries were paired under other names.
         left_out: The keys of a training state that are beside its model, where the other source is only a model.
     """
 
-    def __init__(self, found: Mapping[str, Difference], compared: list[str], left_out: list[str]) -> None:
+    def __init__(
+        self, found: Mapping[str, Difference], compared: list[str], left_out: list[str] | None
+    ) -> None:
         self._found = dict(found)
         self.compared = compared
-        self.left_out = left_out
+        self.is_renamed = left_out is not None
+        self.left_out = left_out or []
 
     def __getitem__(self, key: str) -> Difference:
         if key not in self._found:

@@ -15,14 +15,14 @@ Views: TypeAlias = dict[str, View]
 
 def paired(
     first: Checkpoint, second: Checkpoint
-) -> tuple[dict[str, tuple[View | None, View | None]], list[str]]:
-    """Returns both views of each key, and the keys of a training state that are beside the model which is compared."""
+) -> tuple[dict[str, tuple[View | None, View | None]], list[str] | None]:
+    """Returns both views of each key. If they had to be renamed, it also gives the keys that are beside the model."""
     if type(first) is not type(second):
         first = in_common_names(first)
         second = in_common_names(second)
     ours = dict(first)
     theirs = dict(second)
-    left_out: list[str] = []
+    left_out = None
     if ours and theirs and ours.keys().isdisjoint(theirs):
         if aligned := _model_in_state(first, theirs):
             ours, theirs, left_out = aligned

@@ -89,6 +89,12 @@ def test_diff_finds_absent_reshaped_and_changed_tensors(tmp_path):
     }
 
 
+def test_diff_pairs_entries_under_a_prefix_but_does_not_call_the_checkpoints_equal(tmp_path):
+    prefixed = {f"module.{key}": values for key, values in TENSORS.items()}
+    report = run("diff", saved(tmp_path / "a", TENSORS), saved(tmp_path / "b", prefixed), status=1)
+    assert "All 4 entries agree" in report and "different names" in report
+
+
 def test_generate_continues_a_prompt_as_the_library_does(tmp_path):
     model = sx.load_pretrained(LLAMA)
     sx.save_pretrained(model, tmp_path)

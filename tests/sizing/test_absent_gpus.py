@@ -31,7 +31,7 @@ newest_only = pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="minutes
 
 
 @newest_only
-@pytest.mark.parametrize("name", ["8b", "35b-experts"])
+@pytest.mark.parametrize("name", ["8b", pytest.param("35b-experts", marks=pytest.mark.extended)])
 def test_a_real_size_job_keeps_its_limit(name):
     report = sx.sizing.fit(**FULL_SIZE["JOBS"][name][1], search=False)
     assert report.state_bytes < report.bytes_per_device <= FULL_SIZE["JOBS"][name][0] << 30
