@@ -7,7 +7,7 @@ from typing import Any
 
 from shardax.errors import CheckpointError, ConfigError
 from shardax.inspection.stats import Stats, stats
-from shardax.io.files.locations import locate, text_of
+from shardax.io.files.locations import locate
 from shardax.io.transfer.progress import Progress
 from shardax.shown import Shown
 
@@ -68,7 +68,7 @@ def _steps_of(run: Any) -> tuple[str, Mapping[int, Any]]:
         raise ConfigError(f"`run` is a manager, its folder or a dict from steps to sources, but got {run!r}.")
     for method in ("wait_until_finished", "wait"):  # a step that is being saved belongs to the run
         getattr(run, method, lambda: None)()
-    folder = text_of(location).rstrip("/")
+    folder = str(location).rstrip("/")
     found = locate(folder)
     steps: dict[int, str] = {}
     for name in sorted(found[0].listed()[1]) if found and found[1] is None else ():

@@ -139,7 +139,7 @@ def _tensors_of(source: Any) -> tuple[str, dict[str, View | Live]]:
     """Returns what to call `source`, and its tensors by name."""
     if isinstance(source, str | os.PathLike | Checkpoint):
         checkpoint = sources.open(source)
-        return checkpoint.name, dict(checkpoint)
+        return checkpoint.name if checkpoint is source else str(source), dict(checkpoint)
     if isinstance(source, View):
         return "a view", {source.tensors[0].key: source}
     if isinstance(source, Mapping) and any(isinstance(value, View) for value in source.values()):

@@ -176,7 +176,7 @@ def _in_scan(operation: Operation, operands: list[Any]) -> list[Any]:
     def step(carry: list[Any], slices: list[Any]) -> tuple[list[Any], list[Any]]:
         current = dict(enumerate(carried)) | dict(zip(changing, carry, strict=True))
         layer = [
-            stack.with_shard(shard, stack.gather.of_one_layer()) if isinstance(stack, LazyWeight) else shard
+            _layer_of(stack, shard) if isinstance(stack, LazyWeight) else shard
             for stack, shard in zip(stacks, slices, strict=True)
         ]
         outer = [*fixed, *current.values()]
@@ -186,6 +186,11 @@ def _in_scan(operation: Operation, operands: list[Any]) -> list[Any]:
     start = [carried[position] for position in changing]
     carry, stacked = jax.lax.scan(step, start, list(map(shard_of, stacks)), **operation.scan_options)
     return _beside_passed_through(operation, operands, [*carry, *stacked])
+
+
+def _layer_of(stack: LazyWeight, shard: jax.Array) -> LazyWeight:
+    # A checkpoint around the scan would keep what every round gathers, once it runs the scan again.
+    return dataclasses.replace(stack.with_shard(shard, stack.gather.of_one_layer()), is_recomputed=False)
 
 
 def _sliceable(stack: Any, warn: bool) -> Any:
