@@ -104,9 +104,10 @@ class Guesser:
         met = (2 if job.lora else 3) * (layers + self._head) + again.get(str(job.recompute), layers)
         mixing = sum(mixing_flops(layer.mixer, job.tokens) for layer in self._architecture.layers)
         attention_passes = 4.5 if job.recompute in ("full", "offload") else 3.5
+        others = _OTHER_KERNELS * (2 if job.recompute == "none" else 1)  # it stores what others fuse
         products = (
             Product("fp8" if job.fp8 else "bf16", 2 * met * self._tokens),
-            Product("bf16", _OTHER_KERNELS * 2 * met * self._tokens),
+            Product("bf16", others * 2 * met * self._tokens),
             Product("flash backward", attention_passes * mixing * self._tokens),
         )
         seconds = prices.kernel_seconds(Work(0, products), self._gpu)
