@@ -247,7 +247,7 @@ def _with_values(operation: Operation, operands: list[Any]) -> Sequence[Any]:
         operands = list(map(_in_place, operands))
     lazy = [operand for operand in operands if isinstance(operand, LazyWeight)]
     gathers_again = any(weight.travels and weight.gathered is None for weight in lazy)
-    if not gathers_again or operation.has_effects or operation.name == "while":
+    if not gathers_again or operation.has_effects or operation.name == "while" or _recomputes(operation):
         return operation(list(map(whole, operands)))
 
     def region(shards: list[Any]) -> Sequence[Any]:
@@ -258,6 +258,13 @@ def _with_values(operation: Operation, operands: list[Any]) -> Sequence[Any]:
     if all(weight.is_recomputed for weight in lazy):
         return region(shards)
     return jax.checkpoint(region, policy=POLICIES["none"])(shards)
+
+
+def _recomputes(operation: Operation) -> bool:
+    """Returns whether there is a checkpoint within the operation, which a policy around it would overrule."""
+    return any(
+        inner.name == RECOMPUTED for program in operation.programs for inner in program.all_operations()
+    )
 
 
 def _in_place(value: Any) -> Any:

@@ -132,6 +132,17 @@ def test_logits_are_computed_again_only_for_a_trained_head_that_does_not_keep_th
     assert_close(compiled(*arguments), gradients_of(lambda kernel, x: plain(x @ kernel))(*arguments))
 
 
+def test_a_head_in_flat_shards_keeps_no_logits_either():
+    head = sx.shard(nnx.Linear(FEATURES, VOCAB, rngs=nnx.Rngs(0)), sx.Flat("fsdp"), mesh=mesh_of(fsdp=2))
+    step = jax.jit(sx.value_and_grad(lambda head, x, targets: sx.log_probs(head, x, targets).mean()))
+
+    def temporaries(length):
+        compiled = step.lower(head, values(2, length, FEATURES), np.zeros((2, length), np.int32)).compile()
+        return compiled.memory_analysis().temp_size_in_bytes
+
+    assert temporaries(2000) - temporaries(1000) < 1000 * VOCAB * 4
+
+
 def test_a_frozen_head_has_second_derivatives():
     kernel, x = values(FEATURES, VOCAB) / 4, values(2, 23, FEATURES)
 
