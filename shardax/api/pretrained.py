@@ -40,7 +40,7 @@ def load_pretrained(
     ignore: str | Sequence[str] = (),
     calibration: Rows | None = None,
 ) -> Decoder:
-    """A published language model as an NNX module, read straight into its layouts.
+    """Returns a published language model as an NNX module, read straight into its layouts.
 
         model = sx.load_pretrained("Qwen/Qwen3-0.6B", mesh=mesh, layouts=sx.Axes(heads="tp", mlp="tp"))
 

@@ -37,7 +37,7 @@ def shard(
     dtype: DTypeLike | None = None,
     quantize: Formats | None = None,
 ) -> Tree:
-    """A new tree with every array in its layout, from whatever layout and mesh it is in now.
+    """Returns a new tree with every array in its layout, from whatever layout and mesh it is in now.
 
     Only the overlaps between old and new shards are sent. With several processes, all must call it.
 
@@ -112,7 +112,7 @@ def _in_dtype(leaf: Leaf, value: Any, dtype: Any) -> Any:
 
 
 def _apart(value: Any, source: Any) -> Any:
-    """`value`, with a copy of each array that shares a buffer with `source`."""
+    """Returns `value`, with a copy of each array that shares a buffer with `source`."""
 
     def is_key(array: jax.Array) -> bool:
         return jnp.issubdtype(array.dtype, jax.dtypes.prng_key)

@@ -33,7 +33,7 @@ def open(
     stream: bool = False,
     variant: str | None = None,
 ) -> Checkpoint:
-    """The checkpoint at `source`, from its headers alone.
+    """Returns the checkpoint at `source`, from its headers alone.
 
         checkpoint = sx.open("HuggingFaceTB/SmolLM2-135M-Instruct")
         norm = checkpoint["model.norm.weight"].load()
@@ -68,7 +68,7 @@ def plan(
     dtype: Any = None,
     cast: bool | Literal["stored"] = False,
 ) -> "Plan":
-    """The exact plan that fills `like` from `source`. It reads headers only, and reports all problems at once.
+    """Returns the exact plan that fills `like` from `source`. It reads headers only, and reports all problems at once.
 
         rules = {"layers.{i}.up.kernel": sx.key("model.layers.{i}.mlp.up_proj.weight").T}
         model = sx.plan(like, folder, rules, mesh=mesh, layouts=sx.Flat("fsdp")).load()

@@ -15,11 +15,13 @@ import jinja2.sandbox
 
 from shardax.errors import CheckpointError
 
-SECONDS, MEMORY_BYTES, MAX_CHARACTERS = 10, 2 << 30, 1 << 24
+SECONDS = 10
+MEMORY_BYTES = 2 << 30
+MAX_CHARACTERS = 1 << 24
 
 
 def rendered(template: str, variables: Mapping[str, Any], name: str) -> str:
-    """The text that `template` makes of `variables`. Errors call it `name`."""
+    """Returns the text that `template` makes of `variables`. Errors call it `name`."""
     job = json.dumps([template, dict(variables)])
     try:
         done = subprocess.run(

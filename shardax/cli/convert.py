@@ -183,7 +183,7 @@ def command(
 
 
 def _adjusted(format: Format | None, group_size: int | None, scheme: str | None) -> Format | None:
-    """The format of --quantize in this group size. A bit width means the scheme's own kind of integer."""
+    """Returns the format of --quantize in this group size. A bit width means the scheme's own kind of integer."""
     if isinstance(format, Affine) and scheme == "compressed-tensors":
         format = {4: Int4(), 8: Int8()}.get(format.bits, format)
     if group_size is None:
@@ -205,5 +205,5 @@ def _json_in(path: str) -> dict[str, Any]:
 
 
 def _has_files(folder: Folder) -> bool:
-    """Whether it holds more than what a killed writer left."""
+    """Returns whether it holds more than what a killed writer left."""
     return any(not name.startswith(PREFIX) for names in folder.listed() for name in names)

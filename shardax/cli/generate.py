@@ -81,7 +81,8 @@ def command(
 
     chosen = options.model_options(config, None, dtype, quantize)
     plan = sx.models.plan(sx.open(source, revision, variant=variant), ignore=ignore, **chosen)
-    prompts, chat = Prompts(plan.checkpoint), chat or system is not None
+    prompts = Prompts(plan.checkpoint)
+    chat = chat or system is not None
     tokenizer = prompts.tokenizer
     tokens, ends = prompts.chat(prompt, system) if chat else (list(tokenizer.encode(prompt).ids), [])
     if not tokens:

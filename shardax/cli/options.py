@@ -42,7 +42,7 @@ quantize = click.option(
 def model_options(
     config: str | None, devices: int | None, dtype: str | None, quantize: Format | None
 ) -> dict[str, Any]:
-    """The arguments that a config file gives, with those of the command line over them."""
+    """Returns the arguments that a config file gives, with those of the command line over them."""
     import shardax as sx
 
     options = {} if config is None else sx.read_config(config, devices)

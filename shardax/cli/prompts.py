@@ -16,7 +16,8 @@ class Prompts:
     """The tokenizer of a checkpoint, and what goes with it."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._name, self._files = checkpoint.name, side_files.of(checkpoint)
+        self._name = checkpoint.name
+        self._files = side_files.of(checkpoint)
         self.tokenizer = tokenizer_of(self._files, self._name)
 
     @property
@@ -24,7 +25,7 @@ class Prompts:
         return bool(self._template())
 
     def chat(self, prompt: str, system: str | None) -> tuple[list[int], list[int]]:
-        """The tokens that ask the assistant to answer `prompt`, and the tokenizer's end token if it has one."""
+        """Returns the tokens that ask the assistant to answer `prompt`, and the tokenizer's end token if it has one."""
         from shardax.cli.chat_template import rendered  # Jinja is slow to import
 
         if not isinstance(template := self._template(), str) or not template:

@@ -202,7 +202,7 @@ def _packed_table(weight: PackedArray) -> Figure:
 
 
 def _layout_figure(layout: Axes | Flat | Ragged) -> Figure:
-    """Returns a layout knows no shape, so it is shown on a small example."""
+    """A layout knows no shape, so it is shown on a small example."""
     if isinstance(layout, Axes) or isinstance(layout.within, Axes):
         axes = layout if isinstance(layout, Axes) else layout.within
         assert isinstance(axes, Axes)

@@ -89,7 +89,10 @@ def _in_xla(problem: Problem, cause: str) -> Choice:
 
 
 def _from_table(problem: Problem, implementation: str, *, demanded: bool = False) -> Choice:
-    """The first entry that fits. If a kernel is `demanded` and the entry is XLA, the kernel for the most rows."""
+    """Returns the first entry that fits.
+
+    If a kernel is `demanded` and the entry is XLA, the kernel for the most rows.
+    """
     for table in tables():
         for entry in table.entries:
             if not entry.covers(problem):

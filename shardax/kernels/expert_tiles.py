@@ -23,7 +23,7 @@ def row_bounds(group_sizes: jax.Array, rows: int) -> jax.Array:
 
 
 def most_tiles(rows: int, experts: int, height: int) -> int:
-    """The number of tiles in the worst routing."""
+    """Returns the number of tiles in the worst routing."""
     chosen = min(rows, experts)
     return chosen + (rows - chosen) // height
 
@@ -46,6 +46,6 @@ def expert_of_each_row(bounds: jax.Array, rows: int) -> jax.Array:
 
 
 def only_routed(y: jax.Array, bounds: jax.Array) -> jax.Array:
-    """`y` `[rows, out]`, with zeros in the rows outside `bounds`."""
+    """Returns `y` `[rows, out]`, with zeros in the rows outside `bounds`."""
     row = jnp.arange(len(y))[:, None]
     return jnp.where((row >= bounds[0]) & (row < bounds[-1]), y, 0)

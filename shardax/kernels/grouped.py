@@ -30,7 +30,7 @@ def grouped_matmul(
     *,
     implementation: str | Choice | None = None,
 ) -> jax.Array:
-    """Each row of `x` times its expert, as `[rows, out]` in the dtype of `x`.
+    """Returns each row of `x` times its expert, as `[rows, out]` in the dtype of `x`.
 
     Only the experts that have rows are read. The gradient flows to `x`, and to `w` if it is dense.
 
@@ -45,7 +45,8 @@ def grouped_matmul(
     setup = place(x, w, implementation)
     if x.size == 0 or w.size == 0:
         return jnp.zeros((len(x), w.shape[-1]), x.dtype)
-    sizes, device = jnp.asarray(group_sizes), device_of(w.words if isinstance(w, PackedArray) else w, x)
+    sizes = jnp.asarray(group_sizes)
+    device = device_of(w.words if isinstance(w, PackedArray) else w, x)
     accelerated = not (setup.on_cpu or isinstance(w, PackedArray)) and setup.choice.implementation == "xla"
     if needs_partitioner(setup, w):
         wide = Product(setup.choice, setup.on_cpu, False, jnp.promote_types(x.dtype, jnp.float32))
@@ -63,7 +64,8 @@ def grouped_matmul(
 def _on_accelerators(
     product: DenseExperts, setup: ProductSetup, x: jax.Array, w: jax.Array, sizes: jax.Array
 ) -> jax.Array:
-    split, (expert_names, input_names, output_names) = setup.split, setup.names
+    split = setup.split
+    (expert_names, input_names, output_names) = setup.names
     if split is None or not (split.names or split.axes(AxisType.Explicit)):
         return product(x, w, row_bounds(sizes, len(x)))
 

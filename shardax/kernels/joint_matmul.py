@@ -18,7 +18,9 @@ def matmul_together(
     group_sizes: jax.Array | None = None,
     bounds: jax.Array | None = None,
 ) -> list[jax.Array]:
-    """`matmul`, or with `group_sizes` `grouped_matmul`, of `x` and each weight. The weights stay where they are.
+    """Returns `matmul`, or with `group_sizes` `grouped_matmul`, of `x` and each weight.
+
+    The weights stay where they are.
 
     Packed weights share a launch if they take the same kernel and tiles, and are split alike. A caller that has
     the running sums of `group_sizes` from zero saves their launches by giving them as `bounds`.

@@ -16,7 +16,7 @@ from shardax.quant.packed import PackedArray
 def matmul(
     x: ArrayLike, w: PackedArray | ArrayLike, *, implementation: str | Choice | None = None
 ) -> jax.Array:
-    """`x @ w` for `x` `[..., in]` and a packed or dense `w` `[in, out]`, in the dtype of `x`.
+    """Returns `x @ w` for `x` `[..., in]` and a packed or dense `w` `[in, out]`, in the dtype of `x`.
 
     Sums are kept in float32. The gradient flows to `x`, and to a packed weight's float scales and offsets. No dense
     copy is kept for it. A weight that is split over a mesh stays where it is.
@@ -38,14 +38,14 @@ def matmul(
 def matmul_transposed(
     x: ArrayLike, table: PackedArray | ArrayLike, *, implementation: str | Choice | None = None
 ) -> jax.Array:
-    """`x @ table.T` for a `table` `[out, in]`, as a tied head needs, with no transposed copy of it."""
+    """Returns `x @ table.T` for a `table` `[out, in]`, as a tied head needs, with no transposed copy of it."""
     if isinstance(table, PackedArray):
         return matmul(x, table.T, implementation=implementation)
     return _product(x, table, implementation, transposed=True)
 
 
 def explain(x: Any, w: Any, *, implementation: str | Choice | None = None) -> Choice:
-    """The back end that `matmul(x, w)` takes, or `grouped_matmul` for stacked experts, and why.
+    """Returns the back end that `matmul(x, w)` takes, or `grouped_matmul` for stacked experts, and why.
 
     Nothing is computed, and the operands may be `ShapeDtypeStruct`s.
 

@@ -54,13 +54,17 @@ def place(
     other_outputs: int = 0,
 ) -> ProductSetup:
     """Works out each device's problem, and chooses its kernel."""
-    packed, grouped = isinstance(w, PackedArray), w.ndim == 3
-    split, device = split_of(w, x), device_of(w.words if packed else w, x)
+    packed = isinstance(w, PackedArray)
+    grouped = w.ndim == 3
+    split = split_of(w, x)
+    device = device_of(w.words if packed else w, x)
     if split is not None and packed:
         split.part_specs(w)
     expert_ways, input_ways, output_ways = (split.ways(n) if split else 1 for n in _names(split, transposed))
-    inputs, outputs = w.shape[-1] if transposed else w.shape[-2], w.shape[-2] if transposed else w.shape[-1]
-    inputs, outputs = inputs // input_ways, outputs // output_ways
+    inputs = w.shape[-1] if transposed else w.shape[-2]
+    outputs = w.shape[-2] if transposed else w.shape[-1]
+    inputs = inputs // input_ways
+    outputs = outputs // output_ways
     problem = Problem(0, inputs, outputs, x.dtype, device, experts=grouped * w.shape[0] // expert_ways)
     if packed:
         size = math.gcd(inputs, w.format.plain.group_size or inputs)
@@ -86,7 +90,7 @@ def place(
 
 
 def placed_product(setup: ProductSetup, x: jax.Array, w: Any, group_sizes: jax.Array | None) -> jax.Array:
-    """`x @ w` as `setup` says, or with `group_sizes` the grouped product."""
+    """Returns `x @ w` as `setup` says, or with `group_sizes` the grouped product."""
     return placed_products(setup, x, [w], group_sizes)[0]
 
 
@@ -94,8 +98,13 @@ def placed_product(setup: ProductSetup, x: jax.Array, w: Any, group_sizes: jax.A
 def placed_products(
     setup: ProductSetup, x: jax.Array, weights: list[Any], group_sizes: jax.Array | None, bounds: Any = None
 ) -> list[jax.Array]:
-    """`placed_product` of each weight. If there are several, all are packed, and none is transposed or has an order."""
-    split, (_, input_names, output_names), w = setup.split, setup.names, weights[0]
+    """Returns `placed_product` of each weight.
+
+    If there are several, all are packed, and none is transposed or has an order.
+    """
+    split = setup.split
+    (_, input_names, output_names) = setup.names
+    w = weights[0]
 
     def local(x: jax.Array, *others: Any) -> list[jax.Array]:
         return _local_products(setup, x, list(others[: len(weights)]), *others[len(weights) :])
@@ -138,7 +147,7 @@ def _names(split: Split | None, transposed: bool) -> tuple[Names, Names, Names]:
 
 
 def _row_spec(x: jax.Array, split: Split, *, spread: bool) -> Spec:
-    """The split of the leading axes of `x`.
+    """Returns the split of the leading axes of `x`.
 
     A GPU kernel cannot leave Auto axes to the compiler, and no tracer shows how they split the rows.
     With `spread`, the first axis is shared out over them, which is where a batch usually lies.
@@ -153,8 +162,10 @@ def _row_spec(x: jax.Array, split: Split, *, spread: bool) -> Spec:
 def _local_products(
     setup: ProductSetup, x: jax.Array, weights: list[Any], bounds: jax.Array | None = None
 ) -> list[jax.Array]:
-    (expert_names, input_names, _), w = setup.names, weights[0]
-    packed, summed = isinstance(w, PackedArray), expert_names + input_names
+    (expert_names, input_names, _) = setup.names
+    w = weights[0]
+    packed = isinstance(w, PackedArray)
+    summed = expert_names + input_names
     if bounds is not None:
         bounds = lax.dynamic_slice_in_dim(bounds, first_index(expert_names, w.shape[0]), w.shape[0] + 1)
     x, weights, bounds = _equally_varying(x, weights, bounds, packed)
@@ -193,7 +204,8 @@ def _packed_products(
 ) -> list[jax.Array]:
     """Applies a weight's row order and divisor to the activations, where they cost least."""
     w = weights[0]
-    stored_names, stored = setup.names[2 if w.transposed else 1], w.shape[-1 if w.transposed else -2]
+    stored_names = setup.names[2 if w.transposed else 1]
+    stored = w.shape[-1 if w.transposed else -2]
     first = first_index(stored_names, stored)
 
     def for_each_row(part: jax.Array) -> jax.Array:

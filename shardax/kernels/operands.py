@@ -14,7 +14,7 @@ from shardax.quant.splits import require_arrays
 def checked_operands(
     x: Any, w: Any, *, grouped: bool = False, transposed: bool = False
 ) -> tuple[jax.Array, Any]:
-    """`x` and `w` as arrays that can be multiplied. `transposed` says that `w` is `[out, in]`."""
+    """Returns `x` and `w` as arrays that can be multiplied. `transposed` says that `w` is `[out, in]`."""
     if isinstance(x, PackedArray):
         raise DtypeMismatchError(f"The packed weight is the second operand, but the first is {x}.")
     if isinstance(w, FlatArray):
@@ -29,12 +29,11 @@ def checked_operands(
     if not (jnp.issubdtype(x.dtype, jnp.floating) and jnp.issubdtype(w.dtype, jnp.floating)):
         raise DtypeMismatchError(f"Both operands must be floats, but x is {x.dtype} and w is {w.dtype}.")
     if grouped:
-        expected, ranks_fit = "x [rows, in] and w [experts, in, out]", (x.ndim, w.ndim) == (2, 3)
+        expected = "x [rows, in] and w [experts, in, out]"
+        ranks_fit = (x.ndim, w.ndim) == (2, 3)
     else:
-        expected, ranks_fit = (
-            f"x [..., in] and w {'[out, in]' if transposed else '[in, out]'}",
-            x.ndim and w.ndim == 2,
-        )
+        expected = f"x [..., in] and w {'[out, in]' if transposed else '[in, out]'}"
+        ranks_fit = x.ndim and w.ndim == 2
     if not ranks_fit or x.shape[-1] != w.shape[-1 if transposed else -2]:
         hint = ""
         if ranks_fit and x.shape[-1] in w.shape[-2:]:

@@ -23,7 +23,7 @@ Local = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
 
 
 def needs_partitioner(setup: ProductSetup, w: Any) -> bool:
-    """Whether `w` is a dense tracer that Auto axes may split."""
+    """Returns whether `w` is a dense tracer that Auto axes may split."""
     split = setup.split
     return (
         split is not None
@@ -34,7 +34,7 @@ def needs_partitioner(setup: ProductSetup, w: Any) -> bool:
 
 
 def partitioned_product(product: Local, x: jax.Array, w: jax.Array, bounds: jax.Array) -> jax.Array:
-    """The grouped product of `x` and the dense `w`, by `product` on each device."""
+    """Returns the grouped product of `x` and the dense `w`, by `product` on each device."""
     return _differentiable(product, x, w, jnp.stack([bounds[:-1], bounds[1:]], axis=1))
 
 
@@ -58,7 +58,7 @@ _differentiable.defvjp(_forward, _backward)
 
 @functools.cache
 def _operations(product: Local) -> tuple[Callable[..., jax.Array], ...]:
-    """The product and its two gradients. Shares of the first two are summed, so they are widened."""
+    """Returns the product and its two gradients. Shares of the first two are summed, so they are widened."""
 
     def pulled_back(w: jax.Array, bounds: jax.Array, x: jax.Array, gradient: jax.Array) -> Any:
         y, pull_back = jax.vjp(lambda x, w: product(x, w, bounds), x, w)
@@ -77,18 +77,19 @@ def _operations(product: Local) -> tuple[Callable[..., jax.Array], ...]:
 
 
 def widened(y: jax.Array) -> jax.Array:
-    """`y` in at least float32."""
+    """Returns `y` in at least float32."""
     return y.astype(jnp.promote_types(y.dtype, jnp.float32))
 
 
 def _operation(
     function: Callable[..., jax.Array], activations: list[str], result: str
 ) -> Callable[..., jax.Array]:
-    """`function(w, bounds, *activations)` as an operation on `(w, spans, *activations)` that follows `w`.
+    """Returns `function(w, bounds, *activations)` as an operation on `(w, spans, *activations)` that follows `w`.
 
     Axes are letters: experts, inputs, outputs, rows, and `s` for an expert's first and last row.
     """
-    operands, summed = ["eio", "es", *activations], [letter for letter in "eio" if letter not in result]
+    operands = ["eio", "es", *activations]
+    summed = [letter for letter in "eio" if letter not in result]
 
     def whole(w: jax.Array, spans: jax.Array, *arrays: jax.Array) -> jax.Array:
         return function(w, jnp.append(spans[:, 0], spans[-1, 1]), *arrays)

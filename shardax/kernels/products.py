@@ -50,16 +50,16 @@ class Product:
         return _with_dense_experts(self, x, w, bounds)
 
     def of_each(self, x: jax.Array, weights: list[LocalWeight], bounds: jax.Array | None) -> list[jax.Array]:
-        """The products with several packed weights, in one launch if the kernel can."""
+        """Returns the products with several packed weights, in one launch if the kernel can."""
         return _with_packed_weights(self, x, weights, bounds)
 
     def adjoint(self, dtype: np.dtype) -> "Product":
-        """The product that takes a gradient back to the input."""
+        """Returns the product that takes a gradient back to the input."""
         choice = self.choice if self.choice.implementation == "reference" else _BLOCKED
         return Product(choice, self.on_cpu, not self.transposed, dtype)
 
     def forward(self, x: jax.Array, w: Any, bounds: jax.Array | None) -> jax.Array:
-        """The product in XLA, with no rule for its gradient."""
+        """Returns the product in XLA, with no rule for its gradient."""
         if self.choice.implementation == "reference":
             return _reference(x, w, bounds, self.transposed).astype(self.dtype)
         return self._in_xla(x, w, bounds)
@@ -67,7 +67,7 @@ class Product:
     def forward_each(
         self, x: jax.Array, weights: list[LocalWeight], bounds: jax.Array | None
     ) -> list[jax.Array]:
-        """`of_each`, with no rule for its gradient."""
+        """Returns `of_each`, with no rule for its gradient."""
         if self.choice.implementation in ("reference", "xla"):
             return [self.forward(x, w, bounds) for w in weights]
         on_gpu = functools.partial(launch, self.choice, dtype=self.dtype)

@@ -33,7 +33,7 @@ class TableRow:
     grouped: bool | None = None
 
     def covers(self, problem: Problem) -> bool:
-        """Whether `problem` is within the limits."""
+        """Returns whether `problem` is within the limits."""
         return (
             self.architecture in (None, problem.device.architecture)
             and self.codes in (None, codes_of(problem.format))
@@ -52,20 +52,21 @@ class Table:
 
 
 def tables() -> list[Table]:
-    """The table that `SHARDAX_KERNEL_TABLE` names, if it is set, and then the built-in one."""
+    """Returns the table that `SHARDAX_KERNEL_TABLE` names, if it is set, and then the built-in one."""
     tuned = os.environ.get(VARIABLE)
     return [*([read_table(Path(tuned))] if tuned else []), read_table(BUILT_IN)]
 
 
 @functools.cache
 def read_table(path: Path) -> Table:
-    """The table in the file at `path`, which is read once."""
+    """Returns the table in the file at `path`, which is read once."""
     try:
         stored = json.loads(path.read_text(encoding="utf-8"))
         if stored["version"] not in (1, _VERSION):
             raise ValueError(f"it has version {stored['version']!r}, and this release reads up to {_VERSION}")
         entries = map(_from_version_1, stored["entries"]) if stored["version"] == 1 else stored["entries"]
-        entries, device = tuple(map(_entry, entries)), stored["measured_on"]
+        entries = tuple(map(_entry, entries))
+        device = stored["measured_on"]
     except (OSError, ValueError, TypeError, KeyError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise ConfigError(

@@ -28,7 +28,8 @@ from shardax.kernels.tuning.checks import ALL_CASES, PRODUCT_CASES
 from shardax.quant.formats import FP8, MXFP4, NF4, NVFP4, Affine
 
 _FORMATS = (Affine(4, 64), MXFP4(), FP8(128), NVFP4(), Affine(8, 64), NF4())
-_WIDE, _NARROW = (8192, 28672), (4096, 4096)
+_WIDE = (8192, 28672)
+_NARROW = (4096, 4096)
 _ROWS = (1, 16, 1024, 4, 64, 256)  # those with published targets first, in case time runs out
 _NARROW_OUTPUTS = 8192
 _REHEARSED = Device("gpu", 90, cores=2)

@@ -37,7 +37,7 @@ class Features:
         return (*leading, sum(inputs, ()), sum(outputs, ()))
 
     def kernel_splits(self, matrix: Splits, mesh: Any) -> Splits:
-        """Returns the other way: the first axis of each kind is split, if the mesh divides it."""
+        """The other way: the first axis of each kind is split, if the mesh divides it."""
         splits = list(matrix[:-2])
         for axes, sizes in zip(matrix[-2:], (self.inputs, self.outputs), strict=True):
             divides = sizes[0] % math.prod(mesh.shape[axis] for axis in axes) == 0

@@ -174,7 +174,7 @@ class _Walk:
         self._by_variable: dict[int, int] = {}
 
     def visit(self, node: Any, keys: Keys, root: int, optimizer: int | None) -> Rebuild:
-        """Returns `keys[root:]` is the path within a module; `keys[optimizer:]` within a field of optax state."""
+        """`keys[root:]` is the path within a module; `keys[optimizer:]` within a field of optax state."""
         # Large trees are mostly dicts and plain arrays, and Flax's instance checks are slow.
         if type(node) is dict:
             first = len(self.leaves)

@@ -15,10 +15,10 @@ class Part(Protocol):
         """The attribute of the layer that holds its module, and so the start of its parameters' paths."""
 
     def build(self, parts: Any) -> Any:
-        """Its module, made from `Parts`. That maps `(x, context, state)` to `(y, state)`, or to a `Result`."""
+        """Returns its module, made from `Parts`. That maps `(x, context, state)` to `(y, state)`, or to a `Result`."""
 
     def state(self, room: Any) -> Any:
-        """What it keeps between the steps of generation, made from a `Room`, or None. It starts as zeros."""
+        """Returns what it keeps between the steps of generation, made from a `Room`, or None. It starts as zeros."""
 
 
 class Norms(NamedTuple):
@@ -71,7 +71,8 @@ class Layer:
     @property
     def branches(self) -> tuple[Branch, ...]:
         """In the order in which they run."""
-        mixer, feed_forward = Branch(self.mixer, *self.norms[:2]), Branch(self.feed_forward, *self.norms[2:])
+        mixer = Branch(self.mixer, *self.norms[:2])
+        feed_forward = Branch(self.feed_forward, *self.norms[2:])
         return mixer, feed_forward, *map(Branch, self.extra)
 
 

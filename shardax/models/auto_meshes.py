@@ -15,13 +15,13 @@ Tree = TypeVar("Tree")
 
 
 def mesh_of(tree: Any) -> Any:
-    """The mesh that `tree` lies on, or None."""
+    """Returns the mesh that `tree` lies on, or None."""
     shardings = (getattr(array, "sharding", None) for array in jax.tree.leaves(tree))
     return next((sharding.mesh for sharding in shardings if isinstance(sharding, NamedSharding)), None)
 
 
 def on_auto_mesh(tree: Tree) -> tuple[Tree, Mesh | None]:
-    """`tree` over the same buffers, and the Auto form of its mesh if it has one."""
+    """Returns `tree` over the same buffers, and the Auto form of its mesh if it has one."""
     mesh = mesh_of(tree)
     if mesh is None or not mesh.explicit_axes:
         return tree, mesh

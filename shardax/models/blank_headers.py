@@ -17,12 +17,12 @@ _VALUE_STEPS = ("astype", "negate_log", "add")
 
 
 def headers_of(model: Decoder) -> Checkpoint:
-    """A checkpoint of shapes that holds `model` in its family's usual form."""
+    """Returns a checkpoint of shapes that holds `model` in its family's usual form."""
     return open_arrays(stored_shapes(model, flatten(model)[0]), None, model.origin.config)
 
 
 def stored_shapes(model: Decoder, leaves: Iterable[Leaf]) -> dict[str, jax.ShapeDtypeStruct]:
-    """The dense tensors that would hold these `leaves` of `model`."""
+    """Returns the dense tensors that would hold these `leaves` of `model`."""
     table = RuleTable(model.origin.family.rules(model.architecture, model.origin.form))
     tensors = {}
     for leaf in leaves:

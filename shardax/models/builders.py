@@ -60,18 +60,21 @@ def plan(
     cache: CacheConfig | None = None,
     ignore: str | Sequence[str] = (),
 ) -> Plan:
-    """The plan that `sx.load_pretrained` runs, for a checkpoint from `sx.open`. The mesh may be abstract.
+    """Returns the plan that `sx.load_pretrained` runs, for a checkpoint from `sx.open`. The mesh may be abstract.
 
     It reads headers only, unless a tied model stores a head too: that is compared with the embedding.
     """
     dtype = float_dtype(dtype)
     cache = _checked_cache(cache)
     _warn_of_unknown_axes(layouts)
-    ignore, is_gguf = globs_of(ignore), isinstance(checkpoint, GgufCheckpoint)
-    stored, checkpoint = checkpoint, under_usual_names(checkpoint, ignore)
+    ignore = globs_of(ignore)
+    is_gguf = isinstance(checkpoint, GgufCheckpoint)
+    stored = checkpoint
+    checkpoint = under_usual_names(checkpoint, ignore)
     warn_of_unmatched_ignore([glob for glob in ignore if not matched_by(stored, [glob])], checkpoint)
     description = described(checkpoint, ignore)
-    architecture, form = description.architecture, description.form
+    architecture = description.architecture
+    form = description.form
     if is_gguf and dtype is None:
         dtype = _gguf_dtype(checkpoint.config or {})
     like = abstract_decoder(architecture, jnp.float32 if dtype is None else dtype)
@@ -88,7 +91,8 @@ def plan(
         return plan_of(like, checkpoint, advice, mesh=mesh, layouts=layouts, dtype=dtype, quantize=quantize)
 
     as_configured = planned(like)
-    embedding, head = f"{form.embedding}.weight", f"{form.head}.weight"
+    embedding = f"{form.embedding}.weight"
+    head = f"{form.head}.weight"
     is_spare = head in as_configured.ignored and not matched_by([head], ignore)
     if not is_spare or _hold_the_same(checkpoint[embedding], checkpoint[head]):
         return as_configured
@@ -104,7 +108,7 @@ def plan(
 def abstract(
     source: Checkpoint | Mapping[str, Any], *, dtype: Any = None, quantize: Formats | None = None
 ) -> Decoder:
-    """The model of an open checkpoint or a config, with shapes for weights: a `like` for `sx.restore`."""
+    """Returns the model of an open checkpoint or a config, with shapes for weights: a `like` for `sx.restore`."""
     if isinstance(source, Checkpoint) or not isinstance(source, Mapping):
         return plan(source, dtype=dtype, quantize=quantize).abstract()
     architecture, dtype, origin = _from_config(source, dtype)
@@ -122,7 +126,7 @@ def create(
     dtype: Any = None,
     cache: CacheConfig | None = None,
 ) -> Decoder:
-    """A dense model with random weights, made in its layouts, from the object in a config.json.
+    """Returns a dense model with random weights, made in its layouts, from the object in a config.json.
 
     `dtype=None` takes the config's, else float32. The other arguments are those of `sx.load_pretrained`.
     """
@@ -132,7 +136,8 @@ def create(
 
     def make() -> Decoder:
         model = Decoder(architecture, dtype=dtype, rngs=nnx.Rngs(seed))
-        model.origin, model.cache = origin, cache
+        model.origin = origin
+        model.cache = cache
         return model
 
     if layouts is None and mesh is None:
@@ -141,7 +146,7 @@ def create(
 
 
 def abstract_decoder(architecture: Architecture, dtype: Any) -> Decoder:
-    """The decoder with shapes for weights. Only one layer of each kind is traced."""
+    """Returns the decoder with shapes for weights. Only one layer of each kind is traced."""
     kinds = tuple(dict.fromkeys(architecture.layers))
     short = dataclasses.replace(architecture, layers=kinds)
     model = nnx.eval_shape(lambda: Decoder(short, dtype=dtype, rngs=nnx.Rngs(0)))
@@ -152,8 +157,9 @@ def abstract_decoder(architecture: Architecture, dtype: Any) -> Decoder:
 
 
 def plan_of(like: Decoder, checkpoint: Checkpoint, advice: Advice = _ADVICE, **options: Any) -> Plan:
-    """The plan that fills `like` from `checkpoint` by the rules of its origin."""
-    family, form = like.origin.family, like.origin.form
+    """Returns the plan that fills `like` from `checkpoint` by the rules of its origin."""
+    family = like.origin.family
+    form = like.origin.form
     spare_head = [f"{form.head}.weight"] if like.architecture.tied and form.embedding != form.head else []
     rules = family.rules(like.architecture, form)
     return make_plan(
@@ -170,7 +176,7 @@ def plan_of(like: Decoder, checkpoint: Checkpoint, advice: Advice = _ADVICE, **o
 
 
 def _bias_keys(like: Decoder, description: Description, checkpoint: Checkpoint) -> set[str]:
-    """The stored biases that the model takes."""
+    """Returns the stored biases that the model takes."""
     if not any(key.endswith(".bias") for key in checkpoint):
         return set()
     table = RuleTable(description.family.rules(description.architecture, description.form))

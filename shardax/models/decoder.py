@@ -138,7 +138,7 @@ class Decoder(nnx.Module):
         attention_mask: ArrayLike | None = None,
         inputs_embeds: ArrayLike | None = None,
     ) -> jax.Array:
-        """What the head takes, `[batch, time, hidden]`: the last layer's output after the last norm."""
+        """Returns what the head takes, `[batch, time, hidden]`: the last layer's output after the last norm."""
         given = TokenInputs(positions, segment_ids, attention_mask=attention_mask)
         return _by_token(_norm, self.norm, self._stream(tokens, given, inputs_embeds)[0])
 
@@ -201,7 +201,7 @@ class Decoder(nnx.Module):
         attention_mask: ArrayLike | None = None,
         inputs_embeds: ArrayLike | None = None,
     ) -> tuple[jax.Array, jax.Array]:
-        """The logits, and the routers' load-balancing loss over the tokens where `mask` is true.
+        """Returns the logits, and the routers' load-balancing loss over the tokens where `mask` is true.
 
         The loss is not yet scaled by a coefficient. It is 0 for a model without experts. Padding never counts.
         """
@@ -212,7 +212,7 @@ class Decoder(nnx.Module):
 
     @on_own_mesh
     def classify(self, tokens: ArrayLike, *, attention_mask: ArrayLike | None = None) -> jax.Array:
-        """The scores `[batch, labels]` of a model from `sx.models.with_head`, at each row's last token.
+        """Returns the scores `[batch, labels]` of a model from `sx.models.with_head`, at each row's last token.
 
         As in transformers, the config's padding token is never that one. Calling the model scores every token.
         """
@@ -232,7 +232,7 @@ class Decoder(nnx.Module):
     def explain_attention(
         self, *, packed: bool = False, dtype: DTypeLike | None = None, layer: int | None = None
     ) -> Choice:
-        """The kernel that attention over whole rows takes on the default device, and why.
+        """Returns the kernel that attention over whole rows takes on the default device, and why.
 
         Args:
             packed: Whether the rows have `segment_ids`.

@@ -34,7 +34,8 @@ class Description:
     formats: Mapping[str, Format]
 
     def __repr__(self) -> str:
-        model, form = self.architecture, self.form
+        model = self.architecture
+        form = self.form
         head = (
             f"head of {len(model.labels)} labels"
             if model.labels
@@ -58,7 +59,7 @@ class Description:
 
 
 def describe(checkpoint: Checkpoint) -> Description:
-    """The model in `checkpoint`, from `sx.open`. No weight is read."""
+    """Returns the model in `checkpoint`, from `sx.open`. No weight is read."""
     return described(under_usual_names(checkpoint), ())
 
 

@@ -32,11 +32,12 @@ from shardax.nn.saved_modules import ORIGINALS
 from shardax.quant.dense_values import dequantize
 from shardax.quant.packed import PackedArray
 
-MAX_VOCAB, MAX_LABELS = 2**24, 2**20
+MAX_VOCAB = 2**24
+MAX_LABELS = 2**20
 
 
 def resize_vocab(model: Decoder, vocab: int) -> Decoder:
-    """A new model with `vocab` tokens, in the same layouts. It shares all weights but the embedding and head.
+    """Returns a new model with `vocab` tokens, in the same layouts. It shares all weights but the embedding and head.
 
         model = sx.models.resize_vocab(model, tokenizer.get_vocab_size())
 
@@ -45,7 +46,8 @@ def resize_vocab(model: Decoder, vocab: int) -> Decoder:
     """
     _check_decoder(model)
     _check_count(vocab, "vocab", MAX_VOCAB)
-    vocab, origin = int(vocab), model.origin
+    vocab = int(vocab)
+    origin = model.origin
     for name in ("embed_tokens", "lm_head"):
         if adapter_of(layer := getattr(model, name, None)) is not None or hasattr(layer, ORIGINALS):
             raise ConfigError(
@@ -63,7 +65,8 @@ def resize_vocab(model: Decoder, vocab: int) -> Decoder:
     resized.architecture = dataclasses.replace(model.architecture, vocab=vocab)
     for _, layer in list(nnx.iter_graph(resized)):
         if isinstance(layer, nnx.Embed) and (leaf_of(layer.embedding).axes or ())[:1] == ("vocab",):
-            layer.embedding, layer.num_embeddings = _resized(layer.embedding, 0, vocab), vocab
+            layer.embedding = _resized(layer.embedding, 0, vocab)
+            layer.num_embeddings = vocab
     if hasattr(model, "lm_head"):
         resized.lm_head.kernel = _resized(model.lm_head.kernel, 1, vocab)
         resized.lm_head.out_features = vocab
@@ -78,7 +81,7 @@ def resize_vocab(model: Decoder, vocab: int) -> Decoder:
 def with_head(
     model: Decoder, labels: int | Sequence[str], *, rngs: nnx.Rngs, pad_token: int | None = None
 ) -> Decoder:
-    """A new model that scores sequences, with a linear layer `score` in place of `lm_head`. It shares the rest.
+    """Returns a new model that scores sequences, with a linear layer `score` in place of `lm_head`. It shares the rest.
 
         reward_model = sx.models.with_head(model, 1, rngs=nnx.Rngs(0))
         rewards = reward_model.classify(tokens, attention_mask=mask)[:, 0]
@@ -132,7 +135,7 @@ def _check_count(count: Any, name: str, limit: int) -> None:
 
 
 def _changed(origin: Origin, config: Any, shapes: dict[str, Any], model: Decoder) -> Origin:
-    """`origin` with `config`, and with dense headers of these `shapes`, where None drops one."""
+    """Returns `origin` with `config`, and with dense headers of these `shapes`, where None drops one."""
     checkpoint = origin.checkpoint
     if checkpoint is not None:
         views = {key: view for key, view in checkpoint.items() if shapes.get(key, True)}

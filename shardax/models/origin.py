@@ -45,7 +45,7 @@ class Origin:
 
     @classmethod
     def of(cls, family: Family, form: Form, config: Mapping[str, Any], checkpoint: Checkpoint | None) -> Self:
-        """The origin of a model with this `config`, from `checkpoint` if it has one."""
+        """Returns the origin of a model with this `config`, from `checkpoint` if it has one."""
         try:
             text = json.dumps(dict(config))
         except (TypeError, ValueError, RecursionError) as error:
@@ -59,12 +59,12 @@ class Origin:
         return cls(family, form, _digest(config, files, checkpoint), config, checkpoint, files, ends)
 
     def with_source(self, config: Mapping[str, Any], checkpoint: Checkpoint | None) -> Self:
-        """The origin of a model that has changed so that it needs another config and other headers."""
+        """Returns the origin of a model that has changed so that it needs another config and other headers."""
         digest = _digest(config, self.files, checkpoint)
         return dataclasses.replace(self, digest=digest, config=config, checkpoint=checkpoint)
 
     def _configured(self) -> Architecture:
-        """What the text model's settings alone describe, before anything that the tensors or a user changed."""
+        """Returns what the text model's settings alone describe, before anything that the tensors or a user changed."""
         return self.family.read(Settings(self.config.get("text_config") or self.config))
 
     def __repr__(self) -> str:

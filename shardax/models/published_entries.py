@@ -65,7 +65,7 @@ def _owners(names: Collection[str], end: str) -> list[str]:
 
 
 def _outer_prefix(checkpoint: Checkpoint, names: Collection[str]) -> str:
-    """What comes before the model's own keys, such as `state_dict.` or `module.`."""
+    """Returns what comes before the model's own keys, such as `state_dict.` or `module.`."""
     layers = tuple(f"{prefix}layers." for prefix in PREFIXES)
     if any(name.startswith(layers) for name in names):
         return ""
@@ -98,7 +98,8 @@ def with_riders(checkpoint: Checkpoint, biases: Collection[str], ignore: Sequenc
             continue
         if (name := _weight_beside(key, views, is_bias)) is None:
             continue
-        tensor, weight = as_tensor(key, views.pop(key)), copy.copy(views[name])
+        tensor = as_tensor(key, views.pop(key))
+        weight = copy.copy(views[name])
         assert isinstance(weight, PackedView)
         zeros = Constant(
             tensor, functools.partial(np.zeros, tensor.shape, tensor.dtype), "zeros, as the layer has no bias"

@@ -70,13 +70,13 @@ class Settings:
         self.values = {**defaults, **self.values}
 
     def count(self, name: str, default: Any = _REQUIRED, *, least: int = 1) -> Any:
-        """An integer of at least `least`, and within the limit for what it counts."""
+        """Returns an integer of at least `least`, and within the limit for what it counts."""
         most = next((limit for words, limit in _LIMITS.items() if re.search(words, name)), _LARGEST_COUNT)
         expected = f"an integer of at least {least} and at most {most:,}"
         return self._get(name, default, expected, lambda v: type(v) is int and least <= v <= most)
 
     def number(self, name: str, default: Any = _REQUIRED) -> Any:
-        """A positive number, as a float."""
+        """Returns a positive number, as a float."""
         value = self._get(name, default, "a positive number", _is_positive)
         return None if value is None else float(value)
 
@@ -85,11 +85,11 @@ class Settings:
         return self._get(name, default, "true or false", lambda v: type(v) is bool)
 
     def choice(self, name: str, options: Sequence[str], default: Any = _REQUIRED) -> Any:
-        """One of `options`, which are those that are implemented."""
+        """Returns one of `options`, which are those that are implemented."""
         return self._get(name, default, f"one of {', '.join(options)}", lambda v: v in options)
 
     def choices(self, name: str, options: Sequence[str], length: int, default: Any = _REQUIRED) -> Any:
-        """A list of `length` items, each one of `options`."""
+        """Returns a list of `length` items, each one of `options`."""
         return self._get(
             name,
             default,
@@ -98,7 +98,7 @@ class Settings:
         )
 
     def numbers(self, name: str, length: int) -> tuple[float, ...]:
-        """A list of `length` positive numbers."""
+        """Returns a list of `length` positive numbers."""
         values = self._get(
             name,
             _REQUIRED,
@@ -108,7 +108,7 @@ class Settings:
         return tuple(map(float, values))
 
     def indices(self, name: str) -> Sequence[int]:
-        """A list of integers, empty if absent."""
+        """Returns a list of integers, empty if absent."""
         return self._get(
             name,
             (),
@@ -117,7 +117,7 @@ class Settings:
         )
 
     def names(self, name: str) -> Sequence[str]:
-        """A list of strings, empty if absent."""
+        """Returns a list of strings, empty if absent."""
         return self._get(
             name,
             (),
@@ -126,7 +126,7 @@ class Settings:
         )
 
     def section(self, name: str) -> dict[str, Any]:
-        """A nested object, empty if absent."""
+        """Returns a nested object, empty if absent."""
         return dict(self._get(name, {}, "an object", lambda v: isinstance(v, Mapping)))
 
     def skip(self, *names: str) -> None:
@@ -134,7 +134,7 @@ class Settings:
         self._read.update(names)
 
     def unread(self) -> list[str]:
-        """The settings that hold a value and were neither read nor skipped."""
+        """Returns the settings that hold a value and were neither read nor skipped."""
         return [name for name, value in self.values.items() if name not in self._read and value is not None]
 
     def refuse_unimplemented(self, family: str) -> None:

@@ -36,7 +36,7 @@ class Arranged:
 
 
 def rectangular(values: Any, name: str) -> Any:
-    """`values` as an array, on the host unless it is JAX's already."""
+    """Returns `values` as an array, on the host unless it is JAX's already."""
     try:
         return values if isinstance(values, jax.Array) else np.asarray(values)
     except ValueError as error:
@@ -101,7 +101,7 @@ def checked_temperature(temperature: ArrayLike | None) -> jax.Array | None:
 
 
 def is_readable(array: Any) -> bool:
-    """Whether this process can look at the values of `array` now."""
+    """Returns whether this process can look at the values of `array` now."""
     return not isinstance(array, jax.core.Tracer) and getattr(array, "is_fully_addressable", True)
 
 
@@ -217,7 +217,7 @@ def at_last_token(
 
 
 def without_padding(targets: Any, attention_mask: Any, vocab: int) -> Any:
-    """`targets`, with -100 for padding, and for an id outside the vocabulary where padding may come next."""
+    """Returns `targets`, with -100 for padding, and for an id outside the vocabulary where padding may come next."""
     if attention_mask is None or targets.ndim != 2 or not jnp.issubdtype(targets.dtype, jnp.integer):
         return targets
     xp: Any = jnp if isinstance(targets, jax.Array) or isinstance(attention_mask, jax.Array) else np

@@ -34,13 +34,13 @@ class LinearGeneral(nnx.LinearGeneral):
 
 
 def as_rows(inputs: jax.Array, axes: Sequence[int]) -> jax.Array:
-    """`inputs` with `axes` as one axis at the end. Like Flax, it takes them in rising order."""
+    """Returns `inputs` with `axes` as one axis at the end. Like Flax, it takes them in rising order."""
     summed = sorted(axis % inputs.ndim for axis in axes)
     moved = jnp.moveaxis(inputs, summed, range(-len(summed), 0))
     return moved.reshape(*moved.shape[: -len(summed)], math.prod(moved.shape[-len(summed) :]))
 
 
 def with_bias(product: jax.Array, features: Sequence[int], bias: jax.Array | None = None) -> jax.Array:
-    """`product` `[..., out]` as `[..., *features]`, plus the bias."""
+    """Returns `product` `[..., out]` as `[..., *features]`, plus the bias."""
     outputs = product.reshape(*product.shape[:-1], *features)
     return outputs if bias is None else outputs + jnp.expand_dims(bias, range(product.ndim - 1))

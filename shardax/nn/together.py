@@ -14,7 +14,7 @@ from shardax.quant.packed import PackedArray
 
 
 def linears_together(layers: Sequence[Any], inputs: jax.Array) -> list[jax.Array]:
-    """`[layer(inputs) for layer in layers]`."""
+    """Returns `[layer(inputs) for layer in layers]`."""
     if kernels := _packed_kernels(layers, Linear):
         dtype, *others = {layer.product_dtype(inputs) for layer in layers}
         if not others:
@@ -26,7 +26,7 @@ def linears_together(layers: Sequence[Any], inputs: jax.Array) -> list[jax.Array
 def experts_together(
     layers: Sequence[Any], inputs: jax.Array, group_sizes: jax.Array, bounds: jax.Array | None = None
 ) -> list[jax.Array]:
-    """`[layer(inputs, group_sizes) for layer in layers]`. `bounds` are as for `matmul_together`."""
+    """Returns `[layer(inputs, group_sizes) for layer in layers]`. `bounds` are as for `matmul_together`."""
     kernels = _packed_kernels(layers, Experts)
     if {kernel.dtype for kernel in kernels} == {inputs.dtype} and all(
         adapter_of(layer) is None for layer in layers

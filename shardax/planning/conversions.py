@@ -20,7 +20,7 @@ from shardax.planning.stored_forms import keeps_dtype
 def converted(
     source: Checkpoint, dtype: Any, formats: Formats | None, dequantize: bool = False
 ) -> dict[str, View]:
-    """The lazy entries, with floats cast to `dtype` and the `<module>.weight` matrices in their `formats`."""
+    """Returns the lazy entries, with floats cast to `dtype` and the `<module>.weight` matrices in their `formats`."""
     dtype = float_dtype(dtype)
     given = formats if isinstance(formats, Mapping) else {} if formats is None else {"*": formats}
     table = Globs({"**" if glob == ALL_LAYERS else glob: format for glob, format in given.items()})
@@ -79,11 +79,11 @@ def _unmatched(table: Globs[Any], matrices: Mapping[str, tuple[str, ...]]) -> li
 
 
 def _paths(key: str) -> tuple[str, str]:
-    """Those of the weight's layer and of the weight in a built-in model."""
+    """Returns those of the weight's layer and of the weight in a built-in model."""
     path = key.removesuffix(".weight").removeprefix("model.")
     return path, f"{path}.{'embedding' if 'embed' in path else 'kernel'}"
 
 
 def _is_matrix(view: View) -> bool:
-    """Whether it is a matrix or a stack of them. A convolution's kernel has an axis of one, or four axes."""
+    """Returns whether it is a matrix or a stack of them. A convolution's kernel has an axis of one, or four axes."""
     return is_float(view.dtype) and (view.ndim == 2 or (view.ndim == 3 and 1 not in view.shape[1:]))

@@ -34,19 +34,21 @@ def device_bytes(entries: Sequence[Entry]) -> tuple[np.ndarray, np.ndarray]:
     """For each rank, the bytes that it holds and how many of them are padding. Host memory is left out."""
     counts = collections.Counter(entry.target for entry in entries)
     ranks = max((target.logical.ranks for target in counts), default=1)
-    held, padding = np.zeros(ranks, np.int64), np.zeros(ranks, np.int64)
+    held = np.zeros(ranks, np.int64)
+    padding = np.zeros(ranks, np.int64)
     for target, count in counts.items():
         if target.logical.is_on_host:
             continue
         for part, placement in target.placements.items():
-            size, weight = math.prod(placement.local_shape), count * target.dtypes[part].itemsize
+            size = math.prod(placement.local_shape)
+            weight = count * target.dtypes[part].itemsize
             held[: placement.ranks] += size * weight
             padding[: placement.ranks] += (size - placement.held()) * weight
     return held, padding
 
 
 def host_bytes(entries: Sequence[Entry], devices_per_host: int | None) -> list[Host]:
-    """What each host reads. Parameters that are alike in source and target are worked out once."""
+    """Returns what each host reads. Parameters that are alike in source and target are worked out once."""
     if not entries:
         return []
     widest = max((entry.target.logical for entry in entries), key=lambda placement: placement.ranks)
@@ -75,7 +77,8 @@ def host_bytes(entries: Sequence[Entry], devices_per_host: int | None) -> list[H
         downloads: set[File] = set()
         for alike in kinds.values():
             copies = [copy for entry in alike[0] for copy in entry.copies(ranks)]
-            cost, stored = read_cost(copies), _tensors(alike[0])
+            cost = read_cost(copies)
+            stored = _tensors(alike[0])
             needed += cost[0] * len(alike)
             if not any(tensor.source is not None and tensor.source.downloads for tensor in stored):
                 fetched += cost[1] * len(alike)
@@ -95,7 +98,7 @@ def _tensors(group: Sequence[Entry]) -> list[Tensor]:
 
 
 def _form(view: View, seen: dict[View, int]) -> Hashable:
-    """All that decides what reading a view costs, which leaves out where its tensors are."""
+    """Returns all that decides what reading a view costs, which leaves out where its tensors are."""
     if isinstance(view, Strided):
         return view.shape, view.offset, view.strides, _form(view.base, seen)
     if isinstance(view, Mapped):

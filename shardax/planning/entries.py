@@ -141,7 +141,7 @@ class Entry(Shown):
         return tuple(dict.fromkeys(t.file for view in self.views for t in view.tensors if t.file))
 
     def shard(self, rank: int) -> Shard:
-        """What the device at `mesh.devices.flat[rank]` reads and holds."""
+        """Returns what the device at `mesh.devices.flat[rank]` reads and holds."""
         target = self.target
         if rank not in range(target.logical.ranks):
             raise GeometryError(
@@ -165,7 +165,7 @@ class Entry(Shown):
         )
 
     def explain(self, index: int | Sequence[int]) -> StoredElement:
-        """The file, key and byte offset of the element at a logical `index`."""
+        """Returns the file, key and byte offset of the element at a logical `index`."""
         if not self.views:
             raise MissingSourceError(f"{self.path} keeps its initial value, so no file holds it.")
         given = tuple(np.atleast_1d(index).tolist())
@@ -174,7 +174,8 @@ class Entry(Shown):
         ):
             raise GeometryError(f"{self.path} has the shape {self.shape}, so it has no element {given}.")
         at = [int(i) % n for i, n in zip(given, self.shape, strict=True)]
-        view, steps = self.views[0], []
+        view = self.views[0]
+        steps = []
         if isinstance(view, PackedView):
             if "order" in view.parts:
                 steps.append("inputs in activation order")
@@ -188,14 +189,15 @@ class Entry(Shown):
             (element,) = found.bounds(view.shape)
             if not isinstance(view, Recoded):
                 break
-            at, view = list(view.recoding.box_of(view.cells_of(element)).offsets), view.recoding.base
+            at = list(view.recoding.box_of(view.cells_of(element)).offsets)
+            view = view.recoding.base
         tensor = view.tensors[0]
         span = tensor.byte_range if tensor is view else None
         offset = None if span is None else span[0] + found.source * tensor.dtype.itemsize
         return StoredElement(tensor.file, tensor.key, element.offsets, offset, tuple(steps))
 
     def copies(self, ranks: Iterable[int]) -> Iterator[Copy]:
-        """The copies that would fill the distinct shards of `ranks`, without buffers behind them."""
+        """Yields the copies that would fill the distinct shards of `ranks`, without buffers behind them."""
         ranks = list(ranks)
         for view in self.views:
             for part, source in part_views(view).items():

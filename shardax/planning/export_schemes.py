@@ -159,7 +159,7 @@ def warn_of_dense(keys: list[str]) -> None:
 def scheme_config(
     scheme: Any, formats: Mapping[str, Format], dense: list[str], config: Mapping[str, Any] | None
 ) -> dict[str, Any]:
-    """The entries of config.json for modules in `formats`, under every name that a reader gives them."""
+    """Returns the entries of config.json for modules in `formats`, under every name that a reader gives them."""
     if scheme is not compressed_tensors:
         return scheme.config(formats, dense)
     widths = {format.bits: module for module, format in formats.items() if ".experts." in module}

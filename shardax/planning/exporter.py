@@ -128,7 +128,7 @@ def _check_keys(tensors: Sequence[Tensor]) -> None:
 
 
 def _checked_coverage(groups: Sequence[Sequence[Outgoing]]) -> list[bool]:
-    """Whether each group covers an element twice. Raises if one leaves any uncovered."""
+    """Returns whether each group covers an element twice. Raises if one leaves any uncovered."""
     problems: list[ShardaxError] = []
     overlaps = []
     for group in groups:

@@ -250,7 +250,7 @@ def _unrounded_dtype(pairs: Sequence[tuple[Entry, Leaf]], before: Mapping[str, V
 
 
 def _new_tensor(entry: Entry, leaf: Leaf) -> tuple[tuple[Rule, Indices], Tensor]:
-    """Where a kept parameter is written: under the key that its `first_of` looked for, else its path."""
+    """Returns where a kept parameter is written: under the key that its `first_of` looked for, else its path."""
     try:
         found = first_key(*entry.rules[0], kernel_shape(leaf.value))
     except RuleError as error:

@@ -60,7 +60,7 @@ class LocalPlan:
     def load(
         self, progress: Progress = None, *, budget: int | None = None, threads: int | None = None
     ) -> Any:
-        """The tree of the rank's buffers, on the default device. The arguments are those of `Plan.load`."""
+        """Returns the tree of the rank's buffers, on the default device. The arguments are those of `Plan.load`."""
         loaded = loader.load(self._jobs, rank=self.rank, progress=progress, budget=budget, threads=threads)
         values = [
             _piece(job.target, jax.device_put(parts)) for job, parts in zip(self._jobs, loaded, strict=True)

@@ -74,7 +74,7 @@ def make_plan(
     advice: Advice | None = None,
     carry: Sequence[str] = (),
 ) -> Plan:
-    """The plan that fills `like` from an open checkpoint; see `shardax.plan`.
+    """Returns the plan that fills `like` from an open checkpoint; see `shardax.plan`.
 
     `order` gives the sort key of a path, for the order in which the plan lists and loads. The keys that
     `carry` matches and `ignore` does not are not loaded, but an export copies them.
@@ -127,7 +127,7 @@ def make_plan(
 
 
 def _counters(entries: Sequence[Entry]) -> Iterator[str]:
-    """The keys of the counts that PyTorch keeps beside these parameters."""
+    """Yields the keys of the counts that PyTorch keeps beside these parameters."""
     for entry in entries:
         if entry.leaf.role == "state" and any(
             key.counter for rule, _ in entry.rules for key in keys_in(rule)
@@ -150,7 +150,7 @@ class _Planner:
     _seen: list[str] = dataclasses.field(default_factory=list)
 
     def entry(self, leaf: Leaf, chosen: Chosen | None, can_initialise: bool) -> Entry:
-        """The leaf's entry. If it has a problem, that is recorded and the entry has no views."""
+        """Returns the leaf's entry. If it has a problem, that is recorded and the entry has no views."""
         entry = Entry(leaf)
         self._seen.clear()
         try:
@@ -206,8 +206,9 @@ class _Planner:
             self.missing.append(Missing(leaf, missing, rules[0][0] if has_rule else None))
 
     def _features(self, entry: Entry, chosen: Chosen | None) -> Features | None:
-        """Those of a kernel that is loaded as a packed matrix."""
-        view, leaf = entry.views[0], entry.leaf
+        """Returns those of a kernel that is loaded as a packed matrix."""
+        view = entry.views[0]
+        leaf = entry.leaf
         if isinstance(leaf.value, Composite):
             return leaf.value.features
         if view.format is None:
@@ -222,7 +223,7 @@ class _Planner:
         return view
 
     def _fitted(self, view: View, leaf: Leaf, chosen: Chosen | None, features: Features | None) -> View:
-        """`view` in the leaf's dtype and format, if the user permitted what that takes."""
+        """Returns `view` in the leaf's dtype and format, if the user permitted what that takes."""
         shape = kernel_shape(leaf.value)
         if features is not None and (view.shape == shape or view.shape == features.matrix_shape(shape)):
             view = view.reshape(features.matrix_shape(shape))
@@ -241,7 +242,8 @@ class _Planner:
             raise ShapeMismatchError(
                 f"{leaf.path} needs {shape}, but {_origin(view)} gives {view.shape}. {advice}"
             )
-        stored, wanted = view.dtype, leaf.dtype
+        stored = view.dtype
+        wanted = leaf.dtype
         if chosen is not None:
             view = quantized(view, chosen.format, -1 if chosen.matrix.transposed else -2, leaf.path)
         if isinstance(leaf.value, Composite) and view.format != getattr(leaf.value, "format", None):
@@ -271,7 +273,7 @@ def _check_alike(entry: Entry) -> None:
 
 
 def _resulting(entry: Entry, keeps_layout: bool) -> Leaf:
-    """The entry's leaf with the dtype and format that loading gives it."""
+    """Returns the entry's leaf with the dtype and format that loading gives it."""
     leaf = entry.leaf
     view = entry.views[0] if entry.views else None
     if view is None or (view.format is None and view.dtype == leaf.dtype):

@@ -83,11 +83,11 @@ class Plan(Shown, Mapping[str, Entry]):
         return tuple(self._device_costs[1].tolist())
 
     def hosts(self, devices_per_host: int | None = None) -> list[costs.Host]:
-        """The bytes that each host needs and fetches. An abstract mesh needs `devices_per_host`."""
+        """Returns the bytes that each host needs and fetches. An abstract mesh needs `devices_per_host`."""
         return costs.host_bytes(self._entries, devices_per_host)
 
     def abstract(self) -> Any:
-        """The tree that `load` returns, with a `ShapeDtypeStruct` for each array."""
+        """Returns the tree that `load` returns, with a `ShapeDtypeStruct` for each array."""
         return bind_packed(self._rebuild([entry.target.abstract() for entry in self._entries]))
 
     def load(
@@ -113,7 +113,7 @@ class Plan(Shown, Mapping[str, Entry]):
         return bind_packed(tree) if any(entry.format for entry in self._entries) else tree
 
     def local(self, rank: int, *, like: Any = None, overlay: Any = None) -> LocalPlan:
-        """The plan for one rank's own pieces, for `shard_map` code and serving runtimes.
+        """Returns the plan for one rank's own pieces, for `shard_map` code and serving runtimes.
 
         Args:
             rank: The device's position in `mesh.devices.flat`.
@@ -201,7 +201,8 @@ class Plan(Shown, Mapping[str, Entry]):
         return len(self._entries)
 
     def __repr__(self) -> str:
-        held, padding = self.device_bytes, self.padding_bytes
+        held = self.device_bytes
+        padding = self.padding_bytes
         lines = [
             f"Plan: {len(self)} parameters from {self.checkpoint.name}",
             f"  {len(held)} device(s), each with at most {max(held):,} bytes, {max(padding):,} of them padding",

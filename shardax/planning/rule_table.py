@@ -39,7 +39,8 @@ class RuleTable:
             raise RuleError(f"Rules are a dict from dotted paths to rules, but got {rules!r}.")
         checked = {path: as_rule(rule, f"The path {path!r}", may_keep=True) for path, rule in rules.items()}
         self._literal = {path: rule for path, rule in checked.items() if not _WILDCARD.search(path)}
-        self._paths, self._patterns = list(checked), {}
+        self._paths = list(checked)
+        self._patterns = {}
         self._used: set[str] = set()
         alternatives = []
         group = 1
@@ -51,7 +52,7 @@ class RuleTable:
         self._match = re.compile("|".join(alternatives) or "(?!)").fullmatch
 
     def find(self, path: str) -> tuple[Rule, Indices] | None:
-        """The rule for `path`, and what its wildcards matched."""
+        """Returns the rule for `path`, and what its wildcards matched."""
         if path in self._literal:
             self._used.add(path)
             return self._literal[path], {}
@@ -63,7 +64,7 @@ class RuleTable:
         return rule, {name: match[group] for group, name in names}
 
     def unused(self) -> list[str]:
-        """The paths and patterns whose rule `find` has not given."""
+        """Returns the paths and patterns whose rule `find` has not given."""
         return [path for path in self._paths if path not in self._used]
 
 
@@ -120,7 +121,7 @@ def evaluate_kernel(
 
 
 def _to_matrix(rule: Rule, features: Features) -> Rule:
-    """`rule` with a last `reshape` that stops at the matrix."""
+    """Returns `rule` with a last `reshape` that stops at the matrix."""
     if not rule.steps:
         return with_inner_rules(rule, lambda inner: _to_matrix(inner, features))
     *before, (step, sizes) = rule.steps
@@ -128,7 +129,7 @@ def _to_matrix(rule: Rule, features: Features) -> Rule:
 
 
 def steps_of(rule: Rule, indices: Indices, keys: Collection[str]) -> list[str] | None:
-    """What happens to the stored `keys` under `rule`, as text. None if it does not read them."""
+    """Returns what happens to the stored `keys` under `rule`, as text. None if it does not read them."""
     before: list[str] | None
     if isinstance(rule, Key):
         before = [] if filled(rule.pattern, indices) in keys else None
@@ -154,7 +155,8 @@ def first_key(rule: Rule, indices: Indices, shape: Shape) -> tuple[Rule, str, Sh
     if not isinstance(first := rule.rules[0], Key):
         return first_key(replace(first, steps=first.steps + rule.steps), indices, shape)
     alone = replace(first, steps=first.steps + rule.steps)
-    key, stored = filled(alone.pattern, indices), _before_steps(alone, shape)
+    key = filled(alone.pattern, indices)
+    stored = _before_steps(alone, shape)
     stored = getattr(alone, "shape", None) if stored is None else stored
     if stored is None:
         raise RuleError(f"the shape of the new tensor {key!r} does not follow from its steps.")
@@ -188,7 +190,8 @@ def _combine(rule: Rule, indices: Indices, lookup: Callable[[str], View | None],
             if index == 1 and outcome.keys and outcome.keys == outcomes[0].keys:
                 raise RuleError(f"the stack is over {rule.over!r}, but its key has no {{{rule.over}}}.")
             outcomes.append(outcome)
-    keys, missing = [k for o in outcomes for k in o.keys], [k for o in outcomes for k in o.missing]
+    keys = [k for o in outcomes for k in o.keys]
+    missing = [k for o in outcomes for k in o.missing]
     if missing:
         return Outcome([], keys, missing)
     if any(len(outcome.views) != len(outcomes[0].views) or outcome.kept for outcome in outcomes):
@@ -207,7 +210,7 @@ def _before_steps(rule: Rule, wanted: Wanted) -> Wanted:
 
 
 def before_transpose(axes: Sequence[int], shape: Sequence[Any]) -> list[Any] | None:
-    """The shape that `transpose(*axes)` turns into `shape`, or None if the axes do not fit it."""
+    """Returns the shape that `transpose(*axes)` turns into `shape`, or None if the axes do not fit it."""
     order = [axis % max(len(shape), 1) for axis in axes] or list(range(len(shape)))[::-1]
     fits = sorted(order) == list(range(len(shape)))
     return [shape[order.index(axis)] for axis in range(len(shape))] if fits else None
@@ -215,32 +218,32 @@ def before_transpose(axes: Sequence[int], shape: Sequence[Any]) -> list[Any] | N
 
 @functools.lru_cache(4096)
 def _parsed(pattern: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """The literal stretches of a pattern and the wildcards between them. Stars are numbered."""
+    """Returns the literal stretches of a pattern and the wildcards between them. Stars are numbered."""
     stars = itertools.count()
     pieces = _WILDCARD.split(pattern)
     return tuple(pieces[::2]), tuple(name or f"*{next(stars)}" for name in pieces[1::2])
 
 
 def wildcards_of(pattern: str) -> tuple[str, ...]:
-    """The names of a pattern's wildcards, in order."""
+    """Returns the names of a pattern's wildcards, in order."""
     return _parsed(pattern)[1]
 
 
 def own_key(path: str) -> tuple[Rule, Indices]:
-    """The rule of a path that has none. What looks like a wildcard in it stands for itself."""
+    """Returns the rule of a path that has none. What looks like a wildcard in it stands for itself."""
     names = wildcards_of(path) if _WILDCARD.search(path) else ()
     return Key(path), {name: "*" if name.startswith("*") else f"{{{name}}}" for name in names}
 
 
 def regex_of(pattern: str) -> str:
-    """The regular expression of a pattern, with a group for each wildcard."""
+    """Returns the regular expression of a pattern, with a group for each wildcard."""
     texts, names = _parsed(pattern)
     holes = [*("(.*)" if name.startswith("*") else r"(\d+)" for name in names), ""]
     return "".join(re.escape(text) + hole for text, hole in zip(texts, holes, strict=True))
 
 
 def filled(pattern: str, indices: Indices) -> str:
-    """The pattern with what its wildcards stand for."""
+    """Returns the pattern with what its wildcards stand for."""
     if "{" not in pattern and "*" not in pattern:
         return pattern
     texts, names = _parsed(pattern)

@@ -126,7 +126,7 @@ class Keep(Rule):
 
 
 def key(pattern: str) -> Rule:
-    """The tensor under a key. `{i}` and `*` stand for what they matched in the parameter's path.
+    """Returns the tensor under a key. `{i}` and `*` stand for what they matched in the parameter's path.
 
     rules = {"layers.{i}.*.kernel": sx.key("model.layers.{i}.*.weight").T}
     """
@@ -136,19 +136,19 @@ def key(pattern: str) -> Rule:
 
 
 def stack(rule: Rule | str, *, over: str, axis: int = 0) -> Rule:
-    """`rule` for `{over}` = 0, 1, 2 and so on, stacked along a new axis: experts, or layers for a scan."""
+    """Returns `rule` for `{over}` = 0, 1, 2 and so on, stacked along a new axis: experts, or layers for a scan."""
     return Stack(as_rule(rule, "stack"), over, *integers((axis,)))
 
 
 def concat(rules: Sequence[Rule | str], axis: int = 0) -> Rule:
-    """The results of `rules`, joined along an axis."""
+    """Returns the results of `rules`, joined along an axis."""
     if isinstance(rules, (str, Rule)) or not rules:
         raise RuleError(f"concat takes a list of rules, but got {rules!r}.")
     return Concat(tuple(as_rule(rule, "concat") for rule in rules), *integers((axis,)))
 
 
 def first_of(*rules: Rule | str) -> Rule:
-    """The first rule whose keys the checkpoint has. If it has another's too, loading checks that they agree."""
+    """Returns the first rule whose keys the checkpoint has. If it has another's too, loading checks that they agree."""
     if not rules:
         raise RuleError("first_of needs at least one rule.")
     return FirstOf(tuple(as_rule(rule, "first_of", may_keep=True) for rule in rules))
@@ -160,7 +160,7 @@ def keep() -> Rule:
 
 
 def as_rule(rule: object, owner: str, *, may_keep: bool = False) -> Rule:
-    """`rule`, where a string is short for its key."""
+    """Returns `rule`, where a string is short for its key."""
     if isinstance(rule, str):
         return Key(rule)
     if not isinstance(rule, Rule) or (isinstance(rule, Keep) and not may_keep):
@@ -169,12 +169,12 @@ def as_rule(rule: object, owner: str, *, may_keep: bool = False) -> Rule:
 
 
 def inner_rules(rule: Rule) -> tuple[Rule, ...]:
-    """The rules that `rule` stacks, joins or chooses from."""
+    """Returns the rules that `rule` stacks, joins or chooses from."""
     return (rule.rule,) if isinstance(rule, Stack) else getattr(rule, "rules", ())
 
 
 def with_inner_rules(rule: Rule, change: Callable[[Rule], Rule]) -> Rule:
-    """`rule` over the changed forms of its `inner_rules`."""
+    """Returns `rule` over the changed forms of its `inner_rules`."""
     if isinstance(rule, Stack):
         return replace(rule, rule=change(rule.rule))
     return (
@@ -183,7 +183,7 @@ def with_inner_rules(rule: Rule, change: Callable[[Rule], Rule]) -> Rule:
 
 
 def keys_in(rule: Rule) -> Iterator[TorchKey]:
-    """The keys in `rule` that `torch_rules` made."""
+    """Yields the keys in `rule` that `torch_rules` made."""
     if isinstance(rule, TorchKey):
         yield rule
     for inner in inner_rules(rule):
@@ -191,14 +191,14 @@ def keys_in(rule: Rule) -> Iterator[TorchKey]:
 
 
 def with_keys(rule: Rule, change: Callable[[TorchKey], Rule]) -> Rule:
-    """`rule` with each of its `keys_in` changed."""
+    """Returns `rule` with each of its `keys_in` changed."""
     if isinstance(rule, TorchKey):
         return change(rule)
     return with_inner_rules(rule, lambda inner: with_keys(inner, change))
 
 
 def step_text(step: str, arguments: tuple[Any, ...]) -> str:
-    """A step as it is written in a rule."""
+    """Returns a step as it is written in a rule."""
     if step == "transpose" and not arguments:
         return ".T"
     if step == "__getitem__":

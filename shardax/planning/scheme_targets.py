@@ -54,7 +54,7 @@ def _any_loading(names: set[str]) -> str:
 
 
 def _one_of(names: set[str]) -> str:
-    """A pattern for exactly `names`, which gives what several layers have in common once."""
+    """Returns a pattern for exactly `names`, which gives what several layers have in common once."""
     rests: dict[str, set[str]] = {}
     for name in sorted(names):
         step, _, rest = name.partition(".")

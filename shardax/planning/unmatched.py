@@ -51,7 +51,7 @@ class Unmatched:
     def problems(
         self, rules: Sequence[Any], found: Sequence[str]
     ) -> tuple[list[ShardaxError], list[ShardaxError]]:
-        """Those of the parameters, and those of the keys. What a proposal would pair is one problem."""
+        """Returns those of the parameters, and those of the keys. What a proposal would pair is one problem."""
         order = {id(rule): index for index, rule in enumerate(rules)}
         ported = [
             (one.leaf.path, key)
@@ -78,7 +78,9 @@ class Unmatched:
     def _of_parameters(self) -> list[ShardaxError]:
         problems: list[ShardaxError] = []
         for index, one in enumerate(self.missing):
-            leaf, keys, name = one.leaf, one.keys, self.checkpoint.name
+            leaf = one.leaf
+            keys = one.keys
+            name = self.checkpoint.name
             more = f" and {len(keys) - 2} more" if len(keys) > 2 else ""
             if keys[0] in self.checkpoint.unread:
                 lack = f"needs {keys[0]!r}, which cannot be read from {name}: it is {self.checkpoint.unread[keys[0]]}"

@@ -69,7 +69,7 @@ class Format:
         return self.scale_levels is not None
 
     def part_dtypes(self, floats: Any) -> dict[str, Any]:
-        """The dtype of the scales, and of the offsets if there are any. Those that are floats get `floats`."""
+        """Returns the dtype of the scales, and of the offsets if there are any. Those that are floats get `floats`."""
         are_bytes = {"scales": self.scales_are_bytes}
         if self.has_offsets:
             are_bytes["offsets"] = self.offsets_are_zeros

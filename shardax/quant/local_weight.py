@@ -60,7 +60,7 @@ class LocalWeight:
         return self.group_size if self.groups > 1 else WORD_BITS
 
     def rows(self, start: Any, size: int) -> "LocalWeight":
-        """`size` rows from `start`. Both are multiples of `row_grain`, or the rows are the last."""
+        """Returns `size` rows from `start`. Both are multiples of `row_grain`, or the rows are the last."""
         bits = self.format.bits
         step = period(self.format.bits)
         words = _slice(self.words, start // step * (step * bits // WORD_BITS), size * bits // WORD_BITS, -2)
@@ -72,7 +72,7 @@ class LocalWeight:
         return LocalWeight(words, *grouped, self.format)
 
     def columns(self, start: Any, size: int) -> "LocalWeight":
-        """`size` columns from `start`."""
+        """Returns `size` columns from `start`."""
         return self.map(lambda part: _slice(part, start, size, -1))
 
 

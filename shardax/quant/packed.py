@@ -127,7 +127,7 @@ class PackedArray(Composite):
         return self.tree_unflatten(static, [parts.get(name) for name in _PARTS])
 
     def plain(self) -> "PackedArray":
-        """The same parts as a bare `PackedArray`, whatever layer held them."""
+        """Returns the same parts as a bare `PackedArray`, whatever layer held them."""
         children, static = PackedArray.tree_flatten_with_keys(self)
         return PackedArray.tree_unflatten(static, [part for _, part in children])
 
@@ -210,7 +210,7 @@ def _float_dtype(dtype: DTypeLike) -> np.dtype:
 
 
 def _right_aligned(sharding: NamedSharding, ndim: int) -> NamedSharding:
-    """`sharding` with its last entry for the last axis and no leading None, so it holds at any rank."""
+    """Returns `sharding` with its last entry for the last axis and no leading None, so it holds at any rank."""
     spec = tuple(sharding.spec)
     if len(spec) > ndim:
         raise LayoutError(f"{sharding.spec} names {len(spec)} axes, but the packed weight has {ndim}.")

@@ -42,7 +42,7 @@ class Split:
         return _axes(self.mesh, kind)
 
     def part_specs(self, w: PackedArray) -> dict[str, Spec]:
-        """The split of each part. Scales that the cuts would not share out evenly are repeated."""
+        """Returns the split of each part. Scales that the cuts would not share out evenly are repeated."""
         specs = {}
         for name, axes in w.part_axes().items():
             wanted = [() if axis is None else self.spec[axis] for axis in axes]
@@ -57,11 +57,11 @@ class Split:
         return specs
 
     def sharding(self, spec: Spec) -> NamedSharding:
-        """`spec` on this mesh."""
+        """Returns `spec` on this mesh."""
         return NamedSharding(self.mesh, _partition_spec(spec))
 
     def reshard(self, array: Any, spec: Spec) -> jax.Array:
-        """`array` with `spec` in its type. Auto axes are left to the compiler."""
+        """Returns `array` with `spec` in its type. Auto axes are left to the compiler."""
         explicit = self.axes(AxisType.Explicit)
         typed = tuple(tuple(name for name in names if name in explicit) for names in spec)
         if not explicit or (typed_spec(array) == typed and not jax.typeof(array).sharding.mesh.empty):
@@ -76,7 +76,7 @@ class Split:
         *,
         whole_mesh: bool = False,
     ) -> Any:
-        """`function` of each device's share of the operands, which may be arrays or packed arrays.
+        """Returns `function` of each device's share of the operands, which may be arrays or packed arrays.
 
         Each array that it returns is split by `out_spec`. Auto axes that do not split the weight stay with
         the compiler, unless `whole_mesh`.
@@ -105,7 +105,7 @@ def _nested(
     specs: tuple[Any, ...],
     out_spec: PartitionSpec,
 ) -> Callable[..., jax.Array]:
-    """`function` in a `shard_map` inside another, differentiated within the map instead of through it.
+    """Returns `function` in a `shard_map` inside another, differentiated within the map instead of through it.
 
     JAX gives the residuals of a nested map the outer map's axes again, and then cannot lower them.
     """
@@ -136,7 +136,7 @@ def typed_spec(array: Any) -> Spec:
 
 
 def split_of(w: Any, *others: Any) -> Split | None:
-    """How the dense or packed `w` is split here, or None if it and the `others` are local arrays.
+    """Returns how the dense or packed `w` is split here, or None if it and the `others` are local arrays.
 
     An array tells its own sharding, and a tracer that over Explicit axes. Over Auto axes only a packed
     array's static sharding tells. Axes of an enclosing `shard_map` have done their splitting already.

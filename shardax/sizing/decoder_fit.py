@@ -164,9 +164,10 @@ def _notes(job: Job, architecture: Architecture, report: Fit) -> Iterator[str]:
 
 
 def _searched(job: Job, source: ModelSource, report: Fit, grade: Recompute) -> str:
-    """The first of ever leaner jobs that fits. One whose state and layer inputs are too much is passed over."""
+    """Returns the first of ever leaner jobs that fits. One whose state and layer inputs are too much is passed over."""
     changes: dict[str, Any] = {}
-    usable, trials = parse_gpus(job.gpus)[1].usable_bytes, 0
+    usable = parse_gpus(job.gpus)[1].usable_bytes
+    trials = 0
 
     def described() -> str:
         return ", ".join(f"{name}={value!r}" for name, value in changes.items())

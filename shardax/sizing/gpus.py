@@ -68,7 +68,7 @@ class Gpu:
         return int(USABLE_SHARE * self.memory_bytes)
 
     def target_config(self) -> str:
-        """Its description for XLA."""
+        """Returns its description for XLA."""
         major, minor = divmod(self.architecture, 10)
         extension = "feature_extension: ACCELERATED_FEATURES" if major >= 9 else ""
         return f"""
@@ -105,7 +105,7 @@ _BY_NAME |= {f"{name}80GB": _BY_NAME[name] for name in ("A100", "H100")} | {"409
 
 
 def parse_gpus(gpus: str) -> tuple[int, Gpu]:
-    """The count and the kind in a name such as "8xH100"."""
+    """Returns the count and the kind in a name such as "8xH100"."""
     match = _NAME.fullmatch(re.sub(r"[\s_-]", "", str(gpus)).upper())
     assert match is not None
     if match[2] not in _BY_NAME:
@@ -120,7 +120,7 @@ def parse_gpus(gpus: str) -> tuple[int, Gpu]:
 
 
 def kind_of(device_kind: str) -> Gpu | None:
-    """The kind that a real device's name stands for. Hopper's PCIe and NVL cards have other peaks."""
+    """Returns the kind that a real device's name stands for. Hopper's PCIe and NVL cards have other peaks."""
     words = set(re.split(r"[\s-]", device_kind.upper()))
     if "A100" in words:
         return _BY_NAME["A10040GB" if "40GB" in words else "A100"]
@@ -130,7 +130,7 @@ def kind_of(device_kind: str) -> Gpu | None:
 
 
 def mesh_shape(gpus: str, axes: Mapping[str, int] | None) -> dict[str, int]:
-    """`axes` if they hold the GPUs, and by default one axis "fsdp"."""
+    """Returns `axes` if they hold the GPUs, and by default one axis "fsdp"."""
     count, _ = parse_gpus(gpus)
     if axes is None:
         return {"fsdp": count}
@@ -143,7 +143,7 @@ def mesh_shape(gpus: str, axes: Mapping[str, int] | None) -> dict[str, int]:
 def absent_mesh(
     gpus: str, axes: Mapping[str, int] | None = None, axis_types: Sequence[AxisType] | None = None
 ) -> Mesh:
-    """A mesh of GPUs that are not here. Steps can be compiled for it, but not run.
+    """Returns a mesh of GPUs that are not here. Steps can be compiled for it, but not run.
 
         mesh = sx.sizing.absent_mesh("16xH100", {"fsdp": 8, "tp": 2})
 
@@ -152,7 +152,8 @@ def absent_mesh(
         axes: The size of each axis. By default there is one, "fsdp".
         axis_types: As for `jax.sharding.Mesh`. By default all are Auto.
     """
-    (count, gpu), shape = parse_gpus(gpus), mesh_shape(gpus, axes)
+    (count, gpu) = parse_gpus(gpus)
+    shape = mesh_shape(gpus, axes)
     with cuda_compiler():
         topology = f"1x{-(-count // IN_A_HOST)}x{min(count, IN_A_HOST)}"
         try:
@@ -169,7 +170,7 @@ def absent_mesh(
 
 
 def compiler_folder() -> Path | None:
-    """Where the wheels have put `ptxas`, if they and JAX's CUDA plugin are installed."""
+    """Returns where the wheels have put `ptxas`, if they and JAX's CUDA plugin are installed."""
     wheels = importlib.util.find_spec("nvidia")
     roots = wheels and wheels.submodule_search_locations
     for plugin, folder in (("jax_cuda13_plugin", "cu13"), ("jax_cuda12_plugin", "cuda_nvcc")):

@@ -120,7 +120,7 @@ class Job:
         return Flat(tuple(self.mesh_axes)) if self.layouts is None else self.layouts
 
     def abstract_state(self, source: ModelSource, mesh: AnyMesh) -> dict[str, Any]:
-        """The model and its optimizer, as shapes in their layouts."""
+        """Returns the model and its optimizer, as shapes in their layouts."""
         dtype = self.dtype or (jnp.float32 if self.lora is None else jnp.bfloat16)
         base = abstract(source, dtype=dtype, quantize=self.quantize)
         if self.lora is None and _is_packed(source):
@@ -188,11 +188,12 @@ class Job:
 
 
 def model_source(source: Any, revision: str | None, quantizes: bool) -> ModelSource:
-    """The config that `source` is or has, or the checkpoint if its tensors' formats matter."""
+    """Returns the config that `source` is or has, or the checkpoint if its tensors' formats matter."""
     if isinstance(source, Mapping) and not isinstance(source, Checkpoint):
         config: Mapping[str, Any] | None = source
     elif isinstance(source, (str, os.PathLike)) and revision is None and (found := locate(source)):
-        folder, name = found[0], found[1] or "config.json"
+        folder = found[0]
+        name = found[1] or "config.json"
         is_config = name.lower().endswith(".json") and not name.endswith(".index.json") and folder.has(name)
         config = folder.json(name) if is_config else None
         if config and _says_quantized(config) and found[1] is None and not quantizes:

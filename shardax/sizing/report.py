@@ -103,7 +103,7 @@ class Fit(Shown):
         return variables
 
     def as_dict(self) -> dict[str, Any]:
-        """Every figure, as `shardax fit --json` prints it."""
+        """Returns every figure, as `shardax fit --json` prints it."""
         derived = {
             "fits": self.fits,
             "bytes_per_device": self.bytes_per_device,

@@ -22,7 +22,8 @@ def state_bytes(model: Any, optimizer: Any = None) -> np.ndarray:
 
     The optimizer may be within `model`. There are gradients for the parameters that it updates.
     """
-    own, apart = flatten(model)[0], flatten(optimizer)[0]
+    own = flatten(model)[0]
+    apart = flatten(optimizer)[0]
     leaves = [(leaf, "optimizer" if leaf.role == "moment" else "parameters") for leaf in own]
     leaves += [(leaf, "optimizer") for leaf in apart]
     is_updated = _updated_by((model, optimizer), [*own, *apart], given=optimizer is not None)
@@ -39,7 +40,8 @@ def state_bytes(model: Any, optimizer: Any = None) -> np.ndarray:
     )
     nbytes = np.zeros((max((placement.ranks for _, placement, _ in counts), default=1), len(KINDS)), np.int64)
     for (kind, placement, itemsize), count in counts.items():
-        held, rows = placement.held(), nbytes[: placement.ranks]
+        held = placement.held()
+        rows = nbytes[: placement.ranks]
         rows[:, KINDS.index(kind)] += held * itemsize * count
         padding = (math.prod(placement.local_shape) - held) * itemsize * count
         rows[:, KINDS.index("host" if kind == "host" else "padding")] += padding

@@ -30,7 +30,7 @@ _REPEATED = re.compile(r"\.remat\d*\b")  # how XLA names what it runs again to s
 
 
 def overlap_options() -> dict[str, Any]:
-    """The XLA options that move a layer's collectives beside its neighbour's products on a GPU.
+    """Returns the XLA options that move a layer's collectives beside its neighbour's products on a GPU.
 
     step = jax.jit(step, compiler_options=sx.sizing.overlap_options())
     """
@@ -102,8 +102,9 @@ def _refusal(error: Exception, gpus: str) -> str:
 
 
 def report_of(compiled: Any, arguments: Any, gpus: str) -> Fit:
-    """What the compiler says of a step."""
-    (count, gpu), memory = parse_gpus(gpus), compiled.memory_analysis()
+    """Returns what the compiler says of a step."""
+    (count, gpu) = parse_gpus(gpus)
+    memory = compiled.memory_analysis()
     module = parse_module(compiled.as_text())
     traffic = traffic_of(module, count)
     held = dict(zip(KINDS, state_bytes(arguments).max(axis=0).tolist(), strict=True))
@@ -199,8 +200,9 @@ def _notes_on_repeats(report: Fit, module: Module) -> Iterator[str]:
 
 
 def _estimated_remedies(report: Fit, arguments: Any, fresh: int) -> Iterator[str]:
-    """Those that need no other step. The temporaries are taken to stay as they are."""
-    (count, gpu), needed = parse_gpus(report.gpus), report.bytes_per_device
+    """Yields those that need no other step. The temporaries are taken to stay as they are."""
+    (count, gpu) = parse_gpus(report.gpus)
+    needed = report.bytes_per_device
     if needed - fresh <= report.usable_bytes:
         yield f"Donating the arguments that the step replaces: about {in_gib(needed - fresh)}, estimated."
     flat = [leaf.value for leaf in flatten(arguments)[0] if current_layout(leaf.value)[0]]

@@ -71,7 +71,7 @@ class StepTime:
         return flops / (self.seconds * self.peak_flops) if flops else 0.0
 
     def as_dict(self) -> dict[str, float | None]:
-        """Every figure, as `shardax fit --json` prints it."""
+        """Returns every figure, as `shardax fit --json` prints it."""
         derived = {name: getattr(self, name) for name in ("seconds", "tokens_a_second", "share_of_peak")}
         return derived | dataclasses.asdict(self)
 

@@ -64,21 +64,25 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _trial(options: argparse.Namespace) -> int:
-    devices, config = jax.local_devices(), _TINY if options.dry else MODEL
-    gpu, on_gpu = kind_of(devices[0].device_kind), devices[0].platform == "gpu"
+    devices = jax.local_devices()
+    config = _TINY if options.dry else MODEL
+    gpu = kind_of(devices[0].device_kind)
+    on_gpu = devices[0].platform == "gpu"
     settings = {name: getattr(options, name) for name in _SETTINGS}
     job = Job(gpus=f"{len(devices)}x{gpu.name if gpu else 'H100'}", **settings)
     mesh = jax.sharding.Mesh(np.array(devices), ("fsdp",))
     with jax.set_mesh(mesh):
         state = job.placed(job.with_optimizer(create(config, mesh=mesh, layouts=Flat("fsdp"))), mesh)
-        model, optimizer = state["model"], state["optimizer"]
+        model = state["model"]
+        optimizer = state["optimizer"]
         batch = _random_batch(job.abstract_batch(model, mesh), model.architecture.vocab)
         print(f"{len(devices)} x {devices[0].device_kind}; {job.rows} rows of {job.tokens:,} tokens on each")
         print(f"Attention: {model.explain_attention(packed=job.packed, dtype=jnp.bfloat16)}", flush=True)
         lowered = job.step(batch["tokens"]).lower(model, optimizer, batch)
         with without_memory_complaints():
             step = lowered.compile(overlap_options() if job.overlap and on_gpu else {})
-        losses, seconds = [], []
+        losses = []
+        seconds = []
         for _ in range(1 + options.steps):
             start = time.perf_counter()
             model, optimizer, loss = jax.block_until_ready(step(model, optimizer, batch))

@@ -146,7 +146,7 @@ class _Evaluation:
         )
 
     def _branch(self, branches: Sequence[Program], index: Any, operands: list[Any]) -> list[Any]:
-        """Returns a `cond`, as around an update that may be skipped. What any branch leaves flat stays flat."""
+        """A `cond`, as around an update that may be skipped. What any branch leaves flat stays flat."""
         placements: dict[int, Placement] = {}
 
         def run(branch: Program) -> list[Any]:

@@ -112,7 +112,7 @@ class PartRules:
         return Rule.SUM if np.allclose(ratios, 1, rtol=1e-6) and not found.has_offset else None
 
     def _rule_without_probe(self, position: int) -> Rule | Join | None:
-        """Returns a loss that takes only some numbers of rows still shows what leads with them, and what
+        """A loss that takes only some numbers of rows still shows what leads with them, and what
         ignores them.
         """
         program = self._call.program

@@ -69,7 +69,8 @@ class LocalFolder(WritableFolder):
 
     def claim(self, name: str, version: Any) -> Any:
         """The file is a folder with one entry, which takes no space on a full disk and is renamed in one step."""
-        path, new = self.root / name, secrets.token_hex(8)
+        path = self.root / name
+        new = secrets.token_hex(8)
         with contextlib.suppress(FileExistsError, FileNotFoundError):
             if version:
                 os.rename(path / version[0], path / new)
@@ -81,7 +82,8 @@ class LocalFolder(WritableFolder):
 
     @contextlib.contextmanager
     def lock(self, name: str) -> Iterator[None]:
-        path, deadline = self.root / name, time.monotonic() + WAIT_SECONDS
+        path = self.root / name
+        deadline = time.monotonic() + WAIT_SECONDS
         self.root.mkdir(parents=True, exist_ok=True)
         while True:
             with open(path, "ab") as file:
@@ -109,7 +111,8 @@ class _DiskSink:
         data = memoryview(data)
         while data:
             count = os.pwrite(self._descriptor, data, offset)
-            offset, data = offset + count, data[count:]
+            offset = offset + count
+            data = data[count:]
 
     def close(self) -> None:
         try:
@@ -118,7 +121,8 @@ class _DiskSink:
             self.abort()
 
     def abort(self) -> None:
-        descriptor, self._descriptor = self._descriptor, -1
+        descriptor = self._descriptor
+        self._descriptor = -1
         if descriptor >= 0:
             os.close(descriptor)
 

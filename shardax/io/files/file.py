@@ -15,7 +15,8 @@ from shardax.errors import CheckpointError
 
 Ranges = Sequence[tuple[int, np.ndarray]]  # an offset, and the uint8 buffer to fill from there
 
-_SAMPLES, _SAMPLE_BYTES = 32, 256
+_SAMPLES = 32
+_SAMPLE_BYTES = 256
 
 
 class Meter:
@@ -57,7 +58,7 @@ class File(abc.ABC):
         """Fills each buffer."""
 
     def peek(self, offset: int, nbytes: int) -> bytes:
-        """A few bytes that describe the rest, such as the header."""
+        """Returns a few bytes that describe the rest, such as the header."""
         buffer = np.empty(nbytes, np.uint8)
         self.read([(offset, buffer)] if nbytes else [])
         return buffer.tobytes()
@@ -87,7 +88,8 @@ class LocalFile(File):
         self.name = os.path.abspath(path)
         with self._readable():
             status = os.stat(path)
-        self.size, self._identity = status.st_size, _identity(status)
+        self.size = status.st_size
+        self._identity = _identity(status)
 
     def read(self, ranges: Ranges) -> None:
         with self._readable(), open(self.name, "rb", buffering=0) as file:
@@ -107,7 +109,8 @@ class LocalFile(File):
         while (count := os.preadv(descriptor, [buffer], offset)) < len(buffer):
             if count == 0:
                 raise self._cut_short()
-            offset, buffer = offset + count, buffer[count:]
+            offset = offset + count
+            buffer = buffer[count:]
 
     @contextlib.contextmanager
     def _readable(self) -> Iterator[None]:
@@ -120,11 +123,13 @@ class LocalFile(File):
 class RemoteFile(File):
     """A file on a server. Ranges that follow each other come in one request."""
 
-    gap, task_bytes, remote = 1 << 20, 8 << 20, True
+    gap = 1 << 20
+    task_bytes = 8 << 20
+    remote = True
 
     @abc.abstractmethod
     def fetch(self, start: int, stop: int) -> Iterable[Any]:
-        """The bytes `start:stop`, in parts as they arrive."""
+        """Returns the bytes `start:stop`, in parts as they arrive."""
 
     def read(self, ranges: Ranges) -> None:
         buffers: list[np.ndarray] = []
@@ -140,7 +145,8 @@ class RemoteFile(File):
             while len(data) and buffers:
                 count = min(len(data), len(buffers[0]))
                 buffers[0][:count] = data[:count]
-                data, buffers[:1] = data[count:], [buffers[0][count:]] * (count < len(buffers[0]))
+                data = data[count:]
+                buffers[:1] = [buffers[0][count:]] * (count < len(buffers[0]))
         if buffers:
             raise self._cut_short()
 

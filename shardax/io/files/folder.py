@@ -23,27 +23,28 @@ class Folder(abc.ABC):
     """
 
     def __init__(self, name: str) -> None:
-        self.name, self.meter = name, Meter()
+        self.name = name
+        self.meter = Meter()
 
     @abc.abstractmethod
     def listed(self, subfolder: str = "") -> tuple[list[str], list[str]]:
-        """The names of the files, and of the folders, that are directly in it or in a `subfolder`."""
+        """Returns the names of the files, and of the folders, that are directly in it or in a `subfolder`."""
 
     @abc.abstractmethod
     def file(self, name: str) -> File:
-        """A file, to be read in ranges."""
+        """Returns a file, to be read in ranges."""
 
     def names(self, subfolder: str = "") -> list[str]:
-        """The files that are directly in it or in a `subfolder`, in order, without hidden ones."""
+        """Returns the files that are directly in it or in a `subfolder`, in order, without hidden ones."""
         return sorted(posixpath.join(subfolder, n) for n in self.listed(subfolder)[0] if n[0] != ".")
 
     def has(self, name: str) -> bool:
-        """Whether the file exists."""
+        """Returns whether the file exists."""
         subfolder, base = posixpath.split(name)
         return base in self.listed(subfolder)[0]
 
     def path(self, name: str) -> Any:
-        """A small file, as a path with `read_bytes`."""
+        """Returns a small file, as a path with `read_bytes`."""
         return _SmallFile(self, name)
 
     def staged(self) -> dict[str, str]:
@@ -51,14 +52,14 @@ class Folder(abc.ABC):
         return {}
 
     def read(self, name: str) -> bytes:
-        """The bytes of a small file."""
+        """Returns the bytes of a small file."""
         file = self.file(name)
         if file.size > MAX_JSON_BYTES:
             raise CheckpointError(f"{file.name} is larger than the limit of {MAX_JSON_BYTES} bytes.")
         return file.peek(0, file.size)
 
     def json(self, name: str) -> dict[str, Any]:
-        """The object in a small JSON file."""
+        """Returns the object in a small JSON file."""
         return parse_json(self.read(name), f"{self.name}/{name}")
 
 
@@ -105,11 +106,11 @@ class WritableFolder(Folder):
 
     @abc.abstractmethod
     def below(self, subfolder: str) -> "WritableFolder":
-        """One of its folders, which need not exist yet."""
+        """Returns one of its folders, which need not exist yet."""
 
     @abc.abstractmethod
     def sink(self, name: str, size: int) -> Sink:
-        """The file, opened for writing."""
+        """Returns the file, opened for writing."""
 
     @abc.abstractmethod
     def move(self, name: str, new_name: str) -> None:
@@ -121,7 +122,7 @@ class WritableFolder(Folder):
 
     @abc.abstractmethod
     def version(self, name: str) -> Any:
-        """What changes whenever a file is written, or None if there is no such file."""
+        """Returns what changes whenever a file is written, or None if there is no such file."""
 
     @abc.abstractmethod
     def claim(self, name: str, version: Any) -> Any:
@@ -146,14 +147,15 @@ class WritableFolder(Folder):
         sink.close()
 
     def walk(self, subfolder: str = "") -> list[str]:
-        """The files at any depth."""
+        """Returns the files at any depth."""
         files, folders = ([posixpath.join(subfolder, n) for n in found] for found in self.listed(subfolder))
         return files + [name for folder in folders for name in self.walk(folder)]
 
 
 class _SmallFile:
     def __init__(self, folder: Folder, name: str) -> None:
-        self._folder, self._name = folder, name
+        self._folder = folder
+        self._name = name
 
     def read_bytes(self) -> bytes:
         return self._folder.read(self._name)
@@ -168,11 +170,11 @@ class _SmallFile:
 
 
 def busy() -> OSError:
-    """The error of a writer that has waited in vain."""
+    """Returns the error of a writer that has waited in vain."""
     return OSError(f"another job has been writing there for {WAIT_SECONDS} seconds")
 
 
 def is_inside(name: str) -> bool:
-    """Whether a relative name stays in its folder. Links are not followed: the Hub's cache is made of them."""
+    """Returns whether a relative name stays in its folder. Links are not followed: the Hub's cache is made of them."""
     steps = name.replace("\\", "/").split("/")
     return bool(name) and not posixpath.isabs(name) and ".." not in steps and "\0" not in name

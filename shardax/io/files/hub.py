@@ -41,7 +41,7 @@ class UnknownRepositoryError(CheckpointError):
 def hub_location(
     repository: str, inside: str, revision: str | None, stream: bool
 ) -> tuple[Folder, str | None]:
-    """The folder at a path `inside` a repository and, if that is a file, its name there."""
+    """Returns the folder at a path `inside` a repository and, if that is a file, its name there."""
     root = _repository(repository, revision, stream)
     is_file = is_inside(inside) and root.has(inside)
     if inside and not is_file and not (is_inside(inside) and any(root.listed(inside))):
@@ -52,7 +52,7 @@ def hub_location(
 
 
 def _repository(repository: str, revision: str | None, stream: bool) -> Folder:
-    """The repository at one commit. If the Hub does not answer, or wants a token, its copy in the cache."""
+    """Returns the repository at one commit. If the Hub does not answer, or wants a token, its copy in the cache."""
     try:
         validate_repo_id(repository)
         at_revision = "" if revision is None else f"/revision/{quote(revision, safe='')}"
@@ -91,7 +91,8 @@ def _ask_api(path: str, **parameters: Any) -> Any:
 class _Subfolder(Folder):
     def __init__(self, root: Folder, subfolder: str) -> None:
         super().__init__(f"{root.name}/{subfolder}")
-        self._root, self._start = root, f"{subfolder}/"
+        self._root = root
+        self._start = f"{subfolder}/"
 
     def listed(self, subfolder: str = "") -> tuple[list[str], list[str]]:
         return self._root.listed(self._start + subfolder)
@@ -118,8 +119,11 @@ class _HubFolder(Folder):
         self, repository: str, revision: str | None, commit: str, sizes: dict[str, int | None], stream: bool
     ) -> None:
         super().__init__(repository)
-        self.commit, self.stream = commit, stream
-        self._revision, self._sizes, self._is_noted = revision, sizes, False
+        self.commit = commit
+        self.stream = stream
+        self._revision = revision
+        self._sizes = sizes
+        self._is_noted = False
 
     def listed(self, subfolder: str = "") -> tuple[list[str], list[str]]:
         start = posixpath.join(subfolder, "")
@@ -158,14 +162,17 @@ class _HubFile(RemoteFile):
     task_bytes = 16 << 20  # the Hub counts requests
 
     def __init__(self, folder: _HubFolder, name: str, size: int | None) -> None:
-        self.name, self.downloads = f"{folder.name}/{name}", not folder.stream
-        self._folder, self._relative = folder, name
+        self.name = f"{folder.name}/{name}"
+        self.downloads = not folder.stream
+        self._folder = folder
+        self._relative = name
         self._url = self._location = hub.hf_hub_url(folder.name, name, revision=folder.commit)
         self._local: LocalFile | None = None
         self._serves_ranges = False
         self._lock = threading.Lock()
         if self.downloads:
-            self.gap, self.task_bytes = File.gap, File.task_bytes
+            self.gap = File.gap
+            self.task_bytes = File.task_bytes
         if size is None:
             with _failures_named(self.name):
                 size = hub.get_hf_file_metadata(self._url, timeout=_TIMEOUT_SECONDS).size

@@ -39,12 +39,15 @@ def leased(folder: WritableFolder, name: str) -> Iterator[None]:
 
 
 def _taken(folder: WritableFolder, name: str) -> Any:
-    seen, since, deadline = None, 0.0, time.monotonic() + WAIT_SECONDS
+    seen = None
+    since = 0.0
+    deadline = time.monotonic() + WAIT_SECONDS
     while time.monotonic() < deadline:
         is_free = seen is None or time.monotonic() - since > LEASE_SECONDS
         if is_free and (version := folder.claim(name, seen)) is not None:
             return version
         time.sleep(0.05)
         if (found := folder.version(name)) != seen:
-            seen, since = found, time.monotonic()
+            seen = found
+            since = time.monotonic()
     raise busy()

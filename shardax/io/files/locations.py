@@ -16,7 +16,7 @@ _STORES = ("s3", "gs")
 
 
 def text_of(location: PathLike) -> str:
-    """The URL, or the absolute path."""
+    """Returns the URL, or the absolute path."""
     if not isinstance(location, (str, os.PathLike)):
         raise CheckpointError(
             f"The first argument is the checkpoint's path, but got a {type(location).__name__}."
@@ -28,7 +28,7 @@ def text_of(location: PathLike) -> str:
 
 
 def locate(location: PathLike) -> tuple[Folder, str | None] | None:
-    """The folder to read and, if `location` is a file, its name there. None if nothing is there.
+    """Returns the folder to read and, if `location` is a file, its name there. None if nothing is there.
 
     What a killed writer left is seen as the old checkpoint or the new one.
     """
@@ -48,7 +48,7 @@ def locate(location: PathLike) -> tuple[Folder, str | None] | None:
 
 
 def destination(location: PathLike) -> WritableFolder:
-    """The folder to write to. A link gives its target, as renaming would move the link alone."""
+    """Returns the folder to write to. A link gives its target, as renaming would move the link alone."""
     text = text_of(location)
     return _folder(text if "://" in text else os.path.realpath(text))
 

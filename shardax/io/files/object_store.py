@@ -18,7 +18,8 @@ from shardax.io.files.credentials import aws_provider, google_provider
 from shardax.io.files.file import File, RemoteFile
 from shardax.io.files.folder import Sink, WritableFolder
 
-RETRIES, RETRY_SECONDS = 8, 60
+RETRIES = 8
+RETRY_SECONDS = 60
 """A request that fails is repeated this often, with growing pauses, for at most this long."""
 
 _PART_BYTES = 8 << 20
@@ -120,8 +121,11 @@ class StoreFolder(WritableFolder):
 
 class _StoreFile(RemoteFile):
     def __init__(self, store: Any, name: str, listed: Any) -> None:
-        self.name, self.size = name, listed["size"]
-        self._store, self._key, self._tag = store, listed["path"], listed["e_tag"]
+        self.name = name
+        self.size = listed["size"]
+        self._store = store
+        self._key = listed["path"]
+        self._tag = listed["e_tag"]
         self.fingerprint = f"{self.size}:{self._tag}"
 
     def fetch(self, start: int, stop: int) -> Iterator[Any]:
@@ -137,10 +141,14 @@ class _Upload:
     """Sends what it is given in order. What comes early waits in memory."""
 
     def __init__(self, store: Any, key: str, size: int) -> None:
-        self._size, self._sent, self._waiting = size, 0, 0
+        self._size = size
+        self._sent = 0
+        self._waiting = 0
         self._parts: dict[int, Any] = {}
-        self._changed, self._given_up = threading.Condition(), False
-        pool, part_bytes = ThreadPoolExecutor(1), max(_PART_BYTES, size // _MOST_PARTS)
+        self._changed = threading.Condition()
+        self._given_up = False
+        pool = ThreadPoolExecutor(1)
+        part_bytes = max(_PART_BYTES, size // _MOST_PARTS)
         self._upload = pool.submit(self._send, store, key, part_bytes)
         self._upload.add_done_callback(lambda _: self._give_up())
         pool.shutdown(wait=False)

@@ -62,7 +62,8 @@ def published(
     with failures_reported(destination.name, error), contextlib.ExitStack() as stack:
         if isinstance(destination, LocalFolder) and destination.root.is_file():
             raise error(f"{destination.name} is a file, but a folder is needed. Choose another path.")
-        token, inside = secrets.token_hex(4), True
+        token = secrets.token_hex(4)
+        inside = True
         if leads:
             if isinstance(destination, LocalFolder):
                 switch.finish_folder(destination.root)
@@ -128,7 +129,7 @@ def failures_reported(name: str, kind: type[ShardaxError] = CheckpointError) -> 
 
 
 def _home(destination: WritableFolder, entries: Sequence[str], inside: bool) -> tuple[WritableFolder, str]:
-    """The folder of the lock and the drafts, and how their names begin."""
+    """Returns the folder of the lock and the drafts, and how their names begin."""
     if inside:
         return destination, switch.PREFIX + checksum(entries[0].encode(errors="replace"))
     assert isinstance(destination, LocalFolder)

@@ -31,7 +31,9 @@ def replacement_of(path: Path) -> Path:
 
 def finish_folder(path: Path) -> None:
     """Moves such a replacement to `path`, from wherever its writer stopped."""
-    parent, new, old = LocalFolder(path.parent), replacement_of(path), path.parent / f".{path.name}.old"
+    parent = LocalFolder(path.parent)
+    new = replacement_of(path)
+    old = path.parent / f".{path.name}.old"
     if os.path.exists(new):
         if path.exists():
             parent.remove(old.name)
@@ -85,7 +87,7 @@ def finish_files(folder: WritableFolder, scope: str) -> None:
 
 
 def switched(folder: Folder) -> Folder:
-    """The folder as it will be once the switches in its journals have ended."""
+    """Returns the folder as it will be once the switches in its journals have ended."""
     for name in folder.listed()[0]:
         if name.startswith(PREFIX) and name.endswith(".journal"):
             folder = _Switched(folder, _journal(folder, name))
@@ -96,7 +98,8 @@ class _Switched(Folder):
     def __init__(self, folder: Folder, journal: dict[str, Any]) -> None:
         super().__init__(folder.name)
         staged = {name: f"{journal['draft']}/{name}" for name in journal["files"]}
-        self._folder, self._removed = folder, set(journal["removed"])
+        self._folder = folder
+        self._removed = set(journal["removed"])
         self._places = {name: place if folder.has(place) else name for name, place in staged.items()}
 
     def listed(self, subfolder: str = "") -> tuple[list[str], list[str]]:
@@ -139,7 +142,9 @@ def _same(folder: Folder, first: str, second: str) -> bool:
 
 def _turned_link(folder: LocalFolder, scope: str, draft: str, names: Collection[str]) -> bool:
     """Makes each name a link through one that leads to the old files, and then turns that one to the draft."""
-    root, old, current = folder.root, f"{draft}-old", f"{scope}.current"
+    root = folder.root
+    old = f"{draft}-old"
+    current = f"{scope}.current"
 
     def link(name: str, target: str) -> None:
         (root / name).parent.mkdir(parents=True, exist_ok=True)
@@ -169,7 +174,8 @@ def _turned_link(folder: LocalFolder, scope: str, draft: str, names: Collection[
 
 def _settle_links(folder: LocalFolder, scope: str) -> None:
     """Replaces each link through the turning one by the file that it leads to."""
-    root, current = folder.root, f"{scope}.current"
+    root = folder.root
+    current = f"{scope}.current"
     listing = f"{current}/{scope}.names"
     names = parse_json(folder.read(listing), listing, list) if folder.has(listing) else []
     names = [name for name in names if isinstance(name, str) and is_inside(name)]

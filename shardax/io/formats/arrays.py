@@ -20,7 +20,10 @@ NamedFormat = Format | Mapping[str, Any] | None
 
 
 def open_arrays(tree: Any, format: NamedFormat, config: Mapping[str, Any] | None) -> Checkpoint:
-    """A checkpoint over a dict, or any tree, of arrays, views or `ShapeDtypeStruct`s. Nested keys are dotted."""
+    """Returns a checkpoint over a dict, or any tree, of arrays, views or `ShapeDtypeStruct`s.
+
+    Nested keys are dotted.
+    """
     if isinstance(tree, (bytes, numbers.Number, type(None))):
         raise CheckpointError(f"A source is a path, a Hub name or a dict of arrays, but got {tree!r}.")
     meter = Meter()

@@ -14,17 +14,17 @@ DIGITS = 8
 
 
 def of_values(values: np.ndarray) -> str:
-    """The checksum of one chunk."""
+    """Returns the checksum of one chunk."""
     return checksum(np.ascontiguousarray(values).reshape(-1).view(np.uint8))
 
 
 def of_json(value: Any) -> str:
-    """The checksum of metadata, whatever its spacing and the order of its keys."""
+    """Returns the checksum of metadata, whatever its spacing and the order of its keys."""
     return checksum(json.dumps(value, sort_keys=True).encode())
 
 
 def chunk_number(chunk: Box, chunk_shape: Shape, shape: Shape) -> int:
-    """A chunk's place among those of its tensor."""
+    """Returns a chunk's place among those of its tensor."""
     number = 0
     for at, step, size in zip(chunk.offsets, chunk_shape, shape, strict=True):
         number = number * -(-size // step) + at // step

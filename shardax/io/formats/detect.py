@@ -117,7 +117,7 @@ def open_source(
 
 
 def _on_hub(source: Any) -> tuple[str, str]:
-    """The repository that a source which is no path here names, and the path inside it."""
+    """Returns the repository that a source which is no path here names, and the path inside it."""
     match = _HUB_NAME.fullmatch(source) if isinstance(source, str) else None
     if match and match[2] and not os.path.isdir(source.partition("/")[0]):
         return match[1], match[2].strip("/")
@@ -128,7 +128,7 @@ def _on_hub(source: Any) -> tuple[str, str]:
 
 
 def _looks_local(source: Any) -> bool:
-    """Whether a name that the Hub did not give is more likely a mistyped path."""
+    """Returns whether a name that the Hub did not give is more likely a mistyped path."""
     parent, name = os.path.split(source)
     return os.path.isdir(parent) or name.endswith(SUFFIXES) or (not parent and bool(_near(source)))
 
@@ -165,7 +165,7 @@ def open_folder(
     config: Mapping[str, Any] | None,
     variant: str | None = None,
 ) -> Checkpoint:
-    """The checkpoint in a folder, or in `only` one of its files."""
+    """Returns the checkpoint in a folder, or in `only` one of its files."""
     name = f"{folder.name}/{only}" if only and not is_index(only) else folder.name
     kind, entry = _format_of(folder, only, variant)
     views = kind.read(folder, entry)
@@ -192,7 +192,7 @@ def open_folder(
 
 
 def _format_of(folder: Folder, only: str | None, variant: str | None) -> tuple[FileFormat, str | None]:
-    """The format, and the file to start from unless that is the whole folder."""
+    """Returns the format, and the file to start from unless that is the whole folder."""
     if only is not None and variant is not None:
         raise CheckpointError(f"Only a folder has variants, but {folder.name}/{only} is a file.")
     if variant is None and (kind := next((k for k in _FORMATS if k.matches(folder, only)), None)):

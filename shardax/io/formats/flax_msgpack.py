@@ -42,7 +42,7 @@ _SIZED = {
 
 
 def matches(folder: Folder, only: str | None) -> bool:
-    """Whether the file starts as a map whose first key is a string, or under its usual suffix as any tree."""
+    """Returns whether the file starts as a map whose first key is a string, or under its usual suffix as any tree."""
     if only is None or indexes.is_index(only):
         return only is not None and ".msgpack." in only
     file = folder.file(only)
@@ -55,7 +55,7 @@ def matches(folder: Folder, only: str | None) -> bool:
 
 
 def read(folder: Folder, only: str | None) -> dict[str, View]:
-    """Each array, under its dotted path."""
+    """Returns each array, under its dotted path."""
 
     def of_file(name: str) -> dict[str, View]:
         file = folder.file(name)
@@ -77,7 +77,7 @@ def is_placeholder(leaf: Any) -> bool:
 
 
 def leaves_of(file: File, meter: Meter) -> dict[Keys, Any]:
-    """Every view, number and string, by its keys."""
+    """Returns every view, number and string, by its keys."""
     with damage_named(file.name, "a Flax msgpack file"):
         walk = _Walk(file, meter)
         leaves = dict(_flattened(walk.value(()), ()))
@@ -90,11 +90,13 @@ def leaves_of(file: File, meter: Meter) -> dict[Keys, Any]:
 
 class _Walk:
     def __init__(self, file: File, meter: Meter) -> None:
-        self.stream, self._file, self._meter = HeaderStream(file), file, meter
+        self.stream = HeaderStream(file)
+        self._file = file
+        self._meter = meter
         self._budget = MAX_JSON_BYTES  # for the paths of its values, which can be far longer than the file
 
     def value(self, keys: Keys) -> Any:
-        """The next value. A list is a dict from its indices, and bytes are the range that they take."""
+        """Returns the next value. A list is a dict from its indices, and bytes are the range that they take."""
         self._budget -= 64 + sum(map(len, keys))
         if len(keys) > MAX_NESTING or self._budget < 0:
             raise ValueError(f"it is nested more than {MAX_NESTING} deep, or has over a million values")
@@ -135,7 +137,9 @@ class _Walk:
         return key
 
     def _extension(self, keys: Keys, size: int) -> Any:
-        kind, start, key = self.stream.take(1)[0], self.stream.tell(), ".".join(keys)
+        kind = self.stream.take(1)[0]
+        start = self.stream.tell()
+        key = ".".join(keys)
         if kind not in (_ARRAY, _SCALAR, _TUPLE):
             self.stream.skip(size)
             return None
@@ -144,13 +148,14 @@ class _Walk:
         if kind == _TUPLE:
             return found
         sizes, name, data = found.values()
-        shape, dtype = shape_of(list(sizes.values()), f"the shape of {key!r}"), _dtype(name, key)
+        shape = shape_of(list(sizes.values()), f"the shape of {key!r}")
+        dtype = _dtype(name, key)
         if not isinstance(data, range) or len(data) != size_of(shape, repr(key)) * dtype.itemsize:
             raise ValueError(f"{key!r} is {dtype}{list(shape)}, but has another number of bytes")
         return FileTensor(key, shape, dtype, self._file, data.start, self._meter)
 
     def _enclosed(self, keys: Keys) -> Any:
-        """The list in an extension. One extension straight inside another would escape the limit on nesting."""
+        """Returns the list in an extension. One extension straight inside another would escape the limit on nesting."""
         (code,) = self.stream.take(1)
         self.stream.seek(self.stream.tell() - 1)
         return self.value(keys) if code >> 4 == 9 or code in (0xDC, 0xDD) else None
@@ -167,7 +172,8 @@ def _flattened(node: Any, keys: Keys) -> list[tuple[Keys, Any]]:
     if not isinstance(node, dict):
         return [] if node is None or isinstance(node, range) else [(keys, node)]
     if _CHUNKED in node:  # Flax cuts an array of over 1 GiB into flat pieces
-        shape, chunks = shape_of(list(node["shape"].values()), "a shape"), list(node["chunks"].values())
+        shape = shape_of(list(node["shape"].values()), "a shape")
+        chunks = list(node["chunks"].values())
         if any((chunk.ndim, chunk.dtype) != (1, chunks[0].dtype) for chunk in chunks) or sum(
             chunk.size for chunk in chunks
         ) != size_of(shape, "an array"):

@@ -21,7 +21,8 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _MOST_AXES = 32
-_FIRST_READ, _LARGEST_READ = 4 << 10, 4 << 20
+_FIRST_READ = 4 << 10
+_LARGEST_READ = 4 << 20
 _THREADS = 16
 _MISREADINGS = (
     *(ValueError, TypeError, LookupError, AttributeError, ArithmeticError, EOFError, NotImplementedError),
@@ -34,7 +35,8 @@ class HeaderStream:
 
     def __init__(self, file: File, start: int = 0, size: int | None = None) -> None:
         self.size = file.size - start if size is None else size
-        self._file, self._start = file, start
+        self._file = file
+        self._start = start
         self._position = self._buffered_at = 0
         self._buffer = b""
 
@@ -54,7 +56,7 @@ class HeaderStream:
         return self._position - nbytes
 
     def unpack(self, layout: str) -> Any:
-        """The next values, as `struct` lays them out."""
+        """Returns the next values, as `struct` lays them out."""
         return struct.unpack(layout, self.take(struct.calcsize(layout)))
 
     def read(self, nbytes: int = -1) -> bytes:
@@ -101,33 +103,33 @@ def damage_named(name: str, kind: str) -> Iterator[None]:
 
 
 def count_of(value: Any, subject: str) -> int:
-    """A size or an offset from a file."""
+    """Returns a size or an offset from a file."""
     if type(value) is not int or not 0 <= value <= MAX_ELEMENTS:
         raise ValueError(f"{subject} is {reprlib.repr(value)}, which is no size or offset")
     return value
 
 
 def shape_of(value: Any, subject: str) -> Shape:
-    """A shape, or strides, from a file."""
+    """Returns a shape, or strides, from a file."""
     if not isinstance(value, (tuple, list)) or len(value) > _MOST_AXES:
         raise ValueError(f"{subject} is {reprlib.repr(value)}, not a list of at most {_MOST_AXES} sizes")
     return tuple([count_of(size, subject) for size in value])
 
 
 def size_of(shape: Shape, subject: str) -> int:
-    """The number of elements. NumPy refuses even an empty array whose other sizes overflow."""
+    """Returns the number of elements. NumPy refuses even an empty array whose other sizes overflow."""
     count_of(16 * math.prod(filter(None, shape)), f"the size of {subject}")
     return math.prod(shape)
 
 
 def starts_with(folder: Folder, name: str, *signatures: bytes) -> bool:
-    """Whether a file begins with one of the `signatures`."""
+    """Returns whether a file begins with one of the `signatures`."""
     file = folder.file(name)
     return file.peek(0, min(file.size, max(map(len, signatures)))).startswith(signatures)
 
 
 def each(function: Callable[[Item], Result], items: Sequence[Item], remote: bool) -> list[Result]:
-    """The results in order. Parsing holds the GIL, so threads help only where a server is waited for."""
+    """Returns the results in order. Parsing holds the GIL, so threads help only where a server is waited for."""
     if not remote or len(items) < 2:
         return list(map(function, items))
     with ThreadPoolExecutor(_THREADS) as pool:

@@ -17,7 +17,7 @@ def is_index(name: str) -> bool:
 
 
 def weight_map_of(folder: Folder, index: str) -> dict[str, str]:
-    """The index's map from keys to files."""
+    """Returns the index's map from keys to files."""
     weight_map = folder.json(index).get("weight_map")
     if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
         raise CheckpointError(f"{folder.name}/{index} has no `weight_map` from keys to file names.")
@@ -27,10 +27,11 @@ def weight_map_of(folder: Folder, index: str) -> dict[str, str]:
 
 
 def tensors_in(folder: Folder, name: str, read: FileReader) -> dict[str, View]:
-    """The tensors of one file, or of those that an index names."""
+    """Returns the tensors of one file, or of those that an index names."""
     if not is_index(name):
         return read(name)
-    index, weight_map = folder.file(name), weight_map_of(folder, name)
+    index = folder.file(name)
+    weight_map = weight_map_of(folder, name)
     names = sorted(set(weight_map.values()))
     if missing := [name for name in names if not folder.has(name)]:
         raise CheckpointError(f"{folder.name}/{name} names files that are missing: {missing}. Fetch them.")
@@ -47,7 +48,7 @@ def tensors_in(folder: Folder, name: str, read: FileReader) -> dict[str, View]:
 def merged(
     folder: Folder, names: Sequence[str], read: FileReader, weight_map: dict[str, str]
 ) -> tuple[dict[str, View], dict[str, str]]:
-    """The tensors of several files, and the file of each. Only the map can settle a key that is in two."""
+    """Returns the tensors of several files, and the file of each. Only the map can settle a key that is in two."""
     views: dict[str, View] = {}
     holders: dict[str, str] = {}
     extras = Extras()

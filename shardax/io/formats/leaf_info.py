@@ -84,7 +84,7 @@ class LeafInfo:
         return self.dtype.startswith("key<")
 
     def under(self, prefix: str) -> "LeafInfo":
-        """The description of the same leaf when its tree stands at `prefix` in a larger one."""
+        """Returns the description of the same leaf when its tree stands at `prefix` in a larger one."""
         path, *aliases = (joined(prefix, path) for path in self.paths)
         return dataclasses.replace(self, path=path, aliases=tuple(aliases))
 
@@ -97,7 +97,8 @@ class LeafInfo:
     @staticmethod
     def from_json(stored: Mapping[str, Any]) -> "LeafInfo":
         packing = stored["packing"] and Packing.from_json(stored["packing"])
-        shape, aliases = tuple(stored["shape"]), tuple(stored["aliases"])
+        shape = tuple(stored["shape"])
+        aliases = tuple(stored["aliases"])
         return LeafInfo(
             stored["path"],
             shape,
@@ -125,18 +126,20 @@ class Allowed:
 
 
 def joined(*steps: str) -> str:
-    """A dotted path of the steps that are not empty."""
+    """Returns a dotted path of the steps that are not empty."""
     return ".".join(filter(None, steps))
 
 
 def describe(leaves: Sequence[Leaf], trainable: Any) -> list[LeafInfo]:
-    """Each leaf's description. `trainable` is an NNX filter, or None for the leaves' own answer."""
+    """Returns each leaf's description. `trainable` is an NNX filter, or None for the leaves' own answer."""
     selects = None if trainable is None else nnx.filterlib.to_predicate(trainable)
     return [_described(leaf, selects) for leaf in leaves]
 
 
 def _described(leaf: Leaf, selects: Callable[[Any, Any], bool] | None) -> LeafInfo:
-    value, packing, trainable = leaf.value, None, None
+    value = leaf.value
+    packing = None
+    trainable = None
     if isinstance(value, PackedArray):
         packing = Packing.of(value)
     elif isinstance(value, Composite):
@@ -197,7 +200,7 @@ def disagreements(saved: LeafInfo, wanted: LeafInfo, allowed: Allowed, where: st
 def tie_disagreements(
     stored: Mapping[str, LeafInfo], wanted: LeafInfo, canonical: Collection[str], where: str
 ) -> list[ShardaxError]:
-    """Where `wanted` is tied and `stored`, by any of its paths, is not, or the reverse.
+    """Returns where `wanted` is tied and `stored`, by any of its paths, is not, or the reverse.
 
     `canonical` holds the canonical path of each leaf of the target.
     """

@@ -19,7 +19,7 @@ _HEADER_READERS = {1: np.lib.format.read_array_header_1_0, 2: np.lib.format.read
 
 
 def matches(folder: Folder, only: str | None) -> bool:
-    """Whether the file is a zip archive that starts with a `.npy` file."""
+    """Returns whether the file is a zip archive that starts with a `.npy` file."""
     if only is None:
         return False
     file = folder.file(only)
@@ -29,7 +29,7 @@ def matches(folder: Folder, only: str | None) -> bool:
 
 
 def read(folder: Folder, only: str | None) -> Entries:
-    """Each array of numbers, under its name in the archive."""
+    """Returns each array of numbers, under its name in the archive."""
     file = folder.file(str(only))
     with damage_named(file.name, "an npz file"):
         members = {name[:-4]: member for name, member in members_of(file).items() if name.endswith(".npy")}
@@ -40,7 +40,7 @@ def read(folder: Folder, only: str | None) -> Entries:
 
 
 def _array(key: str, member: ZipMember, meter: Meter) -> View | str:
-    """The view of one array, or what kind of array it is instead."""
+    """Returns the view of one array, or what kind of array it is instead."""
     header = io.BytesIO(member.head(_LONGEST_HEADER))
     version = np.lib.format.read_magic(header)[0]
     if version not in _HEADER_READERS:

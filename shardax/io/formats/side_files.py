@@ -98,7 +98,7 @@ def _needed_by(name: str, content: bytes, checkpoint: Checkpoint) -> Iterator[st
 
 
 def _named_in(settings: Any) -> Iterator[str]:
-    """The code files that a config's `auto_map` names, at any depth."""
+    """Yields the code files that a config's `auto_map` names, at any depth."""
     for key, value in settings.items() if isinstance(settings, Mapping) else ():
         if key != "auto_map":
             yield from _named_in(value)

@@ -13,7 +13,9 @@ SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".npz", ".m
 
 _ALWAYS_WEIGHTS = (".safetensors", ".gguf", ".ckpt", ".distcp", "_model_states.pt")
 
-MODEL, DIFFUSERS, ADAPTER = "model", "diffusion_pytorch_model", "adapter_model"
+MODEL = "model"
+DIFFUSERS = "diffusion_pytorch_model"
+ADAPTER = "adapter_model"
 
 MLX_ADAPTER = "adapters.safetensors"
 
@@ -59,7 +61,7 @@ class WeightNames:
         return f"{self.stem}{self._variant}-{number:05d}-of-{count:05d}{token and f'-{token}'}.safetensors"
 
     def covers(self, name: str) -> bool:
-        """Whether the file is one of them."""
+        """Returns whether the file is one of them."""
         return ".safetensors" in name and names_of(_SHARD_NUMBER.sub("", name)) == self
 
     @property
@@ -68,7 +70,7 @@ class WeightNames:
 
 
 def names_of(entry: str) -> WeightNames | None:
-    """The names that the readers of this file or index look for in safetensors, if it has a usual name."""
+    """Returns the names that the readers of this file or index look for in safetensors, if it has a usual name."""
     match = _ENTRY.fullmatch(entry)
     if match is None or (match["stem"], match["suffix"]) not in _KINDS or _SHARD_NUMBER.search(entry):
         return None
@@ -78,7 +80,7 @@ def names_of(entry: str) -> WeightNames | None:
 
 
 def holds_weights(folder: Folder) -> bool:
-    """Whether it has safetensors, or files under the usual names. Those come before a trainer's own formats."""
+    """Returns whether it has safetensors, or files under the usual names. Those come before a trainer's own formats."""
     return any(name.endswith(".safetensors") or names_of(name) for name in folder.names())
 
 
@@ -88,12 +90,18 @@ def holds_base_model(names: Iterable[str]) -> bool:
 
 
 def is_of_a_model(name: str) -> bool:
-    """Whether the name alone says that a file holds weights. Any `.pt` or `.npz` may be a data loader's state."""
+    """Returns whether the name alone says that a file holds weights.
+
+    Any `.pt` or `.npz` may be a data loader's state.
+    """
     return name.endswith(_ALWAYS_WEIGHTS) or name in ("model.pt", "model.pth") or names_of(name) is not None
 
 
 def entry_file(folder: Folder, variant: str | None) -> str | None:
-    """The file or index that a folder's checkpoint starts from. None if that is all of its loose safetensors."""
+    """Returns the file or index that a folder's checkpoint starts from.
+
+    None if that is all of its loose safetensors.
+    """
     names = folder.names()
     usual = {name: found for name in names if (found := names_of(name))}
     variants = {found.variant for found in usual.values()}
@@ -135,7 +143,7 @@ def entry_file(folder: Folder, variant: str | None) -> str | None:
 
 
 def folders_of_weights(folder: Folder) -> list[str]:
-    """The subfolders that hold a checkpoint's files."""
+    """Returns the subfolders that hold a checkpoint's files."""
     return [
         child
         for child in sorted(folder.listed()[1])[:200]
@@ -173,6 +181,6 @@ def _is_first_shard(name: str) -> bool:
 
 
 def _has_variant(name: str, variant: str) -> bool:
-    """Whether the name ends in it, as those of GGUF files end in their recipe."""
+    """Returns whether the name ends in it, as those of GGUF files end in their recipe."""
     stem = _SHARD_NUMBER.sub("", name).rpartition(".")[0]
     return re.search(rf"(^|[-._]){re.escape(variant)}$", stem, re.IGNORECASE) is not None

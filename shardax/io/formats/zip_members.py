@@ -29,9 +29,13 @@ class ZipMember:
     """A member of the archive at `start` of a file. It must end before `end` there."""
 
     def __init__(self, file: File, info: zipfile.ZipInfo, start: int, end: int) -> None:
-        self.file, self.name, self.size = file, info.filename, info.file_size
+        self.file = file
+        self.name = info.filename
+        self.size = info.file_size
         self.deflated = info.compress_type == zipfile.ZIP_DEFLATED
-        self._info, self._header, self._end = info, start + info.header_offset, end
+        self._info = info
+        self._header = start + info.header_offset
+        self._end = end
         self._start: int | None = None
         self._crc = RunningCrc(self.size)
         if info.flag_bits & 1 or info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
@@ -57,7 +61,7 @@ class ZipMember:
         return damage_named(self.file.name, "a zip archive")
 
     def head(self, nbytes: int) -> bytes:
-        """Its first bytes."""
+        """Returns its first bytes."""
         nbytes = min(nbytes, self.size)
         if not self.deflated or not nbytes:
             return self.file.peek(self.start, nbytes)
@@ -65,7 +69,7 @@ class ZipMember:
         return zlib.decompressobj(-zlib.MAX_WBITS).decompress(self.file.peek(self.start, enough), nbytes)
 
     def content(self) -> bytes:
-        """All of a member that describes the others."""
+        """Returns all of a member that describes the others."""
         if self.size > MAX_JSON_BYTES:
             raise ValueError(f"{self.name!r} has {self.size} bytes, and the limit is {MAX_JSON_BYTES}")
         if self.size > max(1 << 20, _HEADER_DEFLATION * self._info.compress_size):
@@ -78,7 +82,7 @@ class ZipMember:
         return data
 
     def tensor(self, key: str, shape: Shape, dtype: np.dtype, offset: int, meter: Meter) -> Tensor:
-        """The row-major values from byte `offset` on."""
+        """Returns the row-major values from byte `offset` on."""
         if offset + math.prod(shape) * dtype.itemsize > self.size:
             raise ValueError(f"{key!r} is {dtype}{list(shape)}, which {self.name!r} is too short for")
         kind = _InflatedTensor if self.deflated else _MemberTensor
@@ -91,13 +95,16 @@ class ZipMember:
                 self._check(self.size, crc)
 
     def inflated(self, read: Callable[[int, int], Any]) -> Iterator[bytes]:
-        """Its bytes in parts, and then the check of their CRC."""
-        inflater, stop = zlib.decompressobj(-zlib.MAX_WBITS), self.start + self._info.compress_size
+        """Yields its bytes in parts, and then the check of their CRC."""
+        inflater = zlib.decompressobj(-zlib.MAX_WBITS)
+        stop = self.start + self._info.compress_size
         size = crc = 0
         for at in range(self.start, stop, _INFLATED_AT_ONCE):
             data = read(at, min(_INFLATED_AT_ONCE, stop - at))
             while size <= self.size and (part := inflater.decompress(data, _INFLATED_AT_ONCE)):
-                size, crc, data = size + len(part), zlib.crc32(part, crc), inflater.unconsumed_tail
+                size = size + len(part)
+                crc = zlib.crc32(part, crc)
+                data = inflater.unconsumed_tail
                 yield part
         self._check(size, crc)
 
@@ -107,7 +114,7 @@ class ZipMember:
 
 
 def members_of(file: File, start: int = 0, size: int | None = None) -> dict[str, ZipMember]:
-    """The files in an archive, by name, from its directory alone."""
+    """Returns the files in an archive, by name, from its directory alone."""
     stream: Any = HeaderStream(file, start, size)
     try:
         infos = sorted(zipfile.ZipFile(stream).infolist(), key=lambda info: info.header_offset)
@@ -159,17 +166,20 @@ class _InflatedTensor(ChunkedTensor):
         self, key: str, shape: Shape, dtype: np.dtype, member: ZipMember, offset: int, meter: Meter
     ) -> None:
         super().__init__(key, shape, dtype, tuple(max(size, 1) for size in shape), member.file, meter)
-        self.member, self.offset = member, offset
+        self.member = member
+        self.offset = offset
 
     def read_chunks(self, box: Box, out: np.ndarray) -> None:
         def read(offset: int, nbytes: int) -> np.ndarray:
             self.source.read([(offset, buffer := np.empty(nbytes, np.uint8))])
             return buffer
 
-        raw, at = out.reshape(-1).view(np.uint8), -self.offset
+        raw = out.reshape(-1).view(np.uint8)
+        at = -self.offset
         with self.member.damage_named():
             for part in self.member.inflated(read):
-                start, stop = max(at, 0), min(at + len(part), len(raw))
+                start = max(at, 0)
+                stop = min(at + len(part), len(raw))
                 if start < stop:
                     raw[start:stop] = np.frombuffer(part, np.uint8)[start - at : stop - at]
                 at += len(part)

@@ -26,7 +26,7 @@ def reader(settings: Settings, views: Mapping[str, View]) -> Callable[[Module], 
 
 
 def weight(module: Module, settings: Settings) -> PackedView:
-    """One module in this layout, with its own `bits` and `group_size`."""
+    """Returns one module in this layout, with its own `bits` and `group_size`."""
     setting(settings, "bits", [4])
     size = setting(settings, "group_size", int)
     format = Integer(4, None if size == -1 else size, symmetric=False)

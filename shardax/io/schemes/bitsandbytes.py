@@ -106,10 +106,11 @@ def _codes(module: Module, outputs: int, inputs: int) -> View:
 
 
 def _expanded(codes: View, module: Module, run: int, offset: Callable[[], np.float32]) -> View:
-    """The float32 scales behind doubly quantized ones."""
+    """Returns the float32 scales behind doubly quantized ones."""
     module.take("weight.nested_quant_map", "float32", (256,))
     module.take("weight.nested_absmax", "float32", (-(-codes.size // run),))
-    table, run_scales = module.carry("weight.nested_quant_map"), module.carry("weight.nested_absmax")
+    table = module.carry("weight.nested_quant_map")
+    run_scales = module.carry("weight.nested_absmax")
 
     def factors(box: Box) -> np.ndarray:
         return run_scales()[np.arange(box.offsets[0], box.ends[0]) // run]

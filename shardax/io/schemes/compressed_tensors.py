@@ -71,7 +71,7 @@ def can_store(format: Format, parts: Iterable[str]) -> bool:
 
 
 def headers(view: PackedView) -> Headers:
-    """The tensors that would store a weight like `view`, which is `[..., out, in]`."""
+    """Returns the tensors that would store a weight like `view`, which is `[..., out, in]`."""
     scales = view.parts["scales"]
     if isinstance(view.format, FP8):
         return {"weight": (view.shape, ml_dtypes.float8_e4m3fn), "weight_scale": (scales.shape, scales.dtype)}
@@ -86,7 +86,7 @@ def headers(view: PackedView) -> Headers:
 
 
 def config(formats: Mapping[str, Format], dense: Iterable[str]) -> dict[str, Any]:
-    """The entries of config.json for modules in `formats`, beside the `dense` ones."""
+    """Returns the entries of config.json for modules in `formats`, beside the `dense` ones."""
     targets = collections.defaultdict(list)
     for name, format in formats.items():
         targets[format].append(name)
@@ -146,7 +146,8 @@ def _weight(module: Module, layout: str, weights: Settings) -> PackedView:
 
     strategies = ("channel", "group", "tensor", "block") if symmetric else ("channel", "group")
     strategy = setting(weights, "strategy", strategies)
-    block, group_size = 1, setting(weights, "group_size", int) if strategy == "group" else None
+    block = 1
+    group_size = setting(weights, "group_size", int) if strategy == "group" else None
     if strategy == "block":
         block, group_size = block_of(weights, "block_structure")
     format = Integer(bits, group_size, symmetric) if kind == "int" else FP8(group_size)

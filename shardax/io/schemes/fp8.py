@@ -30,10 +30,11 @@ def reader(settings: Settings, views: Mapping[str, View]) -> Callable[[Module], 
 
 
 def weight(module: Module, suffix: str, block: tuple[int, int] | None) -> PackedView:
-    """One module, whose scales are `suffix`: for each `block` of outputs and inputs, else by row or for all."""
+    """Returns one module, whose scales are `suffix`: for each `block` of outputs and inputs, else by row or for all."""
     codes = module.matrix("weight", "float8_e4m3fn")
     *leading, outputs, inputs = codes.shape
-    scales, format = module.take(suffix, FLOATS), FP8(block[1] if block else None)
+    scales = module.take(suffix, FLOATS)
+    format = FP8(block[1] if block else None)
     rows = block[0] if block else outputs if scales.size == math.prod(leading) else 1
     grid = (*leading, -(-outputs // rows), format.groups(inputs))
     if [size for size in scales.shape if size != 1] != [size for size in grid if size != 1]:

@@ -50,8 +50,9 @@ def reader(settings: Settings, views: Mapping[str, View]) -> Callable[[Module], 
 
 
 def weight(module: Module, settings: Settings, zeros_are: Zeros) -> PackedView:
-    """One module in this layout, with its own `bits`, `group_size`, `sym` and `desc_act`."""
-    bits, size = setting(settings, "bits", tuple(_BY_WORD)), setting(settings, "group_size", int)
+    """Returns one module in this layout, with its own `bits`, `group_size`, `sym` and `desc_act`."""
+    bits = setting(settings, "bits", tuple(_BY_WORD))
+    size = setting(settings, "group_size", int)
     format = Integer(bits, None if size == -1 else size, symmetric=False)
     words = module.matrix("qweight", "int32")
     *leading, rows, outputs = words.shape
@@ -66,7 +67,8 @@ def weight(module: Module, settings: Settings, zeros_are: Zeros) -> PackedView:
     }
     reordered = setting(settings, "desc_act", bool, False)
     if reordered or module.has("g_idx"):
-        groups, group_size = module.take("g_idx", ("int32", "int64"), (inputs,)), format.group_size or inputs
+        groups = module.take("g_idx", ("int32", "int64"), (inputs,))
+        group_size = format.group_size or inputs
         if reordered and format.group_size:
             parts = repack.in_group_order(parts, groups, bits, group_size)
         else:

@@ -51,13 +51,13 @@ def can_store(format: Format, parts: Iterable[str]) -> bool:
 
 
 def headers(view: PackedView) -> Headers:
-    """The tensors that would store a weight like `view`, which is `[..., out, in]`."""
+    """Returns the tensors that would store a weight like `view`, which is `[..., out, in]`."""
     suffixes = {"words": "weight", "scales": "scales", "offsets": "biases"}
     return {suffixes[name]: (part.shape, part.dtype) for name, part in view.parts.items()}
 
 
 def config(formats: Mapping[str, Format], dense: Iterable[str]) -> dict[str, Any]:
-    """The entries of config.json for modules in `formats`. A layer without scales is dense anyway."""
+    """Returns the entries of config.json for modules in `formats`. A layer without scales is dense anyway."""
     usual = collections.Counter(formats.values()).most_common(1)[0][0]
     block = settings_of(usual) | {
         name: settings_of(format) for name, format in formats.items() if format != usual

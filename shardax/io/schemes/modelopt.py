@@ -12,7 +12,8 @@ from shardax.io.views.view import View
 
 CODES = {"weight": ("uint8", "int8", "float8_e4m3fn"), "weight_scale": None}
 
-_FP8, _FP8_BLOCKS = ("fp8", "fp8_per_channel_per_token"), "fp8_pb_wo"
+_FP8 = ("fp8", "fp8_per_channel_per_token")
+_FP8_BLOCKS = "fp8_pb_wo"
 _NVFP4 = ("nvfp4", "w4a16_nvfp4")
 _ALGORITHMS = (*_FP8, _FP8_BLOCKS, *_NVFP4)
 

@@ -26,16 +26,18 @@ class Module:
     """The tensors `<name>.<suffix>` that store one weight."""
 
     def __init__(self, name: str, views: Mapping[str, View], separator: str = ".") -> None:
-        self.name, self._start = name, name + separator
+        self.name = name
+        self._start = name + separator
         self.taken: list[str] = []
         self.constants: list[Constant] = []
-        self._views, self._tensors = views, dict[str, Tensor]()
+        self._views = views
+        self._tensors = dict[str, Tensor]()
 
     def has(self, suffix: str) -> bool:
         return self._start + suffix in self._views
 
     def take(self, suffix: str, dtypes: str | Collection[str], shape: Shape | None = None) -> View:
-        """The tensor, which must have one of `dtypes` and, if given, `shape`."""
+        """Returns the tensor, which must have one of `dtypes` and, if given, `shape`."""
         view = self._tensor(suffix)
         dtypes = (dtypes,) if isinstance(dtypes, str) else tuple(dtypes)
         if view.dtype.name not in dtypes or (shape is not None and view.shape != shape):
@@ -46,7 +48,7 @@ class Module:
         return view
 
     def matrix(self, suffix: str, dtypes: str | Collection[str]) -> View:
-        """The tensor of codes, from whose shape the others' follow."""
+        """Returns the tensor of codes, from whose shape the others' follow."""
         view = self.take(suffix, dtypes)
         if view.ndim < 2 or 0 in view.shape:
             raise FormatError(
@@ -55,7 +57,7 @@ class Module:
         return view
 
     def per_matrix(self, suffix: str, dtypes: str | Collection[str], leading: Shape) -> View:
-        """A tensor of one number for each matrix, with or without axes of one."""
+        """Returns a tensor of one number for each matrix, with or without axes of one."""
         view = self.take(suffix, dtypes)
         if view.size != math.prod(leading):
             raise FormatError(f"'{self._start}{suffix}' should be one scale, but is {list(view.shape)}")
@@ -93,12 +95,12 @@ class Module:
 
 
 def carried(tensor: Tensor) -> Constant:
-    """A small tensor that only an export needs."""
+    """Returns a small tensor that only an export needs."""
     return Constant(tensor, functools.cache(tensor.peek))
 
 
 def setting(settings: Settings, name: str, allowed: Collection[Any] | type, default: Any = ...) -> Any:
-    """A setting's value, which must be of the `allowed` type or among the `allowed` values."""
+    """Returns a setting's value, which must be of the `allowed` type or among the `allowed` values."""
     value = settings.get(name)
     if value is None and default is not ...:
         return default
@@ -110,7 +112,7 @@ def setting(settings: Settings, name: str, allowed: Collection[Any] | type, defa
 
 
 def pattern_of(text: str) -> re.Pattern[str]:
-    """A regular expression of the config."""
+    """Returns a regular expression of the config."""
     try:
         return re.compile(text)
     except (re.error, OverflowError, RecursionError) as error:
@@ -118,7 +120,7 @@ def pattern_of(text: str) -> re.Pattern[str]:
 
 
 def whole_codes(words: int, bits: int, name: str) -> int:
-    """How many codes fill `words` 32-bit words."""
+    """Returns how many codes fill `words` 32-bit words."""
     if words * 32 % bits:
         raise FormatError(f"{words} words of {name!r} hold no whole number of the config's {bits}-bit codes")
     return words * 32 // bits
@@ -134,7 +136,7 @@ def warn_weights_only() -> None:
 
 
 def block_of(settings: Settings, name: str) -> tuple[int, int]:
-    """A setting that gives the outputs and inputs of a block."""
+    """Returns a setting that gives the outputs and inputs of a block."""
     block = setting(settings, name, list)
     if len(block) != 2 or not all(type(size) is int and size > 0 for size in block):
         raise FormatError(f"the setting {name!r} should be two positive integers, but is {block}")

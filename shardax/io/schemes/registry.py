@@ -87,7 +87,7 @@ def register_scheme(method: str, scheme: Scheme) -> None:
 def with_packed_entries(
     views: dict[str, View], config: Settings | None, format: Format | Settings | None, name: str
 ) -> dict[str, View]:
-    """`views` with one entry, `<module>.weight`, in place of the tensors of each packed weight."""
+    """Returns `views` with one entry, `<module>.weight`, in place of the tensors of each packed weight."""
     settings = mlx.settings_of(format) if isinstance(format, Format) else format or settings_in(config)
     if settings is None:
         return views
@@ -115,7 +115,8 @@ def with_packed_entries(
         and view.format is None
         and (dtypes is None or view.dtype.name in dtypes)
     )
-    entries, suffixes = dict(views), collections.defaultdict(list)
+    entries = dict(views)
+    suffixes = collections.defaultdict(list)
     for key in views:
         suffixes[key.rpartition(".")[0]].append(key.rpartition(".")[2])
     problems: list[ShardaxError] = []
@@ -132,7 +133,8 @@ def with_packed_entries(
                 FormatError(f"{path} in {name} ({method}): {cause}. Check the config against the files.")
             )
             continue
-        weight.constants, weight.published = tuple(module.constants), Published(path + ending, settings)
+        weight.constants = tuple(module.constants)
+        weight.published = Published(path + ending, settings)
         for key in module.taken:
             entries.pop(key, None)
         entries[path + ending] = weight
@@ -141,7 +143,7 @@ def with_packed_entries(
 
 
 def method_of(settings: Settings) -> Any:
-    """The name of the scheme that has these settings."""
+    """Returns the name of the scheme that has these settings."""
     return settings.get("quant_method") or next((m for key, m in _TELLING.items() if key in settings), None)
 
 
@@ -157,12 +159,12 @@ def _account_for(module: Module, suffixes: list[str]) -> None:
 
 
 def is_for_the_cache(key: str) -> bool:
-    """Whether the tensor only says how a runtime would quantize the keys and values of attention."""
+    """Returns whether the tensor only says how a runtime would quantize the keys and values of attention."""
     return _FOR_THE_CACHE.fullmatch(key.rpartition(".")[2]) is not None
 
 
 def with_settings(config: Settings, settings: Settings | None) -> dict[str, Any]:
-    """`config`, changed if need be so that it gives these quantization settings, or none."""
+    """Returns `config`, changed if need be so that it gives these quantization settings, or none."""
     if settings_in(config) == settings:
         return dict(config)
     changed = {
@@ -178,13 +180,13 @@ def with_settings(config: Settings, settings: Settings | None) -> dict[str, Any]
 
 
 def settings_beside(folder: Folder) -> Settings | None:
-    """The quantization settings in a file of their own, or None."""
+    """Returns the quantization settings in a file of their own, or None."""
     name = next(filter(folder.has, SETTINGS_FILES), None)
     return None if name is None else {"quant_method": SETTINGS_FILES[name]} | folder.json(name)
 
 
 def settings_in(config: Settings | None) -> Any:
-    """The quantization settings that a config gives, or None."""
+    """Returns the quantization settings that a config gives, or None."""
     for level in (config, (config or {}).get("text_config")):
         for key in _CONFIG_KEYS if isinstance(level, Mapping) else ():
             if found := level.get(key):  # type: ignore[union-attr]

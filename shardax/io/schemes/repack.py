@@ -18,7 +18,7 @@ from shardax.quant.formats import NVFP4, WORD_BITS, period
 
 
 def bitcast(view: View, dtype: Any) -> View:
-    """The same bits as another dtype of the same width."""
+    """Returns the same bits as another dtype of the same width."""
     return view if view.dtype == dtype else Mapped(view, steps.bitcast(view.dtype, np.dtype(dtype)))
 
 
@@ -35,7 +35,7 @@ def offset_binary(view: View) -> View:
 
 
 def bytes_as_words(view: View) -> View:
-    """Each four bytes along the last axis as one word."""
+    """Returns each four bytes along the last axis as one word."""
     per_word = 4 // view.dtype.itemsize
     if view.shape[-1] % per_word:
         raise FormatError(
@@ -52,7 +52,7 @@ def bytes_as_words(view: View) -> View:
 
 
 def unpacked(view: View, bits: int, count: int) -> View:
-    """The first `count` codes of the bit streams along the last axis as bytes."""
+    """Returns the first `count` codes of the bit streams along the last axis as bytes."""
     step = period(bits)
 
     def decode(words: np.ndarray, _: Box) -> np.ndarray:
@@ -80,12 +80,15 @@ def per_output(view: View, block: int, outputs: int) -> View:
 
 
 def per_tensor(view: View, leading: tuple[int, ...], outputs: int) -> View:
-    """One scale for each matrix, repeated for each output."""
+    """Returns one scale for each matrix, repeated for each output."""
     return per_output(view.reshape(*leading, 1, 1), outputs, outputs)
 
 
 def quotient(numerator: float, view: View, stored: Callable[[], np.ndarray]) -> View:
-    """`numerator / view`, to make a divisor of a global factor. That rounds, so an export writes the `stored` ones."""
+    """Returns `numerator / view`, to make a divisor of a global factor.
+
+    That rounds, so an export writes the `stored` ones.
+    """
 
     def decode(factors: np.ndarray, _: Box) -> np.ndarray:
         with np.errstate(divide="ignore", over="ignore"):
@@ -115,8 +118,9 @@ def nvfp4(module: Module, codes: View, divisor: View) -> PackedView:
 
 
 def in_group_order(parts: dict[str, View], groups: View, bits: int, group_size: int) -> dict[str, View]:
-    """The parts with their inputs sorted by `groups`, each input's group, and an `order` that records it."""
-    words, tensor = parts["words"], groups.tensors[0]
+    """Returns the parts with their inputs sorted by `groups`, each input's group, and an `order` that records it."""
+    words = parts["words"]
+    tensor = groups.tensors[0]
     if words.ndim != 2:
         raise FormatError(
             f"{tensor.key!r} gives an activation order, which shardax reads only for a single matrix"
@@ -141,7 +145,8 @@ def in_group_order(parts: dict[str, View], groups: View, bits: int, group_size: 
     def permuting(order: Callable[[], np.ndarray]) -> Callable[[np.ndarray, Box], np.ndarray]:
         return lambda rows, _: streams.pack(streams.unpack(rows, bits, -1)[..., order()], bits, -1)
 
-    row, inputs = (words.shape[-1],), (groups.size,)
+    row = (words.shape[-1],)
+    inputs = (groups.size,)
     order = recoded(groups, inputs, inputs, np.int32, lambda values, _: order_of(values), groups_of)
     inverse = functools.cache(lambda: np.argsort(stored_order()))
     return parts | {

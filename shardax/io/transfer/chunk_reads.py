@@ -42,7 +42,7 @@ def chunk_tasks(
 
 
 def chunk_cost(tensor: ChunkedTensor, copies: Sequence[Copy]) -> int:
-    """The bytes of the chunks that the copies touch, before any compression."""
+    """Returns the bytes of the chunks that the copies touch, before any compression."""
     needed = union(cells for copy in copies for cells in _touched(tensor, copy))
     return (
         sum(box_of_cells(cells, tensor.chunk, tensor.shape).size for cells in needed) * tensor.dtype.itemsize
@@ -54,14 +54,15 @@ def _touched(tensor: ChunkedTensor, copy: Copy) -> list[Box]:
 
 
 def _cut_at_ends(touched: Sequence[Sequence[Box]]) -> Iterator[Box]:
-    """The touched cells, cut where a copy begins or ends, so that most parts lie in one buffer."""
+    """Yields the touched cells, cut where a copy begins or ends, so that most parts lie in one buffer."""
     boxes = [box for own in touched for box in own]
     for needed in union(boxes):
         axis = next((axis for axis, size in enumerate(needed.sizes) if size > 1), None)
         if axis is None:
             yield needed
             continue
-        low, high = needed.offsets[axis], needed.ends[axis]
+        low = needed.offsets[axis]
+        high = needed.ends[axis]
         ends = sorted(
             {low, high, *(e for box in boxes for e in (box.offsets[axis], box.ends[axis]) if low < e < high)}
         )

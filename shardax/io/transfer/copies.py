@@ -28,7 +28,7 @@ class Copy(NamedTuple):
     buffer: np.ndarray
 
     def within(self, shape: Shape, box: Box) -> Iterator["Copy"]:
-        """The parts whose stored side lies in `box`, against an array that holds only that box."""
+        """Yields the parts whose stored side lies in `box`, against an array that holds only that box."""
         return (self._replace(index_map=part) for part in self.index_map.clipped(shape, box))
 
     def pull(self, stored: np.ndarray) -> None:
@@ -41,7 +41,7 @@ class Copy(NamedTuple):
         assign(self.index_map.source_view(stored), self.stored_values())
 
     def stored_values(self) -> np.ndarray:
-        """The buffer's side as it is stored, in the order of the map."""
+        """Returns the buffer's side as it is stored, in the order of the map."""
         return self._through(
             [step.backward for step in self.steps[::-1]], self.index_map.target_view(self.buffer)
         )
@@ -56,23 +56,24 @@ class Copy(NamedTuple):
 
 
 def box_copies(view: View, box: Box, buffer: np.ndarray) -> list[Copy]:
-    """The copies between a box of `view` and a contiguous buffer of the box's shape."""
+    """Returns the copies between a box of `view` and a contiguous buffer of the box's shape."""
     return _copies(view, IndexMap.of_box(box, view.shape), buffer) if box.size else []
 
 
 def unbacked(view: View) -> np.ndarray:
-    """A stand-in buffer for copies that are only counted."""
+    """Returns a stand-in buffer for copies that are only counted."""
     return np.empty(0, view.dtype)
 
 
 def piece_copies(
     view: View, piece: Piece, buffer: np.ndarray, size: int | None = None, order: Shape | None = None
 ) -> list[Copy]:
-    """The copies between a piece of `view` and its place in a device's contiguous buffer of `size`.
+    """Returns the copies between a piece of `view` and its place in a device's contiguous buffer of `size`.
 
     With `order`, the piece's axes lie in that order in its place.
     """
-    row, length = (size or buffer.size) // piece.rows, piece.stop - piece.start
+    row = (size or buffer.size) // piece.rows
+    length = piece.stop - piece.start
     axes = range(view.ndim) if order is None else order
     by_axis = dict(zip(axes, row_major_strides([piece.box.sizes[axis] for axis in axes]), strict=True))
     # The axes that count rows are a whole row of the buffer apart, not just the piece's length.
@@ -81,7 +82,7 @@ def piece_copies(
 
 
 def by_holder(copies: Iterable[Copy]) -> dict[Tensor | Recoding, list[Copy]]:
-    """The copies of each tensor, and those of all the outputs of each recoding."""
+    """Returns the copies of each tensor, and those of all the outputs of each recoding."""
     found: dict[Tensor | Recoding, list[Copy]] = {}
     for copy in copies:
         holder = copy.holder.recoding if isinstance(copy.holder, Recoded) else copy.holder
@@ -101,14 +102,15 @@ def windows(tensor: View, copies: Sequence[Copy], nbytes: int) -> Iterator[tuple
             touching.setdefault(index, []).append(copy)
     size = tensor.size
     for index in sorted(touching):
-        start, stop = index * length, min(size, (index + 1) * length)
+        start = index * length
+        stop = min(size, (index + 1) * length)
         window = Box((start,), (stop - start,))
         if parts := [part for copy in touching[index] for part in copy.within((size,), window)]:
             yield start, stop, parts
 
 
 def storage_order(view: View) -> list[int]:
-    """The axes of `view`, from the one whose neighbours are stored farthest apart to the nearest."""
+    """Returns the axes of `view`, from the one whose neighbours are stored farthest apart to the nearest."""
     distances = _distances(view)[1]
     return sorted(range(view.ndim), key=distances.__getitem__, reverse=True)
 
@@ -124,7 +126,7 @@ def stored_block(view: View) -> Shape | None:
 
 
 def _distances(view: View) -> tuple[View, list[Any]]:
-    """What holds the first element of `view`, and how far from it the next one on each axis is stored."""
+    """Returns what holds the first element of `view`, and how far from it the next one on each axis is stored."""
     holder, first, _ = next(view.resolve(IndexMap(0, 0, ())))
 
     def distance(size: int, stride: int) -> float:
@@ -137,7 +139,7 @@ def _distances(view: View) -> tuple[View, list[Any]]:
 
 
 def sharing_groups(items: Sequence[Item], shared: Callable[[Item], Iterable[Hashable]]) -> list[list[Item]]:
-    """The items in order, with those that share something, directly or not, in one group."""
+    """Returns the items in order, with those that share something, directly or not, in one group."""
     leader = list(range(len(items)))
 
     def find(index: int) -> int:

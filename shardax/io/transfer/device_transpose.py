@@ -18,13 +18,16 @@ SMALLEST_BYTES = 1 << 20
 
 
 def is_accelerator(placement: Placement) -> bool:
-    """Whether the placement is in the memory of a GPU or a TPU."""
+    """Returns whether the placement is in the memory of a GPU or a TPU."""
     in_host_memory = "host" in (getattr(placement.sharding, "memory_kind", None) or "")
     return (placement.devices[0] or jax.local_devices()[0]).platform != "cpu" and not in_host_memory
 
 
 def order_of(view: View, placement: Placement) -> Shape | None:
-    """The order in which to send the axes of `view`, or None for their own. A flat layout's kept axes stay first."""
+    """Returns the order in which to send the axes of `view`, or None for their own.
+
+    A flat layout's kept axes stay first.
+    """
     if (
         not is_accelerator(placement)
         or math.prod(placement.local_shape) * view.dtype.itemsize < SMALLEST_BYTES
@@ -37,7 +40,7 @@ def order_of(view: View, placement: Placement) -> Shape | None:
 
 
 def restored(buffer: jax.Array, placement: Placement, order: Shape) -> jax.Array:
-    """The placement's buffer, from one in which the axes of each piece lie in `order`."""
+    """Returns the placement's buffer, from one in which the axes of each piece lie in `order`."""
     shards = {
         rank: _transposed(shard, tuple((p.box.sizes, p.start, p.stop) for p in placement.pieces(rank)), order)
         for rank, shard in buffers.shards_by_rank(buffer, placement).items()

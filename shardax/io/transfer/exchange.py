@@ -15,8 +15,9 @@ _UNIT = 1024  # lengths travel as 32-bit integers, so they count these
 
 
 def exchange(outgoing: Mapping[int, list[Any]]) -> list[Any]:
-    """The items that all processes, this one included, have listed for this one. Every process must call it."""
-    count, me = distributed.process_count(), distributed.process_index()
+    """Returns the items that all processes, this one included, have listed for this one. Every process must call it."""
+    count = distributed.process_count()
+    me = distributed.process_index()
     received = list(outgoing.get(me, ()))
     if count == 1:
         return received

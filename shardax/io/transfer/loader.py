@@ -54,17 +54,17 @@ class _Shard:
 
 
 def part_views(view: View) -> dict[str, View]:
-    """The dense view of each part of the leaf that `view` loads into."""
+    """Returns the dense view of each part of the leaf that `view` loads into."""
     return view.array_parts() if isinstance(view, PackedView) else {WHOLE: view}
 
 
 def abstract_of(view: View) -> Any:
-    """The value that `view` loads into, as shapes."""
+    """Returns the value that `view` loads into, as shapes."""
     return view.abstract() if isinstance(view, PackedView) else jax.ShapeDtypeStruct(view.shape, view.dtype)
 
 
 def load_view(view: View, layout: Layout | None, mesh: AnyMesh | None) -> Any:
-    """One view in one layout."""
+    """Returns one view in one layout."""
     name = view.tensors[0].key
     (target,) = targets_of([Leaf((), name, abstract_of(view), "parameter", name)], layout, mesh)
     return public_form(load([Job(name, view, target)])[0])
@@ -78,14 +78,15 @@ def load(
     budget: int | None = None,
     threads: int | None = None,
 ) -> list[Any]:
-    """Each job's value on this process's devices; with `rank`, that rank's parts as host arrays.
+    """Returns each job's value on this process's devices; with `rank`, that rank's parts as host arrays.
 
     `budget` bounds the host bytes that are staged or on their way to a device. A parameter whose local
     shards exceed it is loaded alone.
     """
     for job in jobs:
         _check_dtypes(job)
-    total, mesh = sum(_nbytes(job, rank) for job in jobs), widest_mesh(job.target for job in jobs)
+    total = sum(_nbytes(job, rank) for job in jobs)
+    mesh = widest_mesh(job.target for job in jobs)
     values: dict[Job, Any] = {}
     done = unchecked = 0
 
@@ -130,7 +131,7 @@ def load(
 
 
 def widest_mesh(targets: Iterable[Target]) -> AnyMesh | None:
-    """The mesh with the most devices."""
+    """Returns the mesh with the most devices."""
     return max((target.logical for target in set(targets)), key=lambda p: p.ranks, default=Placement(())).mesh
 
 
@@ -222,7 +223,8 @@ def _check_tied_sources(job: Job, shards: Sequence[_Shard]) -> None:
 
 
 def _untied(job: Job, tied: View) -> TieMismatchError:
-    first, second = job.view.tensors[0].key, tied.tensors[0].key
+    first = job.view.tensors[0].key
+    second = tied.tensors[0].key
     if first == second:
         return TieMismatchError(
             f"{job.name} is one parameter, but its rules take different values of {first!r}."

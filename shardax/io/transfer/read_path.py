@@ -29,7 +29,7 @@ _FEW_READS = 32  # on a local disk this many reads cost nothing, so no gap betwe
 
 
 def read_box(view: View, box: Box | None = None) -> np.ndarray:
-    """The values in a box of a dense view, read in the calling thread."""
+    """Returns the values in a box of a dense view, read in the calling thread."""
     box = Box.whole(view.shape) if box is None else box
     return read_into(view, box, np.empty(box.sizes, view.dtype))
 
@@ -74,14 +74,14 @@ def release(views: Iterable[View]) -> None:
 
 
 def is_remote(views: Iterable[View]) -> bool:
-    """Whether reading the views waits for a server."""
+    """Returns whether reading the views waits for a server."""
     return any(
         tensor.source is not None and tensor.source.remote for view in views for tensor in view.tensors
     )
 
 
 def read_cost(copies: Iterable[Copy]) -> tuple[int, int]:
-    """The stored bytes that the copies need, and those that `read_tasks` fetches with the gaps between."""
+    """Returns the stored bytes that the copies need, and those that `read_tasks` fetches with the gaps between."""
     needed = fetched = 0
     for holder, found in by_holder(copies).items():
         if isinstance(holder, Recoding):
@@ -89,12 +89,14 @@ def read_cost(copies: Iterable[Copy]) -> tuple[int, int]:
             cost = read_cost(
                 copy for box in boxes for copy in box_copies(holder.base, box, unbacked(holder.base))
             )
-            needed, fetched = needed + cost[0], fetched + cost[1]
+            needed = needed + cost[0]
+            fetched = fetched + cost[1]
             continue
         before = fetched
         if _is_direct(found):
             nbytes = sum(copy.index_map.size for copy in found) * holder.dtype.itemsize
-            needed, fetched = needed + nbytes, fetched + nbytes
+            needed = needed + nbytes
+            fetched = fetched + nbytes
         else:
             gap = holder.source.gap if isinstance(holder, FileTensor) else 0
             for _, _, parts in windows(holder, found, max(WINDOW_BYTES, 4 * gap)):
@@ -112,9 +114,10 @@ def needed_boxes(tensor: Tensor, copies: Sequence[Copy]) -> list[Box]:
 
 
 def needed_cells(recoding: Recoding, copies: Sequence[Copy], window: int) -> Iterator[Box]:
-    """The cells that the copies touch, in boxes of a few windows that are cut along the stored rows."""
+    """Yields the cells that the copies touch, in boxes of a few windows that are cut along the stored rows."""
     limit = max(1, 2 * window // (math.prod(recoding.cell) * recoding.base.dtype.itemsize))
-    order, grid = storage_order(recoding.base), recoding.grid
+    order = storage_order(recoding.base)
+    grid = recoding.grid
     # Chunk by chunk, so that few of them are in memory at a time.
     block = cells_touched(Box.whole(stored_block(recoding.base) or recoding.base.shape), recoding.cell).sizes
     for cells in _touched_cells(copies):
@@ -156,7 +159,7 @@ def _read_box(tensor: Tensor, box: Box, copies: Sequence[Copy]) -> None:
 
 
 def _is_direct(copies: Sequence[Copy]) -> bool:
-    """Whether the copies are distinct runs that can be read straight into their buffers."""
+    """Returns whether the copies are distinct runs that can be read straight into their buffers."""
     maps = sorted(copy.index_map for copy in copies)
     plain = all(not c.steps and all(dim[1:] == (1, 1) for dim in c.index_map.dims) for c in copies)
     return (
@@ -177,7 +180,8 @@ def _direct_tasks(tensor: FileTensor, copies: Sequence[Copy]) -> Iterator[Task]:
             pending += len(ranges[-1][1])
             if pending >= tensor.source.task_bytes:
                 yield Task(functools.partial(_fetch, tensor, ranges))
-                ranges, pending = [], 0
+                ranges = []
+                pending = 0
     if ranges:
         yield Task(functools.partial(_fetch, tensor, ranges))
 
@@ -188,7 +192,7 @@ def _fetch(tensor: FileTensor, ranges: list[tuple[int, np.ndarray]]) -> None:
 
 
 def _runs(parts: Sequence[Copy], gap: int, itemsize: int) -> tuple[tuple[np.ndarray, np.ndarray], ...]:
-    """The runs that the copies need, and the same with nearby ones joined."""
+    """Returns the runs that the copies need, and the same with nearby ones joined."""
     maps = [part.index_map for part in parts]
     exact = merged_runs(maps)
     few = len(exact[0]) <= (_FEW_READS if gap <= File.gap else 1)

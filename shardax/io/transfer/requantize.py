@@ -19,13 +19,14 @@ _DEQUANTIZED_AT_ONCE = 1 << 23
 
 
 def quantized(view: View, format: Format, axis: int, name: str) -> View:
-    """`view` in `format`, grouped along `axis`, which is -2 or -1. Errors call it `name`."""
+    """Returns `view` in `format`, grouped along `axis`, which is -2 or -1. Errors call it `name`."""
     if view.format == format:
         return view
     dense = dequantized(view)
     kernel = swap_last(dense) if axis == -1 else dense
     like = abstract_packed(kernel.shape, kernel.dtype, format, name=name)
-    ones, inputs = (1,) * (kernel.ndim - 2), kernel.shape[-2]
+    ones = (1,) * (kernel.ndim - 2)
+    inputs = kernel.shape[-2]
     group = rows_scaled_together(format, inputs)
     recoding = Recoding(
         kernel, (*ones, group, 1), lambda x, _: quantize_array(x, format, name=name).parts(), None
@@ -41,7 +42,7 @@ def quantized(view: View, format: Format, axis: int, name: str) -> View:
 
 
 def dequantized(view: View) -> View:
-    """The dense values of a view, packed or not."""
+    """Returns the dense values of a view, packed or not."""
     if not isinstance(view, PackedView):
         return view
     if view.axis == view.ndim - 1:

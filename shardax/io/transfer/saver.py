@@ -65,7 +65,8 @@ class Group:
 
 def save(groups: Sequence[Group], write: Write, report: Report) -> None:
     """Writes the groups. Every process must call it, with the same groups."""
-    count, me = distributed.process_count(), distributed.process_index()
+    count = distributed.process_count()
+    me = distributed.process_index()
     sources = [member.array for group in groups for member in group.members if isinstance(member.array, View)]
     if count > 1 and not all(group.is_copied for group in groups):
         groups = _with_one_copy(groups)
@@ -107,7 +108,7 @@ def _with_one_copy(groups: Sequence[Group]) -> list[Group]:
 
 
 def _in_turns(groups: Sequence[Group]) -> list[Group]:
-    """The groups with their writers taking turns, so that all are busy between two barriers."""
+    """Returns the groups with their writers taking turns, so that all are busy between two barriers."""
     queues: dict[int | None, list[Group]] = {}
     for group in groups:
         queues.setdefault(group.writer, []).append(group)
@@ -121,7 +122,7 @@ def _needs_routes(group: Group) -> bool:
 
 
 def _held_copies(group: Group) -> list[Copy]:
-    """The copies from this process's shards."""
+    """Returns the copies from this process's shards."""
     pieces = (
         (m.view, *held)
         for m in group.members
@@ -139,9 +140,11 @@ def _start_copy(group: Group, write: Write, pipeline: Pipeline, finish: Callable
     """Reads views of another checkpoint, and then writes them."""
     nbytes = sum(member.array.size * member.array.dtype.itemsize for member in group.members)
     pipeline.make_room(nbytes)
-    reads, writes = [], []
+    reads = []
+    writes = []
     for member in group.members:
-        whole, buffer = Box.whole(member.array.shape), np.empty(member.array.shape, member.array.dtype)
+        whole = Box.whole(member.array.shape)
+        buffer = np.empty(member.array.shape, member.array.dtype)
         reads += box_copies(member.array, whole, buffer)
         writes += box_copies(member.view, whole, buffer)
 
@@ -159,7 +162,8 @@ def _save_routed(
     queues: list[collections.deque[tuple[Group, Region, list[View]]]] = [
         collections.deque() for _ in range(count)
     ]
-    turn, unsent = itertools.cycle(range(count)), collections.Counter[Group]()
+    turn = itertools.cycle(range(count))
+    unsent = collections.Counter[Group]()
     for group in groups:
         for region, parts in regions(whole_copies(member.view for member in group.members)):
             holders = list(dict.fromkeys(part.holder for part in parts))
@@ -179,7 +183,8 @@ def _save_routed(
                 if not unsent[group]:
                     del held[group]
                     advance(group.nbytes, group.members[0].path)
-        mine, received = batches[distributed.process_index()], collections.defaultdict(list)
+        mine = batches[distributed.process_index()]
+        received = collections.defaultdict(list)
         for number, holder, index_map, values in exchange(outgoing):
             received[number].append(Copy(mine[number][2][holder], index_map, (), values))
         pipeline.make_room(_ROUND_BYTES)
@@ -190,7 +195,8 @@ def _save_routed(
 
 
 def _next_batch(queue: collections.deque[Any]) -> list[Any]:
-    batch, nbytes = [], 0
+    batch = []
+    nbytes = 0
     while queue and nbytes < _ROUND_BYTES:
         batch.append(queue.popleft())
         nbytes += batch[-1][1].nbytes
@@ -198,7 +204,7 @@ def _next_batch(queue: collections.deque[Any]) -> list[Any]:
 
 
 def _fragment(part: Copy) -> tuple[IndexMap, np.ndarray]:
-    """A part's values on their own, and their map."""
+    """Returns a part's values on their own, and their map."""
     values = np.ascontiguousarray(part.stored_values())
     strides = row_major_strides([count for count, _, _ in part.index_map.dims])
     dims = tuple((dim[0], dim[1], stride) for dim, stride in zip(part.index_map.dims, strides, strict=True))

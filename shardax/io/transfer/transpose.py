@@ -12,7 +12,8 @@ def assign(target: np.ndarray, values: np.ndarray) -> None:
     """`target[...] = values` for arrays of one shape and dtype."""
     assert target.dtype == values.dtype
     bits = _UNSIGNED.get(target.itemsize, target.dtype)
-    target, values = target.view(bits), values.view(bits)
+    target = target.view(bits)
+    values = values.view(bits)
     if target.size < _SMALL or (rows := _fastest(target)) == (columns := _fastest(values)):
         target[...] = values
         return

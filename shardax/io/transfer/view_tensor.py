@@ -16,7 +16,8 @@ class ViewTensor(Tensor):
 
     def __init__(self, key: str, view: View) -> None:
         super().__init__(key, view.shape, view.dtype)
-        self.view, self.source = view, view.tensors[0].source
+        self.view = view
+        self.source = view.tensors[0].source
 
     def read_box(self, box: Box) -> np.ndarray:
         from shardax.io.transfer.read_path import read_box  # headers can be read without importing JAX
@@ -25,7 +26,7 @@ class ViewTensor(Tensor):
 
 
 def as_tensor(key: str, view: View) -> Tensor:
-    """`view` itself if it is the tensor `key` already."""
+    """Returns `view` itself if it is the tensor `key` already."""
     if not isinstance(view, Tensor) or view.tensors[0] is not view:
         return ViewTensor(key, view)
     if view.key != key:

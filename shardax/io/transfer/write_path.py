@@ -31,7 +31,7 @@ class Region(NamedTuple):
         return self.holder.box_of(self.box).size * self.holder.base.dtype.itemsize
 
     def parts(self, copies: Iterable[Copy]) -> list[Copy]:
-        """The parts of its holder's copies that lie in it."""
+        """Returns the parts of its holder's copies that lie in it."""
         return [part for copy in copies for part in copy.within(*self._frame(copy.holder))]
 
     def write(self, parts: Sequence[Copy], write: Write, compare: bool) -> None:
@@ -57,7 +57,8 @@ class Region(NamedTuple):
         outputs = {}
         for output in {part.holder for part in parts}:
             assert isinstance(output, Recoded)
-            box, own = output.box_of(self.box), [part for part in parts if part.holder is output]
+            box = output.box_of(self.box)
+            own = [part for part in parts if part.holder is output]
             overlapping = sum(part.index_map.size for part in own) > box.size
             outputs[output.name] = _gathered(own, box.size, output.dtype, overlapping).reshape(box.sizes)
         stored = recoding.box_of(self.box)
@@ -67,7 +68,7 @@ class Region(NamedTuple):
 
 
 def regions(copies: Iterable[Copy]) -> Iterator[tuple[Region, list[Copy]]]:
-    """The regions that the copies touch, about in stored order, each with its parts of them."""
+    """Yields the regions that the copies touch, about in stored order, each with its parts of them."""
     for holder, found in by_holder(copies).items():
         if isinstance(holder, Recoding):
             for cells in needed_cells(holder, found, WINDOW_BYTES):
@@ -78,14 +79,15 @@ def regions(copies: Iterable[Copy]) -> Iterator[tuple[Region, list[Copy]]]:
 
 
 def whole_copies(views: Iterable[View]) -> list[Copy]:
-    """The copies of all elements of the views, without buffers behind them."""
+    """Returns the copies of all elements of the views, without buffers behind them."""
     return [copy for view in views for copy in box_copies(view, Box.whole(view.shape), unbacked(view))]
 
 
 def coverage(views: Sequence[View]) -> tuple[dict[View, int], bool]:
     """How many elements of each tensor behind the views they leave uncovered, and whether they cover any twice."""
     uncovered: dict[View, int] = {tensor: tensor.size for view in views for tensor in view.tensors}
-    twice, copies = False, whole_copies(views)
+    twice = False
+    copies = whole_copies(views)
     while copies:
         holders: dict[View, list[Copy]] = {}
         for copy in copies:
@@ -95,7 +97,8 @@ def coverage(views: Sequence[View]) -> tuple[dict[View, int], bool]:
             # A single map repeats elements only by a stride of zero.
             once = len(found) == 1 and all(dim[1] for dim in found[0].index_map.dims)
             covered = mapped if once else _covered(holder, found)
-            twice, uncovered[holder] = twice or mapped > covered, holder.size - covered
+            twice = twice or mapped > covered
+            uncovered[holder] = holder.size - covered
         copies = whole_copies({holder.recoding.base for holder in holders if isinstance(holder, Recoded)})
     return {holder: count for holder, count in uncovered.items() if count}, twice
 

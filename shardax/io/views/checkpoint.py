@@ -79,7 +79,8 @@ class Checkpoint(Shown, Mapping[str, View]):
         self.config = None if config is None else dict(config)
         self._views = dict(views)
         self._meters = tuple(dict.fromkeys(meters))
-        self._side_file, self._side_names = side_file, side_names
+        self._side_file = side_file
+        self._side_names = side_names
         self._side_files: Mapping[str, bytes] | None = None  # if they were read in advance
         self._entry: str | None = None  # the file or index that its readers start from
         self._extras = Extras()
@@ -105,11 +106,11 @@ class Checkpoint(Shown, Mapping[str, View]):
         return sum(meter.reads for meter in self._meters)
 
     def side_file(self, name: str) -> Any:
-        """The path of a file beside the weights, such as tokenizer.json, or None. It is fetched if need be."""
+        """Returns the path of a file beside the weights, such as tokenizer.json, or None. It is fetched if need be."""
         return self._side_file(name)
 
     def _listed(self, subfolder: str) -> Sequence[str]:
-        """The names of the files beside the weights, or in a subfolder there."""
+        """Returns the names of the files beside the weights, or in a subfolder there."""
         return () if self._side_names is None else self._side_names(subfolder)
 
     def _with_views(self, views: Mapping[str, View]) -> "Checkpoint":
@@ -131,7 +132,7 @@ class Checkpoint(Shown, Mapping[str, View]):
         return key in self._views
 
     def get(self, key: str, default: Any = None) -> Any:
-        """The view under `key`, or `default`."""
+        """Returns the view under `key`, or `default`."""
         return self._views.get(key, default)
 
     def __iter__(self) -> Iterator[str]:
@@ -146,7 +147,7 @@ class Checkpoint(Shown, Mapping[str, View]):
 
 
 def files_of(folder: Folder) -> dict[str, Any]:
-    """The arguments that give a `Checkpoint` the side files in `folder`."""
+    """Returns the arguments that give a `Checkpoint` the side files in `folder`."""
     return {
         "side_file": lambda name: folder.path(name) if is_inside(name) and folder.has(name) else None,
         "side_names": folder.names,
@@ -154,7 +155,7 @@ def files_of(folder: Folder) -> dict[str, Any]:
 
 
 def overlay(top: Checkpoint, base: Checkpoint) -> Checkpoint:
-    """`base`, with each entry, side file and config that `top` has taken from `top`."""
+    """Returns `base`, with each entry, side file and config that `top` has taken from `top`."""
     both = Checkpoint(
         base._views | top._views,
         name=f"{top.name} over {base.name}",

@@ -55,14 +55,17 @@ class PackedView(View):
         constants: Sequence[Constant] = (),
     ) -> None:
         words = parts["words"]
-        self.parts, self.format, self.dtype = dict(parts), format, np.dtype(dtype)
-        self.axis, self.constants = axis % words.ndim, tuple(constants)
+        self.parts = dict(parts)
+        self.format = format
+        self.dtype = np.dtype(dtype)
+        self.axis = axis % words.ndim
+        self.constants = tuple(constants)
         self.published: Published | None = None
         self.shape = _with(words.shape, self.axis, words.shape[self.axis] * WORD_BITS // format.bits)
 
     @staticmethod
     def of(parts: Mapping[str, View], like: "PackedArray") -> "PackedView":
-        """The view over parts that are shaped as those of a `PackedArray`."""
+        """Returns the view over parts that are shaped as those of a `PackedArray`."""
         full = dict(parts)
         if "order" in parts:
             full["order"] = broadcast(parts["order"][..., None], -1, parts["words"].shape[-1])
@@ -79,7 +82,7 @@ class PackedView(View):
         return PackedView(self.parts, self.format, dtype, self.axis, self.constants)
 
     def array_parts(self) -> dict[str, View]:
-        """The views of the parts as a `PackedArray` holds them, `[..., in, out]`."""
+        """Returns the views of the parts as a `PackedArray` holds them, `[..., in, out]`."""
         if self.ndim < 2 or self.axis < self.ndim - 2:
             raise RuleError(f"{self} is packed along axis {self.axis}, which must be one of the last two.")
         parts = {
@@ -95,7 +98,7 @@ class PackedView(View):
         return parts
 
     def abstract(self) -> "PackedArray":
-        """The `PackedArray` that loading gives, with shapes for parts."""
+        """Returns the `PackedArray` that loading gives, with shapes for parts."""
         import jax  # headers can be read without importing JAX
 
         from shardax.quant.packed import PackedArray
@@ -118,7 +121,8 @@ class PackedView(View):
         return self._each(lambda part: part._transposed(order), order.index(self.axis))
 
     def _reshaped(self, shape: Shape) -> View:
-        before, inputs = math.prod(self.shape[: self.axis]), self.shape[self.axis]
+        before = math.prod(self.shape[: self.axis])
+        inputs = self.shape[self.axis]
         axis = next(
             (a for a, size in enumerate(shape) if size == inputs and math.prod(shape[:a]) == before), None
         )
@@ -127,7 +131,8 @@ class PackedView(View):
         return self._each(lambda part: part._reshaped(_with(shape, axis, part.shape[self.axis])), axis)
 
     def _sliced(self, ranges: tuple[range, ...]) -> View:
-        picked, inputs = ranges[self.axis], self.shape[self.axis]
+        picked = ranges[self.axis]
+        inputs = self.shape[self.axis]
         if picked != range(inputs):
             step = self._whole_groups()
             if picked.step != 1 or picked.start % step or picked.stop % step:
@@ -157,12 +162,12 @@ class PackedView(View):
 
 
 def swap_last(view: View) -> View:
-    """The view with its last two axes swapped."""
+    """Returns the view with its last two axes swapped."""
     return view.transpose(*range(view.ndim - 2), -1, -2)
 
 
 def broadcast(view: View, axis: int, size: int) -> View:
-    """A view with an axis of one element, repeated `size` times along it."""
+    """Returns a view with an axis of one element, repeated `size` times along it."""
     axis %= view.ndim
     return Strided(view, _with(view.shape, axis, size), 0, _with(row_major_strides(view.shape), axis, 0))
 

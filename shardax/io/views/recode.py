@@ -36,7 +36,7 @@ class Recoding:
         return tuple(-(-size // step) for size, step in zip(self.base.shape, self.cell, strict=True))
 
     def box_of(self, cells: Box) -> Box:
-        """The elements of `base` in a box of cells."""
+        """Returns the elements of `base` in a box of cells."""
         return box_of_cells(cells, self.cell, self.base.shape)
 
 
@@ -46,19 +46,22 @@ class Recoded(View):
     __slots__ = ("cell", "name", "recoding")
 
     def __init__(self, recoding: Recoding, name: str, shape: Shape, dtype: Any, cell: Shape) -> None:
-        self.recoding, self.name, self.cell = recoding, name, cell
-        self.shape, self.dtype = shape, np.dtype(dtype)
+        self.recoding = recoding
+        self.name = name
+        self.cell = cell
+        self.shape = shape
+        self.dtype = np.dtype(dtype)
 
     @property
     def lossy(self) -> bool:
         return (self.recoding.encode is None and not self.recoding.exact) or self.recoding.base.lossy
 
     def cells_of(self, box: Box) -> Box:
-        """The cells that a box of this output touches."""
+        """Returns the cells that a box of this output touches."""
         return cells_touched(box, self.cell)
 
     def box_of(self, cells: Box) -> Box:
-        """The elements of this output in a box of cells."""
+        """Returns the elements of this output in a box of cells."""
         return box_of_cells(cells, self.cell, self.shape)
 
     def _bases(self) -> Sequence[View]:
@@ -74,7 +77,7 @@ def recoded(
     encode: Callable[[np.ndarray, Box], np.ndarray],
     sizes: Shape | None = None,
 ) -> View:
-    """`base` with each `cell` of its last axes turned into a `new_cell`, and back without loss.
+    """Returns `base` with each `cell` of its last axes turned into a `new_cell`, and back without loss.
 
     `sizes` gives the new last axes where their last cell is short. `decode` may return that cell whole.
     """

@@ -32,7 +32,7 @@ def cast(source: np.dtype, target: np.dtype) -> Step:
 
 
 def negate_log(dtype: np.dtype) -> Step:
-    """`log(-x)`, as state-space models keep their decay rates."""
+    """Returns `log(-x)`, as state-space models keep their decay rates."""
 
     def forward(values: np.ndarray) -> np.ndarray:
         wide = widened(values)
@@ -48,7 +48,7 @@ def negate_log(dtype: np.dtype) -> Step:
 
 
 def add(dtype: np.dtype, amount: float) -> Step:
-    """`x + amount`, rounded to the same dtype."""
+    """Returns `x + amount`, rounded to the same dtype."""
 
     def adding(amount: float) -> Function:
         return lambda values: checked_cast(widened(values) + amount, dtype)
@@ -57,7 +57,7 @@ def add(dtype: np.dtype, amount: float) -> Step:
 
 
 def bitcast(source: np.dtype, target: np.dtype) -> Step:
-    """The same bits as another dtype of the same width."""
+    """Returns the same bits as another dtype of the same width."""
     return Step(f"bitcast({target})", target, lambda x: x.view(target), lambda x: x.view(source), False)
 
 

@@ -20,7 +20,9 @@ class Tensor(View):
     source: File | None = None  # a file that changes whenever the values do
 
     def __init__(self, key: str, shape: Shape, dtype: Any) -> None:
-        self.key, self.shape, self.dtype = key, shape, np.dtype(dtype)
+        self.key = key
+        self.shape = shape
+        self.dtype = np.dtype(dtype)
 
     @property
     def tensors(self) -> list["Tensor"]:
@@ -46,11 +48,11 @@ class Tensor(View):
         return None
 
     def read_box(self, box: Box) -> np.ndarray:
-        """The values in `box`. Called from several threads; it counts what it reads in its `Meter`."""
+        """Returns the values in `box`. Called from several threads; it counts what it reads in its `Meter`."""
         raise CheckpointError(f"{self.key!r} is a header without values: it can be planned from, not read.")
 
     def peek(self) -> np.ndarray:
-        """All of a small tensor that describes others. Like a header, it does not count as payload."""
+        """Returns all of a small tensor that describes others. Like a header, it does not count as payload."""
         return self.read_box(Box.whole(self.shape))
 
 
@@ -61,8 +63,12 @@ class FileTensor(Tensor):
     source: File
 
     def __init__(self, key: str, shape: Shape, dtype: Any, source: File, offset: int, meter: Meter) -> None:
-        self.key, self.shape, self.dtype = key, tuple(shape), np.dtype(dtype)
-        self.source, self.offset, self.meter = source, offset, meter
+        self.key = key
+        self.shape = tuple(shape)
+        self.dtype = np.dtype(dtype)
+        self.source = source
+        self.offset = offset
+        self.meter = meter
 
     @property
     def byte_range(self) -> tuple[int, int]:
@@ -91,7 +97,9 @@ class ChunkedTensor(Tensor):
 
     def __init__(self, key: str, shape: Shape, dtype: Any, chunk: Shape, source: File, meter: Meter) -> None:
         super().__init__(key, shape, dtype)
-        self.chunk, self.source, self.meter = chunk, source, meter
+        self.chunk = chunk
+        self.source = source
+        self.meter = meter
         self.held: dict[Shape, Any] = {}
 
     def read_chunks(self, box: Box, out: np.ndarray) -> None:
@@ -112,7 +120,8 @@ class ArrayTensor(Tensor):
 
     def __init__(self, key: str, array: Any, meter: Meter) -> None:
         super().__init__(key, tuple(array.shape), np.dtype(array.dtype).newbyteorder("="))
-        self.array, self.meter = array, meter
+        self.array = array
+        self.meter = meter
 
     def read_box(self, box: Box) -> np.ndarray:
         self.meter.add(box.size * self.dtype.itemsize)

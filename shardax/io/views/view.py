@@ -85,7 +85,7 @@ class View(Shown):
         return self._transposed(tuple(range(len(self.shape) - 1, -1, -1)))
 
     def transpose(self, *axes: int | Sequence[int]) -> "View":
-        """The view with its axes in the given order."""
+        """Returns the view with its axes in the given order."""
         given = integers(axes)
         order = tuple(self._axis(axis) for axis in given)
         if given and sorted(order) != list(range(self.ndim)):
@@ -93,7 +93,7 @@ class View(Shown):
         return self._transposed(order) if given else self.T
 
     def reshape(self, *shape: int | Sequence[int]) -> "View":
-        """The same elements in another shape. One size may be -1."""
+        """Returns the same elements in another shape. One size may be -1."""
         wanted = integers(shape)
         known = math.prod(size for size in wanted if size != -1)
         sizes = tuple(self.size // known if size == -1 and known else size for size in wanted)
@@ -152,21 +152,22 @@ class View(Shown):
         lead = (slice(None),) * axis
         if groups == 1:
             return self[(*lead, piece)]
-        before, after = self.shape[:axis], self.shape[axis + 1 :]
+        before = self.shape[:axis]
+        after = self.shape[axis + 1 :]
         grouped = self._reshaped((*before, groups, unit * sum(shares), *after))[(*lead, slice(None), piece)]
         return grouped._reshaped((*before, groups * unit * shares[index], *after))
 
     def astype(self, dtype: Any) -> "View":
-        """The values rounded to `dtype`. A packed weight stays packed, and computes in it."""
+        """Returns the values rounded to `dtype`. A packed weight stays packed, and computes in it."""
         dtype = as_dtype(dtype)
         return self if dtype == self.dtype else Mapped(self, _cast(self.dtype, dtype))
 
     def negate_log(self) -> "View":
-        """`log(-x)` of negative values."""
+        """Returns `log(-x)` of negative values."""
         return Mapped(self._of_floats("negate_log"), steps.negate_log(self.dtype))
 
     def add(self, amount: float) -> "View":
-        """`x + amount`, such as the 1 that some checkpoints leave out of a norm's gain."""
+        """Returns `x + amount`, such as the 1 that some checkpoints leave out of a norm's gain."""
         if not isinstance(amount, numbers.Real):
             raise RuleError(f"add takes a number, but got {amount!r}.")
         return Mapped(self._of_floats("add"), steps.add(self.dtype, amount))
@@ -185,7 +186,7 @@ class View(Shown):
         return values if dtype is None else values.astype(dtype)
 
     def resolve(self, index_map: IndexMap, after: tuple[Step, ...] = ()) -> Resolved:
-        """The views that hold elements themselves, each with its part of the map and the steps to apply."""
+        """Returns the views that hold elements themselves, each with its part of the map and the steps to apply."""
         yield self, index_map, after
 
     def __repr__(self) -> str:
@@ -232,8 +233,11 @@ class Strided(View):
     __slots__ = ("base", "offset", "strides")
 
     def __init__(self, base: View, shape: Shape, offset: int, strides: Shape | None) -> None:
-        self.base, self.offset, self.strides = base, offset, strides
-        self.shape, self.dtype = shape, base.dtype
+        self.base = base
+        self.offset = offset
+        self.strides = strides
+        self.shape = shape
+        self.dtype = base.dtype
 
     def resolve(self, index_map: IndexMap, after: tuple[Step, ...] = ()) -> Resolved:
         parts = (
@@ -254,7 +258,10 @@ class Mapped(View):
     __slots__ = ("base", "step")
 
     def __init__(self, base: View, step: Step) -> None:
-        self.base, self.shape, self.dtype, self.step = base, base.shape, step.dtype, step
+        self.base = base
+        self.shape = base.shape
+        self.dtype = step.dtype
+        self.step = step
 
     @property
     def lossy(self) -> bool:
@@ -273,7 +280,9 @@ class Joined(View):
     __slots__ = ("axis", "edges", "views")
 
     def __init__(self, views: Sequence[View], axis: int) -> None:
-        self.views, self.axis, self.dtype = tuple(views), axis, views[0].dtype
+        self.views = tuple(views)
+        self.axis = axis
+        self.dtype = views[0].dtype
         self.edges = list(itertools.accumulate((view.shape[axis] for view in views), initial=0))
         self.shape = (*views[0].shape[:axis], self.edges[-1], *views[0].shape[axis + 1 :])
 
@@ -298,7 +307,7 @@ class Joined(View):
 
 
 def concatenate(views: Sequence[View], axis: int) -> View:
-    """The views joined along an axis that they have."""
+    """Returns the views joined along an axis that they have."""
     first = views[0]
     axis = first._axis(axis)
     for view in views:
@@ -312,7 +321,7 @@ def concatenate(views: Sequence[View], axis: int) -> View:
 
 
 def stack(views: Sequence[View], axis: int) -> View:
-    """The views joined along a new axis."""
+    """Returns the views joined along a new axis."""
     ndim = views[0].ndim + 1
     if not -ndim <= axis < ndim:
         raise RuleError(f"A stack of {views[0].shape} has no axis {axis}.")

@@ -27,7 +27,7 @@ def attend_to_cache(
     head_axes: tuple[str, ...] = (),
     kernel: str | None = None,
 ) -> tuple[jax.Array, jax.Array]:
-    """The output `[batch, time, heads, value dim]`, and the log-sum-exp of each query's scores.
+    """Returns the output `[batch, time, heads, value dim]`, and the log-sum-exp of each query's scores.
 
     Args:
         query: `[batch, time, heads, dim]`.

@@ -116,7 +116,8 @@ class _Loops:
 
     @staticmethod
     def scores(query: jax.Array, entries: jax.Array) -> jax.Array:
-        lanes, query = math.gcd(query.shape[-1], _LANES), lax.optimization_barrier(query[:, None, :, :, 0])
+        lanes = math.gcd(query.shape[-1], _LANES)
+        query = lax.optimization_barrier(query[:, None, :, :, 0])
         cuts = (slice(start, start + lanes) for start in range(0, query.shape[-1], lanes))
         terms = (entries[:, :, :, None, cut].astype(query.dtype) * query[..., cut] for cut in cuts)
         partial = lax.optimization_barrier(unrolled_sum(terms))
@@ -125,7 +126,8 @@ class _Loops:
 
     @staticmethod
     def sums(weights: jax.Array, entries: jax.Array, filled: jax.Array, value_dim: int) -> jax.Array:
-        (batch, count), run = filled.shape, math.gcd(filled.shape[1], _LANES)
+        (batch, count) = filled.shape
+        run = math.gcd(filled.shape[1], _LANES)
         weights, filled = lax.optimization_barrier((weights[:, :, :, 0].transpose(0, 3, 1, 2), filled))
         weights, entries, filled = (
             array.reshape(batch, count // run, run, *array.shape[2:]) for array in (weights, entries, filled)

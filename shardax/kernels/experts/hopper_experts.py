@@ -20,7 +20,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from shardax.kernels.expert_tiles import only_routed
 from shardax.kernels.varying import varying_axes, varying_over
 
-_TILE, _STEP, _STAGES = 128, 64, 3
+_TILE = 128
+_STEP = 64
+_STAGES = 3
 
 
 @functools.partial(jax.jit, static_argnames=("transposed", "interpret"))
@@ -28,8 +30,11 @@ def hopper_product(
     x: jax.Array, w: jax.Array, bounds: jax.Array, transposed: bool, interpret: Any = None
 ) -> jax.Array:
     """Rows `bounds[e]` to `bounds[e + 1]` of `x` times `w[e]`, or times its transpose."""
-    rows, inputs, outputs = len(x), x.shape[1], w.shape[1 if transposed else 2]
-    x, width = _whole_blocks(x), _width(outputs)
+    rows = len(x)
+    inputs = x.shape[1]
+    outputs = w.shape[1 if transposed else 2]
+    x = _whole_blocks(x)
+    width = _width(outputs)
     visits = _visits(bounds, len(x))
 
     def grouped_product(visits_ref: Any, x_ref: Any, w_ref: Any, y_ref: Any) -> None:
@@ -58,7 +63,8 @@ def hopper_product(
             def store(staged: Any) -> None:
                 staged[...] = result.astype(staged.dtype)
                 plgpu.commit_smem()
-                count, top = stop - start, start
+                count = stop - start
+                top = start
                 for bit in range(_TILE.bit_length()):  # a copy has a fixed size, so one for each power of two
 
                     @pl.when(count & (1 << bit) != 0)
@@ -82,12 +88,14 @@ def hopper_outer_product(
 ) -> jax.Array:
     """For each expert, its rows of `x` transposed times its rows of `gradient`."""
     shape = (len(bounds) - 1, x.shape[1], gradient.shape[1])
-    height, width = _width(shape[1]), _width(shape[2])
+    height = _width(shape[1])
+    width = _width(shape[2])
 
     def grouped_outer_product(bounds_ref: Any, x_ref: Any, gradient_ref: Any, out_ref: Any) -> None:
         rest, column = _divmod(lax.axis_index("block"), shape[2] // width)
         expert, row = _divmod(rest, shape[1] // height)
-        start, stop = bounds_ref[expert], bounds_ref[expert + 1]
+        start = bounds_ref[expert]
+        stop = bounds_ref[expert + 1]
         first = _divmod(start, _STEP)[0]
 
         def multiply(sums: Any) -> jax.Array:

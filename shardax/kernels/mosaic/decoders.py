@@ -37,8 +37,10 @@ class LevelDecoder:
     has_nan: bool = False
 
     def levels(self, word: Register, term: int = 0, zero: Register | None = None) -> list[Register]:
-        """The pairs of levels over `magnification`. `zero` comes from `negated_zeros`, and replaces `first`."""
-        p, half, pairs = word.program, self.half, self.terms[term](word)
+        """Returns the pairs of levels over `magnification`. `zero` comes from `negated_zeros`, and replaces `first`."""
+        p = word.program
+        half = self.half
+        pairs = self.terms[term](word)
         if self.boosts != (1, 1):
             if zero is None and self.first:
                 zero = p.held(half.bits(self.first / self.magnification))
@@ -55,8 +57,9 @@ class LevelDecoder:
 
 
 def decoder_of(levels: Sequence[float], half: Half) -> LevelDecoder:
-    """The decoder of 4-bit codes, 8-bit integers or E4M3."""
-    codebook, most = codebook_of(levels), 2.0**half.bias
+    """Returns the decoder of 4-bit codes, 8-bit integers or E4M3."""
+    codebook = codebook_of(levels)
+    most = 2.0**half.bias
     if isinstance(codebook, IntegerCodes):
         spread, boosts = (_nibbles, (most, most / 16)) if len(levels) == 16 else (_bytes, (most, most))
         return LevelDecoder(half, [spread], 2.0 ** (half.mantissa_bits - 1), boosts, levels[0])
@@ -81,7 +84,8 @@ def _bytes(word: Register) -> list[Register]:
 
 def _nibbles(word: Register) -> list[Register]:
     """As `_bytes`. An odd code stays in the upper nibble, and the sign of an even one serves as a zero byte."""
-    even, odd = word & 0x0F0F0F0F, word & 0xF0F0F0F0
+    even = word & 0x0F0F0F0F
+    odd = word & 0xF0F0F0F0
     return [word.program.permute(even, odd, _selector(i, _SIGN, 4 + i, _SIGN)) for i in range(4)]
 
 
@@ -112,7 +116,8 @@ def _small_floats(
 
 def _table(entries: np.ndarray, word: Register) -> list[Register]:
     """`entries` are bytes `[16, 2]`. A permutation looks up one byte of four codes among eight entries."""
-    p, planes = word.program, np.ascontiguousarray(entries.T).view(np.uint32).tolist()
+    p = word.program
+    planes = np.ascontiguousarray(entries.T).view(np.uint32).tolist()
 
     def shifted(value: Register, places: int) -> Register:
         return p.value(

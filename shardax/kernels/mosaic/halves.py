@@ -19,11 +19,11 @@ class Half:
     bias: int
 
     def bits(self, low: float, high: float | None = None) -> int:
-        """The register that holds these two numbers, or `low` twice."""
+        """Returns the register that holds these two numbers, or `low` twice."""
         return int(np.array([low, low if high is None else high], self.dtype).view(np.uint32)[0])
 
     def fma(self, pair: Register, factor: Register | float, addend: Register | float = -0.0) -> Register:
-        """`pair * factor + addend`, rounded once. Subnormal numbers keep their value."""
+        """Returns `pair * factor + addend`, rounded once. Subnormal numbers keep their value."""
         p = pair.program
         operands = (it if isinstance(it, Register) else p.copy(self.bits(it)) for it in (factor, addend))
         return p.value(f"fma.rn.{self.name}x2", pair, *operands)
@@ -38,12 +38,12 @@ class Half:
         return low.program.value(f"cvt.rn.{self.name}x2.f32", high, low)
 
     def each_twice(self, pair: Register) -> list[Register]:
-        """A pair of the first value, and one of the second."""
+        """Returns a pair of the first value, and one of the second."""
         p = pair.program
         return [p.copy([half, half]) for half in p.values(2, "mov.b32", pair, kind="b16")]
 
     def unpack(self, pair: Register) -> list[Register]:
-        """The two values as float32."""
+        """Returns the two values as float32."""
         if self is BF16:
             return [pair << 16, pair & 0xFFFF0000]
         p = pair.program
@@ -55,13 +55,14 @@ F16 = Half("f16", np.float16, 10, 15)
 
 
 def half_for(dtype: Any) -> Half:
-    """What values of `dtype` are multiplied in. A float32 is a sum of `bfloat16_terms`."""
+    """Returns what values of `dtype` are multiplied in. A float32 is a sum of `bfloat16_terms`."""
     return F16 if dtype == np.float16 else BF16
 
 
 def bfloat16_terms(low: Register, high: Register) -> list[Register]:
     """Three pairs whose sum is exactly these two float32 values, largest first."""
-    p, terms = low.program, []
+    p = low.program
+    terms = []
     for _ in range(2):
         terms.append(p.permute(low, high, 0x7632))
         low, high = (p.value("sub.rn.f32", value, value & 0xFFFF0000) for value in (low, high))

@@ -31,19 +31,27 @@ _BARRIER_BYTES = 8
 
 
 def staged_shape(x: Any, bounds: Any, tiles: Tiles) -> tuple[int, ...]:
-    """What `staging_kernel` makes of `x`: `[slots, steps, inputs / 64, rows, 64]`."""
-    slots, steps = row_slots(len(x), bounds, tiles).count, -(-x.shape[1] // tiles.inputs)
+    """Returns what `staging_kernel` makes of `x`: `[slots, steps, inputs / 64, rows, 64]`."""
+    slots = row_slots(len(x), bounds, tiles).count
+    steps = -(-x.shape[1] // tiles.inputs)
     return slots, steps, tiles.inputs // _SWIZZLED_INPUTS, tiles.rows, _SWIZZLED_INPUTS
 
 
 def staging_kernel(x: Any, bounds: Any, bits: int, tiles: Tiles) -> Kernel:
     """Lays out a stage of `x` in each block: in the order of `fragments`, swizzled, and filled up with zeros."""
-    p, per_word, (slots, steps, lines, *_) = Program(), WORD_BITS // bits, staged_shape(x, bounds, tiles)
-    block, thread, inputs = p.copy("$0"), p.copy("%tid.x"), x.shape[1]
+    p = Program()
+    per_word = WORD_BITS // bits
+    (slots, steps, lines, *_) = staged_shape(x, bounds, tiles)
+    block = p.copy("$0")
+    thread = p.copy("%tid.x")
+    inputs = x.shape[1]
     with row_slots(len(x), bounds, tiles).used(block // steps, 1) as (_, top, stop):
         # A thread writes 16 bytes of a row: one pair of inputs for each of the four lanes of a slab.
-        chunk, line, row = thread % 8, thread // 8 % lines, thread // (8 * lines)
-        slab, pair = chunk // (per_word // 2), chunk % (per_word // 2)
+        chunk = thread % 8
+        line = thread // 8 % lines
+        row = thread // (8 * lines)
+        slab = chunk // (per_word // 2)
+        pair = chunk % (per_word // 2)
         input = block % steps * tiles.inputs + line * _SWIZZLED_INPUTS + slab * (4 * per_word) + 2 * pair
         source = p.argument(0).advanced(top + row, 2 * inputs).advanced(input, 2)
         target = p.argument(1 + (bounds is not None)).advanced(block, 2 * tiles.rows * tiles.inputs)
@@ -63,12 +71,10 @@ def staging_kernel(x: Any, bounds: Any, bits: int, tiles: Tiles) -> Kernel:
 
 def hopper_kernel(operands: Operands, tiles: Tiles) -> Kernel:
     """One launch for the partial sums `[splits, rows, out]` of one weight. `x` comes from `staging_kernel`."""
-    p, grid, (weight,), (result,) = (
-        Program(),
-        Grid(operands, tiles, tiles.splits),
-        operands.weights,
-        operands.results,
-    )
+    p = Program()
+    grid = Grid(operands, tiles, tiles.splits)
+    (weight,) = operands.weights
+    (result,) = operands.results
     with grid.block(p, 0) as block:
         pipeline = _Pipeline(block, weight, tiles)
         thread = p.copy("%tid.x")
@@ -94,7 +100,7 @@ def hopper_kernel(operands: Operands, tiles: Tiles) -> Kernel:
 
 
 def hopper_shared_bytes(weight: LocalWeight, tiles: Tiles) -> int:
-    """The shared memory of a block: its stages, their barriers, and room to align them."""
+    """Returns the shared memory of a block: its stages, their barriers, and room to align them."""
     return tiles.stages * (_stage_bytes(_parts(weight, tiles)) + 2 * _BARRIER_BYTES) + _SWIZZLE_BYTES
 
 
@@ -108,8 +114,12 @@ def _stage_bytes(parts: list[StagedPart]) -> int:
 
 class _Pipeline:
     def __init__(self, block: ThreadBlock, weight: LocalWeight, tiles: Tiles) -> None:
-        self.p, self.block, self.weight, self.tiles = block.top.program, block, weight, tiles
-        self.parts, self.steps = _parts(weight, tiles), -(-weight.inputs // tiles.inputs)
+        self.p = block.top.program
+        self.block = block
+        self.weight = weight
+        self.tiles = tiles
+        self.parts = _parts(weight, tiles)
+        self.steps = -(-weight.inputs // tiles.inputs)
         self.first, self.stop = ((block.split + more) * self.steps // tiles.splits for more in (0, 1))
         self.ring = (self.p.copy("$1") + (_SWIZZLE_BYTES - 1)) & -_SWIZZLE_BYTES
         self.filled = self.ring + tiles.stages * _stage_bytes(self.parts)
@@ -126,18 +136,20 @@ class _Pipeline:
 
     def copy_in(self) -> None:
         """Past the last row of a part it copies the last again, which meets zeros."""
-        p, block, weight, tiles = self.p, self.block, self.weight, self.tiles
-        columns, x_bytes = (
-            (p.copy(weight.outputs) - block.column).at_most(tiles.outputs),
-            self.parts[0].offset,
-        )
+        p = self.p
+        block = self.block
+        weight = self.weight
+        tiles = self.tiles
+        columns = (p.copy(weight.outputs) - block.column).at_most(tiles.outputs)
+        x_bytes = self.parts[0].offset
         total = columns * sum(part.rows * part.dtype.itemsize for part in self.parts) + x_bytes
         slot, parity = p.copy(0), p.copy(1)  # the phase before the first counts as complete
         with p.loop(self.first, self.stop) as step:
             self._wait(self.emptied, slot, parity)
             # The copy engine must not overtake the reads of the stage, nor the barrier's initialization.
             p.emit("fence.proxy.async")
-            stage, filled = self._stage(slot), At(self.filled + slot * _BARRIER_BYTES)
+            stage = self._stage(slot)
+            filled = At(self.filled + slot * _BARRIER_BYTES)
             p.emit("mbarrier.arrive.expect_tx.shared::cta.b64", "_", filled, total)
             copy = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
             p.emit(
@@ -148,7 +160,8 @@ class _Pipeline:
                 filled,
             )
             for part, address, stored in zip(self.parts, block.parts, weight.parts, strict=True):
-                size, rows = part.dtype.itemsize, stored.shape[1]
+                size = part.dtype.itemsize
+                rows = stored.shape[1]
                 for row in range(part.rows):
                     index = ((step * tiles.inputs + row * part.span) // (weight.inputs // rows)).at_most(
                         rows - 1
@@ -160,11 +173,16 @@ class _Pipeline:
             self._advance(slot, parity)
 
     def multiply(self, dtype: Any, column: Register) -> tuple[Sums, float]:
-        """The thread's sums, and the factor that they lack."""
-        p, tiles, half = self.p, self.tiles, half_for(dtype)
+        """Returns the thread's sums, and the factor that they lack."""
+        p = self.p
+        tiles = self.tiles
+        half = half_for(dtype)
         opcode = f"wgmma.mma_async.sync.aligned.m64n{tiles.rows}k16.f32.{half.name}.{half.name}"
-        sums, add = [[p.copy(0) for _ in range(tiles.rows // 2)] for _ in range(2)], p.copy(0).equals(0)
-        slot, parity, previous = p.copy(0), p.copy(0), p.copy(0)
+        sums = [[p.copy(0) for _ in range(tiles.rows // 2)] for _ in range(2)]
+        add = p.copy(0).equals(0)
+        slot = p.copy(0)
+        parity = p.copy(0)
+        previous = p.copy(0)
         reader = StageReader(self.weight, self.parts, half, column, p.copy(0))
         leads_warp = (p.copy("%tid.x") % 32).equals(0)
         with p.loop(self.first, self.stop) as step:

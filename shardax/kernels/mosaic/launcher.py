@@ -25,7 +25,7 @@ _FLOATS = (jnp.bfloat16, jnp.float16, jnp.float32)
 def launch(
     choice: Choice, x: jax.Array, weights: Sequence[LocalWeight], bounds: jax.Array | None, *, dtype: Any
 ) -> list[jax.Array]:
-    """`x` `[rows, in]` times each of `weights` by the chosen kernel, or with `bounds` the grouped products."""
+    """Returns `x` `[rows, in]` times each of `weights` by the chosen kernel, or with `bounds` the grouped products."""
     assert choice.tiles is not None
     weights = [
         _readable(weight if bounds is not None else weight.map(lambda part: part[None])) for weight in weights
@@ -40,8 +40,10 @@ def launch(
 
 
 def _readable(weight: LocalWeight) -> LocalWeight:
-    """`weight`, with float32 in place of any scales or offsets that the kernels cannot decode."""
-    format, scales, offsets = weight.format, weight.scales, weight.offsets
+    """Returns `weight`, with float32 in place of any scales or offsets that the kernels cannot decode."""
+    format = weight.format
+    scales = weight.scales
+    offsets = weight.offsets
     known = scales.dtype in _FLOATS or reads_scale_bytes(format)
     if offsets is not None and offsets.dtype not in (*_FLOATS, jnp.uint8):
         offsets = offsets.astype(jnp.float32)
@@ -67,7 +69,7 @@ def _run(choice: Choice, kernel: Kernel, operands: Any, results: list[Any]) -> l
 
 
 def run_kernel(kernel: Kernel, operands: Any, results: list[Any], *, interpret: bool) -> list[Any]:
-    """What `kernel` writes, in arrays like `results`. Its arguments are the leaves of `operands`."""
+    """Returns what `kernel` writes, in arrays like `results`. Its arguments are the leaves of `operands`."""
     arrays = jax.tree.leaves(operands)
     assert all(array.dtype.itemsize <= 4 for array in arrays), "a kernel would read half of each number"
     if interpret:

@@ -41,7 +41,7 @@ _LEAST_SHARED_KILOBYTES = 100
 
 
 def codes_of(format: Format | None) -> str | None:
-    """The kind of code that the kernels see in `format`, or None if they have no decoder for it."""
+    """Returns the kind of code that the kernels see in `format`, or None if they have no decoder for it."""
     if format is None or format.bits not in (4, 8):
         return None
     codebook = codebook_of(format.levels)
@@ -132,7 +132,7 @@ def memory_obstacle(kernel: str, tiles: Tiles, problem: Problem, blocks_a_core: 
 
 
 def rows_a_weight(problem: Problem) -> int:
-    """The rows that meet one matrix: for experts, half as many again as the mean, as routing is uneven."""
+    """Returns the rows that meet one matrix: for experts, half as many again as the mean, as routing is uneven."""
     if problem.rows <= problem.experts:
         return 1
     return (
@@ -142,7 +142,8 @@ def rows_a_weight(problem: Problem) -> int:
 
 def fitted(kernel: str, tiles: Tiles, blocks_a_core: int, problem: Problem) -> Tiles:
     """`tiles`, no larger than `problem` needs, and narrowed until the cores have about `blocks_a_core` blocks each."""
-    rows, outputs = max(1, rows_a_weight(problem)), problem.outputs
+    rows = max(1, rows_a_weight(problem))
+    outputs = problem.outputs
     if kernel != "hopper":
         outputs += problem.other_outputs
     height = min(height for height in _HEIGHTS[kernel] if height >= rows / -(-rows // tiles.rows))
@@ -168,8 +169,12 @@ def fitted(kernel: str, tiles: Tiles, blocks_a_core: int, problem: Problem) -> T
 
 
 def _within_shared_memory(kernel: str, tiles: Tiles, problem: Problem, blocks_a_core: int) -> Tiles:
-    """The deepest step that leaves enough stages. Where multiplying takes longer than a copy, two are enough."""
-    within, enough = _splits_within(kernel, tiles), min(tiles.stages, 2 if kernel == "prefill" else 3)
+    """Returns the deepest step that leaves enough stages.
+
+    Where multiplying takes longer than a copy, two are enough.
+    """
+    within = _splits_within(kernel, tiles)
+    enough = min(tiles.stages, 2 if kernel == "prefill" else 3)
     steps = [depth * within for depth in reversed(_DEPTHS[kernel]) if depth * within <= tiles.inputs]
     if problem.dtype == jnp.float16:  # whose sums are scaled, for which a deeper step lacks registers
         steps = [step for step in steps if step <= _DEEPEST_IN_FLOAT16 * within]

@@ -32,7 +32,8 @@ MOST_DECODE_ROWS = 16
 
 def mma_kernel(name: str, operands: Operands, tiles: Tiles) -> Kernel:
     """One launch that multiplies `x` by each of the weights."""
-    p, grid = Program(), Grid(operands, tiles)
+    p = Program()
+    grid = Grid(operands, tiles)
     for which, (weight, result) in enumerate(zip(operands.weights, operands.results, strict=True)):
         with grid.block(p, which) as block:
             _multiply(block, operands.x, weight, result, tiles)
@@ -41,7 +42,7 @@ def mma_kernel(name: str, operands: Operands, tiles: Tiles) -> Kernel:
 
 
 def mma_shared_bytes(x: Any, weight: LocalWeight, tiles: Tiles) -> int:
-    """The shared memory of a block: its ring, which later holds the sums of all splits but the first."""
+    """Returns the shared memory of a block: its ring, which later holds the sums of all splits but the first."""
     sums = (tiles.splits - 1) * tiles.rows * tiles.outputs * 4
     return max(tiles.stages * _parts(x, weight, tiles)[-1].end, sums)
 
@@ -51,9 +52,14 @@ def _parts(x: Any, weight: LocalWeight, tiles: Tiles) -> list[StagedPart]:
 
 
 def _multiply(block: ThreadBlock, x: Any, weight: LocalWeight, result: Any, tiles: Tiles) -> None:
-    p, parts, depth = block.top.program, _parts(x, weight, tiles), tiles.inputs // tiles.splits
-    thread, ring, stage_bytes = p.copy("%tid.x"), p.copy("$1"), parts[-1].end
-    split, column = thread // tiles.outputs, thread % tiles.outputs // 4 * 4
+    p = block.top.program
+    parts = _parts(x, weight, tiles)
+    depth = tiles.inputs // tiles.splits
+    thread = p.copy("%tid.x")
+    ring = p.copy("$1")
+    stage_bytes = parts[-1].end
+    split = thread // tiles.outputs
+    column = thread % tiles.outputs // 4 * 4
     copier = StageCopier(block, x, weight, parts, tiles)
     ahead = tiles.stages - 1
     stores = [copier.start(p.copy(step), ring + step * stage_bytes) for step in range(ahead)]
@@ -62,7 +68,8 @@ def _multiply(block: ThreadBlock, x: Any, weight: LocalWeight, result: Any, tile
 
     sums: Sums = [[[p.copy(0) for _ in range(4)] for _ in range(2)] for _ in range(tiles.rows // 8)]
     warp = _Warp(x, weight, parts, tiles, column, split * depth)
-    stage, free = p.copy(0), p.copy(ahead * stage_bytes)
+    stage = p.copy(0)
+    free = p.copy(ahead * stage_bytes)
     with p.loop(ahead, ahead + -(-weight.inputs // tiles.inputs)) as coming:
         p.emit("cp.async.wait_group", ahead - 1)
         p.emit("bar.sync", 0)
@@ -82,7 +89,8 @@ def _add_splits(sums: Sums, own: Register, split: Register, tiles: Tiles) -> Non
     """Leaves the total with the first split. The order is fixed, so the bits are the same on every run."""
     if tiles.splits == 1:
         return
-    p, vectors = own.program, [tile for eight in sums for tile in eight]
+    p = own.program
+    vectors = [tile for eight in sums for tile in eight]
     a_split = 16 * tiles.outputs
     a_vector = a_split * (tiles.splits - 1)
     p.emit("bar.sync", 0)
@@ -108,9 +116,13 @@ class _Warp:
         column: Register,
         first: Register,
     ) -> None:
-        self.p, self.half, self.wide = column.program, half_for(x.dtype), x.dtype == np.float32
-        self.reader, self.size = StageReader(weight, parts, self.half, column, first), x.dtype.itemsize
-        row, pitch = self.p.copy("%tid.x") % 32 // 4, x_pitch(weight, tiles, self.size)
+        self.p = column.program
+        self.half = half_for(x.dtype)
+        self.wide = x.dtype == np.float32
+        self.reader = StageReader(weight, parts, self.half, column, first)
+        self.size = x.dtype.itemsize
+        row = self.p.copy("%tid.x") % 32 // 4
+        pitch = x_pitch(weight, tiles, self.size)
         within = (first + self.reader.own_input) * self.size
         place = row * pitch + within
         # A stage has no more rows than x, so the lanes of other rows read the last.
@@ -123,7 +135,8 @@ class _Warp:
 
     def add_to(self, sums: Sums, stage: Register, depth: int) -> float:
         """Adds the products of `depth` inputs of `stage`. Returns the factor that the sums then lack."""
-        reader, self.stage = self.reader, stage
+        reader = self.reader
+        self.stage = stage
         reader.turn_to(stage)
         few_rows = len(sums) * 8 <= MOST_DECODE_ROWS and reader.span >= 32 * len(sums)
         if few_rows or self.wide or self.half is not BF16:
@@ -175,7 +188,7 @@ class _Warp:
             self.p.emit("fma.rn.f32", total, found[eight][m][place], factors[2 * m + place // 2], total)
 
     def _inputs(self, start: int, eight: int) -> list[list[Register]]:
-        """The thread's inputs of the slab at `start` in one set of eight rows, as `[term][pair]`."""
+        """Returns the thread's inputs of the slab at `start` in one set of eight rows, as `[term][pair]`."""
         words = self.reader.slab // 4 * self.size // 4
         row, top = self.x_rows[eight]
         loaded = self.p.load("shared", At(self.stage + row, top + start * self.size), words)

@@ -19,7 +19,7 @@ _READ_ONLY: dict[str, Any] = {"write": False} if hasattr(plgpu.RefType(), "write
 
 
 def on_gpu(kernel: Kernel, operands: Sequence[jax.Array], results: Sequence[Any]) -> list[jax.Array]:
-    """What `kernel` writes, in arrays like `results`."""
+    """Returns what `kernel` writes, in arrays like `results`."""
 
     def inlined(_: Any, block: Any, shared: Any, *arrays: Any) -> None:
         def address(ref: Any, bits: int) -> Any:
@@ -32,7 +32,8 @@ def on_gpu(kernel: Kernel, operands: Sequence[jax.Array], results: Sequence[Any]
         )
 
     def body(*refs: Any) -> None:
-        read, written = plgpu.RefType(**_READ_ONLY), plgpu.RefType()
+        read = plgpu.RefType(**_READ_ONLY)
+        written = plgpu.RefType()
         types = (plgpu.Layout.WG_SPLAT(()), written, *[read] * len(operands), *[written] * len(results))
         plgpu.inline_mgpu(arg_types=types)(inlined)(lax.axis_index("block"), refs[-1], *refs[:-1])
 

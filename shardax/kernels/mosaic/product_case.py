@@ -58,7 +58,8 @@ class ProductCase(Case):
     ) -> "ProductCase":
         """Returns the case for one weight, with a result in the dtype of the inputs."""
         sizes = dataclasses.astuple(tiles) if tiles else None
-        inputs, parts = np.dtype(dtype).name, np.dtype(scale_dtype).name
+        inputs = np.dtype(dtype).name
+        parts = np.dtype(scale_dtype).name
         attributes = _attributes(format, format.group_size)
         return ProductCase(kernel, sizes, attributes, shape, inputs, (parts, parts), inputs, group_sizes)
 

@@ -27,7 +27,10 @@ class StageCopier:
     def __init__(
         self, block: ThreadBlock, x: Any, weight: LocalWeight, parts: list[StagedPart], tiles: Tiles
     ) -> None:
-        self.p, self.block, self.weight, self.tiles = block.top.program, block, weight, tiles
+        self.p = block.top.program
+        self.block = block
+        self.weight = weight
+        self.tiles = tiles
         self._copies = [*map(self._part_copy, parts, block.parts, weight.parts), self._x_copy(x)]
 
     def start(self, step: Register, stage: Register) -> list[Store]:
@@ -42,11 +45,14 @@ class StageCopier:
         return stores
 
     def _part_copy(self, part: StagedPart, address: Register, stored: Any) -> _Copy:
-        size, inputs_a_row = part.dtype.itemsize, self.weight.inputs // stored.shape[1]
+        size = part.dtype.itemsize
+        inputs_a_row = self.weight.inputs // stored.shape[1]
         pitch = self.weight.outputs * size
         chunk, row, byte, downs, alongs = self._share(part.rows, self.tiles.outputs * size, pitch)
         columns = address.advanced(self.block.column * size + byte, 1)
-        source, target, input = columns.advanced(row, pitch), row * part.pitch + byte, row * part.span
+        source = columns.advanced(row, pitch)
+        target = row * part.pitch + byte
+        input = row * part.span
         left = self.p.select(row < part.rows, self.p.copy(pitch) - self.block.column * size - byte, 0)
         ragged = self.weight.outputs % self.tiles.outputs
         everybody = not ragged and downs.step <= part.rows
@@ -70,16 +76,20 @@ class StageCopier:
         return copy
 
     def _x_copy(self, x: Any) -> _Copy:
-        size, (rows, inputs) = x.dtype.itemsize, x.shape
-        pitch, height = x_pitch(self.weight, self.tiles, size), min(rows, self.tiles.rows)
+        size = x.dtype.itemsize
+        (rows, inputs) = x.shape
+        pitch = x_pitch(self.weight, self.tiles, size)
+        height = min(rows, self.tiles.rows)
         chunk, row, byte, downs, alongs = self._share(height, self.tiles.inputs * size, inputs * size)
         source = self.block.x.advanced(self.block.top + row, inputs * size).advanced(byte, 1)
-        target, input = row * pitch + byte, byte // size
+        target = row * pitch + byte
+        input = byte // size
         left = (self.block.stop - self.block.top).at_most(height) - row
 
         def copy(step: Register, stage: Register, wanted: Register) -> list[Store]:
             for down in downs:
-                line, when = source.advanced(down, inputs * size), wanted & (left > down)
+                line = source.advanced(down, inputs * size)
+                when = wanted & (left > down)
                 for along in alongs:
                     to = At(stage + target, down * pitch + along)
                     _copy(to, At(line, along), chunk, when, self._beyond(step, input, along // size))
@@ -93,24 +103,25 @@ class StageCopier:
 
         They lie in as few rows as possible, as each row costs an address.
         """
-        thread, threads, chunk = (
-            self.p.copy("%tid.x"),
-            self.tiles.outputs * self.tiles.splits,
-            math.gcd(16, pitch),
-        )
+        thread = self.p.copy("%tid.x")
+        threads = self.tiles.outputs * self.tiles.splits
+        chunk = math.gcd(16, pitch)
         across = min(width // chunk, max(_LEAST_RUN // chunk, threads >> (rows - 1).bit_length()))
-        downs, alongs = range(0, rows, threads // across), range(0, width, across * chunk)
+        downs = range(0, rows, threads // across)
+        alongs = range(0, width, across * chunk)
         return chunk, thread // across, thread % across * chunk, downs, alongs
 
     def _beyond(self, step: Register, input: Register, more: int) -> list[Register]:
-        """Whether `input + more` of the step is past the last, unless that cannot happen."""
-        inputs, depth = self.weight.inputs, self.tiles.inputs
+        """Returns whether `input + more` of the step is past the last, unless that cannot happen."""
+        inputs = self.weight.inputs
+        depth = self.tiles.inputs
         return [step * depth + input >= inputs - more] if inputs % depth else []
 
 
 def x_pitch(weight: LocalWeight, tiles: Tiles, itemsize: int) -> int:
     """The bytes of a row of `x` in a stage, padded so that rows that are read together lie in different banks."""
-    slab, row = 4 * WORD_BITS // weight.format.bits * itemsize, tiles.inputs * itemsize
+    slab = 4 * WORD_BITS // weight.format.bits * itemsize
+    row = tiles.inputs * itemsize
     return row + ((slab if slab < 128 else 16) - row) % 128
 
 

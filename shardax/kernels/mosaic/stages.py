@@ -47,7 +47,7 @@ class StagedPart:
 
 
 def staged_parts(weight: LocalWeight, tiles: Tiles, start: int) -> list[StagedPart]:
-    """Where a step's words, scales and offsets lie in a stage, from byte `start`."""
+    """Returns where a step's words, scales and offsets lie in a stage, from byte `start`."""
     per_group = tiles.inputs if weight.groups == 1 else math.gcd(weight.group_size, tiles.inputs)
     parts = []
     for part, span in zip(
@@ -60,7 +60,7 @@ def staged_parts(weight: LocalWeight, tiles: Tiles, start: int) -> list[StagedPa
 
 
 def reads_scale_bytes(format: Format) -> bool:
-    """Whether the format's scales are bytes that the kernels decode themselves."""
+    """Returns whether the format's scales are bytes that the kernels decode themselves."""
     return format.scale_levels is not None and isinstance(
         codebook_of(format.scale_levels), E4M3Codes | E8M0Codes
     )
@@ -72,15 +72,20 @@ class StageReader:
     def __init__(
         self, weight: LocalWeight, parts: list[StagedPart], half: Half, column: Register, first: Register
     ) -> None:
-        self.format, self.parts, self.half, self.p = weight.format, parts, half, column.program
+        self.format = weight.format
+        self.parts = parts
+        self.half = half
+        self.p = column.program
         self.decoder = decoder_of(weight.format.levels, half)
-        self.slab, self.span = 4 * parts[0].span, parts[1].span
+        self.slab = 4 * parts[0].span
+        self.span = parts[1].span
         self.own_input = self.p.copy("%tid.x") % 4 * parts[0].span
 
         def places(input: Register) -> list[Register]:
             return [input // part.span * part.pitch + column * part.dtype.itemsize for part in parts]
 
-        self._own, self._first = places(first + self.own_input), places(first)
+        self._own = places(first + self.own_input)
+        self._first = places(first)
         if self.span >= self.slab:
             self._own[1:] = self._first[1:]
         self.has_zeros = self.format.has_offsets and self.format.offsets_are_zeros
@@ -94,7 +99,7 @@ class StageReader:
         self._coefficients = functools.cache(self._read_coefficients)
 
     def levels(self, input: int, terms: int = 1) -> list[list[list[Register]]]:
-        """The pairs of `LevelDecoder.levels` in the slab at `input`, as `[term][column][pair]`."""
+        """Returns the pairs of `LevelDecoder.levels` in the slab at `input`, as `[term][column][pair]`."""
         columns = list(
             zip(self._load(0, input, self._own), self._zeros(input - input % self.span), strict=True)
         )
@@ -102,7 +107,7 @@ class StageReader:
         return [[self.decoder.levels(word, term, zero) for word, zero in columns] for term in range(terms)]
 
     def weights(self, input: int) -> list[list[Register]]:
-        """The bfloat16 pairs of weights over `weight_unit` in the slab at `input`, as `[column][pair]`."""
+        """Returns the bfloat16 pairs of weights over `weight_unit` in the slab at `input`, as `[column][pair]`."""
         assert self.half is BF16
         if self._boosts_scales:
             columns = list(map(self.decoder.terms[0], self._load(0, input, self._own)))
@@ -119,11 +124,11 @@ class StageReader:
         return 1 / _SHRINKING if self._boosts_scales else float(self.decoder.magnification)
 
     def singles(self, part: int, input: int) -> list[Register]:
-        """The four columns' scales (part 1) or offsets (part 2) at `input`, as float32."""
+        """Returns the four columns' scales (part 1) or offsets (part 2) at `input`, as float32."""
         return self._as_singles(*self._floats(part, input, self._first))
 
     def _can_boost_scales(self) -> bool:
-        """Whether a scale can take over the decoder's boost, so that a pair needs only one multiplication."""
+        """Returns whether a scale can take over the decoder's boost, so that a pair needs only one multiplication."""
         if self.has_zeros or self.decoder.has_nan:
             return False
         first = self.decoder.first
@@ -168,7 +173,8 @@ class StageReader:
         self, part: int, input: int, places: list[Register]
     ) -> tuple[list[Register], Half | None, float]:
         """Four numbers, as two pairs or else as float32, and the factor that they still lack."""
-        values, dtype = self._load(part, input, places), self.parts[part].dtype
+        values = self._load(part, input, places)
+        dtype = self.parts[part].dtype
         if dtype != np.uint8:
             return values, None if dtype == np.float32 else half_for(dtype), 1
         assert self.format.scale_levels is not None
@@ -189,7 +195,7 @@ class StageReader:
 
 
 def fragments(pairs: list[list[Register]]) -> list[list[list[Any]]]:
-    """`[column][pair]` as `[16 inputs][16 columns]` operands. Operand `m` has the columns `2m` and `2m + 1`."""
+    """Returns `[column][pair]` as `[16 inputs][16 columns]` operands. Operand `m` has the columns `2m` and `2m + 1`."""
     return [
         [[pairs[2 * m + column][first + pair] for pair in (0, 1) for column in (0, 1)] for m in (0, 1)]
         for first in range(0, len(pairs[0]), 2)

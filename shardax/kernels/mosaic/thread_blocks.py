@@ -67,7 +67,10 @@ class RowSlots:
     def used(self, slot: Register, bounds_argument: int) -> Iterator[tuple[Register, Register, Register]]:
         """A block of code for a slot that has rows. It gives their expert, the first, and the expert's end."""
         p = slot.program
-        expert, start, first, stop = p.copy(0), p.copy(0), p.copy(0), p.copy(self.rows)
+        expert = p.copy(0)
+        start = p.copy(0)
+        first = p.copy(0)
+        stop = p.copy(self.rows)
         if self.experts:
             bounds = p.argument(bounds_argument)
 
@@ -79,7 +82,8 @@ class RowSlots:
                 other = (p.copy("%tid.x") % 32 + base).at_most(self.experts)
                 expert += p.select((other < self.experts) & (begins(other)[1] <= slot), 1, 0)
             expert = p.value("redux.sync.add.u32", expert, -1)
-            (start, first), (stop, _) = begins(expert), begins(expert + 1)
+            (start, first) = begins(expert)
+            (stop, _) = begins(expert + 1)
         top = start + (slot - first) * self.height
         with p.when((top >= start) & (top < stop)):
             yield expert, top, stop
@@ -101,13 +105,16 @@ class Grid:
     @contextlib.contextmanager
     def block(self, p: Program, which: int) -> Iterator[ThreadBlock]:
         """A block of code for the thread blocks that have rows to multiply by weight `which`."""
-        weights, slots = self.operands.weights, self._slots
+        weights = self.operands.weights
+        slots = self._slots
         weight, counts = weights[which], [len(weight.parts) for weight in weights]
         index = p.copy("$0") - sum(map(self._blocks, weights[:which]))
         with p.when((index >= 0) & (index < self._blocks(weight))):
-            across, rest = -(-weight.outputs // self.tiles.outputs), index // self._band
+            across = -(-weight.outputs // self.tiles.outputs)
+            rest = index // self._band
             slot = rest // (across * self.splits) * self._band + index % self._band
-            column, split = rest % across * self.tiles.outputs, rest // across % self.splits
+            column = rest % across * self.tiles.outputs
+            split = rest // across % self.splits
             with slots.used(slot, 1 + sum(counts)) as (expert, top, stop):
                 parts = [
                     p.argument(place).advanced(expert * part.shape[1], part.shape[2] * part.dtype.itemsize)
@@ -125,25 +132,30 @@ class Grid:
         return -(-self._slots.count // -(-self._slots.count // _BAND))
 
     def _blocks(self, weight: LocalWeight) -> int:
-        bands, across = -(-self._slots.count // self._band), -(-weight.outputs // self.tiles.outputs)
+        bands = -(-self._slots.count // self._band)
+        across = -(-weight.outputs // self.tiles.outputs)
         return bands * self._band * across * self.splits
 
 
 def row_slots(rows: int, bounds: Any, tiles: Tiles) -> RowSlots:
-    """The slots of a product, which is a grouped one unless `bounds` is None."""
+    """Returns the slots of a product, which is a grouped one unless `bounds` is None."""
     return RowSlots(rows, 0 if bounds is None else len(bounds) - 1, tiles.rows)
 
 
 def store_sums(block: ThreadBlock, result: Any, column: Register, sums: Sums, factor: float) -> None:
     """Writes a thread's four columns of `sums` times `factor`, from `column` of the tile."""
-    p, (rows, outputs), size = column.program, result.shape[-2:], result.dtype.itemsize
-    column, top = block.column + column, block.top + p.copy("%tid.x") % 4 * 2
+    p = column.program
+    (rows, outputs) = result.shape[-2:]
+    size = result.dtype.itemsize
+    column = block.column + column
+    top = block.top + p.copy("%tid.x") % 4 * 2
     address = block.y.advanced(block.split * rows + top, outputs * size).advanced(column, size)
     half = half_for(result.dtype)
     for row in (8 * eight + odd for eight in range(len(sums)) for odd in (0, 1)):
         values = [tile[2 * second + row % 2] for tile in sums[row // 8] for second in (0, 1)]
         values = [p.value("mul.rn.f32", value, factor) for value in values]
-        at, inside = address.advanced(row, outputs * size), top + row < block.stop
+        at = address.advanced(row, outputs * size)
+        inside = top + row < block.stop
         if outputs % 4 == 0:
             if result.dtype != np.float32:
                 values = [half.pack(*values[:2]), half.pack(*values[2:])]

@@ -29,7 +29,8 @@ def token_attention_obstacle(query: Any, entries: Any, value_dim: int) -> str | 
     """Why the kernels cannot take `query` `[batch, heads, dim]` and these entries, or None if they can."""
     if query.dtype != entries.dtype or query.dtype.itemsize != 2:
         return f"the kernel takes bfloat16 or float16 for both, not {query.dtype} queries and a {entries.dtype} cache"
-    dim, multiple = query.shape[-1], _MOST_FEATURES if value_dim > _MOST_FEATURES else 16
+    dim = query.shape[-1]
+    multiple = _MOST_FEATURES if value_dim > _MOST_FEATURES else 16
     if dim % 16 or dim > _MOST_KEY_FEATURES or value_dim % multiple or entries.shape[-1] % 16:
         return f"the kernel takes no keys of {dim} features with values of {value_dim}"
     return None
@@ -53,12 +54,20 @@ class TokenAttention:
 
     def split_kernel(self) -> Kernel:
         """From the query and the cache to means `[batch, heads, splits, value dim]` and their log2-sums."""
-        p, (_, heads, _), group = Program(), self.query.shape, self._group
-        thread, tiles, parts = p.copy("%tid.x"), -(-group // _TILE), -(-self.value_dim // _MOST_FEATURES)
+        p = Program()
+        (_, heads, _) = self.query.shape
+        group = self._group
+        thread = p.copy("%tid.x")
+        tiles = -(-group // _TILE)
+        parts = -(-self.value_dim // _MOST_FEATURES)
         warp = p.copy("$0") * _WARPS + thread // 32
-        split, share = warp % self.splits, warp // self.splits
-        part, tile, shared_head = share % parts, share // parts % tiles, share // (parts * tiles)
-        row, kv_head = shared_head // (heads // group), shared_head % (heads // group)
+        split = warp % self.splits
+        share = warp // self.splits
+        part = share % parts
+        tile = share // parts % tiles
+        shared_head = share // (parts * tiles)
+        row = shared_head // (heads // group)
+        kv_head = shared_head % (heads // group)
         within = [tile * _TILE + thread % 32 // 4 + more for more in (0, 8)[: 1 + (group > 8)]]
         own_heads = [shared_head * group + head.at_most(group - 1) for head in within]
         start, used = _slots_in_use(p, row, 2)
@@ -85,21 +94,27 @@ class TokenAttention:
 
     def merge_kernel(self) -> Kernel:
         """From the means, log2-sums, rings and lengths to the output and its log-sum-exp `[batch, heads]`."""
-        p, (batch, heads, _), parts = Program(), self.query.shape, -(-self.value_dim // _MOST_FEATURES)
-        head, feature = p.copy("$0") // parts, p.copy("$0") % parts * _MOST_FEATURES + p.copy("%tid.x")
+        p = Program()
+        (batch, heads, _) = self.query.shape
+        parts = -(-self.value_dim // _MOST_FEATURES)
+        head = p.copy("$0") // parts
+        feature = p.copy("$0") % parts * _MOST_FEATURES + p.copy("%tid.x")
         _, used = _slots_in_use(p, head // heads, 2)
         means = p.argument(0).advanced(head, 4 * self.splits * self.value_dim)
         means = means.advanced(feature.at_most(self.value_dim - 1), 4)
         log_sums = p.argument(1).advanced(head, 4 * self.splits)
         pairs = [(p.copy(0.0), p.copy(-math.inf)) for _ in range(self.splits)]
-        top, total, output = p.copy(-math.inf), p.copy(0.0), p.copy(0.0)
+        top = p.copy(-math.inf)
+        total = p.copy(0.0)
+        output = p.copy(0.0)
         for split, (mean, log_sum) in enumerate(pairs):
             p.emit("ld.global.nc.b32", mean, At(means, 4 * split * self.value_dim), when=used > split * _TILE)
             p.emit("ld.global.nc.b32", log_sum, At(log_sums, 4 * split), when=used > split * _TILE)
             top = p.value("max.f32", top, log_sum)
         for mean, log_sum in pairs:
             weight = _power(log_sum, top)
-            total, output = p.value("add.rn.f32", total, weight), p.value("fma.rn.f32", weight, mean, output)
+            total = p.value("add.rn.f32", total, weight)
+            output = p.value("fma.rn.f32", weight, mean, output)
         output = p.value("mul.rn.f32", output, p.value("rcp.approx.ftz.f32", total))
         target = At(p.argument(4).advanced(head * self.value_dim + feature, 2))
         p.emit(
@@ -118,7 +133,8 @@ class TokenAttention:
 
     @property
     def _shares(self) -> int:
-        tiles, parts = -(-self._group // _TILE), -(-self.value_dim // _MOST_FEATURES)
+        tiles = -(-self._group // _TILE)
+        parts = -(-self.value_dim // _MOST_FEATURES)
         return len(self.query) * self.entries.shape[1] * tiles * parts
 
 
@@ -133,10 +149,17 @@ class _RunningSoftmax:
         ring: Register,
         first_feature: Register,
     ) -> None:
-        p, dim, (_, kv_heads, width) = lane.program, shapes.query.shape[2], shapes.entries.shape
-        self.p, self.half, self.pitch = p, half_for(shapes.query.dtype), 2 * kv_heads * width
-        self.g, self.t, self.scale = lane // 4, lane % 4, shapes.scale / math.log(2)
-        self.dim, self.features = dim, min(shapes.value_dim, _MOST_FEATURES)
+        p = lane.program
+        dim = shapes.query.shape[2]
+        (_, kv_heads, width) = shapes.entries.shape
+        self.p = p
+        self.half = half_for(shapes.query.dtype)
+        self.pitch = 2 * kv_heads * width
+        self.g = lane // 4
+        self.t = lane % 4
+        self.scale = shapes.scale / math.log(2)
+        self.dim = dim
+        self.features = min(shapes.value_dim, _MOST_FEATURES)
         self.key_words, self.value_words = math.gcd(4, dim // 8), math.gcd(4, self.features // 16)
         self.keys = ring.advanced(self.t, 4 * self.key_words)
         self.values = ring.advanced(first_feature + (width - shapes.value_dim), 2).advanced(
@@ -151,7 +174,9 @@ class _RunningSoftmax:
 
     def add(self, first: Register, used: Register) -> None:
         """Takes in the 16 slots from `first`. For those past the last in use it reads the last, with no weight."""
-        p, last, slots = self.p, used - 1, [first + 2 * self.t + more for more in (0, 1, 8, 9)]
+        p = self.p
+        last = used - 1
+        slots = [first + 2 * self.t + more for more in (0, 1, 8, 9)]
         keys = [
             self._key_words(self.keys.advanced((first + self.g + more).at_most(last), self.pitch))
             for more in (0, 8)
@@ -170,7 +195,8 @@ class _RunningSoftmax:
             ]
             own = [p.select(slot < used, score, -math.inf) for slot, score in zip(slots, own, strict=True)]
             new_top = _over_quad("max.f32", [top, *own])
-            own, earlier = [_power(score, new_top) for score in own], _power(top, new_top)
+            own = [_power(score, new_top) for score in own]
+            earlier = _power(top, new_top)
             top.assign(new_top)
             for carried in (total, *(tile[2 * head + odd] for tile in self.sums for odd in (0, 1))):
                 p.emit("mul.rn.f32", carried, carried, earlier)
@@ -184,8 +210,11 @@ class _RunningSoftmax:
 
     def store(self, head: int, address: Register, when: Register) -> Register:
         """Writes the mean of the lane's first or second head, and returns its log2-sum."""
-        p, run, total = self.p, 2 * self.value_words, _over_quad("add.rn.f32", [self.totals[head]])
-        address, inverse = address.advanced(self.t, 8 * run), p.value("rcp.approx.ftz.f32", total)
+        p = self.p
+        run = 2 * self.value_words
+        total = _over_quad("add.rn.f32", [self.totals[head]])
+        address = address.advanced(self.t, 8 * run)
+        inverse = p.value("rcp.approx.ftz.f32", total)
         for first in range(0, len(self.sums), run):
             found = [tile[2 * head + odd] for odd in (0, 1) for tile in self.sums[first : first + run]]
             for place in range(0, len(found), 4):
@@ -216,8 +245,9 @@ def _slots_in_use(p: Program, row: Register, rings_argument: int) -> tuple[Regis
 
 
 def _over_quad(opcode: str, values: list[Register]) -> Register:
-    """`values` reduced within a lane, and then over the four lanes of a head."""
-    p, (result, *others) = values[0].program, values
+    """Returns `values` reduced within a lane, and then over the four lanes of a head."""
+    p = values[0].program
+    (result, *others) = values
     for other in others:
         result = p.value(opcode, result, other)
     for distance in (1, 2):

@@ -57,7 +57,7 @@ class Register:
         raise TypeError("A register has no value while the program is written. Use `Program.when`.")
 
     def advanced(self, count: "Register | int", size: int) -> "Register":
-        """This 64-bit address plus `count` times `size` bytes."""
+        """Returns this 64-bit address plus `count` times `size` bytes."""
         if isinstance(count, int):
             return self.program.value("add.s64", self, count * size, kind="b64")
         return self.program.value("mad.wide.u32", count, size, self, kind="b64")
@@ -84,7 +84,7 @@ class Program:
         self._counts: collections.Counter[str] = collections.Counter()
 
     def text(self) -> str:
-        """The program as one scope, ready to be inlined."""
+        """Returns the program as one scope, ready to be inlined."""
         declarations = [
             f".reg .{kind} {prefix}<{self._counts[kind] + 1}>;" for kind, prefix in _PREFIXES.items()
         ]
@@ -108,15 +108,15 @@ class Program:
         return results
 
     def copy(self, source: Any, kind: str = "b32") -> Register:
-        """A new register that holds a number, another register, or a special one such as `%tid.x`."""
+        """Returns a new register that holds a number, another register, or a special one such as `%tid.x`."""
         return self.value(f"mov.{kind}", source, kind=kind)
 
     def argument(self, index: int) -> Register:
-        """The address of the kernel's operand or result with this index."""
+        """Returns the address of the kernel's operand or result with this index."""
         return self.value("cvta.to.global.u64", f"${index + 2}", kind="b64")
 
     def held(self, constant: int) -> Register:
-        """A constant that stays in a register. ptxas would load one that it can see again for every use."""
+        """Returns a constant that stays in a register. ptxas would load one that it can see again for every use."""
         if constant not in self._held:
             self._held[constant], lines, self._lines = self._register("b32"), self._lines, self._prologue
             self.emit("xor.b32", self._held[constant], self.copy("%tid.y"), constant)  # blocks have one axis
@@ -124,7 +124,7 @@ class Program:
         return self._held[constant]
 
     def select(self, condition: Register, chosen: Any, otherwise: Any) -> Register:
-        """One of two 32-bit values."""
+        """Returns one of two 32-bit values."""
         return self.value("selp.b32", chosen, otherwise, condition)
 
     def permute(self, low: Any, high: Any, selector: Any) -> Register:
@@ -150,7 +150,8 @@ class Program:
     @contextlib.contextmanager
     def loop(self, first: Register | int, stop: Register | int) -> Iterator[Register]:
         """A loop that counts from `first` up to `stop`, and has at least one turn."""
-        index, top = self.copy(first), self._label()
+        index = self.copy(first)
+        top = self._label()
         self._lines += [f"{top}:", '.pragma "nounroll";']
         yield index
         index.assign(index + 1)

@@ -21,7 +21,7 @@ _FOR_ALL_LANES = {"bar", "mma", "wgmma", "shfl", "redux", "setmaxnreg"}
 
 
 def emulate(kernel: Kernel, results: Sequence[Any], *operands: Any) -> list[np.ndarray]:
-    """What `kernel` writes, in arrays like `results`. What it leaves out is NaN."""
+    """Returns what `kernel` writes, in arrays like `results`. What it leaves out is NaN."""
     listing = parse(kernel.text)
     arrays = [np.full(like.shape, np.nan, like.dtype) for like in results]
     memory = GlobalMemory(operands, arrays)
@@ -37,7 +37,8 @@ def emulate(kernel: Kernel, results: Sequence[Any], *operands: Any) -> list[np.n
 
 class _Block:
     def __init__(self, kernel: Kernel, memory: GlobalMemory) -> None:
-        self.threads, self.memory = kernel.threads, memory
+        self.threads = kernel.threads
+        self.memory = memory
         self.shared = SharedMemory(_SHARED_START + kernel.shared_bytes, kernel.threads // 32)
         self.meetings: dict[int, list[np.ndarray]] = {}
         self.arrivals = 0
@@ -55,7 +56,9 @@ class _Warpgroup:
     """Its lanes run together. Those that branch ahead are parked until the others get there."""
 
     def __init__(self, block: _Block, first: int, given: dict[str, Any]) -> None:
-        self.block, self.shared, self.threads = block, block.shared, first + np.arange(LANES)
+        self.block = block
+        self.shared = block.shared
+        self.threads = first + np.arange(LANES)
         self.registers = RegisterFile(given | {"%tid.x": self.threads})
         self.products = AsynchronousProducts(self.registers, self.shared, self.threads[::32] // 32)
         self.copies: list[list[tuple[np.ndarray, np.ndarray]]] = [[]]
@@ -63,9 +66,11 @@ class _Warpgroup:
 
     def run(self, listing: Listing) -> Iterator[bool]:
         """Yields whenever it has to wait."""
-        end, parked = len(listing.instructions), {0: self.on}
+        end = len(listing.instructions)
+        parked = {0: self.on}
         while (place := min(parked)) < end:
-            active, instruction = parked.pop(place), listing.instructions[place]
+            active = parked.pop(place)
+            instruction = listing.instructions[place]
             self.on = active & self.registers.read(instruction.guard, "pred") if instruction.guard else active
             onward = {place + 1: active}
             if instruction.name in ("bra", "exit", "ret"):
@@ -117,10 +122,8 @@ class _Warpgroup:
         return int(self.registers.read(operand, "u32")[self.on][0])
 
     def _meet(self, barrier: str, threads: str | None = None) -> Iterator[bool]:
-        name, needed = (
-            self._number(barrier),
-            (self._number(threads) if threads else self.block.threads) // LANES,
-        )
+        name = self._number(barrier)
+        needed = (self._number(threads) if threads else self.block.threads) // LANES
         met = self.block.meetings.setdefault(name, [])
         met.append(self.shared.release(self._warps[::32]))
         self.block.arrivals += 1
@@ -149,7 +152,8 @@ class _Warpgroup:
         self.registers.write(operands[0], np.ones(LANES, bool), "pred")
 
     def _load(self, modifiers: tuple[str, ...], target: str, source: str) -> None:
-        names, size = elements(target), int(modifiers[-1][1:]) // 8
+        names = elements(target)
+        size = int(modifiers[-1][1:]) // 8
         if modifiers[0].startswith("param"):
             self.registers.write(target, self.registers.address(source, 64), "b64")
             return
@@ -190,10 +194,8 @@ class _Warpgroup:
         else:
             size = int(operands[2])
             places = self.shared.places(self._addresses(operands[0], 32), size)
-            data, real = (
-                np.zeros(places.shape, np.uint8),
-                ~self.registers.read((*operands, "0")[3], "pred")[self.on],
-            )
+            data = np.zeros(places.shape, np.uint8)
+            real = ~self.registers.read((*operands, "0")[3], "pred")[self.on]
             if real.any():
                 data[real] = self.block.memory.read(self._addresses(operands[1], 64)[real], size)
             self.shared.write(self._warps, places, data, IN_FLIGHT)

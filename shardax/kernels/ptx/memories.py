@@ -38,7 +38,7 @@ class GlobalMemory:
         self.addresses = [(index + 1) << _ARRAY_BITS for index in range(len(self._arrays))]
 
     def read(self, addresses: np.ndarray, size: int) -> np.ndarray:
-        """`[addresses, size]` bytes."""
+        """Returns `[addresses, size]` bytes."""
         index, places = self._located(addresses, size)
         return self._arrays[index][places]
 
@@ -47,7 +47,8 @@ class GlobalMemory:
         index, places = self._located(addresses, data.shape[1])
         if not self._writable[index][places].all() or len(np.unique(addresses)) < len(addresses):
             raise EmulationFault("a store goes to an operand, or to a result that another store has written")
-        self._arrays[index][places], self._writable[index][places] = data, False
+        self._arrays[index][places] = data
+        self._writable[index][places] = False
 
     def _located(self, addresses: np.ndarray, size: int) -> tuple[int, np.ndarray]:
         index = int(addresses[0] >> _ARRAY_BITS) - 1
@@ -89,15 +90,16 @@ class SharedMemory:
         self.seen = np.eye(warps, warps + _MOST_BARRIERS, dtype=np.int32)
         self.barriers: dict[int, MemoryBarrier] = {}
         self._seen_by_engine = np.zeros_like(self.seen)
-        self._writer, self._written = np.zeros(size, np.int32), np.zeros(size, np.int32)
+        self._writer = np.zeros(size, np.int32)
+        self._written = np.zeros(size, np.int32)
         self._read = np.zeros((size, warps), np.int32)
 
     def places(self, addresses: np.ndarray, size: int) -> np.ndarray:
-        """The `[addresses, size]` bytes of an access."""
+        """Returns the `[addresses, size]` bytes of an access."""
         return _bytes_at(addresses, size, min(size, 16), len(self.data))
 
     def read(self, warps: np.ndarray, places: np.ndarray, time: int | None = None) -> np.ndarray:
-        """The bytes at `places`. With the time `IN_FLIGHT` the read lasts until `finish_read`."""
+        """Returns the bytes at `places`. With the time `IN_FLIGHT` the read lasts until `finish_read`."""
         if (self._written[places] > self.seen[warps[:, None], self._writer[places]]).any():
             raise EmulationFault("shared memory is read before its write is known to be done")
         self._read[places, warps[:, None]] = time or self._now(warps)
@@ -106,7 +108,8 @@ class SharedMemory:
     def write(self, warps: np.ndarray, places: np.ndarray, data: np.ndarray, time: int | None = None) -> None:
         """Stores `data`. With the time `IN_FLIGHT` the write lasts until `finish_write`."""
         self._check_write(self.seen[warps], places)
-        self.data[places], self._writer[places] = data, warps[:, None]
+        self.data[places] = data
+        self._writer[places] = warps[:, None]
         self._written[places] = time or self._now(warps)
 
     def finish_read(self, warps: np.ndarray, places: np.ndarray) -> None:
@@ -118,7 +121,7 @@ class SharedMemory:
         self._written[places] = self._now(warps)
 
     def release(self, warps: np.ndarray) -> np.ndarray:
-        """All that `warps` have seen. What they do from now on comes after it."""
+        """Returns all that `warps` have seen. What they do from now on comes after it."""
         seen = self.seen[warps].max(0)
         self.seen[warps, warps] += 1
         return seen
@@ -134,11 +137,12 @@ class SharedMemory:
     def add_barrier(self, warps: np.ndarray, address: int, count: int) -> None:
         """Initializes an `mbarrier`."""
         self.write(warps, self.places(np.array([address]), 8), np.zeros((1, 8), np.uint8))
-        agent, nothing = len(self.seen) + len(self.barriers), np.zeros_like(self.seen[0])
+        agent = len(self.seen) + len(self.barriers)
+        nothing = np.zeros_like(self.seen[0])
         self.barriers[address] = MemoryBarrier(agent, count, count, nothing, nothing.copy())
 
     def barrier(self, warps: np.ndarray, address: int) -> MemoryBarrier:
-        """The `mbarrier` at `address`, whose initialization `warps` must have seen."""
+        """Returns the `mbarrier` at `address`, whose initialization `warps` must have seen."""
         if address not in self.barriers:
             raise EmulationFault("a barrier is used before it is initialized")
         self.read(warps, np.full((len(warps), 1), address))
@@ -146,13 +150,12 @@ class SharedMemory:
 
     def bulk_write(self, warps: np.ndarray, address: int, data: np.ndarray, barrier_address: int) -> None:
         """A copy by the copy engine, which completes at a barrier."""
-        barrier, places = self.barrier(warps, barrier_address), self.places(np.array([address]), data.size)
+        barrier = self.barrier(warps, barrier_address)
+        places = self.places(np.array([address]), data.size)
         self._check_write(self._seen_by_engine[warps], places)
-        self.data[places], self._writer[places], self._written[places] = (
-            data,
-            barrier.agent,
-            barrier.phase + 1,
-        )
+        self.data[places] = data
+        self._writer[places] = barrier.agent
+        self._written[places] = barrier.phase + 1
         barrier.update(expected_bytes=-data.size)
 
     def _check_write(self, seen: np.ndarray, places: np.ndarray) -> None:

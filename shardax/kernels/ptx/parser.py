@@ -30,7 +30,7 @@ class Listing(NamedTuple):
 
 @functools.lru_cache(maxsize=16)
 def parse(text: str) -> Listing:
-    """The listing of `text`. Declarations are passed over, and so are scopes."""
+    """Returns the listing of `text`. Declarations are passed over, and so are scopes."""
     head, _, body = _NOISE.sub("", text).partition(".section")[0].partition("{")
     listing = Listing([], {}, re.findall(r"\.param\b.*\s(\w+_param_\d+)", head))
     for label, statement in _STATEMENT.findall(body):
@@ -44,5 +44,5 @@ def parse(text: str) -> Listing:
 
 
 def elements(vector: str) -> list[str]:
-    """The registers of `{a, b}`, or of a lone `a`."""
+    """Returns the registers of `{a, b}`, or of a lone `a`."""
     return [name.strip() for name in vector.strip("{}").split(",")]

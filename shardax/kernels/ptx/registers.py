@@ -19,8 +19,11 @@ class EmulationFault(Exception):
 
 def _every_half(exponent_bits: int) -> np.ndarray:
     """Worked out from the fields, as the calling thread may be set to flush subnormal numbers."""
-    bits, mantissa_bits, top = np.arange(1 << 16), 15 - exponent_bits, (1 << exponent_bits) - 1
-    exponent, mantissa = bits >> mantissa_bits & top, bits % (1 << mantissa_bits)
+    bits = np.arange(1 << 16)
+    mantissa_bits = 15 - exponent_bits
+    top = (1 << exponent_bits) - 1
+    exponent = bits >> mantissa_bits & top
+    mantissa = bits % (1 << mantissa_bits)
     finite = np.ldexp(mantissa / 2**mantissa_bits + (exponent > 0), np.maximum(exponent, 1) - top // 2)
     return np.where(exponent == top, np.where(mantissa, np.nan, np.inf), finite) * (1 - 2 * (bits >> 15))
 
@@ -70,7 +73,7 @@ class RegisterFile:
         self.unfenced: set[str] = set()
 
     def read(self, operand: str, kind: str) -> np.ndarray:
-        """A register or a literal. Floats come as float64, and pairs of them as `[lanes, 2]`."""
+        """Returns a register or a literal. Floats come as float64, and pairs of them as `[lanes, 2]`."""
         if operand in self.summed:
             raise EmulationFault(f"{operand} is read while a wgmma still sums into it")
         bits = self._bits.get(operand)
@@ -101,7 +104,7 @@ class RegisterFile:
         self.unfenced.add(name)
 
     def address(self, operand: str, bits: int) -> np.ndarray:
-        """What `[base+offset]` points to."""
+        """Returns what `[base+offset]` points to."""
         base, _, offset = operand.strip("[ ]").partition("+")
         return self.read(base.strip(), f"u{bits}").astype(np.int64) + int(offset or 0)
 
@@ -115,7 +118,9 @@ class RegisterFile:
             getattr(self, f"_{name}")(modifiers, target, *sources)
 
     def _mov(self, modifiers: tuple[str, ...], target: str, source: str) -> None:
-        kind, targets, sources = modifiers[-1].replace("f", "b"), elements(target), elements(source)
+        kind = modifiers[-1].replace("f", "b")
+        targets = elements(target)
+        sources = elements(source)
         if len(targets) == len(sources):
             self.write(target, self.read(source, kind), kind)
             return
@@ -142,7 +147,8 @@ class RegisterFile:
         wide = f"{kind[0]}{2 * bits}"
         product = self.read(a, kind).astype(_INTEGERS[wide]) * self.read(b, kind)
         if which == "hi":
-            product, wide = (product >> bits).astype(_INTEGERS[kind]), kind
+            product = (product >> bits).astype(_INTEGERS[kind])
+            wide = kind
         self.write(target, product + self.read(addend, wide), wide)
 
     _mad = _mul
@@ -170,7 +176,8 @@ class RegisterFile:
         self.write(target, np.bitwise_or.reduce(terms), "b32")
 
     def _shfl(self, modifiers: tuple[str, ...], target: str, value: str, lane: str, *_: str) -> None:
-        own, other = np.arange(LANES), self.read(lane, "s32") % 32
+        own = np.arange(LANES)
+        other = self.read(lane, "s32") % 32
         source = {"idx": own // 32 * 32 + other, "bfly": own ^ other}[modifiers[1]]
         self.write(target, self.read(value, "b32")[source], "b32")
 

@@ -13,7 +13,8 @@ _SWIZZLE_BYTES = {1: 128, 2: 64, 3: 32}
 
 def mma(registers: RegisterFile, instruction: Instruction) -> None:
     """`mma.m16n8k16` in each of the four warps."""
-    kind, (target, a, b, c) = instruction.modifiers[-2], map(elements, instruction.operands)
+    kind = instruction.modifiers[-2]
+    (target, a, b, c) = map(elements, instruction.operands)
     if instruction.modifiers[2:5] != ("m16n8k16", "row", "col"):
         raise NotImplementedError(instruction.text)
     # Register i of lane 4g + t holds column g of the rows 8i + 2t and the next.
@@ -25,7 +26,9 @@ class AsynchronousProducts:
     """The `wgmma` instructions of one warpgroup, with the left operand in registers."""
 
     def __init__(self, registers: RegisterFile, shared: SharedMemory, warps: np.ndarray) -> None:
-        self._registers, self._shared, self._warps = registers, shared, warps
+        self._registers = registers
+        self._shared = shared
+        self._warps = warps
         self._groups: list[list[tuple[list[str], list[str], np.ndarray]]] = [[]]
 
     def run(self, instruction: Instruction) -> None:
@@ -48,18 +51,17 @@ class AsynchronousProducts:
         self._registers.lent = {name for _, left, _ in running for name in left}
 
     def _multiply(self, instruction: Instruction) -> None:
-        registers, kind = self._registers, instruction.modifiers[-1]
+        registers = self._registers
+        kind = instruction.modifiers[-1]
         sums, left, (descriptor,), (add,), *flags = map(elements, instruction.operands)
         if flags != [["1"], ["1"], ["0"]] or not registers.read(add, "pred").all():
             raise NotImplementedError(instruction.text)
         if registers.unfenced & {*sums, *left}:
             raise EmulationFault("a wgmma uses registers that were written after the last wgmma.fence")
         fields = int(registers.read(descriptor, "b64")[0])
-        start, stride, width = (
-            (fields & 0x3FFF) << 4,
-            (fields >> 32 & 0x3FFF) << 4,
-            _SWIZZLE_BYTES[fields >> 62],
-        )
+        start = (fields & 0x3FFF) << 4
+        stride = (fields >> 32 & 0x3FFF) << 4
+        width = _SWIZZLE_BYTES[fields >> 62]
         column, chunk = np.indices((2 * len(sums), 2))
         addresses = start + column // 8 * stride + column % 8 * width + 16 * chunk
         addresses ^= (addresses >> 7) % (width // 16) << 4
@@ -73,12 +75,12 @@ class AsynchronousProducts:
 
 
 def _pairs(registers: RegisterFile, names: Sequence[str], kind: str) -> np.ndarray:
-    """`[register, warp, g, t, 2]`, where a lane is `4g + t`."""
+    """Returns `[register, warp, g, t, 2]`, where a lane is `4g + t`."""
     return np.stack([registers.read(name, f"{kind}x2") for name in names]).reshape(len(names), 4, 8, 4, 2)
 
 
 def _left(registers: RegisterFile, names: Sequence[str], kind: str) -> np.ndarray:
-    """`[warp, 16, 16]`. Register `2j + i` holds row `8i + g` of the columns `8j + 2t` and the next."""
+    """Returns `[warp, 16, 16]`. Register `2j + i` holds row `8i + g` of the columns `8j + 2t` and the next."""
     return (
         _pairs(registers, names, kind)
         .reshape(2, 2, 4, 8, 4, 2)

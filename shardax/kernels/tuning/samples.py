@@ -25,12 +25,14 @@ def random_packed(
     divisor: bool = False,
     seed: int = 0,
 ) -> PackedArray:
-    """A weight `[..., in, out]` of NumPy parts in which every code is as likely as any other."""
-    random, (*leading, inputs, outputs) = np.random.default_rng(seed), shape
+    """Returns a weight `[..., in, out]` of NumPy parts in which every code is as likely as any other."""
+    random = np.random.default_rng(seed)
+    (*leading, inputs, outputs) = shape
     words = random.integers(
         0, 1 << WORD_BITS, (*leading, inputs * format.bits // WORD_BITS, outputs), np.uint32
     )
-    grouped, levels = (*leading, format.groups(inputs), outputs), 1 << format.bits
+    grouped = (*leading, format.groups(inputs), outputs)
+    levels = 1 << format.bits
     parts: dict[str, Any] = {"scales": (random.uniform(0.5, 2, grouped) / levels).astype(dtype)}
     if format.bits == 8:
         codes = words.view(np.uint8)
@@ -53,8 +55,9 @@ def random_packed(
 
 
 def exact_values(w: PackedArray) -> np.ndarray:
-    """The weight in float64."""
-    format, parts = w.format, {name: np.asarray(part) for name, part in w.parts().items()}
+    """Returns the weight in float64."""
+    format = w.format
+    parts = {name: np.asarray(part) for name, part in w.parts().items()}
     codes = unpack(parts["words"], format.bits, -2)
     group = np.arange(codes.shape[-2]) // (format.group_size or codes.shape[-2])
     offsets = parts["offsets"].astype(np.float64)[..., group, :] if format.has_offsets else 0
@@ -68,24 +71,25 @@ def exact_values(w: PackedArray) -> np.ndarray:
 
 
 def exact_product(x: Any, dense: np.ndarray, group_sizes: Any = None) -> np.ndarray:
-    """`x @ dense` in float64, or with `group_sizes` the grouped product."""
+    """Returns `x @ dense` in float64, or with `group_sizes` the grouped product."""
     x = np.asarray(x).astype(np.float64)
     if group_sizes is None:
         return x @ dense
-    y, stops = np.zeros((len(x), dense.shape[-1])), np.cumsum(group_sizes)
+    y = np.zeros((len(x), dense.shape[-1]))
+    stops = np.cumsum(group_sizes)
     for expert, (start, stop) in enumerate(zip(stops - group_sizes, stops, strict=True)):
         y[start:stop] = x[start:stop] @ dense[expert]
     return y
 
 
 def relative_error(found: Any, exact: np.ndarray) -> float:
-    """The largest error over the largest value, and infinity if anything is NaN."""
+    """Returns the largest error over the largest value, and infinity if anything is NaN."""
     error = np.abs(np.asarray(found).astype(np.float64) - exact).max() / (np.abs(exact).max() or 1)
     return float(np.nan_to_num(error, nan=np.inf))
 
 
 def tolerance(dtype: DTypeLike) -> float:
-    """The `relative_error` allowed: four roundings to a 16-bit dtype, or the noise of float32 sums."""
+    """Returns the `relative_error` allowed: four roundings to a 16-bit dtype, or the noise of float32 sums."""
     return max(2 * float(ml_dtypes.finfo(dtype).eps), 1e-5)
 
 

@@ -58,7 +58,7 @@ _CANDIDATES: dict[str, tuple[Any, ...]] = {
 
 
 def candidates(problem: Problem, *, dry: bool = False) -> dict[Choice, TableRow]:
-    """The distinct choices worth trying for `problem`, with XLA last, and the entry that gives each."""
+    """Returns the distinct choices worth trying for `problem`, with XLA last, and the entry that gives each."""
     limits: dict[str, Any] = {"architecture": problem.device.architecture, "codes": codes_of(problem.format)}
     found: dict[Choice, TableRow] = {}
     for kernel, ((fewest, most), *tilings) in _CANDIDATES.items():
@@ -73,7 +73,7 @@ def candidates(problem: Problem, *, dry: bool = False) -> dict[Choice, TableRow]
 
 
 def choice_seconds(problem: Problem, choice: Choice, dry: bool) -> float:
-    """The time of the product by `choice`. Raises `BackendError` if its result is wrong."""
+    """Returns the time of the product by `choice`. Raises `BackendError` if its result is wrong."""
     x, w = _operands(problem)
     expected = np.asarray(matmul(x.astype(jnp.float32), w, implementation="reference"))
 
@@ -98,14 +98,14 @@ class Baselines:
 
 
 def baseline_seconds(problem: Problem, dry: bool) -> Baselines:
-    """What a product's time is compared with."""
+    """Returns what a product's time is compared with."""
     x, w = _operands(problem)
     copy = w.nbytes / copy_bandwidth(dry)
     return Baselines(copy, _timed(jnp.matmul, x, dequantize(w, x.dtype), dry)[0])
 
 
 def torch_seconds(problem: Problem, dry: bool) -> float | str:
-    """The time of PyTorch's 4-bit product, or why there is none."""
+    """Returns the time of PyTorch's 4-bit product, or why there is none."""
     python = os.environ.get("SHARDAX_PEERS_PYTHON") or (importlib.util.find_spec("torch") and sys.executable)
     if not python:
         return "not installed"
@@ -127,7 +127,8 @@ def torch_seconds(problem: Problem, dry: bool) -> float | str:
 @functools.cache
 def copy_bandwidth(dry: bool) -> float:
     """Bytes a second that the device reads and writes in a plain pass over an array."""
-    array, flip = jnp.zeros(1 << (10 if dry else 27), jnp.uint32), jax.jit(jnp.invert)
+    array = jnp.zeros(1 << (10 if dry else 27), jnp.uint32)
+    flip = jax.jit(jnp.invert)
     flip(array).block_until_ready()
     return 2 * array.nbytes / _median_seconds(lambda: flip(array), dry)
 
@@ -146,7 +147,8 @@ def _copies(weight_bytes: int, dry: bool) -> int:
 
 def _median_seconds(run: Callable[[], Any], dry: bool) -> float:
     """`run` is queued several deep, so that the device never waits for Python."""
-    depth, times = 1 if dry else 8, []
+    depth = 1 if dry else 8
+    times = []
     for _ in range(1 if dry else 5):
         start = time.perf_counter()
         jax.block_until_ready([run() for _ in range(depth)])

@@ -13,10 +13,11 @@ _GROUP_SIZE = 64
 
 
 def int4_product(device: str, rows: int, inputs: int, outputs: int, copies: int) -> Callable[[], Any]:
-    """A function that multiplies by each of `copies` weights, and returns when that is done."""
+    """Returns a function that multiplies by each of `copies` weights, and returns when that is done."""
     import torch
 
-    aten, x = torch.ops.aten, torch.randn(rows, inputs, dtype=torch.bfloat16, device=device)
+    aten = torch.ops.aten
+    x = torch.randn(rows, inputs, dtype=torch.bfloat16, device=device)
     if device == "cpu":
         multiply = aten._weight_int4pack_mm_for_cpu
         words = aten._convert_weight_to_int4pack_for_cpu(
@@ -40,7 +41,8 @@ def int4_product(device: str, rows: int, inputs: int, outputs: int, copies: int)
 
 if __name__ == "__main__":
     *shape, copies = map(int, sys.argv[2:])
-    run, times = int4_product(sys.argv[1], shape[0], shape[1], shape[2], copies), []
+    run = int4_product(sys.argv[1], shape[0], shape[1], shape[2], copies)
+    times = []
     for _ in range(9):
         start = time.perf_counter()
         run()

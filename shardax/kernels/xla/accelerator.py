@@ -23,7 +23,7 @@ PANEL_VALUES = 1 << 25
 
 
 def reduced_product(x: jax.Array, weight: LocalWeight, bounds: jax.Array | None) -> jax.Array:
-    """A few rows `x` times `weight`, or with `bounds` each times its expert, in float32."""
+    """Returns a few rows `x` times `weight`, or with `bounds` each times its expert, in float32."""
 
     def of_row(row: jax.Array, expert: jax.Array | None) -> jax.Array:
         row, own = lax.optimization_barrier((row, weight))
@@ -39,7 +39,7 @@ def reduced_product(x: jax.Array, weight: LocalWeight, bounds: jax.Array | None)
 
 
 def panel_product(x: jax.Array, weight: LocalWeight, *, transposed: bool, dtype: DTypeLike) -> jax.Array:
-    """`x` `[rows, in]` times `weight`, or `x` `[rows, out]` times its transpose, in `dtype`."""
+    """Returns `x` `[rows, in]` times `weight`, or `x` `[rows, out]` times its transpose, in `dtype`."""
     # Decoding depends on the weight alone, so XLA might otherwise do it for every layer ahead of time.
     x, weight = lax.optimization_barrier((x, weight))
 

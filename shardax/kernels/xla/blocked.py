@@ -26,7 +26,7 @@ _BLOCKS_A_STEP = 2
 
 
 def blocked_product(x: jax.Array, weight: LocalWeight, *, transposed: bool = False) -> jax.Array:
-    """`x` `[rows, in]` times `weight`, or `x` `[rows, out]` times its transpose, in float32."""
+    """Returns `x` `[rows, in]` times `weight`, or `x` `[rows, out]` times its transpose, in float32."""
     if not (x.dtype == jnp.bfloat16 and cpu_multiplies_bfloat16()):
         x = x.astype(jnp.float32)
     product = functools.partial(_block_product, transposed=transposed)
@@ -50,7 +50,7 @@ def blocked_product(x: jax.Array, weight: LocalWeight, *, transposed: bool = Fal
 
 @functools.cache
 def cpu_multiplies_bfloat16() -> bool:
-    """Whether Linux lists such instructions. Without them the product is a quarter slower than in float32."""
+    """Returns whether Linux lists such instructions. Without them the product is a quarter slower than in float32."""
     flags = Path("/proc/cpuinfo")
     return flags.exists() and "bf16" in flags.read_text()
 
@@ -62,7 +62,7 @@ def _block_product(x: jax.Array, weight: LocalWeight, *, transposed: bool) -> ja
 
 
 def _rounded_to_bfloat16(array: jax.Array) -> jax.Array:
-    """The nearest bfloat16, in two operations where `astype` takes as many as the decoding.
+    """Returns the nearest bfloat16, in two operations where `astype` takes as many as the decoding.
 
     Ties are common among quantized values. They go up in odd rows and down in even ones, so add no bias.
     """

@@ -11,7 +11,7 @@ _CPU_NEEDS_FLOAT32_RESULTS = jax.__version_info__ < (0, 12)
 def dense_product(
     x: jax.Array, w: jax.Array, *, transposed: bool, on_cpu: bool, dtype: DTypeLike = jnp.float32
 ) -> jax.Array:
-    """`x` `[..., in]` times `w` `[in, out]`, or `[out, in]` if `transposed`, in `dtype`.
+    """Returns `x` `[..., in]` times `w` `[in, out]`, or `[out, in]` if `transposed`, in `dtype`.
 
     On the CPU, XLA makes a float32 copy of a whole bfloat16 weight if it meets a single row or a
     transpose. So a lone row gets a second one, and the transpose is stated in the contraction.

@@ -25,7 +25,7 @@ def tile_height(rows: int, experts: int) -> int:
 def looped_product(
     product: Callable[[jax.Array, Any], jax.Array], x: jax.Array, w: Any, bounds: jax.Array, *, on_cpu: bool
 ) -> jax.Array:
-    """`product` of each expert in `w` and its rows of `x`. Rows outside `bounds` give zeros."""
+    """Returns `product` of each expert in `w` and its rows of `x`. Rows outside `bounds` give zeros."""
 
     def with_expert(rows: jax.Array, w: Any, expert: jax.Array) -> jax.Array:
         return product(rows, _expert(w, expert))
@@ -47,7 +47,8 @@ def looped_product(
 
 def looped_outer_product(left: jax.Array, right: jax.Array, bounds: jax.Array) -> jax.Array:
     """For each expert, its rows of `left` transposed times its rows of `right`: a weight's gradient."""
-    experts, wide = len(bounds) - 1, jnp.promote_types(left.dtype, jnp.float32)
+    experts = len(bounds) - 1
+    wide = jnp.promote_types(left.dtype, jnp.float32)
     height = tile_height(len(left), experts)
     tiles = row_tiles(bounds, len(left), height)
 
@@ -63,7 +64,7 @@ def looped_outer_product(left: jax.Array, right: jax.Array, bounds: jax.Array) -
 
 
 def _window(tiles: RowTiles, index: jax.Array, rows: int, height: int) -> tuple[jax.Array, jax.Array]:
-    """The first of `height` rows that cover a tile, and a `[height, 1]` mask of the tile's own."""
+    """Returns the first of `height` rows that cover a tile, and a `[height, 1]` mask of the tile's own."""
     top = jnp.minimum(tiles.start[index], rows - height)
     row = top + jnp.arange(height)[:, None]
     return top, (row >= tiles.start[index]) & (row < tiles.stop[index])

@@ -12,7 +12,7 @@ _BARRIERS_STOP_FUSION = jax.__version_info__ >= (0, 11, 2)
 
 
 def fenced(function: Callable[..., jax.Array], x: jax.Array, *weights: Any) -> jax.Array:
-    """`function(x, *weights)`, with its operands and its result in memory.
+    """Returns `function(x, *weights)`, with its operands and its result in memory.
 
     It also cannot start before `x` is there. Decoding depends on the weights alone, so without that
     XLA may decode every layer of a model ahead of time, or move decoding out of a loop.
@@ -24,6 +24,7 @@ def fenced(function: Callable[..., jax.Array], x: jax.Array, *weights: Any) -> j
         if not jax.typeof(x).sharding.mesh.auto_axes:
             function = jax.jit(function, inline=jax.Inline.XLA_LATE)
         return lax.optimization_barrier(function(x, *weights))
-    first, result = x[(0,) * x.ndim], jax.eval_shape(function, x, *weights)
+    first = x[(0,) * x.ndim]
+    result = jax.eval_shape(function, x, *weights)
     never = jnp.isnan(first) & (first > 0)
     return lax.cond(never, lambda x, *_: jnp.zeros_like(x, result.dtype, result.shape), function, x, *weights)

@@ -33,8 +33,9 @@ _MOST_UNROLLED_SUMS = 32
 
 
 def fused_product(x: jax.Array, weight: LocalWeight, experts: jax.Array | None = None) -> jax.Array:
-    """`x` `[rows, in]` times `weight` `[in, out]`, or each row times its one of `experts`, in float32."""
-    levels, step = unit_levels(weight.format, x.dtype), period(weight.format.bits)
+    """Returns `x` `[rows, in]` times `weight` `[in, out]`, or each row times its one of `experts`, in float32."""
+    levels = unit_levels(weight.format, x.dtype)
+    step = period(weight.format.bits)
     per_group = weight.group_size // step
     units = max(count for count in range(1, levels.most_units(len(x)) + 1) if per_group % count == 0)
     spread = x.astype(jnp.float32).reshape(len(x), weight.groups, per_group // units, units, step)
@@ -46,12 +47,14 @@ def fused_product(x: jax.Array, weight: LocalWeight, experts: jax.Array | None =
 
 
 def _overrun(sizes: tuple[int, ...]) -> float:
-    """How far past its end a loop over `sizes` may seem to write, as a share of its length.
+    """Returns how far past its end a loop over `sizes` may seem to write, as a share of its length.
 
     Threads take equal parts of it, and the last is cut short. LLVM's check for overlap misses that, and if it
     meets the inputs beyond the end it runs scalar code, ten times slower. So the inputs keep this distance.
     """
-    most, outer, threads = 0.0, 1, os.cpu_count() or 1
+    most = 0.0
+    outer = 1
+    threads = os.cpu_count() or 1
     for size in sizes:
         if outer < threads:
             beyond = max(-size % -(-size // parts) for parts in range(1, threads + 1))
@@ -67,7 +70,8 @@ def _product_of(levels: UnitLevels, gap: int) -> Callable[..., jax.Array]:
     ) -> jax.Array:
         length, groups, spans, units, codes = inputs.shape
         rows = slice(gap, (length + gap) // 2 if gap else None)
-        width, format = codes * weight.format.bits // WORD_BITS, weight.format
+        width = codes * weight.format.bits // WORD_BITS
+        format = weight.format
         words = weight.words.reshape(-1, groups, spans, units * width, weight.outputs)
 
         def products(lines: list[jax.Array], unit: int | slice) -> jax.Array:
@@ -102,7 +106,7 @@ def _product_of(levels: UnitLevels, gap: int) -> Callable[..., jax.Array]:
 
 
 def line(part: jax.Array, experts: jax.Array | None, index: int) -> jax.Array:
-    """`part[experts, :, :, index]` of `[experts, groups, spans, lines, out]`, or that of its only matrix.
+    """Returns `part[experts, :, :, index]` of `[experts, groups, spans, lines, out]`, or that of its only matrix.
 
     Each line is fetched by a gather of its own, because XLA would first copy out an expert that many share.
     """
@@ -117,7 +121,10 @@ def line(part: jax.Array, experts: jax.Array | None, index: int) -> jax.Array:
 
 
 def total(partial: jax.Array) -> jax.Array:
-    """`[rows, out]` of the partial sums. For a few of them, XLA's library takes longer to start than a loop to add."""
+    """Returns `[rows, out]` of the partial sums.
+
+    For a few of them, XLA's library takes longer to start than a loop to add.
+    """
     partial = lax.optimization_barrier(partial).reshape(len(partial), -1, partial.shape[-1])
     count = partial.shape[1]
     return (
@@ -128,5 +135,5 @@ def total(partial: jax.Array) -> jax.Array:
 
 
 def unrolled_sum(terms: Iterable[jax.Array]) -> jax.Array:
-    """The sum as a chain of additions, which stays inside a loop."""
+    """Returns the sum as a chain of additions, which stays inside a loop."""
     return functools.reduce(operator.add, terms)

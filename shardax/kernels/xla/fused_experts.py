@@ -19,7 +19,8 @@ _ROWS_AT_ONCE = 16  # bounds the partial sums
 def fused_grouped_product(x: jax.Array, w: LocalWeight | jax.Array, bounds: jax.Array) -> jax.Array:
     """`x` `[rows, in]` times `w` `[experts, in, out]`, in at least float32. Rows outside `bounds` give zeros."""
     product: Callable[..., jax.Array] = fused_product if isinstance(w, LocalWeight) else _dense
-    rows, experts = len(x), expert_of_each_row(bounds, len(x))
+    rows = len(x)
+    experts = expert_of_each_row(bounds, len(x))
     steps = -(-rows // _ROWS_AT_ONCE)
     if steps == 1:
         y = product(x, w, experts)
@@ -33,7 +34,8 @@ def fused_grouped_product(x: jax.Array, w: LocalWeight | jax.Array, bounds: jax.
 
 
 def _dense(x: jax.Array, w: jax.Array, experts: jax.Array) -> jax.Array:
-    wide, span = jnp.result_type(x.dtype, w.dtype, jnp.float32), math.gcd(x.shape[1], _DENSE_SPAN)
+    wide = jnp.result_type(x.dtype, w.dtype, jnp.float32)
+    span = math.gcd(x.shape[1], _DENSE_SPAN)
     return fenced(_dense_sums, x.astype(wide).reshape(len(x), -1, 1, span), w, experts)
 
 

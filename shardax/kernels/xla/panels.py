@@ -25,9 +25,13 @@ def side_by_side(
     unroll: int = 1,
 ) -> jax.Array:
     """Each panel gives finished columns of the result: it has whole columns, or if `transposed` whole rows."""
-    length, grain, cut = weight.outputs, _COLUMN_GRAIN, weight.columns
+    length = weight.outputs
+    grain = _COLUMN_GRAIN
+    cut = weight.columns
     if transposed:
-        length, grain, cut = weight.inputs, weight.row_grain, weight.rows
+        length = weight.inputs
+        grain = weight.row_grain
+        cut = weight.rows
     count, size = _equal_panels(length, grain, most // x.shape[1])
     if count == 1:
         return product(x, weight)
@@ -56,7 +60,7 @@ def summed(product: PanelProduct, x: jax.Array, weight: LocalWeight, most: int, 
 
 
 def _equal_panels(length: int, grain: int, longest: int) -> tuple[int, int]:
-    """How many panels of whole grains cover `length`, and their size."""
+    """Returns how many panels of whole grains cover `length`, and their size."""
     grains = -(-length // grain)
     count = -(-grains // max(1, longest // grain))
     return count, min(length, -(-grains // count) * grain)

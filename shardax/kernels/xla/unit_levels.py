@@ -32,7 +32,7 @@ class UnitLevels:
     reuses_values = False
 
     def most_units(self, rows: int) -> int:
-        """The most units that one turn of the loop should take."""
+        """Returns the most units that one turn of the loop should take."""
         return _MOST_UNITS[self.bits]
 
     @property
@@ -41,7 +41,7 @@ class UnitLevels:
         return 0
 
     def magnifications(self) -> np.ndarray:
-        """How much too large `level` leaves each code."""
+        """Returns how much too large `level` leaves each code."""
         return np.ones(period(self.bits))
 
     def level(self, words: Sequence[jax.Array], index: int) -> jax.Array:
@@ -49,11 +49,12 @@ class UnitLevels:
         return self.codebook.decode(self._code(words, index))
 
     def checked(self, products: jax.Array, words: Sequence[jax.Array]) -> jax.Array:
-        """A unit's `products`, or NaN if one of its codes stands for that."""
+        """Returns a unit's `products`, or NaN if one of its codes stands for that."""
         return products
 
     def _code(self, words: Sequence[jax.Array], index: int) -> jax.Array:
-        (word, shift), mask = divmod(index * self.bits, WORD_BITS), (1 << self.bits) - 1
+        (word, shift) = divmod(index * self.bits, WORD_BITS)
+        mask = (1 << self.bits) - 1
         if shift + self.bits == WORD_BITS:
             return words[word] >> shift
         if shift + self.bits < WORD_BITS:
@@ -88,7 +89,8 @@ class _E2M1(UnitLevels):
 
     def level(self, words: Sequence[jax.Array], index: int) -> jax.Array:
         # Both fields are cut from the word itself: by way of a shared code, it takes twice as long.
-        (word,), shift = words, 4 * index
+        (word,) = words
+        shift = 4 * index
         place = ((word >> (shift - 2)) if shift else (word << 2)) & 0b11100
         magnitude = lax.bitcast_convert_type(_float((np.uint32(0xC8643210) >> place) & 15), jnp.uint32)
         sign = (word << (WORD_BITS - 4 - shift)) & np.uint32(1 << 31)
@@ -144,7 +146,7 @@ class _ShortTable(UnitLevels):
 
 
 def unit_levels(format: Format, dtype: Any) -> UnitLevels:
-    """The decoding of `format` for inputs of `dtype`."""
+    """Returns the decoding of `format` for inputs of `dtype`."""
     codebook = codebook_of(format.levels)
     is_short = format.bits <= 4 and np.isfinite(codebook.levels).all()
     other = _ShortTable if is_short and _CHOICES_FUSE else UnitLevels

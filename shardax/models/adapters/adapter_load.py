@@ -46,7 +46,7 @@ def load_adapter(
     config: Mapping[str, Any] | None = None,
     name: str | None = None,
 ) -> Model:
-    """A new model with the adapters of PEFT or mlx-lm, in float32 and laid out as their layers are.
+    """Returns a new model with the adapters of PEFT or mlx-lm, in float32 and laid out as their layers are.
 
     It shares the weights, but for those that the adapter brings whole. A decoder takes on the adapter's
     vocabulary, and gets a head of its own if the adapter treats its tied embedding and head apart.
@@ -112,7 +112,8 @@ def _take_extras(
     for key in sorted(keys, key=lambda key: ".lora_" in key):  # a whole weight comes before its correction
         tensor = tensors.pop(key)
         if key.endswith((".lora_a", ".lora_b")):
-            key, tensor = f"{key[:-1]}{key[-1].upper()}.weight", tensor.T
+            key = f"{key[:-1]}{key[-1].upper()}.weight"
+            tensor = tensor.T
         module = module_of(key) or key.replace(".base_layer.", ".").rpartition(".")[0]
         name = loaded_name(module, model.origin.config)
         if module_of(key) is None:

@@ -53,7 +53,7 @@ class PeftConfig:
 
     @classmethod
     def read(cls, values: Mapping[str, Any]) -> Self:
-        """The config in `values`, if it describes plain LoRA or DoRA."""
+        """Returns the config in `values`, if it describes plain LoRA or DoRA."""
         settings = Settings(values, FILE)
         settings.choice("peft_type", ("LORA",))
         settings.choice("bias", ("none",), "none")
@@ -94,17 +94,18 @@ class PeftConfig:
         return config
 
     def tokens_of(self, name: str) -> Sequence[int]:
-        """The rows of the table `name` that are trained."""
+        """Returns the rows of the table `name` that are trained."""
         return next((tokens for end, tokens in self.tokens.items() if name.endswith(end)), ())
 
     def rank_and_scale(self, name: str) -> tuple[int, float]:
-        """Those of the module `name`."""
-        rank, alpha = _by_pattern(self.ranks, name, self.rank), _by_pattern(self.alphas, name, self.alpha)
+        """Returns those of the module `name`."""
+        rank = _by_pattern(self.ranks, name, self.rank)
+        alpha = _by_pattern(self.alphas, name, self.alpha)
         return rank, alpha / (rank**0.5 if self.rank_stabilized else rank)
 
 
 def is_saved(name: str, modules_to_save: tuple[str, ...]) -> bool:
-    """Whether PEFT takes the module `name` for one of `modules_to_save`, or for a part of one."""
+    """Returns whether PEFT takes the module `name` for one of `modules_to_save`, or for a part of one."""
     steps = name.split(".")
     return any(".".join(steps[:count]).endswith(modules_to_save) for count in range(1, len(steps) + 1))
 
@@ -112,7 +113,7 @@ def is_saved(name: str, modules_to_save: tuple[str, ...]) -> bool:
 def config_values(
     adapted: Mapping[str, tuple[int, float]], parameters: list[str], task: str | None, base: str | None
 ) -> dict[str, Any]:
-    """The config for `{module: (rank, scale)}`, of which `parameters` are bare weights, over `base`."""
+    """Returns the config for `{module: (rank, scale)}`, of which `parameters` are bare weights, over `base`."""
     rank, scale = Counter(adapted.values()).most_common(1)[0][0]
     # A pattern also matches every name that ends in it.
     ends = {name.split(".", count)[-1] for name in adapted for count in range(1, name.count(".") + 1)}

@@ -23,7 +23,7 @@ HEAD = "lm_head"
 
 
 def was_resized(model: Decoder) -> bool:
-    """Whether its vocabulary is another than that of its source, whose embedding is then a bare header."""
+    """Returns whether its vocabulary is another than that of its source, whose embedding is then a bare header."""
     return type((model.origin.checkpoint or {}).get(f"{model.origin.form.embedding}.weight")) is Tensor
 
 
@@ -32,13 +32,13 @@ def shares_head(model: Decoder) -> bool:
 
 
 def mirrored(adapter: Adapter) -> Adapter:
-    """An embedding's adapter as that of a head with the same table."""
+    """Returns an embedding's adapter as that of a head with the same table."""
     a, b, scale = adapter
     return b.T, a.T, scale
 
 
 def with_vocabulary(model: Decoder, tensors: dict[str, np.ndarray], embedding: str) -> Decoder:
-    """The model with as many tokens as the adapter's own embedding has."""
+    """Returns the model with as many tokens as the adapter's own embedding has."""
     table = tensors.get(f"{embedding}.weight")
     if table is None or table.ndim != 2 or table.shape[1] != model.architecture.hidden:
         return model
@@ -53,11 +53,12 @@ def with_fitting_head(
     saved: Collection[str],
     keeps_tie: bool,
 ) -> Decoder:
-    """A tied model, with a head of its own unless the adapter treats both ends alike.
+    """Returns a tied model, with a head of its own unless the adapter treats both ends alike.
 
     If it stays tied, what `adapters` and `tensors` hold for the head is taken out of them.
     """
-    table, head = f"{embedding}.weight", f"{HEAD}.weight"
+    table = f"{embedding}.weight"
+    head = f"{HEAD}.weight"
     # What is not among `modules_to_save` is loaded into the weight that both share.
     for key, other in ((table, head), (head, table)):
         if key in tensors and (key not in saved or keeps_tie):
@@ -75,7 +76,8 @@ def with_fitting_head(
 
 
 def _untied(model: Decoder) -> Decoder:
-    untied, table = copy_of(model), leaf_of(model.embed_tokens.embedding)
+    untied = copy_of(model)
+    table = leaf_of(model.embed_tokens.embedding)
     untied.architecture = architecture = dataclasses.replace(model.architecture, tied=False)
     head = nnx.eval_shape(
         lambda: Parts(architecture, model.dtype, nnx.Rngs(0)).project_in(architecture.vocab, "vocab")
@@ -85,7 +87,8 @@ def _untied(model: Decoder) -> Decoder:
         head.kernel = rebuild([jax.tree.map(jnp.copy, gathered(table.value).T)])
     head.kernel = laid_out(head.kernel, table, current_splits(table)[::-1])
     untied.lm_head = head
-    origin, checkpoint = model.origin, model.origin.checkpoint
+    origin = model.origin
+    checkpoint = model.origin.checkpoint
     if checkpoint is not None:
         shape = (architecture.vocab, architecture.hidden)
         keys = (f"{name}.weight" for name in (origin.form.head, f"{origin.form.prefix}embed_tokens"))

@@ -107,7 +107,7 @@ def register(model_type: str, family: Family, *, replace: bool = False) -> None:
 
 
 def registered(model_type: Any) -> Family:
-    """The family that is registered for `model_type`."""
+    """Returns the family that is registered for `model_type`."""
     if not isinstance(model_type, str) or model_type not in _FAMILIES:
         raise ConfigError(
             f"The model_type {model_type!r} is not implemented. "
@@ -123,7 +123,7 @@ def class_name(model_type: Any) -> str | None:
 
 
 def read_config(config: Mapping[str, Any]) -> tuple[Family, Architecture]:
-    """The family of `config`, and the text model that it describes."""
+    """Returns the family of `config`, and the text model that it describes."""
     outer = Settings(config)
     text = outer.section("text_config")
     model_type = config.get("model_type", text.get("model_type"))

@@ -13,11 +13,12 @@ _CLASSIFIER = "ForSequenceClassification"
 
 
 def with_labels(architecture: Architecture, config: Mapping[str, Any]) -> Architecture:
-    """`architecture` with the head that `config` names, if it names one."""
+    """Returns `architecture` with the head that `config` names, if it names one."""
     classes = config.get("architectures")
     if not isinstance(classes, list) or not any(str(name).endswith(_CLASSIFIER) for name in classes):
         return architecture
-    names, count = config.get("id2label"), config.get("num_labels", 2)
+    names = config.get("id2label")
+    count = config.get("num_labels", 2)
     if names is None and type(count) is int and 0 < count <= 2**20:
         names = {str(index): f"LABEL_{index}" for index in range(count)}
     names = {str(index): name for index, name in names.items()} if isinstance(names, Mapping) else {}
@@ -33,7 +34,7 @@ def with_labels(architecture: Architecture, config: Mapping[str, Any]) -> Archit
 def as_classifier(
     config: Mapping[str, Any], architecture: Architecture, labels: tuple[str, ...], pad_token: int | None
 ) -> tuple[dict[str, Any], Architecture]:
-    """The config and the architecture with a head of these `labels`."""
+    """Returns the config and the architecture with a head of these `labels`."""
     config = copy.deepcopy(dict(config))
     if pad_token is not None:
         if type(pad_token) is not int or not 0 <= pad_token < architecture.vocab:

@@ -39,7 +39,8 @@ def _architecture(settings: Settings, mixer: Part, epsilon: float) -> Architectu
     settings.choice("topk_method", ("noaux_tc",), None)
     if (every := settings.count("moe_layer_freq", 1)) != 1:
         raise ConfigError(f"moe_layer_freq in {settings.where} is {every}, and only 1 is implemented.")
-    width, groups = settings.count("moe_intermediate_size"), settings.count("n_group", 1)
+    width = settings.count("moe_intermediate_size")
+    groups = settings.count("n_group", 1)
     routed = Routed(
         experts=settings.count("num_local_experts", None) or settings.count("n_routed_experts"),
         active=settings.count("num_experts_per_tok"),
@@ -52,10 +53,8 @@ def _architecture(settings: Settings, mixer: Part, epsilon: float) -> Architectu
         active_groups=settings.count("topk_group", groups),
         scale=settings.number("routed_scaling_factor", 1),
     )
-    dense, first = (
-        Dense(width=settings.count("intermediate_size")),
-        settings.count("first_k_dense_replace", least=0),
-    )
+    dense = Dense(width=settings.count("intermediate_size"))
+    first = settings.count("first_k_dense_replace", least=0)
     count = len(read_windows(settings, None))
     layers = [Layer(mixer, dense if index < first else routed) for index in range(count)]
     # The layers that draft further tokens are stored after the others.
@@ -78,8 +77,10 @@ def _read_deepseek(settings: Settings) -> Architecture:
         raise ConfigError(
             f"num_key_value_heads in {settings.where} is {kv_heads}, but must be all {heads} heads."
         )
-    plain, turned = settings.count("qk_nope_head_dim", 128), settings.count("qk_rope_head_dim", 64)
-    rope, gain = rope_settings(settings), 1.0
+    plain = settings.count("qk_nope_head_dim", 128)
+    turned = settings.count("qk_rope_head_dim", 64)
+    rope = rope_settings(settings)
+    gain = 1.0
     if rope.values.get("rope_type", "default") != "default" and (
         strength := rope.number("mscale_all_dim", None)
     ):
@@ -107,7 +108,8 @@ def _read_glm(settings: Settings) -> Architecture:
         n_routed_experts=128, num_experts_per_tok=8, moe_intermediate_size=1408, first_k_dense_replace=1
     )
     settings.assume(topk_group=1)
-    bias, norm = settings.flag("attention_bias", False), settings.flag("use_qk_norm", False)
+    bias = settings.flag("attention_bias", False)
+    norm = settings.flag("use_qk_norm", False)
     return _architecture(
         settings, read_attention(settings, fraction=0.5, qkv_bias=bias, qk_norm=norm), epsilon=1e-5
     )

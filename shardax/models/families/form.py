@@ -78,7 +78,7 @@ def carried_globs(prefix: str, unused: Iterable[str]) -> tuple[str, ...]:
 
 
 def discover_form(tensors: Mapping[str, Any], tied: bool, hidden: int) -> Form:
-    """The form of `tensors`, from their names and shapes. `hidden` is the model's width."""
+    """Returns the form of `tensors`, from their names and shapes. `hidden` is the model's width."""
     names = list(tensors)
     prefixes = [prefix for prefix in _HEADS if any(name.startswith(f"{prefix}layers.") for name in names)]
     if len(prefixes) > 1:

@@ -31,7 +31,7 @@ def assume_gemma(settings: Settings) -> None:
 
 
 def read_gemma_attention(settings: Settings, kind: str, sliding_theta: str, **fields: Any) -> Attention:
-    """That of a layer of this type. `sliding_theta` is as for `rope_of_layer_type`."""
+    """Returns that of a layer of this type. `sliding_theta` is as for `rope_of_layer_type`."""
     return read_attention(
         settings,
         theta=1e4 if kind == SLIDING else 1e6,
@@ -44,7 +44,7 @@ def read_gemma_attention(settings: Settings, kind: str, sliding_theta: str, **fi
 
 
 def read_gemma(settings: Settings, layers: list[Layer], **fields: Any) -> Architecture:
-    """The decoder around `layers`."""
+    """Returns the decoder around `layers`."""
     return read_architecture(
         settings,
         layers,
@@ -58,10 +58,8 @@ def read_gemma(settings: Settings, layers: list[Layer], **fields: Any) -> Archit
 def _read(settings: Settings) -> Architecture:
     assume_gemma(settings)
     settings.assume(vocab_size=262208, num_hidden_layers=26, sliding_window=4096)
-    pattern, scale = (
-        settings.count("sliding_window_pattern", 6),
-        settings.number("query_pre_attn_scalar", 256) ** -0.5,
-    )
+    pattern = settings.count("sliding_window_pattern", 6)
+    scale = settings.number("query_pre_attn_scalar", 256) ** -0.5
     kinds = read_layer_types(settings, lambda index: (index + 1) % pattern)
     mixers = {
         kind: read_gemma_attention(settings, kind, "rope_local_base_freq", scale=scale)

@@ -58,7 +58,7 @@ _NORMS = {
 
 
 def _layer_settings(settings: Settings, kinds: list[str], keys_as_values: bool) -> dict[int, dict[str, Any]]:
-    """What differs by layer: as `per_layer_config` says, else as the settings of full layers do."""
+    """Returns what differs by layer: as `per_layer_config` says, else as the settings of full layers do."""
     if "per_layer_config" not in settings.values:
         heads = settings.count("num_global_key_value_heads", None)
         full = {"head_dim": settings.count("global_head_dim", 512)}
@@ -81,7 +81,8 @@ def _layer_settings(settings: Settings, kinds: list[str], keys_as_values: bool) 
 
 def _mixers(settings: Settings, kinds: list[str], first_borrower: int) -> list[Attention]:
     lenders = {kind: index for index, kind in enumerate(kinds[:first_borrower])}
-    borrowed, keys_as_values = set(kinds[first_borrower:]), settings.flag("attention_k_eq_v", False)
+    borrowed = set(kinds[first_borrower:])
+    keys_as_values = settings.flag("attention_k_eq_v", False)
     if first_borrower < 0 or borrowed - lenders.keys():
         raise ConfigError(
             f"num_kv_shared_layers in {settings.where} leaves no layer of some type to make keys."

@@ -39,13 +39,15 @@ class Hybrid:
 
     def __init__(self, architecture: str, settings: Settings) -> None:
         self._settings = settings
-        self._key_heads, self._key_dim = settings.count("ssm.group_count"), settings.count("ssm.state_size")
-        self._heads, self._values = settings.count("ssm.time_step_rank"), settings.count("ssm.inner_size")
+        self._key_heads = settings.count("ssm.group_count")
+        self._key_dim = settings.count("ssm.state_size")
+        self._heads = settings.count("ssm.time_step_rank")
+        self._values = settings.count("ssm.inner_size")
         self._keys = self._key_heads * self._key_dim
         self._is_tiled = architecture != "qwen3next" and self._heads != self._key_heads
 
     def config(self, layers: int, head_dim: int) -> dict[str, Any]:
-        """The settings that transformers needs beyond those of Qwen3 MoE."""
+        """Returns the settings that transformers needs beyond those of Qwen3 MoE."""
         settings = self._settings
         interval = settings.count("full_attention_interval", 4)
         recurrent = settings.values.get("attention.recurrent_layers")
@@ -63,7 +65,10 @@ class Hybrid:
         }
 
     def in_layer(self, name: str, view: View) -> dict[str, View]:
-        """What a layer's tensor becomes, by its keys within the layer. Nothing if other families have it too."""
+        """Returns what a layer's tensor becomes, by its keys within the layer.
+
+        Nothing if other families have it too.
+        """
         if name == _SHARED_GATE[0]:
             return {_SHARED_GATE[1]: view.reshape(1, -1)}
         return {f"linear_attn.{key}": found for key, found in self._in_delta_net(name, view).items()}

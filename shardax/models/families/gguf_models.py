@@ -37,14 +37,15 @@ _NEUTRAL = {
 
 
 def is_gguf_model(checkpoint: Checkpoint) -> TypeGuard[GgufCheckpoint]:
-    """Whether it is a GGUF file of an architecture that is built in."""
+    """Returns whether it is a GGUF file of an architecture that is built in."""
     metadata = checkpoint.metadata if isinstance(checkpoint, GgufCheckpoint) else {}
     return str(metadata.get("general.architecture")) in ARCHITECTURES
 
 
 def as_transformers(checkpoint: GgufCheckpoint) -> Checkpoint:
-    """The same weights under Hugging Face's names, with a config unless it was given one, and the tokenizer."""
-    metadata, name = checkpoint.metadata, checkpoint.name
+    """Returns the same weights under Hugging Face's names, with a config unless it was given one, and the tokenizer."""
+    metadata = checkpoint.metadata
+    name = checkpoint.name
     architecture = str(metadata.get("general.architecture"))
     if architecture not in ARCHITECTURES:
         raise ConfigError(
@@ -105,7 +106,7 @@ class _Renaming:
         self._paired_heads = paired if family.like_llama else {}
 
     def of(self, key: str, view: View) -> dict[str, View]:
-        """What one tensor becomes. An unknown one stays as it is, for the plan to name."""
+        """Returns what one tensor becomes. An unknown one stays as it is, for the plan to name."""
         if (match := _LAYER_KEY.fullmatch(key)) is None:
             module, _, part = key.rpartition(".")
             if module in BOUNDARY:
@@ -133,7 +134,7 @@ class _Renaming:
         return {key: self._without_offset(module, view)}
 
     def _without_offset(self, module: str, view: View) -> View:
-        """Where the gain of a norm is 1 plus its weight, llama.cpp stores the sum."""
+        """Returns where the gain of a norm is 1 plus its weight, llama.cpp stores the sum."""
         return view.add(-1) if self._adds_one and module.endswith("_norm") else view
 
 
@@ -146,7 +147,8 @@ def _layer_count(settings: Settings) -> int:
 def _config(
     checkpoint: GgufCheckpoint, family: GgufFamily, settings: Settings, hybrid: Hybrid | None
 ) -> dict[str, Any]:
-    hidden, heads = settings.count("embedding_length"), settings.count("attention.head_count")
+    hidden = settings.count("embedding_length")
+    heads = settings.count("attention.head_count")
     head_dim = settings.count("attention.key_length", hidden // heads)
     architecture = family.architecture
     embedding = checkpoint["token_embd.weight"]
@@ -242,10 +244,8 @@ def _from_divisors(checkpoint: Checkpoint, view: View, config: Mapping[str, Any]
         raise ConfigError(
             f"{ROPE_DIVISORS} of {checkpoint.name} should be {pairs} positive numbers, but is {view}."
         )
-    factor, turns = (
-        float(divisors.max()),
-        config["rope_theta"] ** (-np.arange(pairs) / pairs) * 8192 / (2 * math.pi),
-    )
+    factor = float(divisors.max())
+    turns = config["rope_theta"] ** (-np.arange(pairs) / pairs) * 8192 / (2 * math.pi)
     if np.allclose(1 / divisors, 1 + np.clip((4 - turns) / 3, 0, 1) * (1 / factor - 1), rtol=1e-5, atol=0):
         ends = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
         return {"rope_type": "llama3", "factor": factor, **ends}
@@ -273,6 +273,6 @@ def _side_files(checkpoint: GgufCheckpoint) -> dict[str, bytes]:
 
 
 def _shortest(value: float) -> float:
-    """The decimal that a float32 was rounded from."""
+    """Returns the decimal that a float32 was rounded from."""
     with np.errstate(over="ignore"):
         return float(str(np.float32(value)))

@@ -22,7 +22,8 @@ def _read_llama(settings: Settings) -> Architecture:
 
 
 def _read_mistral(settings: Settings) -> Architecture:
-    attention, dense = read_attention(settings), Dense(width=settings.count("intermediate_size"))
+    attention = read_attention(settings)
+    dense = Dense(width=settings.count("intermediate_size"))
     windows = read_windows(settings, read_window(settings, absent=4096))
     layers = [Layer(dataclasses.replace(attention, window=window), dense) for window in windows]
     return read_architecture(settings, layers)

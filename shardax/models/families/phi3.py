@@ -37,10 +37,8 @@ def _read(settings: Settings) -> Architecture:
             advice="Give the length that you mean at the top level",
         )
     settings.assume(**{TRAINED_LENGTH: trained})
-    attention, dense = (
-        read_attention(settings, fraction=1.0),
-        Dense(width=settings.count("intermediate_size")),
-    )
+    attention = read_attention(settings, fraction=1.0)
+    dense = Dense(width=settings.count("intermediate_size"))
     windows = read_even_windows(settings, read_window(settings))
     layers = [Layer(dataclasses.replace(attention, window=window), dense) for window in windows]
     return read_architecture(settings, layers, epsilon=1e-5)

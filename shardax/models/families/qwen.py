@@ -21,7 +21,7 @@ from shardax.models.settings import Settings, read_in_two_ways
 
 
 def read_feed_forwards(settings: Settings, *, renormalize: bool, shared: bool) -> list[Dense | Routed]:
-    """Each layer's feed-forward in a Qwen MoE. `renormalize` is the family's default."""
+    """Returns each layer's feed-forward in a Qwen MoE. `renormalize` is the family's default."""
     routed = Routed(
         experts=read_expert_count(settings),
         active=settings.count("num_experts_per_tok"),
@@ -29,7 +29,8 @@ def read_feed_forwards(settings: Settings, *, renormalize: bool, shared: bool) -
         renormalize=settings.flag("norm_topk_prob", renormalize),
         shared_width=settings.count("shared_expert_intermediate_size") if shared else None,
     )
-    step, dense_layers = settings.count("decoder_sparse_step", 1), settings.indices("mlp_only_layers")
+    step = settings.count("decoder_sparse_step", 1)
+    dense_layers = settings.indices("mlp_only_layers")
     return [
         Dense(width=settings.count("intermediate_size"))
         if (index + 1) % step or index in dense_layers

@@ -48,7 +48,8 @@ def _architecture(settings: Settings, feed_forwards: Sequence[Part]) -> Architec
         value_dim=settings.count("linear_value_head_dim"),
         conv_width=settings.count("linear_conv_kernel_dim", 4),
     )
-    count, interval = settings.count("num_hidden_layers"), settings.count("full_attention_interval", 4)
+    count = settings.count("num_hidden_layers")
+    interval = settings.count("full_attention_interval", 4)
     regular = ["linear_attention" if (index + 1) % interval else "full_attention" for index in range(count)]
     kinds = settings.choices("layer_types", ("linear_attention", "full_attention"), count, regular)
     mixers: list[Part] = [attention if kind == "full_attention" else delta_net for kind in kinds]
@@ -56,7 +57,7 @@ def _architecture(settings: Settings, feed_forwards: Sequence[Part]) -> Architec
 
 
 def _channels(architecture: Architecture) -> tuple[int, int, int]:
-    """The number of key heads, and the channels of the keys and of the values."""
+    """Returns the number of key heads, and the channels of the keys and of the values."""
     mixers = (layer.mixer for layer in architecture.layers)
     spec = next((mixer for mixer in mixers if isinstance(mixer, DeltaNet)), None)
     if spec is None:
@@ -66,7 +67,8 @@ def _channels(architecture: Architecture) -> tuple[int, int, int]:
 
 def _shared_rules(architecture: Architecture, form: Form) -> dict[str, Rule]:
     _, keys, values = _channels(architecture)
-    mixer, conv = "layers.{i}.linear_attn", layer_key(form, "linear_attn.conv1d.weight")
+    mixer = "layers.{i}.linear_attn"
+    conv = layer_key(form, "linear_attn.conv1d.weight")
     order = (1, 2, 0) if form.mlx else (2, 1, 0)
     rules = standard_rules(form)
     for index, name in enumerate("qkv"):
@@ -86,7 +88,8 @@ def _fused(letters: str, sizes: tuple[int, ...], groups: int = 1) -> Fused:
 
 def _qwen3_next_fused(architecture: Architecture) -> list[Fused]:
     heads, keys, values = _channels(architecture)
-    keys, values = keys // heads, values // heads
+    keys = keys // heads
+    values = values // heads
     return [_fused("qkvz", (keys, keys, values, values), heads), _fused("ba", (1, 1), heads)]
 
 

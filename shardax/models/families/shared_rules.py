@@ -25,7 +25,7 @@ _NORMS = (
 
 
 def layer_key(form: Form, name: str) -> Rule:
-    """The tensor `name` of layer `{i}`."""
+    """Returns the tensor `name` of layer `{i}`."""
     return key(f"{form.prefix}layers.{{i}}.{name}")
 
 
@@ -82,7 +82,7 @@ def renamed(names: Mapping[str, str]) -> list[Fused]:
 
 
 def fused_experts(module: str, groups: int = 1, transposed: bool = False) -> list[Fused]:
-    """The two weights in which transformers holds all experts of `module`."""
+    """Returns the two weights in which transformers holds all experts of `module`."""
     gate, up, down = (f"mlp.experts.{name}" for name in PROJECTIONS)
     return [
         Fused(f"{module}.gate_up_proj", (gate, up), (1, 1), groups, parameter=True, transposed=transposed),

@@ -10,7 +10,8 @@ from shardax.models.layers.parts import ACTIVATIONS
 from shardax.models.layers.rotary import read_rotary
 from shardax.models.settings import Settings, read_in_two_ways
 
-FULL, SLIDING = "full_attention", "sliding_attention"
+FULL = "full_attention"
+SLIDING = "sliding_attention"
 
 
 def read_architecture(
@@ -21,7 +22,7 @@ def read_architecture(
     activation: str | None = None,
     **fields: Any,
 ) -> Architecture:
-    """The decoder around `layers`. `epsilon` is the family's default; `fields` go to `Architecture`."""
+    """Returns the decoder around `layers`. `epsilon` is the family's default; `fields` go to `Architecture`."""
     return Architecture(
         vocab=settings.count("vocab_size"),
         hidden=settings.count("hidden_size"),
@@ -43,7 +44,7 @@ def read_attention(
     rope: Settings | None = None,
     **fields: Any,
 ) -> Attention:
-    """The attention. `head_dim`, `theta` and the rotary `fraction` are the family's defaults.
+    """Returns the attention. `head_dim`, `theta` and the rotary `fraction` are the family's defaults.
 
     Without a `fraction` the family always turns whole heads. `rope` is where the rotary settings
     stand, if not in `settings`. `fields` go to `Attention`.
@@ -62,13 +63,13 @@ def read_attention(
 
 
 def read_biases(settings: Settings) -> dict[str, Any]:
-    """The fields of `Attention` for `attention_bias`, which covers all four projections."""
+    """Returns the fields of `Attention` for `attention_bias`, which covers all four projections."""
     bias = settings.flag("attention_bias", False)
     return {"qkv_bias": bias, "output_bias": bias}
 
 
 def read_windows(settings: Settings, window: int | None, first: int = 0) -> list[int | None]:
-    """Each layer's sliding window: as `layer_types` says, else `window` from layer `first` on."""
+    """Returns each layer's sliding window: as `layer_types` says, else `window` from layer `first` on."""
     count = settings.count("num_hidden_layers")
     kinds = settings.choices("layer_types", (FULL, SLIDING), count, None)
     if kinds is None:
@@ -82,7 +83,7 @@ def read_windows(settings: Settings, window: int | None, first: int = 0) -> list
 
 
 def read_even_windows(settings: Settings, window: int | None) -> list[int | None]:
-    """`read_windows` for a family whose layers all slide in transformers, if any does."""
+    """Returns `read_windows` for a family whose layers all slide in transformers, if any does."""
     windows = read_windows(settings, window)
     if window is not None and None in windows:
         raise read_in_two_ways(
@@ -96,26 +97,27 @@ def read_even_windows(settings: Settings, window: int | None) -> list[int | None
 
 
 def read_layer_types(settings: Settings, slides: Callable[[int], object]) -> list[str]:
-    """`layer_types`, or without them "sliding_attention" for each index that `slides`."""
+    """Returns `layer_types`, or without them "sliding_attention" for each index that `slides`."""
     count = settings.count("num_hidden_layers")
     usual = [SLIDING if slides(index) else FULL for index in range(count)]
     return list(settings.choices("layer_types", (FULL, SLIDING), count, usual))
 
 
 def window_of(settings: Settings, kind: str) -> int | None:
-    """The window of a layer of this type."""
+    """Returns the window of a layer of this type."""
     settings.skip("sliding_window")
     return settings.count("sliding_window") if kind == SLIDING else None
 
 
 def read_window(settings: Settings, absent: int | None = None) -> int | None:
-    """`sliding_window`, where `null` means none even if the family's default for an `absent` one is not."""
+    """Returns `sliding_window`, where `null` means none even if the family's default for an `absent` one is not."""
     return settings.count("sliding_window", None if "sliding_window" in settings.values else absent)
 
 
 def read_expert_count(settings: Settings) -> int:
-    """The number of routed experts, under either of its names."""
-    local, plain = settings.count("num_local_experts", None), settings.count("num_experts", None)
+    """Returns the number of routed experts, under either of its names."""
+    local = settings.count("num_local_experts", None)
+    plain = settings.count("num_experts", None)
     if local and plain and local != plain:
         raise ConfigError(
             f"{settings.where} has num_experts {plain} but num_local_experts {local}. Keep one."

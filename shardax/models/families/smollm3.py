@@ -20,7 +20,8 @@ def _read(settings: Settings) -> Architecture:
     settings.assume(vocab_size=128256, hidden_size=2048, intermediate_size=11008, num_hidden_layers=36)
     settings.assume(num_attention_heads=16, num_key_value_heads=4, max_position_embeddings=32768)
     settings.assume(tie_word_embeddings=True)
-    count, interval = settings.count("num_hidden_layers"), settings.count("no_rope_layer_interval", 4)
+    count = settings.count("num_hidden_layers")
+    interval = settings.count("no_rope_layer_interval", 4)
     # Despite its name, the list is 1 for a layer that has rotary positions.
     turns = settings.indices("no_rope_layers") or [(index + 1) % interval for index in range(count)]
     if len(turns) < count:

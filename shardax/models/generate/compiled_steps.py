@@ -162,7 +162,7 @@ class Decoding:
 
 
 def abstract_state(block: Block, room: Room) -> LayerState:
-    """The shapes of a layer's cache, with each part's heads split as those of its weights are."""
+    """Returns the shapes of a layer's cache, with each part's heads split as those of its weights are."""
 
     def head_axes(module: Any) -> tuple[str, ...]:
         leaves = (leaf for leaf in flatten(module)[0] if "heads" in (leaf.axes or ()))
@@ -258,7 +258,7 @@ _chunk_context = jax.jit(cached_context, static_argnums=(3, 4))
 
 @jax.jit
 def _keep_last(last: jax.Array | None, hidden: jax.Array, counts: jax.Array) -> jax.Array:
-    """Each row's last real token of `hidden` `[batch, time, hidden]`, or `last` if it has none here."""
+    """Returns each row's last real token of `hidden` `[batch, time, hidden]`, or `last` if it has none here."""
     here = jnp.take_along_axis(hidden, jnp.maximum(counts - 1, 0)[:, None, None], axis=1)[:, 0]
     return here if last is None else jnp.where(counts[:, None] > 0, here, last)
 
@@ -288,7 +288,8 @@ def _compiled_step(
     ) -> tuple[Drawn, list[LayerState]]:
         model: Decoder = structure.unflatten(leaves)
         context = cached_context(lengths, jnp.ones_like(lengths), lengths + 1, 1, model.attention)
-        (stream, context), new_states = model._started(tokens[:, None], context), []
+        (stream, context) = model._started(tokens[:, None], context)
+        new_states = []
         for block, state, kept in zip(model.layers, states, shardings, strict=True):
             stream, state = _cached_block(block, stream, context, state, kept, rows)
             new_states.append(state)

@@ -30,7 +30,7 @@ def generate(
     stop_tokens: int | Sequence[int] | None = None,
     inputs_embeds: Embeddings | None = None,
 ) -> np.ndarray:
-    """The tokens `[batch, max_new_tokens]` that continue each prompt.
+    """Returns the tokens `[batch, max_new_tokens]` that continue each prompt.
 
         new_tokens = sx.generate(model, [[1, 5, 9], [1, 7]], max_new_tokens=8)
 
@@ -87,7 +87,7 @@ def stream(
 def checked_request(
     model: Decoder, tokens: Any, max_new_tokens: int, stop_tokens: int | Sequence[int] | None
 ) -> tuple[list[np.ndarray], np.ndarray]:
-    """The prompts and the stop tokens, as arrays."""
+    """Returns the prompts and the stop tokens, as arrays."""
     if not isinstance(model, Decoder):
         raise ConfigError(
             f"Expected a model from sx.load_pretrained or sx.models.create, not {type(model).__name__}."
@@ -123,10 +123,11 @@ def draws(
     row_axes: tuple[str, ...] = (),
     embeddings: Sequence[np.ndarray] | None = None,
 ) -> Iterator[Drawn]:
-    """What each of up to `count` steps draws, on the host. A row that has ended repeats its last token."""
+    """Yields what each of up to `count` steps draws, on the host. A row that has ended repeats its last token."""
     if count == 0:
         return iter(())
-    rows, prompts = len(prompts), list(prompts)
+    rows = len(prompts)
+    prompts = list(prompts)
     prompts += prompts[-1:] * (-rows % row_groups(model, row_axes))
     lengths = np.array([len(prompt) for prompt in prompts])
     decoding = Decoding(model, sampler, lengths, count, row_axes, embeddings)
@@ -145,7 +146,8 @@ def _steps(
     produced = np.zeros((count, len(prompts)), np.int32)
     ended = np.arange(len(prompts)) >= rows  # the others only fill the devices
     for step in range(count):
-        current, following = pending, step + 1
+        current = pending
+        following = step + 1
         if following < count and following not in rereading:
             pending = decoding.advance(current.tokens, following)  # runs while the caller has this token
         produced[step] = np.where(ended, produced[step - 1], np.asarray(current.tokens))
@@ -172,7 +174,7 @@ def _not_finite(row: int, step: int) -> RangeError:
 
 
 def _rereading_steps(model: Decoder, lengths: np.ndarray) -> set[int]:
-    """The steps at which a sequence switches to its long rotary frequencies, which makes its cache stale."""
+    """Returns the steps at which a sequence switches to its long rotary frequencies, which makes its cache stale."""
     rotaries = (getattr(layer.mixer, "rotary", None) for layer in model.architecture.layers)
     limits = {rotary.long_after for rotary in rotaries if rotary is not None}
     return {limit + 1 - int(length) for limit in limits if limit is not None for length in lengths}

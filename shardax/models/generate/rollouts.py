@@ -59,7 +59,7 @@ def sample(
     inputs_embeds: Embeddings | None = None,
     batch_axes: str | Sequence[str] | None = None,
 ) -> Samples:
-    """`samples` continuations of each prompt. The other arguments are those of `sx.generate`.
+    """Returns `samples` continuations of each prompt. The other arguments are those of `sx.generate`.
 
         out = sx.models.sample(sampler, prompts, 256, samples=8, key=jax.random.key(step))
 
@@ -79,7 +79,9 @@ def sample(
     steps = draws(model, rows, max_new_tokens, sampler, stops, _row_axes(model, batch_axes), embeddings)
 
     shape = len(rows), max_new_tokens
-    new, own, sampling = np.zeros(shape, np.int32), np.zeros(shape, np.float32), np.zeros(shape, np.float32)
+    new = np.zeros(shape, np.int32)
+    own = np.zeros(shape, np.float32)
+    sampling = np.zeros(shape, np.float32)
     step = -1
     for step, drawn in enumerate(steps):
         new[:, step], own[:, step], sampling[:, step] = drawn

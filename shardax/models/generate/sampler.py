@@ -48,7 +48,7 @@ class Sampler:
         min_p: float | None = None,
         repetition_penalty: float = 1.0,
     ) -> Self:
-        """The sampler for the arguments of `generate`."""
+        """Returns the sampler for the arguments of `generate`."""
         if not isinstance(temperature, numbers.Real) or not 0 <= float(temperature) < math.inf:
             raise ConfigError(f"temperature must be a number of at least 0, but is {temperature!r}.")
         if top_k is not None and (not isinstance(top_k, numbers.Integral) or top_k < 1):
@@ -107,7 +107,10 @@ class Sampler:
         return jnp.where(self.seen, lowered, logits)
 
     def _choices(self, logits: jax.Array) -> tuple[jax.Array, jax.Array | None]:
-        """The logits to draw from, and their tokens unless those are all. The filters act in transformers' order."""
+        """Returns the logits to draw from, and their tokens unless those are all.
+
+        The filters act in transformers' order.
+        """
         logits = (logits - logits.max(axis=-1, keepdims=True)) / self.temperature
         tokens = None
         if self.top_k is not None or self.top_p is not None:

@@ -51,7 +51,7 @@ class Attention:
             )
 
     def build(self, parts: Parts) -> "SelfAttention":
-        """Its module."""
+        """Returns its module."""
         return SelfAttention(self, parts)
 
     def state(self, room: Room) -> Pages | None:
@@ -70,8 +70,10 @@ class SelfAttention(nnx.Module):
     """The mixer that an `Attention` describes."""
 
     def __init__(self, spec: Attention, parts: Parts) -> None:
-        self.spec, self.epsilon = spec, parts.architecture.norm_epsilon
-        queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
+        self.spec = spec
+        self.epsilon = parts.architecture.norm_epsilon
+        queries = spec.heads * spec.head_dim
+        keys = spec.kv_heads * spec.head_dim
         self.q_proj = parts.project_in(queries * (2 if spec.gated else 1), "heads", spec.qkv_bias)
         if not spec.borrows:
             self.k_proj = parts.project_in(keys, "heads", spec.qkv_bias)
@@ -87,7 +89,8 @@ class SelfAttention(nnx.Module):
 
     def __call__(self, x: jax.Array, context: Context, pages: Pages | None) -> Result:
         """Mixes `x` `[batch, time, hidden]`, after the tokens in `pages` if there are any."""
-        spec, rows = self.spec, x.shape[:2]
+        spec = self.spec
+        rows = x.shape[:2]
         layers = [getattr(self, name) for name in ("q_proj", "k_proj", "v_proj") if hasattr(self, name)]
         heads = (spec.heads, spec.kv_heads, spec.kv_heads)
         queries, *own = (
@@ -113,7 +116,8 @@ class SelfAttention(nnx.Module):
             mixed, log_sum, written = seen.attend(
                 queries, entries, context, value_dim=spec.head_dim, **options
             )
-            mixed, pages = beside_sinks(mixed, log_sum, sinks), None if spec.borrows else written
+            mixed = beside_sinks(mixed, log_sum, sinks)
+            pages = None if spec.borrows else written
             lent = (written, None, None) if rows[1] == 1 else lent  # one token is cached before it is read
         if spec.gated:
             mixed *= jax.nn.sigmoid(gates)
@@ -121,7 +125,8 @@ class SelfAttention(nnx.Module):
         return Result(output, pages, shared={spec.lends: lent} if spec.lends else None)
 
     def _keys_and_values(self, projected: list[jax.Array], context: Context, pages: Pages | None) -> Any:
-        keys, values = self._normed("k_norm", projected[0]), projected[-1]
+        keys = self._normed("k_norm", projected[0])
+        values = projected[-1]
         if self.spec.qk_norm and pages is not None:
             # Or a GPU would norm each half of the rotation in a launch of its own.
             keys = jax.lax.optimization_barrier(keys)

@@ -49,7 +49,9 @@ class Block(nnx.Module):
         self, stream: Stream, context: Context, states: LayerState | None = None
     ) -> tuple[Stream, LayerState, list[Any]]:
         """Also returns each part's new state, and the load of each router."""
-        (x, shared), results, branches = stream, [], self.spec.branches
+        (x, shared) = stream
+        results = []
+        branches = self.spec.branches
         for (part, before, after), state in zip(branches, states or [None] * len(branches), strict=True):
             told = dataclasses.replace(context, shared=shared)
             result = Result(*getattr(self, part.name)(self._normed(before, x), told, state))

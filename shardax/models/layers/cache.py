@@ -47,14 +47,14 @@ class CacheConfig:
 
 
 def bucket(size: int | np.integer, least: int = 1) -> int:
-    """The next power of two, so that similar sizes share a compiled program."""
+    """Returns the next power of two, so that similar sizes share a compiled program."""
     return max(least, 1 << (int(size) - 1).bit_length())
 
 
 def assign_rings(
     config: CacheConfig, prompt_lengths: np.ndarray, new_tokens: int, window: int | None, groups: int = 1
 ) -> tuple[np.ndarray, int]:
-    """The first slot and the size `[batch, 2]` for these prompts and their continuations, and the pool's size.
+    """Returns the first slot and the size `[batch, 2]` for these prompts and their continuations, and the pool's size.
 
     Each of `groups` runs of rows has an equal share of the pool, within which its slots are counted.
     """
@@ -122,7 +122,8 @@ class Pages:
             return output, log_sum, pages.entries
 
         rows = jax.P(self.row_axes)
-        pool, heads = jax.P(self.row_axes, self.head_axes), jax.P(self.row_axes, None, self.head_axes)
+        pool = jax.P(self.row_axes, self.head_axes)
+        heads = jax.P(self.row_axes, None, self.head_axes)
         output, log_sum, written = jax.shard_map(
             local, in_specs=(pool, rows, heads, heads, rows), out_specs=(heads, heads, pool), check_vma=False
         )(self.entries, self.rings, queries, entries, context)
@@ -131,7 +132,9 @@ class Pages:
     def _written(self, entries: jax.Array, context: Context) -> Self:
         """Of a chunk, padding is left out, and so is a token whose slot a later one takes."""
         assert context.real is not None
-        (batch, time), starts, sizes = entries.shape[:2], self.rings[:, :1], self.rings[:, 1:]
+        (batch, time) = entries.shape[:2]
+        starts = self.rings[:, :1]
+        sizes = self.rings[:, 1:]
         slots = starts + jax.lax.rem(context.positions, sizes)
         if time > 1:
             kept = context.real & (jnp.arange(time)[None] >= context.real.sum(axis=1, keepdims=True) - sizes)
@@ -162,13 +165,16 @@ class Room:
     )  # by the id of the pages made so far
 
     def array(self, shape: tuple[int, ...], dtype: Any = None, *, heads_axis: int | None = None) -> Any:
-        """`[batch, *shape]`, by default in the model's dtype. Axis `heads_axis` of `shape` is split as heads are."""
+        """Returns `[batch, *shape]`, by default in the model's dtype.
+
+        Axis `heads_axis` of `shape` is split as heads are.
+        """
         return self._shaped(
             len(self.prompt_lengths), shape, self.dtype if dtype is None else dtype, heads_axis
         )
 
     def pages(self, heads: int, features: int, window: int | None) -> Pages:
-        """An entry `[heads, features]` for each token, or for the last `window` of them."""
+        """Returns an entry `[heads, features]` for each token, or for the last `window` of them."""
         groups = self._ways(self.row_axes)
         rings, slots = assign_rings(self.config, self.prompt_lengths, self.new_tokens, window, groups)
         dtype = self.dtype if self.config.dtype is None else self.config.dtype

@@ -58,7 +58,7 @@ class Result(NamedTuple):
 def uncached_context(
     tokens: jax.Array, positions: jax.Array | None, segment_ids: jax.Array | None, real: jax.Array | None
 ) -> Context:
-    """The context of whole sequences. Each run of equal `segment_ids` is a sequence of its own."""
+    """Returns the context of whole sequences. Each run of equal `segment_ids` is a sequence of its own."""
     steps = jnp.zeros_like(tokens, jnp.int32) + jnp.arange(tokens.shape[1], dtype=jnp.int32)[None]
     real = None if real is None else jnp.broadcast_to(real, tokens.shape).astype(bool)
     if segment_ids is None:
@@ -79,7 +79,7 @@ def uncached_context(
 def cached_context(
     starts: jax.Array, counts: jax.Array, lengths: jax.Array, time: int, attention: str | None = None
 ) -> Context:
-    """The context of `counts` `[batch]` tokens, padded to `time`, after `starts` `[batch]` cached ones."""
+    """Returns the context of `counts` `[batch]` tokens, padded to `time`, after `starts` `[batch]` cached ones."""
     steps = jnp.arange(time, dtype=jnp.int32)[None]
     positions = starts[:, None] + steps
     lengths = jnp.broadcast_to(lengths[:, None], positions.shape)

@@ -44,12 +44,13 @@ class DeltaNet:
             )
 
     def build(self, parts: Parts) -> "GatedDeltaNet":
-        """Its module."""
+        """Returns its module."""
         return GatedDeltaNet(self, parts)
 
     def state(self, room: Room) -> DeltaState:
-        """Its memory, and what its convolutions look back on."""
-        keys, values = self.key_heads * self.key_dim, self.value_heads * self.value_dim
+        """Returns its memory, and what its convolutions look back on."""
+        keys = self.key_heads * self.key_dim
+        values = self.value_heads * self.value_dim
         return DeltaState(
             room.array((self.value_heads, self.key_dim, self.value_dim), jnp.float32, heads_axis=0),
             tuple(room.array((self.conv_width - 1, size), heads_axis=1) for size in (keys, keys, values)),
@@ -68,7 +69,8 @@ class ShortConv(nnx.Module):
     ) -> tuple[jax.Array, jax.Array]:
         """Convolves `x` `[batch, time, channels]` after `recent`. Returns float32, and the new `recent`."""
         taps = self.taps[...].astype(jnp.float32)
-        past, time = len(taps) - 1, x.shape[1]
+        past = len(taps) - 1
+        time = x.shape[1]
         recent = context.before(x, past) if recent is None else recent
         inputs = jnp.concatenate([recent, x.astype(recent.dtype)], axis=1)
         windows = [inputs[:, tap : tap + time].astype(jnp.float32) for tap in range(past + 1)]
@@ -91,7 +93,8 @@ class GatedDeltaNet(nnx.Module):
     def __init__(self, spec: DeltaNet, parts: Parts) -> None:
         self.spec = spec
         self.activation = parts.architecture.activation
-        keys, values = spec.key_heads * spec.key_dim, spec.value_heads * spec.value_dim
+        keys = spec.key_heads * spec.key_dim
+        values = spec.value_heads * spec.value_dim
         self.in_proj_q = parts.project_in(keys, "heads")
         self.in_proj_k = parts.project_in(keys, "heads")
         self.in_proj_v = parts.project_in(values, "heads")
@@ -111,7 +114,8 @@ class GatedDeltaNet(nnx.Module):
         self, x: jax.Array, context: Context, state: DeltaState | None
     ) -> tuple[jax.Array, DeltaState | None]:
         """Mixes `x` `[batch, time, hidden]`, after the tokens in `state` if there is one."""
-        spec, (batch, time) = self.spec, x.shape[:2]
+        spec = self.spec
+        (batch, time) = x.shape[:2]
         (query, key, value), recent = self._convolved(x, context, state)
         query = self._unit_heads(query) * spec.key_dim**-0.5
         key = self._unit_heads(key)

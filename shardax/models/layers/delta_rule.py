@@ -23,7 +23,8 @@ from shardax.kernels.problems import device_of
 from shardax.parallel.split_rows import of_earlier_runs, preceding
 
 # The tokens in a chunk and in a span. An accelerator pays for each launch, and a CPU for each multiplication.
-CPU_SIZES, ACCELERATOR_SIZES = (64, 1024), (128, 4096)
+CPU_SIZES = (64, 1024)
+ACCELERATOR_SIZES = (128, 4096)
 
 _FORGETS = -128.0  # a log-decay that leaves nothing in float32
 _GRID = 2.0**-8
@@ -155,7 +156,8 @@ def _of_span(
 
     overlap = rate[..., None] * between * for_each_head(product("...ik,...jk->...ij", key, key))
     scores = between * for_each_head(product("...ik,...jk->...ij", query, key))
-    query, key = for_each_head(query), for_each_head(key)
+    query = for_each_head(query)
+    key = for_each_head(key)
 
     # A chunk's corrections are `from_values - from_state @ S`, where `S` is the state before it.
     mixing = _unit_lower_inverse(overlap, dtype) * rate[..., None, :]

@@ -130,7 +130,8 @@ def _weighted_sum(outputs: jax.Array, weights: jax.Array) -> jax.Array:
 def _on_shares(experts: Any, arrays: tuple[Any, ...], count: int, spread: Spread) -> jax.Array:
     mesh = jax.sharding.get_abstract_mesh()
     mesh = jax.typeof(jax.tree.leaves(experts)[0]).sharding.mesh if mesh.empty else mesh
-    length, shares = len(arrays[0]), jax.P(spread.tokens)
+    length = len(arrays[0])
+    shares = jax.P(spread.tokens)
     padding = ((0, -length % math.prod(mesh.shape[axis] for axis in spread.tokens)), (0, 0))
     experts = without_token_ids(experts)
     own = jax.P(tuple(axis for axis in spread.experts if axis in spread.tokens))
@@ -164,7 +165,7 @@ class _Rounds:
         return self.sent + index * self.capacity
 
     def loads(self, choices: jax.Array) -> jax.Array:
-        """How many tokens this device sends to each."""
+        """Returns how many tokens this device sends to each."""
         devices = jnp.arange(lax.axis_size(self.axes))
         return (choices.reshape(-1, 1) // self.held == devices).sum(axis=0, dtype=jnp.int32)
 
@@ -221,7 +222,7 @@ def _between_devices(
 
 
 def _over_later_rounds(rounds: _Rounds, largest: jax.Array, step: Any, zeros: Any) -> Any:
-    """The sum of `step(index)` over the rounds that carry anything."""
+    """Returns the sum of `step(index)` over the rounds that carry anything."""
 
     def add(index: jax.Array, total: Any) -> Any:
         added = lambda total: jax.tree.map(jnp.add, total, step(index))  # noqa: E731

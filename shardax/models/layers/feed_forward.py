@@ -25,7 +25,7 @@ class Dense:
     bias: bool = False
 
     def build(self, parts: Parts) -> "DenseFeedForward":
-        """Its module."""
+        """Returns its module."""
         return DenseFeedForward(self, parts)
 
     def state(self, room: Room) -> None:
@@ -33,7 +33,7 @@ class Dense:
 
 
 def gated(activation: str, gate: jax.Array, up: jax.Array) -> jax.Array:
-    """`activation(gate) * up`, computed in float32."""
+    """Returns `activation(gate) * up`, computed in float32."""
     return (ACTIVATIONS[activation](gate.astype(jnp.float32)) * up.astype(jnp.float32)).astype(up.dtype)
 
 

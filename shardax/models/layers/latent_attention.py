@@ -36,11 +36,11 @@ class LatentAttention:
     bias: bool = False
 
     def build(self, parts: Parts) -> "LatentSelfAttention":
-        """Its module."""
+        """Returns its module."""
         return LatentSelfAttention(self, parts)
 
     def state(self, room: Room) -> Pages:
-        """One head, of the shared part of the key and then the latent."""
+        """Returns one head, of the shared part of the key and then the latent."""
         return room.pages(1, self.rotary_dim + self.latent, None)
 
     def explain(self, dtype: Any, packed: bool, kernel: str | None) -> Choice:
@@ -54,7 +54,8 @@ class LatentSelfAttention(nnx.Module):
     """The mixer that a `LatentAttention` describes."""
 
     def __init__(self, spec: LatentAttention, parts: Parts) -> None:
-        self.spec, queries = spec, spec.heads * (spec.plain_dim + spec.rotary_dim)
+        self.spec = spec
+        queries = spec.heads * (spec.plain_dim + spec.rotary_dim)
         if spec.query_latent is None:
             self.q_proj = parts.project_in(queries, "heads")
         else:
@@ -70,7 +71,8 @@ class LatentSelfAttention(nnx.Module):
 
     def __call__(self, x: jax.Array, context: Context, pages: Pages | None) -> Result:
         """Mixes `x` `[batch, time, hidden]`, after the tokens in `pages` if there are any."""
-        spec, rows = self.spec, x.shape[:2]
+        spec = self.spec
+        rows = x.shape[:2]
         queries = self.q_b_proj(self.q_a_layernorm(self.q_a_proj(x))) if spec.query_latent else self.q_proj(x)
         queries = projection(queries.astype(x.dtype)).reshape(*rows, spec.heads, -1)
         plain, turned = jnp.split(queries, [spec.plain_dim], axis=-1)

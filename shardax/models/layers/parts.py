@@ -27,7 +27,7 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 
 
 def unit_rms(x: jax.Array, epsilon: float) -> jax.Array:
-    """`x` in float32, scaled to a root mean square of one along its last axis."""
+    """Returns `x` in float32, scaled to a root mean square of one along its last axis."""
     wide = x.astype(jnp.float32)
     return wide * jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + epsilon)
 
@@ -67,7 +67,7 @@ class Parts:
         return self.linear(features, self.architecture.hidden, (axis, "embed"), bias)
 
     def experts(self, count: int, inputs: int, outputs: int, axes: AxisNames, bias: bool = False) -> Experts:
-        """`count` such kernels in one stack."""
+        """Returns `count` such kernels in one stack."""
         return Experts(
             count,
             inputs,
@@ -86,7 +86,7 @@ class Parts:
         return RMSNorm(features, epsilon or self.architecture.norm_epsilon, offset, self.dtype)
 
     def embedding(self, features: int, axis: str | None) -> Embed:
-        """A row of `features` along `axis` for each token."""
+        """Returns a row of `features` along `axis` for each token."""
         embedding = Embed(
             self.architecture.vocab,
             features,
@@ -99,7 +99,7 @@ class Parts:
         return embedding
 
     def linear(self, inputs: int, outputs: int, axes: AxisNames, bias: bool = False) -> Linear:
-        """A kernel `[inputs, outputs]` whose axes have these names."""
+        """Returns a kernel `[inputs, outputs]` whose axes have these names."""
         return Linear(
             inputs,
             outputs,

@@ -26,7 +26,7 @@ class InputTable:
     width: int
 
     def build(self, parts: Parts) -> "InputMaker":
-        """Its module."""
+        """Returns its module."""
         return InputMaker(self, parts)
 
 
@@ -55,7 +55,7 @@ class InputGate:
     width: int
 
     def build(self, parts: Parts) -> "GatedInput":
-        """Its module."""
+        """Returns its module."""
         return GatedInput(self, parts)
 
     def state(self, room: Room) -> None:

@@ -37,7 +37,8 @@ class Rotary:
             long = jnp.asarray(self.long_frequencies, jnp.float32)[None, None]
             frequencies = jnp.where(lengths[..., None] > self.long_after, long, frequencies)
         angles = (positions[..., None].astype(jnp.float32) * frequencies)[:, :, None]
-        cos, sin = jnp.cos(angles) * self.amplitude, jnp.sin(angles) * self.amplitude
+        cos = jnp.cos(angles) * self.amplitude
+        sin = jnp.sin(angles) * self.amplitude
         pairs = len(self.frequencies)
         first, second, rest = jnp.split(x.astype(jnp.float32), [pairs, 2 * pairs], axis=-1)
         if self.interleaved:
@@ -69,7 +70,7 @@ def in_halves(view: View, heads: int) -> View:
 def read_rotary(
     settings: Settings, head_dim: int, *, theta: float = 10000.0, fraction: float | None = None
 ) -> Rotary:
-    """The rotary positions of a config, in its older or its newer spelling.
+    """Returns the rotary positions of a config, in its older or its newer spelling.
 
     `theta` and `fraction`, the share of a head that turns, are the family's defaults. A family whose
     `fraction` is None always turns whole heads.
@@ -98,7 +99,7 @@ TRAINED_LENGTH = "original_max_position_embeddings"
 
 
 def rope_settings(settings: Settings) -> Settings:
-    """The rope settings from all the places where they may stand, which must agree."""
+    """Returns the rope settings from all the places where they may stand, which must agree."""
     outer = {name: settings.values.get(name) for name in ("rope_theta", "partial_rotary_factor")}
     merged: dict[str, object] = {}
     for place in (outer, settings.section("rope_scaling"), settings.section("rope_parameters")):
@@ -115,11 +116,12 @@ def rope_settings(settings: Settings) -> Settings:
 
 
 def rope_of_layer_type(settings: Settings, kind: str, sliding_theta: str = "rope_theta") -> Settings:
-    """The settings for `read_rotary`, where sliding layers have their own.
+    """Returns the settings for `read_rotary`, where sliding layers have their own.
 
     Older configs give only those of full layers, and `sliding_theta` for the others.
     """
-    table, values = settings.section("rope_parameters"), dict(settings.values)
+    table = settings.section("rope_parameters")
+    values = dict(settings.values)
     is_by_type = any(isinstance(entry, dict) for entry in table.values())
     own = Settings(table, f"rope_parameters of {settings.where}").section(kind) if is_by_type else table
     if kind == "sliding_attention":
@@ -168,7 +170,7 @@ def _linear(rope: Settings, frequencies: np.ndarray, theta: float) -> Rotary:
 
 
 def _proportional(rope: Settings, frequencies: np.ndarray, theta: float) -> Rotary:
-    """The pairs of a whole head, of which only the fastest turn."""
+    """Returns the pairs of a whole head, of which only the fastest turn."""
     if (share := rope.number("partial_rotary_factor", 1)) > 1:
         raise ConfigError(f"partial_rotary_factor in {rope.where} must be at most 1, but is {share}.")
     turns = np.arange(len(frequencies)) < int(share * len(frequencies))
@@ -176,12 +178,13 @@ def _proportional(rope: Settings, frequencies: np.ndarray, theta: float) -> Rota
 
 
 def _slowed(frequencies: np.ndarray, factor: float, share: np.ndarray) -> tuple[float, ...]:
-    """Each frequency moved by its `share`, clipped to [0, 1], of the way to `factor` times slower."""
+    """Returns each frequency moved by its `share`, clipped to [0, 1], of the way to `factor` times slower."""
     return _floats(frequencies * (1 + np.clip(share, 0, 1) * (1 / factor - 1)))
 
 
 def _llama3(rope: Settings, frequencies: np.ndarray, theta: float) -> Rotary:
-    low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
+    low = rope.number("low_freq_factor")
+    high = rope.number("high_freq_factor")
     turns = frequencies * rope.count(TRAINED_LENGTH) / (2 * math.pi)
     share = (high - turns) / (high - low) if high > low else 1.0 * (turns < low)
     return Rotary(_slowed(frequencies, rope.number("factor"), share))
@@ -192,7 +195,8 @@ def _stretch(rope: Settings) -> float:
 
 
 def _yarn(rope: Settings, frequencies: np.ndarray, theta: float) -> Rotary:
-    factor, pairs = _stretch(rope), len(frequencies)
+    factor = _stretch(rope)
+    pairs = len(frequencies)
 
     def pair_making(turns: float) -> float:
         return pairs * math.log(rope.count(TRAINED_LENGTH) / (2 * math.pi * turns), theta)
@@ -200,11 +204,15 @@ def _yarn(rope: Settings, frequencies: np.ndarray, theta: float) -> Rotary:
     def gain(strength: float) -> float:
         return 1 + 0.1 * strength * math.log(max(factor, 1))
 
-    first, last = pair_making(rope.number("beta_fast", 32)), pair_making(rope.number("beta_slow", 1))
+    first = pair_making(rope.number("beta_fast", 32))
+    last = pair_making(rope.number("beta_slow", 1))
     if rope.flag("truncate", True):
-        first, last = math.floor(first), math.ceil(last)
-    first, last = max(first, 0), min(last, 2 * pairs - 1)
-    above, below = rope.number("mscale", None), rope.number("mscale_all_dim", None)
+        first = math.floor(first)
+        last = math.ceil(last)
+    first = max(first, 0)
+    last = min(last, 2 * pairs - 1)
+    above = rope.number("mscale", None)
+    below = rope.number("mscale_all_dim", None)
     # vLLM and SGLang multiply by `attn_factor`, as its authors meant. transformers passes over it.
     usual = (gain(above) / gain(below) if above and below else gain(1)) * rope.number("attn_factor", 1)
     amplitude = rope.number("attention_factor", usual)

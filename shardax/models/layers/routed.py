@@ -56,7 +56,7 @@ class Routed:
             )
 
     def build(self, parts: Parts) -> "RoutedFeedForward":
-        """Its module."""
+        """Returns its module."""
         return RoutedFeedForward(self, parts)
 
     def state(self, room: Room) -> None:
@@ -74,7 +74,7 @@ class Load:
 
 
 def balance_loss(loads: Sequence[Load]) -> jax.Array:
-    """The Switch Transformer loss over all routers' tokens together, as transformers computes it.
+    """Returns the Switch Transformer loss over all routers' tokens together, as transformers computes it.
 
     It is the number of active experts when the load is even, and 0 without routers.
     """
@@ -97,7 +97,8 @@ class ExpertFeedForwards(nnx.Module):
     """Every expert's feed-forward, on rows sorted by expert."""
 
     def __init__(self, spec: Routed, parts: Parts) -> None:
-        self.activation, self.gating = parts.architecture.activation, spec.gating
+        self.activation = parts.architecture.activation
+        self.gating = spec.gating
         hidden = parts.architecture.hidden
         self.gate_proj = parts.experts(spec.experts, hidden, spec.width, ("embed", "mlp"), spec.bias)
         self.up_proj = parts.experts(spec.experts, hidden, spec.width, ("embed", "mlp"), spec.bias)
@@ -136,8 +137,10 @@ class RoutedFeedForward(nnx.Module):
         return Result(mixed.astype(x.dtype), None, load)
 
     def routed(self, x: jax.Array, judged: jax.Array, context: Context) -> tuple[jax.Array, Load]:
-        """The float32 mixture for `x` of the experts chosen for `judged`. Padding adds nothing to the load."""
-        spec, tokens, real = self.spec, x.reshape(-1, x.shape[-1]), context.real
+        """Returns the float32 mixture for `x` of the experts chosen for `judged`. Padding adds nothing to the load."""
+        spec = self.spec
+        tokens = x.reshape(-1, x.shape[-1])
+        real = context.real
         probabilities, weights, choices = self.choose(judged.reshape(tokens.shape))
         is_step = x.shape[1] == 1 and len(x) <= _MOST_STEP_TOKENS
         if is_step and context.spread == Spread() and context.token_ids is None:
@@ -155,7 +158,7 @@ class RoutedFeedForward(nnx.Module):
         return mixed.reshape(x.shape), load
 
     def choose(self, tokens: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """Each expert's probability `[tokens, experts]`, and the chosen ones' weights and numbers."""
+        """Returns each expert's probability `[tokens, experts]`, and the chosen ones' weights and numbers."""
         spec = self.spec
         if spec.scoring == "softmax":
             scores = ranks = probabilities = jax.nn.softmax(self.gate(tokens).astype(jnp.float32))
@@ -177,8 +180,10 @@ class RoutedFeedForward(nnx.Module):
 
     def _step_mixture(self, tokens: jax.Array, choices: jax.Array, weights: jax.Array) -> jax.Array:
         """`mixture` for a decode step, in fewer launches: it sorts by comparing all pairs, and unrolls its sum."""
-        flat, rows = choices.reshape(-1), jnp.arange(choices.size, dtype=jnp.int32)
-        keys, experts = flat * len(rows) + rows, jnp.arange(self.spec.experts + 1, dtype=jnp.int32)
+        flat = choices.reshape(-1)
+        rows = jnp.arange(choices.size, dtype=jnp.int32)
+        keys = flat * len(rows) + rows
+        experts = jnp.arange(self.spec.experts + 1, dtype=jnp.int32)
         places = (keys[None] < keys[:, None]).sum(axis=1, dtype=jnp.int32)
         bounds = (flat[None] < experts[:, None]).sum(axis=1, dtype=jnp.int32)
         owners = jnp.where(places[None] == rows[:, None], rows[None] // self.spec.active, 0).sum(axis=1)

@@ -18,7 +18,7 @@ class RoutedBesideDense(Routed):
     shared_gate: bool = False
 
     def build(self, parts: Parts) -> "SideBySide":
-        """Its module."""
+        """Returns its module."""
         return SideBySide(self, parts)
 
 
@@ -27,9 +27,12 @@ class SideBySide(RoutedFeedForward):
 
     def __init__(self, spec: Routed, parts: Parts) -> None:
         super().__init__(spec, parts)
-        hidden, self.epsilon = parts.architecture.hidden, parts.architecture.norm_epsilon
-        self.before_shared, self.after_shared = parts.norm(hidden), parts.norm(hidden)
-        self.before_experts, self.after_experts = parts.norm(hidden), parts.norm(hidden)
+        hidden = parts.architecture.hidden
+        self.epsilon = parts.architecture.norm_epsilon
+        self.before_shared = parts.norm(hidden)
+        self.after_shared = parts.norm(hidden)
+        self.before_experts = parts.norm(hidden)
+        self.after_experts = parts.norm(hidden)
         self.router_scale = nnx.Param(jnp.ones(hidden, parts.dtype), axes=(None,))
         self.per_expert_scale = nnx.Param(jnp.ones(spec.experts, parts.dtype), axes=(None,))
 

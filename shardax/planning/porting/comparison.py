@@ -79,7 +79,8 @@ def compare(
             "`run` is a function such as `lambda model: model(inputs)`, and `tolerance` a number of at least 0, "
             f"but they are a {type(run).__name__} and {tolerance!r}."
         )
-    names, layers = _torch_names(entries), _layers(entries)
+    names = _torch_names(entries)
+    layers = _layers(entries)
 
     def find(name: str) -> str | None:
         return next((n for n in (name, loaded_name(name, source.config)) if n in recorded), None)
@@ -168,14 +169,15 @@ def _torch_names(entries: Sequence[Entry]) -> dict[str, list[str]]:
 def _outputs(
     tree: Any, run: Callable[[Any], Any], wanted: set[str]
 ) -> tuple[list[str], dict[str, list[Any]]]:
-    """The `wanted` modules in the order in which they finish, and what each call of them returned."""
+    """Returns the `wanted` modules in the order in which they finish, and what each call of them returned."""
     outputs: dict[str, list[Any]] = {}
 
     def record(path: str, result: Any) -> Any:
         arrays = [leaf for leaf in jax.tree.leaves(result) if hasattr(leaf, "shape")]
         if path not in wanted or not arrays:
             return result
-        output, calls = arrays[0], outputs.setdefault(path, [])
+        output = arrays[0]
+        calls = outputs.setdefault(path, [])
 
         def keep(value: Any) -> Any:
             calls.append(np.array(value))
@@ -210,7 +212,10 @@ def _outputs(
 
 @functools.cache
 def _jit_key() -> Any:
-    """A context that `jit` tells apart. A function traced before would record nothing, or into an earlier run."""
+    """Returns a context that `jit` tells apart.
+
+    A function traced before would record nothing, or into an earlier run.
+    """
     return jax.make_user_context()
 
 
@@ -223,8 +228,9 @@ def _recording(kind: Any) -> type:
 
 
 def _error(ours: np.ndarray, theirs: np.ndarray) -> float | None:
-    """The least over the ways in which PyTorch may have ordered the axes. None if none fits."""
-    ours, theirs = ours.astype(np.float64), theirs.astype(np.float64)
+    """Returns the least over the ways in which PyTorch may have ordered the axes. None if none fits."""
+    ours = ours.astype(np.float64)
+    theirs = theirs.astype(np.float64)
     orders = [theirs]
     if theirs.ndim > 2:
         orders += [np.moveaxis(theirs, 1, -1), theirs.swapaxes(0, 1)]  # channels first, and time first

@@ -34,12 +34,12 @@ class Parameter:
 
 
 def is_stock(layer: Any, *kinds: str) -> bool:
-    """Whether `layer` is an instance of NNX's or Linen's class of any of these names."""
+    """Returns whether `layer` is an instance of NNX's or Linen's class of any of these names."""
     return any(isinstance(layer, getattr(api, kind, ())) for api in (nnx, linen) for kind in kinds)
 
 
 def parameters_of(like: Any) -> list[Parameter]:
-    """Those of a model, or of the function that builds one, in the order in which it defines them."""
+    """Returns those of a model, or of the function that builds one, in the order in which it defines them."""
     if isinstance(like, linen.Module):
         raise ConfigError(
             "A Linen module has no parameters before it is called. Pass `lambda: net.init(key, inputs)`."
@@ -58,7 +58,7 @@ def parameters_of(like: Any) -> list[Parameter]:
 
 
 def nnx_modules(node: Any, keys: Keys = (), above: tuple[int, ...] = ()) -> Iterator[tuple[Keys, Any]]:
-    """Each NNX module under each of its paths, in the order of definition."""
+    """Yields each NNX module under each of its paths, in the order of definition."""
     if id(node) in above or isinstance(node, nnx.Variable):
         return
     if isinstance(node, nnx.Module):
@@ -75,7 +75,7 @@ def nnx_modules(node: Any, keys: Keys = (), above: tuple[int, ...] = ()) -> Iter
 
 
 def within_collection(path: str) -> str:
-    """A path in Linen's variables without its collection."""
+    """Returns a path in Linen's variables without its collection."""
     steps = path.split(".")
     start = next((index + 1 for index, step in enumerate(steps[:-1]) if step in _COLLECTIONS), 0)
     return ".".join(steps[start:])

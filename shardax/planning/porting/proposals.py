@@ -130,7 +130,8 @@ def _stored_order(key: str) -> list[Any]:
 def _with_fused_attention(here: list[_Module], stored: list[_Module]) -> list[_Module]:
     """Query, key and value as one module, if the checkpoint has too few of their shape but one of the sum."""
     have, need = (_grouped(modules, lambda module: module.shapes) for modules in (stored, here))
-    by_name, result = {module.name: module for module in here}, {module.name: module for module in here}
+    by_name = {module.name: module for module in here}
+    result = {module.name: module for module in here}
     for module in here:
         start = module.name.removesuffix(_QKV[0])
         trio = [by_name[start + role] for role in _QKV if start + role in by_name]
@@ -151,7 +152,8 @@ def _with_fused_attention(here: list[_Module], stored: list[_Module]) -> list[_M
 
 def _pairs(here: list[_Module], stored: list[_Module]) -> list[tuple[_Module, _Module, bool]]:
     """Modules of equal shapes, each pair with whether more than their order speaks for it."""
-    candidates, pairs = _grouped(stored, lambda module: module.shapes), []
+    candidates = _grouped(stored, lambda module: module.shapes)
+    pairs = []
     for shapes, ours in _grouped(here, lambda module: module.shapes).items():
         theirs = candidates.get(shapes, [])
         left, right = (_grouped(side, lambda m: tuple(INDEX.findall(m.name)[:1])) for side in (ours, theirs))
@@ -178,7 +180,10 @@ def _pairs_of_one_shape(ours: list[_Module], theirs: list[_Module]) -> list[tupl
 
 
 def _shortened(rows: list[tuple[str, str, bool]], others: Collection[str]) -> list[tuple[str, str, bool]]:
-    """A parent in place of its children, if all keep their own names under it. `others` must stay as they are."""
+    """Returns a parent in place of its children, if all keep their own names under it.
+
+    `others` must stay as they are.
+    """
     under: dict[str, list[tuple[str, str, bool] | None]] = {}
     for name, row in (*((row[0], row) for row in rows), *((name, None) for name in others)):
         steps = name.split(".")

@@ -34,7 +34,8 @@ class Renames:
             raise RuleError(
                 f"`rename` is a dict from the paths of modules here to their names in PyTorch, but got {table!r}."
             )
-        self._table, self._used = dict(table), set[str]()
+        self._table = dict(table)
+        self._used = set[str]()
         patterns = [(pattern, given) for given in table for pattern in _apart(given)]
         patterns.sort(key=lambda pair: _specificity(pair[0]), reverse=True)
         self._patterns = [(re.compile(regex_of(pattern)), pattern, given) for pattern, given in patterns]

@@ -25,7 +25,7 @@ _QKV = ("query", "key", "value")
 
 
 def torch_rules(like: Any, rename: Mapping[str, str] | None = None) -> dict[str, Rule]:
-    """The rule table that loads a PyTorch checkpoint into a model of stock NNX or Linen layers.
+    """Returns the rule table that loads a PyTorch checkpoint into a model of stock NNX or Linen layers.
 
         rules = sx.torch_rules(make_model, rename={"blocks.{i}.fc1": "encoder.layer.{i}.intermediate.dense"})
         model = sx.plan(make_model, "google/vit-base-patch16-224", rules).load()
@@ -40,7 +40,8 @@ def torch_rules(like: Any, rename: Mapping[str, str] | None = None) -> dict[str,
             either side, stands for layers that the other side fuses in this order. An `{i}` on the right
             alone counts the layers of a scan.
     """
-    renames, parameters = Renames({} if rename is None else rename), parameters_of(like)
+    renames = Renames({} if rename is None else rename)
+    parameters = parameters_of(like)
     by_name = {parameter.name: parameter for parameter in parameters}
     rules = {parameter.path: _rule(parameter, renames, by_name) for parameter in parameters}
     renames.warn_of_unused({name.rpartition(".")[0] or name for name in by_name})
@@ -98,7 +99,8 @@ def _rule(parameter: Parameter, renames: Renames, by_name: Mapping[str, Paramete
         sources = [source(renamed.names[0], fused=renamed.fused)]
     if of_module and _is_attention(parameter.parent) and not (renamed.whole or renamed.fused):
         # These are the names in torch.nn.MultiheadAttention.
-        attention, (here, _, role) = renamed.names[0].rpartition(".")[0], module.rpartition(".")
+        attention = renamed.names[0].rpartition(".")[0]
+        (here, _, role) = module.rpartition(".")
         qkv = tuple(_joined(here, name) for name in _QKV)
         if role in _QKV:
             sources.append(source(attention, f"in_proj_{suffix}", qkv))
@@ -115,7 +117,8 @@ def _rule(parameter: Parameter, renames: Renames, by_name: Mapping[str, Paramete
 def _of_module(parameter: Parameter, renames: Renames) -> Renamed:
     """Projections of one attention that are given one name are fused, as query, key and value."""
     module = parameter.name.rpartition(".")[0]
-    renamed, (attention, _, role) = renames.of(module), module.rpartition(".")
+    renamed = renames.of(module)
+    (attention, _, role) = module.rpartition(".")
     if renamed.fused or role not in _QKV or not _is_attention(parameter.parent):
         return renamed
     siblings = (_joined(attention, name) for name in _QKV)
@@ -128,8 +131,10 @@ def _is_attention(layer: Any) -> bool:
 
 
 def _form(parameter: Parameter, stacked: int) -> _Form | None:
-    """The form of a stock layer's parameter without its `stacked` axes, or None if it is no such one."""
-    layer, own, shape = parameter.layer, parameter.name.rpartition(".")[2], parameter.shape[stacked:]
+    """Returns the form of a stock layer's parameter without its `stacked` axes, or None if it is no such one."""
+    layer = parameter.layer
+    own = parameter.name.rpartition(".")[2]
+    shape = parameter.shape[stacked:]
     if is_stock(layer, *_NORMS) and own in _OF_NORMS:
         return _Form(_OF_NORMS[own], shape) if shape else None
     if is_stock(layer, "Embed") and own == "embedding":
@@ -154,7 +159,7 @@ def _form(parameter: Parameter, stacked: int) -> _Form | None:
 
 
 def _feature_axes(layer: Any) -> tuple[int, int]:
-    """How many of the kernel's axes are inputs, and how many outputs."""
+    """Returns how many of the kernel's axes are inputs, and how many outputs."""
     if not is_stock(layer, *_GENERAL):
         return 1, 1
     return np.size(layer.axis), np.size(layer.features if hasattr(layer, "features") else layer.out_features)
@@ -180,7 +185,7 @@ def _joined(module: str, name: str) -> str:
 
 
 def _folded(rules: Mapping[str, Rule]) -> dict[str, Rule]:
-    """One rule for all layers, where theirs differ only in the layer's index."""
+    """Returns one rule for all layers, where theirs differ only in the layer's index."""
 
     def names(rule: Rule) -> list[str]:
         return [name for key in keys_in(rule) for name in (key.pattern, key.counter) if name is not None]

@@ -65,7 +65,7 @@ RENAMED_TYPES = frozenset((*_KNOWN, *_OTHERS.split()))
 
 
 def loaded_name(module: str, config: Mapping[str, Any] | None) -> str:
-    """The name in a loaded model of the module that is stored as `module`."""
+    """Returns the name in a loaded model of the module that is stored as `module`."""
     for pattern, replacement in _KNOWN.get(str((config or {}).get("model_type")), ()):
         module = re.sub(pattern, replacement, module)
     return module
@@ -81,7 +81,7 @@ def name_in_class(module: str, config: Mapping[str, Any] | None) -> str:
 
 
 def loaded_names(module: str, config: Mapping[str, Any] | None) -> list[str]:
-    """Its stored name, and those that it gets when the model or only a part of it is loaded."""
+    """Returns its stored name, and those that it gets when the model or only a part of it is loaded."""
     parts = ({"model_type": kind} for kind in _part_types(config or {}))
     return list(dict.fromkeys((module, *(loaded_name(module, own) for own in (config, *parts)))))
 

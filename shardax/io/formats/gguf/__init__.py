@@ -24,7 +24,7 @@ def matches(folder: Folder, only: str | None) -> bool:
 
 
 def read(folder: Folder, only: str | None) -> Checkpoint:
-    """The tensors of the file, and of the other parts if it is one of a split model."""
+    """Returns the tensors of the file, and of the other parts if it is one of a split model."""
     names = [str(only)]
     if part := _PART.fullmatch(names[0]):
         names = [
@@ -37,7 +37,8 @@ def read(folder: Folder, only: str | None) -> Checkpoint:
     parts = each(
         lambda name: read_file(folder.file(name), folder.meter), names, not isinstance(folder, LocalFolder)
     )
-    metadata, views = parts[0][0], {key: view for _, found in parts for key, view in found.items()}
+    metadata = parts[0][0]
+    views = {key: view for _, found in parts for key, view in found.items()}
     count = sum(len(found) for _, found in parts)
     for number, (name, (own, _)) in enumerate(zip(names, parts, strict=True)):
         expected = {"split.no": number, "split.count": len(names), "split.tensors.count": len(views)}

@@ -41,8 +41,9 @@ class BlockType(NamedTuple):
         return self.view(stored if stored.ndim > 1 else stored[None])
 
     def view(self, stored: View) -> PackedView:
-        """The weight `[..., out, in]` in the bytes `[..., out, blocks * nbytes]`."""
-        ones, format = (1,) * (stored.ndim - 1), self.format
+        """Returns the weight `[..., out, in]` in the bytes `[..., out, blocks * nbytes]`."""
+        ones = (1,) * (stored.ndim - 1)
+        format = self.format
         recoding = Recoding(
             stored, (*ones, self.nbytes), self._parts, self._bytes if self.block else None, exact=True
         )
@@ -81,17 +82,22 @@ def _words(codes: np.ndarray, bits: int) -> np.ndarray:
         return streams.pack(codes, bits, -1)
     while bits < 8:
         pairs = codes.view(np.uint16)
-        codes, bits = (pairs | pairs >> (8 - bits)).astype(np.uint8), 2 * bits
+        codes = (pairs | pairs >> (8 - bits)).astype(np.uint8)
+        bits = 2 * bits
     return codes.view(np.uint32)
 
 
 def _spread(raw: np.ndarray, bits: int, run: int) -> np.ndarray:
-    """The values in runs of bytes. A run gives the lowest bits of each of its bytes, then the next, and so on."""
+    """Returns the values in runs of bytes.
+
+    A run gives the lowest bits of each of its bytes, then the next, and so on.
+    """
     if run == 1:
         planes = np.unpackbits(raw, axis=-1, bitorder="little")
         return sum((planes[:, bit::bits] << bit for bit in range(1, bits)), planes[:, ::bits])
     # Shifts are far faster on long contiguous rows, and the runs are then put in order as single elements.
-    raw, unit = np.ascontiguousarray(raw), f"V{run}"
+    raw = np.ascontiguousarray(raw)
+    unit = f"V{run}"
     values = np.empty((len(raw), raw.shape[1] // run, 8 // bits), unit)
     for index in range(8 // bits):
         values[..., index] = (raw >> (index * bits) & (1 << bits) - 1).view(unit)
@@ -145,8 +151,10 @@ def _q3_k(raw: np.ndarray) -> Fields:
 
 
 def _six_bit_pairs(raw: np.ndarray) -> Fields:
-    """The scales and offsets of Q4_K and Q5_K."""
-    scales, minima, rest = raw[:, 4:8], raw[:, 8:12], raw[:, 12:16]
+    """Returns the scales and offsets of Q4_K and Q5_K."""
+    scales = raw[:, 4:8]
+    minima = raw[:, 8:12]
+    rest = raw[:, 12:16]
     scales = np.hstack([scales & 63, rest & 15 | scales >> 6 << 4])
     minima = np.hstack([minima & 63, rest >> 4 | minima >> 6 << 4])
     return _times(raw, 0, scales), -_times(raw, 2, minima)

@@ -23,7 +23,8 @@ MAGIC = b"GGUF"
 
 _VERSIONS = (2, 3)
 _MOST_AXES = 4
-_STRING, _ARRAY = 8, 9
+_STRING = 8
+_ARRAY = 9
 _LENGTH = struct.Struct("<Q").unpack_from
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 DENSE_TYPES = {
@@ -99,7 +100,9 @@ def _strings(stream: HeaderStream, count: int) -> list[str]:
     found: list[str] = []
     while len(found) < count:
         found.append(_string(stream))
-        start, block, at = stream.tell(), stream.read(min(1 << 16, 8 * (count - len(found)))), 0
+        start = stream.tell()
+        block = stream.read(min(1 << 16, 8 * (count - len(found))))
+        at = 0
         while at + 8 <= len(block) and (end := at + 8 + _LENGTH(block, at)[0]) <= len(block):
             found.append(block[at + 8 : end].decode("utf-8", "replace"))
             at = end
@@ -124,8 +127,9 @@ def _value(stream: HeaderStream, kind: int, depth: int) -> Any:
 
 
 def _listed_tensor(stream: HeaderStream) -> tuple[int, str, Shape, int]:
-    """Its offset, key, shape and type."""
-    key, (axes,) = _string(stream), stream.unpack("<I")
+    """Returns its offset, key, shape and type."""
+    key = _string(stream)
+    (axes,) = stream.unpack("<I")
     if axes > _MOST_AXES:
         raise ValueError(f"{key!r} has {axes} axes")
     *sizes, kind, offset = stream.unpack(f"<{axes}QIQ")
@@ -162,7 +166,8 @@ def _views(
         leading = shape[:-1] or (1,)  # a packed weight is a matrix
         rows = (*leading, shape[-1] // blocks.values * blocks.nbytes)
         views[key] = blocks.view(FileTensor(key, rows, np.uint8, file, start + offset, meter))
-    reached, previous = 0, None
+    reached = 0
+    previous = None
     for (first, end), key in sorted(
         (view.tensors[0].byte_range or (0, 0), key) for key, view in views.items()
     ):
@@ -172,5 +177,6 @@ def _views(
                 if first < reached
                 else f"{key!r} ends at byte {end} of {file.size}"
             )
-        reached, previous = end, key
+        reached = end
+        previous = key
     return views

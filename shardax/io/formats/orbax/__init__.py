@@ -7,7 +7,9 @@ from shardax.io.formats import flax_msgpack
 from shardax.io.formats.weight_names import holds_weights
 from shardax.io.views.checkpoint import Checkpoint
 
-TREE_FILE, STEP_FILE, COMMIT_FILE = "_METADATA", "_CHECKPOINT_METADATA", "commit_success.txt"
+TREE_FILE = "_METADATA"
+STEP_FILE = "_CHECKPOINT_METADATA"
+COMMIT_FILE = "commit_success.txt"
 
 
 AGGREGATE_FILE = "checkpoint"
@@ -18,7 +20,7 @@ ONLY_ITEM = "default"
 
 
 def matches(folder: Folder, only: str | None = None, subfolder: str = "") -> bool:
-    """Whether the folder is a checkpoint, an item of one, or a manager's step."""
+    """Returns whether the folder is a checkpoint, an item of one, or a manager's step."""
     if only is not None:
         return False
     files, folders = folder.listed(subfolder)
@@ -30,7 +32,7 @@ def matches(folder: Folder, only: str | None = None, subfolder: str = "") -> boo
 
 
 def holds_tree(folder: Folder, subfolder: str) -> bool:
-    """Whether it is one stored tree. TensorFlow has a text file of the aggregate file's name."""
+    """Returns whether it is one stored tree. TensorFlow has a text file of the aggregate file's name."""
     aggregate = posixpath.join(subfolder, AGGREGATE_FILE)
     return folder.has(posixpath.join(subfolder, TREE_FILE)) or (
         folder.has(aggregate) and flax_msgpack.matches(folder, aggregate)
@@ -38,7 +40,7 @@ def holds_tree(folder: Folder, subfolder: str) -> bool:
 
 
 def read(folder: Folder, only: str | None) -> Checkpoint:
-    """One view for each array and number, under its canonical path. A PRNG key is its uint32 data."""
+    """Returns one view for each array and number, under its canonical path. A PRNG key is its uint32 data."""
     from shardax.io.formats.orbax.contents import contents_of
 
     return contents_of(folder).checkpoint()

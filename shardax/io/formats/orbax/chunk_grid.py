@@ -40,7 +40,7 @@ class Chunk:
 def plan_chunks(
     placement: Placement, itemsize: int, processes: tuple[int, ...]
 ) -> tuple[Shape, tuple[Chunk, ...]]:
-    """The chunk shape and all chunks of an array whose ranks belong to `processes`."""
+    """Returns the chunk shape and all chunks of an array whose ranks belong to `processes`."""
     shape = chunk_shape(placement, itemsize, len(set(processes)))
     cells: dict[Box, list[Fragment]] = {}
     for ordinal, ranks in enumerate(placement.replicas.values()):
@@ -57,7 +57,7 @@ def plan_chunks(
 
 
 def chunk_shape(placement: Placement, itemsize: int, processes: int) -> Shape:
-    """A shape `(1, ..., 1, k, whole, ...)` within a tile, whose edges meet the shards' where they can."""
+    """Returns a shape `(1, ..., 1, k, whole, ...)` within a tile, whose edges meet the shards' where they can."""
     tile = tuple(max(size, 1) for size in placement.tile_shape)
     largest = max(_LARGEST_BYTES // itemsize, 1)
     if placement.world == 1:
@@ -72,7 +72,7 @@ def chunk_shape(placement: Placement, itemsize: int, processes: int) -> Shape:
 
 
 def _interval_shape(tile: Shape, limit: int, period: int) -> Shape:
-    """The largest such shape of at most `limit` elements, or one not much smaller that divides `period`."""
+    """Returns the largest such shape of at most `limit` elements, or one not much smaller that divides `period`."""
     inner = 1
     for axis in reversed(range(len(tile))):
         if inner * tile[axis] > limit:

@@ -68,16 +68,17 @@ class Contents:
         return self.folder.name
 
     def find(self, paths: Iterable[str]) -> LeafInfo | None:
-        """The leaf at the first of `paths` that is stored."""
+        """Returns the leaf at the first of `paths` that is stored."""
         return next((self.descriptions[path] for path in paths if path in self.descriptions), None)
 
     def parts(self, description: LeafInfo) -> dict[str, Array]:
-        """The array of each part of a leaf."""
+        """Returns the array of each part of a leaf."""
         return {part: self.arrays[name] for part, name in self.names[description.path].items()}
 
     def abstract_packed(self, description: LeafInfo, dtype: Any) -> PackedArray:
-        """A packed leaf that computes in `dtype`, with shapes for its parts."""
-        packing, arrays = description.packing, self.parts(description)
+        """Returns a packed leaf that computes in `dtype`, with shapes for its parts."""
+        packing = description.packing
+        arrays = self.parts(description)
         assert packing is not None
         parts: dict[str, Any] = {name: jax.ShapeDtypeStruct(a.shape, a.dtype) for name, a in arrays.items()}
         return PackedArray(
@@ -105,7 +106,7 @@ class Contents:
             return
 
     def checkpoint(self) -> Checkpoint:
-        """One view for each leaf, under its canonical path."""
+        """Returns one view for each leaf, under its canonical path."""
         views: dict[str, View] = {}
         for key in self.names:
             description = self.descriptions[key]
@@ -145,7 +146,7 @@ class Contents:
 
 
 def open_contents(location: PathLike, wanted: Iterable[str] | None = None) -> Contents:
-    """The checkpoint at `location`. If it has none of the `wanted` paths, the tree that the v1 API loads."""
+    """Returns the checkpoint at `location`. If it has none of the `wanted` paths, the tree that the v1 API loads."""
     folder, only = locate(location) or (None, None)
     if folder is None or not orbax.matches(folder, only):
         children = [] if folder is None or only else folder.listed()[1]
@@ -171,7 +172,7 @@ def open_contents(location: PathLike, wanted: Iterable[str] | None = None) -> Co
 
 
 def contents_of(folder: Folder, only_item: str | None = None) -> Contents:
-    """The checkpoint in `folder`. In a step of a `CheckpointManager`, each item's name leads its paths."""
+    """Returns the checkpoint in `folder`. In a step of a `CheckpointManager`, each item's name leads its paths."""
     step: Folder | None = folder
     if not folder.has(STEP_FILE):  # an item is as finished as its step
         step = (locate(posixpath.dirname(folder.name)) or (None,))[0]
@@ -190,10 +191,8 @@ def contents_of(folder: Folder, only_item: str | None = None) -> Contents:
     contents = Contents(folder)
     with damage_reported(folder.name):
         for name in items:
-            prefix, sums = (
-                "" if items == [only_item or ONLY_ITEM] else name,
-                posixpath.join(name, CHECKSUMS_FILE),
-            )
+            prefix = "" if items == [only_item or ONLY_ITEM] else name
+            sums = posixpath.join(name, CHECKSUMS_FILE)
             item = Item(folder, name, prefix)
             if folder.has(sums) or (item.manifest is not None and item.manifest["version"] > 1):
                 item.check(folder.json(sums))
@@ -203,7 +202,8 @@ def contents_of(folder: Folder, only_item: str | None = None) -> Contents:
 
 def _is_finished(folder: Folder, subfolder: str) -> bool:
     """A save ends by renaming its folder or by adding a file, and notes the time of either."""
-    name, step_file = subfolder or posixpath.basename(folder.name), posixpath.join(subfolder, STEP_FILE)
+    name = subfolder or posixpath.basename(folder.name)
+    step_file = posixpath.join(subfolder, STEP_FILE)
     if UNFINISHED in name or name.startswith(PREFIX):
         return False
     if folder.has(posixpath.join(subfolder, COMMIT_FILE)):

@@ -9,7 +9,7 @@ from shardax.geometry.box import Shape
 
 
 def write_spec(info: Any, shape: Shape, chunk: Shape, dtype: Any, process: int) -> dict[str, Any]:
-    """The TensorStore spec with which `process` creates the array that `info` names."""
+    """Returns the TensorStore spec with which `process` creates the array that `info` names."""
     return ocp.type_handlers.get_json_tspec_write(
         info,
         use_ocdbt=info.is_ocdbt_checkpoint,
@@ -21,20 +21,20 @@ def write_spec(info: Any, shape: Shape, chunk: Shape, dtype: Any, process: int) 
 
 
 def key_name(key: Any) -> str:
-    """What Orbax calls one step of a key path."""
+    """Returns what Orbax calls one step of a key path."""
     return str(ocp.utils.get_key_name(key))
 
 
 def is_empty_node(node: Any) -> bool:
-    """Whether Orbax stores the node as an empty value, such as `{}` or None."""
+    """Returns whether Orbax stores the node as an empty value, such as `{}` or None."""
     return bool(ocp.utils.is_empty_node(node))
 
 
 def is_empty_or_leaf(node: Any) -> bool:
-    """Whether Orbax looks no further into the node."""
+    """Returns whether Orbax looks no further into the node."""
     return bool(ocp.utils.is_empty_or_leaf(node))
 
 
 def nested(entries: Sequence[tuple[Any, Any]]) -> Any:
-    """The dicts and lists that hold each value at its key path."""
+    """Returns the dicts and lists that hold each value at its key path."""
     return ocp.utils.from_flattened_with_keypath(list(entries))

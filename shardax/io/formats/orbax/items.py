@@ -65,7 +65,8 @@ class Item:
         }
         self.aggregated = {}
         for name in (name for name in aggregated if name not in texts):
-            key, value = joined(prefix, name), aggregated[name]
+            key = joined(prefix, name)
+            value = aggregated[name]
             view = value if isinstance(value, View) else ArrayTensor(key, np.asarray(value), folder.meter)
             self.aggregated[name] = DerivedArray(key, view, f"{key} in {folder.name}")
 
@@ -93,7 +94,7 @@ def manifest_of(
 def _leaves(
     folder: Folder, aggregate_file: str, metadata: Any
 ) -> tuple[dict[tuple[str, ...], str], dict[str, str], dict[str, Any]]:
-    """Each leaf's kind by its keys, the folder of each array that has one, and the aggregated values."""
+    """Returns each leaf's kind by its keys, the folder of each array that has one, and the aggregated values."""
     entries = {
         tuple(key["key"] for key in entry["key_metadata"]): entry["value_metadata"]
         for entry in (() if metadata is None else metadata["tree_metadata"].values())
@@ -113,7 +114,8 @@ def _leaves(
                     "string" if isinstance(value, str) else "array" if isinstance(value, View) else "scalar"
                 )
                 continue
-            kinds[keys], places[name] = "array", value.partition("://")[2]
+            kinds[keys] = "array"
+            places[name] = value.partition("://")[2]
             if not is_inside(places[name]):
                 raise ValueError(f"it keeps {name} at {value!r}, which is no folder of its own")
     if lost := [

@@ -94,7 +94,8 @@ def snapshot_of(array: Any, name: str, on_read: Callable[[int], None] = lambda n
         raise CheckpointError(f"{name} is abstract or traced. Save real arrays, outside jit.")
     if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
         array = jax.random.key_data(array)
-    placement, buffer = placement_of(array), buffer_of(array)
+    placement = placement_of(array)
+    buffer = buffer_of(array)
     if isinstance(array, FlatArray) and not (isinstance(buffer, jax.Array) and lies_in(buffer, placement)):
         with distributed.collectively():
             buffer = move(array, placement)  # a user's `jit` or `device_get` has taken it out of its layout
@@ -115,7 +116,8 @@ def settle(snapshots: Sequence[Snapshot], *, in_background: bool) -> None:
 
     While a save runs `in_background`, devices may donate their buffers, so it keeps no view of them.
     """
-    outgoing, me = collections.defaultdict(list), jax.process_index()
+    outgoing = collections.defaultdict(list)
+    me = jax.process_index()
     for number, snapshot in enumerate(snapshots):
         for rank, shard in snapshot.shards.items():
             snapshot.shards[rank] = host_copy(shard) if in_background else np.asarray(shard)
@@ -143,7 +145,7 @@ class NumberWriter(LogicalWriter):
 
 
 def tree_handler(**options: bool) -> ocp.PyTreeCheckpointHandler:
-    """The stock handler with its `options`, for trees of snapshots and strings."""
+    """Returns the stock handler with its `options`, for trees of snapshots and strings."""
     handlers = ocp.type_handlers
     registry = handlers.create_type_handler_registry(
         (NumberSnapshot, NumberWriter()),
@@ -157,7 +159,7 @@ def tree_handler(**options: bool) -> ocp.PyTreeCheckpointHandler:
 
 
 def _processes(placement: Placement, name: str) -> tuple[int, ...]:
-    """The process of each rank. What is on no mesh counts as equal in all, and the first writes it."""
+    """Returns the process of each rank. What is on no mesh counts as equal in all, and the first writes it."""
     if placement.mesh is None:
         return (0,)
     processes = tuple(device.process_index for device in placement.devices)
@@ -186,11 +188,13 @@ async def _write_all(snapshots: Sequence[Snapshot], infos: Sequence[Any]) -> Non
         raise OSError(cause_of(error)) from error
     finally:
         for snapshot in snapshots:  # Orbax keeps the tree until its next save
-            snapshot.shards, snapshot.received = {}, {}
+            snapshot.shards = {}
+            snapshot.received = {}
 
 
 def _write_chunks(snapshots: Sequence[Snapshot], infos: Sequence[Any]) -> None:
-    me, folder = jax.process_index(), infos[0].parent_dir
+    me = jax.process_index()
+    folder = infos[0].parent_dir
     # Whoever writes to an array creates it. An empty one falls to the first process.
     mine = [
         (snapshot, info.name, _created(snapshot, info))

@@ -48,7 +48,7 @@ def seal(path: Any) -> None:
 
 
 def _array_of(key: str, owners: Mapping[str, str]) -> str | None:
-    """The array that a chunk's key belongs to. Both may have slashes, and the key may be another's name."""
+    """Returns the array that a chunk's key belongs to. Both may have slashes, and the key may be another's name."""
     while key := key.rpartition("/")[0]:
         if f"{key}/" in owners:
             return owners[f"{key}/"]

@@ -44,7 +44,8 @@ class StoredArray(ChunkedTensor):
     def __init__(self, key: str, store: ts.TensorStore, source: File, meter: Meter, where: str) -> None:
         chunk = tuple(max(size or 1, 1) for size in store.chunk_layout.read_chunk.shape or ())
         super().__init__(key, store.shape, store.dtype.numpy_dtype, chunk, source, meter)
-        self.store, self.subject = store, f"{key} in {where}"
+        self.store = store
+        self.subject = f"{key} in {where}"
         self.checksums: str | None = None
 
     @property
@@ -92,7 +93,7 @@ def opened(store: ts.KvStore, names: Iterable[str], metadata: Mapping[str, Any])
 
 
 def folder_of(name: str) -> str:
-    """What the keys of an array's chunks start with. Its name may end in a slash already."""
+    """Returns what the keys of an array's chunks start with. Its name may end in a slash already."""
     return f"{name.removesuffix('/')}/"
 
 
@@ -159,5 +160,5 @@ def damage_reported(subject: object) -> Iterator[None]:
 
 
 def cause_of(error: Exception) -> str:
-    """The error's message without the whole spec that TensorStore appends."""
+    """Returns the error's message without the whole spec that TensorStore appends."""
     return str(error).partition(" [")[0] or repr(error)

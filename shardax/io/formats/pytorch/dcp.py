@@ -29,14 +29,14 @@ _OF_A_RANK = re.compile(r"__(\d+)(\.metadata|_\d+\.distcp)")
 
 
 def matches(folder: Folder, only: str | None) -> bool:
-    """Whether the folder has ranks' files or their metadata, or the file is one of those."""
+    """Returns whether the folder has ranks' files or their metadata, or the file is one of those."""
     names = folder.listed()[0] if only is None else [only]
     found = any(_METADATA.fullmatch(name) or _RANK_FILE.fullmatch(name) for name in names)
     return found and (only is not None or not holds_weights(folder))
 
 
 def read(folder: Folder, only: str | None) -> Entries:
-    """Each tensor whole, under its dotted path."""
+    """Returns each tensor whole, under its dotted path."""
     if only is not None and not _METADATA.fullmatch(only):
         raise CheckpointError(
             f"{folder.name}/{only} is one file of {_KIND}. Open its folder or, if that has other weights too, "
@@ -97,7 +97,9 @@ class _Tensors:
         self.unread: dict[str, str] = {}
         self.objects: dict[str, dict[str, Any]] = {}  # where each value that is no tensor is stored
         self.missing: set[str] = set()
-        self._folder, self._files, self._heads = folder, dict[str, File](), Heads()
+        self._folder = folder
+        self._files = dict[str, File]()
+        self._heads = Heads()
 
     def add(self, metadata: dict[str, Any]) -> None:
         places = {}
@@ -144,7 +146,8 @@ class _Tensors:
         return scalars
 
     def _add_chunk(self, header: Tensor, box: Box, place: dict[str, Any]) -> None:
-        name, folder = _text(place["relative_path"]), self._folder
+        name = _text(place["relative_path"])
+        folder = self._folder
         if place.get("transform_descriptors"):
             raise CheckpointError(
                 f"{folder.name} was saved through a stream extension, such as zstd, which shardax does not "
@@ -171,7 +174,7 @@ class _Tensors:
 
 
 def _sizes(size: Any) -> Shape:
-    """A pickled `torch.Size`."""
+    """Returns a pickled `torch.Size`."""
     return size_in(size, "a size or an offset")
 
 

@@ -73,7 +73,8 @@ class DcpChunk(FileTensor):
             return self._check(ranges, start)
         from shardax.io.transfer.read_path import read_box  # headers can be read without importing JAX
 
-        flat, size = view.reshape(-1), self.dtype.itemsize
+        flat = view.reshape(-1)
+        size = self.dtype.itemsize
         for at, buffer in ranges:  # it was saved with other strides, such as channels last
             buffer[:] = read_box(flat, Box((at // size,), (len(buffer) // size,))).view(np.uint8)
         return None

@@ -22,13 +22,13 @@ _OFFSETS = "DCP_SHARDING_INFO"
 
 
 def matches(folder: Folder, only: str | None) -> bool:
-    """Whether the folder has such files, and none that were consolidated from them."""
+    """Returns whether the folder has such files, and none that were consolidated from them."""
     names = [] if only else folder.names()
     return any(map(_FILE.fullmatch, names)) and not any(map(names_of, names))
 
 
 def read(folder: Folder, only: str | None) -> Entries:
-    """Each tensor whole. No file records a shape, so a tensor reaches as far as its pieces do."""
+    """Returns each tensor whole. No file records a shape, so a tensor reaches as far as its pieces do."""
     numbers = {
         match[0]: tuple(map(int, match.groups())) for match in map(_FILE.fullmatch, folder.names()) if match
     }

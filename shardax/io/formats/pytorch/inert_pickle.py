@@ -24,7 +24,8 @@ class Inert:
     __slots__ = ("arguments", "entries", "name", "state")
 
     def __init__(self, name: str, arguments: tuple[Any, ...] | None = None) -> None:
-        self.name, self.arguments = name, arguments
+        self.name = name
+        self.arguments = arguments
         self.state: Any = None
         self.entries: dict[Any, Any] | None = None
 
@@ -40,12 +41,15 @@ def _table(**by_name: Any) -> dict[int, Any]:
     return {getattr(pickle, name)[0]: value for name, value in by_name.items()}
 
 
-_BYTE, _WORD, _LONG = struct.Struct("B"), struct.Struct("<I"), struct.Struct("<Q")
+_BYTE = struct.Struct("B")
+_WORD = struct.Struct("<I")
+_LONG = struct.Struct("<Q")
 _NUMBERS = _table(BININT=struct.Struct("<i"), BININT2=struct.Struct("<H"), BINFLOAT=struct.Struct(">d"))
 _CONSTANTS = _table(NONE=None, NEWTRUE=True, NEWFALSE=False, EMPTY_TUPLE=())
 _EMPTY = _table(EMPTY_LIST=list, EMPTY_SET=list, EMPTY_DICT=dict)
 _SHORT_TUPLES = _table(TUPLE1=1, TUPLE2=2, TUPLE3=3)
-_PUTS, _GETS = _table(BINPUT=_BYTE, LONG_BINPUT=_WORD), _table(BINGET=_BYTE, LONG_BINGET=_WORD)
+_PUTS = _table(BINPUT=_BYTE, LONG_BINPUT=_WORD)
+_GETS = _table(BINGET=_BYTE, LONG_BINGET=_WORD)
 _TEXTS = _table(
     SHORT_BINUNICODE=_BYTE, BINUNICODE=_WORD, BINUNICODE8=_LONG, SHORT_BINSTRING=_BYTE, BINSTRING=_WORD
 )
@@ -60,7 +64,7 @@ _MEMOIZE, _BINGET, _BININT1, _MARK, _BUILD, _STOP = b"".join(
 
 
 def unpickled(data: bytes, at: int = 0) -> tuple[Any, int]:
-    """The object pickled from byte `at` on, and where it ends. Raises `EOFError` if `data` ends first."""
+    """Returns the object pickled from byte `at` on, and where it ends. Raises `EOFError` if `data` ends first."""
     stack: list[Any] = []
     marked: list[list[Any]] = []
     memo: dict[int, Any] = {}
@@ -88,7 +92,8 @@ def unpickled(data: bytes, at: int = 0) -> tuple[Any, int]:
             elif code in _CALLS:
                 if _CALLS[code] == 3:
                     stack.pop()  # the keyword arguments
-                arguments, function = stack.pop(), stack[-1]
+                arguments = stack.pop()
+                function = stack[-1]
                 if type(arguments) is not tuple or type(function) is not Inert:
                     raise ValueError(f"its pickle calls what is no function, at byte {at}")
                 stack[-1] = Inert(function.name, arguments)
@@ -101,7 +106,8 @@ def unpickled(data: bytes, at: int = 0) -> tuple[Any, int]:
                 marked.append(stack)
                 stack = []
             elif code in _MARKED:
-                items, stack = stack, marked.pop()
+                items = stack
+                stack = marked.pop()
                 _take_marked(bytes((code,)), items, stack)
             elif code in _EMPTY:
                 stack.append(_EMPTY[code]())
@@ -156,7 +162,8 @@ def _run_rare(code: bytes, data: bytes, at: int, stack: list[Any]) -> int:
     if code == pickle.PROTO and data[at] <= _HIGHEST_PROTOCOL:
         return at + 1
     if code == pickle.STACK_GLOBAL:
-        name, module = stack.pop(), stack.pop()
+        name = stack.pop()
+        module = stack.pop()
         stack.append(Inert(f"{module[:200]}.{name[:200]}" if type(name) is type(module) is str else ""))
     elif code == pickle.BINPERSID:
         stack[-1] = Inert(PERSISTENT, (stack[-1],))
@@ -182,7 +189,7 @@ def _entries(target: Any) -> dict[Any, Any]:
 
 
 def as_key(key: Any) -> Any:
-    """`key`, unless hashing it could take long or fail."""
+    """Returns `key`, unless hashing it could take long or fail."""
     if type(key) in _PLAIN_KEYS or type(key) is Inert:
         return key
     if type(key) is tuple and len(key) <= _LONGEST_KEY and all(type(part) in _PLAIN_KEYS for part in key):

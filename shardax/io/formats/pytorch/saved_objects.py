@@ -78,12 +78,12 @@ class SavedTensor(NamedTuple):
 
 
 def dtype_of(node: Any) -> np.dtype | None:
-    """The dtype that a pickled `torch.dtype` stands for, if NumPy has one."""
+    """Returns the dtype that a pickled `torch.dtype` stands for, if NumPy has one."""
     return _DTYPES.get(node.name.removeprefix("torch."))
 
 
 def storage_of(node: Any) -> tuple[Storage, int]:
-    """The storage behind a persistent id, and the element at which an old file's view of it starts."""
+    """Returns the storage behind a persistent id, and the element at which an old file's view of it starts."""
     if type(node) is not Inert or node.name != PERSISTENT or not node.arguments:
         raise ValueError(f"a tensor's storage is {reprlib.repr(node)}")
     _, kind, key, _, count, *view = node.arguments[0]
@@ -96,15 +96,18 @@ def storage_of(node: Any) -> tuple[Storage, int]:
 
 
 def tensor_of(node: Any) -> SavedTensor | str | None:
-    """The tensor that a node is, or what kind of tensor it is instead, or None if it is no tensor."""
+    """Returns the tensor that a node is, or what kind of tensor it is instead, or None if it is no tensor."""
     if type(node) is not Inert or node.arguments is None:
         return None
-    name, arguments = node.name, node.arguments
+    name = node.name
+    arguments = node.arguments
     for _ in range(4):
         if name in _WITH_ATTRIBUTES:
-            name, arguments = arguments[0].name, arguments[2]
+            name = arguments[0].name
+            arguments = arguments[2]
         elif name.startswith((f"{_REBUILD}parameter", f"{_REBUILD}device_tensor_from_cpu")):
-            name, arguments = arguments[0].name, arguments[0].arguments
+            name = arguments[0].name
+            arguments = arguments[0].arguments
     if name.endswith(".ShardedTensor") or name == f"{_REBUILD}wrapper_subclass":
         return "one rank's part of a DTensor, or another tensor subclass"
     if name.startswith("numpy.") and name.endswith(("._reconstruct", "._frombuffer")):
@@ -114,15 +117,18 @@ def tensor_of(node: Any) -> SavedTensor | str | None:
     kind = name.removeprefix(_REBUILD)
     if kind not in ("tensor", "tensor_v2", "tensor_v3"):
         return f"a {kind[:40].replace('_', ' ')}"
-    (storage, first), offset = storage_of(arguments[0]), count_of(arguments[1], "a tensor's offset")
+    (storage, first) = storage_of(arguments[0])
+    offset = count_of(arguments[1], "a tensor's offset")
     dtype = dtype_of(arguments[6]) if kind == "tensor_v3" else storage.dtype
     if dtype is None:
         return f"of the dtype {arguments[6]!r}"
     if any(any(bits.values()) for bits in arguments[6:] if type(bits) is dict):
         return "a negated or conjugated view"
-    shape, strides = shape_of(arguments[2], "a tensor's shape"), shape_of(arguments[3], "a tensor's strides")
+    shape = shape_of(arguments[2], "a tensor's shape")
+    strides = shape_of(arguments[3], "a tensor's strides")
     tensor = SavedTensor(storage, dtype, first + offset, shape, strides)
-    size, span = size_of(shape, "a tensor"), tensor.span
+    size = size_of(shape, "a tensor")
+    span = tensor.span
     if span and (tensor.offset + span) * dtype.itemsize > storage.nbytes:
         raise ValueError(f"a tensor of the shape {list(shape)} reaches beyond its storage {storage.key!r}")
     if size > max(span, _MOST_REPEATED):
@@ -145,14 +151,15 @@ def size_in(node: Any, subject: str) -> Shape:
 
 
 def entries_of(node: Any) -> dict[Any, Any]:
-    """What a dict, a list or an object holds: by key, by index or by attribute."""
+    """Returns what a dict, a list or an object holds: by key, by index or by attribute."""
     if type(node) is dict:
         return node
     if type(node) in (list, tuple):
         return dict(enumerate(node))
     if type(node) is not Inert:
         return {}
-    arguments, state = node.arguments or (), node.state
+    arguments = node.arguments or ()
+    state = node.state
     if node.name == "collections.OrderedDict":  # Python 2 passes the pairs as an argument
         return {as_key(key): value for pairs in arguments for key, value in pairs} | (node.entries or {})
     if type(state) is tuple and len(state) == 2 and type(state[1]) is dict:  # its attributes, and its slots
@@ -162,7 +169,7 @@ def entries_of(node: Any) -> dict[Any, Any]:
 
 
 def tensors_in(root: Any, nbytes: int) -> dict[str, SavedTensor | str]:
-    """Each tensor under the object in a pickle of `nbytes`, by its dotted path."""
+    """Returns each tensor under the object in a pickle of `nbytes`, by its dotted path."""
     found: dict[int, list[tuple[str, SavedTensor | str]]] = {}
     # Objects that each hold the one before twice have more paths than any memory.
     budget = min(10 * MAX_JSON_BYTES, 256 * nbytes + (1 << 20))
@@ -179,7 +186,8 @@ def tensors_in(root: Any, nbytes: int) -> dict[str, SavedTensor | str]:
         if (tensor := tensor_of(node)) is not None:
             found[id(node)] = [("", tensor)]
             return found[id(node)]
-        paths, entries = [], entries_of(node)
+        paths = []
+        entries = entries_of(node)
         budget -= 16 * len(entries)
         numbers = itertools.count()
         for key, child in entries.items():

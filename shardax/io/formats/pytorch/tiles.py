@@ -9,7 +9,7 @@ Tile = tuple[Box, View]
 
 
 def tiled(key: str, whole: Box, tiles: Sequence[Tile]) -> View:
-    """The view of `whole` from tiles that are not empty. Raises `ValueError` unless they fill it exactly."""
+    """Returns the view of `whole` from tiles that are not empty. Raises `ValueError` unless they fill it exactly."""
     return _joined(key, whole, tiles, 0)
 
 
@@ -18,7 +18,8 @@ def _joined(key: str, whole: Box, tiles: Sequence[Tile], depth: int) -> View:
         return tiles[0][1]
     for axis in range(len(whole.sizes)) if tiles and depth < 32 else ():
         slabs = _slabs(tiles, axis)
-        starts, stops = [start for start, _, _ in slabs], [stop for _, stop, _ in slabs]
+        starts = [start for start, _, _ in slabs]
+        stops = [stop for _, stop, _ in slabs]
         for reached, start in zip([whole.offsets[axis], *stops], [*starts, whole.ends[axis]], strict=True):
             if reached != start:
                 fault = "no rank holds" if reached < start else "there are chunks beyond its shape, at"
@@ -34,7 +35,7 @@ def _joined(key: str, whole: Box, tiles: Sequence[Tile], depth: int) -> View:
 
 
 def _slabs(tiles: Sequence[Tile], axis: int) -> list[tuple[int, int, list[Tile]]]:
-    """The tiles, parted wherever a cut across `axis` passes through none."""
+    """Returns the tiles, parted wherever a cut across `axis` passes through none."""
     slabs: list[tuple[int, int, list[Tile]]] = []
     for tile in sorted(tiles, key=lambda tile: tile[0].offsets[axis]):
         start = tile[0].offsets[axis]

@@ -30,14 +30,14 @@ _COUNT_BYTES = 8  # before each storage of a legacy file
 
 
 def matches(folder: Folder, only: str | None) -> bool:
-    """Whether the file starts as either kind does, or is the index of such files."""
+    """Returns whether the file starts as either kind does, or is the index of such files."""
     if only is None or indexes.is_index(only):
         return only is not None and ".bin." in only
     return starts_with(folder, only, SIGNATURE, *_LEGACY)
 
 
 def read(folder: Folder, only: str | None) -> dict[str, View]:
-    """Each tensor, under its dotted path. Tied ones are one view."""
+    """Returns each tensor, under its dotted path. Tied ones are one view."""
     return indexes.tensors_in(
         folder, str(only), lambda name: TorchFile(folder.file(name), folder.meter).views()
     )
@@ -51,7 +51,8 @@ class TorchFile:
     """
 
     def __init__(self, file: File, meter: Meter, start: int = 0, size: int | None = None) -> None:
-        self.file, self._meter = file, meter
+        self.file = file
+        self._meter = meter
         self._members: dict[str, ZipMember] = {}
         self._places: dict[str, tuple[int, Storage]] = {}
         with damage_named(file.name, KIND):
@@ -66,7 +67,7 @@ class TorchFile:
                 )
 
     def tensors(self) -> dict[str, SavedTensor | str]:
-        """Each tensor, or the kind of one that cannot be read, by its dotted path."""
+        """Returns each tensor, or the kind of one that cannot be read, by its dotted path."""
         with damage_named(self.file.name, KIND):
             return tensors_in(self.root, self._nbytes)
 
@@ -96,7 +97,7 @@ class TorchFile:
         return Strided(self.stretch(key, tensor, 0, (tensor.span,)), tensor.shape, 0, tensor.strides)
 
     def stretch(self, key: str, tensor: SavedTensor, first: int, shape: Shape) -> Tensor:
-        """The elements that follow each other in the storage, from the tensor's `first` on."""
+        """Returns the elements that follow each other in the storage, from the tensor's `first` on."""
         storage = tensor.storage
         offset = (tensor.offset + first) * tensor.dtype.itemsize if math.prod(shape) else 0
         if storage.key in self._members and self._members[storage.key].size >= storage.nbytes:
@@ -124,7 +125,8 @@ class TorchFile:
 
     def _read_legacy(self) -> tuple[Any, int]:
         (_, _, _, root, keys), end = _growing(self.file, _five_pickles)
-        storages, position = _storages_in(root), end
+        storages = _storages_in(root)
+        position = end
         for key in keys:
             if type(key) is not str or key not in storages:
                 raise ValueError("it lists a storage that its pickle does not have")
@@ -141,8 +143,9 @@ class TorchFile:
 
 
 def _five_pickles(data: bytes) -> tuple[list[Any], int]:
-    """The magic number, a version, facts about the writer, the object, and the keys of its storages."""
-    found, end = [], 0
+    """Returns the magic number, a version, facts about the writer, the object, and the keys of its storages."""
+    found = []
+    end = 0
     for _ in range(5):
         value, end = unpickled(data, end)
         found.append(value)
@@ -150,7 +153,7 @@ def _five_pickles(data: bytes) -> tuple[list[Any], int]:
 
 
 def _growing(file: File, parse: Callable[[bytes], Any]) -> Any:
-    """What `parse` makes of the start of a file that does not say how long that is."""
+    """Returns what `parse` makes of the start of a file that does not say how long that is."""
     data = b""
     while True:
         data += file.peek(len(data), min(3 * len(data) + (64 << 10), file.size - len(data)))
@@ -164,9 +167,10 @@ def _growing(file: File, parse: Callable[[bytes], Any]) -> Any:
 
 
 def _storages_in(root: Any) -> dict[str, Storage]:
-    """Every storage, whether or not a tensor that can be read rests on it."""
+    """Returns every storage, whether or not a tensor that can be read rests on it."""
     storages: dict[str, Storage] = {}
-    seen, waiting = set(), [root]
+    seen = set()
+    waiting = [root]
     while waiting:
         if type(node := waiting.pop()) in (dict, list, tuple, Inert) and id(node) not in seen:
             seen.add(id(node))

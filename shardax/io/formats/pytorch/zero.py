@@ -36,15 +36,17 @@ from shardax.limits import MAX_DEVICES
 
 _KIND = "a DeepSpeed checkpoint"
 _OPTIMIZER_FILE = re.compile(r"(?:bf16_)?zero_pp_rank_(\d+)_mp_rank_00_optim_states\.pt")
-_MODEL_FILE, _RANKS_MODEL_FILE = "mp_rank_00_model_states.pt", "zero_pp_rank_{}_mp_rank_00_model_states.pt"
+_MODEL_FILE = "mp_rank_00_model_states.pt"
+_RANKS_MODEL_FILE = "zero_pp_rank_{}_mp_rank_00_model_states.pt"
 _STEP_FILES = ("_model_states.pt", "_optim_states.pt")
 _MODEL_PARALLEL = re.compile(r".*mp_rank_(?!00)\d+_.*\.pt|(layer|expp_rank)_\d+.*_states\.pt")
 _OF_THE_SHARES = ("buffer_names.", "param_shapes.", "frozen_param_", "shared_params.")
-_STAGE_2_WEIGHTS, _STAGE_3_WEIGHTS = "single_partition_of_fp32_groups", "fp32_flat_groups"
+_STAGE_2_WEIGHTS = "single_partition_of_fp32_groups"
+_STAGE_3_WEIGHTS = "fp32_flat_groups"
 
 
 def matches(folder: Folder, only: str | None) -> bool:
-    """Whether the folder is one step's, or has the file `latest`, which names one."""
+    """Returns whether the folder is one step's, or has the file `latest`, which names one."""
     names = [] if only else folder.names()
     return any(name == "latest" or name.endswith(_STEP_FILES) for name in names) and not _holds_tensors(
         folder
@@ -63,7 +65,8 @@ def _holds_tensors(folder: Folder) -> bool:
 def read(folder: Folder, only: str | None) -> dict[str, View]:
     """The model's tensors as `zero_to_fp32.py` gives them, and the optimizer's as `optimizer.state.<name>.<kind>`."""
     step = _step_in(folder)
-    where, names = posixpath.join(folder.name, step).rstrip("/"), folder.listed(step)[0]
+    where = posixpath.join(folder.name, step).rstrip("/")
+    names = folder.listed(step)[0]
 
     def opened(names: Sequence[str]) -> list[TorchFile]:
         return rank_files.opened(folder, [posixpath.join(step, name) for name in names])
@@ -140,14 +143,18 @@ class _Vector:
             if taken := min(count, self._edges[index + 1] - start):
                 file, tensor = self._pieces[index]
                 yield file.stretch(key, tensor, start - self._edges[index], (taken,))
-            start, count, index = start + taken, count - taken, index + 1
+            start = start + taken
+            count = count - taken
+            index = index + 1
 
 
 def _tensors(models: Sequence[TorchFile], ranks: Sequence[TorchFile], folder: Folder) -> dict[str, View]:
-    model, states = models[0], [rank.root["optimizer_state_dict"] for rank in ranks]
+    model = models[0]
+    states = [rank.root["optimizer_state_dict"] for rank in ranks]
     if model.root.get("ds_autoep_layers") or model.root.get("autoep_layers"):
         raise ValueError("its experts were split by AutoEP, which shardax does not read")
-    module, views = entries_of(model.root["module"]), dict[str, View]()
+    module = entries_of(model.root["module"])
+    views = dict[str, View]()
     for name in model.root["buffer_names"]:
         if type(name) is str and name in module:  # else it is not persistent
             view = model.view(name, dense_tensor_of(module[name]))
@@ -187,7 +194,8 @@ def _tensors(models: Sequence[TorchFile], ranks: Sequence[TorchFile], folder: Fo
 
     moments = [_moments(state, len(weights[0])) for state in states]
     for kind, first in moments[0][0].items() if all(moments) else ():
-        pattern, nodes = f"optimizer.state.{{}}.{kind}", [[own.get(kind) for own in rank] for rank in moments]
+        pattern = f"optimizer.state.{{}}.{kind}"
+        nodes = [[own.get(kind) for own in rank] for rank in moments]
         if kind == "step":
             step = tensor_of(first)
             for key in map(pattern.format, trained) if type(first) is int or step else ():
@@ -202,12 +210,15 @@ def _tensors(models: Sequence[TorchFile], ranks: Sequence[TorchFile], folder: Fo
 
 
 def _from_each_rank(vectors: Sequence[_Vector], shapes: dict[str, Shape], pattern: str) -> dict[str, View]:
-    views, start = {}, 0
+    views = {}
+    start = 0
     for name, shape in shapes.items():
-        key, size = pattern.format(name), size_of(shape, name)
+        key = pattern.format(name)
+        size = size_of(shape, name)
         share = -(-size // len(vectors))
         pieces = [p for r, v in enumerate(vectors) for p in v.cut(key, start, min(share, size - r * share))]
-        views[key], start = _whole(key, shape, pieces, vectors[0].dtype), start + share
+        views[key] = _whole(key, shape, pieces, vectors[0].dtype)
+        start = start + share
     if sizes := {vector.size for vector in vectors} - {start}:
         raise ValueError(f"its parameters make shares of {start} values, but a rank holds {sizes.pop()}")
     return views
@@ -216,9 +227,11 @@ def _from_each_rank(vectors: Sequence[_Vector], shapes: dict[str, Shape], patter
 def _from_all_ranks(
     vector: _Vector, shapes: dict[str, Shape], gaps: Sequence[Any], world: int, pattern: str
 ) -> dict[str, View]:
-    views, start = {}, 0
+    views = {}
+    start = 0
     for (name, shape), gap in zip(shapes.items(), gaps, strict=True):
-        key, size = pattern.format(name), size_of(shape, name)
+        key = pattern.format(name)
+        size = size_of(shape, name)
         views[key] = _whole(key, shape, list(vector.cut(key, start, size)), vector.dtype)
         start += size + count_of(gap, "a padding")
     if -(-start // (2 * world)) != -(-vector.size // (2 * world)):  # a group is padded to a multiple of that
@@ -231,14 +244,14 @@ def _whole(key: str, shape: Shape, pieces: Sequence[View], dtype: np.dtype) -> V
 
 
 def _moments(state: dict[str, Any], count: int) -> list[dict[Any, Any]]:
-    """The inner optimizer's state for each of a rank's flat tensors, or nothing if it is not in the file."""
+    """Returns the inner optimizer's state for each of a rank's flat tensors, or nothing if it is not in the file."""
     inner = state.get("base_optimizer_state") or state.get("optimizer_state_dict") or {}
     found = entries_of(inner if type(inner) is list else entries_of(inner).get("state"))
     return [entries_of(found[index]) for index in range(count)] if found.keys() == set(range(count)) else []
 
 
 def _are_like(moments: Sequence[Sequence[Any]], weights: Sequence[Sequence[Any]]) -> bool:
-    """Whether there is a value for each weight. An optimizer that offloads to NVMe saves empty tensors here."""
+    """Returns whether there is a value for each weight. An optimizer that offloads to NVMe saves empty tensors here."""
     pairs = zip(itertools.chain(*moments), itertools.chain(*weights), strict=True)
     return all(
         isinstance(found := tensor_of(moment), SavedTensor) and found.span >= dense_tensor_of(weight).span

@@ -12,7 +12,7 @@ RECORDS_KEY = "shardax.records"
 
 
 def matches(folder: Folder, only: str | None) -> bool:
-    """Whether the files are rank records, as their metadata says."""
+    """Returns whether the files are rank records, as their metadata says."""
     names = reader.loose_files(folder) if only is None else [only]
     if not names or (is_index(only) if only else any(map(names_of, folder.names()))):
         return False
@@ -25,7 +25,7 @@ def matches(folder: Folder, only: str | None) -> bool:
 
 
 def read(folder: Folder, only: str | None) -> Checkpoint:
-    """The logical tensors of a folder that holds one file for each rank."""
+    """Returns the logical tensors of a folder that holds one file for each rank."""
     from shardax.io.formats.records.rank_set import open_records
 
     return open_records(folder, only)

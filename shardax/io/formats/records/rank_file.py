@@ -37,17 +37,20 @@ class _CheckedValues(ChunkedTensor):
     def __init__(self, plain: FileTensor, checksums: str) -> None:
         block = (_BLOCK_BYTES // plain.dtype.itemsize,)
         super().__init__(plain.key, plain.shape, plain.dtype, block, plain.source, plain.meter)
-        self.offset, self.checksums = plain.offset, checksums
+        self.offset = plain.offset
+        self.checksums = checksums
 
     @property
     def byte_range(self) -> tuple[int, int]:
         return self.offset, self.offset + self.nbytes
 
     def read_chunks(self, box: Box, out: np.ndarray) -> None:
-        raw, first = out.view(np.uint8), box.offsets[0] * self.dtype.itemsize
+        raw = out.view(np.uint8)
+        first = box.offsets[0] * self.dtype.itemsize
         self.source.read([(self.offset + first, raw)])
         for at in range(0, len(raw), _BLOCK_BYTES):
-            number, subject = (first + at) // _BLOCK_BYTES, f"{self.key} in {self.file}"
+            number = (first + at) // _BLOCK_BYTES
+            subject = f"{self.key} in {self.file}"
             checksums.check_chunk(raw[at : at + _BLOCK_BYTES], number, self.checksums, subject)
 
 
@@ -158,7 +161,7 @@ def write_file(
 
 
 def read(path: PathLike) -> list[Record]:
-    """The validated records of a file. Only its header is read: each record's values are a view."""
+    """Returns the validated records of a file. Only its header is read: each record's values are a view."""
     folder, name = locate(path) or (None, None)
     if folder is None or name is None:
         raise CheckpointError(f"{text_of(path)} cannot be read: there is no such file.")

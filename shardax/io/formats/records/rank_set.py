@@ -26,9 +26,10 @@ Source = str | os.PathLike[str] | Iterable[str | os.PathLike[str] | Record]
 
 
 def open_records(folder: Folder, only: str | None) -> Checkpoint:
-    """The logical tensors of a folder that holds one file for each rank."""
+    """Returns the logical tensors of a folder that holds one file for each rank."""
     meter = folder.meter
-    views, descriptions = {}, {}
+    views = {}
+    descriptions = {}
     for ranks in _complete(_in_folder(folder, only, meter)):
         first = ranks[0]
         views[first.path] = _flattened(ranks, meter)[: math.prod(first.shape)].reshape(first.shape)
@@ -38,14 +39,15 @@ def open_records(folder: Folder, only: str | None) -> Checkpoint:
     checkpoint = DescribedCheckpoint(
         views, name=f"{folder.name}/{only}" if only else folder.name, meters=[meter]
     )
-    checkpoint.descriptions, checkpoint.save_id = descriptions, first.save_id
+    checkpoint.descriptions = descriptions
+    checkpoint.save_id = first.save_id
     file = folder.file(only or loose_files(folder)[0])
     checkpoint._extras = Extras(read_scalars=lambda: scalars_in(file))
     return checkpoint
 
 
 def repartition(source: Source, rank: int, world: int) -> list[Record]:
-    """The records of `rank` among `world`, from a complete set for any other number of ranks.
+    """Returns the records of `rank` among `world`, from a complete set for any other number of ranks.
 
     Only the overlaps are read, and the padding is zero. No mesh is needed.
 
@@ -102,7 +104,7 @@ def _in_folder(folder: Folder, only: str | None, meter: Meter) -> list[Record]:
 
 
 def _complete(records: list[Record]) -> list[list[Record]]:
-    """Each parameter's records in the order of their ranks, if every one has them all."""
+    """Returns each parameter's records in the order of their ranks, if every one has them all."""
     first = records[0]
     by_path: dict[str, dict[int, Record]] = {}
     for record in records:
@@ -128,7 +130,7 @@ def _complete(records: list[Record]) -> list[list[Record]]:
 
 
 def _flattened(ranks: list[Record], meter: Meter) -> View:
-    """The flat parameter, followed by its padding."""
+    """Returns the flat parameter, followed by its padding."""
     ranks = ranks[:1] if ranks[0].replicated else ranks
     views = [r.values if isinstance(r.values, View) else ArrayTensor(r.path, r.values, meter) for r in ranks]
     return concatenate(views, 0)

@@ -125,7 +125,7 @@ class Record:
 
 
 def listed(records: Any) -> list[Record]:
-    """`records` as a list, if that is what they are."""
+    """Returns `records` as a list, if that is what they are."""
     found = list(records) if isinstance(records, Iterable) else None
     if found is None or not all(isinstance(record, Record) for record in found):
         raise RecordError(
@@ -151,7 +151,7 @@ def check_rank(rank: Any, world: Any, subject: str) -> None:
 
 
 def disagreement(record: Record, expected: dict[str, Any], holder: str) -> ShardaxError | None:
-    """The error for the first of the `expected` fields in which `record` differs from `holder`."""
+    """Returns the error for the first of the `expected` fields in which `record` differs from `holder`."""
     kinds: dict[str, type[ShardaxError]] = {
         "dtype": DtypeMismatchError,
         "trainable": TrainabilityMismatchError,

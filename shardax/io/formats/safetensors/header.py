@@ -65,11 +65,12 @@ _OTHER_KINDS = {
     rb"\s*<(!DOCTYPE|!doctype|html)": "a web page",
     rb'\{[\s"]': "a JSON file",
 }
-_BYTE, _FLOAT4 = _DTYPES["U8"], _DTYPES["F4"]
+_BYTE = _DTYPES["U8"]
+_FLOAT4 = _DTYPES["F4"]
 
 
 def read_header(file: File, meter: Meter) -> tuple[dict[str, View], dict[str, str]]:
-    """The tensors of a safetensors file and its metadata. The offsets must tile the rest of the file."""
+    """Returns the tensors of a safetensors file and its metadata. The offsets must tile the rest of the file."""
 
     def damaged(cause: str) -> CheckpointError:
         kind = "safetensors" if file.name.endswith(".safetensors") else "checkpoint"
@@ -102,7 +103,9 @@ def read_header(file: File, meter: Meter) -> tuple[dict[str, View], dict[str, st
     spans = []
     for key, entry in header.items():
         try:
-            code, shape, (first, end) = entry["dtype"], tuple(entry["shape"]), entry["data_offsets"]
+            code = entry["dtype"]
+            shape = tuple(entry["shape"])
+            (first, end) = entry["data_offsets"]
             dtype = _DTYPES.get(code)
         except (TypeError, KeyError, ValueError):
             raise damaged(f"the entry of {key!r} lacks a dtype, a shape or two offsets") from None
@@ -122,13 +125,15 @@ def read_header(file: File, meter: Meter) -> tuple[dict[str, View], dict[str, st
         else:
             views[key] = FileTensor(key, shape, dtype, file, 8 + length + first, meter)
 
-    reached, previous = 0, None
+    reached = 0
+    previous = None
     for first, end, key in sorted(spans):
         if first != reached:
             raise damaged(
                 f"{key!r} overlaps {previous!r}" if first < reached else f"a gap comes before {key!r}"
             )
-        reached, previous = end, key
+        reached = end
+        previous = key
     if 8 + length + reached != file.size:
         raise damaged(f"its header describes {8 + length + reached} bytes, but it has {file.size}")
     return views, metadata
@@ -147,7 +152,7 @@ class _Float4Bytes(Tensor):
 
 
 def blank(key: str, shape: Shape, dtype: np.dtype) -> View:
-    """The view of a tensor that is yet to be written."""
+    """Returns the view of a tensor that is yet to be written."""
     if dtype not in _CODES or (dtype == _FLOAT4 and math.prod(shape) % 2):
         raise ExportError(f"{key!r} is {dtype}{list(shape)}, which safetensors cannot store. Cast it first.")
     if dtype != _FLOAT4:
@@ -158,7 +163,7 @@ def blank(key: str, shape: Shape, dtype: np.dtype) -> View:
 
 
 def make_header(tensors: Sequence[Tensor], metadata: Mapping[str, str]) -> tuple[bytes, dict[Tensor, int]]:
-    """A file's first bytes, and each tensor's offset in it. Odd sizes come last, so all are aligned."""
+    """Returns a file's first bytes, and each tensor's offset in it. Odd sizes come last, so all are aligned."""
     header: dict[str, Any] = {"__metadata__": dict(metadata)}
     offsets = {}
     reached = 0

@@ -11,7 +11,8 @@ from shardax.io.formats.weight_names import OLD_DRAFTS, WeightNames
 from shardax.io.views.checkpoint import Entries, Extras
 from shardax.io.views.view import View
 
-INDEX, SINGLE = WeightNames().index, WeightNames().single
+INDEX = WeightNames().index
+SINGLE = WeightNames().single
 
 
 def matches(folder: Folder, only: str | None) -> bool:
@@ -20,7 +21,7 @@ def matches(folder: Folder, only: str | None) -> bool:
 
 
 def read(folder: Folder, only: str | None) -> dict[str, View]:
-    """The tensors of `only` one file or index, or else of every file."""
+    """Returns the tensors of `only` one file or index, or else of every file."""
 
     def of_file(name: str) -> dict[str, View]:
         views, metadata = read_header(folder.file(name), folder.meter)
@@ -35,12 +36,12 @@ def read(folder: Folder, only: str | None) -> dict[str, View]:
 
 
 def loose_files(folder: Folder) -> list[str]:
-    """Every safetensors file that is directly in the folder."""
+    """Returns every safetensors file that is directly in the folder."""
     return [name for name in folder.names() if name.endswith(".safetensors")]
 
 
 def side_folder(folder: Folder) -> Folder:
-    """Where the config and the tokenizer that go with the weights are."""
+    """Returns where the config and the tokenizer that go with the weights are."""
     if (
         isinstance(folder, LocalFolder)
         and folder.has(INDEX)

@@ -72,7 +72,8 @@ class ShardFiles:
         shard_bytes: int,
         names: WeightNames,
     ) -> None:
-        count, self._streams = distributed.process_count(), destination.streams
+        count = distributed.process_count()
+        self._streams = destination.streams
         self._total = sum(tensor.nbytes for bundle in bundles for tensor in bundle)
         if names.stem == ADAPTER:  # PEFT reads one file, and no index
             shard_bytes = self._total
@@ -124,7 +125,7 @@ class ShardFiles:
                 )
 
     def writer_of(self, tensor: Tensor) -> int | None:
-        """The process that must write a tensor, if one must."""
+        """Returns the process that must write a tensor, if one must."""
         return self._file_of[tensor].writer if self._streams else None
 
     def write(self, tensor: Tensor, offset: int, data: np.ndarray) -> None:
@@ -133,7 +134,7 @@ class ShardFiles:
         file.write([(file.offsets[tensor] + offset, data)])
 
     def index(self, metadata: Mapping[str, Any]) -> bytes:
-        """The content of the index."""
+        """Returns the content of the index."""
         weight_map = {tensor.key: file.name for tensor, file in self._file_of.items()}
         index = {"metadata": {"total_size": self._total, **metadata}, "weight_map": weight_map}
         return (json.dumps(index, indent=2, sort_keys=True) + "\n").encode()
@@ -146,7 +147,7 @@ class ShardFiles:
 
 
 def weights_in(folder: Folder, names: WeightNames) -> set[str]:
-    """The files that an export into `folder` under these names replaces."""
+    """Returns the files that an export into `folder` under these names replaces."""
     found = set(filter(names.covers, folder.names()))
     with contextlib.suppress(CheckpointError):
         listed = weight_map_of(folder, names.index).values() if names.index in found else ()
