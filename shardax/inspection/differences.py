@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import numbers
+import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -10,11 +11,13 @@ import numpy as np
 
 from shardax.api import sources
 from shardax.errors import ConfigError, MissingSourceError
+from shardax.inspection.live import arrays_of
 from shardax.inspection.pairing import paired
 from shardax.inspection.stored import blocks_of, dense
 from shardax.inspection.tallies import Channels, Tally, tally_of
 from shardax.io.transfer.progress import Progress, reporter
 from shardax.io.transfer.read_path import read_box
+from shardax.io.views.checkpoint import Checkpoint
 from shardax.io.views.view import View
 from shardax.shown import Shown
 from shardax.text import suggestion
@@ -108,7 +111,7 @@ def diff(
     """
     if tolerance is not None and not (isinstance(tolerance, numbers.Real) and tolerance >= 0):
         raise ConfigError(f"`tolerance` must be a number of at least 0, but is {tolerance!r}.")
-    entries, left_out = paired(sources.open(first), sources.open(second))
+    entries, left_out = paired(_opened(first), _opened(second))
     sizes = {
         key: 0 if ours is None else ours.size * ours.dtype.itemsize for key, (ours, _) in entries.items()
     }
@@ -136,6 +139,11 @@ def gaps_between(first: np.ndarray, second: np.ndarray) -> np.ndarray:
             agree = (first == second) | (np.isnan(first) & np.isnan(second))
             gaps = np.where(agree, 0, np.where(np.isnan(gaps), np.inf, gaps))
     return gaps
+
+
+def _opened(source: Any) -> Checkpoint:
+    has_views = isinstance(source, Mapping) and any(isinstance(value, View) for value in source.values())
+    return sources.open(source if has_views or isinstance(source, str | os.PathLike) else arrays_of(source))
 
 
 def _compared(key: str, first: View | None, second: View | None) -> Difference:

@@ -11,7 +11,9 @@ from shardax.io.files.locations import locate
 from shardax.io.transfer.progress import Progress
 from shardax.shown import Shown
 
-_STEP_FOLDER = re.compile(r"(?:[A-Za-z][A-Za-z_]*[_-]?)?([0-9]{1,18})")  # 500, step_500 or checkpoint-500
+_STEP_FOLDER = re.compile(
+    r"(?:[A-Za-z]+|[A-Za-z][\w-]*[_-])?([0-9]{1,18})"
+)  # 500, step_500 or checkpoint-500
 
 
 class History(Shown, Mapping[int, Stats]):

@@ -23,6 +23,7 @@ from shardax.layouts.host_memory import on_device
 from shardax.layouts.placement import Piece, spec_of
 from shardax.layouts.targets import current_layout, is_abstract
 from shardax.layouts.tree_moves import shard
+from shardax.layouts.trees import Tree, flatten
 from shardax.quant.dense_values import dequantize
 from shardax.quant.packed import PackedArray
 
@@ -30,6 +31,23 @@ Live = jax.Array | np.ndarray | FlatArray | PackedArray
 
 _VALUES_AT_ONCE = 1 << 26  # on a device
 _MAGNITUDE_BITS = 0x7FFFFFFF
+
+
+def arrays_of(tree: Tree) -> dict[str, Live]:
+    """Returns the arrays and numbers of a tree by their paths, and PRNG keys as their data, as a save stores them."""
+    arrays = {}
+    for leaf in flatten(tree)[0]:
+        value = leaf.value if hasattr(leaf.value, "dtype") else np.asarray(leaf.value)
+        if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key) and not is_abstract(value):
+            value = jax.random.key_data(value)
+        if leaf.path in arrays:
+            raise ConfigError(f"Two arrays have the path {leaf.path!r}. Rename one of them.")
+        arrays[leaf.path or "value"] = value
+    if not arrays:
+        raise ConfigError(
+            f"Expected a checkpoint or a tree of arrays, but found no array in {type(tree).__name__}."
+        )
+    return arrays
 
 
 def live_tallies(arrays: Mapping[str, Live], progress: Progress) -> dict[str, Tally]:

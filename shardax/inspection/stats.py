@@ -6,19 +6,17 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
 from shardax.api import sources
 from shardax.errors import ConfigError, MissingSourceError
 from shardax.geometry.box import Shape
-from shardax.inspection.live import Live, live_tallies
+from shardax.inspection.live import Live, arrays_of, live_tallies
 from shardax.inspection.stored import stored_tallies
 from shardax.inspection.tallies import EXPONENT_BIAS, Channels, Tally
 from shardax.io.transfer.progress import Progress
 from shardax.io.views.checkpoint import Checkpoint
 from shardax.io.views.view import View
-from shardax.layouts.trees import flatten
 from shardax.planning.key_globs import matching_keys
 from shardax.shown import Shown
 from shardax.text import suggestion
@@ -144,16 +142,7 @@ def _tensors_of(source: Any) -> tuple[str, dict[str, View | Live]]:
         return "a view", {source.tensors[0].key: source}
     if isinstance(source, Mapping) and any(isinstance(value, View) for value in source.values()):
         return _tensors_of(sources.open(source))
-    tensors = {}
-    for leaf in flatten(source)[0]:
-        value = leaf.value if hasattr(leaf.value, "dtype") else np.asarray(leaf.value)
-        if not jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
-            tensors[leaf.path or "value"] = value
-    if not tensors:
-        raise ConfigError(
-            f"stats takes a checkpoint, a view or a tree of arrays, but found no array in {type(source).__name__}."
-        )
-    return type(source).__name__, tensors
+    return type(source).__name__, dict(arrays_of(source))
 
 
 def _summary(name: str, tensor: View | Live, tally: Tally) -> TensorStats:

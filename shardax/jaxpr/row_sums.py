@@ -14,6 +14,7 @@ import numpy as np
 
 from shardax.geometry.box import Shape
 from shardax.jaxpr.reader import CALLS, ELEMENTWISE, REGIONS, Operation, Program
+from shardax.jaxpr.row_order import Dealing
 
 
 class Kind(enum.IntEnum):
@@ -86,10 +87,14 @@ _ROW_WISE |= {"conv_general_dilated", "dot_general", "gather", "tile", "unstack"
 
 
 def row_dependence(
-    program: Program, inputs: Sequence[Dependence], prime: int, is_row_wise: Callable[[Operation], bool]
+    program: Program,
+    inputs: Sequence[Dependence],
+    prime: int,
+    is_row_wise: Callable[[Operation], bool],
+    dealing: Dealing | None = None,
 ) -> list[Dependence]:
     """Returns how each result depends on the rows. `is_row_wise` vouches for operations that need no look inside."""
-    return _Analysis(prime, is_row_wise).run(program, inputs)
+    return _Analysis(prime, is_row_wise, dealing).run(program, inputs)
 
 
 def row_axes(shape: Shape | None, prime: int) -> list[int]:
@@ -101,6 +106,7 @@ def row_axes(shape: Shape | None, prime: int) -> list[int]:
 class _Analysis:
     prime: int
     is_row_wise: Callable[[Operation], bool]
+    dealing: Dealing | None
 
     def run(self, program: Program, inputs: Sequence[Dependence]) -> list[Dependence]:
         return program.run(inputs, self._apply, _of_constant, _of_constant)
@@ -111,6 +117,9 @@ class _Analysis:
             return [self._vouched(operation, operands)] * len(operation.outputs)
         if name in CALLS or name in REGIONS:
             return self.run(operation.programs[0], operands)
+        by_row = (at for at, operand in enumerate(operands) if operand.kind in (Kind.ROWS, Kind.UNKNOWN))
+        if self.dealing is not None and any(self.dealing.upsets(operation, at) for at in by_row):
+            return [_joined(Kind.MIXED, operands)] * len(operation.outputs)
         if name == "scan":
             return self._of_scan(operation, operands)
         if name == "reduce_sum" and operands[0].kind == Kind.FIXED and self._ends_rows(operation):
@@ -204,8 +213,11 @@ def _along_rows(
     name = operation.name
     settings = operation.settings
     result = operation.result_shapes[0] or ()
-    if name == "reshape":  # rows stay whole and in order only if nothing before them changes
-        return Kind.ROWS if np.prod(shape[:axis]) == np.prod(result[:to]) else Kind.UNKNOWN
+    if name == "reshape":  # every axis but that of the rows must hold entries of one row alone
+        keeps_what_leads = np.prod(shape[:axis]) == np.prod(result[:to])
+        keeps_what_follows = np.prod(shape[axis + 1 :]) == np.prod(result[to + 1 :])
+        is_whole = keeps_what_leads or (keeps_what_follows and result[to] % shape[axis] == 0)
+        return Kind.ROWS if is_whole else Kind.UNKNOWN
     if name in _ALONG_AXES:
         along = settings.get("dimensions") or (
             settings.get("axis", settings.get("dimension", len(shape) - 1)),

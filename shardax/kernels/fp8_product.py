@@ -43,7 +43,13 @@ def fp8_dot_general(
     """Returns `jax.lax.dot_general` of the operands in FP8, for a Flax layer's `dot_general`."""
     dtype = jnp.dtype(preferred_element_type or jnp.result_type(x, w))
     subscripts = _subscripts(x.ndim, w.ndim, *dimension_numbers)
-    return _product(subscripts, out_sharding, *equally_varying((x.astype(dtype), w.astype(dtype))))
+    return fp8_product(subscripts, out_sharding, x.astype(dtype), w.astype(dtype))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def fp8_product(subscripts: tuple[str, str, str], placed: Placed, x: jax.Array, w: jax.Array) -> jax.Array:
+    """Returns the einsum, as one operation that a traced program shows by this name."""
+    return _product(subscripts, placed, *equally_varying((x, w)))
 
 
 def _subscripts(left_axes: int, right_axes: int, summed: AxisPairs, batch: AxisPairs) -> tuple[str, str, str]:

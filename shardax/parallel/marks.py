@@ -59,5 +59,8 @@ def marked_row_wise(function: Callable[[], Result]) -> Result:
 
 
 def is_marked_row_wise(operation: Operation) -> bool:
-    """Returns whether `marked_row_wise` made the operation."""
-    return operation.name == "jit" and operation.settings["name"] == "shardax_row_wise"
+    """Returns whether `marked_row_wise` made the operation, or it is an FP8 product, whose scale changes no row."""
+    return operation.name == "jit" and operation.settings["name"] in (
+        "shardax_row_wise",
+        "fp8_product",
+    )

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from shardax.kernels.problems import device_of
 from shardax.layouts.placement import splits_of
 from shardax.parallel.calls import Call, TreeArrays
+from shardax.parallel.marks import marked_row_wise
 from shardax.parallel.recompute import Policy
 from shardax.parallel.roles import current_roles, is_on_one_device
 from shardax.parallel.rows import is_row_wise
@@ -51,6 +52,8 @@ def in_token_blocks(
     most = block * tokens[axis] // (math.prod(tokens) * width)
     sharding = jax.typeof(x).sharding
     world = math.prod(sharding.mesh.shape[name] for name in splits_of(sharding.spec, x.ndim)[axis])
+    if world == 1 and roles is not None and roles.mesh is None:  # so that microbatches may cut its rows
+        return marked_row_wise(lambda: _along(axis, most, kept, function, weights, x, *others))
     if world == 1:
         return _along(axis, most, kept, function, weights, x, *others)
     # An Explicit split cannot be padded or cut, so each device's run of tokens is.

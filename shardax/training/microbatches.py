@@ -106,7 +106,7 @@ def _terms(loss: Any, rules: PartRules, sees_whole_batch: bool) -> Any:
         return Sum(loss) if rules.of_loss(loss) == Rule.SUM else Mean(loss, None)
     for term in terms_of(loss) if sees_whole_batch else ():
         if not isinstance(term, Mean) or term.count is not None:
-            rules.check_rows_stay_apart(jax.tree.leaves(term)[0])
+            rules.check_total(jax.tree.leaves(term)[0])
     return loss
 
 

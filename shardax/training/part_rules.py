@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import functools
 from dataclasses import dataclass
 
 import jax
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from shardax.errors import TrainingError
+from shardax.jaxpr.row_order import Dealing
 from shardax.jaxpr.row_sums import FIXED, ROWS, Dependence, Kind, row_axes, row_dependence
 from shardax.parallel.calls import Call
 from shardax.parallel.marks import is_marked_row_wise
@@ -43,6 +45,7 @@ class _Probe:
     """The loss, traced for a number of rows that shows which axes hold them."""
 
     prime: int
+    rows: int
     shapes: list[tuple[int, ...]]
     found: list[Dependence]
 
@@ -57,19 +60,32 @@ class PartRules:
         self._primes = [prime for prime in _PRIMES if all(size % prime for size in sizes if size)]
         self._probes: dict[int, _Probe | None] = {}
 
-    def check_rows_stay_apart(self, position: int) -> None:
-        """Raises if the code shows that one row's share of a total depends on other rows."""
+    def check_total(self, position: int) -> None:
+        """Raises if the code shows that the microbatches' totals do not add up to that of the whole batch."""
+        self._check_rows_stay_apart(position)
         probe = self._probe(0)
+        found = FIXED if probe is None else probe.found[position]
+        if found.kind == Kind.SUMS and found.has_offset and self._rule(position) != Rule.MEAN:
+            raise TrainingError(
+                "The total of an sx.Mean or sx.Sum holds a term that belongs to no row, such as a penalty, which "
+                "every microbatch would add again. Add it outside, as in sx.Sum(total) + penalty."
+            )
+
+    def _check_rows_stay_apart(self, position: int) -> None:
+        probe = self._probe(0)
+        if probe is None or probe.found[position].kind == Kind.UNKNOWN:
+            probe = self._probe_of_groups
         if probe is not None and probe.found[position].kind == Kind.MIXED:
             raise TrainingError(
-                "The rows of the batch meet in the loss, as in a BatchNorm, in-batch negatives or a table that is cut "
-                "with the batch, so microbatches would give another loss. Use one microbatch. Give a table "
-                "PartitionSpec() in `batch_spec`. Add a term that is meant for each microbatch to the sx.Mean."
+                "The rows of the batch meet in the loss, as in a BatchNorm, in-batch negatives, groups of neighbours "
+                "or a table that is cut with the batch, so microbatches would give another loss. Use one microbatch, "
+                "or give each group or pair one row, as in [prompts, samples, time]. Give a table PartitionSpec() in "
+                "`batch_spec`. Add a term that is meant for each microbatch to the sx.Mean."
             )
 
     def of_loss(self, position: int) -> Rule:
         """Returns the rule for a loss that is a bare scalar."""
-        self.check_rows_stay_apart(position)
+        self._check_rows_stay_apart(position)
         rule = self._rule(position)
         if not isinstance(rule, Rule):
             raise TrainingError(
@@ -96,10 +112,10 @@ class PartRules:
             return self._rule_without_probe(position)
         found = first.found[position]
         axes = row_axes(first.shapes[position], first.prime)
-        if len(axes) == 1 and found.kind != Kind.MIXED:
-            return Join(axes[0])
+        if axes:
+            return Join(axes[0]) if self._has_an_entry_for_each_row(first, position, axes) else None
         second = self._probe(1)
-        if axes or second is None or found.kind not in (Kind.FIXED, Kind.SUMS):
+        if second is None or found.kind not in (Kind.FIXED, Kind.SUMS):
             return None
         other = second.found[position]
         if (found.kind, found.history, len(found.factors)) != (other.kind, other.history, len(other.factors)):
@@ -110,6 +126,16 @@ class PartRules:
         if np.allclose(ratios, second.prime / first.prime, rtol=1e-6):
             return Rule.MEAN
         return Rule.SUM if np.allclose(ratios, 1, rtol=1e-6) and not found.has_offset else None
+
+    def _has_an_entry_for_each_row(self, first: _Probe, position: int, axes: list[int]) -> bool:
+        """Rows that were flattened with another axis would come back in another order."""
+        found = first.found[position]
+        if len(axes) > 1 or first.shapes[position][axes[0]] != first.rows or found.kind == Kind.MIXED:
+            return False
+        if found.kind != Kind.ROWS or found.counts_rows or not self._whole.options.whole_batch:
+            return True
+        second = self._probe(1)
+        return second is None or second.found[position].history == found.history  # not so for `x / len(x)`
 
     def _rule_without_probe(self, position: int) -> Rule | Join | None:
         """A loss that takes only some numbers of rows still shows what leads with them, and what
@@ -128,15 +154,24 @@ class PartRules:
             self._probes[number] = self._traced(self._primes[number])
         return self._probes[number]
 
-    def _traced(self, prime: int) -> _Probe | None:
+    @functools.cached_property
+    def _probe_of_groups(self) -> _Probe | None:
+        """The loss for a number of rows that it can pair or group as it does the real ones."""
+        parts = self._whole.options.microbatches
+        real_rows = parts * (self._whole.arguments.roles.row_count or 1)
+        return self._traced(self._primes[0], Dealing(self._primes[0], real_rows, parts))
+
+    def _traced(self, prime: int, dealing: Dealing | None = None) -> _Probe | None:
         whole = self._whole
         arguments = self._whole.arguments
         rows = {}
+        count = prime
         for position, splits in arguments.batch.items():
             axis = arguments.row_axis(position)
             array = whole.arrays[position]
             devices = 1 if whole.options.whole_batch else arguments.roles.devices(splits[axis])
-            shape = (*array.shape[:axis], prime * devices, *array.shape[axis + 1 :])
+            count = prime * devices if dealing is None else dealing.rows
+            shape = (*array.shape[:axis], count, *array.shape[axis + 1 :])
             rows[position] = jnp.broadcast_to(jnp.zeros_like(array, shape=()), shape)
         try:
             with using_roles(Roles() if whole.options.whole_batch else arguments.roles):
@@ -147,4 +182,6 @@ class PartRules:
         if len(shapes) != len(self._call.program.results):
             return None
         inputs = [ROWS if position in rows else FIXED for position in range(len(whole.arrays))]
-        return _Probe(prime, shapes, row_dependence(call.program, inputs, prime, is_marked_row_wise))
+        return _Probe(
+            prime, count, shapes, row_dependence(call.program, inputs, prime, is_marked_row_wise, dealing)
+        )

@@ -26,6 +26,13 @@ def test_a_change_is_measured_and_located_across_formats_and_layouts(tmp_path):
         found["same"]
 
 
+def test_a_live_state_agrees_with_its_checkpoint(tmp_path):
+    state = {"w": numbered(3), "moments": optax.EmptyState(), "name": "run", "step": 3, "rate": 0.1}
+    state["rngs"] = nnx.Rngs(0)
+    sx.save(tmp_path / "state", state)
+    assert not sx.diff(tmp_path / "state", state | {"frozen": None})
+
+
 def test_a_published_model_is_compared_with_the_model_in_a_training_state():
     model = nnx.clone(loaded("llama"))
     model.layers[1].mlp.up_proj.kernel[...] *= 1.5

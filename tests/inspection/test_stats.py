@@ -157,6 +157,7 @@ def test_what_has_no_values_is_refused():
         (lambda: sx.stats({"w": np.ones(2)}, "v*"), "matches no key"),
         (lambda: sx.stats({"w": np.ones(2)}, sample=0.1), "`sample`"),
         (lambda: sx.stats({"weight": np.ones(2)})["wieght"], "nearest"),
+        (lambda: sx.stats({"a": {"b": np.nan}, "a.b": 1}), "Two arrays"),
         (lambda: sx.history(3), "`run`"),
     ]:
         with pytest.raises(sx.ShardaxError, match=message):

@@ -55,6 +55,12 @@ KNOWN = {
         - sx.Mean((m(x)[..., 0] * ~mask).sum(), (~mask).sum()) / 2
     ),
     "sx.Sum and a penalty": lambda m, x, y, mask: sx.Sum(losses(m, x, y).sum() / 100) + penalty(m),
+    "sx.Mean of pairs of halves": lambda m, x, y, mask: sx.Mean(
+        jnp.tanh(jnp.subtract(*jnp.split(losses(m, x, y), 2))).sum(), len(x) // 2
+    ),
+    "sx.Mean of halves that are reshaped and sliced": lambda m, x, y, mask: sx.Mean(
+        (losses(m, x, y).reshape(2, -1, 3)[0] * losses(m, x, y)[len(x) // 2 :]).sum(), len(x) // 2
+    ),
     "sx.Mean of picked logits": lambda m, x, y, mask: sx.Mean(
         m(x)[jnp.arange(len(x)), 0, y[:, 0]].sum(), len(x)
     ),
@@ -81,6 +87,10 @@ UNKNOWN = {
 MEETING = {
     "centred": lambda m, x, y, mask: ((m(x) - m(x).mean(axis=0)) ** 2).sum(),
     "negatives": lambda m, x, y, mask: jax.nn.logsumexp(m(x)[:, 0] @ m(x)[:, 1].T, axis=1).sum(),
+    "groups": lambda m, x, y, mask: m(x)[:, 0, 0].reshape(-1, 2).std(axis=1).sum(),
+    "interleaved pairs": lambda m, x, y, mask: jnp.tanh(m(x)[0::2] - m(x)[1::2]).sum(),
+    "rolled": lambda m, x, y, mask: (m(x) * jnp.roll(m(x), 1, axis=0)).sum(),
+    "centred with time first": lambda m, x, y, mask: m(x.swapaxes(0, 1).reshape(-1, 7)).var(axis=0).sum(),
     "running sum": lambda m, x, y, mask: (jnp.cumsum(m(x), axis=0) ** 2).sum(),
     "a table with as many rows": lambda m, x, y, mask: (losses(m, x, y) * x[:, 0, 0][y]).sum(),
 }
@@ -107,6 +117,32 @@ def test_rows_that_are_seen_to_meet_are_refused_in_a_mean_too(name):
     loss = lambda *arguments: sx.Mean(MEETING[name](*arguments), len(arguments[1]))  # noqa: E731
     with pytest.raises(TrainingError, match="rows of the batch meet"):
         jax.eval_shape(sx.value_and_grad(loss, microbatches=3), flat(linear()), X, LABELS, MASK)
+
+
+def test_halves_that_the_parts_do_not_divide_and_a_penalty_within_a_total_are_refused():
+    def halves(model, x):
+        return sx.Mean(jnp.tanh(model(x)[: len(x) // 2] - model(x)[-(len(x) // 2) :]).sum(), len(x) // 2)
+
+    with pytest.raises(TrainingError, match="rows of the batch meet"):
+        jax.eval_shape(sx.value_and_grad(halves, microbatches=4), flat(linear()), X)
+    within = sx.value_and_grad(lambda model, x: sx.Sum(model(x).sum() + penalty(model)), microbatches=2)
+    with pytest.raises(TrainingError, match="Add it outside"):
+        jax.eval_shape(within, flat(linear()), X)
+
+
+@pytest.mark.parametrize("result", [jnp.ravel, lambda y: y / len(y)], ids=["flattened", "scaled"])
+def test_results_that_cannot_be_joined_row_by_row_are_refused(result):
+    with pytest.raises(TrainingError, match="one entry for each row"):
+        jax.eval_shape(sx.evaluate(lambda model, x: result(model(x)), microbatches=2), flat(linear()), X)
+
+
+def test_fp8_layers_and_a_head_in_blocks_take_microbatches():
+    def loss(model, x, labels):
+        head = lambda hidden: hidden @ jnp.ones((5, 50_000))  # noqa: E731
+        scores = sx.log_probs(nnx.Sequential(head), sx.nn.with_fp8(model)(x), labels)
+        return sx.Mean(scores.sum(), scores.size)
+
+    assert jax.eval_shape(sx.value_and_grad(loss, microbatches=2), flat(linear()), X, LABELS)[0].shape == ()
 
 
 def test_microbatches_of_one_row_are_understood_too():

@@ -29,7 +29,7 @@ class Sampler:
     """Greedy if `key` is None. A new value of any number but `top_k` needs no new compile."""
 
     key: Any = None  # the key's data, as a host array, so that it joins any mesh
-    temperature: np.float32 | float = 1.0
+    temperature: np.float32 = np.float32(1)  # noqa: RUF009
     top_p: np.float32 | None = None
     min_p: np.float32 | None = None
     penalty: np.float32 | None = None
