@@ -77,10 +77,16 @@ def many_tensors():
         start = time.perf_counter()
         checkpoint = sx.open(folder)
         print(f"100,000 tensors: opened in {time.perf_counter() - start:.2f} s")
-        for what, value in (("checkpoint", checkpoint), ("statistics", sx.stats(checkpoint))):
-            start = time.perf_counter()
-            markup = value._repr_html_()
-            print(f"  the {what}: {time.perf_counter() - start:.2f} s, {len(markup) / 1e6:.2f} MB of HTML")
+        print_view("checkpoint", checkpoint)
+        print_view("statistics", sx.stats(checkpoint))
+
+
+def print_view(what, value):
+    start = time.perf_counter()
+    markup = value._repr_html_()
+    print(
+        f"  the {what}: {time.perf_counter() - start:.2f} s, {len(markup) / 1e6:.2f} MB of HTML", flush=True
+    )
 
 
 def main():
