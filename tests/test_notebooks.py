@@ -11,6 +11,7 @@ from shardax.sizing.gpus import compiler_folder
 ROOT = Path(__file__).parent.parent
 NEEDS_COMPILER = [
     pytest.mark.sass,
+    pytest.mark.extended,
     pytest.mark.skipif(compiler_folder() is None, reason="needs the `fit` extra"),
 ]
 NOTEBOOKS = [

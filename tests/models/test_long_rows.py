@@ -19,6 +19,7 @@ from tests.meshes import mesh_of
 from tests.models.tiny import HYBRID, expected, loaded
 
 slow = pytest.mark.slow
+extended = pytest.mark.extended
 FLAT = sx.Flat("fsdp")
 EXPERTS = sx.Flat("fsdp", within=sx.Axes(experts="ep"))
 OWN_ROWS = {"*.experts.*": EXPERTS, "*": sx.Flat(("fsdp", "ep"))}
@@ -98,9 +99,9 @@ def deepened(name, repeats, **changes):
             sx.Flat("fsdp", within=sx.Axes(heads="tp", mlp="tp")),
         ),
         (HYBRID, "selective", {"fsdp": 1, "ep": 2}, OWN_ROWS),
-        ("gemma4", "attention", {"fsdp": 2}, FLAT),
-        ("gpt_oss", "full", {"fsdp": 1, "ep": 2}, OWN_ROWS),
-        ("deepseek_v3", "projections", {"fsdp": 2}, FLAT),
+        pytest.param("gemma4", "attention", {"fsdp": 2}, FLAT, marks=extended),
+        pytest.param("gpt_oss", "full", {"fsdp": 1, "ep": 2}, OWN_ROWS, marks=extended),
+        pytest.param("deepseek_v3", "projections", {"fsdp": 2}, FLAT, marks=extended),
     ],
 )
 def test_long_packed_rows_give_the_plain_loss_and_gradients(monkeypatch, name, recompute, sizes, layouts):

@@ -153,7 +153,7 @@ def test_split_rows_and_fp8_are_compiled_and_priced():
 
 
 @newest_only
-@pytest.mark.parametrize("name", ["expert-parallel", "hybrid"])
+@pytest.mark.parametrize("name", ["expert-parallel", pytest.param("hybrid", marks=pytest.mark.extended)])
 def test_a_layout_file_chooses_the_mesh(name):
     chosen = sx.read_config(ROOT / f"configs/{name}.toml", 8)
     report = sx.sizing.fit(SMALL_MIXTURE, "8xA100", tokens=64, **chosen)
