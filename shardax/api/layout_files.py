@@ -17,8 +17,8 @@ from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 from shardax.errors import ConfigError, FormatError, LayoutError, ShardaxWarning, VersionError
 from shardax.layouts.kinds import Axes, Flat, InMemory, Layout, Ragged
 from shardax.limits import MAX_DEVICES, MAX_NESTING
-from shardax.quant.formats import FP8, MXFP4, NF4, NVFP4, Affine, Format, Int4, Int8
-from shardax.quant.gguf_formats import IQ4
+from shardax.quant.formats import Affine, Format, Int4
+from shardax.quant.named_formats import NAMED_FORMATS
 from shardax.text import suggestion
 
 VERSION = 1
@@ -197,15 +197,7 @@ def _layout(where: str, table: Any, mesh_axes: list[str]) -> Layout:
 
 def _format(where: str, table: Any) -> Format | None:
     _check(table, f"{where}.", {"format": (str,), "bits": (int,), "group_size": (int,)})
-    others = {
-        "int8": Int8(),
-        "fp8": FP8(),
-        "iq4": IQ4(),
-        "nf4": NF4(),
-        "mxfp4": MXFP4(),
-        "nvfp4": NVFP4(),
-        "dense": None,
-    }
+    others: dict[str, Format | None] = {**NAMED_FORMATS, "dense": None}
     name = _among(f"{where}.format", table.get("format"), ("affine", "int4", *others))
     options = {key: value for key, value in table.items() if key != "format"}
     if name == "int4" and "bits" not in options:

@@ -7,19 +7,14 @@ from typing import Any
 
 import click
 
-from shardax.quant.formats import FP8, MXFP4, NF4, NVFP4, Affine, Format, Int4, Int8, Integer
-from shardax.quant.gguf_formats import IQ4
+from shardax.quant.formats import Affine, Format, Int4, Integer
+from shardax.quant.named_formats import NAMED_FORMATS
 
 _FORMATS: dict[str, Format] = {
     **{f"{bits}bit": Affine(bits, 64) for bits in (2, 3, 4, 5, 6, 8)},
     "int4": Int4(),
     "uint4": Integer(4, 128, symmetric=False),
-    "int8": Int8(),
-    "fp8": FP8(),
-    "iq4": IQ4(),
-    "nf4": NF4(),
-    "mxfp4": MXFP4(),
-    "nvfp4": NVFP4(),
+    **NAMED_FORMATS,
 }
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")

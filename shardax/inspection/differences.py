@@ -3,7 +3,6 @@
 import dataclasses
 import math
 import numbers
-import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -13,7 +12,7 @@ from shardax.api import sources
 from shardax.errors import ConfigError, MissingSourceError
 from shardax.inspection.live import arrays_of
 from shardax.inspection.pairing import paired
-from shardax.inspection.stored import blocks_of, dense
+from shardax.inspection.stored import blocks_of, dense, is_stored
 from shardax.inspection.tallies import Channels, Tally, tally_of
 from shardax.io.transfer.progress import Progress, reporter
 from shardax.io.transfer.read_path import read_box
@@ -142,8 +141,7 @@ def gaps_between(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 
 
 def _opened(source: Any) -> Checkpoint:
-    has_views = isinstance(source, Mapping) and any(isinstance(value, View) for value in source.values())
-    return sources.open(source if has_views or isinstance(source, str | os.PathLike) else arrays_of(source))
+    return sources.open(source if is_stored(source) else arrays_of(source))
 
 
 def _compared(key: str, first: View | None, second: View | None) -> Difference:

@@ -12,10 +12,9 @@ from shardax.api import sources
 from shardax.errors import ConfigError, MissingSourceError
 from shardax.geometry.box import Shape
 from shardax.inspection.live import Live, arrays_of, live_tallies
-from shardax.inspection.stored import stored_tallies
+from shardax.inspection.stored import is_stored, stored_tallies
 from shardax.inspection.tallies import EXPONENT_BIAS, Channels, Tally
 from shardax.io.transfer.progress import Progress
-from shardax.io.views.checkpoint import Checkpoint
 from shardax.io.views.view import View
 from shardax.planning.key_globs import matching_keys
 from shardax.shown import Shown
@@ -135,13 +134,11 @@ def stats(
 
 def _tensors_of(source: Any) -> tuple[str, dict[str, View | Live]]:
     """Returns what to call `source`, and its tensors by name."""
-    if isinstance(source, str | os.PathLike | Checkpoint):
+    if is_stored(source):
         checkpoint = sources.open(source)
-        return checkpoint.name if checkpoint is source else str(source), dict(checkpoint)
+        return str(source) if isinstance(source, str | os.PathLike) else checkpoint.name, dict(checkpoint)
     if isinstance(source, View):
         return "a view", {source.tensors[0].key: source}
-    if isinstance(source, Mapping) and any(isinstance(value, View) for value in source.values()):
-        return _tensors_of(sources.open(source))
     return type(source).__name__, dict(arrays_of(source))
 
 

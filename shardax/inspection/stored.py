@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import os
 from collections.abc import Iterator, Mapping
 
 import numpy as np
@@ -14,11 +15,19 @@ from shardax.io.transfer.pipeline import Pipeline, Task
 from shardax.io.transfer.progress import Progress, reporter
 from shardax.io.transfer.read_path import is_remote, read_box, release
 from shardax.io.transfer.requantize import dequantized
+from shardax.io.views.checkpoint import Checkpoint
 from shardax.io.views.packed_view import PackedView
 from shardax.io.views.view import View
 
 _REMOTE_BLOCK_BYTES = 8 << 20  # a server's time goes by the request
 _RUNS_SAMPLED = 4
+
+
+def is_stored(source: object) -> bool:
+    """Returns whether `source` is read as a checkpoint, and not taken as a live tree."""
+    if isinstance(source, str | os.PathLike | Checkpoint):
+        return True
+    return isinstance(source, Mapping) and any(isinstance(value, View) for value in source.values())
 
 
 def dense(view: View) -> View:
