@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from shardax.aliases import Tree
 from shardax.api.packed_trees import abstract_weight, packed_into, packed_targets
 from shardax.calibration.calibrate import calibrated
 from shardax.calibration.costs import costs_of
 from shardax.calibration.forward import Run
-from shardax.calibration.mixing import Choice
+from shardax.calibration.mixing import Candidates
 from shardax.calibration.rows import SELF, Rows, host_rows, written_by
 from shardax.calibration.subject import Subject, ready
 from shardax.errors import QuantizationError, ShardaxError, raise_all
@@ -24,7 +25,7 @@ from shardax.io.transfer.progress import Progress, Report, reporter
 from shardax.layouts.ambient_mesh import is_tracing, without_mesh
 from shardax.layouts.targets import is_abstract
 from shardax.layouts.tree_moves import place
-from shardax.layouts.trees import Leaf, Tree, flatten
+from shardax.layouts.trees import Leaf, flatten
 from shardax.models.decoder import Decoder
 from shardax.models.source_form import needing_one_format
 from shardax.nn.selection import Chosen, MixedFormats, matched
@@ -41,26 +42,26 @@ _PRICED_BATCHES = 2
 _FOR_WRITING = Affine(4, 32)  # of a model that writes its own text, and does not fit dense
 
 
-class Source(NamedTuple):
+class LazyModel(NamedTuple):
     """A model that is never held whole: the value of each leaf by its index, and a form of it that can write text."""
 
     read: Callable[[int], Any]
     writer: Callable[[], Decoder]
 
 
-def source_of(plan: Plan, planned: Callable[..., Plan]) -> Source:
+def source_of(plan: Plan, planned: Callable[..., Plan]) -> LazyModel:
     """Returns the dense model of `plan`. `planned(quantize=...)` gives the same plan in another format."""
     entries = [plan[leaf.path] for leaf in flatten(plan.abstract())[0]]
 
     def read(index: int) -> Any:
         entry = entries[index]
-        return loader.load([loader.Job(entry.path, entry.views[0], entry.target, entry.views[1:])])[0]
+        return loader.load([loader.LoadRequest(entry.path, entry.views[0], entry.target, entry.views[1:])])[0]
 
     def writer() -> Decoder:
         memory = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", math.inf)
         return (plan if 2 * max(plan.device_bytes) <= memory else planned(quantize=_FOR_WRITING)).load()
 
-    return Source(read, writer)
+    return LazyModel(read, writer)
 
 
 def quantize_calibrated(
@@ -69,7 +70,7 @@ def quantize_calibrated(
     rows: Rows,
     run: Run | None,
     progress: Progress,
-    source: Source | None = None,
+    source: LazyModel | None = None,
 ) -> Tree:
     """See `shardax.quantize`. With a `source`, `tree` holds only shapes."""
     leaves, rebuild = flatten(tree)
@@ -189,7 +190,9 @@ def _mixed_formats(
     """Returns the format that each `Mixed` gives each of its leaves."""
     leaves = subject.forward.leaves
     choices = [
-        Choice(subject, size, _sets(tree, leaves, [index for index in mixed if mixed[index] == size], size))
+        Candidates(
+            subject, size, _sets(tree, leaves, [index for index in mixed if mixed[index] == size], size)
+        )
         for size in dict.fromkeys(mixed.values())
     ]
     trial = dict(fixed)

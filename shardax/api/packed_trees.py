@@ -10,6 +10,7 @@ from flax import nnx
 from jax.sharding import NamedSharding
 from jax.typing import DTypeLike
 
+from shardax.aliases import Tree
 from shardax.errors import FormatError, QuantizationError, ShardaxError, raise_all
 from shardax.layouts.ambient_mesh import without_mesh
 from shardax.layouts.composite import Frozen
@@ -21,7 +22,7 @@ from shardax.layouts.placement import Placement, spec_of
 from shardax.layouts.reshard import move
 from shardax.layouts.targets import Target, current_layout, is_abstract, target_of
 from shardax.layouts.tree_moves import gathered, place
-from shardax.layouts.trees import Leaf, Tree, flatten
+from shardax.layouts.trees import Leaf, flatten
 from shardax.nn.selection import Chosen, MixedFormats, chosen_formats
 from shardax.nn.stock_layers import bind_packed
 from shardax.quant import dense_values

@@ -8,8 +8,8 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from shardax.aliases import Tree
 from shardax.layouts.host_memory import on_device, on_host
-from shardax.layouts.trees import Tree
 
 
 class Devices:

@@ -8,13 +8,14 @@ from typing import Any, TypeAlias
 import jax
 from flax import nnx
 
-from shardax.calibration.graph import Graph, Step, Value
-from shardax.calibration.products import Matrices, Product, product_of, summed_axes
+from shardax.aliases import Tree
+from shardax.calibration.graph import Graph, TracedStep, Value
+from shardax.calibration.products import Matrices, TracedProduct, product_of, summed_axes
 from shardax.errors import QuantizationError
 from shardax.jaxpr.reader import Program
 from shardax.layouts.ambient_mesh import ambient_mesh
 from shardax.layouts.tree_moves import auto_form
-from shardax.layouts.trees import Tree, flatten
+from shardax.layouts.trees import flatten
 from shardax.models.decoder import Decoder
 from shardax.nn.experts import Experts
 from shardax.nn.matrices import Matrix
@@ -32,7 +33,7 @@ class Stage:
     """
 
     matrices: list[Matrices]
-    products: list[Product]
+    products: list[TracedProduct]
 
     @property
     def wanted(self) -> list[Value]:
@@ -67,7 +68,7 @@ class Forward:
             program, self.result_shapes = Program.trace(apply, shapes, jax.tree.map(_shapes_of, batch))
         self.graph = Graph(program, shapes, batch, readings)
         self.readings = dict(readings)
-        self.products: dict[Step, Product] = {}
+        self.products: dict[TracedStep, TracedProduct] = {}
         self._read_products()
 
     def stages(self) -> list[Stage]:
@@ -80,7 +81,7 @@ class Forward:
                 "`shard_map`. Map them to None, or first quantize them without calibration."
             )
         ranks: dict[Matrices, int] = {}
-        early: dict[Matrices, list[Product]] = {}
+        early: dict[Matrices, list[TracedProduct]] = {}
         latest: dict[Value, int] = {}  # the rank of the last matrices that a value depends on
         for step in self.graph.steps:
             depth = max((latest.get(value, -1) for value in step.inputs), default=-1)
@@ -122,7 +123,7 @@ def _overlap(a: Matrices, b: Matrices) -> bool:
     return a != b and a.first < b.first + b.count and b.first < a.first + a.count
 
 
-def _inputs(products: Sequence[Product]) -> list[Any]:
+def _inputs(products: Sequence[TracedProduct]) -> list[Any]:
     return [(product.others, product.as_rows) for product in products]
 
 

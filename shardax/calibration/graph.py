@@ -33,7 +33,7 @@ class Value:
         view: How it shows a chosen leaf, if it only rearranges that.
     """
 
-    step: "Step | None" = None
+    step: "TracedStep | None" = None
     constant: Any = None
     part: tuple[int, int] | None = None
     varies: bool = False
@@ -42,7 +42,7 @@ class Value:
 
 
 @dataclasses.dataclass(eq=False)
-class Step:
+class TracedStep:
     """One operation. `weight_side` is the operand that shows a chosen leaf, if it is a product with one."""
 
     position: int
@@ -63,7 +63,7 @@ class Graph:
     """
 
     def __init__(self, program: Program, leaves: Sequence[Any], batch: Any, chosen: Collection[int]) -> None:
-        self.steps: list[Step] = []
+        self.steps: list[TracedStep] = []
         self.hidden: set[int] = set()
         self.batch = [Value(varies=True) for _ in jax.tree.leaves(batch)]
         inputs = []
@@ -101,8 +101,8 @@ class Graph:
 
     def _step(
         self, function: Callable[[Sequence[Any]], Sequence[Any]], inputs: list[Value], results: int
-    ) -> Step:
-        step = Step(len(self.steps), function, inputs, [])
+    ) -> TracedStep:
+        step = TracedStep(len(self.steps), function, inputs, [])
         varies = any(value.varies for value in inputs)
         weights = frozenset() if varies else frozenset().union(*(value.weights for value in inputs))
         step.outputs = [Value(step, varies=varies, weights=weights) for _ in range(results)]

@@ -25,7 +25,7 @@ from shardax.quant.quantizer import abstract_packed, quantize_array
 _SAMPLED_COLUMNS = 64
 
 
-class Choice:
+class Candidates:
     """The formats that some weights can take under `mixed`. Raises if its bits cannot be reached.
 
     Args:

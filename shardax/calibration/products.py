@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
-from shardax.calibration.graph import GROUPED, Step, Value
+from shardax.calibration.graph import GROUPED, TracedStep, Value
 from shardax.calibration.weight_views import Run, WeightView
 from shardax.geometry.box import Shape, row_major_strides
 from shardax.jaxpr.reader import Operation
@@ -79,7 +79,7 @@ class Matrices:
 
 
 @dataclasses.dataclass(frozen=True)
-class Product:
+class TracedProduct:
     """A step that multiplies by `matrices`.
 
     Attributes:
@@ -87,7 +87,7 @@ class Product:
         as_operand: Makes the weight's operand of the matrices, as the weight holds them.
     """
 
-    step: Step
+    step: TracedStep
     matrices: Matrices
     as_rows: Rearrangement | None
     as_operand: Rearrangement
@@ -108,7 +108,7 @@ class Product:
         return operation([*others[:side], weight, *others[side:]])[0]
 
 
-def summed_axes(step: Step, shape: Shape) -> list[int]:
+def summed_axes(step: TracedStep, shape: Shape) -> list[int]:
     """Returns the axes of a weight of `shape` that the product `step` sums over."""
     strides = row_major_strides(shape)
     view = _view(step).cut_at(strides)
@@ -121,7 +121,7 @@ def summed_axes(step: Step, shape: Shape) -> list[int]:
     ]
 
 
-def product_of(step: Step, matrix: Matrix, shape: Shape) -> Product | None:
+def product_of(step: TracedStep, matrix: Matrix, shape: Shape) -> TracedProduct | None:
     """Reads `step`, whose weight has `shape`. Returns None unless it sums over all inputs of whole matrices."""
     *_, inputs, outputs = matrix.shape(shape)
     size = inputs * outputs
@@ -153,13 +153,13 @@ def product_of(step: Step, matrix: Matrix, shape: Shape) -> Product | None:
     )
     if is_grouped:
         is_plain = (_operation(step).operand_shapes[0] or ())[1:] == (inputs,) and view.runs == stored
-        return Product(step, matrices, None, as_operand) if is_plain or matrix.transposed else None
+        return TracedProduct(step, matrices, None, as_operand) if is_plain or matrix.transposed else None
     own = [run for run in of_stack if run in shared]
-    return Product(step, matrices, _as_rows(step, paired, own, of_inputs), as_operand)
+    return TracedProduct(step, matrices, _as_rows(step, paired, own, of_inputs), as_operand)
 
 
 def _as_rows(
-    step: Step, paired: dict[int, tuple[Run, ...]], of_stack: list[Run], of_inputs: list[Run]
+    step: TracedStep, paired: dict[int, tuple[Run, ...]], of_stack: list[Run], of_inputs: list[Run]
 ) -> Rearrangement:
     """Returns the way to `[stack, rows, in]` from the other operand, whose `paired` axes are runs of the weight."""
     assert step.weight_side is not None
@@ -177,7 +177,7 @@ def _as_rows(
     return Rearrangement(tuple(parted), order, (_size(of_stack), -1, _size(of_inputs)))
 
 
-def _axes_of_weight(step: Step) -> tuple[dict[int, int], dict[int, int]]:
+def _axes_of_weight(step: TracedStep) -> tuple[dict[int, int], dict[int, int]]:
     """Returns the summed axes and the batch axes of the weight's operand, each mapped to the other operand's."""
     settings = _operation(step).settings
     numbers = (
@@ -189,12 +189,12 @@ def _axes_of_weight(step: Step) -> tuple[dict[int, int], dict[int, int]]:
     return summed, batched
 
 
-def _operation(step: Step) -> Operation:
+def _operation(step: TracedStep) -> Operation:
     assert isinstance(step.function, Operation)
     return step.function
 
 
-def _view(step: Step) -> WeightView:
+def _view(step: TracedStep) -> WeightView:
     assert step.weight_side is not None
     view = step.inputs[step.weight_side].view
     assert view is not None

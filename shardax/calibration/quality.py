@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from shardax.aliases import Tree
 from shardax.calibration.costs import costs_of
 from shardax.calibration.forward import Run, for_inference
 from shardax.calibration.rows import Rows, batches_of, host_rows
@@ -18,7 +19,7 @@ from shardax.io.transfer.progress import Progress, reporter
 from shardax.layouts.ambient_mesh import without_mesh
 from shardax.layouts.features import kernel_shape
 from shardax.layouts.tree_moves import shard
-from shardax.layouts.trees import Leaf, Tree, copy_of, flatten
+from shardax.layouts.trees import Leaf, copy_of, flatten
 from shardax.models.auto_meshes import mesh_of, on_auto_mesh
 from shardax.nn.matrices import Matrix
 from shardax.quant.packed import PackedArray

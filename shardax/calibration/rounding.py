@@ -17,8 +17,8 @@ import numpy as np
 from jax import lax
 from jax.scipy.linalg import solve_triangular
 
+from shardax.aliases import Tree
 from shardax.calibration.statistics import Statistics
-from shardax.layouts.trees import Tree
 from shardax.quant import scaling
 from shardax.quant.codebooks import codebook_of
 from shardax.quant.formats import Format
@@ -40,7 +40,7 @@ class Factor(NamedTuple):
     weights: jax.Array  # [in]: D
 
 
-class Grid(NamedTuple):
+class GroupScales(NamedTuple):
     """Stored scales and offsets `[..., out]`."""
 
     scales: jax.Array
@@ -94,7 +94,7 @@ def rounded(weight: jax.Array, factor: Factor, format: Format, dtype: np.dtype) 
         search = functools.partial(_best_without_feedback, format=format, dtype=dtype)
         fixed = jax.vmap(search)(weight.reshape(-1, size, outputs), factor.weights.reshape(-1, size))
 
-    def round_block(errors: jax.Array, start: jax.Array) -> tuple[jax.Array, tuple[jax.Array, Grid]]:
+    def round_block(errors: jax.Array, start: jax.Array) -> tuple[jax.Array, tuple[jax.Array, GroupScales]]:
         rows = functools.partial(lax.dynamic_slice_in_dim, start_index=start, slice_size=block)
         feedback = rows(factor.feedback)
         within = rows(feedback, axis=1)
@@ -120,7 +120,7 @@ def rounded(weight: jax.Array, factor: Factor, format: Format, dtype: np.dtype) 
     return parts
 
 
-def _candidates(values: jax.Array, format: Format, dtype: np.dtype, depth: int) -> Grid:
+def _candidates(values: jax.Array, format: Format, dtype: np.dtype, depth: int) -> GroupScales:
     """Returns grids `[candidates, out]` for a group `[size, out]`, most of which clip its extremes."""
     low = values.min(axis=0)
     high = values.max(axis=0)
@@ -131,7 +131,9 @@ def _candidates(values: jax.Array, format: Format, dtype: np.dtype, depth: int) 
         cuts = np.linspace(-0.3 * step, min(2.2 * step * depth, 0.3), 5, dtype=np.float32)
         below, above = np.array(list(itertools.product(cuts, cuts))).T[..., None]
         span = high - low
-        return Grid(*scaling.scales_and_offsets(low + below * span, high - above * span, format, dtype))
+        return GroupScales(
+            *scaling.scales_and_offsets(low + below * span, high - above * span, format, dtype)
+        )
     positive, negative = scaling.covering_scales(low, high, format)
     if format.scales_are_bytes:
         exact = positive * np.geomspace(0.5, 1.5, 16, dtype=np.float32)[:, None]
@@ -139,12 +141,12 @@ def _candidates(values: jax.Array, format: Format, dtype: np.dtype, depth: int) 
         signs = [positive] if np.array_equal(levels, -levels[::-1]) else [positive, negative]
         factors = np.linspace(1 + step, max(1 - 4 * step * depth, 0.3), 16 // len(signs), dtype=np.float32)
         exact = jnp.concatenate([factors[:, None] * scale for scale in signs])
-    return Grid(scaling.stored_scales(exact, format, dtype), None)
+    return GroupScales(scaling.stored_scales(exact, format, dtype), None)
 
 
 def _best_with_feedback(
-    values: jax.Array, feedback: jax.Array, weights: jax.Array, grids: Grid, format: Format
-) -> tuple[jax.Array, Grid]:
+    values: jax.Array, feedback: jax.Array, weights: jax.Array, grids: GroupScales, format: Format
+) -> tuple[jax.Array, GroupScales]:
     """Rounds the rows of `values` in turn on each grid, and returns each column's best result and its grid."""
     step, shift = grids.step_and_shift(format)
 
@@ -161,10 +163,12 @@ def _best_with_feedback(
     return values - errors, grid
 
 
-def _best_without_feedback(values: jax.Array, weights: jax.Array, format: Format, dtype: np.dtype) -> Grid:
+def _best_without_feedback(
+    values: jax.Array, weights: jax.Array, format: Format, dtype: np.dtype
+) -> GroupScales:
     """Returns the grid `[out]` on which the nearest levels are best for a group `[size, out]`."""
 
-    def loss(grid: Grid) -> jax.Array:
+    def loss(grid: GroupScales) -> jax.Array:
         return _matmul(weights, (values - _nearest(values, *grid.step_and_shift(format), format)) ** 2)
 
     grids = _candidates(values, format, dtype, depth=2)

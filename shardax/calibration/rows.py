@@ -8,10 +8,10 @@ import jax
 import numpy as np
 
 from shardax import distributed
+from shardax.aliases import Tree
 from shardax.calibration.devices import Devices
 from shardax.errors import ConfigError
 from shardax.io.files.file import checksum
-from shardax.layouts.trees import Tree
 from shardax.models.decoder import Decoder
 from shardax.models.generate.loop import generate
 from shardax.models.tokenizer import tokenizer_of

@@ -10,8 +10,8 @@ import numpy as np
 from jax import lax
 
 from shardax.calibration.forward import Forward
-from shardax.calibration.graph import Step, Value
-from shardax.calibration.products import Matrices, Product
+from shardax.calibration.graph import TracedStep, Value
+from shardax.calibration.products import Matrices, TracedProduct
 
 
 @dataclasses.dataclass
@@ -28,8 +28,8 @@ class Segment:
         outputs: What is wanted, and what later segments take.
     """
 
-    steps: list[Step]
-    products: dict[Step, Product]
+    steps: list[TracedStep]
+    products: dict[TracedStep, TracedProduct]
     inputs: list[Value]
     fixed: list[Value]
     outputs: list[Value]
@@ -71,7 +71,9 @@ class Segment:
             streams[0].update(zip(step.outputs, first, strict=True))
         return [[_read(known, value) for value in self.outputs] for known in streams]
 
-    def _results(self, step: Step, known: Mapping[Value, Any], weights: Sequence[jax.Array]) -> Sequence[Any]:
+    def _results(
+        self, step: TracedStep, known: Mapping[Value, Any], weights: Sequence[jax.Array]
+    ) -> Sequence[Any]:
         if product := self.products.get(step):
             others = [_read(known, value) for value in product.others]
             return [product(others, weights[self.matrices.index(product.matrices)])]
@@ -103,7 +105,7 @@ def matrices_in(weight: jax.Array, first: jax.Array | int, matrices: Matrices) -
 
 
 def _segment(forward: Forward, wanted: Sequence[Value], done: set[Value]) -> Segment:
-    steps: set[Step] = set()
+    steps: set[TracedStep] = set()
     sources: dict[Value, None] = {}  # in an order that like layers share
     waiting = list(wanted)
     while waiting:

@@ -6,11 +6,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from shardax.aliases import Tree
 from shardax.calibration.devices import Devices
 from shardax.calibration.forward import Forward, Run
 from shardax.calibration.rows import batches_of
 from shardax.layouts.tree_moves import auto_form, for_computing
-from shardax.layouts.trees import Tree
 from shardax.models.auto_meshes import mesh_of, on_auto_mesh
 from shardax.nn.matrices import Matrix
 from shardax.quant.packed import PackedArray

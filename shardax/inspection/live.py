@@ -12,6 +12,7 @@ import numpy as np
 from jax import lax
 
 from shardax import distributed
+from shardax.aliases import Tree
 from shardax.errors import ConfigError
 from shardax.geometry.box import Box, Shape, chunks
 from shardax.inspection.tallies import BINS, Tally, channels_of, peaks_of, tally_of
@@ -23,7 +24,7 @@ from shardax.layouts.host_memory import on_device
 from shardax.layouts.placement import Piece, spec_of
 from shardax.layouts.targets import current_layout, is_abstract
 from shardax.layouts.tree_moves import shard
-from shardax.layouts.trees import Tree, flatten
+from shardax.layouts.trees import flatten
 from shardax.quant.dense_values import dequantize
 from shardax.quant.packed import PackedArray
 

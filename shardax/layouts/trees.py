@@ -23,9 +23,6 @@ from shardax.layouts.composite import Buffer, Composite, Frozen
 from shardax.layouts.flat_array import FlatArray, public_form
 from shardax.layouts.placement import Placement
 
-Tree = Any
-"""A pytree, an NNX module or Linen's variables."""
-
 Keys = tuple[Any, ...]
 Role = Literal["parameter", "moment", "state"]
 Rebuild = Callable[[Sequence[Any]], Any]

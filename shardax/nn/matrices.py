@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from shardax.aliases import Tree
 from shardax.geometry.box import Shape
 from shardax.layouts.features import Features, kernel_shape
-from shardax.layouts.trees import Keys, Leaf, Tree
+from shardax.layouts.trees import Keys, Leaf
 from shardax.nn.experts import Experts
 from shardax.quant.packed import PackedArray
 

@@ -13,9 +13,10 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 
+from shardax.aliases import Tree
 from shardax.errors import QuantizationError
 from shardax.layouts.ambient_mesh import on_own_mesh
-from shardax.layouts.trees import Tree, flatten
+from shardax.layouts.trees import flatten
 from shardax.quant.packed import PackedArray
 
 Changes: TypeAlias = dict[str, dict[str, Any]]

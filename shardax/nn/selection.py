@@ -5,9 +5,10 @@ from typing import NamedTuple, TypeAlias
 
 from flax import nnx
 
+from shardax.aliases import Tree
 from shardax.errors import QuantizationError, ShardaxError
 from shardax.layouts.globs import Globs
-from shardax.layouts.trees import Leaf, Tree, dotted
+from shardax.layouts.trees import Leaf, dotted
 from shardax.nn.matrices import Matrix, matrices_of
 from shardax.quant.formats import Format
 from shardax.quant.mixed import Mixed

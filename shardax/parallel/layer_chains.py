@@ -9,7 +9,7 @@ import jax
 
 from shardax.jaxpr.reader import Operation, Program, Values, Variable
 from shardax.parallel.gathers import gather_together
-from shardax.parallel.layer_loops import Kind, Layer, loop, repetition
+from shardax.parallel.layer_loops import LayerGroup, LayerShards, loop, repetition
 from shardax.parallel.lazy_weights import LazyWeight, recomputed, whole
 from shardax.parallel.marks import LayerMark
 from shardax.parallel.recompute import POLICIES
@@ -70,9 +70,9 @@ def _operands(layer: Operation) -> tuple[list[Variable], list[Variable], list[Va
     return layer.inputs[:first_taken], layer.inputs[first_taken:first_weight], layer.inputs[first_weight:]
 
 
-def _layers(chain: list[Operation], values: Values, replay: Replay) -> list[Layer]:
+def _layers(chain: list[Operation], values: Values, replay: Replay) -> list[LayerShards]:
     repeats = collections.Counter(operation.policy for operation in chain)
-    kinds: list[Kind] = []
+    kinds: list[LayerGroup] = []
     layers = []
     for operation in chain:
         (program,) = operation.programs
@@ -87,10 +87,10 @@ def _layers(chain: list[Operation], values: Values, replay: Replay) -> list[Laye
         if kind is None:
             shared = [] if is_single else list(map(whole, values.read(closed)))
             run = functools.partial(_run_layer, operation, replay, shared, weights)
-            kind = Kind(signature, run, operation.policy.policy)
+            kind = LayerGroup(signature, run, operation.policy.policy)
             kinds.append(kind)
         layers.append(
-            Layer(kind, [weight.shard for weight in weights], [weight.gather for weight in weights])
+            LayerShards(kind, [weight.shard for weight in weights], [weight.gather for weight in weights])
         )
     return layers
 
@@ -116,7 +116,7 @@ def _run_layer(
     return results[: layer.policy.passed], results[layer.policy.passed :]
 
 
-def _once(layer: Layer, x: list[Any], previous: Any, prevent_cse: bool) -> tuple[list[Any], list[Any]]:
+def _once(layer: LayerShards, x: list[Any], previous: Any, prevent_cse: bool) -> tuple[list[Any], list[Any]]:
     """Runs one layer outside a loop. It may be gathered while the layer before runs, and no earlier."""
     kind = layer.kind
     shards = layer.shards

@@ -27,7 +27,7 @@ _LONGEST_PATTERN = 8  # layers in one round
 
 
 @dataclass(frozen=True, eq=False)
-class Kind:
+class LayerGroup:
     """Layers that differ only in their values, and so share one trace. `run` takes `x` and their shards."""
 
     signature: Any
@@ -36,10 +36,10 @@ class Kind:
 
 
 @dataclass(frozen=True)
-class Layer:
+class LayerShards:
     """One layer's shards, and how each is gathered."""
 
-    kind: Kind
+    kind: LayerGroup
     shards: list[jax.Array]
     gathers: list[Gather]
 
@@ -49,7 +49,7 @@ class Layer:
         return any(gather.axes for gather in self.gathers) or any(map(is_on_host, self.shards))
 
 
-def repetition(kinds: Sequence[Kind]) -> tuple[int, int]:
+def repetition(kinds: Sequence[LayerGroup]) -> tuple[int, int]:
     """Returns the length of the pattern that `kinds` start with, and how often it comes."""
     best = (1, 1)
     for period in range(1, _LONGEST_PATTERN + 1):
@@ -61,7 +61,7 @@ def repetition(kinds: Sequence[Kind]) -> tuple[int, int]:
     return best
 
 
-def loop(layers: list[Layer], period: int, x: Any, previous: Any) -> tuple[Any, list[Any]]:
+def loop(layers: list[LayerShards], period: int, x: Any, previous: Any) -> tuple[Any, list[Any]]:
     """Runs `layers`, whose kinds repeat with a `period`, once `previous` is ready. Also gives each one's results.
 
     Neighbours of one kind within the pattern are a loop of their own.
@@ -96,7 +96,7 @@ def loop(layers: list[Layer], period: int, x: Any, previous: Any) -> tuple[Any, 
 class _Run:
     """The `layers` of one kind, of which each round takes the next `length`."""
 
-    def __init__(self, kind: Kind, layers: list[Layer], length: int) -> None:
+    def __init__(self, kind: LayerGroup, layers: list[LayerShards], length: int) -> None:
         self.kind = kind
         self.layers = layers
         self.length = length
@@ -149,7 +149,7 @@ class _Run:
         return [shard.astype(like.dtype) for shard, like in zip(picked, self.layers[0].shards, strict=True)]
 
 
-def _reduced_together(layer: Layer) -> list[list[int]]:
+def _reduced_together(layer: LayerShards) -> list[list[int]]:
     """Returns the positions of the shards that get a gradient, grouped where one reduce-scatter brings theirs.
 
     XLA moves a reduce-scatter into the next round only if its whole result goes to one stack.

@@ -46,7 +46,7 @@ class LocalPlan:
         for key in set(overlay or ()) - by_path.keys():
             nearest = suggestion(key, by_path, "paths")
             problems.append(UnusedSourceError(f"The overlay's {key!r} is no parameter's path.{nearest}"))
-        self._jobs: list[loader.Job] = []
+        self._jobs: list[loader.LoadRequest] = []
         for slot in slots:
             try:
                 if slot.path not in by_path:
@@ -67,7 +67,7 @@ class LocalPlan:
         ]
         return bind_packed(self._rebuild(values))
 
-    def _job(self, entry: Entry, slot: Leaf | None, overlay: Checkpoint | None) -> loader.Job:
+    def _job(self, entry: Entry, slot: Leaf | None, overlay: Checkpoint | None) -> loader.LoadRequest:
         target = entry.target
         if target.composite is not None and target.logical.flat is not None:
             raise LayoutError(
@@ -96,12 +96,12 @@ class LocalPlan:
                     f"{entry.path} is {entry.format}, but the overlay's piece is {view.format}."
                 )
             whole = dataclasses.replace(entry.leaf, value=loader.abstract_of(view))
-            return loader.Job(entry.path, view, target_of(whole, None, None))
+            return loader.LoadRequest(entry.path, view, target_of(whole, None, None))
         if not entry.views:
             raise MissingSourceError(
                 f"{entry.path} has no stored source. Give the rank's piece in `overlay`."
             )
-        return loader.Job(entry.path, entry.views[0], target, entry.views[1:])
+        return loader.LoadRequest(entry.path, entry.views[0], target, entry.views[1:])
 
     def _check(self, entry: Entry, piece: Any, found: Any, what: str) -> None:
         if tuple(found.shape) != piece.shape:

@@ -101,10 +101,12 @@ class Plan(Shown, Mapping[str, Entry]):
                 parameter whose local shards are larger than half of it is loaded alone.
             threads: How many threads read; by default one for each core, from 2 to 16.
         """
-        jobs: dict[Any, loader.Job] = {}
+        jobs: dict[Any, loader.LoadRequest] = {}
         for entry in self._ordered:
             if entry.views and _identity(entry) not in jobs:
-                jobs[_identity(entry)] = loader.Job(entry.path, entry.views[0], entry.target, entry.views[1:])
+                jobs[_identity(entry)] = loader.LoadRequest(
+                    entry.path, entry.views[0], entry.target, entry.views[1:]
+                )
         values = loader.load(list(jobs.values()), progress=progress, budget=budget, threads=threads)
         loaded = dict(zip(jobs, values, strict=True))
         self._counters()  # while the files are sure to be there

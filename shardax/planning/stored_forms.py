@@ -33,7 +33,7 @@ _NEVER_CAST = (
 
 
 @dataclasses.dataclass(frozen=True)
-class Packing:
+class ExportScheme:
     """How an export stores its packed weights.
 
     Attributes:
@@ -72,7 +72,7 @@ def choose_packing(
     config: Config | None,
     scheme: str | None,
     carried: Collection[str] = (),
-) -> Packing:
+) -> ExportScheme:
     """Chooses how to store the packed ones among `leaves`, which the source stored as `before`.
 
     `scheme` is the one that the user asked for. The `carried` keys are no part of the model that is written.
@@ -80,15 +80,15 @@ def choose_packing(
     check_scheme(scheme)
     packed = {key: leaf for key, leaf in leaves.items() if isinstance(leaf.value, PackedArray)}
     if not packed or _source_settings(leaves, before, scheme) is not None:
-        return Packing()
+        return ExportScheme()
     if others := tuple(key for key in packed if key in carried):
-        return Packing(dense=others)
+        return ExportScheme(dense=others)
     # Weights that are still as they were published for transformers go to MLX only on request.
     published = (_settings_of(key, leaf, before[key]) for key, leaf in packed.items())
     is_for_transformers = all(settings and method_of(settings) != "mlx" for settings in published)
     shapes = {key: before[key].shape for key in leaves if key not in carried}
     chosen, dense = scheme_for(packed, shapes, config, scheme, is_for_transformers)
-    return Packing(chosen, tuple(dense), tuple(key for key, is_joined in dense.items() if not is_joined))
+    return ExportScheme(chosen, tuple(dense), tuple(key for key, is_joined in dense.items() if not is_joined))
 
 
 def stored_views(
@@ -96,7 +96,7 @@ def stored_views(
     before: Mapping[str, View],
     dtypes: Mapping[str, np.dtype],
     config: Config | None,
-    packing: Packing,
+    packing: ExportScheme,
 ) -> tuple[dict[str, View], Config | None]:
     """Returns each key's view of the tensors that are to be written, and the config that describes them."""
     packed = {key: leaf.value for key, leaf in leaves.items() if isinstance(leaf.value, PackedArray)}

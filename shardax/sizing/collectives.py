@@ -7,7 +7,7 @@ import re
 
 import numpy as np
 
-from shardax.sizing.hlo import Instruction
+from shardax.sizing.hlo import HloInstruction
 
 # What a device sends among n, as a multiple of its operands.
 _SHARES = {
@@ -35,7 +35,7 @@ class Collective:
     group: tuple[int, ...]
 
 
-def collective_of(instruction: Instruction, devices: int) -> Collective | None:
+def collective_of(instruction: HloInstruction, devices: int) -> Collective | None:
     """Returns the collective that `instruction` is or starts, in a program for so many devices."""
     kind = instruction.operation
     if kind not in _SHARES:
@@ -46,7 +46,7 @@ def collective_of(instruction: Instruction, devices: int) -> Collective | None:
     return Collective(kind, round(nbytes), tuple(group))
 
 
-def _group_of(instruction: Instruction, devices: int) -> list[int]:
+def _group_of(instruction: HloInstruction, devices: int) -> list[int]:
     """XLA writes groups as lists, as `[groups,size]<=[shape]T(order)`, or as axes of a mesh."""
     if pairs := instruction.attribute(r"source_target_pairs=\{(\{[\d,{}]*\})\}"):
         listed = [_integers(pair) for pair in re.findall(r"\{([\d,]+)\}", pairs)]
@@ -61,7 +61,7 @@ def _group_of(instruction: Instruction, devices: int) -> list[int]:
     return list(range(devices))
 
 
-def _device_order(instruction: Instruction, prefix: str, devices: int) -> np.ndarray:
+def _device_order(instruction: HloInstruction, prefix: str, devices: int) -> np.ndarray:
     """Returns the devices in the order of the `[shape]T(order)` that follows `prefix`, if one does."""
     found = re.search(prefix + r"\[([\d,]+)\]T\(([\d,]+)\)", instruction.attributes)
     if found is None:

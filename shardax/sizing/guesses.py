@@ -11,7 +11,7 @@ from shardax.sizing import prices
 from shardax.sizing.collectives import Collective
 from shardax.sizing.gpus import Gpu
 from shardax.sizing.jobs import Job
-from shardax.sizing.kernel_work import Product, Work
+from shardax.sizing.kernel_work import MatmulWork, Work
 from shardax.sizing.meshes import Parallelism
 from shardax.sizing.model_flops import matrices_met, mixing_flops
 
@@ -29,7 +29,7 @@ class Guess(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Matrices:
+class MatrixTotals:
     """Sums over some of a model's matrices.
 
     Attributes:
@@ -65,9 +65,9 @@ class Guesser:
             total[0] += size
             total[1] += share * size
             total[2] += share * size / leaf.shape[-2]
-        self._mixers = Matrices(*sums["mixers"])
-        self._experts = Matrices(*sums["experts"])
-        self._others = Matrices(*sums["others"])
+        self._mixers = MatrixTotals(*sums["mixers"])
+        self._experts = MatrixTotals(*sums["experts"])
+        self._others = MatrixTotals(*sums["others"])
 
     def guess(self, job: Job, split: Parallelism) -> Guess:
         """Returns the guess for `job`, whose mesh is `split`."""
@@ -106,9 +106,9 @@ class Guesser:
         attention_passes = 4.5 if job.recompute in ("full", "offload") else 3.5
         others = _OTHER_KERNELS * (2 if job.recompute == "none" else 1)  # it stores what others fuse
         products = (
-            Product("fp8" if job.fp8 else "bf16", 2 * met * self._tokens),
-            Product("bf16", others * 2 * met * self._tokens),
-            Product("flash backward", attention_passes * mixing * self._tokens),
+            MatmulWork("fp8" if job.fp8 else "bf16", 2 * met * self._tokens),
+            MatmulWork("bf16", others * 2 * met * self._tokens),
+            MatmulWork("flash backward", attention_passes * mixing * self._tokens),
         )
         seconds = prices.kernel_seconds(Work(0, products), self._gpu)
         if job.recompute == "offload":

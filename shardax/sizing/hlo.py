@@ -24,13 +24,13 @@ class Array(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Instruction:
+class HloInstruction:
     """One line of a program. `literal` is a constant's value or a parameter's number. `attributes` follows it."""
 
     name: str
     result_type: str
     opcode: str
-    operands: tuple["Instruction", ...]
+    operands: tuple["HloInstruction", ...]
     literal: str
     attributes: str
 
@@ -75,28 +75,28 @@ class Instruction:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Module:
+class HloModule:
     """A program: the instructions of each computation by its name, and the name of the outermost."""
 
-    computations: dict[str, list[Instruction]]
+    computations: dict[str, list[HloInstruction]]
     entry: str
 
-    def instructions(self) -> list[Instruction]:
+    def instructions(self) -> list[HloInstruction]:
         """Returns those of all computations."""
         return [instruction for body in self.computations.values() for instruction in body]
 
 
-def parse_module(text: str) -> Module:
+def parse_module(text: str) -> HloModule:
     """Reads what `compiled.as_text()` gives."""
-    computations: dict[str, list[Instruction]] = {}
-    body: list[Instruction] = []
-    by_name: dict[str, Instruction] = {}
+    computations: dict[str, list[HloInstruction]] = {}
+    body: list[HloInstruction] = []
+    by_name: dict[str, HloInstruction] = {}
     entry = ""
     for line in text.split("\n"):
         if found := _INSTRUCTION.match(line):
             names = re.findall(r"%([\w.-]+)", found[4])
             operands = tuple(by_name[name] for name in names)
-            by_name[found[1]] = Instruction(
+            by_name[found[1]] = HloInstruction(
                 found[1], found[2], found[3], operands, found[4], line[found.end() :]
             )
             body.append(by_name[found[1]])
@@ -105,7 +105,7 @@ def parse_module(text: str) -> Module:
             if heading[1]:
                 entry = heading[2]
     assert computations.get(entry), "XLA prints its programs in a form that shardax does not know"
-    return Module(computations, entry)
+    return HloModule(computations, entry)
 
 
 @functools.lru_cache(maxsize=1 << 12)

@@ -6,7 +6,7 @@ import re
 from typing import NamedTuple
 
 from shardax.kernels.attention import stand_in
-from shardax.sizing.hlo import Instruction, Module
+from shardax.sizing.hlo import HloInstruction, HloModule
 
 _SLICES = ("slice", "dynamic-slice", "gather")
 _UPDATES = ("dynamic-update-slice", "scatter")
@@ -16,7 +16,7 @@ _FLASH_UNITS = {stand_in.FORWARD: "flash forward", stand_in.BACKWARD: "flash bac
 _KEYS_TO_START = 384  # what it costs a flash kernel to begin and end a block of queries, in keys
 
 
-class Product(NamedTuple):
+class MatmulWork(NamedTuple):
     """A matrix product. `unit` is "fp8", "bf16", "tf32", "fp32", "flash forward" or "flash backward"."""
 
     unit: str
@@ -34,11 +34,11 @@ class Work:
     """
 
     nbytes: float
-    products: tuple[Product, ...] = ()
+    products: tuple[MatmulWork, ...] = ()
     is_opaque: bool = False
 
 
-def work_of(kernel: Instruction, module: Module) -> Work:
+def work_of(kernel: HloInstruction, module: HloModule) -> Work:
     """Returns the work of an instruction that is no loop, conditional or collective."""
     if kernel.operation == "fusion":
         body = module.computations[kernel.called[0]]
@@ -57,12 +57,12 @@ def work_of(kernel: Instruction, module: Module) -> Work:
     return Work(_operand_bytes(kernel) + kernel.nbytes)
 
 
-def _operand_bytes(kernel: Instruction) -> float:
+def _operand_bytes(kernel: HloInstruction) -> float:
     return sum(operand.nbytes for operand in kernel.operands)
 
 
-def _products_in(body: list[Instruction], module: Module) -> tuple[Product, ...]:
-    products: list[Product] = []
+def _products_in(body: list[HloInstruction], module: HloModule) -> tuple[MatmulWork, ...]:
+    products: list[MatmulWork] = []
     for instruction in body:
         if instruction.opcode in ("dot", "scaled-dot"):
             products.append(_dot_product(instruction))
@@ -73,55 +73,55 @@ def _products_in(body: list[Instruction], module: Module) -> tuple[Product, ...]
     return tuple(products)
 
 
-def _dot_product(dot: Instruction) -> Product:
+def _dot_product(dot: HloInstruction) -> MatmulWork:
     """Reads a `dot`, or the call to cuBLAS that XLA has made of one."""
     left = dot.operands[0].arrays[0]
     axes = dot.attribute(r'lhs_contracting_dim(?:s=\{|ensions":\[)([^}\]]*)') or ""
     summed = math.prod(left.shape[int(axis)] for axis in re.findall(r"\d+", axes))
     flops = 2 * math.prod(dot.arrays[0].shape) * summed
     if left.nbytes <= math.prod(left.shape):
-        return Product("fp8", flops)
+        return MatmulWork("fp8", flops)
     if left.dtype in ("bf16", "f16"):
-        return Product("bf16", flops)
+        return MatmulWork("bf16", flops)
     is_exact = left.dtype != "f32" or "highest" in dot.attributes.lower()
-    return Product("fp32" if is_exact else "tf32", flops)
+    return MatmulWork("fp32" if is_exact else "tf32", flops)
 
 
-def _work_of_call(call: Instruction) -> Work:
+def _work_of_call(call: HloInstruction) -> Work:
     target = call.attribute(r'custom_call_target="([^"]*)"') or ""
     results = [array for array in call.arrays if array.dtype not in ("u8", "s8")]  # those are workspaces
     nbytes = _operand_bytes(call) + sum(array.nbytes for array in results)
     if target in _FLASH_UNITS:
         flops = int(call.attribute(r"flops = (\d+)") or 0)
         keys = int(call.attribute(r"keys = (\d+)") or 1)
-        return Work(nbytes, (Product(_FLASH_UNITS[target], flops, keys / (keys + _KEYS_TO_START)),))
+        return Work(nbytes, (MatmulWork(_FLASH_UNITS[target], flops, keys / (keys + _KEYS_TO_START)),))
     if target == "__cublas$triangularSolve":
         flops = math.prod(results[0].shape) * call.operands[0].arrays[0].shape[-1]
-        return Work(nbytes, (Product("fp32", flops),))
+        return Work(nbytes, (MatmulWork("fp32", flops),))
     if target.startswith("__cublas$"):
         return Work(nbytes, (_dot_product(call),))
     if target.startswith("mosaic_gpu") and _OWN_PRODUCTS.search(call.source):
         arrays = (array for operand in call.operands for array in operand.arrays)
         rows = next(array for array in arrays if array.dtype in ("bf16", "f16"))
-        return Work(nbytes, (Product("bf16", 2 * math.prod(rows.shape) * results[0].shape[-1]),))
+        return Work(nbytes, (MatmulWork("bf16", 2 * math.prod(rows.shape) * results[0].shape[-1]),))
     if not call.operands:  # it only sets memory aside
         return Work(0)
     return Work(nbytes, is_opaque=not target.startswith(("__cub", "xla.gpu.ext.cub")))
 
 
-def _bytes_of_fusion(body: list[Instruction]) -> float:
+def _bytes_of_fusion(body: list[HloInstruction]) -> float:
     """A fusion reads only what it slices from an operand, and writes only what it updates in place."""
-    users: dict[Instruction, list[Instruction]] = {instruction: [] for instruction in body}
+    users: dict[HloInstruction, list[HloInstruction]] = {instruction: [] for instruction in body}
     for instruction in body:
         for operand in instruction.operands:
             users[operand].append(instruction)
 
-    def share_read(value: Instruction) -> float:
+    def share_read(value: HloInstruction) -> float:
         if not users[value] or not value.nbytes:
             return 1
         return min(sum(share_read_by(user, value) for user in users[value]), 1)
 
-    def share_read_by(user: Instruction, value: Instruction) -> float:
+    def share_read_by(user: HloInstruction, value: HloInstruction) -> float:
         if user.opcode in _ELEMENTWISE_VIEWS:
             return share_read(user)
         if user.operands[0] is value and user.opcode in _SLICES:
@@ -134,7 +134,7 @@ def _bytes_of_fusion(body: list[Instruction]) -> float:
     return read + _bytes_written(body[-1])
 
 
-def _bytes_written(result: Instruction) -> float:
+def _bytes_written(result: HloInstruction) -> float:
     if result.opcode in ("tuple", "bitcast"):
         return sum(map(_bytes_written, result.operands))
     if result.operation == "dynamic-update-slice":

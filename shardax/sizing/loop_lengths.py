@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable
 
-from shardax.sizing.hlo import Instruction, Module
+from shardax.sizing.hlo import HloInstruction, HloModule
 
 _MOST_ROUNDS = 10_000
 _OPERATIONS: dict[str, Callable[..., int]] = {
@@ -23,7 +23,7 @@ class _NotConstant(Exception):
     """A value depends on more than constants and the loop's counter."""
 
 
-def rounds_of(instruction: Instruction, module: Module) -> int | None:
+def rounds_of(instruction: HloInstruction, module: HloModule) -> int | None:
     """Returns how often an instruction runs its body, or None for a loop whose length depends on data."""
     if instruction.opcode != "while":
         return 1
@@ -46,7 +46,7 @@ def rounds_of(instruction: Instruction, module: Module) -> int | None:
     return None
 
 
-def _value_of(value: Instruction, module: Module, inputs: dict[str, int]) -> int:
+def _value_of(value: HloInstruction, module: HloModule, inputs: dict[str, int]) -> int:
     """Returns an integer scalar. `inputs` has the known parameters of a fusion, or elements of a loop's state."""
     if value.opcode == "constant" and value.literal.lstrip("-").isdigit():
         return int(value.literal)

@@ -2,7 +2,7 @@
 
 from shardax.sizing.collectives import Collective
 from shardax.sizing.gpus import IN_A_HOST, Gpu
-from shardax.sizing.kernel_work import Product, Work
+from shardax.sizing.kernel_work import MatmulWork, Work
 
 BRANCH_SECONDS = 20e-6
 """For the host to read a condition from the GPU, and launch what follows."""
@@ -50,7 +50,7 @@ def collective_seconds(collective: Collective, gpu: Gpu) -> float:
     return _NETWORK_LATENCY + max(within, between)
 
 
-def _flops_a_second(product: Product, gpu: Gpu) -> float:
+def _flops_a_second(product: MatmulWork, gpu: Gpu) -> float:
     if product.unit == "fp32":  # without the tensor cores
         return gpu.cores * _FP32_FLOPS_OF_A_CORE
     speed = 1.0 if product.unit == "fp8" and not gpu.has_fp8 else _SPEEDS[product.unit]

@@ -17,7 +17,7 @@ from shardax.layouts.kinds import InMemory
 from shardax.layouts.targets import Target, current_layout, lies_on_host, targets_of
 from shardax.layouts.trees import Leaf, flatten
 from shardax.sizing.gpus import GPUS, IN_A_HOST, absent_mesh, cuda_compiler, parse_gpus
-from shardax.sizing.hlo import Module, parse_module
+from shardax.sizing.hlo import HloModule, parse_module
 from shardax.sizing.report import HOST_POOL_VARIABLE, OLD_POOL_VARIABLE, POOL_VARIABLE, Fit, in_gib
 from shardax.sizing.state_bytes import KINDS, state_bytes
 from shardax.sizing.timeline import time_of
@@ -189,7 +189,7 @@ def _notes(report: Fit) -> Iterator[str]:
         yield f"{report.time.opaque_calls} custom kernel(s) are priced by their bytes alone, so they may take longer."
 
 
-def _notes_on_repeats(report: Fit, module: Module) -> Iterator[str]:
+def _notes_on_repeats(report: Fit, module: HloModule) -> Iterator[str]:
     kernels = (each for each in module.instructions() if each.opcode.startswith(("fusion", "all-", "custom")))
     if repeated := sum(bool(_REPEATED.search(kernel.name)) for kernel in kernels):
         outcome = "The time includes them." if report.fits else "That was not enough."

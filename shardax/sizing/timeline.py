@@ -13,7 +13,7 @@ from shardax.kernels.attention.backends import SCOPE
 from shardax.sizing import prices
 from shardax.sizing.collectives import collective_of
 from shardax.sizing.gpus import Gpu
-from shardax.sizing.hlo import Instruction, Module
+from shardax.sizing.hlo import HloInstruction, HloModule
 from shardax.sizing.kernel_work import work_of
 from shardax.sizing.loop_lengths import rounds_of
 from shardax.sizing.step_time import PARTS, StepTime
@@ -58,7 +58,7 @@ class _Transfer(NamedTuple):
         return "host" if self.part == "host_copies" else "collectives"
 
 
-def time_of(module: Module, devices: int, gpu: Gpu) -> StepTime:
+def time_of(module: HloModule, devices: int, gpu: Gpu) -> StepTime:
     """Estimates one run of a program that was compiled for so many GPUs of a kind."""
     player = _Player(module, devices, gpu)
     tally = player.play(module.entry, in_attention=False)
@@ -75,20 +75,20 @@ def time_of(module: Module, devices: int, gpu: Gpu) -> StepTime:
 class _Player:
     """Prices the computations of one program."""
 
-    def __init__(self, module: Module, devices: int, gpu: Gpu) -> None:
+    def __init__(self, module: HloModule, devices: int, gpu: Gpu) -> None:
         self.module = module
         self.devices = devices
         self.gpu = gpu
-        self.opaque_calls: set[Instruction] = set()
-        self.uncounted_loops: set[Instruction] = set()
+        self.opaque_calls: set[HloInstruction] = set()
+        self.uncounted_loops: set[HloInstruction] = set()
 
     def play(self, computation: str, in_attention: bool) -> _Tally:
         """Returns the tally of a computation, at whose start and end no transfer is under way."""
         tally = _Tally()
         free_at: dict[str, float] = collections.defaultdict(float)
-        under_way: dict[Instruction, tuple[_Transfer, float]] = {}
+        under_way: dict[HloInstruction, tuple[_Transfer, float]] = {}
 
-        def wait_for(start: Instruction) -> None:
+        def wait_for(start: HloInstruction) -> None:
             transfer, end = under_way.pop(start)
             waited = max(end - tally.total, 0)
             hidden = max(transfer.seconds - waited, 0) if transfer.link == "collectives" else 0
@@ -111,7 +111,7 @@ class _Player:
             wait_for(start)
         return tally
 
-    def _transfer(self, instruction: Instruction) -> _Transfer | None:
+    def _transfer(self, instruction: HloInstruction) -> _Transfer | None:
         """Returns the collective, or the copy to or from the host, that `instruction` is or starts."""
         if instruction.operation == "async":
             return self._transfer(self.module.computations[instruction.called[0]][-1])
@@ -125,7 +125,7 @@ class _Player:
             return _Transfer("host_copies", prices.host_seconds(copied, self.gpu))
         return None
 
-    def _compute(self, instruction: Instruction, in_attention: bool) -> _Tally:
+    def _compute(self, instruction: HloInstruction, in_attention: bool) -> _Tally:
         if instruction.operation not in ("while", "conditional", "call", "async"):
             return self._kernel(instruction, in_attention)
         bodies = [self.play(name, in_attention) for name in instruction.called]
@@ -143,7 +143,7 @@ class _Player:
         tally.add(body, rounds)
         return tally
 
-    def _kernel(self, instruction: Instruction, in_attention: bool) -> _Tally:
+    def _kernel(self, instruction: HloInstruction, in_attention: bool) -> _Tally:
         work = work_of(instruction, self.module)
         if work.is_opaque:
             self.opaque_calls.add(instruction)
@@ -153,6 +153,6 @@ class _Player:
         return tally
 
 
-def _blocks(start: Instruction) -> bool:
+def _blocks(start: HloInstruction) -> bool:
     """Returns whether XLA runs a collective in line with the kernels, though it is written as asynchronous."""
     return '"is_sync":true' in start.attributes

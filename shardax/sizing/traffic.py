@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 
 from shardax.sizing.collectives import KINDS, collective_of
-from shardax.sizing.hlo import Instruction, Module
+from shardax.sizing.hlo import HloInstruction, HloModule
 from shardax.sizing.loop_lengths import rounds_of
 
 _PRODUCT = re.compile(r"gemm|__cublas|cudnn|mosaic_gpu")
@@ -30,11 +30,11 @@ class Traffic:
     open_loops: int
 
 
-def traffic_of(module: Module, devices: int) -> Traffic:
+def traffic_of(module: HloModule, devices: int) -> Traffic:
     """Adds up the collectives of a program that was compiled for so many devices."""
 
     @functools.cache
-    def multiplies(instruction: Instruction) -> bool:
+    def multiplies(instruction: HloInstruction) -> bool:
         inner = (each for name in instruction.called for each in module.computations[name])
         is_call = instruction.opcode == "custom-call" and _PRODUCT.search(instruction.attributes)
         return instruction.opcode == "dot" or bool(is_call) or any(map(multiplies, inner))

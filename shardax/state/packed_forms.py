@@ -6,11 +6,12 @@ from collections.abc import Sequence
 import jax
 from flax import nnx
 
+from shardax.aliases import Tree
 from shardax.io.formats.leaf_info import LeafInfo
 from shardax.io.formats.orbax.contents import Contents
 from shardax.layouts.derived import kernel_like
 from shardax.layouts.features import Features, kernel_shape
-from shardax.layouts.trees import Leaf, Tree, flatten
+from shardax.layouts.trees import Leaf, flatten
 from shardax.nn.matrices import features_of
 from shardax.quant.packed import PackedArray
 

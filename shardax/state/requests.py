@@ -44,7 +44,7 @@ def is_key(dtype: Any) -> bool:
     return jax.numpy.issubdtype(dtype, jax.dtypes.prng_key)
 
 
-def _job(request: Request) -> loader.Job:
+def _job(request: Request) -> loader.LoadRequest:
     array, placement, dtype, _ = request
     if is_key(dtype):
         data = jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(placement.shape, dtype))
@@ -53,7 +53,7 @@ def _job(request: Request) -> loader.Job:
     if array.shape != placement.shape:
         raise ShapeMismatchError(f"{array.subject} has shape {array.shape}, but {placement.shape} is needed.")
     target = Target(None, placement, {WHOLE: placement}, {WHOLE: np.dtype(dtype)})
-    return loader.Job(array.key, array.astype(dtype), target)
+    return loader.LoadRequest(array.key, array.astype(dtype), target)
 
 
 def _typed(buffer: jax.Array, dtype: Any) -> jax.Array:

@@ -13,7 +13,7 @@ from shardax.parallel.calls import Call
 from shardax.parallel.changes import Change
 from shardax.training.arguments import name_of
 from shardax.training.draws import check_draws, draws_of, folded, key_positions
-from shardax.training.part_rules import Join, PartRules, Rule
+from shardax.training.part_rules import Combination, Join, PartRules
 from shardax.training.passes import Pass
 from shardax.training.reductions import Mean, Sum, Terms, divisor, is_reduction, over_parts, terms_of, widened
 
@@ -85,7 +85,7 @@ def in_microbatches(whole: Pass) -> tuple[Any, Any, list[jax.Array], list[Change
         if is_reduction(node):
             return over_parts(jax.tree.map(stacked.__getitem__, node))
         return _merged(
-            stacked[node], Rule.LAST if node in loop.state.values() else rules.of_result(node, name)
+            stacked[node], Combination.LAST if node in loop.state.values() else rules.of_result(node, name)
         )
 
     total = jnp.zeros(()) if terms is None else merged("The loss", terms)
@@ -103,7 +103,7 @@ def in_microbatches(whole: Pass) -> tuple[Any, Any, list[jax.Array], list[Change
 def _terms(loss: Any, rules: PartRules, sees_whole_batch: bool) -> Any:
     """Returns the loss as reductions of positions among the results. A count of None is one for each microbatch."""
     if not is_reduction(loss):
-        return Sum(loss) if rules.of_loss(loss) == Rule.SUM else Mean(loss, None)
+        return Sum(loss) if rules.of_loss(loss) == Combination.SUM else Mean(loss, None)
     for term in terms_of(loss) if sees_whole_batch else ():
         if not isinstance(term, Mean) or term.count is not None:
             rules.check_total(jax.tree.leaves(term)[0])
@@ -158,13 +158,13 @@ def _dealt(array: jax.Array, axis: int, count: int) -> jax.Array:
     return jnp.moveaxis(array.reshape(shape), axis + 1, 0)
 
 
-def _merged(stacked: jax.Array, rule: Rule | Join) -> jax.Array:
+def _merged(stacked: jax.Array, rule: Combination | Join) -> jax.Array:
     if isinstance(rule, Join):
         return jax.lax.collapse(jnp.moveaxis(stacked, 0, rule.axis + 1), rule.axis, rule.axis + 2)
-    if rule == Rule.LAST:
+    if rule == Combination.LAST:
         return stacked[-1]
     total = widened(stacked).sum(axis=0)
-    return (total if rule == Rule.SUM else total / len(stacked)).astype(stacked.dtype)
+    return (total if rule == Combination.SUM else total / len(stacked)).astype(stacked.dtype)
 
 
 def _held_like(value: jax.Array, old: Any) -> Any:

@@ -11,7 +11,7 @@ import numpy as np
 
 from shardax.errors import TrainingError
 from shardax.jaxpr.row_order import Dealing
-from shardax.jaxpr.row_sums import FIXED, ROWS, Dependence, Kind, row_axes, row_dependence
+from shardax.jaxpr.row_sums import FIXED, ROWS, Dependence, RowDependence, row_axes, row_dependence
 from shardax.parallel.calls import Call
 from shardax.parallel.marks import is_marked_row_wise
 from shardax.parallel.roles import Roles, using_roles
@@ -25,7 +25,7 @@ _MEAN_OR_SUM = (
 )
 
 
-class Rule(enum.Enum):
+class Combination(enum.Enum):
     """What to do with the microbatches' values of a result."""
 
     LAST = enum.auto()
@@ -65,7 +65,7 @@ class PartRules:
         self._check_rows_stay_apart(position)
         probe = self._probe(0)
         found = FIXED if probe is None else probe.found[position]
-        if found.kind == Kind.SUMS and found.has_offset and self._rule(position) != Rule.MEAN:
+        if found.kind == RowDependence.SUMS and found.has_offset and self._rule(position) != Combination.MEAN:
             raise TrainingError(
                 "The total of an sx.Mean or sx.Sum holds a term that belongs to no row, such as a penalty, which "
                 "every microbatch would add again. Add it outside, as in sx.Sum(total) + penalty."
@@ -73,9 +73,9 @@ class PartRules:
 
     def _check_rows_stay_apart(self, position: int) -> None:
         probe = self._probe(0)
-        if probe is None or probe.found[position].kind == Kind.UNKNOWN:
+        if probe is None or probe.found[position].kind == RowDependence.UNKNOWN:
             probe = self._probe_of_groups
-        if probe is not None and probe.found[position].kind == Kind.MIXED:
+        if probe is not None and probe.found[position].kind == RowDependence.MIXED:
             raise TrainingError(
                 "The rows of the batch meet in the loss, as in a BatchNorm, in-batch negatives, groups of neighbours "
                 "or a table that is cut with the batch, so microbatches would give another loss. Use one microbatch, "
@@ -83,18 +83,18 @@ class PartRules:
                 "`batch_spec`. Add a term that is meant for each microbatch to the sx.Mean."
             )
 
-    def of_loss(self, position: int) -> Rule:
+    def of_loss(self, position: int) -> Combination:
         """Returns the rule for a loss that is a bare scalar."""
         self._check_rows_stay_apart(position)
         rule = self._rule(position)
-        if not isinstance(rule, Rule):
+        if not isinstance(rule, Combination):
             raise TrainingError(
                 "The loss of the whole batch cannot be known from that of each microbatch, as it is no plain mean or "
                 f"sum over rows. {_MEAN_OR_SUM}"
             )
         return rule
 
-    def of_result(self, position: int, name: str) -> Rule | Join:
+    def of_result(self, position: int, name: str) -> Combination | Join:
         """Returns the rule for any other array."""
         rule = self._rule(position)
         if rule is None:
@@ -106,7 +106,7 @@ class PartRules:
             )
         return rule
 
-    def _rule(self, position: int) -> Rule | Join | None:
+    def _rule(self, position: int) -> Combination | Join | None:
         first = self._probe(0)
         if first is None:
             return self._rule_without_probe(position)
@@ -115,29 +115,33 @@ class PartRules:
         if axes:
             return Join(axes[0]) if self._has_an_entry_for_each_row(first, position, axes) else None
         second = self._probe(1)
-        if second is None or found.kind not in (Kind.FIXED, Kind.SUMS):
+        if second is None or found.kind not in (RowDependence.FIXED, RowDependence.SUMS):
             return None
         other = second.found[position]
         if (found.kind, found.history, len(found.factors)) != (other.kind, other.history, len(other.factors)):
             return None
-        if found.kind == Kind.FIXED:
-            return Rule.LAST if found.factors == other.factors else None
+        if found.kind == RowDependence.FIXED:
+            return Combination.LAST if found.factors == other.factors else None
         ratios = np.divide(found.factors, other.factors)
         if np.allclose(ratios, second.prime / first.prime, rtol=1e-6):
-            return Rule.MEAN
-        return Rule.SUM if np.allclose(ratios, 1, rtol=1e-6) and not found.has_offset else None
+            return Combination.MEAN
+        return Combination.SUM if np.allclose(ratios, 1, rtol=1e-6) and not found.has_offset else None
 
     def _has_an_entry_for_each_row(self, first: _Probe, position: int, axes: list[int]) -> bool:
         """Rows that were flattened with another axis would come back in another order."""
         found = first.found[position]
-        if len(axes) > 1 or first.shapes[position][axes[0]] != first.rows or found.kind == Kind.MIXED:
+        if (
+            len(axes) > 1
+            or first.shapes[position][axes[0]] != first.rows
+            or found.kind == RowDependence.MIXED
+        ):
             return False
-        if found.kind != Kind.ROWS or found.counts_rows or not self._whole.options.whole_batch:
+        if found.kind != RowDependence.ROWS or found.counts_rows or not self._whole.options.whole_batch:
             return True
         second = self._probe(1)
         return second is None or second.found[position].history == found.history  # not so for `x / len(x)`
 
-    def _rule_without_probe(self, position: int) -> Rule | Join | None:
+    def _rule_without_probe(self, position: int) -> Combination | Join | None:
         """A loss that takes only some numbers of rows still shows what leads with them, and what
         ignores them.
         """
@@ -147,7 +151,7 @@ class PartRules:
             return Join(0)
         inputs = [ROWS if at in arguments.batch else FIXED for at in range(len(program.inputs))]
         found = row_dependence(program, inputs, self._primes[0], is_marked_row_wise)[position]
-        return Rule.LAST if found.kind == Kind.FIXED else None
+        return Combination.LAST if found.kind == RowDependence.FIXED else None
 
     def _probe(self, number: int) -> _Probe | None:
         if number not in self._probes:

@@ -14,7 +14,7 @@ import shardax as sx
 from shardax.kernels.mosaic import launcher
 from shardax.kernels.mosaic.product_case import ProductCase
 from shardax.kernels.problems import Tiles
-from shardax.kernels.ptx.builder import At, Kernel, Program
+from shardax.kernels.ptx.builder import At, Kernel, ThreadCode
 from shardax.kernels.ptx.emulator import emulate
 from shardax.kernels.ptx.memories import SharedMemory
 from shardax.kernels.ptx.registers import EmulationFault
@@ -71,7 +71,7 @@ def test_no_read_of_a_stage_has_a_bank_conflict(format, dtype, monkeypatch):
 
 def run(body, *operands):
     """What 128 threads write, where `body` takes a thread's index and the address of its own result."""
-    p = Program()
+    p = ThreadCode()
     thread = p.copy("%tid.x")
     body(p, thread, p.argument(len(operands)).advanced(thread, 4))
     result = jax.ShapeDtypeStruct((128,), np.float32)

@@ -256,8 +256,8 @@ def test_an_empty_product_starts_no_check_that_would_rule_its_kernel_out(machine
 
 def test_every_case_survives_its_record():
     for case in ALL_CASES:
-        stored = json.dumps(dataclasses.asdict(records.Record.of(case, cases.Checked("", "ok", ""))))
-        assert case_of(records.Record(**json.loads(stored))) == case
+        stored = json.dumps(dataclasses.asdict(records.CheckResult.of(case, cases.Checked("", "ok", ""))))
+        assert case_of(records.CheckResult(**json.loads(stored))) == case
 
 
 @settings(max_examples=100)

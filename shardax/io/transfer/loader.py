@@ -35,7 +35,7 @@ _CHECK_IN_BYTES = 256 << 20  # what each device takes between two barriers
 
 
 @dataclass(frozen=True, eq=False)
-class Job:
+class LoadRequest:
     """One view to load into one target. `tied_sources` are other views that must hold the same values."""
 
     name: str
@@ -46,7 +46,7 @@ class Job:
 
 @dataclass(frozen=True, eq=False)
 class _Shard:
-    job: Job
+    job: LoadRequest
     part: str
     ranks: list[int]
     buffer: np.ndarray
@@ -67,11 +67,11 @@ def load_view(view: View, layout: Layout | None, mesh: AnyMesh | None) -> Any:
     """Returns one view in one layout."""
     name = view.tensors[0].key
     (target,) = targets_of([Leaf((), name, abstract_of(view), "parameter", name)], layout, mesh)
-    return public_form(load([Job(name, view, target)])[0])
+    return public_form(load([LoadRequest(name, view, target)])[0])
 
 
 def load(
-    jobs: Sequence[Job],
+    jobs: Sequence[LoadRequest],
     *,
     rank: int | None = None,
     progress: Progress = None,
@@ -87,10 +87,10 @@ def load(
         _check_dtypes(job)
     total = sum(_nbytes(job, rank) for job in jobs)
     mesh = widest_mesh(job.target for job in jobs)
-    values: dict[Job, Any] = {}
+    values: dict[LoadRequest, Any] = {}
     done = unchecked = 0
 
-    def finish(group: Sequence[Job], shards: Sequence[_Shard]) -> None:
+    def finish(group: Sequence[LoadRequest], shards: Sequence[_Shard]) -> None:
         nonlocal done
         for job in group:
             own = [shard for shard in shards if shard.job is job]
@@ -143,19 +143,19 @@ def fingerprint(views: Sequence[View]) -> str:
     )
 
 
-def _ranks(job: Job, part: str, rank: int | None) -> list[list[int]]:
+def _ranks(job: LoadRequest, part: str, rank: int | None) -> list[list[int]]:
     placement = job.target.placements[part]
     return buffers.local_shards(placement) if rank is None else [[rank if placement.mesh else 0]]
 
 
-def _nbytes(job: Job, rank: int | None) -> int:
+def _nbytes(job: LoadRequest, rank: int | None) -> int:
     return sum(
         len(_ranks(job, part, rank)) * math.prod(placement.local_shape) * job.target.dtypes[part].itemsize
         for part, placement in job.target.placements.items()
     )
 
 
-def _shards(job: Job, rank: int | None) -> Iterator[_Shard]:
+def _shards(job: LoadRequest, rank: int | None) -> Iterator[_Shard]:
     views = part_views(job.view)
     for part, placement in job.target.placements.items():
         groups = _ranks(job, part, rank)
@@ -177,7 +177,7 @@ def _copies(shards: Sequence[_Shard]) -> Iterator[Copy]:
             yield from piece_copies(views[shard.job][shard.part], piece, shard.buffer, order=shard.order)
 
 
-def _on_devices(job: Job, shards: Sequence[_Shard]) -> Any:
+def _on_devices(job: LoadRequest, shards: Sequence[_Shard]) -> Any:
     parts = {}
     for part, placement in job.target.placements.items():
         own = [shard for shard in shards if shard.part == part]
@@ -189,7 +189,7 @@ def _on_devices(job: Job, shards: Sequence[_Shard]) -> Any:
     return job.target.assemble(parts)
 
 
-def _check_dtypes(job: Job) -> None:
+def _check_dtypes(job: LoadRequest) -> None:
     for dtype in job.target.dtypes.values():
         if (narrow := jax.dtypes.canonicalize_dtype(dtype)) != dtype:
             raise DtypeMismatchError(
@@ -210,7 +210,7 @@ def check_constants(view: View) -> None:
             )
 
 
-def _check_tied_sources(job: Job, shards: Sequence[_Shard]) -> None:
+def _check_tied_sources(job: LoadRequest, shards: Sequence[_Shard]) -> None:
     for tied in job.tied_sources:
         check_constants(tied)
         views = part_views(tied)
@@ -222,7 +222,7 @@ def _check_tied_sources(job: Job, shards: Sequence[_Shard]) -> None:
                         raise _untied(job, tied)
 
 
-def _untied(job: Job, tied: View) -> TieMismatchError:
+def _untied(job: LoadRequest, tied: View) -> TieMismatchError:
     first = job.view.tensors[0].key
     second = tied.tensors[0].key
     if first == second:

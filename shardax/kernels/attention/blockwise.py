@@ -20,7 +20,7 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
-from shardax.kernels.attention.visibility import Operands, padded, prefixed, rounded_up, visible
+from shardax.kernels.attention.visibility import AttentionInputs, padded, prefixed, rounded_up, visible
 from shardax.kernels.kept import attention_result, never_kept
 
 ACCELERATOR_BLOCK = 1024
@@ -84,7 +84,7 @@ class _Band:
         return lax.cond((first[i][:, 0] < (j + 1) * self.size).any(), work, idle, *operands)
 
 
-def portable_attention(operands: Operands, *, scale: float, window: int | None, on_cpu: bool) -> Sums:
+def portable_attention(operands: AttentionInputs, *, scale: float, window: int | None, on_cpu: bool) -> Sums:
     """Runs `blockwise_attention` in the dtype and the blocks that suit the device."""
     query, key, value, first = operands
     # XLA's CPU back end has no float16 product with a float32 sum, and is faster in float32 than in bfloat16.
@@ -92,12 +92,12 @@ def portable_attention(operands: Operands, *, scale: float, window: int | None, 
     block = _CPU_BLOCK if on_cpu else ACCELERATOR_BLOCK
     if window is not None:
         block = min(block, max(window, _SMALLEST_BLOCK))
-    operands = Operands(query.astype(dtype), key.astype(dtype), value.astype(dtype), first)
+    operands = AttentionInputs(query.astype(dtype), key.astype(dtype), value.astype(dtype), first)
     output, log_sum = blockwise_attention(operands, scale=scale, window=window, block=block)
     return output.astype(query.dtype), log_sum
 
 
-def blockwise_attention(operands: Operands, *, scale: float, window: int | None, block: int) -> Sums:
+def blockwise_attention(operands: AttentionInputs, *, scale: float, window: int | None, block: int) -> Sums:
     """Returns the output and the log-sum-exp `[batch, time, heads]`, in blocks of at most about `block` tokens."""
     query, key, value, first = operands
     batch, time = query.shape[:2]

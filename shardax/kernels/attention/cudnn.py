@@ -16,9 +16,9 @@ from jax import lax
 
 from shardax.kernels.attention import cudnn_calls
 from shardax.kernels.attention.flash import Gradients
-from shardax.kernels.attention.pieces import Piece, Rows
+from shardax.kernels.attention.pieces import KernelCall, Rows
 from shardax.kernels.attention.stand_in import StandIn, backward_workspace
-from shardax.kernels.attention.visibility import Operands
+from shardax.kernels.attention.visibility import AttentionInputs
 
 _PIECES_AT_ONCE = 4  # XLA merges so many in one pass, for which it holds all their results
 _NO_WEIGHT = 1e30  # a log-sum-exp under which every key's weight is zero
@@ -35,13 +35,13 @@ class Cudnn:
     workspace_bytes: int = 1 << 30
     stand_in: StandIn | None = None  # for an absent GPU
 
-    def forward(self, operands: Operands) -> tuple[jax.Array, jax.Array]:
+    def forward(self, operands: AttentionInputs) -> tuple[jax.Array, jax.Array]:
         """Returns the output and the log-sum-exp."""
         query, key, value, _ = operands
         time = query.shape[1]
         calls = self.stand_in or cudnn_calls
 
-        def attend(piece: Piece, query: jax.Array) -> list[jax.Array]:
+        def attend(piece: KernelCall, query: jax.Array) -> list[jax.Array]:
             runs = piece.queries.take(query), piece.keys.take(key), piece.keys.take(value)
             return [piece.queries.put(each, time) for each in calls.forward(piece, *runs, scale=self.scale)]
 
@@ -61,7 +61,7 @@ class Cudnn:
         return lax.optimization_barrier((output.astype(query.dtype), log_sum))
 
     def backward(
-        self, operands: Operands, output: jax.Array, log_sum: jax.Array, gradient: jax.Array
+        self, operands: AttentionInputs, output: jax.Array, log_sum: jax.Array, gradient: jax.Array
     ) -> Gradients:
         """Returns the gradients of the query, the key and the value, for a few heads at a time if they are long."""
         # Or XLA would keep the forward pass's runs and masks for this one.
@@ -78,19 +78,21 @@ class Cudnn:
             def placed(whole: jax.Array, part: jax.Array) -> jax.Array:
                 return lax.dynamic_update_slice_in_dim(whole, part, turn * part.shape[2], axis=2)
 
-            own = Operands(heads(operands.query), heads(operands.key), heads(operands.value), operands.first)
+            own = AttentionInputs(
+                heads(operands.query), heads(operands.key), heads(operands.value), operands.first
+            )
             parts = self._backward(own, heads(output), heads(log_sum), heads(gradient))
             return jax.tree.map(placed, gradients, parts)
 
         return lax.fori_loop(0, turns, of_turn, jax.tree.map(jnp.zeros_like, operands[:3]))
 
     def _backward(
-        self, operands: Operands, output: jax.Array, log_sum: jax.Array, gradient: jax.Array
+        self, operands: AttentionInputs, output: jax.Array, log_sum: jax.Array, gradient: jax.Array
     ) -> Gradients:
         query, key, value, _ = operands
         calls = self.stand_in or cudnn_calls
 
-        def shares(piece: Piece, gradient: jax.Array) -> list[jax.Array]:
+        def shares(piece: KernelCall, gradient: jax.Array) -> list[jax.Array]:
             for_query, for_key, for_value = calls.backward(
                 piece,
                 piece.queries.take(query),
@@ -115,12 +117,12 @@ class Cudnn:
         d_query, d_key, d_value = (total.astype(query.dtype) for total in sums)
         return d_query, d_key, d_value
 
-    def _pieces(self, operands: Operands) -> Iterator[Piece]:
+    def _pieces(self, operands: AttentionInputs) -> Iterator[KernelCall]:
         batch, time = operands.query.shape[:2]
         return Rows(batch, time, operands.earlier, operands.first, self.window).pieces(self.chunk)
 
 
-def _turns(operands: Operands, most_bytes: int) -> int:
+def _turns(operands: AttentionInputs, most_bytes: int) -> int:
     """Returns into how many equal parts to cut the heads, so that cuDNN's backward workspace is within `most_bytes`."""
     query, key, value, _ = operands
     kv_heads = key.shape[2]
@@ -129,14 +131,14 @@ def _turns(operands: Operands, most_bytes: int) -> int:
     return next(enough, kv_heads)
 
 
-def _counted(piece: Piece, rows: jax.Array, fill: float) -> jax.Array:
+def _counted(piece: KernelCall, rows: jax.Array, fill: float) -> jax.Array:
     """Returns `rows` `[batch, time, ...]`, with `fill` for the queries that do not count in `piece`."""
     if piece.counted is None:
         return rows
     return jnp.where(jnp.expand_dims(piece.counted, range(2, rows.ndim)), rows, fill)
 
 
-def _within_lengths(piece: Piece, keys: jax.Array) -> jax.Array:
+def _within_lengths(piece: KernelCall, keys: jax.Array) -> jax.Array:
     """Returns runs of `keys` with zeros past their lengths, where cuDNN need not have written anything."""
     if piece.lengths is None:
         return keys

@@ -15,7 +15,7 @@ from jax._src.cudnn import fused_attention_stablehlo as cudnn
 from jax.custom_batching import custom_vmap
 from jax.typing import DTypeLike
 
-from shardax.kernels.attention.pieces import Piece
+from shardax.kernels.attention.pieces import KernelCall
 
 # Older releases have no such parameters, and newer ones no default for them.
 _NO_SCORE_MOD = {"score_mod_name": None, "score_mod_jaxpr": None}
@@ -27,7 +27,7 @@ _MASK_TYPES = {
 
 
 def forward(
-    piece: Piece, query: jax.Array, key: jax.Array, value: jax.Array, *, scale: float
+    piece: KernelCall, query: jax.Array, key: jax.Array, value: jax.Array, *, scale: float
 ) -> tuple[jax.Array, jax.Array]:
     """Returns the output, and the float32 log-sum-exp `[runs, queries, heads]`, of the runs of a piece."""
     call = functools.partial(cudnn._dot_product_attention_fwd_p.bind, is_training=True)
@@ -36,7 +36,7 @@ def forward(
 
 
 def backward(
-    piece: Piece,
+    piece: KernelCall,
     query: jax.Array,
     key: jax.Array,
     value: jax.Array,
@@ -53,7 +53,7 @@ def backward(
 
 def _call(
     bind: Callable[..., list[jax.Array]],
-    piece: Piece,
+    piece: KernelCall,
     scale: float,
     inputs: tuple[jax.Array, ...],
     results: tuple[jax.Array, ...],

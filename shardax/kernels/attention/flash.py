@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 
 from shardax.kernels.attention.blockwise import portable_attention
-from shardax.kernels.attention.visibility import Operands, beside_sinks
+from shardax.kernels.attention.visibility import AttentionInputs, beside_sinks
 from shardax.kernels.kept import attention_result
 from shardax.kernels.platforms import on_platform
 from shardax.kernels.varying import mesh_of, unchecked
@@ -22,7 +22,7 @@ from shardax.layouts.placement import splits_of
 
 Gradients = tuple[jax.Array, jax.Array, jax.Array]
 """Of the query, the key and the value."""
-Kept = tuple[Operands, jax.Array | None, jax.Array, jax.Array]
+Kept = tuple[AttentionInputs, jax.Array | None, jax.Array, jax.Array]
 
 
 class FlashKernel(Protocol):
@@ -38,22 +38,24 @@ class FlashKernel(Protocol):
     @property
     def window(self) -> int | None: ...
 
-    def forward(self, operands: Operands) -> tuple[jax.Array, jax.Array]:
+    def forward(self, operands: AttentionInputs) -> tuple[jax.Array, jax.Array]:
         """Returns the output and the float32 log-sum-exp `[batch, time, heads]`."""
 
     def backward(
-        self, operands: Operands, output: jax.Array, log_sum: jax.Array, gradient: jax.Array
+        self, operands: AttentionInputs, output: jax.Array, log_sum: jax.Array, gradient: jax.Array
     ) -> Gradients:
         """Returns the gradients, given the results of a softmax that may have had further terms."""
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def flash_attention(kernel: FlashKernel, operands: Operands, sinks: jax.Array | None) -> jax.Array:
+def flash_attention(kernel: FlashKernel, operands: AttentionInputs, sinks: jax.Array | None) -> jax.Array:
     """Attends by `kernel`, or by the blockwise form if the program is lowered for another platform."""
     return _forward(kernel, operands, sinks)[0]
 
 
-def _forward(kernel: FlashKernel, operands: Operands, sinks: jax.Array | None) -> tuple[jax.Array, Kept]:
+def _forward(
+    kernel: FlashKernel, operands: AttentionInputs, sinks: jax.Array | None
+) -> tuple[jax.Array, Kept]:
     by_kernel = functools.partial(on_each_device, kernel.forward)
     output, log_sum = on_platform(kernel.platform, by_kernel, functools.partial(_portable, kernel), operands)
     if sinks is not None:
@@ -63,14 +65,16 @@ def _forward(kernel: FlashKernel, operands: Operands, sinks: jax.Array | None) -
     return output, (operands, sinks, output, attention_result(log_sum))
 
 
-def _backward(kernel: FlashKernel, kept: Kept, gradient: jax.Array) -> tuple[Operands, jax.Array | None]:
+def _backward(
+    kernel: FlashKernel, kept: Kept, gradient: jax.Array
+) -> tuple[AttentionInputs, jax.Array | None]:
     operands, sinks, output, log_sum = kept
 
     def elsewhere(
-        operands: Operands, output: jax.Array, log_sum: jax.Array, gradient: jax.Array
+        operands: AttentionInputs, output: jax.Array, log_sum: jax.Array, gradient: jax.Array
     ) -> Gradients:
         def attend(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
-            return beside_sinks(*_portable(kernel, Operands(query, key, value, operands.first)), sinks)
+            return beside_sinks(*_portable(kernel, AttentionInputs(query, key, value, operands.first)), sinks)
 
         return jax.vjp(attend, *operands[:3])[1](gradient)
 
@@ -78,7 +82,7 @@ def _backward(kernel: FlashKernel, kept: Kept, gradient: jax.Array) -> tuple[Ope
     d_query, d_key, d_value = on_platform(
         kernel.platform, by_kernel, elsewhere, operands, output, log_sum, gradient
     )
-    d_operands = Operands(d_query, d_key, d_value, None)
+    d_operands = AttentionInputs(d_query, d_key, d_value, None)
     if sinks is None:
         return d_operands, None
     share = jnp.exp(sinks.astype(jnp.float32)[None, None] - log_sum)
@@ -89,11 +93,11 @@ def _backward(kernel: FlashKernel, kept: Kept, gradient: jax.Array) -> tuple[Ope
 flash_attention.defvjp(_forward, _backward)
 
 
-def _portable(kernel: FlashKernel, operands: Operands) -> tuple[jax.Array, jax.Array]:
+def _portable(kernel: FlashKernel, operands: AttentionInputs) -> tuple[jax.Array, jax.Array]:
     return portable_attention(operands, scale=kernel.scale, window=kernel.window, on_cpu=True)
 
 
-def on_each_device(function: Callable[..., Any], operands: Operands, *others: jax.Array) -> Any:
+def on_each_device(function: Callable[..., Any], operands: AttentionInputs, *others: jax.Array) -> Any:
     """Runs a kernel, which the compiler cannot split, on each device's share of the rows and heads.
 
     `others` and the results are `[batch, time, heads, ...]`. No tracer shows how Auto axes split them. Those
@@ -111,7 +115,7 @@ def on_each_device(function: Callable[..., Any], operands: Operands, *others: ja
                 shares[axis] += (name,)
                 break
     heads = jax.P(shares[0], None, shares[2])
-    specs = Operands(heads, heads, heads, jax.P(shares[0])), *[heads] * len(others)  # type: ignore[arg-type]
+    specs = AttentionInputs(heads, heads, heads, jax.P(shares[0])), *[heads] * len(others)  # type: ignore[arg-type]
     mapped = jax.shard_map(
         function, mesh=mesh, in_specs=specs, out_specs=heads, axis_names=frozenset(free), check_vma=False
     )

@@ -11,7 +11,7 @@ import numpy as np
 from shardax.kernels.attention.blockwise import blockwise_attention
 from shardax.kernels.attention.cudnn import Cudnn
 from shardax.kernels.attention.pieces import MULTIPLE
-from shardax.kernels.attention.visibility import Operands
+from shardax.kernels.attention.visibility import AttentionInputs
 from shardax.kernels.problems import Device
 from shardax.kernels.trust.cases import Case
 
@@ -59,7 +59,7 @@ class CudnnCase(Case):
             )
         return None
 
-    def operands(self) -> tuple[Operands, np.ndarray]:
+    def operands(self) -> tuple[AttentionInputs, np.ndarray]:
         random = np.random.default_rng(0)
         earlier = _EARLIER if self.continued else 0
 
@@ -75,7 +75,7 @@ class CudnnCase(Case):
         query = heads(_TIME, 2 * self.group, self.dim)
         key = heads(earlier + _TIME, 2, self.dim)
         value = heads(earlier + _TIME, 2, self.value_dim)
-        return Operands(query, key, value, first), heads(_TIME, 2 * self.group, self.value_dim)
+        return AttentionInputs(query, key, value, first), heads(_TIME, 2 * self.group, self.value_dim)
 
     def by_kernel(self, *operands: Any, interpret: bool) -> Sequence[jax.Array]:
         rows, gradient = operands
@@ -87,7 +87,7 @@ class CudnnCase(Case):
         rows, gradient = operands
 
         def attend(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
-            wide = Operands(query, key, value, rows.first)
+            wide = AttentionInputs(query, key, value, rows.first)
             return blockwise_attention(wide, scale=self._scale, window=self._window, block=2 * _TIME)[0]
 
         pull_back: Callable[[jax.Array], tuple[jax.Array, ...]]

@@ -74,7 +74,7 @@ class Runs:
 
 
 @dataclasses.dataclass(frozen=True)
-class Piece:
+class KernelCall:
     """One call of a kernel, in which each run of `queries` attends to its run of `keys`.
 
     Attributes:
@@ -104,12 +104,12 @@ class Rows:
     first: jax.Array | None
     window: int | None
 
-    def pieces(self, chunk: int) -> Iterator[Piece]:
+    def pieces(self, chunk: int) -> Iterator[KernelCall]:
         """Yields the pieces, the one on the diagonal first. `chunk` is the most queries under one mask."""
         if self.first is None or self.first.shape[1] == 1:
             size = self.time
             window = self.window if self.window is not None and self.window < size else None
-            yield Piece(Runs(0, size), Runs(self.earlier, size), causal=True, window=window)
+            yield KernelCall(Runs(0, size), Runs(self.earlier, size), causal=True, window=window)
         else:
             size = rounded_up(min(chunk, self.time, self.window or chunk), MULTIPLE)
             yield self._diagonal(self.first, size)
@@ -119,17 +119,17 @@ class Rows:
             size *= 2
         yield from self._between_blocks(size)
 
-    def _diagonal(self, first: jax.Array, size: int) -> Piece:
+    def _diagonal(self, first: jax.Array, size: int) -> KernelCall:
         count = -(-self.time // size)
         starts = self.earlier + size * jnp.arange(count, dtype=jnp.int32)[None, :, None]
         first = padded(first, size, "edge").reshape(self.batch, count, size) - starts
         steps = jnp.arange(size, dtype=jnp.int32)
         mask = visible(steps, steps, self.window, first.reshape(-1, size))
-        return Piece(
+        return KernelCall(
             Runs(0, size, count, size), Runs(self.earlier, size, count, size), causal=True, mask=mask
         )
 
-    def _between_blocks(self, size: int) -> Iterator[Piece]:
+    def _between_blocks(self, size: int) -> Iterator[KernelCall]:
         """Yields what blocks of `size` queries see of the keys before them."""
         start = 0 if self.earlier else size
         count = -(-(self.time - start) // size)
@@ -147,7 +147,7 @@ class Rows:
         if seen_by_all < behind:
             yield self._across(Runs(start, length, count, size, backwards=True), seen_by_all, length)
 
-    def _across(self, queries: Runs, skipped: int, reach: int) -> Piece:
+    def _across(self, queries: Runs, skipped: int, reach: int) -> KernelCall:
         """Returns the piece in which `queries` see `reach` keys, which end `skipped` keys before them."""
         end = self.earlier + queries.start - skipped
         keys = Runs(end - reach, reach, queries.count, queries.stride, backwards=True)
@@ -166,6 +166,6 @@ class Rows:
         query_lengths, key_lengths = (
             jnp.maximum(n, 1).astype(jnp.int32) for n in (query_lengths, key_lengths)
         )
-        return Piece(
+        return KernelCall(
             queries, keys, causal=queries.backwards, lengths=(query_lengths, key_lengths), counted=counted
         )

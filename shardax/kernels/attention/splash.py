@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from shardax.kernels.attention.flash import Gradients
-from shardax.kernels.attention.visibility import Operands, padded, rounded_up
+from shardax.kernels.attention.visibility import AttentionInputs, padded, rounded_up
 
 _LANES = 128
 _BLOCK_SIZES = ("block_q", "block_kv", "block_q_dkv", "block_kv_dkv", "block_q_dq", "block_kv_dq")
@@ -23,7 +23,7 @@ class Splash:
     block: int = 512
     platform: str = "tpu"
 
-    def forward(self, operands: Operands) -> tuple[jax.Array, jax.Array]:
+    def forward(self, operands: AttentionInputs) -> tuple[jax.Array, jax.Array]:
         """Returns the output and the log-sum-exp."""
         rows = _Rows(self, operands)
 
@@ -36,7 +36,7 @@ class Splash:
         return rows.from_kernel(output), rows.from_kernel(log_sum)
 
     def backward(
-        self, operands: Operands, output: jax.Array, log_sum: jax.Array, gradient: jax.Array
+        self, operands: AttentionInputs, output: jax.Array, log_sum: jax.Array, gradient: jax.Array
     ) -> Gradients:
         """Returns the gradients of the query, the key and the value."""
         # The rule behind the kernel's own gradient, which no public call lets take results from elsewhere.
@@ -46,7 +46,9 @@ class Splash:
 
         rows = _Rows(self, operands)
 
-        def of_row(operands: Operands, output: jax.Array, log_sum: jax.Array, gradient: jax.Array) -> Any:
+        def of_row(
+            operands: AttentionInputs, output: jax.Array, log_sum: jax.Array, gradient: jax.Array
+        ) -> Any:
             kernel, ids = rows.kernel_for(operands.first)
             kept = (*operands[:3], ids, None, output, log_sum, kernel.dq_mask_info, kernel.dkv_mask_info)
             return _splash_attention_bwd(**kernel.kwargs, res=kept, do=gradient)[3:6]  # type: ignore[arg-type]
@@ -61,7 +63,7 @@ class Splash:
 class _Rows:
     """The operands as the kernel takes them: `[batch, heads, time, dim]`, in whole blocks."""
 
-    def __init__(self, options: Splash, operands: Operands) -> None:
+    def __init__(self, options: Splash, operands: AttentionInputs) -> None:
         query, key, value, first = operands
         self.options = options
         self.batch, self.time, self.heads, _ = query.shape
@@ -72,7 +74,7 @@ class _Rows:
         if first is not None:
             first = padded(jnp.broadcast_to(first, (self.batch, self.time)), self.block, "edge")
         key, value = (padded(array, self.keys).swapaxes(1, 2) for array in (key, value))
-        self.operands = Operands(self.for_kernel(query * options.scale), key, value, first)
+        self.operands = AttentionInputs(self.for_kernel(query * options.scale), key, value, first)
 
     def for_kernel(self, queries: jax.Array, fill: float = 0) -> jax.Array:
         widths = [(0, 0), (0, self.queries - self.time)] + [(0, 0)] * (queries.ndim - 2)

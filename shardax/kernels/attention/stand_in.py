@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from shardax.kernels.attention.pieces import Piece
+from shardax.kernels.attention.pieces import KernelCall
 
 FORWARD = "shardax_cudnn_forward"
 BACKWARD = "shardax_cudnn_backward"
@@ -32,7 +32,7 @@ class StandIn:
     earlier_share: float = 1.0
 
     def forward(
-        self, piece: Piece, query: jax.Array, key: jax.Array, value: jax.Array, *, scale: float
+        self, piece: KernelCall, query: jax.Array, key: jax.Array, value: jax.Array, *, scale: float
     ) -> tuple[jax.Array, jax.Array]:
         """Returns arrays like the output and the log-sum-exp."""
         runs, time, heads, dim = query.shape
@@ -46,7 +46,7 @@ class StandIn:
 
     def backward(
         self,
-        piece: Piece,
+        piece: KernelCall,
         query: jax.Array,
         key: jax.Array,
         value: jax.Array,
@@ -66,7 +66,7 @@ class StandIn:
     def _call(
         self,
         name: str,
-        piece: Piece,
+        piece: KernelCall,
         features: int,
         results: list[jax.ShapeDtypeStruct],
         *operands: jax.Array,
@@ -80,7 +80,7 @@ class StandIn:
         call = jax.ffi.ffi_call(name, results, vmap_method="sequential")
         return list(call(*operands, flops=np.int64(flops), keys=np.int64(keys)))
 
-    def _keys_seen(self, piece: Piece) -> int:
+    def _keys_seen(self, piece: KernelCall) -> int:
         """Returns how many keys a query of the piece sees on average."""
         if piece.causal:
             reach = min(piece.window or piece.keys.length, piece.keys.length)

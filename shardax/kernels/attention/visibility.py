@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 
-class Operands(NamedTuple):
+class AttentionInputs(NamedTuple):
     """What every form of attention takes. The queries belong to the last tokens of the keys.
 
     Attributes:
@@ -44,7 +44,7 @@ def keys_up_to_queries(
     *,
     offset: int | jax.Array,
     window: int | None,
-) -> Operands:
+) -> AttentionInputs:
     """Returns the queries from `offset`, with the keys and values that they may see.
 
     A traced offset keeps room for as many earlier keys as any offset would need. Those that it lacks are
@@ -62,10 +62,10 @@ def keys_up_to_queries(
     if segments is not None:
         starts = lax.dynamic_slice_in_dim(document_starts(segments), offset, time, axis=1)
     elif isinstance(offset, int):
-        return Operands(query, cut(key), cut(value), None)
+        return AttentionInputs(query, cut(key), cut(value), None)
     else:
         starts = jnp.zeros((len(key), 1), jnp.int32)
-    return Operands(query, cut(key), cut(value), jnp.maximum(starts - (offset - earlier), 0))
+    return AttentionInputs(query, cut(key), cut(value), jnp.maximum(starts - (offset - earlier), 0))
 
 
 def visible(queries: jax.Array, keys: jax.Array, window: int | None, first: jax.Array | None) -> jax.Array:

@@ -18,7 +18,7 @@ from shardax.kernels.mosaic.halves import half_for
 from shardax.kernels.mosaic.stages import StagedPart, StageReader, fragments, staged_parts
 from shardax.kernels.mosaic.thread_blocks import Grid, Operands, Sums, ThreadBlock, row_slots, store_sums
 from shardax.kernels.problems import Tiles
-from shardax.kernels.ptx.builder import At, Kernel, Program, Register
+from shardax.kernels.ptx.builder import At, Kernel, Register, ThreadCode
 from shardax.quant.formats import WORD_BITS
 from shardax.quant.local_weight import LocalWeight
 
@@ -39,7 +39,7 @@ def staged_shape(x: Any, bounds: Any, tiles: Tiles) -> tuple[int, ...]:
 
 def staging_kernel(x: Any, bounds: Any, bits: int, tiles: Tiles) -> Kernel:
     """Lays out a stage of `x` in each block: in the order of `fragments`, swizzled, and filled up with zeros."""
-    p = Program()
+    p = ThreadCode()
     per_word = WORD_BITS // bits
     (slots, steps, lines, *_) = staged_shape(x, bounds, tiles)
     block = p.copy("$0")
@@ -71,7 +71,7 @@ def staging_kernel(x: Any, bounds: Any, bits: int, tiles: Tiles) -> Kernel:
 
 def hopper_kernel(operands: Operands, tiles: Tiles) -> Kernel:
     """One launch for the partial sums `[splits, rows, out]` of one weight. `x` comes from `staging_kernel`."""
-    p = Program()
+    p = ThreadCode()
     grid = Grid(operands, tiles, tiles.splits)
     (weight,) = operands.weights
     (result,) = operands.results

@@ -24,7 +24,7 @@ from shardax.kernels.mosaic.ring import StageCopier, x_pitch
 from shardax.kernels.mosaic.stages import StagedPart, StageReader, fragments, staged_parts
 from shardax.kernels.mosaic.thread_blocks import Grid, Operands, Sums, ThreadBlock, store_sums
 from shardax.kernels.problems import Tiles
-from shardax.kernels.ptx.builder import At, Kernel, Program, Register
+from shardax.kernels.ptx.builder import At, Kernel, Register, ThreadCode
 from shardax.quant.local_weight import LocalWeight
 
 MOST_DECODE_ROWS = 16
@@ -32,7 +32,7 @@ MOST_DECODE_ROWS = 16
 
 def mma_kernel(name: str, operands: Operands, tiles: Tiles) -> Kernel:
     """One launch that multiplies `x` by each of the weights."""
-    p = Program()
+    p = ThreadCode()
     grid = Grid(operands, tiles)
     for which, (weight, result) in enumerate(zip(operands.weights, operands.results, strict=True)):
         with grid.block(p, which) as block:

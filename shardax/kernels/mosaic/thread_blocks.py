@@ -9,7 +9,7 @@ import numpy as np
 
 from shardax.kernels.mosaic.halves import half_for
 from shardax.kernels.problems import Tiles
-from shardax.kernels.ptx.builder import At, Program, Register
+from shardax.kernels.ptx.builder import At, Register, ThreadCode
 from shardax.quant.local_weight import LocalWeight
 
 _BAND = 8  # tiles of rows that run side by side, so that both they and the weight are found in the cache
@@ -103,7 +103,7 @@ class Grid:
         return sum(map(self._blocks, self.operands.weights))
 
     @contextlib.contextmanager
-    def block(self, p: Program, which: int) -> Iterator[ThreadBlock]:
+    def block(self, p: ThreadCode, which: int) -> Iterator[ThreadBlock]:
         """A block of code for the thread blocks that have rows to multiply by weight `which`."""
         weights = self.operands.weights
         slots = self._slots

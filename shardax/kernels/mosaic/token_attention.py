@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from shardax.kernels.mosaic.halves import half_for
-from shardax.kernels.ptx.builder import At, Kernel, Program, Register
+from shardax.kernels.ptx.builder import At, Kernel, Register, ThreadCode
 
 _TILE = 16  # of heads, and of slots
 _WARPS = 4
@@ -54,7 +54,7 @@ class TokenAttention:
 
     def split_kernel(self) -> Kernel:
         """From the query and the cache to means `[batch, heads, splits, value dim]` and their log2-sums."""
-        p = Program()
+        p = ThreadCode()
         (_, heads, _) = self.query.shape
         group = self._group
         thread = p.copy("%tid.x")
@@ -94,7 +94,7 @@ class TokenAttention:
 
     def merge_kernel(self) -> Kernel:
         """From the means, log2-sums, rings and lengths to the output and its log-sum-exp `[batch, heads]`."""
-        p = Program()
+        p = ThreadCode()
         (batch, heads, _) = self.query.shape
         parts = -(-self.value_dim // _MOST_FEATURES)
         head = p.copy("$0") // parts
@@ -237,7 +237,7 @@ class _RunningSoftmax:
         ]
 
 
-def _slots_in_use(p: Program, row: Register, rings_argument: int) -> tuple[Register, Register]:
+def _slots_in_use(p: ThreadCode, row: Register, rings_argument: int) -> tuple[Register, Register]:
     """A sequence's first slot and how many it has filled, from the rings and the lengths after them."""
     start, size = p.load("global.nc", At(p.argument(rings_argument).advanced(row, 8)), 2)
     (length,) = p.load("global.nc", At(p.argument(rings_argument + 1).advanced(row, 4)), 1)

@@ -19,7 +19,7 @@ def _operator(opcode: str, kind: str = "b32") -> Callable[["Register", "Register
 class Register:
     """A value of each thread. The operators take it for a 32-bit integer, and only comparisons for a signed one."""
 
-    program: "Program"
+    program: "ThreadCode"
     name: str
     kind: str
 
@@ -74,7 +74,7 @@ class At(NamedTuple):
     offset: int = 0
 
 
-class Program:
+class ThreadCode:
     """The instructions of one thread. A list is a vector operand, and a float is a float32."""
 
     def __init__(self) -> None:

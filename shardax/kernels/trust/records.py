@@ -25,7 +25,7 @@ _COMPILERS = ("jax", "nvidia-cuda", "nvidia-cudnn", "nvidia-nv")  # the starts o
 
 
 @dataclasses.dataclass(frozen=True)
-class Record:
+class CheckResult:
     """How a case went. `kind` and `fields` are the name of its class and what makes it again."""
 
     subject: str
@@ -34,9 +34,9 @@ class Record:
     checked: Checked
 
     @staticmethod
-    def of(case: Case, checked: Checked) -> "Record":
+    def of(case: Case, checked: Checked) -> "CheckResult":
         """Returns the record of `case`."""
-        return Record(case.subject, type(case).__name__, _fields(case), checked)
+        return CheckResult(case.subject, type(case).__name__, _fields(case), checked)
 
 
 class Records:
@@ -46,9 +46,9 @@ class Records:
         cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
         stamp = _digest([_VERSION, device.name, device.architecture, device.cores, versions])
         self.folder = Path(cache, "shardax", "kernel-checks", stamp)
-        self._known: dict[str, Record] = {}
+        self._known: dict[str, CheckResult] = {}
 
-    def all(self) -> dict[str, Record]:
+    def all(self) -> dict[str, CheckResult]:
         """Returns the records by `key_of` their case, with those that other processes have written by now."""
         with contextlib.suppress(OSError):
             for path in sorted(self.folder.glob("*.json")):
@@ -59,7 +59,7 @@ class Records:
     def add(self, case: Case, checked: Checked) -> None:
         """Remembers how `case` went, in place of any earlier record of it."""
         key = key_of(case)
-        self._known[key] = Record.of(case, checked)
+        self._known[key] = CheckResult.of(case, checked)
         partial = self.folder / f"{key}.{secrets.token_hex(8)}.partial"
         with contextlib.suppress(OSError):
             self.folder.mkdir(parents=True, exist_ok=True)
@@ -90,10 +90,10 @@ def installed_versions() -> dict[str, str]:
     return dict(sorted(versions.items()))
 
 
-def _read(path: Path) -> Record | None:
+def _read(path: Path) -> CheckResult | None:
     try:
         stored = json.loads(path.read_text(encoding="utf-8"))
-        return Record(**stored | {"checked": Checked(**stored["checked"])})
+        return CheckResult(**stored | {"checked": Checked(**stored["checked"])})
     except (OSError, ValueError, TypeError, KeyError):
         return None
 

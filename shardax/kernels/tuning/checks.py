@@ -11,7 +11,7 @@ from shardax.kernels.experts.dense_experts import ExpertsCase
 from shardax.kernels.mosaic.product_case import ProductCase
 from shardax.kernels.problems import Tiles
 from shardax.kernels.trust.cases import Case, Checked, check_case, in_this_process
-from shardax.kernels.trust.records import Record
+from shardax.kernels.trust.records import CheckResult
 from shardax.quant.formats import FP8, MXFP4, MXFP8, NF4, NVFP4, Affine, Int8, Integer
 
 # Each format with the dtypes of x and of its scales, as checkpoints have them.
@@ -93,7 +93,7 @@ def check(*, interpret: bool = False) -> Iterator[Checked]:
         yield check_case(case, in_this_process, interpret=interpret)
 
 
-def case_of(record: Record) -> Case:
+def case_of(record: CheckResult) -> Case:
     """Returns the case that `record` is about."""
 
     def hashable(value: Any) -> Any:

@@ -14,7 +14,7 @@ from shardax.models.adapters import mlx_adapters, peft_files, peft_tensors, tied
 from shardax.models.adapters.extras import AdapterExtras, module_of
 from shardax.models.adapters.low_rank import Adapter, zero_adapter
 from shardax.models.adapters.mlx_adapters import MlxConfig
-from shardax.models.adapters.modules import Modules, Target
+from shardax.models.adapters.modules import Adaptable, Modules
 from shardax.models.adapters.peft_config import PeftConfig, is_saved
 from shardax.models.adapters.peft_files import DROPOUT, AdapterFiles
 from shardax.models.adapters.tied_heads import HEAD
@@ -156,7 +156,7 @@ def _with_ends_and_whole_weights(
     ends: dict[str, Adapter] = {}
     if root is not None and tied_heads.shares_head(model):
         shape = (model.architecture.vocab, model.architecture.hidden)
-        targets = {embedding: Target(shape, embedding=True), HEAD: Target(shape[::-1])}
+        targets = {embedding: Adaptable(shape, embedding=True), HEAD: Adaptable(shape[::-1])}
         ends = peft_tensors.take_adapters(tensors, targets, config)
         model = tied_heads.with_fitting_head(model, ends, whole, embedding, saved, config.keeps_tie)
         names = names if tied_heads.shares_head(model) else names_of(model, plan, root)

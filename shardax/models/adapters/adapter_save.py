@@ -21,7 +21,7 @@ from shardax.layouts.trees import Leaf
 from shardax.models.adapters import peft_tensors, tied_heads
 from shardax.models.adapters.extras import AdapterExtras
 from shardax.models.adapters.low_rank import Adapter
-from shardax.models.adapters.modules import WITHIN_ATTENTION, Modules, Target
+from shardax.models.adapters.modules import WITHIN_ATTENTION, Adaptable, Modules
 from shardax.models.adapters.peft_config import FILE, config_values, is_saved
 from shardax.models.adapters.peft_files import DROPOUT
 from shardax.models.adapters.peft_tensors import MAGNITUDE, ROOT, WEIGHTS
@@ -73,7 +73,7 @@ def _inverse(model: Any, plan: Plan | None) -> Inverse:
         embedding = f"{root}embed_tokens"
         if embedding in adapters:
             adapters[HEAD] = tied_heads.mirrored(adapters[embedding])
-            modules.targets[HEAD] = Target(modules.targets[embedding].shape[::-1])
+            modules.targets[HEAD] = Adaptable(modules.targets[embedding].shape[::-1])
         for table in [own for own in parameters if own.keys == (f"{embedding}.weight",)]:
             parameters.append(Parameter(table.leaf, [(Key(f"{HEAD}.weight"), {})], (f"{HEAD}.weight",)))
             shapes[f"{HEAD}.weight"] = table.leaf.shape
@@ -139,7 +139,7 @@ def _config(
     model: Any,
     plan: Plan | None,
     adapters: Mapping[str, Adapter],
-    targets: Mapping[str, Target],
+    targets: Mapping[str, Adaptable],
     extras: AdapterExtras,
     saved: list[str],
     rates: Mapping[str, float],

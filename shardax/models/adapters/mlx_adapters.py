@@ -9,7 +9,7 @@ import numpy as np
 from shardax.errors import MissingSourceError, ShapeMismatchError, ShardaxError, raise_all
 from shardax.io.formats.weight_names import MLX_ADAPTER
 from shardax.models.adapters.low_rank import Adapter
-from shardax.models.adapters.modules import Target
+from shardax.models.adapters.modules import Adaptable
 from shardax.models.adapters.peft_config import FILE
 from shardax.models.settings import Settings
 
@@ -37,7 +37,7 @@ def is_mlx(config: Mapping[str, Any]) -> bool:
 
 
 def take_adapters(
-    tensors: dict[str, np.ndarray], targets: Mapping[str, Target], config: MlxConfig
+    tensors: dict[str, np.ndarray], targets: Mapping[str, Adaptable], config: MlxConfig
 ) -> dict[str, Adapter]:
     """Takes the adapter of each target that has one out of `tensors`."""
     adapters = {}

@@ -15,7 +15,7 @@ from shardax.io.views.tensors import Tensor
 from shardax.layouts.features import kernel_shape
 from shardax.layouts.trees import dotted
 from shardax.models.adapters.low_rank import Adapter, padded, stack_of, summed
-from shardax.models.adapters.torch_names import Source, TorchNames
+from shardax.models.adapters.torch_names import TorchNames, WeightSource
 from shardax.nn.sites import Site
 from shardax.planning.rule_table import evaluate
 from shardax.planning.rules import Rule, with_inner_rules
@@ -28,7 +28,7 @@ _INDEX_STEPS = ("transpose", "reshape", "split", "__getitem__")
 
 
 @dataclasses.dataclass(frozen=True)
-class Target:
+class Adaptable:
     """Something that PEFT can adapt.
 
     Attributes:
@@ -87,7 +87,7 @@ class Modules:
     """A model's `targets` by their names in PyTorch, and the way between their adapters and its layers'."""
 
     def __init__(self, sites: Mapping[str, Site], names: TorchNames) -> None:
-        self.targets: dict[str, Target] = {}
+        self.targets: dict[str, Adaptable] = {}
         self._sites = sites
         self._names = names
         self._runs: dict[Hashable, list[_Run]] = {}
@@ -186,7 +186,7 @@ class Modules:
             key = source.keys[run.number]
             name = str(self._name(key))
             *leading, rows, columns = shapes[run.number]
-            self.targets[name] = Target(
+            self.targets[name] = Adaptable(
                 (*leading, rows, columns) if run.transposed else (*leading, columns, rows),
                 parameter=key in self._names.bare,
                 embedding=site.kind == "embedding",
@@ -207,7 +207,7 @@ class Modules:
         return self._names.loaded(module) if suffix in ("weight", "in_proj_weight") else None
 
 
-def _runs_of(source: Source, shapes: Sequence[Shape], site: Site, is_one_stack: bool) -> Iterator[_Run]:
+def _runs_of(source: WeightSource, shapes: Sequence[Shape], site: Site, is_one_stack: bool) -> Iterator[_Run]:
     """Follows the rule of a site, whose stored tensors have `shapes`, if it only moves their elements."""
     stored = {key: _Positions(key, shapes[number], number) for number, key in enumerate(source.keys)}
     try:

@@ -8,7 +8,7 @@ import numpy as np
 from shardax.errors import ConfigError, MissingSourceError, ShapeMismatchError, ShardaxError, raise_all
 from shardax.io.formats.weight_names import ADAPTER, WeightNames
 from shardax.models.adapters.low_rank import Adapter
-from shardax.models.adapters.modules import WITHIN_ATTENTION, Target
+from shardax.models.adapters.modules import WITHIN_ATTENTION, Adaptable
 from shardax.models.adapters.peft_config import PeftConfig
 
 WEIGHTS = WeightNames(ADAPTER).single
@@ -16,12 +16,12 @@ ROOT = "base_model.model."
 MAGNITUDE = "lora_magnitude_vector"
 
 
-def parameters_among(targets: Mapping[str, Target]) -> list[str]:
+def parameters_among(targets: Mapping[str, Adaptable]) -> list[str]:
     """Lists the bare weights in the order in which PEFT meets them: gate_up_proj before down_proj."""
     return sorted((name for name, target in targets.items() if target.parameter), reverse=True)
 
 
-def tensors_of(adapters: Mapping[str, Adapter], targets: Mapping[str, Target]) -> dict[str, np.ndarray]:
+def tensors_of(adapters: Mapping[str, Adapter], targets: Mapping[str, Adaptable]) -> dict[str, np.ndarray]:
     """Returns the tensors that store the adapters of these targets."""
     parameters = parameters_among({name: targets[name] for name in adapters})
     tensors = {}
@@ -34,7 +34,7 @@ def tensors_of(adapters: Mapping[str, Adapter], targets: Mapping[str, Target]) -
 
 
 def take_adapters(
-    tensors: dict[str, np.ndarray], targets: Mapping[str, Target], config: PeftConfig
+    tensors: dict[str, np.ndarray], targets: Mapping[str, Adaptable], config: PeftConfig
 ) -> dict[str, Adapter]:
     """Takes the adapter of each target that has one out of `tensors`."""
     ends = tuple(f".{end}" for end in config.parameters)
@@ -60,7 +60,9 @@ def take_adapters(
     return adapters
 
 
-def take_magnitudes(tensors: dict[str, np.ndarray], targets: Mapping[str, Target]) -> dict[str, np.ndarray]:
+def take_magnitudes(
+    tensors: dict[str, np.ndarray], targets: Mapping[str, Adaptable]
+) -> dict[str, np.ndarray]:
     """Takes DoRA's magnitude of each of `targets` out of `tensors`."""
     magnitudes = {}
     for name, target in targets.items():
@@ -77,7 +79,7 @@ def take_magnitudes(tensors: dict[str, np.ndarray], targets: Mapping[str, Target
     return magnitudes
 
 
-def _keys_of(name: str, target: Target, parameters: Sequence[str]) -> tuple[str, str]:
+def _keys_of(name: str, target: Adaptable, parameters: Sequence[str]) -> tuple[str, str]:
     """PEFT wraps a module once for each of its adapted `parameters`, the first innermost."""
     if target.embedding:
         return f"{name}.lora_embedding_A", f"{name}.lora_embedding_B"
@@ -90,7 +92,9 @@ def _keys_of(name: str, target: Target, parameters: Sequence[str]) -> tuple[str,
     return f"{name}.lora_A.weight", f"{name}.lora_B.weight"
 
 
-def _adapter(name: str, target: Target, pair: Mapping[str, np.ndarray | None], config: PeftConfig) -> Adapter:
+def _adapter(
+    name: str, target: Adaptable, pair: Mapping[str, np.ndarray | None], config: PeftConfig
+) -> Adapter:
     *experts, inputs, outputs = target.shape
     if experts and not (config.lays_out_experts or target.transposed):
         raise ConfigError(f"{name} is adapted in the layout of a PEFT before 0.19, which is not implemented.")

@@ -29,7 +29,7 @@ _DECODER_ROOTS = ("model.", "model.language_model.", "language_model.model.")
 
 
 @dataclasses.dataclass(frozen=True)
-class Source:
+class WeightSource:
     """The `rule` of one weight, what its wildcards matched, and the `keys` that it reads."""
 
     rule: Rule
@@ -50,7 +50,7 @@ class TorchNames:
         has_whole_weights: Whether the rules give each weight as it is, and not only its matrix.
     """
 
-    sources: dict[str, Source]
+    sources: dict[str, WeightSource]
     shapes: dict[str, Shape]
     bare: frozenset[str] = frozenset()
     config: Mapping[str, Any] | None = None
@@ -112,10 +112,10 @@ def _of_plan(plan: Plan) -> TorchNames:
     shapes = {key: view.shape for key, view in plan.checkpoint.items()}
     for entry in plan.values():
         if entry.keys:
-            sources[entry.path] = Source(*entry.rules[0], entry.keys)
+            sources[entry.path] = WeightSource(*entry.rules[0], entry.keys)
         elif entry.rules and (found := first_key(*entry.rules[0], kernel_shape(entry.leaf.value))):
             rule, key, shapes[key] = found  # a new head has a place if its `first_of` names one
-            sources[entry.path] = Source(rule, entry.rules[0][1], (key,))
+            sources[entry.path] = WeightSource(rule, entry.rules[0][1], (key,))
     return TorchNames(sources, shapes, config=plan.checkpoint.config or {}, counters=plan._counters())
 
 
@@ -127,7 +127,9 @@ def _of_own_paths(model: Any) -> TorchNames:
         key = f"{path if site.layer is not None else within_collection(path)}.weight"
         *leading, inputs, outputs = site.shape
         rule, indices = own_key(key)
-        sources[dotted(site.keys)] = Source(rule.transpose(*range(len(leading)), -1, -2), indices, (key,))
+        sources[dotted(site.keys)] = WeightSource(
+            rule.transpose(*range(len(leading)), -1, -2), indices, (key,)
+        )
         shapes[key] = (*leading, outputs, inputs)
     bare = frozenset(key for key, shape in shapes.items() if len(shape) > 2)
     return TorchNames(sources, shapes, bare, has_whole_weights=False)
@@ -159,7 +161,9 @@ def _of_decoder(model: Decoder, root: str, experts: Literal["fused", "separate",
         except ExportError:  # it gets no name, which is an error only if it is to be saved
             continue
         shapes |= own
-        sources[path] = Source(rule.add(offsets[path]) if path in offsets else rule, indices, tuple(own))
+        sources[path] = WeightSource(
+            rule.add(offsets[path]) if path in offsets else rule, indices, tuple(own)
+        )
     return TorchNames(sources, shapes, frozenset(key for key in shapes if key.endswith(bare_ends)))
 
 

@@ -15,7 +15,7 @@ _COLLECTIONS = ("params", "batch_stats")
 
 
 @dataclasses.dataclass(frozen=True)
-class Parameter:
+class ParameterPath:
     """One path to an array that a checkpoint must hold.
 
     Attributes:
@@ -38,13 +38,13 @@ def is_stock(layer: Any, *kinds: str) -> bool:
     return any(isinstance(layer, getattr(api, kind, ())) for api in (nnx, linen) for kind in kinds)
 
 
-def parameters_of(like: Any) -> list[Parameter]:
+def parameters_of(like: Any) -> list[ParameterPath]:
     """Returns those of a model, or of the function that builds one, in the order in which it defines them."""
     if isinstance(like, linen.Module):
         raise ConfigError(
             "A Linen module has no parameters before it is called. Pass `lambda: net.init(key, inputs)`."
         )
-    found: list[Parameter] = []
+    found: list[ParameterPath] = []
     if is_maker(like):
         jax.eval_shape(lambda: found.extend(_parameters(like)))
     else:
@@ -81,7 +81,7 @@ def within_collection(path: str) -> str:
     return ".".join(steps[start:])
 
 
-def _parameters(make: Callable[[], Any]) -> list[Parameter]:
+def _parameters(make: Callable[[], Any]) -> list[ParameterPath]:
     called: dict[str, Any] = {}
 
     def note(call: Any, args: Any, kwargs: Any, context: Any) -> Any:
@@ -102,5 +102,5 @@ def _parameters(make: Callable[[], Any]) -> list[Parameter]:
             name = path if held else within_collection(path)
             owner = name.rpartition(".")[0]
             parent = modules.get(owner.rpartition(".")[0]) if owner else None
-            found.append(Parameter(path, name, kernel_shape(leaf.value), modules.get(owner), parent))
+            found.append(ParameterPath(path, name, kernel_shape(leaf.value), modules.get(owner), parent))
     return sorted(found, key=lambda parameter: order.get(parameter.name.rpartition(".")[0], len(order)))

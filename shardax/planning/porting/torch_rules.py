@@ -12,7 +12,7 @@ from shardax.errors import RuleError
 from shardax.geometry.box import Shape
 from shardax.nn.experts import Experts
 from shardax.planning.porting.index_patterns import as_patterns
-from shardax.planning.porting.layer_types import Parameter, is_stock, parameters_of
+from shardax.planning.porting.layer_types import ParameterPath, is_stock, parameters_of
 from shardax.planning.porting.renames import Renamed, Renames
 from shardax.planning.rule_table import wildcards_of
 from shardax.planning.rules import Rule, TorchKey, concat, first_of, keys_in, stack, with_keys
@@ -57,7 +57,7 @@ class _Form:
     steps: tuple[tuple[str, tuple[Any, ...]], ...] = ()
 
 
-def _rule(parameter: Parameter, renames: Renames, by_name: Mapping[str, Parameter]) -> Rule:
+def _rule(parameter: ParameterPath, renames: Renames, by_name: Mapping[str, ParameterPath]) -> Rule:
     module, _, own = parameter.name.rpartition(".")
     is_known = _form(parameter, 0) is not None
     renamed = renames.of(parameter.name, exactly=is_known)
@@ -114,7 +114,7 @@ def _rule(parameter: Parameter, renames: Renames, by_name: Mapping[str, Paramete
     return rule
 
 
-def _of_module(parameter: Parameter, renames: Renames) -> Renamed:
+def _of_module(parameter: ParameterPath, renames: Renames) -> Renamed:
     """Projections of one attention that are given one name are fused, as query, key and value."""
     module = parameter.name.rpartition(".")[0]
     renamed = renames.of(module)
@@ -130,7 +130,7 @@ def _is_attention(layer: Any) -> bool:
     return is_stock(layer, "MultiHeadAttention", "MultiHeadDotProductAttention")
 
 
-def _form(parameter: Parameter, stacked: int) -> _Form | None:
+def _form(parameter: ParameterPath, stacked: int) -> _Form | None:
     """Returns the form of a stock layer's parameter without its `stacked` axes, or None if it is no such one."""
     layer = parameter.layer
     own = parameter.name.rpartition(".")[2]
