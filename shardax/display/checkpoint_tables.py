@@ -6,8 +6,7 @@ from shardax.display.explorer import Column, explorer
 from shardax.display.figure import Figure, in_units, table
 from shardax.display.name_groups import folded
 from shardax.io.views.checkpoint import Checkpoint
-from shardax.io.views.tensors import Tensor
-from shardax.io.views.view import View
+from shardax.io.views.view import Tensor, View
 
 
 def stored_bytes(view: View) -> int:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
-    """Its passes over a growing heap would take a third of the time to plan 100,000 tensors."""
+    """Turns the collector off for the block. Its passes would take a third of the time to plan 100,000 tensors."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

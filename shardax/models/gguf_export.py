@@ -28,8 +28,7 @@ from shardax.io.formats.gguf.gguf_header import DENSE_TYPES
 from shardax.io.transfer.loader import part_views
 from shardax.io.transfer.progress import Progress
 from shardax.io.transfer.saver import Outgoing
-from shardax.io.views.tensors import Tensor
-from shardax.io.views.view import View
+from shardax.io.views.view import Tensor, View
 from shardax.layouts.tree_moves import for_computing
 from shardax.layouts.trees import Leaf, flatten
 from shardax.models import builders

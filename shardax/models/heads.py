@@ -15,7 +15,7 @@ from flax import nnx
 from jax.sharding import NamedSharding
 
 from shardax.errors import ConfigError, ShardaxWarning
-from shardax.io.views.tensors import Tensor
+from shardax.io.views.view import Tensor
 from shardax.layouts.ambient_mesh import without_mesh
 from shardax.layouts.derived import current_splits, finer, laid_out
 from shardax.layouts.placement import spec_of

@@ -11,10 +11,11 @@ from shardax.errors import LayoutError
 from shardax.io.files.file import File
 from shardax.io.transfer.copies import sharing_groups
 from shardax.io.transfer.read_path import read_cost
+from shardax.io.views.joined import Joined
 from shardax.io.views.packed_view import PackedView
 from shardax.io.views.recode import Recoded
-from shardax.io.views.tensors import ChunkedTensor, Tensor
-from shardax.io.views.view import Joined, Mapped, Strided, View
+from shardax.io.views.tensors import ChunkedTensor
+from shardax.io.views.view import Mapped, Strided, Tensor, View
 from shardax.planning.entries import Entry
 
 

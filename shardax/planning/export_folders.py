@@ -25,8 +25,7 @@ from shardax.io.formats.safetensors.shard_files import weights_in
 from shardax.io.formats.side_files import ADAPTER_CONFIG
 from shardax.io.formats.weight_names import ADAPTER, MLX_ADAPTER, WeightNames, holds_base_model, names_of
 from shardax.io.schemes.registry import SETTINGS_FILES, settings_in, with_settings
-from shardax.io.views.tensors import Tensor
-from shardax.io.views.view import View
+from shardax.io.views.view import Tensor, View
 from shardax.planning.inverse import Inverse
 from shardax.planning.stored_forms import with_dtype
 

@@ -25,8 +25,7 @@ from shardax.io.transfer.saver import Group, Outgoing, save
 from shardax.io.transfer.write_path import coverage
 from shardax.io.views.checkpoint import Checkpoint
 from shardax.io.views.packed_view import PackedView
-from shardax.io.views.tensors import Tensor
-from shardax.io.views.view import View
+from shardax.io.views.view import Tensor, View
 from shardax.planning.export_folders import Beside, Files, files_beside, replaced_weights
 from shardax.planning.inverse import Inverse
 

@@ -28,8 +28,7 @@ from shardax.io.transfer.requantize import dequantized
 from shardax.io.transfer.saver import Outgoing
 from shardax.io.views.checkpoint import Checkpoint, Scalar
 from shardax.io.views.packed_view import PackedView
-from shardax.io.views.tensors import Tensor
-from shardax.io.views.view import View
+from shardax.io.views.view import Tensor, View
 from shardax.layouts.features import kernel_shape
 from shardax.layouts.flat_array import buffer_of
 from shardax.layouts.targets import is_abstract, parts_of

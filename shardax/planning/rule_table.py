@@ -9,7 +9,8 @@ from typing import Any
 
 from shardax.errors import RuleError
 from shardax.geometry.box import Shape
-from shardax.io.views.view import View, concatenate, stack
+from shardax.io.views.joined import concatenate, stack
+from shardax.io.views.view import View
 from shardax.layouts.features import Features
 from shardax.planning.rules import (
     Concat,

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from shardax.dtypes import as_dtype
 from shardax.errors import RuleError
-from shardax.io.views.view import integers
+from shardax.io.views.indexing import integers
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)

@@ -10,8 +10,7 @@ from shardax.errors import ExportError
 from shardax.io.formats.safetensors.header import blank
 from shardax.io.schemes.registry import method_of, with_packed_entries, with_settings
 from shardax.io.views.packed_view import PackedView
-from shardax.io.views.tensors import Tensor
-from shardax.io.views.view import View
+from shardax.io.views.view import Tensor, View
 from shardax.layouts.trees import Leaf
 from shardax.planning.export_schemes import check_scheme, scheme_config, scheme_for
 from shardax.quant.formats import WORD_BITS

@@ -24,9 +24,10 @@ from shardax.io.formats.records.record import DTYPES, Record
 from shardax.io.transfer.loader import part_views
 from shardax.io.transfer.progress import Progress, reporter
 from shardax.io.views.checkpoint import Checkpoint
+from shardax.io.views.joined import concatenate
 from shardax.io.views.packed_view import PackedView
 from shardax.io.views.tensors import ArrayTensor
-from shardax.io.views.view import View, concatenate
+from shardax.io.views.view import View
 from shardax.state.save import save_stored
 
 

@@ -13,7 +13,7 @@ import shardax as sx
 from shardax.errors import DtypeMismatchError, RuleError
 from shardax.io.transfer import copies, device_transpose, pipeline
 from shardax.io.transfer.read_path import read_box
-from shardax.io.views.view import concatenate, stack
+from shardax.io.views.joined import concatenate, stack
 from tests.files import numbered, saved
 from tests.meshes import mesh_of
 from tests.strategies import layouts_for

@@ -9,11 +9,11 @@ import shutil
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import BinaryIO
 
 from shardax.errors import CheckpointError
-from shardax.io.files.file import File, LocalFile
-from shardax.io.files.folder import WAIT_SECONDS, Sink, WritableFolder, busy
+from shardax.io.files.file import Bytes, File, LocalFile, as_memoryview
+from shardax.io.files.folder import WAIT_SECONDS, Sink, Version, WritableFolder, busy
 
 
 class LocalFolder(WritableFolder):
@@ -32,7 +32,9 @@ class LocalFolder(WritableFolder):
             entries = []
         except OSError as error:
             raise CheckpointError(f"{self.root / subfolder} cannot be listed: {error.strerror}.") from error
-        return [e.name for e in entries if e.is_file()], [e.name for e in entries if e.is_dir()]
+        files = [entry.name for entry in entries if entry.is_file()]
+        folders = [entry.name for entry in entries if entry.is_dir()]
+        return files, folders
 
     def has(self, name: str) -> bool:
         return os.path.isfile(self.root / name)
@@ -62,23 +64,26 @@ class LocalFolder(WritableFolder):
         else:
             path.unlink(missing_ok=True)
 
-    def version(self, name: str) -> Any:
-        with contextlib.suppress(FileNotFoundError):
-            return os.listdir(self.root / name)
-        return None
+    def version(self, name: str) -> Version | None:
+        try:
+            entries = os.listdir(self.root / name)
+        except FileNotFoundError:
+            return None
+        return {"entry": entries[0]} if entries else {}
 
-    def claim(self, name: str, version: Any) -> Any:
-        """The file is a folder with one entry, which takes no space on a full disk and is renamed in one step."""
+    def claim(self, name: str, version: Version | None) -> Version | None:
+        # On a disk the lease is a folder with one empty entry. That takes no space, and is renamed in one step.
         path = self.root / name
-        new = secrets.token_hex(8)
-        with contextlib.suppress(FileExistsError, FileNotFoundError):
+        entry = secrets.token_hex(8)
+        try:
             if version:
-                os.rename(path / version[0], path / new)
+                os.rename(path / version["entry"], path / entry)
             else:
                 path.mkdir(parents=True, exist_ok=version is not None)
-                (path / new).touch()
-            return [new]
-        return None
+                (path / entry).touch()
+        except (FileExistsError, FileNotFoundError):
+            return None
+        return {"entry": entry}
 
     @contextlib.contextmanager
     def lock(self, name: str) -> Iterator[None]:
@@ -87,12 +92,7 @@ class LocalFolder(WritableFolder):
         self.root.mkdir(parents=True, exist_ok=True)
         while True:
             with open(path, "ab") as file:
-                # The last holder deletes the file, so a lock on the one that it deleted counts for nothing.
-                if (
-                    _locked(file)
-                    and os.path.exists(path)
-                    and os.path.samestat(os.stat(path), os.fstat(file.fileno()))
-                ):
+                if _locked(file) and _is_at(file, path):
                     try:
                         yield
                     finally:
@@ -107,12 +107,12 @@ class _DiskSink:
     def __init__(self, path: Path) -> None:
         self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
 
-    def write(self, offset: int, data: Any) -> None:
-        data = memoryview(data)
-        while data:
-            count = os.pwrite(self._descriptor, data, offset)
-            offset = offset + count
-            data = data[count:]
+    def write(self, offset: int, data: Bytes) -> None:
+        unwritten = as_memoryview(data)
+        while unwritten:
+            count = os.pwrite(self._descriptor, unwritten, offset)
+            offset += count
+            unwritten = unwritten[count:]
 
     def close(self) -> None:
         try:
@@ -136,7 +136,13 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def _locked(file: Any) -> bool:
+def _is_at(file: BinaryIO, path: Path) -> bool:
+    """Returns whether the open file is still the one at `path`. The last holder of a lock deletes its file."""
+    return os.path.exists(path) and os.path.samestat(os.stat(path), os.fstat(file.fileno()))
+
+
+def _locked(file: BinaryIO) -> bool:
+    """Tries to lock the file without waiting, and returns whether the writer may go on."""
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError as error:

@@ -1,19 +1,23 @@
 """Files that give byte ranges, and the count of what was read from them."""
 
 import abc
+import collections
 import contextlib
 import functools
 import os
 import threading
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
 
 import numpy as np
 import xxhash
 
 from shardax.errors import CheckpointError
 
-Ranges = Sequence[tuple[int, np.ndarray]]  # an offset, and the uint8 buffer to fill from there
+Ranges = Sequence[tuple[int, np.ndarray]]
+"""What to read: pairs of an offset and the uint8 buffer to fill from there."""
+
+Bytes = bytes | memoryview | np.ndarray
+"""Contiguous bytes. An array is flat and uint8."""
 
 _SAMPLES = 32
 _SAMPLE_BYTES = 256
@@ -27,7 +31,7 @@ class Meter:
         self.bytes = 0
         self._lock = threading.Lock()
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type["Meter"], tuple[()]]:
         return Meter, ()  # a copy counts its own reads, and a lock cannot be copied
 
     def add(self, nbytes: int, reads: int = 1) -> None:
@@ -55,10 +59,10 @@ class File(abc.ABC):
 
     @abc.abstractmethod
     def read(self, ranges: Ranges) -> None:
-        """Fills each buffer."""
+        """Fills each buffer with the bytes from its offset on."""
 
     def peek(self, offset: int, nbytes: int) -> bytes:
-        """Returns a few bytes that describe the rest, such as the header."""
+        """Reads a few bytes that describe the rest, such as the header, without downloading the file."""
         buffer = np.empty(nbytes, np.uint8)
         self.read([(offset, buffer)] if nbytes else [])
         return buffer.tobytes()
@@ -69,10 +73,12 @@ class File(abc.ABC):
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """Equal for copies of the file, and most likely not for another step's. It reads a few kilobytes."""
+        """A hash of a few kilobytes. It is equal for copies of the file, and most likely not for another step's."""
         nbytes = min(self.size, _SAMPLE_BYTES)
-        offsets = ((self.size - nbytes) * index // (_SAMPLES - 1) for index in range(_SAMPLES))
-        return f"{self.size}:{checksum(b''.join(self.peek(offset, nbytes) for offset in offsets))}"
+        last_offset = self.size - nbytes
+        offsets = [last_offset * index // (_SAMPLES - 1) for index in range(_SAMPLES)]
+        samples = b"".join(self.peek(offset, nbytes) for offset in offsets)
+        return f"{self.size}:{checksum(samples)}"
 
     def _cut_short(self) -> CheckpointError:
         return CheckpointError(f"{self.name} ended before its {self.size} bytes. Fetch it again.")
@@ -86,13 +92,13 @@ class LocalFile(File):
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.name = os.path.abspath(path)
-        with self._readable():
+        with self._errors_reported():
             status = os.stat(path)
         self.size = status.st_size
         self._identity = _identity(status)
 
     def read(self, ranges: Ranges) -> None:
-        with self._readable(), open(self.name, "rb", buffering=0) as file:
+        with self._errors_reported(), open(self.name, "rb", buffering=0) as file:
             if _identity(os.fstat(file.fileno())) != self._identity:
                 raise self._changed()
             for offset, buffer in ranges:
@@ -101,19 +107,19 @@ class LocalFile(File):
                 raise self._changed()
 
     def check_unchanged(self) -> None:
-        with self._readable():
+        with self._errors_reported():
             if _identity(os.stat(self.name)) != self._identity:
                 raise self._changed()
 
-    def _fill(self, descriptor: int, offset: int, buffer: Any) -> None:
-        while (count := os.preadv(descriptor, [buffer], offset)) < len(buffer):
+    def _fill(self, descriptor: int, offset: int, buffer: np.ndarray) -> None:
+        while (count := os.preadv(descriptor, [buffer.data], offset)) < len(buffer):
             if count == 0:
                 raise self._cut_short()
-            offset = offset + count
+            offset += count
             buffer = buffer[count:]
 
     @contextlib.contextmanager
-    def _readable(self) -> Iterator[None]:
+    def _errors_reported(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
@@ -128,32 +134,48 @@ class RemoteFile(File):
     remote = True
 
     @abc.abstractmethod
-    def fetch(self, start: int, stop: int) -> Iterable[Any]:
+    def fetch(self, start: int, stop: int) -> Iterable[Bytes]:
         """Returns the bytes `start:stop`, in parts as they arrive."""
 
-    def read(self, ranges: Ranges) -> None:
-        buffers: list[np.ndarray] = []
-        for index, (offset, buffer) in enumerate(ranges, 1):
-            buffers.append(buffer)
-            stop = offset + len(buffer)
-            if index == len(ranges) or ranges[index][0] != stop:
-                self._spread(self.fetch(stop - sum(map(len, buffers)), stop), buffers)
-
-    def _spread(self, parts: Iterable[Any], buffers: list[np.ndarray]) -> None:
-        for part in parts:
+    def _read_run(self, start: int, stop: int, buffers: Sequence[np.ndarray]) -> None:
+        """Fetches `start:stop` in one request, and fills the buffers with it one after the other."""
+        unfilled = collections.deque(buffers)
+        for part in self.fetch(start, stop):
             data = np.frombuffer(part, np.uint8)
-            while len(data) and buffers:
-                count = min(len(data), len(buffers[0]))
-                buffers[0][:count] = data[:count]
+            while len(data) and unfilled:
+                buffer = unfilled.popleft()
+                count = min(len(data), len(buffer))
+                buffer[:count] = data[:count]
                 data = data[count:]
-                buffers[:1] = [buffers[0][count:]] * (count < len(buffers[0]))
-        if buffers:
+                if count < len(buffer):
+                    unfilled.appendleft(buffer[count:])
+        if unfilled:
             raise self._cut_short()
 
+    def read(self, ranges: Ranges) -> None:
+        run: list[np.ndarray] = []
+        run_start = 0
+        run_stop = 0
+        for offset, buffer in ranges:
+            if run and offset != run_stop:
+                self._read_run(run_start, run_stop, run)
+                run = []
+            if not run:
+                run_start = offset
+            run.append(buffer)
+            run_stop = offset + len(buffer)
+        if run:
+            self._read_run(run_start, run_stop, run)
 
-def checksum(data: Any) -> str:
-    """Eight hex digits of the XXH3 hash of contiguous bytes."""
-    return xxhash.xxh3_64_hexdigest(data)[:8]
+
+def as_memoryview(data: Bytes) -> memoryview:
+    """Returns a view of the bytes, without a copy."""
+    return data.data if isinstance(data, np.ndarray) else memoryview(data)
+
+
+def checksum(data: Bytes) -> str:
+    """Returns eight hex digits of the XXH3 hash of the bytes."""
+    return xxhash.xxh3_64_hexdigest(as_memoryview(data))[:8]
 
 
 def _identity(status: os.stat_result) -> tuple[int, int, int]:

@@ -3,15 +3,22 @@
 import abc
 import contextlib
 import posixpath
-from typing import Any, Protocol
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Protocol
 
+from shardax.aliases import Parsed
 from shardax.errors import CheckpointError
-from shardax.io.files.file import File, Meter
+from shardax.io.files.file import Bytes, File, Meter
 from shardax.io.files.json_text import parse_json
 from shardax.limits import MAX_JSON_BYTES
 
 WAIT_SECONDS = 60
 """How long a writer waits for another one of the same path."""
+
+
+Version = Mapping[str, str]
+"""What identifies one write of a file, such as its ETag."""
 
 
 class Folder(abc.ABC):
@@ -36,19 +43,20 @@ class Folder(abc.ABC):
 
     def names(self, subfolder: str = "") -> list[str]:
         """Returns the files that are directly in it or in a `subfolder`, in order, without hidden ones."""
-        return sorted(posixpath.join(subfolder, n) for n in self.listed(subfolder)[0] if n[0] != ".")
+        files, _ = self.listed(subfolder)
+        return sorted(posixpath.join(subfolder, name) for name in files if not name.startswith("."))
 
     def has(self, name: str) -> bool:
         """Returns whether the file exists."""
         subfolder, base = posixpath.split(name)
         return base in self.listed(subfolder)[0]
 
-    def path(self, name: str) -> Any:
-        """Returns a small file, as a path with `read_bytes`."""
-        return _SmallFile(self, name)
+    def path(self, name: str) -> "Path | RemotePath":
+        """Returns the path of a small file. It has `read_bytes` and `read_text` wherever the file is."""
+        return RemotePath(self, name)
 
     def staged(self) -> dict[str, str]:
-        """Returns where each file is that a writer who was cut short has not yet moved to its name."""
+        """Returns the present place of each file that an interrupted writer has not yet moved to its name."""
         return {}
 
     def read(self, name: str) -> bytes:
@@ -58,7 +66,7 @@ class Folder(abc.ABC):
             raise CheckpointError(f"{file.name} is larger than the limit of {MAX_JSON_BYTES} bytes.")
         return file.peek(0, file.size)
 
-    def json(self, name: str) -> dict[str, Any]:
+    def json(self, name: str) -> dict[str, Parsed]:
         """Returns the object in a small JSON file."""
         return parse_json(self.read(name), f"{self.name}/{name}")
 
@@ -70,29 +78,32 @@ class Subfolder(Folder):
         super().__init__(f"{outer.name}/{name}")
         self.meter = outer.meter
         self._outer = outer
-        self._step = name
+        self._subfolder = name
 
     def listed(self, subfolder: str = "") -> tuple[list[str], list[str]]:
-        return self._outer.listed(posixpath.join(self._step, subfolder).rstrip("/"))
+        return self._outer.listed(posixpath.join(self._subfolder, subfolder).rstrip("/"))
 
     def file(self, name: str) -> File:
-        return self._outer.file(posixpath.join(self._step, name))
+        return self._outer.file(posixpath.join(self._subfolder, name))
 
-    def path(self, name: str) -> Any:
-        return self._outer.path(posixpath.join(self._step, name))
+    def path(self, name: str) -> "Path | RemotePath":
+        return self._outer.path(posixpath.join(self._subfolder, name))
+
+    def read(self, name: str) -> bytes:
+        return self._outer.read(posixpath.join(self._subfolder, name))
 
 
 class Sink(Protocol):
     """A file that is being written, from any thread and in any order."""
 
-    def write(self, offset: int, data: Any) -> None:
+    def write(self, offset: int, data: Bytes) -> None:
         """Takes contiguous bytes, which the caller must not change afterwards."""
 
     def close(self) -> None:
         """Makes what was written durable."""
 
     def abort(self) -> None:
-        """Gives the file up."""
+        """Abandons the file. After `close` it does nothing."""
 
 
 class WritableFolder(Folder):
@@ -110,7 +121,7 @@ class WritableFolder(Folder):
 
     @abc.abstractmethod
     def sink(self, name: str, size: int) -> Sink:
-        """Returns the file, opened for writing."""
+        """Opens a file of `size` bytes for writing."""
 
     @abc.abstractmethod
     def move(self, name: str, new_name: str) -> None:
@@ -121,15 +132,18 @@ class WritableFolder(Folder):
         """Deletes a file or a folder, if it is there."""
 
     @abc.abstractmethod
-    def version(self, name: str) -> Any:
+    def version(self, name: str) -> Version | None:
         """Returns what changes whenever a file is written, or None if there is no such file."""
 
     @abc.abstractmethod
-    def claim(self, name: str, version: Any) -> Any:
-        """Writes a file if it has `version`, and gives the new one. Else it gives None."""
+    def claim(self, name: str, version: Version | None) -> Version | None:
+        """Rewrites a lease file atomically if it still has `version`, or with None creates it if it is absent.
+
+        Returns the new version, or None if another writer came first.
+        """
 
     def lock(self, name: str) -> contextlib.AbstractContextManager[None]:
-        """Has other writers wait, if the storage has locks that end with their process."""
+        """Makes other writers wait, if the storage has locks that end with their process."""
         return contextlib.nullcontext()
 
     def refresh(self) -> None:
@@ -148,11 +162,16 @@ class WritableFolder(Folder):
 
     def walk(self, subfolder: str = "") -> list[str]:
         """Returns the files at any depth."""
-        files, folders = ([posixpath.join(subfolder, n) for n in found] for found in self.listed(subfolder))
-        return files + [name for folder in folders for name in self.walk(folder)]
+        files, folders = self.listed(subfolder)
+        found = [posixpath.join(subfolder, name) for name in files]
+        for folder in folders:
+            found += self.walk(posixpath.join(subfolder, folder))
+        return found
 
 
-class _SmallFile:
+class RemotePath:
+    """A small file of a folder that is not on this machine, with the reading methods of a `Path`."""
+
     def __init__(self, folder: Folder, name: str) -> None:
         self._folder = folder
         self._name = name
@@ -170,7 +189,7 @@ class _SmallFile:
 
 
 def busy() -> OSError:
-    """Returns the error of a writer that has waited in vain."""
+    """Returns the error for a writer whose wait for another one has timed out."""
     return OSError(f"another job has been writing there for {WAIT_SECONDS} seconds")
 
 

@@ -4,8 +4,9 @@ import contextlib
 import posixpath
 import threading
 from collections.abc import Iterable, Iterator
+from http import HTTPStatus
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
 import huggingface_hub as hub
@@ -21,13 +22,16 @@ from huggingface_hub.utils import (
 from shardax.errors import CheckpointError, UnreachableError
 from shardax.io.files.disk import LocalFolder
 from shardax.io.files.file import File, LocalFile, Ranges, RemoteFile
-from shardax.io.files.folder import Folder, is_inside
+from shardax.io.files.folder import Folder, Subfolder, is_inside
 from shardax.limits import MAX_JSON_BYTES
 from shardax.text import suggestion
 
+if TYPE_CHECKING:
+    from httpx import Response
+
 _TIMEOUT_SECONDS = 20
-_BUSY = (429, 500, 502, 503, 504)
-_UNKNOWN = (
+_BUSY_STATUSES = (429, 500, 502, 503, 504)
+_NOT_FOUND_ERRORS = (
     hub_errors.RepositoryNotFoundError,
     hub_errors.RevisionNotFoundError,
     hub_errors.HFValidationError,
@@ -43,26 +47,31 @@ def hub_location(
 ) -> tuple[Folder, str | None]:
     """Returns the folder at a path `inside` a repository and, if that is a file, its name there."""
     root = _repository(repository, revision, stream)
-    is_file = is_inside(inside) and root.has(inside)
-    if inside and not is_file and not (is_inside(inside) and any(root.listed(inside))):
-        known = sorted(name for names in root.listed() for name in names)
-        raise CheckpointError(f"{root.name} has no {inside!r}.{suggestion(inside, known, 'names')}")
-    subfolder, only = posixpath.split(inside) if is_file else (inside, None)
-    return _Subfolder(root, subfolder) if subfolder else root, only
+    if not inside:
+        return root, None
+    if is_inside(inside) and root.has(inside):
+        subfolder, name = posixpath.split(inside)
+        folder = Subfolder(root, subfolder) if subfolder else root
+        return folder, name
+    if is_inside(inside) and any(root.listed(inside)):
+        return Subfolder(root, inside), None
+    files, folders = root.listed()
+    advice = suggestion(inside, sorted(files + folders), "names")
+    raise CheckpointError(f"{root.name} has no {inside!r}.{advice}")
 
 
 def _repository(repository: str, revision: str | None, stream: bool) -> Folder:
-    """Returns the repository at one commit. If the Hub does not answer, or wants a token, its copy in the cache."""
+    """Returns the repository at one commit, or its copy in the cache if the Hub does not answer or wants a token."""
     try:
         validate_repo_id(repository)
         at_revision = "" if revision is None else f"/revision/{quote(revision, safe='')}"
-        info = hub.ModelInfo(**_ask_api(repository + at_revision, blobs=True).json())
+        info = hub.ModelInfo(**_get_model_api(repository + at_revision, blobs=True).json())
         if info.gated:  # its files are listed for everyone
-            _ask_api(f"{repository}/auth-check")
+            _get_model_api(f"{repository}/auth-check")
     except Exception as error:  # the Hub client lets its HTTP library's own errors through
         if (cached := _cached(repository, revision)) is not None:
             return cached
-        if isinstance(error, _UNKNOWN) and not isinstance(error, hub_errors.GatedRepoError):
+        if isinstance(error, _NOT_FOUND_ERRORS) and not isinstance(error, hub_errors.GatedRepoError):
             at = f" at revision {revision!r}" if revision else ""
             raise UnknownRepositoryError(
                 f"{repository!r} is no path here, and the Hub shows no such model{at}. Check the name, "
@@ -73,8 +82,11 @@ def _repository(repository: str, revision: str | None, stream: bool) -> Folder:
     return _HubFolder(repository, revision, str(info.sha), sizes, stream)
 
 
-def _ask_api(path: str, **parameters: Any) -> Any:
-    """Sends what `HfApi` would, but repeats it while the Hub is busy. Silence is final, so that the cache serves."""
+def _get_model_api(path: str, **parameters: bool) -> "Response":
+    """Sends the request that `HfApi` would, but has the client repeat it while the Hub is busy.
+
+    A failed connection is not retried, so that the cache is used at once.
+    """
     response = http_backoff(
         "GET",
         f"{hub.constants.ENDPOINT}/api/models/{path}",
@@ -82,29 +94,10 @@ def _ask_api(path: str, **parameters: Any) -> Any:
         headers=build_hf_headers(),
         timeout=_TIMEOUT_SECONDS,
         retry_on_exceptions=(),
-        retry_on_status_codes=_BUSY,
+        retry_on_status_codes=_BUSY_STATUSES,
     )
     hf_raise_for_status(response)
     return response
-
-
-class _Subfolder(Folder):
-    def __init__(self, root: Folder, subfolder: str) -> None:
-        super().__init__(f"{root.name}/{subfolder}")
-        self._root = root
-        self._start = f"{subfolder}/"
-
-    def listed(self, subfolder: str = "") -> tuple[list[str], list[str]]:
-        return self._root.listed(self._start + subfolder)
-
-    def file(self, name: str) -> File:
-        return self._root.file(self._start + name)
-
-    def read(self, name: str) -> bytes:
-        return self._root.read(self._start + name)
-
-    def path(self, name: str) -> Any:
-        return self._root.path(self._start + name)
 
 
 class _Snapshot(LocalFolder):
@@ -115,6 +108,8 @@ class _Snapshot(LocalFolder):
 
 
 class _HubFolder(Folder):
+    """A repository at one commit, with the size of each of its files."""
+
     def __init__(
         self, repository: str, revision: str | None, commit: str, sizes: dict[str, int | None], stream: bool
     ) -> None:
@@ -123,36 +118,44 @@ class _HubFolder(Folder):
         self.stream = stream
         self._revision = revision
         self._sizes = sizes
-        self._is_noted = False
+        self._cache_knows_revision = False
 
     def listed(self, subfolder: str = "") -> tuple[list[str], list[str]]:
         start = posixpath.join(subfolder, "")
-        below = [name.removeprefix(start).partition("/") for name in self._sizes if name.startswith(start)]
-        return [name for name, slash, _ in below if not slash], sorted(
-            {name for name, slash, _ in below if slash}
-        )
+        files = []
+        folders = set()
+        for name in self._sizes:
+            if not name.startswith(start):
+                continue
+            child, slash, _ = name.removeprefix(start).partition("/")
+            if slash:
+                folders.add(child)
+            else:
+                files.append(child)
+        return files, sorted(folders)
 
     def file(self, name: str) -> File:
         cached = hub.try_to_load_from_cache(self.name, name, revision=self.commit)
-        return _of_commit(
-            LocalFile(cached) if isinstance(cached, str) else _HubFile(self, name, self._sizes[name]),
-            self.commit,
-        )
+        if isinstance(cached, str):
+            return _of_commit(LocalFile(cached), self.commit)
+        return _of_commit(_HubFile(self, name, self._sizes[name]), self.commit)
 
     def read(self, name: str) -> bytes:
         if (self._sizes[name] or 0) <= MAX_JSON_BYTES:
-            self.path(name)  # so that it is there when the Hub is not
+            self.path(name)  # puts it in the cache, for use offline
         return super().read(name)
 
     def path(self, name: str) -> Path:
         def download(revision: str | None) -> Path:
             return Path(hub.hf_hub_download(self.name, name, revision=revision))
 
-        with _failures_named(f"{self.name}/{name}"):
-            # Asking by branch notes in the cache which commit it means, for when the Hub is out of reach.
-            if not self._is_noted and self.commit in (path := download(self._revision)).parts:
-                self._is_noted = True
-                return path
+        with _failures_reported(f"{self.name}/{name}"):
+            # A download by branch records in the cache which commit that means, for use offline.
+            if not self._cache_knows_revision:
+                path = download(self._revision)
+                if self.commit in path.parts:
+                    self._cache_knows_revision = True
+                    return path
             return download(self.commit)
 
 
@@ -166,7 +169,8 @@ class _HubFile(RemoteFile):
         self.downloads = not folder.stream
         self._folder = folder
         self._relative = name
-        self._url = self._location = hub.hf_hub_url(folder.name, name, revision=folder.commit)
+        self._url = hub.hf_hub_url(folder.name, name, revision=folder.commit)
+        self._location = self._url  # where the last request was redirected to
         self._local: LocalFile | None = None
         self._serves_ranges = False
         self._lock = threading.Lock()
@@ -174,12 +178,15 @@ class _HubFile(RemoteFile):
             self.gap = File.gap
             self.task_bytes = File.task_bytes
         if size is None:
-            with _failures_named(self.name):
+            with _failures_reported(self.name):
                 size = hub.get_hf_file_metadata(self._url, timeout=_TIMEOUT_SECONDS).size
         self.size = size or 0
 
     def read(self, ranges: Ranges) -> None:
-        return self._downloaded().read(ranges) if self.downloads else super().read(ranges)
+        if self.downloads:
+            self._downloaded().read(ranges)
+        else:
+            super().read(ranges)
 
     def peek(self, offset: int, nbytes: int) -> bytes:
         return b"".join(self.fetch(offset, offset + nbytes)) if nbytes else b""
@@ -188,7 +195,7 @@ class _HubFile(RemoteFile):
         return  # a commit never changes
 
     def fetch(self, start: int, stop: int) -> Iterable[bytes]:
-        with _failures_named(self.name):
+        with _failures_reported(self.name):
             data = None if self._local else self._range(start, stop)
         if data is None:  # it is here by now, or the server ignores ranges
             return [self._downloaded().peek(start, stop - start)]
@@ -197,25 +204,35 @@ class _HubFile(RemoteFile):
         return [data]
 
     def _range(self, start: int, stop: int) -> bytes | None:
+        """Requests the bytes `start:stop`. Returns None if the server ignores ranges."""
+        range_header = {"Range": f"bytes={start}-{stop - 1}"}
         # The Hub redirects to a signed address, which serves further ranges until it expires and takes no token.
-        for url in dict.fromkeys((self._location, self._url)):
-            headers = (build_hf_headers() if url == self._url else {}) | {
-                "Range": f"bytes={start}-{stop - 1}"
-            }
-            with self._request(url, headers) as response:
-                if url == self._url or response.status_code == 206:
-                    hf_raise_for_status(response)
-                    self._location = str(response.url) if "?" in str(response.url) else self._url
-                    self._serves_ranges = response.status_code == 206
-                    return bytes(response.read()) if self._serves_ranges else None
-        return None
+        location = self._location
+        if location != self._url:
+            with self._request(location, range_header) as response:
+                if response.status_code == HTTPStatus.PARTIAL_CONTENT:
+                    return self._partial_content(response)
+        with self._request(self._url, build_hf_headers() | range_header) as response:
+            return self._partial_content(response)
 
-    def _request(self, url: str, headers: dict[str, str]) -> contextlib.AbstractContextManager[Any]:
-        """A response that is read whole is asked for again if it breaks off, but the first may be the whole file."""
+    def _partial_content(self, response: "Response") -> bytes | None:
+        """Returns the body if it is the range that was asked for, and keeps the address that served it."""
+        hf_raise_for_status(response)
+        is_signed = "?" in str(response.url)
+        self._location = str(response.url) if is_signed else self._url
+        self._serves_ranges = response.status_code == HTTPStatus.PARTIAL_CONTENT
+        return bytes(response.read()) if self._serves_ranges else None
+
+    def _request(self, url: str, headers: dict[str, str]) -> contextlib.AbstractContextManager["Response"]:
+        """Sends a GET request.
+
+        The first response is streamed, since it may be the whole file. Later ones are read whole, so that the
+        client asks again if one breaks off.
+        """
         options: dict[str, Any] = {
             "headers": headers,
             "timeout": _TIMEOUT_SECONDS,
-            "retry_on_status_codes": _BUSY,
+            "retry_on_status_codes": _BUSY_STATUSES,
         }
         if self._serves_ranges:
             return contextlib.nullcontext(http_backoff("GET", url, follow_redirects=True, **options))
@@ -223,7 +240,8 @@ class _HubFile(RemoteFile):
 
     def _downloaded(self) -> LocalFile:
         with self._lock:
-            self._local = self._local or LocalFile(self._folder.path(self._relative))
+            if self._local is None:
+                self._local = LocalFile(self._folder.path(self._relative))
         if self._local.size != self.size:
             raise self._cut_short()
         return self._local
@@ -236,16 +254,14 @@ def _of_commit(file: File, commit: str) -> File:
 
 def _cached(repository: str, revision: str | None) -> Folder | None:
     try:
-        root = Path(
-            hub.snapshot_download(repository, revision=revision, local_files_only=True, allow_patterns=[])
-        )
+        root = hub.snapshot_download(repository, revision=revision, local_files_only=True, allow_patterns=[])
     except (hub_errors.LocalEntryNotFoundError, hub_errors.HFValidationError):
         return None
-    return _Snapshot(root)
+    return _Snapshot(Path(root))
 
 
 @contextlib.contextmanager
-def _failures_named(subject: str) -> Iterator[None]:
+def _failures_reported(subject: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # the Hub client lets its HTTP library's own errors through

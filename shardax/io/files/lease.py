@@ -4,9 +4,8 @@ import contextlib
 import threading
 import time
 from collections.abc import Iterator
-from typing import Any
 
-from shardax.io.files.folder import WAIT_SECONDS, WritableFolder, busy
+from shardax.io.files.folder import WAIT_SECONDS, Version, WritableFolder, busy
 
 LEASE_SECONDS = 15
 """A lease that has not been renewed for this long belongs to a process that has died."""
@@ -16,7 +15,7 @@ LEASE_SECONDS = 15
 def leased(folder: WritableFolder, name: str) -> Iterator[None]:
     """Holds the file `name`, and keeps rewriting it as a sign of life."""
     released = threading.Event()
-    version = _taken(folder, name)
+    version: Version | None = _acquire(folder, name)
 
     def renew() -> None:
         nonlocal version
@@ -38,16 +37,19 @@ def leased(folder: WritableFolder, name: str) -> Iterator[None]:
                 folder.remove(name)
 
 
-def _taken(folder: WritableFolder, name: str) -> Any:
-    seen = None
-    since = 0.0
+def _acquire(folder: WritableFolder, name: str) -> Version:
+    """Waits until the lease is free or has run out, takes it, and returns its version."""
+    last_seen = None
+    seen_at = 0.0
     deadline = time.monotonic() + WAIT_SECONDS
     while time.monotonic() < deadline:
-        is_free = seen is None or time.monotonic() - since > LEASE_SECONDS
-        if is_free and (version := folder.claim(name, seen)) is not None:
-            return version
+        if last_seen is None or time.monotonic() - seen_at > LEASE_SECONDS:
+            claimed = folder.claim(name, last_seen)
+            if claimed is not None:
+                return claimed
         time.sleep(0.05)
-        if (found := folder.version(name)) != seen:
-            seen = found
-            since = time.monotonic()
+        current = folder.version(name)
+        if current != last_seen:
+            last_seen = current
+            seen_at = time.monotonic()
     raise busy()

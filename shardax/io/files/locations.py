@@ -1,4 +1,4 @@
-"""From what a user typed to a folder: a path, or a URL of an object store."""
+"""Finding the folder that a path or the URL of an object store names."""
 
 import importlib.util
 import os
@@ -24,27 +24,32 @@ def text_of(location: PathLike) -> str:
     text = str(location) if "://" in str(location) else os.fspath(location)
     if "\0" in text:
         raise CheckpointError(f"{text!r} holds a NUL character, which no path can.")
-    return text.rstrip("/") if "://" in text else str(Path(text).expanduser().absolute())
+    if "://" in text:
+        return text.rstrip("/")
+    return str(Path(text).expanduser().absolute())
 
 
 def locate(location: PathLike) -> tuple[Folder, str | None] | None:
-    """Returns the folder to read and, if `location` is a file, its name there. None if nothing is there.
+    """Returns the folder to read and, if `location` is a file, its name there. Returns None if nothing is there.
 
     What a killed writer left is seen as the old checkpoint or the new one.
     """
     text = text_of(location)
     if "://" not in text:
-        if not os.path.exists(text) and os.path.isdir(replacement_of(Path(text))):
-            text = str(replacement_of(Path(text)))
+        replacement = replacement_of(Path(text))
+        if not os.path.exists(text) and os.path.isdir(replacement):
+            text = str(replacement)
         if os.path.isdir(text):
             return switched(_folder(text)), None
-    elif any((folder := _folder(text)).listed()):
-        return switched(folder), None
+    else:
+        folder = _folder(text)
+        if any(folder.listed()):
+            return switched(folder), None
     parent, name = posixpath.split(text)
     if parent.endswith(":"):  # an empty bucket
         return None
-    beside = switched(_folder(parent))
-    return (beside, name) if beside.has(name) else None
+    parent_folder = switched(_folder(parent))
+    return (parent_folder, name) if parent_folder.has(name) else None
 
 
 def destination(location: PathLike) -> WritableFolder:

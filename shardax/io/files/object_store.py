@@ -7,7 +7,7 @@ import secrets
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import obstore
 from obstore import exceptions
@@ -15,8 +15,14 @@ from obstore.store import GCSStore, S3Store
 
 from shardax.errors import CheckpointError, UnreachableError
 from shardax.io.files.credentials import aws_provider, google_provider
-from shardax.io.files.file import File, RemoteFile
-from shardax.io.files.folder import Sink, WritableFolder
+from shardax.io.files.file import Bytes, File, RemoteFile, as_memoryview
+from shardax.io.files.folder import Sink, Version, WritableFolder
+
+if TYPE_CHECKING:
+    from obstore import GetOptions, ObjectMeta, PutMode, PutResult
+    from obstore.store import ClientConfig, RetryConfig
+
+Store = GCSStore | S3Store
 
 RETRIES = 8
 RETRY_SECONDS = 60
@@ -24,10 +30,17 @@ RETRY_SECONDS = 60
 
 _PART_BYTES = 8 << 20
 _PARTS_AT_ONCE = 8
-_MOST_PARTS = 9000  # S3 takes 10,000
+_MAX_PARTS = 9000  # S3 takes 10,000
 _LARGEST_COPY = 5 << 30  # of S3's, in one request
 _ABSENT = (exceptions.NotFoundError, FileNotFoundError)
-_CONTESTED = (exceptions.AlreadyExistsError, exceptions.PreconditionError, *_ABSENT)
+_LOST_RACE = (exceptions.AlreadyExistsError, exceptions.PreconditionError, *_ABSENT)
+
+
+class _Listing(NamedTuple):
+    """What is directly in one folder."""
+
+    objects: "dict[str, ObjectMeta]"
+    folders: list[str]
 
 
 class StoreFolder(WritableFolder):
@@ -35,21 +48,22 @@ class StoreFolder(WritableFolder):
 
     streams = True
 
-    def __init__(self, url: str, store: Any = None) -> None:
+    def __init__(self, url: str, store: Store | None = None) -> None:
         super().__init__(url.rstrip("/"))
         scheme, _, rest = self.name.partition("://")
         bucket, _, self._prefix = rest.partition("/")
         with _reading(self.name):
             self._store = store or _client(scheme, bucket)
-        self._levels: dict[str, tuple[dict[str, Any], list[str]]] = {}
+        self._listings: dict[str, _Listing] = {}
 
     def listed(self, subfolder: str = "") -> tuple[list[str], list[str]]:
-        objects, folders = self._level(subfolder)
+        objects, folders = self._listing(subfolder)
         return list(objects), folders
 
     def file(self, name: str) -> File:
         subfolder, base = posixpath.split(name)
-        if (found := self._level(subfolder)[0].get(base)) is None:
+        found = self._listing(subfolder).objects.get(base)
+        if found is None:
             raise CheckpointError(f"{self.name}/{name} does not exist.")
         return _StoreFile(self._store, f"{self.name}/{name}", found)
 
@@ -57,57 +71,61 @@ class StoreFolder(WritableFolder):
         return StoreFolder(f"{self.name}/{subfolder}", self._store)
 
     def refresh(self) -> None:
-        self._levels = {}
+        self._listings = {}
 
     def sink(self, name: str, size: int) -> Sink:
         return _Upload(self._store, self._key(name), size)
 
     def move(self, name: str, new_name: str) -> None:
+        key = self._key(name)
+        new_key = self._key(new_name)
         with self._writing():
-            size = obstore.head(self._store, self._key(name))["size"]
-            if _PART_BYTES < size <= _LARGEST_COPY:
-                obstore.copy(self._store, self._key(name), self._key(new_name))
+            size = obstore.head(self._store, key)["size"]
+            if size <= _PART_BYTES:
+                content = obstore.get(self._store, key).bytes()
+                obstore.put(self._store, new_key, content, chunk_size=_PART_BYTES)
+            elif size <= _LARGEST_COPY:
+                obstore.copy(self._store, key, new_key)
             else:
-                found = obstore.get(self._store, self._key(name))
-                data: Any = iter(found) if size > _PART_BYTES else found.bytes()
-                obstore.put(
-                    self._store, self._key(new_name), data, chunk_size=max(_PART_BYTES, size // _MOST_PARTS)
-                )
-            obstore.delete(self._store, self._key(name))
+                parts = iter(obstore.get(self._store, key))
+                obstore.put(self._store, new_key, parts, chunk_size=_part_bytes(size))
+            obstore.delete(self._store, key)
 
     def remove(self, name: str) -> None:
-        keys = [self._key(found) for found in ([name] if self.has(name) else self.walk(name))]
-        for key in keys:
+        files = [name] if self.has(name) else self.walk(name)
+        for file in files:
             with self._writing(), contextlib.suppress(*_ABSENT):
-                obstore.delete(self._store, key)
+                obstore.delete(self._store, self._key(file))
 
-    def version(self, name: str) -> Any:
+    def version(self, name: str) -> Version | None:
         with self._writing(), contextlib.suppress(*_ABSENT):
             return _version(obstore.head(self._store, self._key(name)))
         return None
 
-    def claim(self, name: str, version: Any) -> Any:
-        with self._writing(), contextlib.suppress(*_CONTESTED):
-            return _version(
-                obstore.put(self._store, self._key(name), secrets.token_bytes(8), mode=version or "create")
-            )
+    def claim(self, name: str, version: Version | None) -> Version | None:
+        mode = cast("PutMode", version or "create")
+        with self._writing(), contextlib.suppress(*_LOST_RACE):
+            return _version(obstore.put(self._store, self._key(name), secrets.token_bytes(8), mode=mode))
         return None
 
     def _key(self, name: str) -> str:
         return posixpath.join(self._prefix, name)
 
-    def _level(self, subfolder: str) -> tuple[dict[str, Any], list[str]]:
-        if (level := self._levels.get(subfolder)) is None:
-            prefix = self._key(subfolder).rstrip("/")
-            with _reading(self.name):
-                found = obstore.list_with_delimiter(self._store, prefix or None)
-            # Consoles mark a folder with an empty object of its name.
-            objects = {posixpath.basename(o["path"]): o for o in found["objects"] if o["path"] != prefix}
-            level = self._levels[subfolder] = (
-                objects,
-                [posixpath.basename(p) for p in found["common_prefixes"]],
-            )
-        return level
+    def _listing(self, subfolder: str) -> _Listing:
+        listing = self._listings.get(subfolder)
+        if listing is not None:
+            return listing
+        prefix = self._key(subfolder).rstrip("/")
+        with _reading(self.name):
+            found = obstore.list_with_delimiter(self._store, prefix or None)
+        # Consoles mark a folder with an empty object of its name.
+        objects = {
+            posixpath.basename(meta["path"]): meta for meta in found["objects"] if meta["path"] != prefix
+        }
+        folders = [posixpath.basename(path) for path in found["common_prefixes"]]
+        listing = _Listing(objects, folders)
+        self._listings[subfolder] = listing
+        return listing
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
@@ -120,7 +138,7 @@ class StoreFolder(WritableFolder):
 
 
 class _StoreFile(RemoteFile):
-    def __init__(self, store: Any, name: str, listed: Any) -> None:
+    def __init__(self, store: Store, name: str, listed: "ObjectMeta") -> None:
         self.name = name
         self.size = listed["size"]
         self._store = store
@@ -128,60 +146,64 @@ class _StoreFile(RemoteFile):
         self._tag = listed["e_tag"]
         self.fingerprint = f"{self.size}:{self._tag}"
 
-    def fetch(self, start: int, stop: int) -> Iterator[Any]:
+    def fetch(self, start: int, stop: int) -> Iterator[bytes]:
         with _reading(self.name):
             try:
-                options: Any = {"range": (start, stop), "if_match": self._tag}
+                options: GetOptions = {"range": (start, stop), "if_match": self._tag}
                 yield from obstore.get(self._store, self._key, options=options).stream(1 << 20)
             except (exceptions.PreconditionError, *_ABSENT):
                 raise self._changed() from None
 
 
 class _Upload:
-    """Sends what it is given in order. What comes early waits in memory."""
+    """A sink that uploads its parts in order, on a thread of its own. Parts that come early wait in memory."""
 
-    def __init__(self, store: Any, key: str, size: int) -> None:
+    def __init__(self, store: Store, key: str, size: int) -> None:
         self._size = size
         self._sent = 0
-        self._waiting = 0
-        self._parts: dict[int, Any] = {}
+        self._queued_bytes = 0
+        self._parts: dict[int, Bytes] = {}
         self._changed = threading.Condition()
-        self._given_up = False
+        self._ended = False
         pool = ThreadPoolExecutor(1)
-        part_bytes = max(_PART_BYTES, size // _MOST_PARTS)
-        self._upload = pool.submit(self._send, store, key, part_bytes)
-        self._upload.add_done_callback(lambda _: self._give_up())
+        self._upload = pool.submit(self._send, store, key)
+        self._upload.add_done_callback(lambda _: self._end())
         pool.shutdown(wait=False)
 
-    def write(self, offset: int, data: Any) -> None:
+    def write(self, offset: int, data: Bytes) -> None:
         with self._changed:
-            self._parts[offset], self._waiting = data, self._waiting + len(data)
+            self._parts[offset] = data
+            self._queued_bytes += len(data)
             self._changed.notify_all()
-            self._changed.wait_for(
-                lambda: self._given_up or self._sent not in self._parts or self._waiting < 4 * _PART_BYTES
-            )
-        if self._given_up:
+            self._changed.wait_for(self._may_take_more)
+        if self._ended:
             self._upload.result()
 
     def close(self) -> None:
-        self._give_up()
+        self._end()
         self._upload.result()
 
     def abort(self) -> None:
         with self._changed:
             self._parts.clear()
-        self._give_up()
+        self._end()
         self._upload.exception()
 
-    def _give_up(self) -> None:
+    def _may_take_more(self) -> bool:
+        """Returns whether writers may go on. They must if the upload lacks its next part, however much is queued."""
+        lacks_next_part = self._sent not in self._parts
+        return self._ended or lacks_next_part or self._queued_bytes < 4 * _PART_BYTES
+
+    def _end(self) -> None:
         with self._changed:
-            self._given_up = True
+            self._ended = True
             self._changed.notify_all()
 
-    def _send(self, store: Any, key: str, part_bytes: int) -> None:
+    def _send(self, store: Store, key: str) -> None:
+        part_bytes = _part_bytes(self._size)
+        multipart = self._size > part_bytes
         try:
-            data: Any = b"".join(self._in_order()) if self._size <= part_bytes else self._in_order()
-            multipart = self._size > part_bytes
+            data = self._in_order() if multipart else b"".join(self._in_order())
             obstore.put(
                 store,
                 key,
@@ -193,27 +215,36 @@ class _Upload:
         except exceptions.BaseError as error:
             raise OSError(_cause(error)) from error
 
-    def _in_order(self) -> Iterator[Any]:
+    def _in_order(self) -> Iterator[memoryview]:
         while self._sent < self._size:
             with self._changed:
-                self._changed.wait_for(lambda: self._given_up or self._sent in self._parts)
-                if (data := self._parts.pop(self._sent, None)) is None:
+                self._changed.wait_for(lambda: self._ended or self._sent in self._parts)
+                data = self._parts.pop(self._sent, None)
+                if data is None:
                     raise OSError(f"the upload was given up after {self._sent} of {self._size} bytes")
-                self._sent, self._waiting = self._sent + len(data), self._waiting - len(data)
+                self._sent += len(data)
+                self._queued_bytes -= len(data)
                 self._changed.notify_all()
-            yield memoryview(data)
+            yield as_memoryview(data)
 
 
-def _client(scheme: str, bucket: str) -> Any:
-    retries: Any = {"max_retries": RETRIES, "retry_timeout": datetime.timedelta(seconds=RETRY_SECONDS)}
-    # Only an endpoint that the user has set can be plain HTTP.
-    options: dict[str, Any] = {
-        "retry_config": retries,
-        "client_options": {"allow_http": True, "timeout": "300s"},
+def _part_bytes(size: int) -> int:
+    """Returns the size of the parts in which an object of `size` bytes is uploaded."""
+    return max(_PART_BYTES, size // _MAX_PARTS)
+
+
+def _client(scheme: str, bucket: str) -> Store:
+    retries: RetryConfig = {
+        "max_retries": RETRIES,
+        "retry_timeout": datetime.timedelta(seconds=RETRY_SECONDS),
     }
+    # Only an endpoint that the user has set can be plain HTTP.
+    options: ClientConfig = {"allow_http": True, "timeout": "300s"}
     if scheme == "gs":
-        return GCSStore(bucket, credential_provider=google_provider(), **options)
-    return S3Store(bucket, credential_provider=aws_provider(), **options)
+        return GCSStore(
+            bucket, credential_provider=google_provider(), retry_config=retries, client_options=options
+        )
+    return S3Store(bucket, credential_provider=aws_provider(), retry_config=retries, client_options=options)
 
 
 @contextlib.contextmanager
@@ -229,9 +260,12 @@ def _reading(name: str) -> Iterator[None]:
         ) from error
 
 
-def _version(described: Any) -> dict[str, Any]:
-    return {name: described[name] for name in ("e_tag", "version") if described[name] is not None}
+def _version(described: "ObjectMeta | PutResult") -> Version:
+    fields = {"e_tag": described["e_tag"], "version": described["version"]}
+    return {name: value for name, value in fields.items() if value is not None}
 
 
 def _cause(error: Exception) -> str:
-    return " ".join(str(error).partition("\n\nDebug source")[0].split())
+    """Returns obstore's message on one line, without its debug output."""
+    message, _, _ = str(error).partition("\n\nDebug source")
+    return " ".join(message.split())

@@ -1,12 +1,13 @@
 """The one way that anything is written: as a draft, which is checked whole and then appears at once.
 
-The first process makes the draft, and later switches, each under a lease. Making a draft clears any
-other, so a writer whose draft is still there at the switch has had no rival. Where the disk has locks,
+The first process makes the draft and later switches it in, each time under a lease. Making a draft clears
+any other, so a writer whose draft is still there at the switch has had no rival. Where the disk has locks,
 a second writer waits its turn instead.
 """
 
 import contextlib
 import dataclasses
+import os
 import secrets
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -39,6 +40,38 @@ class Draft:
     placed: list[str] = dataclasses.field(default_factory=list)
 
 
+@dataclasses.dataclass(frozen=True)
+class _Workspace:
+    """The folder that holds a destination's lock, lease and drafts, whose names all start with `scope`.
+
+    It is the destination itself if that exists or is in an object store, and otherwise its parent.
+    """
+
+    folder: WritableFolder
+    scope: str
+
+    def leased(self) -> contextlib.AbstractContextManager[None]:
+        return leased(self.folder, f"{self.scope}.lease")
+
+    def draft_name(self, token: str) -> str:
+        return f"{self.scope}-{token}"
+
+    def clear_drafts(self) -> None:
+        self.folder.refresh()
+        files, folders = self.folder.listed()
+        for name in files + folders:
+            if name.startswith(f"{self.scope}-"):
+                self.folder.remove(f"{name}/{self.scope}")  # its marker first, so that a live writer notices
+                self.folder.remove(name)
+
+    def is_switching(self) -> bool:
+        """Returns whether a switch has begun and not ended."""
+        self.folder.refresh()
+        files, folders = self.folder.listed()
+        marks = {f"{self.scope}.journal", f"{self.scope}.current"}
+        return not marks.isdisjoint(files + folders)
+
+
 @contextlib.contextmanager
 def published(
     destination: WritableFolder,
@@ -48,57 +81,55 @@ def published(
     verify: Callable[[Draft], None] = lambda draft: None,
     error: type[ShardaxError] = CheckpointError,
 ) -> Iterator[Draft]:
-    """A draft to write into, whose files take their places in `destination` if the block ends well in all processes.
+    """Yields a draft, whose files take their places in `destination` if the block ends well in all processes.
 
     Args:
         destination: The folder.
-        replaced: Gives the files of the destination that the new checkpoint makes obsolete, or raises
+        replaced: Returns the files of the destination that the new checkpoint makes obsolete, or raises
             if it must not be written there.
         entries: The files from which readers start.
         verify: Raises unless the draft is whole, if the block itself does not.
         error: The type of the error if writing fails.
     """
-    leads = distributed.process_index() == 0
+    is_leader = distributed.process_index() == 0
     with failures_reported(destination.name, error), contextlib.ExitStack() as stack:
         if isinstance(destination, LocalFolder) and destination.root.is_file():
             raise error(f"{destination.name} is a file, but a folder is needed. Choose another path.")
         token = secrets.token_hex(4)
         inside = True
-        if leads:
+        if is_leader:
             if isinstance(destination, LocalFolder):
                 switch.finish_folder(destination.root)
             inside = _lock(destination, entries, stack)
-            home, scope = _home(destination, entries, inside)
-            with leased(home, f"{scope}.lease"):
-                _tidy(destination, home, scope)
-                replaced(destination)
-                home.write(f"{scope}-{token}/{scope}", b"")
-        token, place = distributed.share(f"{token} {inside}")[0].split()
-        home, scope = _home(destination, entries, place == "True")
-        draft = Draft(home.below(f"{scope}-{token}"), token)
-        if leads:
-            stack.callback(_discard, destination, home, scope, draft)
+            workspace = _workspace(destination, entries, inside)
+            with workspace.leased():
+                _tidy(destination, workspace)
+                replaced(destination)  # raises now, before anything is written, if it is going to
+                marker = f"{workspace.draft_name(token)}/{workspace.scope}"
+                workspace.folder.write(marker, b"")
+
+        # All processes use the leader's draft.
+        token, inside_text = distributed.share(f"{token} {inside}")[0].split()
+        workspace = _workspace(destination, entries, inside_text == "True")
+        draft = Draft(workspace.folder.below(workspace.draft_name(token)), token)
+        if is_leader:
+            stack.callback(_discard, destination, workspace, draft)
         else:
-            check_shared(lambda: _has(draft.folder, scope), destination.name, error)
+            check_shared(lambda: _has_marker(draft, workspace), destination.name, error)
         distributed.barrier()
         yield draft
         distributed.barrier()
-        if leads:
-            with leased(home, f"{scope}.lease"):
-                if not _has(draft.folder, scope):
+
+        if is_leader:
+            with workspace.leased():
+                if not _has_marker(draft, workspace):
                     raise error(
                         f"Another job has begun to write {destination.name} meanwhile, so this one gives up."
                     )
                 verify(draft)
-                _switch(
-                    destination,
-                    home,
-                    scope,
-                    draft,
-                    set(replaced(destination)).difference(draft.placed),
-                    entries,
-                )
-                _clear_drafts(home, scope)
+                obsolete = set(replaced(destination)).difference(draft.placed)
+                _switch(destination, workspace, draft, obsolete, entries)
+                workspace.clear_drafts()
     distributed.barrier()
 
 
@@ -128,23 +159,23 @@ def failures_reported(name: str, kind: type[ShardaxError] = CheckpointError) -> 
         ) from error
 
 
-def _home(destination: WritableFolder, entries: Sequence[str], inside: bool) -> tuple[WritableFolder, str]:
-    """Returns the folder of the lock and the drafts, and how their names begin."""
+def _workspace(destination: WritableFolder, entries: Sequence[str], inside: bool) -> _Workspace:
+    """Returns the workspace that is `inside` the destination, or the one beside it."""
     if inside:
-        return destination, switch.PREFIX + checksum(entries[0].encode(errors="replace"))
+        entry = entries[0].encode(errors="replace")
+        return _Workspace(destination, switch.PREFIX + checksum(entry))
     assert isinstance(destination, LocalFolder)
-    return LocalFolder(destination.root.parent), switch.PREFIX + checksum(
-        bytes(destination.root).rpartition(b"/")[2]
-    )
+    folder_name = os.fsencode(destination.root.name)
+    return _Workspace(LocalFolder(destination.root.parent), switch.PREFIX + checksum(folder_name))
 
 
 def _lock(destination: WritableFolder, entries: Sequence[str], stack: contextlib.ExitStack) -> bool:
-    """Takes the lock. Gives whether the draft goes inside the destination, or beside it."""
+    """Takes the lock for as long as `stack`, and returns whether the draft goes inside the destination."""
     while True:
         inside = _goes_inside(destination)
-        home, scope = _home(destination, entries, inside)
+        workspace = _workspace(destination, entries, inside)
         with contextlib.ExitStack() as attempt:
-            attempt.enter_context(home.lock(f"{scope}.lock"))
+            attempt.enter_context(workspace.folder.lock(f"{workspace.scope}.lock"))
             if inside == _goes_inside(destination):  # the last holder may have made the folder
                 stack.push(attempt.pop_all())
                 return inside
@@ -154,57 +185,57 @@ def _goes_inside(destination: WritableFolder) -> bool:
     return not isinstance(destination, LocalFolder) or destination.root.is_dir()
 
 
-def _tidy(destination: WritableFolder, home: WritableFolder, scope: str) -> None:
+def _tidy(destination: WritableFolder, workspace: _Workspace) -> None:
     """Finishes a switch that was cut short, and clears the drafts."""
-    if home is destination:
-        switch.finish_files(home, scope)
-    _clear_drafts(home, scope)
+    if workspace.folder is destination:
+        switch.finish_files(destination, workspace.scope)
+    workspace.clear_drafts()
 
 
 def _switch(
     destination: WritableFolder,
-    home: WritableFolder,
-    scope: str,
+    workspace: _Workspace,
     draft: Draft,
     obsolete: Collection[str],
     entries: Sequence[str],
 ) -> None:
+    """Makes the draft durable, and puts it in place."""
     draft.placed.clear()  # from here on they may be in use
     if isinstance(draft.folder, LocalFolder):
         for path in (draft.folder.root, *draft.folder.root.rglob("*")):
             sync(path)
-    if home is destination:
-        return switch.replace_files(destination, scope, f"{scope}-{draft.token}", obsolete, entries)
+    if workspace.folder is destination:
+        switch.replace_files(
+            destination, workspace.scope, workspace.draft_name(draft.token), obsolete, entries
+        )
+        return
     assert isinstance(destination, LocalFolder) and isinstance(draft.folder, LocalFolder)
-    if destination.root.is_dir():  # the user has made it meanwhile, as for a log
-        scope = _home(destination, entries, inside=True)[1]
-        with leased(destination, f"{scope}.lease"):
-            _tidy(destination, destination, scope)
-            draft.folder.root.rename(destination.root / f"{scope}-{draft.token}")
-            switch.replace_files(destination, scope, f"{scope}-{draft.token}", obsolete, entries)
-            return _clear_drafts(destination, scope)
-    draft.folder.remove(scope)
-    draft.folder.root.rename(destination.root)
-    return sync(destination.root.parent)
+    if not destination.root.is_dir():
+        draft.folder.remove(workspace.scope)
+        draft.folder.root.rename(destination.root)
+        sync(destination.root.parent)
+        return
+    # The user has made the folder meanwhile, as for a log. So the draft moves into it, and is switched there.
+    inner = _workspace(destination, entries, inside=True)
+    draft_name = inner.draft_name(draft.token)
+    with inner.leased():
+        _tidy(destination, inner)
+        draft.folder.root.rename(destination.root / draft_name)
+        switch.replace_files(destination, inner.scope, draft_name, obsolete, entries)
+        inner.clear_drafts()
 
 
-def _has(folder: WritableFolder, name: str) -> bool:
-    folder.refresh()
-    return folder.has(name)
+def _has_marker(draft: Draft, workspace: _Workspace) -> bool:
+    """Returns whether the draft has the empty file that the leader put there, and that a rival would remove."""
+    draft.folder.refresh()
+    return draft.folder.has(workspace.scope)
 
 
-def _clear_drafts(home: WritableFolder, scope: str) -> None:
-    home.refresh()
-    for name in (name for names in home.listed() for name in names if name.startswith(f"{scope}-")):
-        home.remove(f"{name}/{scope}")  # first, so that a writer that is alive notices
-        home.remove(name)
-
-
-def _discard(destination: WritableFolder, home: WritableFolder, scope: str, draft: Draft) -> None:
+def _discard(destination: WritableFolder, workspace: _Workspace, draft: Draft) -> None:
     """Removes what was written, unless a switch that stopped halfway depends on it."""
     with contextlib.suppress(OSError, CheckpointError):
-        home.refresh()
-        if not any(f"{scope}.{kind}" in names for kind in ("journal", "current") for names in home.listed()):
-            for name in draft.placed:
-                destination.remove(name)
-            home.remove(f"{scope}-{draft.token}")
+        if workspace.is_switching():
+            return
+        for name in draft.placed:
+            destination.remove(name)
+        workspace.folder.remove(workspace.draft_name(draft.token))

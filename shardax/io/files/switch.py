@@ -10,12 +10,12 @@ import os
 import posixpath
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from shardax.errors import CheckpointError
 from shardax.io.files.disk import LocalFolder, sync
 from shardax.io.files.file import File
-from shardax.io.files.folder import Folder, WritableFolder, is_inside
+from shardax.io.files.folder import Folder, RemotePath, WritableFolder, is_inside
 from shardax.io.files.json_text import parse_json
 
 PREFIX = ".shardax-"
@@ -24,13 +24,29 @@ _JOURNAL_VERSION = 1
 _COMPARED_BYTES = 64 << 20
 
 
+class _Journal(NamedTuple):
+    """The steps of a switch without links.
+
+    Attributes:
+        draft: The subfolder that holds the new files.
+        files: The files to move up from it, in order.
+        removed: The old files to delete.
+        entries: The files from which readers start.
+    """
+
+    draft: str
+    files: list[str]
+    removed: list[str]
+    entries: list[str]
+
+
 def replacement_of(path: Path) -> Path:
     """Returns where version 0.1 kept a new Orbax checkpoint from when it was whole until it had taken `path`."""
     return path.parent / f".{path.name}.new"
 
 
 def finish_folder(path: Path) -> None:
-    """Moves such a replacement to `path`, from wherever its writer stopped."""
+    """Moves the replacement that `replacement_of` names to `path`, from wherever its writer stopped."""
     parent = LocalFolder(path.parent)
     new = replacement_of(path)
     old = path.parent / f".{path.name}.old"
@@ -49,21 +65,17 @@ def replace_files(
     """Moves the files of the subfolder `draft` up, and deletes the `obsolete` ones. Readers start from `entries`."""
     names = [name for name in folder.below(draft).walk() if not name.startswith(PREFIX)]
     if len(names) == 1 and set(obsolete) <= set(names):
-        return folder.move(f"{draft}/{names[0]}", names[0])
-    if not (isinstance(folder, LocalFolder) and _turned_link(folder, scope, draft, {*names, *obsolete})):
-        journal = {
-            "version": _JOURNAL_VERSION,
-            "draft": draft,
-            "files": sorted(
-                (n for n in names if n in entries or not _same(folder, f"{draft}/{n}", n)),
-                key=entries.__contains__,
-            ),
-            "removed": sorted(set(obsolete) - set(names)),
-            "entries": list(entries),
-        }
-        folder.write(f"{draft}/{scope}.journal", json.dumps(journal).encode())
-        folder.move(f"{draft}/{scope}.journal", f"{scope}.journal")
-    return finish_files(folder, scope)
+        folder.move(f"{draft}/{names[0]}", names[0])
+        return
+    is_switched = False
+    if isinstance(folder, LocalFolder):
+        is_switched = _switch_by_link(folder, scope, draft, {*names, *obsolete})
+    if not is_switched:
+        changed = [name for name in names if name in entries or not _same(folder, f"{draft}/{name}", name)]
+        changed.sort(key=lambda name: name in entries)  # the entries move last
+        removed = sorted(set(obsolete) - set(names))
+        _write_journal(folder, f"{scope}.journal", _Journal(draft, changed, removed, list(entries)))
+    finish_files(folder, scope)
 
 
 def finish_files(folder: WritableFolder, scope: str) -> None:
@@ -73,15 +85,16 @@ def finish_files(folder: WritableFolder, scope: str) -> None:
     folder.refresh()
     if not folder.has(f"{scope}.journal"):
         return
-    journal = _journal(folder, f"{scope}.journal")
-    waiting = [name for name in journal["files"] if folder.has(f"{journal['draft']}/{name}")]
-    # Other tools know no journal. They had better find nothing for a moment than a mixture.
-    for name in journal["entries"] if len(waiting) > 1 else ():
-        if name in waiting or name in journal["removed"]:
-            folder.remove(name)
+    journal = _read_journal(folder, f"{scope}.journal")
+    waiting = [name for name in journal.files if folder.has(f"{journal.draft}/{name}")]
+    if len(waiting) > 1:
+        # Other tools know no journal. They had better find nothing for a moment than a mixture.
+        for name in journal.entries:
+            if name in waiting or name in journal.removed:
+                folder.remove(name)
     for name in waiting:
-        folder.move(f"{journal['draft']}/{name}", name)
-    for name in journal["removed"]:
+        folder.move(f"{journal.draft}/{name}", name)
+    for name in journal.removed:
         _remove(folder, name)
     folder.remove(f"{scope}.journal")
 
@@ -90,21 +103,24 @@ def switched(folder: Folder) -> Folder:
     """Returns the folder as it will be once the switches in its journals have ended."""
     for name in folder.listed()[0]:
         if name.startswith(PREFIX) and name.endswith(".journal"):
-            folder = _Switched(folder, _journal(folder, name))
+            folder = _Switched(folder, _read_journal(folder, name))
     return folder
 
 
 class _Switched(Folder):
-    def __init__(self, folder: Folder, journal: dict[str, Any]) -> None:
+    """A folder as it will be once one journal has been carried out."""
+
+    def __init__(self, folder: Folder, journal: _Journal) -> None:
         super().__init__(folder.name)
-        staged = {name: f"{journal['draft']}/{name}" for name in journal["files"]}
+        staged = {name: f"{journal.draft}/{name}" for name in journal.files}
         self._folder = folder
-        self._removed = set(journal["removed"])
+        self._removed = set(journal.removed)
         self._places = {name: place if folder.has(place) else name for name, place in staged.items()}
 
     def listed(self, subfolder: str = "") -> tuple[list[str], list[str]]:
         files, folders = self._folder.listed(subfolder)
-        names = {*(posixpath.join(subfolder, name) for name in files), *self._places} - self._removed
+        present = {posixpath.join(subfolder, name) for name in files}
+        names = (present | self._places.keys()) - self._removed
         return [base for level, base in map(posixpath.split, names) if level == subfolder], folders
 
     def staged(self) -> dict[str, str]:
@@ -113,45 +129,58 @@ class _Switched(Folder):
     def file(self, name: str) -> File:
         return self._folder.file(self._places.get(name, name))
 
-    def path(self, name: str) -> Any:
+    def path(self, name: str) -> Path | RemotePath:
         return self._folder.path(self._places.get(name, name))
 
 
-def _journal(folder: Folder, name: str) -> dict[str, Any]:
-    journal = folder.json(name)
-    lists = [journal.get(key) for key in ("files", "removed", "entries")]
-    names = [
-        journal.get("draft"),
-        *(n for found in lists for n in (found if isinstance(found, list) else [None])),
-    ]
-    if journal.get("version") != _JOURNAL_VERSION or not all(
-        isinstance(n, str) and is_inside(n) for n in names
-    ):
+def _write_journal(folder: WritableFolder, name: str, journal: _Journal) -> None:
+    """Writes the journal into its draft and moves it up, so that it appears whole."""
+    content = json.dumps({"version": _JOURNAL_VERSION, **journal._asdict()})
+    folder.write(f"{journal.draft}/{name}", content.encode())
+    folder.move(f"{journal.draft}/{name}", name)
+
+
+def _read_journal(folder: Folder, name: str) -> _Journal:
+    stored = folder.json(name)
+    lists = [[stored.get("draft")], stored.get("files"), stored.get("removed"), stored.get("entries")]
+    if stored.get("version") != _JOURNAL_VERSION or not all(map(_are_names_inside, lists)):
         raise CheckpointError(
             f"{folder.name}/{name} is no journal of version {_JOURNAL_VERSION}. Upgrade shardax, or write "
             "the checkpoint to another folder."
         )
-    return journal
+    return _Journal(stored["draft"], stored["files"], stored["removed"], stored["entries"])
+
+
+def _are_names_inside(names: object) -> bool:
+    return isinstance(names, list) and all(isinstance(name, str) and is_inside(name) for name in names)
 
 
 def _same(folder: Folder, first: str, second: str) -> bool:
-    if not folder.has(second) or not folder.file(first).size == folder.file(second).size <= _COMPARED_BYTES:
+    """Returns whether two files are known to be equal. Large ones are not compared."""
+    if not folder.has(second):
+        return False
+    size = folder.file(first).size
+    if size != folder.file(second).size or size > _COMPARED_BYTES:
         return False
     return folder.read(first) == folder.read(second)
 
 
-def _turned_link(folder: LocalFolder, scope: str, draft: str, names: Collection[str]) -> bool:
-    """Makes each name a link through one that leads to the old files, and then turns that one to the draft."""
+def _switch_by_link(folder: LocalFolder, scope: str, draft: str, names: Collection[str]) -> bool:
+    """Switches all `names` at once. Returns False, with nothing switched, if the file system lacks links.
+
+    Each name first becomes a link through `<scope>.current`, which leads to hard links of the old files.
+    That one link is then replaced by one to the draft.
+    """
     root = folder.root
     old = f"{draft}-old"
     current = f"{scope}.current"
 
     def link(name: str, target: str) -> None:
         (root / name).parent.mkdir(parents=True, exist_ok=True)
-        os.symlink(
-            os.path.relpath(root / target, os.path.realpath((root / name).parent)), root / draft / PREFIX
-        )
-        os.replace(root / draft / PREFIX, root / name)
+        relative = os.path.relpath(root / target, os.path.realpath((root / name).parent))
+        temporary = root / draft / PREFIX
+        os.symlink(relative, temporary)
+        os.replace(temporary, root / name)
 
     try:
         for name in filter(folder.has, names):
@@ -173,7 +202,7 @@ def _turned_link(folder: LocalFolder, scope: str, draft: str, names: Collection[
 
 
 def _settle_links(folder: LocalFolder, scope: str) -> None:
-    """Replaces each link through the turning one by the file that it leads to."""
+    """Replaces each link through `<scope>.current` by the file that it leads to."""
     root = folder.root
     current = f"{scope}.current"
     listing = f"{current}/{scope}.names"
@@ -193,9 +222,13 @@ def _settle_links(folder: LocalFolder, scope: str) -> None:
 def _remove(folder: WritableFolder, name: str) -> None:
     """Deletes a file, and the subfolders that are empty without it."""
     folder.remove(name)
-    with contextlib.suppress(OSError):
-        while isinstance(folder, LocalFolder) and (name := posixpath.dirname(name)):
-            os.rmdir(folder.root / name)
+    if not isinstance(folder, LocalFolder):
+        return
+    parent = posixpath.dirname(name)
+    with contextlib.suppress(OSError):  # the first that is not empty ends it
+        while parent:
+            os.rmdir(folder.root / parent)
+            parent = posixpath.dirname(parent)
 
 
 def _sync_folders(root: Path, names: Collection[str]) -> None:

@@ -12,8 +12,8 @@ from shardax.io.files.file import Meter
 from shardax.io.schemes.registry import with_packed_entries
 from shardax.io.views.checkpoint import Checkpoint
 from shardax.io.views.packed_view import PackedView
-from shardax.io.views.tensors import ArrayTensor, Tensor
-from shardax.io.views.view import View
+from shardax.io.views.tensors import ArrayTensor
+from shardax.io.views.view import Tensor, View
 from shardax.quant.formats import Format
 
 NamedFormat = Format | Mapping[str, Any] | None

@@ -14,8 +14,9 @@ from shardax.io.files.folder import Folder
 from shardax.io.formats import indexes
 from shardax.io.formats.header_stream import HeaderStream, damage_named, shape_of, size_of
 from shardax.io.views.checkpoint import Entries, Extras
+from shardax.io.views.joined import concatenate
 from shardax.io.views.tensors import FileTensor
-from shardax.io.views.view import View, concatenate
+from shardax.io.views.view import View
 from shardax.limits import MAX_JSON_BYTES, MAX_NESTING
 
 Keys = tuple[str, ...]

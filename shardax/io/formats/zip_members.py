@@ -14,7 +14,8 @@ from shardax.geometry.box import Box, Shape
 from shardax.io.files.file import File, Meter, Ranges
 from shardax.io.formats.header_stream import HeaderStream, damage_named
 from shardax.io.formats.running_crc import RunningCrc
-from shardax.io.views.tensors import ChunkedTensor, FileTensor, Tensor
+from shardax.io.views.tensors import ChunkedTensor, FileTensor
+from shardax.io.views.view import Tensor
 from shardax.limits import MAX_JSON_BYTES
 
 SIGNATURE = b"PK\x03\x04"

@@ -13,8 +13,8 @@ from shardax.errors import FormatError, ShardaxWarning
 from shardax.geometry.box import Shape
 from shardax.io.transfer.view_tensor import as_tensor
 from shardax.io.views.packed_view import Constant
-from shardax.io.views.tensors import FileTensor, Tensor
-from shardax.io.views.view import View
+from shardax.io.views.tensors import FileTensor
+from shardax.io.views.view import Tensor, View
 
 Settings = Mapping[str, Any]
 Headers = dict[str, tuple[Shape, Any]]  # a shape and a dtype for each suffix

@@ -1,55 +1,47 @@
 """Reading tensors that are stored in chunks, so that each chunk is fetched and decoded once."""
 
-import dataclasses
 import functools
 import itertools
 import math
-import threading
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from shardax.geometry.box import Box, box_of_cells, cells_touched, chunks, grid_cells, union
-from shardax.io.transfer.copies import Copy
+from shardax.io.transfer.copies import Copy, has_unit_strides
 from shardax.io.transfer.pipeline import Task
-from shardax.io.views.tensors import ChunkedTensor
+from shardax.io.views.tensors import ChunkedTensor, HeldChunk
 
-_WINDOWS_A_TASK = 4
-
-
-@dataclasses.dataclass
-class _HeldChunk:
-    unread: int
-    values: np.ndarray | None = None
-    lock: threading.Lock = dataclasses.field(default_factory=threading.Lock)
+_WINDOWS_PER_TASK = 4
 
 
 def chunk_tasks(
     tensor: ChunkedTensor, copies: Sequence[Copy], window: int, more_follow: bool
 ) -> Iterator[Task]:
-    """Tasks that each read a few whole chunks, and fill what the copies take from them."""
-    size = tensor.dtype.itemsize
-    limit = max(1, _WINDOWS_A_TASK * window // (math.prod(tensor.chunk) * size))
+    """Yields tasks that each read a few whole chunks, and fill what the copies take from them."""
+    itemsize = tensor.dtype.itemsize
+    chunk_bytes = math.prod(tensor.chunk) * itemsize
+    chunks_per_task = max(1, _WINDOWS_PER_TASK * window // chunk_bytes)
     touched = [_touched(tensor, copy) for copy in copies]
     for needed in _cut_at_ends(touched):
-        for cells in chunks(needed, limit):
-            users = [c for c, own in zip(copies, touched, strict=True) if any(map(cells.intersect, own))]
+        for cells in chunks(needed, chunks_per_task):
+            users = [
+                copy for copy, boxes in zip(copies, touched, strict=True) if any(map(cells.intersect, boxes))
+            ]
             box = box_of_cells(cells, tensor.chunk, tensor.shape)
-            yield Task(
-                functools.partial(_read, tensor, box, users, more_follow),
-                box.size * size * tensor.copies_made,
-            )
+            nbytes = box.size * itemsize * tensor.copies_made
+            yield Task(functools.partial(_read, tensor, box, users, more_follow), nbytes)
 
 
 def chunk_cost(tensor: ChunkedTensor, copies: Sequence[Copy]) -> int:
     """Returns the bytes of the chunks that the copies touch, before any compression."""
     needed = union(cells for copy in copies for cells in _touched(tensor, copy))
-    return (
-        sum(box_of_cells(cells, tensor.chunk, tensor.shape).size for cells in needed) * tensor.dtype.itemsize
-    )
+    elements = sum(box_of_cells(cells, tensor.chunk, tensor.shape).size for cells in needed)
+    return elements * tensor.dtype.itemsize
 
 
 def _touched(tensor: ChunkedTensor, copy: Copy) -> list[Box]:
+    """Returns the chunks that a copy touches, as boxes in the grid of chunks."""
     return [cells_touched(box, tensor.chunk) for box in copy.index_map.bounds(tensor.shape)]
 
 
@@ -63,19 +55,20 @@ def _cut_at_ends(touched: Sequence[Sequence[Box]]) -> Iterator[Box]:
             continue
         low = needed.offsets[axis]
         high = needed.ends[axis]
-        ends = sorted(
-            {low, high, *(e for box in boxes for e in (box.offsets[axis], box.ends[axis]) if low < e < high)}
-        )
-        for start, stop in itertools.pairwise(ends):
+        edges = {low, high}
+        for box in boxes:
+            edges.update(edge for edge in (box.offsets[axis], box.ends[axis]) if low < edge < high)
+        for start, stop in itertools.pairwise(sorted(edges)):
             yield needed.along(axis, start, stop)
 
 
 def _read(tensor: ChunkedTensor, box: Box, copies: Sequence[Copy], more_follow: bool) -> None:
+    """Reads a box of whole chunks, and fills what the copies take from it."""
     parts = [part for copy in copies for part in copy.within(tensor.shape, box)]
     taken = sum(part.index_map.size for part in parts)
     if len(parts) == 1 and taken == box.size and not parts[0].steps:
         whole = parts[0].index_map.merged()
-        if all(dim[1:] == (1, 1) for dim in whole.dims):  # straight into the buffer
+        if has_unit_strides(whole):  # straight into the buffer
             _fetch(tensor, box, parts[0].buffer[whole.target : whole.target + taken])
             return
     if taken >= box.size or not more_follow:
@@ -91,7 +84,8 @@ def _read(tensor: ChunkedTensor, box: Box, copies: Sequence[Copy], more_follow: 
 
 
 def _held(tensor: ChunkedTensor, chunk: Box, taken: int) -> np.ndarray:
-    held = tensor.held.setdefault(chunk.offsets, _HeldChunk(chunk.size))
+    """Returns a chunk's values, of which `taken` are about to be used. It is kept until all have been."""
+    held = tensor.held.setdefault(chunk.offsets, HeldChunk(chunk.size))
     with held.lock:
         if held.values is None:
             held.values = _fetch(tensor, chunk, np.empty(chunk.size, tensor.dtype))

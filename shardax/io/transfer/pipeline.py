@@ -4,9 +4,9 @@ import collections
 import contextlib
 import os
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Protocol, Self
 
 import numpy as np
 
@@ -30,6 +30,20 @@ class Task(NamedTuple):
     nbytes: int = 0
 
 
+class _Future(Protocol):
+    """A future of a thread pool or of TensorStore."""
+
+    def result(self) -> object: ...
+
+
+class _Work(NamedTuple):
+    """Work in flight, the bytes of its buffers, and what to call once it has ended."""
+
+    futures: Sequence[_Future]
+    nbytes: int
+    then: Callable[[], None]
+
+
 class Pipeline:
     """Runs tasks on threads, and finishes them in the order of their start.
 
@@ -46,29 +60,32 @@ class Pipeline:
             if value is not None and (not isinstance(value, (int, np.integer)) or value < 1):
                 raise ConfigError(f"`{name}` must be a positive integer, but got {value!r}.")
         cores = min(16, max(2, os.cpu_count() or 2))
-        self.ahead = self._staging = (budget or DEFAULT_BUDGET) // 2
-        self.window = max(
-            SMALLEST_WINDOW, min(WINDOW_BYTES, self._staging // ((threads or cores) * _STAGING_COPIES))
-        )
-        threads = min(threads or (_REMOTE_THREADS if remote else cores), MAX_THREADS)
-        self._pool = ThreadPoolExecutor(threads, thread_name_prefix="shardax")
-        self._pending: collections.deque[tuple[list[Any], int, Callable[[], None]]] = collections.deque()
-        self._in_flight = self._staged = 0
-        self._room = threading.Condition()
+        self._staging_budget = (budget or DEFAULT_BUDGET) // 2
+        self.ahead = self._staging_budget
+        affordable_window = self._staging_budget // ((threads or cores) * _STAGING_COPIES)
+        self.window = max(SMALLEST_WINDOW, min(WINDOW_BYTES, affordable_window))
+        if threads is None:
+            threads = _REMOTE_THREADS if remote else cores
+        self._pool = ThreadPoolExecutor(min(threads, MAX_THREADS), thread_name_prefix="shardax")
+        self._pending: collections.deque[_Work] = collections.deque()
+        self._in_flight = 0
+        self._staged = 0
+        self._staging_freed = threading.Condition()
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, failure: Any, *_: Any) -> None:
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
         try:
             if failure is None:
                 self.drain()
         finally:
             # Even after a failure, nothing may still be running when the caller clears up.
             self._pool.shutdown(cancel_futures=True)
-            for future in (future for futures, _, _ in self._pending for future in futures):
-                with contextlib.suppress(Exception):
-                    future.result()
+            for work in self._pending:
+                for future in work.futures:
+                    with contextlib.suppress(Exception):
+                        future.result()
 
     def make_room(self, nbytes: int) -> None:
         """Finishes the oldest work until buffers of `nbytes` more fit."""
@@ -79,9 +96,11 @@ class Pipeline:
         """Starts tasks on buffers of `nbytes`. `then` runs in the calling thread once they have ended."""
         self.follow([self._pool.submit(self._run, task) for task in tasks], nbytes, then)
 
-    def follow(self, futures: list[Any], nbytes: int, then: Callable[[], None] = lambda: None) -> None:
-        """As `start`, for work that runs elsewhere."""
-        self._pending.append((futures, nbytes, then))
+    def follow(
+        self, futures: Sequence[_Future], nbytes: int, then: Callable[[], None] = lambda: None
+    ) -> None:
+        """Counts work that runs elsewhere against the budget, as `start` does for its tasks."""
+        self._pending.append(_Work(futures, nbytes, then))
         self._in_flight += nbytes
 
     def drain(self) -> None:
@@ -98,14 +117,20 @@ class Pipeline:
         self._in_flight -= nbytes
 
     def _run(self, task: Task) -> None:
+        """Runs a task once what it stages fits the budget, or nothing else is staged."""
         if not task.nbytes:
-            return task.run()
-        with self._room:
-            self._room.wait_for(lambda: not self._staged or self._staged + task.nbytes <= self._staging)
+            task.run()
+            return
+
+        def fits() -> bool:
+            return not self._staged or self._staged + task.nbytes <= self._staging_budget
+
+        with self._staging_freed:
+            self._staging_freed.wait_for(fits)
             self._staged += task.nbytes
         try:
-            return task.run()
+            task.run()
         finally:
-            with self._room:
+            with self._staging_freed:
                 self._staged -= task.nbytes
-                self._room.notify_all()
+                self._staging_freed.notify_all()

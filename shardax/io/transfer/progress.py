@@ -12,7 +12,7 @@ Progress: TypeAlias = Report | bool | None
 
 @contextlib.contextmanager
 def reporter(progress: Progress, total: int, verb: str) -> Iterator[Report]:
-    """A function of the bytes done and a message: the user's own, a bar for True, or one that does nothing."""
+    """Yields a function of the bytes done and a message: the user's own, a bar for True, or one that does nothing."""
     if callable(progress):
         yield progress
     elif progress is None or progress is False:

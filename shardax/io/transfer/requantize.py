@@ -8,9 +8,8 @@ from shardax.dtypes import checked_cast
 from shardax.geometry.box import Box, chunks
 from shardax.io.transfer.read_path import read_box
 from shardax.io.views.packed_view import PackedView, swap_last
-from shardax.io.views.recode import Recoded, Recoding
-from shardax.io.views.tensors import Tensor
-from shardax.io.views.view import View
+from shardax.io.views.recode import Arrays, Recoded, Recoding
+from shardax.io.views.view import Tensor, View
 from shardax.quant.dense_values import dequantize
 from shardax.quant.formats import Format
 from shardax.quant.quantizer import abstract_packed, quantize_array, rows_scaled_together
@@ -28,16 +27,17 @@ def quantized(view: View, format: Format, axis: int, name: str) -> View:
     ones = (1,) * (kernel.ndim - 2)
     inputs = kernel.shape[-2]
     group = rows_scaled_together(format, inputs)
-    recoding = Recoding(
-        kernel, (*ones, group, 1), lambda x, _: quantize_array(x, format, name=name).parts(), None
-    )
-    parts: dict[str, View] = {
-        part: Recoded(recoding, part, array.shape, array.dtype, (*ones, array.shape[-2] * group // inputs, 1))
-        for part, array in like.parts().items()
-    }
-    packed = PackedView(
-        parts, format, kernel.dtype, -2, view.constants if isinstance(view, PackedView) else ()
-    )
+
+    def quantize_block(values: np.ndarray, _: Box) -> Arrays:
+        return quantize_array(values, format, name=name).parts()
+
+    recoding = Recoding(kernel, (*ones, group, 1), quantize_block, encode=None)
+    parts: dict[str, View] = {}
+    for part, array in like.parts().items():
+        rows_per_group = array.shape[-2] * group // inputs
+        parts[part] = Recoded(recoding, part, array.shape, array.dtype, (*ones, rows_per_group, 1))
+    constants = view.constants if isinstance(view, PackedView) else ()
+    packed = PackedView(parts, format, kernel.dtype, -2, constants)
     return swap_last(packed) if axis == -1 else packed
 
 
@@ -75,8 +75,7 @@ class _Dequantized(Tensor):
             view = self.packed[(*leading, slice(None), columns)]
             assert isinstance(view, PackedView)
             parts = {name: read_box(part) for name, part in view.array_parts().items()}
-            dense = np.asarray(dequantize(view.abstract().with_parts(parts, None), np.float32))
-            values[chunk.relative_to(box).slices] = checked_cast(
-                dense[..., rows, :], self.dtype, repr(self.key)
-            )
+            packed = view.abstract().with_parts(parts, None)
+            dense = np.asarray(dequantize(packed, np.float32))[..., rows, :]
+            values[chunk.relative_to(box).slices] = checked_cast(dense, self.dtype, repr(self.key))
         return values

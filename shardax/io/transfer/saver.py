@@ -9,7 +9,7 @@ import functools
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,21 +22,25 @@ from shardax.io.transfer.pipeline import Pipeline, Task
 from shardax.io.transfer.progress import Report
 from shardax.io.transfer.read_path import is_remote, read_tasks, release
 from shardax.io.transfer.write_path import Region, Write, regions, whole_copies
-from shardax.io.views.recode import Recoded
-from shardax.io.views.view import View
+from shardax.io.views.recode import Recoded, Recoding
+from shardax.io.views.view import Tensor, View
 from shardax.layouts import buffers
 from shardax.layouts.flat_array import buffer_of
 
 _ROUND_BYTES = 32 << 20  # what each process receives between two exchanges
-_CHECK_IN_BYTES = 512 << 20  # what each process writes between two barriers
+_BARRIER_BYTES = 512 << 20  # what each process writes between two barriers
 
 
 @dataclass(frozen=True, eq=False)
 class Outgoing:
-    """One dense array of a tree, or view of another checkpoint, and the view of stored tensors that it fills."""
+    """One source of values, and the `view` of stored tensors that it fills.
+
+    Attributes:
+        array: A dense array of a tree, a view of another checkpoint, or None if another process writes its own copy.
+    """
 
     path: str
-    array: Any
+    array: Tree
     view: View
 
 
@@ -63,15 +67,40 @@ class Group:
         return sum(tensor.nbytes for tensor in {t for member in self.members for t in member.view.tensors})
 
 
+class _Assignment(NamedTuple):
+    """A region that one process writes, and the views in it that hold elements."""
+
+    group: Group
+    region: Region
+    holders: list[View]
+
+
+class _Fragment(NamedTuple):
+    """Values for the writer of a region. The indices are into its batch, and into that assignment's holders."""
+
+    assignment: int
+    holder: int
+    index_map: IndexMap
+    values: np.ndarray
+
+
 def save(groups: Sequence[Group], write: Write, report: Report) -> None:
     """Writes the groups. Every process must call it, with the same groups."""
     count = distributed.process_count()
     me = distributed.process_index()
-    sources = [member.array for group in groups for member in group.members if isinstance(member.array, View)]
+    members = [member for group in groups for member in group.members]
+    sources = [member.array for member in members if isinstance(member.array, View)]
     if count > 1 and not all(group.is_copied for group in groups):
         groups = _with_one_copy(groups)
-    routed = {group: None for group in groups if count > 1 and not group.is_copied and _needs_routes(group)}
-    done = checked = 0
+    local = []
+    routed = []
+    for group in groups:
+        if count > 1 and _needs_one_writer(group):
+            routed.append(group)
+        else:
+            local.append(group)
+    done = 0
+    since_barrier = 0
 
     def advance(nbytes: int, path: str) -> None:
         nonlocal done
@@ -79,23 +108,26 @@ def save(groups: Sequence[Group], write: Write, report: Report) -> None:
         report(done, path)
 
     with Pipeline(remote=is_remote(sources)) as pipeline:
-        for number, group in enumerate(_in_turns([group for group in groups if group not in routed])):
-            if (checked := checked + group.nbytes) > count * _CHECK_IN_BYTES:
-                checked = 0
+        for number, group in enumerate(_in_turns(local)):
+            since_barrier += group.nbytes
+            if since_barrier > count * _BARRIER_BYTES:
+                since_barrier = 0
                 distributed.barrier()
             finish = functools.partial(advance, group.nbytes, group.members[0].path)
+            copier = number % count if group.writer is None else group.writer
             if not group.is_copied:
-                pipeline.make_room(group.nbytes // count)
-                pipeline.start(_write_tasks(group, _held_copies(group), write), group.nbytes // count, finish)
-            elif me == (number % count if group.writer is None else group.writer):
+                share = group.nbytes // count
+                pipeline.make_room(share)
+                pipeline.start(_write_tasks(group, _held_copies(group), write), share, finish)
+            elif me == copier:
                 _start_copy(group, write, pipeline, finish)
             else:
                 finish()
-        _save_routed(list(routed), write, pipeline, advance)
+        _save_routed(routed, write, pipeline, advance)
 
 
 def _with_one_copy(groups: Sequence[Group]) -> list[Group]:
-    """Of an array that every process has whole on a mesh of its own, only the first one's copy is written."""
+    """Leaves an array that every process has whole, on a mesh of its own, to the first process."""
     members = [member for group in groups if not group.is_copied for member in group.members]
     whole = [getattr(buffer_of(member.array), "is_fully_addressable", True) for member in members]
     spare = set(itertools.compress(members, distributed.holds_everywhere(whole)))
@@ -115,25 +147,31 @@ def _in_turns(groups: Sequence[Group]) -> list[Group]:
     return [group for turn in itertools.zip_longest(*queues.values()) for group in turn if group is not None]
 
 
-def _needs_routes(group: Group) -> bool:
+def _needs_one_writer(group: Group) -> bool:
+    """Returns whether the processes must send each region of the group to one of them."""
+    if group.is_copied:
+        return False
     if group.overlaps or group.writer is not None:
         return True
-    return any(isinstance(copy.holder, Recoded) for copy in whole_copies(m.view for m in group.members))
+    copies = whole_copies(member.view for member in group.members)
+    return any(isinstance(copy.holder, Recoded) for copy in copies)
 
 
 def _held_copies(group: Group) -> list[Copy]:
     """Returns the copies from this process's shards."""
-    pieces = (
-        (m.view, *held)
-        for m in group.members
-        if m.array is not None
-        for held in buffers.host_pieces(m.array, owned=True)
-    )
-    return [copy for view, piece, shard in pieces for copy in piece_copies(view, piece, shard)]
+    copies = []
+    for member in group.members:
+        if member.array is not None:
+            for piece, shard in buffers.host_pieces(member.array, owned=True):
+                copies += piece_copies(member.view, piece, shard)
+    return copies
 
 
 def _write_tasks(group: Group, copies: Sequence[Copy], write: Write) -> list[Task]:
-    return [Task(functools.partial(r.write, parts, write, group.overlaps)) for r, parts in regions(copies)]
+    return [
+        Task(functools.partial(region.write, parts, write, group.overlaps))
+        for region, parts in regions(copies)
+    ]
 
 
 def _start_copy(group: Group, write: Write, pipeline: Pipeline, finish: Callable[[], None]) -> None:
@@ -158,18 +196,10 @@ def _start_copy(group: Group, write: Write, pipeline: Pipeline, finish: Callable
 def _save_routed(
     groups: Sequence[Group], write: Write, pipeline: Pipeline, advance: Callable[[int, str], None]
 ) -> None:
-    count = distributed.process_count()
-    queues: list[collections.deque[tuple[Group, Region, list[View]]]] = [
-        collections.deque() for _ in range(count)
-    ]
-    turn = itertools.cycle(range(count))
-    unsent = collections.Counter[Group]()
-    for group in groups:
-        for region, parts in regions(whole_copies(member.view for member in group.members)):
-            holders = list(dict.fromkeys(part.holder for part in parts))
-            queues[next(turn) if group.writer is None else group.writer].append((group, region, holders))
-            unsent[group] += 1
-    held: dict[Group, Any] = {}
+    """Writes the groups in rounds. In each, every process receives the fragments of a batch of regions."""
+    queues = _assign_regions(groups)
+    unsent = collections.Counter(assignment.group for queue in queues for assignment in queue)
+    held: dict[Group, dict[Tensor | Recoding, list[Copy]]] = {}
     while any(queues):
         batches = [_next_batch(queue) for queue in queues]
         outgoing = collections.defaultdict(list)
@@ -178,34 +208,53 @@ def _save_routed(
                 if group not in held:
                     held[group] = by_holder(_held_copies(group))
                 for part in region.parts(held[group].get(region.holder, ())):
-                    outgoing[writer].append((number, holders.index(part.holder), *_fragment(part)))
+                    outgoing[writer].append(_fragment(part, number, holders.index(part.holder)))
                 unsent[group] -= 1
                 if not unsent[group]:
                     del held[group]
                     advance(group.nbytes, group.members[0].path)
-        mine = batches[distributed.process_index()]
-        received = collections.defaultdict(list)
-        for number, holder, index_map, values in exchange(outgoing):
-            received[number].append(Copy(mine[number][2][holder], index_map, (), values))
+        received = exchange(outgoing)
         pipeline.make_room(_ROUND_BYTES)
-        tasks = (
-            functools.partial(r.write, received[n], write, g.overlaps) for n, (g, r, _) in enumerate(mine)
-        )
-        pipeline.start(map(Task, tasks), _ROUND_BYTES)
+        pipeline.start(_batch_tasks(batches[distributed.process_index()], received, write), _ROUND_BYTES)
 
 
-def _next_batch(queue: collections.deque[Any]) -> list[Any]:
+def _assign_regions(groups: Sequence[Group]) -> list[collections.deque[_Assignment]]:
+    """Returns the regions that each process writes. Those without a fixed writer go to the processes in turn."""
+    count = distributed.process_count()
+    queues = [collections.deque[_Assignment]() for _ in range(count)]
+    turns = itertools.cycle(range(count))
+    for group in groups:
+        for region, parts in regions(whole_copies(member.view for member in group.members)):
+            holders = list(dict.fromkeys(part.holder for part in parts))
+            writer = next(turns) if group.writer is None else group.writer
+            queues[writer].append(_Assignment(group, region, holders))
+    return queues
+
+
+def _batch_tasks(batch: Sequence[_Assignment], fragments: Sequence[_Fragment], write: Write) -> list[Task]:
+    """Returns the tasks that write this process's batch from the fragments that it has received."""
+    copies: list[list[Copy]] = [[] for _ in batch]
+    for fragment in fragments:
+        holder = batch[fragment.assignment].holders[fragment.holder]
+        copies[fragment.assignment].append(Copy(holder, fragment.index_map, (), fragment.values))
+    return [
+        Task(functools.partial(assignment.region.write, parts, write, assignment.group.overlaps))
+        for assignment, parts in zip(batch, copies, strict=True)
+    ]
+
+
+def _next_batch(queue: collections.deque[_Assignment]) -> list[_Assignment]:
     batch = []
     nbytes = 0
     while queue and nbytes < _ROUND_BYTES:
         batch.append(queue.popleft())
-        nbytes += batch[-1][1].nbytes
+        nbytes += batch[-1].region.nbytes
     return batch
 
 
-def _fragment(part: Copy) -> tuple[IndexMap, np.ndarray]:
-    """Returns a part's values on their own, and their map."""
+def _fragment(part: Copy, assignment: int, holder: int) -> _Fragment:
+    """Returns a part's values in a contiguous array of their own, with the map from there to the stored elements."""
     values = np.ascontiguousarray(part.stored_values())
     strides = row_major_strides([count for count, _, _ in part.index_map.dims])
     dims = tuple((dim[0], dim[1], stride) for dim, stride in zip(part.index_map.dims, strides, strict=True))
-    return IndexMap(part.index_map.source, 0, dims), values.reshape(-1)
+    return _Fragment(assignment, holder, IndexMap(part.index_map.source, 0, dims), values.reshape(-1))

@@ -1,10 +1,10 @@
 """The reader behind `View.load` and `np.asarray(view)`. It imports JAX only when it first reads."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from shardax.io.views.view import View
+from shardax.io.views.view import Loaded, View
 
 if TYPE_CHECKING:
     from shardax.layouts.kinds import Layout
@@ -12,14 +12,14 @@ if TYPE_CHECKING:
 
 
 class ViewReader:
-    """See `shardax.io.views.view.Reader`."""
+    """Implements `shardax.io.views.view.Reader`."""
 
     def read(self, view: View) -> np.ndarray:
         from shardax.io.transfer.read_path import read_box
 
         return read_box(view)
 
-    def load(self, view: View, layout: "Layout | None", mesh: "AnyMesh | None") -> Any:
+    def load(self, view: View, layout: "Layout | None", mesh: "AnyMesh | None") -> Loaded:
         from shardax.io.transfer.loader import load_view
 
         return load_view(view, layout, mesh)

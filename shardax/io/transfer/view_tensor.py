@@ -5,12 +5,11 @@ import copy
 import numpy as np
 
 from shardax.geometry.box import Box
-from shardax.io.views.tensors import Tensor
-from shardax.io.views.view import View
+from shardax.io.views.view import Tensor, View
 
 
 class ViewTensor(Tensor):
-    """Reading it reads the view."""
+    """A tensor whose values are read through another view."""
 
     __slots__ = ("source", "view")
 
@@ -26,7 +25,7 @@ class ViewTensor(Tensor):
 
 
 def as_tensor(key: str, view: View) -> Tensor:
-    """Returns `view` itself if it is the tensor `key` already."""
+    """Returns `view` as one tensor under `key`. A view that is a stored tensor stays one."""
     if not isinstance(view, Tensor) or view.tensors[0] is not view:
         return ViewTensor(key, view)
     if view.key != key:

@@ -12,8 +12,7 @@ from shardax.io.transfer.copies import Copy, box_copies, by_holder, unbacked, wi
 from shardax.io.transfer.pipeline import WINDOW_BYTES
 from shardax.io.transfer.read_path import needed_cells
 from shardax.io.views.recode import Recoded, Recoding
-from shardax.io.views.tensors import Tensor
-from shardax.io.views.view import View
+from shardax.io.views.view import Tensor, View
 
 Write = Callable[[Tensor, int, np.ndarray], None]  # a tensor, an offset in its bytes, and the bytes
 
@@ -37,20 +36,19 @@ class Region(NamedTuple):
     def write(self, parts: Sequence[Copy], write: Write, compare: bool) -> None:
         """Writes what `parts` cover. With `compare`, those that overlap must agree."""
         if isinstance(self.holder, Recoding):
-            return self._encode(self.holder, parts, write)
-        size = self.holder.dtype.itemsize
+            self._encode(self.holder, parts, write)
+            return
+        itemsize = self.holder.dtype.itemsize
         raw = _gathered(parts, self.box.size, self.holder.dtype, compare).view(np.uint8)
         starts, stops = merged_runs([part.index_map for part in parts])
-        for start, stop in zip((starts * size).tolist(), (stops * size).tolist(), strict=True):
-            write(self.holder, self.box.offsets[0] * size + start, raw[start:stop])
-        return None
+        for start, stop in zip((starts * itemsize).tolist(), (stops * itemsize).tolist(), strict=True):
+            write(self.holder, self.box.offsets[0] * itemsize + start, raw[start:stop])
 
     def _frame(self, holder: View) -> tuple[tuple[int, ...], Box]:
-        return (
-            (holder.shape, holder.box_of(self.box))
-            if isinstance(holder, Recoded)
-            else ((holder.size,), self.box)
-        )
+        """Returns the shape in which the region is a box of `holder`, and that box."""
+        if isinstance(holder, Recoded):
+            return holder.shape, holder.box_of(self.box)
+        return (holder.size,), self.box
 
     def _encode(self, recoding: Recoding, parts: Sequence[Copy], write: Write) -> None:
         assert recoding.encode is not None
@@ -62,7 +60,8 @@ class Region(NamedTuple):
             overlapping = sum(part.index_map.size for part in own) > box.size
             outputs[output.name] = _gathered(own, box.size, output.dtype, overlapping).reshape(box.sizes)
         stored = recoding.box_of(self.box)
-        values = np.asarray(recoding.encode(outputs, stored)[Box.whole(stored.sizes).slices], order="C")
+        encoded = recoding.encode(outputs, stored)  # its last cell may be whole where the base's is short
+        values = np.asarray(encoded[Box.whole(stored.sizes).slices], order="C")
         for region, found in regions(box_copies(recoding.base, stored, values)):
             region.write(found, write, compare=False)
 
@@ -72,7 +71,8 @@ def regions(copies: Iterable[Copy]) -> Iterator[tuple[Region, list[Copy]]]:
     for holder, found in by_holder(copies).items():
         if isinstance(holder, Recoding):
             for cells in needed_cells(holder, found, WINDOW_BYTES):
-                yield (region := Region(holder, cells)), region.parts(found)
+                region = Region(holder, cells)
+                yield region, region.parts(found)
         else:
             for start, stop, parts in windows(holder, found, WINDOW_BYTES):
                 yield Region(holder, Box((start,), (stop - start,))), parts
@@ -84,9 +84,9 @@ def whole_copies(views: Iterable[View]) -> list[Copy]:
 
 
 def coverage(views: Sequence[View]) -> tuple[dict[View, int], bool]:
-    """How many elements of each tensor behind the views they leave uncovered, and whether they cover any twice."""
+    """Returns how many elements the views leave uncovered in each tensor behind them, and whether they overlap."""
     uncovered: dict[View, int] = {tensor: tensor.size for view in views for tensor in view.tensors}
-    twice = False
+    overlaps = False
     copies = whole_copies(views)
     while copies:
         holders: dict[View, list[Copy]] = {}
@@ -95,26 +95,31 @@ def coverage(views: Sequence[View]) -> tuple[dict[View, int], bool]:
         for holder, found in holders.items():
             mapped = sum(copy.index_map.size for copy in found)
             # A single map repeats elements only by a stride of zero.
-            once = len(found) == 1 and all(dim[1] for dim in found[0].index_map.dims)
-            covered = mapped if once else _covered(holder, found)
-            twice = twice or mapped > covered
+            is_distinct = len(found) == 1 and all(stride for _, stride, _ in found[0].index_map.dims)
+            covered = mapped if is_distinct else _covered(holder, found)
+            overlaps = overlaps or mapped > covered
             uncovered[holder] = holder.size - covered
         copies = whole_copies({holder.recoding.base for holder in holders if isinstance(holder, Recoded)})
-    return {holder: count for holder, count in uncovered.items() if count}, twice
+    return {holder: count for holder, count in uncovered.items() if count}, overlaps
 
 
 def _covered(holder: View, copies: Sequence[Copy]) -> int:
-    runs = (
-        merged_runs([part.index_map for part in parts]) for _, _, parts in windows(holder, copies, 64 << 20)
-    )
-    return sum(int((stops - starts).sum()) for starts, stops in runs)
+    """Returns how many different elements the copies touch."""
+    count = 0
+    for _, _, parts in windows(holder, copies, 64 << 20):
+        starts, stops = merged_runs([part.index_map for part in parts])
+        count += int((stops - starts).sum())
+    return count
 
 
 def _gathered(copies: Sequence[Copy], size: int, dtype: np.dtype, compare: bool) -> np.ndarray:
+    """Returns `size` stored values, filled from the copies. With `compare`, those that overlap must agree."""
     stored = np.empty(size, dtype)
     for copy in copies:
         copy.push(stored)
-    for copy in copies[:-1] if compare else ():
+    if not compare:
+        return stored
+    for copy in copies[:-1]:
         if copy.index_map.source_view(stored).tobytes() != copy.stored_values().tobytes():
             raise ExportError(
                 f"Several parameters were loaded from {copy.holder.tensors[0].key!r}, and their values now differ. "

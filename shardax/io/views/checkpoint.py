@@ -3,16 +3,18 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from pathlib import Path
+from typing import Any, TypedDict
 
+from shardax.aliases import Parsed
 from shardax.errors import MissingSourceError
 from shardax.io.files.file import Meter
-from shardax.io.files.folder import Folder, is_inside
+from shardax.io.files.folder import Folder, RemotePath, is_inside
 from shardax.io.views.view import View
 from shardax.shown import Shown
 from shardax.text import suggestion
 
-Scalar = bool | int | float | str | list[Any]
+Scalar = bool | int | float | str | list[Parsed]
 """A value that is no tensor, such as a step count, a name or a list of numbers."""
 
 
@@ -24,7 +26,7 @@ class Extras:
         unread: The kind of each array that cannot be read, by key.
         read_scalars: Reads the numbers and strings, by key.
         ranks: For files that do not say how many ranks wrote them, the number that are there.
-        if_short: For those, what may be missing.
+        if_short: For those, the advice to give if a tensor turns out too small because later ranks are missing.
     """
 
     unread: Mapping[str, str] = dataclasses.field(default_factory=dict)
@@ -33,7 +35,7 @@ class Extras:
     if_short: str = ""
 
     def over(self, base: "Extras") -> "Extras":
-        """Joins those of two sources. These take precedence."""
+        """Returns the extras of two sources together. Where both have a key, these take precedence."""
         return Extras(
             {**base.unread, **self.unread},
             lambda: {**base.read_scalars(), **self.read_scalars()},
@@ -56,7 +58,7 @@ def extras_of(views: Mapping[str, View]) -> Extras:
 
 
 class Checkpoint(Shown, Mapping[str, View]):
-    """Lazy views by key. Make one with `shardax.open`; that reads headers only.
+    """A mapping from each key of a checkpoint to its lazy `View`. `sx.open` makes one, from the headers alone.
 
     A quantized weight is one entry, `<module>.weight`, whatever tensors store it.
 
@@ -71,8 +73,8 @@ class Checkpoint(Shown, Mapping[str, View]):
         *,
         name: str,
         meters: Sequence[Meter],
-        config: Mapping[str, Any] | None = None,
-        side_file: Callable[[str], Any] = lambda name: None,
+        config: Mapping[str, Parsed] | None = None,
+        side_file: Callable[[str], Path | RemotePath | None] = lambda name: None,
         side_names: Callable[[str], Sequence[str]] | None = None,
     ) -> None:
         self.name = name
@@ -105,7 +107,7 @@ class Checkpoint(Shown, Mapping[str, View]):
         """The number of reads that fetched them."""
         return sum(meter.reads for meter in self._meters)
 
-    def side_file(self, name: str) -> Any:
+    def side_file(self, name: str) -> Path | RemotePath | None:
         """Returns the path of a file beside the weights, such as tokenizer.json, or None. It is fetched if need be."""
         return self._side_file(name)
 
@@ -146,12 +148,20 @@ class Checkpoint(Shown, Mapping[str, View]):
         return f"Checkpoint({self.name!r}, {len(self)} entries, {nbytes:,} bytes)"
 
 
-def files_of(folder: Folder) -> dict[str, Any]:
+class SideFiles(TypedDict):
+    """The arguments of a `Checkpoint` that find the files beside its weights."""
+
+    side_file: Callable[[str], Path | RemotePath | None]
+    side_names: Callable[[str], Sequence[str]]
+
+
+def files_of(folder: Folder) -> SideFiles:
     """Returns the arguments that give a `Checkpoint` the side files in `folder`."""
-    return {
-        "side_file": lambda name: folder.path(name) if is_inside(name) and folder.has(name) else None,
-        "side_names": folder.names,
-    }
+
+    def side_file(name: str) -> Path | RemotePath | None:
+        return folder.path(name) if is_inside(name) and folder.has(name) else None
+
+    return {"side_file": side_file, "side_names": folder.names}
 
 
 def overlay(top: Checkpoint, base: Checkpoint) -> Checkpoint:

@@ -3,25 +3,29 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import numpy as np
+from numpy.typing import DTypeLike
 
+from shardax.aliases import Parsed
 from shardax.dtypes import as_dtype, is_float
 from shardax.errors import RuleError
 from shardax.geometry.box import Shape, row_major_strides
 from shardax.geometry.index_maps import IndexMap
-from shardax.io.views.tensors import Tensor
-from shardax.io.views.view import Strided, View, concatenate
+from shardax.io.views.view import Strided, Tensor, View
 from shardax.quant.formats import WORD_BITS, Format, period
 
 if TYPE_CHECKING:
     from shardax.quant.packed import PackedArray
 
 
+AnyView = TypeVar("AnyView", bound=View)
+
+
 @dataclass(frozen=True, eq=False)
 class Constant:
-    """A stored tensor that no device keeps, as its values are implied. Loading checks it; export writes it."""
+    """A stored tensor that no device keeps, since its values are implied. Loading checks it, and export writes it."""
 
     tensor: Tensor
     values: Callable[[], np.ndarray]
@@ -30,10 +34,10 @@ class Constant:
 
 @dataclass(frozen=True)
 class Published:
-    """Marks a scheme's own entry. Its tensors can be written back as they are, under this key and settings."""
+    """Marks an entry that a scheme made. Its tensors can be written back as they are, under this key and settings."""
 
     key: str
-    settings: Mapping[str, Any]
+    settings: Mapping[str, Parsed]
 
 
 class PackedView(View):
@@ -50,7 +54,7 @@ class PackedView(View):
         self,
         parts: Mapping[str, View],
         format: Format,
-        dtype: Any,
+        dtype: DTypeLike,
         axis: int = -1,
         constants: Sequence[Constant] = (),
     ) -> None:
@@ -61,7 +65,7 @@ class PackedView(View):
         self.axis = axis % words.ndim
         self.constants = tuple(constants)
         self.published: Published | None = None
-        self.shape = _with(words.shape, self.axis, words.shape[self.axis] * WORD_BITS // format.bits)
+        self.shape = _replaced(words.shape, self.axis, words.shape[self.axis] * WORD_BITS // format.bits)
 
     @staticmethod
     def of(parts: Mapping[str, View], like: "PackedArray") -> "PackedView":
@@ -70,13 +74,13 @@ class PackedView(View):
         if "order" in parts:
             full["order"] = broadcast(parts["order"][..., None], -1, parts["words"].shape[-1])
         view = PackedView(full, like.format, like.dtype, -2)
-        return swap_last(view) if like.transposed else view  # type: ignore[return-value]
+        return swap_last(view) if like.transposed else view
 
     @property
     def tensors(self) -> list[Tensor]:
         return list(dict.fromkeys([*super().tensors, *(constant.tensor for constant in self.constants)]))
 
-    def astype(self, dtype: Any) -> View:
+    def astype(self, dtype: DTypeLike) -> View:
         if not is_float(as_dtype(dtype)):
             raise RuleError(f"A packed weight computes in a float dtype, not {np.dtype(dtype)}.")
         return PackedView(self.parts, self.format, dtype, self.axis, self.constants)
@@ -113,28 +117,33 @@ class PackedView(View):
     def _bases(self) -> Sequence[View]:
         return list(self.parts.values())
 
-    def _each(self, step: Callable[[View], View], axis: int) -> View:
+    def _map_parts(self, step: Callable[[View], View], axis: int) -> View:
         parts = {name: step(part) for name, part in self.parts.items()}
         return PackedView(parts, self.format, self.dtype, axis, self.constants)
 
     def _transposed(self, order: Shape) -> View:
-        return self._each(lambda part: part._transposed(order), order.index(self.axis))
+        return self._map_parts(lambda part: part._transposed(order), order.index(self.axis))
 
     def _reshaped(self, shape: Shape) -> View:
-        before = math.prod(self.shape[: self.axis])
-        inputs = self.shape[self.axis]
-        axis = next(
-            (a for a, size in enumerate(shape) if size == inputs and math.prod(shape[:a]) == before), None
+        axis = self._packed_axis_in(shape)
+        return self._map_parts(
+            lambda part: part._reshaped(_replaced(shape, axis, part.shape[self.axis])), axis
         )
-        if axis is None:
-            raise RuleError(f"Reshaping {self} to {shape} would break up its packed axis of {inputs}.")
-        return self._each(lambda part: part._reshaped(_with(shape, axis, part.shape[self.axis])), axis)
+
+    def _packed_axis_in(self, shape: Shape) -> int:
+        """Returns the axis of a new shape that is the packed axis, whole."""
+        leading_size = math.prod(self.shape[: self.axis])
+        inputs = self.shape[self.axis]
+        for axis, size in enumerate(shape):
+            if size == inputs and math.prod(shape[:axis]) == leading_size:
+                return axis
+        raise RuleError(f"Reshaping {self} to {shape} would break up its packed axis of {inputs}.")
 
     def _sliced(self, ranges: tuple[range, ...]) -> View:
         picked = ranges[self.axis]
         inputs = self.shape[self.axis]
         if picked != range(inputs):
-            step = self._whole_groups()
+            step = self._cut_multiple()
             if picked.step != 1 or picked.start % step or picked.stop % step:
                 raise RuleError(f"{self} can be cut along its packed axis only at multiples of {step}.")
 
@@ -143,34 +152,33 @@ class PackedView(View):
             scaled = range(picked.start * size // inputs, -(-picked.stop * size // inputs))
             return part._sliced((*ranges[: self.axis], scaled, *ranges[self.axis + 1 :]))
 
-        return self._each(sliced, self.axis)
+        return self._map_parts(sliced, self.axis)
 
-    def _joined(self, views: Sequence[View], axis: int) -> View:
-        packed = [view for view in views if isinstance(view, PackedView)]
-        if any(view.axis != self.axis or view.parts.keys() != self.parts.keys() for view in packed):
-            raise RuleError(f"The weights joined with {self} are not all packed in the same way.")
-        if axis == self.axis:
-            raise RuleError(f"{self} cannot be joined to others along its packed axis.")
-        parts = {name: concatenate([view.parts[name] for view in packed], axis) for name in self.parts}
-        return PackedView(parts, self.format, self.dtype, self.axis, [c for v in packed for c in v.constants])
-
-    def _whole_groups(self) -> int:
+    def _cut_multiple(self) -> int:
+        """Returns the number of inputs at whose multiples the packed axis can be cut."""
         inputs = self.shape[self.axis]
         if "order" in self.parts or inputs % (self.format.group_size or 1):
             return inputs
         return self.format.group_size or period(self.format.bits)
 
 
-def swap_last(view: View) -> View:
-    """Returns the view with its last two axes swapped."""
-    return view.transpose(*range(view.ndim - 2), -1, -2)
+def swap_last(view: AnyView) -> AnyView:
+    """Returns the view with its last two axes swapped. Pass a `View` or a `PackedView`, which stays one."""
+    return cast(AnyView, view.transpose(*range(view.ndim - 2), -1, -2))
 
 
 def broadcast(view: View, axis: int, size: int) -> View:
     """Returns a view with an axis of one element, repeated `size` times along it."""
     axis %= view.ndim
-    return Strided(view, _with(view.shape, axis, size), 0, _with(row_major_strides(view.shape), axis, 0))
+    strides = _replaced(row_major_strides(view.shape), axis, 0)
+    return Strided(view, _replaced(view.shape, axis, size), 0, strides)
 
 
-def _with(sizes: Shape, axis: int, size: int) -> Shape:
+def stored_at(view: View, position: int) -> tuple[View, int]:
+    """Returns what holds the element at a flat position of `view`, and its position there."""
+    holder, index_map, _ = next(view.resolve(IndexMap(position, 0, ())))
+    return holder, index_map.source
+
+
+def _replaced(sizes: Shape, axis: int, size: int) -> Shape:
     return (*sizes[:axis], size, *sizes[axis + 1 :])

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from shardax.geometry.box import Box, Shape, box_of_cells, cells_touched
 from shardax.io.views.view import View
@@ -14,14 +14,14 @@ Arrays = Mapping[str, np.ndarray]
 
 @dataclass(frozen=True, eq=False)
 class Recoding:
-    """Cuts `base` into cells that each give one cell of every output, on their own.
+    """A computation on `base`, cell by cell: each of its cells gives one cell of every output.
 
     Attributes:
         base: The view that is read.
         cell: The shape of its cells. The last cell on an axis may be short.
-        decode: From the values in a box of whole cells of `base`, and that box, to each output's.
+        decode: Takes the values in a box of whole cells of `base`, and that box. Returns each output's values.
         encode: The exact inverse, or None if there is none.
-        exact: Whether `decode` rounds nothing, even so.
+        exact: Whether `decode` rounds nothing, although it has no inverse.
     """
 
     base: View
@@ -45,7 +45,7 @@ class Recoded(View):
 
     __slots__ = ("cell", "name", "recoding")
 
-    def __init__(self, recoding: Recoding, name: str, shape: Shape, dtype: Any, cell: Shape) -> None:
+    def __init__(self, recoding: Recoding, name: str, shape: Shape, dtype: DTypeLike, cell: Shape) -> None:
         self.recoding = recoding
         self.name = name
         self.cell = cell
@@ -54,7 +54,8 @@ class Recoded(View):
 
     @property
     def lossy(self) -> bool:
-        return (self.recoding.encode is None and not self.recoding.exact) or self.recoding.base.lossy
+        rounds = self.recoding.encode is None and not self.recoding.exact
+        return rounds or self.recoding.base.lossy
 
     def cells_of(self, box: Box) -> Box:
         """Returns the cells that a box of this output touches."""
@@ -72,7 +73,7 @@ def recoded(
     base: View,
     cell: Shape,
     new_cell: Shape,
-    dtype: Any,
+    dtype: DTypeLike,
     decode: Callable[[np.ndarray, Box], np.ndarray],
     encode: Callable[[np.ndarray, Box], np.ndarray],
     sizes: Shape | None = None,
@@ -85,7 +86,7 @@ def recoded(
     recoding = Recoding(
         base, ones + cell, lambda x, box: {"": decode(x, box)}, lambda outputs, box: encode(outputs[""], box)
     )
-    whole = tuple(count * step for count, step in zip(recoding.grid, ones + new_cell, strict=True))
-    return Recoded(
-        recoding, "", whole if sizes is None else whole[: len(ones)] + sizes, dtype, ones + new_cell
-    )
+    shape = tuple(count * step for count, step in zip(recoding.grid, ones + new_cell, strict=True))
+    if sizes is not None:
+        shape = shape[: len(ones)] + sizes
+    return Recoded(recoding, "", shape, dtype, ones + new_cell)

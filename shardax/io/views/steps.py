@@ -1,4 +1,4 @@
-"""Changes to single values, each with its inverse. They run on a device's piece after the copy."""
+"""Elementwise changes of values, each with its inverse. They run on the host, on each piece as it is read."""
 
 import functools
 from collections.abc import Callable
@@ -24,15 +24,16 @@ class Step:
 
 
 def cast(source: np.dtype, target: np.dtype) -> Step:
-    """Rounds to `target`, and refuses a value that is out of its range."""
+    """Returns the step that rounds to `target`, and refuses a value that is out of its range."""
     if (source.kind == "c") != (target.kind == "c"):
         raise RuleError(f"{source} cannot be cast to {target}: only one of them is complex.")
-    forward, backward = (functools.partial(checked_cast, target=dtype) for dtype in (target, source))
-    return Step(f"astype({target})", target, forward, backward, not holds(target, source))
+    forward = functools.partial(checked_cast, target=target)
+    backward = functools.partial(checked_cast, target=source)
+    return Step(f"astype({target})", target, forward, backward, lossy=not holds(target, source))
 
 
 def negate_log(dtype: np.dtype) -> Step:
-    """Returns `log(-x)`, as state-space models keep their decay rates."""
+    """Returns the step `log(-x)`, which is how state-space models keep their decay rates."""
 
     def forward(values: np.ndarray) -> np.ndarray:
         wide = widened(values)
@@ -42,25 +43,26 @@ def negate_log(dtype: np.dtype) -> Step:
             )
         return np.log(-wide).astype(dtype)
 
-    return Step(
-        "negate_log()", dtype, forward, lambda values: checked_cast(-np.exp(widened(values)), dtype), True
-    )
+    def backward(values: np.ndarray) -> np.ndarray:
+        return checked_cast(-np.exp(widened(values)), dtype)
+
+    return Step("negate_log()", dtype, forward, backward, lossy=True)
 
 
 def add(dtype: np.dtype, amount: float) -> Step:
-    """Returns `x + amount`, rounded to the same dtype."""
+    """Returns the step `x + amount`, rounded to the same dtype."""
 
     def adding(amount: float) -> Function:
         return lambda values: checked_cast(widened(values) + amount, dtype)
 
-    return Step(f"add({amount})", dtype, adding(amount), adding(-amount), True)
+    return Step(f"add({amount})", dtype, adding(amount), adding(-amount), lossy=True)
 
 
 def bitcast(source: np.dtype, target: np.dtype) -> Step:
-    """Returns the same bits as another dtype of the same width."""
-    return Step(f"bitcast({target})", target, lambda x: x.view(target), lambda x: x.view(source), False)
+    """Returns the step that reads the same bits as another dtype of the same width."""
+    return Step(f"bitcast({target})", target, lambda x: x.view(target), lambda x: x.view(source), lossy=False)
 
 
 def byteswap(dtype: np.dtype) -> Step:
-    """From big-endian values."""
-    return Step("byteswap()", dtype, lambda x: x.byteswap(), lambda x: x.byteswap(), False)
+    """Returns the step that turns big-endian values into native ones."""
+    return Step("byteswap()", dtype, lambda x: x.byteswap(), lambda x: x.byteswap(), lossy=False)

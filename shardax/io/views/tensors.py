@@ -1,59 +1,21 @@
-"""The stored tensors at the bottom of every view."""
+"""The kinds of stored tensor at the bottom of a view: in a file, in chunks, or in memory."""
 
-from typing import Any
+import dataclasses
+import threading
+from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from shardax.errors import CheckpointError
 from shardax.geometry.box import Box, Shape
 from shardax.io.files.file import File, Meter, Ranges
-from shardax.io.views.view import View
+from shardax.io.views.view import Tensor
 
+if TYPE_CHECKING:
+    import jax
 
-class Tensor(View):
-    """A tensor under its own `key`. This base class is a header alone; subclasses can be read.
-
-    A source that is no file, such as an array or an Orbax store, overrides `read_box`.
-    """
-
-    __slots__ = ("key",)
-    source: File | None = None  # a file that changes whenever the values do
-
-    def __init__(self, key: str, shape: Shape, dtype: Any) -> None:
-        self.key = key
-        self.shape = shape
-        self.dtype = np.dtype(dtype)
-
-    @property
-    def tensors(self) -> list["Tensor"]:
-        return [self]
-
-    @property
-    def lossy(self) -> bool:
-        return False
-
-    @property
-    def nbytes(self) -> int:
-        """The bytes that it takes in storage."""
-        return self.size * self.dtype.itemsize
-
-    @property
-    def file(self) -> str | None:
-        """The file that holds it, if one does."""
-        return None if self.source is None else self.source.name
-
-    @property
-    def byte_range(self) -> tuple[int, int] | None:
-        """Where in `file` its bytes start and stop."""
-        return None
-
-    def read_box(self, box: Box) -> np.ndarray:
-        """Returns the values in `box`. Called from several threads; it counts what it reads in its `Meter`."""
-        raise CheckpointError(f"{self.key!r} is a header without values: it can be planned from, not read.")
-
-    def peek(self) -> np.ndarray:
-        """Returns all of a small tensor that describes others. Like a header, it does not count as payload."""
-        return self.read_box(Box.whole(self.shape))
+    from shardax.layouts.flat_array import FlatArray
 
 
 class FileTensor(Tensor):
@@ -62,7 +24,9 @@ class FileTensor(Tensor):
     __slots__ = ("meter", "offset", "source")
     source: File
 
-    def __init__(self, key: str, shape: Shape, dtype: Any, source: File, offset: int, meter: Meter) -> None:
+    def __init__(
+        self, key: str, shape: Shape, dtype: DTypeLike, source: File, offset: int, meter: Meter
+    ) -> None:
         self.key = key
         self.shape = tuple(shape)
         self.dtype = np.dtype(dtype)
@@ -83,11 +47,20 @@ class FileTensor(Tensor):
         return np.frombuffer(data, self.dtype).reshape(self.shape)
 
 
+@dataclasses.dataclass
+class HeldChunk:
+    """A chunk that stays in memory until its `unread` elements have been asked for too."""
+
+    unread: int
+    values: np.ndarray | None = None
+    lock: threading.Lock = dataclasses.field(default_factory=threading.Lock)
+
+
 class ChunkedTensor(Tensor):
     """A tensor that is stored in chunks of one shape, each of which can be read only whole.
 
     Attributes:
-        held: The chunks of which a part has been read, until the rest has been too.
+        held: The chunks that have been read in part, by their offsets.
     """
 
     __slots__ = ("chunk", "held", "meter", "source")
@@ -95,12 +68,14 @@ class ChunkedTensor(Tensor):
     chunk: Shape
     copies_made: int = 1  # how many times a read holds its bytes
 
-    def __init__(self, key: str, shape: Shape, dtype: Any, chunk: Shape, source: File, meter: Meter) -> None:
+    def __init__(
+        self, key: str, shape: Shape, dtype: DTypeLike, chunk: Shape, source: File, meter: Meter
+    ) -> None:
         super().__init__(key, shape, dtype)
         self.chunk = chunk
         self.source = source
         self.meter = meter
-        self.held: dict[Shape, Any] = {}
+        self.held: dict[Shape, HeldChunk] = {}
 
     def read_chunks(self, box: Box, out: np.ndarray) -> None:
         """Fills the contiguous `out` with a box of whole chunks, and raises if one is damaged."""
@@ -118,7 +93,9 @@ class ArrayTensor(Tensor):
 
     __slots__ = ("array", "meter")
 
-    def __init__(self, key: str, array: Any, meter: Meter) -> None:
+    def __init__(
+        self, key: str, array: "np.ndarray | np.generic | jax.Array | FlatArray", meter: Meter
+    ) -> None:
         super().__init__(key, tuple(array.shape), np.dtype(array.dtype).newbyteorder("="))
         self.array = array
         self.meter = meter

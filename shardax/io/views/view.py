@@ -4,32 +4,39 @@ Index steps change only the map to the stored elements, so a device's box reache
 before anything is read. Casts and other value steps run after the read.
 """
 
-import bisect
 import functools
-import itertools
 import math
 import numbers
-import operator
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeAlias
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from shardax.dtypes import as_dtype, is_float
-from shardax.errors import FormatError, RuleError
+from shardax.errors import CheckpointError, FormatError, RuleError
 from shardax.geometry.box import Box, Shape, row_major_strides
 from shardax.geometry.index_maps import IndexMap
+from shardax.io.files.file import File
 from shardax.io.views import steps
+from shardax.io.views.indexing import Index, integers, selection
 from shardax.io.views.steps import Step
 from shardax.shown import Shown
 
 if TYPE_CHECKING:
-    from shardax.io.views.tensors import Tensor
+    import jax
+
+    from shardax.layouts.flat_array import FlatArray
     from shardax.layouts.kinds import Layout
     from shardax.layouts.targets import AnyMesh
     from shardax.quant.formats import Format
+    from shardax.quant.packed import PackedArray
+
+Loaded: TypeAlias = "jax.Array | FlatArray | PackedArray"
+"""What a view becomes on devices."""
 
 Resolved = Iterator[tuple["View", IndexMap, tuple[Step, ...]]]
+"""The views that hold elements themselves, each with its part of a map and the steps to apply to its values."""
 
 
 class Reader(Protocol):
@@ -38,19 +45,22 @@ class Reader(Protocol):
     def read(self, view: "View") -> np.ndarray:
         """Reads a dense view into host memory."""
 
-    def load(self, view: "View", layout: "Layout | None", mesh: "AnyMesh | None") -> Any:
+    def load(self, view: "View", layout: "Layout | None", mesh: "AnyMesh | None") -> Loaded:
         """Reads a view onto devices."""
 
 
 class View(Shown):
-    """A tensor of a checkpoint, or something made from tensors, that has not been read.
+    """A lazy array: a tensor of a checkpoint, or something made from tensors, that has not been read yet.
+
+    Indexing, reshaping, transposing and casting return new views and read nothing. `load` reads the values
+    onto devices, and `np.asarray` into host memory.
 
         kernel = checkpoint["up_proj.weight"].T.astype(jnp.float32).load(P(None, "tp"), mesh)
 
     Attributes:
         shape: The logical shape.
-        dtype: The dtype of the values; for a packed weight, the one that it computes in.
-        format: The quantization format of a packed weight, else None.
+        dtype: The dtype of the values. For a packed weight it is the one that it computes in.
+        format: The quantization format of a packed weight, and otherwise None.
     """
 
     __slots__ = ("dtype", "shape")
@@ -86,11 +96,13 @@ class View(Shown):
 
     def transpose(self, *axes: int | Sequence[int]) -> "View":
         """Returns the view with its axes in the given order."""
-        given = integers(axes)
-        order = tuple(self._axis(axis) for axis in given)
-        if given and sorted(order) != list(range(self.ndim)):
-            raise RuleError(f"transpose{given} must name each axis of {self.shape} once.")
-        return self._transposed(order) if given else self.T
+        requested = integers(axes)
+        if not requested:
+            return self.T
+        order = tuple(self._axis(axis) for axis in requested)
+        if sorted(order) != list(range(self.ndim)):
+            raise RuleError(f"transpose{requested} must name each axis of {self.shape} once.")
+        return self._transposed(order)
 
     def reshape(self, *shape: int | Sequence[int]) -> "View":
         """Returns the same elements in another shape. One size may be -1."""
@@ -101,35 +113,13 @@ class View(Shown):
             raise RuleError(f"{self.shape} has {self.size} elements and cannot be reshaped to {wanted}.")
         return self._reshaped(sizes)
 
-    def __getitem__(self, index: Any) -> "View":
-        """Integers, slices, `...` and None, as in NumPy."""
-        entries = list(index) if isinstance(index, tuple) else [index]
-        if not all(
-            e is None or e is ... or type(e) in (slice, int) or isinstance(e, np.integer) for e in entries
-        ):
-            raise RuleError(f"A view takes integers, slices, ... and None as indices, but got {index!r}.")
-        taken = sum(entry is not None and entry is not ... for entry in entries)
-        if taken > self.ndim or entries.count(...) > 1:
-            raise RuleError(f"The index {index!r} has more axes than the shape {self.shape}.")
-        at = entries.index(...) if ... in entries else len(entries)
-        entries[at : at + 1] = [slice(None)] * (self.ndim - taken)
-        ranges: list[range] = []
-        shape = []
-        for entry in entries:
-            if entry is None:
-                shape.append(1)
-                continue
-            axis = range(self.shape[len(ranges)])
-            try:
-                picked = axis[entry]
-            except (IndexError, TypeError, ValueError):
-                raise RuleError(f"{entry!r} is no index into axis {len(ranges)} of {self.shape}.") from None
-            ranges.append(picked if isinstance(picked, range) else range(picked, picked + 1))
-            shape += [len(picked)] if isinstance(picked, range) else []
-        return self._sliced(tuple(ranges))._reshaped(tuple(shape))
+    def __getitem__(self, index: Index) -> "View":
+        """Returns the part that integers, slices, `...` and None select, as in NumPy."""
+        ranges, shape = selection(index, self.shape)
+        return self._sliced(ranges)._reshaped(shape)
 
     def split(self, sizes: int | Sequence[int], index: int, axis: int = 0, groups: int = 1) -> "View":
-        """Piece `index` of a fused tensor.
+        """Returns one piece of a fused tensor, such as the keys of a joint query, key and value projection.
 
         Args:
             sizes: The pieces' proportions along `axis`, or their number if they are equal.
@@ -138,7 +128,8 @@ class View(Shown):
             groups: The axis holds this many groups, such as heads, each with its part of every piece.
         """
         shares = integers((sizes,))
-        shares = shares if isinstance(sizes, Sequence) else (1,) * shares[0]
+        if not isinstance(sizes, Sequence):
+            shares = (1,) * shares[0]
         index, groups = integers((index, groups))
         axis = self._axis(axis)
         if not shares or min(*shares, groups) < 1 or self.shape[axis] % (sum(shares) * groups):
@@ -149,35 +140,39 @@ class View(Shown):
             raise RuleError(f"A split into {len(shares)} pieces has no piece {index}.")
         unit = self.shape[axis] // (sum(shares) * groups)
         piece = slice(unit * sum(shares[:index]), unit * sum(shares[: index + 1]))
-        lead = (slice(None),) * axis
+        leading = (slice(None),) * axis
         if groups == 1:
-            return self[(*lead, piece)]
+            return self[(*leading, piece)]
         before = self.shape[:axis]
         after = self.shape[axis + 1 :]
-        grouped = self._reshaped((*before, groups, unit * sum(shares), *after))[(*lead, slice(None), piece)]
-        return grouped._reshaped((*before, groups * unit * shares[index], *after))
+        by_group = self._reshaped((*before, groups, unit * sum(shares), *after))
+        pieces = by_group[(*leading, slice(None), piece)]
+        return pieces._reshaped((*before, groups * unit * shares[index], *after))
 
-    def astype(self, dtype: Any) -> "View":
+    def astype(self, dtype: DTypeLike) -> "View":
         """Returns the values rounded to `dtype`. A packed weight stays packed, and computes in it."""
         dtype = as_dtype(dtype)
         return self if dtype == self.dtype else Mapped(self, _cast(self.dtype, dtype))
 
     def negate_log(self) -> "View":
         """Returns `log(-x)` of negative values."""
-        return Mapped(self._of_floats("negate_log"), steps.negate_log(self.dtype))
+        return Mapped(self._checked_float("negate_log"), steps.negate_log(self.dtype))
 
     def add(self, amount: float) -> "View":
         """Returns `x + amount`, such as the 1 that some checkpoints leave out of a norm's gain."""
         if not isinstance(amount, numbers.Real):
             raise RuleError(f"add takes a number, but got {amount!r}.")
-        return Mapped(self._of_floats("add"), steps.add(self.dtype, amount))
+        return Mapped(self._checked_float("add"), steps.add(self.dtype, amount))
 
     def load(self, layout: "Layout | None" = None, mesh: "AnyMesh | None" = None) -> Any:
-        """Reads the view into a layout: a `jax.Array`, a `FlatArray` or a `PackedArray`."""
+        """Reads the view onto the devices of `mesh`, in `layout`. Each process reads only what its devices hold.
+
+        Returns a `jax.Array`, a `FlatArray` for a flat or ragged layout, or a `PackedArray` for a packed weight.
+        """
         return self.reader.load(self, layout, mesh)
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        """`np.asarray(view)` reads the values into host memory."""
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
+        """Reads the values into host memory, for `np.asarray(view)`."""
         if self.format is not None:
             raise FormatError(
                 f"{self} is packed, and is not made dense silently. Call sx.dequantize(view.load())."
@@ -186,7 +181,7 @@ class View(Shown):
         return values if dtype is None else values.astype(dtype)
 
     def resolve(self, index_map: IndexMap, after: tuple[Step, ...] = ()) -> Resolved:
-        """Returns the views that hold elements themselves, each with its part of the map and the steps to apply."""
+        """Follows a map of this view's elements down to the views that hold them. `after` are the later steps."""
         yield self, index_map, after
 
     def __repr__(self) -> str:
@@ -211,20 +206,63 @@ class View(Shown):
         scaled = tuple(picked.step * stride for picked, stride in zip(ranges, strides, strict=True))
         return Strided(self, tuple(map(len, ranges)), offset, scaled)
 
-    def _joined(self, views: "Sequence[View]", axis: int) -> "View":
-        return Joined(views, axis)
-
     def _axis(self, axis: int) -> int:
         if axis not in range(-self.ndim, self.ndim):
             raise RuleError(f"The shape {self.shape} has no axis {axis!r}.")
         return axis % self.ndim
 
-    def _of_floats(self, step: str) -> "View":
+    def _checked_float(self, step: str) -> "View":
         if self.format is not None or not is_float(self.dtype):
             raise RuleError(
                 f"{step} needs dense floating-point values, but these are {self.format or self.dtype}."
             )
         return self
+
+
+class Tensor(View):
+    """A stored tensor under its own `key`. This class is a header alone, and its subclasses can be read.
+
+    A source that is no file, such as an array in memory, overrides `read_box`.
+    """
+
+    __slots__ = ("key",)
+    source: File | None = None  # a file that changes whenever the values do
+
+    def __init__(self, key: str, shape: Shape, dtype: DTypeLike) -> None:
+        self.key = key
+        self.shape = shape
+        self.dtype = np.dtype(dtype)
+
+    @property
+    def tensors(self) -> list["Tensor"]:
+        return [self]
+
+    @property
+    def lossy(self) -> bool:
+        return False
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes that it takes in storage."""
+        return self.size * self.dtype.itemsize
+
+    @property
+    def file(self) -> str | None:
+        """The file that holds it, if one does."""
+        return None if self.source is None else self.source.name
+
+    @property
+    def byte_range(self) -> tuple[int, int] | None:
+        """Where in `file` its bytes start and stop."""
+        return None
+
+    def read_box(self, box: Box) -> np.ndarray:
+        """Returns the values in `box`, and counts them in the tensor's `Meter`. Several threads may call it."""
+        raise CheckpointError(f"{self.key!r} is a header without values: it can be planned from, not read.")
+
+    def peek(self) -> np.ndarray:
+        """Returns all of a small tensor that describes others. Like a header, it does not count as payload."""
+        return self.read_box(Box.whole(self.shape))
 
 
 class Strided(View):
@@ -240,12 +278,10 @@ class Strided(View):
         self.dtype = base.dtype
 
     def resolve(self, index_map: IndexMap, after: tuple[Step, ...] = ()) -> Resolved:
-        parts = (
-            [index_map]
-            if self.strides is None
-            else index_map.restrided(self.shape, self.offset, self.strides)
-        )
-        for part in parts:
+        if self.strides is None:
+            yield from self.base.resolve(index_map, after)
+            return
+        for part in index_map.restrided(self.shape, self.offset, self.strides):
             yield from self.base.resolve(part, after)
 
     def _bases(self) -> Sequence[View]:
@@ -274,69 +310,5 @@ class Mapped(View):
         return (self.base,)
 
 
-class Joined(View):
-    """Views side by side along one axis."""
-
-    __slots__ = ("axis", "edges", "views")
-
-    def __init__(self, views: Sequence[View], axis: int) -> None:
-        self.views = tuple(views)
-        self.axis = axis
-        self.dtype = views[0].dtype
-        self.edges = list(itertools.accumulate((view.shape[axis] for view in views), initial=0))
-        self.shape = (*views[0].shape[:axis], self.edges[-1], *views[0].shape[axis + 1 :])
-
-    def resolve(self, index_map: IndexMap, after: tuple[Step, ...] = ()) -> Resolved:
-        if self.axis == 0:  # each view is then one stretch, and a map inside it only shifts
-            row = math.prod(self.shape[1:])
-            at = bisect.bisect_right(self.edges, index_map.source // row) - 1
-            if index_map.end <= self.edges[at + 1] * row:
-                shifted = index_map._replace(source=index_map.source - self.edges[at] * row)
-                yield from self.views[at].resolve(shifted, after)
-                return
-        bounds = list(index_map.bounds(self.shape))
-        first = bisect.bisect_right(self.edges, min(box.offsets[self.axis] for box in bounds)) - 1
-        last = bisect.bisect_left(self.edges, max(box.ends[self.axis] for box in bounds))
-        for view, edge in zip(self.views[first:last], self.edges[first:last], strict=True):
-            offsets = tuple(edge if axis == self.axis else 0 for axis in range(self.ndim))
-            for part in index_map.clipped(self.shape, Box(offsets, view.shape)):
-                yield from view.resolve(part, after)
-
-    def _bases(self) -> Sequence[View]:
-        return self.views
-
-
-def concatenate(views: Sequence[View], axis: int) -> View:
-    """Returns the views joined along an axis that they have."""
-    first = views[0]
-    axis = first._axis(axis)
-    for view in views:
-        alike = view.shape[:axis] == first.shape[:axis] and view.shape[axis + 1 :] == first.shape[axis + 1 :]
-        if not alike or view.ndim != first.ndim or (view.dtype, view.format) != (first.dtype, first.format):
-            raise RuleError(
-                f"{first} and {view} cannot be joined: they need one dtype, one format and equal sizes "
-                f"off axis {axis}."
-            )
-    return first._joined(views, axis)
-
-
-def stack(views: Sequence[View], axis: int) -> View:
-    """Returns the views joined along a new axis."""
-    ndim = views[0].ndim + 1
-    if not -ndim <= axis < ndim:
-        raise RuleError(f"A stack of {views[0].shape} has no axis {axis}.")
-    axis %= ndim
-    return concatenate([view._reshaped((*view.shape[:axis], 1, *view.shape[axis:])) for view in views], axis)
-
-
 _strides = functools.lru_cache(1024)(row_major_strides)
 _cast = functools.cache(steps.cast)
-
-
-def integers(arguments: tuple[Any, ...]) -> Shape:
-    """Integers that were given one by one or as one sequence."""
-    given = arguments[0] if len(arguments) == 1 and isinstance(arguments[0], Sequence) else arguments
-    try:
-        return tuple(map(operator.index, given))
-    except TypeError:
-        raise RuleError(f"Expected integers, but got {arguments!r}.") from None

@@ -17,8 +17,8 @@ from shardax.geometry.box import Box
 from shardax.io.files.file import Meter
 from shardax.io.formats.side_files import is_of_tokenizer
 from shardax.io.transfer.read_path import read_box
-from shardax.io.views.tensors import ArrayTensor, Tensor
-from shardax.io.views.view import View
+from shardax.io.views.tensors import ArrayTensor
+from shardax.io.views.view import Tensor, View
 from shardax.planning.key_globs import matched_by
 from shardax.planning.porting.transformers_names import loaded_name
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from shardax.errors import ExportError, RuleError
 from shardax.geometry.box import Box, Shape
-from shardax.io.views.tensors import Tensor
+from shardax.io.views.view import Tensor
 from shardax.layouts.features import kernel_shape
 from shardax.layouts.trees import dotted
 from shardax.models.adapters.low_rank import Adapter, padded, stack_of, summed

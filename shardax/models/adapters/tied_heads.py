@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from shardax.io.views.tensors import Tensor
+from shardax.io.views.view import Tensor
 from shardax.layouts.derived import current_splits, laid_out
 from shardax.layouts.targets import is_abstract
 from shardax.layouts.tree_moves import gathered

@@ -9,8 +9,9 @@ from typing import Any
 
 from shardax.errors import ConfigError, ExportError
 from shardax.geometry.box import Shape
+from shardax.io.views.joined import concatenate
 from shardax.io.views.packed_view import PackedView
-from shardax.io.views.view import View, concatenate
+from shardax.io.views.view import View
 from shardax.models.layers.delta_net import DeltaNet
 from shardax.models.settings import Settings
 

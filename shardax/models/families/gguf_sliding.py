@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from shardax.io.views.view import View, stack
+from shardax.io.views.joined import stack
+from shardax.io.views.view import View
 from shardax.models.settings import Settings
 
 _LAYERS_OF_GEMMA_27B = 62

@@ -12,8 +12,7 @@ import numpy as np
 from shardax.geometry.box import Box, Shape
 from shardax.io.views.packed_view import PackedView
 from shardax.io.views.recode import Arrays, Recoded, Recoding
-from shardax.io.views.tensors import Tensor
-from shardax.io.views.view import View
+from shardax.io.views.view import Tensor, View
 from shardax.quant import streams
 from shardax.quant.formats import MXFP4, WORD_BITS, Affine, Format, Integer
 from shardax.quant.gguf_formats import IQ4, Q2K, Q3K

@@ -19,7 +19,7 @@ from shardax.io.formats.gguf.gguf_header import read_file
 from shardax.io.transfer.copies import sharing_groups
 from shardax.io.transfer.progress import Progress, reporter
 from shardax.io.transfer.saver import Group, Outgoing, save
-from shardax.io.views.tensors import Tensor
+from shardax.io.views.view import Tensor
 
 
 def write_file(

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 
 from shardax.io.formats.leaf_info import NUMBER, VALUE, LeafInfo
 from shardax.io.formats.orbax.stored_arrays import Array, DerivedArray
-from shardax.io.views.view import View, concatenate
+from shardax.io.views.joined import concatenate
+from shardax.io.views.view import View
 from shardax.layouts.buffer_names import Flattening, flattening_in
 from shardax.layouts.targets import WHOLE
 

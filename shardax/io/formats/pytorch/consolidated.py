@@ -8,7 +8,8 @@ from shardax.io.formats.header_stream import damage_named
 from shardax.io.formats.pytorch.rank_files import opened, require_ranks
 from shardax.io.formats.weight_names import holds_weights
 from shardax.io.views.checkpoint import Entries, extras_of
-from shardax.io.views.view import View, concatenate
+from shardax.io.views.joined import concatenate
+from shardax.io.views.view import View
 
 _FILE = re.compile(r"consolidated\.(\d\d)\.pth")
 _CUT_BY_OUTPUTS = re.compile(r"(layers\.\d+\.(attention\.w[qkv]|feed_forward\.w[13])|output)\.weight")

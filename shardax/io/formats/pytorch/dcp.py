@@ -18,8 +18,7 @@ from shardax.io.formats.pytorch.tiles import tiled
 from shardax.io.formats.pytorch.torch_file import TorchFile
 from shardax.io.formats.weight_names import holds_weights
 from shardax.io.views.checkpoint import Entries, Extras, Scalar
-from shardax.io.views.tensors import Tensor
-from shardax.io.views.view import View
+from shardax.io.views.view import Tensor, View
 from shardax.limits import MAX_DCP_METADATA_BYTES, MAX_DEVICES
 
 _KIND = "a PyTorch distributed checkpoint"

@@ -10,7 +10,8 @@ from shardax.io.formats.pytorch.inert_pickle import Inert
 from shardax.io.formats.pytorch.saved_objects import dense_tensor_of, entries_of, size_in
 from shardax.io.formats.pytorch.tiles import tiled
 from shardax.io.formats.pytorch.torch_file import TorchFile
-from shardax.io.views.view import View, concatenate
+from shardax.io.views.joined import concatenate
+from shardax.io.views.view import View
 
 Part = tuple[TorchFile, Any]
 """A rank's file, and the object in it that stands for one tensor."""

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from shardax.geometry.box import Box
-from shardax.io.views.view import Joined, View
+from shardax.io.views.joined import Joined
+from shardax.io.views.view import View
 
 Tile = tuple[Box, View]
 

@@ -16,8 +16,8 @@ from shardax.io.formats.pytorch.inert_pickle import PERSISTENT, Inert, unpickled
 from shardax.io.formats.pytorch.saved_objects import SavedTensor, Storage, scalars_in, storage_of, tensors_in
 from shardax.io.formats.zip_members import SIGNATURE, ZipMember, members_of
 from shardax.io.views.checkpoint import Entries, Extras, Scalar
-from shardax.io.views.tensors import FileTensor, Tensor
-from shardax.io.views.view import Strided, View
+from shardax.io.views.tensors import FileTensor
+from shardax.io.views.view import Strided, Tensor, View
 from shardax.limits import MAX_JSON_BYTES
 
 KIND = "a PyTorch file"

@@ -30,8 +30,9 @@ from shardax.io.formats.safetensors.header import read_header
 from shardax.io.formats.safetensors.reader import loose_files
 from shardax.io.formats.weight_names import holds_weights
 from shardax.io.views.checkpoint import Entries, Extras, Scalar
-from shardax.io.views.tensors import ArrayTensor, Tensor
-from shardax.io.views.view import View, concatenate
+from shardax.io.views.joined import concatenate
+from shardax.io.views.tensors import ArrayTensor
+from shardax.io.views.view import Tensor, View
 from shardax.limits import MAX_DEVICES
 
 _KIND = "a DeepSpeed checkpoint"

@@ -22,8 +22,8 @@ from shardax.io.formats.records import RECORDS_KEY
 from shardax.io.formats.records.record import Record, check_version, disagreement, listed
 from shardax.io.formats.safetensors.header import make_header, read_header
 from shardax.io.views.checkpoint import Scalar
-from shardax.io.views.tensors import ChunkedTensor, FileTensor, Tensor
-from shardax.io.views.view import View
+from shardax.io.views.tensors import ChunkedTensor, FileTensor
+from shardax.io.views.view import Tensor, View
 
 FILE_VERSION = 3
 

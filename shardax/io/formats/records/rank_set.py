@@ -19,8 +19,9 @@ from shardax.io.formats.records.record import Record, check_rank, disagreement, 
 from shardax.io.formats.safetensors.reader import loose_files
 from shardax.io.transfer.read_path import read_into
 from shardax.io.views.checkpoint import Checkpoint, Extras
+from shardax.io.views.joined import concatenate
 from shardax.io.views.tensors import ArrayTensor
-from shardax.io.views.view import View, concatenate
+from shardax.io.views.view import View
 
 Source = str | os.PathLike[str] | Iterable[str | os.PathLike[str] | Record]
 

@@ -18,8 +18,8 @@ from shardax.geometry.box import MAX_ELEMENTS, Box, Shape
 from shardax.io.files.file import File, Meter
 from shardax.io.files.json_text import parse_json
 from shardax.io.views.recode import recoded
-from shardax.io.views.tensors import FileTensor, Tensor
-from shardax.io.views.view import View
+from shardax.io.views.tensors import FileTensor
+from shardax.io.views.view import Tensor, View
 from shardax.limits import MAX_JSON_BYTES
 
 SHARD_BYTES = 5_000_000_000

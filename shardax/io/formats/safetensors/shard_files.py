@@ -16,7 +16,7 @@ from shardax.io.formats.indexes import weight_map_of
 from shardax.io.formats.safetensors.header import SCALARS_KEY, make_header, read_header
 from shardax.io.formats.weight_names import ADAPTER, WeightNames
 from shardax.io.views.checkpoint import Scalar
-from shardax.io.views.tensors import Tensor
+from shardax.io.views.view import Tensor
 
 _METADATA = {"format": "pt", "shardax.export": "1"}  # transformers expects the first
 
