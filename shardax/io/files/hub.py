@@ -27,7 +27,7 @@ from shardax.limits import MAX_JSON_BYTES
 from shardax.text import suggestion
 
 if TYPE_CHECKING:
-    from httpx import Response
+    from httpx2 import Response  # the Hub client's HTTP library
 
 _TIMEOUT_SECONDS = 20
 _BUSY_STATUSES = (429, 500, 502, 503, 504)

@@ -117,10 +117,10 @@ def load(
         jax.set_mesh(None),
         Pipeline(budget, threads, is_remote(job.view for job in jobs)) as pipeline,
     ):
-        if (
-            jax.default_backend() == "cpu"
-        ):  # a device adopts the buffer, so that is no memory beside the result
-            pipeline.ahead = _CPU_READ_AHEAD
+        if jax.default_backend() == "cpu":
+            pipeline.ahead = (
+                _CPU_READ_AHEAD  # a device adopts the buffer, so it is no memory beside the result
+            )
         if distributed.process_count() > 1:
             distributed.agree(fingerprint([job.view for job in jobs]), "the files that they load")
         report(0, "starting")

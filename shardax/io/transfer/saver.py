@@ -9,8 +9,9 @@ import functools
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import jax
 import numpy as np
 
 from shardax import distributed
@@ -25,7 +26,7 @@ from shardax.io.transfer.write_path import Region, Write, regions, whole_copies
 from shardax.io.views.recode import Recoded, Recoding
 from shardax.io.views.view import Tensor, View
 from shardax.layouts import buffers
-from shardax.layouts.flat_array import buffer_of
+from shardax.layouts.flat_array import FlatArray, buffer_of
 
 _ROUND_BYTES = 32 << 20  # what each process receives between two exchanges
 _BARRIER_BYTES = 512 << 20  # what each process writes between two barriers
@@ -40,7 +41,7 @@ class Outgoing:
     """
 
     path: str
-    array: Tree
+    array: jax.Array | np.ndarray | FlatArray | View | None
     view: View
 
 
@@ -133,10 +134,11 @@ def _with_one_copy(groups: Sequence[Group]) -> list[Group]:
     spare = set(itertools.compress(members, distributed.holds_everywhere(whole)))
     if distributed.process_index() == 0:
         return list(groups)
-    return [
-        replace(group, members=[replace(m, array=None) if m in spare else m for m in group.members])
-        for group in groups
-    ]
+    trimmed = []
+    for group in groups:
+        kept = [replace(member, array=None) if member in spare else member for member in group.members]
+        trimmed.append(replace(group, members=kept))
+    return trimmed
 
 
 def _in_turns(groups: Sequence[Group]) -> list[Group]:
@@ -176,18 +178,19 @@ def _write_tasks(group: Group, copies: Sequence[Copy], write: Write) -> list[Tas
 
 def _start_copy(group: Group, write: Write, pipeline: Pipeline, finish: Callable[[], None]) -> None:
     """Reads views of another checkpoint, and then writes them."""
-    nbytes = sum(member.array.size * member.array.dtype.itemsize for member in group.members)
+    sources = [member.array for member in group.members if isinstance(member.array, View)]
+    nbytes = sum(source.size * source.dtype.itemsize for source in sources)
     pipeline.make_room(nbytes)
     reads = []
     writes = []
-    for member in group.members:
-        whole = Box.whole(member.array.shape)
-        buffer = np.empty(member.array.shape, member.array.dtype)
-        reads += box_copies(member.array, whole, buffer)
+    for source, member in zip(sources, group.members, strict=True):
+        whole = Box.whole(source.shape)
+        buffer = np.empty(source.shape, source.dtype)
+        reads += box_copies(source, whole, buffer)
         writes += box_copies(member.view, whole, buffer)
 
     def start_writes() -> None:
-        release(member.array for member in group.members)
+        release(sources)
         pipeline.start(_write_tasks(group, writes, write), nbytes, finish)
 
     pipeline.start(read_tasks(reads, pipeline.window), nbytes, start_writes)

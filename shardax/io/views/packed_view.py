@@ -89,16 +89,14 @@ class PackedView(View):
         """Returns the views of the parts as a `PackedArray` holds them, `[..., in, out]`."""
         if self.ndim < 2 or self.axis < self.ndim - 2:
             raise RuleError(f"{self} is packed along axis {self.axis}, which must be one of the last two.")
-        parts = {
-            name: part if self.axis == self.ndim - 2 else swap_last(part) for name, part in self.parts.items()
-        }
+        parts = dict(self.parts)
+        if self.axis == self.ndim - 1:
+            parts = {name: swap_last(part) for name, part in parts.items()}
         if "order" in parts:
-            ends = (
-                next(parts["order"].resolve(IndexMap(at, 0, ()))) for at in (0, parts["order"].shape[-1] - 1)
-            )
-            if len({(holder, found.source) for holder, found, _ in ends}) > 1:
+            order = parts["order"]  # [..., in, out], and the same for every output unless weights were joined
+            if stored_at(order, 0) != stored_at(order, order.shape[-1] - 1):
                 raise RuleError(f"{self} joins weights with activation orders of their own. Keep them apart.")
-            parts["order"] = parts["order"][..., 0]
+            parts["order"] = order[..., 0]
         return parts
 
     def abstract(self) -> "PackedArray":
