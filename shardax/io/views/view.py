@@ -8,7 +8,7 @@ import functools
 import math
 import numbers
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeAlias
+from typing import TYPE_CHECKING, ClassVar, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -164,7 +164,7 @@ class View(Shown):
             raise RuleError(f"add takes a number, but got {amount!r}.")
         return Mapped(self._checked_float("add"), steps.add(self.dtype, amount))
 
-    def load(self, layout: "Layout | None" = None, mesh: "AnyMesh | None" = None) -> Any:
+    def load(self, layout: "Layout | None" = None, mesh: "AnyMesh | None" = None) -> Loaded:
         """Reads the view onto the devices of `mesh`, in `layout`. Each process reads only what its devices hold.
 
         Returns a `jax.Array`, a `FlatArray` for a flat or ragged layout, or a `PackedArray` for a packed weight.
