@@ -1,5 +1,8 @@
 # Each target makes the environment that it needs. `make PYTHON=/path/to/python ...` picks the interpreter.
 
+# Tests start hundreds of processes, each of which would compile its imports again.
+unexport PYTHONDONTWRITEBYTECODE
+
 VENV ?= .venv
 PINS ?=
 BIN = $(VENV)/bin
@@ -10,7 +13,7 @@ S3 = SHARDAX_MINIO=$(MINIO)
 OLDEST = VENV=.venv-oldest PYTHON="$(shell sh tools/find-python.sh 3.11)" PINS="jax==0.10.2"
 CHOSEN = $(or $(PYTHON),$(shell sh tools/find-python.sh))
 
-.PHONY: demo test test-slow test-all test-oldest test-extended test-s3 test-browser test-peers test-sass test-wheel lint bench bench-full-size reference notebooks cuda-venv clean FORCE
+.PHONY: environments demo test test-slow test-all test-oldest test-extended test-s3 test-browser test-peers test-sass test-wheel lint bench bench-full-size reference notebooks oldest-venv cuda-venv clean FORCE
 
 # A machine with an NVIDIA GPU gets an environment with CUDA for the demo.
 DEMO = $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),.venv-gpu,$(VENV))
@@ -91,6 +94,12 @@ clean:
 # Naming a Python checks the environment again, and remakes it if it was made from another.
 $(VENV)/.installed: pyproject.toml $(if $(PYTHON),FORCE)
 	@sh tools/make-venv.sh "$(CHOSEN)" $(VENV) -e ".[test,lint]" $(PINS)
+
+# Those of `.ci/run`, for `make -j`.
+environments: $(VENV)/.installed oldest-venv .venv-peers cuda-venv $(MINIO)
+
+oldest-venv:
+	@$(MAKE) -s $(OLDEST) .venv-oldest/.installed
 
 cuda-venv:
 	@$(MAKE) -s VENV=.venv-cuda-$(JAX) PINS="$(CUDA_WHEELS)" .venv-cuda-$(JAX)/.installed

@@ -14,8 +14,9 @@ NEEDS_COMPILER = [
     pytest.mark.extended,
     pytest.mark.skipif(compiler_folder() is None, reason="needs the `fit` extra"),
 ]
+MARKS = {"fit": NEEDS_COMPILER} | dict.fromkeys(("inspect", "lora", "port"), (pytest.mark.extended,))
 NOTEBOOKS = [
-    pytest.param(path, id=path.stem, marks=NEEDS_COMPILER if path.stem == "fit" else ())
+    pytest.param(path, id=path.stem, marks=MARKS.get(path.stem, ()))
     for path in sorted((ROOT / "notebooks").glob("*.ipynb"))
 ]
 

@@ -25,7 +25,7 @@ PYTHON
 }
 
 pip wheel --no-deps -w dist "$checkout"
-pip install dist/shardax-*.whl
+pip install --no-compile dist/shardax-*.whl
 use
 pip uninstall -y shardax
 # A repository of its own, so that this checks the files as they are now, in a source archive too.

@@ -8,6 +8,7 @@ recipe="$("$python" -c 'import sys; print(sys.version, sys.base_prefix)') $* $(c
 if [ "$(cat "$folder/.installed" 2>/dev/null)" != "$recipe" ]; then
   echo "Installing into $folder with $("$python" --version) ..." >&2
   "$python" -m venv --clear "$folder"
-  "$folder/bin/python" -m pip install "$@" >"$folder/pip.log" 2>&1 || { tail -n 30 "$folder/pip.log" >&2; exit 1; }
+  # Few of the installed modules are ever imported, and Python compiles those then.
+  "$folder/bin/python" -m pip install --no-compile "$@" >"$folder/pip.log" 2>&1 || { tail -n 30 "$folder/pip.log" >&2; exit 1; }
 fi
 echo "$recipe" >"$folder/.installed"

@@ -71,6 +71,7 @@ def test_gradients_under_flat_fsdp():
         assert np.linalg.norm(np.asarray(got, np.float32) - want) < 0.06 * np.linalg.norm(want), path
 
 
+@pytest.mark.extended
 def test_lora_learns_on_packed_weights():
     base = sharded(sx.quantize(created("window"), sx.Affine()), sx.Flat("fsdp"))
     model = sx.nn.add_lora(base, ["*.v_proj", "*.down_proj"], rank=4, rngs=nnx.Rngs(0))
@@ -86,6 +87,7 @@ def test_lora_learns_on_packed_weights():
     assert losses[-1] < losses[0] - 0.3
 
 
+@pytest.mark.extended
 def test_moments_in_host_memory_train_as_those_on_the_device():
     @jax.jit
     def step(state):

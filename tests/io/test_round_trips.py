@@ -101,6 +101,7 @@ def test_a_weight_survives_every_verb(data):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 @settings(max_examples=120)
 @given(st.data())
 def test_many_more_weights_survive_every_verb(data):

@@ -66,7 +66,7 @@ def test_every_format_keeps_to_its_budget_of_instructions_launches_and_memory(ar
             assert kernel != "decode" or report["registers"] <= 128, report  # so that a core holds two blocks
 
 
-@pytest.mark.parametrize("architecture", [80, 90])
+@pytest.mark.parametrize("architecture", [pytest.param(80, marks=pytest.mark.extended), 90])
 def test_experts_edges_meshes_and_the_xla_path_launch_little_and_copy_no_weight(architecture, tmp_path):
     found = reports(architecture, "uses", tmp_path)
     for name in ("odd outputs", "float32", "together"):

@@ -62,7 +62,7 @@ def test_only_the_distances_between_positions_matter():
         pytest.param("llama_tied", False, {"tp": 5, "ep": 1}, marks=slow),
         pytest.param("llama_mlx", True, {"tp": 4, "ep": 1}, marks=slow),
         pytest.param(HYBRID, True, {"tp": 2, "ep": 3}, marks=slow),
-        pytest.param("qwen3_5_moe_mlx", False, {"tp": 2, "ep": 2}, marks=slow),
+        pytest.param("qwen3_5_moe_mlx", False, {"tp": 2, "ep": 2}, marks=[slow, pytest.mark.extended]),
     ],
 )
 def test_tensor_and_expert_parallel_models_compute_and_generate_the_same(name, explicit, sizes):

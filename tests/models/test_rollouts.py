@@ -47,7 +47,7 @@ def test_samples_come_with_the_probabilities_that_the_forward_pass_gives():
     [
         ("llama", SPLIT, False),
         pytest.param("mistral", sx.Flat("data"), True, marks=slow),
-        pytest.param(HYBRID, SPLIT, False, marks=slow),
+        pytest.param(HYBRID, SPLIT, False, marks=[slow, pytest.mark.extended]),
     ],
 )
 def test_rows_split_over_devices_draw_the_same(name, layout, explicit):

@@ -10,6 +10,7 @@ from tests.models.tiny import HYBRID, NAMES, NEWER, loaded
 
 TOKENS = np.random.default_rng(0).integers(3, 101, (6, 9), np.int32)
 slow = pytest.mark.slow
+extended = pytest.mark.extended
 
 
 def loss_fn(model, tokens):
@@ -29,9 +30,10 @@ def assert_same_gradients(model, sharded, wrt):
 
 
 FAMILIES = [name for name in NAMES if not name.endswith(("_mlx", "_vl", "_tied")) and name not in NEWER]
+MARKS = {"llama": (), "qwen3_next": (slow, extended)}  # the layers of Qwen3-Next are those of Qwen3.5
 
 
-@pytest.mark.parametrize("name", [pytest.param(n, marks=() if n == "llama" else slow) for n in FAMILIES])
+@pytest.mark.parametrize("name", [pytest.param(name, marks=MARKS.get(name, slow)) for name in FAMILIES])
 def test_every_parameter_gets_the_same_gradient_under_flat_fsdp_as_on_one_device(name):
     flat = sx.shard(loaded(name), sx.Flat("fsdp"), mesh=mesh_of(name == HYBRID, fsdp=3))
     grads = assert_same_gradients(loaded(name), flat, nnx.Param)
@@ -46,7 +48,7 @@ def test_fsdp_combines_with_tensor_and_expert_parallelism(explicit):
     assert_same_gradients(loaded("mixtral"), flat, nnx.Param)
 
 
-@pytest.mark.parametrize("name", ["llama_mlx", "qwen3_5_moe_mlx"])
+@pytest.mark.parametrize("name", ["llama_mlx", pytest.param("qwen3_5_moe_mlx", marks=extended)])
 @slow
 def test_lora_on_packed_weights_trains_under_flat_fsdp(name):
     base = sx.shard(loaded(name), sx.Flat("fsdp"), mesh=mesh_of(fsdp=3))

@@ -129,9 +129,9 @@ def test_the_command_finds_a_job_that_fits(tmp_path):
     [
         ("2xA100", {"optimizer": "adafactor", "rows": 2, "microbatches": 2}),
         ("2xB200", {"optimizer": "muon", "recompute": "selective"}),
-        ("2xH200", {"optimizer": "lion", "offload": "optimizer"}),
+        pytest.param("2xH200", {"optimizer": "lion", "offload": "optimizer"}, marks=pytest.mark.extended),
         ("2xL4", {"lora": 4, "quantize": sx.Affine(4, 64), "offload": "weights"}),
-        ("2xRTX4090", {"recompute": "offload"}),
+        pytest.param("2xRTX4090", {"recompute": "offload"}, marks=pytest.mark.extended),
     ],
 )
 def test_every_kind_of_gpu_and_job_compiles(gpus, options):
