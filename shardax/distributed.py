@@ -15,12 +15,11 @@ import itertools
 import signal
 import threading
 import warnings
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from shardax import errors
 from shardax.errors import CheckpointError, ShardaxError, ShardaxWarning
@@ -44,21 +43,21 @@ _exchanges = {True: itertools.count(), False: itertools.count()}
 
 @contextlib.contextmanager
 def together() -> Iterator[None]:
-    """Work that every process does. If it raises in one, it raises in all."""
+    """Wraps work that every process does. If it raises in one, it raises in all."""
     if _is_together.get() or jax.process_count() == 1:
         yield
         return
-    outside = _is_together.set(True)
+    token = _is_together.set(True)
     try:
         try:
             yield
         except BaseException as error:  # Ctrl-C too
             if _is_together.get():  # else the error is another process's
-                _tell(error)
+                _report_failure(error)
             raise
         barrier()
     finally:
-        _is_together.reset(outside)
+        _is_together.reset(token)
 
 
 def process_index() -> int:
@@ -81,8 +80,8 @@ def share(text: str) -> list[str]:
             if message.startswith(_FAILED):
                 _is_together.set(False)
                 kind, _, cause = message[1:].partition(" ")
-                text = f"Process {process} failed with {kind}" + (f": {cause}" if cause else ".")
-                raise getattr(errors, kind, ShardaxError)(text)
+                ending = f": {cause}" if cause else "."
+                raise getattr(errors, kind, ShardaxError)(f"Process {process} failed with {kind}{ending}")
     return [message[1:] for message in messages]
 
 
@@ -93,7 +92,7 @@ def barrier() -> None:
 
 @contextlib.contextmanager
 def collectively() -> Iterator[None]:
-    """A block of collectives, which no process enters if one has failed, and which Ctrl-C does not cut short."""
+    """Wraps a block of collectives, which no process enters if one has failed, and which Ctrl-C does not cut short."""
     with _uninterrupted():
         barrier()
         yield
@@ -118,11 +117,13 @@ def from_each_process(values: np.ndarray) -> np.ndarray:
     """Stacks every process's small `values`. Unlike `process_allgather`, it lets them differ in their devices."""
     with _uninterrupted(), jax.set_mesh(None):
         rows = row_of_each_process(values)
-        whole = _identity_into(NamedSharding(rows.sharding.mesh, PartitionSpec()))(rows)
+        assert isinstance(rows.sharding, NamedSharding)
+        replicate = _identity_into(NamedSharding(rows.sharding.mesh, PartitionSpec()))
+        whole = replicate(rows)
         return np.asarray(whole.addressable_data(0))
 
 
-def row_of_each_process(row: np.ndarray) -> Any:
+def row_of_each_process(row: np.ndarray) -> jax.Array:
     """Returns the array whose row `i` is what process `i` gives, and lies on its first device."""
     devices = [jax.local_devices(process_index=process)[0] for process in range(jax.process_count())]
     sharding = NamedSharding(Mesh(np.array(devices), (PROCESS_AXIS,)), PartitionSpec(PROCESS_AXIS))
@@ -133,16 +134,16 @@ def row_of_each_process(row: np.ndarray) -> Any:
 @contextlib.contextmanager
 def _uninterrupted() -> Iterator[None]:
     """Puts Ctrl-C off until the end of the block, so that the processes stay in step. A second one gets through."""
-    usual = signal.getsignal(signal.SIGINT)
+    handler = signal.getsignal(signal.SIGINT)
     is_main = threading.current_thread() is threading.main_thread()
-    if jax.process_count() == 1 or not is_main or usual is not signal.default_int_handler:
+    if jax.process_count() == 1 or not is_main or handler is not signal.default_int_handler:
         yield
         return
-    signal.signal(signal.SIGINT, lambda *_: signal.signal(signal.SIGINT, usual))
+    signal.signal(signal.SIGINT, lambda *_: signal.signal(signal.SIGINT, handler))
     try:
         yield
     finally:
-        was_pressed = signal.signal(signal.SIGINT, usual) is usual
+        was_pressed = signal.signal(signal.SIGINT, handler) is handler
     if was_pressed:
         raise KeyboardInterrupt
 
@@ -170,7 +171,7 @@ def exchange(text: str) -> list[str]:
     folder = f"shardax/exchange/{is_main}/{number}"
     client = multihost.get_jax_distributed_client()
     client.key_value_set(f"{folder}/{jax.process_index()}", text)
-    if not _meet(folder, _EXCHANGE_SECONDS):
+    if not _reach_barrier(folder, _EXCHANGE_SECONDS):
         raise ShardaxError(
             f"Not every process made this call within {_EXCHANGE_SECONDS} seconds. All must make it."
         )
@@ -182,14 +183,14 @@ def exchange(text: str) -> list[str]:
     return [texts[process] for process in range(jax.process_count())]
 
 
-def spans_processes(mesh: Any) -> bool:
+def spans_processes(mesh: Mesh | AbstractMesh | None) -> bool:
     """Returns whether there are several processes, and each has a device of `mesh`."""
     if not isinstance(mesh, jax.sharding.Mesh) or jax.process_count() == 1:
         return False
     return len({device.process_index for device in mesh.devices.flat}) == jax.process_count()
 
 
-def together_if_met(mesh: Any) -> contextlib.AbstractContextManager[None]:
+def together_if_met(mesh: Mesh | AbstractMesh | None) -> contextlib.AbstractContextManager[None]:
     """Returns `together` for a load onto `mesh`.
 
     Hosts may also take turns, so each goes alone if the others are late.
@@ -208,13 +209,13 @@ def together_if_met(mesh: Any) -> contextlib.AbstractContextManager[None]:
 
 
 @contextlib.contextmanager
-def before_load(mesh: Any) -> Iterator[None]:
-    """Work that leads up to a load onto `mesh`. Processes that have gone on to that hear of a failure here."""
+def before_load(mesh: Mesh | AbstractMesh | None) -> Iterator[None]:
+    """Wraps the work before a load onto `mesh`, and reports its failure to processes that have begun the load."""
     try:
         yield
     except BaseException as error:
         if not _is_together.get() and spans_processes(mesh) and _meet_to_load():
-            _tell(error)
+            _report_failure(error)
         raise
 
 
@@ -229,19 +230,20 @@ class Verdict:
         self._key = f"verdict:{next(_verdicts)}"
 
     def failed_anywhere(self, failed_here: bool) -> bool:
+        """Waits for the work of all processes to end, and returns whether it failed in any."""
         if jax.process_count() == 1 or not jax.distributed.is_initialized():
             return failed_here
         if failed_here:
-            _meet(self._key, 0.001)
-        all_ended = _meet(f"{self._key}:ended", _BACKGROUND_SECONDS)
-        return failed_here or not all_ended or not _meet(self._key, _BACKGROUND_SECONDS)
+            _reach_barrier(self._key, 0.001)
+        all_ended = _reach_barrier(f"{self._key}:ended", _BACKGROUND_SECONDS)
+        return failed_here or not all_ended or not _reach_barrier(self._key, _BACKGROUND_SECONDS)
 
 
 def _meet_to_load() -> bool:
-    return jax.distributed.is_initialized() and _meet(f"load:{next(_meetings)}", MEETING_SECONDS)
+    return jax.distributed.is_initialized() and _reach_barrier(f"load:{next(_meetings)}", MEETING_SECONDS)
 
 
-def _meet(key: str, seconds: float) -> bool:
+def _reach_barrier(key: str, seconds: float) -> bool:
     """Returns whether all processes reach `key` within `seconds` of the first. All get the same answer."""
     from orbax.checkpoint import multihost  # slow to import, and the public way to these barriers
 
@@ -253,11 +255,11 @@ def _meet(key: str, seconds: float) -> bool:
 
 
 @functools.cache
-def _identity_into(sharding: NamedSharding) -> Any:
+def _identity_into(sharding: NamedSharding) -> Callable[[jax.Array], jax.Array]:
     return jax.jit(lambda rows: rows, out_shardings=sharding)
 
 
-def _tell(error: BaseException) -> None:
+def _report_failure(error: BaseException) -> None:
     _gathered(f"{_FAILED}{type(error).__name__} {error}")
 
 

@@ -27,7 +27,7 @@ class ShardaxError(_Printable):
 
 
 class ShardaxWarning(_Printable, UserWarning):
-    """The call goes ahead, but not quite in the way that its input describes."""
+    """The call gives the right result, but may take more time or memory than it needs to."""
 
 
 class GeometryError(ShardaxError, ValueError):
@@ -111,7 +111,7 @@ class RangeError(DtypeMismatchError, RuleError):
 
 
 class TieMismatchError(MismatchError):
-    """Parameters that are tied on one side and apart on the other."""
+    """Parameters that are tied on one side and separate on the other."""
 
 
 class TrainabilityMismatchError(MismatchError):
@@ -146,12 +146,14 @@ def _folded(problems: Sequence[ShardaxError]) -> list[str]:
         # What follows the first sentence is advice, such as the nearest names.
         alike.setdefault(_INDEX_OR_FILE.sub("", line.partition(". ")[0]), []).append(line)
     lines = []
-    said = set()
+    advice_shown = set()
     for group in alike.values():
         is_folded = len(group) >= _FOLDED_FROM
         for line in group[:1] if is_folded else group:
             facts, _, advice = line.rpartition(". ")
-            shown = f"{facts}." if facts and advice in said else line
-            lines.append(shown + f" The same goes for {len(group) - 1} more, with other indices." * is_folded)
-            said.add(advice)
+            shown = f"{facts}." if facts and advice in advice_shown else line
+            if is_folded:
+                shown += f" The same goes for {len(group) - 1} more, with other indices."
+            lines.append(shown)
+            advice_shown.add(advice)
     return lines

@@ -5,7 +5,7 @@ from typing import Any
 
 
 class Shown:
-    """Jupyter shows it as `shardax.show` does."""
+    """The base of a class whose instances Jupyter displays with `shardax.show`."""
 
     __slots__ = ()
 

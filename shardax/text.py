@@ -10,11 +10,13 @@ _CANDIDATES = 300
 def printable(text: object) -> str:
     """Returns `text` with control characters written out, so that it cannot steer a terminal."""
     text = str(text)
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def nearest_names(name: object, known: Collection[str]) -> list[str]:
-    """Up to three of `known` that are near `name`, the nearest first."""
+    """Returns up to three of `known` that are near `name`, the nearest first."""
     name = str(name)
     if len(known) > _CANDIDATES:
         steps = set(name.split("."))

@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 
 from shardax.api import packed_trees
 from shardax.dtypes import float_dtype
-from shardax.layouts import tree_moves
+from shardax.layouts import initialisation, tree_moves
 from shardax.layouts.ambient_mesh import is_tracing, without_mesh
 from shardax.layouts.device_casts import cast
 from shardax.layouts.flat_array import placement_of
@@ -64,9 +64,9 @@ def shard(
     return wrap_optimizers(moved)
 
 
-@functools.wraps(tree_moves.init, assigned=("__doc__",))
+@functools.wraps(initialisation.init, assigned=("__doc__",))
 def init(make: Callable[[], Tree], layouts: Layouts, *, mesh: Mesh | None = None) -> Tree:
-    tree = tree_moves.init(make, layouts, mesh=mesh)
+    tree = initialisation.init(make, layouts, mesh=mesh)
     warn_of_unmatched_layouts(flatten(tree)[0], layouts)
     return wrap_optimizers(tree)
 

@@ -14,7 +14,8 @@ import numpy as np
 from jax import lax
 
 from shardax.calibration.weight_views import WeightView
-from shardax.jaxpr.reader import CALLS, RECOMPUTED, Operation, Program
+from shardax.jaxpr.primitives import CALLS, RECOMPUTED
+from shardax.jaxpr.reader import Operation, Program
 
 GROUPED = "ragged_dot_general"
 _PRODUCTS = ("dot_general", GROUPED)

@@ -1,7 +1,7 @@
 """What each result of a traced function depends on.
 
 Inputs carry labels, and every operation passes its inputs' labels on. A mesh axis is a label too:
-it marks a value that differs between the devices along that axis, until a collective evens it out.
+it marks a value that differs between the devices along that axis, until a collective replicates it.
 
 `shard_map` can track that by itself, but its check rejects ordinary code such as a scan from zeros.
 """
@@ -9,7 +9,8 @@ it marks a value that differs between the devices along that axis, until a colle
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-from shardax.jaxpr.reader import CALLS, EVENING, REGIONS, SCATTERING, Operation, Program
+from shardax.jaxpr.primitives import CALLS, REGIONS, REPLICATING, SCATTERING
+from shardax.jaxpr.reader import Operation, Program
 
 Labels = frozenset[Hashable]
 
@@ -56,12 +57,13 @@ def _results(operation: Operation, inputs: list[Labels]) -> list[Labels]:
         merged |= set(map(Constraint, operation.constrained_axes))
     elif name.startswith(SCATTERING):
         merged |= operation.mesh_axes
-    elif name.startswith(EVENING) and not operation.in_groups:
+    elif name.startswith(REPLICATING) and not operation.in_groups:
         merged -= operation.mesh_axes
     return [merged] * len(operation.result_shapes)
 
 
 def _through_scan(operation: Operation, inputs: list[Labels]) -> list[Labels]:
+    """Returns the labels of a scan's results, once those of its carries have stopped growing."""
     (body,) = operation.programs
     carries = operation.carries
     while True:

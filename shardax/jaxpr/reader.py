@@ -4,52 +4,25 @@ import collections
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, Generic, TypeAlias, TypeVar
 
 import jax
+import numpy as np
 from jax.extend.core import Literal
 
+from shardax.aliases import Tree
 from shardax.geometry.box import Shape
+from shardax.jaxpr.primitives import PLAIN_CALLS, RECOMPUTED
 
-PLAIN_CALLS = frozenset(("jit", "closed_call"))
-
-CALLS = PLAIN_CALLS.union(("custom_jvp_call", "custom_vjp_call"))
-"""Operations that run one program on their operands."""
-
-RECOMPUTED = "remat2"
-
-REGIONS = frozenset((RECOMPUTED, "shard_map"))
-"""Calls that change how their program is run."""
-
-EVENING = ("psum", "pmax", "pmin", "all_gather")
-"""How the names of collectives start that leave all devices with one value."""
-
-SCATTERING = ("axis_index", "ppermute", "all_to_all", "ragged_all_to_all", "reduce_scatter")
-"""How the names of collectives start that give each device a value of its own."""
-
-REARRANGING = frozenset(("broadcast_in_dim", "iota", "reshape", "slice", "squeeze", "transpose"))
-
-MOVING = REARRANGING.union(
-    """all_gather all_gather_invariant concatenate convert_element_type custom_jvp_call device_put
-    optimization_barrier pvary reshard sharding_constraint split stop_gradient""".split()  # noqa: SIM905
-)
-"""The operations on the way from a shard to a whole weight."""
-
-ELEMENTWISE = frozenset(
-    """abs add add_any and atan2 cbrt ceil clamp complex conj convert_element_type copy cos div eq erf exp
-    exp2 expm1 floor ge gt imag integer_pow is_finite le log log1p logistic lt max min mul ne neg nextafter
-    not or pow real reduce_precision rem round rsqrt select_n sign sin sqrt square stop_gradient sub tan
-    tanh xor""".split()  # noqa: SIM905 - one name a line would fill the screen
-)
-
+Value = TypeVar("Value")
 
 Variable: TypeAlias = Any
 """A name for a value within a program, or a literal. Two are the same if they are one object."""
 
 
-def _itself(value: Any) -> Any:
+def _itself(value: object) -> Any:
     return value
 
 
@@ -57,7 +30,7 @@ def _itself(value: Any) -> Any:
 class Program:
     """A traced function of flat inputs. `source` is one object for all calls of one trace."""
 
-    source: Any
+    source: Any  # an open or a closed jaxpr
     operations: list["Operation"]
     results: list[Variable]
 
@@ -68,7 +41,7 @@ class Program:
         return Program(traced, list(map(Operation, jaxpr.eqns)), list(jaxpr.outvars))
 
     @staticmethod
-    def trace(function: Callable[..., Any], *arguments: Any) -> tuple["Program", Any]:
+    def trace(function: Callable[..., Tree], *arguments: Tree) -> tuple["Program", Tree]:
         """Returns the program of `function`, and its result with a `ShapeDtypeStruct` for each array."""
         traced, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
         return Program.read(traced), shapes
@@ -78,7 +51,7 @@ class Program:
         return getattr(self.source, "jaxpr", self.source).invars
 
     @property
-    def constants(self) -> dict[Variable, Any]:
+    def constants(self) -> dict[Variable, jax.Array]:
         """What the function closed over."""
         names = getattr(self.source, "jaxpr", self.source).constvars
         return dict(zip(names, getattr(self.source, "consts", ()), strict=True))
@@ -93,12 +66,13 @@ class Program:
     def passed_through(self) -> list[int | None]:
         """For each result, the position of the input that it is, if it is one."""
 
-        def apply(operation: Operation, operands: list[Any]) -> list[Any]:
+        def apply(operation: Operation, operands: list[int | None]) -> list[int | None]:
             if all(operand is None for operand in operands):
                 return [None] * len(operation.outputs)
             return [None if at is None else operands[at] for at in operation.passed_through]
 
-        return self.run(range(len(self.inputs)), apply, lambda _: None, lambda _: None)
+        positions: list[int | None] = list(range(len(self.inputs)))
+        return self.run(positions, apply, lambda _: None, lambda _: None)
 
     def returning(self, positions: Sequence[int]) -> "Program":
         """Returns the same operations with only these results."""
@@ -123,37 +97,44 @@ class Program:
 
     def run(
         self,
-        inputs: Sequence[Any],
-        apply: Callable[["Operation", list[Any]], Sequence[Any]] | None = None,
-        literal: Callable[[Any], Any] = _itself,
-        constant: Callable[[Any], Any] = _itself,
-    ) -> list[Any]:
-        """Returns the results, with `apply` in the place of each operation. The last two map the values within."""
+        inputs: Sequence[Value],
+        apply: Callable[["Operation", list[Value]], Sequence[Value]] | None = None,
+        literal: Callable[[object], Value] = _itself,
+        constant: Callable[[object], Value] = _itself,
+    ) -> list[Value]:
+        """Returns the program's results on `inputs`, which may be values of any kind.
+
+        Args:
+            apply: Computes an operation's results from its operands. By default the operation runs as it was traced.
+            literal: Makes a value from a literal in the program.
+            constant: Makes a value from something that the traced function closed over.
+        """
+        step: Callable[[Operation, list[Value]], Sequence[Any]] = apply or Operation.rebind
         values = Values(self, inputs, literal, constant)
         for operation in self.operations:
             operands = values.read(operation.inputs)
-            values.write(operation.outputs, (apply or Operation.again)(operation, operands))
+            values.write(operation.outputs, step(operation, operands))
         return values.read(self.results)
 
 
-class Values:
+class Values(Generic[Value]):
     """The value of each variable so far, while a program runs."""
 
     def __init__(
         self,
         program: Program,
-        inputs: Sequence[Any],
-        literal: Callable[[Any], Any] = _itself,
-        constant: Callable[[Any], Any] = _itself,
+        inputs: Sequence[Value],
+        literal: Callable[[object], Value] = _itself,
+        constant: Callable[[object], Value] = _itself,
     ) -> None:
         self._literal = literal
         self._known = {variable: constant(value) for variable, value in program.constants.items()}
         self.write(program.inputs, inputs)
 
-    def read(self, variables: Sequence[Variable]) -> list[Any]:
+    def read(self, variables: Sequence[Variable]) -> list[Value]:
         return [self._literal(v.val) if isinstance(v, Literal) else self._known[v] for v in variables]
 
-    def write(self, variables: Sequence[Variable], values: Sequence[Any]) -> None:
+    def write(self, variables: Sequence[Variable], values: Sequence[Value]) -> None:
         self._known.update(zip(variables, values, strict=True))
 
 
@@ -196,16 +177,17 @@ class Operation:
     @functools.cached_property
     def programs(self) -> list[Program]:
         """The branches of a `cond`, the test and the body of a `while`, or what a call or `scan` runs."""
-        params = self._equation.params
+        settings = self.settings
         names = ("jaxpr", "call_jaxpr", "cond_jaxpr", "body_jaxpr")
-        return list(map(Program.read, params.get("branches") or [params[n] for n in names if n in params]))
+        jaxprs = settings.get("branches") or [settings[name] for name in names if name in settings]
+        return list(map(Program.read, jaxprs))
 
     @property
     def carries(self) -> range:
         """Which operands of a `scan` are carried. They are its first results too."""
         (body,) = self.programs
 
-        def unsliced(outer: Sequence[Any], inner: Sequence[Any]) -> int:
+        def unsliced(outer: Sequence[Variable], inner: Sequence[Variable]) -> int:
             return sum(a.aval.ndim == b.aval.ndim for a, b in zip(outer, inner, strict=True))
 
         # Operands are constants, carries, then slices, and results are carries, then slices.
@@ -217,22 +199,29 @@ class Operation:
         """For each result, the position of the operand that it is, if it is one."""
         if self.name in (*PLAIN_CALLS, RECOMPUTED):
             return self.programs[0].passed_through
+        sources: list[int | None] = [None] * len(self.outputs)
         if self.name == "cond":
-            branches = zip(*(branch.passed_through for branch in self.programs), strict=True)
-            return [None if None in found or len(set(found)) > 1 else 1 + found[0] for found in branches]
-        if self.name == "scan":
+            by_branch = [branch.passed_through for branch in self.programs]
+            for result, (first, *others) in enumerate(zip(*by_branch, strict=True)):
+                if first is not None and all(other == first for other in others):
+                    sources[result] = 1 + first  # the first operand chooses the branch
+        elif self.name == "scan":
             carries = self.carries
-            sources = self.programs[0].passed_through
-            carried = [at if at == own else None for at, own in zip(sources, carries, strict=False)]
-            return carried + [
-                None if at is None or at < carries.stop else at for at in sources[len(carries) :]
-            ]
-        if self.name == "while":
-            first = len(self.inputs) - len(self.outputs)
+            for result, source in enumerate(self.programs[0].passed_through):
+                if result < len(carries):
+                    is_unchanged = source == carries[result]
+                else:
+                    is_unchanged = source is not None and source >= carries.stop
+                if is_unchanged:
+                    sources[result] = source
+        elif self.name == "while":
             body = self.programs[1]
-            own = len(body.inputs) - len(self.outputs)
-            return [first + n if at == own + n else None for n, at in enumerate(body.passed_through)]
-        return [None] * len(self.outputs)
+            first_carry = len(self.inputs) - len(self.outputs)
+            first_carry_in_body = len(body.inputs) - len(self.outputs)
+            for result, source in enumerate(body.passed_through):
+                if source == first_carry_in_body + result:
+                    sources[result] = first_carry + result
+        return sources
 
     @property
     def scan_options(self) -> dict[str, Any]:
@@ -260,9 +249,9 @@ class Operation:
         return options | {"axis_names": settings.get("newly_manual_axes", settings.get("manual_axes"))}
 
     def free_axes(self, operand: int) -> dict[int, int]:
-        """For a product, a convolution or a look-up: the axes of an operand along which it treats each index alone.
+        """Maps each free axis of an operand of a product, a convolution or a look-up to its axis in the result.
 
-        Each maps to the axis of the result that it becomes.
+        An axis is free if the operation treats each index along it independently.
         """
         numbers: Any = self.settings.get("dimension_numbers")
         rank = len(self.inputs[operand].aval.shape)
@@ -284,18 +273,18 @@ class Operation:
         return tuple(self._equation.params["permutation"])
 
     @property
-    def result_dtype(self) -> Any:
+    def result_dtype(self) -> np.dtype:
         return self._equation.outvars[0].aval.dtype
 
     @contextlib.contextmanager
     def as_traced(self) -> Iterator[None]:
-        """The mesh, settings and profiler's name under which it was traced."""
+        """Restores the mesh, the settings and the profiler's name under which it was traced."""
         name = str(self._equation.source_info.name_stack)
         with self._equation.ctx.manager, jax.named_scope(name) if name else contextlib.nullcontext():
             yield
 
     @property
-    def mesh_axes(self) -> frozenset[Any]:
+    def mesh_axes(self) -> frozenset[Hashable]:
         """The axes of a collective."""
         params = self._equation.params
         axes = params.get("axis_name", params.get("axes", ()))
@@ -312,12 +301,12 @@ class Operation:
         """Whether a collective stays within groups of the devices along its axes."""
         return self._equation.params.get("axis_index_groups") is not None
 
-    def again(self, operands: Sequence[Any]) -> Sequence[Any]:
+    def rebind(self, operands: Sequence[Any]) -> list[jax.Array]:
         """Applies it as it was traced."""
         with self.as_traced():
             return self(operands)
 
-    def __call__(self, operands: Sequence[Any], unplaced: bool = False) -> Sequence[Any]:
+    def __call__(self, operands: Sequence[jax.Array], unplaced: bool = False) -> list[jax.Array]:
         """Applies it. With `unplaced`, a sharding that it names for its result is dropped."""
         primitive = self._equation.primitive
         params = dict(primitive.get_bind_params(self._equation.params))
@@ -327,27 +316,5 @@ class Operation:
         return list(results) if primitive.multiple_results else [results]
 
 
-def saveable_except(names: frozenset[str]) -> Callable[..., bool]:
-    """Returns the `jax.checkpoint` policy that keeps the results of all operations but these."""
-    return lambda primitive, *operands, **params: primitive.name not in names
-
-
-def jit_arguments_behind(array: jax.Array) -> list[Any]:
-    """Returns the types of the arguments of the innermost `jit` that a traced array was computed from."""
-    found = []
-    waiting = [array]
-    seen = set()
-    while waiting:
-        tracer: Any = waiting.pop()
-        if not isinstance(tracer, jax.core.Tracer) or id(tracer) in seen:
-            continue
-        seen.add(id(tracer))
-        if (parent := getattr(tracer, "parent", None)) is not None:
-            waiting += parent.in_tracers
-        elif not hasattr(tracer._trace, "frame") or any(tracer.val is v for v in tracer._trace.frame.invars):
-            found.append(jax.typeof(tracer))
-    return found
-
-
-def _shapes(atoms: Sequence[Any]) -> list[Shape | None]:
+def _shapes(atoms: Sequence[Variable]) -> list[Shape | None]:
     return [getattr(atom.aval, "shape", None) for atom in atoms]

@@ -1,7 +1,7 @@
-"""Seeing whether code picks rows by their place, in a way that dealing them into parts would upset.
+"""Finds code that picks rows by their position, and so would pair other rows in a microbatch than in the batch.
 
-Row `i` goes to part `i % parts`. So neighbours are parted, while long runs such as `[chosen; rejected]` stay aligned
-if the parts divide them.
+Row `i` goes to microbatch `i % parts`. That separates neighbours, while long runs such as `[chosen; rejected]` stay
+aligned if `parts` divides their length.
 """
 
 import math
@@ -12,8 +12,11 @@ from shardax.jaxpr.reader import Operation
 
 
 @dataclass(frozen=True)
-class Dealing:
-    """A batch that was traced with `prime` times its real rows, so that every way of grouping them divides it."""
+class RoundRobin:
+    """A batch whose rows go to `parts` microbatches in turn.
+
+    It is traced with `prime` times its `real_rows`, so that every way of grouping the real rows divides it.
+    """
 
     prime: int
     real_rows: int
@@ -21,20 +24,19 @@ class Dealing:
 
     @property
     def rows(self) -> int:
+        """The number of rows in the trace."""
         return self.prime * self.real_rows
 
-    def upsets(self, operation: Operation, position: int) -> bool:
-        """Returns whether the operation would bring other rows together in a part than in the whole batch."""
+    def regroups(self, operation: Operation, position: int) -> bool:
+        """Returns whether other rows of the operand at `position` would be combined in a microbatch."""
         shape = operation.operand_shapes[position] or ()
-        return any(self._upsets_axis(operation, position, shape, axis) for axis in self._axes(shape))
+        axes = [axis for axis, size in enumerate(shape) if size == self.rows]
+        return any(self._regroups_axis(operation, position, shape, axis) for axis in axes)
 
-    def _axes(self, shape: Shape) -> list[int]:
-        return [axis for axis, size in enumerate(shape) if size == self.rows]
-
-    def _upsets_axis(self, operation: Operation, position: int, shape: Shape, axis: int) -> bool:
+    def _regroups_axis(self, operation: Operation, position: int, shape: Shape, axis: int) -> bool:
         settings = operation.settings
         result = operation.result_shapes[0] or ()
-        run = self.prime * self.parts
+        run = self.prime * self.parts  # a cut at a multiple of this falls alike in every microbatch
         if operation.name == "slice":
             stride = settings["strides"][axis] if settings["strides"] else 1
             return stride > 1 or settings["start_indices"][axis] % run != 0 or result[axis] % run != 0
@@ -46,7 +48,7 @@ class Dealing:
             return not any(size % self.rows == 0 for size in result)
         if operation.name != "reshape" or not math.prod(shape):
             return False
-        to = next(at for at, size in enumerate(result) if size % self.prime == 0)
+        result_axis = next(index for index, size in enumerate(result) if size % self.prime == 0)
         row_size = math.prod(shape[axis + 1 :])
-        joins_neighbours = math.prod(result[to + 1 :]) > row_size
-        return joins_neighbours or math.prod(result[to:]) % (run * row_size) != 0
+        joins_neighbours = math.prod(result[result_axis + 1 :]) > row_size
+        return joins_neighbours or math.prod(result[result_axis:]) % (run * row_size) != 0

@@ -13,12 +13,13 @@ from typing import Any
 import numpy as np
 
 from shardax.geometry.box import Shape
-from shardax.jaxpr.reader import CALLS, ELEMENTWISE, REGIONS, Operation, Program
-from shardax.jaxpr.row_order import Dealing
+from shardax.jaxpr.primitives import ALONG_AXES, CALLS, COPYING, REGIONS, ROW_WISE
+from shardax.jaxpr.reader import Operation, Program
+from shardax.jaxpr.row_order import RoundRobin
 
 
 class RowDependence(enum.IntEnum):
-    """How a value depends on the rows. A later kind is harder to put together from parts of a batch."""
+    """How a value depends on the rows. A higher level is harder to put together from parts of a batch."""
 
     FIXED = 0  # not at all
     ROWS = 1  # each entry depends on one row
@@ -33,13 +34,14 @@ class Dependence:
     """What is known of one value.
 
     Attributes:
+        on_rows: How it depends on the rows.
         history: A hash of the numbers in the code that went into it, apart from `factors`.
         factors: What each sum is multiplied by, or for a fixed scalar its value if that is known.
         has_offset: Whether something fixed is added to the sums.
-        counts_rows: Whether the rows' own numbers went into it.
+        counts_rows: Whether the rows' indices went into it.
     """
 
-    kind: RowDependence
+    on_rows: RowDependence
     history: int = 0
     factors: tuple[float, ...] = ()
     has_offset: bool = False
@@ -47,43 +49,12 @@ class Dependence:
 
     @property
     def number(self) -> float | None:
-        return self.factors[0] if self.kind == RowDependence.FIXED and self.factors else None
+        """The value of a fixed scalar, if that is known."""
+        return self.factors[0] if self.on_rows == RowDependence.FIXED and self.factors else None
 
 
 FIXED = Dependence(RowDependence.FIXED)
 ROWS = Dependence(RowDependence.ROWS)
-
-_MOVES = frozenset(
-    ("broadcast_in_dim", "convert_element_type", "copy", "name", "reshape", "squeeze", "transpose")
-)
-_MOVES |= {"device_put", "pvary", "reshard", "sharding_constraint", "stop_gradient"}
-_ALONG_AXES = frozenset(("cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum", "rev", "sort", "top_k"))
-_ROW_WISE = ELEMENTWISE | _MOVES | _ALONG_AXES
-_ROW_WISE |= {
-    "argmax",
-    "argmin",
-    "concatenate",
-    "dynamic_slice",
-    "dynamic_update_slice",
-    "pad",
-    "slice",
-    "split",
-}
-_ROW_WISE |= {
-    "acos",
-    "acosh",
-    "asin",
-    "asinh",
-    "atan",
-    "atanh",
-    "cosh",
-    "erf_inv",
-    "erfc",
-    "lgamma",
-    "sinh",
-    "stack",
-}
-_ROW_WISE |= {"conv_general_dilated", "dot_general", "gather", "tile", "unstack"}
 
 
 def row_dependence(
@@ -91,10 +62,10 @@ def row_dependence(
     inputs: Sequence[Dependence],
     prime: int,
     is_row_wise: Callable[[Operation], bool],
-    dealing: Dealing | None = None,
+    round_robin: RoundRobin | None = None,
 ) -> list[Dependence]:
-    """Returns how each result depends on the rows. `is_row_wise` vouches for operations that need no look inside."""
-    return _Analysis(prime, is_row_wise, dealing).run(program, inputs)
+    """Returns how each result depends on the rows. Operations for which `is_row_wise` holds are not looked into."""
+    return _Analysis(prime, is_row_wise, round_robin).run(program, inputs)
 
 
 def row_axes(shape: Shape | None, prime: int) -> list[int]:
@@ -106,137 +77,138 @@ def row_axes(shape: Shape | None, prime: int) -> list[int]:
 class _Analysis:
     prime: int
     is_row_wise: Callable[[Operation], bool]
-    dealing: Dealing | None
+    round_robin: RoundRobin | None
 
     def run(self, program: Program, inputs: Sequence[Dependence]) -> list[Dependence]:
         return program.run(inputs, self._apply, _of_constant, _of_constant)
 
     def _apply(self, operation: Operation, operands: list[Dependence]) -> list[Dependence]:
         name = operation.name
+        count = len(operation.outputs)
         if self.is_row_wise(operation):
-            return [self._vouched(operation, operands)] * len(operation.outputs)
+            return [self._of_marked(operation, operands)] * count
         if name in CALLS or name in REGIONS:
             return self.run(operation.programs[0], operands)
-        by_row = (
-            at
-            for at, operand in enumerate(operands)
-            if operand.kind in (RowDependence.ROWS, RowDependence.UNKNOWN)
-        )
-        if self.dealing is not None and any(self.dealing.upsets(operation, at) for at in by_row):
-            return [_joined(RowDependence.MIXED, operands)] * len(operation.outputs)
+        if self._regroups_rows(operation, operands):
+            return [_derived(RowDependence.MIXED, operands)] * count
         if name == "scan":
             return self._of_scan(operation, operands)
-        if name == "reduce_sum" and operands[0].kind == RowDependence.FIXED and self._ends_rows(operation):
-            operands = [_joined(RowDependence.ROWS, operands)]  # noise or ones for each row
-        kinds = {operand.kind for operand in operands} - {RowDependence.FIXED}
-        if not kinds:
-            result = self._of_fixed(operation, operands)
-        elif kinds == {RowDependence.ROWS}:
-            result = self._of_rows(operation, operands)
-        elif kinds == {RowDependence.SUMS}:
-            result = _of_sums(operation, operands)
-        elif RowDependence.ROWS in kinds and max(kinds) <= RowDependence.STATISTIC:
-            result = _joined(RowDependence.MIXED, operands)
-        else:
-            result = _joined(max(kinds), operands)
-        return [result] * len(operation.outputs)
+        return [self._of_primitive(operation, operands)] * count
+
+    def _regroups_rows(self, operation: Operation, operands: list[Dependence]) -> bool:
+        if self.round_robin is None:
+            return False
+        for position, operand in enumerate(operands):
+            may_have_rows = operand.on_rows in (RowDependence.ROWS, RowDependence.UNKNOWN)
+            if may_have_rows and self.round_robin.regroups(operation, position):
+                return True
+        return False
+
+    def _of_primitive(self, operation: Operation, operands: list[Dependence]) -> Dependence:
+        sums_fixed = operation.name == "reduce_sum" and operands[0].on_rows == RowDependence.FIXED
+        if sums_fixed and self._ends_rows(operation):
+            operands = [_derived(RowDependence.ROWS, operands)]  # noise or ones for each row
+        levels = {operand.on_rows for operand in operands} - {RowDependence.FIXED}
+        if not levels:
+            return self._of_fixed(operation, operands)
+        if levels == {RowDependence.ROWS}:
+            return self._of_rows(operation, operands)
+        if levels == {RowDependence.SUMS}:
+            return _of_sums(operation, operands)
+        if RowDependence.ROWS in levels and max(levels) <= RowDependence.STATISTIC:
+            return _derived(RowDependence.MIXED, operands)
+        return _derived(max(levels), operands)
 
     def _ends_rows(self, operation: Operation) -> bool:
         """Returns whether an operand has rows, and no result has."""
         has_rows = any(row_axes(shape, self.prime) for shape in operation.operand_shapes)
         return has_rows and not any(row_axes(shape, self.prime) for shape in operation.result_shapes)
 
-    def _vouched(self, operation: Operation, operands: list[Dependence]) -> Dependence:
-        shapes = (
-            shape for shape, found in zip(operation.operand_shapes, operands, strict=True) if found.kind
-        )
-        kind = max((operand.kind for operand in operands), default=RowDependence.FIXED)
-        if kind == RowDependence.ROWS and any(row_axes(shape, self.prime) != [0] for shape in shapes):
-            kind = RowDependence.UNKNOWN
-        return _joined(
-            RowDependence.MIXED if kind in (RowDependence.SUMS, RowDependence.STATISTIC) else kind, operands
-        )
+    def _of_marked(self, operation: Operation, operands: list[Dependence]) -> Dependence:
+        """Handles an operation that is marked as treating each index of its leading axis alone."""
+        level = max((operand.on_rows for operand in operands), default=RowDependence.FIXED)
+        if level in (RowDependence.SUMS, RowDependence.STATISTIC):
+            return _derived(RowDependence.MIXED, operands)
+        if level == RowDependence.ROWS:
+            for shape, operand in zip(operation.operand_shapes, operands, strict=True):
+                if operand.on_rows == RowDependence.ROWS and row_axes(shape, self.prime) != [0]:
+                    return _derived(RowDependence.UNKNOWN, operands)
+        return _derived(level, operands)
 
     def _of_scan(self, operation: Operation, operands: list[Dependence]) -> list[Dependence]:
+        """Runs the body until the levels of the carries stop rising."""
         carries = operation.carries
-        if row_axes((operation.scan_options["length"],), self.prime):
-            return [_joined(max(RowDependence.UNKNOWN, *(each.kind for each in operands)), operands)] * len(
-                operation.outputs
-            )
+        is_over_rows = bool(row_axes((operation.scan_options["length"],), self.prime))
+        if is_over_rows:
+            level = max(RowDependence.UNKNOWN, *(operand.on_rows for operand in operands))
+            return [_derived(level, operands)] * len(operation.outputs)
         inputs = list(operands)
         while True:
             results = self.run(operation.programs[0], inputs)
-            kinds = [operand.kind for operand in inputs]
+            levels_before = [operand.on_rows for operand in inputs]
             for position, result in zip(carries, results, strict=False):
-                kind = max(inputs[position].kind, result.kind)
-                inputs[position] = _joined(
-                    RowDependence.STATISTIC if kind == RowDependence.SUMS else kind,
-                    [inputs[position], result],
-                )
-            if kinds == [operand.kind for operand in inputs]:
+                level = max(inputs[position].on_rows, result.on_rows)
+                if level == RowDependence.SUMS:  # the factors would change from round to round
+                    level = RowDependence.STATISTIC
+                inputs[position] = _derived(level, [inputs[position], result])
+            if levels_before == [operand.on_rows for operand in inputs]:
                 return inputs[carries.start : carries.stop] + results[len(carries) :]
 
     def _of_fixed(self, operation: Operation, operands: list[Dependence]) -> Dependence:
         name = operation.name
-        if name in _MOVES:
+        if name in COPYING:
             return operands[0]
-        if name == "iota" and operation.settings["dimension"] in row_axes(
-            operation.result_shapes[0], self.prime
-        ):
-            return Dependence(RowDependence.FIXED, hash(operation.result_shapes[0]), counts_rows=True)
-        result = _joined(RowDependence.FIXED, operands)
+        shape = operation.result_shapes[0] if name == "iota" else None
+        if name == "iota" and operation.settings["dimension"] in row_axes(shape, self.prime):
+            return Dependence(RowDependence.FIXED, hash(shape), counts_rows=True)
+        result = _derived(RowDependence.FIXED, operands)
         has_rows = any(row_axes(shape, self.prime) for shape in operation.operand_shapes)
-        if self._ends_rows(operation) or (has_rows and name in _ALONG_AXES):
+        if self._ends_rows(operation) or (has_rows and name in ALONG_AXES):
             return dataclasses.replace(result, history=hash((result.history, *operation.operand_shapes)))
         return result
 
     def _of_rows(self, operation: Operation, operands: list[Dependence]) -> Dependence:
+        """Handles an operation whose operands are fixed, or have entries that each depend on one row."""
         name = operation.name
-        given = [
-            (position, shape, axis)
-            for position, shape in enumerate(operation.operand_shapes)
-            if operands[position].kind == RowDependence.ROWS and shape is not None
-            for axis in row_axes(shape, self.prime)
-        ]
-        shape = operation.result_shapes[0] or ()
-        axes = row_axes(shape, self.prime)
-        if name not in _ROW_WISE and not name.startswith("reduce_"):
-            return _joined(RowDependence.UNKNOWN, operands)
-        if len(axes) > 1:
-            return _joined(RowDependence.MIXED if name != "reshape" else RowDependence.UNKNOWN, operands)
-        if not axes and name in ("reduce_sum", "dot_general"):
-            return dataclasses.replace(_joined(RowDependence.SUMS, operands), factors=(1.0,))
-        if not axes:
-            return _joined(
-                RowDependence.STATISTIC if name.startswith(("reduce_", "arg")) else RowDependence.UNKNOWN,
-                operands,
-            )
+        result_axes = row_axes(operation.result_shapes[0], self.prime)
+        if name not in ROW_WISE and not name.startswith("reduce_"):
+            return _derived(RowDependence.UNKNOWN, operands)
+        if len(result_axes) > 1:
+            return _derived(RowDependence.UNKNOWN if name == "reshape" else RowDependence.MIXED, operands)
+        if not result_axes:
+            if name in ("reduce_sum", "dot_general"):
+                return dataclasses.replace(_derived(RowDependence.SUMS, operands), factors=(1.0,))
+            is_reduction = name.startswith(("reduce_", "arg"))
+            return _derived(RowDependence.STATISTIC if is_reduction else RowDependence.UNKNOWN, operands)
         counts_rows = any(operand.counts_rows for operand in operands)
-        kinds = (_along_rows(operation, *each, axes[0], counts_rows) for each in given)
-        return _joined(max(kinds, default=RowDependence.UNKNOWN), operands)
+        levels = []
+        for position, shape in enumerate(operation.operand_shapes):
+            if operands[position].on_rows == RowDependence.ROWS:
+                for axis in row_axes(shape, self.prime):
+                    levels.append(_along_rows(operation, position, axis, result_axes[0], counts_rows))
+        return _derived(max(levels, default=RowDependence.UNKNOWN), operands)
 
 
 def _along_rows(
-    operation: Operation, position: int, shape: Shape, axis: int, to: int, counts_rows: bool
+    operation: Operation, position: int, axis: int, result_axis: int, counts_rows: bool
 ) -> RowDependence:
-    """Returns what an operation does with the rows on `axis` of an operand, if its result has rows on axis `to`."""
+    """Returns what an operation does with the rows on `axis` of an operand, if its result has rows on `result_axis`."""
     name = operation.name
     settings = operation.settings
+    shape = operation.operand_shapes[position] or ()
     result = operation.result_shapes[0] or ()
     if name == "reshape":  # every axis but that of the rows must hold entries of one row alone
-        keeps_what_leads = np.prod(shape[:axis]) == np.prod(result[:to])
-        keeps_what_follows = np.prod(shape[axis + 1 :]) == np.prod(result[to + 1 :])
-        is_whole = keeps_what_leads or (keeps_what_follows and result[to] % shape[axis] == 0)
+        keeps_what_leads = np.prod(shape[:axis]) == np.prod(result[:result_axis])
+        keeps_what_follows = np.prod(shape[axis + 1 :]) == np.prod(result[result_axis + 1 :])
+        is_whole = keeps_what_leads or (keeps_what_follows and result[result_axis] % shape[axis] == 0)
         return RowDependence.ROWS if is_whole else RowDependence.UNKNOWN
-    if name in _ALONG_AXES:
-        along = settings.get("dimensions") or (
-            settings.get("axis", settings.get("dimension", len(shape) - 1)),
-        )
-        return RowDependence.MIXED if axis in along else RowDependence.ROWS
+    if name in ALONG_AXES:
+        only_axis = settings.get("axis", settings.get("dimension", len(shape) - 1))
+        mixed_axes = settings.get("dimensions") or (only_axis,)
+        return RowDependence.MIXED if axis in mixed_axes else RowDependence.ROWS
     if name == "gather" and position == 0 and axis in settings["dimension_numbers"].start_index_map:
-        return (
-            RowDependence.UNKNOWN if counts_rows else RowDependence.MIXED
-        )  # `logits[arange(rows), labels]`, or a table
+        # With the rows' indices this may be `logits[arange(rows), labels]`. Without them it is a table.
+        return RowDependence.UNKNOWN if counts_rows else RowDependence.MIXED
     if name == "dot_general" and axis in settings["dimension_numbers"][0][position]:
         return RowDependence.MIXED
     if name == "conv_general_dilated" and axis not in operation.free_axes(position):
@@ -245,43 +217,44 @@ def _along_rows(
         return RowDependence.ROWS if settings["window_dimensions"][axis] == 1 else RowDependence.MIXED
     if name == "pad" and any(settings["padding_config"][axis]):
         return RowDependence.UNKNOWN
-    return RowDependence.ROWS if shape[axis] == result[to] else RowDependence.UNKNOWN
+    return RowDependence.ROWS if shape[axis] == result[result_axis] else RowDependence.UNKNOWN
 
 
 def _of_sums(operation: Operation, operands: list[Dependence]) -> Dependence:
+    """Handles an operation whose operands are fixed, or are sums over the rows."""
     name = operation.name
     first = operands[0]
-    if name in _MOVES or name in ("reduce_sum", "slice"):
+    if name in COPYING or name in ("reduce_sum", "slice"):
         is_rounded = name == "convert_element_type" and np.dtype(operation.result_dtype).kind in "biu"
-        return _joined(RowDependence.STATISTIC, operands) if is_rounded else first
+        return _derived(RowDependence.STATISTIC, operands) if is_rounded else first
     if name == "neg":
         return first
-    sums = [operand for operand in operands if operand.kind == RowDependence.SUMS]
+    sums = [operand for operand in operands if operand.on_rows == RowDependence.SUMS]
     if name in ("add", "add_any", "sub"):
         factors = tuple(factor for operand in sums for factor in operand.factors)
         has_offset = any(
-            operand.has_offset or (operand.kind == RowDependence.FIXED and operand.number != 0)
+            operand.has_offset or (operand.on_rows == RowDependence.FIXED and operand.number != 0)
             for operand in operands
         )
         return dataclasses.replace(
-            _joined(RowDependence.SUMS, operands), factors=factors, has_offset=has_offset
+            _derived(RowDependence.SUMS, operands), factors=factors, has_offset=has_offset
         )
-    is_scaling = name == "mul" or (
-        name == "div" and first.kind == RowDependence.SUMS and operation.result_dtype.kind not in "iu"
-    )
+    is_float_division = name == "div" and operation.result_dtype.kind not in "iu"
+    is_scaling = name == "mul" or (is_float_division and first.on_rows == RowDependence.SUMS)
     if len(sums) > 1 or not is_scaling:
-        return _joined(RowDependence.STATISTIC, operands)
+        return _derived(RowDependence.STATISTIC, operands)
     (scaled,) = sums
-    other = operands[first.kind == RowDependence.SUMS]
+    other = operands[1] if first.on_rows == RowDependence.SUMS else first
     if not other.number:
-        return dataclasses.replace(scaled, history=_joined(RowDependence.SUMS, operands).history)
+        return dataclasses.replace(scaled, history=_derived(RowDependence.SUMS, operands).history)
     factor = other.number if name == "mul" else 1 / other.number
     return dataclasses.replace(scaled, factors=tuple(factor * each for each in scaled.factors))
 
 
-def _joined(kind: RowDependence, operands: Sequence[Dependence]) -> Dependence:
+def _derived(level: RowDependence, operands: Sequence[Dependence]) -> Dependence:
+    """Returns the dependence of a value at `level` that was computed from `operands`."""
     history = hash(tuple((operand.history, operand.number) for operand in operands))
-    return Dependence(kind, history, counts_rows=any(operand.counts_rows for operand in operands))
+    return Dependence(level, history, counts_rows=any(operand.counts_rows for operand in operands))
 
 
 def _of_constant(value: Any) -> Dependence:

@@ -3,17 +3,19 @@
 import contextlib
 import functools
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar
 
 import jax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
+
+from shardax.aliases import Tree
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 
 def is_tracing() -> bool:
-    """Returns whether this runs under a transformation such as `jit`, where nothing can be moved at once."""
+    """Returns whether this runs under a transformation such as `jit`, where arrays cannot be moved eagerly."""
     try:
         jax.sharding.get_mesh()
     except ValueError:
@@ -44,13 +46,13 @@ def on_mesh_as_set(array: jax.Array) -> jax.Array:
     return jax.sharding.reshard(array, jax.P())
 
 
-def without_mesh() -> contextlib.AbstractContextManager[Any]:
-    """Returns a context in which arrays are computed on wherever they lie, whatever mesh is set outside it."""
+def without_mesh() -> contextlib.AbstractContextManager[object]:
+    """Returns a context with no mesh set, in which a computation runs wherever its arrays are."""
     return contextlib.nullcontext() if is_tracing() else jax.set_mesh(None)
 
 
-def apart_from_other_mesh(tree: Any) -> contextlib.AbstractContextManager[Any]:
-    """Returns a context without the mesh that is set, if `tree` lies on another, as JAX then computes nothing on it."""
+def without_other_mesh(tree: Tree) -> contextlib.AbstractContextManager[object]:
+    """Returns a context that unsets the mesh if `tree` is on other devices, where JAX would refuse to compute on it."""
     ambient = ambient_mesh()
     if not isinstance(ambient, Mesh):
         return contextlib.nullcontext()
@@ -63,11 +65,11 @@ def apart_from_other_mesh(tree: Any) -> contextlib.AbstractContextManager[Any]:
 
 
 def on_own_mesh(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Returns `function`, run `apart_from_other_mesh` of its arguments."""
+    """Decorates `function` so that it runs on the mesh of its arguments, even if another mesh is set."""
 
     @functools.wraps(function)
-    def apart(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        with apart_from_other_mesh((args, kwargs)):
+    def wrapped(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        with without_other_mesh((args, kwargs)):
             return function(*args, **kwargs)
 
-    return apart
+    return wrapped

@@ -6,15 +6,15 @@ Explicit axes would want each such step spelled out, so they are handed to the c
 import functools
 import itertools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
+from shardax.aliases import Tree
 from shardax.layouts.tree_moves import for_computing
 
 
-def with_auto_axes(function: Callable[..., Any], rows: Any, *arguments: Any) -> Any:
+def with_auto_axes(function: Callable[..., Tree], rows: Tree, *arguments: Tree) -> Tree:
     """Returns `function(rows, *arguments)`, with the arguments gathered.
 
     Its arrays are split along their first axis as `rows` is.
@@ -22,24 +22,22 @@ def with_auto_axes(function: Callable[..., Any], rows: Any, *arguments: Any) -> 
     return _call(function, explicit_mesh_of((rows, arguments)), rows, *arguments)
 
 
-def explicit_mesh_of(tree: Any) -> AbstractMesh | None:
+def explicit_mesh_of(tree: Tree) -> AbstractMesh | None:
     """Returns the mesh that is set, or else that of the arrays in `tree`, if it has Explicit axes."""
     arrays = (leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array))
-    meshes = itertools.chain(
-        [jax.sharding.get_abstract_mesh()], (jax.typeof(a).sharding.mesh for a in arrays)
-    )
+    array_meshes = (jax.typeof(array).sharding.mesh for array in arrays)
+    meshes = itertools.chain([jax.sharding.get_abstract_mesh()], array_meshes)
     mesh = next((mesh for mesh in meshes if not mesh.empty), None)
     return mesh if mesh is not None and mesh.explicit_axes else None
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _call(function: Callable[..., Any], mesh: AbstractMesh | None, rows: Any, *arguments: Any) -> Any:
+def _call(function: Callable[..., Tree], mesh: AbstractMesh | None, rows: Tree, *arguments: Tree) -> Tree:
     arguments = for_computing(arguments)  # a flat layout names the Explicit mesh, so this comes first
     if mesh is None:
         return function(rows, *arguments)
     split = PartitionSpec(*tuple(jax.typeof(rows).sharding.spec)[:1])
     results = NamedSharding(mesh, split)
     with jax.sharding.use_abstract_mesh(mesh):
-        return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=results)(
-            rows, *arguments
-        )
+        on_auto_axes = jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=results)
+        return on_auto_axes(rows, *arguments)

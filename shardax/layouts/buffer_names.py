@@ -37,23 +37,30 @@ def buffer_name(placement: Placement) -> str:
     """Returns the name of a flat placement's buffer. It leaves out the kept axes, which a scan may slice."""
     axes = range(placement.keep, len(placement.shape))
     counts = dict(zip(placement.tiled_axes, placement.buffer_shape[placement.keep : -1], strict=False))
-    lengths = (stop - start for start, stop in itertools.pairwise(placement.cuts))
-    runs = ((length, len(list(run))) for length, run in itertools.groupby(lengths))
     shape = "x".join(str(placement.shape[axis]) for axis in axes)
     tiles = "x".join(str(counts.get(axis, 0)) for axis in axes)
-    return f"flat1-{shape}-{tiles}-" + "+".join(
-        f"{length}r{n}" if n > 1 else str(length) for length, n in runs
-    )
+    runs = []
+    for length, equal in itertools.groupby(placement.interval_lengths):
+        count = len(list(equal))
+        runs.append(f"{length}r{count}" if count > 1 else str(length))
+    return f"flat1-{shape}-{tiles}-{'+'.join(runs)}"
 
 
 def flattening_in(name: str) -> Flattening | None:
     """Returns what a `buffer_name` says, or None for any other name."""
-    if (match := _NAME.fullmatch(name)) is None:
+    match = _NAME.fullmatch(name)
+    if match is None:
         return None
-    shape, tiles = (tuple(int(size) for size in sizes.split("x") if size) for sizes in match.groups()[:2])
+    shape, tiles, runs = match.groups()
     lengths: list[int] = []
-    for length, _, count in (run.partition("r") for run in match[3].split("+")):
-        if len(lengths) + int(count or 1) > MAX_DEVICES:
+    for run in runs.split("+"):
+        length, _, repeats = run.partition("r")
+        count = int(repeats or 1)
+        if len(lengths) + count > MAX_DEVICES:
             raise ValueError(f"{name[:80]!r} names more than {MAX_DEVICES} devices")
-        lengths += [int(length)] * int(count or 1)
-    return Flattening(shape, tiles, tuple(lengths))
+        lengths += [int(length)] * count
+    return Flattening(_sizes(shape), _sizes(tiles), tuple(lengths))
+
+
+def _sizes(text: str) -> Shape:
+    return tuple(int(size) for size in text.split("x") if size)

@@ -7,9 +7,10 @@ from typing import Any
 import jax
 import numpy as np
 from jax.sharding import make_single_device_sharding
+from jax.typing import ArrayLike, DTypeLike
 
 from shardax.geometry.box import Box, Shape
-from shardax.layouts.flat_array import buffer_of, placement_of
+from shardax.layouts.flat_array import AnyArray, buffer_of, placement_of
 from shardax.layouts.host_memory import is_on_host
 from shardax.layouts.placement import Piece, Placement
 
@@ -17,7 +18,7 @@ from shardax.layouts.placement import Piece, Placement
 _ALIGNMENT = 64
 
 
-def aligned_empty(shape: Shape, dtype: Any) -> np.ndarray:
+def aligned_empty(shape: Shape, dtype: DTypeLike) -> np.ndarray:
     """Returns a fresh, uninitialised array that a CPU device can adopt."""
     nbytes = math.prod(shape) * np.dtype(dtype).itemsize
     raw = np.empty(nbytes + _ALIGNMENT, np.uint8)
@@ -25,22 +26,23 @@ def aligned_empty(shape: Shape, dtype: Any) -> np.ndarray:
     return raw[skip : skip + nbytes].view(dtype).reshape(shape)
 
 
-def local_buffers(placement: Placement, ranks: Sequence[int], dtype: Any) -> list[np.ndarray]:
+def local_buffers(placement: Placement, ranks: Sequence[int], dtype: DTypeLike) -> list[np.ndarray]:
     """Returns a fresh buffer for each of `ranks`, with its padding zeroed and its pieces still to be filled.
 
     They share one allocation, which gets huge pages where several small ones would not.
     """
     nbytes = math.prod(placement.local_shape) * np.dtype(dtype).itemsize
     rows = aligned_empty((len(ranks), nbytes + -nbytes % _ALIGNMENT), np.uint8)
-    found = [row[:nbytes].view(dtype).reshape(placement.local_shape) for row in rows]
-    for rank, buffer in zip(ranks, found, strict=True) if placement.is_padded else ():
-        interval = placement.shard_id(rank)[-1]
-        buffer[..., placement.cuts[interval + 1] - placement.cuts[interval] :].view(np.uint8).fill(0)
-    return found
+    buffers = [row[:nbytes].view(dtype).reshape(placement.local_shape) for row in rows]
+    if placement.is_padded:
+        for rank, buffer in zip(ranks, buffers, strict=True):
+            length = placement.interval_lengths[placement.shard_id(rank)[-1]]
+            buffer[..., length:].view(np.uint8).fill(0)
+    return buffers
 
 
-def local_buffer(placement: Placement, rank: int, dtype: Any) -> np.ndarray:
-    """Returns `local_buffers` for one rank."""
+def local_buffer(placement: Placement, rank: int, dtype: DTypeLike) -> np.ndarray:
+    """Returns a fresh buffer for one rank, as `local_buffers` does."""
     return local_buffers(placement, [rank], dtype)[0]
 
 
@@ -52,7 +54,7 @@ def local_shards(placement: Placement) -> list[list[int]]:
     return list(groups.values())
 
 
-def put_on_rank(values: Any, placement: Placement, rank: int) -> jax.Array:
+def put_on_rank(values: np.ndarray | jax.Array, placement: Placement, rank: int) -> jax.Array:
     """Returns `values` on the device of `rank`, in the placement's kind of memory."""
     if placement.sharding is None:
         return jax.device_put(values)
@@ -72,7 +74,7 @@ def put_replicas(buffer: np.ndarray, placement: Placement, ranks: list[int]) -> 
     return arrays
 
 
-def global_buffer(arrays: Mapping[int, jax.Array], placement: Placement, dtype: Any) -> jax.Array:
+def global_buffer(arrays: Mapping[int, jax.Array], placement: Placement, dtype: DTypeLike) -> jax.Array:
     """Returns the placement's buffer, from the array of each of this process's ranks."""
     sharding = placement.buffer_sharding
     if sharding is None:
@@ -81,11 +83,15 @@ def global_buffer(arrays: Mapping[int, jax.Array], placement: Placement, dtype: 
     return jax.make_array_from_single_device_arrays(placement.buffer_shape, sharding, shards, dtype=dtype)
 
 
-def put_shards(shards: Sequence[tuple[list[int], np.ndarray]], placement: Placement, dtype: Any) -> jax.Array:
+def put_shards(
+    shards: Sequence[tuple[list[int], np.ndarray]], placement: Placement, dtype: DTypeLike
+) -> jax.Array:
     """Returns the placement's buffer, from this process's filled buffers and the ranks of each."""
     sharding = placement.buffer_sharding
     if sharding is None or not shards or any(len(ranks) > 1 for ranks, _ in shards):
-        arrays = {r: a for ranks, buffer in shards for r, a in put_replicas(buffer, placement, ranks).items()}
+        arrays: dict[int, jax.Array] = {}
+        for ranks, buffer in shards:
+            arrays |= put_replicas(buffer, placement, ranks)
         return global_buffer(arrays, placement, dtype)
     # One call for all devices costs a fifth of a call for each.
     indices = sharding.devices_indices_map(placement.buffer_shape)
@@ -104,7 +110,7 @@ def shards_by_rank(buffer: jax.Array, placement: Placement) -> dict[int, jax.Arr
 
 
 def host_pieces(
-    array: Any, box: Box | None = None, *, owned: bool = False
+    array: AnyArray, box: Box | None = None, *, owned: bool = False
 ) -> Iterator[tuple[Piece, np.ndarray]]:
     """Yields this process's pieces of a plain or flat array that touch `box`, each once, with its shard on the host.
 
@@ -112,10 +118,11 @@ def host_pieces(
     """
     placement = placement_of(array)
     buffer = buffer_of(array)
-    is_placed = isinstance(buffer, jax.Array) and lies_in(buffer, placement)
-    shards: Mapping[int, Any] = (
-        shards_by_rank(buffer, placement) if is_placed else host_shards(np.asarray(buffer), placement)
-    )
+    shards: Mapping[int, jax.Array | np.ndarray]
+    if isinstance(buffer, jax.Array) and lies_in(buffer, placement):
+        shards = shards_by_rank(buffer, placement)
+    else:
+        shards = host_shards(np.asarray(buffer), placement)
     for replicas in placement.replicas.values():
         rank = replicas[0] if owned else next((rank for rank in replicas if rank in shards), None)
         if rank is None or rank not in shards:
@@ -127,13 +134,13 @@ def host_pieces(
 
 
 def unshared(shard: Any) -> Any:
-    """Another array over the same device memory. JAX keeps an array's host copy for as long as the array."""
+    """Returns another array over the same device memory, as JAX keeps a host copy while its array lives."""
     if not isinstance(shard, jax.Array):
         return shard
     return jax.make_array_from_single_device_arrays(shard.shape, shard.sharding, [shard])
 
 
-def host_copy(shard: Any) -> np.ndarray:
+def host_copy(shard: ArrayLike) -> np.ndarray:
     """Returns the values of `shard` in memory that its device does not own, so that it can still be donated.
 
     NumPy would only view an array in pinned host memory, and a GPU refuses to donate what is being viewed.

@@ -8,6 +8,7 @@ import numpy as np
 import treescope
 from flax import nnx
 from jax.sharding import NamedSharding
+from treescope.renderers import TreescopeSubtreeRenderer
 
 from shardax.layouts.features import Features
 from shardax.shown import Shown
@@ -57,12 +58,12 @@ class Composite(Shown, abc.ABC):
 
     @abc.abstractmethod
     def part_axes(self) -> dict[str, tuple[int | None, ...]]:
-        """For each axis of each part, the logical axis that it follows, or None if it is never split."""
+        """Returns for each axis of each part the logical axis that it follows, or None if it is never split."""
 
     @abc.abstractmethod
     def grain(self) -> tuple[int, ...]:
-        """For each logical axis, the number of elements that no cut may separate."""
+        """Returns for each logical axis the number of elements that no cut may separate."""
 
-    def __treescope_repr__(self, path: str | None, subtree_renderer: Any) -> Any:
+    def __treescope_repr__(self, path: str | None, subtree_renderer: TreescopeSubtreeRenderer) -> object:
         fields = {"format": getattr(self, "format", None), **self.parts()}
         return treescope.repr_lib.render_object_constructor(type(self), fields, path, subtree_renderer)

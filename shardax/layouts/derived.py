@@ -1,16 +1,15 @@
 """Layouts for a weight that is made from another: an adapter, a resized table, a packed or a dense form."""
 
 import dataclasses
-import math
-from typing import Any
 
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
+from shardax.aliases import Tree
 from shardax.geometry.box import Shape
-from shardax.layouts.flat_array import placement_of
+from shardax.layouts.flat_array import LeafValue, placement_of
 from shardax.layouts.kinds import InMemory
-from shardax.layouts.placement import Placement, Splits, spec_of
+from shardax.layouts.placement import Placement, Splits, device_count, mesh_axes_in, spec_of
 from shardax.layouts.reshard import move
 from shardax.layouts.targets import AnyMesh, current_layout, is_abstract, lies_on_host, target_of
 from shardax.layouts.tree_moves import gathered, place
@@ -22,8 +21,11 @@ def current_splits(leaf: Leaf) -> Splits:
     return Placement(leaf.shape, current_layout(leaf.value)[1]).splits
 
 
-def laid_out(variable: Any, like: Leaf, splits: Splits, *, same_memory: bool = False) -> Any:
-    """Returns `variable` on the mesh of `like`, split by `splits`, flat if that is, and abstract if that is."""
+def laid_out(variable: Tree, like: Leaf, splits: Splits, *, same_memory: bool = False) -> Tree:
+    """Returns `variable` on the mesh of `like`, split by `splits`. It is flat or abstract if `like` is.
+
+    With `same_memory`, it also follows `like` into host memory.
+    """
     (leaf,), rebuild = flatten(variable)
     flat, sharding = current_layout(like.value)
     value = leaf.value
@@ -36,32 +38,36 @@ def laid_out(variable: Any, like: Leaf, splits: Splits, *, same_memory: bool = F
     return rebuild([place(value, target_of(leaf, layout, sharding.mesh))])
 
 
-def kernel_like(dense: Any, like: Leaf, *, same_memory: bool = False) -> Any:
+def kernel_like(dense: Tree, like: Leaf, *, same_memory: bool = False) -> Tree:
     """Returns a dense kernel, laid out as `like` is, which may be its packed matrix."""
     splits = current_splits(like)
     sharding = current_layout(like.value)[1]
-    if (features := getattr(like.value, "features", None)) is not None:
+    features = getattr(like.value, "features", None)
+    if features is not None:
         splits = features.kernel_splits(splits, getattr(sharding, "mesh", None))
     return laid_out(dense, like, splits, same_memory=same_memory)
 
 
-def reshaped(array: Any, shape: Shape) -> Any:
+def reshaped(array: LeafValue, shape: Shape) -> LeafValue:
     """Returns an array in any layout in another shape. Unless that is its own, each device gets all of it."""
     if array.shape == shape:
         return array
     array = gathered(array)
     if isinstance(array, jax.ShapeDtypeStruct):
         return jax.ShapeDtypeStruct(shape, array.dtype)
-    if isinstance(sharding := placement_of(array).sharding, NamedSharding):
+    sharding = placement_of(array).sharding
+    if isinstance(sharding, NamedSharding):
         array = move(array, Placement(array.shape, NamedSharding(sharding.mesh, PartitionSpec())))
     return array.reshape(shape)
 
 
 def finer(splits: Splits, axis: int, steps: int, mesh: AnyMesh) -> Splits:
-    """Returns `splits`, with `axis`, of `steps` steps, also split by each idle mesh axis that still divides it."""
+    """Returns `splits` with `axis` also split by each unused mesh axis, as long as the devices divide `steps`."""
     names = splits[axis]
     for name in mesh.axis_names:
-        is_idle = not any(name in taken for taken in splits)
-        if is_idle and steps % math.prod(mesh.shape[each] for each in (*names, name)) == 0:
+        is_idle = name not in mesh_axes_in(splits)
+        if is_idle and steps % device_count(mesh, (*names, name)) == 0:
             names += (name,)
-    return tuple(names if index == axis % len(splits) else taken for index, taken in enumerate(splits))
+    result = list(splits)
+    result[axis] = names
+    return tuple(result)

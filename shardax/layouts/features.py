@@ -3,10 +3,17 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias, TypeVar
+
+from jax.sharding import AbstractMesh, Mesh
 
 from shardax.geometry.box import Shape
-from shardax.layouts.placement import Splits
+from shardax.layouts.placement import Splits, device_count
+
+Entry = TypeVar("Entry")
+
+AxisNames: TypeAlias = tuple[Any, ...]
+"""The names that a parameter's metadata gives its axes, with None for an axis that has none."""
 
 
 @dataclass(frozen=True)
@@ -18,7 +25,7 @@ class Features:
 
     @staticmethod
     def of(shape: Shape, inputs: int, outputs: int) -> "Features":
-        """Returns those of a kernel with this many axes of each."""
+        """Returns the features of a kernel of `shape` that has this many input and output axes."""
         return Features(shape[-inputs - outputs : -outputs], shape[-outputs:])
 
     @property
@@ -33,29 +40,32 @@ class Features:
 
     def matrix_splits(self, kernel: Splits) -> Splits:
         """Returns the mesh axes that split the matrix, from those that split the kernel."""
-        *leading, inputs, outputs = self._parted(kernel)
+        leading, inputs, outputs = self._grouped(kernel)
         return (*leading, sum(inputs, ()), sum(outputs, ()))
 
-    def kernel_splits(self, matrix: Splits, mesh: Any) -> Splits:
-        """The other way: the first axis of each kind is split, if the mesh divides it."""
+    def kernel_splits(self, matrix: Splits, mesh: Mesh | AbstractMesh | None) -> Splits:
+        """Returns the kernel's splits from the matrix's: its first input and output axes, if the mesh divides them."""
         splits = list(matrix[:-2])
         for axes, sizes in zip(matrix[-2:], (self.inputs, self.outputs), strict=True):
-            divides = sizes[0] % math.prod(mesh.shape[axis] for axis in axes) == 0
-            splits += [axes if divides else (), *[()] * (len(sizes) - 1)]
+            divides = mesh is None or sizes[0] % device_count(mesh, axes) == 0
+            splits.append(axes if divides else ())
+            splits += [()] * (len(sizes) - 1)
         return tuple(splits)
 
-    def matrix_names(self, kernel: Sequence[Any]) -> tuple[Any, ...]:
+    def matrix_names(self, kernel: AxisNames) -> AxisNames:
         """Returns the names of the matrix's axes, from those of the kernel's last ones."""
-        *leading, inputs, outputs = self._parted((*[None] * (self.ndim - len(kernel)), *kernel))
+        unnamed = (None,) * (self.ndim - len(kernel))
+        leading, inputs, outputs = self._grouped((*unnamed, *kernel))
         return (*leading, next(filter(None, inputs), None), next(filter(None, outputs), None))
 
-    def _parted(self, entries: Sequence[Any]) -> tuple[Any, ...]:
+    def _grouped(self, entries: Sequence[Entry]) -> tuple[Sequence[Entry], Sequence[Entry], Sequence[Entry]]:
+        """Splits one entry for each of a kernel's axes into those of its leading, input and output axes."""
         outputs = len(self.outputs)
-        return (*entries[: -self.ndim], entries[-self.ndim : -outputs], entries[-outputs:])
+        return entries[: -self.ndim], entries[-self.ndim : -outputs], entries[-outputs:]
 
 
-def kernel_shape(value: Any) -> Shape:
-    """Returns the shape that a leaf's value has in its layer, which is another than its own if it is such a matrix."""
+def kernel_shape(value: object) -> Shape:
+    """Returns the shape that a leaf's value has in its layer: its own, or its kernel's if it is a packed matrix."""
     shape = tuple(getattr(value, "shape", ()))
     features = getattr(value, "features", None)
     return shape if not isinstance(features, Features) else features.kernel_shape(shape)

@@ -4,14 +4,17 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn, Self, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import treescope
-from jax.sharding import NamedSharding
+from jax.sharding import NamedSharding, Sharding
+from jax.typing import ArrayLike, DTypeLike
+from treescope.renderers import TreescopeSubtreeRenderer
 
+from shardax.aliases import Tree
 from shardax.errors import LayoutError, TrainingError
 from shardax.geometry.box import Shape
 from shardax.layouts.buffer_names import buffer_name
@@ -77,16 +80,17 @@ class FlatArray(Shown):
         placement = self.placement
         return f"FlatArray({self.dtype}{list(self.shape)}, {placement.flat}, mesh={placement.mesh_shape})"
 
-    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
         raise LayoutError(f"{self!r} is in flat shards, which no layer can compute with. {HOW_TO_CALL}")
 
     __array__ = __jax_array__ = __matmul__ = __rmatmul__ = astype = reshape = transpose = _refuse
 
     # Scaling, and sums of arrays in one layout, are right on the buffers. A moving average needs them.
 
-    def __mul__(self, factor: Any) -> Self:
-        is_number = not isinstance(factor, FlatArray) and np.ndim(factor) == 0
-        return type(self)(self.buffer * factor, self._placement) if is_number else self._refuse()
+    def __mul__(self, factor: "ArrayLike | FlatArray") -> Self:
+        if isinstance(factor, FlatArray) or np.ndim(factor) != 0:
+            self._refuse()
+        return type(self)(self.buffer * factor, self._placement)
 
     def __add__(self, other: object) -> Self:
         return type(self)(self.buffer + self._buffer_of(other), self._placement)
@@ -100,12 +104,14 @@ class FlatArray(Shown):
 
     def __setitem__(self, index: object, other: object) -> None:
         """Takes the values of an array in the same layout, for `variable[...] = other`."""
-        buffer = self._buffer_of(other) if index is ... else self._refuse()
-        object.__setattr__(self, "buffer", buffer.astype(self.dtype))
+        if index is not ...:
+            self._refuse()
+        object.__setattr__(self, "buffer", self._buffer_of(other).astype(self.dtype))
 
-    def _buffer_of(self, other: object) -> Any:
-        is_alike = isinstance(other, FlatArray) and other._placement == self._placement
-        return other.buffer if is_alike else self._refuse()  # type: ignore[attr-defined]
+    def _buffer_of(self, other: object) -> jax.Array:
+        if not isinstance(other, FlatArray) or other._placement != self._placement:
+            self._refuse()
+        return other.buffer
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -117,28 +123,28 @@ class FlatArray(Shown):
         """Returns itself for `[...]`, which is how NNX reads a Variable, and refuses any other index."""
         return self if index is ... else self._refuse()
 
-    def __treescope_repr__(self, path: str | None, subtree_renderer: Any) -> Any:
+    def __treescope_repr__(self, path: str | None, subtree_renderer: TreescopeSubtreeRenderer) -> object:
         fields = {"shape": self._placement.shape, "layout": self._placement.flat, "buffer": self.buffer}
         return treescope.repr_lib.render_object_constructor(type(self), fields, path, subtree_renderer)
 
-    def tree_flatten_with_keys(self) -> tuple[Any, Placement]:
+    def tree_flatten_with_keys(self) -> tuple[Tree, Placement]:
         return ((jax.tree_util.GetAttrKey(buffer_name(self._placement)), self.buffer),), self._placement
 
     @classmethod
-    def tree_unflatten(cls, placement: Placement, children: Any) -> "FlatArray":
+    def tree_unflatten(cls, placement: Placement, children: Sequence[object]) -> "FlatArray":
         # A mask, muon and adafactor leave marks of their own on a leaf, by the shape of its buffer.
         if type(children[0]).__module__.startswith("optax."):
             raise TrainingError(f"optax has taken the padded buffer of {placement} for the parameter. {WRAP}")
         return cls(children[0], placement)
 
 
-class _NamingTheCure(type):
+class _ReprWithAdvice(type):
     def __repr__(cls) -> str:
         return f"<the gradient of a padded or ragged parameter. {WRAP}>"
 
 
 @jax.tree_util.register_pytree_with_keys_class
-class FlatGradient(FlatArray, metaclass=_NamingTheCure):
+class FlatGradient(FlatArray, metaclass=_ReprWithAdvice):
     """The gradient of a padded or ragged parameter.
 
     It is another kind of node than its parameter, so an optimizer that pairs them with `jax.tree.map`
@@ -146,12 +152,30 @@ class FlatGradient(FlatArray, metaclass=_NamingTheCure):
     """
 
 
-def buffer_of(array: Any) -> Any:
+PlainOrFlat: TypeAlias = jax.Array | FlatArray
+
+AnyArray: TypeAlias = jax.Array | np.ndarray | jax.ShapeDtypeStruct | FlatArray
+
+LeafValue: TypeAlias = Any
+"""What a tree's leaf holds: any of those, a `Composite` or a Python number. Most code tells them by attributes."""
+
+
+def is_key_dtype(dtype: DTypeLike) -> bool:
+    """Returns whether `dtype` is that of a typed PRNG key."""
+    return jnp.issubdtype(dtype, jax.dtypes.prng_key)
+
+
+def visible_sharding(array: jax.Array | jax.ShapeDtypeStruct) -> Sharding | None:
+    """Returns an array's sharding. That of a tracer shows only the splits along Explicit axes."""
+    return jax.typeof(array).sharding if isinstance(array, jax.core.Tracer) else array.sharding
+
+
+def buffer_of(array: LeafValue) -> LeafValue:
     """Returns the array that holds the elements of a plain or flat array."""
     return array.buffer if isinstance(array, FlatArray) else array
 
 
-def placement_of(array: Any) -> Placement:
+def placement_of(array: LeafValue) -> Placement:
     """Returns where a plain or flat array is. Host arrays and tracers count as whole."""
     if isinstance(array, FlatArray):
         return array.placement
@@ -161,21 +185,21 @@ def placement_of(array: Any) -> Placement:
     return Placement(tuple(np.shape(array)), sharding)
 
 
-def placed(buffer: Any, placement: Placement) -> Any:
+def placed(buffer: AnyArray, placement: Placement) -> LeafValue:
     """Returns the plain or flat array that `buffer` holds."""
     return buffer if placement.flat is None else FlatArray(buffer, placement)
 
 
-def public_form(value: Any) -> Any:
+def public_form(value: LeafValue) -> LeafValue:
     """Returns `value` as a user's tree holds it: a flat array without padding is an ordinary array."""
     return value.buffer if isinstance(value, FlatArray) and not value.placement.is_padded else value
 
 
-def as_flat(array: Any) -> Any:
+def as_flat(array: LeafValue) -> LeafValue:
     """Returns a `FlatArray` for an array that is split along its rows alone, and anything else as it is."""
     if not isinstance(array, (jax.Array, jax.ShapeDtypeStruct)):
         return array
-    sharding = jax.typeof(array).sharding if isinstance(array, jax.core.Tracer) else array.sharding
+    sharding = visible_sharding(array)
     if not isinstance(sharding, NamedSharding):
         return array
     rows, *others = splits_of(sharding.spec, max(array.ndim, 1))
@@ -194,8 +218,8 @@ def join(buffer: jax.Array, placement: Placement) -> jax.Array:
     keep = placement.keep
     length = placement.shard_length
     cuts = placement.cuts
-    shares = [stop - start for start, stop in itertools.pairwise(cuts)]
-    if all(cut == min(rank * length, cuts[-1]) for rank, cut in enumerate(cuts)):
+    shares = placement.interval_lengths
+    if _is_padded_at_end(placement):
         values = jax.lax.slice_in_dim(buffer, 0, cuts[-1], axis=-1)
     else:
         runs = [(rank * length, rank * length + share) for rank, share in enumerate(shares) if share]
@@ -210,7 +234,7 @@ def join(buffer: jax.Array, placement: Placement) -> jax.Array:
 
 
 def cut(values: jax.Array, placement: Placement) -> jax.Array:
-    """Returns the inverse of `join`: the zero-padded buffer of logical `values`, not yet sharded."""
+    """Returns the zero-padded buffer of logical `values`, not yet sharded. It undoes `join`."""
     if not placement.is_padded:
         return values
     keep = placement.keep
@@ -221,8 +245,9 @@ def cut(values: jax.Array, placement: Placement) -> jax.Array:
     if placement.tiled_axes:
         counts = tuple(values.shape[axis] // max(tile[axis - keep], 1) for axis in placement.tiled_axes)
         order = _interleaving(placement)
-        apart = leading + counts + tile
-        values = values.reshape([apart[axis] for axis in order]).transpose(tuple(np.argsort(order).tolist()))
+        grouped_shape = leading + counts + tile
+        values = values.reshape([grouped_shape[axis] for axis in order])
+        values = values.transpose(tuple(np.argsort(order).tolist()))
         leading += counts
     values = values.reshape(*leading, math.prod(tile))
 
@@ -230,9 +255,15 @@ def cut(values: jax.Array, placement: Placement) -> jax.Array:
         widths = [(0, 0)] * len(leading) + [(0, size - (stop - start))]
         return jnp.pad(jax.lax.slice_in_dim(values, start, stop, axis=-1), widths)
 
-    if all(end == min(rank * length, cuts[-1]) for rank, end in enumerate(cuts)):
+    if _is_padded_at_end(placement):
         return padded(0, cuts[-1], placement.world * length)
     return jnp.concatenate([padded(*run, length) for run in itertools.pairwise(cuts)], axis=-1)
+
+
+def _is_padded_at_end(placement: Placement) -> bool:
+    """Returns whether all padding follows the last element, as under `Flat`."""
+    size = placement.cuts[-1]
+    return all(end == min(rank * placement.shard_length, size) for rank, end in enumerate(placement.cuts))
 
 
 def _interleaving(placement: Placement) -> tuple[int, ...]:

@@ -1,7 +1,6 @@
 """Checking that arrays of which every process has its own copy are the same in all of them."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +8,11 @@ import numpy as np
 import xxhash
 
 from shardax import distributed
+from shardax.aliases import Tree
 from shardax.errors import LayoutError
 from shardax.layouts.ambient_mesh import is_tracing
 from shardax.layouts.buffers import unshared
+from shardax.layouts.flat_array import is_key_dtype
 from shardax.layouts.targets import Target
 from shardax.layouts.trees import Leaf
 
@@ -36,7 +37,7 @@ def check_same_on_all_hosts(leaves: Sequence[Leaf], targets: Sequence[Target]) -
         )
 
 
-def is_own_copy(value: Any) -> bool:
+def is_own_copy(value: Tree) -> bool:
     """Returns whether `value` holds real arrays that lie on no mesh, so that each process has its own."""
     arrays = jax.tree.leaves(value)
     if any(isinstance(array, (jax.ShapeDtypeStruct, jax.core.Tracer)) for array in arrays):
@@ -44,11 +45,11 @@ def is_own_copy(value: Any) -> bool:
     return not any(isinstance(getattr(array, "sharding", None), jax.NamedSharding) for array in arrays)
 
 
-def checksum(value: Any) -> int:
+def checksum(value: Tree) -> int:
     """Returns 32 bits that depend on the shapes, dtypes and values of a tree's arrays."""
     digest = xxhash.xxh3_64()
     for array in jax.tree.leaves(value):
-        if jnp.issubdtype(jnp.result_type(array), jax.dtypes.prng_key):
+        if is_key_dtype(jnp.result_type(array)):
             with jax.set_mesh(None):
                 array = jax.random.key_data(array)
         values = np.ascontiguousarray(unshared(array))

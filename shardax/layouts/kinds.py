@@ -31,7 +31,8 @@ class Axes(Shown):
         object.__setattr__(self, "mapping", tuple(sorted(pairs)))
 
     def __repr__(self) -> str:
-        return f"Axes({', '.join(f'{printable(name)}={_shown(axes)}' for name, axes in self.mapping)})"
+        entries = [f"{printable(name)}={_shown(axes)}" for name, axes in self.mapping]
+        return f"Axes({', '.join(entries)})"
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -67,8 +68,8 @@ class Ragged(Shown):
         axes: The mesh axis or axes to shard over.
         units: One proportion for each device along `axes`. Zero gives that device nothing.
         block: Cuts fall on multiples of this many elements, or with `"row"` between whole rows.
-        keep: As for `Flat`.
-        within: As for `Flat`.
+        keep: How many leading axes stay as they are, as for `Flat`.
+        within: A spec or `Axes` that splits the parameter first, as for `Flat`.
     """
 
     axes: tuple[str, ...]
@@ -106,7 +107,7 @@ class InMemory:
 
         state = sx.shard(state, {"optimizer.*": sx.InMemory("host"), "*": sx.Flat("fsdp")}, mesh=mesh)
 
-    Under any other layout but a `Sharding`, an array stays in the memory that it is in.
+    Without it an array stays in the memory that it is in, unless its layout is a `Sharding`, which names a memory.
 
     Args:
         memory: "host" or "device".
@@ -125,7 +126,8 @@ class InMemory:
             raise LayoutError(f"InMemory takes one layout, such as Flat('fsdp'), but got {self.layout!r}.")
 
     def __repr__(self) -> str:
-        return f"InMemory({self.memory!r}{'' if self.layout is None else f', {self.layout}'})"
+        layout = "" if self.layout is None else f", {self.layout}"
+        return f"InMemory({self.memory!r}{layout})"
 
 
 Layout: TypeAlias = Split | InMemory
@@ -174,4 +176,5 @@ def _shown(axes: tuple[str, ...]) -> str:
 
 def _shown_options(layout: Flat | Ragged) -> str:
     keep = f", keep={layout.keep}" if layout.keep else ""
-    return keep + (f", within={layout.within}" if layout.within is not None else "")
+    within = "" if layout.within is None else f", within={layout.within}"
+    return keep + within

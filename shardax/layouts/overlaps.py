@@ -20,18 +20,20 @@ class Overlap:
 
 
 def overlaps(source: Placement, target: Placement, ranks: Iterable[int]) -> Iterator[list[Overlap]]:
-    """For each of the target's `ranks`, the overlaps that fill its pieces exactly."""
-    held = [(tuple(group), piece) for group in source.replicas.values() for piece in source.pieces(group[0])]
+    """Yields for each of the target's `ranks` the overlaps that fill its pieces exactly."""
+    held = []
+    for replicas in source.replicas.values():
+        held += [(tuple(replicas), piece) for piece in source.pieces(replicas[0])]
     bounds = (len(held), len(source.shape))
     starts = np.array([piece.box.offsets for _, piece in held], np.int64).reshape(bounds)
     ends = np.array([piece.box.ends for _, piece in held], np.int64).reshape(bounds)
     for rank in ranks:
-        found = []
+        filling = []
         for piece in target.pieces(rank):
             touching = ((starts < piece.box.ends) & (ends > piece.box.offsets)).all(axis=1)
             for index in np.flatnonzero(touching):
                 holders, held_piece = held[index]
                 box = piece.box.intersect(held_piece.box)
                 assert box is not None
-                found.append(Overlap(box, holders, held_piece, piece))
-        yield found
+                filling.append(Overlap(box, holders, held_piece, piece))
+        yield filling

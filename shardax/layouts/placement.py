@@ -5,10 +5,13 @@ sizes, so it works on an `AbstractMesh` too.
 """
 
 import dataclasses
+import itertools
 import math
+from collections.abc import Collection, Hashable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from types import EllipsisType
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -27,7 +30,10 @@ from shardax.geometry.intervals import boxes, even_interval, proportional_cuts
 from shardax.layouts.host_memory import HOST
 from shardax.layouts.kinds import Flat, Ragged
 
+LocalBuffer = TypeVar("LocalBuffer", np.ndarray, jax.Array)
+
 Splits = tuple[tuple[str, ...], ...]
+"""For each axis of an array, the mesh axes that split it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,15 +45,16 @@ class Piece:
     stop: int
     rows: int = 1  # more than one when a flat layout keeps leading axes
 
-    def view(self, buffer: Any) -> Any:
+    def view(self, buffer: LocalBuffer) -> LocalBuffer:
         """Returns the box's values in a device's own buffer. Of a contiguous NumPy buffer this is a view."""
         if buffer.shape == self.box.sizes:
             return buffer
         return buffer.reshape(self.rows, -1)[:, self.start : self.stop].reshape(self.box.sizes)
 
-    def window(self, buffer: Any, box: Box) -> Any:
-        """As `view`, for a part of the box."""
-        return self.view(buffer)[(*box.relative_to(self.box).slices, ...)]
+    def window(self, buffer: LocalBuffer, box: Box) -> LocalBuffer:
+        """Returns the values of `box`, which is a part of the piece, as `view` does."""
+        index: tuple[slice | EllipsisType, ...] = (*box.relative_to(self.box).slices, ...)
+        return self.view(buffer)[index]
 
 
 @dataclass(frozen=True, repr=False)
@@ -65,8 +72,8 @@ class Placement:
     flat: Flat | Ragged | None = None
 
     def __repr__(self) -> str:
-        how = self.flat or getattr(self.sharding, "spec", None) or "whole"
-        return f"Placement({self.shape}, {how}, mesh={self.mesh_shape})"
+        layout = self.flat or getattr(self.sharding, "spec", None) or "whole"
+        return f"Placement({self.shape}, {layout}, mesh={self.mesh_shape})"
 
     def __deepcopy__(self, memo: object) -> "Placement":
         return self  # it is immutable, and its devices cannot be copied
@@ -131,12 +138,18 @@ class Placement:
         return tuple(size // self._count(axes) for size, axes in zip(self.shape, self.splits, strict=True))
 
     @property
+    def flat_axes(self) -> tuple[str, ...]:
+        """The mesh axes that a flat layout shards over."""
+        return self.flat.axes if self.flat else ()
+
+    @property
     def world(self) -> int:
         """Into how many intervals a flat layout cuts each tile."""
-        return self._count(self.flat.axes) if self.flat else 1
+        return self._count(self.flat_axes)
 
     @property
     def keep(self) -> int:
+        """The number of leading axes that a flat layout leaves as they are."""
         return self.flat.keep if self.flat else 0
 
     @cached_property
@@ -150,9 +163,14 @@ class Placement:
         return (0, *(even_interval(size, self.world, rank)[1] for rank in range(self.world)))
 
     @cached_property
+    def interval_lengths(self) -> tuple[int, ...]:
+        """The number of elements in each interval."""
+        return tuple(stop - start for start, stop in itertools.pairwise(self.cuts))
+
+    @cached_property
     def shard_length(self) -> int:
         """The length of each device's flat buffer, padding included."""
-        return max(stop - start for start, stop in zip(self.cuts, self.cuts[1:], strict=False))
+        return max(self.interval_lengths)
 
     @cached_property
     def is_padded(self) -> bool:
@@ -228,7 +246,7 @@ class Placement:
                 index = index * sizes[axis] + position[axis]
             return index
 
-        return (*map(along, self.splits), along(self.flat.axes) if self.flat else 0)
+        return (*map(along, self.splits), along(self.flat_axes))
 
     @cached_property
     def replicas(self) -> dict[tuple[int, ...], list[int]]:
@@ -249,17 +267,17 @@ class Placement:
             return (Piece(tile, 0, tile.size),)
         kept = tile.sizes[: self.keep]
         flattened = tile.sizes[self.keep :]
-        found = []
+        pieces = []
         for box in boxes(flattened or (1,), self.cuts[interval], self.cuts[interval + 1]):
             inner = (0,) * self.keep + box.offsets[: len(flattened)]
             offsets = tuple(a + b for a, b in zip(origin, inner, strict=True))
             sizes = kept + box.sizes[: len(flattened)]
-            found.append(Piece(Box(offsets, sizes), box.start, box.stop, math.prod(kept)))
-        return tuple(found)
+            pieces.append(Piece(Box(offsets, sizes), box.start, box.stop, math.prod(kept)))
+        return tuple(pieces)
 
     def held(self) -> np.ndarray:
         """Returns how many logical elements each rank holds; the rest of its buffer is padding."""
-        lengths = np.diff(np.array(self.cuts, np.int64)) * math.prod(self.tile_shape[: self.keep])
+        lengths = np.array(self.interval_lengths, np.int64) * math.prod(self.tile_shape[: self.keep])
         intervals = [self.shard_id(rank)[-1] for rank in range(self.ranks)] if self.flat else [0] * self.ranks
         return lengths[intervals]
 
@@ -270,13 +288,8 @@ class Placement:
         assert self.flat is not None and isinstance(self.sharding, NamedSharding)
         added = len(leading) - self.keep
         splits = ((),) * added + self.splits if added >= 0 else self.splits[-added:]
-        return Placement(
-            leading + self.shape[self.keep :],
-            self.sharding.update(spec=spec_of(splits)),
-            dataclasses.replace(
-                self.flat, keep=len(leading), within=spec_of(splits) if any(splits) else None
-            ),
-        )
+        flat = dataclasses.replace(self.flat, keep=len(leading), within=spec_or_none(splits))
+        return Placement(leading + self.shape[self.keep :], self.sharding.update(spec=spec_of(splits)), flat)
 
     def _count(self, axes: tuple[str, ...]) -> int:
         return math.prod(self.mesh_shape[axis] for axis in axes)
@@ -284,16 +297,40 @@ class Placement:
 
 def splits_of(spec: PartitionSpec, ndim: int) -> Splits:
     """Returns a spec as one tuple of mesh axes for each of `ndim` array axes."""
-    entries = getattr(spec, "partitions", spec)
-    named = tuple(
-        () if entry is None else entry if isinstance(entry, tuple) else (entry,) for entry in entries
-    )
-    return named + ((),) * (ndim - len(named))
+    splits: list[tuple[str, ...]] = []
+    for entry in getattr(spec, "partitions", spec):
+        if entry is None:
+            splits.append(())
+        elif isinstance(entry, tuple):
+            splits.append(entry)
+        else:
+            splits.append((entry,))
+    return tuple(splits) + ((),) * (ndim - len(splits))
 
 
 def spec_of(splits: Splits) -> PartitionSpec:
-    """Returns the inverse of `splits_of`, without trailing Nones, as `jit` writes the specs of its results."""
+    """Returns the spec of `splits`. It has no trailing Nones, as `jit` writes none in the specs of its results."""
     entries = [axes[0] if len(axes) == 1 else axes or None for axes in splits]
     while entries and entries[-1] is None:
         entries.pop()
     return PartitionSpec(*entries)
+
+
+def spec_or_none(splits: Splits) -> PartitionSpec | None:
+    """Returns the spec of `splits`, or None if they split nothing."""
+    return spec_of(splits) if any(splits) else None
+
+
+def mesh_axes_in(splits: Iterable[tuple[str, ...]]) -> tuple[str, ...]:
+    """Returns all mesh axes that `splits` name, in order."""
+    return tuple(itertools.chain.from_iterable(splits))
+
+
+def restricted_to(splits: Splits, mesh_axes: Collection[Hashable]) -> Splits:
+    """Returns `splits` without the mesh axes that are not among `mesh_axes`."""
+    return tuple(tuple(axis for axis in axes if axis in mesh_axes) for axes in splits)
+
+
+def device_count(mesh: Mesh | AbstractMesh, axes: Iterable[str]) -> int:
+    """Returns the number of devices along `axes`."""
+    return math.prod(mesh.shape[axis] for axis in axes)

@@ -8,7 +8,6 @@ message for each receiver, and each receiver joins its messages; between process
 import functools
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +18,7 @@ from shardax import distributed
 from shardax.geometry.box import Box, Shape
 from shardax.layouts import buffers
 from shardax.layouts.device_casts import narrowed
-from shardax.layouts.flat_array import buffer_of, placement_of
+from shardax.layouts.flat_array import LeafValue, buffer_of, is_key_dtype, placement_of
 from shardax.layouts.host_memory import on_device
 from shardax.layouts.overlaps import Overlap, overlaps
 from shardax.layouts.placement import Piece, Placement
@@ -27,7 +26,7 @@ from shardax.layouts.placement import Piece, Placement
 Route = tuple[int, int]  # source rank, target rank
 
 
-def move(array: Any, target: Placement) -> jax.Array:
+def move(array: LeafValue, target: Placement) -> jax.Array:
     """Returns the buffer that holds a plain, flat or host `array` in `target`. Every process must call it."""
     buffer = buffer_of(array)
     with jax.set_mesh(None):
@@ -35,7 +34,7 @@ def move(array: Any, target: Placement) -> jax.Array:
             source = placement_of(array)
             values = narrowed(np.asarray(buffer))
             return _through_host(buffers.host_shards(values, source), source, target, values.dtype)
-        if jnp.issubdtype(buffer.dtype, jax.dtypes.prng_key):
+        if is_key_dtype(buffer.dtype):
             data = jax.random.key_data(buffer)
             moved = move(data, Placement(data.shape, target.sharding))
             return jax.random.wrap_key_data(moved, impl=jax.random.key_impl(buffer))
@@ -47,28 +46,28 @@ def move(array: Any, target: Placement) -> jax.Array:
             return buffer
         shards = buffers.shards_by_rank(buffer, source)
         # Every process may have its own copy, as of a freshly built model. Of a mesh, only the others can tell.
-        private = buffer.is_fully_addressable
+        is_local = buffer.is_fully_addressable
         if (
             source.mesh is not None
             and distributed.spans_processes(target.mesh)
             and _is_in_one_process(source)
         ):
-            (private,) = distributed.holds_everywhere([private])
-        if private and buffers.is_host_memory(buffer):
+            (is_local,) = distributed.holds_everywhere([is_local])
+        if is_local and buffers.is_host_memory(buffer):
             views = {rank: np.asarray(shard) for rank, shard in shards.items()}
             return _through_host(views, source, target, buffer.dtype)
         shards = {rank: on_device(shard) for rank, shard in shards.items()}
-        return _between_devices(shards, source, target, buffer.dtype, private)
+        return _between_devices(shards, source, target, buffer.dtype, is_local)
 
 
 def _through_host(
-    shards: dict[int, np.ndarray], source: Placement, target: Placement, dtype: Any
+    shards: dict[int, np.ndarray], source: Placement, target: Placement, dtype: np.dtype
 ) -> jax.Array:
     groups = buffers.local_shards(target)
     arrays: dict[int, jax.Array] = {}
-    for ranks, found in zip(groups, overlaps(source, target, (ranks[0] for ranks in groups)), strict=True):
+    for ranks, contents in zip(groups, overlaps(source, target, (ranks[0] for ranks in groups)), strict=True):
         buffer = buffers.local_buffer(target, ranks[0], dtype)
-        for overlap in found:
+        for overlap in contents:
             values = overlap.source.window(shards[overlap.holders[0]], overlap.box)
             overlap.target.window(buffer, overlap.box)[...] = values
         arrays |= buffers.put_replicas(buffer, target, ranks)
@@ -80,19 +79,23 @@ def _is_in_one_process(placement: Placement) -> bool:
 
 
 def _between_devices(
-    shards: dict[int, jax.Array], source: Placement, target: Placement, dtype: Any, private: bool
+    shards: dict[int, jax.Array], source: Placement, target: Placement, dtype: np.dtype, is_local: bool
 ) -> jax.Array:
-    receivers = target.local_ranks() if private else range(target.ranks)
+    """Moves the shards by messages. With `is_local`, this process has the whole array and needs no other."""
+    receivers = target.local_ranks() if is_local else range(target.ranks)
     routes: dict[Route, list[Overlap]] = {}
-    for rank, found in zip(receivers, overlaps(source, target, receivers), strict=True):
-        for overlap in found:
-            routes.setdefault((_nearest(overlap.holders, source, target, rank), rank), []).append(overlap)
+    for rank, contents in zip(receivers, overlaps(source, target, receivers), strict=True):
+        for overlap in contents:
+            sender = _nearest(overlap.holders, source, target, rank)
+            routes.setdefault((sender, rank), []).append(overlap)
 
     messages: dict[Route, jax.Array] = {}
-    remote = {} if private else {r: o for r, o in routes.items() if _crosses_processes(r, source, target)}
-    for route, found in routes.items():
+    remote = {}
+    if not is_local:
+        remote = {route: routes[route] for route in routes if _crosses_processes(route, source, target)}
+    for route, contents in routes.items():
         if route[0] in shards and route not in remote:
-            message = pack(shards[route[0]], tuple(found), sum(overlap.box.size for overlap in found))
+            message = pack(shards[route[0]], tuple(contents), sum(overlap.box.size for overlap in contents))
             messages[route] = jax.device_put(message, target.devices[route[1]])
     for batch in _rounds(list(remote)):
         messages |= _exchange({route: remote[route] for route in batch}, shards, source, target, dtype)
@@ -101,8 +104,8 @@ def _between_devices(
     for rank in target.local_ranks():
         incoming = [route for route in routes if route[1] == rank]
         if incoming:
-            contents = tuple(tuple(routes[route]) for route in incoming)
-            values = unpack([messages.pop(route) for route in incoming], contents, target.local_shape)
+            by_message = tuple(tuple(routes[route]) for route in incoming)
+            values = unpack([messages.pop(route) for route in incoming], by_message, target.local_shape)
         else:
             values = np.zeros(target.local_shape, dtype)
         arrays[rank] = buffers.put_on_rank(values, target, rank)
@@ -114,8 +117,10 @@ def _nearest(holders: tuple[int, ...], source: Placement, target: Placement, ran
     receiver = target.devices[rank]
     if len(holders) == 1 or receiver is None:
         return holders[0]
-    same_device = [h for h in holders if source.devices[h] == receiver]
-    same_process = [h for h in holders if source.devices[h].process_index == receiver.process_index]
+    same_device = [holder for holder in holders if source.devices[holder] == receiver]
+    same_process = [
+        holder for holder in holders if source.devices[holder].process_index == receiver.process_index
+    ]
     candidates = same_device or same_process or holders
     return candidates[rank % len(candidates)]
 
@@ -125,17 +130,19 @@ def _crosses_processes(route: Route, source: Placement, target: Placement) -> bo
 
 
 def _rounds(routes: Sequence[Route]) -> list[list[Route]]:
-    """Batches in which each device sends at most one message and receives at most one."""
-    rounds: list[tuple[set[int], set[int], list[Route]]] = []
+    """Groups the routes into rounds, in which each device sends at most one message and receives at most one."""
+    rounds: list[dict[int, int]] = []  # from sender to receiver
+    receivers: list[set[int]] = []
     for sender, receiver in routes:
-        free = next((r for r in rounds if sender not in r[0] and receiver not in r[1]), None)
-        if free is None:
-            free = (set(), set(), [])
-            rounds.append(free)
-        free[0].add(sender)
-        free[1].add(receiver)
-        free[2].append((sender, receiver))
-    return [batch for _, _, batch in rounds]
+        for pairs, busy in zip(rounds, receivers, strict=True):
+            if sender not in pairs and receiver not in busy:
+                pairs[sender] = receiver
+                busy.add(receiver)
+                break
+        else:
+            rounds.append({sender: receiver})
+            receivers.append({receiver})
+    return [list(pairs.items()) for pairs in rounds]
 
 
 def _exchange(
@@ -143,22 +150,23 @@ def _exchange(
     shards: dict[int, jax.Array],
     source: Placement,
     target: Placement,
-    dtype: Any,
+    dtype: np.dtype,
 ) -> dict[Route, jax.Array]:
-    """Returns one round of messages between processes, all padded to the longest."""
+    """Sends one round of messages between processes, all padded to the longest, and returns those received here."""
     ends = {route: (source.devices[route[0]], target.devices[route[1]]) for route in routes}
     devices = sorted({*source.devices, *target.devices}, key=lambda device: (device.process_index, device.id))
-    mine = [device for device in devices if device.process_index == jax.process_index()]
-    if not mine:
+    local_devices = [device for device in devices if device.process_index == jax.process_index()]
+    if not local_devices:
         return {}
-    length = max(sum(overlap.box.size for overlap in found) for found in routes.values())
-    outgoing = {
-        ends[r][0]: pack(shards[r[0]], tuple(found), length) for r, found in routes.items() if r[0] in shards
-    }
-    arrays = [
-        outgoing[d] if d in outgoing else jnp.zeros(length, dtype, device=make_single_device_sharding(d))
-        for d in mine
-    ]
+    length = max(sum(overlap.box.size for overlap in contents) for contents in routes.values())
+    outgoing = {}
+    for (sender, _), contents in routes.items():
+        if sender in shards:
+            outgoing[source.devices[sender]] = pack(shards[sender], tuple(contents), length)
+    for device in local_devices:
+        if device not in outgoing:
+            outgoing[device] = jnp.zeros(length, dtype, device=make_single_device_sharding(device))
+    arrays = [outgoing[device] for device in local_devices]
     sharding = NamedSharding(Mesh(np.array(devices), ("device",)), PartitionSpec("device"))
     sent = jax.make_array_from_single_device_arrays((length * len(devices),), sharding, arrays)
     position = {device: index for index, device in enumerate(devices)}
@@ -177,10 +185,10 @@ def _permute(messages: jax.Array, sharding: NamedSharding, pairs: tuple[tuple[in
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
-def pack(shard: jax.Array, found: tuple[Overlap, ...], length: int) -> jax.Array:
+def pack(shard: jax.Array, contents: tuple[Overlap, ...], length: int) -> jax.Array:
     """Returns the values of the overlaps, one after another, padded to `length`."""
     runs = []
-    for overlap in found:
+    for overlap in contents:
         piece = overlap.source
         inner = overlap.box.relative_to(overlap.source.box)
         held = jax.lax.slice_in_dim(shard.reshape(piece.rows, -1), piece.start, piece.stop, axis=1)
@@ -192,9 +200,9 @@ def pack(shard: jax.Array, found: tuple[Overlap, ...], length: int) -> jax.Array
 def unpack(messages: list[jax.Array], contents: tuple[tuple[Overlap, ...], ...], shape: Shape) -> jax.Array:
     """Returns a device's zero-padded buffer, from the messages that fill its pieces."""
     blocks: dict[Piece, list[tuple[Box, jax.Array]]] = {}
-    for message, found in zip(messages, contents, strict=True):
-        ends = itertools.accumulate(overlap.box.size for overlap in found)
-        for overlap, end in zip(found, ends, strict=True):
+    for message, carried in zip(messages, contents, strict=True):
+        ends = itertools.accumulate(overlap.box.size for overlap in carried)
+        for overlap, end in zip(carried, ends, strict=True):
             values = jax.lax.slice_in_dim(message, end - overlap.box.size, end).reshape(overlap.box.sizes)
             blocks.setdefault(overlap.target, []).append((overlap.box, values))
     pieces = sorted(blocks, key=lambda piece: piece.start)
@@ -204,7 +212,7 @@ def unpack(messages: list[jax.Array], contents: tuple[tuple[Overlap, ...], ...],
 
 
 def _joined(blocks: list[tuple[Box, jax.Array]]) -> jax.Array:
-    """Blocks that tile a box, as one array. Some plane always separates them, as both layouts nest."""
+    """Joins blocks that tile a box into one array. Some plane always separates them, as both layouts nest."""
     if len(blocks) == 1:
         return blocks[0][1]
     for axis in range(blocks[0][1].ndim):

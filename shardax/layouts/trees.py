@@ -5,10 +5,9 @@ other values. A flat parameter without padding is an ordinary array in its tree.
 how it is split, so its Variable, if it has one, notes the placement, and it is a `FlatArray` on this side.
 """
 
-import copy
 import operator
 import sys
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -18,22 +17,18 @@ import numpy as np
 from flax import nnx
 from flax.core.meta import AxisMetadata
 
+from shardax.aliases import Tree
 from shardax.geometry.box import Shape
-from shardax.layouts.composite import Buffer, Composite, Frozen
-from shardax.layouts.flat_array import FlatArray, public_form
-from shardax.layouts.placement import Placement
+from shardax.layouts.composite import Buffer, Composite
+from shardax.layouts.features import AxisNames
+from shardax.layouts.flat_array import FlatArray, LeafValue, public_form
+from shardax.layouts.key_paths import is_optax_state, key_of, only_top_level, optax_states
+from shardax.layouts.variable_metadata import variable_like, with_noted_placement
 
 Keys = tuple[Any, ...]
 Role = Literal["parameter", "moment", "state"]
-Rebuild = Callable[[Sequence[Any]], Any]
+Rebuild = Callable[[Sequence[LeafValue]], Tree]
 
-PLACEMENT = "placement"
-"""The metadata key under which a Variable notes the `Placement` of an ordinary array in a flat layout."""
-
-# Flax applies these annotations to any Variable made from the metadata, such as a moment. They
-# describe another layout, so they wait under other names while the value is flat.
-_SUSPENDED = {"out_sharding": "logical_out_sharding", "optimizer_sharding": "logical_optimizer_sharding"}
-_RESUMED = {suspended: name for name, suspended in _SUSPENDED.items()}
 
 _TRANSIENT_VARIABLES = (nnx.RngState, nnx.Cache, nnx.Intermediate)
 _STATE_VARIABLES = (*_TRANSIENT_VARIABLES, nnx.BatchStat, nnx.OptState)
@@ -63,11 +58,11 @@ class Leaf:
 
     keys: Keys
     path: str
-    value: Any
+    value: LeafValue
     role: Role
     relative: str
     variable: nnx.Variable | None = None
-    axes: tuple[Any, ...] | None = None
+    axes: AxisNames | None = None
     aliases: tuple[str, ...] = ()
     in_equinox: bool = False
     averages: str | None = None
@@ -77,7 +72,7 @@ class Leaf:
         return tuple(getattr(self.value, "shape", ()))
 
     @property
-    def dtype(self) -> Any:
+    def dtype(self) -> np.dtype:
         return self.value.dtype if hasattr(self.value, "dtype") else jnp.result_type(self.value)
 
     @property
@@ -114,7 +109,7 @@ class Leaf:
         return (*paths, *(path.removeprefix(prefix) for path in paths))
 
 
-def copy_of(tree: Any) -> Any:
+def copy_of(tree: Tree) -> Tree:
     """Returns a new tree, with new modules and Variables, over the same arrays."""
     leaves, rebuild = flatten(tree)
     return rebuild([leaf.value for leaf in leaves])
@@ -125,7 +120,7 @@ def leaf_of(variable: nnx.Variable) -> Leaf:
     return flatten(variable)[0][0]
 
 
-def flatten(tree: Any) -> tuple[list[Leaf], Rebuild]:
+def flatten(tree: Tree) -> tuple[list[Leaf], Rebuild]:
     """Returns the leaves of `tree`, and a function from one new value for each to a new tree.
 
     The new tree shares no Variable or module with the old one, and keeps its ties.
@@ -133,33 +128,34 @@ def flatten(tree: Any) -> tuple[list[Leaf], Rebuild]:
     walk = _Walk()
     build = walk.visit(tree, (), root=0, optimizer=None)
 
-    def rebuild(values: Sequence[Any]) -> Any:
+    def rebuild(values: Sequence[LeafValue]) -> Tree:
         return build([_held(leaf, value) for leaf, value in zip(walk.leaves, values, strict=True)])
 
     return walk.leaves, rebuild
 
 
-def is_array(node: Any) -> bool:
+def is_array(node: object) -> bool:
     """Returns whether `node` is an array of any kind. A Linen module and `jnp.float32` have a `dtype` too."""
     return isinstance(node, _ARRAYS)
 
 
-def is_maker(tree: Any) -> bool:
+def is_maker(tree: object) -> bool:
     """Returns whether `tree` is a function that makes a model, and not a model, which is callable too."""
     return callable(tree) and not isinstance(tree, nnx.Module) and not is_equinox(tree)
 
 
-def is_equinox(node: Any) -> bool:
+def is_equinox(node: object) -> bool:
     """Returns whether `node` is an Equinox module."""
     return isinstance(node, getattr(sys.modules.get("equinox"), "Module", ()))
 
 
-def is_box(node: Any) -> bool:
+def is_box(node: object) -> bool:
     """Returns whether `node` is one of Linen's boxes around a single array, such as `Partitioned`."""
     return isinstance(node, AxisMetadata) and hasattr(node, "value")
 
 
 def dotted(keys: Keys) -> str:
+    """Returns `keys` joined by dots."""
     return ".".join(map(str, keys))
 
 
@@ -170,8 +166,13 @@ class _Walk:
         self.leaves: list[Leaf] = []
         self._by_variable: dict[int, int] = {}
 
-    def visit(self, node: Any, keys: Keys, root: int, optimizer: int | None) -> Rebuild:
-        """`keys[root:]` is the path within a module; `keys[optimizer:]` within a field of optax state."""
+    def visit(self, node: Tree, keys: Keys, root: int, optimizer: int | None) -> Rebuild:
+        """Collects the leaves of `node`, whose path is `keys`.
+
+        Args:
+            root: Where in `keys` the path within the outermost module starts.
+            optimizer: Where the path within a field of optax state starts, if `node` is in one.
+        """
         # Large trees are mostly dicts and plain arrays, and Flax's instance checks are slow.
         if type(node) is dict:
             first = len(self.leaves)
@@ -184,19 +185,20 @@ class _Walk:
             return self._leaf(node, keys, root, optimizer)
         if isinstance(node, nnx.Pytree):
             return self._graph(node, keys, root or len(keys), optimizer)
-        pairs, treedef = jax.tree.flatten_with_path(node, is_leaf=_below_top())
+        pairs, treedef = jax.tree.flatten_with_path(node, is_leaf=only_top_level())
         if jax.tree_util.treedef_is_leaf(treedef):
             return lambda new: node
-        if _is_optax_state(node):
+        if is_optax_state(node):
             optimizer = len(keys) + 1
         first = len(self.leaves)
         children = [self.visit(child, (*keys, key_of(path[0])), root, optimizer) for path, child in pairs]
         self._mark_collections([key_of(path[0]) for path, _ in pairs], first, len(keys))
-        for leaf in self.leaves[first:] if is_equinox(node) else ():
-            leaf.in_equinox = True
+        if is_equinox(node):
+            for leaf in self.leaves[first:]:
+                leaf.in_equinox = True
         return lambda new: jax.tree.unflatten(treedef, [child(new) for child in children])
 
-    def _mark_collections(self, names: Collection[Any], first: int, depth: int) -> None:
+    def _mark_collections(self, names: Collection[Hashable], first: int, depth: int) -> None:
         """Marks the leaves of Linen's collections as state. Away from `params`, "cache" may name a layer."""
         if _LINEN_STATE.isdisjoint(names):
             return
@@ -210,38 +212,37 @@ class _Walk:
         graphdef, state = nnx.split(node, graph=True)
         first = len(self.leaves)
         flat_state = list(nnx.to_flat_state(state))
-        if not any(isinstance(held, nnx.OptState) for _, held in flat_state):
-            builds = [self.visit(held, (*keys, *path), root, optimizer) for path, held in flat_state]
-        else:
-            # An NNX state forgets which of its levels were optax's, so they are found in the node.
-            fields = set(_optax_states(node))
-            builds = []
-            for path, held in flat_state:
-                depth = max((n for n in range(len(path) + 1) if path[:n] in fields), default=None)
-                inner = optimizer if depth is None else len(keys) + depth + 1
-                builds.append(self.visit(held, (*keys, *path), root, inner))
+        # An NNX state forgets which of its levels were optax's, so they are found in the node.
+        has_optimizer = any(isinstance(held, nnx.OptState) for _, held in flat_state)
+        optax_paths = set(optax_states(node)) if has_optimizer else None
+        builds = []
+        for path, held in flat_state:
+            field_start = optimizer
+            if optax_paths:
+                depths = [depth for depth in range(len(path) + 1) if path[:depth] in optax_paths]
+                if depths:
+                    field_start = len(keys) + depths[-1] + 1
+            builds.append(self.visit(held, (*keys, *path), root, field_start))
+
         bare = {(*keys, *path) for path, held in flat_state if not isinstance(held, nnx.Variable)}
         for leaf in self.leaves[first:]:
             if leaf.keys in bare:  # no Variable could hold its placement, so it is never flattened
                 leaf.role = "state"
-        for path in _averages(node) if any("params" in path for path, _ in flat_state) else ():
-            start = (*keys, *path, "params")
-            for leaf in self.leaves[first:]:
-                if leaf.keys[: len(start)] == start:
-                    leaf.averages = dotted(leaf.keys[len(start) :])
+        if any("params" in path for path, _ in flat_state):
+            _mark_averages(node, keys, self.leaves[first:])
         for path, held in jax.tree.leaves_with_path(node, is_leaf=lambda x: isinstance(x, nnx.Variable)):
             if id(held) in self._by_variable:
                 self._alias(self._by_variable[id(held)], dotted((*keys, *map(key_of, path))))
 
-        def build(new: Sequence[Any]) -> Any:
+        def build(new: Sequence[LeafValue]) -> Tree:
             entries = [(path, child(new)) for (path, _), child in zip(flat_state, builds, strict=True)]
             return nnx.merge(graphdef, nnx.from_flat_state(entries))
 
         return build
 
-    def _leaf(self, node: Any, keys: Keys, root: int, optimizer: int | None) -> Rebuild:
+    def _leaf(self, node: Tree, keys: Keys, root: int, optimizer: int | None) -> Rebuild:
         if is_box(node):
-            box: Any = node
+            box = node
             boxed = self._record(box.value, keys, root, optimizer, None, getattr(box, "names", None))
             return lambda new: box.replace_boxed(boxed(new))
         if not isinstance(node, nnx.Variable):
@@ -256,18 +257,16 @@ class _Walk:
             return lambda new: type(node).from_metadata(inner(new), metadata)
         self._by_variable[id(node)] = len(self.leaves)
         axes = metadata.get("axes") or metadata.get("out_sharding") or metadata.get("logical_out_sharding")
-        if PLACEMENT in metadata and _still_lies_in(value, metadata[PLACEMENT]):
-            value = FlatArray(value, metadata[PLACEMENT])
-        return self._record(value, keys, root, optimizer, node, axes)
+        return self._record(with_noted_placement(value, metadata), keys, root, optimizer, node, axes)
 
     def _record(
         self,
-        value: Any,
+        value: LeafValue,
         keys: Keys,
         root: int,
         optimizer: int | None,
         variable: nnx.Variable | None = None,
-        axes: Any = None,
+        axes: object = None,
     ) -> Rebuild:
         path = dotted(keys)
         role = _role(value, variable, keys, optimizer)
@@ -283,58 +282,25 @@ class _Walk:
             leaf.aliases += (path,)
 
 
-def _below_top() -> Callable[[Any], bool]:
-    """Returns an `is_leaf` that opens only the first node that it is shown."""
-    answers = iter((False,))
-    return lambda _: next(answers, True)
+def _mark_averages(node: nnx.Pytree, keys: Keys, leaves: Sequence[Leaf]) -> None:
+    """Notes on each leaf of an `nnx.EMA` within `node` which parameter it averages."""
+    for path, inner in nnx.iter_graph(node, graph=True):
+        if isinstance(inner, nnx.EMA):
+            start = (*keys, *path, "params")
+            for leaf in leaves:
+                if leaf.keys[: len(start)] == start:
+                    leaf.averages = dotted(leaf.keys[len(start) :])
 
 
-def key_of(entry: Any) -> Any:
-    """Returns the name or index in an entry of a JAX key path."""
-    for field in ("key", "name", "idx"):
-        if hasattr(entry, field):
-            return getattr(entry, field)
-    return str(entry)
-
-
-def _still_lies_in(array: Any, placement: Placement) -> bool:
-    """Returns whether a Variable's note describes its array, which stock code may have reshaped or moved since."""
-    if not isinstance(array, (jax.Array, *_PLAIN)):
-        return False
-    flattened = placement.shape[placement.keep :]
-    if array.shape[array.ndim - len(flattened) :] != flattened:
-        return False
-    if isinstance(array, jax.core.Tracer):
-        mesh = jax.typeof(array).sharding.mesh
-        return dict(mesh.shape) == placement.mesh_shape and not mesh.manual_axes
-    return not isinstance(array, jax.Array) or getattr(array.sharding, "mesh", None) == placement.mesh
-
-
-def _averages(node: nnx.Pytree) -> list[Keys]:
-    return [path for path, inner in nnx.iter_graph(node, graph=True) if isinstance(inner, nnx.EMA)]
-
-
-def _is_optax_state(node: Any) -> bool:
-    return isinstance(node, tuple) and type(node).__module__.startswith(("optax.", "shardax."))
-
-
-def _optax_states(node: Any, keys: Keys = ()) -> Iterator[Keys]:
-    if isinstance(node, (nnx.Variable, nnx.State, nnx.Module)):
-        return
-    if _is_optax_state(node):
-        yield keys
-    for path, child in jax.tree.leaves_with_path(node, is_leaf=_below_top()):
-        if path:
-            yield from _optax_states(child, (*keys, key_of(path[0])))
-
-
-def _role(value: Any, variable: nnx.Variable | None, keys: Keys, optimizer: int | None) -> Role:
+def _role(value: LeafValue, variable: nnx.Variable | None, keys: Keys, optimizer: int | None) -> Role:
     if not hasattr(value, "dtype") or not isinstance(value.dtype, np.dtype):
         return "state"  # a Python number or a typed PRNG key
     if variable is not None and isinstance(variable, nnx.Param):
         return "parameter"
-    if value.dtype.kind in "iub" and (value.shape == () or (value.shape == (2,) and value.dtype == "uint32")):
-        return "state"  # a counter or a raw PRNG key
+    is_counter = value.dtype.kind in "iub" and value.shape == ()
+    is_raw_key = value.shape == (2,) and value.dtype == "uint32"
+    if is_counter or is_raw_key:
+        return "state"
     if optimizer is not None:
         return "moment" if len(keys) > optimizer or value.shape else "state"
     if variable is not None:
@@ -342,18 +308,10 @@ def _role(value: Any, variable: nnx.Variable | None, keys: Keys, optimizer: int 
     return "parameter"
 
 
-def _held(leaf: Leaf, value: Any) -> Any:
+def _held(leaf: Leaf, value: LeafValue) -> Tree:
     """Returns `value` as the leaf's tree holds it."""
-    if leaf.variable is None:
-        return leaf.value if leaf.constant and hasattr(value, "dtype") else public_form(value)
-    metadata = leaf.variable.get_metadata()
-    metadata.pop(PLACEMENT, None)
-    renamed = _SUSPENDED if isinstance(value, FlatArray) else _RESUMED
-    metadata = {renamed.get(name, name): entry for name, entry in metadata.items()}
-    if isinstance(value, FlatArray) and not value.placement.is_padded:
-        metadata[PLACEMENT] = value.placement.in_memory(host=False)
-        value = value.buffer
-    elif isinstance(value, FlatArray):
-        value = copy.copy(value)  # a Variable assigns to its node in place
-    freeze = isinstance(value, Composite) and isinstance(leaf.variable, nnx.Param)
-    return (Frozen if freeze else type(leaf.variable)).from_metadata(value, metadata)
+    if leaf.variable is not None:
+        return variable_like(leaf.variable, value)
+    if leaf.constant and hasattr(value, "dtype"):
+        return leaf.value
+    return public_form(value)

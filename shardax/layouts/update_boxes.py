@@ -1,9 +1,8 @@
 """Boxes in which a `FlatArray` passes whole through `nnx.update`, into a Variable that keeps its own metadata."""
 
-from typing import Any
-
 from flax import nnx
 
+from shardax.aliases import Tree
 from shardax.layouts.flat_array import FlatArray
 
 
@@ -22,13 +21,13 @@ class PassThisToSxAttach(Boxed):
     """The box for Orbax, which needs one leaf for each that it has stored. JAX refuses it, and shows this name."""
 
 
-class _KeepMetadata(dict[str, Any]):
-    """Metadata that differs from none, so that it replaces none."""
+class _KeepMetadata(dict[str, object]):
+    """Metadata that never compares unequal, so that `nnx.update` leaves the Variable's own in place."""
 
     def __ne__(self, other: object) -> bool:
         return False
 
 
-def unboxed(node: Any) -> Any:
+def unboxed(node: Tree) -> Tree:
     """Returns what a box holds, and any other node as it is."""
     return node.get_raw_value() if isinstance(node, Boxed) else node

@@ -18,9 +18,9 @@ from shardax.io.transfer.loader import part_views
 from shardax.io.transfer.read_path import read_box
 from shardax.io.views.checkpoint import Checkpoint
 from shardax.io.views.view import View
+from shardax.layouts.initialisation import init
 from shardax.layouts.kinds import Axes, Layouts, split_of
 from shardax.layouts.targets import AnyMesh
-from shardax.layouts.tree_moves import init
 from shardax.layouts.trees import flatten
 from shardax.models.architecture import Architecture
 from shardax.models.blank_headers import headers_of

@@ -24,7 +24,7 @@ from shardax.parallel.roles import Axes, current_roles, is_on_one_device
 from shardax.parallel.rows import on_own_tokens
 from shardax.parallel.split_rows import whole_rows
 
-_MOST_IN_A_GROUP = 8  # the GPUs of one node, between which an all-to-all is fast
+_MAX_GROUP_SIZE = 8  # the GPUs of one node, between which an all-to-all is fast
 
 
 def attention(
@@ -51,10 +51,10 @@ def attention(
         key: `[batch, time, kv heads, dim]`, where the kv heads divide the heads.
         value: `[batch, time, kv heads, value dim]`.
         segment_ids: Integers `[batch, time]`. A token sees only its own document, which is a run of equal ids.
-        scale: Of the scores. None is `dim ** -0.5`.
+        scale: What the scores are multiplied by. The default is `dim ** -0.5`.
         window: How many tokens a query sees, itself included.
         sinks: `[heads]`, a score that joins each softmax and has no value.
-        kernel: "blockwise", "cudnn" or "splash" insists on that kernel.
+        kernel: "blockwise", "cudnn" or "splash", to require that kernel.
         sequence_axes: Within a `shard_map` of your own, the mesh axes that split the rows along their length.
     """
     query, key, value, segment_ids, sinks = jax.tree.map(jnp.asarray, (query, key, value, segment_ids, sinks))
@@ -90,9 +90,9 @@ def attend_split(
     kernel: str | None = None,
 ) -> jax.Array:
     """Returns attention for this device's run of the rows, which the manual `axes` split, if there are any."""
-    options = {"scale": scale, "window": window, "kernel": kernel}
+    attend_whole = functools.partial(attend, scale=scale, window=window, kernel=kernel)
     if not axes or lax.axis_size(axes) == 1:
-        return attend(query, key, value, segments, sinks=sinks, **options)  # type: ignore[arg-type]
+        return attend_whole(query, key, value, segments, sinks=sinks)
     heads = query.shape[2]
     kv_heads = key.shape[2]
     groups = _Groups.of(axes, heads)
@@ -109,7 +109,7 @@ def attend_split(
     value = groups.all_keys(value)
 
     def attend_from(query: jax.Array, offset: jax.Array | None) -> jax.Array:
-        return attend(query, key, value, segments, offset=offset, sinks=sinks, **options)  # type: ignore[arg-type]
+        return attend_whole(query, key, value, segments, offset=offset, sinks=sinks)
 
     length = query.shape[1]
     if groups.count == 1:
@@ -131,8 +131,10 @@ class _Groups:
 
     @staticmethod
     def of(axes: Axes, heads: int) -> "_Groups":
+        """Returns the largest groups whose size divides both the devices and the heads."""
         devices = lax.axis_size(axes)
-        size = max(size for size in range(1, _MOST_IN_A_GROUP + 1) if devices % size == 0 == heads % size)
+        common = math.gcd(devices, heads)
+        size = max(size for size in range(1, _MAX_GROUP_SIZE + 1) if common % size == 0)
         return _Groups(axes, size, devices // size)
 
     @property
@@ -148,17 +150,17 @@ class _Groups:
     def to_heads(self, array: jax.Array, shares: int) -> jax.Array:
         """Returns the group's tokens of this device's heads, from its own tokens of all heads.
 
-        The heads are dealt in `shares` rounds, so a split of them by tensor parallelism stays as it is.
+        The heads are handed out in `shares` rounds, so a split of them by tensor parallelism stays as it is.
         """
         batch, time, _, features = array.shape
-        dealt = array.reshape(batch, time, shares, self.size, -1, features)
-        return self._traded(dealt, 3, 1).reshape(batch, time * self.size, -1, features)
+        by_member = array.reshape(batch, time, shares, self.size, -1, features)
+        return self._all_to_all(by_member, 3, 1).reshape(batch, time * self.size, -1, features)
 
     def to_runs(self, array: jax.Array, shares: int) -> jax.Array:
         """Undoes `to_heads`."""
         batch, time, _, features = array.shape
         own = array.reshape(batch, time, shares, 1, -1, features)
-        return self._traded(own, 1, 3).reshape(batch, time // self.size, -1, features)
+        return self._all_to_all(own, 1, 3).reshape(batch, time // self.size, -1, features)
 
     def all_keys(self, array: jax.Array) -> jax.Array:
         """Returns all groups' tokens of this device's heads."""
@@ -168,12 +170,14 @@ class _Groups:
         return lax.all_gather(array, self.axes, axis=1, tiled=True, axis_index_groups=peers)
 
     def mirrored(self, array: jax.Array) -> jax.Array:
-        """Returns what the same member of the group at the other end of the row gives."""
-        devices = range(self.size * self.count)
-        pairs = [(at, (self.count - 1 - at // self.size) * self.size + at % self.size) for at in devices]
+        """Swaps `array` with the same member of the group at the other end of the row."""
+        pairs = []
+        for device in range(self.size * self.count):
+            group, member = divmod(device, self.size)
+            pairs.append((device, (self.count - 1 - group) * self.size + member))
         return lax.ppermute(array, self.axes, pairs)
 
-    def _traded(self, array: jax.Array, split: int, joined: int) -> jax.Array:
+    def _all_to_all(self, array: jax.Array, split: int, joined: int) -> jax.Array:
         if self.size == 1:
             return array
         starts = range(0, self.size * self.count, self.size)

@@ -9,22 +9,23 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding
 
+from shardax.aliases import Tree
 from shardax.jaxpr.reader import Program
 from shardax.layouts.composite import Composite
-from shardax.layouts.flat_array import FlatArray, buffer_of
+from shardax.layouts.flat_array import FlatArray, PlainOrFlat, buffer_of
 from shardax.layouts.host_memory import is_on_host
-from shardax.layouts.placement import Splits, spec_of
+from shardax.layouts.placement import Splits, restricted_to, spec_of
 from shardax.layouts.targets import WHOLE, AnyMesh, parts_of
 from shardax.layouts.tree_moves import auto_form
 from shardax.layouts.trees import Leaf, Rebuild, flatten, is_array
-from shardax.parallel.changes import Change, Watch
+from shardax.parallel.changes import Change, ChangeTracker
 from shardax.parallel.gathers import gather_together
 from shardax.parallel.lazy_weights import LazyWeight
 
 
 @dataclass(frozen=True)
 class TreeArrays:
-    """A tree taken apart into its plain and flat arrays. A packed weight has several.
+    """A tree flattened into its plain and flat arrays. A packed weight has several.
 
     Attributes:
         owners: For each array, the index of its leaf, and its name among that leaf's parts.
@@ -35,38 +36,39 @@ class TreeArrays:
     owners: list[tuple[int, str]]
 
     @staticmethod
-    def of(tree: Any) -> "TreeArrays":
+    def of(tree: Tree) -> "TreeArrays":
         return TreeArrays.of_leaves(*flatten(tree))
 
     @staticmethod
     def of_leaves(leaves: list[Leaf], rebuild: Rebuild) -> "TreeArrays":
-        arrays = [(index, leaf.value) for index, leaf in enumerate(leaves) if is_array(leaf.value)]
-        return TreeArrays(
-            leaves, rebuild, [(index, name) for index, value in arrays for name in parts_of(value)]
-        )
+        owners = []
+        for index, leaf in enumerate(leaves):
+            if is_array(leaf.value):
+                owners += [(index, name) for name in parts_of(leaf.value)]
+        return TreeArrays(leaves, rebuild, owners)
 
     @property
     def arrays(self) -> list[Any]:
         return [parts_of(self.leaves[index].value)[name] for index, name in self.owners]
 
     @property
-    def travels(self) -> bool:
+    def needs_transfer(self) -> bool:
         """Whether any array is in flat shards or in host memory."""
         return any(isinstance(array, FlatArray) or is_on_host(buffer_of(array)) for array in self.arrays)
 
-    def tree(self, arrays: Sequence[Any]) -> Any:
+    def tree(self, arrays: Sequence[object]) -> Tree:
         """Returns a new tree with `arrays` in the place of its own."""
-        parts: dict[int, dict[str, Any]] = {}
+        parts: dict[int, dict[str, object]] = {}
         for (index, name), array in zip(self.owners, arrays, strict=True):
             parts.setdefault(index, {})[name] = array
         return self.rebuild([_value(leaf.value, parts.get(index)) for index, leaf in enumerate(self.leaves)])
 
-    def lazy(self, arrays: Sequence[Any]) -> list[LazyWeight]:
+    def lazy(self, arrays: Sequence[PlainOrFlat]) -> list[LazyWeight]:
         """Returns `arrays`, which stand for its own, as lazy weights."""
         packed = [isinstance(self.leaves[index].value, Composite) for index, _ in self.owners]
         return [LazyWeight.of(array, frozen=frozen) for array, frozen in zip(arrays, packed, strict=True)]
 
-    def gathered(self) -> Any:
+    def gathered(self) -> Tree:
         """Returns a new tree with all weights whole, from one all-gather for each dtype."""
         weights = self.lazy(self.arrays)
         return self.tree(gather_together([each.shard for each in weights], [each.gather for each in weights]))
@@ -82,18 +84,21 @@ class Call:
     """
 
     program: Program
-    shapes: tuple[Any, list[Change]]
+    shapes: tuple[Tree, list[Change]]
 
     @staticmethod
     def trace(
-        function: Callable[[Any, Any], Any], arrays: TreeArrays, values: Sequence[Any], inputs: Any = ()
+        function: Callable[[Tree, Tree], Tree],
+        arrays: TreeArrays,
+        values: Sequence[object],
+        inputs: Tree = (),
     ) -> "Call":
         """Traces `function(tree, inputs)`. The tree holds `values`, which are arrays, shapes or lazy weights."""
 
-        def watched(values: list[Any], inputs: Any) -> Any:
+        def watched(values: list[jax.Array], inputs: Tree) -> Tree:
             tree = arrays.tree(values)
-            watch = Watch(tree)
-            return function(tree, inputs), watch.changes()
+            tracker = ChangeTracker(tree)
+            return function(tree, inputs), tracker.changes()
 
         types = [value.type if isinstance(value, LazyWeight) else value for value in values]
         program, shapes = Program.trace(watched, types, inputs)
@@ -104,20 +109,19 @@ class Call:
             if old is None:
                 return True
             sources = program.passed_through
-            return any(
-                sources[a] is None or sources[a] != sources[b] for a, b in zip(new.arrays, old, strict=True)
-            )
+            pairs = zip(new.arrays, old, strict=True)
+            return any(sources[after] is None or sources[after] != sources[before] for after, before in pairs)
 
         kept = (result, [new for new, old in changes if is_real(new, old)])
         all_shapes = jax.tree.leaves(shapes)
         return Call(program.returning(jax.tree.leaves(kept)), jax.tree.map(all_shapes.__getitem__, kept))
 
-    def outputs(self, results: Sequence[Any]) -> tuple[Any, list[Change]]:
+    def outputs(self, results: Sequence[object]) -> tuple[Tree, list[Change]]:
         """Returns the function's result and its changes, with one of `results` for each array."""
         return jax.tree.unflatten(jax.tree.structure(self.shapes), results)
 
 
-def auto_axes_of(mesh: AnyMesh | None) -> contextlib.AbstractContextManager[Any]:
+def auto_axes_of(mesh: AnyMesh | None) -> contextlib.AbstractContextManager[object]:
     """Returns a context in which the compiler splits arrays along the Explicit axes of `mesh` too.
 
     Explicit axes would want each reshape, sort and look-up spelled out, and refuse sizes that do not divide.
@@ -127,21 +131,24 @@ def auto_axes_of(mesh: AnyMesh | None) -> contextlib.AbstractContextManager[Any]
     return jax.sharding.use_abstract_mesh(auto_form(mesh.abstract_mesh))
 
 
-def with_type(array: Any, mesh: AnyMesh | None, splits: Splits = ()) -> jax.Array:
+def with_type(array: jax.Array, mesh: AnyMesh | None, splits: Splits = ()) -> jax.Array:
     """Returns an array from `auto_axes_of(mesh)`, split by the Explicit axes among `splits`."""
     if mesh is None or not mesh.explicit_axes:
         return array
-    typed = tuple(tuple(axis for axis in axes if axis in mesh.explicit_axes) for axes in splits)
+    typed = restricted_to(splits, mesh.explicit_axes)
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         return jax.sharding.reshard(jnp.asarray(array), NamedSharding(mesh.abstract_mesh, spec_of(typed)))
 
 
-def _value(value: Any, parts: dict[str, Any] | None) -> Any:
+def _value(value: object, parts: dict[str, Any] | None) -> object:
+    """Returns a leaf's value with other `parts`, or as it is if it has no arrays."""
     if parts is None:
         return value
     if not isinstance(value, Composite):
         return parts[WHOLE]
-    name, part = next(iter(parts.items()))
-    sliced = value.parts()[name].ndim - part.ndim  # a scan takes the axis of layers away
-    sharding = value.sharding and value.sharding.update(spec=jax.P(*value.sharding.spec[sliced:]))
+    sharding = value.sharding
+    if sharding is not None:
+        name, part = next(iter(parts.items()))
+        sliced = value.parts()[name].ndim - part.ndim  # a scan takes the axis of layers away
+        sharding = sharding.update(spec=jax.P(*sharding.spec[sliced:]))
     return value.with_parts(parts, sharding)

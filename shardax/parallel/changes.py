@@ -3,29 +3,35 @@
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.tree_util import PyTreeDef
+from jax.typing import DTypeLike
 
+from shardax.aliases import Tree
 from shardax.layouts.flat_array import FlatArray, public_form
+from shardax.layouts.key_paths import key_of
 from shardax.layouts.targets import parts_of, targets_of
 from shardax.layouts.tree_moves import for_computing, place
-from shardax.layouts.trees import Keys, dotted, key_of, leaf_of
+from shardax.layouts.trees import Keys, dotted, leaf_of
+
+Node: TypeAlias = nnx.Pytree | nnx.Variable
 
 _REMOVED = object()
 
 
 @dataclass(frozen=True, eq=False)
 class Slot:
-    """A Variable's value, or with a `name` a module's attribute, and all that it holds apart from arrays."""
+    """A Variable's value, or with a `name` a module's attribute, with everything but the arrays that it holds."""
 
     path: Keys
     name: str | None
-    structure: Any
-    constants: list[Any]  # None for each array
+    structure: PyTreeDef
+    constants: list[object]  # None for each array
 
     def __str__(self) -> str:
         return dotted(self.keys)
@@ -38,8 +44,7 @@ class Slot:
         """Returns whether the two differ in nothing but their arrays."""
         if self.structure != other.structure:
             return False
-        pairs = zip(self.constants, other.constants, strict=True)
-        return all(a is b or (not _is_node(a) and (a == b) is True) for a, b in pairs)
+        return all(map(_is_same_constant, self.constants, other.constants))
 
 
 @jax.tree_util.register_dataclass
@@ -48,47 +53,47 @@ class Change:
     """The new contents of a slot."""
 
     slot: Slot = dataclasses.field(metadata={"static": True})
-    arrays: list[Any]
+    arrays: list[Any]  # or their shapes, or their positions among a program's results
 
     @staticmethod
     def of(
-        path: Keys, name: str | None, value: Any, is_leaf: Callable[[Any], bool] | None = None
+        path: Keys, name: str | None, value: Tree, is_leaf: Callable[[object], bool] | None = None
     ) -> "Change":
         leaves, structure = jax.tree.flatten(value, is_leaf)
         constants = [None if _is_array(leaf) else leaf for leaf in leaves]
         return Change(Slot(path, name, structure, constants), list(filter(_is_array, leaves)))
 
     @property
-    def value(self) -> Any:
+    def value(self) -> Tree:
         arrays = iter(self.arrays)
         return self.slot.structure.unflatten(
             next(arrays) if leaf is None else leaf for leaf in self.slot.constants
         )
 
 
-class Watch:
+class ChangeTracker:
     """Notes what the modules and Variables of a tree hold, to find out later what has changed."""
 
-    def __init__(self, tree: Any) -> None:
+    def __init__(self, tree: Tree) -> None:
         self._nodes = [(path, node, _contents(path, node)) for path, node in _nodes(tree)]
 
-    def changes(self) -> list[tuple[Change, list[Any] | None]]:
+    def changes(self) -> list[tuple[Change, list[jax.Array] | None]]:
         """Returns each change, with the arrays that it replaced if nothing else about the slot differs."""
-        found: list[tuple[Change, list[Any] | None]] = []
+        changes: list[tuple[Change, list[jax.Array] | None]] = []
         for path, node, before in self._nodes:
             after = _contents(path, node)
-            found += [(Change.of(path, name, _REMOVED), None) for name in before if name not in after]
+            changes += [(Change.of(path, name, _REMOVED), None) for name in before if name not in after]
             for name, new in after.items():
                 old = before.get(name)
                 if old is None or not new.slot.holds_the_same_as(old.slot):
-                    value = node.get_raw_value() if name is None else vars(node)[name]
-                    found.append((Change.of(path, name, value), None))
+                    value = node.get_raw_value() if isinstance(node, nnx.Variable) else vars(node)[str(name)]
+                    changes.append((Change.of(path, name, value), None))
                 elif any(a is not b for a, b in zip(new.arrays, old.arrays, strict=True)):
-                    found.append((new, old.arrays))
-        return found
+                    changes.append((new, old.arrays))
+        return changes
 
 
-def apply_changes(changes: Sequence[Change], tree: Any) -> None:
+def apply_changes(changes: Sequence[Change], tree: Tree) -> None:
     """Makes `changes` in `tree`. A weight keeps its layout."""
     for change in changes:
         node = node_at(tree, change.slot.path)
@@ -103,7 +108,7 @@ def apply_changes(changes: Sequence[Change], tree: Any) -> None:
             setattr(node, name, nnx.data(value) if is_bare else value)
 
 
-def node_at(tree: Any, path: Keys) -> Any:
+def node_at(tree: Tree, path: Keys) -> Tree:
     """Returns the module or Variable at `path`."""
     for key in path:
         is_field = isinstance(key, str) and not isinstance(tree, (dict, nnx.State)) and hasattr(tree, key)
@@ -111,7 +116,8 @@ def node_at(tree: Any, path: Keys) -> Any:
     return tree
 
 
-def _nodes(tree: Any) -> Iterator[tuple[Keys, Any]]:
+def _nodes(tree: Tree) -> Iterator[tuple[Keys, Node]]:
+    """Yields each module and Variable of `tree` once, with its path."""
     seen = set()
     for start, root in jax.tree.leaves_with_path(tree, is_leaf=_is_node):
         inner = nnx.iter_graph(root, graph=True) if isinstance(root, nnx.Pytree) else [((), root)]
@@ -121,7 +127,7 @@ def _nodes(tree: Any) -> Iterator[tuple[Keys, Any]]:
                 yield (*map(key_of, start), *path), node
 
 
-def _contents(path: Keys, node: Any) -> dict[str | None, Change]:
+def _contents(path: Keys, node: Node) -> dict[str | None, Change]:
     """Returns what each slot holds. A node within counts as a constant, as it is watched by itself."""
     if isinstance(node, nnx.Variable):
         return {None: Change.of(path, None, node.get_raw_value())}
@@ -129,15 +135,22 @@ def _contents(path: Keys, node: Any) -> dict[str | None, Change]:
     return {name: Change.of(path, name, held, is_leaf=_is_node) for name, held in attributes.items()}
 
 
+def _is_same_constant(first: object, second: object) -> bool:
+    """Compares modules and Variables by identity, and anything else by value if `==` gives a plain answer."""
+    if first is second:
+        return True
+    return not _is_node(first) and (first == second) is True
+
+
 def _is_node(node: object) -> bool:
-    return isinstance(node, (nnx.Pytree, nnx.Variable))
+    return isinstance(node, Node)
 
 
 def _is_array(leaf: object) -> bool:
     return isinstance(leaf, (jax.Array, np.ndarray))
 
 
-def _stored_like(value: Any, variable: nnx.Variable) -> Any:
+def _stored_like(value: Tree, variable: nnx.Variable) -> Tree:
     """Returns `value` in the layout of the Variable's old one, if it has that shape."""
     if not hasattr(variable.get_raw_value(), "dtype") or not hasattr(value, "dtype"):
         return value
@@ -151,8 +164,8 @@ def _stored_like(value: Any, variable: nnx.Variable) -> Any:
     return jax.sharding.reshard(value, typed) if typed is not None and any(typed.spec) else value
 
 
-def with_master_weights(changes: Sequence[Change], tree: Any, narrow: Any) -> list[Change]:
-    """Returns `changes` to weights that were given as `narrow`, such that unchanged elements stay exact."""
+def with_master_weights(changes: Sequence[Change], tree: Tree, narrow: DTypeLike) -> list[Change]:
+    """Widens the `changes` to weights that the loss saw in the dtype `narrow`. Unchanged elements stay exact."""
 
     def widened(change: Change) -> Change:
         node = node_at(tree, change.slot.path)

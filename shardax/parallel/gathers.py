@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,15 +11,17 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 from jax.sharding import NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
 
+from shardax.aliases import Tree
 from shardax.layouts.ambient_mesh import mesh_as_set
 from shardax.layouts.flat_array import join
 from shardax.layouts.host_memory import on_device
-from shardax.layouts.placement import Placement, Splits, spec_of
+from shardax.layouts.placement import Placement, Splits, mesh_axes_in, restricted_to, spec_of
 from shardax.layouts.tree_moves import constrain
 from shardax.parallel.tangents import with_tangent_of
 
-_ALONE_BYTES = 1 << 18
+_ALONE_BYTES = 1 << 18  # a shard of this size gets a collective of its own
 
 
 @dataclass(frozen=True)
@@ -38,32 +40,34 @@ class Gather:
     splits: Splits = ()
     tiles: Splits = ()
     placement: Placement | None = None
-    dtype: Any = None
+    dtype: DTypeLike | None = None
     frozen: bool = False
     local: bool = False
 
     @property
     def axes(self) -> tuple[str, ...]:
-        return tuple(axis for axes in self.splits for axis in axes)
+        return mesh_axes_in(self.splits)
 
     @property
-    def buffer_spec(self) -> PartitionSpec:
-        return spec_of(tuple(own + other for own, other in zip(self.splits, self.tiles, strict=True)))
+    def cuts(self) -> Splits:
+        """For each axis of the buffer, all mesh axes that cut it."""
+        return tuple(own + other for own, other in zip(self.splits, self.tiles, strict=True))
 
     def __call__(self, shard: jax.Array) -> jax.Array:
         return gather_together([shard], [self])[0]
 
     def on_one_device(self, manual: Collection[str]) -> "Gather":
         """Returns the gather within a `shard_map` over the `manual` axes, which include its own."""
-        cuts = [own + other for own, other in zip(self.splits, self.tiles, strict=True)]
-        splits = tuple(tuple(axis for axis in axes if axis in manual) for axes in cuts)
+        cuts = self.cuts
+        splits = restricted_to(cuts, manual)
         tiles = tuple(() if own else axes for axes, own in zip(cuts, splits, strict=True))
         return dataclasses.replace(self, splits=splits, tiles=tiles, local=True)
 
     def of_one_layer(self) -> "Gather":
         """Returns the gather of one slice along the leading axis."""
-        stacked = self.placement
-        placement = stacked and stacked.with_leading(stacked.shape[1 : stacked.keep])
+        placement = self.placement
+        if placement is not None:
+            placement = placement.with_leading(placement.shape[1 : placement.keep])
         return dataclasses.replace(self, splits=self.splits[1:], tiles=self.tiles[1:], placement=placement)
 
     def narrowed(self, array: jax.Array) -> jax.Array:
@@ -90,17 +94,21 @@ def has_tiles_of_rows(placement: Placement) -> bool:
 def gather_groups(shards: Sequence[jax.Array], gathers: Sequence[Gather]) -> list[list[int]]:
     """Returns the positions of the shards that travel in one collective: small ones of one dtype and mesh axes.
 
-    A large one travels alone, as joining it to others and parting them again would copy the whole weight.
+    A large one travels alone, as concatenating it with others and splitting them again would copy the whole weight.
     """
     groups: dict[object, list[int]] = {}
     for position, (shard, gather) in enumerate(zip(shards, gathers, strict=True)):
-        mesh = (
-            None if gather.local or gather.placement is None else tuple(gather.placement.mesh_shape.items())
-        )
         dtype = shard.dtype if gather.dtype is None else jnp.dtype(gather.dtype)
-        key: object = (dtype, gather.axes, frozenset().union(*gather.tiles), mesh) if gather.axes else None
-        if gather.axes and shard.size * dtype.itemsize >= _ALONE_BYTES:
+        key: Hashable
+        if not gather.axes:
+            key = None
+        elif shard.size * dtype.itemsize >= _ALONE_BYTES:
             key = position
+        else:
+            mesh = None
+            if gather.placement is not None and not gather.local:
+                mesh = tuple(gather.placement.mesh_shape.items())
+            key = (dtype, gather.axes, frozenset(mesh_axes_in(gather.tiles)), mesh)
         groups.setdefault(key, []).append(position)
     return list(groups.values())
 
@@ -111,7 +119,8 @@ def gather_together(shards: Sequence[jax.Array], gathers: Sequence[Gather]) -> l
     for group in gather_groups(shards, gathers):
         own = tuple(gathers[position] for position in group)
         gather_group = _compiled_gather_group if own[0].axes else _gather_group
-        for position, whole in zip(group, gather_group([shards[p] for p in group], own), strict=True):
+        gathered = gather_group([shards[position] for position in group], own)
+        for position, whole in zip(group, gathered, strict=True):
             wholes[position] = whole
     return wholes
 
@@ -123,7 +132,7 @@ def _gather_group(shards: list[jax.Array], gathers: tuple[Gather, ...]) -> list[
         return [gather.logical(gather.narrowed(shard)) for shard, gather in zip(shards, gathers, strict=True)]
     if not first.local:
         return _from_whole_buffers(shards, gathers)
-    tiling = frozenset().union(*first.tiles)
+    tiling = frozenset(mesh_axes_in(first.tiles))
     if not tiling:
         return _of_tiles(gathers, shards)
 
@@ -148,7 +157,7 @@ def _from_whole_buffers(buffers: list[jax.Array], gathers: tuple[Gather, ...]) -
     """Gathers outside any `shard_map`, where the compiler sums the gradients."""
     placements: list[Any] = [gather.placement for gather in gathers]
     mesh = mesh_as_set(placements[0].mesh)
-    specs = [gather.buffer_spec for gather in gathers]
+    specs = [spec_of(gather.cuts) for gather in gathers]
     buffers = [
         constrain(buffer, NamedSharding(mesh, spec)) for buffer, spec in zip(buffers, specs, strict=True)
     ]
@@ -161,12 +170,11 @@ def _from_whole_buffers(buffers: list[jax.Array], gathers: tuple[Gather, ...]) -
     if mesh.explicit_axes:
         return wholes
     # A gradient that is asked for in rows is reduce-scattered, where one that is asked for whole is all-reduced.
-    return [
-        whole
-        if gather.frozen or placement.is_padded
-        else with_tangent_of(jax.lax.stop_gradient(whole), gather.logical(buffer))
-        for whole, buffer, gather, placement in zip(wholes, buffers, gathers, placements, strict=True)
-    ]
+    for index, gather in enumerate(gathers):
+        if not gather.frozen and not placements[index].is_padded:
+            value = jax.lax.stop_gradient(wholes[index])
+            wholes[index] = with_tangent_of(value, gather.logical(buffers[index]))
+    return wholes
 
 
 def _of_tiles(gathers: tuple[Gather, ...], shards: list[jax.Array]) -> list[jax.Array]:
@@ -175,20 +183,25 @@ def _of_tiles(gathers: tuple[Gather, ...], shards: list[jax.Array]) -> list[jax.
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _sent(gathers: tuple[Gather, ...], shards: list[jax.Array]) -> list[jax.Array]:
+    """All-gathers the shards, each in the dtype that it is sent in."""
     return _all_gather(
         gathers, [gather.narrowed(shard) for gather, shard in zip(gathers, shards, strict=True)]
     )
 
 
 @functools.partial(_sent.defjvp, symbolic_zeros=True)
-def _sent_jvp(gathers: tuple[Gather, ...], primals: Any, tangents: Any) -> tuple[Any, Any]:
+def _sent_jvp(gathers: tuple[Gather, ...], primals: Tree, tangents: Tree) -> tuple[Tree, Tree]:
     wholes = _sent(gathers, *primals)
-    results: list[Any] = [SymbolicZero(jax.typeof(whole).to_tangent_aval()) for whole in wholes]
-    live = {p: tangent for p, tangent in enumerate(tangents[0]) if not isinstance(tangent, SymbolicZero)}
+    results: list[jax.Array | SymbolicZero] = [
+        SymbolicZero(jax.typeof(whole).to_tangent_aval()) for whole in wholes
+    ]
+    nonzero = {
+        index: tangent for index, tangent in enumerate(tangents[0]) if not isinstance(tangent, SymbolicZero)
+    }
     # Tangents are cast after their gather, so the transpose widens before it reduces.
-    for dtype in dict.fromkeys(tangent.dtype for tangent in live.values()):
-        group = [position for position, tangent in live.items() if tangent.dtype == dtype]
-        gathered = _all_gather([gathers[p] for p in group], [live[p] for p in group])
+    for dtype in dict.fromkeys(tangent.dtype for tangent in nonzero.values()):
+        group = [position for position, tangent in nonzero.items() if tangent.dtype == dtype]
+        gathered = _all_gather([gathers[index] for index in group], [nonzero[index] for index in group])
         for position, whole in zip(group, gathered, strict=True):
             results[position] = gathers[position].narrowed(whole)
     return wholes, results

@@ -3,31 +3,31 @@
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 
+from shardax.aliases import Tree
 from shardax.errors import ConfigError, TrainingError
 from shardax.layouts.ambient_mesh import is_tracing, on_own_mesh
 from shardax.layouts.trees import is_array
 from shardax.parallel.calls import Call, TreeArrays
-from shardax.parallel.changes import Change, Watch, apply_changes
+from shardax.parallel.changes import Change, ChangeTracker, apply_changes
 from shardax.parallel.marks import LayerMark
 from shardax.parallel.recompute import Policy, Recompute, as_layer_input, policy_of
 from shardax.parallel.sharded_calls import call_in_shards
 
-LayerFunction = Callable[[Any, Any], Any]
+LayerFunction = Callable[[Tree, Tree], Tree]
 
 
 @on_own_mesh
 def apply_layers(
     layer_fn: LayerFunction,
-    layers: Iterable[Any],
-    x: Any,
+    layers: Iterable[Tree],
+    x: Tree,
     *,
     recompute: Recompute = "full",
     has_aux: bool = False,
-) -> Any:
+) -> Tree:
     """Runs `x = layer_fn(layer, x)` for each of a list of `layers`, gathering one at a time.
 
         x = sx.apply_layers(lambda block, x: block(x), model.blocks, x)
@@ -56,15 +56,15 @@ def apply_layers(
     layers = list(layers)
     run_layer = functools.partial(with_aux, layer_fn, has_aux)
     if not is_tracing():
-        x, auxes = _at_once(run_layer, layers, x)
-    elif TreeArrays.of(layers).travels:
-        x, auxes = call_in_shards(lambda layers, x: _traced(run_layer, layers, x, policy), layers, x)
+        x, auxes = _run_eagerly(run_layer, layers, x)
+    elif TreeArrays.of(layers).needs_transfer:
+        x, auxes = call_in_shards(lambda layers, x: _run_traced(run_layer, layers, x, policy), layers, x)
     else:
-        x, auxes = _traced(run_layer, layers, x, policy)
+        x, auxes = _run_traced(run_layer, layers, x, policy)
     return (x, auxes) if has_aux else x
 
 
-def with_aux(layer_fn: LayerFunction, has_aux: bool, layer: Any, x: Any) -> tuple[Any, Any]:
+def with_aux(layer_fn: LayerFunction, has_aux: bool, layer: Tree, x: Tree) -> tuple[Tree, Tree]:
     """Returns the next `x` and the layer's `aux`, which is None if it has none."""
     result = layer_fn(layer, x)
     if not has_aux:
@@ -87,48 +87,52 @@ class TracedLayer:
     def of(
         run_layer: LayerFunction,
         arrays: TreeArrays,
-        weights: Sequence[Any],
-        x: Any,
+        weights: Sequence[jax.Array],
+        x: Tree,
         policy: Policy,
         prevent_cse: bool,
     ) -> "TracedLayer":
         """Traces `run_layer` on the layer that has `weights` in the place of its `arrays`."""
-        taken, structure = jax.tree.flatten(x)
+        carry, structure = jax.tree.flatten(x)
 
-        def run(layer: Any, taken: list[jax.Array]) -> Any:
-            return run_layer(layer, jax.tree.unflatten(structure, as_layer_input(taken)))
+        def run(layer: Tree, carry: list[jax.Array]) -> Tree:
+            return run_layer(layer, jax.tree.unflatten(structure, as_layer_input(carry)))
 
-        call = Call.trace(run, arrays, weights, taken)
+        call = Call.trace(run, arrays, weights, carry)
 
-        def region(taken: list[Any], weights: list[Any]) -> list[jax.Array]:
-            return call.program.run([*weights, *taken])
+        def region(carry: list[jax.Array], weights: list[jax.Array]) -> list[jax.Array]:
+            return call.program.run([*weights, *carry])
 
         (passed, _), _ = call.shapes
-        mark = LayerMark(policy, len(taken), len(weights), len(jax.tree.leaves(passed)))
+        mark = LayerMark(policy, len(carry), len(weights), len(jax.tree.leaves(passed)))
         return TracedLayer(call, jax.checkpoint(region, policy=mark, prevent_cse=prevent_cse))
 
-    def __call__(self, weights: list[Any], x: Any) -> tuple[Any, Any, list[Change]]:
+    def __call__(self, weights: list[jax.Array], x: Tree) -> tuple[Tree, Tree, list[Change]]:
         """Returns the next `x`, the layer's `aux` and its changes."""
         (x, aux), changes = self.call.outputs(self.region(jax.tree.leaves(x), weights))
         return x, aux, changes
 
 
-def _at_once(run_layer: LayerFunction, layers: list[Any], x: Any) -> tuple[Any, list[Any]]:
+def _run_eagerly(run_layer: LayerFunction, layers: list[Tree], x: Tree) -> tuple[Tree, list[Tree]]:
+    """Runs the layers outside any trace, and gathers each just before it runs."""
     auxes = []
     for layer in layers:
         arrays = TreeArrays.of(layer)
-        if not arrays.travels:
+        if not arrays.needs_transfer:
             x, aux = run_layer(layer, x)
         else:
             gathered = arrays.gathered()
-            watch = Watch(gathered)
+            tracker = ChangeTracker(gathered)
             x, aux = run_layer(gathered, x)
-            apply_changes([change for change, _ in watch.changes()], layer)
+            apply_changes([change for change, _ in tracker.changes()], layer)
         auxes.append(aux)
     return x, auxes
 
 
-def _traced(run_layer: LayerFunction, layers: list[Any], x: Any, policy: Policy) -> tuple[Any, list[Any]]:
+def _run_traced(
+    run_layer: LayerFunction, layers: list[Tree], x: Tree, policy: Policy
+) -> tuple[Tree, list[Tree]]:
+    """Runs each layer as a marked region, which a replay finds. Layers that are alike are traced once."""
     known: list[tuple[object, TracedLayer]] = []
     auxes = []
     for layer in layers:
@@ -145,7 +149,7 @@ def _traced(run_layer: LayerFunction, layers: list[Any], x: Any, policy: Policy)
     return x, auxes
 
 
-def _signature(layer: Any, arrays: TreeArrays, x: Any) -> object:
+def _signature(layer: Tree, arrays: TreeArrays, x: Tree) -> object:
     """Returns what is equal for layers that can share a trace."""
     leaves, structure = jax.tree.flatten((layer, x))
     types = [jax.typeof(leaf) if is_array(leaf) else (type(leaf), leaf) for leaf in leaves]

@@ -8,20 +8,24 @@ The layers' shards are not stacked, which would copy them. Each round picks its 
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
+from shardax.aliases import Tree
 from shardax.kernels.kept import never_kept
 from shardax.layouts.host_memory import is_on_host, on_device
 from shardax.parallel.gathers import Gather, gather_groups
 from shardax.parallel.recompute import Policy
 from shardax.parallel.tangents import after, with_tangent_of
+
+Arrays: TypeAlias = list[jax.Array]
 
 _LONGEST_PATTERN = 8  # layers in one round
 
@@ -30,8 +34,8 @@ _LONGEST_PATTERN = 8  # layers in one round
 class LayerGroup:
     """Layers that differ only in their values, and so share one trace. `run` takes `x` and their shards."""
 
-    signature: Any
-    run: Callable[[Any, list[Any]], Any]
+    signature: object
+    run: Callable[[Arrays, Arrays], tuple[Arrays, Arrays]]
     policy: Policy
 
 
@@ -39,42 +43,43 @@ class LayerGroup:
 class LayerShards:
     """One layer's shards, and how each is gathered."""
 
-    kind: LayerGroup
+    group: LayerGroup
     shards: list[jax.Array]
     gathers: list[Gather]
 
     @property
-    def travels(self) -> bool:
+    def needs_transfer(self) -> bool:
         """Whether any array has to come from another device or from the host."""
         return any(gather.axes for gather in self.gathers) or any(map(is_on_host, self.shards))
 
 
-def repetition(kinds: Sequence[LayerGroup]) -> tuple[int, int]:
-    """Returns the length of the pattern that `kinds` start with, and how often it comes."""
+def repetition(groups: Sequence[LayerGroup]) -> tuple[int, int]:
+    """Returns the period and the number of rounds of the longest repetition that `groups` starts with."""
     best = (1, 1)
     for period in range(1, _LONGEST_PATTERN + 1):
         rounds = 1
-        while kinds[rounds * period : (rounds + 1) * period] == kinds[:period]:
+        while groups[rounds * period : (rounds + 1) * period] == groups[:period]:
             rounds += 1
-        if rounds > 1 and period * rounds > best[0] * best[1]:
+        if rounds > 1 and period * rounds > math.prod(best):
             best = (period, rounds)
     return best
 
 
-def loop(layers: list[LayerShards], period: int, x: Any, previous: Any) -> tuple[Any, list[Any]]:
-    """Runs `layers`, whose kinds repeat with a `period`, once `previous` is ready. Also gives each one's results.
+def loop(
+    layers: list[LayerShards], period: int, x: Arrays, awaited: Arrays | None
+) -> tuple[Arrays, list[Arrays]]:
+    """Runs `layers`, whose groups repeat with a `period`, and returns the last `x` and each layer's other results.
 
-    Neighbours of one kind within the pattern are a loop of their own.
+    No gather starts before `awaited` is ready. Neighbours of one group within the pattern are a loop of their own.
     """
-    pattern = [layer.kind for layer in layers[:period]]
-    rounds = len(layers) // period
+    pattern = [layer.group for layer in layers[:period]]
     runs = []
-    for kind, group in itertools.groupby(range(period), pattern.__getitem__):
-        offsets = list(group)
-        own = [layers[first + offset] for first in range(0, len(layers), period) for offset in offsets]
-        runs.append(_Run(kind, own, len(offsets)))
+    for group, neighbours in itertools.groupby(range(period), pattern.__getitem__):
+        offsets = list(neighbours)
+        members = [layer for index, layer in enumerate(layers) if index % period in offsets]
+        runs.append(_Run(group, members, len(offsets)))
 
-    def one_round(x: Any, rows: list[Any]) -> tuple[Any, list[Any]]:
+    def one_round(x: Arrays, rows: list[Tree]) -> tuple[Arrays, list[Arrays]]:
         results = []
         for run, row in zip(runs, rows, strict=True):
             if run.length > 1:
@@ -84,64 +89,72 @@ def loop(layers: list[LayerShards], period: int, x: Any, previous: Any) -> tuple
             results.append(result)
         return x, results
 
-    x, stacked = lax.scan(one_round, x, [run.rows(previous) for run in runs])
-    return x, [
-        jax.tree.map(lambda rows, at=(index, offset)[: 1 + (run.length > 1)]: rows[at], results)
-        for index in range(rounds)
-        for run, results in zip(runs, stacked, strict=True)
-        for offset in range(run.length)
-    ]
+    x, stacked = lax.scan(one_round, x, [run.rows(awaited) for run in runs])
+    results = []
+    for round_index in range(len(layers) // period):
+        for run, stacks in zip(runs, stacked, strict=True):
+            for offset in range(run.length):
+                index = (round_index, offset) if run.length > 1 else (round_index,)
+                results.append([stack[index] for stack in stacks])
+    return x, results
 
 
 class _Run:
-    """The `layers` of one kind, of which each round takes the next `length`."""
+    """The `layers` of one group, of which each round takes the next `length`."""
 
-    def __init__(self, kind: LayerGroup, layers: list[LayerShards], length: int) -> None:
-        self.kind = kind
+    def __init__(self, group: LayerGroup, layers: list[LayerShards], length: int) -> None:
+        self.group = group
         self.layers = layers
         self.length = length
         self._trained = _reduced_together(layers[0])
         # The others keep their own gradient, for a `jax.grad` around the step that froze them.
         stacked = set().union(*self._trained)
         self._shards = [
-            [lax.stop_gradient(shard) if at in stacked else shard for at, shard in enumerate(layer.shards)]
+            [
+                lax.stop_gradient(shard) if position in stacked else shard
+                for position, shard in enumerate(layer.shards)
+            ]
             for layer in layers
         ]
         self._sent_as = tuple(
-            gather.dtype if at in stacked or gather.frozen else None
-            for at, gather in enumerate(layers[0].gathers)
+            gather.dtype if position in stacked or gather.frozen else None
+            for position, gather in enumerate(layers[0].gathers)
         )
 
-    def rows(self, previous: Any) -> Any:
+    def rows(self, awaited: Arrays | None) -> Tree:
         """Returns what to scan over: each layer's index, and stacks of the arrays that get a gradient.
 
         Only the tangents of the stacks are used, so they collect the gradients and are never built.
         """
-        stacks = [
-            jnp.stack([_joined([layer.shards[position] for position in group]) for layer in self.layers])
-            for group in self._trained
-        ]
-        rows = after(previous, jnp.arange(len(self.layers))), stacks
+        stacks = []
+        for positions in self._trained:
+            by_layer = [
+                _concatenated([layer.shards[position] for position in positions]) for layer in self.layers
+            ]
+            stacks.append(jnp.stack(by_layer))
+        rows = after(awaited, jnp.arange(len(self.layers))), stacks
         if self.length == 1:
             return rows
         shape = len(self.layers) // self.length, self.length
         return jax.tree.map(lambda stack: stack.reshape(*shape, *stack.shape[1:]), rows)
 
-    def step(self, barrier: bool) -> Callable[[Any, Any], Any]:
-        """Runs the layer of a row. A `barrier` keeps it from being recomputed together with its neighbours."""
+    def step(self, barrier: bool) -> Callable[[Arrays, Tree], tuple[Arrays, Arrays]]:
+        """Returns the function that runs a row's layer. With a `barrier`, it is recomputed on its own."""
 
-        def run_layer(x: Any, row: Any) -> Any:
-            shards = self._picked(row[0])
-            for group, joined in zip(self._trained, row[1], strict=True):
-                sources = _apart(joined, [shards[position] for position in group])
-                for position, source in zip(group, sources, strict=True):
+        def run_layer(x: Arrays, row: tuple[jax.Array, Arrays]) -> tuple[Arrays, Arrays]:
+            index, stack_rows = row
+            shards = self._picked(index)
+            for positions, stack_row in zip(self._trained, stack_rows, strict=True):
+                sources = _split_like(stack_row, [shards[position] for position in positions])
+                for position, source in zip(positions, sources, strict=True):
                     shards[position] = with_tangent_of(shards[position], source)
-            return self.kind.run(x, shards)
+            return self.group.run(x, shards)
 
-        # A barrier on the index would keep XLA from moving the gather into the round before.
-        return jax.checkpoint(run_layer, policy=self.kind.policy, prevent_cse=barrier and (True, False))
+        # The barrier is on `x` alone. One on the index would keep XLA from moving the gather into the round before.
+        prevent_cse = (True, False) if barrier else False
+        return jax.checkpoint(run_layer, policy=self.group.policy, prevent_cse=prevent_cse)
 
-    def _picked(self, index: jax.Array) -> list[Any]:
+    def _picked(self, index: jax.Array) -> Arrays:
         """Returns the shards of layer `index`. Picking copies them, so it also rounds them as they will be sent."""
         # As one operation, which also spares JAX a pass over every branch for every other.
         pick = never_kept(functools.partial(_one_of, self._sent_as))
@@ -154,22 +167,24 @@ def _reduced_together(layer: LayerShards) -> list[list[int]]:
 
     XLA moves a reduce-scatter into the next round only if its whole result goes to one stack.
     """
-    groups: dict[Any, list[int]] = {}
+    groups: dict[Hashable, list[int]] = {}
     for number, group in enumerate(gather_groups(layer.shards, layer.gathers)):
         for position in group:
             shard = layer.shards[position]
-            how = layer.gathers[position]
-            if not how.frozen and jnp.issubdtype(shard.dtype, jnp.inexact):
-                is_own = how.axes and how.local and not any(how.tiles)
-                groups.setdefault((number, shard.dtype) if is_own else position, []).append(position)
+            gather = layer.gathers[position]
+            if gather.frozen or not jnp.issubdtype(shard.dtype, jnp.inexact):
+                continue
+            shares_collective = gather.axes and gather.local and not any(gather.tiles)
+            key = (number, shard.dtype) if shares_collective else position
+            groups.setdefault(key, []).append(position)
     return list(groups.values())
 
 
-def _joined(shards: list[jax.Array]) -> jax.Array:
+def _concatenated(shards: list[jax.Array]) -> jax.Array:
     return shards[0] if len(shards) == 1 else jnp.concatenate([shard.reshape(-1) for shard in shards])
 
 
-def _apart(joined: jax.Array, like: list[jax.Array]) -> list[jax.Array]:
+def _split_like(joined: jax.Array, like: list[jax.Array]) -> list[jax.Array]:
     if len(like) == 1:
         return [joined]
     pieces = lax.split(joined, [shard.size for shard in like])

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 
@@ -16,16 +16,16 @@ Result = TypeVar("Result")
 class LayerMark:
     """The `jax.checkpoint` policy of a region that is one layer.
 
-    Its last operands are `taken` arrays from the layer before and then its `weights`, and its first results are the
-    `passed` arrays for the layer after.
+    Its last operands are `carry_in` arrays from the layer before, and then as many as it has `weights`. Its first
+    `carry_out` results go to the layer after.
     """
 
     policy: Policy
-    taken: int
+    carry_in: int
     weights: int
-    passed: int
+    carry_out: int
 
-    def __call__(self, *operation: Any, **settings: Any) -> Any:
+    def __call__(self, *operation: object, **settings: object) -> bool:
         return self.policy(*operation, **settings)
 
 
@@ -35,12 +35,12 @@ class ShareMark:
 
     axes: tuple[str, ...]
 
-    def __call__(self, *operation: Any, **settings: Any) -> bool:
+    def __call__(self, *operation: object, **settings: object) -> bool:
         return False
 
 
 def own_share(array: jax.Array, axes: tuple[str, ...]) -> jax.Array:
-    """Returns this device's share of the leading axis. A weight that `axes` split so is not gathered along them."""
+    """Returns this device's share of the leading axis. A weight that `axes` already split there is not gathered."""
 
     def share(array: jax.Array) -> jax.Array:
         size = len(array) // jax.lax.axis_size(axes)
@@ -60,7 +60,4 @@ def marked_row_wise(function: Callable[[], Result]) -> Result:
 
 def is_marked_row_wise(operation: Operation) -> bool:
     """Returns whether `marked_row_wise` made the operation, or it is an FP8 product, whose scale changes no row."""
-    return operation.name == "jit" and operation.settings["name"] in (
-        "shardax_row_wise",
-        "fp8_product",
-    )
+    return operation.name == "jit" and operation.settings["name"] in ("shardax_row_wise", "fp8_product")

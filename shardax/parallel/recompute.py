@@ -6,8 +6,9 @@ from typing import Any, Literal, TypeAlias
 import jax
 from jax.ad_checkpoint import checkpoint_name
 
+from shardax.aliases import Tree
 from shardax.errors import ConfigError
-from shardax.jaxpr.reader import MOVING, saveable_except
+from shardax.jaxpr.primitives import MOVING, saveable_except
 from shardax.kernels.kept import ATTENTION, COSTLY, PROJECTION
 from shardax.layouts.host_memory import HOST
 
@@ -51,6 +52,6 @@ def policy_of(recompute: Recompute) -> Policy:
     return POLICIES[recompute]
 
 
-def as_layer_input(x: Any) -> Any:
+def as_layer_input(x: Tree) -> Tree:
     """Returns the tree `x`, marked as what "offload" sends to the host."""
     return jax.tree.map(lambda array: checkpoint_name(array, _INPUT) if array.ndim else array, x)

@@ -2,18 +2,17 @@
 
 import contextlib
 import contextvars
-import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 
 from shardax.errors import TrainingError
 from shardax.layouts.ambient_mesh import mesh_as_set
 from shardax.layouts.flat_array import FlatArray
+from shardax.layouts.placement import device_count
 from shardax.layouts.targets import AnyMesh, parts_of
-from shardax.layouts.tree_moves import logical_splits
+from shardax.layouts.tree_moves import logical_splits, tiling_axes
 from shardax.layouts.trees import Leaf
 
 Axes = tuple[str, ...]
@@ -24,7 +23,7 @@ class Roles:
     """The mesh axes by their jobs. Those with none do tensor parallelism, which is left to the compiler.
 
     Attributes:
-        rows: They split the batch's rows. Every axis of a flat layout is among these or the next.
+        rows: They split the batch's rows. Every axis of a flat layout is among these or `sequence`.
         sequence: They split each row along its length.
         experts: They split the experts, which stay where they are while tokens travel to them.
         row_count: How many rows the function is given, if that is known.
@@ -48,7 +47,7 @@ class Roles:
 
     def devices(self, axes: Iterable[str]) -> int:
         """Returns the number of devices along `axes`."""
-        return math.prod(self.mesh.shape[axis] for axis in axes) if self.mesh is not None else 1
+        return 1 if self.mesh is None else device_count(self.mesh, axes)
 
 
 _current: contextvars.ContextVar[Roles | None] = contextvars.ContextVar("roles", default=None)
@@ -74,7 +73,7 @@ def is_on_one_device() -> bool:
     return bool(jax.sharding.get_abstract_mesh().manual_axes)
 
 
-def flat_mesh(values: Iterable[Any]) -> AnyMesh | None:
+def flat_mesh(values: Iterable[object]) -> AnyMesh | None:
     """Returns the mesh of the flat weights among `values`, if there are any."""
     found = list(dict.fromkeys(array.placement.mesh for array in _flat_arrays(values)))
     # A traced array shows only the abstract form of its mesh.
@@ -98,16 +97,19 @@ def find_roles(
         sequence: Those that it names for the length.
     """
     values = [leaf.value for leaf in weights]
-    flattening = {axis for array in _flat_arrays(values) for axis in array.placement.flat.axes}
+    flattening = {axis for array in _flat_arrays(values) for axis in array.placement.flat_axes}
     if rows is None:
-        tiling = {axis for value in values for axes in logical_splits(value) for axis in axes}
+        tiling = tiling_axes(values)
         rows = tuple(axis for axis in mesh.axis_names if axis in flattening or axis not in tiling)
     rows += tuple(axis for axis in mesh.axis_names if axis in flattening and axis not in rows + sequence)
     return Roles(mesh, rows, sequence, _expert_axes(weights))
 
 
-def _flat_arrays(values: Iterable[Any]) -> Iterator[Any]:
-    return (part for value in values for part in parts_of(value).values() if isinstance(part, FlatArray))
+def _flat_arrays(values: Iterable[object]) -> Iterator[FlatArray]:
+    for value in values:
+        for part in parts_of(value).values():
+            if isinstance(part, FlatArray):
+                yield part
 
 
 def _expert_axes(weights: Sequence[Leaf]) -> Axes:

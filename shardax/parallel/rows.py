@@ -2,18 +2,19 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.sharding import PartitionSpec
 
+from shardax.aliases import Tree
 from shardax.kernels.fp8_product import fp8_dot_general
 from shardax.layouts.ambient_mesh import is_tracing
 from shardax.layouts.auto_axes import explicit_mesh_of, with_auto_axes
 from shardax.layouts.composite import Frozen
 from shardax.layouts.placement import Splits, spec_of
+from shardax.layouts.trees import Keys
 from shardax.parallel.calls import TreeArrays
 from shardax.parallel.marks import marked_row_wise
 from shardax.parallel.roles import Roles, current_roles, is_on_one_device
@@ -25,14 +26,17 @@ _WEIGHTS = (nnx.Param, Frozen, nnx.RngState)
 _TRACED_FOR = jax.make_user_context(None)
 
 
-def is_row_wise(weights: Any) -> bool:
+def is_row_wise(weights: Tree) -> bool:
     """Returns whether the modules in `weights` are known to treat each token alone and to update nothing.
 
-    Ours and Flax's plain layers are, unless something has been hung on them, as `nnx.capture` and qwix do.
+    Our layers and Flax's plain ones are, unless something has been attached to them, as `nnx.capture` and qwix do.
     """
-    roots = jax.tree.leaves(weights, is_leaf=lambda node: isinstance(node, nnx.Pytree))
-    graphs = (nnx.iter_graph(root, graph=True) for root in roots if isinstance(root, nnx.Pytree))
-    return all(_is_row_wise(path, node) for graph in graphs for path, node in graph)
+    for root in jax.tree.leaves(weights, is_leaf=lambda node: isinstance(node, nnx.Pytree)):
+        if isinstance(root, nnx.Pytree):
+            for path, node in nnx.iter_graph(root, graph=True):
+                if not _is_row_wise(path, node):
+                    return False
+    return True
 
 
 def is_intercepted(module: nnx.Module) -> bool:
@@ -40,7 +44,7 @@ def is_intercepted(module: nnx.Module) -> bool:
     return "qwix_path" in vars(module)
 
 
-def _is_row_wise(path: tuple[Any, ...], node: Any) -> bool:
+def _is_row_wise(path: Keys, node: object) -> bool:
     if isinstance(node, nnx.Variable):
         return isinstance(node, _WEIGHTS)
     if not isinstance(node, nnx.Module):
@@ -55,7 +59,7 @@ def _is_row_wise(path: tuple[Any, ...], node: Any) -> bool:
     return is_known and not is_watched and not has_own_code
 
 
-def over_rows(function: Callable[..., Any], weights: Any, *rows: Any, row_wise: bool) -> Any:
+def over_rows(function: Callable[..., Tree], weights: Tree, *rows: Tree, row_wise: bool) -> Tree:
     """Returns `function(weights, *rows)`, for weights in any layout on any kind of mesh.
 
     The function sees all rows, and its results lead with them. It calls its modules through `run_part`, and may
@@ -72,29 +76,29 @@ def over_rows(function: Callable[..., Any], weights: Any, *rows: Any, row_wise: 
         function = functools.partial(_with_own_traces, function)
     elif in_step:
         function = functools.partial(_marked, function)
-    if TreeArrays.of(weights).travels or (explicit is not None and (in_step or not row_wise)):
+    if TreeArrays.of(weights).needs_transfer or (explicit is not None and (in_step or not row_wise)):
         return call_in_shards(function, weights, *rows, auto=explicit)
     return function(weights, *rows)
 
 
-def _with_own_traces(function: Callable[..., Any], weights: Any, *rows: Any) -> Any:
+def _with_own_traces(function: Callable[..., Tree], weights: Tree, *rows: Tree) -> Tree:
     """Keeps what is traced here, perhaps with JAX's functions replaced, out of the caches of other models."""
     with _TRACED_FOR(type(weights)):
         return function(weights, *rows)
 
 
-def _marked(function: Callable[..., Any], *arguments: Any) -> Any:
+def _marked(function: Callable[..., Tree], *arguments: Tree) -> Tree:
     return marked_row_wise(lambda: function(*arguments))
 
 
-def run_part(function: Callable[..., Any], rows: Any, *arguments: Any) -> Any:
+def run_part(function: Callable[..., Tree], rows: Tree, *arguments: Tree) -> Tree:
     """Returns `function(rows, *arguments)`, whose arrays lead with the rows. Known modules share one trace of it."""
-    return (
-        with_auto_axes(function, rows, *arguments) if is_row_wise(arguments) else function(rows, *arguments)
-    )
+    if is_row_wise(arguments):
+        return with_auto_axes(function, rows, *arguments)
+    return function(rows, *arguments)
 
 
-def on_own_rows(function: Callable[..., Any], weights: Any, *rows: Any) -> Any:
+def on_own_rows(function: Callable[..., Tree], weights: Tree, *rows: Tree) -> Tree:
     """Returns `function(weights, *rows)`, run on each device's rows if a step has said which axes split them.
 
     The function treats each row alone and updates nothing, and its arguments and results lead with the rows. Each
@@ -106,8 +110,8 @@ def on_own_rows(function: Callable[..., Any], weights: Any, *rows: Any) -> Any:
     return _on_shares(function, roles, (roles.tokens,), weights, rows)
 
 
-def on_own_tokens(function: Callable[..., Any], weights: Any, *rows: Any) -> Any:
-    """As `on_own_rows` for arrays that lead with `[batch, time]`, whose second axis the step may split too.
+def on_own_tokens(function: Callable[..., Tree], weights: Tree, *rows: Tree) -> Tree:
+    """Works like `on_own_rows` for arrays that lead with `[batch, time]`, whose second axis the step may split too.
 
     The function then exchanges what it needs along the step's `sequence` axes. A result may have one entry for each
     device's run in the place of its tokens.
@@ -118,7 +122,7 @@ def on_own_tokens(function: Callable[..., Any], weights: Any, *rows: Any) -> Any
     return _on_shares(function, roles, (roles.rows, roles.sequence), weights, rows)
 
 
-def on_whole_rows(function: Callable[..., Any], roles: Roles, *rows: Any) -> Any:
+def on_whole_rows(function: Callable[..., Tree], roles: Roles, *rows: Tree) -> Tree:
     """Returns `function(*rows)`, run on each device's rows at their full length, though the step splits that."""
     return _on_shares(lambda _, *own: function(*own), roles, (roles.rows,), None, rows)
 
@@ -129,22 +133,24 @@ def can_split(roles: Roles) -> bool:
 
 
 def _on_shares(
-    function: Callable[..., Any], roles: Roles, splits: Splits, weights: Any, rows: tuple[Any, ...]
-) -> Any:
+    function: Callable[..., Tree], roles: Roles, splits: Splits, weights: Tree, rows: tuple[Tree, ...]
+) -> Tree:
+    """Runs `function` on each device's share of `rows`, whose leading axes are padded until `splits` divide them."""
     sizes = jax.tree.leaves(rows)[0].shape[: len(splits)]
-    spare = [-size % roles.devices(axes) for size, axes in zip(sizes, splits, strict=True)]
+    padding = [-size % roles.devices(axes) for size, axes in zip(sizes, splits, strict=True)]
+    padded = jax.tree.map(functools.partial(_padded, padding=padding), rows)
     spec = spec_of(splits)
-    padded = jax.tree.map(functools.partial(_padded, spare=spare), rows)
-    results = on_each_device(
-        function, roles, (weights, *padded), (PartitionSpec(), *[spec] * len(rows)), spec
-    )
-    real = tuple(slice(size if more else None) for size, more in zip(sizes, spare, strict=True))
-    return jax.tree.map(lambda array: array[real], results) if any(spare) else results
+    in_specs = (PartitionSpec(),) + (spec,) * len(rows)
+    results = on_each_device(function, roles, (weights, *padded), in_specs, spec)
+    if not any(padding):
+        return results
+    unpadded = tuple(slice(size if extra else None) for size, extra in zip(sizes, padding, strict=True))
+    return jax.tree.map(lambda array: array[unpadded], results)
 
 
 def on_each_device(
-    function: Callable[..., Any], roles: Roles, inputs: tuple[Any, ...], in_specs: Any, out_specs: Any
-) -> Any:
+    function: Callable[..., Tree], roles: Roles, inputs: tuple[Tree, ...], in_specs: Tree, out_specs: Tree
+) -> Tree:
     """Returns `function(*inputs)`, run by each device along the axes that split the tokens.
 
     It is given weights whole, which a replay turns into each device's shards. Other axes stay with the compiler.
@@ -160,9 +166,9 @@ def on_each_device(
     return mapped(*inputs)
 
 
-def _padded(array: jax.Array, spare: list[int]) -> jax.Array:
+def _padded(array: jax.Array, padding: list[int]) -> jax.Array:
     """Appends copies of the last row and token, as a function may divide by zeros. A mask is False for them."""
-    if not any(spare):
+    if not any(padding):
         return array
-    widths = [(0, count) for count in spare] + [(0, 0)] * (array.ndim - len(spare))
+    widths = [(0, count) for count in padding] + [(0, 0)] * (array.ndim - len(padding))
     return jnp.pad(array, widths, "constant" if array.dtype == bool else "edge")

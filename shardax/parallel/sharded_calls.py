@@ -1,11 +1,12 @@
 """Calling a function of logical weights on a tree that is in shards, where no step has done so already."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 
+from shardax.aliases import Tree
 from shardax.layouts.ambient_mesh import on_mesh_as_set
+from shardax.layouts.flat_array import PlainOrFlat
 from shardax.layouts.placement import splits_of
 from shardax.layouts.targets import AnyMesh
 from shardax.parallel.calls import Call, TreeArrays, auto_axes_of, with_type
@@ -15,8 +16,8 @@ from shardax.parallel.roles import Roles, current_roles, find_roles, flat_mesh, 
 
 
 def call_in_shards(
-    function: Callable[..., Any], weights: Any, *inputs: Any, auto: AnyMesh | None = None
-) -> Any:
+    function: Callable[..., Tree], weights: Tree, *inputs: Tree, auto: AnyMesh | None = None
+) -> Tree:
     """Returns `function(weights, *inputs)`, with each weight gathered where it is used. What it changes is kept.
 
     Args:
@@ -31,12 +32,12 @@ def call_in_shards(
         roles = find_roles(arrays.leaves, mesh)
 
     @jax.jit(inline=True)
-    def run(values: list[Any], inputs: Any) -> Any:
+    def run(values: list[PlainOrFlat], inputs: Tree) -> Tree:
         with auto_axes_of(auto), using_roles(roles):
             lazy = [weight.on_mesh_as_set() for weight in arrays.lazy(values)]
             converted = jax.tree.map(on_mesh_as_set, inputs)
             call = Call.trace(lambda tree, inputs: function(tree, *inputs), arrays, lazy, converted)
-            if arrays.travels:
+            if arrays.needs_transfer:
                 results = replay(call.program, [*lazy, *jax.tree.leaves(converted)])
             else:  # so that the step around it still finds the layers
                 results = call.program.run([*(weight.shard for weight in lazy), *jax.tree.leaves(converted)])

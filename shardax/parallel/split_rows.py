@@ -23,10 +23,11 @@ def whole_rows(array: jax.Array, axes: Axes) -> jax.Array:
 def preceding(array: jax.Array, count: int, axes: Axes) -> jax.Array:
     """Returns the `count` tokens before this device's first. Those before the start of the row are zero."""
     tail = array[:, max(array.shape[1] - count, 0) :]
-    hops = range(-(-count // array.shape[1]), 0, -1)
-    received = jnp.concatenate(
-        [tail[:, :0], *(_from_earlier(tail, distance, axes) for distance in hops)], axis=1
-    )
+    hops = -(-count // array.shape[1])
+    pieces = [tail[:, :0]]  # so that there is a piece when `count` is zero
+    for distance in range(hops, 0, -1):
+        pieces.append(_from_earlier(tail, distance, axes))
+    received = jnp.concatenate(pieces, axis=1)
     return received[:, received.shape[1] - count :]
 
 

@@ -1,11 +1,10 @@
 """`scan` over stacked layers, gathering one layer at a time."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
 
 import jax
 
+from shardax.aliases import Tree
 from shardax.errors import LayoutError
 from shardax.layouts.ambient_mesh import on_own_mesh
 from shardax.parallel.calls import TreeArrays
@@ -17,13 +16,13 @@ from shardax.parallel.sharded_calls import call_in_shards
 
 @on_own_mesh
 def scan(
-    layer_fn: Callable[[Any, Any], Any],
-    layers: Any,
-    x: Any,
+    layer_fn: LayerFunction,
+    layers: Tree,
+    x: Tree,
     *,
     recompute: Recompute = "full",
     has_aux: bool = False,
-) -> Any:
+) -> Tree:
     """Runs `x = layer_fn(layer, x)` for each of the stacked `layers`, gathering one at a time.
 
         x = sx.scan(lambda block, x: block(x), model.blocks, x)
@@ -36,22 +35,24 @@ def scan(
         layers: A module or pytree whose arrays all lead with the layer axis. Flat layouts should keep
             it, as `sx.Flat("fsdp", keep=1)` does, or all layers are gathered at once.
         x: The first carry.
-        recompute: As for `sx.apply_layers`.
+        recompute: What the backward pass computes again, as for `sx.apply_layers`.
         has_aux: Whether `layer_fn` returns `(x, aux)`. The result is then the last `x`, and all
             layers' `aux`, stacked.
     """
-    run = functools.partial(_scanned, functools.partial(with_aux, layer_fn, has_aux), policy_of(recompute))
+    run_layer = functools.partial(with_aux, layer_fn, has_aux)
+    run = functools.partial(_scanned, run_layer, policy_of(recompute))
     arrays = TreeArrays.of(layers)
     _check_stacked(arrays)
-    x, aux = call_in_shards(run, layers, x) if arrays.travels else run(layers, x)
+    x, aux = call_in_shards(run, layers, x) if arrays.needs_transfer else run(layers, x)
     return (x, aux) if has_aux else x
 
 
-def _scanned(run_layer: LayerFunction, policy: Policy, layers: Any, x: Any) -> tuple[Any, Any]:
+def _scanned(run_layer: LayerFunction, policy: Policy, layers: Tree, x: Tree) -> tuple[Tree, Tree]:
     arrays = TreeArrays.of(layers)
 
-    def step(x: Any, weights: list[jax.Array]) -> tuple[Any, Any]:
-        x, aux, changes = TracedLayer.of(run_layer, arrays, weights, x, policy, prevent_cse=False)(weights, x)
+    def step(x: Tree, weights: list[jax.Array]) -> tuple[Tree, Tree]:
+        layer = TracedLayer.of(run_layer, arrays, weights, x, policy, prevent_cse=False)
+        x, aux, changes = layer(weights, x)
         return x, (aux, changes)
 
     x, (aux, changes) = jax.lax.scan(step, x, arrays.arrays)

@@ -1,11 +1,12 @@
 """Steering where a gradient goes, and when a value is computed."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
+
+from shardax.aliases import Tree
 
 
 def with_tangent_of(value: jax.Array, source: jax.Array) -> jax.Array:
@@ -16,23 +17,23 @@ def with_tangent_of(value: jax.Array, source: jax.Array) -> jax.Array:
     return _rerouted(value, source) if jnp.issubdtype(value.dtype, jnp.inexact) else value
 
 
-def jvp_of_moving(function: Callable[..., Any], primals: Any, tangents: Any) -> tuple[Any, Any]:
+def jvp_of_nonzero(function: Callable[..., Tree], primals: Tree, tangents: Tree) -> tuple[Tree, Tree]:
     """Returns what `jax.jvp` does, and differentiates for no argument whose tangent is a `SymbolicZero`."""
     leaves, structure = jax.tree.flatten(primals)
-    moving = {
+    nonzero = {
         index: tangent
         for index, tangent in enumerate(jax.tree.leaves(tangents))
         if not isinstance(tangent, SymbolicZero)
     }
 
-    def of_moving(values: dict[int, jax.Array]) -> Any:
+    def of_nonzero(values: dict[int, jax.Array]) -> Tree:
         merged = [values.get(index, leaf) for index, leaf in enumerate(leaves)]
         return function(*jax.tree.unflatten(structure, merged))
 
-    return jax.jvp(of_moving, ({index: leaves[index] for index in moving},), (moving,))
+    return jax.jvp(of_nonzero, ({index: leaves[index] for index in nonzero},), (nonzero,))
 
 
-def after(awaited: Any, values: Any) -> Any:
+def after(awaited: Tree, values: Tree) -> Tree:
     """Returns `values`, without a gradient, and not before `awaited` is ready."""
     return jax.lax.optimization_barrier(jax.lax.stop_gradient((awaited, values)))[1]
 
@@ -43,5 +44,5 @@ def _rerouted(value: jax.Array, source: jax.Array) -> jax.Array:
 
 
 @_rerouted.defjvp
-def _rerouted_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+def _rerouted_jvp(primals: Tree, tangents: Tree) -> tuple[jax.Array, jax.Array]:
     return _rerouted(*primals), tangents[1].astype(primals[0].dtype)

@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from shardax.aliases import Tree
+
 
 class DropsByToken(nnx.Module):
     """A module with dropout on its inputs. While it has `token_ids`, each token's mask depends on its id alone."""
@@ -28,35 +30,35 @@ class DropsByToken(nnx.Module):
             return self.dropout(inputs)
         stream: Any = self.dropout.rngs
         key = jax.random.fold_in(stream.key[...], stream.count[...])
-        share = 1 - self.dropout.rate
+        keep_rate = 1 - self.dropout.rate
 
         def mask(token: jax.Array) -> jax.Array:
-            return jax.random.bernoulli(jax.random.fold_in(key, token), share, inputs.shape[-1:])
+            return jax.random.bernoulli(jax.random.fold_in(key, token), keep_rate, inputs.shape[-1:])
 
         kept = jax.vmap(mask)(self.token_ids.reshape(-1)).reshape(inputs.shape)
-        return jnp.where(kept, inputs / share, 0)
+        return jnp.where(kept, inputs / keep_rate, 0)
 
 
-def new_token_ids(tree: Any, shape: tuple[int, ...]) -> jax.Array | None:
-    """Moves the dropout in `tree` on to new masks, and returns ids for tokens of `shape`. None if nothing drops."""
+def new_token_ids(tree: Tree, shape: tuple[int, ...]) -> jax.Array | None:
+    """Advances the dropout in `tree` to new masks, and returns ids for tokens of `shape`, or None without dropout."""
     modules = _dropping(tree)
     for module in modules:
         module.dropout.rngs.count[...] += 1  # type: ignore[union-attr]
     return jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape) if modules else None
 
 
-def is_dropping(tree: Any) -> bool:
+def is_dropping(tree: Tree) -> bool:
     """Returns whether any module in `tree` would draw masks."""
     return bool(_dropping(tree))
 
 
-def token_ids_in(tree: Any) -> jax.Array | None:
+def token_ids_in(tree: Tree) -> jax.Array | None:
     """Returns the ids that `with_token_ids` has given to the modules in `tree`."""
     return next((module.token_ids for module in _dropping(tree)), None)
 
 
 @contextlib.contextmanager
-def with_token_ids(tree: Any, ids: jax.Array | None) -> Iterator[None]:
+def with_token_ids(tree: Tree, ids: jax.Array | None) -> Iterator[None]:
     """Tells the modules in `tree` which tokens they are called on."""
     modules = [] if ids is None else _dropping(tree)
     before = [module.token_ids for module in modules]
@@ -71,7 +73,7 @@ def with_token_ids(tree: Any, ids: jax.Array | None) -> Iterator[None]:
                 module.token_ids = nnx.data(old)
 
 
-def without_token_ids(tree: Any) -> Any:
+def without_token_ids(tree: Tree) -> Tree:
     """Returns a copy of `tree` whose modules hold only their weights."""
     copy = jax.tree.map(lambda leaf: leaf, tree)
     for module in _dropping(copy):
@@ -80,9 +82,11 @@ def without_token_ids(tree: Any) -> Any:
     return copy
 
 
-def _dropping(tree: Any) -> list[DropsByToken]:
-    roots = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, nnx.Module))
-    graphs = (nnx.iter_graph(root, graph=True) for root in roots if isinstance(root, nnx.Module))
-    return [
-        node for graph in graphs for _, node in graph if isinstance(node, DropsByToken) and node.is_dropping
-    ]
+def _dropping(tree: Tree) -> list[DropsByToken]:
+    modules = []
+    for root in jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, nnx.Module)):
+        if isinstance(root, nnx.Module):
+            for _, node in nnx.iter_graph(root, graph=True):
+                if isinstance(node, DropsByToken) and node.is_dropping:
+                    modules.append(node)
+    return modules

@@ -28,9 +28,9 @@ from shardax.io.views.view import View
 from shardax.layouts.composite import Composite
 from shardax.layouts.features import Features, kernel_shape
 from shardax.layouts.globs import warn_of_unmatched_layouts
+from shardax.layouts.initialisation import abstract_tree
 from shardax.layouts.kinds import Layouts
 from shardax.layouts.targets import AnyMesh, current_layout, is_abstract, targets_of
-from shardax.layouts.tree_moves import abstract_tree
 from shardax.layouts.trees import Leaf, flatten
 from shardax.nn.matrices import features_of
 from shardax.nn.selection import Chosen, Formats, chosen_formats

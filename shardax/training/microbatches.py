@@ -3,19 +3,31 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
-from shardax.layouts.flat_array import FlatArray, buffer_of, cut
+from shardax.aliases import Tree
+from shardax.layouts.flat_array import FlatArray, PlainOrFlat, buffer_of, cut
 from shardax.parallel.calls import Call
 from shardax.parallel.changes import Change
 from shardax.training.arguments import name_of
 from shardax.training.draws import check_draws, draws_of, folded, key_positions
 from shardax.training.part_rules import Combination, Join, PartRules
-from shardax.training.passes import Pass
-from shardax.training.reductions import Mean, Sum, Terms, divisor, is_reduction, over_parts, terms_of, widened
+from shardax.training.passes import Outputs, Pass
+from shardax.training.reductions import (
+    Mean,
+    Reduction,
+    Sum,
+    Term,
+    divisor,
+    is_added_scalar,
+    map_aux,
+    over_parts,
+    terms_of,
+    widened,
+)
 
 
 @dataclass(frozen=True)
@@ -34,88 +46,109 @@ class _Loop:
     keys: list[int]
 
     def scan(
-        self, step: Callable[[Pass, Any], tuple[Any, dict[int, Any], Any]], start: Any
-    ) -> tuple[Any, Any]:
-        """Returns the last carry and the stacked outputs of `step`, which also gives the new state."""
+        self, step: Callable[[Pass, Tree], tuple[Tree, dict[int, jax.Array], Tree]], start: Tree
+    ) -> tuple[Tree, Tree]:
+        """Runs `carry, new_state, outputs = step(microbatch, carry)`, and returns the last carry and all outputs."""
         arrays = self.whole.arrays
 
-        def one_part(carry: Any, sliced: tuple[jax.Array, dict[int, jax.Array]]) -> tuple[Any, Any]:
-            own, state = carry
+        def one_microbatch(
+            loop_carry: Tree, sliced: tuple[jax.Array, dict[int, jax.Array]]
+        ) -> tuple[Tree, Tree]:
+            carry, state = loop_carry
             index, rows = sliced
-            keys = {position: folded(arrays[position], index) for position in self.keys}
-            own, updated, outputs = step(self.whole.with_arrays(state | rows | keys), own)
-            return (own, {at: _held_like(value, arrays[at]) for at, value in updated.items()}), outputs
+            keys = {position: folded(buffer_of(arrays[position]), index) for position in self.keys}
+            carry, updated, outputs = step(self.whole.with_arrays(state | rows | keys), carry)
+            state = {position: _in_layout_of(value, arrays[position]) for position, value in updated.items()}
+            return (carry, state), outputs
 
         state = {position: arrays[position] for position in self.state}
         indices = jnp.arange(self.whole.options.microbatches)
-        (last, _), outputs = jax.lax.scan(one_part, (start, state), (indices, self.rows))
+        (last, _), outputs = jax.lax.scan(one_microbatch, (start, state), (indices, self.rows))
         return last, outputs
 
 
-def in_microbatches(whole: Pass) -> tuple[Any, Any, list[jax.Array], list[Change]]:
-    """Returns the loss, the auxiliary output, the gradients and the changes of the whole batch."""
+def in_microbatches(whole: Pass) -> Outputs:
+    """Returns the outputs of the whole batch, computed one microbatch at a time."""
     arguments = whole.arguments
-    count = whole.options.microbatches
-    rows = {at: _dealt(whole.arrays[at], arguments.row_axis(at), count) for at in arguments.batch}
+    options = whole.options
+    rows = {
+        position: _split_rows(
+            buffer_of(whole.arrays[position]), arguments.row_axis(position), options.microbatches
+        )
+        for position in arguments.batch
+    }
     call = whole.with_arrays({position: array[0] for position, array in rows.items()}).trace()
+    # These hold positions among the results in the place of arrays.
     (loss, aux), changes = call.outputs(range(len(call.program.results)))
     rules = PartRules(whole, call)
-    terms: Any = _terms(loss, rules, whole.options.whole_batch) if whole.options.differentiate else None
+    terms = _terms(loss, rules, options.whole_batch) if options.differentiate else None
     loop = _loop(whole, rows, call, changes)
+    grads, stacked = _accumulated(loop, call, terms)
 
-    # With one term, its count can wait for the end. Several need their weights before the first gradient.
-    is_single = terms is None or len(terms_of(terms)) == 1
-    weights = [1] if is_single else _weights(loop, call, terms)
-
-    def objective(results: Sequence[jax.Array]) -> jax.Array:
-        totals = (results[jax.tree.leaves(term)[0]] for term in terms_of(terms))
-        return jnp.asarray(sum(weight * total for weight, total in zip(weights, totals, strict=True)))
-
-    def accumulate(part: Pass, sums: list[jax.Array]) -> tuple[Any, dict[int, Any], Any]:
-        results, grads = part.run_with_gradients(call.program, objective)
-        state = {position: results[result] for position, result in loop.state.items()}
-        return [total + grad for total, grad in zip(sums, grads, strict=True)], state, results
-
-    trained = arguments.trained if whole.options.differentiate else []
-    grads, stacked = loop.scan(
-        accumulate, [widened(jnp.zeros_like(buffer_of(whole.arrays[at]))) for at in trained]
-    )
-
-    def merged(name: str, node: Any) -> Any:
-        if is_reduction(node):
+    def merged(name: str, node: Reduction | int) -> Reduction | jax.Array:
+        if not isinstance(node, int):
             return over_parts(jax.tree.map(stacked.__getitem__, node))
-        return _merged(
-            stacked[node], Combination.LAST if node in loop.state.values() else rules.of_result(node, name)
-        )
+        rule = Combination.LAST if node in loop.state.values() else rules.of_result(node, name)
+        return _merged(stacked[node], rule)
 
     total = jnp.zeros(()) if terms is None else merged("The loss", terms)
-    if terms is not None and is_single and isinstance(total, Mean):
+    if isinstance(total, Mean):
         grads = [grad / divisor(total.count) for grad in grads]
-    aux = jax.tree.map_with_path(
-        lambda path, node: merged(f"aux{jax.tree_util.keystr(path)}", node), aux, is_leaf=is_reduction
-    )
+    aux = map_aux(merged, aux)
     changes = [
         jax.tree.map(functools.partial(merged, name_of(change.slot.keys)), change) for change in changes
     ]
-    return total, aux, grads, changes
+    return Outputs(total, aux, grads, changes)
 
 
-def _terms(loss: Any, rules: PartRules, sees_whole_batch: bool) -> Any:
-    """Returns the loss as reductions of positions among the results. A count of None is one for each microbatch."""
-    if not is_reduction(loss):
+def _accumulated(loop: _Loop, call: Call, loss: Term | None) -> tuple[list[jax.Array], list[jax.Array]]:
+    """Returns the sums of the microbatches' gradients, and their stacked results.
+
+    A lone `Mean` is left for the caller to divide by its count. Several terms need their weights before the first
+    gradient is taken.
+    """
+    whole = loop.whole
+    terms = () if loss is None else terms_of(loss)
+    weights = _weights(loop, call, terms) if len(terms) > 1 else [1]
+
+    def objective(results: Sequence[jax.Array]) -> jax.Array:
+        totals = (results[_total_position(term)] for term in terms)
+        return jnp.asarray(sum(weight * total for weight, total in zip(weights, totals, strict=True)))
+
+    def accumulate(
+        part: Pass, sums: list[jax.Array]
+    ) -> tuple[list[jax.Array], dict[int, jax.Array], list[jax.Array]]:
+        results, grads = part.run_with_gradients(call.program, objective)
+        state = {position: results[result] for position, result in loop.state.items()}
+        sums = [total + grad for total, grad in zip(sums, grads, strict=True)]
+        return sums, state, results
+
+    trained = whole.arguments.trained if whole.options.differentiate else []
+    zeros = [widened(jnp.zeros_like(buffer_of(whole.arrays[position]))) for position in trained]
+    return loop.scan(accumulate, zeros)
+
+
+def _total_position(term: Mean | Sum) -> int:
+    return jax.tree.leaves(term)[0]
+
+
+def _terms(loss: Term | int, rules: PartRules, sees_whole_batch: bool) -> Term:
+    """Returns the loss as means and sums of positions among the results. A count of None is one for each microbatch."""
+    if isinstance(loss, int):
         return Sum(loss) if rules.of_loss(loss) == Combination.SUM else Mean(loss, None)
-    for term in terms_of(loss) if sees_whole_batch else ():
-        if not isinstance(term, Mean) or term.count is not None:
-            rules.check_total(jax.tree.leaves(term)[0])
+    if sees_whole_batch:
+        for term in terms_of(loss):
+            if not is_added_scalar(term):
+                rules.check_total(_total_position(term))
     return loss
 
 
 def _loop(whole: Pass, rows: dict[int, jax.Array], call: Call, changes: list[Change]) -> _Loop:
+    """Finds the state that is carried from one microbatch to the next, and the keys that need a stream for each."""
     arguments = whole.arguments
     shapes = jax.tree.leaves(call.shapes)
-    inputs = {
-        arguments.leaf(position).keys: position for position in arguments.weights - set(arguments.trained)
-    }
+    untrained = arguments.weights - set(arguments.trained)
+    inputs = {arguments.leaf(position).keys: position for position in untrained}
     state = {}
     for change in changes:
         position = inputs.get(change.slot.keys)
@@ -133,39 +166,49 @@ def _loop(whole: Pass, rows: dict[int, jax.Array], call: Call, changes: list[Cha
     return _Loop(whole, rows, state, keys)
 
 
-def _weights(loop: _Loop, call: Call, terms: Terms) -> list[Any]:
+def _weights(loop: _Loop, call: Call, terms: Sequence[Mean | Sum]) -> list[ArrayLike]:
     """Returns what each term's total is multiplied by. It runs only the part of the loss that the counts need."""
-    count = loop.whole.options.microbatches
-    wanted = [term.count for term in terms.terms if isinstance(term, Mean) and term.count is not None]
-    program = call.program.returning([*loop.state.values(), *wanted]).pruned()
+    positions = [term.count for term in terms if isinstance(term, Mean) and term.count is not None]
+    program = call.program.returning([*loop.state.values(), *positions]).pruned()
 
-    def count_part(part: Pass, _: None) -> tuple[None, dict[int, Any], Any]:
+    def count_part(part: Pass, _: None) -> tuple[None, dict[int, jax.Array], list[jax.Array]]:
         results = part.run(program)
-        return None, dict(zip(loop.state, results, strict=False)), results[len(loop.state) :]
+        state = dict(zip(loop.state, results, strict=False))
+        return None, state, results[len(state) :]
 
-    counts = dict(zip(wanted, loop.scan(count_part, None)[1], strict=True))
+    _, stacked = loop.scan(count_part, None)
+    counts = dict(zip(positions, stacked, strict=True))
 
-    def weight(term: Mean | Sum) -> Any:
+    def weight(term: Mean | Sum) -> ArrayLike:
         if isinstance(term, Sum):
             return 1
-        return 1 / count if term.count is None else 1 / divisor(widened(counts[term.count]).sum())
+        if term.count is None:
+            return 1 / loop.whole.options.microbatches
+        return 1 / divisor(widened(counts[term.count]).sum())
 
-    return list(map(weight, terms.terms))
+    return list(map(weight, terms))
 
 
-def _dealt(array: jax.Array, axis: int, count: int) -> jax.Array:
+def _split_rows(array: jax.Array, axis: int, count: int) -> jax.Array:
+    """Returns `array` with a leading axis over `count` microbatches, which take the rows along `axis` in turn."""
     shape = (*array.shape[:axis], array.shape[axis] // count, count, *array.shape[axis + 1 :])
     return jnp.moveaxis(array.reshape(shape), axis + 1, 0)
 
 
 def _merged(stacked: jax.Array, rule: Combination | Join) -> jax.Array:
+    """Returns a result of the whole batch, from its value for each microbatch."""
     if isinstance(rule, Join):
-        return jax.lax.collapse(jnp.moveaxis(stacked, 0, rule.axis + 1), rule.axis, rule.axis + 2)
+        interleaved = jnp.moveaxis(stacked, 0, rule.axis + 1)
+        return jax.lax.collapse(interleaved, rule.axis, rule.axis + 2)
     if rule == Combination.LAST:
         return stacked[-1]
     total = widened(stacked).sum(axis=0)
-    return (total if rule == Combination.SUM else total / len(stacked)).astype(stacked.dtype)
+    if rule == Combination.MEAN:
+        total = total / len(stacked)
+    return total.astype(stacked.dtype)
 
 
-def _held_like(value: jax.Array, old: Any) -> Any:
-    return FlatArray(cut(value, old.placement), old.placement) if isinstance(old, FlatArray) else value
+def _in_layout_of(value: jax.Array, old: PlainOrFlat) -> PlainOrFlat:
+    if isinstance(old, FlatArray):
+        return FlatArray(cut(value, old.placement), old.placement)
+    return value

@@ -1,4 +1,8 @@
-"""How each result of a loss on microbatches makes that of the whole batch, as far as its code shows."""
+"""Rules that make each result of the whole batch from the microbatches' results, found by reading the loss's code.
+
+The loss is traced again with a large prime number of rows. Such a trace is a probe: the axes that hold rows show by
+their size, and two probes with different primes tell a mean from a sum.
+"""
 
 import dataclasses
 import enum
@@ -10,8 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from shardax.errors import TrainingError
-from shardax.jaxpr.row_order import Dealing
+from shardax.jaxpr.row_order import RoundRobin
 from shardax.jaxpr.row_sums import FIXED, ROWS, Dependence, RowDependence, row_axes, row_dependence
+from shardax.layouts.flat_array import buffer_of
 from shardax.parallel.calls import Call
 from shardax.parallel.marks import is_marked_row_wise
 from shardax.parallel.roles import Roles, using_roles
@@ -47,7 +52,7 @@ class _Probe:
     prime: int
     rows: int
     shapes: list[tuple[int, ...]]
-    found: list[Dependence]
+    results: list[Dependence]
 
 
 class PartRules:
@@ -62,20 +67,24 @@ class PartRules:
 
     def check_total(self, position: int) -> None:
         """Raises if the code shows that the microbatches' totals do not add up to that of the whole batch."""
-        self._check_rows_stay_apart(position)
+        self._check_rows_are_independent(position)
         probe = self._probe(0)
-        found = FIXED if probe is None else probe.found[position]
-        if found.kind == RowDependence.SUMS and found.has_offset and self._rule(position) != Combination.MEAN:
+        result = FIXED if probe is None else probe.results[position]
+        if (
+            result.on_rows == RowDependence.SUMS
+            and result.has_offset
+            and self._rule(position) != Combination.MEAN
+        ):
             raise TrainingError(
                 "The total of an sx.Mean or sx.Sum holds a term that belongs to no row, such as a penalty, which "
                 "every microbatch would add again. Add it outside, as in sx.Sum(total) + penalty."
             )
 
-    def _check_rows_stay_apart(self, position: int) -> None:
+    def _check_rows_are_independent(self, position: int) -> None:
         probe = self._probe(0)
-        if probe is None or probe.found[position].kind == RowDependence.UNKNOWN:
+        if probe is None or probe.results[position].on_rows == RowDependence.UNKNOWN:
             probe = self._probe_of_groups
-        if probe is not None and probe.found[position].kind == RowDependence.MIXED:
+        if probe is not None and probe.results[position].on_rows == RowDependence.MIXED:
             raise TrainingError(
                 "The rows of the batch meet in the loss, as in a BatchNorm, in-batch negatives, groups of neighbours "
                 "or a table that is cut with the batch, so microbatches would give another loss. Use one microbatch, "
@@ -85,7 +94,7 @@ class PartRules:
 
     def of_loss(self, position: int) -> Combination:
         """Returns the rule for a loss that is a bare scalar."""
-        self._check_rows_stay_apart(position)
+        self._check_rows_are_independent(position)
         rule = self._rule(position)
         if not isinstance(rule, Combination):
             raise TrainingError(
@@ -107,51 +116,51 @@ class PartRules:
         return rule
 
     def _rule(self, position: int) -> Combination | Join | None:
+        """Returns the rule for a result, or None if the code shows none."""
         first = self._probe(0)
         if first is None:
             return self._rule_without_probe(position)
-        found = first.found[position]
+        result = first.results[position]
         axes = row_axes(first.shapes[position], first.prime)
         if axes:
             return Join(axes[0]) if self._has_an_entry_for_each_row(first, position, axes) else None
         second = self._probe(1)
-        if second is None or found.kind not in (RowDependence.FIXED, RowDependence.SUMS):
+        if second is None or result.on_rows not in (RowDependence.FIXED, RowDependence.SUMS):
             return None
-        other = second.found[position]
-        if (found.kind, found.history, len(found.factors)) != (other.kind, other.history, len(other.factors)):
+        other = second.results[position]
+        if result.on_rows != other.on_rows or result.history != other.history:
             return None
-        if found.kind == RowDependence.FIXED:
-            return Combination.LAST if found.factors == other.factors else None
-        ratios = np.divide(found.factors, other.factors)
+        if len(result.factors) != len(other.factors):
+            return None
+        if result.on_rows == RowDependence.FIXED:
+            return Combination.LAST if result.factors == other.factors else None
+        ratios = np.divide(result.factors, other.factors)
         if np.allclose(ratios, second.prime / first.prime, rtol=1e-6):
             return Combination.MEAN
-        return Combination.SUM if np.allclose(ratios, 1, rtol=1e-6) and not found.has_offset else None
+        return Combination.SUM if np.allclose(ratios, 1, rtol=1e-6) and not result.has_offset else None
 
     def _has_an_entry_for_each_row(self, first: _Probe, position: int, axes: list[int]) -> bool:
-        """Rows that were flattened with another axis would come back in another order."""
-        found = first.found[position]
-        if (
-            len(axes) > 1
-            or first.shapes[position][axes[0]] != first.rows
-            or found.kind == RowDependence.MIXED
-        ):
+        """Returns whether the microbatches' values of a result can be interleaved along its axis of rows."""
+        result = first.results[position]
+        if len(axes) > 1 or result.on_rows == RowDependence.MIXED:
             return False
-        if found.kind != RowDependence.ROWS or found.counts_rows or not self._whole.options.whole_batch:
+        if first.shapes[position][axes[0]] != first.rows:
+            return False  # rows that were flattened with another axis would come back in another order
+        if result.on_rows != RowDependence.ROWS or result.counts_rows or not self._whole.options.whole_batch:
             return True
+        # The histories differ for a result such as `x / len(x)`.
         second = self._probe(1)
-        return second is None or second.found[position].history == found.history  # not so for `x / len(x)`
+        return second is None or second.results[position].history == result.history
 
     def _rule_without_probe(self, position: int) -> Combination | Join | None:
-        """A loss that takes only some numbers of rows still shows what leads with them, and what
-        ignores them.
-        """
+        """Returns the rule for a loss that cannot be probed, if the result leads with the rows or ignores them."""
         program = self._call.program
         arguments = self._whole.arguments
         if jax.tree.leaves(self._call.shapes)[position].shape[:1] == (arguments.roles.row_count,):
             return Join(0)
         inputs = [ROWS if at in arguments.batch else FIXED for at in range(len(program.inputs))]
-        found = row_dependence(program, inputs, self._primes[0], is_marked_row_wise)[position]
-        return Combination.LAST if found.kind == RowDependence.FIXED else None
+        result = row_dependence(program, inputs, self._primes[0], is_marked_row_wise)[position]
+        return Combination.LAST if result.on_rows == RowDependence.FIXED else None
 
     def _probe(self, number: int) -> _Probe | None:
         if number not in self._probes:
@@ -163,29 +172,30 @@ class PartRules:
         """The loss for a number of rows that it can pair or group as it does the real ones."""
         parts = self._whole.options.microbatches
         real_rows = parts * (self._whole.arguments.roles.row_count or 1)
-        return self._traced(self._primes[0], Dealing(self._primes[0], real_rows, parts))
+        return self._traced(self._primes[0], RoundRobin(self._primes[0], real_rows, parts))
 
-    def _traced(self, prime: int, dealing: Dealing | None = None) -> _Probe | None:
+    def _traced(self, prime: int, round_robin: RoundRobin | None = None) -> _Probe | None:
+        """Traces the loss with a multiple of `prime` rows. Returns None if it cannot take that many."""
         whole = self._whole
         arguments = self._whole.arguments
         rows = {}
         count = prime
         for position, splits in arguments.batch.items():
             axis = arguments.row_axis(position)
-            array = whole.arrays[position]
+            array = buffer_of(whole.arrays[position])
             devices = 1 if whole.options.whole_batch else arguments.roles.devices(splits[axis])
-            count = prime * devices if dealing is None else dealing.rows
+            count = prime * devices if round_robin is None else round_robin.rows
             shape = (*array.shape[:axis], count, *array.shape[axis + 1 :])
             rows[position] = jnp.broadcast_to(jnp.zeros_like(array, shape=()), shape)
+        unplaced = dataclasses.replace(whole.with_arrays(rows), placed=lambda _, array: array)
         try:
             with using_roles(Roles() if whole.options.whole_batch else arguments.roles):
-                call = dataclasses.replace(whole.with_arrays(rows), placed=lambda _, array: array).trace()
+                call = unplaced.trace()
         except Exception:  # the loss takes only some numbers of rows, as when it pairs them
             return None
         shapes = [shape.shape for shape in jax.tree.leaves(call.shapes)]
         if len(shapes) != len(self._call.program.results):
             return None
         inputs = [ROWS if position in rows else FIXED for position in range(len(whole.arrays))]
-        return _Probe(
-            prime, count, shapes, row_dependence(call.program, inputs, prime, is_marked_row_wise, dealing)
-        )
+        results = row_dependence(call.program, inputs, prime, is_marked_row_wise, round_robin)
+        return _Probe(prime, count, shapes, results)

@@ -1,12 +1,14 @@
 """`Mean`, `Sum` and `Max`: results that say how the parts of a batch make the whole."""
 
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from shardax.aliases import Tree
 from shardax.errors import TrainingError
 
 
@@ -18,7 +20,7 @@ class _Term:
     def __add__(self, other: "Term | ArrayLike") -> "Terms":
         return Terms((*terms_of(self), *terms_of(other)))
 
-    def __mul__(self, factor: ArrayLike) -> Any:
+    def __mul__(self, factor: ArrayLike) -> "Term":
         raise NotImplementedError
 
     def __radd__(self, other: ArrayLike) -> "Terms":
@@ -30,13 +32,13 @@ class _Term:
     def __rsub__(self, other: ArrayLike) -> "Terms":
         return -self + other
 
-    def __rmul__(self, factor: ArrayLike) -> Any:
+    def __rmul__(self, factor: ArrayLike) -> "Term":
         return self * factor
 
-    def __truediv__(self, divisor: ArrayLike) -> Any:
+    def __truediv__(self, divisor: ArrayLike) -> "Term":
         return self * (1 / divisor)
 
-    def __neg__(self) -> Any:
+    def __neg__(self) -> "Term":
         return self * -1
 
 
@@ -45,7 +47,7 @@ class _Term:
 class Mean(_Term):
     """The mean `total / count` over the whole batch, for a loss or a metric that sees a part of it at a time.
 
-    A mean of the microbatches' masked means is wrong when their counts differ. This one is right:
+    Totals and counts are summed separately, so it is exact when the microbatches' counts differ:
 
         return sx.Mean((losses * mask).sum(), mask.sum()) + 0.01 * penalty
 
@@ -84,7 +86,7 @@ class Sum(_Term):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Max:
-    """A metric whose largest value over the parts of a batch comes back, entry by entry."""
+    """A metric that gives its largest value over the parts of a batch, entry by entry."""
 
     value: Any
 
@@ -107,53 +109,67 @@ class Terms(_Term):
 
 Term: TypeAlias = Mean | Sum | Terms
 Reduction: TypeAlias = Mean | Sum | Max | Terms
+AnyReduction = TypeVar("AnyReduction", bound=Reduction)
 
 
 def is_reduction(node: object) -> bool:
-    return isinstance(node, (Mean, Sum, Max, Terms))
+    return isinstance(node, Reduction)
 
 
-def terms_of(loss: Any) -> tuple[Mean | Sum, ...]:
+def terms_of(loss: _Term | ArrayLike) -> tuple[Mean | Sum, ...]:
     """Returns the means and sums that a loss adds up."""
     if isinstance(loss, Terms):
         return loss.terms
     return (loss,) if isinstance(loss, (Mean, Sum)) else (Mean(loss, None),)
 
 
-def value_of(result: Any) -> Any:
+def value_of(result: Tree) -> Tree:
     """Returns a tree with the value of each reduction in its place."""
     return jax.tree.map(lambda node: node.value if is_reduction(node) else node, result, is_leaf=is_reduction)
 
 
-def over_parts(reduction: Reduction) -> Reduction:
+def over_parts(reduction: AnyReduction) -> AnyReduction:
     """Returns the reduction of the whole batch, from one whose arrays lead with an axis over its parts."""
     if isinstance(reduction, Terms):
-        return Terms(tuple(map(over_parts, reduction.terms)))  # type: ignore[arg-type]
+        return replace(reduction, terms=tuple(map(over_parts, reduction.terms)))
     if isinstance(reduction, Max):
-        return Max(reduction.value.max(axis=0))
+        return replace(reduction, value=reduction.value.max(axis=0))
     summed = jax.tree.map(lambda stacked: widened(stacked).sum(axis=0), reduction)
-    is_scalar = isinstance(reduction, Mean) and reduction.count is None
-    return Mean(summed.total, len(reduction.total)) if is_scalar else summed  # type: ignore[union-attr]
+    if isinstance(reduction, Mean) and reduction.count is None:
+        return replace(summed, count=len(reduction.total))
+    return summed
 
 
-def over_devices(reduction: Reduction, axes: tuple[str, ...]) -> Reduction:
+def over_devices(reduction: AnyReduction, axes: tuple[str, ...]) -> AnyReduction:
     """Returns the reduction of all devices along `axes`, from this one's."""
     if isinstance(reduction, Terms):
-        return Terms(tuple(over_devices(term, axes) for term in reduction.terms))  # type: ignore[misc]
-    if isinstance(reduction, Max):  # `pmax` may drop a NaN, which is what a watched maximum is there to show
-        return Max(jax.lax.all_gather(reduction.value, axes).max(axis=0)) if axes else reduction
-    if isinstance(reduction, Mean) and reduction.count is None:
-        reduction = Mean(reduction.total, 1)
-    return jax.tree.map(lambda own: jax.lax.psum(widened(own), axes), reduction)
+        return replace(reduction, terms=tuple(over_devices(term, axes) for term in reduction.terms))
+    if isinstance(reduction, Max):
+        if not axes:
+            return reduction
+        # `pmax` may drop a NaN, which is what a watched maximum is there to show.
+        return replace(reduction, value=jax.lax.all_gather(reduction.value, axes).max(axis=0))
+    counted = (
+        Mean(reduction.total, 1) if isinstance(reduction, Mean) and reduction.count is None else reduction
+    )
+    return jax.tree.map(lambda own: jax.lax.psum(widened(own), axes), counted)
+
+
+def map_aux(function: Callable[[str, Tree], Tree], aux: Tree) -> Tree:
+    """Applies `function` to the name, such as `aux['accuracy']`, and the value of each reduction or other leaf."""
+    return jax.tree.map_with_path(
+        lambda path, node: function(f"aux{jax.tree_util.keystr(path)}", node), aux, is_leaf=is_reduction
+    )
 
 
 def widened(array: ArrayLike) -> jax.Array:
     """Returns `array` in at least 32 bits, so that it can be summed."""
     array = jnp.asarray(array)
-    return array.astype(jnp.promote_types(array.dtype, jnp.float32 if is_float(array) else jnp.int32))
+    narrowest = jnp.float32 if is_float(array) else jnp.int32
+    return array.astype(jnp.promote_types(array.dtype, narrowest))
 
 
-def is_float(array: Any) -> bool:
+def is_float(array: ArrayLike) -> bool:
     return jnp.issubdtype(jnp.result_type(array), jnp.inexact)
 
 
@@ -163,7 +179,7 @@ def divisor(count: ArrayLike) -> jax.Array:
     return jnp.where(count == 0, jnp.ones_like(count), count)
 
 
-def loss_and_aux(result: Any, has_aux: bool) -> tuple[Any, Any]:
+def loss_and_aux(result: Tree, has_aux: bool) -> tuple[Tree, Tree]:
     """Returns the checked loss and the auxiliary output, from what a loss function returned."""
     if has_aux and not (isinstance(result, (tuple, list)) and len(result) == 2):
         raise TrainingError(
@@ -179,11 +195,17 @@ def loss_and_aux(result: Any, has_aux: bool) -> tuple[Any, Any]:
     return loss, aux
 
 
+def is_added_scalar(term: Mean | Sum) -> bool:
+    """Returns whether a term is a bare scalar that was added to the loss, and so has no count."""
+    return isinstance(term, Mean) and term.count is None
+
+
 def _is_scalar_term(term: Mean | Sum) -> bool:
-    numbers = (
-        (term.total, 1 if term.count is None else term.count) if isinstance(term, Mean) else (term.value,)
-    )
-    are_scalars = all(
-        isinstance(number, (int, float)) or getattr(number, "shape", None) == () for number in numbers
-    )
-    return are_scalars and (is_float(numbers[0]) or isinstance(numbers[0], int))
+    if isinstance(term, Mean) and term.count is not None and not _is_scalar(term.count):
+        return False
+    total = term.total if isinstance(term, Mean) else term.value
+    return _is_scalar(total) and (is_float(total) or isinstance(total, int))
+
+
+def _is_scalar(value: object) -> bool:
+    return isinstance(value, (int, float)) or getattr(value, "shape", None) == ()

@@ -2,8 +2,6 @@
 
 import functools
 import warnings
-from collections.abc import Callable
-from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,39 +9,29 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from shardax.errors import ShardaxError, ShardaxWarning
 from shardax.layouts.ambient_mesh import on_mesh_as_set
-from shardax.layouts.flat_array import FlatArray, buffer_of
+from shardax.layouts.flat_array import FlatArray, PlainOrFlat
 from shardax.layouts.host_memory import on_device
 from shardax.layouts.placement import Splits, spec_of, splits_of
 from shardax.layouts.tree_moves import constrain
 from shardax.parallel.calls import auto_axes_of, with_type
-from shardax.parallel.changes import Change, with_master_weights
+from shardax.parallel.changes import with_master_weights
 from shardax.parallel.roles import Roles, using_roles
 from shardax.training.arguments import Arguments
 from shardax.training.microbatches import in_microbatches
-from shardax.training.passes import Pass
+from shardax.training.passes import LossFunction, Outputs, Pass
 from shardax.training.reductions import value_of
 from shardax.training.step_options import Options
 
-Function = Callable[[Any], tuple[Any, Any]]
-"""Maps `(model, args, kwargs)` to the loss and the auxiliary output."""
 
-
-class Outputs(NamedTuple):
-    """A step's results. `grads` has the buffer of each trained weight's gradient, if any was asked for."""
-
-    loss: jax.Array
-    aux: Any
-    grads: list[jax.Array]
-    changes: list[Change]
-
-
-def run_step(function: Function, arguments: Arguments, options: Options) -> Outputs:
+def run_step(function: LossFunction, arguments: Arguments, options: Options) -> Outputs:
     """Returns the outputs of `function` on the whole batch."""
     step = functools.partial(_on_any_mesh, function, arguments, options)
     return jax.jit(step, inline=True)(arguments.tree.arrays)
 
 
-def _on_any_mesh(function: Function, arguments: Arguments, options: Options, arrays: list[Any]) -> Outputs:
+def _on_any_mesh(
+    function: LossFunction, arguments: Arguments, options: Options, arrays: list[PlainOrFlat]
+) -> Outputs:
     """Leaves Explicit axes to the compiler, unless the loss names them or closes over arrays that are typed by them."""
     roles = arguments.roles
     step = functools.partial(_step, function, arguments, options)
@@ -55,10 +43,8 @@ def _on_any_mesh(function: Function, arguments: Arguments, options: Options, arr
         return _with_types(outputs, arguments, arrays)
     except ShardaxError:
         raise
-    except (
-        Exception
-    ):  # JAX raises several kinds for types that do not fit, and the next try repeats any other
-        pass
+    except Exception:
+        pass  # JAX raises several kinds of error for mismatched types, and the next try repeats any other error
     with jax.sharding.use_abstract_mesh(roles.mesh.abstract_mesh):
         try:
             return step(arrays, split_batch=True)
@@ -78,22 +64,24 @@ def _on_any_mesh(function: Function, arguments: Arguments, options: Options, arr
 
 
 def _step(
-    function: Function, arguments: Arguments, options: Options, arrays: list[Any], split_batch: bool
+    function: LossFunction,
+    arguments: Arguments,
+    options: Options,
+    arrays: list[PlainOrFlat],
+    split_batch: bool,
 ) -> Outputs:
     def placed(position: int, array: jax.Array) -> jax.Array:
         splits = arguments.batch[position] if split_batch else ((),) * array.ndim
         return _split(array, splits, arguments.roles)
 
     with using_roles(arguments.roles):
-        first = Pass(function, arguments, options, arrays, placed)
-        if options.microbatches == 1:
-            loss, aux, grads, changes = first.run_whole()
-        else:
-            loss, aux, grads, changes = in_microbatches(first)
+        whole = Pass(function, arguments, options, arrays, placed)
+        outputs = whole.run_whole() if options.microbatches == 1 else in_microbatches(whole)
+    loss, aux, grads, changes = outputs
     if options.gather_dtype is not None:
         changes = with_master_weights(changes, arguments.tree.tree(arrays), options.gather_dtype)
     trained = [arrays[position] for position in arguments.trained]
-    grads = [_like(grad, weight) for grad, weight in zip(grads, trained, strict=False)]
+    grads = [_like_weight(grad, weight) for grad, weight in zip(grads, trained, strict=False)]
     return Outputs(value_of(loss), value_of(aux), grads, changes)
 
 
@@ -106,27 +94,28 @@ def _split(array: jax.Array, splits: Splits, roles: Roles) -> jax.Array:
     even = tuple(axes if fits else () for axes, fits in zip(splits, divides, strict=True))
     if mesh.explicit_axes:
         return with_type(array, mesh, even)
-    if not all(
-        divides
-    ):  # or the compiler may split the argument over a part of an axis, which JAX cannot name
+    if not all(divides):
+        # Otherwise the compiler may split the argument over a part of a mesh axis, which JAX cannot name.
         array = jax.lax.with_sharding_constraint(array, NamedSharding(mesh, spec_of(even)))
     spec = PartitionSpec(*(axes or PartitionSpec.UNCONSTRAINED for axes in splits))
     return jax.lax.with_sharding_constraint(array, NamedSharding(mesh, spec)) if any(splits) else array
 
 
-def _like(grad: jax.Array, weight: Any) -> jax.Array:
-    """Returns a gradient's buffer in the dtype and the shards of its weight's."""
+def _like_weight(grad: jax.Array, weight: PlainOrFlat) -> jax.Array:
+    """Returns a gradient's buffer with the dtype and the sharding of its weight's."""
     grad = grad.astype(weight.dtype)
     if isinstance(weight, FlatArray):
-        placement: Any = weight.placement
+        placement = weight.placement
+        assert placement.mesh is not None
         return constrain(grad, NamedSharding(placement.mesh, spec_of(placement.buffer_splits)))
     mesh = jax.typeof(weight).sharding.mesh
-    is_split_unseen = mesh.size > 1 and mesh.are_all_axes_auto
-    # The compiler splits the operands of an elementwise operation alike, and then drops this one.
-    return jnp.where(True, grad, on_device(weight)) if is_split_unseen else grad
+    if mesh.size > 1 and mesh.are_all_axes_auto:
+        # The type hides the weight's split. The compiler splits the operands of a select alike, and then drops it.
+        return jnp.where(True, grad, on_device(weight))
+    return grad
 
 
-def _with_types(outputs: Outputs, arguments: Arguments, arrays: list[Any]) -> Outputs:
+def _with_types(outputs: Outputs, arguments: Arguments, arrays: list[PlainOrFlat]) -> Outputs:
     """Returns outputs that were computed on Auto axes with the types of the Explicit mesh."""
     roles = arguments.roles
     rows = next((arguments.leaf(position).shape[0] for position in arguments.batch), None)
@@ -139,7 +128,8 @@ def _with_types(outputs: Outputs, arguments: Arguments, arrays: list[Any]) -> Ou
         weight = arrays[position]
         if isinstance(weight, FlatArray):
             return with_type(grad, roles.mesh, weight.placement.buffer_splits)
-        return with_type(grad, roles.mesh, splits_of(jax.typeof(buffer_of(weight)).sharding.spec, grad.ndim))
+        splits = splits_of(jax.typeof(weight).sharding.spec, grad.ndim)
+        return with_type(grad, roles.mesh, splits)
 
     return Outputs(
         with_type(outputs.loss, roles.mesh),

@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import jax.numpy as jnp
+from flax import nnx
 from jax.sharding import PartitionSpec
+from jax.typing import DTypeLike
 
 from shardax.errors import TrainingError
 
@@ -14,11 +16,11 @@ BatchSpec: TypeAlias = PartitionSpec | Sequence[PartitionSpec]
 
 @dataclass(frozen=True)
 class Options:
-    """See `value_and_grad` for each. Without `differentiate`, no gradient is taken."""
+    """The options that `value_and_grad` describes. Without `differentiate`, no gradient is taken."""
 
-    wrt: Any
+    wrt: nnx.filterlib.Filter
     batch_spec: BatchSpec | None
-    gather_dtype: Any
+    gather_dtype: DTypeLike | None
     microbatches: int
     whole_batch: bool
     differentiate: bool = True
@@ -38,7 +40,7 @@ class Options:
             )
 
 
-def _is_float(dtype: Any) -> bool:
+def _is_float(dtype: DTypeLike) -> bool:
     try:
         return jnp.issubdtype(dtype, jnp.floating)
     except TypeError:

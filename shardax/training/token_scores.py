@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +13,9 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike
 
+from shardax.aliases import Tree
 from shardax.errors import ConfigError, ShapeMismatchError
+from shardax.geometry.box import Shape
 from shardax.kernels.matmul import matmul
 from shardax.layouts.ambient_mesh import is_tracing, on_own_mesh
 from shardax.layouts.auto_axes import explicit_mesh_of
@@ -23,7 +24,7 @@ from shardax.layouts.tree_moves import for_computing
 from shardax.layouts.trees import is_array
 from shardax.parallel.calls import Call, TreeArrays
 from shardax.parallel.rows import is_row_wise, on_own_rows, on_own_tokens, over_rows, run_part
-from shardax.parallel.tangents import jvp_of_moving
+from shardax.parallel.tangents import jvp_of_nonzero
 from shardax.parallel.token_blocks import in_token_blocks
 from shardax.parallel.token_ids import is_dropping, new_token_ids, with_token_ids
 
@@ -32,7 +33,7 @@ _KEEP_LOGITS = jax.checkpoint_policies.save_only_these_names(_LOGITS)
 
 
 @on_own_mesh
-def log_probs(head: Any, hidden: ArrayLike, targets: ArrayLike, *, keep_logits: bool = False) -> jax.Array:
+def log_probs(head: Tree, hidden: ArrayLike, targets: ArrayLike, *, keep_logits: bool = False) -> jax.Array:
     """Returns the float32 log-probability of each of `targets`, with no more than a block of logits in memory.
 
         loss = -sx.log_probs(model.lm_head, hidden, targets).mean()
@@ -54,39 +55,41 @@ def log_probs(head: Any, hidden: ArrayLike, targets: ArrayLike, *, keep_logits: 
     closes_over = not all(map(is_array, jax.tree.leaves(head)))
     if closes_over:
         head = _of_arrays(head)
-    trial = _Trial.of(head, hidden)
-    targets = checked_targets(targets, hidden.shape[:-1], trial.vocab)
+    traits = _HeadTraits.of(head, hidden)
+    targets = checked_targets(targets, hidden.shape[:-1], traits.vocab)
     ids = new_token_ids(head, targets.shape)
-    row_wise = trial.treats_tokens_alike and hidden.ndim > 1 and is_row_wise(head)
+    row_wise = traits.treats_tokens_alike and hidden.ndim > 1 and is_row_wise(head)
     scores = _SCORES[bool(keep_logits)]
     if closes_over and explicit_mesh_of(hidden) is not None:
         return _with_explicit_axes(scores, hidden, targets, ids, for_computing(head))
 
-    def on_rows(head: Any, hidden: jax.Array, targets: jax.Array, ids: jax.Array | None) -> jax.Array:
+    def on_rows(head: Tree, hidden: jax.Array, targets: jax.Array, ids: jax.Array | None) -> jax.Array:
         rows = (hidden, targets, ids)
         # A cached program of a head that closes over arrays would keep their old values.
         return scores(*rows, for_computing(head)) if closes_over else run_part(scores, *rows, head)
 
-    on_shares = on_own_tokens if hidden.ndim > 2 else on_own_rows
-    function = functools.partial(on_shares, on_rows) if row_wise else on_rows
+    function: Callable[..., jax.Array] = on_rows
+    if row_wise:
+        on_shares = on_own_tokens if hidden.ndim > 2 else on_own_rows
+        function = functools.partial(on_shares, on_rows)
     return over_rows(function, head, hidden, targets, ids, row_wise=row_wise)
 
 
-def _of_arrays(head: Any) -> Any:
+def _of_arrays(head: Tree) -> jax.tree_util.Partial:
     """Returns `head` as a pytree of arrays and modules alone. It closes over the rest."""
     leaves, structure = jax.tree.flatten(head, is_leaf=lambda node: isinstance(node, (nnx.Module, FlatArray)))
-    held = {at: leaf for at, leaf in enumerate(leaves) if is_array(leaf) or isinstance(leaf, nnx.Module)}
+    arguments = {at: leaf for at, leaf in enumerate(leaves) if is_array(leaf) or isinstance(leaf, nnx.Module)}
 
-    def call(held: dict[int, Any], hidden: jax.Array) -> jax.Array:
-        given = [held.get(at, leaf) for at, leaf in enumerate(leaves)]
-        return _call(jax.tree.unflatten(structure, given), hidden)
+    def call(arguments: dict[int, Tree], hidden: jax.Array) -> jax.Array:
+        merged = [arguments.get(at, leaf) for at, leaf in enumerate(leaves)]
+        return _call(jax.tree.unflatten(structure, merged), hidden)
 
-    return jax.tree_util.Partial(call, held)
+    return jax.tree_util.Partial(call, arguments)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Trial:
-    """What tracing a head on one token shows.
+class _HeadTraits:
+    """What tracing a head on one token shows about it.
 
     Attributes:
         treats_tokens_alike: Whether it does nothing that depends on a token's place.
@@ -98,7 +101,7 @@ class _Trial:
     is_pure: bool
 
     @staticmethod
-    def of(head: Any, hidden: jax.Array) -> "_Trial":
+    def of(head: Tree, hidden: jax.Array) -> "_HeadTraits":
         arrays = TreeArrays.of(head)
         mesh = explicit_mesh_of((head, hidden))
         canonical = functools.partial(jax.dtypes.canonicalize_dtype, allow_extended_dtype=True)
@@ -114,51 +117,54 @@ class _Trial:
         sees_places = draws_by_place or has_effects or "sharding_constraint" in names
         alike = not sees_places and logits.shape[:-1] == token.shape[:-1]
         closes_over = any(isinstance(value, jax.core.Tracer) for value in call.program.constants.values())
-        return _Trial(logits.shape[-1], alike, alike and not changes and not closes_over)
+        is_pure = alike and not changes and not closes_over
+        return _HeadTraits(logits.shape[-1], alike, is_pure)
 
 
-def _with_explicit_axes(scores: Callable[..., jax.Array], hidden: jax.Array, *arguments: Any) -> jax.Array:
+def _with_explicit_axes(scores: Callable[..., jax.Array], hidden: jax.Array, *arguments: Tree) -> jax.Array:
     """Returns the `scores` of a head that closes over arrays, whose types keep their Explicit axes."""
     mesh = jax.typeof(hidden).sharding.mesh
     if not is_tracing() or not jax.sharding.get_abstract_mesh().empty:
         return scores(hidden, *arguments)
 
-    def on_mesh(*arguments: Any) -> jax.Array:
+    def on_mesh(*arguments: Tree) -> jax.Array:
         with jax.sharding.use_abstract_mesh(mesh):
             return scores(*arguments)
 
     return jax.jit(on_mesh)(hidden, *arguments)
 
 
-def checked_targets(targets: Any, shape: tuple[int, ...], vocab: int) -> Any:
+def checked_targets(targets: ArrayLike, shape: Shape, vocab: int) -> jax.Array | np.ndarray:
     """Returns `targets` as an array, if they are integers of `shape` and, unless traced, below `vocab`."""
     targets = targets if isinstance(targets, jax.Array) else np.asarray(targets)
     if targets.shape != shape:
         raise ShapeMismatchError(f"targets has shape {targets.shape}, but there are {shape} tokens.")
     if not jnp.issubdtype(targets.dtype, jnp.integer):
         raise ConfigError(f"targets must be integer ids, but are {targets.dtype}.")
-    readable = not isinstance(targets, jax.core.Tracer) and getattr(targets, "is_fully_addressable", True)
-    if readable and (largest := np.asarray(targets).max(initial=0)) >= vocab:
+    if isinstance(targets, jax.core.Tracer) or not getattr(targets, "is_fully_addressable", True):
+        return targets
+    largest = np.asarray(targets).max(initial=0)
+    if largest >= vocab:
         raise ConfigError(
             f"The target {largest} is outside the vocabulary, 0 to {vocab - 1}. Give -100 for one to ignore."
         )
     return targets
 
 
-def _call(head: Any, hidden: jax.Array) -> jax.Array:
+def _call(head: Tree, hidden: jax.Array) -> jax.Array:
     if isinstance(head, nnx.Embed):
         return head.attend(hidden)
     return head(hidden) if callable(head) else matmul(hidden, head)
 
 
 def _scores(
-    keep_logits: bool, hidden: jax.Array, targets: jax.Array, ids: jax.Array | None, head: Any
+    keep_logits: bool, hidden: jax.Array, targets: jax.Array, ids: jax.Array | None, head: Tree
 ) -> jax.Array:
-    trial = _Trial.of(head, hidden)
+    traits = _HeadTraits.of(head, hidden)
     targets = jnp.asarray(targets, jnp.int32)
-    in_blocks = _sparing_a_frozen_head if trial.is_pure and is_row_wise(head) else _in_blocks
-    scores = in_blocks(trial.vocab, keep_logits, head, hidden, targets, ids)
-    return jnp.where(targets < 0, 0, jnp.where(targets < trial.vocab, scores, jnp.nan))
+    in_blocks = _in_blocks_computed_once if traits.is_pure and is_row_wise(head) else _in_blocks
+    scores = in_blocks(traits.vocab, keep_logits, head, hidden, targets, ids)
+    return jnp.where(targets < 0, 0, jnp.where(targets < traits.vocab, scores, jnp.nan))
 
 
 # One function for each setting, as traces are cached by function.
@@ -166,34 +172,35 @@ _SCORES = {keep_logits: functools.partial(_scores, keep_logits) for keep_logits 
 
 
 def _in_blocks(
-    vocab: int, keep_logits: bool, head: Any, hidden: jax.Array, targets: jax.Array, ids: jax.Array | None
+    vocab: int, keep_logits: bool, head: Tree, hidden: jax.Array, targets: jax.Array, ids: jax.Array | None
 ) -> jax.Array:
     kept = _KEEP_LOGITS if keep_logits else None
     with with_token_ids(head, ids):
         return in_token_blocks(_of_block, head, vocab, hidden, targets, kept=kept)
 
 
-_sparing_a_frozen_head = jax.custom_jvp(_in_blocks, nondiff_argnums=(0, 1))
+_in_blocks_computed_once = jax.custom_jvp(_in_blocks, nondiff_argnums=(0, 1))
 
 
-@functools.partial(_sparing_a_frozen_head.defjvp, symbolic_zeros=True)
-def _jvp(vocab: int, keep_logits: bool, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    """If the head is frozen, takes each score's gradient while its logits are at hand, so none is needed again."""
+@functools.partial(_in_blocks_computed_once.defjvp, symbolic_zeros=True)
+def _jvp(vocab: int, keep_logits: bool, primals: Tree, tangents: Tree) -> tuple[jax.Array, jax.Array]:
+    """If the head is frozen, takes each score's gradient while its logits are at hand, so they are not recomputed."""
     head, hidden, targets, ids = primals
-    moves = [not isinstance(tangent, SymbolicZero) for tangent in jax.tree.leaves(tangents)]
-    if any(moves[: len(jax.tree.leaves(head))]):
-        return jvp_of_moving(functools.partial(_in_blocks, vocab, keep_logits), primals, tangents)
+    head_tangents = jax.tree.leaves(tangents)[: len(jax.tree.leaves(head))]
+    if not all(isinstance(tangent, SymbolicZero) for tangent in head_tangents):
+        return jvp_of_nonzero(functools.partial(_in_blocks, vocab, keep_logits), primals, tangents)
     with with_token_ids(head, ids):
         scores, gradients = in_token_blocks(_with_gradients, head, vocab, hidden, targets)
     return scores, jnp.sum(gradients.astype(jnp.float32) * tangents[1].astype(jnp.float32), axis=-1)
 
 
-def _with_gradients(head: Any, hidden: jax.Array, targets: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _with_gradients(head: Tree, hidden: jax.Array, targets: jax.Array) -> tuple[jax.Array, jax.Array]:
     scores, pull_back = jax.vjp(lambda hidden: _of_block(head, hidden, targets), hidden)
     return scores, pull_back(jnp.ones_like(scores))[0]
 
 
-def _of_block(head: Any, hidden: jax.Array, targets: jax.Array) -> jax.Array:
+def _of_block(head: Tree, hidden: jax.Array, targets: jax.Array) -> jax.Array:
+    """Returns the log-probabilities of one block of tokens."""
     logits = checkpoint_name(_call(head, hidden), _LOGITS).astype(jnp.float32)
     # A sum rather than a gather, so that a vocabulary that is split over devices stays split.
     chosen = jax.lax.broadcasted_iota(jnp.int32, logits.shape, logits.ndim - 1) == targets[..., None]

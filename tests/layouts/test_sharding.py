@@ -17,7 +17,7 @@ from jax.sharding import PartitionSpec as P
 
 import shardax as sx
 from shardax.errors import ConfigError, GeometryError, LayoutError
-from shardax.layouts import buffers, reshard, tree_moves
+from shardax.layouts import buffers, initialisation, reshard
 from shardax.layouts.flat_array import placement_of
 from shardax.layouts.overlaps import overlaps
 from tests.meshes import mesh_of
@@ -301,7 +301,7 @@ def test_init_holds_no_large_parameter_whole_and_computes_a_few_at_a_time(monkey
 
     temporaries, mesh = [], mesh_of(x=8)
     expected = sx.shard(make(), layout, mesh=mesh)
-    monkeypatch.setattr(tree_moves, "_BATCH_BYTES", 1)
+    monkeypatch.setattr(initialisation, "_BATCH_BYTES", 1)
     monkeypatch.setattr(jax, "jit", measuring)
     made = sx.init(make, layout, mesh=mesh)
     assert len(temporaries) == 2 and max(temporaries) < 4 * math.prod(shape) / 2

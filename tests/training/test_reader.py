@@ -1,4 +1,4 @@
-"""What shardax assumes of reader. A new JAX that changes any of it fails here first."""
+"""What shardax assumes of a jaxpr. A new JAX that changes any of it fails here first."""
 
 import jax
 import jax.numpy as jnp
@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from shardax.jaxpr import reader
+from shardax.jaxpr import primitives, tracers
 from shardax.jaxpr.reader import Program
 from tests.meshes import mesh_of
 
@@ -61,8 +61,8 @@ def test_control_flow_shows_what_it_hands_back_unchanged():
 
 def test_a_traced_array_shows_the_arguments_that_it_came_from():
     def function(x, y):
-        assert [found.shape for found in reader.jit_arguments_behind(jnp.sin(x) + jnp.arange(4))] == [(4,)]
-        assert reader.jit_arguments_behind(jnp.arange(4) * 2) == []
+        assert [found.shape for found in tracers.jit_arguments_behind(jnp.sin(x) + jnp.arange(4))] == [(4,)]
+        assert tracers.jit_arguments_behind(jnp.arange(4) * 2) == []
 
     jax.jit(function).trace(X, X[:2])
 
@@ -103,11 +103,11 @@ def mapped(function):
 @pytest.mark.parametrize(
     ("function", "names"),
     [
-        (jax.jit(lax.sin), reader.CALLS),
-        (with_jvp, reader.CALLS),
-        (with_vjp, reader.CALLS),
-        (jax.checkpoint(lax.sin), reader.REGIONS),
-        (mapped(lax.sin), reader.REGIONS),
+        (jax.jit(lax.sin), primitives.CALLS),
+        (with_jvp, primitives.CALLS),
+        (with_vjp, primitives.CALLS),
+        (jax.checkpoint(lax.sin), primitives.REGIONS),
+        (mapped(lax.sin), primitives.REGIONS),
     ],
 )
 def test_calls_show_their_program(function, names):
@@ -136,15 +136,15 @@ def test_a_scan_tells_its_carries():
 @pytest.mark.parametrize(
     ("collective", "starts", "in_groups"),
     [
-        (lambda x: lax.psum(x, "a"), reader.EVENING, False),
-        (lambda x: lax.psum(x, "a", axis_index_groups=[[0], [1]]), reader.EVENING, True),
-        (lambda x: lax.pmax(x, "a"), reader.EVENING, False),
-        (lambda x: lax.pmin(x, "a"), reader.EVENING, False),
-        (lambda x: lax.all_gather(x, "a"), reader.EVENING, False),
-        (lambda x: lax.axis_index("a"), reader.SCATTERING, False),
-        (lambda x: lax.ppermute(x, "a", [(0, 1)]), reader.SCATTERING, False),
-        (lambda x: lax.all_to_all(x, "a", 0, 0, tiled=True), reader.SCATTERING, False),
-        (lambda x: lax.psum_scatter(x, "a", tiled=True), reader.SCATTERING, False),
+        (lambda x: lax.psum(x, "a"), primitives.REPLICATING, False),
+        (lambda x: lax.psum(x, "a", axis_index_groups=[[0], [1]]), primitives.REPLICATING, True),
+        (lambda x: lax.pmax(x, "a"), primitives.REPLICATING, False),
+        (lambda x: lax.pmin(x, "a"), primitives.REPLICATING, False),
+        (lambda x: lax.all_gather(x, "a"), primitives.REPLICATING, False),
+        (lambda x: lax.axis_index("a"), primitives.SCATTERING, False),
+        (lambda x: lax.ppermute(x, "a", [(0, 1)]), primitives.SCATTERING, False),
+        (lambda x: lax.all_to_all(x, "a", 0, 0, tiled=True), primitives.SCATTERING, False),
+        (lambda x: lax.psum_scatter(x, "a", tiled=True), primitives.SCATTERING, False),
     ],
 )
 def test_collectives_tell_their_kind_and_axes(collective, starts, in_groups):
@@ -162,7 +162,7 @@ def test_the_other_names_are_those_of_primitives():
         with_jvp,
     ]
     known |= {last(function, X).name for function in others}
-    named = reader.ELEMENTWISE | reader.MOVING | {"optimization_barrier", "random_bits", "reduce_sum"}
+    named = primitives.ELEMENTWISE | primitives.MOVING | {"optimization_barrier", "random_bits", "reduce_sum"}
     assert named - known <= {
         "add_any",
         "all_gather_invariant",
