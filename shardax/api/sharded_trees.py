@@ -15,7 +15,7 @@ from shardax.dtypes import float_dtype
 from shardax.layouts import initialisation, tree_moves
 from shardax.layouts.ambient_mesh import is_tracing, without_mesh
 from shardax.layouts.device_casts import cast
-from shardax.layouts.flat_array import placement_of
+from shardax.layouts.flat_array import is_key_dtype, placement_of
 from shardax.layouts.globs import warn_of_unmatched_layouts
 from shardax.layouts.host_copies import check_same_on_all_hosts
 from shardax.layouts.kinds import Layouts
@@ -115,7 +115,7 @@ def _apart(value: Any, source: Any) -> Any:
     """Returns `value`, with a copy of each array that shares a buffer with `source`."""
 
     def is_key(array: jax.Array) -> bool:
-        return jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
+        return is_key_dtype(array.dtype)
 
     def buffers(array: Any) -> set[int]:
         if not isinstance(array, jax.Array):

@@ -90,18 +90,28 @@ def unravel(position: int, strides: Shape) -> Shape:
 
 
 def union(boxes: Iterable[Box]) -> list[Box]:
-    """Disjoint boxes that cover exactly what `boxes` cover, with neighbours merged."""
+    """Returns disjoint boxes that cover exactly what `boxes` cover, with neighbours merged.
+
+    It cuts the first axis into slabs at every edge of a box, and takes the union of each slab's cross-section.
+    """
     distinct = {(box.offsets, box.sizes) for box in boxes if box.size}
     if len(distinct) < 2:
         return [Box(*box) for box in distinct]
     edges = sorted({edge for offsets, sizes in distinct for edge in (offsets[0], offsets[0] + sizes[0])})
     slabs: list[tuple[int, int, list[Box]]] = []
     for start, stop in itertools.pairwise(edges):
-        section = union(Box(o[1:], s[1:]) for o, s in distinct if o[0] <= start < o[0] + s[0])
+        section = union(
+            Box(offsets[1:], sizes[1:])
+            for offsets, sizes in distinct
+            if offsets[0] <= start < offsets[0] + sizes[0]
+        )
         if slabs and slabs[-1][2] == section:
-            start = slabs.pop()[0]
+            start, _, _ = slabs.pop()
         slabs.append((start, stop, section))
-    return [Box((a, *box.offsets), (b - a, *box.sizes)) for a, b, section in slabs for box in section]
+    merged = []
+    for start, stop, section in slabs:
+        merged += [Box((start, *box.offsets), (stop - start, *box.sizes)) for box in section]
+    return merged
 
 
 def cells_touched(box: Box, cell: Shape) -> Box:

@@ -29,9 +29,14 @@ class IndexMap(NamedTuple):
     @staticmethod
     def of_box(box: Box, shape: Shape, target: int = 0, strides: Sequence[int] | None = None) -> "IndexMap":
         """Maps a non-empty `box` of an array to a buffer with `strides`, by default row-major."""
-        own = row_major_strides(shape)
-        dims = zip(box.sizes, own, row_major_strides(box.sizes) if strides is None else strides, strict=True)
-        return IndexMap(_dot(box.offsets, own), target, tuple(dim for dim in dims if dim[0] > 1))
+        array_strides = row_major_strides(shape)
+        dims = zip(
+            box.sizes,
+            array_strides,
+            row_major_strides(box.sizes) if strides is None else strides,
+            strict=True,
+        )
+        return IndexMap(_dot(box.offsets, array_strides), target, tuple(dim for dim in dims if dim[0] > 1))
 
     @property
     def size(self) -> int:
@@ -54,30 +59,32 @@ class IndexMap(NamedTuple):
 
     def restrided(self, shape: Shape, offset: int, strides: Shape) -> Iterator["IndexMap"]:
         """Yields the map into a base array, if element `i` of this one is at `offset + i·strides` there."""
-        own = row_major_strides(shape)
-        for part in self._along_axes(shape, own):
-            yield part._restrided(own, offset, strides)
+        array_strides = row_major_strides(shape)
+        for part in self._along_axes(shape, array_strides):
+            yield part._restrided(array_strides, offset, strides)
 
     def clipped(self, shape: Shape, box: Box) -> Iterator["IndexMap"]:
         """Yields the pairs whose source lies in `box`, as maps into an array that holds only that box."""
-        own = row_major_strides(shape)
+        array_strides = row_major_strides(shape)
         inner = row_major_strides(box.sizes)
-        parts = list(self._along_axes(shape, own))
+        parts = list(self._along_axes(shape, array_strides))
         for axis, size in enumerate(shape):
             if box.sizes[axis] != size:
                 low = box.offsets[axis]
                 high = box.offsets[axis] + box.sizes[axis]
-                parts = [kept for part in parts for kept in part._between(own[axis], size, low, high)]
+                parts = [
+                    kept for part in parts for kept in part._between(array_strides[axis], size, low, high)
+                ]
         for part in parts:
-            yield part._restrided(own, -_dot(box.offsets, inner), inner)
+            yield part._restrided(array_strides, -_dot(box.offsets, inner), inner)
 
     def bounds(self, shape: Shape) -> Iterator[Box]:
-        """Boxes of the array that together hold every source position."""
-        own = row_major_strides(shape)
-        for part in self._along_axes(shape, own):
-            first = unravel(part.source, own)
-            last = unravel(part.end - 1, own)
-            yield Box(first, tuple(b - a + 1 for a, b in zip(first, last, strict=True)))
+        """Yields boxes of the array that together hold every source position."""
+        array_strides = row_major_strides(shape)
+        for part in self._along_axes(shape, array_strides):
+            first = unravel(part.source, array_strides)
+            last = unravel(part.end - 1, array_strides)
+            yield Box(first, tuple(high - low + 1 for low, high in zip(first, last, strict=True)))
 
     def runs(self) -> tuple[np.ndarray, int]:
         """Returns the start of each run of consecutive source positions, and their common length."""
@@ -106,70 +113,81 @@ class IndexMap(NamedTuple):
             tuple(dim[0] for dim in self.dims), flat.dtype, flat.view(np.uint8), start * size, strides
         )
 
-    def _along_axes(self, shape: Shape, own: Shape) -> Iterator["IndexMap"]:
-        """Parts in which no step carries over from one axis of `shape` into the next."""
+    def _along_axes(self, shape: Shape, array_strides: Shape) -> Iterator["IndexMap"]:
+        """Yields parts in which no step carries over from one axis of `shape` into the next."""
         for axis in range(len(shape) - 1, 0, -1):
-            first, steps, reach = self._course(own[axis], shape[axis])
+            first, steps, reach = self._span_on_axis(array_strides[axis], shape[axis])
             if first + reach < shape[axis]:
                 continue
-            k = max(range(len(steps)), key=lambda k: (self.dims[k][0] - 1) * steps[k])
-            count, source, target = self.dims[k]
-            period = shape[axis] // math.gcd(shape[axis], steps[k])
-            if count >= 2 * period:
+            # Split the dim that reaches furthest along this axis.
+            dim_index = max(range(len(steps)), key=lambda index: (self.dims[index][0] - 1) * steps[index])
+            count, source, target = self.dims[dim_index]
+            period = shape[axis] // math.gcd(shape[axis], steps[dim_index])
+            if (
+                count >= 2 * period
+            ):  # it returns to the same index every `period` steps, so it becomes two dims
                 laps = ((count // period, source * period, target * period), (period, source, target))
-                parts = [IndexMap(self.source, self.target, self.dims[:k] + laps + self.dims[k + 1 :])]
+                parts = [
+                    IndexMap(
+                        self.source, self.target, self.dims[:dim_index] + laps + self.dims[dim_index + 1 :]
+                    )
+                ]
                 if count % period:
-                    parts.append(self._part(k, count - count % period, count))
+                    parts.append(self._part(dim_index, count - count % period, count))
             else:
-                fitting = count + (shape[axis] - 1 - first - reach) // steps[k]
+                fitting = count + (shape[axis] - 1 - first - reach) // steps[dim_index]
                 middle = fitting if fitting > 0 else count // 2
-                parts = [self._part(k, 0, middle), self._part(k, middle, count)]
+                parts = [self._part(dim_index, 0, middle), self._part(dim_index, middle, count)]
             for part in parts:
-                yield from part._along_axes(shape, own)
+                yield from part._along_axes(shape, array_strides)
             return
         yield self
 
     def _between(self, stride: int, size: int, low: int, high: int) -> Iterator["IndexMap"]:
         """Yields the parts whose index on one axis lies in `low:high`."""
-        first, steps, reach = self._course(stride, size)
+        first, steps, reach = self._span_on_axis(stride, size)
         if first + reach < low or first >= high:
             return
         if low <= first and first + reach < high:
             yield self
             return
-        k = max(range(len(steps)), key=steps.__getitem__)
-        count = self.dims[k][0]
-        step = steps[k]
-        rest = reach - (count - 1) * step
+        dim_index = max(range(len(steps)), key=steps.__getitem__)
+        count = self.dims[dim_index][0]
+        step = steps[dim_index]
+        rest = reach - (count - 1) * step  # how far the other dims reach
+        # The indices of this dim at which some of their elements lie in range, and at which all do.
         touching = range(max(0, -((first + rest - low) // step)), min(count, -((first - high) // step)))
         inside = range(max(0, -((first - low) // step)), min(count, -((first + rest - high) // step)))
+        edges: Sequence[int] = touching
         if inside:
-            yield self._part(k, inside.start, inside.stop)
+            yield self._part(dim_index, inside.start, inside.stop)
             edges = [*range(touching.start, inside.start), *range(inside.stop, touching.stop)]
-        for index in edges if inside else touching:
-            yield from self._part(k, index, index + 1)._between(stride, size, low, high)
+        for index in edges:
+            yield from self._part(dim_index, index, index + 1)._between(stride, size, low, high)
 
-    def _course(self, stride: int, size: int) -> tuple[int, list[int], int]:
-        """On one axis: the first index, each dim's step, and how far they reach together."""
+    def _span_on_axis(self, stride: int, size: int) -> tuple[int, list[int], int]:
+        """Returns, on the axis of this `stride` and `size`, the first index, each dim's step and their total reach."""
         steps = [source // stride % size for _, source, _ in self.dims]
         reach = sum((dim[0] - 1) * step for dim, step in zip(self.dims, steps, strict=True))
         return self.source // stride % size, steps, reach
 
-    def _part(self, k: int, start: int, stop: int) -> "IndexMap":
-        _, source, target = self.dims[k]
+    def _part(self, dim_index: int, start: int, stop: int) -> "IndexMap":
+        """Returns the pairs whose index in one dim lies in `start:stop`."""
+        _, source, target = self.dims[dim_index]
         kept = ((stop - start, source, target),) if stop - start > 1 else ()
-        dims = self.dims[:k] + kept + self.dims[k + 1 :]
+        dims = self.dims[:dim_index] + kept + self.dims[dim_index + 1 :]
         return IndexMap(self.source + start * source, self.target + start * target, dims)
 
-    def _restrided(self, own: Shape, offset: int, strides: Shape) -> "IndexMap":
-        source = offset + _dot(unravel(self.source, own), strides)
+    def _restrided(self, array_strides: Shape, offset: int, strides: Shape) -> "IndexMap":
+        """Returns the map with other source strides. None of its steps may carry from one axis into the next."""
+        source = offset + _dot(unravel(self.source, array_strides), strides)
         target = self.target
         dims = []
         for count, old, step in self.dims:
-            new = _dot(unravel(old, own), strides)
-            if new < 0:
-                source = source + (count - 1) * new
-                target = target + (count - 1) * step
+            new = _dot(unravel(old, array_strides), strides)
+            if new < 0:  # walk this dim backwards, so that no source stride is negative
+                source += (count - 1) * new
+                target += (count - 1) * step
                 new = -new
                 step = -step
             dims.append((count, new, step))

@@ -19,7 +19,7 @@ class IntervalBox(Box):
     start: int
     stop: int
 
-    def view(self, buffer: Any) -> Any:
+    def view(self, buffer: Any) -> Any:  # a NumPy or a JAX array, and this package imports no JAX
         """Returns the box's elements in their own shape. Of a NumPy buffer this is a view, not a copy."""
         return buffer[self.start : self.stop].reshape(self.sizes)
 
@@ -47,18 +47,20 @@ def boxes(shape: Iterable[int], start: int, stop: int) -> tuple[IntervalBox, ...
             f"0 <= start <= stop <= {prod(shape)}."
         )
     strides = row_major_strides(shape)
-    found = []
+    covering = []
     position = start
     while position < stop:
         index = unravel(position, strides)
         # The outermost axis on which a whole step starts here and fits gives the largest box.
-        axis = next(a for a, step in enumerate(strides) if position % step == 0 and step <= stop - position)
+        axis = next(
+            axis for axis, step in enumerate(strides) if position % step == 0 and step <= stop - position
+        )
         steps = min(shape[axis] - index[axis], (stop - position) // strides[axis])
         end = position + steps * strides[axis]
         sizes = (1,) * axis + (steps,) + shape[axis + 1 :]
-        found.append(IntervalBox(index, sizes, position - start, end - start))
+        covering.append(IntervalBox(index, sizes, position - start, end - start))
         position = end
-    return tuple(found)
+    return tuple(covering)
 
 
 def even_interval(size: int, world: int, rank: int) -> tuple[int, int]:

@@ -19,7 +19,7 @@ from shardax.inspection.tallies import BINS, Tally, channels_of, peaks_of, tally
 from shardax.io.transfer.progress import Progress, reporter
 from shardax.layouts import buffers
 from shardax.layouts.ambient_mesh import without_mesh
-from shardax.layouts.flat_array import FlatArray, buffer_of, placement_of
+from shardax.layouts.flat_array import FlatArray, buffer_of, is_key_dtype, placement_of
 from shardax.layouts.host_memory import on_device
 from shardax.layouts.placement import Piece, spec_of
 from shardax.layouts.targets import current_layout, is_abstract
@@ -39,7 +39,7 @@ def arrays_of(tree: Tree) -> dict[str, Live]:
     arrays = {}
     for leaf in flatten(tree)[0]:
         value = leaf.value if hasattr(leaf.value, "dtype") else np.asarray(leaf.value)
-        if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key) and not is_abstract(value):
+        if is_key_dtype(value.dtype) and not is_abstract(value):
             value = jax.random.key_data(value)
         if leaf.path in arrays:
             raise ConfigError(f"Two arrays have the path {leaf.path!r}. Rename one of them.")

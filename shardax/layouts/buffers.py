@@ -10,7 +10,7 @@ from jax.sharding import make_single_device_sharding
 from jax.typing import ArrayLike, DTypeLike
 
 from shardax.geometry.box import Box, Shape
-from shardax.layouts.flat_array import AnyArray, buffer_of, placement_of
+from shardax.layouts.flat_array import LeafValue, buffer_of, placement_of
 from shardax.layouts.host_memory import is_on_host
 from shardax.layouts.placement import Piece, Placement
 
@@ -110,7 +110,7 @@ def shards_by_rank(buffer: jax.Array, placement: Placement) -> dict[int, jax.Arr
 
 
 def host_pieces(
-    array: AnyArray, box: Box | None = None, *, owned: bool = False
+    array: LeafValue, box: Box | None = None, *, owned: bool = False
 ) -> Iterator[tuple[Piece, np.ndarray]]:
     """Yields this process's pieces of a plain or flat array that touch `box`, each once, with its shard on the host.
 

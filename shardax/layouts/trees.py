@@ -115,6 +115,12 @@ def copy_of(tree: Tree) -> Tree:
     return rebuild([leaf.value for leaf in leaves])
 
 
+def with_value(node: Tree, value: LeafValue) -> Tree:
+    """Returns a Variable, a box or a bare array like `node`, which has one leaf, around `value`."""
+    _, rebuild = flatten(node)
+    return rebuild([value])
+
+
 def leaf_of(variable: nnx.Variable) -> Leaf:
     """Returns the leaf that one Variable is."""
     return flatten(variable)[0][0]

@@ -1,7 +1,6 @@
 """The low-rank adapter that a linear, embedding or expert layer may hold."""
 
 import numbers
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +9,8 @@ from flax import nnx
 from shardax.kernels.expert_tiles import expert_of_each_row, row_bounds
 from shardax.kernels.grouped import grouped_matmul
 from shardax.kernels.matmul import matmul, matmul_transposed
+from shardax.layouts.features import AxisNames
+from shardax.layouts.flat_array import LeafValue
 from shardax.parallel.token_ids import DropsByToken
 from shardax.quant.dense_values import dequantize
 from shardax.quant.packed import PackedArray
@@ -23,7 +24,7 @@ EXTRAS = "lora_extras"
 """The attribute under which a model keeps what its loaded adapter holds beside its layers' matrices."""
 
 MERGED_EXTRAS = "merged_lora_extras"
-"""The attribute with a tuple of the same, of the adapters that were merged into it."""
+"""The attribute with a tuple of such extras, one for each adapter that was merged into the model."""
 
 
 class LoRA(DropsByToken):
@@ -38,10 +39,10 @@ class LoRA(DropsByToken):
 
     def __init__(
         self,
-        a: Any,
-        b: Any,
+        a: LeafValue,
+        b: LeafValue,
         scale: float,
-        axes: tuple[Any, ...],
+        axes: AxisNames,
         dropout: nnx.Dropout | None = None,
         attends: bool = True,
     ) -> None:
@@ -54,7 +55,7 @@ class LoRA(DropsByToken):
         self.b = nnx.LoRAParam(b, axes=(*axes[:-2], None, axes[-1]))
         self.b.set_metadata(LORA_SCALE, float(scale))
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         super().__setattr__(name, value)
         if name == "scale" and isinstance(value, numbers.Real) and hasattr(self, "b"):
             self.b.set_metadata(LORA_SCALE, float(value))
@@ -114,9 +115,8 @@ class DoRA(LoRA):
         if group_sizes is None:
             gains = jnp.expand_dims(gains, range(product.ndim - 1))
         else:
-            gains = gains[
-                expert_of_each_row(row_bounds(jnp.asarray(group_sizes), len(product)), len(product))
-            ]
+            bounds = row_bounds(jnp.asarray(group_sizes), len(product))
+            gains = gains[expert_of_each_row(bounds, len(product))]
         return (gains - 1) * product + gains * self._low_rank(dropped, group_sizes)
 
     def merged(self, kernel: Kernel) -> jax.Array:
@@ -150,7 +150,7 @@ def _product(inputs: jax.Array, kernel: Kernel, group_sizes: jax.Array | None) -
     return matmul(inputs, kernel) if group_sizes is None else grouped_matmul(inputs, kernel, group_sizes)
 
 
-def adapter_of(layer: Any) -> LoRA | None:
-    """Returns the adapter that we gave `layer`. A `lora` of its own, as in `nnx.LoRALinear`, it applies itself."""
+def adapter_of(layer: object) -> LoRA | None:
+    """Returns the shardax adapter of `layer`, if it has one. An `nnx.LoRALinear` applies its own `lora` itself."""
     adapter = getattr(layer, "lora", None)
     return adapter if isinstance(adapter, LoRA) else None

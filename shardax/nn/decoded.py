@@ -1,5 +1,6 @@
 """Packed and adapted weights in modules whose code knows nothing of either. They are decoded as they are read."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -19,7 +20,7 @@ from shardax.quant.packed import PackedArray
 _OF_DENSE_ARRAYS = frozenset(("T", "mT", "astype", "reshape", "swapaxes", "take", "transpose"))
 
 
-def _on_dense(operator: str) -> Any:
+def _on_dense(operator: str) -> Callable[["Decoded", object], jax.Array]:
     """Returns the method that applies an operator to a Variable's dense values."""
     return lambda variable, other: getattr(variable._dense(), operator)(other)
 
@@ -65,7 +66,7 @@ class Decoded(Frozen):
         return self._dense()
 
     @value.setter
-    def value(self, value: Any) -> None:
+    def value(self, value: object) -> None:
         self.set_value(value)
 
     @property
@@ -74,12 +75,12 @@ class Decoded(Frozen):
 
 
 class _WithAdapter(Decoded):
-    """What a module reads in the place of an adapted weight: the sum of the two, which lasts for that read."""
+    """The Variable that a custom module gets for an adapted weight. Each read adds the adapter to the weight."""
 
-    def get_value(self, **index: Any) -> jax.Array:
+    def get_value(self, **index: object) -> jax.Array:
         return for_computing(self.get_raw_value()).unbox()
 
-    def set_value(self, value: Any, **index: Any) -> None:
+    def set_value(self, value: object, **index: object) -> None:
         raise ConfigError(
             "This weight has an adapter. Set it in sx.nn.without_lora(model), or merge the adapter."
         )
@@ -94,7 +95,7 @@ class _WithAdapter(Decoded):
 
 
 class ReadsAdapters(nnx.Module):
-    """Mixed into the class of a custom module, it adds to each weight the adapter that stands beside it."""
+    """A mixin for a custom module, which adds each weight's adapter to it whenever the weight is read."""
 
     def __getattribute__(self, name: str) -> Any:
         held = super().__getattribute__(name)

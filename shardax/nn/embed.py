@@ -1,10 +1,9 @@
 """An embedding whose table may be packed, and may carry a low-rank adapter."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.sharding import NamedSharding, PartitionSpec
 
 from shardax.errors import ConfigError
 from shardax.kernels.matmul import matmul_transposed
@@ -21,7 +20,9 @@ class Embed(nnx.Embed):
     the tied head, multiplies by the packed table.
     """
 
-    def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
+    def __call__(
+        self, inputs: jax.Array, out_sharding: NamedSharding | PartitionSpec | None = None
+    ) -> jax.Array:
         """Maps integer `inputs` `[...]` to `[..., features]`."""
         table = self.embedding.get_value()
         if not isinstance(table, PackedArray):
@@ -30,11 +31,14 @@ class Embed(nnx.Embed):
             raise ConfigError(f"An embedding looks up integers, but got {inputs.dtype}.")
         else:
             rows = take_rows(table, inputs).astype(self.dtype or table.dtype)
-        if (adapter := adapter_of(self)) is not None:
+        adapter = adapter_of(self)
+        if adapter is not None:
             rows += adapter.look_up(inputs).astype(rows.dtype)
         return rows if out_sharding is None else jax.sharding.reshard(rows, out_sharding)
 
-    def attend(self, query: jax.Array, out_sharding: Any = None) -> jax.Array:
+    def attend(
+        self, query: jax.Array, out_sharding: NamedSharding | PartitionSpec | None = None
+    ) -> jax.Array:
         """Maps `query` `[..., features]` to its product with every row, `[..., vocab]`."""
         table = self.embedding.get_value()
         dtype = self.dtype or jnp.result_type(query, table.dtype)
@@ -44,6 +48,7 @@ class Embed(nnx.Embed):
             scores = super().attend(query)
         else:
             scores = matmul_transposed(jnp.asarray(query, dtype), table)
-        if (adapter := adapter_of(self)) is not None and adapter.attends:
+        adapter = adapter_of(self)
+        if adapter is not None and adapter.attends:
             scores += adapter.attend(query).astype(dtype)
         return scores if out_sharding is None else jax.sharding.reshard(scores, out_sharding)

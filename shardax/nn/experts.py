@@ -21,8 +21,10 @@ _LECUN_NORMAL_PER_EXPERT = nnx.initializers.lecun_normal(batch_axis=(0,))
 class Experts(nnx.Module):
     """A stack of linear layers: one kernel `[experts, in, out]`, dense or packed, and perhaps a bias.
 
-    layer = Experts(8, 64, 128, rngs=nnx.Rngs(0))
-    y = layer(x, group_sizes)  # the first group_sizes[0] rows of x go to expert 0, and so on
+        layer = Experts(8, 64, 128, rngs=nnx.Rngs(0))
+        y = layer(x, group_sizes)  # the first group_sizes[0] rows of x go to expert 0, and so on
+
+    The other arguments mean what they do for `nnx.Linear`. The bias is `[experts, out]`.
     """
 
     multiply: Callable[..., jax.Array] = staticmethod(grouped_matmul)  # as `dot_general` is in Flax's layers
@@ -56,13 +58,11 @@ class Experts(nnx.Module):
         dtype = jnp.result_type(inputs, kernel.dtype)
         if not isinstance(kernel, PackedArray):
             kernel = kernel.astype(dtype)
-            if is_intercepted(self):
-                return self.finished(
-                    inputs, jax.lax.ragged_dot(inputs.astype(dtype), kernel, group_sizes), group_sizes
-                )
-        return self.finished(
-            inputs, self.multiply(jnp.asarray(inputs, dtype), kernel, group_sizes), group_sizes
-        )
+        if is_intercepted(self) and not isinstance(kernel, PackedArray):
+            product = jax.lax.ragged_dot(inputs.astype(dtype), kernel, group_sizes)
+        else:
+            product = self.multiply(jnp.asarray(inputs, dtype), kernel, group_sizes)
+        return self.finished(inputs, product, group_sizes)
 
     def finished(self, inputs: jax.Array, product: jax.Array, group_sizes: jax.Array) -> jax.Array:
         """Returns the layer's outputs, from the `product` of `inputs` and the kernel."""
@@ -71,7 +71,8 @@ class Experts(nnx.Module):
             bounds = row_bounds(jnp.asarray(group_sizes), len(product))
             biases = self.bias.get_value().astype(product.dtype)[expert_of_each_row(bounds, len(product))]
             outputs += only_routed(biases, bounds)
-        if (adapter := adapter_of(self)) is not None:
+        adapter = adapter_of(self)
+        if adapter is not None:
             correction = adapter.correction(inputs, self.kernel.get_value(), product, group_sizes)
             outputs += correction.astype(product.dtype)
         return costly(outputs)

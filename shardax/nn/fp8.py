@@ -57,7 +57,9 @@ def _is_dense_linear(site: Site) -> bool:
 
 
 def _precise_layers(model: nnx.Module) -> list[object]:
-    modules = [node for _, node in nnx.iter_graph(model) if isinstance(node, nnx.Module)]
-    return [
-        getattr(module, name, None) for module in modules for name in getattr(module, "precise_layers", ())
-    ]
+    """Returns the layers that the model's modules name in their `precise_layers`."""
+    layers = []
+    for _, node in nnx.iter_graph(model):
+        if isinstance(node, nnx.Module):
+            layers += [getattr(node, name, None) for name in getattr(node, "precise_layers", ())]
+    return layers

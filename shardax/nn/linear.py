@@ -1,11 +1,11 @@
 """A linear layer whose kernel may be packed, and may carry a low-rank adapter."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.sharding import NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
 
 from shardax.kernels.matmul import matmul
 from shardax.nn.adapter import adapter_of
@@ -20,7 +20,9 @@ class Linear(nnx.Linear):
     place of a stock layer where they need to.
     """
 
-    def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
+    def __call__(
+        self, inputs: jax.Array, out_sharding: NamedSharding | PartitionSpec | None = None
+    ) -> jax.Array:
         """Maps `inputs` `[..., in]` to `[..., out]`."""
         kernel = self.kernel.get_value()
         customised = self.precision is not None or self.dot_general is not jax.lax.dot_general
@@ -28,12 +30,14 @@ class Linear(nnx.Linear):
         if not isinstance(kernel, PackedArray) and (customised or asks_for_output or is_intercepted(self)):
             outputs = self._adapted(inputs, super().__call__(inputs, out_sharding), None)
         else:
-            kernel = kernel if isinstance(kernel, PackedArray) else kernel.astype(self._promoted(inputs))
-            outputs = self.finished(inputs, matmul(jnp.asarray(inputs, self.product_dtype(inputs)), kernel))
+            if not isinstance(kernel, PackedArray):
+                kernel = kernel.astype(self._promoted(inputs))
+            product = matmul(jnp.asarray(inputs, self.product_dtype(inputs)), kernel)
+            outputs = self.finished(inputs, product)
         return outputs if out_sharding is None else jax.sharding.reshard(outputs, out_sharding)
 
     def product_dtype(self, inputs: jax.Array) -> np.dtype:
-        """Returns the dtype in which `inputs` meet the kernel."""
+        """Returns the dtype in which `inputs` are multiplied by the kernel."""
         return np.dtype(self.preferred_element_type or self._promoted(inputs))
 
     def finished(self, inputs: jax.Array, product: jax.Array) -> jax.Array:
@@ -50,6 +54,6 @@ class Linear(nnx.Linear):
             return outputs
         return outputs + adapter.correction(inputs, self.kernel.get_value(), product).astype(outputs.dtype)
 
-    def _promoted(self, inputs: jax.Array) -> Any:
-        held = (variable.get_value().dtype for variable in (self.kernel, self.bias) if variable is not None)
-        return self.dtype or jnp.result_type(inputs, *held)
+    def _promoted(self, inputs: jax.Array) -> DTypeLike:
+        dtypes = (variable.get_value().dtype for variable in (self.kernel, self.bias) if variable is not None)
+        return self.dtype or jnp.result_type(inputs, *dtypes)

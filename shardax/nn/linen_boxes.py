@@ -7,11 +7,14 @@ import jax
 import jax.numpy as jnp
 from flax.core import meta
 
+from shardax.aliases import Tree
+from shardax.layouts.flat_array import LeafValue
+
 
 class _Box(meta.AxisMetadata):
-    """A scan tells only the outermost box of its axis, so that is passed on to `base`."""
+    """A box around a parameter. A scan tells only the outermost box about its axis, so this passes that on."""
 
-    base: Any
+    base: Tree
 
     def add_axis(self, index: int, params: dict[Any, Any]) -> Self:
         return dataclasses.replace(self, base=meta.add_axis(self.base, index, params))  # type: ignore[type-var]
@@ -19,7 +22,7 @@ class _Box(meta.AxisMetadata):
     def remove_axis(self, index: int, params: dict[Any, Any]) -> Self:
         return dataclasses.replace(self, base=meta.remove_axis(self.base, index, params))  # type: ignore[type-var]
 
-    def replace_boxed(self, val: Any) -> Any:
+    def replace_boxed(self, val: Tree) -> Tree:
         return val
 
 
@@ -28,9 +31,9 @@ class _Box(meta.AxisMetadata):
 class Adapted(_Box):
     """A kernel or table `base`, plus `scale * lora_a @ lora_b` in its shape."""
 
-    base: Any
-    lora_a: Any
-    lora_b: Any
+    base: Tree
+    lora_a: LeafValue
+    lora_b: LeafValue
     scale: float = dataclasses.field(metadata={"static": True})
     dropout: float = dataclasses.field(metadata={"static": True})
     attends: bool = dataclasses.field(metadata={"static": True})
@@ -47,8 +50,8 @@ class Adapted(_Box):
 class Replaced(_Box):
     """A parameter `base` of `modules_to_save`, and the copy that is used and trained in its place."""
 
-    base: Any
-    lora_value: Any
+    base: Tree
+    lora_value: LeafValue
 
     def unbox(self) -> jax.Array:
         return self.lora_value

@@ -1,23 +1,26 @@
 """Running Linen's stock layers on packed and adapted weights without making those dense."""
 
 import contextlib
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import linen
 from flax.core import meta
+from jax.typing import ArrayLike
 
+from shardax.aliases import Tree
 from shardax.kernels.matmul import matmul, matmul_transposed
-from shardax.nn.linear_general import as_rows, with_bias
+from shardax.nn.adapter import Kernel
+from shardax.nn.linear_general import as_rows, promoted_dtype, with_bias
 from shardax.nn.linen_boxes import Adapted
 from shardax.quant.dense_values import take_rows
 from shardax.quant.packed import PackedArray
 
 
 def linen_kernels() -> contextlib.AbstractContextManager[None]:
-    """Within it, Linen's `Dense`, `DenseGeneral` and `Embed` multiply by packed weights as they are.
+    """Returns a context in which Linen's `Dense`, `DenseGeneral` and `Embed` use packed weights without unpacking.
 
         with sx.nn.linen_kernels():
             logits = net.apply(packed, inputs)
@@ -28,51 +31,62 @@ def linen_kernels() -> contextlib.AbstractContextManager[None]:
     return linen.intercept_methods(_intercept)
 
 
-def _intercept(call: Any, args: Any, kwargs: Any, context: Any) -> Any:
-    # A subclass's own method comes by too, and reaches the stock one through `super()`.
-    method = getattr(context.orig_method, "func", None)
-    layer = context.module
-    name, run = _METHODS.get(
-        f"{getattr(method, '__module__', '')}.{getattr(method, '__qualname__', '')}", ("", None)
-    )
-    if (
-        run is None
-        or len(args) != 1
-        or kwargs
-        or layer.scope is None
-        or not layer.has_variable("params", name)
-    ):
-        return call(*args, **kwargs)
-    held = layer.get_variable("params", name)
-    adapter = held if isinstance(held, Adapted) else None
-    weight = held if adapter is None else adapter.base
-    weight = weight.value if isinstance(weight, meta.Partitioned) else weight
+def _intercept(
+    call: Callable[..., Tree],
+    args: tuple[Tree, ...],
+    kwargs: dict[str, Tree],
+    context: linen.module.InterceptorContext,
+) -> Tree:
+    """Runs a stock layer's method ourselves if its weight is packed or adapted, and leaves any other call alone."""
     outputs = None
-    if adapter is not None or isinstance(weight, PackedArray):
-        weight = weight.plain() if isinstance(weight, PackedArray) else weight
-        outputs = run(layer, weight, adapter, jnp.asarray(args[0]))
+    if len(args) == 1 and not kwargs:
+        outputs = _run_stock_method(context, args[0])
     return call(*args, **kwargs) if outputs is None else outputs
 
 
-def _dense(layer: Any, kernel: Any, adapter: Adapted | None, inputs: jax.Array) -> jax.Array | None:
+def _run_stock_method(context: linen.module.InterceptorContext, inputs: ArrayLike) -> jax.Array | None:
+    """Returns the method's result, or None if Linen is to run it."""
+    # A subclass's own method comes by too, and reaches the stock one through `super()`.
+    method = getattr(context.orig_method, "func", None)
+    method_name = f"{getattr(method, '__module__', '')}.{getattr(method, '__qualname__', '')}"
+    if method_name not in _METHODS:
+        return None
+    weight_name, run = _METHODS[method_name]
+    layer = context.module
+    if layer.scope is None or not layer.has_variable("params", weight_name):
+        return None
+    weight: Tree = layer.get_variable("params", weight_name)
+    adapter = None
+    if isinstance(weight, Adapted):
+        adapter = weight
+        weight = adapter.base
+    if isinstance(weight, meta.Partitioned):
+        weight = weight.value
+    if isinstance(weight, PackedArray):
+        weight = weight.plain()
+    elif adapter is None:
+        return None
+    return run(layer, weight, adapter, jnp.asarray(inputs))
+
+
+def _dense(
+    layer: linen.Dense | linen.DenseGeneral, kernel: Kernel, adapter: Adapted | None, inputs: jax.Array
+) -> jax.Array | None:
+    """Returns the outputs of a dense layer, or None for one that needs Linen's own code."""
     features = np.atleast_1d(layer.features).tolist()
     rows = as_rows(inputs, np.atleast_1d(getattr(layer, "axis", -1)).tolist())
     matrix = (rows.shape[-1], int(np.prod(features)))
     fits = kernel.shape == matrix if isinstance(kernel, PackedArray) else kernel.size == np.prod(matrix)
-    if (
-        not fits
-        or any(np.shape(getattr(layer, "batch_dims", ())))
-        or (adapter is not None and adapter.lora_a.ndim > 2)
-    ):
+    has_batch_axes = any(np.shape(getattr(layer, "batch_dims", ())))
+    has_stacked_adapter = adapter is not None and adapter.lora_a.ndim > 2
+    if not fits or has_batch_axes or has_stacked_adapter:
         return None  # it was packed or adapted as a stack of matrices
-    if (
-        layer.dot_general
-        or layer.dot_general_cls
-        or (layer.use_bias and not layer.has_variable("params", "bias"))
-    ):
+    if layer.dot_general or layer.dot_general_cls:
         return None
-    bias = [meta.unbox(layer.get_variable("params", "bias"))] if layer.use_bias else []
-    dtype = layer.dtype or jnp.result_type(inputs, kernel.dtype, *bias)
+    if layer.use_bias and not layer.has_variable("params", "bias"):
+        return None
+    bias = meta.unbox(layer.get_variable("params", "bias")) if layer.use_bias else None
+    dtype = layer.dtype or promoted_dtype(inputs, kernel.dtype, bias)
     if isinstance(kernel, PackedArray):
         product = matmul(rows.astype(dtype), kernel)
     else:
@@ -85,17 +99,17 @@ def _dense(layer: Any, kernel: Any, adapter: Adapted | None, inputs: jax.Array) 
             kept = jax.random.bernoulli(layer.make_rng("dropout"), 1 - adapter.dropout, rows.shape)
             rows = jnp.where(kept, rows / (1 - adapter.dropout), 0)
         product += matmul(adapter.scale * matmul(rows, adapter.lora_a), adapter.lora_b).astype(dtype)
-    return with_bias(product, features, *(b.astype(dtype) for b in bias))
+    return with_bias(product, features, bias, dtype)
 
 
-def _look_up(layer: Any, table: Any, adapter: Adapted | None, ids: jax.Array) -> jax.Array:
+def _look_up(layer: linen.Embed, table: Kernel, adapter: Adapted | None, ids: jax.Array) -> jax.Array:
     rows = take_rows(table, ids) if isinstance(table, PackedArray) else jnp.take(table, ids, axis=0)
     if adapter is not None:
         rows += matmul(adapter.scale * jnp.take(adapter.lora_a, ids, axis=0), adapter.lora_b)
     return rows.astype(layer.dtype or table.dtype)
 
 
-def _attend(layer: Any, table: Any, adapter: Adapted | None, query: jax.Array) -> jax.Array:
+def _attend(layer: linen.Embed, table: Kernel, adapter: Adapted | None, query: jax.Array) -> jax.Array:
     dtype = layer.dtype or jnp.result_type(query, table.dtype)
     scores = matmul_transposed(
         query.astype(dtype), table if isinstance(table, PackedArray) else table.astype(dtype)
@@ -106,7 +120,7 @@ def _attend(layer: Any, table: Any, adapter: Adapted | None, query: jax.Array) -
     return scores
 
 
-_METHODS: dict[str, tuple[str, Any]] = {
+_METHODS: dict[str, tuple[str, Callable[..., jax.Array | None]]] = {
     "flax.linen.linear.Dense.__call__": ("kernel", _dense),
     "flax.linen.linear.DenseGeneral.__call__": ("kernel", _dense),
     "flax.linen.linear.Embed.__call__": ("embedding", _look_up),

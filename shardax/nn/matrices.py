@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -16,8 +16,9 @@ from shardax.nn.experts import Experts
 from shardax.quant.packed import PackedArray
 
 _STOCK_NAMES = ("kernel", "embedding")
+# For each kernel of Linen's attention, its numbers of input and output axes.
 _OF_ATTENTION = {"query": (1, 2), "key": (1, 2), "value": (1, 2), "out": (2, 1)}
-# In a stack of layers these have two axes too.
+# Names of weights and modules that are no matrices, though they have two axes in a stack of layers.
 _NO_MATRIX = re.compile(r"(.*_)?(b|bias|scale|gamma|beta|log|\w*norm|conv(\dd)?)(_.*)?", re.IGNORECASE)
 _HOLDS_NO_MATRIX = re.compile(r".*(norm|conv(\dd|transpose)?)(_?\d+)?", re.IGNORECASE)
 _TABLE = re.compile(r".*embedding|(.*_)?(embed|embeddings|table|wte|wpe)")
@@ -32,7 +33,7 @@ class Matrix:
         transposed: Whether the inputs are its last axis, as those of an embedding are.
         is_custom: Whether it belongs to a module whose code is unknown, and which gets it dense.
         of_layer: Whether it is a layer's weight. Any other matrix is packed only if a glob picks it.
-        is_guess: Whether only its name and shape speak for this reading.
+        is_guess: Whether this reading rests only on its name and shape.
     """
 
     features: Features | None = None
@@ -85,13 +86,21 @@ def features_of(tree: Tree, leaves: Sequence[Leaf]) -> dict[str, Features]:
 
 
 def owners_of(tree: Tree) -> dict[int, tuple[nnx.Module, str]]:
-    """Returns the module that holds each Variable and its name there, by its id. A stock layer goes first."""
+    """Returns the module that holds each Variable and its name there, by its id. A stock layer takes precedence."""
     owners: dict[int, tuple[nnx.Module, str]] = {}
-    for _, node in nnx.iter_graph(tree):
-        for name, held in vars(node).items() if isinstance(node, nnx.Module) else ():
-            if isinstance(held, nnx.Variable) and (id(held) not in owners or runs_packed(node, name)):
-                owners[id(held)] = (node, name)
+    for _, module, name, variable in module_variables(tree):
+        if id(variable) not in owners or runs_packed(module, name):
+            owners[id(variable)] = (module, name)
     return owners
+
+
+def module_variables(tree: Tree) -> Iterator[tuple[Keys, nnx.Module, str, nnx.Variable]]:
+    """Yields each Variable that is an attribute of a module, after that module's path, the module and its name."""
+    for keys, node in nnx.iter_graph(tree):
+        if isinstance(node, nnx.Module):
+            for name, attribute in vars(node).items():
+                if isinstance(attribute, nnx.Variable):
+                    yield keys, node, name, attribute
 
 
 def runs_packed(module: nnx.Module, name: str) -> bool:
@@ -123,7 +132,8 @@ def matrix_in_module(module: nnx.Module, name: str, leaf: Leaf) -> Matrix | None
     if _NO_MATRIX.fullmatch(name) or _HOLDS_NO_MATRIX.fullmatch(kind.__name__):
         return None
     shape = kernel_shape(leaf.value)
-    if axes := _summed_in_einsum(module, len(shape)):
+    axes = _summed_in_einsum(module, len(shape))
+    if axes:
         return _as_packed(Matrix(is_custom=True).summed_over(shape, axes), leaf)
     is_weight = isinstance(leaf.variable, nnx.Param) or isinstance(leaf.value, PackedArray)
     return _as_packed(_guessed(name, shape, is_weight), leaf)
@@ -133,9 +143,11 @@ def matrix_in_tree(keys: Keys, leaf: Leaf, shapes: Mapping[Keys, Shape]) -> Matr
     """Returns the reading of an array at `keys` of Linen's variables or another tree, which shows no layer types."""
     if not _may_be_matrix(leaf):
         return None
-    parent, name = ("", "", *map(str, keys))[-2:]
+    name = str(keys[-1]) if keys else ""
+    parent = str(keys[-2]) if len(keys) > 1 else ""
     shape = kernel_shape(leaf.value)
-    if name == "kernel" and keys in shapes and (features := _features_in_linen(keys, shapes)):
+    features = _features_in_linen(keys, shapes) if name == "kernel" and keys in shapes else None
+    if features is not None:
         return _as_packed(Matrix(features), leaf)
     if not keys or name in _STOCK_NAMES:  # with four axes, it is a convolution's
         return _as_packed(Matrix(transposed=name == "embedding", of_layer=len(shape) <= 3), leaf)
@@ -151,7 +163,7 @@ def _may_be_matrix(leaf: Leaf) -> bool:
 
 
 def _as_packed(matrix: Matrix, leaf: Leaf) -> Matrix:
-    """A weight that is packed says itself how it is read."""
+    """Returns `matrix`, or for a packed weight the reading that it was packed with."""
     if not isinstance(leaf.value, PackedArray):
         return matrix
     return dataclasses.replace(matrix, features=leaf.value.features, transposed=leaf.value.transposed)
@@ -160,7 +172,9 @@ def _as_packed(matrix: Matrix, leaf: Leaf) -> Matrix:
 def _summed_in_einsum(module: nnx.Module, ndim: int) -> list[int]:
     """Returns the axes of the weight that the module's `einsum_str` sums over, as in Flax, Gemma and Tunix."""
     equation = getattr(module, "einsum_str", None)
-    match = isinstance(equation, str) and re.fullmatch(r"(.*),(\w+)->(.*)", equation.replace(" ", ""))
+    if not isinstance(equation, str):
+        return []
+    match = re.fullmatch(r"(.*),(\w+)->(.*)", equation.replace(" ", ""))
     if not match or len(match[2]) > ndim:
         return []
     inputs, weight, outputs = match.groups()
@@ -182,7 +196,7 @@ def _guessed(name: str, shape: Shape, is_weight: bool) -> Matrix:
 
 
 def _features_in_linen(keys: Keys, shapes: Mapping[Keys, Shape]) -> Features | None:
-    """Attention shows in its four names, and another `DenseGeneral` in its bias."""
+    """Returns a `DenseGeneral` kernel's features, which attention's four names or else the bias's shape show."""
     shape = shapes[keys]
     if len(shape) < 3:
         return None

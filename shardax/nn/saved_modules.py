@@ -1,17 +1,19 @@
 """Weights that belong to an adapter whole, as PEFT's `modules_to_save` do. The base's own stay beside them."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.typing import ArrayLike
 
+from shardax.aliases import Tree
 from shardax.errors import ConfigError
 from shardax.layouts.composite import Buffer, Frozen
 from shardax.layouts.derived import kernel_like
+from shardax.layouts.flat_array import LeafValue
 from shardax.layouts.targets import is_abstract
-from shardax.layouts.trees import Leaf, copy_of, dotted, flatten, leaf_of
+from shardax.layouts.trees import Keys, Leaf, copy_of, dotted, flatten, leaf_of, with_value
 from shardax.nn.linen_boxes import Replaced
 from shardax.nn.sites import linen_nodes, with_nodes
 from shardax.quant.dense_values import dense_kernel_of
@@ -24,46 +26,54 @@ class Originals(nnx.Module):
     """What a module's `lora_base` holds: the frozen weights that an adapter replaced, under their own names."""
 
 
-def with_own_weights(model: Any, values: Mapping[str, Any], trainable: bool = True) -> Any:
-    """Returns a new model whose adapter owns the weights at these paths, with these values or for None their own."""
-    if (nodes := linen_nodes(model)) is not None:
+def with_own_weights(model: Tree, values: Mapping[str, ArrayLike | None], trainable: bool = True) -> Tree:
+    """Returns a new model whose adapter owns the weights at the paths of `values`. None copies the base's value."""
+    nodes = linen_nodes(model)
+    if nodes is not None:
         changes = {}
         for keys, node in nodes.items():
             if dotted(keys) in values:
                 (leaf,), _ = flatten(node)
-                own = _own(leaf, values[dotted(keys)])
-                changes[keys] = own if "batch_stats" in keys else Replaced(node, own)
+                copy = _dense_copy(leaf, values[dotted(keys)])
+                changes[keys] = copy if "batch_stats" in keys else Replaced(node, copy)
         return with_nodes(model, changes)
     changed = copy_of(model)
     for keys, module in list(nnx.iter_graph(changed)):
-        for name, held in list(vars(module).items()) if isinstance(module, nnx.Module) else ():
-            if (path := dotted((*keys, name))) not in values:
-                continue
-            if hasattr(getattr(module, ORIGINALS, None), name):
-                raise ConfigError(
-                    f"{path} belongs to an adapter already. Merge it, or start from the base model."
-                )
-            leaf = leaf_of(held)
-            is_constant = isinstance(held, Buffer)
-            kind = (
-                type(held)
-                if leaf.role == "state" or is_constant
-                else nnx.LoRAParam
-                if trainable
-                else nnx.Param
-            )
-            setattr(module, name, _held(kind, _own(leaf, values[path]), held))
-            if not hasattr(module, ORIGINALS):
-                setattr(module, ORIGINALS, nnx.data(Originals()))
-            setattr(
-                getattr(module, ORIGINALS), name, _held(Buffer if is_constant else Frozen, leaf.value, held)
-            )
+        if not isinstance(module, nnx.Module):
+            continue
+        for name in list(vars(module)):
+            path = dotted((*keys, name))
+            if path in values:
+                _replace_weight(module, name, path, values[path], trainable)
     return copy_of(changed)  # whose layers learn their new flat shapes
 
 
-def own_weights(model: Any) -> dict[str, bool]:
+def _replace_weight(
+    module: nnx.Module, name: str, path: str, values: ArrayLike | None, trainable: bool
+) -> None:
+    """Gives `module` the adapter's copy of a weight, and moves the base's to its `Originals`."""
+    if hasattr(getattr(module, ORIGINALS, None), name):
+        raise ConfigError(f"{path} belongs to an adapter already. Merge it, or start from the base model.")
+    variable = vars(module)[name]
+    leaf = leaf_of(variable)
+    is_constant = isinstance(variable, Buffer)
+    if leaf.role == "state" or is_constant:
+        kind = type(variable)
+    elif trainable:
+        kind = nnx.LoRAParam
+    else:
+        kind = nnx.Param
+    setattr(module, name, _new_variable(kind, _dense_copy(leaf, values), variable))
+    if not hasattr(module, ORIGINALS):
+        setattr(module, ORIGINALS, nnx.data(Originals()))
+    original = _new_variable(Buffer if is_constant else Frozen, leaf.value, variable)
+    setattr(getattr(module, ORIGINALS), name, original)
+
+
+def own_weights(model: Tree) -> dict[str, bool]:
     """Returns the paths of the weights that an adapter owns, each with whether it trains them."""
-    if (nodes := linen_nodes(model)) is not None:
+    nodes = linen_nodes(model)
+    if nodes is not None:
         return {dotted(keys): True for keys, node in nodes.items() if isinstance(node, Replaced)}
     return {
         dotted((*keys, name)): isinstance(getattr(module, name), nnx.LoRAParam)
@@ -71,8 +81,8 @@ def own_weights(model: Any) -> dict[str, bool]:
     }
 
 
-def settle(model: Any, *, original: bool) -> None:
-    """Leaves each such weight of an NNX `model` either the base's or the adapter's, in place."""
+def resolve_saved_modules(model: Tree, *, original: bool) -> None:
+    """Keeps one copy of each replaced weight of an NNX `model`, in place: the `original`, or else the adapter's."""
     replaced = _replaced(model)
     for _, module, name in replaced:
         own = getattr(module, name)
@@ -85,18 +95,19 @@ def settle(model: Any, *, original: bool) -> None:
             delattr(module, ORIGINALS)
 
 
-def _replaced(model: Any) -> list[tuple[Any, Any, str]]:
-    return [
-        (keys, module, name)
-        for keys, module in nnx.iter_graph(model)
-        if isinstance(module, nnx.Module) and isinstance(originals := vars(module).get(ORIGINALS), Originals)
-        for name, held in vars(originals).items()
-        if isinstance(held, nnx.Variable)
-    ]
+def _replaced(model: Tree) -> list[tuple[Keys, nnx.Module, str]]:
+    """Returns the module's path, the module and the name of each weight that an adapter has replaced."""
+    replaced = []
+    for keys, module in nnx.iter_graph(model):
+        originals = vars(module).get(ORIGINALS) if isinstance(module, nnx.Module) else None
+        if isinstance(originals, Originals):
+            names = [name for name, value in vars(originals).items() if isinstance(value, nnx.Variable)]
+            replaced += [(keys, module, name) for name in names]
+    return replaced
 
 
-def _own(leaf: Leaf, values: Any) -> Any:
-    """Returns a dense value that shares no buffer with the leaf's, and lies as that does."""
+def _dense_copy(leaf: Leaf, values: ArrayLike | None) -> LeafValue:
+    """Returns `values`, or else a dense copy of the leaf's value, in the leaf's layout."""
     if values is not None:
         return kernel_like(jnp.asarray(values, leaf.dtype), leaf)
     if isinstance(leaf.value, PackedArray):
@@ -104,5 +115,5 @@ def _own(leaf: Leaf, values: Any) -> Any:
     return leaf.value if is_abstract(leaf.value) else jax.tree.map(jnp.copy, leaf.value)
 
 
-def _held(kind: type[nnx.Variable], value: Any, like: nnx.Variable) -> nnx.Variable:
-    return flatten(kind.from_metadata(like.get_raw_value(), like.get_metadata()))[1]([value])
+def _new_variable(kind: type[nnx.Variable], value: LeafValue, like: nnx.Variable) -> nnx.Variable:
+    return with_value(kind.from_metadata(like.get_raw_value(), like.get_metadata()), value)

@@ -8,7 +8,7 @@ The changes are float32 and relative, so one learning rate serves all weights, w
 """
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -16,16 +16,17 @@ import jax.numpy as jnp
 from shardax.aliases import Tree
 from shardax.errors import QuantizationError
 from shardax.layouts.ambient_mesh import on_own_mesh
+from shardax.layouts.flat_array import PlainOrFlat
 from shardax.layouts.trees import flatten
 from shardax.quant.packed import PackedArray
 
-Changes: TypeAlias = dict[str, dict[str, Any]]
+Changes: TypeAlias = dict[str, dict[str, PlainOrFlat]]
 """For each packed weight's path, the logarithm of a factor for its "scales", and perhaps a shift for its "offsets"."""
 
 
 @on_own_mesh
 def scale_changes(model: Tree) -> Changes:
-    """Returns no change for each packed weight whose scales are floats, in the layout of those."""
+    """Returns the zero changes to train, for each packed weight with float scales, in the layout of those scales."""
     changes = {}
     for leaf in flatten(model)[0]:
         weight = leaf.value
@@ -54,10 +55,11 @@ def merge_scales(model: Tree, changes: Changes) -> Tree:
 def _changed(model: Tree, changes: Changes, stored: Callable[[jax.Array, jax.Array], jax.Array]) -> Tree:
     leaves, rebuild = flatten(model)
     packed = {leaf.path for leaf in leaves if isinstance(leaf.value, PackedArray)}
-    if unknown := sorted(changes.keys() - packed):
+    unknown = sorted(changes.keys() - packed)
+    if unknown:
         raise QuantizationError(f"The changes are for {unknown[0]}, which is no packed weight of this model.")
 
-    def changed(weight: PackedArray, change: dict[str, Any]) -> PackedArray:
+    def changed(weight: PackedArray, change: dict[str, PlainOrFlat]) -> PackedArray:
         parts = weight.parts()
         scales = jax.tree.map(lambda old, log: old * jnp.exp(log), weight.scales, change["scales"])
         if "offsets" in change:

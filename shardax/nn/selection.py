@@ -32,13 +32,17 @@ def chosen_formats(
 ) -> list[Chosen | None]:
     """Returns the choice for each of the `leaves` of `tree`, or None to leave it as it is."""
     choices: list[Chosen | None] = []
-    for format, matrix in (found or (None, Matrix()) for found in matched(tree, leaves, formats, problems)):
+    for match in matched(tree, leaves, formats, problems):
+        if match is None:
+            choices.append(None)
+            continue
+        format, matrix = match
         if isinstance(format, Mixed):
             raise QuantizationError(
                 "Mixed chooses formats by their effect on the outputs, so it needs `calibration=`, which sx.quantize "
                 "and sx.load_pretrained take."
             )
-        choices.append(None if format is None else Chosen(format, matrix))
+        choices.append(Chosen(format, matrix))
     return choices
 
 
@@ -58,10 +62,10 @@ def matched(
         if not is_matched:
             problems.append(_unmatched(glob, layers))
     for_layers = table.globs.index(ALL_LAYERS) if ALL_LAYERS in table.globs else None
-    spared = _spared(tree, None if for_layers is None else table.values[for_layers])
+    left_dense = _left_dense(tree, None if for_layers is None else table.values[for_layers])
 
     def choice(path: str) -> tuple[Format | Mixed, Matrix] | None:
-        is_layer = matrices[path].of_layer and not spared.get([path])
+        is_layer = matrices[path].of_layer and not left_dense.get([path])
         matches = [table.index(names[path]), for_layers if is_layer else None]
         first = min((index for index in matches if index is not None), default=None)
         format = None if first is None else table.values[first]
@@ -70,10 +74,12 @@ def matched(
     return [choice(leaf.path) if leaf.path in matrices else None for leaf in leaves]
 
 
-def _spared(tree: Tree, format: Format | Mixed | None) -> Globs[bool]:
+def _left_dense(tree: Tree, format: Format | Mixed | None) -> Globs[bool]:
     """Returns the weights that the tree's models ask a format alone to leave dense, through `left_dense_by`."""
+    if format is None:
+        return Globs({})
     globs = []
-    for keys, node in nnx.iter_graph(tree) if format is not None else ():
+    for keys, node in nnx.iter_graph(tree):
         if isinstance(node, nnx.Module) and hasattr(node, "left_dense_by"):
             formats = format.formats if isinstance(format, Mixed) else [format]
             globs += [dotted((*keys, glob)) for glob in node.left_dense_by(formats)]
@@ -85,8 +91,8 @@ def _names_of(leaf: Leaf) -> tuple[str, ...]:
 
 
 def _checked(formats: MixedFormats, leaves: Sequence[Leaf]) -> Mapping[str, Format | Mixed | None]:
-    given = formats if isinstance(formats, Mapping) else {ALL_LAYERS: formats}
-    for glob, format in given.items():
+    table = formats if isinstance(formats, Mapping) else {ALL_LAYERS: formats}
+    for glob, format in table.items():
         if not isinstance(format, Format | Mixed) and (format is not None or formats is None):
             raise QuantizationError(
                 f"The format for {glob!r} is {format!r}. Expected one such as sx.Affine(4, 64)."
@@ -96,7 +102,7 @@ def _checked(formats: MixedFormats, leaves: Sequence[Leaf]) -> Mapping[str, Form
             raise QuantizationError(
                 f"{leaf.path} is an adapter. Quantize Linen's variables first, or merge it."
             )
-    return given
+    return table
 
 
 def _unmatched(glob: str, layers: Sequence[str]) -> QuantizationError:

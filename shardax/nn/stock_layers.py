@@ -14,13 +14,13 @@ from shardax.nn.matrices import runs_packed
 from shardax.quant.packed import PackedArray
 from shardax.quant.packed_kernel import PackedKernel
 
-Tree = TypeVar("Tree")
+Model = TypeVar("Model")
 
 _REPLACEMENTS = {nnx.Linear: Linear, nnx.LinearGeneral: LinearGeneral, nnx.Embed: Embed}
 
 
-def bind_packed(tree: Tree) -> Tree:
-    """Makes each module that holds a packed weight run it, and returns `tree`.
+def bind_packed(tree: Model) -> Model:
+    """Makes each module that holds a packed weight able to compute with it, and returns `tree`.
 
     Layers and Variables change class in place, so paths, ties and settings stay.
     """
@@ -58,7 +58,7 @@ def mix_in(module: nnx.Module, ours: type) -> None:
 @functools.cache
 def _spliced(subclass: Any, ours: type) -> type:
     # Ours comes between the subclass and the stock layer, so that `super().__call__` reaches it.
-    def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
+    def reduce(self: object, protocol: int) -> tuple[object, ...]:
         # Pickle would look this class up by its name, and find the subclass there.
         return (_blank, (subclass, ours), *subclass.__reduce_ex__(self, max(protocol, 2))[2:])
 
@@ -67,5 +67,5 @@ def _spliced(subclass: Any, ours: type) -> type:
     )
 
 
-def _blank(subclass: type, ours: type) -> Any:
+def _blank(subclass: type, ours: type) -> object:
     return object.__new__(_spliced(subclass, ours))

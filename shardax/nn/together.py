@@ -24,22 +24,25 @@ def linears_together(layers: Sequence[Any], inputs: jax.Array) -> list[jax.Array
 
 
 def experts_together(
-    layers: Sequence[Any], inputs: jax.Array, group_sizes: jax.Array, bounds: jax.Array | None = None
+    layers: Sequence[Experts], inputs: jax.Array, group_sizes: jax.Array, bounds: jax.Array | None = None
 ) -> list[jax.Array]:
     """Returns `[layer(inputs, group_sizes) for layer in layers]`. `bounds` are as for `matmul_together`."""
     kernels = _packed_kernels(layers, Experts)
-    if {kernel.dtype for kernel in kernels} == {inputs.dtype} and all(
-        adapter_of(layer) is None for layer in layers
-    ):
-        products = matmul_together(inputs, kernels, group_sizes, bounds)
-        return [
-            layer.finished(inputs, product, group_sizes)
-            for layer, product in zip(layers, products, strict=True)
-        ]
-    return [layer(inputs, group_sizes) for layer in layers]
+    has_one_dtype = {kernel.dtype for kernel in kernels} == {inputs.dtype}
+    if not has_one_dtype or any(adapter_of(layer) is not None for layer in layers):
+        return [layer(inputs, group_sizes) for layer in layers]
+    products = matmul_together(inputs, kernels, group_sizes, bounds)
+    return [
+        layer.finished(inputs, product, group_sizes) for layer, product in zip(layers, products, strict=True)
+    ]
 
 
 def _packed_kernels(layers: Sequence[Any], kind: type[Linear | Experts]) -> list[PackedArray]:
-    """Their kernels if all are packed, and none has a call of its own. Otherwise nothing."""
-    kernels = [layer.kernel.get_value() if type(layer) is kind else None for layer in layers]
-    return kernels if all(isinstance(kernel, PackedArray) for kernel in kernels) else []  # type: ignore[return-value]
+    """Returns the layers' kernels if all are packed and no layer is of a subclass, and otherwise an empty list."""
+    kernels = []
+    for layer in layers:
+        kernel = layer.kernel.get_value() if type(layer) is kind else None
+        if not isinstance(kernel, PackedArray):
+            return []
+        kernels.append(kernel)
+    return kernels

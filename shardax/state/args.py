@@ -11,15 +11,17 @@ import asyncio
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Awaitable
-from typing import Any, NoReturn
+from collections.abc import Awaitable, Sequence
+from typing import NoReturn
 
 import jax
 import orbax.checkpoint as ocp
 from etils import epath
+from flax import nnx
 from orbax.checkpoint.experimental import v1
 
 from shardax import distributed
+from shardax.aliases import Tree
 from shardax.errors import CheckpointError
 from shardax.io.files.publisher import failures_reported
 from shardax.io.formats.orbax.logical_writer import tree_handler
@@ -29,15 +31,13 @@ from shardax.layouts.targets import AnyMesh
 from shardax.state.restore import restore
 from shardax.state.save import check_name, finalize, stock_args
 
-__all__ = ["Handler", "Restore", "Save", "V1Handler"]
+__all__ = ["Handler", "Restore", "Save"]
 
 _UNREGISTERED = "run `from shardax import args` before you make the Checkpointer or the Context"
 
-__all__ = ["Handler", "Restore", "Save"]
-
 
 class Handler(ocp.AsyncCheckpointHandler):
-    """The Orbax handler of `Save` and `Restore`. A manager makes one by itself.
+    """The Orbax handler of `Save` and `Restore`. A manager creates one by itself.
 
     Put one in a manager's `handler_registry`, or in an `ocp.AsyncCheckpointer`, to choose the
     options, which are those of `ocp.PyTreeCheckpointHandler`.
@@ -51,13 +51,14 @@ class Handler(ocp.AsyncCheckpointHandler):
         # class keeps its own, as Orbax allows one class for each.
         self.typestr = self._stock.typestr  # type: ignore[method-assign]
 
-    async def async_save(self, directory: epath.Path, args: "Save") -> Any:
+    async def async_save(self, directory: epath.Path, args: "Save") -> list["_Commit"]:
         """Copies the arrays to the host, and returns the futures of the writes."""
         with distributed.together():
             check_name(str(directory))
             stored = stock_args(args.tree, args.trainable)
         verdict = distributed.Verdict()
-        return [_Commit(await self._stock.async_save(directory, args=stored), verdict, str(directory))]
+        writes = await self._stock.async_save(directory, args=stored)
+        return [_Commit(writes or [], verdict, str(directory))]
 
     def save(self, directory: epath.Path, args: "Save") -> None:
         """Writes the tree."""
@@ -65,18 +66,17 @@ class Handler(ocp.AsyncCheckpointHandler):
             check_name(str(directory))
             self._stock.save(directory, args=stock_args(args.tree, args.trainable, in_background=False))
 
-    def restore(self, directory: epath.Path, args: "Restore") -> Any:
+    def restore(self, directory: epath.Path, args: "Restore") -> Tree:
         """Reads the tree."""
         if args.like is None:
             raise CheckpointError(
                 f"Restoring {directory} needs a target: pass args=sx.args.Restore(like). To look at a "
                 "checkpoint without one, use sx.open."
             )
-        return restore(
-            directory, **{field.name: getattr(args, field.name) for field in dataclasses.fields(args)}
-        )
+        options = {field.name: getattr(args, field.name) for field in dataclasses.fields(args)}
+        return restore(directory, **options)
 
-    def metadata(self, directory: epath.Path) -> Any:
+    def metadata(self, directory: epath.Path) -> Tree:
         """Returns the logical shape and dtype of each stored array, as stock Orbax gives them."""
         return self._stock.metadata(directory)
 
@@ -94,11 +94,11 @@ class Handler(ocp.AsyncCheckpointHandler):
 class Save(ocp.args.CheckpointArgs):
     """What to save, as for `sx.save`. Its buffers may be donated as soon as `manager.save` returns."""
 
-    tree: Any
-    trainable: Any = dataclasses.field(default=None, kw_only=True)
+    tree: Tree
+    trainable: nnx.filterlib.Filter = dataclasses.field(default=None, kw_only=True)
 
     async def save(self, directory: v1.path.PathAwaitingCreation) -> Awaitable[None]:
-        """Saves the tree for the v1 API, whether or not that knows `V1Handler`."""
+        """Saves the tree for Orbax's v1 API, whether or not shardax's handler is registered there."""
         return await V1Handler().save(directory, self)
 
     async def load(self, directory: epath.Path) -> Awaitable[None]:
@@ -111,12 +111,12 @@ class Save(ocp.args.CheckpointArgs):
 class Restore(ocp.args.CheckpointArgs):
     """What to restore into, and in which layouts. The fields are the arguments of `sx.restore`."""
 
-    like: Any = None
+    like: Tree = None
     _: dataclasses.KW_ONLY
     mesh: AnyMesh | None = None
     layouts: Layouts | None = None
     cast: bool = False
-    trainable: Any = None
+    trainable: nnx.filterlib.Filter = None
     change_trainability: bool = False
     partial: bool = False
     progress: Progress = None
@@ -127,17 +127,17 @@ class Restore(ocp.args.CheckpointArgs):
         raise CheckpointError(f"To save to {directory.path}, pass sx.args.Save(tree), and not a Restore.")
 
     async def load(self, directory: epath.Path) -> Awaitable[None]:
-        """Raises, as only `V1Handler` can return a new tree."""
+        """Raises. Orbax's v1 API calls this only if shardax's handler is not registered there."""
         raise CheckpointError(f"{directory} cannot be loaded: {_UNREGISTERED}.")
 
 
-def _no_plain_tree(save: Save, children: Any) -> NoReturn:
+def _no_plain_tree(save: Save, children: object) -> NoReturn:
     raise CheckpointError("sx.args.Save is no plain tree. Pass it to Orbax as a whole item.")
 
 
-# v1's `save` and `load` accept only trees whose leaves are arrays or numbers, so both arguments are such trees. It
-# hands those to its own handler, unless they have the methods above. Should it do so all the same, that fails: a
-# `Save` cannot be mapped over, and no checkpoint has the one leaf of a `Restore`.
+# v1's `save` and `load` accept only trees whose leaves are arrays or numbers, so both classes are registered as such
+# trees. v1 gives a tree to its stock handler unless it has the `save` and `load` methods above. If the stock handler
+# gets one anyway, it fails: a `Save` cannot be mapped over, and no checkpoint has the one leaf of a `Restore`.
 jax.tree_util.register_pytree_node(Save, lambda save: ((), save), _no_plain_tree)
 jax.tree_util.register_pytree_with_keys(
     Restore,
@@ -170,7 +170,7 @@ class V1Handler:
 
         return finish()
 
-    async def load(self, directory: epath.Path, abstract_checkpointable: Any = None) -> Awaitable[Any]:
+    async def load(self, directory: epath.Path, abstract_checkpointable: Tree = None) -> Awaitable[Tree]:
         """Reads the tree at once: the processes compare their files, which they cannot do beside a training step."""
         if not isinstance(abstract_checkpointable, Restore):
             return await self._stock.load(directory, abstract_checkpointable)
@@ -178,17 +178,17 @@ class V1Handler:
             tree = handler.restore(directory, abstract_checkpointable)
         return asyncio.sleep(0, tree)
 
-    async def metadata(self, directory: epath.Path) -> Any:
+    async def metadata(self, directory: epath.Path) -> Tree:
         """Returns the logical shape and dtype of each stored array."""
         return await self._stock.metadata(directory)
 
-    def is_handleable(self, checkpointable: Any) -> bool:
+    def is_handleable(self, checkpointable: object) -> bool:
         return isinstance(checkpointable, Save)
 
-    def is_abstract_handleable(self, abstract_checkpointable: Any) -> bool:
-        return isinstance(abstract_checkpointable, Restore) or self._stock.is_abstract_handleable(
-            abstract_checkpointable
-        )
+    def is_abstract_handleable(self, abstract_checkpointable: Tree) -> bool:
+        if isinstance(abstract_checkpointable, Restore):
+            return True
+        return self._stock.is_abstract_handleable(abstract_checkpointable)
 
 
 _STOCK_HANDLERS = (v1.handlers.PyTreeHandler, ocp.PyTreeCheckpointHandler, ocp.StandardCheckpointHandler)
@@ -206,7 +206,7 @@ v1.handlers.register_handler(
 
 
 def _finalize_for_all(handler: Handler, path: epath.Path, verdict: distributed.Verdict) -> None:
-    """The first process merges what all have written, and the others wait to hear how that went."""
+    """Merges in the first process what all have written, and raises in every process if that fails."""
     has_failed = True
     try:
         if jax.process_index() == 0:
@@ -221,7 +221,9 @@ def _finalize_for_all(handler: Handler, path: epath.Path, verdict: distributed.V
 class _Commit:
     """The future of a save in the background, which fails in every process if it does in one."""
 
-    def __init__(self, futures: Any, verdict: distributed.Verdict, where: str) -> None:
+    def __init__(
+        self, futures: Sequence[ocp.future.Future], verdict: distributed.Verdict, where: str
+    ) -> None:
         self._futures = futures
         self._where = where
         self._verdict = verdict

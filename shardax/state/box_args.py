@@ -8,14 +8,16 @@ from typing import Any
 import orbax.checkpoint as ocp
 
 from shardax import distributed
+from shardax.aliases import Tree
 from shardax.errors import ShardaxError, raise_all
 from shardax.geometry.box import Box
 from shardax.io.formats.leaf_info import Allowed, LeafInfo, disagreements, tie_disagreements
 from shardax.io.formats.orbax.contents import Contents, open_contents
-from shardax.layouts.flat_array import FlatArray
+from shardax.layouts.flat_array import FlatArray, LeafValue
 from shardax.layouts.placement import Placement
 from shardax.layouts.update_boxes import PassThisToSxAttach
 from shardax.state.requests import Request, read_buffers
+from shardax.state.restoration import Restoration
 
 _REGISTERING = threading.Lock()
 
@@ -31,11 +33,11 @@ class BoxRestoreArgs(ocp.ArrayRestoreArgs):
     The shape must match whatever `strict` says.
     """
 
-    restore_type: Any = Boxes
+    restore_type: type = Boxes
     placement: Placement
     description: LeafInfo
     allowed: Allowed
-    origin: Any  # the `Restoration` that `attach` builds the tree with
+    origin: Restoration  # which `attach` builds the tree with
     on_host: type | None = None  # for a leaf that stays on the host, its type
 
     @property
@@ -51,7 +53,7 @@ class BoxRestoreArgs(ocp.ArrayRestoreArgs):
         return f"BoxRestoreArgs({self.dtype}, {self.placement})"
 
 
-def _as_leaf(buffer: Any, placement: Placement) -> Any:
+def _as_leaf(buffer: LeafValue, placement: Placement) -> Tree:
     return PassThisToSxAttach.around(FlatArray(buffer, placement)) if placement.is_padded else buffer
 
 
@@ -61,27 +63,31 @@ class BoxReader(ocp.type_handlers.NumpyHandler):
     def typestr(self) -> str:
         return "shardax.Boxes"
 
-    async def deserialize(self, infos: Sequence[Any], args: Any = None) -> Sequence[Any]:
+    async def deserialize(
+        self, infos: Sequence[ocp.type_handlers.ParamInfo], args: Any = None
+    ) -> Sequence[Tree]:
         placements = [arg.placement for arg in args]
-        with distributed.before_load(max(placements, key=lambda placement: placement.ranks).mesh):
+        widest = max(placements, key=lambda placement: placement.ranks)
+        with distributed.before_load(widest.mesh):
             folder = open_contents(infos[0].parent_dir)
             _check(folder, [info.name for info in infos], args)
         requests = [
             Request(folder.arrays[info.name], arg.placement, arg.dtype, arg.on_host)
             for info, arg in zip(infos, args, strict=True)
         ]
-        return [_as_leaf(*pair) for pair in zip(read_buffers(requests), placements, strict=True)]
+        return list(map(_as_leaf, read_buffers(requests), placements))
 
 
 def _check(folder: Contents, names: Sequence[str], args: Sequence[BoxRestoreArgs]) -> None:
-    owners = {
-        name: folder.descriptions[path] for path, held in folder.names.items() for name in held.values()
-    }
-    pairs = {
-        _rebased(arg.description, owners[name]): (owners[name], arg.allowed)
-        for name, arg in zip(names, args, strict=True)
-        if name in owners  # else it repeats a tied parameter that is checked at its first path
-    }
+    """Raises if the stored arrays of these `names` disagree with what their `args` ask for."""
+    owners = {}
+    for path, parts in folder.names.items():
+        for name in parts.values():
+            owners[name] = folder.descriptions[path]
+    pairs = {}
+    for name, arg in zip(names, args, strict=True):
+        if name in owners:  # any other repeats a tied parameter, which is checked at its first path
+            pairs[_rebased(arg.description, owners[name])] = (owners[name], arg.allowed)
     canonical = {wanted.path for wanted in pairs}
     problems: list[ShardaxError] = []
     for wanted, (saved, allowed) in pairs.items():
@@ -99,5 +105,8 @@ def register_reader() -> None:
 
 def _rebased(wanted: LeafInfo, saved: LeafInfo) -> LeafInfo:
     """Returns `wanted` at its paths in the checkpoint, where a user has nested our arguments in theirs."""
-    nested = saved.path != wanted.path and (not wanted.path or saved.path.endswith(f".{wanted.path}"))
-    return wanted.under(saved.path.removesuffix(wanted.path).removesuffix(".")) if nested else wanted
+    is_nested = saved.path != wanted.path and (not wanted.path or saved.path.endswith(f".{wanted.path}"))
+    if not is_nested:
+        return wanted
+    prefix = saved.path.removesuffix(wanted.path).removesuffix(".")
+    return wanted.under(prefix)

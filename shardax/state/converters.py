@@ -4,11 +4,11 @@ import dataclasses
 import functools
 import uuid
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import orbax.checkpoint as ocp
 
+from shardax.aliases import Tree
 from shardax.errors import CheckpointError, DtypeMismatchError, RecordError
 from shardax.geometry.intervals import even_interval
 from shardax.io.files.file import Meter
@@ -36,7 +36,7 @@ def to_orbax(
 ) -> None:
     """Writes `views`, which are entries of `source` or their conversions, a few chunks at a time."""
     parts = {key: part_views(view) for key, view in views.items()}
-    total = sum(part.size * part.dtype.itemsize for held in parts.values() for part in held.values())
+    total = sum(part.size * part.dtype.itemsize for by_name in parts.values() for part in by_name.values())
     with reporter(progress, total, "Converting") as report:
         done = 0
 
@@ -46,13 +46,13 @@ def to_orbax(
             report(done, str(path))
 
         scalars = source.scalars
-        leaves: dict[str, Any] = {
-            key: scalars.pop(key) for key in list(scalars) if isinstance(scalars[key], str)
-        }
-        for key, held in parts.items():
-            leaves |= {
-                joined(key or VALUE, name): snapshot_of(part, key, advance) for name, part in held.items()
-            }
+        leaves: dict[str, object] = {}
+        for key in list(scalars):
+            if isinstance(scalars[key], str):  # a string is a leaf, and the other scalars go in the manifest
+                leaves[key] = scalars.pop(key)
+        for key, by_name in parts.items():
+            for name, part in by_name.items():
+                leaves[joined(key or VALUE, name)] = snapshot_of(part, key, advance)
         manifest = manifest_of([_described(source, key, view) for key, view in views.items()], scalars)
         save_stored(path, lambda: ocp.args.PyTreeSave(_nested(leaves), custom_metadata=manifest), overwrite)
 
@@ -69,7 +69,8 @@ def to_records(
     progress: Progress,
 ) -> None:
     """Writes a file for each rank, or adds that of `rank`, one record at a time."""
-    if packed := [key for key, view in views.items() if view.format]:
+    packed = [key for key, view in views.items() if view.format]
+    if packed:
         raise DtypeMismatchError(
             f"A record is dense, but {len(packed)} entries are not, such as {packed[:3]}. Unpack them with "
             "--dequantize, leave them out with --ignore, or convert to Orbax."
@@ -88,18 +89,18 @@ def to_records(
         return [_record(source, key, view, rank, world, save_id) for key, view in views.items()]
 
     target = destination(folder)
-    nbytes = sum(r.values.size * r.dtype.itemsize for r in records(ranks[0]))
+    nbytes = sum(record.values.size * record.dtype.itemsize for record in records(ranks[0]))
     with reporter(progress, nbytes * len(ranks), "Converting") as report:
         if rank is not None:
             _replaced(switched(target), rank, overwrite)
             rank_file.write_rank(f"{target.name}/{_file_name(rank)}", records(rank), scalars)
-            return report(nbytes, _file_name(rank))
+            report(nbytes, _file_name(rank))
+            return
         replaced = functools.partial(_replaced, rank=None, overwrite=overwrite)
         with published(target, replaced=replaced, entries=(_file_name(0),)) as draft:
-            for each in ranks:
-                rank_file.write_file(draft.folder, _file_name(each), records(each), scalars)
-                report(nbytes * (each + 1), _file_name(each))
-    return None
+            for file_rank in ranks:
+                rank_file.write_file(draft.folder, _file_name(file_rank), records(file_rank), scalars)
+                report(nbytes * (file_rank + 1), _file_name(file_rank))
 
 
 def _file_name(rank: int) -> str:
@@ -108,8 +109,11 @@ def _file_name(rank: int) -> str:
 
 def _replaced(folder: Folder, rank: int | None, overwrite: bool) -> list[str]:
     """Returns the files of an older set, which may have had other names and another number of ranks."""
-    files, subfolders = ([name for name in names if not name.startswith(PREFIX)] for names in folder.listed())
-    names = files + subfolders if rank is None else [name for name in files if name == _file_name(rank)]
+    files, subfolders = folder.listed()
+    if rank is None:
+        names = [name for name in (*files, *subfolders) if not name.startswith(PREFIX)]
+    else:
+        names = [name for name in files if name == _file_name(rank)]
     for name in names:
         try:
             rank_file.records_in(folder.file(name), folder.meter)
@@ -128,9 +132,11 @@ def _record(source: Checkpoint, key: str, view: View, rank: int, world: int, sav
     if not replicated:
         start, stop = even_interval(view.size, world, rank)
         pieces = [pieces[0][start:stop]] if start < stop else []
-        if padding := -(-view.size // world) - (stop - start):
+        shard_length = -(-view.size // world)
+        padding = shard_length - (stop - start)
+        if padding:
             pieces.append(ArrayTensor("padding", np.zeros(padding, view.dtype), Meter()))
-    known = _known(source, key)
+    known = _stored_description(source, key)
     return Record(
         path=key,
         aliases=known.aliases if known else (),
@@ -145,13 +151,13 @@ def _record(source: Checkpoint, key: str, view: View, rank: int, world: int, sav
     )
 
 
-def _known(source: Checkpoint, key: str) -> LeafInfo | None:
+def _stored_description(source: Checkpoint, key: str) -> LeafInfo | None:
     return source.descriptions.get(key) if isinstance(source, DescribedCheckpoint) else None
 
 
 def _described(source: Checkpoint, key: str, view: View) -> LeafInfo:
     """Returns what `source` says of the entry, with the dtype and the packing that it has now."""
-    known = _known(source, key)
+    known = _stored_description(source, key)
     if known and (view.dtype, view.format) == (source[key].dtype, source[key].format):
         return known
     described = dataclasses.replace(known or LeafInfo(key, view.shape, ""), dtype=view.dtype.name)
@@ -160,15 +166,15 @@ def _described(source: Checkpoint, key: str, view: View) -> LeafInfo:
     return dataclasses.replace(described, packing=Packing.of(view.abstract()), trainable=False)
 
 
-def _nested(leaves: Mapping[str, Any]) -> dict[str, Any]:
-    """Dotted keys as nested dicts. From a step that is empty or a key itself, the rest stays one name."""
-    tree: dict[str, Any] = {}
+def _nested(leaves: Mapping[str, object]) -> dict[str, Tree]:
+    """Nests the leaves by their dotted keys. Nesting stops at a prefix that is a key itself, or has an empty step."""
+    tree: dict[str, Tree] = {}
     for key, leaf in leaves.items():
         steps = key.split(".")
         node = tree
         depth = 0
         while depth < len(steps) - 1 and all(steps) and ".".join(steps[: depth + 1]) not in leaves:
             node = node.setdefault(steps[depth], {})
-            depth = depth + 1
+            depth += 1
         node[".".join(steps[depth:])] = leaf
     return tree

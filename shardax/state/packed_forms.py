@@ -1,4 +1,7 @@
-"""A restored weight takes the form in which it was stored, where a quantized target and checkpoint differ."""
+"""Restoring into a quantized target whose weights are packed differently from the checkpoint's.
+
+Each restored weight takes the form in which it was stored.
+"""
 
 import dataclasses
 from collections.abc import Sequence
@@ -19,20 +22,20 @@ from shardax.quant.packed import PackedArray
 def are_both_quantized(wanted: Sequence[LeafInfo], folder: Contents) -> bool:
     """Returns whether the target has packed weights, and the checkpoint has some at the target's paths."""
     stored = (folder.find(leaf.paths) for leaf in wanted)
-    return any(leaf.packing for leaf in wanted) and any(found and found.packing for found in stored)
+    return any(leaf.packing for leaf in wanted) and any(saved and saved.packing for saved in stored)
 
 
 def dense_where_stored_otherwise(like: Tree, folder: Contents) -> Tree:
     """Returns `like` with dense shapes for each packed weight that was stored dense, or as another matrix."""
 
     def differs(leaf: Leaf) -> bool:
-        found = folder.find((leaf.path, *leaf.aliases))
-        if found is None or not isinstance(leaf.value, PackedArray):
+        saved = folder.find((leaf.path, *leaf.aliases))
+        if saved is None or not isinstance(leaf.value, PackedArray):
             return False
-        if found.packing is None:
+        if saved.packing is None:
             return True
-        is_alike = (found.shape, found.packing.transposed) == (leaf.shape, leaf.value.transposed)
-        return found.packing.format == leaf.value.format and not is_alike
+        is_alike = (saved.shape, saved.packing.transposed) == (leaf.shape, leaf.value.transposed)
+        return saved.packing.format == leaf.value.format and not is_alike
 
     def dense(leaf: Leaf) -> jax.ShapeDtypeStruct:
         shapes = jax.ShapeDtypeStruct(kernel_shape(leaf.value), leaf.dtype)
@@ -50,16 +53,20 @@ def packed_since(folder: Contents, like: Tree, wanted: Sequence[LeafInfo]) -> di
     """Returns the features of the kernels that are dense in `like`, and were saved as matrices of fewer axes."""
     stored = {}
     for leaf in wanted:
-        found = folder.find(leaf.paths)
-        if found and found.packing and not leaf.packing and len(found.shape) < len(leaf.shape):
-            stored[leaf.path] = found.shape, leaf.shape
+        saved = folder.find(leaf.paths)
+        if saved and saved.packing and not leaf.packing and len(saved.shape) < len(leaf.shape):
+            stored[leaf.path] = saved.shape, leaf.shape
     known = features_of(like, flatten(like)[0]) if stored else {}
     features = {}
     for path, (matrix, kernel) in stored.items():
         # Calibration may have found other inputs than those that are guessed for a custom module.
         stack = len(matrix) - 2
         readings = [Features(kernel[stack:cut], kernel[cut:]) for cut in range(stack + 1, len(kernel))]
-        fitting = [own for own in (known.get(path), *readings) if own and own.matrix_shape(kernel) == matrix]
+        fitting = [
+            reading
+            for reading in (known.get(path), *readings)
+            if reading and reading.matrix_shape(kernel) == matrix
+        ]
         if fitting:
             features[path] = fitting[0]
     return features
@@ -67,7 +74,7 @@ def packed_since(folder: Contents, like: Tree, wanted: Sequence[LeafInfo]) -> di
 
 def as_stored(leaf: LeafInfo, folder: Contents, features: Features | None, quantized: bool) -> LeafInfo:
     """Returns what the checkpoint must hold for `leaf`. In a `quantized` target, a weight may come back frozen."""
-    found = folder.find(leaf.paths)
-    if quantized and found and found.packing:
+    saved = folder.find(leaf.paths)
+    if quantized and saved and saved.packing:
         leaf = dataclasses.replace(leaf, trainable=None)
     return leaf if features is None else dataclasses.replace(leaf, shape=features.matrix_shape(leaf.shape))

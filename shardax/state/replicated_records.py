@@ -8,13 +8,12 @@ import numpy as np
 from shardax.dtypes import checked_cast
 from shardax.errors import LayoutError
 from shardax.io.formats.records.record import Record
-from shardax.layouts.flat_array import FlatArray, as_flat
+from shardax.layouts.flat_array import FlatArray, LeafValue, as_flat, is_key_dtype
 from shardax.layouts.trees import Leaf
-from shardax.state.requests import is_key
 
 
 def is_replicated(leaf: Leaf) -> bool:
-    """Tells whether the leaf follows no parameter into its layout, so that each rank's record holds all of it."""
+    """Returns whether the leaf follows no parameter into its layout, so that each rank's record holds all of it."""
     if isinstance(as_flat(leaf.value), FlatArray):
         return False
     is_hyperparameter = leaf.role == "moment" and not leaf.shape and leaf.keys[-2:-1] == ("hyperparams",)
@@ -24,7 +23,7 @@ def is_replicated(leaf: Leaf) -> bool:
 def fields_of(leaf: Leaf) -> dict[str, Any]:
     """Returns the fields that all records of such a leaf share."""
     value = leaf.value if hasattr(leaf.value, "dtype") else np.asarray(leaf.value)
-    if is_key(leaf.dtype):
+    if is_key_dtype(leaf.dtype):
         value = jax.eval_shape(jax.random.key_data, value)
     identity = {"path": leaf.path, "aliases": leaf.aliases, "shape": tuple(value.shape)}
     return {**identity, "dtype": value.dtype, "trainable": False, "replicated": True}
@@ -49,17 +48,17 @@ def values_of(leaf: Leaf) -> np.ndarray:
     with jax.set_mesh(None):
         if isinstance(value, jax.Array) and not value.is_fully_addressable:
             value = value.addressable_data(0)
-        return np.array(jax.random.key_data(value) if is_key(leaf.dtype) else value).reshape(-1)
+        return np.array(jax.random.key_data(value) if is_key_dtype(leaf.dtype) else value).reshape(-1)
 
 
-def value_from(record: Record, leaf: Leaf) -> Any:
+def value_from(record: Record, leaf: Leaf) -> LeafValue:
     """Returns the record's values with the type and the layout that the leaf has."""
-    like: Any = leaf.value
+    like = leaf.value
     values = record.to(None).values.reshape(record.shape).copy()
-    if hasattr(like, "dtype") and not is_key(like.dtype):
-        values = checked_cast(values, like.dtype, leaf.path)
     if not hasattr(like, "dtype"):
         return type(like)(values.item())
+    if not is_key_dtype(like.dtype):
+        values = checked_cast(values, like.dtype, leaf.path)
     if not isinstance(like, jax.Array):
         return values if isinstance(like, np.ndarray) else values[()]
     with jax.set_mesh(None):
@@ -68,8 +67,8 @@ def value_from(record: Record, leaf: Leaf) -> Any:
             array = jax.make_array_from_callback(values.shape, like.sharding, values.__getitem__)
         else:
             array = jax.numpy.asarray(values)
-        return jax.random.wrap_key_data(array, dtype=leaf.dtype) if is_key(leaf.dtype) else array
+        return jax.random.wrap_key_data(array, dtype=leaf.value.dtype) if is_key_dtype(leaf.dtype) else array
 
 
-def _is_whole_here(value: Any) -> bool:
+def _is_whole_here(value: object) -> bool:
     return not isinstance(value, jax.Array) or value.is_fully_addressable or value.is_fully_replicated

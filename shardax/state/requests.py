@@ -1,4 +1,4 @@
-"""Stored arrays into the buffers of their layouts, through the loader."""
+"""Reading stored arrays into the buffers of their layouts, through the loader."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -12,7 +12,7 @@ from shardax.io.formats.orbax.stored_arrays import Array
 from shardax.io.transfer import loader
 from shardax.io.transfer.progress import Progress
 from shardax.io.transfer.read_path import read_box
-from shardax.layouts.flat_array import buffer_of
+from shardax.layouts.flat_array import LeafValue, buffer_of, is_key_dtype
 from shardax.layouts.placement import Placement
 from shardax.layouts.targets import WHOLE, Target
 
@@ -32,21 +32,22 @@ class Request(NamedTuple):
 
 def read_buffers(
     requests: Sequence[Request], progress: Progress = None, budget: int | None = None
-) -> list[Any]:
+) -> list[LeafValue]:
     """Returns the global buffer, or the host value, of each request."""
-    jobs = [_job(request) for request in requests if request.on_host is None]
-    buffers = map(buffer_of, loader.load(jobs, progress=progress, budget=budget))
-    return [_typed(next(buffers), r.dtype) if r.on_host is None else _host_value(r) for r in requests]
+    loads = [_load_request(request) for request in requests if request.on_host is None]
+    buffers = map(buffer_of, loader.load(loads, progress=progress, budget=budget))
+    values = []
+    for request in requests:
+        if request.on_host is None:
+            values.append(_typed(next(buffers), request.dtype))
+        else:
+            values.append(_host_value(request))
+    return values
 
 
-def is_key(dtype: Any) -> bool:
-    """Tells whether `dtype` is that of a typed PRNG key."""
-    return jax.numpy.issubdtype(dtype, jax.dtypes.prng_key)
-
-
-def _job(request: Request) -> loader.LoadRequest:
+def _load_request(request: Request) -> loader.LoadRequest:
     array, placement, dtype, _ = request
-    if is_key(dtype):
+    if is_key_dtype(dtype):
         data = jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(placement.shape, dtype))
         placement = Placement(data.shape, placement.sharding)
         dtype = data.dtype
@@ -58,10 +59,10 @@ def _job(request: Request) -> loader.LoadRequest:
 
 def _typed(buffer: jax.Array, dtype: Any) -> jax.Array:
     with jax.set_mesh(None):
-        return jax.random.wrap_key_data(buffer, dtype=dtype) if is_key(dtype) else buffer
+        return jax.random.wrap_key_data(buffer, dtype=dtype) if is_key_dtype(dtype) else buffer
 
 
-def _host_value(request: Request) -> Any:
+def _host_value(request: Request) -> LeafValue:
     values = read_box(request.array)
     if request.dtype is None:
         return values.item()

@@ -5,20 +5,18 @@ from typing import Any
 
 import jax
 import numpy as np
+from flax import nnx
 
-from shardax.errors import (
-    ShardaxError,
-)
-from shardax.io.formats.leaf_info import (
-    VALUE,
-    describe,
-)
+from shardax.aliases import Tree
+from shardax.errors import ShardaxError
+from shardax.io.formats.leaf_info import VALUE, describe
+from shardax.layouts.flat_array import LeafValue
 from shardax.layouts.kinds import Layouts
 from shardax.layouts.placement import Placement
 from shardax.layouts.targets import WHOLE, AnyMesh, Target, targets_of
 from shardax.layouts.trees import Leaf, flatten
 from shardax.nn.stock_layers import bind_packed
-from shardax.state.stored_tree import name_of, stored_tree, strings_of
+from shardax.state.stored_tree import check_storable, name_of, strings_of
 from shardax.training.optimizers import wrap_optimizers
 
 
@@ -31,15 +29,15 @@ class Restoration:
 
     def __init__(
         self,
-        like: Any,
+        like: Tree,
         mesh: AnyMesh | None,
         layouts: Layouts | None,
-        trainable: Any,
+        trainable: nnx.filterlib.Filter,
         problems: list[ShardaxError] | None = None,
     ) -> None:
         self.leaves, self._rebuild = flatten(like)
-        # What could not have been saved would come back unrestored.
-        stored_tree(like, self.leaves, [{WHOLE: 0}] * len(self.leaves), str)
+        # Refuse a leaf that could not have been saved, as it would come back unrestored.
+        check_storable(like, self.leaves)
         self.descriptions = describe(self.leaves, trainable)
         self.targets = targets_of(self.leaves, layouts, mesh, problems)
         self._host_types = list(map(_host_type, self.leaves, self.targets))
@@ -52,19 +50,20 @@ class Restoration:
 
     def destination(self, index: int, part: str) -> tuple[Placement, Any, type | None]:
         """Returns the placement and dtype of a leaf's part, and its type if it stays on the host."""
-        if (kind := self._host_types[index]) is not None:
+        host_type = self._host_types[index]
+        if host_type is not None:
             leaf = self.leaves[index]
-            return Placement(leaf.shape), getattr(leaf.value, "dtype", None), kind
+            return Placement(leaf.shape), getattr(leaf.value, "dtype", None), host_type
         return self.targets[index].placements[part], self.targets[index].dtypes[part], None
 
-    def assemble(self, buffers: Mapping[tuple[int, str], Any], strings: Mapping[str, Any]) -> Any:
+    def assemble(self, buffers: Mapping[tuple[int, str], LeafValue], strings: Mapping[str, Any]) -> Tree:
         """Returns the tree, from the buffer of each leaf and part, and from its strings by name."""
-        values = [
-            buffers[index, WHOLE]
-            if self._host_types[index] is not None
-            else target.assemble({part: buffers[index, part] for part in target.placements})
-            for index, target in enumerate(self.targets)
-        ]
+        values = []
+        for index, target in enumerate(self.targets):
+            if self._host_types[index] is None:
+                values.append(target.assemble({part: buffers[index, part] for part in target.placements}))
+            else:
+                values.append(buffers[index, WHOLE])
         tree = self._rebuild(values)
         if strings_of(tree):
             tree = jax.tree.map_with_path(
@@ -85,7 +84,7 @@ def _host_type(leaf: Leaf, target: Target) -> type | None:
     return type(value) if narrowed else None
 
 
-def _shapes_of(value: Any) -> Any:
+def _shapes_of(value: LeafValue) -> LeafValue:
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype) if hasattr(x, "dtype") else x, value)
 
 

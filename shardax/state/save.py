@@ -6,13 +6,14 @@ import posixpath
 import re
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import jax
 import orbax.checkpoint as ocp
 from etils import epath
+from flax import nnx
 
 from shardax import distributed
+from shardax.aliases import Tree
 from shardax.errors import CheckpointError
 from shardax.io.files.folder import WritableFolder
 from shardax.io.files.locations import PathLike, destination, locate, text_of
@@ -28,12 +29,14 @@ from shardax.io.formats.orbax.stored_arrays import PLAIN_NAME, check_credentials
 from shardax.io.formats.weight_names import is_of_a_model
 from shardax.layouts.targets import parts_of
 from shardax.layouts.trees import flatten
-from shardax.state.stored_tree import stored_tree
+from shardax.state.stored_tree import check_storable, stored_tree
 
 _URL_SYNTAX = re.compile(r"[%#?|]")  # Orbax puts a path into a URL to write there
 
 
-def save(path: PathLike, tree: Any, *, overwrite: bool = False, trainable: Any = None) -> None:
+def save(
+    path: PathLike, tree: Tree, *, overwrite: bool = False, trainable: nnx.filterlib.Filter = None
+) -> None:
     """Saves a tree in any layout as an ordinary Orbax checkpoint, with logical shapes and no padding.
 
         sx.save(path, {"model": model, "optimizer": optimizer, "step": step})
@@ -43,7 +46,7 @@ def save(path: PathLike, tree: Any, *, overwrite: bool = False, trainable: Any =
 
     Args:
         path: A local folder, or a new one under gs://.
-        tree: Any pytree of arrays, numbers, strings, NNX objects and packed weights.
+        tree: Tree pytree of arrays, numbers, strings, NNX objects and packed weights.
         overwrite: Whether to replace a checkpoint at `path`. It is kept until the new one is whole, and
             other files in its folder stay.
         trainable: An NNX filter for which parameters are recorded as trainable. By default those
@@ -55,19 +58,21 @@ def save(path: PathLike, tree: Any, *, overwrite: bool = False, trainable: Any =
     save_stored(path, lambda: stock_args(tree, trainable, in_background=False), overwrite)
 
 
-def stock_args(tree: Any, trainable: Any, *, in_background: bool = True) -> ocp.args.PyTreeSave:
+def stock_args(
+    tree: Tree, trainable: nnx.filterlib.Filter, *, in_background: bool = True
+) -> ocp.args.PyTreeSave:
     """Returns the tree in its stored form and on the host, with its metadata. Every process must call it."""
     leaves, _ = flatten(tree)
-    stored_tree(tree, leaves, [{"": 0}] * len(leaves), str)  # refuses what cannot be stored
+    check_storable(tree, leaves)
     manifest = manifest_of(describe(leaves, trainable))
     if distributed.process_count() > 1:
         distributed.agree(checksums.of_json(manifest), "the trees that they save")
     with jax.set_mesh(None):
-        parts = [
-            {name: snapshot_of(part, leaf.path) for name, part in parts_of(leaf.value).items()}
-            for leaf in leaves
-        ]
-        settle([snapshot for held in parts for snapshot in held.values()], in_background=in_background)
+        parts = []
+        for leaf in leaves:
+            parts.append({name: snapshot_of(part, leaf.path) for name, part in parts_of(leaf.value).items()})
+        snapshots = [snapshot for by_name in parts for snapshot in by_name.values()]
+        settle(snapshots, in_background=in_background)
     return ocp.args.PyTreeSave(stored_tree(tree, leaves, parts, str), custom_metadata=manifest)
 
 
@@ -85,10 +90,21 @@ def save_stored(path: PathLike, stored: Callable[[], ocp.args.PyTreeSave], overw
             distributed.barrier()
             if distributed.process_index() == 0:
                 finalize(handler, draft)
-                times = {"init_timestamp_nsecs": began, "commit_timestamp_nsecs": time.time_ns()}
-                step = {"item_handlers": handler.typestr(), "metrics": {}, "performance_metrics": {}}
-                (draft / orbax.STEP_FILE).write_text(json.dumps(step | times | {"custom_metadata": {}}))
-                (draft / orbax.COMMIT_FILE).write_text("")
+                _commit(draft, handler.typestr(), began)
+
+
+def _commit(draft: epath.Path, handler_name: str, began: int) -> None:
+    """Writes the two files by which Orbax knows a finished checkpoint."""
+    step = {
+        "item_handlers": handler_name,
+        "metrics": {},
+        "performance_metrics": {},
+        "init_timestamp_nsecs": began,
+        "commit_timestamp_nsecs": time.time_ns(),
+        "custom_metadata": {},
+    }
+    (draft / orbax.STEP_FILE).write_text(json.dumps(step))
+    (draft / orbax.COMMIT_FILE).write_text("")
 
 
 def _begin_operation(handler: ocp.PyTreeCheckpointHandler) -> None:
@@ -97,9 +113,8 @@ def _begin_operation(handler: ocp.PyTreeCheckpointHandler) -> None:
     processes = set(range(jax.process_count())) if jax.distributed.is_initialized() else None
     options = ocp.options.MultiprocessingOptions(active_processes=processes)
     with distributed.collectively():
-        ocp.Checkpointer(
-            handler, multiprocessing_options=options
-        ).synchronize_next_awaitable_signal_operation_id()
+        checkpointer = ocp.Checkpointer(handler, multiprocessing_options=options)
+        checkpointer.synchronize_next_awaitable_signal_operation_id()
 
 
 def finalize(handler: ocp.PyTreeCheckpointHandler, path: epath.Path) -> None:
@@ -126,6 +141,7 @@ def check_name(path: str) -> None:
 
 @contextlib.contextmanager
 def _draft(where: str, overwrite: bool) -> Iterator[epath.Path]:
+    """Yields the folder to write into: on a disk a draft that is then published, and in a bucket the path itself."""
     if "://" not in where:
         folder = destination(where)
         entries = (orbax.TREE_FILE, orbax.STEP_FILE, orbax.COMMIT_FILE)

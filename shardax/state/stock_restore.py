@@ -1,18 +1,13 @@
 """`restore_args` and `attach`: restoring into any layout through a user's own Orbax call."""
 
-from typing import Any
-
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
+from flax import nnx
 
-from shardax.errors import (
-    CheckpointError,
-    ShapeMismatchError,
-)
-from shardax.io.formats.leaf_info import (
-    Allowed,
-)
+from shardax.aliases import Tree
+from shardax.errors import CheckpointError, ShapeMismatchError
+from shardax.io.formats.leaf_info import Allowed
 from shardax.layouts.flat_array import buffer_of, placed, public_form
 from shardax.layouts.kinds import Layouts
 from shardax.layouts.targets import AnyMesh
@@ -23,14 +18,14 @@ from shardax.state.stored_tree import name_of, stored_tree
 
 
 def restore_args(
-    like: Any,
+    like: Tree,
     *,
     mesh: AnyMesh | None = None,
     layouts: Layouts | None = None,
     cast: bool = False,
-    trainable: Any = None,
+    trainable: nnx.filterlib.Filter = None,
     change_trainability: bool = False,
-) -> Any:
+) -> Tree:
     """Returns a tree of `ocp.ArrayRestoreArgs` that carry each device's boxes, for a stock Orbax restore.
 
         args = sx.restore_args(like, mesh=mesh, layouts=sx.Flat("fsdp"))
@@ -45,7 +40,7 @@ def restore_args(
     restoration = Restoration(like, mesh, layouts, trainable)
     allowed = Allowed(cast, change_trainability)
 
-    def args_of(index: int) -> dict[str, Any]:
+    def args_of(index: int) -> dict[str, BoxRestoreArgs]:
         args = {}
         for part in restoration.targets[index].placements:
             placement, dtype, on_host = restoration.destination(index, part)
@@ -63,12 +58,15 @@ def restore_args(
 
     parts = list(map(args_of, range(len(restoration.leaves))))
     args = stored_tree(like, restoration.leaves, parts, lambda _: ocp.RestoreArgs(str))
-    owners = {id(arg): (index, part) for index, held in enumerate(parts) for part, arg in held.items()}
+    owners = {}
+    for index, by_part in enumerate(parts):
+        for part, arg in by_part.items():
+            owners[id(arg)] = (index, part)
     restoration.slots = {name_of(keys): owners.get(id(arg)) for keys, arg in jax.tree.leaves_with_path(args)}
     return args
 
 
-def attach(buffers: Any, args: Any) -> Any:
+def attach(buffers: Tree, args: Tree) -> Tree:
     """Returns what Orbax restored with `sx.restore_args`, in the types and layouts of the tree they were made from.
 
     `args` may also be a part of those arguments, or a larger tree that holds them.
@@ -93,8 +91,12 @@ def attach(buffers: Any, args: Any) -> Any:
     slots = ours.origin.slots
     if slots.keys() == named.keys():
         return ours.origin.assemble({slot: values[name] for name, slot in slots.items() if slot}, values)
-    if args is ours:
+    if args is ours:  # a single leaf
         return public_form(placed(buffer_of(unboxed(buffers)), ours.placement))
+    # These are not the arguments of one whole tree, so each child is attached by itself.
     return jax.tree.map(
-        lambda arg, held: attach(held, arg), args, buffers, is_leaf=lambda node: node is not args
+        lambda arg, restored_part: attach(restored_part, arg),
+        args,
+        buffers,
+        is_leaf=lambda node: node is not args,
     )

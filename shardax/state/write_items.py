@@ -2,16 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import numpy as np
+from flax import nnx
 
 from shardax.errors import GeometryError, LayoutError
 from shardax.geometry.box import Shape
 from shardax.io.formats.records.record import check_rank
 from shardax.layouts.buffers import shards_by_rank
-from shardax.layouts.flat_array import FlatArray, as_flat
+from shardax.layouts.flat_array import FlatArray, PlainOrFlat, as_flat
 from shardax.layouts.reshard import move
 from shardax.layouts.trees import flatten
 
@@ -27,7 +27,7 @@ class WriteItem:
     shape: Shape
 
 
-def write_items(name: str, parameter: Any, rank: int) -> list[WriteItem]:
+def write_items(name: str, parameter: nnx.Variable | PlainOrFlat, rank: int) -> list[WriteItem]:
     """Returns one item for each box that a rank holds, in the order of its buffer. An empty shard has none.
 
     Args:
@@ -40,7 +40,7 @@ def write_items(name: str, parameter: Any, rank: int) -> list[WriteItem]:
     return [WriteItem(name, box.offsets, box.sizes, array.dtype, array.shape) for box in boxes]
 
 
-def box_values(parameter: Any, rank: int, offsets: Sequence[int]) -> jax.Array:
+def box_values(parameter: nnx.Variable | PlainOrFlat, rank: int, offsets: Sequence[int]) -> jax.Array:
     """Returns the values of the write item at `offsets`, in the box's shape, on the rank's device."""
     array = _flat(parameter, "The parameter", rank)
     placement = array.placement
@@ -58,7 +58,7 @@ def box_values(parameter: Any, rank: int, offsets: Sequence[int]) -> jax.Array:
         return pieces[tuple(offsets)].view(shard)
 
 
-def _flat(parameter: Any, name: str, rank: int) -> FlatArray:
+def _flat(parameter: nnx.Variable | PlainOrFlat, name: str, rank: int) -> FlatArray:
     leaves = flatten(parameter)[0]
     array = as_flat(leaves[0].value) if len(leaves) == 1 else None
     if not isinstance(array, FlatArray):

@@ -28,7 +28,7 @@ from shardax.models.adapters.whole_weights import (
 from shardax.models.decoder import Decoder
 from shardax.models.families.form import carried_globs
 from shardax.nn.adapter import EXTRAS
-from shardax.nn.lora import with_adapters
+from shardax.nn.attachment import with_adapters
 from shardax.nn.sites import sites_of
 from shardax.planning.key_globs import matched_by
 from shardax.planning.plans import Plan

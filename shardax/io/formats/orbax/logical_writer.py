@@ -11,7 +11,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 import tensorstore as ts
@@ -31,7 +30,7 @@ from shardax.io.transfer.pipeline import Pipeline
 from shardax.io.transfer.read_path import read_box
 from shardax.io.views.view import View
 from shardax.layouts.buffers import host_copy, is_host_memory, lies_in, shards_by_rank, unshared
-from shardax.layouts.flat_array import FlatArray, buffer_of, placement_of
+from shardax.layouts.flat_array import FlatArray, buffer_of, is_key_dtype, placement_of
 from shardax.layouts.placement import Placement
 from shardax.layouts.reshard import move
 
@@ -92,7 +91,7 @@ def snapshot_of(array: Any, name: str, on_read: Callable[[int], None] = lambda n
     array = array if hasattr(array, "dtype") else np.asarray(array)
     if isinstance(buffer_of(array), (jax.ShapeDtypeStruct, jax.core.Tracer)):
         raise CheckpointError(f"{name} is abstract or traced. Save real arrays, outside jit.")
-    if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
+    if is_key_dtype(array.dtype):
         array = jax.random.key_data(array)
     placement = placement_of(array)
     buffer = buffer_of(array)
