@@ -16,6 +16,7 @@ import signal
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -36,6 +37,8 @@ _KEPT_EXCHANGES = 256  # another thread of a slow process may still be reading o
 _BACKGROUND_SECONDS = 3600  # Orbax's own time limit ends the wait before this one
 
 _is_together = contextvars.ContextVar("is_together", default=False)
+_is_taking_turns = contextvars.ContextVar("is_taking_turns", default=False)
+_finished_turns = 0
 _meetings = itertools.count()
 _verdicts = itertools.count()
 _exchanges = {True: itertools.count(), False: itertools.count()}
@@ -98,13 +101,33 @@ def collectively() -> Iterator[None]:
         yield
 
 
+def has_peers() -> bool:
+    """Returns whether `agree` would compare anything: other processes do this work too, now or in their turn."""
+    return _is_together.get() or _is_taking_turns.get()
+
+
 def agree(fingerprint: str, subject: str) -> None:
-    """Raises in all processes unless they give the same `fingerprint` of `subject`."""
-    found = share(fingerprint)
-    if other := next((process for process, theirs in enumerate(found) if theirs != found[0]), None):
-        raise CheckpointError(
-            f"Processes 0 and {other} differ in {subject}. Give every process the same files and arguments."
-        )
+    """Raises unless all processes give the same `fingerprint` of `subject`.
+
+    Processes that work together all raise. Of those that take turns, the one that comes later does.
+    """
+    if _is_taking_turns.get():
+        fingerprints = _post_in_turn(fingerprint, subject)
+    else:
+        fingerprints = dict(enumerate(share(fingerprint)))
+    first = min(fingerprints)
+    for process in sorted(fingerprints):
+        if fingerprints[process] != fingerprints[first]:
+            raise CheckpointError(
+                f"Processes {first} and {process} differ in {subject}. Give every process the same files and arguments."
+            )
+
+
+def _post_in_turn(fingerprint: str, subject: str) -> dict[int, str]:
+    """Posts this process's fingerprint, and returns those that have been posted for the same load so far."""
+    folder = f"shardax/turn/{_finished_turns}/{subject}"
+    _client().key_value_set(f"{folder}/{jax.process_index()}", fingerprint, allow_overwrite=True)
+    return _posted(folder)
 
 
 def holds_everywhere(conditions: Sequence[bool]) -> list[bool]:
@@ -164,18 +187,16 @@ def exchange(text: str) -> list[str]:
 
     The main thread's calls are paired in their order, and so are those of the others, such as a loader's.
     """
-    from orbax.checkpoint import multihost  # slow to import, and the public way to the coordination service
-
     is_main = threading.current_thread() is threading.main_thread()
     number = next(_exchanges[is_main])
     folder = f"shardax/exchange/{is_main}/{number}"
-    client = multihost.get_jax_distributed_client()
+    client = _client()
     client.key_value_set(f"{folder}/{jax.process_index()}", text)
     if not _reach_barrier(folder, _EXCHANGE_SECONDS):
         raise ShardaxError(
             f"Not every process made this call within {_EXCHANGE_SECONDS} seconds. All must make it."
         )
-    texts = {int(key.rpartition("/")[2]): value for key, value in client.key_value_dir_get(folder)}
+    texts = _posted(folder)
     if number >= _KEPT_EXCHANGES:
         client.key_value_delete(
             f"shardax/exchange/{is_main}/{number - _KEPT_EXCHANGES}/{jax.process_index()}"
@@ -191,21 +212,30 @@ def spans_processes(mesh: Mesh | AbstractMesh | None) -> bool:
 
 
 def together_if_met(mesh: Mesh | AbstractMesh | None) -> contextlib.AbstractContextManager[None]:
-    """Returns `together` for a load onto `mesh`.
-
-    Hosts may also take turns, so each goes alone if the others are late.
-    """
-    if _is_together.get() or not spans_processes(mesh):
+    """Returns the context for a load onto `mesh`: `together`, or if the others are late, a turn of its own."""
+    if has_peers() or not spans_processes(mesh):
         return contextlib.nullcontext()
     if _meet_to_load():
         return together()
     warnings.warn(
-        f"Not every process began to load within {MEETING_SECONDS} seconds, so this one loads alone. It "
-        "cannot tell whether the others read the same files, or fail.",
+        f"Not every process began to load within {MEETING_SECONDS} seconds, so this one loads alone. If another "
+        "fails, this one learns of that only when their next collective times out.",
         ShardaxWarning,
         stacklevel=4,
     )
-    return contextlib.nullcontext()
+    return _own_turn()
+
+
+@contextlib.contextmanager
+def _own_turn() -> Iterator[None]:
+    """Wraps a load that the other processes do at another time. Only finished loads count, so one can be retried."""
+    global _finished_turns
+    token = _is_taking_turns.set(jax.distributed.is_initialized())
+    try:
+        yield
+    finally:
+        _is_taking_turns.reset(token)
+    _finished_turns += 1
 
 
 @contextlib.contextmanager
@@ -237,6 +267,18 @@ class Verdict:
             _reach_barrier(self._key, 0.001)
         all_ended = _reach_barrier(f"{self._key}:ended", _BACKGROUND_SECONDS)
         return failed_here or not all_ended or not _reach_barrier(self._key, _BACKGROUND_SECONDS)
+
+
+def _client() -> Any:
+    """Returns the client of JAX's coordination service, whose type is private."""
+    from orbax.checkpoint import multihost  # slow to import, and the public way to that service
+
+    return multihost.get_jax_distributed_client()
+
+
+def _posted(folder: str) -> dict[int, str]:
+    """Returns what each process has posted under `folder` of the coordination service."""
+    return {int(key.rpartition("/")[2]): value for key, value in _client().key_value_dir_get(folder)}
 
 
 def _meet_to_load() -> bool:

@@ -196,6 +196,15 @@ def work_apart(root):
             state = loaded(root / "from the last") if turn == me else None
             assert state is None or (state["a"].addressable_data(0) == 1).all()
             multihost_utils.sync_global_devices(f"turn {turn}")
+    with pytest.warns(sx.errors.ShardaxWarning):
+        if me == 0:
+            loaded(root / "from the last")
+        multihost_utils.sync_global_devices("other files")
+        if me == 1:
+            with pytest.raises(sx.errors.CheckpointError, match="Processes 0 and 1 differ in the files"):
+                loaded(root / "from each")
+            loaded(root / "from the last")
+    multihost_utils.sync_global_devices("retried")
     return [str(warning.message) for warning in caught if warning.category is sx.errors.ShardaxWarning]
 
 

@@ -121,7 +121,7 @@ def load(
             pipeline.ahead = (
                 _CPU_READ_AHEAD  # a device adopts the buffer, so it is no memory beside the result
             )
-        if distributed.process_count() > 1:
+        if distributed.has_peers():
             distributed.agree(fingerprint([job.view for job in jobs]), "the files that they load")
         report(0, "starting")
         # Parameters that are cut from one stored tensor are read together, so that it is read once.
