@@ -123,9 +123,8 @@ class IndexMap(NamedTuple):
             dim_index = max(range(len(steps)), key=lambda index: (self.dims[index][0] - 1) * steps[index])
             count, source, target = self.dims[dim_index]
             period = shape[axis] // math.gcd(shape[axis], steps[dim_index])
-            if (
-                count >= 2 * period
-            ):  # it returns to the same index every `period` steps, so it becomes two dims
+            if count >= 2 * period:
+                # It returns to the same index every `period` steps, so it becomes two dims.
                 laps = ((count // period, source * period, target * period), (period, source, target))
                 parts = [
                     IndexMap(

@@ -24,6 +24,7 @@ def only_top_level() -> Callable[[object], bool]:
 
 
 def is_optax_state(node: object) -> bool:
+    """Returns whether `node` is one of the named tuples in which optax keeps its state."""
     return isinstance(node, tuple) and type(node).__module__.startswith(("optax.", "shardax."))
 
 

@@ -45,13 +45,11 @@ def move(array: LeafValue, target: Placement) -> jax.Array:
         if is_same and buffer.sharding == target.buffer_sharding and buffer.committed:
             return buffer
         shards = buffers.shards_by_rank(buffer, source)
-        # Every process may have its own copy, as of a freshly built model. Of a mesh, only the others can tell.
+        # Every process may have its own copy, as with a freshly built model. If the array is on a mesh within
+        # one process, only the other processes can tell whether they have one too.
         is_local = buffer.is_fully_addressable
-        if (
-            source.mesh is not None
-            and distributed.spans_processes(target.mesh)
-            and _is_in_one_process(source)
-        ):
+        goes_to_all = distributed.spans_processes(target.mesh)
+        if source.mesh is not None and goes_to_all and _is_in_one_process(source):
             (is_local,) = distributed.holds_everywhere([is_local])
         if is_local and buffers.is_host_memory(buffer):
             views = {rank: np.asarray(shard) for rank, shard in shards.items()}

@@ -6,11 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from shardax.jaxpr.reader import Operation
-from shardax.parallel.lazy_weights import (
-    LazyWeight,
-    has_only_casts,
-    keeps_leading_axis,
-)
+from shardax.parallel.lazy_weights import LazyWeight, has_only_casts, keeps_leading_axis
 from shardax.parallel.marks import ShareMark
 
 _DEFERRED = frozenset(("broadcast_in_dim", "convert_element_type", "reshape", "squeeze", "transpose"))
@@ -25,7 +21,7 @@ def deferred(operation: Operation, weight: LazyWeight) -> LazyWeight | None:
             jax.lax.stop_gradient(weight.shard), dataclasses.replace(gather, frozen=True)
         )
     if name == "sharding_constraint" and gather.placement is not None:
-        return weight  # such as Linen's logical axes give: the layout takes precedence
+        return weight  # the layout takes precedence over a constraint, such as one from Linen's logical axes
     if name == "reshard" and not jax.sharding.get_abstract_mesh().explicit_axes and not weight.steps:
         return weight.on_mesh_as_set()
     if isinstance(operation.policy, ShareMark) and gather.local and not weight.steps:

@@ -5,12 +5,7 @@ from jax.sharding import PartitionSpec
 
 from shardax.jaxpr.reader import Operation
 from shardax.layouts.placement import spec_of
-from shardax.parallel.lazy_weights import (
-    LazyWeight,
-    Operand,
-    as_local,
-    can_enter_shard_map,
-)
+from shardax.parallel.lazy_weights import LazyWeight, Operand, as_local, can_enter_shard_map
 from shardax.parallel.roles import current_roles, is_on_one_device
 
 
@@ -34,14 +29,16 @@ def product_on_own_rows(operation: Operation, operands: list[Operand]) -> list[j
         return None
     free = operation.free_axes(position)
     rows = roles.row_count or devices
-    axis = next((axis for axis in free if x.shape[axis] == rows), min(free, default=None))
+    row_axes = [axis for axis in free if x.shape[axis] == rows]
+    axis = row_axes[0] if row_axes else min(free, default=None)
     if axis is None or roles.sequence or x.shape[axis] % rows or x.shape[axis] % devices:
         return None
     local = as_local(weight, manual)
 
     def region(x: jax.Array, shard: jax.Array) -> jax.Array:
         values = local.with_shard(shard).whole()
-        return operation([values, x] if position else [x, values], unplaced=True)[0]
+        ordered = [x, values] if position == 0 else [values, x]
+        return operation(ordered, unplaced=True)[0]
 
     mapped = jax.shard_map(
         region,

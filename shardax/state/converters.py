@@ -76,13 +76,7 @@ def to_records(
             "--dequantize, leave them out with --ignore, or convert to Orbax."
         )
     scalars = source.scalars
-    save_id = save_id or (source.save_id if isinstance(source, DescribedCheckpoint) else None)
-    if save_id is None and rank is not None:
-        raise RecordError(
-            f"Ranks that are written one by one need a name for their save, and {source.name} has none. "
-            "Give them all the same --save-id."
-        )
-    save_id = save_id or uuid.uuid4().hex
+    save_id = save_id or _default_save_id(source, rank)
     ranks = range(world) if rank is None else [rank]
 
     def records(rank: int) -> list[Record]:
@@ -101,6 +95,18 @@ def to_records(
             for file_rank in ranks:
                 rank_file.write_file(draft.folder, _file_name(file_rank), records(file_rank), scalars)
                 report(nbytes * (file_rank + 1), _file_name(file_rank))
+
+
+def _default_save_id(source: Checkpoint, rank: int | None) -> str:
+    """Returns the source's own save id, or a new one if all ranks are written now."""
+    if isinstance(source, DescribedCheckpoint) and source.save_id:
+        return source.save_id
+    if rank is not None:
+        raise RecordError(
+            f"Ranks that are written one by one need a name for their save, and {source.name} has none. "
+            "Give them all the same --save-id."
+        )
+    return uuid.uuid4().hex
 
 
 def _file_name(rank: int) -> str:

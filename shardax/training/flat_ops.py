@@ -7,7 +7,7 @@ they run on the buffers. For any other operation its operands are gathered.
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,7 @@ from shardax.aliases import Tree
 from shardax.geometry.box import Shape
 from shardax.jaxpr.primitives import CALLS, ELEMENTWISE, REARRANGING
 from shardax.jaxpr.reader import Operation, Program
-from shardax.layouts.flat_array import FlatArray, PlainOrFlat, cut
+from shardax.layouts.flat_array import FlatArray, PlainOrFlat, buffer_of, cut
 from shardax.layouts.placement import Placement
 from shardax.layouts.tree_moves import constrain, gathered
 
@@ -138,14 +138,10 @@ class _Interpreter:
         results = operation([self.whole(operand) for operand in operands])
         if self._gathered and name not in ELEMENTWISE and name not in REARRANGING:
             self._awaited += results
-        scalars: list[Any] = [
-            operand.scalar if isinstance(operand, _Filled) else operand for operand in operands
-        ]
-        if shape and flat is None and not any(map(np.ndim, scalars)):  # so that the result is a constant too
-            if name == "broadcast_in_dim":
-                return [_Filled(scalars[0], results[0])]
-            if name in ELEMENTWISE:
-                return [_Filled(operation(scalars, unplaced=True)[0], results[0])]
+        if shape and flat is None:
+            filled = _filled_result(operation, operands, results)
+            if filled is not None:
+                return [filled]
         return results
 
     def _elementwise(self, operation: Operation, operands: list[_Value], placement: Placement) -> FlatArray:
@@ -180,6 +176,18 @@ class _Interpreter:
         for branch in branches:  # a dry run, which fills `placements`
             jax.eval_shape(functools.partial(run, branch))
         return jax.lax.switch(index, [functools.partial(run, branch) for branch in branches])
+
+
+def _filled_result(operation: Operation, operands: list[_Value], results: list[jax.Array]) -> _Filled | None:
+    """Returns the operation's result as a `_Filled`, if it broadcasts a scalar or combines such broadcasts."""
+    scalars = [operand.scalar if isinstance(operand, _Filled) else buffer_of(operand) for operand in operands]
+    if any(map(np.ndim, scalars)):
+        return None
+    if operation.name == "broadcast_in_dim":
+        return _Filled(scalars[0], results[0])
+    if operation.name in ELEMENTWISE:
+        return _Filled(operation(scalars, unplaced=True)[0], results[0])
+    return None
 
 
 def _after(awaited: Sequence[jax.Array], buffer: jax.Array) -> jax.Array:

@@ -71,12 +71,10 @@ def in_microbatches(whole: Pass) -> Outputs:
     """Returns the outputs of the whole batch, computed one microbatch at a time."""
     arguments = whole.arguments
     options = whole.options
-    rows = {
-        position: _split_rows(
-            buffer_of(whole.arrays[position]), arguments.row_axis(position), options.microbatches
-        )
-        for position in arguments.batch
-    }
+    rows = {}
+    for position in arguments.batch:
+        array = buffer_of(whole.arrays[position])
+        rows[position] = _split_rows(array, arguments.row_axis(position), options.microbatches)
     call = whole.with_arrays({position: array[0] for position, array in rows.items()}).trace()
     # These hold positions among the results in the place of arrays.
     (loss, aux), changes = call.outputs(range(len(call.program.results)))

@@ -70,11 +70,8 @@ class PartRules:
         self._check_rows_are_independent(position)
         probe = self._probe(0)
         result = FIXED if probe is None else probe.results[position]
-        if (
-            result.on_rows == RowDependence.SUMS
-            and result.has_offset
-            and self._rule(position) != Combination.MEAN
-        ):
+        adds_constant = result.on_rows == RowDependence.SUMS and result.has_offset
+        if adds_constant and self._rule(position) != Combination.MEAN:
             raise TrainingError(
                 "The total of an sx.Mean or sx.Sum holds a term that belongs to no row, such as a penalty, which "
                 "every microbatch would add again. Add it outside, as in sx.Sum(total) + penalty."

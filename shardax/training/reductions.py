@@ -149,9 +149,9 @@ def over_devices(reduction: AnyReduction, axes: tuple[str, ...]) -> AnyReduction
             return reduction
         # `pmax` may drop a NaN, which is what a watched maximum is there to show.
         return replace(reduction, value=jax.lax.all_gather(reduction.value, axes).max(axis=0))
-    counted = (
-        Mean(reduction.total, 1) if isinstance(reduction, Mean) and reduction.count is None else reduction
-    )
+    counted: Reduction = reduction
+    if isinstance(reduction, Mean) and is_added_scalar(reduction):
+        counted = Mean(reduction.total, 1)
     return jax.tree.map(lambda own: jax.lax.psum(widened(own), axes), counted)
 
 

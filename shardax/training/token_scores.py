@@ -184,7 +184,7 @@ _in_blocks_computed_once = jax.custom_jvp(_in_blocks, nondiff_argnums=(0, 1))
 
 @functools.partial(_in_blocks_computed_once.defjvp, symbolic_zeros=True)
 def _jvp(vocab: int, keep_logits: bool, primals: Tree, tangents: Tree) -> tuple[jax.Array, jax.Array]:
-    """If the head is frozen, takes each score's gradient while its logits are at hand, so they are not recomputed."""
+    """Takes each score's gradient while its logits are at hand if the head is frozen, so they are not recomputed."""
     head, hidden, targets, ids = primals
     head_tangents = jax.tree.leaves(tangents)[: len(jax.tree.leaves(head))]
     if not all(isinstance(tangent, SymbolicZero) for tangent in head_tangents):
