@@ -1,11 +1,12 @@
 """Arrays in memory as a checkpoint."""
 
+import collections
 import numbers
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
+from shardax.aliases import Parsed, Tree
 from shardax.dtypes import checked_cast
 from shardax.errors import CheckpointError
 from shardax.io.files.file import Meter
@@ -16,10 +17,10 @@ from shardax.io.views.tensors import ArrayTensor
 from shardax.io.views.view import Tensor, View
 from shardax.quant.formats import Format
 
-NamedFormat = Format | Mapping[str, Any] | None
+NamedFormat = Format | Mapping[str, Parsed] | None
 
 
-def open_arrays(tree: Any, format: NamedFormat, config: Mapping[str, Any] | None) -> Checkpoint:
+def open_arrays(tree: Tree, format: NamedFormat, config: Mapping[str, Parsed] | None) -> Checkpoint:
     """Returns a checkpoint over a dict, or any tree, of arrays, views or `ShapeDtypeStruct`s.
 
     Nested keys are dotted.
@@ -34,9 +35,11 @@ def open_arrays(tree: Any, format: NamedFormat, config: Mapping[str, Any] | None
     )
 
 
-def _entries(tree: Any) -> list[tuple[str, Any]]:
-    entries: list[tuple[str, Any]] = []
-    for name, value in tree.items() if isinstance(tree, Mapping) else [("", tree)]:
+def _entries(tree: Tree) -> list[tuple[str, Tree]]:
+    """Returns the leaves under their dotted keys. Dicts of NumPy arrays and views are walked without JAX."""
+    entries: list[tuple[str, Tree]] = []
+    children = tree if isinstance(tree, Mapping) else {"": tree}
+    for name, value in children.items():
         if isinstance(value, (View, np.ndarray)):
             entries.append((str(name), value))
         elif isinstance(value, dict):
@@ -44,17 +47,17 @@ def _entries(tree: Any) -> list[tuple[str, Any]]:
         else:
             from shardax.layouts.trees import flatten  # headers can be read without importing JAX
 
-            leaves = flatten(value)[0]
+            leaves, _ = flatten(value)
             if not leaves:
                 raise CheckpointError(f"{name!r} should be an array, but is a {type(value).__name__}.")
             entries += [(f"{name}.{leaf.path}".strip("."), leaf.value) for leaf in leaves]
-    if len(dict(entries)) < len(entries):
-        keys = [key for key, _ in entries]
-        raise CheckpointError(f"Two arrays have the key {next(k for k in keys if keys.count(k) > 1)!r}.")
+    for key, count in collections.Counter(key for key, _ in entries).items():
+        if count > 1:
+            raise CheckpointError(f"Two arrays have the key {key!r}.")
     return entries
 
 
-def _view_of(key: str, value: Any, meter: Meter) -> View:
+def _view_of(key: str, value: Tree, meter: Meter) -> View:
     if isinstance(value, View):
         return value
     if isinstance(value, np.ndarray):
@@ -68,9 +71,9 @@ def _view_of(key: str, value: Any, meter: Meter) -> View:
     if isinstance(value, PackedArray):
         parts = {name: _view_of(f"{key}.{name}", part, meter) for name, part in value.parts().items()}
         return PackedView.of(parts, value)
-    if not hasattr(value, "dtype"):
+    if not hasattr(value, "dtype"):  # a Python number
         value = checked_cast(value, jax.numpy.result_type(value), repr(key))
-    if not isinstance(value.dtype, np.dtype):
+    if not isinstance(value.dtype, np.dtype):  # a typed PRNG key
         value = jax.random.key_data(value)
     if isinstance(getattr(value, "buffer", value), jax.ShapeDtypeStruct):
         return Tensor(key, tuple(value.shape), value.dtype)

@@ -1,7 +1,6 @@
 """The checksums of a chunked tensor: eight hex digits for each chunk's row-major bytes, in row-major order."""
 
 import json
-from typing import Any
 
 import numpy as np
 
@@ -18,7 +17,7 @@ def of_values(values: np.ndarray) -> str:
     return checksum(np.ascontiguousarray(values).reshape(-1).view(np.uint8))
 
 
-def of_json(value: Any) -> str:
+def of_json(value: object) -> str:
     """Returns the checksum of metadata, whatever its spacing and the order of its keys."""
     return checksum(json.dumps(value, sort_keys=True).encode())
 
@@ -26,20 +25,17 @@ def of_json(value: Any) -> str:
 def chunk_number(chunk: Box, chunk_shape: Shape, shape: Shape) -> int:
     """Returns a chunk's place among those of its tensor."""
     number = 0
-    for at, step, size in zip(chunk.offsets, chunk_shape, shape, strict=True):
-        number = number * -(-size // step) + at // step
+    for offset, step, size in zip(chunk.offsets, chunk_shape, shape, strict=True):
+        chunks_on_axis = -(-size // step)
+        number = number * chunks_on_axis + offset // step
     return number
 
 
 def check_chunks(tensor: ChunkedTensor, box: Box, values: np.ndarray, checksums: str, subject: str) -> None:
     """Raises unless the `values` of a box of whole chunks are those that were saved."""
     for chunk in grid_cells(box, tensor.chunk, tensor.shape):
-        check_chunk(
-            values[chunk.relative_to(box).slices],
-            chunk_number(chunk, tensor.chunk, tensor.shape),
-            checksums,
-            subject,
-        )
+        number = chunk_number(chunk, tensor.chunk, tensor.shape)
+        check_chunk(values[chunk.relative_to(box).slices], number, checksums, subject)
 
 
 def check_chunk(values: np.ndarray, number: int, checksums: str, subject: str) -> None:

@@ -6,12 +6,12 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
+from shardax.aliases import Parsed, Tree
 from shardax.errors import CheckpointError, ConfigError, UnreachableError
 from shardax.io.collector import collector_paused
 from shardax.io.files.folder import Folder
-from shardax.io.files.locations import locate, text_of
+from shardax.io.files.locations import PathLike, locate, text_of
 from shardax.io.formats import flax_msgpack, gguf, npz, orbax, records
 from shardax.io.formats.arrays import NamedFormat, open_arrays
 from shardax.io.formats.indexes import is_index
@@ -30,7 +30,7 @@ from shardax.io.schemes.registry import settings_beside, settings_in, with_packe
 from shardax.io.views.checkpoint import Checkpoint, extras_of, files_of
 from shardax.io.views.view import View
 
-_HUB_NAME = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(/\w.*)?")
+_HUB_NAME = re.compile(r"(?P<repository>\w[\w.-]*(?:/\w[\w.-]*)?)(?P<inside>/\w.*)?")
 
 
 @dataclass(frozen=True)
@@ -38,10 +38,10 @@ class FileFormat:
     """A kind of file that `sx.open` reads. Both functions take a `Folder`, and the name of a file in it or None.
 
     Attributes:
-        name: For messages.
-        matches: Whether the file, or without one the folder, is of this kind.
-        read: The lazy views by key, from headers alone. Quantized weights among them are then found by
-            the folder's config. A format that records its own gives a `Checkpoint` instead.
+        name: What messages call the format.
+        matches: Returns whether the file, or without a name the whole folder, is of this kind.
+        read: Returns the lazy views by key, from headers alone. The folder's config then says which of them
+            make up quantized weights. A format that records those itself returns a `Checkpoint` instead.
     """
 
     name: str
@@ -68,21 +68,21 @@ _FORMATS = [
 
 
 def register_format(format: FileFormat) -> None:
-    """Lets `sx.open` read another kind of file. It is asked before the formats that are known already."""
+    """Lets `sx.open` read another kind of file. It is tried first, and replaces a format of the same name."""
     if not isinstance(format, FileFormat):
         raise ConfigError(f"Expected an sx.io.FileFormat, but got {format!r}.")
     _FORMATS[:] = [format, *(known for known in _FORMATS if known.name != format.name)]
 
 
 def open_source(
-    source: Any,
+    source: PathLike | Checkpoint | Tree,
     revision: str | None = None,
     format: NamedFormat = None,
-    config: Mapping[str, Any] | None = None,
+    config: Mapping[str, Parsed] | None = None,
     stream: bool = False,
     variant: str | None = None,
 ) -> Checkpoint:
-    """See `shardax.open`."""
+    """Opens a path, a Hub name or a tree of arrays. `shardax.open` describes the arguments."""
     if not isinstance(config, Mapping | None):
         raise ConfigError(f"`config` is the dict that a config.json holds, but got {config!r}.")
     if not isinstance(variant, str | None):
@@ -93,21 +93,14 @@ def open_source(
                 f"{source.name} is open already, so it takes no revision, format, config, stream or variant."
             )
         return source
-    is_path = isinstance(source, (str, os.PathLike))
-    found = locate(source) if is_path else None
-    if is_path and found is None:
-        repository, inside = _on_hub(source)
-        from shardax.io.files.hub import UnknownRepositoryError, hub_location  # its client is slow to import
-
-        try:
-            location = hub_location(repository, inside, revision, stream)
-        except CheckpointError as error:
-            if isinstance(error, UnreachableError | UnknownRepositoryError) and _looks_local(source):
-                raise _absent(source) from None
-            raise
-        return open_folder(*location, format, config, variant)
+    subject = "a dict of arrays"
+    found = None
+    if isinstance(source, (str, os.PathLike)):
+        found = locate(source)
+        if found is None:
+            return open_folder(*_locate_on_hub(source, revision, stream), format, config, variant)
+        subject = text_of(source)
     if revision is not None:
-        subject = text_of(source) if is_path else "a dict of arrays"
         raise CheckpointError(f"Only a Hub name has revisions, but {subject} is none.")
     if found is not None:
         return open_folder(*found, format, config, variant)
@@ -116,44 +109,65 @@ def open_source(
     return open_arrays(source, format, config)
 
 
-def _on_hub(source: Any) -> tuple[str, str]:
-    """Returns the repository that a source which is no path here names, and the path inside it."""
+def _locate_on_hub(source: PathLike, revision: str | None, stream: bool) -> tuple[Folder, str | None]:
+    """Returns the folder on the Hub, and perhaps the file in it, for a source that is no path here."""
+    repository, inside = _split_hub_name(source)
+    from shardax.io.files.hub import UnknownRepositoryError, hub_location  # its client is slow to import
+
+    try:
+        return hub_location(repository, inside, revision, stream)
+    except (UnreachableError, UnknownRepositoryError):
+        if _looks_local(source):
+            raise _absent(source) from None
+        raise
+
+
+def _split_hub_name(source: PathLike) -> tuple[str, str]:
+    """Returns the repository and the path inside it. Raises if `source` can only be a path that is missing."""
     match = _HUB_NAME.fullmatch(source) if isinstance(source, str) else None
-    if match and match[2] and not os.path.isdir(source.partition("/")[0]):
-        return match[1], match[2].strip("/")
+    if match is None:
+        raise _absent(source)
+    repository = match["repository"]
+    if match["inside"]:
+        owner, _, _ = repository.partition("/")
+        if os.path.isdir(owner):
+            raise _absent(source)
+        return repository, match["inside"].strip("/")
     # Repositories are named like other kinds of files too, such as "org/model.gguf".
-    if match and not match[2] and not source.endswith(".safetensors"):
-        return source, ""
-    raise _absent(source)
+    if repository.endswith(".safetensors"):
+        raise _absent(source)
+    return repository, ""
 
 
-def _looks_local(source: Any) -> bool:
+def _looks_local(source: PathLike) -> bool:
     """Returns whether a name that the Hub did not give is more likely a mistyped path."""
     parent, name = os.path.split(source)
-    return os.path.isdir(parent) or name.endswith(SUFFIXES) or (not parent and bool(_near(source)))
+    if os.path.isdir(parent) or name.endswith(SUFFIXES):
+        return True
+    return not parent and bool(_similar_paths(source))
 
 
-def _near(source: Any) -> list[str]:
-    """Paths that exist, and differ from `source` in its first step that does not."""
-    path = Path(text_of(source))
-    if "://" in str(source) or not (
-        missing := [step for step in (path, *path.parents) if not os.path.exists(step)]
-    ):
+def _similar_paths(source: PathLike) -> list[str]:
+    """Returns existing paths that resemble the first component of `source` that does not exist."""
+    if "://" in str(source):
         return []
-    home = missing[-1].parent
-    names = os.listdir(home) if os.path.isdir(home) and os.access(home, os.R_OK) else []
-    return [
-        str(home / name) for name in difflib.get_close_matches(missing[-1].name, names[:10_000], cutoff=0.7)
-    ]
+    path = Path(text_of(source))
+    missing = [prefix for prefix in (path, *path.parents) if not os.path.exists(prefix)]
+    if not missing:
+        return []
+    parent = missing[-1].parent
+    if not os.path.isdir(parent) or not os.access(parent, os.R_OK):
+        return []
+    names = difflib.get_close_matches(missing[-1].name, os.listdir(parent)[:10_000], cutoff=0.7)
+    return [str(parent / name) for name in names]
 
 
-def _absent(source: Any) -> CheckpointError:
-    near = _near(source)
-    advice = (
-        f"Did you mean {' or '.join(near)}?"
-        if near
-        else "Give a file, a folder or a Hub name such as 'org/model'."
-    )
+def _absent(source: PathLike) -> CheckpointError:
+    similar = _similar_paths(source)
+    if similar:
+        advice = f"Did you mean {' or '.join(similar)}?"
+    else:
+        advice = "Give a file, a folder or a Hub name such as 'org/model'."
     return CheckpointError(f"{text_of(source)} does not exist. {advice}")
 
 
@@ -162,7 +176,7 @@ def open_folder(
     folder: Folder,
     only: str | None,
     format: NamedFormat,
-    config: Mapping[str, Any] | None,
+    config: Mapping[str, Parsed] | None,
     variant: str | None = None,
 ) -> Checkpoint:
     """Returns the checkpoint in a folder, or in `only` one of its files."""
@@ -172,19 +186,22 @@ def open_folder(
     if isinstance(views, Checkpoint):
         if format is not None:
             raise CheckpointError(f"{views.name} records its own formats, so it takes no `format`.")
-        views.config = views.config if config is None else dict(config)
+        if config is not None:
+            views.config = dict(config)
         return views
-    beside = rank_files.side_folder(folder) if kind.read is rank_files.read else reader.side_folder(folder)
-    if config is None and beside.has("config.json"):
-        config = beside.json("config.json")
+    side_folder = (
+        rank_files.side_folder(folder) if kind.read is rank_files.read else reader.side_folder(folder)
+    )
+    if config is None and side_folder.has("config.json"):
+        config = side_folder.json("config.json")
     if format is None and not settings_in(config):
-        format = settings_beside(beside)
+        format = settings_beside(side_folder)
     checkpoint = Checkpoint(
         with_packed_entries(dict(views), config, format, name),
         name=name,
         meters=[folder.meter],
         config=config,
-        **files_of(beside),
+        **files_of(side_folder),
     )
     checkpoint._entry = entry
     checkpoint._extras = extras_of(views)
@@ -195,10 +212,14 @@ def _format_of(folder: Folder, only: str | None, variant: str | None) -> tuple[F
     """Returns the format, and the file to start from unless that is the whole folder."""
     if only is not None and variant is not None:
         raise CheckpointError(f"Only a folder has variants, but {folder.name}/{only} is a file.")
-    if variant is None and (kind := next((k for k in _FORMATS if k.matches(folder, only)), None)):
-        return kind, only
+    if variant is None:
+        for kind in _FORMATS:
+            if kind.matches(folder, only):
+                return kind, only
     entry = entry_file(folder, variant)
-    if ".safetensors" in (entry or "".join(reader.loose_files(folder))):
+    if entry is None and reader.loose_files(folder):
+        return _SAFETENSORS, None
+    if entry is not None and ".safetensors" in entry:
         return _SAFETENSORS, entry
     if entry is not None:
         return _format_of(folder, entry, None)

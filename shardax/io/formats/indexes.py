@@ -13,6 +13,7 @@ FileReader = Callable[[str], dict[str, View]]
 
 
 def is_index(name: str) -> bool:
+    """Returns whether the name is that of an index, such as model.safetensors.index.json."""
     return name.endswith(".json") and ".index." in name
 
 
@@ -33,11 +34,11 @@ def tensors_in(folder: Folder, name: str, read: FileReader) -> dict[str, View]:
     index = folder.file(name)
     weight_map = weight_map_of(folder, name)
     names = sorted(set(weight_map.values()))
-    if missing := [name for name in names if not folder.has(name)]:
+    if missing := [shard for shard in names if not folder.has(shard)]:
         raise CheckpointError(f"{folder.name}/{name} names files that are missing: {missing}. Fetch them.")
     views, holders = merged(folder, names, read, weight_map)
     index.check_unchanged()  # or the files might be of two exports
-    if absent := [key for key, name in weight_map.items() if holders.get(key) != name]:
+    if absent := [key for key, shard in weight_map.items() if holders.get(key) != shard]:
         raise CheckpointError(
             f"{folder.name}/{name} is stale: {len(absent)} keys are not in the files that it names, "
             f"such as {absent[0]!r} in {weight_map[absent[0]]}. Fetch the checkpoint again."
@@ -52,7 +53,8 @@ def merged(
     views: dict[str, View] = {}
     holders: dict[str, str] = {}
     extras = Extras()
-    for name, found in zip(names, each(read, names, not isinstance(folder, LocalFolder)), strict=True):
+    files = each(read, names, remote=not isinstance(folder, LocalFolder))
+    for name, found in zip(names, files, strict=True):
         for key in found.keys() & views.keys():
             if key not in weight_map:
                 raise CheckpointError(

@@ -2,13 +2,13 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import Any
 
 from flax import nnx
 
+from shardax.aliases import Parsed
 from shardax.errors import (
     DtypeMismatchError,
     FormatError,
@@ -45,12 +45,12 @@ class Packing:
     def of(weight: PackedArray) -> "Packing":
         return Packing(weight.format, weight.transposed, tuple(weight.parts()))
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, Parsed]:
         format = self.format.to_json()
         return {"format": format, "transposed": self.transposed, "parts": list(self.parts)}
 
     @staticmethod
-    def from_json(stored: Mapping[str, Any]) -> "Packing":
+    def from_json(stored: Mapping[str, Parsed]) -> "Packing":
         return Packing(
             formats.Format.from_json(stored["format"]), stored["transposed"], tuple(stored["parts"])
         )
@@ -88,25 +88,25 @@ class LeafInfo:
         path, *aliases = (joined(prefix, path) for path in self.paths)
         return dataclasses.replace(self, path=path, aliases=tuple(aliases))
 
-    def to_json(self) -> dict[str, Any]:
-        stored: dict[str, Any] = {"path": self.path, "shape": list(self.shape), "dtype": self.dtype}
-        stored |= {} if self.lora_scale is None else {LORA_SCALE: self.lora_scale}
-        packing = self.packing and self.packing.to_json()
-        return {**stored, "aliases": list(self.aliases), "trainable": self.trainable, "packing": packing}
+    def to_json(self) -> dict[str, Parsed]:
+        stored: dict[str, Parsed] = {"path": self.path, "shape": list(self.shape), "dtype": self.dtype}
+        if self.lora_scale is not None:
+            stored[LORA_SCALE] = self.lora_scale
+        stored["aliases"] = list(self.aliases)
+        stored["trainable"] = self.trainable
+        stored["packing"] = None if self.packing is None else self.packing.to_json()
+        return stored
 
     @staticmethod
-    def from_json(stored: Mapping[str, Any]) -> "LeafInfo":
-        packing = stored["packing"] and Packing.from_json(stored["packing"])
-        shape = tuple(stored["shape"])
-        aliases = tuple(stored["aliases"])
+    def from_json(stored: Mapping[str, Parsed]) -> "LeafInfo":
         return LeafInfo(
-            stored["path"],
-            shape,
-            stored["dtype"],
-            aliases,
-            stored["trainable"],
-            packing,
-            stored.get(LORA_SCALE),
+            path=stored["path"],
+            shape=tuple(stored["shape"]),
+            dtype=stored["dtype"],
+            aliases=tuple(stored["aliases"]),
+            trainable=stored["trainable"],
+            packing=Packing.from_json(stored["packing"]) if stored["packing"] else None,
+            lora_scale=stored.get(LORA_SCALE),
         )
 
 
@@ -130,13 +130,13 @@ def joined(*steps: str) -> str:
     return ".".join(filter(None, steps))
 
 
-def describe(leaves: Sequence[Leaf], trainable: Any) -> list[LeafInfo]:
+def describe(leaves: Sequence[Leaf], trainable: nnx.filterlib.Filter) -> list[LeafInfo]:
     """Returns each leaf's description. `trainable` is an NNX filter, or None for the leaves' own answer."""
     selects = None if trainable is None else nnx.filterlib.to_predicate(trainable)
     return [_described(leaf, selects) for leaf in leaves]
 
 
-def _described(leaf: Leaf, selects: Callable[[Any, Any], bool] | None) -> LeafInfo:
+def _described(leaf: Leaf, selects: nnx.filterlib.Predicate | None) -> LeafInfo:
     value = leaf.value
     packing = None
     trainable = None
@@ -144,16 +144,21 @@ def _described(leaf: Leaf, selects: Callable[[Any, Any], bool] | None) -> LeafIn
         packing = Packing.of(value)
     elif isinstance(value, Composite):
         raise FormatError(f"{leaf.path} is a {type(value).__name__}, which has no stored form.")
-    if leaf.role == "parameter":
+    if leaf.role == "parameter" and selects is None:
+        trainable = bool(leaf.trainable)
+    elif leaf.role == "parameter" and selects is not None:
         held = value if leaf.variable is None else leaf.variable
-        trainable = bool(leaf.trainable if selects is None else packing is None and selects(leaf.keys, held))
+        trainable = packing is None and bool(selects(leaf.keys, held))
     dtype = str(value.dtype) if hasattr(value, "dtype") else NUMBER
     scale = leaf.variable.get_metadata(LORA_SCALE, None) if isinstance(leaf.variable, nnx.LoRAParam) else None
     return LeafInfo(leaf.path, tuple(map(int, leaf.shape)), dtype, leaf.aliases, trainable, packing, scale)
 
 
 def disagreements(saved: LeafInfo, wanted: LeafInfo, allowed: Allowed, where: str) -> list[ShardaxError]:
-    """Why `saved`, in the checkpoint `where`, cannot be restored as `wanted`. Ties are checked apart."""
+    """Returns the reasons why `saved`, in the checkpoint `where`, cannot be restored as `wanted`.
+
+    `tie_disagreements` checks the ties.
+    """
     name = wanted.path or "The array"
     problems: list[ShardaxError] = []
     # Orbax itself stores a typed key as bare integers.
@@ -164,10 +169,11 @@ def disagreements(saved: LeafInfo, wanted: LeafInfo, allowed: Allowed, where: st
                 f"{name} needs {wanted.shape}, but {where} has {saved.shape}. {_advice(saved, wanted)}"
             )
         )
-    elif saved.dtype != wanted.dtype and not bare_key and not _casts(saved, wanted, allowed):
-        remedy = "Give the target that dtype" + (
-            "." if saved.is_key or wanted.is_key else ", or pass cast=True."
-        )
+    elif saved.dtype != wanted.dtype and not bare_key and not _may_cast(saved, wanted, allowed):
+        if saved.is_key or wanted.is_key:
+            remedy = "Give the target that dtype."
+        else:
+            remedy = "Give the target that dtype, or pass cast=True."
         problems.append(
             DtypeMismatchError(f"{name} is {wanted.dtype}, but {where} has {saved.dtype}. {remedy}")
         )
@@ -187,7 +193,8 @@ def disagreements(saved: LeafInfo, wanted: LeafInfo, allowed: Allowed, where: st
             )
         )
     if {saved.trainable, wanted.trainable} == {True, False} and not allowed.change_trainability:
-        was, now = ("trainable", "frozen") if saved.trainable else ("frozen", "trainable")
+        was = "trainable" if saved.trainable else "frozen"
+        now = "trainable" if wanted.trainable else "frozen"
         problems.append(
             TrainabilityMismatchError(
                 f"{name} is {now}, but {where} has it {was}. Make the target match, with `trainable=` if it "
@@ -200,7 +207,7 @@ def disagreements(saved: LeafInfo, wanted: LeafInfo, allowed: Allowed, where: st
 def tie_disagreements(
     stored: Mapping[str, LeafInfo], wanted: LeafInfo, canonical: Collection[str], where: str
 ) -> list[ShardaxError]:
-    """Returns where `wanted` is tied and `stored`, by any of its paths, is not, or the reverse.
+    """Returns an error if `wanted` is tied and the leaves in `stored` under its paths are not, or the reverse.
 
     `canonical` holds the canonical path of each leaf of the target.
     """
@@ -213,9 +220,10 @@ def tie_disagreements(
             )
         ]
     saved = stored[found[0]].paths if found else ()
-    if others := [
-        path for path in saved if path in canonical and path < wanted.path and path not in wanted.paths
-    ]:
+    # Of two leaves that should be tied, only the later one reports it.
+    earlier = [path for path in saved if path in canonical and path < wanted.path]
+    others = [path for path in earlier if path not in wanted.paths]
+    if others:
         return [
             TieMismatchError(
                 f"{others[0]} and {wanted.path} are apart, but {where} holds them as one tied parameter. "
@@ -225,7 +233,7 @@ def tie_disagreements(
     return []
 
 
-def _casts(saved: LeafInfo, wanted: LeafInfo, allowed: Allowed) -> bool:
+def _may_cast(saved: LeafInfo, wanted: LeafInfo, allowed: Allowed) -> bool:
     if saved.is_key or wanted.is_key:
         return False
     # A step count starts as a Python number, and is an array once it has been through `jit`.
@@ -239,7 +247,10 @@ def _form(description: LeafInfo) -> tuple[formats.Format, bool] | None:
 
 def _shown_form(description: LeafInfo) -> str:
     packing = description.packing
-    return "dense" if packing is None else f"packed as {packing.format}{', transposed' * packing.transposed}"
+    if packing is None:
+        return "dense"
+    suffix = ", transposed" if packing.transposed else ""
+    return f"packed as {packing.format}{suffix}"
 
 
 def _advice(saved: LeafInfo, wanted: LeafInfo) -> str:

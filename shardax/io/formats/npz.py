@@ -24,7 +24,9 @@ def matches(folder: Folder, only: str | None) -> bool:
         return False
     file = folder.file(only)
     start = file.peek(0, min(file.size, 4096))
-    name = start[30 : 30 + int.from_bytes(start[26:28], "little")]
+    # A zip member's header has the length of its name at byte 26, and the name at byte 30.
+    name_length = int.from_bytes(start[26:28], "little")
+    name = start[30 : 30 + name_length]
     return start.startswith(SIGNATURE) and (name.endswith(b".npy") or only.endswith(".npz"))
 
 
@@ -32,11 +34,16 @@ def read(folder: Folder, only: str | None) -> Entries:
     """Returns each array of numbers, under its name in the archive."""
     file = folder.file(str(only))
     with damage_named(file.name, "an npz file"):
-        members = {name[:-4]: member for name, member in members_of(file).items() if name.endswith(".npy")}
+        members = {
+            name.removesuffix(".npy"): member
+            for name, member in members_of(file).items()
+            if name.endswith(".npy")
+        }
         found = each(lambda key: _array(key, members[key], folder.meter), list(members), file.remote)
     arrays = dict(zip(members, found, strict=True))
     views = {key: view for key, view in arrays.items() if isinstance(view, View)}
-    return Entries(views, Extras({key: kind for key, kind in arrays.items() if isinstance(kind, str)}))
+    unread = {key: kind for key, kind in arrays.items() if isinstance(kind, str)}
+    return Entries(views, Extras(unread))
 
 
 def _array(key: str, member: ZipMember, meter: Meter) -> View | str:
@@ -53,12 +60,13 @@ def _array(key: str, member: ZipMember, meter: Meter) -> View | str:
         dtype = np.dtype(ml_dtypes.bfloat16)
     elif dtype.kind not in "biufc":
         return "an array of pickled objects" if dtype.hasobject else f"an array of the dtype {dtype}"
-    size_of(shape := shape_of(shape, f"the shape of {key!r}"), repr(key))
-    if not member.deflated:
-        member.note_read([(0, np.frombuffer(header.getvalue()[: header.tell()], np.uint8))])
-    view: View = member.tensor(
-        key, shape[::-1] if fortran_order else shape, dtype.newbyteorder("="), header.tell(), meter
-    )
+    shape = shape_of(shape, f"the shape of {key!r}")
+    size_of(shape, repr(key))  # raises if it overflows
+    header_bytes = header.tell()
+    if not member.deflated:  # the member's CRC covers the header too
+        member.note_read([(0, np.frombuffer(header.getvalue()[:header_bytes], np.uint8))])
+    stored_shape = shape[::-1] if fortran_order else shape
+    view: View = member.tensor(key, stored_shape, dtype.newbyteorder("="), header_bytes, meter)
     if not dtype.isnative:
         view = Mapped(view, steps.byteswap(view.dtype))
     return view.T if fortran_order else view

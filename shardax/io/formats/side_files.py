@@ -6,10 +6,10 @@ import posixpath
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
+from shardax.aliases import Parsed
 from shardax.errors import CheckpointError
-from shardax.io.files.folder import Folder, is_inside
+from shardax.io.files.folder import Folder, RemotePath, is_inside
 from shardax.io.files.json_text import parse_json
 from shardax.io.schemes.registry import SETTINGS_FILES
 from shardax.io.views.checkpoint import Checkpoint
@@ -19,14 +19,31 @@ ADAPTER_CONFIG = "adapter_config.json"
 GENERATION_CONFIG = "generation_config.json"
 
 _TOKENIZER = (
-    *("tokenizer*.json", "added_tokens.json", "special_tokens_map.json", "tekken.json", "merges.txt"),
-    *("vocab.json", "vocab.txt", "tokenizer.model.v*", "*.tiktoken", "*.spm", "bpe.codes"),
-    *("*token*.model", "*piece*.model", "spm*.model"),
+    "tokenizer*.json",
+    "added_tokens.json",
+    "special_tokens_map.json",
+    "tekken.json",
+    "merges.txt",
+    "vocab.json",
+    "vocab.txt",
+    "tokenizer.model.v*",
+    "*.tiktoken",
+    "*.spm",
+    "bpe.codes",
+    "*token*.model",
+    "*piece*.model",
+    "spm*.model",
 )
 _SETTINGS = (
-    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*"),
-    *(GENERATION_CONFIG, "*processor_config.json", "normalizer.json", "modules.json"),
-    *("sentence_*_config.json", "config_sentence_transformers.json"),
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/*",
+    GENERATION_CONFIG,
+    "*processor_config.json",
+    "normalizer.json",
+    "modules.json",
+    "sentence_*_config.json",
+    "config_sentence_transformers.json",
 )
 # These go with a model, but one that lies in a folder may as well be its owner's.
 _OTHERS = ("*.model", "LICEN[CS]E*", "NOTICE*", ADAPTER_CONFIG, *SETTINGS_FILES)
@@ -35,7 +52,7 @@ _RELATIVE_IMPORT = re.compile(rb"^\s*from\s+\.([\w.]*)\s+import\s+\(?\s*([\w, ]+
 
 
 def of(checkpoint: Checkpoint) -> dict[str, bytes]:
-    """Reads those that readers look for by name, and those that they or the config name in turn. None is run."""
+    """Reads the side files that readers look for by name, and those that they or the config name. None is run."""
     if checkpoint._side_files is not None:
         return dict(checkpoint._side_files)
     names = [name for level in _SUBFOLDERS for name in checkpoint._listed(level)]
@@ -44,9 +61,12 @@ def of(checkpoint: Checkpoint) -> dict[str, bytes]:
     found: dict[str, bytes] = {}
     while waiting:
         name = posixpath.normpath(waiting.pop())
-        if name not in found and is_inside(name) and (content := read(checkpoint, name)) is not None:
+        if name in found or not is_inside(name):
+            continue
+        content = read(checkpoint, name)
+        if content is not None:
             found[name] = content
-            waiting += _needed_by(name, found[name], checkpoint)
+            waiting += _needed_by(name, content, checkpoint)
     return dict(sorted(found.items()))
 
 
@@ -63,11 +83,11 @@ def read_by_name(folder: Folder) -> set[str]:
 
 
 def is_of_tokenizer(name: str) -> bool:
-    """Tells whether the file is one of a tokenizer's."""
+    """Returns whether the file is one of a tokenizer's."""
     return _is_among(name, _TOKENIZER)
 
 
-def _content(path: Any, subject: str) -> bytes:
+def _content(path: Path | RemotePath, subject: str) -> bytes:
     try:
         # A remote folder checks the size itself.
         if isinstance(path, Path) and (size := path.stat().st_size) > MAX_JSON_BYTES:
@@ -82,28 +102,47 @@ def _is_among(name: str, globs: tuple[str, ...]) -> bool:
 
 
 def _needed_by(name: str, content: bytes, checkpoint: Checkpoint) -> Iterator[str]:
+    """Yields the further files that a side file refers to."""
     if name.endswith(".py"):
-        for module, members in _RELATIVE_IMPORT.findall(content):
-            for target in [module] if module else members.split(b","):
-                yield posixpath.join(
-                    posixpath.dirname(name), target.decode().strip().replace(".", "/") + ".py"
-                )
+        yield from _imported_by(name, content)
     elif name.endswith("_config.json"):
         with contextlib.suppress(CheckpointError):  # it is carried as it is, and its own reader will object
             yield from _named_in(parse_json(content, name))
     elif name == "modules.json":  # sentence-transformers keeps each further stage in a subfolder
         with contextlib.suppress(CheckpointError, KeyError, TypeError):
             for stage in parse_json(content, name, list):
-                yield from checkpoint._listed(stage["path"]) if is_inside(stage["path"]) else ()
+                if is_inside(stage["path"]):
+                    yield from checkpoint._listed(stage["path"])
 
 
-def _named_in(settings: Any) -> Iterator[str]:
+def _imported_by(name: str, code: bytes) -> Iterator[str]:
+    """Yields the files of the relative imports in the Python file `name`."""
+    for module, members in _RELATIVE_IMPORT.findall(code):
+        modules = [module] if module else members.split(b",")  # `from . import a, b`
+        for imported in modules:
+            yield posixpath.join(posixpath.dirname(name), _file_of(imported.decode().strip()))
+
+
+def _file_of(module: str) -> str:
+    return module.replace(".", "/") + ".py"
+
+
+def _named_in(settings: Parsed) -> Iterator[str]:
     """Yields the code files that a config's `auto_map` names, at any depth."""
-    for key, value in settings.items() if isinstance(settings, Mapping) else ():
-        if key != "auto_map":
+    if not isinstance(settings, Mapping):
+        return
+    for key, value in settings.items():
+        if key == "auto_map":
+            yield from _files_of_classes(value)
+        else:
             yield from _named_in(value)
-            continue
-        for names in value.values() if isinstance(value, Mapping) else [value]:
-            for name in names if isinstance(names, list) else [names]:
-                if isinstance(name, str) and "--" not in name:  # else it is in another repository
-                    yield name.rpartition(".")[0].replace(".", "/") + ".py"
+
+
+def _files_of_classes(auto_map: Parsed) -> Iterator[str]:
+    entries = auto_map.values() if isinstance(auto_map, Mapping) else [auto_map]
+    for entry in entries:
+        classes = entry if isinstance(entry, list) else [entry]
+        for name in classes:
+            if isinstance(name, str) and "--" not in name:  # with "--" it is in another repository
+                module, _, _ = name.rpartition(".")
+                yield _file_of(module)

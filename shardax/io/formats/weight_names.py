@@ -9,7 +9,7 @@ from shardax.io.files.folder import Folder
 from shardax.io.formats.indexes import weight_map_of
 
 SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".npz", ".msgpack")
-"""Those of the files that `sx.open` looks for in a folder."""
+"""The suffixes of the files that `sx.open` looks for in a folder."""
 
 _ALWAYS_WEIGHTS = (".safetensors", ".gguf", ".ckpt", ".distcp", "_model_states.pt")
 
@@ -24,13 +24,16 @@ OLD_DRAFTS = ".shardax-export-"
 
 # In order of preference, each with the stem under which its readers look for safetensors.
 _KINDS = {
-    **{(stem, "safetensors"): stem for stem in (MODEL, DIFFUSERS, ADAPTER)},
+    (MODEL, "safetensors"): MODEL,
+    (DIFFUSERS, "safetensors"): DIFFUSERS,
+    (ADAPTER, "safetensors"): ADAPTER,
     ("pytorch_model", "bin"): MODEL,
     (DIFFUSERS, "bin"): DIFFUSERS,
     (ADAPTER, "bin"): ADAPTER,
     ("flax_model", "msgpack"): MODEL,
     ("diffusion_flax_model", "msgpack"): MODEL,
 }
+# A variant such as "fp16" stands before the suffix, or in an index's name before or after ".index".
 _ENTRY = re.compile(
     r"(?P<stem>\w+)(?:\.(?P<before>[\w-]+))?\.(?P<suffix>safetensors|bin|msgpack)"
     r"(?:(?:\.(?P<early>[\w-]+))?\.index(?:\.(?P<late>[\w-]+))?\.json)?"
@@ -58,7 +61,8 @@ class WeightNames:
         return f"{self.stem}.safetensors.index{self._variant}.json"
 
     def shard(self, number: int, count: int, token: str = "") -> str:
-        return f"{self.stem}{self._variant}-{number:05d}-of-{count:05d}{token and f'-{token}'}.safetensors"
+        ending = f"-{token}" if token else ""
+        return f"{self.stem}{self._variant}-{number:05d}-of-{count:05d}{ending}.safetensors"
 
     def covers(self, name: str) -> bool:
         """Returns whether the file is one of them."""
@@ -74,9 +78,8 @@ def names_of(entry: str) -> WeightNames | None:
     match = _ENTRY.fullmatch(entry)
     if match is None or (match["stem"], match["suffix"]) not in _KINDS or _SHARD_NUMBER.search(entry):
         return None
-    return WeightNames(
-        _KINDS[match["stem"], match["suffix"]], match["before"] or match["early"] or match["late"]
-    )
+    variant = match["before"] or match["early"] or match["late"]
+    return WeightNames(_KINDS[match["stem"], match["suffix"]], variant)
 
 
 def holds_weights(folder: Folder) -> bool:
@@ -85,7 +88,7 @@ def holds_weights(folder: Folder) -> bool:
 
 
 def holds_base_model(names: Iterable[str]) -> bool:
-    """Tells whether the files of these names hold a whole model, and not just an adapter."""
+    """Returns whether the files of these names hold a whole model, and not just an adapter."""
     return any(found.stem != ADAPTER for found in map(names_of, names) if found)
 
 
@@ -100,28 +103,42 @@ def is_of_a_model(name: str) -> bool:
 def entry_file(folder: Folder, variant: str | None) -> str | None:
     """Returns the file or index that a folder's checkpoint starts from.
 
-    None if that is all of its loose safetensors.
+    Returns None if the checkpoint is all of its loose safetensors, or if it has no weights.
     """
     names = folder.names()
-    usual = {name: found for name in names if (found := names_of(name))}
-    variants = {found.variant for found in usual.values()}
     loose = [name for name in names if name.endswith(".safetensors")]
-    has_no_other = all(any(found.covers(name) for found in usual.values()) for name in loose)
-    wanted = variants.pop() if variant is None and len(variants) == 1 and has_no_other else variant
+    entry = _usual_entry(folder, loose, variant)
+    if entry is not None:
+        return entry
+    if variant is None and loose and not any(map(names_of, loose)):
+        return None
+    return _only_weight_file(folder, variant)
+
+
+def _usual_entry(folder: Folder, loose: list[str], variant: str | None) -> str | None:
+    """Returns the file or index that transformers, diffusers or PEFT would take, if there is one."""
+    usual = {name: found for name in folder.names() if (found := names_of(name))}
+    variants = {found.variant for found in usual.values()}
+    wanted = variant
+    if variant is None and len(variants) == 1:
+        # A folder that holds one variant and nothing else opens without its name.
+        strays = [name for name in loose if not any(found.covers(name) for found in usual.values())]
+        if not strays:
+            wanted = variants.pop()
+    of_variant = [name for name, found in usual.items() if found.variant == wanted]
     for stem, suffix in _KINDS:
         if suffix != "safetensors" and loose and variant is None:
-            break
-        own = [n for n, found in usual.items() if found.variant == wanted and _kind(n) == (stem, suffix)]
-        if own:
-            return _current(folder, own)
-    if variant is None and loose and not any(name in usual for name in loose):
-        return None
-    others = [
-        name
-        for name in names
-        if name.endswith(SUFFIXES) and _is_first_shard(name) and not _NOT_WEIGHTS.fullmatch(name)
-    ]
-    picked = [name for name in others if variant is None or _has_variant(name, variant)]
+            break  # any safetensors come before other formats
+        entries = [name for name in of_variant if _kind(name) == (stem, suffix)]
+        if entries:
+            return _current(folder, entries)
+    return None
+
+
+def _only_weight_file(folder: Folder, variant: str | None) -> str | None:
+    """Returns the one weight file under any name. Raises if there are several, or none of the `variant`."""
+    candidates = list(filter(_may_start_checkpoint, folder.names()))
+    picked = [name for name in candidates if variant is None or _has_variant(name, variant)]
     if len(picked) == 1:
         return picked[0]
     if picked:
@@ -129,17 +146,19 @@ def entry_file(folder: Folder, variant: str | None) -> str | None:
         raise CheckpointError(
             f"{folder.name} holds several checkpoints: {listed}. Add the name of one to the path."
         )
-    if variant is not None:
-        # A repository keeps each GGUF model that is split in a folder of its own.
-        if inner := [child for child in sorted(folder.listed()[1]) if _has_variant(f"{child}.gguf", variant)]:
-            raise CheckpointError(
-                f"{folder.name} has the variant {variant!r} only in its folders {inner[:40]}. Open one of them, "
-                f"as {folder.name}/{inner[0]}."
-            )
+    if variant is None:
+        return None
+    # A repository keeps each GGUF model that is split in a folder of its own.
+    _, children = folder.listed()
+    inner = [child for child in sorted(children) if _has_variant(f"{child}.gguf", variant)]
+    if inner:
         raise CheckpointError(
-            f"{folder.name} has no variant {variant!r}. Its weight files are {others[:40]}."
+            f"{folder.name} has the variant {variant!r} only in its folders {inner[:40]}. Open one of them, "
+            f"as {folder.name}/{inner[0]}."
         )
-    return None
+    raise CheckpointError(
+        f"{folder.name} has no variant {variant!r}. Its weight files are {candidates[:40]}."
+    )
 
 
 def folders_of_weights(folder: Folder) -> list[str]:
@@ -158,10 +177,9 @@ def _kind(name: str) -> tuple[str, ...]:
 
 
 def _current(folder: Folder, entries: list[str]) -> str:
-    """Of a single file and an index, the one that their readers take. transformers leaves stale indexes behind."""
-    single, index = (
-        next((n for n in entries if n.endswith(".json") == kind), None) for kind in (False, True)
-    )
+    """Chooses between a single file and an index as their readers do. transformers leaves stale indexes behind."""
+    single = next((name for name in entries if not name.endswith(".json")), None)
+    index = next((name for name in entries if name.endswith(".json")), None)
     if single is None or index is None:
         return entries[0]
     shards = set(weight_map_of(folder, index).values())
@@ -175,7 +193,10 @@ def _current(folder: Folder, entries: list[str]) -> str:
     return index if is_current else single
 
 
-def _is_first_shard(name: str) -> bool:
+def _may_start_checkpoint(name: str) -> bool:
+    """Returns whether the name is that of a whole weight file, or of the first part of a split GGUF model."""
+    if not name.endswith(SUFFIXES) or _NOT_WEIGHTS.fullmatch(name):
+        return False
     number = _SHARD_NUMBER.search(name)
     return number is None or (name.endswith(".gguf") and int(number[1]) == 1)
 

@@ -6,7 +6,7 @@ import struct
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import BinaryIO, cast
 
 import numpy as np
 
@@ -21,7 +21,8 @@ from shardax.limits import MAX_JSON_BYTES
 SIGNATURE = b"PK\x03\x04"
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")  # the signature, and the lengths of the name and of the extra field
-_BEST_DEFLATION = 1032
+_ENCRYPTED = 1  # a bit of a member's flags
+_BEST_DEFLATION = 1032  # the largest ratio that deflate can reach
 _HEADER_DEFLATION = 50  # a real pickle shrinks about tenfold, and parsing takes time for each byte
 _INFLATED_AT_ONCE = 4 << 20
 
@@ -39,7 +40,10 @@ class ZipMember:
         self._end = end
         self._start: int | None = None
         self._crc = RunningCrc(self.size)
-        if info.flag_bits & 1 or info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        if info.flag_bits & _ENCRYPTED or info.compress_type not in (
+            zipfile.ZIP_STORED,
+            zipfile.ZIP_DEFLATED,
+        ):
             raise ValueError(f"{self.name!r} is encrypted, or compressed with another method than deflate")
         if info.header_offset < 0 or self._header + _LOCAL_HEADER.size + info.compress_size > end:
             raise ValueError(f"{self.name!r} overlaps what follows it")
@@ -95,15 +99,19 @@ class ZipMember:
             with self.damage_named():
                 self._check(self.size, crc)
 
-    def inflated(self, read: Callable[[int, int], Any]) -> Iterator[bytes]:
-        """Yields its bytes in parts, and then the check of their CRC."""
+    def inflated(self, read: Callable[[int, int], bytes | memoryview]) -> Iterator[bytes]:
+        """Yields the member's bytes in parts, and checks their CRC at the end. `read` takes an offset and a size."""
         inflater = zlib.decompressobj(-zlib.MAX_WBITS)
         stop = self.start + self._info.compress_size
-        size = crc = 0
+        size = 0
+        crc = 0
         for at in range(self.start, stop, _INFLATED_AT_ONCE):
             data = read(at, min(_INFLATED_AT_ONCE, stop - at))
-            while size <= self.size and (part := inflater.decompress(data, _INFLATED_AT_ONCE)):
-                size = size + len(part)
+            while size <= self.size:
+                part = inflater.decompress(data, _INFLATED_AT_ONCE)
+                if not part:
+                    break
+                size += len(part)
                 crc = zlib.crc32(part, crc)
                 data = inflater.unconsumed_tail
                 yield part
@@ -116,9 +124,10 @@ class ZipMember:
 
 def members_of(file: File, start: int = 0, size: int | None = None) -> dict[str, ZipMember]:
     """Returns the files in an archive, by name, from its directory alone."""
-    stream: Any = HeaderStream(file, start, size)
+    stream = HeaderStream(file, start, size)
     try:
-        infos = sorted(zipfile.ZipFile(stream).infolist(), key=lambda info: info.header_offset)
+        archive = zipfile.ZipFile(cast(BinaryIO, stream))
+        infos = sorted(archive.infolist(), key=lambda info: info.header_offset)
     except (zipfile.BadZipFile, OSError) as error:
         raise ValueError(f"its zip directory is damaged, or it is cut short ({error})") from error
     ends = [*(info.header_offset for info in infos[1:]), stream.size]
@@ -132,7 +141,7 @@ def members_of(file: File, start: int = 0, size: int | None = None) -> dict[str,
 
 
 class _MemberTensor(FileTensor):
-    """Its `offset` counts from the member's data."""
+    """A tensor in a member that is not compressed. Its `offset` counts from the member's data."""
 
     __slots__ = ("member",)
 
@@ -159,7 +168,7 @@ class _MemberTensor(FileTensor):
 
 
 class _InflatedTensor(ChunkedTensor):
-    """Deflated data can be read only from its start, so it is one chunk."""
+    """A tensor in a deflated member. That can be read only from its start, so it is one chunk."""
 
     __slots__ = ("member", "offset")
 
@@ -171,12 +180,13 @@ class _InflatedTensor(ChunkedTensor):
         self.offset = offset
 
     def read_chunks(self, box: Box, out: np.ndarray) -> None:
-        def read(offset: int, nbytes: int) -> np.ndarray:
-            self.source.read([(offset, buffer := np.empty(nbytes, np.uint8))])
-            return buffer
+        def read(offset: int, nbytes: int) -> memoryview:
+            buffer = np.empty(nbytes, np.uint8)
+            self.source.read([(offset, buffer)])
+            return buffer.data
 
         raw = out.reshape(-1).view(np.uint8)
-        at = -self.offset
+        at = -self.offset  # where the next part starts, counted from the tensor's first byte
         with self.member.damage_named():
             for part in self.member.inflated(read):
                 start = max(at, 0)

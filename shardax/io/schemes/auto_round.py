@@ -13,8 +13,13 @@ CODES = {"qweight": None}
 _USUAL = "auto_round:auto_gptq"
 _AWQ = ("auto_round:auto_awq", "auto_round:awq")
 _GPTQ: dict[str, gptq.Zeros] = {
-    **dict.fromkeys((_USUAL, "auto_round:gptq", "auto_round:gptq:exllamav2", "auto"), "less one"),
-    **dict.fromkeys(("auto_round", "auto_round:gptqmodel", "auto_round:exllamav2"), "as they are"),
+    _USUAL: "less one",
+    "auto_round:gptq": "less one",
+    "auto_round:gptq:exllamav2": "less one",
+    "auto": "less one",
+    "auto_round": "as they are",
+    "auto_round:gptqmodel": "as they are",
+    "auto_round:exllamav2": "as they are",
 }
 _PATTERN_MARKS = frozenset("*+?^$[](){}|\\")
 
@@ -29,11 +34,19 @@ def reader(settings: Settings, views: Mapping[str, View]) -> Callable[[Module], 
     extra = setting(settings, "extra_config", dict, {})
     patterns = [(pattern_of(text), text) for text in extra if not _PATTERN_MARKS.isdisjoint(text)]
 
+    def overrides_of(name: str) -> Settings:
+        if name in extra:
+            return setting(extra, name, dict)
+        for pattern, text in patterns:
+            if pattern.search(name):
+                return setting(extra, text, dict)
+        return {}
+
     def weight(module: Module) -> PackedView:
-        matching = (text for pattern, text in patterns if pattern.search(module.name))
-        text = module.name if module.name in extra else next(matching, None)
-        own = {**settings, **({} if text is None else setting(extra, text, dict))}
+        own = {**settings, **overrides_of(module.name)}
         setting(own, "data_type", ("int", "int_sym", "int_asym"), "int")
-        return awq.weight(module, own) if packing in _AWQ else gptq.weight(module, own, _GPTQ[packing])
+        if packing in _AWQ:
+            return awq.weight(module, own)
+        return gptq.weight(module, own, _GPTQ[packing])
 
     return weight

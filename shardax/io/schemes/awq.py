@@ -7,7 +7,7 @@ import numpy as np
 from shardax.errors import FormatError
 from shardax.geometry.box import Box
 from shardax.io.schemes.module import FLOATS, Module, Settings, setting
-from shardax.io.views.packed_view import PackedView
+from shardax.io.views.packed_view import PackedView, swap_last
 from shardax.io.views.recode import recoded
 from shardax.io.views.view import View
 from shardax.quant import streams
@@ -36,24 +36,27 @@ def weight(module: Module, settings: Settings) -> PackedView:
         raise FormatError(f"its {inputs} inputs do not fill whole 32-bit words, which shardax needs")
     scales = module.take("scales", FLOATS, (*leading, format.groups(inputs), 8 * width))
     zeros = module.take("qzeros", "int32", (*scales.shape[:-1], width))
-    words = recoded(
-        stored,
-        (8, 1),
-        (1, 8),
-        np.uint32,
-        lambda block, box: streams.pack(_codes(block, box), 4, -2),
-        lambda block, box: _stored(streams.unpack(block, 4, -2), box),
-    )
+    words = recoded(stored, (8, 1), (1, 8), np.uint32, _packed_along_inputs, _packed_along_outputs)
     offsets = recoded(zeros, (1,), (8,), np.uint8, _codes, _stored)
     view = PackedView({"words": words, "scales": scales, "offsets": offsets}, format, scales.dtype, -2)
-    return view.transpose(*range(len(leading)), -1, -2)  # type: ignore[return-value]
+    return swap_last(view)
+
+
+def _packed_along_inputs(stored: np.ndarray, box: Box) -> np.ndarray:
+    return streams.pack(_codes(stored, box), 4, -2)
+
+
+def _packed_along_outputs(words: np.ndarray, box: Box) -> np.ndarray:
+    return _stored(streams.unpack(words, 4, -2), box)
 
 
 def _codes(words: np.ndarray, _: Box) -> np.ndarray:
+    """Unpacks AWQ's words along the last axis, and puts their interleaved nibbles in order."""
     return _reordered(streams.unpack(words, 4, -1), np.argsort(_COLUMN_OF_NIBBLE))
 
 
 def _stored(codes: np.ndarray, _: Box) -> np.ndarray:
+    """Undoes `_codes`."""
     return streams.pack(_reordered(codes, _COLUMN_OF_NIBBLE), 4, -1).view(np.int32)
 
 

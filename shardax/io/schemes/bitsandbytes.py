@@ -9,8 +9,7 @@ for each run of blocks.
 import dataclasses
 import functools
 import re
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping
 
 import numpy as np
 
@@ -36,34 +35,38 @@ _OFFSET = "nested_offset"  # the one setting that differs from weight to weight
 def reader(settings: Settings, views: Mapping[str, View]) -> Callable[[Module], PackedView]:
     setting(settings, "load_in_8bit", [False], False)
     setting(settings, "bnb_4bit_quant_type", ["nf4"])
-    alike: dict[Any, Settings] = {}
+    states: dict[Hashable, Settings] = {}  # one for each kind of weight on a server
 
     def weight(module: Module) -> PackedView:
         stored = module.carry(_STATE)
-        own = functools.cache(lambda: parse_json(stored().tobytes(), f"'{module.name}.{_STATE}'"))
+        own_state = functools.cache(lambda: parse_json(stored().tobytes(), f"'{module.name}.{_STATE}'"))
         source = module.constants[-1].tensor.source
         if source is None or not source.remote:
-            return _weight(module, own(), own)
-        sizes = [
-            (view.shape, view.dtype)
-            for part in _SIZED
-            if (view := views.get(f"{module.name}.{part}")) is not None
-        ]
-        kind = (re.sub(r"\b\d+\b", "", module.name), *sizes)
-        state = alike[kind] if kind in alike else alike.setdefault(kind, own())
+            return _weight(module, own_state(), own_state)
+        kind = _kind_of(module.name, views)
+        if kind not in states:
+            states[kind] = own_state()
+        state = states[kind]
 
         def checked() -> np.ndarray:
-            if {**own(), _OFFSET: None} != {**state, _OFFSET: None}:
+            if {**own_state(), _OFFSET: None} != {**state, _OFFSET: None}:
                 raise FormatError(
-                    f"'{module.name}.{_STATE}' is {own()}, unlike that of the weights with its name and size, "
+                    f"'{module.name}.{_STATE}' is {own_state()}, unlike that of the weights with its name and size, "
                     f"{state}. Download the checkpoint, and open the folder."
                 )
             return stored()
 
         module.constants[-1] = dataclasses.replace(module.constants[-1], values=checked)
-        return _weight(module, state, own)
+        return _weight(module, state, own_state)
 
     return weight
+
+
+def _kind_of(name: str, views: Mapping[str, View]) -> Hashable:
+    """Returns what weights have in common that differ only in their indices and values."""
+    tensors = [views.get(f"{name}.{suffix}") for suffix in _SIZED]
+    headers = [(view.shape, view.dtype) for view in tensors if view is not None]
+    return re.sub(r"\b\d+\b", "", name), *headers
 
 
 def _weight(module: Module, state: Settings, own_state: Callable[[], Settings]) -> PackedView:
@@ -77,12 +80,13 @@ def _weight(module: Module, state: Settings, own_state: Callable[[], Settings]) 
     module.imply(table, lambda: np.array(NF4_TABLE), "the NF4 table")
     codes = _codes(module, outputs, inputs)
     nested = "nested_blocksize" in state
-    scales = module.take(
-        "weight.absmax", "uint8" if nested else "float32", (outputs * inputs // format.group_size,)
-    )
+    blocks = outputs * inputs // format.group_size
+    scales = module.take("weight.absmax", "uint8" if nested else "float32", (blocks,))
     if nested:
         run = setting(state, "nested_blocksize", int)
-        scales = _expanded(scales, module, run, lambda: np.float32(setting(own_state(), _OFFSET, float)))
+        scales = _expanded(
+            scales, module, run, lambda: np.float32(float(setting(own_state(), _OFFSET, float)))
+        )
     parts = {"words": repack.bytes_as_words(codes), "scales": scales.reshape(outputs, -1)}
     return PackedView(parts, format, setting(state, "dtype", FLOATS))
 
@@ -95,14 +99,13 @@ def _codes(module: Module, outputs: int, inputs: int) -> View:
         raise FormatError(f"its rows of {inputs} codes do not fill whole values of {stored}")
     codes = module.take("weight", _STORAGE, (outputs * inputs // per_item, 1)).reshape(outputs, -1)
     unsigned = np.dtype(f"u{stored.itemsize}")
-    low = np.frombuffer(b"\x0f" * stored.itemsize, unsigned)[0]
+    low_nibbles = np.frombuffer(b"\x0f" * stored.itemsize, unsigned)[0]
 
     def swap_nibbles(values: np.ndarray) -> np.ndarray:
-        return (values & low) << 4 | (values >> 4) & low
+        return ((values & low_nibbles) << 4) | ((values >> 4) & low_nibbles)
 
-    return Mapped(
-        repack.bitcast(codes, unsigned), Step("swap nibbles", unsigned, swap_nibbles, swap_nibbles, False)
-    )
+    step = Step("swap nibbles", unsigned, swap_nibbles, swap_nibbles, lossy=False)
+    return Mapped(repack.bitcast(codes, unsigned), step)
 
 
 def _expanded(codes: View, module: Module, run: int, offset: Callable[[], np.float32]) -> View:
@@ -121,7 +124,8 @@ def _expanded(codes: View, module: Module, run: int, offset: Callable[[], np.flo
     def encode(scales: np.ndarray, box: Box) -> np.ndarray:
         with np.errstate(all="ignore"):
             wanted = np.nan_to_num((scales.astype(np.float64) - offset()) / factors(box))
-        stored = np.searchsorted((table()[1:] + table()[:-1]) / 2, wanted).astype(np.uint8)
+        midpoints = (table()[1:] + table()[:-1]) / 2
+        stored = np.searchsorted(midpoints, wanted).astype(np.uint8)
         if not np.array_equal(decode(stored, box), scales):
             raise ExportError(f"The scales of {module.name} are not those that its nested tables can give.")
         return stored

@@ -6,12 +6,12 @@ Packed integers are offset binary in little-endian int32 words, and their zero p
 
 import collections
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
 
 import ml_dtypes
 import numpy as np
 
 from shardax.errors import FormatError
+from shardax.geometry.box import Shape
 from shardax.io.schemes import repack
 from shardax.io.schemes.module import (
     FLOATS,
@@ -48,9 +48,10 @@ def reader(settings: Settings, views: Mapping[str, View]) -> Callable[[Module], 
     if settings.get("transform_config"):
         raise FormatError("its `transform_config` rotates the weights, which shardax does not implement")
     setting(settings.get("sparsity_config") or {}, "format", ["dense"], None)
-    if settings.get("kv_cache_scheme") or any(
+    has_activations = any(
         group.get("input_activations") or group.get("output_activations") for group in groups
-    ):
+    )
+    if has_activations or settings.get("kv_cache_scheme"):
         warn_weights_only()
     group_of = _targeting(groups)
 
@@ -60,12 +61,15 @@ def reader(settings: Settings, views: Mapping[str, View]) -> Callable[[Module], 
         weights = setting(group, "weights", dict)
         if layout in _MX:
             return _microscaled(module, weights, *_MX[layout])
-        return _nvfp4(module, weights) if layout == _NVFP4 else _weight(module, layout, weights)
+        if layout == _NVFP4:
+            return _nvfp4(module, weights)
+        return _weight(module, layout, weights)
 
     return weight
 
 
 def can_store(format: Format, parts: Iterable[str]) -> bool:
+    """Returns whether a weight of this format, with parts of these names, can be written in this scheme."""
     is_integer = isinstance(format, Integer) and format.bits in (4, 8)
     return (is_integer or format == FP8()) and "order" not in parts  # vLLM takes FP8 in no groups
 
@@ -85,7 +89,7 @@ def headers(view: PackedView) -> Headers:
     return found
 
 
-def config(formats: Mapping[str, Format], dense: Iterable[str]) -> dict[str, Any]:
+def config(formats: Mapping[str, Format], dense: Iterable[str]) -> dict[str, object]:
     """Returns the entries of config.json for modules in `formats`, beside the `dense` ones."""
     targets = collections.defaultdict(list)
     for name, format in formats.items():
@@ -113,22 +117,39 @@ def config(formats: Mapping[str, Format], dense: Iterable[str]) -> dict[str, Any
 
 
 def _targeting(groups: list[Settings]) -> Callable[[str], Settings]:
-    """As compressed-tensors finds a module's group: by its name, by the first pattern in sorted order, by its class."""
-    targets = {str(target): group for group in groups for target in setting(group, "targets", list, [])}
-    patterns = [(pattern_of(t[3:]), t) for t in sorted(targets) if t.startswith("re:")]
-    classes = [t for t in sorted(targets, key=lambda t: t != "Linear") if t.isidentifier() and t[0].isupper()]
+    """Returns the function that finds a module's group.
+
+    As in compressed-tensors, its name decides, or else the first pattern in sorted order, or else its class.
+    """
+    targets = {}
+    for group in groups:
+        for target in setting(group, "targets", list, []):
+            targets[str(target)] = group
+    patterns = [
+        (pattern_of(target.removeprefix("re:")), target)
+        for target in sorted(targets)
+        if target.startswith("re:")
+    ]
+    classes = [target for target in targets if target.isidentifier() and target[0].isupper()]
+    classes.sort(key=lambda target: target != "Linear")
 
     def group_of(name: str) -> Settings:
-        by_pattern = (target for pattern, target in patterns if pattern.match(name))
-        by_class = (target for target in classes if ("Embed" in target) == ("embed" in name))
-        if (target := name if name in targets else next(by_pattern, None) or next(by_class, None)) is None:
-            raise FormatError("it is stored quantized, but none of `config_groups` targets it")
-        return targets[target]
+        if name in targets:
+            return targets[name]
+        for pattern, target in patterns:
+            if pattern.match(name):
+                return targets[target]
+        # A checkpoint does not record a module's class, so its name has to tell an embedding from the rest.
+        for target in classes:
+            if ("Embed" in target) == ("embed" in name):
+                return targets[target]
+        raise FormatError("it is stored quantized, but none of `config_groups` targets it")
 
     return group_of
 
 
 def _weight(module: Module, layout: str, weights: Settings) -> PackedView:
+    """Returns a weight of integers, packed or as bytes, or of 8-bit floats."""
     kind = setting(weights, "type", ("int", "float"), "int")
     packed = layout == "pack-quantized"
     bits = setting(weights, "num_bits", int if packed and kind == "int" else [8])
@@ -146,22 +167,18 @@ def _weight(module: Module, layout: str, weights: Settings) -> PackedView:
 
     strategies = ("channel", "group", "tensor", "block") if symmetric else ("channel", "group")
     strategy = setting(weights, "strategy", strategies)
-    block = 1
-    group_size = setting(weights, "group_size", int) if strategy == "group" else None
-    if strategy == "block":
+    block = 1  # the outputs that share a scale
+    group_size = None
+    if strategy == "group":
+        group_size = setting(weights, "group_size", int)
+    elif strategy == "block":
         block, group_size = block_of(weights, "block_structure")
     format = Integer(bits, group_size, symmetric) if kind == "int" else FP8(group_size)
-    if strategy == "tensor":
-        stored = scales = module.per_matrix("weight_scale", FLOATS, shape[:-2])
-        scales = repack.per_tensor(scales, shape[:-2], shape[-2])
-    else:
-        grouped = (*shape[:-2], -(-shape[-2] // block), format.groups(shape[-1]))
-        stored = scales = module.take("weight_scale", FLOATS, grouped)
-        scales = scales if block == 1 else repack.per_output(scales, block, shape[-2])
+    stored_scales, scales = _scales(module, shape, format, block, is_per_tensor=strategy == "tensor")
 
     parts = {"words": words, "scales": scales}
     if symmetric and module.has("weight_zero_point"):
-        zeros = module.take("weight_zero_point", ("int8", "float8_e4m3fn"), stored.shape)
+        zeros = module.take("weight_zero_point", ("int8", "float8_e4m3fn"), stored_scales.shape)
         module.imply(zeros, lambda: np.zeros(zeros.shape), "zeros, as the weight is symmetric")
     elif not symmetric and packed:
         zeros = module.take("weight_zero_point", "int32", _zero_point_shape(scales, bits))
@@ -174,11 +191,27 @@ def _weight(module: Module, layout: str, weights: Settings) -> PackedView:
     return PackedView(parts, format, scales.dtype)
 
 
+def _scales(
+    module: Module, shape: Shape, format: Format, block: int, is_per_tensor: bool
+) -> tuple[View, View]:
+    """Returns the scales of a weight of `shape` as they are stored, and as `[..., out, groups]`."""
+    leading = shape[:-2]
+    outputs, inputs = shape[-2:]
+    if is_per_tensor:
+        stored = module.per_matrix("weight_scale", FLOATS, leading)
+        return stored, repack.per_tensor(stored, leading, outputs)
+    stored = module.take("weight_scale", FLOATS, (*leading, -(-outputs // block), format.groups(inputs)))
+    if block == 1:
+        return stored, stored
+    return stored, repack.per_output(stored, block, outputs)
+
+
 def _nvfp4(module: Module, weights: Settings) -> PackedView:
     setting(weights, "num_bits", [4])
     setting(weights, "group_size", [16])
     codes = module.matrix("weight_packed", "uint8")
-    return repack.nvfp4(module, codes, module.per_matrix("weight_global_scale", "float32", codes.shape[:-2]))
+    divisor = module.per_matrix("weight_global_scale", "float32", codes.shape[:-2])
+    return repack.nvfp4(module, codes, divisor)
 
 
 def _microscaled(module: Module, weights: Settings, suffix: str, dtype: str, format: Format) -> PackedView:

@@ -33,7 +33,8 @@ def reader(settings: Settings, views: Mapping[str, View]) -> Callable[[Module], 
     name = "checkpoint_format" if "checkpoint_format" in settings else "format"
     is_first_version = setting(settings, name, ("gptq", "gptq_v2"), "gptq") == "gptq"
     setting(settings, "is_marlin_format", [False], False)
-    writer = _GPTQMODEL.search(str(setting(settings, "meta", dict, {}).get("quantizer")).lower())
+    quantizer = str(setting(settings, "meta", dict, {}).get("quantizer"))
+    gptqmodel = _GPTQMODEL.search(quantizer.lower())
     dynamic = setting(settings, "dynamic", dict, {})
     overrides = [(pattern_of(re.sub(r"^[-+]:", "", text)), text) for text in dynamic]
 
@@ -41,10 +42,16 @@ def reader(settings: Settings, views: Mapping[str, View]) -> Callable[[Module], 
         text = next((text for pattern, text in overrides if pattern.match(module.name)), None)
         if text is not None and text.startswith("-:"):
             raise FormatError(f"the config's `dynamic` leaves it dense by {text!r}, but it is stored packed")
-        own = {**settings, **({} if text is None else setting(dynamic, text, dict, {}))}
-        by_word = writer and (own.get("bits") != 3 or (int(writer[1]), int(writer[2])) < (6, 1))
-        zeros: Zeros = "less one by word" if by_word else "less one"
-        return weight(module, own, zeros if is_first_version else "as they are")
+        own = dict(settings)
+        if text is not None:
+            own |= setting(dynamic, text, dict, {})
+        if not is_first_version:
+            return weight(module, own, "as they are")
+        if gptqmodel is None:
+            return weight(module, own, "less one")
+        version = int(gptqmodel[1]), int(gptqmodel[2])
+        by_word = own.get("bits") != 3 or version < (6, 1)
+        return weight(module, own, "less one by word" if by_word else "less one")
 
     return read
 
@@ -80,24 +87,27 @@ def weight(module: Module, settings: Settings, zeros_are: Zeros) -> PackedView:
 def _zero_points(
     stored: View, bits: int, outputs: int, declared: Zeros, first_row: Callable[[], np.ndarray] | None
 ) -> View:
-    """A symmetric weight's are all in the middle, so its `first_row` shows how they are stored.
+    """Returns the zero points `[..., groups, out]` as bytes.
 
-    Some of the most used checkpoints say that they are of the first version and are not.
+    Some of the most used checkpoints say that they are of the first version and are not. The zero points of a
+    symmetric weight are all in the middle of the range, so its `first_row` shows how they are really stored.
     """
     middle = 1 << (bits - 1)
 
     def stored_as() -> Zeros:
-        kinds: tuple[Zeros, ...] = (
-            (declared, "as they are", "less one", "less one by word") if first_row else ()
-        )
-        fitting = (
-            k for k in kinds if first_row and (_decoded(first_row(), bits, k)[:outputs] == middle).all()
-        )
-        return next(fitting, declared)
+        if first_row is None:
+            return declared
+        kinds: tuple[Zeros, ...] = (declared, "as they are", "less one", "less one by word")
+        for kind in kinds:
+            if (_decoded(first_row(), bits, kind)[:outputs] == middle).all():
+                return kind
+        return declared
 
     def decode(words: np.ndarray, box: Box) -> np.ndarray:
-        zeros = _decoded(words, bits, kind := stored_as())
-        if kind != declared and (zeros[..., : outputs - box.offsets[-1] * WORD_BITS // bits] != middle).any():
+        kind = stored_as()
+        zeros = _decoded(words, bits, kind)
+        first_output = box.offsets[-1] * WORD_BITS // bits
+        if kind != declared and (zeros[..., : outputs - first_output] != middle).any():
             raise FormatError(
                 f"{stored.tensors[0].key!r} starts as a symmetric weight's zero points would if stored {kind}, "
                 "but others differ. If the weights are not symmetric, set `sym` to false."
@@ -106,7 +116,9 @@ def _zero_points(
 
     def encode(zeros: np.ndarray, _: Box) -> np.ndarray:
         kind = stored_as()
-        words = streams.pack((zeros - np.uint8(kind == "less one")) & (2 * middle - 1), bits, -1)
+        if kind == "less one":
+            zeros = zeros - np.uint8(1)
+        words = streams.pack(zeros & ((1 << bits) - 1), bits, -1)
         return (words - _word_offsets(words, bits, kind)).view(np.int32)
 
     step = period(bits)
@@ -115,10 +127,12 @@ def _zero_points(
 
 def _decoded(words: np.ndarray, bits: int, kind: Zeros) -> np.ndarray:
     codes = streams.unpack(words.view(np.uint32) + _word_offsets(words, bits, kind), bits, -1)
-    return (codes + np.uint8(kind == "less one")) & ((1 << bits) - 1)
+    if kind == "less one":
+        codes = codes + np.uint8(1)
+    return codes & ((1 << bits) - 1)
 
 
 def _word_offsets(words: np.ndarray, bits: int, kind: Zeros) -> np.ndarray:
-    return np.resize(
-        np.array(_BY_WORD[bits] if kind == "less one by word" else [0], np.uint32), words.shape[-1]
-    )
+    """Returns what was taken off each word of a row."""
+    offsets = _BY_WORD[bits] if kind == "less one by word" else [0]
+    return np.resize(np.array(offsets, np.uint32), words.shape[-1])

@@ -6,7 +6,6 @@ The config holds `{group_size, bits, mode}`, and the same or `false` under the p
 import collections
 import re
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
 
 from shardax.errors import FormatError
 from shardax.io.schemes import repack
@@ -31,22 +30,22 @@ def reader(settings: Settings, views: Mapping[str, View]) -> Callable[[Module], 
             moved[_unprefixed(path)].append(value)
 
     def weight(module: Module) -> PackedView:
-        found = (
-            [overrides[module.name]]
-            if module.name in overrides
-            else moved.get(_unprefixed(module.name), [True])
-        )
+        found = moved.get(_unprefixed(module.name), [True])
+        if module.name in overrides:
+            found = [overrides[module.name]]
         if any(value != found[0] for value in found):
             raise FormatError(f"the config has overrides that disagree for it: {found}")
         if found[0] is False:
             raise FormatError("the config says that it is not quantized, but it is stored as words")
         own = settings if found[0] is True else found[0]
-        return _weight(module, _format(own), module.has("global_scale") or own.get("global_scale") is True)
+        has_global_scale = module.has("global_scale") or own.get("global_scale") is True
+        return _weight(module, _format(own), has_global_scale)
 
     return weight
 
 
 def can_store(format: Format, parts: Iterable[str]) -> bool:
+    """Returns whether a weight of this format, with parts of these names, can be written in this scheme."""
     return (isinstance(format, Affine) or format in _TABLES.values()) and "divisor" not in parts
 
 
@@ -56,16 +55,16 @@ def headers(view: PackedView) -> Headers:
     return {suffixes[name]: (part.shape, part.dtype) for name, part in view.parts.items()}
 
 
-def config(formats: Mapping[str, Format], dense: Iterable[str]) -> dict[str, Any]:
+def config(formats: Mapping[str, Format], dense: Iterable[str]) -> dict[str, object]:
     """Returns the entries of config.json for modules in `formats`. A layer without scales is dense anyway."""
-    usual = collections.Counter(formats.values()).most_common(1)[0][0]
-    block = settings_of(usual) | {
-        name: settings_of(format) for name, format in formats.items() if format != usual
-    }
+    ((usual, _),) = collections.Counter(formats.values()).most_common(1)
+    overrides = {name: settings_of(format) for name, format in formats.items() if format != usual}
+    block = settings_of(usual) | overrides
     return {"quantization": block, "quantization_config": block}
 
 
-def settings_of(format: Format) -> dict[str, Any]:
+def settings_of(format: Format) -> dict[str, object]:
+    """Returns the settings that MLX writes for `format`."""
     if not can_store(format, ()):
         raise FormatError(
             f"{format} does not say how its tensors are stored. Pass the settings as a dict instead, as in a "
@@ -76,6 +75,7 @@ def settings_of(format: Format) -> dict[str, Any]:
 
 
 def _unprefixed(path: str) -> str:
+    """Returns the path from its list of layers on, as in `layers.3.mlp`, or else its last component."""
     match = _WITHIN_MODEL.search(path)
     return match[0] if match else path
 

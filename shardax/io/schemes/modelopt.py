@@ -28,14 +28,18 @@ def reader(settings: Settings, views: Mapping[str, View]) -> Callable[[Module], 
     def weight(module: Module) -> PackedView:
         own = settings
         if algorithm == "mixed_precision":
-            own = setting(setting(settings, "quantized_layers", dict), module.name, dict)
+            layers = setting(settings, "quantized_layers", dict)
+            own = setting(layers, module.name, dict)
         kind = setting(own, "quant_algo", _ALGORITHMS)
-        if kind not in _NVFP4:
-            size = setting(own, "group_size", int, 128) if kind == _FP8_BLOCKS else None
-            return fp8.weight(module, "weight_scale", None if size is None else (size, size))
+        if kind == _FP8_BLOCKS:
+            size = setting(own, "group_size", int, 128)
+            return fp8.weight(module, "weight_scale", (size, size))
+        if kind in _FP8:
+            return fp8.weight(module, "weight_scale", None)
         setting(own, "group_size", [16], 16)
         codes = module.matrix("weight", "uint8")
         factor = module.per_matrix("weight_scale_2", "float32", codes.shape[:-2])
-        return repack.nvfp4(module, codes, repack.quotient(1, factor, module.carry("weight_scale_2")))
+        divisor = repack.quotient(1, factor, module.carry("weight_scale_2"))
+        return repack.nvfp4(module, codes, divisor)
 
     return weight

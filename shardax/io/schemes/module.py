@@ -5,10 +5,11 @@ import math
 import re
 import warnings
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
+from shardax.aliases import Parsed
 from shardax.errors import FormatError, ShardaxWarning
 from shardax.geometry.box import Shape
 from shardax.io.transfer.view_tensor import as_tensor
@@ -16,25 +17,31 @@ from shardax.io.views.packed_view import Constant
 from shardax.io.views.tensors import FileTensor
 from shardax.io.views.view import Tensor, View
 
-Settings = Mapping[str, Any]
-Headers = dict[str, tuple[Shape, Any]]  # a shape and a dtype for each suffix
+Settings = Mapping[str, Parsed]
+Headers = dict[str, tuple[Shape, DTypeLike]]  # a shape and a dtype for each suffix
 
 FLOATS = ("bfloat16", "float16", "float32")
 
 
 class Module:
-    """The tensors `<name>.<suffix>` that store one weight."""
+    """The tensors `<name>.<suffix>` that store one weight.
+
+    Attributes:
+        taken: The keys that the scheme has asked for, which the packed weight replaces.
+        constants: The tensors among them that no device keeps.
+    """
 
     def __init__(self, name: str, views: Mapping[str, View], separator: str = ".") -> None:
         self.name = name
-        self._start = name + separator
+        self._prefix = name + separator
         self.taken: list[str] = []
         self.constants: list[Constant] = []
         self._views = views
-        self._tensors = dict[str, Tensor]()
+        self._tensors: dict[str, Tensor] = {}
 
     def has(self, suffix: str) -> bool:
-        return self._start + suffix in self._views
+        """Returns whether the module has a tensor with this suffix."""
+        return self._prefix + suffix in self._views
 
     def take(self, suffix: str, dtypes: str | Collection[str], shape: Shape | None = None) -> View:
         """Returns the tensor, which must have one of `dtypes` and, if given, `shape`."""
@@ -52,7 +59,7 @@ class Module:
         view = self.take(suffix, dtypes)
         if view.ndim < 2 or 0 in view.shape:
             raise FormatError(
-                f"'{self._start}{suffix}' should be a matrix of codes, but is {list(view.shape)}"
+                f"'{self._prefix}{suffix}' should be a matrix of codes, but is {list(view.shape)}"
             )
         return view
 
@@ -60,7 +67,7 @@ class Module:
         """Returns a tensor of one number for each matrix, with or without axes of one."""
         view = self.take(suffix, dtypes)
         if view.size != math.prod(leading):
-            raise FormatError(f"'{self._start}{suffix}' should be one scale, but is {list(view.shape)}")
+            raise FormatError(f"'{self._prefix}{suffix}' should be one scale, but is {list(view.shape)}")
         return view
 
     def imply(self, view: View, values: Callable[[], np.ndarray], meaning: str) -> None:
@@ -73,8 +80,9 @@ class Module:
         return self.constants[-1].values
 
     def first_row(self, view: View) -> Callable[[], np.ndarray]:
-        """As `carry`, for the start of a tensor that is part of the weight and so is exported anyway."""
-        tensor = row = view.tensors[0]
+        """Does what `carry` does, for the first row of a tensor that is exported anyway as part of the weight."""
+        tensor = view.tensors[0]
+        row = tensor
         if type(tensor) is FileTensor:
             row = FileTensor(
                 tensor.key, view.shape[-1:], view.dtype, tensor.source, tensor.offset, tensor.meter
@@ -84,8 +92,8 @@ class Module:
         return values
 
     def _tensor(self, suffix: str) -> Tensor:
-        """An export writes it back under its key, however its own file held it."""
-        key = self._start + suffix
+        """Returns the tensor under its key, so that an export writes it back there, however its own file held it."""
+        key = self._prefix + suffix
         if key not in self._views:
             raise FormatError(f"its scheme needs {key!r}, which is missing")
         if key not in self._tensors:
@@ -95,24 +103,35 @@ class Module:
 
 
 def carried(tensor: Tensor) -> Constant:
-    """Returns a small tensor that only an export needs."""
+    """Returns the constant for a small tensor that only an export needs."""
     return Constant(tensor, functools.cache(tensor.peek))
 
 
-def setting(settings: Settings, name: str, allowed: Collection[Any] | type, default: Any = ...) -> Any:
-    """Returns a setting's value, which must be of the `allowed` type or among the `allowed` values."""
+def setting(
+    settings: Settings, name: str, allowed: Collection[object] | type, default: object = ...
+) -> Parsed:
+    """Returns a setting's value, which must be of the `allowed` type or among the `allowed` values.
+
+    Strings are put in lower case. Without a `default`, the setting must be there.
+    """
     value = settings.get(name)
     if value is None and default is not ...:
         return default
-    value = value.lower() if isinstance(value, str) else value
-    if type(value) is not allowed if isinstance(allowed, type) else value not in list(allowed):
-        expected = f"of type {allowed.__name__}" if isinstance(allowed, type) else f"one of {list(allowed)}"
+    if isinstance(value, str):
+        value = value.lower()
+    if isinstance(allowed, type):
+        is_allowed = type(value) is allowed
+        expected = f"of type {allowed.__name__}"
+    else:
+        is_allowed = value in list(allowed)
+        expected = f"one of {list(allowed)}"
+    if not is_allowed:
         raise FormatError(f"the setting {name!r} is {value!r}, and shardax reads it only if it is {expected}")
     return value
 
 
 def pattern_of(text: str) -> re.Pattern[str]:
-    """Returns a regular expression of the config."""
+    """Compiles a regular expression from the config."""
     try:
         return re.compile(text)
     except (re.error, OverflowError, RecursionError) as error:
@@ -127,9 +146,10 @@ def whole_codes(words: int, bits: int, name: str) -> int:
 
 
 def warn_weights_only() -> None:
+    """Warns of the memory and time that a runtime which quantizes more than the weights would save."""
     warnings.warn(
         "The config asks for quantized activations or a quantized cache too. shardax quantizes only the "
-        "weights, so results are a little more exact than on a runtime that does both.",
+        "weights, so activations and the cache take the memory and time of the dtype that the model computes in.",
         ShardaxWarning,
         stacklevel=2,
     )

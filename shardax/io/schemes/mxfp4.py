@@ -30,6 +30,4 @@ def _weight(module: Module) -> PackedView:
         )
     words = repack.bytes_as_words(blocks.reshape(*blocks.shape[:-2], blocks.shape[-2] * _BLOCK_BYTES))
     parts = {"words": words, "scales": module.take("scales", "uint8", blocks.shape[:-1])}
-    weight = swap_last(PackedView(parts, MXFP4(), "bfloat16"))
-    assert isinstance(weight, PackedView)
-    return weight
+    return swap_last(PackedView(parts, MXFP4(), "bfloat16"))

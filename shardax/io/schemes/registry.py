@@ -3,8 +3,10 @@
 import collections
 import re
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, Protocol
+from types import ModuleType
+from typing import Protocol
 
+from shardax.aliases import Parsed
 from shardax.errors import ConfigError, FormatError, ShardaxError, raise_all
 from shardax.io.files.folder import Folder
 from shardax.io.schemes import (
@@ -37,7 +39,7 @@ class Scheme(Protocol):
     def CODES(self) -> Mapping[str, Collection[str] | None]: ...
 
     def reader(self, settings: Settings, views: Mapping[str, View]) -> Callable[[Module], PackedView]:
-        """From the config's settings, the function that makes one module's tensors a weight `[..., out, in]`."""
+        """Checks the settings, and returns the function that makes one module's tensors a weight `[..., out, in]`."""
 
 
 _SCHEMES: dict[str, Scheme] = {
@@ -55,7 +57,7 @@ _SCHEMES: dict[str, Scheme] = {
     "mxfp4": mxfp4,
 }
 
-WRITABLE: dict[str, Any] = {"mlx": mlx, "compressed-tensors": compressed_tensors}
+WRITABLE: dict[str, ModuleType] = {"mlx": mlx, "compressed-tensors": compressed_tensors}
 """The schemes that can store a weight that was quantized here."""
 
 SETTINGS_FILES = {
@@ -66,7 +68,7 @@ SETTINGS_FILES = {
 """Where each tool put its settings before transformers had a place for them in config.json."""
 
 # The settings that give a scheme away when there is no `quant_method`.
-_TELLING = {"bits": "mlx", "mode": "mlx", "quant_algo": "modelopt", "producer": "modelopt"}
+_METHOD_BY_SETTING = {"bits": "mlx", "mode": "mlx", "quant_algo": "modelopt", "producer": "modelopt"}
 _FOR_ACTIVATIONS = re.compile(r"(input|output|activation)_(global_)?(scale|zero_point)(_ub)?")
 _FOR_THE_CACHE = re.compile(r"[qkv]_(scale|zero_point)|kv_scale|prob_scale|[kv]_bias")
 _FOR_WEIGHTS = re.compile("scale|zero|amax|g_idx|smooth")
@@ -74,10 +76,12 @@ _CONFIG_KEYS = ("quantization", "quantization_config", "compression_config")
 
 
 def register_scheme(method: str, scheme: Scheme) -> None:
-    """Lets `sx.open` read the checkpoints whose config gives this `quant_method`, and export them again."""
-    if not isinstance(getattr(scheme, "CODES", None), Mapping) or not callable(
-        getattr(scheme, "reader", None)
-    ):
+    """Lets `sx.open` read the checkpoints whose config has `method` as its `quant_method`, and export them again.
+
+    `scheme` is a module or an object with a dict `CODES` and a function `reader`, as docs/quantization.md describes.
+    """
+    has_codes = isinstance(getattr(scheme, "CODES", None), Mapping)
+    if not has_codes or not callable(getattr(scheme, "reader", None)):
         raise ConfigError(
             f"The scheme of {method!r} needs a dict `CODES` and a function `reader`, but is {scheme!r}."
         )
@@ -88,7 +92,9 @@ def with_packed_entries(
     views: dict[str, View], config: Settings | None, format: Format | Settings | None, name: str
 ) -> dict[str, View]:
     """Returns `views` with one entry, `<module>.weight`, in place of the tensors of each packed weight."""
-    settings = mlx.settings_of(format) if isinstance(format, Format) else format or settings_in(config)
+    if isinstance(format, Format):
+        format = mlx.settings_of(format)
+    settings = format or settings_in(config)
     if settings is None:
         return views
     if not isinstance(settings, Mapping):
@@ -106,27 +112,22 @@ def with_packed_entries(
     except FormatError as error:
         raise FormatError(f"{name} ({method}): {error}.") from None
 
-    separator, ending = ("_", "") if getattr(scheme, "BARE", False) else (".", ".weight")
-    modules = dict.fromkeys(
-        key.removesuffix(separator + suffix)
-        for suffix, dtypes in scheme.CODES.items()
-        for key, view in views.items()
-        if key.endswith(separator + suffix)
-        and view.format is None
-        and (dtypes is None or view.dtype.name in dtypes)
-    )
+    is_bare = getattr(scheme, "BARE", False)
+    separator = "_" if is_bare else "."
+    ending = "" if is_bare else ".weight"
     entries = dict(views)
     suffixes = collections.defaultdict(list)
     for key in views:
-        suffixes[key.rpartition(".")[0]].append(key.rpartition(".")[2])
+        path, _, suffix = key.rpartition(".")
+        suffixes[path].append(suffix)
     problems: list[ShardaxError] = []
-    for path in modules:
+    for path in _packed_modules(views, scheme, separator):
         module = Module(path, views, separator)
         try:
             weight = read(module)
             if path + ending in views and path + ending not in module.taken:
                 raise FormatError("it is stored both packed and dense")
-            _account_for(module, suffixes[path])
+            _check_other_tensors(module, suffixes[path])
         except FormatError as error:
             cause = str(error).rstrip(".")
             problems.append(
@@ -142,13 +143,26 @@ def with_packed_entries(
     return entries
 
 
-def method_of(settings: Settings) -> Any:
-    """Returns the name of the scheme that has these settings."""
-    return settings.get("quant_method") or next((m for key, m in _TELLING.items() if key in settings), None)
+def _packed_modules(views: Mapping[str, View], scheme: Scheme, separator: str) -> list[str]:
+    """Returns the path of each module that has a tensor of the scheme's codes."""
+    paths = []
+    for suffix, dtypes in scheme.CODES.items():
+        ending = separator + suffix
+        for key, view in views.items():
+            if key.endswith(ending) and view.format is None and (dtypes is None or view.dtype.name in dtypes):
+                paths.append(key.removesuffix(ending))
+    return list(dict.fromkeys(paths))
 
 
-def _account_for(module: Module, suffixes: list[str]) -> None:
-    """Carries the scales of activations. Any other that the scheme passed over would change the weight."""
+def method_of(settings: Settings) -> Parsed:
+    """Returns the name of the scheme that has these settings, or None."""
+    if settings.get("quant_method"):
+        return settings["quant_method"]
+    return next((method for key, method in _METHOD_BY_SETTING.items() if key in settings), None)
+
+
+def _check_other_tensors(module: Module, suffixes: list[str]) -> None:
+    """Carries the scales of activations, and refuses any other unused tensor that would change the weight."""
     for suffix in suffixes:
         if f"{module.name}.{suffix}" in module.taken or is_for_the_cache(suffix):
             continue
@@ -163,15 +177,13 @@ def is_for_the_cache(key: str) -> bool:
     return _FOR_THE_CACHE.fullmatch(key.rpartition(".")[2]) is not None
 
 
-def with_settings(config: Settings, settings: Settings | None) -> dict[str, Any]:
+def with_settings(config: Settings, settings: Settings | None) -> dict[str, Parsed]:
     """Returns `config`, changed if need be so that it gives these quantization settings, or none."""
     if settings_in(config) == settings:
         return dict(config)
-    changed = {
-        name: with_settings(value, None) if name == "text_config" and isinstance(value, Mapping) else value
-        for name, value in config.items()
-        if name not in _CONFIG_KEYS
-    }
+    changed = {name: value for name, value in config.items() if name not in _CONFIG_KEYS}
+    if isinstance(changed.get("text_config"), Mapping):
+        changed["text_config"] = with_settings(changed["text_config"], None)
     if settings is not None:
         changed["quantization_config"] = dict(settings)
         if method_of(settings) == "mlx":
@@ -185,10 +197,14 @@ def settings_beside(folder: Folder) -> Settings | None:
     return None if name is None else {"quant_method": SETTINGS_FILES[name]} | folder.json(name)
 
 
-def settings_in(config: Settings | None) -> Any:
+def settings_in(config: Settings | None) -> Parsed:
     """Returns the quantization settings that a config gives, or None."""
-    for level in (config, (config or {}).get("text_config")):
-        for key in _CONFIG_KEYS if isinstance(level, Mapping) else ():
-            if found := level.get(key):  # type: ignore[union-attr]
-                return found
+    if config is None:
+        return None
+    for level in (config, config.get("text_config")):
+        if not isinstance(level, Mapping):
+            continue
+        for key in _CONFIG_KEYS:
+            if level.get(key):
+                return level[key]
     return None

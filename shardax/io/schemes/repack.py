@@ -2,9 +2,9 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from shardax.errors import ExportError, FormatError
 from shardax.geometry.box import Box
@@ -17,19 +17,19 @@ from shardax.quant import streams
 from shardax.quant.formats import NVFP4, WORD_BITS, period
 
 
-def bitcast(view: View, dtype: Any) -> View:
+def bitcast(view: View, dtype: DTypeLike) -> View:
     """Returns the same bits as another dtype of the same width."""
     return view if view.dtype == dtype else Mapped(view, steps.bitcast(view.dtype, np.dtype(dtype)))
 
 
 def offset_binary(view: View) -> View:
-    """Signed bytes as unsigned ones that are larger by 128."""
+    """Returns signed bytes as unsigned ones that are larger by 128."""
     flip = steps.Step(
         "add(128)",
         np.dtype(np.uint8),
         lambda x: x.view(np.uint8) ^ 128,
         lambda x: (x ^ 128).view(np.int8),
-        False,
+        lossy=False,
     )
     return Mapped(view, flip)
 
@@ -65,11 +65,12 @@ def unpacked(view: View, bits: int, count: int) -> View:
 
 
 def per_output(view: View, block: int, outputs: int) -> View:
-    """Scales `[..., blocks, groups]` repeated for each of a block's outputs. The last block may be short."""
+    """Repeats scales `[..., blocks, groups]` for each of a block's outputs. The last block may be short."""
 
     def encode(scales: np.ndarray, _: Box) -> np.ndarray:
         first = scales[..., ::block, :]
-        if np.repeat(first, block, -2)[..., : scales.shape[-2], :].tobytes() != scales.tobytes():
+        repeated = np.repeat(first, block, -2)[..., : scales.shape[-2], :]
+        if repeated.tobytes() != scales.tobytes():
             raise ExportError(
                 f"{view.tensors[0].key!r} holds one scale for {block} outputs, but theirs differ."
             )
@@ -85,9 +86,9 @@ def per_tensor(view: View, leading: tuple[int, ...], outputs: int) -> View:
 
 
 def quotient(numerator: float, view: View, stored: Callable[[], np.ndarray]) -> View:
-    """Returns `numerator / view`, to make a divisor of a global factor.
+    """Returns `numerator / view`, which turns a global factor into a divisor.
 
-    That rounds, so an export writes the `stored` ones.
+    The division rounds, so an export writes the factors that `stored` returns.
     """
 
     def decode(factors: np.ndarray, _: Box) -> np.ndarray:
@@ -106,7 +107,7 @@ def quotient(numerator: float, view: View, stored: Callable[[], np.ndarray]) -> 
 
 
 def nvfp4(module: Module, codes: View, divisor: View) -> PackedView:
-    """From bytes of two codes, the module's e4m3 `weight_scale`, and a divisor for each matrix."""
+    """Returns an NVFP4 weight from bytes of two codes, the module's `weight_scale`, and a divisor for each matrix."""
     *leading, outputs, nbytes = codes.shape
     scales = module.take("weight_scale", "float8_e4m3fn", (*leading, outputs, -(-nbytes // 8)))
     parts = {
@@ -143,7 +144,11 @@ def in_group_order(parts: dict[str, View], groups: View, bits: int, group_size: 
         return sorted_groups[np.argsort(order)].astype(groups.dtype)
 
     def permuting(order: Callable[[], np.ndarray]) -> Callable[[np.ndarray, Box], np.ndarray]:
-        return lambda rows, _: streams.pack(streams.unpack(rows, bits, -1)[..., order()], bits, -1)
+        def permute(rows: np.ndarray, _: Box) -> np.ndarray:
+            codes = streams.unpack(rows, bits, -1)
+            return streams.pack(codes[..., order()], bits, -1)
+
+        return permute
 
     row = (words.shape[-1],)
     inputs = (groups.size,)

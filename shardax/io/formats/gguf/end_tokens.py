@@ -1,29 +1,54 @@
 """The tokens at which llama.cpp stops. A file gives the ids of few, and llama.cpp knows the others by their text."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import gguf
 
+from shardax.aliases import Parsed
+
 _ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
-_ENDS = frozenset(
-    (
-        *("<|endoftext|>", "<|end_of_text|>", "<eos>", "[EOS]", "<\uff5cend▁of▁sentence\uff5c>"),
-        *("<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<turn|>"),
-        *("<EOT>", "_<EOT>", "[EOT]", "[e~[", "<end_of_utterance>"),
-        *("<|return|>", "<|call|>", "<|flush|>", "<|calls|>", "<|tool_response>"),
-        # What follows a filled-in gap in code.
-        *("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<|file_sep|>"),
-        *("<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<reponame>"),
-    )
-)
+_ENDS = {
+    # The end of a text.
+    "<|endoftext|>",
+    "<|end_of_text|>",
+    "<eos>",
+    "[EOS]",
+    "<\uff5cend▁of▁sentence\uff5c>",
+    # The end of a turn, or a call of a tool.
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|eot|>",
+    "<|im_end|>",
+    "<|end|>",
+    "<end_of_turn>",
+    "<turn|>",
+    "<EOT>",
+    "_<EOT>",
+    "[EOT]",
+    "[e~[",
+    "<end_of_utterance>",
+    "<|return|>",
+    "<|call|>",
+    "<|flush|>",
+    "<|calls|>",
+    "<|tool_response>",
+    # What follows a filled-in gap in code.
+    "<|fim_pad|>",
+    "<fim-pad>",
+    "<fim_pad>",
+    "<|file_sep|>",
+    "<|fim_repo|>",
+    "<|repo_name|>",
+    "<fim-repo>",
+    "<reponame>",
+}
 # In the vocabularies of Qwen and Gemma, "</s>" is a tag of HTML.
 _ENDS_IF_CONTROL = frozenset(("</s>", "<PAD>", "[PAD]", "<REPO>"))
 # Beside either pair, "<|end|>" closes one message of a turn, such as the model's reasoning.
 _TURNS_OF_MESSAGES = ({"<|return|>", "<|call|>"}, {"<|calls|>", "<|flush|>"})
 
 
-def end_tokens(metadata: Mapping[str, Any]) -> list[int]:
+def end_tokens(metadata: Mapping[str, Parsed]) -> list[int]:
     """Returns the ids that end generation, with that of the end of the text first."""
     stated = [metadata.get(f"tokenizer.ggml.{role}_token_id") for role in _ROLES]
     ends = [token for token in stated if type(token) is int]

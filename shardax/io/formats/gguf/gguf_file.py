@@ -37,7 +37,7 @@ def write_file(
         writer: Holds the metadata.
         types: The tensors in order, with the number of each one's type. A quantized one is its bytes.
         outgoing: The arrays that fill them.
-        constants: The values of those that no array fills.
+        constants: The values of the tensors that no array fills.
         progress: As for an export.
     """
     parent, name = posixpath.split(os.fspath(path))
@@ -52,15 +52,15 @@ def write_file(
         distributed.agree(checksum(header), "what they export")
 
     offsets = {}
-    known = [(0, header)]
+    fixed_bytes = [(0, header)]  # all that no array fills, by offset
     size = len(header)
     for tensor in types:
         offsets[tensor] = size
         end = size + tensor.nbytes
         size = writer.ggml_pad(end, writer.data_alignment)
-        known.append((end, bytes(size - end)))
-    known += [(offsets[tensor], values.tobytes()) for tensor, values in constants.items()]
-    leads = distributed.process_index() == 0
+        fixed_bytes.append((end, bytes(size - end)))
+    fixed_bytes += [(offsets[tensor], values.tobytes()) for tensor, values in constants.items()]
+    is_leader = distributed.process_index() == 0
     together = sharing_groups(outgoing, lambda member: (member.path, *member.view.tensors))
     groups = [Group(members, overlaps=False, writer=0 if folder.streams else None) for members in together]
 
@@ -72,15 +72,15 @@ def write_file(
         jax.set_mesh(None),
         published(folder, replaced=lambda _: (), entries=(name,), verify=verify, error=ExportError) as draft,
     ):
-        sink = draft.folder.sink(name, size) if leads or not folder.streams else None
+        sink = draft.folder.sink(name, size) if is_leader or not folder.streams else None
 
         def write(tensor: Tensor, offset: int, data: np.ndarray) -> None:
             assert sink is not None
             sink.write(offsets[tensor] + offset, data)
 
         try:
-            for offset, data in known:
-                if data and leads and sink is not None:
+            for offset, data in fixed_bytes:
+                if data and is_leader and sink is not None:
                     sink.write(offset, data)
             with reporter(progress, sum(group.nbytes for group in groups), "Exporting") as report:
                 save(groups, write, report)
@@ -95,7 +95,8 @@ def metadata_of(writer: gguf.GGUFWriter) -> dict[str, object]:
     """Returns the metadata as the reader would give it."""
 
     def as_read(value: object) -> object:
-        return np.array(value) if isinstance(value, list) and not isinstance(value[0], str) else value
+        is_numeric_list = isinstance(value, list) and not isinstance(value[0], str)
+        return np.array(value) if is_numeric_list else value
 
     return {key: as_read(entry.value) for key, entry in writer.kv_data[0].items()}
 

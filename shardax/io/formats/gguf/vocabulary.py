@@ -2,9 +2,17 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any
 
-_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4  # the types of tokens
+from shardax.aliases import Parsed
+
+_PREFIX = "tokenizer.ggml."
+
+# The types of tokens.
+_NORMAL = 1
+_UNKNOWN = 2
+_CONTROL = 3
+_USER_DEFINED = 4
+
 _LONGEST_PIECE = 512
 
 _CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
@@ -24,7 +32,7 @@ _O200K = (
     + _SPACES
 )
 WITH_SINGLE_DIGITS = ("smollm", "refact")
-# How each kind that llama.cpp names cuts text into words. None is GPT-2's way.
+# The pattern that cuts text into words, for each pre-tokenizer that llama.cpp names. None is GPT-2's own.
 WORDS: dict[str, str | None] = {
     **dict.fromkeys(("gpt-2", *WITH_SINGLE_DIGITS)),
     **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), _LLAMA3),
@@ -35,89 +43,129 @@ WORDS: dict[str, str | None] = {
 }
 
 
-def tokenizer_files(metadata: Mapping[str, Any]) -> dict[str, bytes] | None:
-    """tokenizer.json, its config and the chat template. None if the tokenizer is of another kind."""
-    own = {
-        k.removeprefix("tokenizer.ggml."): v for k, v in metadata.items() if k.startswith("tokenizer.ggml.")
+def tokenizer_files(metadata: Mapping[str, Parsed]) -> dict[str, bytes] | None:
+    """Returns tokenizer.json, its config and the chat template, or None if the tokenizer is of an unknown kind."""
+    settings = {
+        key.removeprefix(_PREFIX): value for key, value in metadata.items() if key.startswith(_PREFIX)
     }
-    kind = str(own.get("model"))
-    words = str(own.get("pre"))
-    if "tokens" not in own or not (kind == "llama" or (kind == "gpt2" and words in WORDS)):
+    model = str(settings.get("model"))
+    pre_tokenizer = str(settings.get("pre"))
+    is_sentence_piece = model == "llama"
+    is_byte_level = model == "gpt2" and pre_tokenizer in WORDS
+    if "tokens" not in settings or not (is_sentence_piece or is_byte_level):
         return None
-    tokens = own["tokens"]
+    tokens = settings["tokens"]
     if not isinstance(tokens, list) or not all(type(token) is str for token in tokens):
         raise ValueError("its tokens are not strings")
-    types = own["token_type"].tolist() if "token_type" in own else [_NORMAL] * len(tokens)
-    named = {
-        f"{role}_token": tokens[own[key]]
-        for role, name in {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}.items()
-        if 0 <= own.get(key := f"{name}_token_id", -1) < len(tokens)
-    }
-    tokenizer = _sentence_pieces(own, types) if kind == "llama" else _byte_level(own, words)
-    vocabulary = tokenizer["model"]["vocab"] = {token: at for at, token in reversed(list(enumerate(tokens)))}
-    added = [
-        {"id": at, "content": token, "special": kind != _USER_DEFINED}
-        | dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-        for at, (token, kind) in enumerate(zip(tokens, types, strict=True))
-        if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED) and vocabulary[token] == at
-    ]
-    starts = own.get("add_bos_token", kind == "llama" or WORDS[words] in (_LLAMA3, _TEKKEN))
-    first = [named["bos_token"]] if starts and "bos_token" in named else []
-    last = [named["eos_token"]] if own.get("add_eos_token") and "eos_token" in named else []
+    types = settings["token_type"].tolist() if "token_type" in settings else [_NORMAL] * len(tokens)
+    special = _special_tokens(settings)
+    vocabulary = {
+        token: index for index, token in reversed(list(enumerate(tokens)))
+    }  # a repeat keeps its first id
+
+    if is_sentence_piece:
+        tokenizer = _sentence_pieces(settings, types, vocabulary)
+    else:
+        tokenizer = _byte_level(settings, pre_tokenizer, vocabulary)
+    added = _added_tokens(tokens, types, vocabulary)
     tokenizer |= {"version": "1.0", "truncation": None, "padding": None, "added_tokens": added}
-    tokenizer["post_processor"] = _surrounding(first, last, vocabulary)
+
+    usually_adds_bos = is_sentence_piece or WORDS[pre_tokenizer] in (_LLAMA3, _TEKKEN)
+    first = []
+    last = []
+    if settings.get("add_bos_token", usually_adds_bos) and "bos_token" in special:
+        first.append(special["bos_token"])
+    if settings.get("add_eos_token") and "eos_token" in special:
+        last.append(special["eos_token"])
+    tokenizer["post_processor"] = _post_processor(first, last, vocabulary)
+
+    config = {"tokenizer_class": "PreTrainedTokenizerFast", **special}
     files = {
         "tokenizer.json": json.dumps(tokenizer, ensure_ascii=False),
-        "tokenizer_config.json": json.dumps(
-            {"tokenizer_class": "PreTrainedTokenizerFast", **named}, indent=2
-        ),
+        "tokenizer_config.json": json.dumps(config, indent=2),
     }
-    if isinstance(template := metadata.get("tokenizer.chat_template"), str):
+    template = metadata.get("tokenizer.chat_template")
+    if isinstance(template, str):
         files["chat_template.jinja"] = template
     return {name: text.encode() for name, text in files.items()}
 
 
-def _byte_level(own: Mapping[str, Any], words: str) -> dict[str, Any]:
-    pattern = WORDS[words]
+def _special_tokens(settings: Mapping[str, Parsed]) -> dict[str, str]:
+    """Returns the text of each special token, under the name that transformers gives it."""
+    tokens = settings["tokens"]
+    special = {}
+    for role, gguf_role in {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}.items():
+        index = settings.get(f"{gguf_role}_token_id", -1)
+        if 0 <= index < len(tokens):
+            special[f"{role}_token"] = tokens[index]
+    return special
+
+
+def _added_tokens(tokens: Sequence[str], types: Sequence[int], vocabulary: Mapping[str, int]) -> list[object]:
+    """Returns the tokens that are matched whole, before text is cut into words."""
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    added: list[object] = []
+    for index, (token, kind) in enumerate(zip(tokens, types, strict=True)):
+        if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED) and vocabulary[token] == index:
+            added.append({"id": index, "content": token, "special": kind != _USER_DEFINED, **flags})
+    return added
+
+
+def _byte_level(
+    settings: Mapping[str, Parsed], pre_tokenizer: str, vocabulary: Mapping[str, int]
+) -> dict[str, object]:
+    """Returns the parts of a tokenizer.json for a byte-level BPE."""
+    pattern = WORDS[pre_tokenizer]
     as_bytes = {
         "type": "ByteLevel",
         "add_prefix_space": False,
         "trim_offsets": False,
         "use_regex": not pattern,
     }
-    steps: list[Any] = [{"type": "Digits", "individual_digits": True}] * (words in WITH_SINGLE_DIGITS)
+    steps: list[object] = []
+    if pre_tokenizer in WITH_SINGLE_DIGITS:
+        steps.append({"type": "Digits", "individual_digits": True})
     if pattern:
         steps.append(
             {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
         )
-    merges = [merge.split(" ") for merge in own["merges"]]
+    merges = [merge.split(" ") for merge in settings["merges"]]
     return {
         "normalizer": {"type": "NFC"} if pattern in (_QWEN2, _QWEN35) else None,
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*steps, as_bytes]},
         "decoder": as_bytes,
-        "model": {"type": "BPE", "merges": merges, "ignore_merges": pattern in (_LLAMA3, _TEKKEN, _O200K)},
+        "model": {
+            "type": "BPE",
+            "merges": merges,
+            "ignore_merges": pattern in (_LLAMA3, _TEKKEN, _O200K),
+            "vocab": vocabulary,
+        },
     }
 
 
-def _sentence_pieces(own: Mapping[str, Any], types: Sequence[int]) -> dict[str, Any]:
-    """SentencePiece joins the two neighbours that make the piece of the highest score."""
-    pieces = zip(own["tokens"], own["scores"].tolist(), types, strict=True)
+def _sentence_pieces(
+    settings: Mapping[str, Parsed], types: Sequence[int], vocabulary: Mapping[str, int]
+) -> dict[str, object]:
+    """Returns the parts of a tokenizer.json for SentencePiece.
+
+    That joins the two neighbours which make the piece of the highest score, so the merges are in that order.
+    """
+    pieces = zip(settings["tokens"], settings["scores"].tolist(), types, strict=True)
     scores = {
         piece: score for piece, score, kind in pieces if kind == _NORMAL and len(piece) <= _LONGEST_PIECE
     }
-    merges = [
-        [piece[:cut], piece[cut:]]
-        for piece in sorted(scores, key=lambda piece: -scores[piece])
-        for cut in range(1, len(piece))
-        if piece[:cut] in scores and piece[cut:] in scores
-    ]
-    encoding: list[Any] = [{"type": "Replace", "pattern": {"String": " "}, "content": "▁"}]
-    decoding: list[Any] = [{"type": "Replace", "pattern": {"String": "▁"}, "content": " "}]
+    merges = []
+    for piece in sorted(scores, key=lambda piece: -scores[piece]):
+        for cut in range(1, len(piece)):
+            if piece[:cut] in scores and piece[cut:] in scores:
+                merges.append([piece[:cut], piece[cut:]])
+    encoding: list[object] = [{"type": "Replace", "pattern": {"String": " "}, "content": "▁"}]
+    decoding: list[object] = [{"type": "Replace", "pattern": {"String": "▁"}, "content": " "}]
     decoding += [{"type": "ByteFallback"}, {"type": "Fuse"}]
-    if own.get("add_space_prefix", True):
+    if settings.get("add_space_prefix", True):
         encoding.insert(0, {"type": "Prepend", "prepend": "▁"})
         decoding.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
-    unknown = own["tokens"][types.index(_UNKNOWN)] if _UNKNOWN in types else None
+    unknown = settings["tokens"][types.index(_UNKNOWN)] if _UNKNOWN in types else None
     return {
         "normalizer": {"type": "Sequence", "normalizers": encoding},
         "pre_tokenizer": None,
@@ -128,17 +176,27 @@ def _sentence_pieces(own: Mapping[str, Any], types: Sequence[int]) -> dict[str, 
             "byte_fallback": True,
             "unk_token": unknown,
             "fuse_unk": True,
+            "vocab": vocabulary,
         },
     }
 
 
-def _surrounding(first: list[str], last: list[str], vocabulary: Mapping[str, int]) -> dict[str, Any] | None:
-    def text(name: str, number: int) -> list[dict[str, Any]]:
-        before, after = (
-            [{"SpecialToken": {"id": t, "type_id": number}} for t in side] for side in (first, last)
-        )
-        return [*before, {"Sequence": {"id": name, "type_id": number}}, *after]
+def _post_processor(
+    first: list[str], last: list[str], vocabulary: Mapping[str, int]
+) -> dict[str, object] | None:
+    """Returns the template that puts the tokens `first` and `last` around a text, or None if there are none."""
+    if not first and not last:
+        return None
+
+    def text(name: str, type_id: int) -> list[object]:
+        before = [{"SpecialToken": {"id": token, "type_id": type_id}} for token in first]
+        after = [{"SpecialToken": {"id": token, "type_id": type_id}} for token in last]
+        return [*before, {"Sequence": {"id": name, "type_id": type_id}}, *after]
 
     special = {token: {"id": token, "ids": [vocabulary[token]], "tokens": [token]} for token in first + last}
-    template = {"single": text("A", 0), "pair": text("A", 0) + text("B", 1), "special_tokens": special}
-    return {"type": "TemplateProcessing", **template} if special else None
+    return {
+        "type": "TemplateProcessing",
+        "single": text("A", 0),
+        "pair": text("A", 0) + text("B", 1),
+        "special_tokens": special,
+    }

@@ -3,15 +3,15 @@
 import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import gguf
 
+from shardax.aliases import Parsed
 from shardax.errors import ExportError
 from shardax.io.files.json_text import parse_json
 from shardax.io.formats.gguf.vocabulary import WITH_SINGLE_DIGITS, WORDS
 
-_ABOUT_SPECIAL_TOKENS = (
+_SPECIAL_TOKEN_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
     "chat_template.jinja",
@@ -21,36 +21,38 @@ _ABOUT_SPECIAL_TOKENS = (
 
 def add_tokenizer(writer: gguf.GGUFWriter, files: Mapping[str, bytes], config: bytes, size: int) -> None:
     """Adds the tokenizer in `files`, filled up to `size` tokens. `config` is the model's config.json."""
-    described = parse_json(files["tokenizer.json"], "tokenizer.json")
-    model = described.get("model") or {}
+    tokenizer = parse_json(files["tokenizer.json"], "tokenizer.json")
+    model = tokenizer.get("model") or {}
     if model.get("type") != "BPE":
         raise ExportError(f"GGUF is written with a BPE tokenizer, but this model's is {model.get('type')!r}.")
-    is_pieces = bool(model.get("byte_fallback"))
-    tokens, types = _tokens(described, size)
-    writer.add_tokenizer_model("llama" if is_pieces else "gpt2")
-    writer.add_tokenizer_pre("default" if is_pieces else _kind_of_words(described))
+    is_sentence_piece = bool(model.get("byte_fallback"))
+    tokens, types = _tokens(tokenizer, size)
+    writer.add_tokenizer_model("llama" if is_sentence_piece else "gpt2")
+    writer.add_tokenizer_pre("default" if is_sentence_piece else _pre_tokenizer_name(tokenizer))
     writer.add_token_list(tokens)
     writer.add_token_types(types)
-    if is_pieces:
+    if is_sentence_piece:
         writer.add_token_scores(_scores(model, tokens))
-        writer.add_add_space_prefix(any(map(_prepends_space, _steps(described))))
+        writer.add_add_space_prefix(any(map(_prepends_space, _steps(tokenizer))))
     with tempfile.TemporaryDirectory() as folder:
-        for name in files.keys() & set(_ABOUT_SPECIAL_TOKENS):
+        for name in files.keys() & set(_SPECIAL_TOKEN_FILES):
             Path(folder, name).write_text(files[name].decode("utf-8-sig"), encoding="utf-8")
         Path(folder, "config.json").write_bytes(config)
-        special = gguf.SpecialVocab(folder, load_merges=not is_pieces, n_vocab=size)
+        special = gguf.SpecialVocab(folder, load_merges=not is_sentence_piece, n_vocab=size)
     special.add_special_token.clear()  # the caller asks the tokenizer itself what it adds
     special.add_to_gguf(writer, quiet=True)
 
 
-def _tokens(described: Mapping[str, Any], size: int) -> tuple[list[str], list[int]]:
+def _tokens(tokenizer: Mapping[str, Parsed], size: int) -> tuple[list[str], list[int]]:
     """Returns each id's token and its type."""
-    model = described["model"]
+    model = tokenizer["model"]
     known = {number: (token, gguf.TokenType.NORMAL) for token, number in model["vocab"].items()}
-    for byte in range(256) if model.get("byte_fallback") else ():
-        if (token := f"<0x{byte:02X}>") in model["vocab"]:
-            known[model["vocab"][token]] = (token, gguf.TokenType.BYTE)
-    for added in described.get("added_tokens") or ():
+    if model.get("byte_fallback"):
+        for byte in range(256):
+            token = f"<0x{byte:02X}>"
+            if token in model["vocab"]:
+                known[model["vocab"][token]] = (token, gguf.TokenType.BYTE)
+    for added in tokenizer.get("added_tokens") or ():
         kind = gguf.TokenType.CONTROL if added.get("special") else gguf.TokenType.USER_DEFINED
         known[added["id"]] = (added["content"], kind)
     if model.get("byte_fallback") and model.get("unk_token") in model["vocab"]:
@@ -64,21 +66,23 @@ def _tokens(described: Mapping[str, Any], size: int) -> tuple[list[str], list[in
     return [token for token, _ in listed], [int(kind) for _, kind in listed]
 
 
-def _scores(model: Mapping[str, Any], tokens: list[str]) -> list[float]:
-    """SentencePiece makes the piece of the highest score first, and BPE that of the earliest merge."""
+def _scores(model: Mapping[str, Parsed], tokens: list[str]) -> list[float]:
+    """Returns each token's score. SentencePiece makes the best piece first, and BPE that of the earliest merge."""
     ranks: dict[str, int] = {}
     for merge in model["merges"]:
-        ranks.setdefault("".join(merge.split(" ") if isinstance(merge, str) else merge), len(ranks))
+        halves = merge.split(" ") if isinstance(merge, str) else merge
+        ranks.setdefault("".join(halves), len(ranks))
     return [-float(ranks.get(token, len(ranks))) for token in tokens]
 
 
-def _kind_of_words(described: Mapping[str, Any]) -> str:
+def _pre_tokenizer_name(tokenizer: Mapping[str, Parsed]) -> str:
     """Returns llama.cpp's name for the way in which the tokenizer cuts text into words."""
-    steps = list(_steps(described))
+    steps = list(_steps(tokenizer))
     patterns = [step["pattern"].get("Regex") for step in steps if step["type"] == "Split"]
     has_single_digits = any(step["type"] == "Digits" for step in steps)
     for kind, pattern in WORDS.items():
-        if patterns == ([pattern] if pattern else []) and has_single_digits == (kind in WITH_SINGLE_DIGITS):
+        expected = [pattern] if pattern else []
+        if patterns == expected and has_single_digits == (kind in WITH_SINGLE_DIGITS):
             return kind
     raise ExportError(
         f"The tokenizer cuts text into words by {patterns}, which is none of the ways that GGUF is written with: "
@@ -86,14 +90,14 @@ def _kind_of_words(described: Mapping[str, Any]) -> str:
     )
 
 
-def _steps(described: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
+def _steps(tokenizer: Mapping[str, Parsed]) -> Iterator[Mapping[str, Parsed]]:
     """Yields the steps of the normalizer and of the pre-tokenizer."""
     for name in ("normalizer", "pre_tokenizer"):
-        if step := described.get(name):
+        if step := tokenizer.get(name):
             yield from step.get("normalizers") or step.get("pretokenizers") or [step]
 
 
-def _prepends_space(step: Mapping[str, Any]) -> bool:
-    return step["type"] == "Prepend" or (
-        step["type"] == "Metaspace" and step.get("prepend_scheme") != "never"
-    )
+def _prepends_space(step: Mapping[str, Parsed]) -> bool:
+    if step["type"] == "Metaspace":
+        return step.get("prepend_scheme") != "never"
+    return step["type"] == "Prepend"

@@ -1,4 +1,4 @@
-"""Orbax checkpoints, ours and stock. Telling one from other folders imports neither Orbax nor JAX."""
+"""Orbax checkpoints, whether shardax or stock Orbax wrote them. Recognising one imports neither Orbax nor JAX."""
 
 import posixpath
 
@@ -26,17 +26,22 @@ def matches(folder: Folder, only: str | None = None, subfolder: str = "") -> boo
     files, folders = folder.listed(subfolder)
     if not {TREE_FILE, STEP_FILE}.isdisjoint(files):
         return True
-    old = [subfolder] if AGGREGATE_FILE in files else []
-    old += [posixpath.join(subfolder, ONLY_ITEM)] if ONLY_ITEM in folders else []
-    return any(holds_tree(folder, item) for item in old) and not holds_weights(folder)
+    # Old releases of Orbax wrote neither file.
+    items = []
+    if AGGREGATE_FILE in files:
+        items.append(subfolder)
+    if ONLY_ITEM in folders:
+        items.append(posixpath.join(subfolder, ONLY_ITEM))
+    return any(holds_tree(folder, item) for item in items) and not holds_weights(folder)
 
 
 def holds_tree(folder: Folder, subfolder: str) -> bool:
-    """Returns whether it is one stored tree. TensorFlow has a text file of the aggregate file's name."""
+    """Returns whether the subfolder is one stored tree."""
+    if folder.has(posixpath.join(subfolder, TREE_FILE)):
+        return True
+    # TensorFlow has a text file of the aggregate file's name, so the content decides.
     aggregate = posixpath.join(subfolder, AGGREGATE_FILE)
-    return folder.has(posixpath.join(subfolder, TREE_FILE)) or (
-        folder.has(aggregate) and flax_msgpack.matches(folder, aggregate)
-    )
+    return folder.has(aggregate) and flax_msgpack.matches(folder, aggregate)
 
 
 def read(folder: Folder, only: str | None) -> Checkpoint:

@@ -50,19 +50,22 @@ def plan_chunks(
                 box = cell.intersect(piece.box)
                 assert box is not None
                 cells.setdefault(cell, []).append(Fragment(box, piece, rank, processes[rank]))
-    return shape, tuple(
-        Chunk(cell, tuple(fragments), max(fragments, key=lambda fragment: fragment.box.size).process)
-        for cell, fragments in cells.items()
-    )
+    chunks = []
+    for cell, fragments in cells.items():
+        largest = max(fragments, key=lambda fragment: fragment.box.size)
+        chunks.append(Chunk(cell, tuple(fragments), writer=largest.process))
+    return shape, tuple(chunks)
 
 
 def chunk_shape(placement: Placement, itemsize: int, processes: int) -> Shape:
-    """Returns a shape `(1, ..., 1, k, whole, ...)` within a tile, whose edges meet the shards' where they can."""
+    """Returns a shape `(1, ..., 1, k, whole, ...)` within a tile, whose edges are the shards' where they can."""
     tile = tuple(max(size, 1) for size in placement.tile_shape)
     largest = max(_LARGEST_BYTES // itemsize, 1)
     if placement.world == 1:
         return _interval_shape(tile, largest, math.prod(tile))
-    smallest = max(min(_SMALLEST_BYTES // itemsize, math.prod(tile[placement.keep :]) // processes), 1)
+    share_of_process = math.prod(tile[placement.keep :]) // processes
+    smallest = max(min(_SMALLEST_BYTES // itemsize, share_of_process), 1)
+    # If a chunk's size divides every cut between shards, nothing has to travel.
     period = math.gcd(*placement.cuts)
     aligned = _interval_shape(tile, max(min(largest, period), smallest), period)
     short = max(min(largest, placement.shard_length // _CHUNKS_PER_UNALIGNED_SHARD), smallest)
@@ -71,16 +74,23 @@ def chunk_shape(placement: Placement, itemsize: int, processes: int) -> Shape:
     return _interval_shape(tile, short, math.prod(tile))
 
 
+def _chunk_length(length: int, limit: int, aligned_length: int) -> int:
+    """Returns a divisor of `aligned_length` from a quarter of `limit` up to it, or else an even share of `length`."""
+    fewest = -(-aligned_length // limit)
+    for count in range(fewest, 4 * aligned_length // limit + 1):
+        if aligned_length % count == 0:
+            return aligned_length // count
+    count = -(-length // limit)
+    return -(-length // count)
+
+
 def _interval_shape(tile: Shape, limit: int, period: int) -> Shape:
     """Returns the largest such shape of at most `limit` elements, or one not much smaller that divides `period`."""
     inner = 1
     for axis in reversed(range(len(tile))):
         if inner * tile[axis] > limit:
-            most = limit // inner
-            steps = math.gcd(period // inner, tile[axis]) if period % inner == 0 else 1
-            counts = range(-(-steps // most), 4 * steps // most + 1)
-            balanced = -(-tile[axis] // -(-tile[axis] // most))
-            size = next((steps // count for count in counts if steps % count == 0), balanced)
+            aligned_length = math.gcd(period // inner, tile[axis]) if period % inner == 0 else 1
+            size = _chunk_length(tile[axis], limit // inner, aligned_length)
             return (1,) * axis + (size,) + tile[axis + 1 :]
         inner *= tile[axis]
     return tile

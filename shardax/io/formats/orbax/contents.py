@@ -1,4 +1,4 @@
-"""An Orbax checkpoint's table of contents, ours or stock, read without any payload."""
+"""The table of contents of any Orbax checkpoint, read without any payload."""
 
 import dataclasses
 import posixpath
@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from shardax.errors import CheckpointError, FormatError
 from shardax.io.files.folder import Folder
@@ -52,7 +53,7 @@ class Contents:
         arrays: Each stored array, by name.
         strings: Each stored string, by name.
         scalars: The values that a conversion brought along, and that are no leaves.
-        stock: Whether it lacks our metadata, so that ties and trainability are unknown.
+        stock: Whether it lacks shardax's metadata, so that ties and trainability are unknown.
     """
 
     folder: Folder
@@ -75,7 +76,7 @@ class Contents:
         """Returns the array of each part of a leaf."""
         return {part: self.arrays[name] for part, name in self.names[description.path].items()}
 
-    def abstract_packed(self, description: LeafInfo, dtype: Any) -> PackedArray:
+    def abstract_packed(self, description: LeafInfo, dtype: DTypeLike) -> PackedArray:
         """Returns a packed leaf that computes in `dtype`, with shapes for its parts."""
         packing = description.packing
         arrays = self.parts(description)
@@ -89,7 +90,8 @@ class Contents:
         """Joins the parts of a packed weight that stock Orbax stored without its format, taking that from `wanted`."""
         if wanted.packing is None or self.find(wanted.paths):
             return
-        for base in (base for path in wanted.paths for base in (path, joined(path, VALUE))):
+        bases = [base for path in wanted.paths for base in (path, joined(path, VALUE))]
+        for base in bases:
             parts = [part for part in _PACKED_PARTS if joined(base, part) in self.names]
             if "words" not in parts or "scales" not in parts:
                 continue
@@ -131,7 +133,8 @@ class Contents:
             described = stock_leaves.described(kinds, arrays)
             self.stock = True
         else:
-            self.scalars |= {joined(prefix, key): x for key, x in item.manifest.get("scalars", {}).items()}
+            scalars = item.manifest.get("scalars", {})
+            self.scalars |= {joined(prefix, key): value for key, value in scalars.items()}
             descriptions = map(LeafInfo.from_json, item.manifest["leaves"])
             described = [
                 (description, _stored_names(description, item.arrays)) for description in descriptions
@@ -146,62 +149,77 @@ class Contents:
 
 
 def open_contents(location: PathLike, wanted: Iterable[str] | None = None) -> Contents:
-    """Returns the checkpoint at `location`. If it has none of the `wanted` paths, the tree that the v1 API loads."""
+    """Returns the checkpoint at `location`, or if that has none of the `wanted` paths, the tree of Orbax's v1 API."""
     folder, only = locate(location) or (None, None)
     if folder is None or not orbax.matches(folder, only):
-        children = [] if folder is None or only else folder.listed()[1]
-        steps = sorted(
-            c for c in children if folder and orbax.matches(folder, None, c) and _is_finished(folder, c)
-        )
-        advice = (
-            "Check the path." if folder is None else "Check the path, or load another format with sx.plan."
-        )
-        advice = f"Name one of the checkpoints in it: {steps}." if steps else advice
-        raise CheckpointError(f"There is no Orbax checkpoint at {text_of(location)}. {advice}")
+        raise CheckpointError(f"There is no Orbax checkpoint at {text_of(location)}. {_advice(folder, only)}")
     contents = contents_of(folder)
-    if wanted is not None and contents.find(wanted) is None and folder.has(STEP_FILE):
-        handlers = folder.json(STEP_FILE).get("item_handlers")
-        for name in _V1_ITEMS:
-            if (
-                isinstance(handlers, dict)
-                and re.search(r"\.v1\.|\.V1Handler", str(handlers.get(name)))
-                and orbax.holds_tree(folder, name)
-            ):
-                return contents_of(folder, name)
-    return contents
+    if wanted is None or contents.find(wanted) is not None:
+        return contents
+    item = _v1_item(folder)
+    return contents if item is None else contents_of(folder, item)
+
+
+def _advice(folder: Folder | None, only: str | None) -> str:
+    """Returns what to do about a location that is no Orbax checkpoint."""
+    if folder is None:
+        return "Check the path."
+    children = [] if only else folder.listed()[1]
+    steps = sorted(
+        child for child in children if orbax.matches(folder, None, child) and _is_finished(folder, child)
+    )
+    if steps:
+        return f"Name one of the checkpoints in it: {steps}."
+    return "Check the path, or load another format with sx.plan."
+
+
+def _v1_item(folder: Folder) -> str | None:
+    """Returns the item in which Orbax's v1 API saved its tree, if it wrote the folder."""
+    handlers = folder.json(STEP_FILE).get("item_handlers") if folder.has(STEP_FILE) else None
+    if not isinstance(handlers, dict):
+        return None
+    for name in _V1_ITEMS:
+        is_v1 = re.search(r"\.v1\.|\.V1Handler", str(handlers.get(name)))
+        if is_v1 and orbax.holds_tree(folder, name):
+            return name
+    return None
 
 
 def contents_of(folder: Folder, only_item: str | None = None) -> Contents:
     """Returns the checkpoint in `folder`. In a step of a `CheckpointManager`, each item's name leads its paths."""
-    step: Folder | None = folder
-    if not folder.has(STEP_FILE):  # an item is as finished as its step
-        step = (locate(posixpath.dirname(folder.name)) or (None,))[0]
-    step = step if step is not None and step.has(STEP_FILE) else folder
-    if UNFINISHED in posixpath.basename(folder.name) or not _is_finished(step, ""):
+    if UNFINISHED in posixpath.basename(folder.name) or not _is_finished(_step_of(folder), ""):
         raise CheckpointError(
             f"{folder.name} is what an unfinished save left behind. Restore an earlier checkpoint."
         )
-    items = (
-        [""]
-        if orbax.holds_tree(folder, "")
-        else sorted(c for c in folder.listed()[1] if only_item in (None, c) and orbax.holds_tree(folder, c))
-    )
+    if orbax.holds_tree(folder, ""):
+        items = [""]
+    else:
+        children = [child for child in folder.listed()[1] if only_item in (None, child)]
+        items = sorted(child for child in children if orbax.holds_tree(folder, child))
     if not items:
         raise CheckpointError(f"{folder.name} holds no tree: there is no {TREE_FILE} in it or in its items.")
     contents = Contents(folder)
     with damage_reported(folder.name):
         for name in items:
             prefix = "" if items == [only_item or ONLY_ITEM] else name
-            sums = posixpath.join(name, CHECKSUMS_FILE)
+            checksums_file = posixpath.join(name, CHECKSUMS_FILE)
             item = Item(folder, name, prefix)
-            if folder.has(sums) or (item.manifest is not None and item.manifest["version"] > 1):
-                item.check(folder.json(sums))
+            if folder.has(checksums_file) or (item.manifest is not None and item.manifest["version"] > 1):
+                item.check(folder.json(checksums_file))
             contents.add(item, prefix)
     return contents
 
 
+def _step_of(folder: Folder) -> Folder:
+    """Returns the manager's step that the folder is an item of, or the folder. An item is as finished as its step."""
+    if folder.has(STEP_FILE):
+        return folder
+    parent, _ = locate(posixpath.dirname(folder.name)) or (None, None)
+    return parent if parent is not None and parent.has(STEP_FILE) else folder
+
+
 def _is_finished(folder: Folder, subfolder: str) -> bool:
-    """A save ends by renaming its folder or by adding a file, and notes the time of either."""
+    """Returns whether a save has ended. It ends by renaming its folder or by adding a file, and notes the time."""
     name = subfolder or posixpath.basename(folder.name)
     step_file = posixpath.join(subfolder, STEP_FILE)
     if UNFINISHED in name or name.startswith(PREFIX):
@@ -214,12 +232,13 @@ def _is_finished(folder: Folder, subfolder: str) -> bool:
 
 
 def _stored_names(description: LeafInfo, arrays: Mapping[str, StoredArray]) -> dict[str, str]:
+    """Returns the stored name of each part of a leaf. Raises unless the arrays are as the description says."""
     parts = (WHOLE,) if description.packing is None else description.packing.parts
     base = description.path
     if joined(base, parts[0]) not in arrays or not base:
         base = joined(base, VALUE)
     names = {part: joined(base, part) for part in parts}
-    first = [arrays[name] for name in names.values()][0]  # noqa: RUF015 - every part must be there
+    first, *_ = (arrays[name] for name in names.values())  # raises if any part is missing
     plain = description.packing is None and not description.is_key and description.dtype != NUMBER
     if plain and (first.shape, first.dtype.name) != (description.shape, description.dtype):
         raise ValueError(

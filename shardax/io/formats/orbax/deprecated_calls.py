@@ -1,14 +1,18 @@
 """Every call that Orbax exports but marks as deprecated. The tests pin what each must do."""
 
 from collections.abc import Sequence
-from typing import Any
 
+import numpy as np
 import orbax.checkpoint as ocp
+from jax.tree_util import KeyPath
 
+from shardax.aliases import Parsed, Tree
 from shardax.geometry.box import Shape
 
 
-def write_spec(info: Any, shape: Shape, chunk: Shape, dtype: Any, process: int) -> dict[str, Any]:
+def write_spec(
+    info: ocp.type_handlers.ParamInfo, shape: Shape, chunk: Shape, dtype: np.dtype, process: int
+) -> dict[str, Parsed]:
     """Returns the TensorStore spec with which `process` creates the array that `info` names."""
     return ocp.type_handlers.get_json_tspec_write(
         info,
@@ -20,21 +24,21 @@ def write_spec(info: Any, shape: Shape, chunk: Shape, dtype: Any, process: int) 
     )
 
 
-def key_name(key: Any) -> str:
+def key_name(key: object) -> str:
     """Returns what Orbax calls one step of a key path."""
     return str(ocp.utils.get_key_name(key))
 
 
-def is_empty_node(node: Any) -> bool:
+def is_empty_node(node: Tree) -> bool:
     """Returns whether Orbax stores the node as an empty value, such as `{}` or None."""
     return bool(ocp.utils.is_empty_node(node))
 
 
-def is_empty_or_leaf(node: Any) -> bool:
+def is_empty_or_leaf(node: Tree) -> bool:
     """Returns whether Orbax looks no further into the node."""
     return bool(ocp.utils.is_empty_or_leaf(node))
 
 
-def nested(entries: Sequence[tuple[Any, Any]]) -> Any:
+def nested(entries: Sequence[tuple[KeyPath, object]]) -> Tree:
     """Returns the dicts and lists that hold each value at its key path."""
     return ocp.utils.from_flattened_with_keypath(list(entries))

@@ -8,15 +8,16 @@ import secrets
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
 import tensorstore as ts
 from orbax.checkpoint import future
+from orbax.checkpoint.type_handlers import ParamInfo
 
 from shardax import distributed
+from shardax.aliases import Tree
 from shardax.errors import CheckpointError, ShardaxError
 from shardax.geometry.box import Box, Shape
 from shardax.io.files.publisher import check_shared
@@ -35,7 +36,7 @@ from shardax.layouts.placement import Placement
 from shardax.layouts.reshard import move
 
 _BUDGET = 1 << 30  # half of it is for encoded chunks, which wait in memory until they are on disk
-_GIVEN_UP = "_SHARDAX_GIVEN_UP"  # an empty file, by which a process that has failed stops the others
+_FAILED_FILE = "_SHARDAX_GIVEN_UP"  # an empty file, by which a process that has failed stops the others
 
 
 @dataclass(eq=False)
@@ -43,15 +44,17 @@ class Snapshot:
     """This process's part of one array. It is no pytree node, or Orbax would open it.
 
     Attributes:
+        shards: The buffer of each rank of this process that fills a chunk.
+        received: The fragments that other processes have sent, by their boxes.
         source: A view of another checkpoint, which is read chunk by chunk in place of `shards`.
-        on_read: Is told the bytes of each of those chunks.
+        on_read: Is called with the bytes of each of those chunks.
     """
 
     shape: Shape
     dtype: np.dtype
     chunk_shape: Shape
     chunks: tuple[Chunk, ...]
-    shards: dict[int, Any] = field(default_factory=dict)
+    shards: dict[int, jax.Array | np.ndarray] = field(default_factory=dict)
     received: dict[Box, np.ndarray] = field(default_factory=dict)
     source: View | None = None
     on_read: Callable[[int], None] = lambda nbytes: None
@@ -64,9 +67,10 @@ class Snapshot:
     def values(self, fragment: Fragment) -> np.ndarray:
         if fragment.box in self.received:
             return self.received[fragment.box]
-        return fragment.piece.window(self.shards[fragment.rank], fragment.box)
+        return fragment.piece.window(np.asarray(self.shards[fragment.rank]), fragment.box)
 
     def assembled(self, chunk: Chunk) -> np.ndarray:
+        """Returns the values of a chunk that this process writes."""
         if self.source is not None:
             self.on_read(chunk.box.size * self.dtype.itemsize)
             return read_box(self.source, chunk.box)
@@ -82,13 +86,16 @@ class NumberSnapshot(Snapshot):
     """A Python number, which stock Orbax restores as one."""
 
 
-def snapshot_of(array: Any, name: str, on_read: Callable[[int], None] = lambda nbytes: None) -> Snapshot:
+def snapshot_of(array: Tree, name: str, on_read: Callable[[int], None] = lambda nbytes: None) -> Snapshot:
     """Begins to copy this process's part of a plain or flat array to the host. A view stays where it is."""
     if isinstance(array, View):
         grid = plan_chunks(Placement(array.shape), array.dtype.itemsize, (0,))
         return Snapshot(array.shape, array.dtype, *grid, source=array, on_read=on_read)
-    kind = NumberSnapshot if isinstance(array, (int, float)) and not hasattr(array, "dtype") else Snapshot
-    array = array if hasattr(array, "dtype") else np.asarray(array)
+    kind = Snapshot
+    if not hasattr(array, "dtype"):
+        if isinstance(array, (int, float)):
+            kind = NumberSnapshot
+        array = np.asarray(array)
     if isinstance(buffer_of(array), (jax.ShapeDtypeStruct, jax.core.Tracer)):
         raise CheckpointError(f"{name} is abstract or traced. Save real arrays, outside jit.")
     if is_key_dtype(array.dtype):
@@ -101,10 +108,15 @@ def snapshot_of(array: Any, name: str, on_read: Callable[[int], None] = lambda n
     chunk_shape, chunks = plan_chunks(placement, buffer.dtype.itemsize, _processes(placement, name))
     me = jax.process_index()
     needed = {fragment.rank for chunk in chunks for fragment in chunk.fragments if fragment.process == me}
+    shards: dict[int, jax.Array | np.ndarray] = {}
     if isinstance(buffer, jax.Array):
-        shards = {r: unshared(shard) for r, shard in shards_by_rank(buffer, placement).items() if r in needed}
-        for shard in () if is_host_memory(buffer) else shards.values():
-            shard.copy_to_host_async()
+        for rank, shard in shards_by_rank(buffer, placement).items():
+            if rank not in needed:
+                continue
+            own = unshared(shard)
+            if not is_host_memory(buffer):
+                own.copy_to_host_async()
+            shards[rank] = own
     else:
         shards = {rank: np.array(buffer) for rank in needed}  # a copy, as the caller may go on to change it
     return kind(placement.shape, buffer.dtype, chunk_shape, chunks, shards)
@@ -122,7 +134,7 @@ def settle(snapshots: Sequence[Snapshot], *, in_background: bool) -> None:
             snapshot.shards[rank] = host_copy(shard) if in_background else np.asarray(shard)
         for chunk in snapshot.chunks:
             for fragment in chunk.fragments:
-                if fragment.process == me != chunk.writer:
+                if fragment.process == me and chunk.writer != me:
                     outgoing[chunk.writer].append((number, fragment.box, snapshot.values(fragment)))
     for number, box, values in exchange(outgoing):
         snapshots[number].received[box] = values
@@ -131,13 +143,15 @@ def settle(snapshots: Sequence[Snapshot], *, in_background: bool) -> None:
 class LogicalWriter(ocp.type_handlers.NumpyHandler):
     """Writes snapshots. It inherits the type name of NumPy arrays, so that stock Orbax reads them."""
 
-    async def serialize(self, values: Sequence[Any], infos: Sequence[Any], args: Any = None) -> Sequence[Any]:
+    async def serialize(
+        self, values: Sequence[Snapshot], infos: Sequence[ParamInfo], args: object = None
+    ) -> Sequence[future.Future]:
         """Writes in the background."""
         return [future.CommitFutureAwaitingContractedSignals(_write_all(values, infos), name="shardax")]
 
 
 class NumberWriter(LogicalWriter):
-    """The same for Python numbers."""
+    """Writes snapshots of Python numbers, under the type name that stock Orbax gives those."""
 
     def typestr(self) -> str:
         return str(ocp.type_handlers.ScalarHandler().typestr())
@@ -170,7 +184,7 @@ def _processes(placement: Placement, name: str) -> tuple[int, ...]:
     return processes
 
 
-async def _write_all(snapshots: Sequence[Snapshot], infos: Sequence[Any]) -> None:
+async def _write_all(snapshots: Sequence[Snapshot], infos: Sequence[ParamInfo]) -> None:
     for info in infos:
         await info.await_path_creation()
     folder = infos[0].parent_dir
@@ -181,7 +195,7 @@ async def _write_all(snapshots: Sequence[Snapshot], infos: Sequence[Any]) -> Non
     except (ValueError, OSError) as error:
         if jax.process_count() > 1:
             with contextlib.suppress(OSError):
-                (folder / _GIVEN_UP).touch()
+                (folder / _FAILED_FILE).touch()
         if isinstance(error, ShardaxError):  # of a source that is being converted
             raise
         raise OSError(cause_of(error)) from error
@@ -191,29 +205,32 @@ async def _write_all(snapshots: Sequence[Snapshot], infos: Sequence[Any]) -> Non
             snapshot.received = {}
 
 
-def _write_chunks(snapshots: Sequence[Snapshot], infos: Sequence[Any]) -> None:
+def _write_chunks(snapshots: Sequence[Snapshot], infos: Sequence[ParamInfo]) -> None:
+    """Writes this process's chunks, and then a file with their checksums."""
     me = jax.process_index()
     folder = infos[0].parent_dir
-    # Whoever writes to an array creates it. An empty one falls to the first process.
-    mine = [
-        (snapshot, info.name, _created(snapshot, info))
-        for snapshot, info in zip(snapshots, infos, strict=True)
-        if me in ({chunk.writer for chunk in snapshot.chunks} or {0})
-    ]
+    arrays = []
+    for snapshot, info in zip(snapshots, infos, strict=True):
+        # Whoever writes to an array creates it. An empty one falls to the first process.
+        writers = {chunk.writer for chunk in snapshot.chunks} or {0}
+        if me in writers:
+            arrays.append((snapshot, info.name, _create(snapshot, info)))
     sums: dict[str, dict[int, str]] = {}
-    looked = time.monotonic()
+    checked_at = time.monotonic()
     with Pipeline(_BUDGET) as pipeline:
-        pipeline.follow([creating for _, _, creating in mine], 0)
+        pipeline.follow([creation for _, _, creation in arrays], 0)
         pipeline.drain()
-        for snapshot, name, creating in mine:
-            store = creating.result()
+        for snapshot, name, creation in arrays:
+            store = creation.result()
             if not snapshot.chunks and store.spec().to_json()["driver"] == "zarr":
                 # Orbax takes an array without any chunk for a failed save. This one is never read.
+                assert store.kvstore is not None
                 pipeline.follow([store.kvstore.write("0", b"")], 0)
-            for chunk in (chunk for chunk in snapshot.chunks if chunk.writer == me):
-                if jax.process_count() > 1 and time.monotonic() > looked + 1:
-                    looked = time.monotonic()
-                    if (folder / _GIVEN_UP).exists():
+            own_chunks = [chunk for chunk in snapshot.chunks if chunk.writer == me]
+            for chunk in own_chunks:
+                if jax.process_count() > 1 and time.monotonic() > checked_at + 1:
+                    checked_at = time.monotonic()
+                    if (folder / _FAILED_FILE).exists():
                         return
                 values = snapshot.assembled(chunk)
                 pipeline.make_room(values.nbytes)
@@ -224,7 +241,7 @@ def _write_chunks(snapshots: Sequence[Snapshot], infos: Sequence[Any]) -> None:
     (folder / f"{PART_PREFIX}{secrets.token_hex(8)}").write_text(json.dumps(sums))
 
 
-def _created(snapshot: Snapshot, info: Any) -> Any:
+def _create(snapshot: Snapshot, info: ParamInfo) -> "ts.Future[ts.TensorStore]":
     spec = deprecated_calls.write_spec(
         info, snapshot.shape, snapshot.chunk_shape, snapshot.dtype, jax.process_index()
     )

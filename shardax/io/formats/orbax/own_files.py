@@ -17,8 +17,10 @@ def files_of_checkpoint(folder: WritableFolder) -> set[str]:
     files, subfolders = folder.listed()
     found = set(files).intersection(_FILES)
     if not folder.has(TREE_FILE) or not folder.has("manifest.ocdbt"):
-        found.update([AGGREGATE_FILE] if AGGREGATE_FILE in files and holds_tree(folder, "") else [])
-        found.update(name for array in _arrays(folder, subfolders) for name in folder.walk(array))
+        if AGGREGATE_FILE in files and holds_tree(folder, ""):
+            found.add(AGGREGATE_FILE)
+        for array in _arrays(folder, subfolders):
+            found.update(folder.walk(array))
     found.update(filter(_DATA_FILE.fullmatch, folder.names("d")))
     for subfolder in {*filter(_FOLDERS.fullmatch, subfolders), *_items(folder)}:
         found.update(folder.walk(subfolder))

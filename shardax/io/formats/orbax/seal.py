@@ -3,7 +3,8 @@
 import collections
 import json
 from collections.abc import Mapping
-from typing import Any
+
+from etils import epath
 
 from shardax.errors import CheckpointError
 from shardax.io.files.locations import locate
@@ -17,8 +18,8 @@ PART_PREFIX = f"{CHECKSUMS_FILE}.part-"
 _ZARR_FILES = (".zarray", "zarr.json")
 
 
-def seal(path: Any) -> None:
-    """Writes the checksums of the item at an `epath.Path`, whose processes' files have been merged."""
+def seal(path: epath.Path) -> None:
+    """Writes the checksums of the item at `path`, once Orbax has merged the files of its processes."""
     parts = [child for child in path.iterdir() if child.name.startswith(PART_PREFIX)]
     sums: dict[str, dict[str, str]] = collections.defaultdict(dict)
     with damage_reported(f"What was just written to {path}"):
@@ -31,15 +32,15 @@ def seal(path: Any) -> None:
         keys = (key.decode() for key in key_value_store(folder, "", item.ocdbt).list().result())
         owners = {folder_of(name): name for name in item.arrays}
         written = collections.Counter(_array_of(key, owners) for key in keys if not key.endswith(_ZARR_FILES))
+    chunks = {}
     for name, array in item.arrays.items():
-        if min(len(sums[name]), written[name]) < array.chunk_count:
+        present = min(len(sums[name]), written[name])
+        if present < array.chunk_count:
             raise CheckpointError(
-                f"{name} has only {min(len(sums[name]), written[name])} of its {array.chunk_count} chunks in "
+                f"{name} has only {present} of its {array.chunk_count} chunks in "
                 f"{path}, so nothing was saved. All processes need one shared folder; without one, use sx.records."
             )
-    chunks = {
-        name: "".join(sums[name][str(n)] for n in range(a.chunk_count)) for name, a in item.arrays.items()
-    }
+        chunks[name] = "".join(sums[name][str(number)] for number in range(array.chunk_count))
     (path / CHECKSUMS_FILE).write_text(
         json.dumps({"metadata": checksums.of_json(item.described), "chunks": chunks})
     )

@@ -20,7 +20,8 @@ def with_logical_arrays(
     new_kinds = {}
     new_arrays = dict(arrays)
     for keys, kind in kinds.items():
-        if (flattening := flattening_in(str(keys[-1]))) is not None and kind != "string":
+        flattening = flattening_in(str(keys[-1]))
+        if flattening is not None and kind != "string":
             buffer = new_arrays.pop(".".join(keys))
             keys = keys[:-1] or (VALUE,)
             key = buffer.key.rpartition(".")[0]
@@ -33,12 +34,12 @@ def described(
     kinds: Mapping[Keys, str], arrays: Mapping[str, Array]
 ) -> list[tuple[LeafInfo, dict[str, str]]]:
     """Returns each leaf's description, with the name of its array."""
-    below = collections.Counter(keys[:depth] for keys in kinds for depth in range(len(keys)))
+    leaves_under = collections.Counter(keys[:depth] for keys in kinds for depth in range(len(keys)))
     leaves = []
     for keys, kind in kinds.items():
         if kind != "string":
             name = ".".join(keys)
-            boxed = keys[-1] == VALUE and below[keys[:-1]] == 1
+            boxed = keys[-1] == VALUE and leaves_under[keys[:-1]] == 1  # as an NNX Variable holds its array
             dtype = NUMBER if kind == "scalar" else arrays[name].dtype.name
             description = LeafInfo(".".join(keys[:-1]) if boxed else name, arrays[name].shape, dtype)
             leaves.append((description, {WHOLE: name}))
@@ -46,8 +47,10 @@ def described(
 
 
 def _logical(buffer: View, flattening: Flattening) -> View:
+    """Returns the logical array in a flat layout's buffer `[*kept, *tile counts, ranks * padded length]`."""
     shape, tiles, lengths = flattening
-    kept = buffer.shape[: buffer.ndim - 1 - sum(map(bool, tiles))]
+    tiled_axes = sum(1 for count in tiles if count)
+    kept = buffer.shape[: buffer.ndim - 1 - tiled_axes]
     counts = [count or 1 for count in tiles]
     padded = max(lengths)
     rows = buffer.reshape(*kept, *counts, len(lengths) * padded)
@@ -56,8 +59,10 @@ def _logical(buffer: View, flattening: Flattening) -> View:
     ]
     tile = [size // count for size, count in zip(shape, counts, strict=True)]
     tiled = concatenate(intervals or [rows], -1).reshape(*kept, *counts, *tile)
-    pairs = (
-        axis for index in range(len(shape)) for axis in (len(kept) + index, len(kept) + len(shape) + index)
-    )
-    order = (*range(len(kept)), *pairs)
-    return (tiled.transpose(order) if order else tiled).reshape((*kept, *shape))
+    # Each axis that counts tiles goes before its axis within the tile, so that the two merge.
+    order = list(range(len(kept)))
+    for axis in range(len(kept), len(kept) + len(shape)):
+        order += [axis, axis + len(shape)]
+    if order:
+        tiled = tiled.transpose(order)
+    return tiled.reshape((*kept, *shape))

@@ -10,11 +10,11 @@ import re
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
 
 import numpy as np
 import tensorstore as ts
 
+from shardax.aliases import Parsed
 from shardax.errors import CheckpointError, ShardaxError
 from shardax.geometry.box import Box
 from shardax.io.files.credentials import aws_region, delegated_google_credentials
@@ -35,7 +35,7 @@ class StoredArray(ChunkedTensor):
     """One zarr array. Its `source` is a small file of the checkpoint, which is replaced along with it.
 
     Attributes:
-        checksums: Those of its chunks, or None if the checkpoint has none.
+        checksums: The checksums of its chunks, or None if the checkpoint has none.
     """
 
     __slots__ = ("checksums", "store", "subject")
@@ -79,7 +79,9 @@ class DerivedArray(ViewTensor):
 Array = StoredArray | DerivedArray
 
 
-def opened(store: ts.KvStore, names: Iterable[str], metadata: Mapping[str, Any]) -> dict[str, ts.TensorStore]:
+def opened(
+    store: ts.KvStore, names: Iterable[str], metadata: Mapping[str, Parsed]
+) -> dict[str, ts.TensorStore]:
     """Opens the arrays of the item in `store`, whose `_METADATA` holds `metadata`."""
     spec = {
         "driver": "zarr3" if metadata.get("use_zarr3") else "zarr",
@@ -125,20 +127,22 @@ def check_credentials(url: str) -> None:
 
 @functools.cache
 def _link_to(path: str) -> str:
-    """The link lasts as long as the process, since arrays are read long after they were opened."""
+    """Returns a link with a plain name. It lasts as long as the process, since arrays are read long after opening."""
     scratch = tempfile.mkdtemp(prefix="shardax-")
     atexit.register(shutil.rmtree, scratch, ignore_errors=True)
     os.symlink(path, f"{scratch}/checkpoint")
     return f"{scratch}/checkpoint"
 
 
-def _store_at(url: str, name: str) -> dict[str, Any]:
+def _store_at(url: str, name: str) -> dict[str, Parsed]:
+    """Returns TensorStore's spec for the keys under `name` in the folder at `url`."""
     scheme, remote, rest = url.rstrip("/").partition("://")
     if not remote:
         return {"driver": "file", "path": f"{plain_path(url)}/{name}"}
     check_credentials(url)
     bucket, _, path = rest.partition("/")
-    spec: dict[str, Any] = {"driver": {"gs": "gcs"}.get(scheme, scheme), "bucket": bucket}
+    driver = "gcs" if scheme == "gs" else scheme
+    spec = {"driver": driver, "bucket": bucket}
     if scheme == "s3":
         settings = {"endpoint": os.environ.get("AWS_ENDPOINT_URL"), "aws_region": aws_region()}
         spec |= {setting: value for setting, value in settings.items() if value}

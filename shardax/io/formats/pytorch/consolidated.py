@@ -18,7 +18,7 @@ _EMBEDDING = "tok_embeddings.weight"
 
 
 def matches(folder: Folder, only: str | None) -> bool:
-    """Tells whether the folder has such files, and no other weights."""
+    """Returns whether the folder has such files, and no other weights."""
     return only is None and any(map(_FILE.fullmatch, folder.names())) and not holds_weights(folder)
 
 
@@ -34,6 +34,7 @@ def read(folder: Folder, only: str | None) -> Entries:
 
 
 def _whole(key: str, parts: list[View], first_rank: Entries) -> View:
+    """Joins the ranks' parts of one tensor along the axis that Meta's code cuts."""
     if len(parts) == 1:
         return parts[0]
     if key == _EMBEDDING:  # Llama 3 cuts its tokens, and Llama 2 its features
@@ -52,7 +53,8 @@ def _whole(key: str, parts: list[View], first_rank: Entries) -> View:
 
 
 def _check_last_ranks(folder: Folder, views: dict[str, View], count: int) -> None:
-    """Nothing states the number of files, but all of them make a Llama's output projection square."""
+    """Raises if the last files are missing. Nothing states their number, but together they make `wo` square."""
     output = views.get("layers.0.attention.wo.weight")
     if output is not None and output.ndim == 2 and 0 < output.shape[1] < output.shape[0]:
-        require_ranks(folder.name, range(count), count * output.shape[0] // output.shape[1])
+        outputs, inputs = output.shape
+        require_ranks(folder.name, range(count), count * outputs // inputs)

@@ -5,7 +5,6 @@ always begin with the same bytes. Once one has been parsed, the others need only
 """
 
 import struct
-from typing import Any
 
 import numpy as np
 
@@ -19,7 +18,9 @@ from shardax.io.formats.running_crc import RunningCrc
 from shardax.io.views.tensors import FileTensor
 from shardax.io.views.view import View
 
-Heads = dict[tuple[Any, ...], bytes]  # all that comes before the values, for each dtype, shape and length
+Heads = dict[
+    tuple[np.dtype, Shape, int], bytes
+]  # all that comes before the values, for each dtype, shape and length
 
 _DESCRIPTOR = b"PK\x07\x08"  # how the record starts in which a zip member's CRC follows it
 _LONGEST_HEAD = 4096
@@ -34,7 +35,7 @@ class DcpChunk(FileTensor):
         self,
         key: str,
         shape: Shape,
-        dtype: Any,
+        dtype: np.dtype,
         file: File,
         offset: int,
         length: int,
@@ -57,33 +58,48 @@ class DcpChunk(FileTensor):
         return values
 
     def read_ranges(self, ranges: Ranges) -> None:
-        kind = self.dtype, self.shape, self.length
-        if (head := self.heads.get(kind)) is not None:
-            found = np.empty(len(head), np.uint8)
-            super().read_ranges([(0, found), *((len(head) + at, buffer) for at, buffer in ranges)])
-            if found.tobytes() == head:
-                return self._check(ranges, len(head))
+        if self._read_after_known_head(ranges):
+            return
         view = self._parsed()
-        if isinstance(view, FileTensor):
-            # Past the member's own check, as the archive is parsed anew for each read.
-            start = view.byte_range[0] - self.offset
-            super().read_ranges([(start + at, buffer) for at, buffer in ranges])
-            if start <= _LONGEST_HEAD:
-                self.heads[kind] = self.source.peek(self.offset, start)
-            return self._check(ranges, start)
+        if not isinstance(view, FileTensor):
+            self._read_strided(view, ranges)
+            return
+        # This bypasses the zip member's own CRC, which would start anew each time that the archive is parsed.
+        start = view.byte_range[0] - self.offset
+        super().read_ranges([(start + at, buffer) for at, buffer in ranges])
+        if start <= _LONGEST_HEAD:
+            self.heads[self.dtype, self.shape, self.length] = self.source.peek(self.offset, start)
+        self._check(ranges, start)
+
+    def _read_after_known_head(self, ranges: Ranges) -> bool:
+        """Reads as if the archive began like an earlier one of its kind, and returns whether it does."""
+        head = self.heads.get((self.dtype, self.shape, self.length))
+        if head is None:
+            return False
+        found = np.empty(len(head), np.uint8)
+        super().read_ranges([(0, found), *((len(head) + at, buffer) for at, buffer in ranges)])
+        if found.tobytes() != head:
+            return False
+        self._check(ranges, len(head))
+        return True
+
+    def _read_strided(self, view: View, ranges: Ranges) -> None:
+        """Reads a tensor that was saved with other strides, such as channels last."""
         from shardax.io.transfer.read_path import read_box  # headers can be read without importing JAX
 
         flat = view.reshape(-1)
-        size = self.dtype.itemsize
-        for at, buffer in ranges:  # it was saved with other strides, such as channels last
-            buffer[:] = read_box(flat, Box((at // size,), (len(buffer) // size,))).view(np.uint8)
-        return None
+        itemsize = self.dtype.itemsize
+        for at, buffer in ranges:
+            box = Box((at // itemsize,), (len(buffer) // itemsize,))
+            buffer[:] = read_box(flat, box).view(np.uint8)
 
     def _check(self, ranges: Ranges, start: int) -> None:
         """Once all values have been read, compares their CRC with the one that PyTorch writes right after them."""
-        if (crc := self.crc.add(ranges)) is None or start + self.nbytes + 8 > self.length:
+        crc = self.crc.add(ranges)
+        end = start + self.nbytes
+        if crc is None or end + 8 > self.length:
             return
-        signature, saved = struct.unpack("<4sI", self.source.peek(self.offset + start + self.nbytes, 8))
+        signature, saved = struct.unpack("<4sI", self.source.peek(self.offset + end, 8))
         if signature == _DESCRIPTOR and saved not in (crc, 0) and self._is_all_of_its_storage():
             raise CheckpointError(
                 f"{self.key!r} in {self.source.name} does not have the checksum that was saved. Copy it again."
@@ -94,13 +110,13 @@ class DcpChunk(FileTensor):
         return isinstance(tensor, SavedTensor) and tensor.storage.nbytes == self.nbytes
 
     def _parsed(self) -> View:
+        """Parses the archive, and returns the view of its tensor."""
         archive = TorchFile(self.source, Meter(), self.offset, self.length)
         with damage_named(self.source.name, "a PyTorch distributed checkpoint"):
             tensor = archive.tensors().get("")
-            if (
-                tensor is None
-                or isinstance(tensor, str)
-                or (tensor.dtype, tensor.shape) != (self.dtype, self.shape)
+            if not isinstance(tensor, SavedTensor) or (tensor.dtype, tensor.shape) != (
+                self.dtype,
+                self.shape,
             ):
                 raise ValueError(
                     f"at byte {self.offset} it does not hold the {self.dtype}{list(self.shape)} of {self.key!r} "

@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from shardax.aliases import Parsed
 from shardax.geometry.box import Box, Shape
 from shardax.io.formats.header_stream import count_of, shape_of
 from shardax.io.formats.pytorch.inert_pickle import Inert
@@ -13,7 +14,7 @@ from shardax.io.formats.pytorch.torch_file import TorchFile
 from shardax.io.views.joined import concatenate
 from shardax.io.views.view import View
 
-Part = tuple[TorchFile, Any]
+Part = tuple[TorchFile, Parsed]
 """A rank's file, and the object in it that stands for one tensor."""
 
 
@@ -22,8 +23,8 @@ class _Piece(NamedTuple):
     view: View
 
 
-def is_split(node: Any) -> bool:
-    """Tells whether a pickled object is one rank's part of a tensor."""
+def is_split(node: Parsed) -> bool:
+    """Returns whether a pickled object is one rank's part of a tensor."""
     return _class_of(node) in ("DTensor", "ShardedTensor")
 
 
@@ -34,7 +35,8 @@ def joined(key: str, parts: Sequence[Part]) -> View:
     return _of_sharded_tensors(key, parts)
 
 
-def _class_of(node: Any) -> str | None:
+def _class_of(node: Parsed) -> str | None:
+    """Returns the name of a pickled tensor subclass. Its arguments are `(function, class, arguments, state)`."""
     if type(node) is not Inert or not node.arguments or "_rebuild_from_type" not in node.name:
         return None
     return node.arguments[1].name.rpartition(".")[2]
@@ -69,19 +71,19 @@ def _of_dtensors(key: str, parts: Sequence[Part]) -> View:
     return whole
 
 
-def _fields_of(node: Any) -> dict[str, Any]:
+def _fields_of(node: Parsed) -> dict[str, Parsed]:
     """Returns a DTensor's attributes, which are pickled as a dict and its slots."""
     state = node.arguments[3]
     return {**(state[0] or {}), **state[1]} if type(state) is tuple else state
 
 
-def _cuts(key: str, spec: dict[str, Any], pieces: Sequence[_Piece]) -> list[tuple[int, int]]:
+def _cuts(key: str, spec: dict[str, Parsed], pieces: Sequence[_Piece]) -> list[tuple[int, int]]:
     """Returns each axis of the mesh that cuts the tensor, with the tensor's axis, in the order of cutting.
 
     That is the mesh's order. Only a strided shard, as FSDP2 makes of a tensor-parallel weight, waits for later axes.
     """
     axes = {}
-    factors = {}
+    split_factors = {}
     for mesh_axis, placement in enumerate(spec["placements"]):
         kind = placement.name.rpartition(".")[2]
         if kind not in ("Replicate", "Shard", "_StridedShard"):
@@ -89,21 +91,24 @@ def _cuts(key: str, spec: dict[str, Any], pieces: Sequence[_Piece]) -> list[tupl
         if kind != "Replicate":
             fields = entries_of(placement)
             axes[mesh_axis] = count_of(fields["dim"], "a placement's axis")
-            factors[mesh_axis] = count_of(fields.get("split_factor", 1), "a placement's split factor")
+            split_factors[mesh_axis] = count_of(fields.get("split_factor", 1), "a placement's split factor")
     sizes = {axis: 1 + max(piece.coordinate[axis] for piece in pieces) for axis in axes}
-    order = sorted(axes, key=factors.__getitem__)
+    order = sorted(axes, key=split_factors.__getitem__)
     for step, axis in enumerate(order):
-        overtaking = [other for other in order[:step] if other > axis and axes[other] == axes[axis]]
-        if factors[axis] != math.prod(sizes[other] for other in overtaking):
+        # A split factor is the number of shards that later mesh axes have made of the same tensor axis first.
+        cut_before = [other for other in order[:step] if other > axis and axes[other] == axes[axis]]
+        if split_factors[axis] != math.prod(sizes[other] for other in cut_before):
             raise ValueError(f"the shards of {key!r} are interleaved in a way that shardax does not read")
     for entry in spec.get("shard_order") or ():
         axis, stated = entry.arguments
-        if max(factors.values()) == 1 and list(stated) != [own for own in order if axes[own] == axis]:
+        in_mesh_order = [mesh_axis for mesh_axis in order if axes[mesh_axis] == axis]
+        if max(split_factors.values()) == 1 and list(stated) != in_mesh_order:
             raise ValueError(f"{key!r} is cut in another order than its mesh's, which shardax does not read")
     return [(axis, axes[axis]) for axis in order]
 
 
 def _concatenated(pieces: Sequence[_Piece], cuts: Sequence[tuple[int, int]]) -> View:
+    """Joins the pieces by undoing the `cuts`, the last one first."""
     if not cuts:
         return pieces[0].view  # the others are its replicas
     mesh_axis, axis = cuts[0]

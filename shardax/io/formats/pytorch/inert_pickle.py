@@ -6,7 +6,9 @@ gigabytes for its memo, or hash a tuple that is nested until the process hangs o
 
 import pickle
 import struct
-from typing import Any
+from typing import TypeVar
+
+from shardax.aliases import Parsed
 
 _HIGHEST_PROTOCOL = 5
 _LONGEST_KEY = 8  # of a tuple that is a dict's key
@@ -23,11 +25,11 @@ class Inert:
 
     __slots__ = ("arguments", "entries", "name", "state")
 
-    def __init__(self, name: str, arguments: tuple[Any, ...] | None = None) -> None:
+    def __init__(self, name: str, arguments: tuple[Parsed, ...] | None = None) -> None:
         self.name = name
         self.arguments = arguments
-        self.state: Any = None
-        self.entries: dict[Any, Any] | None = None
+        self.state: Parsed = None
+        self.entries: dict[Parsed, Parsed] | None = None
 
     def __repr__(self) -> str:
         return self.name[:80]
@@ -37,7 +39,11 @@ PERSISTENT = "<persistent id>"
 """The name of an object that the pickle refers to by an id, which is its one argument."""
 
 
-def _table(**by_name: Any) -> dict[int, Any]:
+Value = TypeVar("Value")
+
+
+def _table(**by_name: Value) -> dict[int, Value]:
+    """Returns the values by the byte of each opcode, given its name in `pickle`."""
     return {getattr(pickle, name)[0]: value for name, value in by_name.items()}
 
 
@@ -56,18 +62,21 @@ _TEXTS = _table(
 _BYTES = _table(SHORT_BINBYTES=_BYTE, BINBYTES=_WORD, BINBYTES8=_LONG, BYTEARRAY8=_LONG)
 _INTEGERS = _table(LONG1=_BYTE, LONG4=_WORD)
 _SIZED = _TEXTS | _BYTES | _INTEGERS
-_CALLS = _table(REDUCE=2, NEWOBJ=2, NEWOBJ_EX=3)
+_CALLS = _table(REDUCE=2, NEWOBJ=2, NEWOBJ_EX=3)  # how many operands each takes
 _MARKED = _table(TUPLE=0, FROZENSET=0, SETITEMS=0, APPENDS=0, ADDITEMS=0, POP_MARK=0)
-_MEMOIZE, _BINGET, _BININT1, _MARK, _BUILD, _STOP = b"".join(
-    (pickle.MEMOIZE, pickle.BINGET, pickle.BININT1, pickle.MARK, pickle.BUILD, pickle.STOP)
-)
+_MEMOIZE = ord(pickle.MEMOIZE)
+_BINGET = ord(pickle.BINGET)
+_BININT1 = ord(pickle.BININT1)
+_MARK = ord(pickle.MARK)
+_BUILD = ord(pickle.BUILD)
+_STOP = ord(pickle.STOP)
 
 
-def unpickled(data: bytes, at: int = 0) -> tuple[Any, int]:
+def unpickled(data: bytes, at: int = 0) -> tuple[Parsed, int]:
     """Returns the object pickled from byte `at` on, and where it ends. Raises `EOFError` if `data` ends first."""
-    stack: list[Any] = []
-    marked: list[list[Any]] = []
-    memo: dict[int, Any] = {}
+    stack: list[Parsed] = []
+    marked: list[list[Parsed]] = []
+    memo: dict[int, Parsed] = {}
     try:
         while True:  # the commonest opcodes come first: the metadata of a large run has millions
             code = data[at]
@@ -128,7 +137,8 @@ def unpickled(data: bytes, at: int = 0) -> tuple[Any, int]:
         raise ValueError(f"its pickle makes no sense at byte {at}") from None
 
 
-def _sized(code: int, data: bytes) -> Any:
+def _sized(code: int, data: bytes) -> Parsed:
+    """Returns the string, bytes or integer that follows an opcode and its length."""
     if code in _TEXTS:
         return data.decode(errors="replace")
     if code in _BYTES:
@@ -137,23 +147,27 @@ def _sized(code: int, data: bytes) -> Any:
     return int.from_bytes(data, "little", signed=True) if len(data) <= 8 else Inert("int", (data,))
 
 
-def _take_marked(code: bytes, items: list[Any], stack: list[Any]) -> None:
+def _take_marked(code: bytes, items: list[Parsed], stack: list[Parsed]) -> None:
+    """Runs an opcode that takes all `items` since the last mark."""
     if code in (pickle.TUPLE, pickle.FROZENSET):
         stack.append(tuple(items))
     elif code == pickle.SETITEMS:
         _entries(stack[-1]).update(zip(map(as_key, items[::2]), items[1::2], strict=True))
-    elif code != pickle.POP_MARK and type(stack[-1]) is list:
+    elif code == pickle.POP_MARK:
+        return
+    elif type(stack[-1]) is list:
         stack[-1] += items
-    elif code != pickle.POP_MARK:
+    else:
         entries = _entries(stack[-1])
         entries.update(enumerate(items, len(entries)))
 
 
-def _run_rare(code: bytes, data: bytes, at: int, stack: list[Any]) -> int:
-    """Runs one of the other opcodes, and gives where the next one is."""
+def _run_rare(code: bytes, data: bytes, at: int, stack: list[Parsed]) -> int:
+    """Runs one of the other opcodes, and returns where the next one is."""
     if code == pickle.GLOBAL:
         middle = data.find(b"\n", at)
-        if middle < 0 or (end := data.find(b"\n", middle + 1)) < 0:
+        end = data.find(b"\n", middle + 1)
+        if middle < 0 or end < 0:
             raise EOFError(f"its pickle is cut off after {len(data)} bytes")
         stack.append(Inert(data[at:end].decode(errors="replace").replace("\n", ".")))
         return end + 1
@@ -164,7 +178,8 @@ def _run_rare(code: bytes, data: bytes, at: int, stack: list[Any]) -> int:
     if code == pickle.STACK_GLOBAL:
         name = stack.pop()
         module = stack.pop()
-        stack.append(Inert(f"{module[:200]}.{name[:200]}" if type(name) is type(module) is str else ""))
+        are_texts = type(name) is str and type(module) is str
+        stack.append(Inert(f"{module[:200]}.{name[:200]}" if are_texts else ""))
     elif code == pickle.BINPERSID:
         stack[-1] = Inert(PERSISTENT, (stack[-1],))
     elif code == pickle.SETITEM:
@@ -180,7 +195,7 @@ def _run_rare(code: bytes, data: bytes, at: int, stack: list[Any]) -> int:
     return at
 
 
-def _entries(target: Any) -> dict[Any, Any]:
+def _entries(target: Parsed) -> dict[Parsed, Parsed]:
     if type(target) is dict:
         return target
     if target.entries is None:
@@ -188,7 +203,7 @@ def _entries(target: Any) -> dict[Any, Any]:
     return target.entries
 
 
-def as_key(key: Any) -> Any:
+def as_key(key: Parsed) -> Parsed:
     """Returns `key`, unless hashing it could take long or fail."""
     if type(key) in _PLAIN_KEYS or type(key) is Inert:
         return key

@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Sequence
-from typing import Any
+from pathlib import Path
 
 from shardax.errors import CheckpointError
 from shardax.io.files.disk import LocalFolder
-from shardax.io.files.folder import Folder, Subfolder
+from shardax.io.files.folder import Folder, RemotePath, Subfolder
 from shardax.io.formats.header_stream import damage_named, each
 from shardax.io.formats.pytorch import dtensors
 from shardax.io.formats.pytorch.saved_objects import SavedTensor, entries_of, tensor_of
@@ -23,7 +23,7 @@ _FILE = re.compile(
 
 
 def matches(folder: Folder, only: str | None) -> bool:
-    """Tells whether the folder has such files and no other weights, or the file is one of them."""
+    """Returns whether the folder has such files and no other weights, or the file is one of them."""
     if only is not None:
         return _FILE.fullmatch(only) is not None
     return any(map(_FILE.fullmatch, folder.names())) and not holds_weights(folder)
@@ -45,7 +45,7 @@ def read(folder: Folder, only: str | None) -> Entries:
             if dtensors.is_split(node):
                 views[key] = dtensors.joined(key, own)
             elif isinstance(tensor, SavedTensor):
-                _check_alike(key, tensor, own)
+                _check_same_shape(key, tensor, own)
                 views[key] = file.view(key, tensor)
             else:
                 unread[key] = tensor or "no tensor"
@@ -54,8 +54,8 @@ def read(folder: Folder, only: str | None) -> Entries:
 
 def side_folder(folder: Folder) -> Folder:
     """Returns where the config and the tokenizer are. verl keeps them in a subfolder."""
-    is_apart = not folder.has("config.json") and _SIDE_FILES in folder.listed()[1]
-    return _VerlSideFiles(folder) if is_apart else folder
+    is_in_subfolder = not folder.has("config.json") and _SIDE_FILES in folder.listed()[1]
+    return _VerlSideFiles(folder) if is_in_subfolder else folder
 
 
 class _VerlSideFiles(Subfolder):
@@ -67,7 +67,7 @@ class _VerlSideFiles(Subfolder):
     def has(self, name: str) -> bool:
         return super().has(name) or self._outer.has(name)
 
-    def path(self, name: str) -> Any:
+    def path(self, name: str) -> Path | RemotePath:
         return super().path(name) if super().has(name) else self._outer.path(name)
 
 
@@ -96,10 +96,11 @@ def _names(folder: Folder, only: str | None) -> list[str]:
         )
     own = {int(match["rank"]): match for match in found if match["set"] == saves[0]}
     last = max(own)
-    require_ranks(folder.name, list(own), int(own[last]["world"] or last + 1))
+    world = int(own[last]["world"] or last + 1)  # only verl's names give it
+    require_ranks(folder.name, list(own), world)
     return [own[rank][0] for rank in sorted(own)]
 
 
-def _check_alike(key: str, tensor: SavedTensor, parts: Sequence[dtensors.Part]) -> None:
+def _check_same_shape(key: str, tensor: SavedTensor, parts: Sequence[dtensors.Part]) -> None:
     if any(getattr(tensor_of(node), "shape", None) != tensor.shape for _, node in parts):
         raise ValueError(f"{key!r} has another shape on each rank, and nothing says how those are joined")

@@ -3,11 +3,12 @@
 import itertools
 import reprlib
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
 
+from shardax.aliases import Parsed
 from shardax.geometry.box import Shape, row_major_strides
 from shardax.io.formats.header_stream import count_of, shape_of, size_of
 from shardax.io.formats.pytorch.inert_pickle import PERSISTENT, Inert, as_key
@@ -32,20 +33,25 @@ _STORAGE_DTYPES = {
     "QUInt8": "uint8",
     "QInt32": "int32",
 }
+_NEWER_DTYPES = (
+    "uint16",
+    "uint32",
+    "uint64",
+    "float8_e8m0fnu",
+    "float8_e4m3fn",
+    "float8_e4m3fnuz",
+    "float8_e5m2",
+    "float8_e5m2fnuz",
+)
 _DTYPES = {
-    name: np.dtype(getattr(ml_dtypes, name, name))
-    for name in (
-        *_STORAGE_DTYPES.values(),
-        *("uint16", "uint32", "uint64", "float8_e8m0fnu"),
-        *("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"),
-    )
+    name: np.dtype(getattr(ml_dtypes, name, name)) for name in (*_STORAGE_DTYPES.values(), *_NEWER_DTYPES)
 }
 _REBUILD = "torch._utils._rebuild_"
 _WITH_ATTRIBUTES = ("torch._tensor._rebuild_from_type_v2", "torch._tensor._rebuild_from_type")
 _MODULE_FIELDS = ("_parameters", "_buffers", "_modules")  # which a state dict leaves out of its keys
 _PLAIN = (bool, int, float, str)
-_DEEPEST = 4 * MAX_NESTING  # each level of a pickled module is three objects
-_MOST_REPEATED = 2**31  # the elements that strides of zero may make of fewer
+_MAX_DEPTH = 4 * MAX_NESTING  # each level of a pickled module is three objects
+_MAX_REPEATED = 2**31  # the elements that strides of zero may make of fewer
 
 
 class Storage(NamedTuple):
@@ -77,12 +83,12 @@ class SavedTensor(NamedTuple):
         return 0 in self.shape or all(size == 1 or stride == usual for size, stride, usual in axes)
 
 
-def dtype_of(node: Any) -> np.dtype | None:
+def dtype_of(node: Parsed) -> np.dtype | None:
     """Returns the dtype that a pickled `torch.dtype` stands for, if NumPy has one."""
     return _DTYPES.get(node.name.removeprefix("torch."))
 
 
-def storage_of(node: Any) -> tuple[Storage, int]:
+def storage_of(node: Parsed) -> tuple[Storage, int]:
     """Returns the storage behind a persistent id, and the element at which an old file's view of it starts."""
     if type(node) is not Inert or node.name != PERSISTENT or not node.arguments:
         raise ValueError(f"a tensor's storage is {reprlib.repr(node)}")
@@ -92,22 +98,16 @@ def storage_of(node: Any) -> tuple[Storage, int]:
         raise ValueError(f"a storage is a {kind!r} under the key {reprlib.repr(key)}")
     dtype = _DTYPES[_STORAGE_DTYPES[name]]
     storage = Storage(key, dtype, count_of(count, "the size of a storage") * dtype.itemsize)
-    return storage, count_of(view[0][1], "the offset of a storage") if view and view[0] else 0
+    if view and view[0]:
+        return storage, count_of(view[0][1], "the offset of a storage")
+    return storage, 0
 
 
-def tensor_of(node: Any) -> SavedTensor | str | None:
+def tensor_of(node: Parsed) -> SavedTensor | str | None:
     """Returns the tensor that a node is, or what kind of tensor it is instead, or None if it is no tensor."""
     if type(node) is not Inert or node.arguments is None:
         return None
-    name = node.name
-    arguments = node.arguments
-    for _ in range(4):
-        if name in _WITH_ATTRIBUTES:
-            name = arguments[0].name
-            arguments = arguments[2]
-        elif name.startswith((f"{_REBUILD}parameter", f"{_REBUILD}device_tensor_from_cpu")):
-            name = arguments[0].name
-            arguments = arguments[0].arguments
+    name, arguments = _unwrapped(node.name, node.arguments)
     if name.endswith(".ShardedTensor") or name == f"{_REBUILD}wrapper_subclass":
         return "one rank's part of a DTensor, or another tensor subclass"
     if name.startswith("numpy.") and name.endswith(("._reconstruct", "._frombuffer")):
@@ -117,9 +117,29 @@ def tensor_of(node: Any) -> SavedTensor | str | None:
     kind = name.removeprefix(_REBUILD)
     if kind not in ("tensor", "tensor_v2", "tensor_v3"):
         return f"a {kind[:40].replace('_', ' ')}"
-    (storage, first) = storage_of(arguments[0])
+    return _dense_tensor(arguments, has_own_dtype=kind == "tensor_v3")
+
+
+def _unwrapped(name: str, arguments: Parsed) -> tuple[str, Parsed]:
+    """Returns the call inside those that make a tensor a parameter, move it to a device or add attributes."""
+    for _ in range(4):
+        if name in _WITH_ATTRIBUTES:
+            name = arguments[0].name
+            arguments = arguments[2]
+        elif name.startswith((f"{_REBUILD}parameter", f"{_REBUILD}device_tensor_from_cpu")):
+            name = arguments[0].name
+            arguments = arguments[0].arguments
+    return name, arguments
+
+
+def _dense_tensor(arguments: Parsed, has_own_dtype: bool) -> SavedTensor | str:
+    """Returns the tensor of a `_rebuild_tensor` call, or why it cannot be read.
+
+    The arguments are `(storage, offset, shape, strides, requires_grad, hooks)`, then perhaps a dtype and flags.
+    """
+    storage, first = storage_of(arguments[0])
     offset = count_of(arguments[1], "a tensor's offset")
-    dtype = dtype_of(arguments[6]) if kind == "tensor_v3" else storage.dtype
+    dtype = dtype_of(arguments[6]) if has_own_dtype else storage.dtype
     if dtype is None:
         return f"of the dtype {arguments[6]!r}"
     if any(any(bits.values()) for bits in arguments[6:] if type(bits) is dict):
@@ -131,26 +151,25 @@ def tensor_of(node: Any) -> SavedTensor | str | None:
     span = tensor.span
     if span and (tensor.offset + span) * dtype.itemsize > storage.nbytes:
         raise ValueError(f"a tensor of the shape {list(shape)} reaches beyond its storage {storage.key!r}")
-    if size > max(span, _MOST_REPEATED):
-        raise ValueError(
-            f"a tensor repeats {span} values as {list(shape)}, and the limit is {_MOST_REPEATED}"
-        )
+    if size > max(span, _MAX_REPEATED):
+        raise ValueError(f"a tensor repeats {span} values as {list(shape)}, and the limit is {_MAX_REPEATED}")
     return tensor
 
 
-def dense_tensor_of(node: Any) -> SavedTensor:
+def dense_tensor_of(node: Parsed) -> SavedTensor:
     """Returns the tensor that a node must be."""
-    if not isinstance(tensor := tensor_of(node), SavedTensor):
+    tensor = tensor_of(node)
+    if not isinstance(tensor, SavedTensor):
         raise ValueError("it has something else where a dense tensor belongs")
     return tensor
 
 
-def size_in(node: Any, subject: str) -> Shape:
+def size_in(node: Parsed, subject: str) -> Shape:
     """Returns the sizes in a pickled `torch.Size` or tuple."""
     return shape_of(node if type(node) in (tuple, list) else node.arguments[0], subject)
 
 
-def entries_of(node: Any) -> dict[Any, Any]:
+def entries_of(node: Parsed) -> dict[Parsed, Parsed]:
     """Returns what a dict, a list or an object holds: by key, by index or by attribute."""
     if type(node) is dict:
         return node
@@ -159,58 +178,78 @@ def entries_of(node: Any) -> dict[Any, Any]:
     if type(node) is not Inert:
         return {}
     arguments = node.arguments or ()
-    state = node.state
+    entries = node.entries or {}
     if node.name == "collections.OrderedDict":  # Python 2 passes the pairs as an argument
-        return {as_key(key): value for pairs in arguments for key, value in pairs} | (node.entries or {})
-    if type(state) is tuple and len(state) == 2 and type(state[1]) is dict:  # its attributes, and its slots
-        state = (state[0] if type(state[0]) is dict else {}) | state[1]
-    attributes = state if type(state) is dict else {} if state is None else {"state": state}
-    return dict(enumerate(arguments)) | attributes | (node.entries or {})
+        return {as_key(key): value for pairs in arguments for key, value in pairs} | entries
+    return dict(enumerate(arguments)) | _attributes(node.state) | entries
 
 
-def tensors_in(root: Any, nbytes: int) -> dict[str, SavedTensor | str]:
+def _attributes(state: Parsed) -> dict[Parsed, Parsed]:
+    """Returns the attributes in a pickled object's state."""
+    if state is None:
+        return {}
+    if type(state) is dict:
+        return state
+    if type(state) is tuple and len(state) == 2 and type(state[1]) is dict:
+        attributes, slots = state
+        return attributes | slots if type(attributes) is dict else slots
+    return {"state": state}
+
+
+def tensors_in(root: Parsed, nbytes: int) -> dict[str, SavedTensor | str]:
     """Returns each tensor under the object in a pickle of `nbytes`, by its dotted path."""
-    found: dict[int, list[tuple[str, SavedTensor | str]]] = {}
-    # Objects that each hold the one before twice have more paths than any memory.
-    budget = min(10 * MAX_JSON_BYTES, 256 * nbytes + (1 << 20))
-
-    def below(node: Any, depth: int) -> Iterable[tuple[str, SavedTensor | str]]:
-        nonlocal budget
-        if type(node) not in (dict, list, tuple, Inert):
-            return ()
-        if id(node) in found:  # and with nothing yet, if it is among its own contents
-            return found[id(node)]
-        if depth > _DEEPEST:
-            raise ValueError(f"its objects are nested more than {_DEEPEST} deep")
-        found[id(node)] = []
-        if (tensor := tensor_of(node)) is not None:
-            found[id(node)] = [("", tensor)]
-            return found[id(node)]
-        paths = []
-        entries = entries_of(node)
-        budget -= 16 * len(entries)
-        numbers = itertools.count()
-        for key, child in entries.items():
-            # An object has no name, and a whole optimizer keeps its state under the parameters themselves.
-            step = f"#{next(numbers)}" if type(key) is Inert and key.arguments is not None else key
-            for path, tensor in below(child, depth + 1):
-                is_field = type(node) is Inert and key in _MODULE_FIELDS
-                paths.append((path if is_field else f".{_step(step)}{path}", tensor))
-                if (budget := budget - 16 - len(paths[-1][0])) < 0:
-                    break
-            if budget < 0:
-                raise ValueError("its objects refer to each other so often that their paths cannot be listed")
-        found[id(node)] = paths
-        return paths
-
     tensors: dict[str, SavedTensor | str] = {}
-    for path, tensor in below(root, 0):
-        if tensors.setdefault(path[1:], tensor) != tensor:
-            raise ValueError(f"two tensors have the path {path[1:]!r}")
+    for dotted, tensor in _TensorSearch(nbytes).below(root, 0):
+        path = dotted.removeprefix(".")
+        if tensors.setdefault(path, tensor) != tensor:
+            raise ValueError(f"two tensors have the path {path!r}")
     return tensors
 
 
-def scalars_in(root: Any) -> dict[str, Scalar]:
+class _TensorSearch:
+    """Lists the paths to tensors, visiting each object once."""
+
+    def __init__(self, nbytes: int) -> None:
+        self._found: dict[int, list[tuple[str, SavedTensor | str]]] = {}
+        # Objects that each hold the one before twice have more paths than any memory.
+        self._budget = min(10 * MAX_JSON_BYTES, 256 * nbytes + (1 << 20))
+
+    def below(self, node: Parsed, depth: int) -> Iterable[tuple[str, SavedTensor | str]]:
+        """Returns the tensors in `node`, each with its path from there, in which a dot precedes each key."""
+        if type(node) not in (dict, list, tuple, Inert):
+            return ()
+        if id(node) not in self._found:
+            if depth > _MAX_DEPTH:
+                raise ValueError(f"its objects are nested more than {_MAX_DEPTH} deep")
+            self._found[id(node)] = []  # what it gives where it is among its own contents
+            tensor = tensor_of(node)
+            self._found[id(node)] = self._in_entries(node, depth) if tensor is None else [("", tensor)]
+        return self._found[id(node)]
+
+    def _in_entries(self, node: Parsed, depth: int) -> list[tuple[str, SavedTensor | str]]:
+        paths = []
+        entries = entries_of(node)
+        self._spend(16 * len(entries))
+        numbers = itertools.count()
+        for key, child in entries.items():
+            # An object has no name, and a whole optimizer keeps its state under the parameters themselves.
+            is_object = type(key) is Inert and key.arguments is not None
+            name = f"#{next(numbers)}" if is_object else key
+            for path, tensor in self.below(child, depth + 1):
+                is_module_field = type(node) is Inert and key in _MODULE_FIELDS
+                if not is_module_field:
+                    path = f".{_key_text(name)}{path}"
+                paths.append((path, tensor))
+                self._spend(16 + len(path))
+        return paths
+
+    def _spend(self, nbytes: int) -> None:
+        self._budget -= nbytes
+        if self._budget < 0:
+            raise ValueError("its objects refer to each other so often that their paths cannot be listed")
+
+
+def scalars_in(root: Parsed) -> dict[str, Scalar]:
     """Returns the numbers and strings in the dicts, lists and namespaces under `root`, by their dotted paths."""
     scalars: dict[str, Scalar] = {}
     seen = set()
@@ -218,13 +257,14 @@ def scalars_in(root: Any) -> dict[str, Scalar]:
     waiting = [("", root)]
     while waiting:
         path, node = waiting.pop()
-        if (value := _scalar_of(node)) is not None:
+        value = _scalar_of(node)
+        if value is not None:
             scalars[path[1:]] = value
             budget -= len(repr(value))
         elif _is_container(node) and id(node) not in seen:
             seen.add(id(node))
             for key, child in reversed(entries_of(node).items()):
-                waiting.append((f"{path}.{_step(key)}", child))
+                waiting.append((f"{path}.{_key_text(key)}", child))
                 budget -= len(waiting[-1][0])
                 if budget < 0:
                     break
@@ -233,7 +273,8 @@ def scalars_in(root: Any) -> dict[str, Scalar]:
     return scalars
 
 
-def _scalar_of(node: Any) -> Scalar | None:
+def _scalar_of(node: Parsed) -> Scalar | None:
+    """Returns the node if it is a number, a string or a list of numbers, and the number in a NumPy scalar."""
     if type(node) in _PLAIN:
         return node
     if type(node) in (list, tuple) and node and all(type(item) in (bool, int, float) for item in node):
@@ -242,16 +283,17 @@ def _scalar_of(node: Any) -> Scalar | None:
         dtype, data = node.arguments
         if type(data) is Inert and data.arguments:  # protocol 2 spells bytes as a call that encodes a string
             data = data.arguments[0].encode("latin1")
-        if dtype.arguments[0][0] in "biuf":
-            return np.frombuffer(data, dtype.arguments[0])[0].item()
+        dtype_code = dtype.arguments[0]
+        if dtype_code[0] in "biuf":
+            return np.frombuffer(data, dtype_code)[0].item()
     return None
 
 
-def _is_container(node: Any) -> bool:
+def _is_container(node: Parsed) -> bool:
     if type(node) is Inert:
         return node.entries is not None or node.name == "argparse.Namespace"
     return type(node) in (dict, list, tuple)
 
 
-def _step(key: Any) -> str:
+def _key_text(key: Parsed) -> str:
     return ".".join(map(str, key)) if type(key) is tuple else str(key)

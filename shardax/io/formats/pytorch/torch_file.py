@@ -1,11 +1,10 @@
 """The files of `torch.save`: a zip archive of a pickle and its storages, or before PyTorch 1.6 all in a row."""
 
 import math
-from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
+from shardax.aliases import Parsed
 from shardax.errors import CheckpointError
 from shardax.geometry.box import Shape
 from shardax.io.files.file import File, Meter
@@ -25,14 +24,21 @@ KIND = "a PyTorch file"
 # The pickled number that a legacy file starts with.
 _MAGIC = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19."
 _FRAME = b"\x95" + len(_MAGIC).to_bytes(8, "little")
-_LEGACY = tuple(bytes((0x80, protocol)) + _FRAME * (protocol > 3) + _MAGIC for protocol in range(2, 6))
+_LEGACY = (
+    b"\x80\x02" + _MAGIC,
+    b"\x80\x03" + _MAGIC,
+    b"\x80\x04" + _FRAME + _MAGIC,  # from protocol 4 on, a pickle is in frames
+    b"\x80\x05" + _FRAME + _MAGIC,
+)
 _COUNT_BYTES = 8  # before each storage of a legacy file
 
 
 def matches(folder: Folder, only: str | None) -> bool:
     """Returns whether the file starts as either kind does, or is the index of such files."""
-    if only is None or indexes.is_index(only):
-        return only is not None and ".bin." in only
+    if only is None:
+        return False
+    if indexes.is_index(only):
+        return ".bin." in only
     return starts_with(folder, only, SIGNATURE, *_LEGACY)
 
 
@@ -44,7 +50,7 @@ def read(folder: Folder, only: str | None) -> dict[str, View]:
 
 
 class TorchFile:
-    """The file, or the `size` bytes of it from `start` on.
+    """What one call of `torch.save` wrote: a whole file, or the `size` bytes of it from `start` on.
 
     Attributes:
         root: The object that was saved, with `Inert` records for all but plain data.
@@ -53,18 +59,18 @@ class TorchFile:
     def __init__(self, file: File, meter: Meter, start: int = 0, size: int | None = None) -> None:
         self.file = file
         self._meter = meter
-        self._members: dict[str, ZipMember] = {}
-        self._places: dict[str, tuple[int, Storage]] = {}
+        self._members: dict[str, ZipMember] = {}  # an archive's storages
+        self._places: dict[str, tuple[int, Storage]] = {}  # a legacy file's, with their offsets
         with damage_named(file.name, KIND):
             first = file.peek(start, min(file.size - start, 32))
             if first.startswith(SIGNATURE):
                 self.root, self._nbytes = self._read_archive(start, size)
             elif first.startswith(_LEGACY) and not start:
                 self.root, self._nbytes = self._read_legacy()
+            elif b"git-lfs" in first:
+                raise ValueError("it is a Git LFS pointer")
             else:
-                raise ValueError(
-                    "it is a Git LFS pointer" if b"git-lfs" in first else "it does not start as one"
-                )
+                raise ValueError("it does not start as one")
 
     def tensors(self) -> dict[str, SavedTensor | str]:
         """Returns each tensor, or the kind of one that cannot be read, by its dotted path."""
@@ -91,13 +97,14 @@ class TorchFile:
         return Entries(views, Extras(unread, self.scalars))
 
     def view(self, key: str, tensor: SavedTensor) -> View:
-        """It rests on its own stretch of the storage, so views of one large storage are loaded one by one."""
+        """Returns a tensor's view. It covers only its own part of the storage, so tensors that share one load alone."""
         if tensor.is_row_major:
-            return self.stretch(key, tensor, 0, tensor.shape)
-        return Strided(self.stretch(key, tensor, 0, (tensor.span,)), tensor.shape, 0, tensor.strides)
+            return self.contiguous(key, tensor, 0, tensor.shape)
+        elements = self.contiguous(key, tensor, 0, (tensor.span,))
+        return Strided(elements, tensor.shape, 0, tensor.strides)
 
-    def stretch(self, key: str, tensor: SavedTensor, first: int, shape: Shape) -> Tensor:
-        """Returns the elements that follow each other in the storage, from the tensor's `first` on."""
+    def contiguous(self, key: str, tensor: SavedTensor, first: int, shape: Shape) -> Tensor:
+        """Returns as `shape` the elements that follow each other in the storage, from the tensor's `first` on."""
         storage = tensor.storage
         offset = (tensor.offset + first) * tensor.dtype.itemsize if math.prod(shape) else 0
         if storage.key in self._members and self._members[storage.key].size >= storage.nbytes:
@@ -110,7 +117,7 @@ class TorchFile:
             "Fetch or write it again."
         )
 
-    def _read_archive(self, start: int, size: int | None) -> tuple[Any, int]:
+    def _read_archive(self, start: int, size: int | None) -> tuple[Parsed, int]:
         members = members_of(self.file, start, size)
         pickles = [name for name in members if name.partition("/")[2] == "data.pkl"]
         if len(pickles) != 1:
@@ -123,8 +130,8 @@ class TorchFile:
         self._members = {name.removeprefix(f"{top}data/"): member for name, member in members.items()}
         return unpickled(members[pickles[0]].content())
 
-    def _read_legacy(self) -> tuple[Any, int]:
-        (_, _, _, root, keys), end = _growing(self.file, _five_pickles)
+    def _read_legacy(self) -> tuple[Parsed, int]:
+        (_, _, _, root, keys), end = _legacy_head(self.file)
         storages = _storages_in(root)
         position = end
         for key in keys:
@@ -142,7 +149,7 @@ class TorchFile:
         return root, end
 
 
-def _five_pickles(data: bytes) -> tuple[list[Any], int]:
+def _five_pickles(data: bytes) -> tuple[list[Parsed], int]:
     """Returns the magic number, a version, facts about the writer, the object, and the keys of its storages."""
     found = []
     end = 0
@@ -152,13 +159,13 @@ def _five_pickles(data: bytes) -> tuple[list[Any], int]:
     return found, end
 
 
-def _growing(file: File, parse: Callable[[bytes], Any]) -> Any:
-    """Returns what `parse` makes of the start of a file that does not say how long that is."""
+def _legacy_head(file: File) -> tuple[list[Parsed], int]:
+    """Returns the five pickles and their end. Nothing gives their length, so more is read until they parse."""
     data = b""
     while True:
         data += file.peek(len(data), min(3 * len(data) + (64 << 10), file.size - len(data)))
         try:
-            return parse(data[:MAX_JSON_BYTES])
+            return _five_pickles(data[:MAX_JSON_BYTES])
         except EOFError:
             if len(data) >= MAX_JSON_BYTES:
                 raise ValueError(f"its pickle is longer than the limit of {MAX_JSON_BYTES} bytes") from None
@@ -166,19 +173,23 @@ def _growing(file: File, parse: Callable[[bytes], Any]) -> Any:
                 raise
 
 
-def _storages_in(root: Any) -> dict[str, Storage]:
+def _storages_in(root: Parsed) -> dict[str, Storage]:
     """Returns every storage, whether or not a tensor that can be read rests on it."""
     storages: dict[str, Storage] = {}
     seen = set()
     waiting = [root]
     while waiting:
-        if type(node := waiting.pop()) in (dict, list, tuple, Inert) and id(node) not in seen:
-            seen.add(id(node))
-            if type(node) is not Inert:
-                waiting += [*node, *node.values()] if type(node) is dict else node
-            elif node.name == PERSISTENT and node.arguments and node.arguments[0][0] == "storage":
-                storage = storage_of(node)[0]
-                storages[storage.key] = storage
-            else:
-                waiting += [node.arguments, node.state, node.entries]
+        node = waiting.pop()
+        if type(node) not in (dict, list, tuple, Inert) or id(node) in seen:
+            continue
+        seen.add(id(node))
+        if type(node) is dict:
+            waiting += [*node, *node.values()]
+        elif type(node) is not Inert:
+            waiting += node
+        elif node.name == PERSISTENT and node.arguments and node.arguments[0][0] == "storage":
+            storage, _ = storage_of(node)
+            storages[storage.key] = storage
+        else:
+            waiting += [node.arguments, node.state, node.entries]
     return storages

@@ -12,7 +12,7 @@ _WRAPPER = "model."  # the state dict is saved as the one item of another
 
 
 def matches(folder: Folder, only: str | None) -> bool:
-    """Tells whether the folder has that subfolder, and no weights of its own."""
+    """Returns whether the folder has that subfolder, and no weights of its own."""
     return only is None and _MODEL in folder.listed()[1] and not holds_weights(folder)
 
 

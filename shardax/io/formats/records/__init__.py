@@ -14,9 +14,13 @@ RECORDS_KEY = "shardax.records"
 def matches(folder: Folder, only: str | None) -> bool:
     """Returns whether the files are rank records, as their metadata says."""
     names = reader.loose_files(folder) if only is None else [only]
-    if not names or (is_index(only) if only else any(map(names_of, folder.names()))):
+    if not names:
         return False
-    metadata = read_header(folder.file(names[0]), folder.meter)[1]
+    if only and is_index(only):
+        return False
+    if not only and any(map(names_of, folder.names())):  # a model under its usual name comes first
+        return False
+    _, metadata = read_header(folder.file(names[0]), folder.meter)
     # A file whose mark is damaged must not pass for one of plain tensors.
     is_like_records = any(
         str(text).startswith('{"version": ') and '"save_id": ' in str(text) for text in metadata.values()

@@ -1,11 +1,10 @@
 """A rank's records in one safetensors file."""
 
-import collections
 import json
 import posixpath
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 
@@ -27,11 +26,14 @@ from shardax.io.views.view import Tensor, View
 
 FILE_VERSION = 3
 
-_DESCRIBED = ("shape", "aliases", "trainable", "replicated")
+_OWN_FIELDS = ("shape", "aliases", "trainable", "replicated")
+_SHARED_FIELDS = ("save_id", "rank", "world")
 _BLOCK_BYTES = 1 << 20  # each has a checksum, so that a part can be read and checked alone
 
 
 class _CheckedValues(ChunkedTensor):
+    """A record's values in a file, whose blocks are checked as they are read."""
+
     __slots__ = ("checksums", "offset")
 
     def __init__(self, plain: FileTensor, checksums: str) -> None:
@@ -64,7 +66,7 @@ def write(path: PathLike, records: Iterable[Record]) -> None:
 
 
 def write_rank(path: PathLike, records: Sequence[Record], scalars: Mapping[str, Scalar]) -> None:
-    """As `write`, with the numbers and strings of a checkpoint that is being converted."""
+    """Does what `write` does, and also stores the numbers and strings of a checkpoint that is being converted."""
     parent, name = posixpath.split(text_of(path))
     if not records:
         raise RecordError(f"There is no record to write to {path}.")
@@ -72,23 +74,24 @@ def write_rank(path: PathLike, records: Sequence[Record], scalars: Mapping[str, 
     with failures_reported(text_of(path)):
         if folder.streams:  # an object appears whole
             _check_one_save(folder, name, records)
-            return write_file(folder, name, records, scalars)
+            write_file(folder, name, records, scalars)
+            return
         assert isinstance(folder, LocalFolder)
         folder.root.mkdir(parents=True, exist_ok=True)
     with published(
         folder, replaced=lambda old: _check_one_save(old, name, records), entries=(name,)
     ) as draft:
-        return write_file(draft.folder, name, records, scalars)
+        write_file(draft.folder, name, records, scalars)
 
 
 def _check_one_save(folder: Folder, name: str, records: Sequence[Record]) -> tuple[()]:
     """Raises if the file of this `name`, or rank 0's beside it, is of another set. No other file is replaced."""
     new = records[0]
     names = [name]
-    if (number := re.search(r"\d+(?=\D*$)", name)) and int(number[0]) == new.rank:
-        names += [
-            name[: number.start()] + zero + name[number.end() :] for zero in ("0", "0" * len(number[0]))
-        ]
+    number = re.search(r"\d+(?=\D*$)", name)  # the last one in the name
+    if number and int(number[0]) == new.rank:
+        for zero in ("0", "0" * len(number[0])):
+            names.append(name[: number.start()] + zero + name[number.end() :])
     for other in filter(folder.has, dict.fromkeys(names)):
         try:
             theirs = records_in(folder.file(other), folder.meter)
@@ -114,7 +117,7 @@ def write_file(
     folder: WritableFolder, name: str, records: Sequence[Record], scalars: Mapping[str, Scalar]
 ) -> None:
     """Writes the file, a record at a time, and reads its header back."""
-    shared = {field: getattr(records[0], field) for field in ("save_id", "rank", "world")}
+    shared = {field: getattr(records[0], field) for field in _SHARED_FIELDS}
     tensors: dict[str, Tensor] = {}
     for record in records:
         if error := disagreement(record, shared, "the file's first record"):
@@ -122,10 +125,16 @@ def write_file(
         if record.path in tensors or record.path == "__metadata__":
             raise RecordError(f"A file holds one record under the key {record.path!r}, and it is taken.")
         tensors[record.path] = Tensor(record.path, record.values.shape, record.dtype)
-    sums = {path: "0" * checksums.DIGITS * -(-t.nbytes // _BLOCK_BYTES) for path, t in tensors.items()}
+    # The checksums are known only once the values have been read, so zeros keep their place in the header.
+    sums = {}
+    for path, tensor in tensors.items():
+        blocks = -(-tensor.nbytes // _BLOCK_BYTES)
+        sums[path] = "0" * (checksums.DIGITS * blocks)
 
     def header() -> tuple[bytes, dict[Tensor, int]]:
-        described = {r.path: {field: getattr(r, field) for field in _DESCRIBED} for r in records}
+        described = {
+            record.path: {field: getattr(record, field) for field in _OWN_FIELDS} for record in records
+        }
         stored = {
             "version": FILE_VERSION,
             **shared,
@@ -139,15 +148,18 @@ def write_file(
     def payload() -> Iterator[tuple[int, np.ndarray]]:
         for record in sorted(records, key=lambda record: offsets[tensors[record.path]]):
             raw = np.ascontiguousarray(record.to(None).values).view(np.uint8)
-            blocks = (raw[start : start + _BLOCK_BYTES] for start in range(0, len(raw), _BLOCK_BYTES))
-            sums[record.path] = "".join(map(checksums.of_values, blocks))
+            starts = range(0, len(raw), _BLOCK_BYTES)
+            sums[record.path] = "".join(
+                checksums.of_values(raw[start : start + _BLOCK_BYTES]) for start in starts
+            )
             yield offsets[tensors[record.path]], raw
 
     blank, offsets = header()
     sink = folder.sink(name, len(blank) + sum(tensor.nbytes for tensor in tensors.values()))
     try:
         if folder.streams:  # an upload starts with the header, so the checksums take a pass of their own
-            collections.deque(payload(), maxlen=0)
+            for _ in payload():
+                pass
             sink.write(0, header()[0])
         for offset, raw in payload():
             sink.write(offset, raw)
@@ -169,6 +181,7 @@ def read(path: PathLike) -> list[Record]:
 
 
 def records_in(file: File, meter: Meter) -> list[Record]:
+    """Returns the records of a file, once its metadata has been checked."""
     views, metadata = read_header(file, meter)
     if RECORDS_KEY not in metadata:
         raise RecordError(
@@ -186,7 +199,7 @@ def records_in(file: File, meter: Meter) -> list[Record]:
                 path: _CheckedValues(cast(FileTensor, view), stored["checksums"][path])
                 for path, view in views.items()
             }
-        shared = {name: stored[name] for name in ("save_id", "rank", "world")}
+        shared = {name: stored[name] for name in _SHARED_FIELDS}
         return [
             Record(path=path, dtype=views[path].dtype, values=views[path], **shared, **described)
             for path, described in stored["records"].items()
@@ -199,9 +212,10 @@ def records_in(file: File, meter: Meter) -> list[Record]:
 
 def scalars_in(file: File) -> dict[str, Scalar]:
     """Returns the numbers and strings in a file whose records have been validated."""
-    text = read_header(file, Meter())[1][RECORDS_KEY]
+    _, metadata = read_header(file, Meter())
+    text = metadata[RECORDS_KEY]
     return parse_json(text.encode(), f"The metadata of {file.name}").get("scalars", {})
 
 
-def _checksum(stored: Mapping[str, Any], tensors: Mapping[str, View]) -> str:
+def _checksum(stored: Mapping[str, object], tensors: Mapping[str, View]) -> str:
     return checksums.of_json([stored, {path: tensor.dtype.name for path, tensor in tensors.items()}])

@@ -26,6 +26,9 @@ from shardax.io.views.view import View
 Source = str | os.PathLike[str] | Iterable[str | os.PathLike[str] | Record]
 
 
+_PARAMETER_FIELDS = ("aliases", "shape", "dtype", "trainable", "replicated")
+
+
 def open_records(folder: Folder, only: str | None) -> Checkpoint:
     """Returns the logical tensors of a folder that holds one file for each rank."""
     meter = folder.meter
@@ -33,7 +36,8 @@ def open_records(folder: Folder, only: str | None) -> Checkpoint:
     descriptions = {}
     for ranks in _complete(_in_folder(folder, only, meter)):
         first = ranks[0]
-        views[first.path] = _flattened(ranks, meter)[: math.prod(first.shape)].reshape(first.shape)
+        padded = _flattened(ranks, meter)
+        views[first.path] = padded[: math.prod(first.shape)].reshape(first.shape)
         descriptions[first.path] = LeafInfo(
             first.path, first.shape, first.dtype.name, first.aliases, first.trainable
         )
@@ -65,7 +69,9 @@ def repartition(source: Source, rank: int, world: int) -> list[Record]:
     meter = Meter()
     complete = _complete(_collected(source, meter))
     for ranks in complete:
-        if other := next((record for record in ranks if record.device != ranks[0].device), None):
+        others = [record for record in ranks if record.device != ranks[0].device]
+        if others:
+            other = others[0]
             raise DeviceMismatchError(
                 f"{other.path} is on {ranks[0].device or 'the host'} for rank 0 and on "
                 f"{other.device or 'the host'} for rank {other.rank}. "
@@ -87,11 +93,13 @@ def repartition(source: Source, rank: int, world: int) -> list[Record]:
 
 def _collected(source: Source, meter: Meter) -> list[Record]:
     records: list[Record] = []
-    for entry in source if isinstance(source, Iterable) and not isinstance(source, str) else [source]:
+    entries = source if isinstance(source, Iterable) and not isinstance(source, str) else [source]
+    for entry in entries:
         if not isinstance(entry, (str, os.PathLike)):
             records += listed([entry])
             continue
-        if (found := locate(entry)) is None:
+        found = locate(entry)
+        if found is None:
             raise CheckpointError(f"{text_of(entry)} cannot be read: there is no such file or folder.")
         records += _in_folder(*found, meter)
     if not records:
@@ -111,11 +119,11 @@ def _complete(records: list[Record]) -> list[list[Record]]:
     for record in records:
         ranks = by_path.setdefault(record.path, {})
         peer = next(iter(ranks.values()), record)
-        alike = {
-            name: getattr(peer, name) for name in ("aliases", "shape", "dtype", "trainable", "replicated")
-        }
-        error = disagreement(record, {"save_id": first.save_id, "world": first.world}, f"rank {first.rank}")
-        if error := error or disagreement(record, alike, f"rank {peer.rank}"):
+        of_save = {"save_id": first.save_id, "world": first.world}
+        of_parameter = {name: getattr(peer, name) for name in _PARAMETER_FIELDS}
+        if error := disagreement(record, of_save, f"rank {first.rank}"):
+            raise error
+        if error := disagreement(record, of_parameter, f"rank {peer.rank}"):
             raise error
         if record.rank in ranks:
             raise RecordError(f"Rank {record.rank} has two records of {record.path}. Remove the copy.")
@@ -132,6 +140,12 @@ def _complete(records: list[Record]) -> list[list[Record]]:
 
 def _flattened(ranks: list[Record], meter: Meter) -> View:
     """Returns the flat parameter, followed by its padding."""
-    ranks = ranks[:1] if ranks[0].replicated else ranks
-    views = [r.values if isinstance(r.values, View) else ArrayTensor(r.path, r.values, meter) for r in ranks]
+    if ranks[0].replicated:
+        ranks = ranks[:1]
+    views = []
+    for record in ranks:
+        if isinstance(record.values, View):
+            views.append(record.values)
+        else:
+            views.append(ArrayTensor(record.path, record.values, meter))
     return concatenate(views, 0)

@@ -3,9 +3,8 @@
 import dataclasses
 import math
 import reprlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import numpy as np
@@ -24,14 +23,22 @@ from shardax.io.views.view import View
 from shardax.layouts.buffers import host_copy, unshared
 
 VERSION = 1
-"""Of a record itself. Its file has a version too."""
+"""The version of a record itself. Its file has one too."""
 
 DTYPES = ("float32", "float16", "bfloat16")
+
+# By the field in which two records differ.
+_ERRORS: dict[str, type[ShardaxError]] = {"dtype": DtypeMismatchError, "trainable": TrainabilityMismatchError}
+_ADVICE = {
+    "save_id": "They come from different saves; use the files of one.",
+    "world": "Use the files of one set, and sx.records.repartition to change their number.",
+    "rank": "Give each rank its own records.",
+}
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Record:
-    """Elements `interval` of a row-major parameter, padded with zeros to `ceil(n / world)`.
+    """One rank's piece of a parameter of `n` elements: an `interval` of it, flattened and padded with zeros.
 
     Making one validates it, without reading `values`.
 
@@ -55,7 +62,7 @@ class Record:
     dtype: np.dtype
     trainable: bool
     save_id: str
-    values: Any = dataclasses.field(repr=False)
+    values: jax.Array | np.ndarray | View = dataclasses.field(repr=False)
     aliases: tuple[str, ...] = ()
     version: int = VERSION
     replicated: bool = False
@@ -63,11 +70,8 @@ class Record:
     def __post_init__(self) -> None:
         check_version(self.version, VERSION, f"The record of {self.path}")
         names = (self.path, self.save_id, *self.aliases)
-        if (
-            isinstance(self.aliases, str)
-            or not all(isinstance(name, str) for name in names)
-            or not self.save_id
-        ):
+        are_strings = not isinstance(self.aliases, str) and all(isinstance(name, str) for name in names)
+        if not are_strings or not self.save_id:
             raise RecordError(
                 f"A record's path, aliases and save_id are strings, the last not empty, but got {names}."
             )
@@ -85,7 +89,8 @@ class Record:
             raise GeometryError(
                 f"{self.path} has the shape {self.shape}, but a record has no zero dimension."
             )
-        length = -(-math.prod(self.shape) // (1 if self.replicated else self.world))
+        size = math.prod(self.shape)
+        length = size if self.replicated else -(-size // self.world)
         if tuple(self.values.shape) != (length,):
             raise GeometryError(
                 f"{self.path}, {self.shape} over {self.world} ranks, needs values of shape ({length},), "
@@ -100,12 +105,15 @@ class Record:
         return even_interval(math.prod(self.shape), self.world, self.rank)
 
     @property
-    def device(self) -> Any:
+    def device(self) -> jax.Device | None:
         """The device of its values, or None if they are on the host or in a file."""
         return self.values.device if isinstance(self.values, jax.Array) else None
 
-    def to(self, device: Any) -> "Record":
-        """The same record with its values on `device`, or as a NumPy array: with None, or if JAX would narrow them."""
+    def to(self, device: jax.Device | None) -> "Record":
+        """Returns the record with its values on `device`.
+
+        They become a NumPy array instead if `device` is None, or if JAX would narrow their dtype.
+        """
         values = read_box(self.values) if isinstance(self.values, View) else self.values
         if device is None or jax.dtypes.canonicalize_dtype(self.dtype) != self.dtype:
             return dataclasses.replace(self, values=host_copy(unshared(values)))
@@ -124,8 +132,8 @@ class Record:
         return np.dtype(self.values.dtype)
 
 
-def listed(records: Any) -> list[Record]:
-    """Returns `records` as a list, if that is what they are."""
+def listed(records: object) -> list[Record]:
+    """Returns `records` as a list. Raises unless it is a flat collection of records."""
     found = list(records) if isinstance(records, Iterable) else None
     if found is None or not all(isinstance(record, Record) for record in found):
         raise RecordError(
@@ -135,14 +143,16 @@ def listed(records: Any) -> list[Record]:
     return found
 
 
-def check_version(version: Any, newest: int, subject: str) -> None:
+def check_version(version: object, newest: int, subject: str) -> None:
+    """Raises unless `version` is one that this release reads."""
     if type(version) is not int or not 1 <= version <= newest:
         raise RecordError(
             f"{subject} has version {version!r}, but this release reads up to version {newest}. Upgrade shardax."
         )
 
 
-def check_rank(rank: Any, world: Any, subject: str) -> None:
+def check_rank(rank: int, world: int, subject: str) -> None:
+    """Raises unless both are integers, and `rank` is one of `world` ranks."""
     integers = all(isinstance(n, (int, np.integer)) and not isinstance(n, bool) for n in (rank, world))
     if not integers or not 0 <= rank < world:
         raise GeometryError(
@@ -150,25 +160,21 @@ def check_rank(rank: Any, world: Any, subject: str) -> None:
         )
 
 
-def disagreement(record: Record, expected: dict[str, Any], holder: str) -> ShardaxError | None:
+def _agrees(field: str, found: object, expected: object) -> bool:
+    if field == "aliases" and isinstance(found, Iterable) and isinstance(expected, Iterable):
+        return set(found) == set(expected)
+    return found == expected
+
+
+def disagreement(record: Record, expected: Mapping[str, object], holder: str) -> ShardaxError | None:
     """Returns the error for the first of the `expected` fields in which `record` differs from `holder`."""
-    kinds: dict[str, type[ShardaxError]] = {
-        "dtype": DtypeMismatchError,
-        "trainable": TrainabilityMismatchError,
-    }
     for name, value in expected.items():
         found = getattr(record, name)
-        if set(found) != set(value) if name == "aliases" else found != value:
-            return kinds.get(name, RecordError)(
+        if not _agrees(name, found, value):
+            kind = _ERRORS.get(name, RecordError)
+            advice = _ADVICE.get(name, "Use records that were taken from the same parameter.")
+            return kind(
                 f"Rank {record.rank}'s record of {record.path} has {name} {found!r}, "
-                f"but {holder} has {value!r}. "
-                + _ADVICE.get(name, "Use records that were taken from the same parameter.")
+                f"but {holder} has {value!r}. {advice}"
             )
     return None
-
-
-_ADVICE = {
-    "save_id": "They come from different saves; use the files of one.",
-    "world": "Use the files of one set, and sx.records.repartition to change their number.",
-    "rank": "Give each rank its own records.",
-}

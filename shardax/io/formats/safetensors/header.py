@@ -8,11 +8,11 @@ import json
 import math
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import ml_dtypes
 import numpy as np
 
+from shardax.aliases import Parsed
 from shardax.errors import CheckpointError, ExportError
 from shardax.geometry.box import MAX_ELEMENTS, Box, Shape
 from shardax.io.files.file import File, Meter
@@ -71,77 +71,98 @@ _FLOAT4 = _DTYPES["F4"]
 
 def read_header(file: File, meter: Meter) -> tuple[dict[str, View], dict[str, str]]:
     """Returns the tensors of a safetensors file and its metadata. The offsets must tile the rest of the file."""
-
-    def damaged(cause: str) -> CheckpointError:
-        kind = "safetensors" if file.name.endswith(".safetensors") else "checkpoint"
-        return CheckpointError(f"{file.name} is not a whole {kind} file: {cause}. Fetch or write it again.")
-
-    if file.size < 8:
-        raise damaged("it is empty" if file.size == 0 else f"it has only {file.size} bytes")
-    start = file.peek(0, min(file.size, _FIRST_BYTES if file.remote else 32))
-    if start.startswith(b"version https://git-lfs"):
-        raise CheckpointError(f"{file.name} is a Git LFS pointer, not the weights. Run `git lfs pull`.")
-    if not any(start[:32]):
-        raise damaged("it starts with zeros, as a download that did not finish does")
-    length = int.from_bytes(start[:8], "little")
-    if length > MAX_JSON_BYTES and (other := _other_kind(file.name, start)):
-        raise CheckpointError(
-            f"{file.name} is {other}. shardax reads safetensors, `torch.save`, GGUF, npz and Flax msgpack files, "
-            "and folders of those, of Orbax, of PyTorch's distributed checkpoints and of DeepSpeed."
-        )
-    if length > MAX_JSON_BYTES:
-        raise damaged(f"it declares a header of {length} bytes, and the limit is {MAX_JSON_BYTES}")
-    if 8 + length > file.size:
-        raise damaged(f"its header of {length} bytes is cut off after {file.size - 8}")
-    text = start[8 : 8 + length] if 8 + length <= len(start) else file.peek(8, length)
+    text = _header_text(file)
+    data_start = 8 + len(text)
     header = parse_json(text, f"The header of {file.name}", object_pairs_hook=_without_repeats)
     metadata = header.pop("__metadata__", None) or {}
     if not isinstance(metadata, dict):
-        raise damaged(f"its __metadata__ is a {type(metadata).__name__}, not an object")
+        raise _damaged(file, f"its __metadata__ is a {type(metadata).__name__}, not an object")
 
     views: dict[str, View] = {}
     spans = []
     for key, entry in header.items():
-        try:
-            code = entry["dtype"]
-            shape = tuple(entry["shape"])
-            (first, end) = entry["data_offsets"]
-            dtype = _DTYPES.get(code)
-        except (TypeError, KeyError, ValueError):
-            raise damaged(f"the entry of {key!r} lacks a dtype, a shape or two offsets") from None
-        if dtype is None:
-            raise CheckpointError(
-                f"{key!r} in {file.name} has the dtype {code!r}. Known are {list(_DTYPES)}."
-            )
-        for number in (*shape, first, end):
-            if type(number) is not int or not 0 <= number <= MAX_ELEMENTS:
-                raise damaged(f"{key!r} has the shape {list(shape)} and the offsets {[first, end]}")
-        bits = math.prod(shape) * (4 if dtype is _FLOAT4 else 8 * dtype.itemsize)
-        if bits != 8 * (end - first):
-            raise damaged(f"{key!r} is {code}{list(shape)}, but its offsets span {end - first} bytes")
+        dtype, shape, first, end = _checked_entry(file, key, entry)
         spans.append((first, end, key))
         if dtype is _FLOAT4:
-            views[key] = _float4(FileTensor(key, (bits // 8,), _BYTE, file, 8 + length + first, meter), shape)
+            stored = FileTensor(key, (end - first,), _BYTE, file, data_start + first, meter)
+            views[key] = _float4(stored, shape)
         else:
-            views[key] = FileTensor(key, shape, dtype, file, 8 + length + first, meter)
-
-    reached = 0
-    previous = None
-    for first, end, key in sorted(spans):
-        if first != reached:
-            raise damaged(
-                f"{key!r} overlaps {previous!r}" if first < reached else f"a gap comes before {key!r}"
-            )
-        reached = end
-        previous = key
-    if 8 + length + reached != file.size:
-        raise damaged(f"its header describes {8 + length + reached} bytes, but it has {file.size}")
+            views[key] = FileTensor(key, shape, dtype, file, data_start + first, meter)
+    _check_spans(file, spans, data_start)
     return views, metadata
 
 
+def _damaged(file: File, cause: str) -> CheckpointError:
+    kind = "safetensors" if file.name.endswith(".safetensors") else "checkpoint"
+    return CheckpointError(f"{file.name} is not a whole {kind} file: {cause}. Fetch or write it again.")
+
+
+def _header_text(file: File) -> bytes:
+    """Returns the JSON after the eight bytes of its length. Raises with what the file is instead, if that shows."""
+    if file.size == 0:
+        raise _damaged(file, "it is empty")
+    if file.size < 8:
+        raise _damaged(file, f"it has only {file.size} bytes")
+    start = file.peek(0, min(file.size, _FIRST_BYTES if file.remote else 32))
+    if start.startswith(b"version https://git-lfs"):
+        raise CheckpointError(f"{file.name} is a Git LFS pointer, not the weights. Run `git lfs pull`.")
+    if not any(start[:32]):
+        raise _damaged(file, "it starts with zeros, as a download that did not finish does")
+    length = int.from_bytes(start[:8], "little")
+    if length > MAX_JSON_BYTES:
+        other = _other_kind(file.name, start)
+        if other is None:
+            raise _damaged(file, f"it declares a header of {length} bytes, and the limit is {MAX_JSON_BYTES}")
+        raise CheckpointError(
+            f"{file.name} is {other}. shardax reads safetensors, `torch.save`, GGUF, npz and Flax msgpack files, "
+            "and folders of those, of Orbax, of PyTorch's distributed checkpoints and of DeepSpeed."
+        )
+    if 8 + length > file.size:
+        raise _damaged(file, f"its header of {length} bytes is cut off after {file.size - 8}")
+    return start[8 : 8 + length] if 8 + length <= len(start) else file.peek(8, length)
+
+
+def _checked_entry(file: File, key: str, entry: Parsed) -> tuple[np.dtype, Shape, int, int]:
+    """Returns a tensor's dtype, its shape, and where its bytes start and end after the header."""
+    try:
+        code = entry["dtype"]
+        shape = tuple(entry["shape"])
+        first, end = entry["data_offsets"]
+        dtype = _DTYPES.get(code)
+    except (TypeError, KeyError, ValueError):
+        raise _damaged(file, f"the entry of {key!r} lacks a dtype, a shape or two offsets") from None
+    if dtype is None:
+        raise CheckpointError(f"{key!r} in {file.name} has the dtype {code!r}. Known are {list(_DTYPES)}.")
+    for number in (*shape, first, end):
+        if type(number) is not int or not 0 <= number <= MAX_ELEMENTS:
+            raise _damaged(file, f"{key!r} has the shape {list(shape)} and the offsets {[first, end]}")
+    bits_each = 4 if dtype is _FLOAT4 else 8 * dtype.itemsize
+    if math.prod(shape) * bits_each != 8 * (end - first):
+        raise _damaged(file, f"{key!r} is {code}{list(shape)}, but its offsets span {end - first} bytes")
+    return dtype, shape, first, end
+
+
+def _check_spans(file: File, spans: list[tuple[int, int, str]], data_start: int) -> None:
+    """Raises unless the tensors, each as its start, its end and its key, fill the rest of the file exactly."""
+    reached = 0
+    previous = None
+    for first, end, key in sorted(spans):
+        if first < reached:
+            raise _damaged(file, f"{key!r} overlaps {previous!r}")
+        if first > reached:
+            raise _damaged(file, f"a gap comes before {key!r}")
+        reached = end
+        previous = key
+    if data_start + reached != file.size:
+        raise _damaged(file, f"its header describes {data_start + reached} bytes, but it has {file.size}")
+
+
 def _other_kind(name: str, start: bytes) -> str | None:
-    known = (kind for signature, kind in _OTHER_KINDS.items() if re.match(signature, start))
-    return next(known, None if name.endswith(".safetensors") else "in no known format")
+    """Returns what a file is that does not start as safetensors do, or None if it is more likely a damaged one."""
+    for signature, kind in _OTHER_KINDS.items():
+        if re.match(signature, start):
+            return kind
+    return None if name.endswith(".safetensors") else "in no known format"
 
 
 class _Float4Bytes(Tensor):
@@ -163,16 +184,17 @@ def blank(key: str, shape: Shape, dtype: np.dtype) -> View:
 
 
 def make_header(tensors: Sequence[Tensor], metadata: Mapping[str, str]) -> tuple[bytes, dict[Tensor, int]]:
-    """Returns a file's first bytes, and each tensor's offset in it. Odd sizes come last, so all are aligned."""
-    header: dict[str, Any] = {"__metadata__": dict(metadata)}
+    """Returns a file's first bytes, and each tensor's offset in it."""
+    header: dict[str, Parsed] = {"__metadata__": dict(metadata)}
     offsets = {}
     reached = 0
-    for tensor in sorted(tensors, key=lambda tensor: 9 - tensor.dtype.itemsize if tensor.nbytes % 8 else 0):
-        code, shape = (
-            ("F4", tensor.logical)
-            if isinstance(tensor, _Float4Bytes)
-            else (_CODES[tensor.dtype], tensor.shape)
-        )
+    for tensor in sorted(tensors, key=_alignment_order):
+        if isinstance(tensor, _Float4Bytes):
+            code = "F4"
+            shape = tensor.logical
+        else:
+            code = _CODES[tensor.dtype]
+            shape = tensor.shape
         header[tensor.key] = {
             "dtype": code,
             "shape": shape,
@@ -181,25 +203,32 @@ def make_header(tensors: Sequence[Tensor], metadata: Mapping[str, str]) -> tuple
         offsets[tensor] = reached
         reached += tensor.nbytes
     text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-(8 + len(text)) % 64)
+    text += b" " * (-(8 + len(text)) % 64)  # so that the data starts at a multiple of 64
     start = 8 + len(text)
     return len(text).to_bytes(8, "little") + text, {tensor: start + at for tensor, at in offsets.items()}
 
 
+def _alignment_order(tensor: Tensor) -> tuple[bool, int]:
+    """Sorts tensors of whole 8-byte words first, and the others by falling item size, so that all are aligned."""
+    if tensor.nbytes % 8 == 0:
+        return False, 0
+    return True, -tensor.dtype.itemsize
+
+
 def _float4(tensor: Tensor, shape: Shape) -> View:
-    """Two values in each byte, the first in the low half."""
+    """Returns the four-bit floats in a tensor of bytes. Each byte has two, the first in its low half."""
 
     def decode(raw: np.ndarray, _: Box) -> np.ndarray:
         return np.stack([raw & 15, raw >> 4], axis=-1).reshape(-1).view(_FLOAT4)
 
     def encode(values: np.ndarray, _: Box) -> np.ndarray:
         codes = values.view(np.uint8)
-        return codes[::2] & 15 | codes[1::2] << 4
+        return (codes[::2] & 15) | (codes[1::2] << 4)
 
     return recoded(tensor, (1,), (2,), _FLOAT4, decode, encode).reshape(shape)
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _without_repeats(pairs: list[tuple[str, Parsed]]) -> dict[str, Parsed]:
     found = dict(pairs)
     if len(found) < len(pairs):
         (key, _), *_ = collections.Counter(key for key, _ in pairs).most_common(1)

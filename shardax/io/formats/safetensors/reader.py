@@ -16,7 +16,7 @@ SINGLE = WeightNames().single
 
 
 def matches(folder: Folder, only: str | None) -> bool:
-    """Any file is tried, so that the error can name its fault."""
+    """Accepts any single file, so that the error of reading it can name its fault."""
     return only is not None
 
 
@@ -31,7 +31,8 @@ def read(folder: Folder, only: str | None) -> dict[str, View]:
         return Entries(views, Extras(read_scalars=lambda: scalars))
 
     if only is None:
-        return indexes.merged(folder, loose_files(folder), of_file, {})[0]
+        views, _ = indexes.merged(folder, loose_files(folder), of_file, {})
+        return views
     return indexes.tensors_in(folder, only, of_file)
 
 
@@ -41,13 +42,16 @@ def loose_files(folder: Folder) -> list[str]:
 
 
 def side_folder(folder: Folder) -> Folder:
-    """Returns where the config and the tokenizer that go with the weights are."""
-    if (
-        isinstance(folder, LocalFolder)
-        and folder.has(INDEX)
-        and any(name.startswith(OLD_DRAFTS) for name in folder.listed()[1])
-    ):
-        draft = posixpath.dirname(next(iter(indexes.weight_map_of(folder, INDEX).values()), ""))
-        if draft.startswith(OLD_DRAFTS) and folder.has(f"{draft}/config.json"):
-            return folder.below(draft)
+    """Returns the folder of the config and the tokenizer that go with the weights.
+
+    That is another one only if an export of version 0.1 was killed while its index pointed into its draft.
+    """
+    if not isinstance(folder, LocalFolder) or not folder.has(INDEX):
+        return folder
+    if not any(name.startswith(OLD_DRAFTS) for name in folder.listed()[1]):
+        return folder
+    first_file = next(iter(indexes.weight_map_of(folder, INDEX).values()), "")
+    draft = posixpath.dirname(first_file)
+    if draft.startswith(OLD_DRAFTS) and folder.has(f"{draft}/config.json"):
+        return folder.below(draft)
     return folder

@@ -4,12 +4,13 @@ import contextlib
 import json
 import threading
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
 from shardax import distributed
 from shardax.errors import CheckpointError, ExportError
+from shardax.io.files.file import Bytes
 from shardax.io.files.folder import Folder, Sink, WritableFolder
 from shardax.io.files.publisher import Draft
 from shardax.io.formats.indexes import weight_map_of
@@ -22,7 +23,7 @@ _METADATA = {"format": "pt", "shardax.export": "1"}  # transformers expects the 
 
 
 class _ShardFile:
-    """Opened by its first write. Its `writer` adds the header and the constants."""
+    """One file, which its first write opens. The process `writer` adds the `fixed_bytes`: the header and constants."""
 
     def __init__(
         self,
@@ -37,15 +38,16 @@ class _ShardFile:
         self.writer = writer
         header, self.offsets = make_header(tensors, metadata)
         self.size = len(header) + sum(tensor.nbytes for tensor in tensors)
-        self.known: list[tuple[int, Any]] = [(0, header)]
+        self.fixed_bytes: list[tuple[int, Bytes]] = [(0, header)]
         self.written = 0
         self.sink: Sink | None = None
         self._lock = threading.Lock()
 
-    def write(self, parts: Sequence[tuple[int, Any]]) -> None:
+    def write(self, parts: Sequence[tuple[int, Bytes]]) -> None:
         with self._lock:
             if self.sink is None:
-                self.sink, parts = self.folder.sink(self.name, self.size), [*self.known, *parts]
+                self.sink = self.folder.sink(self.name, self.size)
+                parts = [*self.fixed_bytes, *parts]
             self.written += sum(len(data) for _, data in parts)
             sink = self.sink
         for offset, data in parts:
@@ -54,7 +56,7 @@ class _ShardFile:
 
 
 class ShardFiles:
-    """Every process works out the same files. On a disk all write into each; an upload has one writer.
+    """The files of one export, the same in every process. On a disk all write into each; an upload has one writer.
 
     Args:
         bundles: The tensors in order. Those of one bundle share a file.
@@ -97,32 +99,42 @@ class ShardFiles:
         self._file_of = {tensor: file for file in self._files for tensor in file.offsets}
         for tensor, values in constants.items():
             file = self._file_of[tensor]
-            file.known.append((file.offsets[tensor], np.asarray(values, tensor.dtype).tobytes()))
+            file.fixed_bytes.append((file.offsets[tensor], np.asarray(values, tensor.dtype).tobytes()))
         for file in self._files:
             if file.writer != distributed.process_index():
-                file.known.clear()
+                file.fixed_bytes.clear()
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, failure: Any, *_: Any) -> None:
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
         try:
-            for file in self._files if failure is None else ():
-                if file.known:
-                    file.write(())
-                if file.sink is not None:
-                    file.sink.close()
+            if failure is None:
+                self._close()
         finally:
             for file in self._files:
                 if file.sink is not None:
                     file.sink.abort()
         if failure is None:
-            written = sum(map(int, distributed.share(str(sum(file.written for file in self._files)))))
-            if written < (size := sum(file.size for file in self._files)):
-                raise ExportError(
-                    f"The processes together hold only {written:,} of the export's {size:,} bytes. Give them "
-                    "all the same tree, on a mesh that they share."
-                )
+            self._check_filled()
+
+    def _close(self) -> None:
+        for file in self._files:
+            if file.fixed_bytes:
+                file.write(())  # opens a file to which this process has written no tensor
+            if file.sink is not None:
+                file.sink.close()
+
+    def _check_filled(self) -> None:
+        """Raises unless the processes together have written every byte."""
+        written_here = sum(file.written for file in self._files)
+        written = sum(map(int, distributed.share(str(written_here))))
+        size = sum(file.size for file in self._files)
+        if written < size:
+            raise ExportError(
+                f"The processes together hold only {written:,} of the export's {size:,} bytes. Give them "
+                "all the same tree, on a mesh that they share."
+            )
 
     def writer_of(self, tensor: Tensor) -> int | None:
         """Returns the process that must write a tensor, if one must."""
@@ -133,7 +145,7 @@ class ShardFiles:
         file = self._file_of[tensor]
         file.write([(file.offsets[tensor] + offset, data)])
 
-    def index(self, metadata: Mapping[str, Any]) -> bytes:
+    def index(self, metadata: Mapping[str, object]) -> bytes:
         """Returns the content of the index."""
         weight_map = {tensor.key: file.name for tensor, file in self._file_of.items()}
         index = {"metadata": {"total_size": self._total, **metadata}, "weight_map": weight_map}
@@ -149,13 +161,15 @@ class ShardFiles:
 def weights_in(folder: Folder, names: WeightNames) -> set[str]:
     """Returns the files that an export into `folder` under these names replaces."""
     found = set(filter(names.covers, folder.names()))
-    with contextlib.suppress(CheckpointError):
-        listed = weight_map_of(folder, names.index).values() if names.index in found else ()
-        found |= {name for name in listed if name.endswith(".safetensors") and "/" not in name}
+    if names.index in found:
+        with contextlib.suppress(CheckpointError):  # a damaged index names nothing
+            listed = weight_map_of(folder, names.index).values()
+            found |= {name for name in listed if name.endswith(".safetensors") and "/" not in name}
     return found
 
 
 def _cut(bundles: Sequence[Sequence[Tensor]], shard_bytes: int) -> list[list[Tensor]]:
+    """Shares the bundles out among files of at most `shard_bytes`, unless one bundle alone is larger."""
     shards: list[list[Tensor]] = [[]]
     filled = 0
     for bundle in bundles:
