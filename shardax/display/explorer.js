@@ -15,9 +15,14 @@ async function decoded(data) {
   const bytes = Uint8Array.from(atob(data), (character) => character.charCodeAt(0));
   const content = await new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).json();
   for (const column of content.columns) {
-    column.cells = column.cells.map((cell) => (column.texts ? column.texts[cell] : cell === null ? null : Number(cell)));
+    column.cells = column.cells.map((cell) => decodedCell(column, cell));
   }
   return content;
+}
+
+function decodedCell(column, cell) {
+  if (column.texts) return column.texts[cell];
+  return cell === null ? null : Number(cell);
 }
 
 function element(tag, attributes = {}, ...children) {
@@ -85,20 +90,40 @@ function membersOf(view, group) {
 function sorted(view, groups) {
   const { column, direction } = view.order;
   const keyed = groups.map((group) => [column ? folded(column, group.rows) : group.name, group]);
-  const rank = (value) => (value === null ? -Infinity : Number.isNaN(value) ? Infinity : value);
   const isText = !column || column.unit === "text";
-  keyed.sort(([a], [b]) => direction * (isText ? collator.compare(a ?? "", b ?? "") : rank(a) - rank(b) || 0));
+  const compare = isText ? compareTexts : compareNumbers;
+  keyed.sort(([a], [b]) => direction * compare(a, b));
   return keyed.map(([, group]) => group);
+}
+
+function compareTexts(a, b) {
+  return collator.compare(a ?? "", b ?? "");
+}
+
+// An empty cell is below every number, and a NaN above.
+function compareNumbers(a, b) {
+  const rank = (value) => {
+    if (value === null) return -Infinity;
+    return Number.isNaN(value) ? Infinity : value;
+  };
+  return rank(a) - rank(b) || 0;
 }
 
 // Every word of the filter must occur in the name, and * stands for anything.
 function matching(view, filter) {
   const words = filter.toLowerCase().split(/\s+/).map((word) => word.split("*"));
-  const occurs = (name, pieces) => pieces.reduce((at, piece) => {
-    const found = at < 0 ? -1 : name.indexOf(piece, at);
-    return found < 0 ? -1 : found + piece.length;
-  }, 0) >= 0;
-  return [...view.names.keys()].filter((row) => words.every((word) => occurs(view.names[row].toLowerCase(), word)));
+  const matches = (row) => words.every((pieces) => occursInOrder(view.names[row].toLowerCase(), pieces));
+  return [...view.names.keys()].filter(matches);
+}
+
+function occursInOrder(name, pieces) {
+  let from = 0;
+  for (const piece of pieces) {
+    const found = name.indexOf(piece, from);
+    if (found < 0) return false;
+    from = found + piece.length;
+  }
+  return true;
 }
 
 function linesOf(view, groups, depth, key) {
@@ -179,10 +204,12 @@ function headerOf(view, name, column) {
   const isChosen = view.order.column === column;
   const isText = !column || column.unit === "text";
   const sort = () => {
-    view.order = { column, direction: isChosen ? -view.order.direction : isText ? 1 : -1 };
+    const firstDirection = isText ? 1 : -1;
+    view.order = { column, direction: isChosen ? -view.order.direction : firstDirection };
     drawTable(view, `sort ${name}`);
   };
-  const arrow = isChosen ? (view.order.direction > 0 ? " \u2191" : " \u2193") : "";
+  let arrow = "";
+  if (isChosen) arrow = view.order.direction > 0 ? " \u2191" : " \u2193";
   const button = element("button", { click: sort, "data-key": `sort ${name}` }, name + arrow);
   return element("th", { class: isText ? "" : "figures" }, button);
 }

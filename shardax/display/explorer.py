@@ -69,7 +69,8 @@ def explorer(
         "columns": [vars(column) | _encoded(column) for column in columns if _is_used(column)],
         "details": {row: _encoded_detail(detail) for row, detail in (details or {}).items()},
     }
-    packed = gzip.compress(json.dumps(content, separators=(",", ":")).encode(), compresslevel=5, mtime=0)
+    text = json.dumps(content, separators=(",", ":"))
+    packed = gzip.compress(text.encode(), compresslevel=5, mtime=0)
     data = base64.b64encode(packed).decode()
     markup = (
         f'<div class="shardax-view" data-content="{data}">{static.html}</div><script>{_script()}</script>'
@@ -86,9 +87,9 @@ def _encoded(column: Column) -> dict[str, Sequence[Cell]]:
         places: dict[Cell, int] = {}
         cells = [places.setdefault(cell, len(places)) for cell in column.cells]
         return {"cells": cells, "texts": list(map(printable, places))}
-    return {
-        "cells": list(map(_rounded, column.cells)) if column.unit in ("number", "share") else column.cells
-    }
+    if column.unit in ("number", "share"):
+        return {"cells": list(map(_rounded, column.cells))}
+    return {"cells": column.cells}
 
 
 def _encoded_detail(detail: Detail) -> dict[str, object]:
@@ -97,7 +98,7 @@ def _encoded_detail(detail: Detail) -> dict[str, object]:
 
 
 def _rounded(number: Cell) -> Cell:
-    """Returns three digits of a number, and what JSON has no number for as JavaScript writes it."""
+    """Rounds a number to three digits. NaN and the infinities become the strings that JavaScript reads them from."""
     if not isinstance(number, float):
         return number
     return float(f"{number:.3g}") if math.isfinite(number) else json.dumps(number)
@@ -105,9 +106,13 @@ def _rounded(number: Cell) -> Cell:
 
 @functools.cache
 def _script() -> str:
+    """Returns the two scripts and the style sheet as one function that runs itself, without comments or indents."""
     files = resources.files("shardax.display")
-    style = json.dumps(" ".join(files.joinpath("explorer.css").read_text("utf-8").split()))
-    parts = (files.joinpath(name).read_text("utf-8") for name in ("explorer.js", "layer_picture.js"))
-    lines = (line.strip() for part in parts for line in part.splitlines())
+    css = files.joinpath("explorer.css").read_text("utf-8")
+    style = json.dumps(" ".join(css.split()))
+    source = "\n".join(
+        files.joinpath(name).read_text("utf-8") for name in ("explorer.js", "layer_picture.js")
+    )
+    lines = [line.strip() for line in source.splitlines()]
     code = "\n".join(line for line in lines if line and not line.startswith("//"))
     return f"(() => {{const STYLE = {style};\n{code}\nstart();}})()"

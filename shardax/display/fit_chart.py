@@ -1,5 +1,6 @@
 """A step's memory against that of its GPU, and its time in parts."""
 
+import math
 import textwrap
 from collections.abc import Callable, Iterator, Mapping
 
@@ -12,7 +13,7 @@ from shardax.text import printable
 _BAR_WIDTH = 670
 _LINE_LENGTH = 110
 _LINE_HEIGHT = 17
-_IN_A_LEGEND_ROW = 3
+_LEGEND_COLUMNS = 3
 _TIME_TOP = 118
 _SETTINGS = "The settings of this step, for your model, Optax tx and loss_fn:"
 
@@ -45,7 +46,8 @@ def fit_chart(report: Fit) -> Figure:
     canvas.text(limit, 93, f"limit {in_gib(report.usable_bytes)}", anchor="end" if limit > 100 else "start")
 
     canvas.text(0, _TIME_TOP, speed, bold=True)
-    bottom = _draw_bar(canvas, _TIME_TOP + 12, parts, _BAR_WIDTH / (time.seconds or 1), in_time, len(memory))
+    time_scale = _BAR_WIDTH / (time.seconds or 1)
+    bottom = _draw_bar(canvas, _TIME_TOP + 12, parts, time_scale, in_time, first_colour=len(memory))
     for line in lines:
         for piece in textwrap.wrap(line, _LINE_LENGTH, subsequent_indent="  "):
             bottom += _LINE_HEIGHT
@@ -57,13 +59,15 @@ def fit_chart(report: Fit) -> Figure:
     figure = canvas.figure(bottom + 14, text)
     if not report.settings or not report.fits:
         return figure
-    # Code stays out of the picture, from which it could not be copied with its lines.
-    code = report.settings.split("\n")
+    return _with_settings(figure, report.settings)
+
+
+def _with_settings(figure: Figure, settings: str) -> Figure:
+    """Puts the code below the picture, since it could not be copied out of one with its lines."""
+    code = settings.split("\n")
     block = "\n".join(map(escaped, code))
-    return Figure(
-        "\n".join([text, _SETTINGS, "", *map(printable, code)]),
-        f"<div>{figure.html}<div>{_SETTINGS}</div><pre>{block}</pre></div>",
-    )
+    text = "\n".join([figure.text, _SETTINGS, "", *map(printable, code)])
+    return Figure(text, f"<div>{figure.html}<div>{_SETTINGS}</div><pre>{block}</pre></div>")
 
 
 def _draw_bar(
@@ -71,19 +75,20 @@ def _draw_bar(
     top: float,
     parts: Mapping[str, float],
     scale: float,
-    in_words: Callable[[float], str],
+    label_of: Callable[[float], str],
     first_colour: int,
 ) -> float:
     """Draws a legend and under it the parts end to end. Returns where they end."""
-    bar_top = top + 4 + 18 * -(-len(parts) // _IN_A_LEGEND_ROW)
+    legend_rows = math.ceil(len(parts) / _LEGEND_COLUMNS)
+    bar_top = top + 4 + 18 * legend_rows
     left = 0.0
     for index, (name, size) in enumerate(parts.items()):
         fill = colour(first_colour + index)
-        label = f"{name} {in_words(size)}"
-        row, column = divmod(index, _IN_A_LEGEND_ROW)
+        label = f"{name} {label_of(size)}"
+        row, column = divmod(index, _LEGEND_COLUMNS)
         canvas.rect(220 * column, top + 18 * row, 12, 12, fill)
         canvas.text(220 * column + 17, top + 18 * row + 10, label)
-        canvas.rect(left, bar_top, size * scale, 26, fill, in_words(size), label)
+        canvas.rect(left, bar_top, size * scale, 26, fill, label_of(size), label)
         left += size * scale
     return bar_top + 26
 

@@ -11,7 +11,9 @@ function layerPicture(view) {
   if (!columns.length || view.names.length < 2) return [];
   const all = sorted(view, view.groups);
   const faulty = all.filter((kind) => hasAlarm(view, kind.rows));
-  const chosen = new Set([...new Set([...faulty, ...all.filter((kind) => kind.index >= 0), ...all])].slice(0, MOST_KINDS));
+  const layered = all.filter((kind) => kind.index >= 0);
+  const byPriority = [...new Set([...faulty, ...layered, ...all])];
+  const chosen = new Set(byPriority.slice(0, MOST_KINDS));
   const kinds = all.filter((kind) => chosen.has(kind));
   const holder = element("div", { class: "scroll", style: "max-height:none" });
   const legend = element("span", { class: "note" });
@@ -34,9 +36,9 @@ function gridOf(view, kinds, column) {
   const layerOf = (kind, row) => (kind.index < 0 ? -1 : Number(view.steps[row][kind.index]));
   const found = new Set(kinds.flatMap((kind) => kind.rows.map((row) => layerOf(kind, row))));
   const layers = [...found].sort((a, b) => a - b);
-  const together = Math.ceil(layers.length / MOST_COLUMNS);
-  const places = new Map(layers.map((layer, at) => [layer, Math.floor(at / together)]));
-  const count = Math.ceil(layers.length / together);
+  const layersPerColumn = Math.ceil(layers.length / MOST_COLUMNS);
+  const places = new Map(layers.map((layer, at) => [layer, Math.floor(at / layersPerColumn)]));
+  const count = Math.ceil(layers.length / layersPerColumn);
   const width = Math.max(4, Math.min(20, Math.floor(520 / count)));
   const left = 8 + 7.3 * Math.min(LABEL_LENGTH, Math.max(...kinds.map((kind) => kind.name.length)));
   const largest = column.cells.reduce((most, value) => (Number.isFinite(value) ? Math.max(most, value) : most), 0);
@@ -46,7 +48,7 @@ function gridOf(view, kinds, column) {
     const label = kind.name.length > LABEL_LENGTH ? `...${kind.name.slice(3 - LABEL_LENGTH)}` : kind.name;
     shapes.push(element("text", { x: left - 6, y: y + 11, "text-anchor": "end", fill: "currentColor" }, label));
     const values = kind.rows.map((row) => column.cells[row]).filter((value) => value > 0).sort((a, b) => a - b);
-    const median = values[(values.length - 1) >> 1];
+    const median = values[Math.floor((values.length - 1) / 2)];
     const strength = (row) => strengthOf(column.cells[row], column.picture, median, largest);
     for (const [place, rows] of groupedBy(kind.rows, (row) => places.get(layerOf(kind, row)))) {
       const faulty = rows.find((row) => hasAlarm(view, [row]));
@@ -62,9 +64,9 @@ function gridOf(view, kinds, column) {
       }
     }
   });
-  const every = together * Math.ceil(30 / width);
+  const labelStep = layersPerColumn * Math.ceil(30 / width);
   layers.filter((layer) => layer >= 0).forEach((layer, at) => {
-    if (at % every === 0) shapes.push(element("text", { x: left + places.get(layer) * width, y: 11, fill: "currentColor" }, layer));
+    if (at % labelStep === 0) shapes.push(element("text", { x: left + places.get(layer) * width, y: 11, fill: "currentColor" }, layer));
   });
   const size = { width: left + count * width + 24, height: CELL_HEIGHT * (kinds.length + 1) + 4 };
   return element("svg", { ...size, role: "img", "aria-label": `${column.name} by layer and kind` }, ...shapes);

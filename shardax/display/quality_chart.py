@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from shardax.calibration.quality import Quality
 from shardax.display.figure import Figure, in_units, table
-from shardax.display.name_groups import folded, sort_key, without_indices
+from shardax.display.name_groups import folded_names, sort_key, without_indices
 from shardax.display.svg import Canvas, colour
 
 _ROW_HEIGHT = 34
@@ -22,9 +22,8 @@ def quality_chart(report: Quality) -> Figure:
     kinds = sorted(by_kind(shares).items(), key=lambda kind: -sum(kind[1].values()))
 
     canvas = Canvas(title)
-    for row, line in enumerate(
-        [*figures, "Share of the loss, with a bar for each layer. Each row has its own scale."]
-    ):
+    caption = "Share of the loss, with a bar for each layer. Each row has its own scale."
+    for row, line in enumerate([*figures, caption]):
         canvas.text(0, 34 + 18 * row, line)
     rows: list[tuple[str, ...]] = []
     for name, own in kinds:
@@ -37,9 +36,8 @@ def quality_chart(report: Quality) -> Figure:
         canvas.rect(0, top + 27, 292 * share, 3, fill)
         bars_by_layer(canvas, top, fill, name, heights, tips, f"{share:.1%}")
         nbytes = sum(report.weights[path].nbytes for path in own)
-        rows.append(
-            (name, f"{share:.1%}", in_units(nbytes), f"{worst}, {own[worst]:.1%}" if len(own) > 1 else "")
-        )
+        costliest = f"{worst}, {own[worst]:.1%}" if len(own) > 1 else ""
+        rows.append((name, f"{share:.1%}", in_units(nbytes), costliest))
     text = table(title, ("weight", "share of the loss", "size", "costliest"), rows, figures).text
     return canvas.figure(84 + _ROW_HEIGHT * len(rows), text)
 
@@ -49,7 +47,7 @@ def by_kind(values: Mapping[str, float]) -> dict[str, dict[str, float]]:
     kinds: dict[tuple[str, ...], dict[str, float]] = {}
     for path in sorted(values, key=sort_key):
         kinds.setdefault(without_indices(path), {})[path] = values[path]
-    return {folded((path, None) for path in own)[0][0]: own for own in kinds.values()}
+    return {folded_names(own)[0]: own for own in kinds.values()}
 
 
 def bars_by_layer(

@@ -13,6 +13,7 @@ _ON_FILL = "#10141a"
 
 
 def colour(index: int) -> str:
+    """Returns the fill of the `index`th series."""
     return _COLOURS[index % len(_COLOURS)]
 
 
@@ -27,7 +28,7 @@ class Canvas:
     def rect(
         self, x: float, y: float, width: float, height: float, fill: str, label: str = "", tip: str = ""
     ) -> None:
-        """A filled rectangle, with its label if that fits."""
+        """Draws a filled rectangle, with its label if that fits."""
         inset = 0.5 if min(width, height) > 3 else 0
         size = f'width="{max(width - 2 * inset, 0.5):.1f}" height="{max(height - 2 * inset, 0.5):.1f}"'
         title = f"<title>{escaped(tip)}</title>" if tip else ""
@@ -38,7 +39,7 @@ class Canvas:
             self.text(x + width / 2, y + height / 2 + 4, label, anchor="middle", fill=_ON_FILL)
 
     def outline(self, x: float, y: float, width: float, height: float) -> None:
-        """A dashed rectangle, which stands for padding."""
+        """Draws a dashed rectangle, which stands for padding."""
         size = f'width="{max(width - 2, 1):.1f}" height="{height - 2:.1f}"'
         stroke = f'fill="none" stroke="{GREY}" stroke-dasharray="3 2"'
         self._shapes.append(f'<rect x="{x + 1:.1f}" y="{y + 1:.1f}" {size} {stroke}/>')
@@ -46,7 +47,7 @@ class Canvas:
     def band(
         self, left: float, top: float, right: float, right_top: float, height: float, fill: str, tip: str
     ) -> None:
-        """A ribbon of constant `height` from one side to the other."""
+        """Draws a ribbon of constant `height` from one side to the other."""
         middle = (left + right) / 2
         low = top + height
         right_low = right_top + height
@@ -61,14 +62,14 @@ class Canvas:
     def line(
         self, points: Sequence[tuple[float, float]], stroke: str, width: float = 1, tip: str = ""
     ) -> None:
-        """Straight segments through `points`. A single point shows as a dot."""
+        """Draws straight segments through `points`. A single point shows as a dot."""
         path = " ".join(f"{x:.1f},{y:.1f}" for x, y in [*points, points[-1]])
         style = f'fill="none" stroke="{stroke}" stroke-width="{width}" stroke-linecap="round"'
         title = f"<title>{escaped(tip)}</title>" if tip else ""
         self._shapes.append(f'<polyline points="{path}" {style}>{title}</polyline>')
 
     def image(self, x: float, y: float, width: float, height: float, url: str) -> None:
-        """A bitmap that is stretched without smoothing."""
+        """Draws a bitmap that is stretched without smoothing."""
         place = (
             f'x="{x:.1f}" y="{y:.1f}" width="{width:.1f}" height="{height:.1f}" preserveAspectRatio="none"'
         )
@@ -83,6 +84,7 @@ class Canvas:
         fill: str = "currentColor",
         bold: bool = False,
     ) -> None:
+        """Draws text whose baseline starts at, is centred on or ends at the point, as `anchor` says."""
         weight = ' font-weight="600"' if bold else ""
         self._shapes.append(
             f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}" fill="{fill}"{weight}>{escaped(text)}</text>'

@@ -2,12 +2,14 @@
 
 import math
 import os
-from typing import Any
+from collections.abc import Hashable
+from typing import NamedTuple
 
 import jax
 import numpy as np
 from jax.sharding import AbstractMesh, PartitionSpec
 
+from shardax.aliases import Tree
 from shardax.calibration.quality import Quality
 from shardax.display import pictures
 from shardax.display.checkpoint_tables import checkpoint_table, view_table
@@ -15,7 +17,7 @@ from shardax.display.explorer import Cell, Column, explorer
 from shardax.display.figure import Figure, in_units, table
 from shardax.display.fit_chart import fit_chart
 from shardax.display.history_chart import history_chart
-from shardax.display.name_groups import folded, sort_key, without_indices
+from shardax.display.name_groups import folded, folded_names, sort_key, without_indices
 from shardax.display.quality_chart import quality_chart
 from shardax.display.value_tables import differences_table, stats_table
 from shardax.errors import ConfigError
@@ -33,15 +35,29 @@ from shardax.layouts.trees import flatten
 from shardax.planning.entries import Entry
 from shardax.planning.plans import Plan
 from shardax.planning.porting.comparison import Comparison
+from shardax.quant.formats import Format
 from shardax.quant.packed import PackedArray
 from shardax.sizing.report import Fit
 
+_FACTS = ("shape", "dtype", "format", "layout")
+_HEADER = ("path", "count", *_FACTS, "per device")
 
-def show(value: Any) -> Figure:
-    """Returns a short account of a checkpoint, view, plan, layout, packed weight, report or any tree, with layers
-    folded.
 
-    It reads no weights. Print it, or let Jupyter show it.
+class _ArrayKind(NamedTuple):
+    """What arrays have in common that share a row."""
+
+    shape: tuple[int, ...]
+    dtype: object
+    format: Format | None
+    layout: object
+    on_host: bool
+
+
+def show(value: object) -> Figure:
+    """Returns a table or a picture of a checkpoint, view, plan, layout, packed weight, report or any tree.
+
+    Rows that differ only in their layer are folded into one, and no weight is read. Print the result, or let
+    Jupyter show it.
     """
     if isinstance(value, (str, os.PathLike)):
         raise ConfigError(f"Expected an open checkpoint or a tree, but got {value!r}. Pass sx.open(source).")
@@ -72,49 +88,79 @@ def show(value: Any) -> Figure:
     return _tree_table(value)
 
 
-def device_bytes(value: Any) -> int:
+def device_bytes(value: Tree) -> int:
     """Returns the bytes that each device holds of a leaf's value."""
     arrays = (part for part in parts_of(value).values() if hasattr(part, "dtype"))
     return sum(math.prod(placement_of(part).local_shape) * part.dtype.itemsize for part in arrays)
 
 
 def _plan_table(plan: Plan) -> Figure:
-    groups: dict[Any, list[Entry]] = {}
-    for entry in plan.values():
-        names = tuple(map(without_indices, (entry.path, *entry.keys[:1])))
-        groups.setdefault(
-            (names, entry.target, entry.format, entry.lossy, entry.kept, entry.steps), []
-        ).append(entry)
     rows = []
-    each_entry = []
+    # The static table has a row for each group, and the explorer a cell for each entry.
+    listed: list[Entry] = []
+    values = []
+    notes = []
+    steps = []
     on_host = 0
-    for (_, target, format, lossy, kept, steps), entries in groups.items():
-        ((name, count, _),) = folded((entry.path, None) for entry in entries)
-        keys = ", ".join(key for key, _, _ in folded((key, None) for entry in entries for key in entry.keys))
-        notes = [*(f"replicated along {axis}" for axis in target.uncut), *["lossy"] * lossy, *["kept"] * kept]
-        value = target.abstract()
-        cells = _cells(name, count, value, format)
-        on_host += count * device_bytes(value) * lies_on_host(value)
-        rows.append((*cells, ", ".join(notes), "" if keys == name else keys, " ".join(steps)))
-        each_entry += [(entry, value, format, ", ".join(notes), " ".join(steps)) for entry in entries]
+    for entries in _alike_entries(plan):
+        first = entries[0]
+        value = first.target.abstract()
+        (name,) = folded_names(entry.path for entry in entries)
+        keys = ", ".join(folded_names(key for entry in entries for key in entry.keys))
+        cells = _cells(name, len(entries), value, first.format)
+        own_notes = _notes(first)
+        own_steps = " ".join(first.steps)
+        rows.append((*cells, own_notes, "" if keys == name else keys, own_steps))
+        if lies_on_host(value):
+            on_host += len(entries) * device_bytes(value)
+        listed += entries
+        values += [(value, first.format)] * len(entries)
+        notes += [own_notes] * len(entries)
+        steps += [own_steps] * len(entries)
     rows.sort(key=lambda row: sort_key(str(row[0])))
-    held = plan.device_bytes
-    padding = plan.padding_bytes
-    title = f"Plan for {plan.checkpoint.name}: {len(plan):,} parameters on {len(held):,} device(s)"
-    footer = [
-        f"Each device holds at most {in_units(max(held))}, of which up to {in_units(max(padding))} is padding."
-    ]
-    footer += [f"Each also has {in_units(on_host)} on its host."] if on_host else []
-    footer += [f"Ignored: {name}" for name, _, _ in folded((key, None) for key in plan.ignored)[:8]]
-    footer += [f"Skipped: {name}" for name, _, _ in folded((key, None) for key in plan.skipped)[:8]]
+
+    title = (
+        f"Plan for {plan.checkpoint.name}: {len(plan):,} parameters on {len(plan.device_bytes):,} device(s)"
+    )
+    footer = _plan_footer(plan, on_host)
     static = table(title, (*_HEADER, "notes", "stored as", "steps"), rows, footer)
     columns = [
-        *_array_columns([(value, format) for _, value, format, _, _ in each_entry]),
-        Column("notes", [notes for *_, notes, _ in each_entry]),
-        Column("stored as", [_stored_as(entry) for entry, *_ in each_entry]),
-        Column("steps", [steps for *_, steps in each_entry]),
+        *_array_columns(values),
+        Column("notes", notes),
+        Column("stored as", list(map(_stored_as, listed))),
+        Column("steps", steps),
     ]
-    return explorer(static, [entry.path for entry, *_ in each_entry], columns, title=title, notes=footer)
+    return explorer(static, [entry.path for entry in listed], columns, title=title, notes=footer)
+
+
+def _alike_entries(plan: Plan) -> list[list[Entry]]:
+    """Groups the entries that differ only in the indices in their names."""
+    groups: dict[Hashable, list[Entry]] = {}
+    for entry in plan.values():
+        names = tuple(map(without_indices, (entry.path, *entry.keys[:1])))
+        kind = (names, entry.target, entry.format, entry.lossy, entry.kept, entry.steps)
+        groups.setdefault(kind, []).append(entry)
+    return list(groups.values())
+
+
+def _notes(entry: Entry) -> str:
+    notes = [f"replicated along {axis}" for axis in entry.target.uncut]
+    if entry.lossy:
+        notes.append("lossy")
+    if entry.kept:
+        notes.append("kept")
+    return ", ".join(notes)
+
+
+def _plan_footer(plan: Plan, on_host: int) -> list[str]:
+    held = in_units(max(plan.device_bytes))
+    padding = in_units(max(plan.padding_bytes))
+    footer = [f"Each device holds at most {held}, of which up to {padding} is padding."]
+    if on_host:
+        footer.append(f"Each also has {in_units(on_host)} on its host.")
+    footer += [f"Ignored: {name}" for name in folded_names(plan.ignored)[:8]]
+    footer += [f"Skipped: {name}" for name in folded_names(plan.skipped)[:8]]
+    return footer
 
 
 def _stored_as(entry: Entry) -> str:
@@ -123,14 +169,15 @@ def _stored_as(entry: Entry) -> str:
     return "".join(key for key in entry.keys if key != entry.path)
 
 
-def _array_columns(arrays: list[tuple[Any, Any]]) -> list[Column]:
+def _array_columns(arrays: list[tuple[Tree, Format | None]]) -> list[Column]:
     """Returns the columns for pairs of a value and its format. Like arrays share one value, which is described once."""
-    distinct = {id(value): (value, format) for value, format in arrays}
-    cells: dict[int, list[Cell]] = {
-        key: [*map(str, _cells("", 1, *pair)[2:6]), device_bytes(pair[0])] for key, pair in distinct.items()
-    }
-    rows = [cells[id(value)] for value, _ in arrays]
-    texts = [Column(name, [row[at] for row in rows]) for at, name in enumerate(_HEADER[2:6])]
+    described: dict[int, list[Cell]] = {}
+    rows = []
+    for value, format in arrays:
+        if id(value) not in described:
+            described[id(value)] = [*_facts(value, format), device_bytes(value)]
+        rows.append(described[id(value)])
+    texts = [Column(name, [row[index] for row in rows]) for index, name in enumerate(_FACTS)]
     return [*texts, Column("per device", [row[-1] for row in rows], "bytes", "sum")]
 
 
@@ -142,54 +189,70 @@ def _comparison_table(comparison: Comparison) -> Figure:
         worst = max(modules, key=lambda module: module.error)
         title = f"All {len(modules)} modules agree within {comparison.tolerance:g}. The farthest:"
         shown = [worst]
+        notes = []
     else:
         at = modules.index(first)
         title = f"{first.path} is the first of {len(modules)} modules to differ by more than {comparison.tolerance:g}"
         shown = list(modules[max(at - 3, 0) : at + 3])
-    rows = [(m.path, m.name, f"{m.error:.1e}", "<- first" * (m is first)) for m in shown]
-    notes = ["The cause is in its weights or settings, or in the code just before it."] * (first is not None)
+        notes = ["The cause is in its weights or settings, or in the code just before it."]
+    rows = []
+    for module in shown:
+        mark = "<- first" if module is first else ""
+        rows.append((module.path, module.name, f"{module.error:.1e}", mark))
     return table(title, ("module", "in PyTorch", "relative error", ""), rows, notes)
 
 
-def _tree_table(tree: Any) -> Figure:
-    leaves = flatten(tree)[0]
-    examples: dict[Any, Any] = {}
+def _tree_table(tree: Tree) -> Figure:
+    leaves, _ = flatten(tree)
+    examples: dict[_ArrayKind, Tree] = {}
     named = []
     for leaf in leaves:
         format = leaf.value.format if isinstance(leaf.value, PackedArray) else None
-        kind = (leaf.shape, leaf.dtype, format, current_layout(leaf.value), lies_on_host(leaf.value))
+        kind = _ArrayKind(
+            leaf.shape, leaf.dtype, format, current_layout(leaf.value), lies_on_host(leaf.value)
+        )
         examples.setdefault(kind, leaf.value)
         named.append((leaf.path, kind))
-    groups = folded(named)
-    rows = [_cells(name, count, examples[kind], kind[2]) for name, count, kind in groups]
-    total, on_host = (
-        sum(count * device_bytes(examples[kind]) for _, count, kind in groups if kind[-1] == host)
-        for host in (False, True)
-    )
-    title = f"{type(tree).__name__}: {len(leaves):,} arrays, {in_units(total)} on each device"
-    title += f", and {in_units(on_host)} on its host" if on_host else ""
-    columns = _array_columns([(examples[kind], kind[2]) for _, kind in named])
+    rows = []
+    on_device = 0
+    on_host = 0
+    for name, count, kind in folded(named):
+        rows.append(_cells(name, count, examples[kind], kind.format))
+        nbytes = count * device_bytes(examples[kind])
+        if kind.on_host:
+            on_host += nbytes
+        else:
+            on_device += nbytes
+    title = f"{type(tree).__name__}: {len(leaves):,} arrays, {in_units(on_device)} on each device"
+    if on_host:
+        title += f", and {in_units(on_host)} on its host"
+    columns = _array_columns([(examples[kind], kind.format) for _, kind in named])
     return explorer(table(title, _HEADER, rows), [path for path, _ in named], columns, title=title)
 
 
-_HEADER = ("path", "count", "shape", "dtype", "format", "layout", "per device")
+def _cells(name: str, count: int, value: Tree, format: Format | None) -> tuple[object, ...]:
+    """Returns the row under `_HEADER` for `count` arrays like `value`."""
+    return name, count if count > 1 else "", *_facts(value, format), in_units(count * device_bytes(value))
 
 
-def _cells(name: str, count: int, value: Any, format: Any) -> tuple[object, ...]:
-    flat, sharding = current_layout(value)
-    spec = getattr(sharding, "spec", None)
-    layout = flat or ("" if spec is None else spec if any(spec) else "replicated")
+def _facts(value: Tree, format: Format | None) -> tuple[str, str, str, str]:
+    """Returns the cells under `_FACTS`."""
     shape = list(getattr(value, "shape", ()))
     dtype = getattr(value, "dtype", type(value).__name__)
-    return (
-        name,
-        count if count > 1 else "",
-        shape,
-        dtype,
-        format or "",
-        f"{layout} on host".strip() if lies_on_host(value) else layout,
-        in_units(count * device_bytes(value)),
-    )
+    layout = _layout_text(value)
+    if lies_on_host(value):
+        layout = f"{layout} on host".strip()
+    return str(shape), str(dtype), str(format or ""), layout
+
+
+def _layout_text(value: Tree) -> str:
+    flat, sharding = current_layout(value)
+    if flat:
+        return str(flat)
+    spec = getattr(sharding, "spec", None)
+    if spec is None:
+        return ""
+    return str(spec) if any(spec) else "replicated"
 
 
 def _packed_table(weight: PackedArray) -> Figure:
@@ -202,23 +265,20 @@ def _packed_table(weight: PackedArray) -> Figure:
 
 
 def _layout_figure(layout: Axes | Flat | Ragged) -> Figure:
-    """A layout knows no shape, so it is shown on a small example."""
-    if isinstance(layout, Axes) or isinstance(layout.within, Axes):
-        axes = layout if isinstance(layout, Axes) else layout.within
-        assert isinstance(axes, Axes)
-        rows = [(name, ", ".join(over)) for name, over in axes.mapping]
+    """Returns a table of named axes, or a picture of a flat layout on a small example, as a layout has no shape."""
+    axes = layout if isinstance(layout, Axes) else layout.within
+    if isinstance(axes, Axes):
+        rows = [(name, ", ".join(mesh_axes)) for name, mesh_axes in axes.mapping]
         return table(repr(layout), ("parameter axis", "mesh axes"), rows)
-    splits = splits_of(layout.within or PartitionSpec(), layout.keep + 2)
-    world = len(layout.units) if isinstance(layout, Ragged) else 4
-    sizes = (
-        {axis: 2 for axes in splits for axis in axes}
-        | dict.fromkeys(layout.axes, 1)
-        | {layout.axes[0]: world}
-    )
-    base = (*(1,) * (len(splits) - 2), 5, 7)
-    shape = tuple(
-        size * math.prod(sizes[axis] for axis in axes) for size, axes in zip(base, splits, strict=True)
-    )
-    mesh = AbstractMesh(tuple(sizes.values()), tuple(sizes))
-    example = shard(jax.ShapeDtypeStruct(shape, np.float32), layout, mesh=mesh)
+    assert not isinstance(layout, Axes)
+    splits = splits_of(axes or PartitionSpec(), layout.keep + 2)
+    mesh_sizes = {axis: 2 for names in splits for axis in names}
+    mesh_sizes |= dict.fromkeys(layout.axes, 1)
+    mesh_sizes[layout.axes[0]] = len(layout.units) if isinstance(layout, Ragged) else 4
+    tile = (1,) * (len(splits) - 2) + (5, 7)
+    shape = []
+    for size, names in zip(tile, splits, strict=True):
+        shape.append(size * math.prod(mesh_sizes[axis] for axis in names))
+    mesh = AbstractMesh(tuple(mesh_sizes.values()), tuple(mesh_sizes))
+    example = shard(jax.ShapeDtypeStruct(tuple(shape), np.float32), layout, mesh=mesh)
     return Figure(repr(layout), pictures.shards(example).html)

@@ -6,13 +6,13 @@ from typing import TypeVar
 
 from shardax.display.explorer import MOST_DETAILS, Column, Detail, explorer
 from shardax.display.figure import Figure, table
-from shardax.display.name_groups import folded, sort_key, without_indices
+from shardax.display.name_groups import folded_names, sort_key, without_indices
 from shardax.inspection.differences import Difference, Differences
 from shardax.inspection.stats import Stats, TensorStats
 
 Item = TypeVar("Item")
 
-_NAMED = 3
+_NAMES_LISTED = 3
 
 
 def stats_table(stats: Stats, fold: bool = True) -> Figure:
@@ -32,13 +32,19 @@ def stats_table(stats: Stats, fold: bool = True) -> Figure:
         Column("infinities", [tensor.infinities for tensor in tensors], "count", "sum", alarm=True),
         Column("max abs", [tensor.max_abs for tensor in tensors], "number", "max", picture="ratio"),
         Column("RMS", [tensor.rms for tensor in tensors], "number", "max", picture="ratio"),
-        Column("zeros", [t.zeros / max(t.count, 1) for t in tensors], "share", "mean", picture="scale"),
+        Column(
+            "zeros",
+            [tensor.zeros / max(tensor.count, 1) for tensor in tensors],
+            "share",
+            "mean",
+            picture="scale",
+        ),
         Column("min", [tensor.min for tensor in tensors], "number", "min"),
         Column("max", [tensor.max for tensor in tensors], "number", "max"),
     ]
     # Those with faults or outliers unfold first.
     by_interest = sorted(
-        range(len(tensors)), key=lambda row: (tensors[row].is_finite, -_spread(tensors[row]))
+        range(len(tensors)), key=lambda row: (tensors[row].is_finite, -_peak_to_rms(tensors[row]))
     )
     details = {
         row: Detail(tensors[row].histogram, tensors[row].channels) for row in by_interest[:MOST_DETAILS]
@@ -52,8 +58,8 @@ def verdict(stats: Stats) -> str:
     caveat = " Only a sample was read." if stats.is_sampled else ""
     if not faulty:
         return f"No NaN or infinity was found.{caveat}"
-    others = f" and {len(faulty) - _NAMED:,} more" if len(faulty) > _NAMED else ""
-    return f"NaNs or infinities are in {', '.join(faulty[:_NAMED])}{others}.{caveat}"
+    others = f" and {len(faulty) - _NAMES_LISTED:,} more" if len(faulty) > _NAMES_LISTED else ""
+    return f"NaNs or infinities are in {', '.join(faulty[:_NAMES_LISTED])}{others}.{caveat}"
 
 
 def differences_table(differences: Differences, fold: bool = True) -> Figure:
@@ -68,7 +74,12 @@ def differences_table(differences: Differences, fold: bool = True) -> Figure:
         return table(f"All {total:,} entries agree.", (), [], notes)
     title = f"{len(differences):,} of {total:,} entries differ"
     found = sorted(differences.values(), key=lambda difference: sort_key(difference.key))
-    groups = _grouped(found, lambda d: (without_indices(d.key) if fold else d.key, d.first, d.second))
+
+    def kind_of(difference: Difference) -> tuple[object, ...]:
+        name = without_indices(difference.key) if fold else difference.key
+        return name, difference.first, difference.second
+
+    groups = _grouped(found, kind_of)
     header = ("key", "count", "first", "second", "by at most", "relative", "worst")
     static = table(title, header, list(map(_difference_row, groups)), notes, whole=not fold)
 
@@ -77,27 +88,24 @@ def differences_table(differences: Differences, fold: bool = True) -> Figure:
         differences[key] if key in differences else Difference(key, "", "", 0.0, 0.0, 0.0)
         for key in differences.compared
     ]
+    not_finite = [1 if entry.largest == math.inf else None for entry in entries]
     columns = [
         Column("relative", [entry.relative for entry in entries], "number", "max", picture="scale"),
         Column("by at most", [entry.largest for entry in entries], "number", "max", picture="scale"),
         Column("changed", [entry.changed for entry in entries], "share", "mean", picture="scale"),
-        Column(
-            "not finite",
-            [1 if entry.largest == math.inf else None for entry in entries],
-            "count",
-            "sum",
-            True,
-        ),
-        Column("first", [_if_unlike(entry.first, entry.second) for entry in entries]),
-        Column("second", [_if_unlike(entry.second, entry.first) for entry in entries]),
+        Column("not finite", not_finite, "count", "sum", alarm=True),
+        Column("first", [_if_different(entry.first, entry.second) for entry in entries]),
+        Column("second", [_if_different(entry.second, entry.first) for entry in entries]),
     ]
     changed = [row for row, entry in enumerate(entries) if entry.channels][:MOST_DETAILS]
     details = {row: Detail({}, entries[row].channels) for row in changed}
     return explorer(static, differences.compared, columns, title=title, notes=notes, details=details)
 
 
-def _if_unlike(described: str | None, other: str | None) -> str:
-    return "" if described == other else described or "absent"
+def _if_different(described: str | None, other: str | None) -> str:
+    if described == other:
+        return ""
+    return described or "absent"
 
 
 def _grouped(items: Iterable[Item], key: Callable[[Item], object]) -> list[list[Item]]:
@@ -107,12 +115,13 @@ def _grouped(items: Iterable[Item], key: Callable[[Item], object]) -> list[list[
     return list(groups.values())
 
 
-def _spread(tensor: TensorStats) -> float:
+def _peak_to_rms(tensor: TensorStats) -> float:
     return tensor.max_abs / tensor.rms if tensor.rms > 0 else 0.0
 
 
 def _stats_row(group: Sequence[TensorStats]) -> tuple[str, ...]:
-    ((name, count, _),) = folded((tensor.name, None) for tensor in group)
+    (name,) = folded_names(tensor.name for tensor in group)
+    count = len(group)
     measured = [tensor for tensor in group if not math.isnan(tensor.rms)] or group
     zeros = sum(tensor.zeros for tensor in group) / max(sum(tensor.count for tensor in group), 1)
     return (
@@ -137,7 +146,8 @@ def _indices(name: str, folded_name: str) -> str:
 
 
 def _difference_row(group: Sequence[Difference]) -> tuple[object, ...]:
-    ((name, count, _),) = folded((difference.key, None) for difference in group)
+    (name,) = folded_names(difference.key for difference in group)
+    count = len(group)
     sides = (count if count > 1 else "", group[0].first or "absent", group[0].second or "absent")
     if group[0].largest is None:
         return name, *sides, "", "", ""

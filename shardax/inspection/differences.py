@@ -3,22 +3,23 @@
 import dataclasses
 import math
 import numbers
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Mapping
 
 import numpy as np
 
+from shardax.aliases import Tree
 from shardax.api import sources
 from shardax.errors import ConfigError, MissingSourceError
 from shardax.inspection.live import arrays_of
 from shardax.inspection.pairing import paired
+from shardax.inspection.shown_mapping import ShownMapping
 from shardax.inspection.stored import blocks_of, dense, is_stored
 from shardax.inspection.tallies import Channels, Tally, tally_of
+from shardax.io.files.locations import PathLike
 from shardax.io.transfer.progress import Progress, reporter
 from shardax.io.transfer.read_path import read_box
 from shardax.io.views.checkpoint import Checkpoint
 from shardax.io.views.view import View
-from shardax.shown import Shown
 from shardax.text import suggestion
 
 _VALUES_AT_ONCE = 1 << 21
@@ -29,7 +30,8 @@ class Difference:
     """How the entries under one key differ. The figures are None if one is absent or their shapes differ.
 
     Attributes:
-        first: The first entry's dtype or format and its shape, or None if it is absent. Likewise `second`.
+        first: The first entry's dtype or format and its shape, or None if it is absent.
+        second: The same for the second entry.
         largest: The largest absolute difference. It is infinite where only one is NaN.
         relative: The norm of the difference over that of the first.
         changed: The share of the values that differ.
@@ -58,7 +60,7 @@ class Pair:
         return self  # pandas copies each field, and open files cannot be copied
 
 
-class Differences(Shown, Mapping[str, Difference]):
+class Differences(ShownMapping[str, Difference]):
     """The entries that differ, by key. It is empty if all agree.
 
     Attributes:
@@ -70,32 +72,22 @@ class Differences(Shown, Mapping[str, Difference]):
     def __init__(
         self, found: Mapping[str, Difference], compared: list[str], left_out: list[str] | None
     ) -> None:
-        self._found = dict(found)
+        super().__init__(found)
         self.compared = compared
         self.is_renamed = left_out is not None
         self.left_out = left_out or []
 
-    def __getitem__(self, key: str) -> Difference:
-        if key not in self._found:
-            reason = " The sources agree in it." if key in self.compared else suggestion(key, self._found)
-            raise MissingSourceError(f"{key!r} is not among the differences.{reason}")
-        return self._found[key]
-
-    def __contains__(self, key: object) -> bool:
-        return key in self._found
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._found)
-
-    def __len__(self) -> int:
-        return len(self._found)
-
-    def __repr__(self) -> str:
-        return str(self._figure().text)
+    def _missing(self, key: str) -> KeyError:
+        reason = " The sources agree in it." if key in self.compared else suggestion(key, self)
+        return MissingSourceError(f"{key!r} is not among the differences.{reason}")
 
 
 def diff(
-    first: Any, second: Any, *, tolerance: float | None = None, progress: Progress = None
+    first: PathLike | Checkpoint | Tree,
+    second: PathLike | Checkpoint | Tree,
+    *,
+    tolerance: float | None = None,
+    progress: Progress = None,
 ) -> Differences:
     """Returns what changed between two checkpoints or trees, by how much and where, whatever their formats and layouts.
 
@@ -104,8 +96,9 @@ def diff(
     A published model of a built-in family is compared with a saved or live one under the latter's names.
 
     Args:
-        first: Anything that `sx.open` takes, like `second`.
-        tolerance: Allows this absolute difference, and any dtype or format.
+        first: Anything that `sx.open` takes, or a tree of arrays in any layout.
+        second: What to compare it with, of any of those kinds.
+        tolerance: The absolute difference to allow. With one, dtypes and formats may differ too.
         progress: True for a bar, or a function of `(bytes_done, key)`.
     """
     if tolerance is not None and not (isinstance(tolerance, numbers.Real) and tolerance >= 0):
@@ -120,7 +113,8 @@ def diff(
         for key, (ours, theirs) in entries.items():
             difference = _compared(key, ours, theirs)
             is_close = difference.largest is not None and difference.largest <= (tolerance or 0)
-            if not is_close or (tolerance is None and difference.first != difference.second):
+            is_same_type = difference.first == difference.second
+            if not is_close or (tolerance is None and not is_same_type):
                 found[key] = difference
             done += sizes[key]
             report(done, key)
@@ -133,14 +127,17 @@ def gaps_between(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     second = _widened(second)
     with np.errstate(all="ignore"):
         gaps = np.asarray(second - first)
-        gaps = np.asarray(np.abs(gaps) if gaps.dtype.kind == "c" else gaps, np.float64)
+        if gaps.dtype.kind == "c":
+            gaps = np.abs(gaps)
+        gaps = np.asarray(gaps, np.float64)
         if np.isnan(gaps).any():
             agree = (first == second) | (np.isnan(first) & np.isnan(second))
-            gaps = np.where(agree, 0, np.where(np.isnan(gaps), np.inf, gaps))
+            gaps = np.where(np.isnan(gaps), np.inf, gaps)
+            gaps = np.where(agree, 0, gaps)
     return gaps
 
 
-def _opened(source: Any) -> Checkpoint:
+def _opened(source: PathLike | Checkpoint | Tree) -> Checkpoint:
     return sources.open(source if is_stored(source) else arrays_of(source))
 
 
@@ -153,7 +150,9 @@ def _compared(key: str, first: View | None, second: View | None) -> Difference:
     gaps = Tally()
     norm = 0.0
     equal = []
-    for box in blocks_of(second if second.format and not first.format else first, _VALUES_AT_ONCE):
+    # A packed weight is decoded by whole columns, so it decides the blocks.
+    leading = second if second.format and not first.format else first
+    for box in blocks_of(leading, _VALUES_AT_ONCE):
         before = read_box(ours, box)
         after = read_box(theirs, box)
         if before.dtype == after.dtype and before.tobytes() == after.tobytes():
@@ -171,9 +170,13 @@ def _compared(key: str, first: View | None, second: View | None) -> Difference:
         largest=math.inf if gaps.infinities else max(-gaps.least, gaps.greatest),
         relative=math.inf if gaps.infinities or not norm else gaps.norm / norm,
         changed=(gaps.count - gaps.zeros) / first.size,
-        channels=tuple(tuple(channel for channel in axis if channel[1]) for axis in gaps.channels),
+        channels=tuple(map(_nonzero, gaps.channels)),
         views=views,
     )
+
+
+def _nonzero(channels: Channels) -> Channels:
+    return tuple((index, peak) for index, peak in channels if peak)
 
 
 def _described(view: View | None) -> str | None:

@@ -4,7 +4,7 @@ import functools
 import json
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -34,6 +34,21 @@ _VALUES_AT_ONCE = 1 << 26  # on a device
 _MAGNITUDE_BITS = 0x7FFFFFFF
 
 
+class _Reduction(NamedTuple):
+    """What a device computes of one box. `total` and `norm` are of the finite values divided by `unit`."""
+
+    nans: jax.Array
+    infinities: jax.Array
+    zeros: jax.Array
+    histogram: jax.Array
+    least: jax.Array
+    greatest: jax.Array
+    unit: jax.Array
+    total: jax.Array
+    norm: jax.Array
+    peaks: list[jax.Array]
+
+
 def arrays_of(tree: Tree) -> dict[str, Live]:
     """Returns the arrays and numbers of a tree by their paths, and PRNG keys as their data, as a save stores them."""
     arrays = {}
@@ -54,20 +69,20 @@ def arrays_of(tree: Tree) -> dict[str, Live]:
 def live_tallies(arrays: Mapping[str, Live], progress: Progress) -> dict[str, Tally]:
     """Returns the tally of each array. Every process that holds a part of one must make the same call."""
     tallies = {}
-    spread = []
+    across_processes = []
     done = 0
     with reporter(progress, sum(map(_nbytes, arrays.values())), "Reducing") as report, without_mesh():
         for name, array in arrays.items():
             values = dense(array, name)
             tallies[name] = _of_own_pieces(values)
             if not getattr(buffer_of(values), "is_fully_addressable", True):
-                spread.append(name)
+                across_processes.append(name)
             done += _nbytes(array)
             report(done, name)
-    if spread:
-        own = json.dumps([tallies[name].to_json() for name in spread])
+    if across_processes:
+        own = json.dumps([tallies[name].to_json() for name in across_processes])
         of_processes = map(json.loads, distributed.exchange(own))
-        for name, *parts in zip(spread, *of_processes, strict=True):
+        for name, *parts in zip(across_processes, *of_processes, strict=True):
             tallies[name] = sum(map(Tally.from_json, parts), Tally())
     return tallies
 
@@ -87,7 +102,9 @@ def dense(array: Live, name: str) -> jax.Array | np.ndarray | FlatArray:
     return dequantize(jax.tree.map(on_device, weight), jnp.float32)
 
 
-def own_pieces(array: jax.Array | np.ndarray | FlatArray, owned: bool) -> Iterator[tuple[Piece, Any]]:
+def own_pieces(
+    array: jax.Array | np.ndarray | FlatArray, owned: bool
+) -> Iterator[tuple[Piece, jax.Array | np.ndarray]]:
     """Yields this process's pieces with their shards, which are NumPy's where that copies nothing.
 
     With `owned`, a piece that several processes hold goes to just one of them.
@@ -101,8 +118,11 @@ def own_pieces(array: jax.Array | np.ndarray | FlatArray, owned: bool) -> Iterat
         buffer = jax.device_put(buffer, placement.buffer_sharding)
     shards = buffers.shards_by_rank(buffer, placement)
     for replicas in placement.replicas.values():
-        for rank in [rank for rank in replicas[: 1 if owned else None] if rank in shards][:1]:
-            yield from ((piece, shards[rank]) for piece in placement.pieces(rank))
+        candidates = replicas[:1] if owned else replicas
+        local = [rank for rank in candidates if rank in shards]
+        if local:
+            for piece in placement.pieces(local[0]):
+                yield piece, shards[local[0]]
 
 
 def _nbytes(array: Live) -> int:
@@ -118,7 +138,8 @@ def _by_outputs(weight: PackedArray, mesh_shape: Mapping[str, int]) -> jax.shard
         if left % size == 0:
             axes.append(axis)
             left //= size
-    return spec_of(((),) * outputs + (tuple(axes),))
+    unsplit = ((),) * outputs
+    return spec_of((*unsplit, tuple(axes)))
 
 
 def _of_own_pieces(array: jax.Array | np.ndarray | FlatArray) -> Tally:
@@ -131,33 +152,48 @@ def _of_own_pieces(array: jax.Array | np.ndarray | FlatArray) -> Tally:
         values = piece.view(held)
         for box in chunks(piece.box, _VALUES_AT_ONCE):
             started.append((box, _reduced(values, box.relative_to(piece.box).offsets, box.sizes)))
-    return sum((_finished(box, *jax.device_get(results)) for box, results in started), tally)
+    for box, reduction in started:
+        tally += _finished(box, jax.device_get(reduction))
+    return tally
 
 
 @functools.partial(jax.jit, static_argnums=2)
-def _reduced(piece: jax.Array, offsets: Shape, sizes: Shape) -> tuple[Any, ...]:
+def _reduced(piece: jax.Array, offsets: Shape, sizes: Shape) -> _Reduction:
     values = lax.dynamic_slice(piece, offsets, sizes).astype(jnp.float32)
     # By their bits, since an accelerator takes the smallest numbers for zeros.
     magnitudes = lax.bitcast_convert_type(values, jnp.uint32) & _MAGNITUDE_BITS
     is_finite = jnp.isfinite(values)
-    counts = jnp.isnan(values).sum(), jnp.isinf(values).sum(), (magnitudes == 0).sum()
+    nans = jnp.isnan(values).sum()
+    infinities = jnp.isinf(values).sum()
+    zeros = (magnitudes == 0).sum()
     histogram = jnp.zeros(BINS, jnp.int32).at[magnitudes >> 23].add(1, mode="drop")
 
     least = values.min(where=is_finite, initial=jnp.inf)
     greatest = values.max(where=is_finite, initial=-jnp.inf)
     unit = jnp.clip(jnp.maximum(-least, greatest), 2.0**-100, 2.0**100)  # so that no square overflows
     scaled = jnp.where(is_finite, values / unit, 0)
-    sums = unit, scaled.sum(), jnp.linalg.norm(scaled.ravel())
-    return counts, histogram, (least, greatest), sums, peaks_of(magnitudes)
+    total = scaled.sum()
+    norm = jnp.linalg.norm(scaled.ravel())
+    peaks = peaks_of(magnitudes)
+    return _Reduction(nans, infinities, zeros, histogram, least, greatest, unit, total, norm, peaks)
 
 
-def _finished(box: Box, counts: Any, histogram: Any, extremes: Any, sums: Any, peaks: Any) -> Tally:
-    nans, infinities, zeros = map(int, counts)
-    least, greatest = map(float, extremes)
-    unit, total, norm = map(float, sums)
-    histogram = histogram.astype(np.int64)
+def _finished(box: Box, reduction: _Reduction) -> Tally:
+    """Returns the tally of a box from its reduction, which has been copied to the host."""
+    zeros = int(reduction.zeros)
+    unit = float(reduction.unit)
+    histogram = np.array(reduction.histogram, np.int64)
     histogram[0] -= zeros
-    channels = channels_of([peak.view(np.float32) for peak in peaks], box.offsets)
+    peaks = [np.asarray(peak).view(np.float32) for peak in reduction.peaks]
     return Tally(
-        box.size, nans, infinities, zeros, unit * total, unit * norm, least, greatest, histogram, channels
+        count=box.size,
+        nans=int(reduction.nans),
+        infinities=int(reduction.infinities),
+        zeros=zeros,
+        total=unit * float(reduction.total),
+        norm=unit * float(reduction.norm),
+        least=float(reduction.least),
+        greatest=float(reduction.greatest),
+        histogram=histogram,
+        channels=channels_of(peaks, box.offsets),
     )

@@ -16,7 +16,7 @@ Views: TypeAlias = dict[str, View]
 def paired(
     first: Checkpoint, second: Checkpoint
 ) -> tuple[dict[str, tuple[View | None, View | None]], list[str] | None]:
-    """Returns both views of each key. If they had to be renamed, it also gives the keys that are beside the model."""
+    """Returns both views of each key, and if they had to be renamed, the keys of a state that are beside its model."""
     if type(first) is not type(second):
         first = in_common_names(first)
         second = in_common_names(second)
@@ -35,9 +35,14 @@ def paired(
 
 
 def _tied(checkpoint: Checkpoint) -> Views:
-    """Orbax and records list a tied tensor once, where other formats list each of its names."""
-    known = checkpoint.descriptions if isinstance(checkpoint, DescribedCheckpoint) else {}
-    return {alias: view for key, view in checkpoint.items() if key in known for alias in known[key].aliases}
+    """Returns the views under their other names. Orbax and records list a tied tensor once, unlike other formats."""
+    if not isinstance(checkpoint, DescribedCheckpoint):
+        return {}
+    views: Views = {}
+    for key, view in checkpoint.items():
+        if key in checkpoint.descriptions:
+            views |= dict.fromkeys(checkpoint.descriptions[key].aliases, view)
+    return views
 
 
 def _model_in_state(model: Checkpoint, state: Views) -> tuple[Views, Views, list[str]] | None:

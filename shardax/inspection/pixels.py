@@ -2,25 +2,30 @@
 
 import dataclasses
 from collections.abc import Iterator
-from typing import Any
 
+import jax
 import numpy as np
 
+from shardax.aliases import Tree
 from shardax.errors import ConfigError, LayoutError
 from shardax.geometry.box import Box, Shape, chunks, row_major_strides
-from shardax.geometry.index_maps import IndexMap
 from shardax.inspection import live, stored
 from shardax.inspection.differences import Difference, Pair, gaps_between
 from shardax.inspection.tallies import real_values
 from shardax.io.transfer.read_path import read_box, release
-from shardax.io.views.packed_view import PackedView
+from shardax.io.views.packed_view import PackedView, stored_at
 from shardax.io.views.tensors import ChunkedTensor
 from shardax.io.views.view import View
 from shardax.layouts.ambient_mesh import without_mesh
+from shardax.layouts.flat_array import FlatArray
 from shardax.layouts.trees import flatten
 
 MOST_CELLS = 256  # along each side
 _VALUES_AT_ONCE = 1 << 21
+
+
+Index = int | slice | tuple[int | slice, ...]
+_Dense = jax.Array | np.ndarray | FlatArray
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,9 +33,9 @@ class Pixels:
     """A window of a tensor, in cells.
 
     Attributes:
-        shape: The tensor's.
+        shape: The tensor's shape.
         window: The box that is shown. At most two of its axes are longer than one.
-        axes: Those along the picture's rows and columns. A vector has only the second.
+        axes: The tensor's axes along the picture's rows and columns. A vector has only the second.
         steps: How many values a cell spans along its rows and columns.
         values: Each cell's value of the largest magnitude, or NaN if it holds one.
         shards: For each cell, a number that stands for the shard or stored piece of its first value.
@@ -44,12 +49,11 @@ class Pixels:
     shards: np.ndarray
 
     def as_matrix(self, sizes: Shape, missing: int) -> tuple[int, int]:
-        """Returns the entries of `sizes` for the rows and the columns."""
-        *_, rows, columns = missing, missing, *(sizes[axis] for axis in self.axes)
-        return rows, columns
+        """Returns the entries of `sizes` for the rows and the columns, and `missing` where there is no such axis."""
+        return _as_matrix(sizes, self.axes, missing)
 
 
-def pixels_of(tensor: Any, index: Any) -> Pixels:
+def pixels_of(tensor: View | Difference | Tree, index: Index) -> Pixels:
     """Returns the cells of `tensor[index]`, and reads nothing outside that."""
     with without_mesh():
         source = _source_of(tensor)
@@ -71,7 +75,7 @@ def pixels_of(tensor: Any, index: Any) -> Pixels:
     return pixels
 
 
-def _source_of(tensor: Any) -> Any:
+def _source_of(tensor: View | Difference | Tree) -> Pair | View | _Dense:
     if isinstance(tensor, Difference):
         if tensor.views is None:
             raise ConfigError(
@@ -88,7 +92,7 @@ def _source_of(tensor: Any) -> Any:
     return live.dense(leaves[0].value, "The tensor")
 
 
-def _window(shape: Shape, index: Any) -> tuple[Box, tuple[int, ...]]:
+def _window(shape: Shape, index: Index) -> tuple[Box, tuple[int, ...]]:
     """Returns the box that `index` picks, and its two axes. Of further leading axes it takes the first entry."""
     entries = list(index) if isinstance(index, tuple) else [index]
     entries += [slice(None)] * (len(shape) - len(entries))
@@ -103,21 +107,31 @@ def _window(shape: Shape, index: Any) -> tuple[Box, tuple[int, ...]]:
         )
     axes = tuple(axis for axis, along in enumerate(picked) if isinstance(along, range))[-2:]
     offsets = tuple(along.start if isinstance(along, range) else along for along in picked)
-    sizes = tuple(len(along) if axis in axes else 1 for axis, along in enumerate(picked))
+    sizes = tuple(
+        len(along) if axis in axes and isinstance(along, range) else 1 for axis, along in enumerate(picked)
+    )
     return Box(offsets, sizes), axes
 
 
+def _as_matrix(sizes: Shape, axes: tuple[int, ...], missing: int) -> tuple[int, int]:
+    rows = sizes[axes[-2]] if len(axes) > 1 else missing
+    columns = sizes[axes[-1]] if axes else missing
+    return rows, columns
+
+
 def _blank(shape: Shape, window: Box, axes: tuple[int, ...]) -> Pixels:
-    *_, rows, columns = 1, 1, *(window.sizes[axis] for axis in axes)
-    steps = -(-rows // MOST_CELLS), -(-columns // MOST_CELLS)
-    cells = -(-rows // steps[0]), -(-columns // steps[1])
-    return Pixels(shape, window, axes, steps, np.zeros(cells), np.zeros(cells, np.int64))
+    rows, columns = _as_matrix(window.sizes, axes, 1)
+    row_step = -(-rows // MOST_CELLS)
+    column_step = -(-columns // MOST_CELLS)
+    cells = (-(-rows // row_step), -(-columns // column_step))
+    return Pixels(shape, window, axes, (row_step, column_step), np.zeros(cells), np.zeros(cells, np.int64))
 
 
 def _add(pixels: Pixels, box: Box, values: np.ndarray) -> None:
     """Takes the values of `box` into the cells that it touches."""
     starts = pixels.as_matrix(box.relative_to(pixels.window).offsets, 0)
-    greatest = least = values.reshape(pixels.as_matrix(box.sizes, 1))
+    greatest = values.reshape(pixels.as_matrix(box.sizes, 1))
+    least = greatest
     cells = []
     for axis, (start, step) in enumerate(zip(starts, pixels.steps, strict=True)):
         edges = np.maximum(np.arange(-(start % step), greatest.shape[axis], step), 0)
@@ -139,19 +153,21 @@ def _stored_blocks(source: View | Pair, window: Box) -> Iterator[tuple[Box, np.n
         release(views)
 
 
-def _live_blocks(array: Any, pixels: Pixels) -> Iterator[tuple[Box, np.ndarray]]:
-    shards: dict[int, Any] = {}
+def _live_blocks(array: _Dense, pixels: Pixels) -> Iterator[tuple[Box, np.ndarray]]:
+    """Yields this process's values in the window, and numbers the cells by their shards on the way."""
+    numbers: dict[int, int] = {}
+    alive = []  # so that no later shard gets an earlier one's id
     for piece, shard in live.own_pieces(array, owned=False):
         overlap = piece.box.intersect(pixels.window)
         if not overlap:
             continue
-        shards.setdefault(id(shard), (len(shards), shard))
+        alive.append(shard)
         inside = overlap.relative_to(pixels.window)
-        ranges = zip(
-            pixels.as_matrix(inside.offsets, 0), pixels.as_matrix(inside.ends, 1), pixels.steps, strict=True
-        )
+        starts = pixels.as_matrix(inside.offsets, 0)
+        stops = pixels.as_matrix(inside.ends, 1)
+        ranges = zip(starts, stops, pixels.steps, strict=True)
         cells = tuple(slice(-(-start // step), -(-stop // step)) for start, stop, step in ranges)
-        pixels.shards[cells] = shards[id(shard)][0]
+        pixels.shards[cells] = numbers.setdefault(id(shard), len(numbers))
         for box in chunks(overlap, _VALUES_AT_ONCE):
             yield box, np.asarray(piece.window(shard, box))
 
@@ -172,16 +188,17 @@ def _mark_stored_pieces(pixels: Pixels, view: View) -> None:
     numbers: dict[tuple[View, Shape], int] = {}
 
     def number_at(position: int) -> int:
-        holder, found, _ = next(view.resolve(IndexMap(int(position), 0, ())))
+        holder, stored_position = stored_at(view, int(position))
         chunk: Shape = ()
         if isinstance(holder, ChunkedTensor):
-            at = np.unravel_index(found.source, holder.shape)
+            at = np.unravel_index(stored_position, holder.shape)
             chunk = tuple(int(index) // size for index, size in zip(at, holder.chunk, strict=True))
         return numbers.setdefault((holder, chunk), len(numbers))
 
     def mark(row: int, first: int, last: int) -> None:
         """Halves a run of cells until its ends lie in one piece."""
-        pixels.shards[row, first:last] = number = number_at(positions[row, first])
+        number = number_at(positions[row, first])
+        pixels.shards[row, first:last] = number
         pixels.shards[row, last] = number_at(positions[row, last])
         if pixels.shards[row, last] != number and last - first > 1:
             mark(row, first, (first + last) // 2)

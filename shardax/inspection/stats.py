@@ -3,21 +3,24 @@
 import dataclasses
 import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from shardax.aliases import Tree
 from shardax.api import sources
 from shardax.errors import ConfigError, MissingSourceError
 from shardax.geometry.box import Shape
 from shardax.inspection.live import Live, arrays_of, live_tallies
+from shardax.inspection.shown_mapping import ShownMapping
 from shardax.inspection.stored import is_stored, stored_tallies
 from shardax.inspection.tallies import EXPONENT_BIAS, Channels, Tally
+from shardax.io.files.locations import PathLike
 from shardax.io.transfer.progress import Progress
+from shardax.io.views.checkpoint import Checkpoint
 from shardax.io.views.view import View
 from shardax.planning.key_globs import matching_keys
-from shardax.shown import Shown
+from shardax.quant.packed import PackedArray
 from shardax.text import suggestion
 
 
@@ -56,16 +59,16 @@ class TensorStats:
         return not self.nans and not self.infinities
 
 
-class Stats(Shown, Mapping[str, TensorStats]):
+class Stats(ShownMapping[str, TensorStats]):
     """The statistics of each tensor by its name. `pandas.DataFrame(stats.values())` makes a table of them.
 
     Attributes:
-        name: What they are of.
+        name: The source that they describe.
     """
 
     def __init__(self, name: str, tensors: Mapping[str, TensorStats]) -> None:
         self.name = name
-        self._tensors = dict(tensors)
+        super().__init__(tensors)
 
     @property
     def not_finite(self) -> list[str]:
@@ -77,26 +80,12 @@ class Stats(Shown, Mapping[str, TensorStats]):
         """Whether some values were not looked at."""
         return any(tensor.count < math.prod(tensor.shape) for tensor in self.values())
 
-    def __getitem__(self, name: str) -> TensorStats:
-        if name not in self._tensors:
-            raise MissingSourceError(f"There are no statistics of {name!r}.{suggestion(name, self._tensors)}")
-        return self._tensors[name]
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._tensors
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._tensors)
-
-    def __len__(self) -> int:
-        return len(self._tensors)
-
-    def __repr__(self) -> str:
-        return str(self._figure().text)
+    def _missing(self, key: str) -> KeyError:
+        return MissingSourceError(f"There are no statistics of {key!r}.{suggestion(key, self)}")
 
 
 def stats(
-    source: Any,
+    source: PathLike | Checkpoint | View | Tree,
     keys: str | Sequence[str] | None = None,
     *,
     sample: int | None = None,
@@ -127,16 +116,20 @@ def stats(
         tensors = {key: tensors[key] for key in matching_keys(tensors, keys, "keys", name)}
     views = {key: tensor for key, tensor in tensors.items() if isinstance(tensor, View)}
     arrays = {key: tensor for key, tensor in tensors.items() if not isinstance(tensor, View)}
-    tallies = stored_tallies(views, sample, budget, progress) if views else {}
-    tallies |= live_tallies(arrays, progress) if arrays else {}
+    tallies: dict[str, Tally] = {}
+    if views:
+        tallies |= stored_tallies(views, sample, budget, progress)
+    if arrays:
+        tallies |= live_tallies(arrays, progress)
     return Stats(name, {key: _summary(key, tensor, tallies[key]) for key, tensor in tensors.items()})
 
 
-def _tensors_of(source: Any) -> tuple[str, dict[str, View | Live]]:
+def _tensors_of(source: PathLike | Checkpoint | View | Tree) -> tuple[str, dict[str, View | Live]]:
     """Returns what to call `source`, and its tensors by name."""
     if is_stored(source):
         checkpoint = sources.open(source)
-        return str(source) if isinstance(source, str | os.PathLike) else checkpoint.name, dict(checkpoint)
+        name = str(source) if isinstance(source, str | os.PathLike) else checkpoint.name
+        return name, dict(checkpoint)
     if isinstance(source, View):
         return "a view", {source.tensors[0].key: source}
     return type(source).__name__, dict(arrays_of(source))
@@ -147,10 +140,11 @@ def _summary(name: str, tensor: View | Live, tally: Tally) -> TensorStats:
     least = tally.least if finite else math.nan
     greatest = tally.greatest if finite else math.nan
     bins = np.flatnonzero(tally.histogram)
+    format = tensor.format if isinstance(tensor, View | PackedArray) else None
     return TensorStats(
         name=name,
         shape=tuple(tensor.shape),
-        dtype=str(getattr(tensor, "format", None) if hasattr(tensor, "parts") else tensor.dtype),
+        dtype=str(format or tensor.dtype),
         count=tally.count,
         nans=tally.nans,
         infinities=tally.infinities,

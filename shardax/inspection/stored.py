@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 
@@ -41,12 +41,14 @@ def blocks_of(view: View, limit: int, box: Box | None = None) -> Iterator[Box]:
     if not box.size:
         return
     if isinstance(view, PackedView):  # it is decoded by whole columns
-        yield from chunks(box, limit, [axis for axis in range(view.ndim) if axis != view.axis])
+        yield from chunks(box, limit, _unpacked_axes(view))
         return
     order = storage_order(view)
     chunk = stored_block(view)
-    has_large_chunks = chunk is not None and math.prod(chunk) > limit // 2
-    for cell in grid_cells(box, chunk, view.shape) if chunk and has_large_chunks else [box]:
+    cells: Iterable[Box] = [box]
+    if chunk and math.prod(chunk) > limit // 2:  # large chunks are read one at a time
+        cells = grid_cells(box, chunk, view.shape)
+    for cell in cells:
         yield from chunks(cell.intersect(box) or cell, limit, order)
 
 
@@ -72,8 +74,10 @@ def stored_tallies(
             for view in names:
                 values = dense(view)
                 limit = max(block_bytes // values.dtype.itemsize, 1)
-                for box in blocks_of(view, limit) if sample is None else _sampled(view, limit, sample):
+                boxes = blocks_of(view, limit) if sample is None else _sampled(view, limit, sample)
+                for box in boxes:
                     found: list[Tally] = []
+                    # The floor bounds the number of small blocks in flight.
                     nbytes = max(box.size * values.dtype.itemsize, pipeline.ahead // 256)
                     pipeline.make_room(nbytes)
                     task = Task(functools.partial(_tally_into, found, values, box))
@@ -85,6 +89,10 @@ def stored_tallies(
     return {name: tallies[view] for name, view in views.items()}
 
 
+def _unpacked_axes(view: PackedView) -> list[int]:
+    return [axis for axis in range(view.ndim) if axis != view.axis]
+
+
 def _tally_into(found: list[Tally], view: View, box: Box) -> None:
     found.append(tally_of(read_box(view, box), box.offsets))
 
@@ -94,10 +102,11 @@ def _sampled(view: View, limit: int, sample: int) -> Iterator[Box]:
     if view.size <= sample:
         yield from blocks_of(view, limit)
         return
-    axes = [axis for axis in range(view.ndim) if axis != view.axis] if isinstance(view, PackedView) else None
-    axis = next((axis for axis in axes or storage_order(view) if view.shape[axis] > 1), 0)
+    axes = _unpacked_axes(view) if isinstance(view, PackedView) else storage_order(view)
+    axis = next((axis for axis in axes if view.shape[axis] > 1), 0)
     runs = min(_RUNS_SAMPLED, view.shape[axis])
     edges = [view.shape[axis] * run // runs for run in range(runs + 1)]
     for start, stop in itertools.pairwise(edges):
         part = Box.whole(view.shape).along(axis, start, stop)
-        yield from blocks_of(view, limit, next(blocks_of(view, max(sample // runs, 1), part)))
+        run = next(blocks_of(view, max(sample // runs, 1), part))
+        yield from blocks_of(view, limit, run)

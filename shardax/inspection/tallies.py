@@ -3,13 +3,15 @@
 import dataclasses
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias, cast
 
 import ml_dtypes
 import numpy as np
 
+from shardax.aliases import Parsed
 from shardax.dtypes import is_float
 from shardax.geometry.box import Box, Shape, chunks
+from shardax.quant.codebooks import AnyArray
 
 CHANNELS_KEPT = 8
 EXPONENT_BIAS = 127
@@ -56,11 +58,11 @@ class Tally:
             tuple(_largest(ours + theirs) for ours, theirs in pairs),
         )
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, Parsed]:
         return vars(self) | {"histogram": self.histogram.tolist()}
 
     @staticmethod
-    def from_json(stored: dict[str, Any]) -> "Tally":
+    def from_json(stored: dict[str, Parsed]) -> "Tally":
         channels = tuple(tuple(map(tuple, axis)) for axis in stored["channels"])
         return dataclasses.replace(
             Tally(**stored), histogram=np.array(stored["histogram"]), channels=channels
@@ -70,7 +72,9 @@ class Tally:
 def tally_of(values: np.ndarray, offsets: Shape) -> Tally:
     """Returns the tally of `values`, which start at `offsets` in their tensor."""
     tally = Tally()
-    for box in chunks(Box.whole(values.shape), _VALUES_AT_ONCE) if values.size else ():
+    if not values.size:
+        return tally
+    for box in chunks(Box.whole(values.shape), _VALUES_AT_ONCE):
         starts = tuple(outer + inner for outer, inner in zip(offsets, box.offsets, strict=True))
         with np.errstate(all="ignore"):
             tally += _of_block(np.asarray(values[box.slices]), starts)
@@ -83,19 +87,21 @@ def channels_of(peaks: Sequence[np.ndarray], offsets: Shape) -> tuple[Channels, 
     for along_axis, offset in zip(peaks, offsets, strict=True):
         magnitudes = along_axis.astype(np.float64)
         ranks = np.where(np.isnan(magnitudes), np.inf, np.minimum(magnitudes, np.finfo(np.float64).max))
-        least_kept = np.partition(ranks, -min(CHANNELS_KEPT, len(ranks)))[-min(CHANNELS_KEPT, len(ranks))]
+        kept = min(CHANNELS_KEPT, len(ranks))
+        least_kept = np.partition(ranks, -kept)[-kept]
         ties = np.flatnonzero(ranks == least_kept)[:CHANNELS_KEPT]
         indices = np.concatenate([np.flatnonzero(ranks > least_kept), ties])
         found.append(_largest(zip((indices + offset).tolist(), magnitudes[indices].tolist(), strict=True)))
     return tuple(found)
 
 
-def peaks_of(magnitudes: Any) -> list[Any]:
+def peaks_of(magnitudes: AnyArray) -> list[AnyArray]:
     """Returns the largest of a NumPy or JAX array's entries at each index of each axis."""
     if magnitudes.ndim < 2:
-        return [magnitudes] * magnitudes.ndim
+        return [magnitudes] if magnitudes.ndim else []
     last = magnitudes.reshape(-1, magnitudes.shape[-1]).max(axis=0)
-    return [*peaks_of(magnitudes.max(axis=-1)), last]
+    leading: list[AnyArray] = peaks_of(cast(AnyArray, magnitudes.max(axis=-1)))
+    return [*leading, last]
 
 
 def real_values(values: np.ndarray) -> np.ndarray:
@@ -123,7 +129,8 @@ def _of_block(values: np.ndarray, offsets: Shape) -> Tally:
         bits = values.view(np.uint16)
         counts = np.bincount(bits.ravel())
         patterns = np.flatnonzero(counts > 0)
-        tally = _of_values(real_values(patterns.astype(np.uint16).view(values.dtype)), counts[patterns])
+        distinct = patterns.astype(np.uint16).view(values.dtype)
+        tally = _of_values(real_values(distinct), counts[patterns])
         peaks = [peak.view(values.dtype) for peak in peaks_of(bits & 0x7FFF)]
     else:
         values = real_values(values)
@@ -139,8 +146,10 @@ def _of_values(values: np.ndarray, repeats: np.ndarray | None) -> Tally:
         return int(np.count_nonzero(chosen) if repeats is None else repeats[chosen].sum())
 
     count = len(values) if repeats is None else int(repeats.sum())
-    nans = infinities = 0
-    if not (is_finite := np.isfinite(values)).all():
+    nans = 0
+    infinities = 0
+    is_finite = np.isfinite(values)
+    if not is_finite.all():
         nans = counted(np.isnan(values))
         infinities = counted(np.isinf(values))
         values = values[is_finite]
@@ -149,7 +158,7 @@ def _of_values(values: np.ndarray, repeats: np.ndarray | None) -> Tally:
         return Tally(count, nans, infinities)
 
     zeros = counted(values == 0)
-    exponents = values.astype(np.float32, copy=False).view(np.uint32) >> 23 & 0xFF
+    exponents = (values.astype(np.float32, copy=False).view(np.uint32) >> 23) & 0xFF
     histogram = np.bincount(np.minimum(exponents, BINS - 1), repeats, BINS).astype(np.int64)
     histogram[0] -= zeros
 

@@ -1,4 +1,4 @@
-"""Between codes and float32 levels, as plain elementwise steps that XLA fuses into whatever uses them.
+"""Converting between codes and float32 levels, in plain elementwise steps that XLA fuses into whatever uses them.
 
 A format lists its levels. Lists with a pattern decode by arithmetic, and any other is looked up.
 """
@@ -44,7 +44,8 @@ class Codebook:
             rank += x > (below + above) / 2
         if self.rising == self.levels:
             return rank
-        return xp.asarray([self.levels.index(level) for level in self.rising], dtype=np.uint8)[rank]
+        code_of_rank = [self.levels.index(level) for level in self.rising]
+        return xp.asarray(code_of_rank, dtype=np.uint8)[rank]
 
     def nearest(self, x: jax.Array) -> jax.Array:
         """Returns the level that is nearest to each float32 value."""
@@ -76,10 +77,12 @@ class E2M1Codes(Codebook):
 
     def encode(self, x: AnyArray) -> AnyArray:
         codes = x.__array_namespace__().signbit(x).astype(np.uint8) << 3
-        size = abs(x)
+        magnitude = abs(x)
         for code, (below, above) in enumerate(itertools.pairwise(self.levels[:8])):
             midpoint = (below + above) / 2
-            codes += size >= midpoint if code % 2 else size > midpoint  # a tie takes the even code
+            codes += (
+                (magnitude >= midpoint) if code % 2 else (magnitude > midpoint)
+            )  # a tie takes the even code
         return codes
 
 
@@ -115,8 +118,11 @@ def _recognized(levels: tuple[float, ...]) -> Codebook:
     for kind, known in ((E2M1Codes, E2M1), (E4M3Codes, E4M3), (E8M0Codes, E8M0)):
         if np.array_equal(levels, known, equal_nan=True):
             return kind(known)
-    counts_up = any(levels == tuple(range(-zero, len(levels) - zero)) for zero in range(len(levels)))
-    return (IntegerCodes if counts_up else Codebook)(tuple(map(float, levels)))
+    floats = tuple(map(float, levels))
+    for zero in range(len(levels)):
+        if levels == tuple(range(-zero, len(levels) - zero)):
+            return IntegerCodes(floats)
+    return Codebook(floats)
 
 
 def small_float(q: jax.Array, exponent_bits: int, mantissa_bits: int) -> jax.Array:
@@ -126,7 +132,8 @@ def small_float(q: jax.Array, exponent_bits: int, mantissa_bits: int) -> jax.Arr
     """
     width = exponent_bits + mantissa_bits
     bias = (1 << (exponent_bits - 1)) - 1
-    magnitude = ((1 << width) - 1) << (10 - mantissa_bits)
+    magnitude_mask = ((1 << width) - 1) << (10 - mantissa_bits)
+    # With its sign in the top bit, an arithmetic shift puts the sign and the other fields where float16 has them.
     on_top = lax.bitcast_convert_type(q << (WORD_BITS - 1 - width), jnp.int32)
-    half = ((on_top >> (21 - exponent_bits)) & (0x8000 | magnitude)).astype(jnp.uint16)
+    half = ((on_top >> (21 - exponent_bits)) & (0x8000 | magnitude_mask)).astype(jnp.uint16)
     return lax.bitcast_convert_type(half, jnp.float16).astype(jnp.float32) * 2.0 ** (15 - bias)

@@ -17,30 +17,32 @@ from shardax.layouts.targets import is_abstract
 from shardax.layouts.tree_moves import gathered
 from shardax.quant.local_weight import local_weight
 from shardax.quant.packed import PackedArray
-from shardax.quant.splits import Names, Split, first_index, require_arrays, split_of, typed_spec
+from shardax.quant.splits import Names, Split, first_index, only_axes, require_arrays, split_of, typed_spec
 from shardax.quant.values import values
 
 
 def dequantize(w: PackedArray, dtype: DTypeLike | None = None) -> jax.Array:
-    """Returns the dense weight, in `dtype` or else `w.dtype`, and split as `w` is.
+    """Returns the dense values of the packed weight `w`, in `dtype` or else `w.dtype`, and sharded as `w` is.
 
     Values are computed in float32 and rounded once.
     """
     if not isinstance(w, PackedArray):
         raise FormatError(f"dequantize takes a PackedArray, not {type(w).__name__}.")
     require_arrays(w, "dequantize")
-    return _dequantize(w, (w if dtype is None else w.astype(dtype)).dtype, split_of(w))
+    cast = w if dtype is None else w.astype(dtype)  # which checks that it is a float dtype
+    return _dequantize(w, cast.dtype, split_of(w))
 
 
 def dense_kernel_of(w: PackedArray) -> Any:
-    """The dense weight in the shape that its layer gives it, from any layout, or its shape if `w` has only those."""
+    """Returns the dense weight in its layer's shape, from any layout. An abstract weight gives a `ShapeDtypeStruct`."""
     if is_abstract(w):
         return jax.ShapeDtypeStruct(kernel_shape(w), w.dtype)
-    return reshaped(dequantize(jax.tree.map(on_device, gathered(w.plain()))), kernel_shape(w))
+    whole = jax.tree.map(on_device, gathered(w.plain()))
+    return reshaped(dequantize(whole), kernel_shape(w))
 
 
 def take_rows(w: PackedArray, ids: ArrayLike) -> jax.Array:
-    """Rows `ids` of an embedding `[vocab, hidden]`, as `[*ids.shape, hidden]`, reading only those rows.
+    """Returns the rows `ids` of a packed embedding `[vocab, hidden]` as `[*ids.shape, hidden]`, and decodes no others.
 
     The embedding is grouped along `hidden`, so it is a transposed packed array. As with `jnp.take`,
     a negative id counts from the end and one out of range gives NaN.
@@ -85,8 +87,9 @@ def _dequantize(w: PackedArray, dtype: np.dtype, split: Split | None) -> jax.Arr
 
 @functools.partial(jax.jit, static_argnums=2)
 def _take_rows(w: PackedArray, ids: jax.Array, split: Split | None) -> jax.Array:
-    vocabulary = w.shape[0]
-    vocabulary_names, hidden_names = ((), ()) if split is None else split.spec
+    vocabulary, hidden = w.shape
+    vocabulary_names = () if split is None else split.spec[0]
+    hidden_names = () if split is None else split.spec[1]
 
     def look_up(w: PackedArray, ids: jax.Array) -> jax.Array:
         wanted = ids.reshape(-1).astype(jnp.int32)
@@ -98,21 +101,22 @@ def _take_rows(w: PackedArray, ids: jax.Array, split: Split | None) -> jax.Array
         }
         rows = stored_values(w.with_parts(parts, None), hidden_names).T
         if vocabulary_names:
-            rows = lax.psum(
-                jnp.where(((local >= 0) & (local < w.shape[0]))[:, None], rows, 0), vocabulary_names
-            )
+            is_here = (local >= 0) & (local < w.shape[0])
+            rows = lax.psum(jnp.where(is_here[:, None], rows, 0), vocabulary_names)
         if hidden_names:
             whole = jnp.zeros((len(rows), hidden), rows.dtype)
             start = first_index(hidden_names, rows.shape[1])
             rows = lax.psum(lax.dynamic_update_slice_in_dim(whole, rows, start, 1), hidden_names)
         if w.order is not None:
             rows = rows[:, jnp.argsort(w.order)]
-        rows = jnp.where(((wanted >= 0) & (wanted < vocabulary))[:, None], rows, jnp.nan)
+        is_valid = (wanted >= 0) & (wanted < vocabulary)
+        rows = jnp.where(is_valid[:, None], rows, jnp.nan)
         return rows.astype(w.dtype).reshape(*ids.shape, hidden)
 
-    hidden = w.shape[1]
     if split is None:
         return look_up(w, ids)
-    given = typed_spec(ids)
-    free = tuple(tuple(name for name in names if name not in split.names) for names in given)
-    return split.reshard(split.run(look_up, [(w, split.spec), (ids, free)], (*free, ())), (*given, ()))
+    # The ids stay split only over mesh axes that do not split the weight.
+    ids_spec = typed_spec(ids)
+    free_spec = tuple(only_axes(names, set(names) - split.names) for names in ids_spec)
+    rows = split.run(look_up, [(w, split.spec), (ids, free_spec)], (*free_spec, ()))
+    return split.reshard(rows, (*ids_spec, ()))

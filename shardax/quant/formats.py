@@ -1,4 +1,4 @@
-"""What the codes of a packed weight mean. Each format says so itself, as data, and needs no JAX for it.
+"""The formats, which say what the codes of a packed weight mean. They are plain data, and need no JAX.
 
 There are few forms in memory, and every scheme on disk maps onto one of them without loss.
 """
@@ -7,12 +7,18 @@ import dataclasses
 import math
 import reprlib
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, ClassVar, TypeVar
 
 import numpy as np
 
+from shardax.aliases import Parsed
 from shardax.errors import FormatError
 from shardax.quant.levels import E2M1, E4M3, E8M0, NF4_TABLE
+
+if TYPE_CHECKING:
+    from jax import Array
+
+Dtype = TypeVar("Dtype")
 
 WORD_BITS = 32
 _INTEGER_WIDTHS = (2, 3, 4, 5, 6, 8)
@@ -68,19 +74,21 @@ class Format:
         """Whether scales are uint8 codes of `scale_levels`."""
         return self.scale_levels is not None
 
-    def part_dtypes(self, floats: Any) -> dict[str, Any]:
+    def part_dtypes(self, floats: Dtype) -> dict[str, Dtype | type[np.generic]]:
         """Returns the dtype of the scales, and of the offsets if there are any. Those that are floats get `floats`."""
-        are_bytes = {"scales": self.scales_are_bytes}
+        dtypes: dict[str, Dtype | type[np.generic]] = {
+            "scales": np.uint8 if self.scales_are_bytes else floats
+        }
         if self.has_offsets:
-            are_bytes["offsets"] = self.offsets_are_zeros
-        return {name: np.uint8 if is_bytes else floats for name, is_bytes in are_bytes.items()}
+            dtypes["offsets"] = np.uint8 if self.offsets_are_zeros else floats
+        return dtypes
 
     @property
     def plain(self) -> "Format":
         """The format that the kernels see. It is another one only if the scales are compressed themselves."""
         return self
 
-    def plain_parts(self, scales: Any, offsets: Any) -> tuple[Any, Any]:
+    def plain_parts(self, scales: "Array", offsets: "Array | None") -> "tuple[Array, Array | None]":
         """Returns the scales and the offsets `[..., groups, out]` as `plain` has them."""
         return scales, offsets
 
@@ -88,7 +96,7 @@ class Format:
         """Returns the number of scales in a column of `inputs` values. The last group may be short."""
         return 1 if self.group_size is None else -(-inputs // self.group_size)
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, Parsed]:
         """Returns the stored name and the fields."""
         if self.stored_name is None or not dataclasses.is_dataclass(self):
             raise FormatError(
@@ -99,7 +107,7 @@ class Format:
         return {"name": self.stored_name, **{field.name: getattr(self, field.name) for field in fields}}
 
     @staticmethod
-    def from_json(stored: Mapping[str, Any]) -> "Format":
+    def from_json(stored: Mapping[str, Parsed]) -> "Format":
         """Returns the format that `to_json` described."""
         fields = {key: tuple(value) if isinstance(value, list) else value for key, value in stored.items()}
         name = fields.pop("name", None)
@@ -137,15 +145,17 @@ class Format:
     def __post_init__(self) -> None:
         self.check()
 
-    def __init_subclass__(cls, **options: Any) -> None:
+    def __init_subclass__(cls, **options: object) -> None:
         super().__init_subclass__(**options)
         # A subclass is saved, exported and quantized as its parent is, so it must mean the same.
         parent = next((base for base in cls.__mro__[1:] if vars(base).get("stored_name")), None)
-        if parent and (changed := [name for name in _DECODING if name in vars(cls)]):
+        changed = [name for name in _DECODING if name in vars(cls)]
+        if parent and changed:
             raise FormatError(
                 f"{cls.__name__} changes the {changed[0]} of {parent.__name__}. Derive it from Format instead."
             )
-        if name := vars(cls).get("stored_name"):
+        name = vars(cls).get("stored_name")
+        if name:
             # The same class may be defined again, as when a notebook's cell is run twice.
             owner = _BY_STORED_NAME.get(name, cls)
             if (owner.__module__, owner.__name__) != (cls.__module__, cls.__name__):
@@ -157,7 +167,7 @@ class Format:
 
 @dataclasses.dataclass(frozen=True)
 class Affine(Format):
-    """`w = q * scales + offsets` with unsigned `q`, and float scales and offsets: MLX's default."""
+    """Unsigned codes with a float scale and offset for each group, as in MLX: `w = q * scales + offsets`."""
 
     bits: int = 4
     group_size: int = 64
@@ -179,9 +189,9 @@ class Affine(Format):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Integer(Format):
-    """`w = (q - zero) * scales` with unsigned `q`, as in compressed-tensors, GPTQ and AWQ.
+    """Integers with a scale for each group, as in compressed-tensors, GPTQ and AWQ: `w = (q - zero) * scales`.
 
-    `zero` is `2**(bits - 1)` if `symmetric`, and otherwise stands in `offsets` as uint8.
+    `q` is unsigned. `zero` is `2**(bits - 1)` if `symmetric`, and otherwise stands in `offsets` as uint8.
     """
 
     bits: int
@@ -226,7 +236,7 @@ class Int4(Integer):
 
 @dataclasses.dataclass(frozen=True)
 class MXFP4(Format):
-    """`w = E2M1[q] * 2**(scales - 127)`, in groups of 32."""
+    """4-bit floats in groups of 32 that share a power of two: `w = E2M1[q] * 2**(scales - 127)`."""
 
     bits = 4
     group_size = 32
@@ -237,7 +247,7 @@ class MXFP4(Format):
 
 @dataclasses.dataclass(frozen=True)
 class MXFP8(Format):
-    """`w = E4M3[q] * 2**(scales - 127)`, in groups of 32."""
+    """8-bit floats in groups of 32 that share a power of two: `w = E4M3[q] * 2**(scales - 127)`."""
 
     bits = 8
     group_size = 32
@@ -248,7 +258,7 @@ class MXFP8(Format):
 
 @dataclasses.dataclass(frozen=True)
 class NVFP4(Format):
-    """`w = E2M1[q] * E4M3[scales]`, in groups of 16. A global scale is the array's `divisor`."""
+    """4-bit floats in groups of 16: `w = E2M1[q] * E4M3[scales]`. A global scale is the array's `divisor`."""
 
     bits = 4
     group_size = 16
@@ -260,7 +270,7 @@ class NVFP4(Format):
 
 @dataclasses.dataclass(frozen=True)
 class FP8(Format):
-    """`w = E4M3[q] * scales`, with float scales. By default there is one for each output."""
+    """8-bit floats with float scales: `w = E4M3[q] * scales`. By default there is one scale for each output."""
 
     bits = 8
     group_size: int | None = None
@@ -270,7 +280,7 @@ class FP8(Format):
 
 @dataclasses.dataclass(frozen=True)
 class NF4(Format):
-    """`w = table[q] * scales`, where the table holds 16 quantiles of the normal distribution."""
+    """QLoRA's 4-bit codes for 16 quantiles of the normal distribution: `w = table[q] * scales`."""
 
     bits = 4
     group_size: int = 64

@@ -20,6 +20,7 @@ class LocalWeight:
     The groups may be finer than the format's. Rows are in stored order, and no divisor is applied.
     """
 
+    # Arrays, or in a kernel's call their references or block specs.
     words: Any
     scales: Any
     offsets: Any
@@ -48,7 +49,9 @@ class LocalWeight:
     @property
     def parts(self) -> list[Any]:
         """The words, the scales, and the offsets if there are any."""
-        return [self.words, self.scales] + ([] if self.offsets is None else [self.offsets])
+        if self.offsets is None:
+            return [self.words, self.scales]
+        return [self.words, self.scales, self.offsets]
 
     def map(self, function: Callable[[Any], Any]) -> "LocalWeight":
         """Returns the weight with `function` applied to the words, the scales and the offsets."""
@@ -56,14 +59,15 @@ class LocalWeight:
 
     @property
     def row_grain(self) -> int:
-        """The rows that `rows` may not separate."""
+        """The number of rows at whose multiples `rows` may cut."""
         return self.group_size if self.groups > 1 else WORD_BITS
 
-    def rows(self, start: Any, size: int) -> "LocalWeight":
+    def rows(self, start: int | jax.Array, size: int) -> "LocalWeight":
         """Returns `size` rows from `start`. Both are multiples of `row_grain`, or the rows are the last."""
         bits = self.format.bits
-        step = period(self.format.bits)
-        words = _slice(self.words, start // step * (step * bits // WORD_BITS), size * bits // WORD_BITS, -2)
+        step = period(bits)
+        first_word = start // step * (step * bits // WORD_BITS)
+        words = _slice(self.words, first_word, size * bits // WORD_BITS, -2)
         grouped = self.scales, self.offsets
         if self.groups > 1:
             first = start // self.group_size
@@ -71,12 +75,12 @@ class LocalWeight:
             grouped = jax.tree.map(lambda part: _slice(part, first, count, -2), grouped)
         return LocalWeight(words, *grouped, self.format)
 
-    def columns(self, start: Any, size: int) -> "LocalWeight":
+    def columns(self, start: int | jax.Array, size: int) -> "LocalWeight":
         """Returns `size` columns from `start`."""
         return self.map(lambda part: _slice(part, start, size, -1))
 
 
-def local_weight(w: PackedArray, first_row: Any = 0) -> LocalWeight:
+def local_weight(w: PackedArray, first_row: int | jax.Array = 0) -> LocalWeight:
     """Returns the local parts of `w`, whose words start at stored row `first_row` of the whole.
 
     Where the words end inside a group, the scales are those of the whole weight. The groups are then
@@ -87,10 +91,11 @@ def local_weight(w: PackedArray, first_row: Any = 0) -> LocalWeight:
     size = format.group_size
     if size is None or weight.groups * size == weight.inputs or weight.groups == 1:
         return weight
-    groups = (first_row + jnp.arange(0, weight.inputs, math.gcd(weight.inputs, size))) // size
+    finer_size = math.gcd(weight.inputs, size)
+    groups = (first_row + jnp.arange(0, weight.inputs, finer_size)) // size
     scales, offsets = jax.tree.map(lambda part: part[..., groups, :], (weight.scales, weight.offsets))
     return LocalWeight(w.words, scales, offsets, format)
 
 
-def _slice(part: Any, start: Any, size: int, axis: int) -> Any:
+def _slice(part: jax.Array, start: int | jax.Array, size: int, axis: int) -> jax.Array:
     return jax.lax.dynamic_slice_in_dim(part, start, size, axis % part.ndim, allow_negative_indices=False)

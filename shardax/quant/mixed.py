@@ -10,24 +10,23 @@ from shardax.quant.formats import Affine, Format
 
 @dataclasses.dataclass(frozen=True)
 class Mixed:
-    """Gives each weight one of `formats`, so that the outputs change least at this size. It needs calibration.
+    """A size in the place of a format. Each weight gets the one of `formats` with which the outputs change least.
+
+    It needs calibration data:
 
         packed = sx.quantize(model, sx.Mixed(4.5), calibration="book.txt")
 
     Attributes:
         bits: The most bits for each weight on average, with the scales counted.
-        formats: Those to choose from. By default they are the affine ones, which one export can hold together.
+        formats: The formats to choose from. The default is the affine ones, which one export can hold together.
     """
 
     bits: float
     formats: Sequence[Format] = tuple(Affine(bits, 64) for bits in (2, 3, 4, 5, 6, 8))
 
     def __post_init__(self) -> None:
-        if (
-            isinstance(self.bits, bool)
-            or not isinstance(self.bits, numbers.Real)
-            or not 0 < float(self.bits) <= 32
-        ):
+        is_number = isinstance(self.bits, numbers.Real) and not isinstance(self.bits, bool)
+        if not is_number or not 0 < float(self.bits) <= 32:
             raise FormatError(
                 f"The bits of Mixed must be a number up to 32, such as 4.5, but are {self.bits!r}."
             )

@@ -18,10 +18,10 @@ _PARTS = ("words", "scales", "offsets", "order", "divisor")
 
 @jax.tree_util.register_pytree_with_keys_class
 class PackedArray(Composite):
-    """A quantized weight `[..., in, out]`, grouped along `in`; `[..., out, in]` if `transposed`.
+    """A quantized weight `[..., in, out]`, or `[..., out, in]` if `transposed`, whose groups run along `in`.
 
     It is a pytree whose shape follows from its parts, so `scan`, `vmap` and `shard_map` may slice it.
-    It never turns into a dense array by itself: use `matmul` or `dequantize`.
+    It never turns into a dense array by itself: use `sx.matmul` or `sx.dequantize`.
 
     Attributes:
         words: uint32 `[..., in * bits / 32, out]`. Each column is one little-endian bit stream.
@@ -30,7 +30,7 @@ class PackedArray(Composite):
         order: int32 `[..., in]` or None. Stored row `i` is logical row `order[i]`.
         divisor: float32 `[..., 1, out]` or None. The weight is divided by it.
         format: What the codes mean.
-        transposed: Whether the last two logical axes are swapped. The parts never turn.
+        transposed: Whether the last two logical axes are swapped. The parts are never transposed.
     """
 
     def __init__(
@@ -121,9 +121,10 @@ class PackedArray(Composite):
     def with_parts(self, parts: Mapping[str, Any], sharding: NamedSharding | None) -> Self:
         """Returns the same format over other arrays, split by `sharding`."""
         if sharding is not None:
-            sharding = _right_aligned(sharding, len(getattr(parts["words"], "shape", None) or self.shape))
-        format, dtype, transposed, _, *more = self.tree_flatten_with_keys()[1]
-        static = (format, dtype, transposed, sharding, *more)
+            shape = getattr(parts["words"], "shape", None) or self.shape  # specs have no shape
+            sharding = _right_aligned(sharding, len(shape))
+        _, (format, dtype, transposed, _, *of_subclass) = self.tree_flatten_with_keys()
+        static = (format, dtype, transposed, sharding, *of_subclass)
         return self.tree_unflatten(static, [parts.get(name) for name in _PARTS])
 
     def plain(self) -> "PackedArray":
@@ -132,10 +133,10 @@ class PackedArray(Composite):
         return PackedArray.tree_unflatten(static, [part for _, part in children])
 
     def part_axes(self) -> dict[str, tuple[int | None, ...]]:
-        """For each axis of each part, the logical axis that it follows, or None if it is never split."""
-        *leading, inputs, outputs = range(self.ndim)
-        if self.transposed:
-            inputs, outputs = outputs, inputs
+        """Returns, for each axis of each part, the logical axis that it follows, or None if it is never split."""
+        leading = range(self.ndim - 2)
+        inputs = self.ndim - 1 if self.transposed else self.ndim - 2
+        outputs = self.ndim - 2 if self.transposed else self.ndim - 1
         # With a short last group, equal shares of the scales would not match equal shares of the words.
         grouped = None if self.shape[inputs] % (self.format.group_size or 1) else inputs
         axes: dict[str, tuple[int | None, ...]] = {
@@ -148,9 +149,10 @@ class PackedArray(Composite):
         return {name: axes[name] for name in self.parts()}
 
     def grain(self) -> tuple[int, ...]:
-        """For each logical axis, the number of elements that no cut may separate: whole words along `in`."""
+        """Returns, for each logical axis, the number of elements that no cut may separate: whole words along `in`."""
         step = period(self.format.bits)
-        return (1,) * (self.ndim - 2) + ((1, step) if self.transposed else (step, 1))
+        matrix = (1, step) if self.transposed else (step, 1)
+        return (1,) * (self.ndim - 2) + matrix
 
     def check(self) -> None:
         """Raises `FormatError` unless the parts have the shapes and dtypes that the format gives them."""
@@ -161,7 +163,8 @@ class PackedArray(Composite):
                 f"{tuple(self.words.shape)} is not for any `in`."
             )
         if format.has_offsets != (self.offsets is not None):
-            raise FormatError(f"A {format} weight {'needs' if format.has_offsets else 'takes no'} offsets.")
+            verb = "needs" if format.has_offsets else "takes no"
+            raise FormatError(f"A {format} weight {verb} offsets.")
         *leading, words, outputs = self.words.shape
         inputs = words * WORD_BITS // format.bits
         grouped = (*leading, format.groups(inputs), outputs)
@@ -179,20 +182,20 @@ class PackedArray(Composite):
                     f"{kind.__name__} {shape}, but has {part.dtype} {tuple(part.shape)}."
                 )
 
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
-        """The pytree protocol."""
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[jax.tree_util.GetAttrKey, object]], tuple[Any, ...]]:
+        """Returns the parts and the static fields, for JAX's pytree protocol."""
         children = [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in _PARTS]
         return children, (self.format, self._dtype, self.transposed, self._trailing_sharding)
 
     @classmethod
-    def tree_unflatten(cls, static: tuple[Any, ...], children: Sequence[Any]) -> Self:
-        """The pytree protocol. It checks nothing, as JAX puts specs and placeholders in the leaves."""
+    def tree_unflatten(cls, static: tuple[Any, ...], children: Sequence[object]) -> Self:
+        """Rebuilds a weight for JAX's pytree protocol. It checks nothing, as JAX also puts specs in the leaves."""
         packed = object.__new__(cls)
         packed.words, packed.scales, packed.offsets, packed.order, packed.divisor = children
         packed.format, packed._dtype, packed.transposed, packed._trailing_sharding = static
         return packed
 
-    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def __array__(self, *args: object, **kwargs: object) -> NoReturn:
         raise TypeError("A PackedArray is not made dense silently: call sx.dequantize(w) or sx.matmul(x, w).")
 
     def __repr__(self) -> str:

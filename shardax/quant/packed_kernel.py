@@ -45,27 +45,35 @@ class PackedKernel(PackedArray, AxisMetadata):
     def replace_boxed(self, val: Any) -> Any:
         return val
 
-    def add_axis(self, index: int, params: dict[Any, Any]) -> Self:
+    def add_axis(self, index: int, params: dict[object, object]) -> Self:
         return self
 
-    def remove_axis(self, index: int, params: dict[Any, Any]) -> Self:
+    def remove_axis(self, index: int, params: dict[object, object]) -> Self:
         return self
 
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[jax.tree_util.GetAttrKey, object]], tuple[Any, ...]]:
         children, static = super().tree_flatten_with_keys()
         return children, (*static, self.features)
 
     @classmethod
-    def tree_unflatten(cls, static: tuple[Any, ...], children: Sequence[Any]) -> Self:
+    def tree_unflatten(cls, static: tuple[Any, ...], children: Sequence[object]) -> Self:
         packed = super().tree_unflatten(static[:-1], children)
         packed.features = static[-1]
         return packed
 
 
+def _is_linen_weight(leaf: Leaf) -> bool:
+    if leaf.variable is not None:
+        return False
+    return "params" in leaf.keys or leaf.keys[-1:] in (("kernel",), ("embedding",))
+
+
 def in_place_of(leaf: Leaf, weight: PackedArray, features: Features | None) -> PackedArray:
     """Returns `weight` in the form in which it takes the place of `leaf`, whose matrix has these `features`."""
-    is_linens = leaf.variable is None and (
-        "params" in leaf.keys or leaf.keys[-1:] in (("kernel",), ("embedding",))
-    )
-    was_kernel = isinstance(leaf.value, PackedKernel) if isinstance(leaf.value, PackedArray) else is_linens
-    return PackedKernel.of(weight, features) if was_kernel or features is not None else weight
+    if isinstance(leaf.value, PackedArray):
+        needs_kernel = isinstance(leaf.value, PackedKernel)
+    else:
+        needs_kernel = _is_linen_weight(leaf)
+    if needs_kernel or features is not None:
+        return PackedKernel.of(weight, features)
+    return weight

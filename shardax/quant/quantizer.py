@@ -6,7 +6,6 @@ same weight must give the same bits on every device.
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -54,7 +53,7 @@ def abstract_packed(
     grouped = (*leading, format.groups(inputs), outputs)
     words = jax.ShapeDtypeStruct((*leading, inputs * format.bits // WORD_BITS, outputs), np.uint32)
     dtypes = format.part_dtypes(scale_dtype(format, dtype))
-    parts = {part: jax.ShapeDtypeStruct(grouped, its) for part, its in dtypes.items()}
+    parts = {part: jax.ShapeDtypeStruct(grouped, part_dtype) for part, part_dtype in dtypes.items()}
     if format.has_divisor:
         parts["divisor"] = jax.ShapeDtypeStruct((*leading, 1, outputs), np.float32)
     return PackedArray(words, format=format, dtype=dtype, **parts)  # type: ignore[arg-type]
@@ -72,7 +71,9 @@ def require_finite(low: np.ndarray, high: np.ndarray, name: str) -> None:
         raise QuantizationError(f"{name} holds {found}, which no format can store. Repair the weight first.")
 
 
-def quantize_array(kernel: Any, format: Format, *, name: str = "array") -> PackedArray:
+def quantize_array(
+    kernel: np.ndarray | jax.Array | jax.ShapeDtypeStruct, format: Format, *, name: str = "array"
+) -> PackedArray:
     """Rounds `kernel` `[..., in, out]` to the nearest values of `format`. Errors call it `name`.
 
     A NumPy kernel gives NumPy parts. A JAX array gives parts on its devices, split as it is, each
@@ -97,17 +98,19 @@ def quantize_array(kernel: Any, format: Format, *, name: str = "array") -> Packe
 def _quantize_shares(
     kernel: jax.Array, sharding: NamedSharding, abstract: PackedArray, name: str
 ) -> PackedArray:
+    """Quantizes each device's share of a sharded kernel on the host, and returns the parts on those devices."""
     split = Split(sharding.mesh, splits_of(sharding.spec, kernel.ndim))
     wanted = split.part_specs(abstract)
     if any(spec != wanted["words"] for spec in wanted.values()):  # a scale serves several devices' values
         split = Split(split.mesh, (*split.spec[:-2], (), split.spec[-1]))
         kernel = jax.device_put(kernel, split.sharding(split.spec))
-    done: dict[str, PackedArray] = {}
+    by_index: dict[str, PackedArray] = {}  # replicas are quantized once
     shares = []
     for shard in kernel.addressable_shards:
-        if str(shard.index) not in done:
-            done[str(shard.index)] = _quantize_on_host(shard.data, abstract.format, name)
-        shares.append(jax.device_put(done[str(shard.index)], shard.device).parts())
+        index = str(shard.index)
+        if index not in by_index:
+            by_index[index] = _quantize_on_host(shard.data, abstract.format, name)
+        shares.append(jax.device_put(by_index[index], shard.device).parts())
     parts = {}
     for part, like in abstract.parts().items():
         arrays = [share[part] for share in shares]
@@ -117,6 +120,7 @@ def _quantize_shares(
 
 
 def _quantize_on_host(kernel: np.ndarray | jax.Array, format: Format, name: str) -> PackedArray:
+    """Quantizes a kernel one tile at a time, into NumPy parts."""
     kernel = np.asarray(kernel)
     abstract = abstract_packed(kernel.shape, kernel.dtype, format, name=name)
     packed = jax.tree.map(lambda part: np.empty(part.shape, part.dtype), abstract)
@@ -124,9 +128,9 @@ def _quantize_on_host(kernel: np.ndarray | jax.Array, format: Format, name: str)
     run = rows_scaled_together(format, inputs)
     rows = min(inputs, run * max(1, _TILE_ROWS // run))
     columns = max(16, _TILE_VALUES // rows)
-    for *matrix, down, across in np.ndindex(*leading, -(-inputs // rows), -(-outputs // columns)):
-        top = down * rows
-        span = slice(across * columns, (across + 1) * columns)
+    for *matrix, tile_row, tile_column in np.ndindex(*leading, -(-inputs // rows), -(-outputs // columns)):
+        top = tile_row * rows
+        span = slice(tile_column * columns, (tile_column + 1) * columns)
         tile = kernel[(*matrix, slice(top, top + rows), span)]
         for part, values in _quantize_tile(tile, format, abstract.dtype, name).items():
             whole = getattr(packed, part)

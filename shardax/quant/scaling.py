@@ -32,9 +32,11 @@ def covering_scales(low: AnyArray, high: AnyArray, format: Format) -> tuple[AnyA
     """
     xp = low.__array_namespace__()
     levels = codebook_of(format.levels).rising
-    down = -levels[0] if levels[0] < 0 else np.inf
-    up = levels[-1] if levels[-1] > 0 else np.inf
-    return xp.maximum(-low / down, high / up), -xp.maximum(high / down, -low / up)
+    reach_down = -levels[0] if levels[0] < 0 else np.inf
+    reach_up = levels[-1] if levels[-1] > 0 else np.inf
+    positive = xp.maximum(-low / reach_down, high / reach_up)
+    negative = -xp.maximum(high / reach_down, -low / reach_up)
+    return positive, negative
 
 
 def stored_scales(exact: AnyArray, format: Format, dtype: np.dtype) -> AnyArray:
@@ -45,7 +47,8 @@ def stored_scales(exact: AnyArray, format: Format, dtype: np.dtype) -> AnyArray:
     levels = [level for level in codebook_of(format.scale_levels).rising if level > 0]
     codes = [list(format.scale_levels).index(level) for level in levels]
     # MLX rounds to the weight's dtype first.
-    rank = xp.searchsorted(xp.asarray(levels[:-1], dtype=np.float32), exact.astype(dtype).astype(np.float32))
+    rounded = exact.astype(dtype).astype(np.float32)
+    rank = xp.searchsorted(xp.asarray(levels[:-1], dtype=np.float32), rounded)
     return xp.asarray(codes, dtype=np.uint8)[rank]
 
 

@@ -3,14 +3,14 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
+from shardax.aliases import Tree
 from shardax.errors import LayoutError
 from shardax.layouts.placement import splits_of
 from shardax.quant.packed import PackedArray
@@ -45,9 +45,11 @@ class Split:
         """Returns the split of each part. Scales that the cuts would not share out evenly are repeated."""
         specs = {}
         for name, axes in w.part_axes().items():
-            wanted = [() if axis is None else self.spec[axis] for axis in axes]
-            sizes = getattr(w, name).shape
-            specs[name] = tuple(() if n % self.ways(s) else s for n, s in zip(sizes, wanted, strict=True))
+            spec = []
+            for size, axis in zip(getattr(w, name).shape, axes, strict=True):
+                names = () if axis is None else self.spec[axis]
+                spec.append(names if size % self.ways(names) == 0 else ())
+            specs[name] = tuple(spec)
         for size, grain, names in zip(w.shape, w.grain(), self.spec, strict=True):
             if size % (grain * self.ways(names)):
                 raise LayoutError(
@@ -60,38 +62,43 @@ class Split:
         """Returns `spec` on this mesh."""
         return NamedSharding(self.mesh, _partition_spec(spec))
 
-    def reshard(self, array: Any, spec: Spec) -> jax.Array:
+    def reshard(self, array: jax.Array, spec: Spec) -> jax.Array:
         """Returns `array` with `spec` in its type. Auto axes are left to the compiler."""
         explicit = self.axes(AxisType.Explicit)
-        typed = tuple(tuple(name for name in names if name in explicit) for names in spec)
-        if not explicit or (typed_spec(array) == typed and not jax.typeof(array).sharding.mesh.empty):
+        if not explicit:
+            return array
+        typed = tuple(only_axes(names, explicit) for names in spec)
+        if typed_spec(array) == typed and not jax.typeof(array).sharding.mesh.empty:
             return array
         return jax.sharding.reshard(array, self.sharding(typed))
 
     def run(
         self,
-        function: Callable[..., Any],
-        operands: Sequence[tuple[Any, Spec]],
+        function: Callable[..., Tree],
+        operands: Sequence[tuple[jax.Array | PackedArray, Spec]],
         out_spec: Spec,
         *,
         whole_mesh: bool = False,
-    ) -> Any:
+    ) -> Tree:
         """Returns `function` of each device's share of the operands, which may be arrays or packed arrays.
 
         Each array that it returns is split by `out_spec`. Auto axes that do not split the weight stay with
         the compiler, unless `whole_mesh`.
         """
-        arrays = []
-        specs = []
+        arrays: list[jax.Array | PackedArray] = []
+        specs: list[PartitionSpec | PackedArray] = []
         for operand, spec in operands:
             if isinstance(operand, PackedArray):
-                parts = Split(self.mesh, spec).part_specs(operand)
-                placed = {name: self.reshard(part, parts[name]) for name, part in operand.parts().items()}
+                part_specs = Split(self.mesh, spec).part_specs(operand)
+                placed = {
+                    name: self.reshard(part, part_specs[name]) for name, part in operand.parts().items()
+                }
                 arrays.append(operand.with_parts(placed, None))
-                specs.append(operand.with_parts({n: _partition_spec(s) for n, s in parts.items()}, None))
+                partition_specs = {name: _partition_spec(part_spec) for name, part_spec in part_specs.items()}
+                specs.append(operand.with_parts(partition_specs, None))
             else:
-                arrays.append(self.reshard(operand, spec))  # type: ignore[arg-type]
-                specs.append(_partition_spec(spec))  # type: ignore[arg-type]
+                arrays.append(self.reshard(operand, spec))
+                specs.append(_partition_spec(spec))
         names = self.axes(AxisType.Explicit) | (self.axes(AxisType.Auto) if whole_mesh else self.names)
         mapped = functools.partial(jax.shard_map, mesh=self.mesh, axis_names=names)
         if self.axes(AxisType.Manual):
@@ -100,9 +107,9 @@ class Split:
 
 
 def _nested(
-    mapped: Callable[..., Any],
+    mapped: Callable[..., Callable[..., Tree]],
     function: Callable[..., jax.Array],
-    specs: tuple[Any, ...],
+    specs: tuple[Tree, ...],
     out_spec: PartitionSpec,
 ) -> Callable[..., jax.Array]:
     """Returns `function` in a `shard_map` inside another, differentiated within the map instead of through it.
@@ -111,8 +118,8 @@ def _nested(
     """
     forward = mapped(function, in_specs=specs, out_specs=out_spec)
 
-    def backward(operands: tuple[Any, ...], gradient: jax.Array) -> tuple[Any, ...]:
-        def of_floats(tree: tuple[Any, ...]) -> tuple[Any, ...]:
+    def backward(operands: tuple[Tree, ...], gradient: jax.Array) -> tuple[Tree, ...]:
+        def of_floats(tree: tuple[Tree, ...]) -> tuple[Tree, ...]:
             """Keeps the entries of a tree like `operands` that stand for floats."""
             return jax.tree.map(
                 lambda array, entry: entry if jnp.issubdtype(array.dtype, jnp.floating) else None,
@@ -120,8 +127,9 @@ def _nested(
                 tree,
             )
 
-        def pull_back(gradient: jax.Array, *local: Any) -> tuple[Any, ...]:
-            return of_floats(jax.vjp(function, *local)[1](gradient))
+        def pull_back(gradient: jax.Array, *local: Tree) -> tuple[Tree, ...]:
+            _, vjp = jax.vjp(function, *local)
+            return of_floats(vjp(gradient))
 
         return mapped(pull_back, in_specs=(out_spec, *specs), out_specs=of_floats(specs))(gradient, *operands)
 
@@ -130,43 +138,58 @@ def _nested(
     return differentiable
 
 
-def typed_spec(array: Any) -> Spec:
+def typed_spec(array: jax.Array) -> Spec:
     """Returns the split that the type of `array` shows, which is that over Explicit axes."""
     return splits_of(jax.typeof(array).sharding.spec, array.ndim)
 
 
-def split_of(w: Any, *others: Any) -> Split | None:
+def only_axes(names: Names, kept: Collection[str]) -> Names:
+    """Returns the mesh axes of `names` that are among `kept`, in their order."""
+    return tuple(name for name in names if name in kept)
+
+
+def split_of(w: jax.Array | PackedArray, *others: jax.Array) -> Split | None:
     """Returns how the dense or packed `w` is split here, or None if it and the `others` are local arrays.
 
-    An array tells its own sharding, and a tracer that over Explicit axes. Over Auto axes only a packed
-    array's static sharding tells. Axes of an enclosing `shard_map` have done their splitting already.
+    A concrete array has a sharding, and a tracer's type shows the split over Explicit axes. Over Auto axes only a
+    packed array's static sharding shows it. Axes of an enclosing `shard_map` have done their splitting already.
     """
-    packed = isinstance(w, PackedArray)
-    array = w.words if packed else w
-    if isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer):
-        known = array.sharding if isinstance(array.sharding, NamedSharding) else None
-        transposed = packed and w.transposed
-    else:
-        known = w.sharding if packed and isinstance(array, jax.Array) else None
-        transposed = False
-    meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(a).sharding.mesh for a in (array, *others))]
-    mesh: Any = next((mesh for mesh in meshes if not mesh.empty), None)
-    if known is not None and (mesh is None or mesh == known.mesh.abstract_mesh):
-        mesh = known.mesh
+    array = w.words if isinstance(w, PackedArray) else w
+    is_transposed = isinstance(w, PackedArray) and w.transposed
+    is_concrete = isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer)
+    known = None
+    if is_concrete and isinstance(array.sharding, NamedSharding):
+        known = array.sharding
+    elif isinstance(w, PackedArray) and isinstance(array, jax.Array) and not is_concrete:
+        known = w.sharding
+
+    mesh = _mesh_of((array, *others), known)
     if mesh is None:
         return None
     auto = _axes(mesh, AxisType.Auto)
     if not _axes(mesh, AxisType.Explicit) and all(mesh.shape[name] == 1 for name in auto):
         return None
-    typed = _swapped_if(typed_spec(array), packed and w.transposed)
+
+    typed = _swapped_if(typed_spec(array), is_transposed)
     if known is None or dict(known.mesh.shape) != dict(mesh.shape):
         return Split(mesh, typed)
-    told = _swapped_if(splits_of(known.spec, w.ndim), transposed)
-    return Split(mesh, tuple(t + tuple(n for n in k if n in auto) for t, k in zip(typed, told, strict=True)))
+    # The words' own sharding is in stored order, and the static one in logical order.
+    declared = _swapped_if(splits_of(known.spec, w.ndim), is_transposed and is_concrete)
+    spec = [explicit + only_axes(names, auto) for explicit, names in zip(typed, declared, strict=True)]
+    return Split(mesh, tuple(spec))
 
 
-def first_index(names: Names, share: int) -> Any:
-    """Inside `Split.run`, where this device's `share` elements start on an axis that `names` split."""
+def _mesh_of(arrays: Sequence[jax.Array], known: NamedSharding | None) -> Mesh | AbstractMesh | None:
+    """Returns the ambient mesh, or else the first that an array's type shows. `known` may give it its devices."""
+    meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(array).sharding.mesh for array in arrays)]
+    mesh = next((mesh for mesh in meshes if not mesh.empty), None)
+    if known is not None and (mesh is None or mesh == known.mesh.abstract_mesh):
+        return known.mesh
+    return mesh
+
+
+def first_index(names: Names, share: int) -> int | jax.Array:
+    """Returns, inside `Split.run`, where this device's `share` elements start on an axis that `names` split."""
     return lax.axis_index(names) * share if names else 0
 
 
@@ -178,12 +201,14 @@ def require_arrays(w: PackedArray, verb: str) -> None:
 
 
 def _axes(mesh: Mesh | AbstractMesh, kind: AxisType) -> frozenset[str]:
-    return frozenset(name for name, its in zip(mesh.axis_names, mesh.axis_types, strict=True) if its == kind)
+    return frozenset(
+        name for name, axis_type in zip(mesh.axis_names, mesh.axis_types, strict=True) if axis_type == kind
+    )
 
 
 def _partition_spec(spec: Spec) -> PartitionSpec:
     return PartitionSpec(*(names or None for names in spec))
 
 
-def _swapped_if(spec: Spec, turn: bool) -> Spec:
-    return (*spec[:-2], spec[-1], spec[-2]) if turn else spec
+def _swapped_if(spec: Spec, swap: bool) -> Spec:
+    return (*spec[:-2], spec[-1], spec[-2]) if swap else spec

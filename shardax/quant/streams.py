@@ -11,8 +11,9 @@ from shardax.quant.formats import WORD_BITS, period
 
 
 def pack(codes: np.ndarray, bits: int, axis: int) -> np.ndarray:
-    """Unsigned `codes` as uint32 words along `axis`. Zeros fill up the last word."""
-    if codes.dtype.kind not in "iu" or (codes.size and not 0 <= codes.min() <= codes.max() < 1 << bits):
+    """Packs unsigned `codes` into uint32 words along `axis`. Zeros fill up the last word."""
+    is_integer = codes.dtype.kind in "iu"
+    if not is_integer or (codes.size and (codes.min() < 0 or codes.max() >= 1 << bits)):
         raise FormatError(f"Codes of {bits} bits are integers from 0 to {(1 << bits) - 1}; these are not.")
     count = codes.shape[axis]
     step = period(bits)
@@ -51,4 +52,6 @@ def unpack(words: np.ndarray, bits: int, axis: int) -> np.ndarray:
 
 def _padded(array: np.ndarray, multiple: int) -> np.ndarray:
     missing = -len(array) % multiple
-    return np.pad(array, [(0, missing)] + [(0, 0)] * (array.ndim - 1)) if missing else array
+    if not missing:
+        return array
+    return np.pad(array, [(0, missing)] + [(0, 0)] * (array.ndim - 1))

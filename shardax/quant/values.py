@@ -16,7 +16,9 @@ def codes(units: jax.Array, bits: int) -> jax.Array:
     start = lax.broadcasted_iota(jnp.uint32, (1,) * axis + (period(bits), 1), axis) * bits
     if width == 1:
         return (units >> start) & ((1 << bits) - 1)
-    low = high = units[..., :1, :]
+    # A code may straddle two words, so each takes the word in which it starts and the next.
+    low = units[..., :1, :]
+    high = low
     for word in range(1, width):
         low = jnp.where(start // WORD_BITS == word, units[..., word : word + 1, :], low)
         high = jnp.where(start // WORD_BITS == word - 1, units[..., word : word + 1, :], high)
@@ -50,7 +52,9 @@ def scaled(level: jax.Array, scales: jax.Array, offsets: jax.Array | None, forma
     if offsets is None:
         return level * factor
     offsets = offsets.astype(jnp.float32)
-    return (level - offsets) * factor if format.offsets_are_zeros else level * factor + offsets
+    if format.offsets_are_zeros:
+        return (level - offsets) * factor
+    return level * factor + offsets
 
 
 def grouped_values(weight: LocalWeight) -> jax.Array:
@@ -61,14 +65,10 @@ def grouped_values(weight: LocalWeight) -> jax.Array:
     format = weight.format
     leading = weight.words.shape[:-2]
     step = period(format.bits)
-    shape = (
-        *leading,
-        weight.groups,
-        weight.group_size // step,
-        step * format.bits // WORD_BITS,
-        weight.outputs,
-    )
-    level = codebook_of(format.levels).decode(codes(weight.words.reshape(shape), format.bits))
+    periods = weight.group_size // step
+    words_per_period = step * format.bits // WORD_BITS
+    units = weight.words.reshape(*leading, weight.groups, periods, words_per_period, weight.outputs)
+    level = codebook_of(format.levels).decode(codes(units, format.bits))
     offsets = None if weight.offsets is None else weight.offsets[..., None, None, :]
     return scaled(level, weight.scales[..., None, None, :], offsets, format)
 

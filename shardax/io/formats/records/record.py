@@ -5,6 +5,7 @@ import math
 import reprlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import numpy as np
@@ -62,7 +63,7 @@ class Record:
     dtype: np.dtype
     trainable: bool
     save_id: str
-    values: jax.Array | np.ndarray | View = dataclasses.field(repr=False)
+    values: Any = dataclasses.field(repr=False)
     aliases: tuple[str, ...] = ()
     version: int = VERSION
     replicated: bool = False
