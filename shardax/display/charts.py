@@ -1,7 +1,5 @@
 """Bar charts of trees: memory on each device, and the error that quantizing made."""
 
-import warnings
-
 import jax
 import jax.numpy as jnp
 
@@ -9,7 +7,7 @@ from shardax.aliases import Tree
 from shardax.display.figure import Figure, in_units, table
 from shardax.display.quality_chart import bars_by_layer, by_kind
 from shardax.display.svg import GREY, Canvas, colour
-from shardax.errors import ConfigError, MissingSourceError, QuantizationError, ShardaxWarning
+from shardax.errors import ConfigError, MissingSourceError, QuantizationError
 from shardax.layouts.flat_array import FlatArray
 from shardax.layouts.tree_moves import gathered
 from shardax.layouts.trees import flatten
@@ -38,10 +36,9 @@ def memory(model: Tree | Plan, optimizer: Tree = None) -> Figure:
             "For a checkpoint, pass what sx.plan or sx.models.plan gives."
         )
     if callable(getattr(optimizer, "init", None)) and not flatten(optimizer)[0]:
-        warnings.warn(
-            "An optax transformation holds no state, so none is counted. Pass its state or an nnx.Optimizer.",
-            ShardaxWarning,
-            stacklevel=2,
+        raise ConfigError(
+            "`optimizer` is an Optax transformation, which holds no state to count. Pass the state that its `init` "
+            "returns, or an nnx.Optimizer."
         )
     held = state_bytes(tree, optimizer)
     nbytes = held[:, :-1]

@@ -174,5 +174,5 @@ def test_what_holds_no_arrays_is_not_drawn_as_zero_bytes(tmp_path):
         sx.show(tmp_path)
     with pytest.raises(sx.errors.ConfigError, match=r"sx\.plan"):
         sx.display.memory(checkpoint)
-    with pytest.warns(sx.errors.ShardaxWarning, match=r"nnx\.Optimizer"):
+    with pytest.raises(sx.errors.ConfigError, match=r"nnx\.Optimizer"):
         sx.display.memory({"w": numbered(2)}, optax.adam(1e-3))
