@@ -78,7 +78,7 @@ _CONFIG_KEYS = ("quantization", "quantization_config", "compression_config")
 def register_scheme(method: str, scheme: Scheme) -> None:
     """Lets `sx.open` read the checkpoints whose config has `method` as its `quant_method`, and export them again.
 
-    `scheme` is a module or an object with a dict `CODES` and a function `reader`, as docs/quantization.md describes.
+    `scheme` is a module or an object with a dict `CODES` and a function `reader(settings, views)`.
     """
     has_codes = isinstance(getattr(scheme, "CODES", None), Mapping)
     if not has_codes or not callable(getattr(scheme, "reader", None)):
