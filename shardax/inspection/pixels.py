@@ -169,7 +169,11 @@ def _live_blocks(array: _Dense, pixels: Pixels) -> Iterator[tuple[Box, np.ndarra
         cells = tuple(slice(-(-start // step), -(-stop // step)) for start, stop, step in ranges)
         pixels.shards[cells] = numbers.setdefault(id(shard), len(numbers))
         for box in chunks(overlap, _VALUES_AT_ONCE):
-            yield box, np.asarray(piece.window(shard, box))
+            # Only the window of a device's shard is copied to the host.
+            if isinstance(shard, np.ndarray):
+                yield box, piece.window(shard, box)
+            else:
+                yield box, np.asarray(piece.window(shard, box))
 
 
 def _mark_stored_pieces(pixels: Pixels, view: View) -> None:

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Iterable, Sequence
-from typing import TypeAlias, cast
+from typing import TypeAlias
 
 import ml_dtypes
 import numpy as np
@@ -100,8 +100,9 @@ def peaks_of(magnitudes: AnyArray) -> list[AnyArray]:
     if magnitudes.ndim < 2:
         return [magnitudes] if magnitudes.ndim else []
     last = magnitudes.reshape(-1, magnitudes.shape[-1]).max(axis=0)
-    leading: list[AnyArray] = peaks_of(cast(AnyArray, magnitudes.max(axis=-1)))
-    return [*leading, last]
+    peaks = peaks_of(magnitudes.max(axis=-1))
+    peaks.append(last)
+    return peaks
 
 
 def real_values(values: np.ndarray) -> np.ndarray:
