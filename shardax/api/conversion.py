@@ -75,7 +75,7 @@ def _warn_of_dense_experts(source: Checkpoint) -> None:
 def _model_of(source: Checkpoint) -> Checkpoint:
     """Returns a built-in family's tensors under the keys of transformers, without the rest of a training run."""
     from shardax.models.adapters.trainer_states import named_keys
-    from shardax.models.description import described
+    from shardax.models.description import describe_renamed
     from shardax.models.families.form import TRAINER_STATE
     from shardax.models.published_entries import under_usual_names
 
@@ -85,7 +85,7 @@ def _model_of(source: Checkpoint) -> Checkpoint:
             "without it with --ignore '*.lora_*'. To merge the two, use sx.load_pretrained and sx.nn.merge_lora."
         )
     renamed = under_usual_names(source)
-    described(renamed, ())
+    describe_renamed(renamed, ())
     of_trainer = set(matched_by([*renamed, *renamed.unread], TRAINER_STATE))
     model = renamed._with_views({key: view for key, view in renamed.items() if key not in of_trainer})
     unread = {key: kind for key, kind in renamed.unread.items() if key not in of_trainer}

@@ -24,7 +24,7 @@ def for_transformers(source: Checkpoint, ignore: str | Sequence[str]) -> Checkpo
     if "model_type" not in (source.config or {}) and source.side_file("params.json") is None:
         return source
     from shardax.models.adapters.trainer_states import named_keys
-    from shardax.models.description import described
+    from shardax.models.description import describe_renamed
     from shardax.models.published_entries import under_usual_names
 
     if named_keys(source):  # transformers would take it for the base, and drop the adapter
@@ -32,7 +32,7 @@ def for_transformers(source: Checkpoint, ignore: str | Sequence[str]) -> Checkpo
     try:
         renamed = under_usual_names(source)
         if renamed is not source:
-            described(renamed, ())
+            describe_renamed(renamed, ())
     except ShardaxError:  # it is no built-in family, whose keys are known
         return source
     return renamed

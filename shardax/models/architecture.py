@@ -2,9 +2,16 @@
 
 import dataclasses
 from collections.abc import Hashable
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
+from flax import nnx
+
+from shardax.aliases import Tree
 from shardax.errors import ConfigError
+
+if TYPE_CHECKING:
+    from shardax.models.layers.cache import CacheSpace
+    from shardax.models.layers.parts import Parts
 
 
 class Part(Protocol):
@@ -14,15 +21,26 @@ class Part(Protocol):
     def name(self) -> str:
         """The attribute of the layer that holds its module, and so the start of its parameters' paths."""
 
-    def build(self, parts: Any) -> Any:
-        """Returns its module, made from `Parts`. That maps `(x, context, state)` to `(y, state)`, or to a `Result`."""
+    def build(self, parts: "Parts") -> nnx.Module:
+        """Returns its module, which maps `(x, context, state)` to `(y, state)` or to a `Result`."""
 
-    def state(self, room: Any) -> Any:
-        """Returns what it keeps between the steps of generation, made from a `Room`, or None. It starts as zeros."""
+    def state(self, space: "CacheSpace") -> Tree:
+        """Returns the shapes of what it keeps between the steps of generation, or None. The state starts as zeros."""
+
+
+class Stem(Protocol):
+    """The spec of a module that runs once before the layers, and computes `context.inputs` for them."""
+
+    @property
+    def name(self) -> str:
+        """The attribute of the decoder that holds its module."""
+
+    def build(self, parts: "Parts") -> nnx.Module:
+        """Returns its module, which takes the tokens and their embeddings."""
 
 
 class Norms(NamedTuple):
-    """Where a layer's norms stand, by their names. One after a part acts before the residual sum."""
+    """The names of a layer's norms, with None where it has none. A norm after a part acts before the residual sum."""
 
     before_mixer: str | None = "input_layernorm"
     after_mixer: str | None = None
@@ -43,7 +61,7 @@ class Layer:
     """A mixer and a feed-forward, each added to the residual stream.
 
     Attributes:
-        norms: By default, one before each.
+        norms: Where its norms stand. By default there is one before each of the two parts.
         extra: Further parts, which are added in turn and bring their own norms.
         scaled: Whether a stored constant, `layer_scalar`, multiplies the layer's whole output.
     """
@@ -56,29 +74,31 @@ class Layer:
     scaled: bool = False
 
     def __post_init__(self) -> None:
-        for part, *_ in self.branches:
-            if not isinstance(part, Hashable) or not all(
-                hasattr(part, n) for n in ("name", "build", "state")
-            ):
+        names = []
+        for branch in self.branches:
+            part = branch.part
+            has_methods = all(hasattr(part, name) for name in ("name", "build", "state"))
+            if not isinstance(part, Hashable) or not has_methods:
                 raise ConfigError(
                     "A part of a layer must be hashable, as a frozen dataclass is, and have a `name` and the "
                     f"methods `build` and `state`, but got {part!r}."
                 )
-        names = [name for part, *norms in self.branches for name in (part.name, *norms) if name]
+            names += [name for name in (part.name, branch.before, branch.after) if name]
         if len(set(names)) < len(names):
             raise ConfigError(f"The parts and norms of a layer need different names, but have {names}.")
 
     @property
     def branches(self) -> tuple[Branch, ...]:
-        """In the order in which they run."""
-        mixer = Branch(self.mixer, *self.norms[:2])
-        feed_forward = Branch(self.feed_forward, *self.norms[2:])
+        """Its parts and their norms, in the order in which they run."""
+        norms = self.norms
+        mixer = Branch(self.mixer, norms.before_mixer, norms.after_mixer)
+        feed_forward = Branch(self.feed_forward, norms.before_feed_forward, norms.after_feed_forward)
         return mixer, feed_forward, *map(Branch, self.extra)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Architecture:
-    """A whole decoder."""
+    """The sizes, layers and constants of a whole decoder."""
 
     vocab: int
     hidden: int
@@ -91,9 +111,9 @@ class Architecture:
     residual_scale: float = 1.0
     logit_divisor: float = 1.0
     logit_cap: float | None = None  # logits are `cap * tanh(logits / cap)`
-    stem: Any = None  # as a part, but its module maps tokens and their embeddings to `context.inputs`
+    stem: Stem | None = None
     unused: tuple[str, ...] = ()  # globs of keys, after the prefix, that are stored but take no part
     noise: tuple[str, ...] = ()  # the settings that ask for dropout or jitter in training
     init_deviation: float = 0.02  # of fresh random weights
     labels: tuple[str, ...] = ()  # with any, the head scores these instead of the next token
-    pad_token: int | None = None  # what such a head passes over at the end of a row
+    pad_token: int | None = None  # the id that such a head skips at the end of a row

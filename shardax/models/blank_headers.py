@@ -1,4 +1,4 @@
-"""The headers that a model made from a config would be loaded from: its rules, run backwards on shapes."""
+"""Finding the tensors that would store a model that has no checkpoint, by running its rules backwards on shapes."""
 
 from collections.abc import Iterable, Iterator
 
@@ -18,7 +18,8 @@ _VALUE_STEPS = ("astype", "negate_log", "add")
 
 def headers_of(model: Decoder) -> Checkpoint:
     """Returns a checkpoint of shapes that holds `model` in its family's usual form."""
-    return open_arrays(stored_shapes(model, flatten(model)[0]), None, model.origin.config)
+    leaves, _ = flatten(model)
+    return open_arrays(stored_shapes(model, leaves), None, model.origin.config)
 
 
 def stored_shapes(model: Decoder, leaves: Iterable[Leaf]) -> dict[str, jax.ShapeDtypeStruct]:
@@ -40,23 +41,25 @@ def shapes_under(rule: Rule, indices: Indices, shape: Shape, path: str) -> Itera
             sizes = before
         elif step == "split":
             shares, index, axis, _ = arguments
-            shares = (1,) * shares if isinstance(shares, int) else shares
+            if isinstance(shares, int):
+                shares = (1,) * shares
             sizes[axis] = sizes[axis] * sum(shares) // shares[index]
         elif step not in _VALUE_STEPS:
-            raise _unknowable(path, step)
+            raise _unknown_shape_error(path, step)
     if isinstance(rule, Key):
         (key,) = evaluate(Key(rule.pattern), indices, lambda key: None, None).missing
         yield key, tuple(sizes)
     elif isinstance(rule, FirstOf):
         yield from shapes_under(rule.rules[0], indices, tuple(sizes), path)
     elif isinstance(rule, Stack):
-        for index in range(sizes.pop(rule.axis)):
+        count = sizes.pop(rule.axis)
+        for index in range(count):
             yield from shapes_under(rule.rule, {**indices, rule.over: str(index)}, tuple(sizes), path)
     else:
-        raise _unknowable(path, type(rule).__name__.lower())
+        raise _unknown_shape_error(path, type(rule).__name__.lower())
 
 
-def _unknowable(path: str, step: str) -> ExportError:
+def _unknown_shape_error(path: str, step: str) -> ExportError:
     return ExportError(
         f"The rule of {path} uses {step}, so its stored shape does not follow from the config. "
         "Load the model from a checkpoint to export it, or keep it with sx.save."

@@ -9,7 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.typing import DTypeLike
 
+from shardax.aliases import Parsed
 from shardax.dtypes import float_dtype
 from shardax.errors import ConfigError, ShardaxWarning
 from shardax.io.formats.gguf import GgufCheckpoint
@@ -25,12 +27,12 @@ from shardax.layouts.trees import flatten
 from shardax.models.architecture import Architecture
 from shardax.models.blank_headers import headers_of
 from shardax.models.decoder import AXES, Decoder
-from shardax.models.description import Description, described
+from shardax.models.description import Description, describe_renamed
 from shardax.models.families.catalog import read_config
 from shardax.models.families.form import TRAINER_STATE, carried_globs
 from shardax.models.layers.cache import CacheConfig
 from shardax.models.origin import Origin, identity_of
-from shardax.models.published_entries import under_usual_names, with_riders
+from shardax.models.published_entries import under_usual_names, with_quantizer_extras
 from shardax.nn.selection import Formats
 from shardax.planning.key_globs import globs_of, matched_by
 from shardax.planning.planner import make_plan
@@ -55,7 +57,7 @@ def plan(
     *,
     mesh: AnyMesh | None = None,
     layouts: Layouts | None = None,
-    dtype: Any = None,
+    dtype: DTypeLike | None = None,
     quantize: Formats | None = None,
     cache: CacheConfig | None = None,
     ignore: str | Sequence[str] = (),
@@ -72,41 +74,47 @@ def plan(
     stored = checkpoint
     checkpoint = under_usual_names(checkpoint, ignore)
     warn_of_unmatched_ignore([glob for glob in ignore if not matched_by(stored, [glob])], checkpoint)
-    description = described(checkpoint, ignore)
+    description = describe_renamed(checkpoint, ignore)
     architecture = description.architecture
     form = description.form
     if is_gguf and dtype is None:
         dtype = _gguf_dtype(checkpoint.config or {})
     like = abstract_decoder(architecture, jnp.float32 if dtype is None else dtype)
     if description.formats:
-        checkpoint = with_riders(checkpoint, _bias_keys(like, description, checkpoint), ignore)
+        checkpoint = with_quantizer_extras(checkpoint, _bias_keys(like, description, checkpoint), ignore)
     origin = Origin.of(description.family, form, checkpoint.config or {}, checkpoint)
     carried = matched_by(checkpoint, carried_globs(form.prefix, architecture.unused))
     origin = dataclasses.replace(origin, ignore=ignore, carried=identity_of(checkpoint, carried))
 
-    def planned(like: Decoder) -> Plan:
+    def plan_for(like: Decoder) -> Plan:
         like.origin = origin
         like.cache = cache
         advice = _GGUF_ADVICE if is_gguf else _ADVICE
         return plan_of(like, checkpoint, advice, mesh=mesh, layouts=layouts, dtype=dtype, quantize=quantize)
 
-    as_configured = planned(like)
+    configured_plan = plan_for(like)
     embedding = f"{form.embedding}.weight"
     head = f"{form.head}.weight"
-    is_spare = head in as_configured.ignored and not matched_by([head], ignore)
-    if not is_spare or _hold_the_same(checkpoint[embedding], checkpoint[head]):
-        return as_configured
+    has_spare_head = head in configured_plan.ignored and not matched_by([head], ignore)
+    if not has_spare_head or _have_equal_values(checkpoint[embedding], checkpoint[head]):
+        return configured_plan
+    # The stored weights overrule the config, as they do in transformers.
     warnings.warn(
         f"The config of {checkpoint.name} ties the head to the embedding, but {head!r} differs from "
-        f"{embedding!r}. Both are loaded, and the model is not tied.",
+        f"{embedding!r}. Both are loaded and the model is not tied, which takes memory for "
+        f"{checkpoint[head].size:,} more weights.",
         ShardaxWarning,
         stacklevel=2,
     )
-    return planned(abstract_decoder(dataclasses.replace(architecture, tied=False), like.dtype))
+    untied = dataclasses.replace(architecture, tied=False)
+    return plan_for(abstract_decoder(untied, like.dtype))
 
 
 def abstract(
-    source: Checkpoint | Mapping[str, Any], *, dtype: Any = None, quantize: Formats | None = None
+    source: Checkpoint | Mapping[str, Parsed],
+    *,
+    dtype: DTypeLike | None = None,
+    quantize: Formats | None = None,
 ) -> Decoder:
     """Returns the model of an open checkpoint or a config, with shapes for weights: a `like` for `sx.restore`."""
     if isinstance(source, Checkpoint) or not isinstance(source, Mapping):
@@ -114,16 +122,18 @@ def abstract(
     architecture, dtype, origin = _from_config(source, dtype)
     like = abstract_decoder(architecture, dtype)
     like.origin = origin
-    return like if quantize is None else plan_of(like, headers_of(like), quantize=quantize).abstract()
+    if quantize is None:
+        return like
+    return plan_of(like, headers_of(like), quantize=quantize).abstract()
 
 
 def create(
-    config: Mapping[str, Any],
+    config: Mapping[str, Parsed],
     *,
     seed: int = 0,
     mesh: jax.sharding.Mesh | None = None,
     layouts: Layouts | None = None,
-    dtype: Any = None,
+    dtype: DTypeLike | None = None,
     cache: CacheConfig | None = None,
 ) -> Decoder:
     """Returns a dense model with random weights, made in its layouts, from the object in a config.json.
@@ -145,7 +155,7 @@ def create(
     return init(make, jax.sharding.PartitionSpec() if layouts is None else layouts, mesh=mesh)
 
 
-def abstract_decoder(architecture: Architecture, dtype: Any) -> Decoder:
+def abstract_decoder(architecture: Architecture, dtype: DTypeLike) -> Decoder:
     """Returns the decoder with shapes for weights. Only one layer of each kind is traced."""
     kinds = tuple(dict.fromkeys(architecture.layers))
     short = dataclasses.replace(architecture, layers=kinds)
@@ -160,7 +170,9 @@ def plan_of(like: Decoder, checkpoint: Checkpoint, advice: Advice = _ADVICE, **o
     """Returns the plan that fills `like` from `checkpoint` by the rules of its origin."""
     family = like.origin.family
     form = like.origin.form
-    spare_head = [f"{form.head}.weight"] if like.architecture.tied and form.embedding != form.head else []
+    spare_head = []
+    if like.architecture.tied and form.embedding != form.head:
+        spare_head.append(f"{form.head}.weight")
     rules = family.rules(like.architecture, form)
     return make_plan(
         like,
@@ -169,7 +181,7 @@ def plan_of(like: Decoder, checkpoint: Checkpoint, advice: Advice = _ADVICE, **o
         ignore=(*TRAINER_STATE, *spare_head, *like.origin.ignore),
         carry=carried_globs(form.prefix, like.architecture.unused),
         cast="stored",
-        order=_boundary_first,
+        order=_layer_number,
         advice=advice,
         **options,
     )
@@ -180,34 +192,49 @@ def _bias_keys(like: Decoder, description: Description, checkpoint: Checkpoint) 
     if not any(key.endswith(".bias") for key in checkpoint):
         return set()
     table = RuleTable(description.family.rules(description.architecture, description.form))
-    found = (table.find(leaf.path) for leaf in flatten(like)[0] if leaf.path.endswith("bias"))
-    return {key for rule in found if rule for key in evaluate(*rule, checkpoint.get, None).keys}
+    leaves, _ = flatten(like)
+    keys: set[str] = set()
+    for leaf in leaves:
+        if leaf.path.endswith("bias") and (found := table.find(leaf.path)):
+            rule, indices = found
+            keys.update(evaluate(rule, indices, checkpoint.get, None).keys)
+    return keys
 
 
-def _boundary_first(path: str) -> int:
+def _layer_number(path: str) -> int:
+    """Returns the layer of a parameter, or -1 for one outside the layers, so that those are loaded first."""
     return int(path.split(".")[1]) if path.startswith("layers.") else -1
 
 
-def _from_config(config: Mapping[str, Any], dtype: Any) -> tuple[Architecture, Any, Origin]:
+def _from_config(
+    config: Mapping[str, Parsed], dtype: DTypeLike | None
+) -> tuple[Architecture, np.dtype, Origin]:
+    """Returns the architecture, the dtype and the origin of a model that has only a config."""
     if not isinstance(config, Mapping):
         raise ConfigError(f"Expected the object in a config.json, as a dict, but got {config!r}.")
     family, architecture = read_config(config)
-    dtype = (_named_dtype(config) or jnp.float32) if dtype is None else dtype
-    return architecture, float_dtype(dtype), Origin.of(family, family.form, with_settings(config, None), None)
+    if dtype is None:
+        dtype = _configured_dtype(config) or jnp.float32
+    checked_dtype = np.dtype(float_dtype(dtype))
+    origin = Origin.of(family, family.form, with_settings(config, None), None)
+    return architecture, checked_dtype, origin
 
 
-def _named_dtype(config: Mapping[str, Any]) -> Any:
-    levels = (config, config.get("text_config") or {})
-    named = (level.get(name) for level in levels for name in ("dtype", "torch_dtype"))
-    return next((choice for choice in named if choice is not None), None)
+def _configured_dtype(config: Mapping[str, Parsed]) -> Parsed:
+    """Returns the dtype that a config names, or None."""
+    for level in (config, config.get("text_config") or {}):
+        for name in ("dtype", "torch_dtype"):
+            if level.get(name) is not None:
+                return level[name]
+    return None
 
 
-def _gguf_dtype(config: Mapping[str, Any]) -> np.dtype:
+def _gguf_dtype(config: Mapping[str, Parsed]) -> np.dtype:
     """Returns one dtype for a GGUF model, whose biases and routers are float32 whatever the model's dtype was.
 
     llama.cpp computes in float32 with float16 weights, so such files are made of models that overflow float16.
     """
-    named = float_dtype(_named_dtype(config))
+    named = float_dtype(_configured_dtype(config))
     return np.dtype(np.float32) if named is None or named == np.float16 else named
 
 
@@ -218,29 +245,35 @@ def _checked_cache(cache: CacheConfig | None) -> CacheConfig:
 
 
 def _warn_of_unknown_axes(layouts: Layouts | None) -> None:
-    """`Axes` passes over a name that no parameter has, so a misspelt one would replicate the weights."""
-    given = layouts.values() if isinstance(layouts, Mapping) else [layouts]
-    splits = [getattr(layout, "within", layout) for layout in map(split_of, given)]
-    names = {name for split in splits if isinstance(split, Axes) for name, _ in split.mapping}
+    """Warns of axis names that the model lacks. `Axes` skips those, so a misspelt one replicates the weights."""
+    names: set[str] = set()
+    for layout in layouts.values() if isinstance(layouts, Mapping) else [layouts]:
+        split = split_of(layout)
+        split = getattr(split, "within", split)
+        if isinstance(split, Axes):
+            names.update(name for name, _ in split.mapping)
     if unknown := sorted(names.difference(AXES)):
         warnings.warn(
-            f"The layout names {', '.join(unknown)}, which splits nothing: the model's axes are "
-            f"{', '.join(AXES)}.",
+            f"The layout names {', '.join(unknown)}, which splits nothing, so each device may need more memory "
+            f"than you meant. The model's axes are {', '.join(AXES)}.",
             ShardaxWarning,
             stacklevel=3,
         )
 
 
-def _hold_the_same(first: View, second: View) -> bool:
+def _have_equal_values(first: View, second: View) -> bool:
+    """Compares two stored matrices, a block of rows at a time."""
     if first is second:
         return True
     if (first.shape, first.format) != (second.shape, second.format):
         return False
     step = max(1, _COMPARED_AT_ONCE // first.shape[1])
     for start in range(0, first.shape[0], step):
-        ours, theirs = (part_views(view[start : start + step]) for view in (first, second))
-        if ours.keys() != theirs.keys():
+        first_parts = part_views(first[start : start + step])
+        second_parts = part_views(second[start : start + step])
+        if first_parts.keys() != second_parts.keys():
             return False
-        if not all(np.array_equal(read_box(ours[name]), read_box(theirs[name])) for name in ours):
-            return False
+        for name, part in first_parts.items():
+            if not np.array_equal(read_box(part), read_box(second_parts[name])):
+                return False
     return True

@@ -36,13 +36,12 @@ class Description:
     def __repr__(self) -> str:
         model = self.architecture
         form = self.form
-        head = (
-            f"head of {len(model.labels)} labels"
-            if model.labels
-            else "tied head"
-            if model.tied
-            else "separate head"
-        )
+        if model.labels:
+            head = f"head of {len(model.labels)} labels"
+        elif model.tied:
+            head = "tied head"
+        else:
+            head = "separate head"
         lines = [
             f"Description: {len(model.layers)} layers of width {model.hidden} under {form.prefix!r}, "
             f"{model.vocab} tokens, {head}"
@@ -52,19 +51,18 @@ class Description:
             routed = isinstance(feed_forward, Routed)
             stored = f", experts {form.experts}" if routed else ""
             lines.append(f"  {count} × {type(layer.mixer).__name__}, then {feed_forward}{stored}")
-        lines += [
-            f"  {count} weights in {format}" for format, count in Counter(self.formats.values()).items()
-        ]
+        for format, count in Counter(self.formats.values()).items():
+            lines.append(f"  {count} weights in {format}")
         return "\n".join(lines)
 
 
 def describe(checkpoint: Checkpoint) -> Description:
-    """Returns the model in `checkpoint`, from `sx.open`. No weight is read."""
-    return described(under_usual_names(checkpoint), ())
+    """Returns a description of the model in `checkpoint`, which comes from `sx.open`. No weight is read."""
+    return describe_renamed(under_usual_names(checkpoint), ())
 
 
-def described(checkpoint: Checkpoint, ignore: Sequence[str]) -> Description:
-    """As `describe`, once its entries have the usual names."""
+def describe_renamed(checkpoint: Checkpoint, ignore: Sequence[str]) -> Description:
+    """Describes a checkpoint that has been through `under_usual_names`, without the keys to `ignore`."""
     if checkpoint.config is None:
         raise ConfigError(
             f"{checkpoint.name} has no config.json, so its model is unknown. Put one beside the weights, "

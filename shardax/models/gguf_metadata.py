@@ -1,13 +1,14 @@
-"""A decoder's settings and tokenizer as GGUF metadata: the inverse of what the reader makes a config of."""
+"""Writing a decoder's settings and tokenizer as GGUF metadata, from which the reader makes a config."""
 
 import json
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import cast
 
 import gguf
 import numpy as np
 
+from shardax.aliases import Parsed
 from shardax.errors import ExportError
 from shardax.io.formats.gguf.end_tokens import end_tokens
 from shardax.io.formats.gguf.gguf_file import metadata_of
@@ -23,26 +24,25 @@ from shardax.models.origin import Origin
 from shardax.models.settings import Settings
 from shardax.models.tokenizer import tokenizer_of
 
-_UNSAID_CONTEXT = 2048
-# Both forms of the tokenizer must cut this alike.
+_DEFAULT_CONTEXT_LENGTH = 2048
+# Both forms of the tokenizer must give the same tokens for this text.
 _SAMPLE = "It's 12,345.6 km -- they've SAID so!\n\n\tdef f(x):  return naïve[0]  # 世界 😀\n"
 
 
 def settings_of(
-    family: GgufFamily, architecture: Architecture, config: Mapping[str, Any]
+    family: GgufFamily, architecture: Architecture, config: Mapping[str, Parsed]
 ) -> tuple[gguf.GGUFWriter, np.ndarray | None]:
     """Returns a writer with the settings of a text model, and the divisors of its rotary frequencies if it has any."""
     mixers = [layer.mixer for layer in architecture.layers]
     attention = next((mixer for mixer in mixers if isinstance(mixer, Attention) and mixer.rotary), None)
     if attention is None or attention.rotary is None:
         raise ExportError("it has no attention with rotary positions")
-    feed_forwards = sorted(
-        (layer.feed_forward for layer in architecture.layers), key=lambda own: type(own) is not Dense
-    )
-    values: dict[str, Any] = {
+    feed_forwards = [layer.feed_forward for layer in architecture.layers]
+    feed_forwards.sort(key=lambda part: type(part) is not Dense)  # the dense ones come first
+    values: dict[str, object] = {
         "vocab_size": architecture.vocab,
         "block_count": len(architecture.layers),
-        "context_length": config.get("max_position_embeddings") or _UNSAID_CONTEXT,
+        "context_length": config.get("max_position_embeddings") or _DEFAULT_CONTEXT_LENGTH,
         "embedding_length": architecture.hidden,
         "feed_forward_length": getattr(feed_forwards[0], "width", 0),
         "attention.head_count": attention.heads,
@@ -65,7 +65,8 @@ def settings_of(
         "expert_shared_feed_forward_length": getattr(routed, "shared_width", None),
     }
     for name, key in {**family.counts, **family.numbers}.items():
-        if (value := of_experts.get(name) or config.get(key)) is None:
+        value = of_experts.get(name) or config.get(key)
+        if value is None:
             raise ExportError(f"its config has no {key}")
         values[name] = float(value) if name in family.numbers else int(value)
     if family.hybrid:
@@ -73,15 +74,22 @@ def settings_of(
 
     writer = gguf.GGUFWriter(None, family.architecture)
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-    adders = {
-        bool: writer.add_bool,
-        int: writer.add_uint32,
-        float: writer.add_float32,
-        str: writer.add_string,
-    }
-    for name, value in values.items():
-        adders.get(type(value), writer.add_array)(f"{family.architecture}.{name}", value)  # type: ignore[operator]
+    for name, setting in values.items():
+        _add_setting(writer, f"{family.architecture}.{name}", setting)
     return writer, divisors
+
+
+def _add_setting(writer: gguf.GGUFWriter, key: str, value: object) -> None:
+    if isinstance(value, bool):
+        writer.add_bool(key, value)
+    elif isinstance(value, int):
+        writer.add_uint32(key, value)
+    elif isinstance(value, float):
+        writer.add_float32(key, value)
+    elif isinstance(value, str):
+        writer.add_string(key, value)
+    else:
+        writer.add_array(key, cast(Sequence[int], value))
 
 
 def add_vocabulary(writer: gguf.GGUFWriter, origin: Origin, size: int) -> None:
@@ -99,12 +107,12 @@ def add_vocabulary(writer: gguf.GGUFWriter, origin: Origin, size: int) -> None:
         text_config["eos_token_id"] = origin.end_tokens[0]
     add_tokenizer(writer, origin.files, json.dumps(text_config).encode(), size)
     _add_end_tokens(writer, origin.end_tokens)
-    bare = list(original.encode(_SAMPLE, add_special_tokens=False).ids)
-    marked = list(original.encode(_SAMPLE).ids)
-    writer.add_add_bos_token(marked[: len(bare)] != bare)
-    writer.add_add_eos_token(marked[-len(bare) :] != bare)
+    plain_ids = list(original.encode(_SAMPLE, add_special_tokens=False).ids)
+    special_ids = list(original.encode(_SAMPLE).ids)
+    writer.add_add_bos_token(special_ids[: len(plain_ids)] != plain_ids)
+    writer.add_add_eos_token(special_ids[-len(plain_ids) :] != plain_ids)
     rebuilt = tokenizer_of(tokenizer_files(metadata_of(writer)) or {}, "The GGUF file")
-    if list(rebuilt.encode(_SAMPLE).ids) != marked:
+    if list(rebuilt.encode(_SAMPLE).ids) != special_ids:
         raise ExportError(
             "The model's tokenizer has steps that GGUF cannot hold, so the file would cut text into other tokens. "
             "Save the model as safetensors."
@@ -127,13 +135,14 @@ def _add_end_tokens(writer: gguf.GGUFWriter, wanted: Sequence[int]) -> None:
         writer.add_uint32(key, token)
 
 
-def _rope(rope: Settings, rotary: Rotary) -> tuple[dict[str, Any], np.ndarray | None]:
+def _rope(rope: Settings, rotary: Rotary) -> tuple[dict[str, object], np.ndarray | None]:
+    """Returns the rope's settings, and a divisor for each frequency if those settings cannot express its scaling."""
     pairs = len(rotary.frequencies)
     kind = rope.values.get("rope_type", "default")
     # Unscaled frequencies show the theta that a family assumes.
     assumed = rotary.frequencies[-1] ** (-pairs / max(pairs - 1, 1)) if kind == "default" else 10000
     theta = rope.number("rope_theta", None) or assumed
-    values: dict[str, Any] = {"rope.freq_base": float(theta)}
+    values: dict[str, object] = {"rope.freq_base": float(theta)}
     if kind not in ("linear", "yarn"):
         divisors = theta ** (-np.arange(pairs) / pairs) / rotary.frequencies
         return values, None if np.allclose(divisors, 1) else divisors.astype(np.float32)

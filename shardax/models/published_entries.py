@@ -1,4 +1,4 @@
-"""A checkpoint's entries as a family's rules expect them, whatever trainer or quantizer wrote it."""
+"""Presenting a checkpoint's entries as a family's rules expect them, whatever trainer or quantizer wrote it."""
 
 import copy
 import functools
@@ -26,7 +26,7 @@ _UNDER_ADAPTER = re.compile(r"(\.token_adapter)?(\.base_layer|\.original_module)
 
 
 def under_usual_names(checkpoint: Checkpoint, ignore: Sequence[str] = ()) -> Checkpoint:
-    """Returns the checkpoint under transformers' keys, without what trainers add. Those to `ignore` stay."""
+    """Returns the checkpoint under transformers' keys, without what trainers add. Keys to `ignore` are unchanged."""
     if not isinstance(checkpoint, Checkpoint):
         raise ConfigError(f"Expected an open checkpoint, but got {checkpoint!r}. Pass sx.open(source).")
     if isinstance(checkpoint, GgufCheckpoint):
@@ -34,7 +34,7 @@ def under_usual_names(checkpoint: Checkpoint, ignore: Sequence[str] = ()) -> Che
     ignored = set(matched_by(checkpoint, ignore))
     keys = [key for key in checkpoint if key not in ignored]
     names = {key: _unwrapped(key) for key in keys}
-    of_meta = _owners(names.values(), meta_names.EMBEDDING)
+    meta_prefixes = _owners(names.values(), meta_names.EMBEDDING)
     outer = _outer_prefix(checkpoint, names.values())
     views: dict[str, View] = {}
     for key, view in checkpoint.items():
@@ -44,16 +44,17 @@ def under_usual_names(checkpoint: Checkpoint, ignore: Sequence[str] = ()) -> Che
                 f"{checkpoint.name} has {name!r} a second time, as {key!r}. List one in `ignore`."
             )
         views[name] = view
-    if of_meta:
+    if meta_prefixes:
         # Of several copies, such as a model and its moving average, the plan names all but the first.
         kept = {key: view for key, view in views.items() if key not in ignored}
-        renamed = meta_names.as_transformers(checkpoint._with_views(kept), min(of_meta, key=len))
+        renamed = meta_names.as_transformers(checkpoint._with_views(kept), min(meta_prefixes, key=len))
         return renamed._with_views({**renamed, **{key: views[key] for key in ignored}})
     return checkpoint if views.keys() == checkpoint.keys() else checkpoint._with_views(views)
 
 
 def _unwrapped(key: str) -> str:
-    key = WRAPPERS.sub("", key) if "._" in f".{key}" else key
+    if "._" in f".{key}":  # a quick test, which spares most keys the regular expression
+        key = WRAPPERS.sub("", key)
     # transformers 5.27 saves Kimi K2.5's layers under the name of those of its tower.
     key = key.replace("language_model.model.blocks.", "language_model.model.layers.")
     return _UNDER_ADAPTER.sub(".", key)
@@ -70,14 +71,11 @@ def _outer_prefix(checkpoint: Checkpoint, names: Collection[str]) -> str:
     if any(name.startswith(layers) for name in names):
         return ""
     owners = _owners(names, _EMBEDDING)
-    outers = [
-        owner.removesuffix(max((p for p in PREFIXES if f".{owner}".endswith(f".{p}")), key=len))
-        for owner in owners
-    ]
+    outers = [_without_model_prefix(owner) for owner in owners]
     if len(owners) > 1:
-        glob = max(
-            outers if len(set(outers)) > 1 else owners, key=lambda outer: (outer not in PREFIXES, len(outer))
-        )
+        candidates = outers if len(set(outers)) > 1 else owners
+        # Suggest a prefix that matches only one of the copies.
+        glob = max(candidates, key=lambda prefix: (prefix not in PREFIXES, len(prefix)))
         raise CheckpointError(
             f"{checkpoint.name} holds a model under both {owners[0]!r} and {owners[1]!r}. List the keys of one in "
             f"`ignore`, as '{glob}*'."
@@ -85,8 +83,16 @@ def _outer_prefix(checkpoint: Checkpoint, names: Collection[str]) -> str:
     return outers[0] if owners else ""
 
 
-def with_riders(checkpoint: Checkpoint, biases: Collection[str], ignore: Sequence[str]) -> Checkpoint:
-    """Hands the tensors that a quantizer adds to the packed weights beside them, which take them to an export.
+def _without_model_prefix(owner: str) -> str:
+    """Removes the longest of the usual prefixes, such as `model.`, from the end of `owner`."""
+    matching = [prefix for prefix in PREFIXES if f".{owner}".endswith(f".{prefix}")]
+    return owner.removesuffix(max(matching, key=len))
+
+
+def with_quantizer_extras(
+    checkpoint: Checkpoint, biases: Collection[str], ignore: Sequence[str]
+) -> Checkpoint:
+    """Attaches the tensors that a quantizer adds to the packed weights beside them, so that an export keeps them.
 
     They are the scales of a quantized cache, and the zeros that AutoGPTQ gives a layer whose bias is not in `biases`.
     """
@@ -96,21 +102,30 @@ def with_riders(checkpoint: Checkpoint, biases: Collection[str], ignore: Sequenc
         is_bias = key.endswith(".bias") and key not in biases
         if not (is_bias or is_for_the_cache(key)) or key in ignored:
             continue
-        if (name := _weight_beside(key, views, is_bias)) is None:
+        name = _weight_beside(key, views, is_bias)
+        if name is None:
             continue
         tensor = as_tensor(key, views.pop(key))
         weight = copy.copy(views[name])
         assert isinstance(weight, PackedView)
-        zeros = Constant(
-            tensor, functools.partial(np.zeros, tensor.shape, tensor.dtype), "zeros, as the layer has no bias"
-        )
-        weight.constants += (zeros if is_bias else carried(tensor),)
+        if is_bias:
+            zeros = functools.partial(np.zeros, tensor.shape, tensor.dtype)
+            constant = Constant(tensor, zeros, "zeros, as the layer has no bias")
+        else:
+            constant = carried(tensor)
+        weight.constants += (constant,)
         views[name] = weight
     return checkpoint if len(views) == len(checkpoint) else checkpoint._with_views(views)
 
 
 def _weight_beside(key: str, views: Mapping[str, View], is_bias: bool) -> str | None:
+    """Returns the key of the packed weight that an added tensor belongs with, or None."""
     owner = key.rpartition(".")[0]
-    modules = [owner] if is_bias else [owner, f"{owner}.o_proj", f"{owner.rpartition('.')[0]}.o_proj"]
-    weights = (f"{module}.weight" for module in modules)
-    return next((name for name in weights if getattr(views.get(name), "published", None)), None)
+    modules = [owner]
+    if not is_bias:  # a cache's scales stand in the attention module, or in one of its projections
+        parent = owner.rpartition(".")[0]
+        modules += [f"{owner}.o_proj", f"{parent}.o_proj"]
+    for module in modules:
+        if getattr(views.get(f"{module}.weight"), "published", None):
+            return f"{module}.weight"
+    return None

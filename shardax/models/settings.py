@@ -3,16 +3,19 @@
 import math
 import re
 import reprlib
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar, overload
 
+from shardax.aliases import Parsed
 from shardax.errors import ConfigError, raise_all
 
-_REQUIRED: Any = object()
+Default = TypeVar("Default")
+
+_REQUIRED: Any = object()  # the default of a setting that has none
 
 # Settings by which some model changes its maths, each with the values that change nothing.
 # A family that does not read one of them does not implement it.
-_NEUTRAL: dict[str, tuple[Any, ...]] = {
+_NEUTRAL: dict[str, tuple[object, ...]] = {
     "add_cross_attention": (False,),
     "alibi": (False,),
     "attention_bias": (False,),
@@ -60,74 +63,67 @@ class Settings:
     Each reader takes the setting's name and a default; without a default the setting is required.
     """
 
-    def __init__(self, values: Mapping[str, Any], where: str = "config.json") -> None:
+    def __init__(self, values: Mapping[str, Parsed], where: str = "config.json") -> None:
         self.values = values
         self.where = where
         self._read: set[str] = set()
 
-    def assume(self, **defaults: Any) -> None:
+    def assume(self, **defaults: object) -> None:
         """Gives these values to the settings that the config leaves out. One that is `null` stays so."""
         self.values = {**defaults, **self.values}
 
-    def count(self, name: str, default: Any = _REQUIRED, *, least: int = 1) -> Any:
+    @overload
+    def count(self, name: str, default: int = ..., *, least: int = 1) -> int: ...
+    @overload
+    def count(self, name: str, default: int | None, *, least: int = 1) -> int | None: ...
+    def count(self, name: str, default: int | None = _REQUIRED, *, least: int = 1) -> int | None:
         """Returns an integer of at least `least`, and within the limit for what it counts."""
-        most = next((limit for words, limit in _LIMITS.items() if re.search(words, name)), _LARGEST_COUNT)
+        most = _limit_of(name)
         expected = f"an integer of at least {least} and at most {most:,}"
-        return self._get(name, default, expected, lambda v: type(v) is int and least <= v <= most)
+        return self._get(name, default, expected, lambda value: type(value) is int and least <= value <= most)
 
-    def number(self, name: str, default: Any = _REQUIRED) -> Any:
+    @overload
+    def number(self, name: str, default: float = ...) -> float: ...
+    @overload
+    def number(self, name: str, default: float | None) -> float | None: ...
+    def number(self, name: str, default: float | None = _REQUIRED) -> float | None:
         """Returns a positive number, as a float."""
         value = self._get(name, default, "a positive number", _is_positive)
         return None if value is None else float(value)
 
-    def flag(self, name: str, default: Any = _REQUIRED) -> bool:
-        """True or false."""
-        return self._get(name, default, "true or false", lambda v: type(v) is bool)
+    def flag(self, name: str, default: bool = _REQUIRED) -> bool:
+        """Returns a setting that is true or false."""
+        return self._get(name, default, "true or false", lambda value: type(value) is bool)
 
-    def choice(self, name: str, options: Sequence[str], default: Any = _REQUIRED) -> Any:
+    def choice(self, name: str, options: Sequence[str], default: Default = _REQUIRED) -> str | Default:
         """Returns one of `options`, which are those that are implemented."""
-        return self._get(name, default, f"one of {', '.join(options)}", lambda v: v in options)
+        return self._get(name, default, f"one of {', '.join(options)}", lambda value: value in options)
 
-    def choices(self, name: str, options: Sequence[str], length: int, default: Any = _REQUIRED) -> Any:
+    def choices(
+        self, name: str, options: Sequence[str], length: int, default: Default = _REQUIRED
+    ) -> Sequence[str] | Default:
         """Returns a list of `length` items, each one of `options`."""
-        return self._get(
-            name,
-            default,
-            f"a list of {length} items out of {', '.join(options)}",
-            lambda v: isinstance(v, list | tuple) and len(v) == length and all(i in options for i in v),
-        )
+        expected = f"a list of {length} items out of {', '.join(options)}"
+        return self._get(name, default, expected, _list_of(lambda item: item in options, length))
 
     def numbers(self, name: str, length: int) -> tuple[float, ...]:
         """Returns a list of `length` positive numbers."""
         values = self._get(
-            name,
-            _REQUIRED,
-            f"a list of {length} positive numbers",
-            lambda v: isinstance(v, list | tuple) and len(v) == length and all(map(_is_positive, v)),
+            name, _REQUIRED, f"a list of {length} positive numbers", _list_of(_is_positive, length)
         )
         return tuple(map(float, values))
 
     def indices(self, name: str) -> Sequence[int]:
         """Returns a list of integers, empty if absent."""
-        return self._get(
-            name,
-            (),
-            "a list of integers",
-            lambda v: isinstance(v, list | tuple) and all(type(i) is int for i in v),
-        )
+        return self._get(name, (), "a list of integers", _list_of(lambda item: type(item) is int))
 
     def names(self, name: str) -> Sequence[str]:
         """Returns a list of strings, empty if absent."""
-        return self._get(
-            name,
-            (),
-            "a list of strings",
-            lambda v: isinstance(v, list | tuple) and all(isinstance(i, str) for i in v),
-        )
+        return self._get(name, (), "a list of strings", _list_of(lambda item: isinstance(item, str)))
 
-    def section(self, name: str) -> dict[str, Any]:
+    def section(self, name: str) -> dict[str, Parsed]:
         """Returns a nested object, empty if absent."""
-        return dict(self._get(name, {}, "an object", lambda v: isinstance(v, Mapping)))
+        return dict(self._get(name, {}, "an object", lambda value: isinstance(value, Mapping)))
 
     def skip(self, *names: str) -> None:
         """Declares that these settings have no effect on this model."""
@@ -155,7 +151,7 @@ class Settings:
         """Returns the unread settings that ask for dropout or jitter."""
         return tuple(name for name in self.unread() if name in _TRAINING_NOISE and self.values[name])
 
-    def _get(self, name: str, default: Any, expected: str, accepts: Any) -> Any:
+    def _get(self, name: str, default: object, expected: str, accepts: Callable[[Parsed], bool]) -> Parsed:
         self._read.add(name)
         value = self.values.get(name)
         if value is None:
@@ -170,21 +166,43 @@ class Settings:
 def read_in_two_ways(
     settings: Settings, setting: str, *, written: str, transformers: str, advice: str
 ) -> ConfigError:
-    """Returns the error for a setting that transformers passes over, as a model may be trained with either reading."""
+    """Returns the error for a setting that transformers ignores, as a model may be trained with either reading."""
     return ConfigError(
         f"{settings.where} has {setting}. As written, {written}, but transformers passes over it, and "
         f"{transformers}. {advice}. Edit the file, or pass the edited dict as sx.open(source, config=...)."
     )
 
 
-def read_end_tokens(*configs: Mapping[str, Any]) -> tuple[int, ...]:
+def read_end_tokens(*configs: Mapping[str, Parsed]) -> tuple[int, ...]:
     """Returns the `eos_token_id`s of the first of `configs` that names any."""
-    given: Any = next((c["eos_token_id"] for c in configs if c.get("eos_token_id") is not None), [])
-    tokens = tuple(given) if isinstance(given, list) else (given,)
-    if not all(type(token) is int for token in tokens):
-        raise ConfigError(f"eos_token_id must be an integer or a list of them, but is {given!r}.")
-    return tokens
+    for config in configs:
+        value = config.get("eos_token_id")
+        if value is None:
+            continue
+        tokens = tuple(value) if isinstance(value, list) else (value,)
+        if not all(type(token) is int for token in tokens):
+            raise ConfigError(f"eos_token_id must be an integer or a list of them, but is {value!r}.")
+        return tokens
+    return ()
 
 
-def _is_positive(value: Any) -> bool:
+def _limit_of(name: str) -> int:
+    for pattern, limit in _LIMITS.items():
+        if re.search(pattern, name):
+            return limit
+    return _LARGEST_COUNT
+
+
+def _list_of(accepts: Callable[[Parsed], bool], length: int | None = None) -> Callable[[Parsed], bool]:
+    """Returns a test for a list whose items all pass `accepts`, and which has `length` of them if that is given."""
+
+    def is_such_a_list(value: Parsed) -> bool:
+        if not isinstance(value, list | tuple):
+            return False
+        return length in (None, len(value)) and all(map(accepts, value))
+
+    return is_such_a_list
+
+
+def _is_positive(value: Parsed) -> bool:
     return type(value) in (int, float) and 0 < value < math.inf

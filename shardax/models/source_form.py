@@ -3,9 +3,10 @@
 import copy
 import dataclasses
 from collections.abc import Collection, Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import jax
+from jax.typing import DTypeLike
 
 from shardax.errors import ExportError
 from shardax.io.files.locations import PathLike
@@ -42,28 +43,22 @@ _EXPERTS_ONLY_FUSED = ("gpt_oss", "gemma4", "gemma4_text")
 def save(
     model: Decoder,
     folder: PathLike,
-    dtype: Any,
+    dtype: DTypeLike | None,
     scheme: str | None,
     ignore: str | Sequence[str],
     files: Files | None,
     progress: Progress,
 ) -> tuple[str, ...]:
-    """See `shardax.save_pretrained`."""
+    """Does the work of `sx.save_pretrained`. Returns the keys of the source that were left out."""
     leaves = _checked_leaves(model)
     origin = model.origin
     like = abstract_decoder(model.architecture, model.dtype)
     like.origin = dataclasses.replace(origin, ignore=(*origin.ignore, *globs_of(ignore)))
-    source = headers_of(like) if origin.checkpoint is None else copy.copy(origin.checkpoint)
-    source._side_files = origin.files
-    source.config = exported_config(origin, model.architecture, model.dtype)
-    merged = getattr(model, MERGED_EXTRAS, ())
-    for extras in merged:
-        source = source._with_views(
-            {**source, **extras.merged_into(source, origin.config, like.origin.ignore)}
-        )
-        source._side_files = extras.files_over(source._side_files or {})
+    source = _source_headers(model, like)
     plan = plan_of(like, source)
-    others = [*plan.ignored, *source.unread, *(key for extras in merged for key in extras.tensors)]
+    others = [*plan.ignored, *source.unread]
+    for extras in getattr(model, MERGED_EXTRAS, ()):
+        others += extras.tensors
     matching_keys(others, ignore, "ignore", "the source beside its text model")
     left_out = tuple(key for key in plan.ignored if key not in plan.carried)
     if is_gguf_path(folder):
@@ -79,20 +74,32 @@ def save(
         plan.checkpoint.config = text_model_config(source.config or {})
     if experts := _form_for_packed_experts(model.architecture, leaves, plan, scheme):
         plan = _with_experts(plan, like.origin, experts)
-    elif form.inputs_first and _loses_towers(origin, plan):  # the text model's own class would not turn them
+    elif form.inputs_first and _loses_towers(origin, plan):  # the text model's class would not transpose them
         plan = _with_experts(plan, like.origin, "separate")
 
     def inverted() -> Inverse:
         copied = readable_views(plan.checkpoint, plan.carried, "globs of them in `ignore`")
         inverse = plan._inverse(model, copied, dtype, None, scheme)
         # A tied head that the source stores too is the embedding, and so no loss.
-        return dataclasses.replace(
-            inverse, omitted=[k for k in inverse.omitted if k != f"{origin.form.head}.weight"]
-        )
+        omitted = [key for key in inverse.omitted if key != f"{origin.form.head}.weight"]
+        return dataclasses.replace(inverse, omitted=omitted)
 
     exporter.write(inverted, folder, files, progress=progress)
     follow_export(source, [key for key in plan.carried if key in source], folder)
     return left_out
+
+
+def _source_headers(model: Decoder, like: Decoder) -> Checkpoint:
+    """Returns the checkpoint that an export imitates, with the model's config and what merged adapters added."""
+    origin = model.origin
+    source = headers_of(like) if origin.checkpoint is None else copy.copy(origin.checkpoint)
+    source._side_files = origin.files
+    source.config = exported_config(origin, model.architecture, model.dtype)
+    for extras in getattr(model, MERGED_EXTRAS, ()):
+        added = extras.merged_into(source, origin.config, like.origin.ignore)
+        source = source._with_views({**source, **added})
+        source._side_files = extras.files_over(source._side_files or {})
+    return source
 
 
 def check_saveable(like: Decoder, folder: PathLike, scheme: str | None) -> None:
@@ -115,7 +122,7 @@ def check_saveable(like: Decoder, folder: PathLike, scheme: str | None) -> None:
 
 
 def needing_one_format(model: Decoder, formats: Collection[Format]) -> dict[str, str]:
-    """Returns a name for each weight's path. Those of one name are stored or loaded as one, if they get `formats`."""
+    """Returns a group name for each weight's path. A group is stored or loaded as one tensor, in any of `formats`."""
     if model.origin is None:
         return {}
     like = abstract_decoder(model.architecture, model.dtype)
@@ -192,23 +199,22 @@ def _form_for_packed_experts(
     """Returns how to store packed experts, if the readers of their scheme need another form than the source's."""
     packed = [leaf for leaf in leaves if isinstance(leaf.value, PackedArray)]
     experts = [leaf for leaf in packed if ".experts." in leaf.path]
-    if not experts or (
-        scheme is None and all(leaf.value.format == plan[leaf.path].format for leaf in packed)
-    ):
+    if not experts:
         return None
-    is_bare = not plan[experts[0].path].keys[0].endswith(".weight")
+    if scheme is None and all(leaf.value.format == plan[leaf.path].format for leaf in packed):
+        return None  # they were loaded like this
+    first = experts[0]
+    is_bare = not plan[first.path].keys[0].endswith(".weight")
     if not is_bare and any(entry.format for entry in plan.values()):
         return None
-    if scheme == "mlx" or (
-        scheme is None and mlx.can_store(experts[0].value.format, experts[0].value.parts())
-    ):
+    if scheme == "mlx" or (scheme is None and mlx.can_store(first.value.format, first.value.parts())):
         # mlx-lm reads them stacked. Only a convolution then shows that the norms still lack their offset.
         mixers = (layer.mixer for layer in architecture.layers)
-        shows = any(isinstance(mixer, DeltaNet) and mixer.conv_width > 1 for mixer in mixers)
-        return "stacked" if shows or not architecture.norm_offset else "separate"
+        has_convolution = any(isinstance(mixer, DeltaNet) and mixer.conv_width > 1 for mixer in mixers)
+        return "stacked" if has_convolution or not architecture.norm_offset else "separate"
     # compressed-tensors can name only the weight of a module, which a bare fused tensor is not.
-    is_read_apart = (plan.checkpoint.config or {}).get("model_type") not in _EXPERTS_ONLY_FUSED
-    return "separate" if is_bare and is_read_apart else None
+    model_type = (plan.checkpoint.config or {}).get("model_type")
+    return "separate" if is_bare and model_type not in _EXPERTS_ONLY_FUSED else None
 
 
 def _with_experts(plan: Plan, origin: Origin, experts: Literal["separate", "stacked"]) -> Plan:

@@ -14,13 +14,13 @@ def tokenizer_of(files: Mapping[str, bytes], name: str) -> Any:
 
     if "tokenizer.json" not in files:
         raise CheckpointError(f"{name} has no tokenizer.json, which turns text into tokens.")
-    described = parse_json(files["tokenizer.json"], f"tokenizer.json of {name}")
+    definition = parse_json(files["tokenizer.json"], f"tokenizer.json of {name}")
     # Trainers leave their truncation and padding in the file. transformers switches them off too.
-    described = {**described, "truncation": None, "padding": None}
+    definition = {**definition, "truncation": None, "padding": None}
     try:
-        tokenizer = tokenizers.Tokenizer.from_str(json.dumps(described))
-        return (
-            tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
-        )  # before 1.0 it encodes itself
+        tokenizer = tokenizers.Tokenizer.from_str(json.dumps(definition))
+        if hasattr(tokenizer, "compile"):  # from tokenizers 1.0 on, only a compiled one encodes
+            return tokenizer.compile()
+        return tokenizer
     except Exception as error:  # older versions raise no narrower type
         raise CheckpointError(f"tokenizer.json of {name} cannot be read as a tokenizer: {error}") from error

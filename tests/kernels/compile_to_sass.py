@@ -35,7 +35,7 @@ from shardax.kernels.tuning.samples import (
 from shardax.kernels.tuning.sweep import candidates
 from shardax.models.generate import compiled_steps
 from shardax.models.generate.sampler import Sampler
-from shardax.models.layers.cache import Room
+from shardax.models.layers.cache import CacheSpace
 from tests.kernels.budgets import FORMATS, ROWS, STEP_BATCHES, STEP_CONFIGS
 from tests.kernels.mosaic_products import mosaic_products
 
@@ -212,7 +212,7 @@ def steps(gpu):
             ).__wrapped__
             for batch in STEP_BATCHES:
                 pages = compiled_steps.abstract_state(
-                    model.layers[0], Room(model.cache, model.dtype, np.ones(batch, int), 8192)
+                    model.layers[0], CacheSpace(model.cache, model.dtype, np.ones(batch, int), 8192)
                 )
                 rows, index = (jax.ShapeDtypeStruct(shape, np.int32) for shape in [(batch,), ()])
                 operands = leaves, [pages] * layers, rows, rows, Sampler(), index

@@ -206,8 +206,8 @@ class RunningSum:
     def build(self, parts):
         return Summing(parts.project_in(self.width, "heads"), parts.project_out(self.width, "heads"))
 
-    def state(self, room):
-        return {"total": room.array((self.width,), jnp.float32, heads_axis=0)}
+    def state(self, space):
+        return {"total": space.array((self.width,), jnp.float32, heads_axis=0)}
 
 
 class Summing(nnx.Module):

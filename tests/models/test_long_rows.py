@@ -12,6 +12,7 @@ from flax import nnx
 import shardax as sx
 from shardax.errors import ConfigError
 from shardax.models.generate import compiled_steps
+from shardax.models.layer_stack import first_layer_inputs
 from shardax.models.layers import delta_rule
 from shardax.models.layers.context import uncached_context
 from shardax.parallel import attention, token_blocks
@@ -47,7 +48,7 @@ def all_scores(query, key, value, segments, *, scale, kernel, window=None, sinks
 
 
 def plain_loss(model, tokens, targets, segment_ids):
-    stream, context = model._started(tokens, uncached_context(tokens, None, segment_ids, None))
+    stream, context = first_layer_inputs(model, tokens, uncached_context(tokens, None, segment_ids, None))
     for block in model.layers:
         stream = block(stream, context)[0]
     hidden = stream.hidden

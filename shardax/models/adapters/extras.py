@@ -7,10 +7,11 @@ import dataclasses
 import hashlib
 import re
 from collections.abc import Collection, Mapping
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
+from shardax.aliases import Parsed
 from shardax.dtypes import checked_cast
 from shardax.errors import ExportError
 from shardax.geometry.box import Box
@@ -27,10 +28,11 @@ _LOW_RANK = re.compile(r"(.*)\.lora_(A\.weight|B\.weight|embedding_A|embedding_B
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class AdapterExtras:
-    """A static part of the model, so two are equal only if they hold the same.
+    """What an adapter holds beside the decoder's layers. It is static under `jit`, and compared by its `digest`.
 
     Attributes:
-        tensors: Under PEFT's keys, without its prefix.
+        digest: A hash of the other attributes.
+        tensors: The tensors, under PEFT's keys without its prefix.
         sizes: The rank and the scale of each module that those adapt.
         saved: The modules that they hold whole.
         files: The tokenizer and the other side files.
@@ -52,46 +54,47 @@ class AdapterExtras:
     ) -> Self:
         """Returns the extras with their digest."""
         digest = hashlib.sha256(repr((sizes, saved)).encode())
-        for name, content in {**files, **{key: tensor.tobytes() for key, tensor in tensors.items()}}.items():
+        contents = {key: tensor.tobytes() for key, tensor in tensors.items()}
+        for name, content in {**files, **contents}.items():
             digest.update(name.encode(errors="replace") + content)
         return cls(digest.hexdigest(), tensors, sizes, saved, files)
 
     def __repr__(self) -> str:
         return f"AdapterExtras({len(self.tensors)} tensors, {list(self.files)})"
 
-    def __deepcopy__(self, memo: Any) -> Self:
+    def __deepcopy__(self, memo: object) -> Self:
         return self
 
     def files_over(self, files: Mapping[str, bytes]) -> dict[str, bytes]:
         """Returns a base model's side `files`, with these in their place. A tokenizer is replaced as a whole."""
-        has_tokenizer = any(map(is_of_tokenizer, self.files))
-        kept = {
-            name: content for name, content in files.items() if not (has_tokenizer and is_of_tokenizer(name))
-        }
-        return kept | dict(self.files)
+        if any(map(is_of_tokenizer, self.files)):
+            files = {name: content for name, content in files.items() if not is_of_tokenizer(name)}
+        return {**files, **self.files}
 
     def merged_into(
-        self, views: Mapping[str, View], config: Mapping[str, Any], ignore: Collection[str]
+        self, views: Mapping[str, View], config: Mapping[str, Parsed], ignore: Collection[str]
     ) -> dict[str, View]:
-        """Returns those of the base model's `views` that these tensors change. The keys to `ignore` are passed over."""
+        """Returns the base model's `views` that these tensors change, as changed. It skips the keys to `ignore`."""
         stored = {_loaded_key(key, config): key for key in views}
         changed: dict[str, View] = {}
         for key, tensor in self.tensors.items():
             module = module_of(key)
             loaded = key if module is None else f"{module}.weight"
-            own = stored.get(loaded, loaded)
-            if matched_by([own, loaded], ignore) or key.endswith(("B.weight", "embedding_B")):
+            stored_key = stored.get(loaded, loaded)
+            if matched_by([stored_key, loaded], ignore) or key.endswith(("B.weight", "embedding_B")):
                 continue
-            base = changed.get(own, views.get(own))
+            base = changed.get(stored_key, views.get(stored_key))
             if base is None or base.format is not None:
                 raise ExportError(
                     f"The merged adapter changes {loaded!r}, which the source lacks or holds packed. Save the adapter "
                     "beside its base instead, or accept the loss with globs of such keys in `ignore`."
                 )
             if module is None:
-                changed[own] = ArrayTensor(own, tensor, Meter()).astype(base.dtype)
+                changed[stored_key] = ArrayTensor(stored_key, tensor, Meter()).astype(base.dtype)
             else:
-                changed[own] = _Merged(own, base, *self._factors(key), self.sizes[module][1])
+                _, scale = self.sizes[module]
+                left, right = self._factors(key)
+                changed[stored_key] = _Merged(stored_key, base, left, right, scale)
         return changed
 
     def _factors(self, key_a: str) -> tuple[np.ndarray, np.ndarray]:
@@ -99,7 +102,9 @@ class AdapterExtras:
         start, _, end = key_a.rpartition("A")
         a = self.tensors[key_a]
         b = self.tensors[f"{start}B{end}"]
-        return (b.reshape(len(b), -1), a.reshape(len(a), -1)) if end else (a.T, b.T)
+        if not end:  # an embedding's, whose table is stored inputs first
+            return a.T, b.T
+        return b.reshape(len(b), -1), a.reshape(len(a), -1)
 
 
 def module_of(key: str) -> str | None:
@@ -108,7 +113,7 @@ def module_of(key: str) -> str | None:
     return match[1] if match else None
 
 
-def _loaded_key(key: str, config: Mapping[str, Any]) -> str:
+def _loaded_key(key: str, config: Mapping[str, Parsed]) -> str:
     module, dot, suffix = key.rpartition(".")
     return loaded_name(module, config) + dot + suffix
 
@@ -120,7 +125,7 @@ class _Merged(Tensor):
 
     def __init__(self, key: str, base: View, left: np.ndarray, right: np.ndarray, scale: float) -> None:
         super().__init__(key, base.shape, base.dtype)
-        if (len(left), right.shape[1] * len(left)) != (base.shape[0], base.size):
+        if len(left) != base.shape[0] or len(left) * right.shape[1] != base.size:
             raise ExportError(
                 f"The merged adapter does not fit {key!r}, which is {base.shape}. Is this its base?"
             )
@@ -131,7 +136,7 @@ class _Merged(Tensor):
 
     def read_box(self, box: Box) -> np.ndarray:
         rows, *rest = box.slices
-        correction = (self.left[rows] @ self.right).reshape(-1, *self.shape[1:])[(slice(None), *rest)]
-        return checked_cast(
-            read_box(self.base, box).astype(np.float32) + correction, self.dtype, repr(self.key)
-        )
+        whole_rows = (self.left[rows] @ self.right).reshape(-1, *self.shape[1:])
+        correction = whole_rows[(slice(None), *rest)]
+        merged = read_box(self.base, box).astype(np.float32) + correction
+        return checked_cast(merged, self.dtype, repr(self.key))

@@ -2,52 +2,70 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from shardax.geometry.box import Shape
 
-Adapter = tuple[np.ndarray, np.ndarray, float]
-"""`a` `[..., in, rank]`, `b` `[..., rank, out]`, and the scale of their product."""
+
+class Adapter(NamedTuple):
+    """The correction `scale * a @ b` of a kernel `[..., in, out]`."""
+
+    a: np.ndarray  # [..., in, rank]
+    b: np.ndarray  # [..., rank, out]
+    scale: float
+
+    @property
+    def rank(self) -> int:
+        return self.a.shape[-1]
 
 
 def zero_adapter(shape: Shape) -> Adapter:
     """Returns an adapter of rank 1 that changes nothing in a kernel of `shape`."""
     *leading, inputs, outputs = shape
-    return np.zeros((*leading, inputs, 1), np.float32), np.zeros((*leading, 1, outputs), np.float32), 1.0
+    a = np.zeros((*leading, inputs, 1), np.float32)
+    b = np.zeros((*leading, 1, outputs), np.float32)
+    return Adapter(a, b, 1.0)
 
 
 def padded(adapter: Adapter | None, shape: Shape, rank: int, scale: float, dtype: np.dtype) -> Adapter:
-    """Returns the same correction of a matrix of `shape`, or none, at a higher rank and another scale."""
+    """Returns the same correction of a matrix of `shape` at a higher rank and another scale. None gives zeros."""
     a = np.zeros((shape[0], rank), dtype)
     b = np.zeros((rank, shape[1]), dtype)
     if adapter is not None:
-        own_a, own_b, own_scale = adapter
-        a[:, : len(own_b)] = own_a
-        b[: len(own_b)] = own_b if math.isclose(own_scale, scale) else own_b * (own_scale / scale)
-    return a, b, scale
+        a[:, : adapter.rank] = adapter.a
+        if math.isclose(adapter.scale, scale):
+            b[: adapter.rank] = adapter.b
+        else:
+            b[: adapter.rank] = adapter.b * (adapter.scale / scale)
+    return Adapter(a, b, scale)
 
 
 def stack_of(shape: Shape, matrices: Mapping[tuple[int, ...], Adapter]) -> Adapter:
-    """Returns the adapter of a stack of layers or experts, from those of some of its matrices or of all at `()`."""
+    """Returns the adapter of a stack of layers or experts, from those of some of its matrices, by index.
+
+    The index `()` stands for the whole stack.
+    """
     if () in matrices:
         return matrices[()]
     *leading, inputs, outputs = shape
-    rank = max(a.shape[-1] for a, _, _ in matrices.values())
-    first, _, scale = next(iter(matrices.values()))
-    each = [
-        padded(matrices.get(i), (inputs, outputs), rank, scale, first.dtype) for i in np.ndindex(*leading)
+    rank = max(adapter.rank for adapter in matrices.values())
+    first = next(iter(matrices.values()))
+    pieces = [
+        padded(matrices.get(index), (inputs, outputs), rank, first.scale, first.a.dtype)
+        for index in np.ndindex(*leading)
     ]
-    a = np.stack([own for own, _, _ in each]).reshape(*leading, inputs, rank)
-    b = np.stack([own for _, own, _ in each]).reshape(*leading, rank, outputs)
-    return a, b, scale
+    a = np.stack([piece.a for piece in pieces]).reshape(*leading, inputs, rank)
+    b = np.stack([piece.b for piece in pieces]).reshape(*leading, rank, outputs)
+    return Adapter(a, b, first.scale)
 
 
 def summed(adapters: Sequence[Adapter]) -> Adapter:
     """Returns one adapter that does what all do. Its rank is the sum of theirs, unless they share their `a`."""
-    first, _, common = adapters[0]
-    each_a = [a for a, _, _ in adapters]
-    each_b = [b if scale == common else b * (scale / common) for _, b, scale in adapters]
-    if all(np.array_equal(first, a) for a in each_a):
-        return first, sum(each_b[1:], each_b[0]), common
-    return np.concatenate(each_a, axis=-1), np.concatenate(each_b, axis=-2), common
+    first = adapters[0]
+    each_a = [adapter.a for adapter in adapters]
+    each_b = [b if scale == first.scale else b * (scale / first.scale) for _, b, scale in adapters]
+    if all(np.array_equal(first.a, a) for a in each_a):
+        return Adapter(first.a, sum(each_b[1:], each_b[0]), first.scale)
+    return Adapter(np.concatenate(each_a, axis=-1), np.concatenate(each_b, axis=-2), first.scale)

@@ -2,10 +2,11 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
+from shardax.aliases import Parsed
 from shardax.errors import MissingSourceError, ShapeMismatchError, ShardaxError, raise_all
 from shardax.io.formats.weight_names import MLX_ADAPTER
 from shardax.models.adapters.low_rank import Adapter
@@ -22,7 +23,7 @@ class MlxConfig:
     dropout: float
 
     @classmethod
-    def read(cls, values: Mapping[str, Any]) -> Self:
+    def read(cls, values: Mapping[str, Parsed]) -> Self:
         """Returns the config in `values`, if it describes plain LoRA."""
         settings = Settings(values, FILE)
         settings.choice("fine_tune_type", ("lora",), "lora")
@@ -31,7 +32,7 @@ class MlxConfig:
         return cls(parameters.number("scale"), dropout)
 
 
-def is_mlx(config: Mapping[str, Any]) -> bool:
+def is_mlx(config: Mapping[str, Parsed]) -> bool:
     """Tells whether mlx-lm wrote this adapter_config.json."""
     return "peft_type" not in config and ("lora_parameters" in config or "fine_tune_type" in config)
 
@@ -43,16 +44,17 @@ def take_adapters(
     adapters = {}
     problems: list[ShardaxError] = []
     for name, target in targets.items():
-        module = name if f"{name}.lora_a" in tensors or f"{name}.lora_b" in tensors else target.stored
+        has_loaded_name = f"{name}.lora_a" in tensors or f"{name}.lora_b" in tensors
+        module = name if has_loaded_name else target.stored
         a = tensors.pop(f"{module}.lora_a", None)
         b = tensors.pop(f"{module}.lora_b", None)
-        if a is None or b is None:
-            if a is not None or b is not None:
-                problems.append(
-                    MissingSourceError(f"{MLX_ADAPTER} has only half of the adapter of {module}.")
-                )
+        if a is None and b is None:
             continue
-        a, b = (matrix.swapaxes(-1, -2) if matrix.ndim > 2 else matrix for matrix in (a, b))
+        if a is None or b is None:
+            problems.append(MissingSourceError(f"{MLX_ADAPTER} has only half of the adapter of {module}."))
+            continue
+        a = _inputs_first(a)
+        b = _inputs_first(b)
         shape = target.shape
         if a.shape[:-1] != shape[:-1] or b.shape != (*shape[:-2], *a.shape[-1:], shape[-1]):
             problems.append(
@@ -61,6 +63,11 @@ def take_adapters(
                     "Is this its base?"
                 )
             )
-        adapters[name] = (a, b, config.scale)
+        adapters[name] = Adapter(a, b, config.scale)
     raise_all(problems)
     return adapters
+
+
+def _inputs_first(matrix: np.ndarray) -> np.ndarray:
+    """Transposes the matrices of a stack of experts, which mlx-lm alone stores outputs first."""
+    return matrix.swapaxes(-1, -2) if matrix.ndim > 2 else matrix

@@ -1,6 +1,7 @@
-"""Which of a model's layers make up each module that PEFT can adapt.
+"""Finding which of a model's layers make up each module that PEFT can adapt.
 
-The rules are followed by sending each stored element's position through them.
+One module may be several layers, as a fused projection is. To find out, a layer's rule is applied to tensors whose
+values are their own positions.
 """
 
 import dataclasses
@@ -23,19 +24,21 @@ from shardax.planning.rules import Rule, with_inner_rules
 WITHIN_ATTENTION = ".base_layer.out_proj"
 """PEFT adapts `torch.nn.MultiheadAttention` as one module, and keeps its second adapter under this."""
 
-_KEY = 1 << 44  # a position is the number of its tensor times this, plus its row-major index there
+_TENSOR_STRIDE = (
+    1 << 44
+)  # a position is the number of its tensor times this, plus its row-major index in that tensor
 _INDEX_STEPS = ("transpose", "reshape", "split", "__getitem__")
 
 
 @dataclasses.dataclass(frozen=True)
 class Adaptable:
-    """Something that PEFT can adapt.
+    """A module or a bare weight that PEFT can adapt, which is called a target.
 
     Attributes:
         shape: `[in, out]`, after the axes of a stack of layers or experts.
         parameter: Whether it is a bare weight, and no module.
         embedding: Whether its inputs are tokens.
-        stored: Its name in the checkpoint, which may be another than in a loaded model.
+        stored: Its name in the checkpoint, which may differ from that in a loaded model.
         transposed: Whether its weight has its inputs before its outputs.
     """
 
@@ -48,7 +51,7 @@ class Adaptable:
 
 @dataclasses.dataclass(frozen=True)
 class _Link:
-    """The `columns` of a layer are the `outputs` of the target `name`, over its `inputs` in that order."""
+    """Says that `columns` of the layer at `path` are `outputs` of the target `name`, and its rows are `inputs`."""
 
     name: str
     path: str
@@ -60,7 +63,7 @@ class _Link:
 
 @dataclasses.dataclass(frozen=True)
 class _Run:
-    """A link before it has names: to the tensor of this `number` among a rule's keys."""
+    """A `_Link` without its names, which all layers share. It leads to the rule's key of this `number`."""
 
     number: int
     transposed: bool
@@ -80,11 +83,11 @@ class _Positions(Tensor):
         self.number = number
 
     def read_box(self, box: Box) -> np.ndarray:
-        return self.number * _KEY + np.ravel_multi_index(tuple(np.ogrid[box.slices]), self.shape)
+        return self.number * _TENSOR_STRIDE + np.ravel_multi_index(tuple(np.ogrid[box.slices]), self.shape)
 
 
 class Modules:
-    """A model's `targets` by their names in PyTorch, and the way between their adapters and its layers'."""
+    """Holds a model's `targets` by their names in PyTorch, and converts between their adapters and its layers'."""
 
     def __init__(self, sites: Mapping[str, Site], names: TorchNames) -> None:
         self.targets: dict[str, Adaptable] = {}
@@ -108,69 +111,93 @@ class Modules:
                 "adapts. Give it a rule such as sx.key('name.weight').T, or merge the adapter."
             )
         pieces: dict[str, list[Adapter]] = {}
-        for link in (link for link in self._links if link.path in adapters):
-            a, b, scale = adapters[link.path]
-            *leading, inputs, outputs = self.targets[link.name].shape
-            wide_a = np.zeros((*leading, inputs, a.shape[-1]), a.dtype)
-            wide_a[..., link.inputs, :] = a[link.index]
-            wide_b = np.zeros((*leading, a.shape[-1], outputs), b.dtype)
-            wide_b[..., link.outputs] = b[link.index][..., link.columns]
-            pieces.setdefault(link.name, []).append((wide_a, wide_b, scale))
-        joined = {name: summed(own) for name, own in pieces.items()}
-        for name in (name for name in self.targets if name.endswith(WITHIN_ATTENTION)):
-            pair = (name.removesuffix(WITHIN_ATTENTION), name)
-            if present := [joined[one] for one in pair if one in joined]:
-                rank = max(a.shape[-1] for a, _, _ in present)
-                a, _, scale = present[0]
-                for one in pair:
-                    joined[one] = padded(joined.get(one), self.targets[one].shape, rank, scale, a.dtype)
+        for link in self._links:
+            if link.path in adapters:
+                pieces.setdefault(link.name, []).append(self._widened(adapters[link.path], link))
+        joined = {name: summed(parts) for name, parts in pieces.items()}
+        for name in self.targets:
+            if name.endswith(WITHIN_ATTENTION):
+                joined |= self._matching_pair(joined, (name.removesuffix(WITHIN_ATTENTION), name))
         return joined
 
-    def incoming(self, adapters: Mapping[str, Adapter]) -> dict[str, Adapter]:
-        """Turns adapters by target into adapters by layer. What `outgoing` joined falls apart again."""
-        pieces: dict[str, dict[tuple[int, ...], list[Adapter]]] = {}
-        for link in (link for link in self._links if link.name in adapters):
-            a, b, scale = adapters[link.name]
-            own = np.zeros((*b.shape[:-1], self._sites[link.path].shape[-1]), b.dtype)
-            own[..., link.columns] = b[..., link.outputs]
-            # The ranks that serve only the other layers of a fused module are left to those.
-            ranks = np.ones(a.shape[-1], bool)
-            if len(link.outputs) < b.shape[-1] and b.any():
-                ranks = own.any(axis=(*range(own.ndim - 2), -1))
-            if ranks.any():
-                piece = (a[..., link.inputs, :][..., ranks], own[..., ranks, :], scale)
-                pieces.setdefault(link.path, {}).setdefault(link.index, []).append(piece)
+    def _widened(self, adapter: Adapter, link: _Link) -> Adapter:
+        """Returns a layer's adapter as one of the whole target, with zeros for the outputs of other layers."""
+        *leading, inputs, outputs = self.targets[link.name].shape
+        a = np.zeros((*leading, inputs, adapter.rank), adapter.a.dtype)
+        a[..., link.inputs, :] = adapter.a[link.index]
+        b = np.zeros((*leading, adapter.rank, outputs), adapter.b.dtype)
+        b[..., link.outputs] = adapter.b[link.index][..., link.columns]
+        return Adapter(a, b, adapter.scale)
+
+    def _matching_pair(self, adapters: Mapping[str, Adapter], names: tuple[str, str]) -> dict[str, Adapter]:
+        """Returns both adapters of a `MultiheadAttention` at one rank and scale, if it has either."""
+        present = [adapters[name] for name in names if name in adapters]
+        if not present:
+            return {}
+        rank = max(adapter.rank for adapter in present)
+        first = present[0]
         return {
-            path: stack_of(self._sites[path].shape, {index: summed(found) for index, found in own.items()})
-            for path, own in pieces.items()
+            name: padded(adapters.get(name), self.targets[name].shape, rank, first.scale, first.a.dtype)
+            for name in names
         }
+
+    def incoming(self, adapters: Mapping[str, Adapter]) -> dict[str, Adapter]:
+        """Turns adapters by target into adapters by layer. It separates what `outgoing` joined."""
+        pieces: dict[str, dict[tuple[int, ...], list[Adapter]]] = {}
+        for link in self._links:
+            if link.name not in adapters:
+                continue
+            piece = self._narrowed(adapters[link.name], link)
+            if piece is not None:
+                pieces.setdefault(link.path, {}).setdefault(link.index, []).append(piece)
+        by_layer = {}
+        for path, by_index in pieces.items():
+            matrices = {index: summed(parts) for index, parts in by_index.items()}
+            by_layer[path] = stack_of(self._sites[path].shape, matrices)
+        return by_layer
+
+    def _narrowed(self, adapter: Adapter, link: _Link) -> Adapter | None:
+        """Returns the part of a target's adapter that acts on one layer, or None if no part does."""
+        b = np.zeros((*adapter.b.shape[:-1], self._sites[link.path].shape[-1]), adapter.b.dtype)
+        b[..., link.columns] = adapter.b[..., link.outputs]
+        # The ranks that serve only the other layers of a fused module are left to those.
+        ranks = np.ones(adapter.rank, bool)
+        if len(link.outputs) < adapter.b.shape[-1] and adapter.b.any():
+            ranks = b.any(axis=(*range(b.ndim - 2), -1))
+        if not ranks.any():
+            return None
+        return Adapter(adapter.a[..., link.inputs, :][..., ranks], b[..., ranks, :], adapter.scale)
 
     def outgoing_magnitudes(
         self, names: Collection[str], of_layer: Callable[[Site], np.ndarray]
     ) -> dict[str, np.ndarray]:
         """Returns DoRA's magnitudes of the targets `names`, from those that `of_layer` gives for their layers."""
         magnitudes = {name: np.zeros(self.targets[name].shape[-1], np.float32) for name in names}
-        for link in (link for link in self._links if link.name in names):
-            magnitudes[link.name][link.outputs] = of_layer(self._sites[link.path])[link.index][link.columns]
+        for link in self._links:
+            if link.name in names:
+                layer_magnitudes = of_layer(self._sites[link.path])
+                magnitudes[link.name][link.outputs] = layer_magnitudes[link.index][link.columns]
         return magnitudes
 
     def incoming_magnitudes(
         self, magnitudes: Mapping[str, np.ndarray], of_layer: Callable[[Site], np.ndarray]
     ) -> dict[str, np.ndarray]:
         """Turns magnitudes by target into those by layer. `of_layer` gives them where only a part is adapted."""
-        partly = {link.path for link in self._links if link.name not in magnitudes}
+        partly_adapted = {link.path for link in self._links if link.name not in magnitudes}
         found: dict[str, np.ndarray] = {}
-        for link in (link for link in self._links if link.name in magnitudes):
+        for link in self._links:
+            if link.name not in magnitudes:
+                continue
             site = self._sites[link.path]
             if link.path not in found:
                 shape = (*site.shape[:-2], site.shape[-1])
-                found[link.path] = np.array(
-                    of_layer(site) if link.path in partly else np.zeros(shape), np.float32
-                )
+                start = of_layer(site) if link.path in partly_adapted else np.zeros(shape)
+                found[link.path] = np.array(start, np.float32)
             found[link.path][link.index][..., link.columns] = magnitudes[link.name][link.outputs]
         return found
 
     def _links_of(self, path: str, site: Site) -> Iterator[_Link]:
+        """Yields the links of one layer, and adds their targets to `targets`."""
         source = self._names.sources.get(dotted(site.keys))
         if source is None or any(self._name(key) is None for key in source.keys):
             return
@@ -196,13 +223,14 @@ class Modules:
             yield _Link(name, path, run.index, run.columns, run.outputs, run.inputs)
 
     def _name(self, key: str) -> str | None:
+        """Returns the name of the target whose weight has this key, or None if PEFT cannot adapt it."""
         if key in self._names.bare:
             return key
         module, _, suffix = key.rpartition(".")
-        attention, _, own = module.rpartition(".")
-        if own == "out_proj" and f"{attention}.q_proj_weight" in self._names.shapes:
+        attention, _, last = module.rpartition(".")
+        if last == "out_proj" and f"{attention}.q_proj_weight" in self._names.shapes:
             return None
-        if own == "out_proj" and f"{attention}.in_proj_weight" in self._names.shapes:
+        if last == "out_proj" and f"{attention}.in_proj_weight" in self._names.shapes:
             return self._names.loaded(attention) + WITHIN_ATTENTION
         return self._names.loaded(module) if suffix in ("weight", "in_proj_weight") else None
 
@@ -211,30 +239,31 @@ def _runs_of(source: WeightSource, shapes: Sequence[Shape], site: Site, is_one_s
     """Follows the rule of a site, whose stored tensors have `shapes`, if it only moves their elements."""
     stored = {key: _Positions(key, shapes[number], number) for number, key in enumerate(source.keys)}
     try:
-        outcome = evaluate(
-            _index_steps(source.rule), source.indices, stored.get, kernel_shape(site.weight.value)
-        )
+        kernel = kernel_shape(site.weight.value)
+        outcome = evaluate(_index_steps(source.rule), source.indices, stored.get, kernel)
         positions = outcome.views[0].reshape(site.shape)
     except (RuleError, IndexError):
         return
     first = (0,) * (len(site.shape) - 2)
     for index in [()] if is_one_stack else np.ndindex(*site.shape[:-2]):
         matrix = positions[first if is_one_stack else index]
-        down = np.asarray(matrix[:, 0])
-        shape = shapes[down[0] // _KEY]
-        coordinates = np.unravel_index(down % _KEY, shape)
+        first_column = np.asarray(matrix[:, 0])
+        shape = shapes[first_column[0] // _TENSOR_STRIDE]
+        coordinates = np.unravel_index(first_column % _TENSOR_STRIDE, shape)
         # The outputs run along the stored axis that a step along the inputs leaves alone.
         transposed = bool(np.ptp(coordinates[-2]))
         input_axis, output_axis = (-2, -1) if transposed else (-1, -2)
-        if np.ptp(coordinates[output_axis]) or np.ptp(down // _KEY) or len(down) != shape[input_axis]:
+        has_one_output = not np.ptp(coordinates[output_axis]) and not np.ptp(first_column // _TENSOR_STRIDE)
+        if not has_one_output or len(first_column) != shape[input_axis]:
             return  # its inputs are not those of one module
-        across = np.asarray(matrix[0])
-        for number in np.unique(across // _KEY):
-            columns = np.flatnonzero(across // _KEY == number)
-            outputs = np.unravel_index(across[columns] % _KEY, shapes[number])[output_axis]
+        first_row = np.asarray(matrix[0])
+        for number in np.unique(first_row // _TENSOR_STRIDE):
+            columns = np.flatnonzero(first_row // _TENSOR_STRIDE == number)
+            outputs = np.unravel_index(first_row[columns] % _TENSOR_STRIDE, shapes[number])[output_axis]
             yield _Run(number, transposed, index, columns, outputs, coordinates[input_axis])
 
 
 def _index_steps(rule: Rule) -> Rule:
+    """Returns `rule` with only the steps that move elements, and none that change their values."""
     steps = tuple(step for step in rule.steps if step[0] in _INDEX_STEPS)
     return with_inner_rules(dataclasses.replace(rule, steps=steps), _index_steps)

@@ -4,12 +4,15 @@ import dataclasses
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Self, TypeVar
 
+from shardax.aliases import Parsed
 from shardax.errors import ConfigError, raise_all
 from shardax.models.settings import Settings
 
 FILE = "adapter_config.json"
+
+Value = TypeVar("Value")
 
 # Before this release PEFT swapped the inputs and outputs of an adapter on experts `[experts, out, in]`.
 _EXPERTS_SINCE = (0, 19)
@@ -45,14 +48,14 @@ class PeftConfig:
     rank_stabilized: bool
     dora: bool
     parameters: tuple[str, ...]  # the ends of the names of the bare weights that are adapted
-    lays_out_experts: bool  # as we do
+    lays_out_experts: bool  # whether adapters of experts are laid out as here
     dropout: float
     saved: tuple[str, ...]  # the ends of the names of `modules_to_save`
     tokens: Mapping[str, Sequence[int]]  # the rows that are trained, by the end of their table's name
     keeps_tie: bool
 
     @classmethod
-    def read(cls, values: Mapping[str, Any]) -> Self:
+    def read(cls, values: Mapping[str, Parsed]) -> Self:
         """Returns the config in `values`, if it describes plain LoRA or DoRA."""
         settings = Settings(values, FILE)
         settings.choice("peft_type", ("LORA",))
@@ -60,12 +63,8 @@ class PeftConfig:
         settings.skip(*_DESCRIPTIVE, "peft_version")
         if values.get("init_lora_weights", True) in _PLAIN_INITIALISATIONS:
             settings.skip("init_lora_weights")
-        ranks, alphas = (
-            Settings(settings.section(name), f"{name} of {FILE}")
-            for name in ("rank_pattern", "alpha_pattern")
-        )
-        for patterns in (ranks, alphas):
-            _check_patterns(patterns)
+        ranks = _patterns(settings, "rank_pattern")
+        alphas = _patterns(settings, "alpha_pattern")
         version = tuple(map(int, re.findall(r"\d+", str(values.get("peft_version")))[:2]))
         config = cls(
             rank=settings.count("r"),
@@ -95,10 +94,13 @@ class PeftConfig:
 
     def tokens_of(self, name: str) -> Sequence[int]:
         """Returns the rows of the table `name` that are trained."""
-        return next((tokens for end, tokens in self.tokens.items() if name.endswith(end)), ())
+        for end, tokens in self.tokens.items():
+            if name.endswith(end):
+                return tokens
+        return ()
 
     def rank_and_scale(self, name: str) -> tuple[int, float]:
-        """Returns those of the module `name`."""
+        """Returns the rank and the scale of the adapter of the module `name`."""
         rank = _by_pattern(self.ranks, name, self.rank)
         alpha = _by_pattern(self.alphas, name, self.alpha)
         return rank, alpha / (rank**0.5 if self.rank_stabilized else rank)
@@ -112,14 +114,16 @@ def is_saved(name: str, modules_to_save: tuple[str, ...]) -> bool:
 
 def config_values(
     adapted: Mapping[str, tuple[int, float]], parameters: list[str], task: str | None, base: str | None
-) -> dict[str, Any]:
+) -> dict[str, Parsed]:
     """Returns the config for `{module: (rank, scale)}`, of which `parameters` are bare weights, over `base`."""
     rank, scale = Counter(adapted.values()).most_common(1)[0][0]
     # A pattern also matches every name that ends in it.
     ends = {name.split(".", count)[-1] for name in adapted for count in range(1, name.count(".") + 1)}
-    others = {
-        "^" * (name in ends) + re.escape(name): own for name, own in adapted.items() if own != (rank, scale)
-    }
+    others = {}
+    for name, size in adapted.items():
+        if size != (rank, scale):
+            anchor = "^" if name in ends else ""
+            others[anchor + re.escape(name)] = size
     values = {
         "peft_type": "LORA",
         "task_type": task,
@@ -144,7 +148,9 @@ def _tokens(settings: Settings) -> Mapping[str, Sequence[int]]:
     return {table: tables.indices(table) for table in tables.values}
 
 
-def _check_patterns(patterns: Settings) -> None:
+def _patterns(settings: Settings, name: str) -> Settings:
+    """Returns a table of the config whose keys are regular expressions."""
+    patterns = Settings(settings.section(name), f"{name} of {FILE}")
     for pattern in patterns.values:
         try:
             _by_pattern({pattern: None}, "", None)
@@ -152,9 +158,12 @@ def _check_patterns(patterns: Settings) -> None:
             raise ConfigError(
                 f"{pattern!r} in {patterns.where} is no regular expression: {error.msg}."
             ) from None
+    return patterns
 
 
-def _by_pattern(table: Mapping[str, Any], name: str, default: Any) -> Any:
-    return next(
-        (value for pattern, value in table.items() if re.fullmatch(rf"(.*\.)?({pattern})", name)), default
-    )
+def _by_pattern(table: Mapping[str, Value], name: str, default: Value) -> Value:
+    """Returns the value of the first pattern that matches the end of `name`."""
+    for pattern, value in table.items():
+        if re.fullmatch(rf"(.*\.)?({pattern})", name):
+            return value
+    return default

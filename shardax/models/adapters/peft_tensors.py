@@ -17,7 +17,7 @@ MAGNITUDE = "lora_magnitude_vector"
 
 
 def parameters_among(targets: Mapping[str, Adaptable]) -> list[str]:
-    """Lists the bare weights in the order in which PEFT meets them: gate_up_proj before down_proj."""
+    """Lists the bare weights in the order in which PEFT wraps them: gate_up_proj before down_proj."""
     return sorted((name for name, target in targets.items() if target.parameter), reverse=True)
 
 
@@ -50,10 +50,9 @@ def take_adapters(
             keys = _keys_of(spelling, target, wrapped)
             if not any(key in tensors for key in keys):
                 continue
+            pair = {key: tensors.pop(key, None) for key in keys}
             try:
-                adapters[name] = _adapter(
-                    spelling, target, {key: tensors.pop(key, None) for key in keys}, config
-                )
+                adapters[name] = _adapter(spelling, target, pair, config)
             except ShardaxError as error:
                 problems.append(error)
     raise_all(problems)
@@ -66,7 +65,9 @@ def take_magnitudes(
     """Takes DoRA's magnitude of each of `targets` out of `tensors`."""
     magnitudes = {}
     for name, target in targets.items():
-        keys = [f"{own}.{MAGNITUDE}{end}" for own in (name, target.stored) for end in ("", ".weight")]
+        keys = [
+            f"{spelling}.{MAGNITUDE}{end}" for spelling in (name, target.stored) for end in ("", ".weight")
+        ]
         key = next((key for key in keys if key in tensors), None)
         if key is None:
             raise MissingSourceError(f"The config sets use_dora, but {WEIGHTS} lacks {ROOT + keys[0]!r}.")
@@ -80,15 +81,14 @@ def take_magnitudes(
 
 
 def _keys_of(name: str, target: Adaptable, parameters: Sequence[str]) -> tuple[str, str]:
-    """PEFT wraps a module once for each of its adapted `parameters`, the first innermost."""
+    """Returns the keys of A and B. PEFT wraps a module once for each adapted parameter, the first innermost."""
     if target.embedding:
         return f"{name}.lora_embedding_A", f"{name}.lora_embedding_B"
     if name in parameters:
         owner = name.rpartition(".")[0]
-        later = [
-            other for other in parameters[parameters.index(name) + 1 :] if other.rpartition(".")[0] == owner
-        ]
-        name = owner + ".base_layer" * len(later)
+        later = parameters[parameters.index(name) + 1 :]
+        wrappers = sum(other.rpartition(".")[0] == owner for other in later)
+        name = owner + ".base_layer" * wrappers
     return f"{name}.lora_A.weight", f"{name}.lora_B.weight"
 
 
@@ -101,7 +101,8 @@ def _adapter(
     rank, scale = config.rank_and_scale(name.removesuffix(WITHIN_ATTENTION))
     stacked = rank * math.prod(experts)
     found = []
-    for (key, tensor), shape in zip(pair.items(), ((stacked, inputs), (outputs, stacked)), strict=True):
+    shapes = ((stacked, inputs), (outputs, stacked))
+    for (key, tensor), shape in zip(pair.items(), shapes, strict=True):
         if tensor is None:
             raise MissingSourceError(
                 f"{WEIGHTS} has only half of the adapter of {name}: it lacks {ROOT + key!r}."
@@ -114,4 +115,4 @@ def _adapter(
         found.append(tensor)
     a = found[0].reshape(*experts, rank, inputs).swapaxes(-1, -2)
     b = found[1].reshape(outputs, rank, *experts[::-1]).T
-    return a, b, scale
+    return Adapter(a, b, scale)

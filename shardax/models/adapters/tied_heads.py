@@ -1,8 +1,7 @@
-"""A decoder's embedding and head, which PEFT resizes and adapts apart even where they are tied."""
+"""A decoder's embedding and head, which PEFT resizes and adapts separately even where they are tied."""
 
 import dataclasses
 from collections.abc import Collection
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,23 +17,27 @@ from shardax.models.adapters.low_rank import Adapter
 from shardax.models.decoder import Decoder
 from shardax.models.heads import resize_vocab
 from shardax.models.layers.parts import Parts
+from shardax.models.origin import Origin
 
 HEAD = "lm_head"
 
 
 def was_resized(model: Decoder) -> bool:
-    """Returns whether its vocabulary is another than that of its source, whose embedding is then a bare header."""
-    return type((model.origin.checkpoint or {}).get(f"{model.origin.form.embedding}.weight")) is Tensor
+    """Returns whether the vocabulary differs from the source's. `resize_vocab` leaves a header with no data."""
+    origin = model.origin
+    if origin.checkpoint is None:
+        return False
+    return type(origin.checkpoint.get(f"{origin.form.embedding}.weight")) is Tensor
 
 
 def shares_head(model: Decoder) -> bool:
+    """Returns whether the model's head is its embedding."""
     return model.architecture.tied and not model.architecture.labels
 
 
 def mirrored(adapter: Adapter) -> Adapter:
     """Returns an embedding's adapter as that of a head with the same table."""
-    a, b, scale = adapter
-    return b.T, a.T, scale
+    return Adapter(adapter.b.T, adapter.a.T, adapter.scale)
 
 
 def with_vocabulary(model: Decoder, tensors: dict[str, np.ndarray], embedding: str) -> Decoder:
@@ -65,37 +68,51 @@ def with_fitting_head(
             tensors.setdefault(other, tensors[key])
     if embedding in adapters and keeps_tie:
         adapters.setdefault(HEAD, mirrored(adapters[embedding]))
-    pair: Any = mirrored(adapters[embedding]) if embedding in adapters else ()
-    own: Any = adapters.get(HEAD, ())
-    is_alike = len(pair) == len(own) and all(map(np.array_equal, pair, own))
-    if not is_alike or not np.array_equal(tensors.get(table, ()), tensors.get(head, ())):
+    has_same_adapters = _mirror_each_other(adapters.get(embedding), adapters.get(HEAD))
+    if not has_same_adapters or not np.array_equal(tensors.get(table, ()), tensors.get(head, ())):
         return _untied(model)
     adapters.pop(HEAD, None)
     tensors.pop(head, None)
     return model
 
 
+def _mirror_each_other(of_embedding: Adapter | None, of_head: Adapter | None) -> bool:
+    if of_embedding is None or of_head is None:
+        return of_embedding is of_head
+    expected = mirrored(of_embedding)
+    return (
+        np.array_equal(expected.a, of_head.a)
+        and np.array_equal(expected.b, of_head.b)
+        and expected.scale == of_head.scale
+    )
+
+
 def _untied(model: Decoder) -> Decoder:
+    """Returns the model with a head of its own, which starts as a copy of the embedding."""
     untied = copy_of(model)
     table = leaf_of(model.embed_tokens.embedding)
-    untied.architecture = architecture = dataclasses.replace(model.architecture, tied=False)
+    architecture = dataclasses.replace(model.architecture, tied=False)
+    untied.architecture = architecture
     head = nnx.eval_shape(
         lambda: Parts(architecture, model.dtype, nnx.Rngs(0)).project_in(architecture.vocab, "vocab")
     )
     if not is_abstract(table.value):
-        (_,), rebuild = flatten(head.kernel)
+        _, rebuild = flatten(head.kernel)
         head.kernel = rebuild([jax.tree.map(jnp.copy, gathered(table.value).T)])
     head.kernel = laid_out(head.kernel, table, current_splits(table)[::-1])
     untied.lm_head = head
+    untied.origin = _untied_origin(model)
+    return copy_of(untied)
+
+
+def _untied_origin(model: Decoder) -> Origin:
+    """Returns the model's origin, with a header for each of the embedding and the head."""
     origin = model.origin
-    checkpoint = model.origin.checkpoint
+    form = dataclasses.replace(origin.form, embedding=f"{origin.form.prefix}embed_tokens")
+    checkpoint = origin.checkpoint
     if checkpoint is not None:
-        shape = (architecture.vocab, architecture.hidden)
-        keys = (f"{name}.weight" for name in (origin.form.head, f"{origin.form.prefix}embed_tokens"))
+        shape = (model.architecture.vocab, model.architecture.hidden)
+        keys = (f"{form.head}.weight", f"{form.embedding}.weight")
         added = {key: Tensor(key, shape, model.dtype) for key in keys if key not in checkpoint}
         checkpoint = checkpoint._with_views(dict(checkpoint) | added)
-    origin = dataclasses.replace(
-        origin, form=dataclasses.replace(origin.form, embedding=f"{origin.form.prefix}embed_tokens")
-    )
-    untied.origin = origin.with_source(origin.config, checkpoint)
-    return copy_of(untied)
+    return dataclasses.replace(origin, form=form).with_source(origin.config, checkpoint)

@@ -1,11 +1,12 @@
 """Where PyTorch keeps a model's weights, as a table of rules: a plan's, a family's, or the model's own paths."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
-from typing import Any, Literal
+from collections.abc import Collection, Iterator, Mapping
+from typing import Literal
 
 from flax import nnx
 
+from shardax.aliases import Parsed, Tree
 from shardax.errors import ConfigError, ExportError
 from shardax.geometry.box import Shape
 from shardax.io.views.view import View
@@ -42,8 +43,8 @@ class TorchNames:
     """A model's weights as PyTorch holds them.
 
     Attributes:
-        sources: By the weight's path.
-        shapes: Those of the tensors, by key.
+        sources: Each weight's rule and keys, by its path.
+        shapes: Each tensor's shape, by its key.
         bare: The keys that are parameters of no linear module, such as a stack of experts.
         config: A ported model's, which says how transformers renames its modules. None if the keys are final.
         counters: Tensors that no parameter holds.
@@ -53,7 +54,7 @@ class TorchNames:
     sources: dict[str, WeightSource]
     shapes: dict[str, Shape]
     bare: frozenset[str] = frozenset()
-    config: Mapping[str, Any] | None = None
+    config: Mapping[str, Parsed] | None = None
     counters: Mapping[str, View] = dataclasses.field(default_factory=dict)
     has_whole_weights: bool = True
 
@@ -62,13 +63,16 @@ class TorchNames:
         return name_in_class(module, self.config)
 
     def loaded_key(self, key: str) -> str:
-        """Returns the same for a tensor's key."""
+        """Returns the key in a loaded model of the tensor that is stored as `key`."""
         module, dot, suffix = key.rpartition(".")
         return self.loaded(module) + dot + suffix
 
 
-def root_of(model: Any, plan: Plan | None, keys: Any = ()) -> str | None:
-    """For a built-in decoder, returns what comes before `layers.` in an adapter's `keys`, or in transformers."""
+def root_of(model: Tree, plan: Plan | None, keys: Collection[str] = ()) -> str | None:
+    """Returns what comes before `layers.` in an adapter's `keys`, or else in transformers.
+
+    It is None for any model but a built-in decoder.
+    """
     if not isinstance(plan, Plan | None):
         raise ConfigError(
             f"`plan` is the result of sx.plan that loaded the model, but is a {type(plan).__name__}."
@@ -81,14 +85,14 @@ def root_of(model: Any, plan: Plan | None, keys: Any = ()) -> str | None:
     return model.origin.family.root
 
 
-def names_of(model: Any, plan: Plan | None, root: str | None) -> TorchNames:
+def names_of(model: Tree, plan: Plan | None, root: str | None) -> TorchNames:
     """Returns the names that PEFT finds in the loaded model."""
     if plan is not None:
         return _of_plan(plan)
     return _of_own_paths(model) if root is None else _of_decoder(model, root, "fused")
 
 
-def spellings_of(model: Any, plan: Plan | None, root: str | None) -> Iterator[TorchNames]:
+def spellings_of(model: Tree, plan: Plan | None, root: str | None) -> Iterator[TorchNames]:
     """Yields `names_of`, and then the names of experts and routers in transformers before 5 and in mlx-lm."""
     yield names_of(model, plan, root)
     if root is not None and any(".experts." in path for path in sites_of(model)):
@@ -96,7 +100,7 @@ def spellings_of(model: Any, plan: Plan | None, root: str | None) -> Iterator[To
         yield _of_decoder(model, root, "stacked")
 
 
-def weights_of(model: Any) -> dict[str, Leaf]:
+def weights_of(model: Tree) -> dict[str, Leaf]:
     """Returns the weights that a model uses, without its low-rank matrices, by their paths in its base."""
     found = {}
     for leaf in flatten(model)[0]:
@@ -111,25 +115,29 @@ def _of_plan(plan: Plan) -> TorchNames:
     sources = {}
     shapes = {key: view.shape for key, view in plan.checkpoint.items()}
     for entry in plan.values():
+        if not entry.rules:
+            continue
+        rule, indices = entry.rules[0]
         if entry.keys:
-            sources[entry.path] = WeightSource(*entry.rules[0], entry.keys)
-        elif entry.rules and (found := first_key(*entry.rules[0], kernel_shape(entry.leaf.value))):
-            rule, key, shapes[key] = found  # a new head has a place if its `first_of` names one
-            sources[entry.path] = WeightSource(rule, entry.rules[0][1], (key,))
+            sources[entry.path] = WeightSource(rule, indices, entry.keys)
+        elif found := first_key(rule, indices, kernel_shape(entry.leaf.value)):
+            rule, key, shape = found  # a new head has a place if its `first_of` names one
+            shapes[key] = shape
+            sources[entry.path] = WeightSource(rule, indices, (key,))
     return TorchNames(sources, shapes, config=plan.checkpoint.config or {}, counters=plan._counters())
 
 
-def _of_own_paths(model: Any) -> TorchNames:
+def _of_own_paths(model: Tree) -> TorchNames:
     """Takes each layer for a module of its own path, and a stack of them for a bare weight."""
     sources = {}
     shapes = {}
     for path, site in sites_of(model).items():
-        key = f"{path if site.layer is not None else within_collection(path)}.weight"
+        module = path if site.layer is not None else within_collection(path)
+        key = f"{module}.weight"
         *leading, inputs, outputs = site.shape
         rule, indices = own_key(key)
-        sources[dotted(site.keys)] = WeightSource(
-            rule.transpose(*range(len(leading)), -1, -2), indices, (key,)
-        )
+        transposed = rule.transpose(*range(len(leading)), -1, -2)
+        sources[dotted(site.keys)] = WeightSource(transposed, indices, (key,))
         shapes[key] = (*leading, outputs, inputs)
     bare = frozenset(key for key, shape in shapes.items() if len(shape) > 2)
     return TorchNames(sources, shapes, bare, has_whole_weights=False)
@@ -146,9 +154,12 @@ def _of_decoder(model: Decoder, root: str, experts: Literal["fused", "separate",
             Fused(f"{family.router}.weight", ("mlp.gate",), (1,), parameter=True),
             *family.fused(model.architecture),
         ]
-    by_part = {f"layers.{{i}}.{part}.kernel": (fused, part) for fused in joined for part in fused.parts}
-    rules |= {path: _rule_of_part(form, fused, part) for path, (fused, part) in by_part.items()}
-    bare_ends = tuple(f".{fused.name}" for fused, _ in by_part.values() if fused.parameter)
+    fused_by_part = {
+        part: fused for fused in joined for part in fused.parts
+    }  # a family's own come last, and win
+    for part, fused in fused_by_part.items():
+        rules[f"layers.{{i}}.{part}.kernel"] = _rule_of_part(form, fused, part)
+    bare_ends = tuple(f".{fused.name}" for fused in fused_by_part.values() if fused.parameter)
 
     table = RuleTable(rules)
     offsets = _added_offsets(model)
@@ -157,19 +168,20 @@ def _of_decoder(model: Decoder, root: str, experts: Literal["fused", "separate",
     for path, leaf in weights_of(model).items():
         rule, indices = table.find(path) or own_key(path)
         try:
-            own = dict(shapes_under(rule, indices, leaf.shape, path))
+            stored = dict(shapes_under(rule, indices, leaf.shape, path))
         except ExportError:  # it gets no name, which is an error only if it is to be saved
             continue
-        shapes |= own
-        sources[path] = WeightSource(
-            rule.add(offsets[path]) if path in offsets else rule, indices, tuple(own)
-        )
+        shapes |= stored
+        if path in offsets:
+            rule = rule.add(offsets[path])
+        sources[path] = WeightSource(rule, indices, tuple(stored))
     return TorchNames(sources, shapes, frozenset(key for key in shapes if key.endswith(bare_ends)))
 
 
 def _rule_of_part(form: Form, fused: Fused, part: str) -> Rule:
     whole = layer_key(form, fused.name if fused.parameter else f"{fused.name}.weight")
-    piece = whole.split(fused.sizes, fused.parts.index(part), -1 if fused.transposed else -2, fused.groups)
+    axis = -1 if fused.transposed else -2
+    piece = whole.split(fused.sizes, fused.parts.index(part), axis, fused.groups)
     if fused.transposed:
         return piece
     return piece.transpose(0, 2, 1) if ".experts." in part else piece.T
@@ -179,6 +191,9 @@ def _added_offsets(model: Decoder) -> dict[str, float]:
     """Returns what mlx-lm added to the weights of norms as it converted the base, by path."""
     if not model.origin.form.mlx:
         return {}
-    published = abstract_decoder(model.origin._configured(), model.dtype)
-    norms = ((keys, node) for keys, node in nnx.iter_graph(published) if isinstance(node, RMSNorm))
-    return {dotted((*keys, "scale")): norm.offset for keys, norm in norms if norm.offset}
+    published = abstract_decoder(model.origin.configured_architecture(), model.dtype)
+    offsets = {}
+    for keys, node in nnx.iter_graph(published):
+        if isinstance(node, RMSNorm) and node.offset:
+            offsets[dotted((*keys, "scale"))] = node.offset
+    return offsets

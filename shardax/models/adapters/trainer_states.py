@@ -1,11 +1,11 @@
-"""The adapter in a trainer's state, which has PEFT's keys as the running model does, and may hold the base too."""
+"""Finding the adapter in a trainer's state, which has the running model's keys and may hold the base too."""
 
 import dataclasses
 import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
 
+from shardax.aliases import Parsed
 from shardax.errors import CheckpointError, ConfigError
 from shardax.io.files.json_text import parse_json
 from shardax.io.formats import side_files
@@ -21,15 +21,15 @@ _NAMED = re.compile(
     r"(?P<module>.*)\.(?P<kind>lora_(embedding_)?[AB]|lora_magnitude_vector|modules_to_save|trainable_tokens_delta)"
     r"\.(?!weight$|bias$)(?P<name>[^.]+)(?P<rest>\..*)?"
 )
-_OF_VERL = "lora_train_meta.json"
-_CONFIGS = (FILE, f"lora_adapter/{FILE}", _OF_VERL)
+_VERL_CONFIG = "lora_train_meta.json"
+_CONFIGS = (FILE, f"lora_adapter/{FILE}", _VERL_CONFIG)
 
 
 def named_keys(keys: Iterable[str]) -> list[str]:
     """Returns the keys that hold an adapter's name, as `q_proj.lora_A.default.weight` does."""
     found = [key for key in keys if _NAMED.fullmatch(key)]
-    of_trainer = set(matched_by(found, TRAINER_STATE))
-    return [key for key in found if key not in of_trainer]
+    trainer_keys = set(matched_by(found, TRAINER_STATE))
+    return [key for key in found if key not in trainer_keys]
 
 
 def base_and_adapter(
@@ -44,7 +44,7 @@ def base_and_adapter(
 
 
 def as_adapter(
-    checkpoint: Checkpoint, config: Mapping[str, Any] | None = None, name: str | None = None
+    checkpoint: Checkpoint, config: Mapping[str, Parsed] | None = None, name: str | None = None
 ) -> Checkpoint:
     """Returns the adapter as PEFT saves it: its tensors alone, with its config among the side files."""
     keys = _saved_keys(checkpoint, name)
@@ -58,17 +58,20 @@ def as_adapter(
     adapter._side_files = files | {FILE: _config(checkpoint, config, keys.values())}
     adapter._entry = WEIGHTS
     adapter.config = None
-    of_trainer = matched_by(checkpoint.unread, TRAINER_STATE)
-    unread = {key: kind for key, kind in checkpoint.unread.items() if key not in of_trainer}
+    trainer_keys = matched_by(checkpoint.unread, TRAINER_STATE)
+    unread = {key: kind for key, kind in checkpoint.unread.items() if key not in trainer_keys}
     adapter._extras = dataclasses.replace(checkpoint._extras, unread=unread)
     return adapter
 
 
 def _saved_keys(checkpoint: Checkpoint, name: str | None) -> dict[str, str]:
     """Maps the key of each tensor of the adapter `name` to the one that PEFT saves it under."""
-    of_trainer = set(matched_by(checkpoint, TRAINER_STATE))
-    keys = {key: _unwrapped(key) for key in checkpoint if key not in of_trainer}
-    named = {key: match for key, own in keys.items() if (match := _NAMED.fullmatch(own))}
+    trainer_keys = set(matched_by(checkpoint, TRAINER_STATE))
+    unwrapped = {key: _unwrapped(key) for key in checkpoint if key not in trainer_keys}
+    named = {}
+    for key, bare_key in unwrapped.items():
+        if match := _NAMED.fullmatch(bare_key):
+            named[key] = match
     names = sorted({match["name"] for match in named.values()})
     if (len(names) > 1 and name is None) or (name is not None and name not in names):
         raise ConfigError(
@@ -76,10 +79,11 @@ def _saved_keys(checkpoint: Checkpoint, name: str | None) -> dict[str, str]:
         )
     saved = {key: _without_name(match) for key, match in named.items() if name in (None, match["name"])}
     bases = {f"{match['module']}.base_layer.weight" for match in named.values() if match["kind"] == "lora_A"}
-    if bases.isdisjoint(keys.values()):  # else all others are the base model's
-        saved |= {
-            key: own for key, own in keys.items() if key not in named and ".original_module." not in own
-        }
+    holds_base = not bases.isdisjoint(unwrapped.values())
+    if not holds_base:  # then the remaining tensors are the adapter's too
+        for key, bare_key in unwrapped.items():
+            if key not in named and ".original_module." not in bare_key:
+                saved[key] = bare_key
     return saved
 
 
@@ -97,22 +101,24 @@ def _without_name(match: re.Match[str]) -> str:
     return f"{match['module']}.{match['kind']}{rest}"
 
 
-def _config(checkpoint: Checkpoint, given: Mapping[str, Any] | None, keys: Iterable[str]) -> bytes:
-    if given is not None:
-        return json.dumps(dict(given), default=sorted).encode()  # PEFT holds its targets in a set
+def _config(checkpoint: Checkpoint, config: Mapping[str, Parsed] | None, keys: Iterable[str]) -> bytes:
+    """Returns the content of adapter_config.json: the user's `config`, or else what lies beside the weights."""
+    if config is not None:
+        return json.dumps(dict(config), default=sorted).encode()  # PEFT holds its targets in a set
     for name in _CONFIGS:
         content = side_files.read(checkpoint, name)
-        if content is not None and name == _OF_VERL:
-            return _of_verl(parse_json(content, f"{name} of {checkpoint.name}"), keys)
-        if content is not None:
-            return content
+        if content is None:
+            continue
+        if name == _VERL_CONFIG:
+            return _from_verl(parse_json(content, f"{name} of {checkpoint.name}"), keys)
+        return content
     raise CheckpointError(
         f"{checkpoint.name} has no {FILE} beside it, so its adapter's scale is unknown. Put it there, or pass its "
         "dict to sx.models.load_adapter as `config`."
     )
 
 
-def _of_verl(settings: Mapping[str, Any], keys: Iterable[str]) -> bytes:
+def _from_verl(settings: Mapping[str, Parsed], keys: Iterable[str]) -> bytes:
     """Returns PEFT's config from verl's notes, which give the rank, alpha and the task."""
     targets = sorted({key.removeprefix(ROOT).partition(".lora_")[0] for key in keys if ".lora_" in key})
     return json.dumps({"peft_type": "LORA", "target_modules": targets, **settings}, indent=2).encode()

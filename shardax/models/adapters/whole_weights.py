@@ -1,12 +1,13 @@
-"""The tensors that an adapter holds whole, and a model's own weights that they are."""
+"""Putting the tensors that an adapter holds whole into a model, and bringing a model's weights to the host."""
 
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 from jax.experimental import multihost_utils
 
 from shardax import distributed
+from shardax.aliases import Tree
 from shardax.errors import ExportError, RuleError, ShapeMismatchError, UnusedSourceError, raise_all
 from shardax.io.files.file import Meter
 from shardax.io.views.tensors import ArrayTensor
@@ -31,7 +32,7 @@ Model = TypeVar("Model")
 _TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"
 
 
-def on_host(value: Any) -> np.ndarray:
+def on_host(value: Tree) -> np.ndarray:
     """Returns a leaf's dense values, from any layout. Every process must call it."""
     if is_abstract(value):
         raise ExportError("Saving needs real adapters, but these have only shapes.")
@@ -47,7 +48,7 @@ def magnitude_on_host(site: Site) -> np.ndarray:
     return on_host(column_lengths(site))
 
 
-def unused(key: str, file: str = WEIGHTS) -> UnusedSourceError:
+def unused_tensor_error(key: str, file: str = WEIGHTS) -> UnusedSourceError:
     """Returns the error for a tensor of an adapter that no layer takes."""
     advice = "Is it the right base? For a ported model, pass `plan=`."
     if key.startswith("score."):
@@ -57,33 +58,30 @@ def unused(key: str, file: str = WEIGHTS) -> UnusedSourceError:
 
 
 def under_stored_keys(
-    whole: Mapping[str, np.ndarray], names: TorchNames, model: Any, config: PeftConfig
+    whole: Mapping[str, np.ndarray], names: TorchNames, model: Tree, config: PeftConfig
 ) -> dict[str, np.ndarray]:
     """Returns the `whole` tensors under the base's keys, with the rows of trained tokens put into their tables."""
     stored = {names.loaded_key(key): key for key in names.shapes}
     tensors = {stored.get(key, key): tensor for key, tensor in whole.items() if not key.endswith(_TOKEN_ROWS)}
     paths = {source.keys[0]: path for path, source in names.sources.items()}
-    for name in (key.removesuffix(_TOKEN_ROWS) for key in whole if key.endswith(_TOKEN_ROWS)):
+    is_tied = isinstance(model, Decoder) and tied_heads.shares_head(model)
+    tables = [key.removesuffix(_TOKEN_ROWS) for key in whole if key.endswith(_TOKEN_ROWS)]
+    for name in tables:
         key = stored.get(f"{name}.weight")
-        if (
-            key is None
-            and name == tied_heads.HEAD
-            and isinstance(model, Decoder)
-            and tied_heads.shares_head(model)
-        ):
-            continue  # they are the embedding's
+        if key is None and name == tied_heads.HEAD and is_tied:
+            continue  # its rows are the embedding's
         if key not in paths or not names.has_whole_weights:
-            raise unused(name + _TOKEN_ROWS)
+            raise unused_tensor_error(name + _TOKEN_ROWS)
         if key in tensors:
             table = np.array(tensors[key])
         else:
             table = np.array(on_host(weights_of(model)[paths[key]].value))
-            table = table.T if paths[key].endswith("kernel") else table
+            if paths[key].endswith("kernel"):
+                table = table.T
         rows = whole[name + _TOKEN_ROWS]
         tokens = list(config.tokens_of(name))
-        if rows.shape != (len(tokens), *table.shape[1:]) or not all(
-            0 <= token < len(table) for token in tokens
-        ):
+        are_in_table = all(0 <= token < len(table) for token in tokens)
+        if rows.shape != (len(tokens), *table.shape[1:]) or not are_in_table:
             raise ShapeMismatchError(
                 f"The adapter has {rows.shape} for the tokens {tokens[:8]} of {name}, which is {table.shape}. "
                 "If it added tokens, call sx.models.resize_vocab first."
@@ -102,7 +100,8 @@ def with_whole_weights(
     trained = {}
     changed = {}
     taken = set(names.counters)
-    for path, source in names.sources.items() if names.has_whole_weights else ():
+    sources = names.sources if names.has_whole_weights else {}
+    for path, source in sources.items():
         if path not in weights or not views.keys() >= set(source.keys):
             continue
         shape = kernel_shape(weights[path].value)
@@ -124,10 +123,13 @@ def with_whole_weights(
             weights[path].value, values
         ):  # PEFT stores an adapted embedding even if it is unchanged
             changed[path] = values
-    raise_all([unused(key) for key in tensors if key not in taken])
-    model = with_own_weights(model, trained) if trained else model
-    return with_own_weights(model, changed, trainable=False) if changed else model
+    raise_all([unused_tensor_error(key) for key in tensors if key not in taken])
+    if trained:
+        model = with_own_weights(model, trained)
+    if changed:
+        model = with_own_weights(model, changed, trainable=False)
+    return model
 
 
-def _holds(weight: Any, values: np.ndarray) -> bool:
+def _holds(weight: Tree, values: np.ndarray) -> bool:
     return not is_abstract(weight) and np.array_equal(on_host(weight), values.astype(weight.dtype))

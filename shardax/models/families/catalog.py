@@ -2,8 +2,8 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
 
+from shardax.aliases import Parsed
 from shardax.errors import ConfigError
 from shardax.models.architecture import Architecture
 from shardax.models.families import (
@@ -96,7 +96,10 @@ MAX_EXPERTS = 2**17
 
 
 def register(model_type: str, family: Family, *, replace: bool = False) -> None:
-    """Makes checkpoints whose config has this `model_type` load as `family`."""
+    """Makes checkpoints whose config has this `model_type` load as `family`.
+
+    Pass `replace=True` to take over a `model_type` that has another family.
+    """
     if not isinstance(family, Family):
         raise ConfigError(f"Expected an sx.models.Family for {model_type!r}, but got {family!r}.")
     if not replace and _FAMILIES.get(model_type, family) != family:
@@ -106,7 +109,7 @@ def register(model_type: str, family: Family, *, replace: bool = False) -> None:
     _FAMILIES[model_type] = family
 
 
-def registered(model_type: Any) -> Family:
+def registered(model_type: Parsed) -> Family:
     """Returns the family that is registered for `model_type`."""
     if not isinstance(model_type, str) or model_type not in _FAMILIES:
         raise ConfigError(
@@ -117,29 +120,28 @@ def registered(model_type: Any) -> Family:
     return _FAMILIES[model_type]
 
 
-def class_name(model_type: Any) -> str | None:
+def class_name(model_type: Parsed) -> str | None:
     """Returns the name of a built-in model type's class in transformers."""
     return _CLASSES.get(model_type)
 
 
-def read_config(config: Mapping[str, Any]) -> tuple[Family, Architecture]:
+def read_config(config: Mapping[str, Parsed]) -> tuple[Family, Architecture]:
     """Returns the family of `config`, and the text model that it describes."""
     outer = Settings(config)
     text = outer.section("text_config")
     model_type = config.get("model_type", text.get("model_type"))
-    found = registered(model_type)
+    family = registered(model_type)
     settings = outer
     if text:
         # Either level may hold the tie. The checkpoint's own head decides between them.
         if outer.flag("tie_word_embeddings", False):
             text["tie_word_embeddings"] = True
         settings = Settings(text, "text_config of config.json")
-    architecture = found.read(settings)
+    architecture = family.read(settings)
     settings.refuse_unimplemented(model_type)
-    if (
-        experts := sum(getattr(layer.feed_forward, "experts", 0) for layer in architecture.layers)
-    ) > MAX_EXPERTS:
+    experts = sum(getattr(layer.feed_forward, "experts", 0) for layer in architecture.layers)
+    if experts > MAX_EXPERTS:
         raise ConfigError(
             f"The config has {experts:,} experts in all its layers, and the limit is {MAX_EXPERTS:,}."
         )
-    return found, dataclasses.replace(architecture, noise=settings.training_noise())
+    return family, dataclasses.replace(architecture, noise=settings.training_noise())

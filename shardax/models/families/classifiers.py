@@ -3,8 +3,8 @@
 import copy
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
 
+from shardax.aliases import Parsed
 from shardax.errors import ConfigError
 from shardax.models.architecture import Architecture
 
@@ -12,7 +12,7 @@ SCORE_KEY = "score.weight"
 _CLASSIFIER = "ForSequenceClassification"
 
 
-def with_labels(architecture: Architecture, config: Mapping[str, Any]) -> Architecture:
+def with_labels(architecture: Architecture, config: Mapping[str, Parsed]) -> Architecture:
     """Returns `architecture` with the head that `config` names, if it names one."""
     classes = config.get("architectures")
     if not isinstance(classes, list) or not any(str(name).endswith(_CLASSIFIER) for name in classes):
@@ -32,8 +32,8 @@ def with_labels(architecture: Architecture, config: Mapping[str, Any]) -> Archit
 
 
 def as_classifier(
-    config: Mapping[str, Any], architecture: Architecture, labels: tuple[str, ...], pad_token: int | None
-) -> tuple[dict[str, Any], Architecture]:
+    config: Mapping[str, Parsed], architecture: Architecture, labels: tuple[str, ...], pad_token: int | None
+) -> tuple[dict[str, Parsed], Architecture]:
     """Returns the config and the architecture with a head of these `labels`."""
     config = copy.deepcopy(dict(config))
     if pad_token is not None:
@@ -41,18 +41,23 @@ def as_classifier(
             raise ConfigError(
                 f"pad_token must be an id from 0 to {architecture.vocab - 1}, but is {pad_token!r}."
             )
-        for level in filter(None, (config, config.get("text_config"))):
-            level["pad_token_id"] = pad_token
+        config["pad_token_id"] = pad_token
+        if config.get("text_config"):
+            config["text_config"]["pad_token_id"] = pad_token
     # transformers' Auto classes go by model_type; other readers by this name.
-    named = (config.get("architectures") or [str(config.get("model_type", "")).title().replace("_", "")])[0]
-    config["architectures"] = [named.partition("For")[0] + _CLASSIFIER]
+    if config.get("architectures"):
+        old_class = config["architectures"][0]
+    else:
+        model_type = str(config.get("model_type", ""))
+        old_class = model_type.title().replace("_", "")
+    config["architectures"] = [old_class.partition("For")[0] + _CLASSIFIER]
     config.pop("num_labels", None)
     config["id2label"] = {str(index): label for index, label in enumerate(labels)}
     config["label2id"] = {label: index for index, label in enumerate(labels)}
     return config, with_labels(architecture, config)
 
 
-def _pad_token(config: Mapping[str, Any]) -> int | None:
+def _pad_token(config: Mapping[str, Parsed]) -> int | None:
     token = (config.get("text_config") or config).get("pad_token_id")
     if token is not None and type(token) is not int:
         raise ConfigError(f"pad_token_id in config.json must be an integer, but is {token!r}.")

@@ -37,16 +37,18 @@ _LATENT_LINEARS = [
 def _architecture(settings: Settings, mixer: Part, epsilon: float) -> Architecture:
     settings.choice("scoring_func", ("sigmoid",), None)
     settings.choice("topk_method", ("noaux_tc",), None)
-    if (every := settings.count("moe_layer_freq", 1)) != 1:
+    every = settings.count("moe_layer_freq", 1)
+    if every != 1:
         raise ConfigError(f"moe_layer_freq in {settings.where} is {every}, and only 1 is implemented.")
     width = settings.count("moe_intermediate_size")
     groups = settings.count("n_group", 1)
+    shared_experts = settings.count("n_shared_experts", 1, least=0)
     routed = Routed(
         experts=settings.count("num_local_experts", None) or settings.count("n_routed_experts"),
         active=settings.count("num_experts_per_tok"),
         width=width,
         renormalize=settings.flag("norm_topk_prob", "norm_topk_prob" not in settings.values),
-        shared_width=width * settings.count("n_shared_experts", 1, least=0) or None,
+        shared_width=width * shared_experts if shared_experts else None,
         shared_gate=False,
         scoring="sigmoid",
         groups=groups,
@@ -54,11 +56,12 @@ def _architecture(settings: Settings, mixer: Part, epsilon: float) -> Architectu
         scale=settings.number("routed_scaling_factor", 1),
     )
     dense = Dense(width=settings.count("intermediate_size"))
-    first = settings.count("first_k_dense_replace", least=0)
+    first_routed = settings.count("first_k_dense_replace", least=0)
     count = len(read_windows(settings, None))
-    layers = [Layer(mixer, dense if index < first else routed) for index in range(count)]
+    layers = [Layer(mixer, dense if index < first_routed else routed) for index in range(count)]
     # The layers that draft further tokens are stored after the others.
-    drafts = settings.count("num_nextn_predict_layers", settings.count("num_mtp_layers", 1, least=0), least=0)
+    drafts = settings.count("num_mtp_layers", 1, least=0)
+    drafts = settings.count("num_nextn_predict_layers", drafts, least=0)
     unused = tuple(f"layers.{count + index}.*" for index in range(drafts))
     return read_architecture(settings, layers, epsilon=epsilon, unused=unused)
 
@@ -73,32 +76,38 @@ def _read_deepseek(settings: Settings) -> Architecture:
     )
     settings.assume(n_group=8, topk_group=4, routed_scaling_factor=2.5)
     heads = settings.count("num_attention_heads")
-    if (kv_heads := settings.count("num_key_value_heads", heads)) != heads:
+    kv_heads = settings.count("num_key_value_heads", heads)
+    if kv_heads != heads:
         raise ConfigError(
             f"num_key_value_heads in {settings.where} is {kv_heads}, but must be all {heads} heads."
         )
-    plain = settings.count("qk_nope_head_dim", 128)
-    turned = settings.count("qk_rope_head_dim", 64)
-    rope = rope_settings(settings)
-    gain = 1.0
-    if rope.values.get("rope_type", "default") != "default" and (
-        strength := rope.number("mscale_all_dim", None)
-    ):
-        gain += 0.1 * strength * math.log(max(rope.number("factor"), 1))
+    plain_dim = settings.count("qk_nope_head_dim", 128)
+    rotary_dim = settings.count("qk_rope_head_dim", 64)
+    gain = _score_gain(rope_settings(settings))
+    rotary = read_rotary(settings, rotary_dim)
+    interleaved = settings.flag("rope_interleave", False)
     mixer = LatentAttention(
         heads=heads,
         latent=settings.count("kv_lora_rank", 512),
         query_latent=settings.count("q_lora_rank", None),
-        plain_dim=plain,
-        rotary_dim=turned,
+        plain_dim=plain_dim,
+        rotary_dim=rotary_dim,
         value_dim=settings.count("v_head_dim", 128),
-        rotary=dataclasses.replace(
-            read_rotary(settings, turned), interleaved=settings.flag("rope_interleave", False)
-        ),
-        scale=gain**2 * (plain + turned) ** -0.5,
+        rotary=dataclasses.replace(rotary, interleaved=interleaved),
+        scale=gain**2 * (plain_dim + rotary_dim) ** -0.5,
         bias=settings.flag("attention_bias", False),
     )
     return _architecture(settings, mixer, epsilon=1e-6)
+
+
+def _score_gain(rope: Settings) -> float:
+    """Returns the factor by which scaled positions multiply each of the queries and the keys."""
+    if rope.values.get("rope_type", "default") == "default":
+        return 1.0
+    strength = rope.number("mscale_all_dim", None)
+    if strength is None:
+        return 1.0
+    return 1 + 0.1 * strength * math.log(max(rope.number("factor"), 1))
 
 
 def _read_glm(settings: Settings) -> Architecture:
@@ -110,9 +119,8 @@ def _read_glm(settings: Settings) -> Architecture:
     settings.assume(topk_group=1)
     bias = settings.flag("attention_bias", False)
     norm = settings.flag("use_qk_norm", False)
-    return _architecture(
-        settings, read_attention(settings, fraction=0.5, qkv_bias=bias, qk_norm=norm), epsilon=1e-5
-    )
+    attention = read_attention(settings, fraction=0.5, qkv_bias=bias, qk_norm=norm)
+    return _architecture(settings, attention, epsilon=1e-5)
 
 
 def _rules(architecture: Architecture, form: Form) -> dict[str, Rule]:

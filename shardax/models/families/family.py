@@ -23,8 +23,8 @@ class Family:
     """A config reader and its rules.
 
     Attributes:
-        read: From the text model's settings to what it computes.
-        rules: From that and the checkpoint's form to `{path pattern: rule}`. By default, Llama's.
+        read: Takes the text model's `Settings`, and returns its `Architecture`.
+        rules: Takes that and the checkpoint's `Form`, and returns `{path pattern: rule}`. The default is Llama's.
         form: The form in which a model made from a config is saved.
         fused: For PEFT adapters: the linear layers that are one module in transformers.
         router: For PEFT adapters: the name of the router's module in transformers, beside `experts`.

@@ -2,9 +2,10 @@
 
 import dataclasses
 from collections.abc import Iterable, Mapping
-from typing import Any, Literal
+from typing import Literal
 
 from shardax.errors import CheckpointError
+from shardax.io.views.view import View
 
 # The prefix of the decoder's tensors, and the name of the head that goes with it.
 _HEADS = {
@@ -19,23 +20,27 @@ BESIDE_A_VISION_TOWER = "model.language_model."
 _STACKED_EXPERTS = (".switch_mlp.", ".switch_glu.", ".experts.gate_proj.")
 _FUSED_EXPERTS = (".experts.gate_up_proj", ".input_linear.")
 
+
+def _at_any_depth(*names: str) -> tuple[str, ...]:
+    """Returns the globs of all keys under modules of these names."""
+    return tuple(f"{lead}{name}.*" for name in names for lead in ("", "*."))
+
+
 # What published checkpoints hold beside the text model: other towers, draft layers, and stored constants.
-TOWERS = tuple(
-    f"{lead}{part}.*"
-    for part in (
-        *("visual", "vision_tower", "vision_model", "multi_modal_projector", "mm_projector", "embed_vision"),
-        *("audio_tower", "embed_audio"),
-    )
-    for lead in ("", "*.")
+TOWERS = _at_any_depth(
+    "visual",
+    "vision_tower",
+    "vision_model",
+    "multi_modal_projector",
+    "mm_projector",
+    "embed_vision",
+    "audio_tower",
+    "embed_audio",
 )
 NOT_TEXT_WEIGHTS = (*TOWERS, "mtp.*", "*.mtp.*", "*.rotary_emb.inv_freq", "*.rotary_emb.original_inv_freq")
 # What a training run keeps beside its model, under the names of PyTorch's tutorials, Lightning and torchtitan.
 TRAINER_STATE = (
-    *(
-        f"{lead}{part}.*"
-        for part in ("optim", "optimizer", "optimizers", "optimizer_states", "optimizer_state_dict")
-        for lead in ("", "*.")
-    ),
+    *_at_any_depth("optim", "optimizer", "optimizers", "optimizer_states", "optimizer_state_dict"),
     *("callbacks.*", "loops.*", "train_state.*", "dataloader.*", "scaler.*", "scheduler.*", "lr_scheduler*"),
     *("rng", "rng.*", "rng_state*", "loss", "step", "global_step", "epoch"),
 )
@@ -54,7 +59,7 @@ class Form:
         experts: `"separate"`, a tensor for each expert and projection; `"stacked"`, one for each
             projection; or `"fused"`, stacked with the gate's rows above those of the up projection.
         inputs_first: Whether fused experts are `[experts, in, out]`, as Qwen3-VL's were published.
-        mlx: Whether mlx-lm converted it, which turns convolutions and adds a norm's offset to its weight.
+        mlx: Whether mlx-lm converted it, which transposes convolutions and adds a norm's offset to its weight.
     """
 
     prefix: str = "model."
@@ -77,7 +82,7 @@ def carried_globs(prefix: str, unused: Iterable[str]) -> tuple[str, ...]:
     return (*NOT_TEXT_WEIGHTS, *CACHE_SCALES, *(prefix + glob for glob in unused))
 
 
-def discover_form(tensors: Mapping[str, Any], tied: bool, hidden: int) -> Form:
+def discover_form(tensors: Mapping[str, View], tied: bool, hidden: int) -> Form:
     """Returns the form of `tensors`, from their names and shapes. `hidden` is the model's width."""
     names = list(tensors)
     prefixes = [prefix for prefix in _HEADS if any(name.startswith(f"{prefix}layers.") for name in names)]
@@ -99,19 +104,27 @@ def discover_form(tensors: Mapping[str, Any], tied: bool, hidden: int) -> Form:
         experts = "stacked"
     elif any(mark in name for mark in _FUSED_EXPERTS for name in layers):
         experts = "fused"
-    # mlx-lm itself tells by the convolution: [channels, width, 1], where PyTorch has [channels, 1, width].
-    conv = next((tensors[name].shape for name in layers if name.endswith(".conv1d.weight")), (1, 1))
-    mlx = experts == "stacked" if conv[-2:] == (1, 1) else conv[-1] == 1
+    mlx = _is_from_mlx(tensors, layers, experts)
     inputs_first = experts == "fused" and _has_inputs_first(tensors, layers, hidden)
     return Form(
         prefix=prefix, embedding=embedding, head=head, experts=experts, inputs_first=inputs_first, mlx=mlx
     )
 
 
-def _has_inputs_first(tensors: Mapping[str, Any], names: Iterable[str], hidden: int) -> bool:
-    """Tells by both fused tensors, as either may be square."""
-    first = next((name for name in names if name.endswith(".experts.gate_up_proj")), None)
-    down = None if first is None else tensors.get(first.replace("gate_up_proj", "down_proj"))
-    if first is None or down is None or down.ndim != 3:
+def _is_from_mlx(tensors: Mapping[str, View], names: Iterable[str], experts: str) -> bool:
+    """Tells by a convolution, as mlx-lm itself does, and otherwise by how the experts are stored."""
+    shape = next((tensors[name].shape for name in names if name.endswith(".conv1d.weight")), None)
+    if shape is None or shape[-2:] == (1, 1):
+        return experts == "stacked"
+    return shape[-1] == 1  # [channels, width, 1], where PyTorch has [channels, 1, width]
+
+
+def _has_inputs_first(tensors: Mapping[str, View], names: Iterable[str], hidden: int) -> bool:
+    """Tells whether fused experts are `[experts, in, out]`. It looks at both tensors, as either may be square."""
+    gate_up = next((name for name in names if name.endswith(".experts.gate_up_proj")), None)
+    if gate_up is None:
         return False
-    return down.shape[2] == hidden and tensors[first].shape[1:] == (hidden, 2 * down.shape[1])
+    down = tensors.get(gate_up.replace("gate_up_proj", "down_proj"))
+    if down is None or down.ndim != 3:
+        return False
+    return down.shape[2] == hidden and tensors[gate_up].shape[1:] == (hidden, 2 * down.shape[1])

@@ -25,13 +25,13 @@ NORMS = Norms(
 
 
 def assume_gemma(settings: Settings) -> None:
-    """The defaults that Gemma 3 and 4 share."""
+    """Sets the defaults that Gemma 3 and 4 share."""
     settings.assume(hidden_size=2304, intermediate_size=9216, max_position_embeddings=131072)
     settings.assume(num_attention_heads=8, num_key_value_heads=4, head_dim=256, tie_word_embeddings=True)
 
 
 def read_gemma_attention(settings: Settings, kind: str, sliding_theta: str, **fields: Any) -> Attention:
-    """Returns that of a layer of this type. `sliding_theta` is as for `rope_of_layer_type`."""
+    """Returns the attention of a layer of this `kind`. `sliding_theta` is as for `rope_of_layer_type`."""
     return read_attention(
         settings,
         theta=1e4 if kind == SLIDING else 1e6,
@@ -60,7 +60,7 @@ def _read(settings: Settings) -> Architecture:
     settings.assume(vocab_size=262208, num_hidden_layers=26, sliding_window=4096)
     pattern = settings.count("sliding_window_pattern", 6)
     scale = settings.number("query_pre_attn_scalar", 256) ** -0.5
-    kinds = read_layer_types(settings, lambda index: (index + 1) % pattern)
+    kinds = read_layer_types(settings, lambda index: (index + 1) % pattern != 0)
     mixers = {
         kind: read_gemma_attention(settings, kind, "rope_local_base_freq", scale=scale)
         for kind in dict.fromkeys(kinds)

@@ -1,8 +1,8 @@
-"""Gemma 4: wider heads in full layers, and by size shared keys, inputs for each layer, or experts."""
+"""Gemma 4: wider heads in full layers and, depending on its size, shared keys, inputs for each layer or experts."""
 
 import dataclasses
-from typing import Any
 
+from shardax.aliases import Parsed
 from shardax.errors import ConfigError
 from shardax.models.architecture import Architecture, Layer, Norms, Part
 from shardax.models.families.family import Family
@@ -57,29 +57,29 @@ _NORMS = {
 }
 
 
-def _layer_settings(settings: Settings, kinds: list[str], keys_as_values: bool) -> dict[int, dict[str, Any]]:
+def _layer_settings(
+    settings: Settings, kinds: list[str], keys_as_values: bool
+) -> dict[int, dict[str, Parsed]]:
     """Returns what differs by layer: as `per_layer_config` says, else as the settings of full layers do."""
     if "per_layer_config" not in settings.values:
         heads = settings.count("num_global_key_value_heads", None)
         full = {"head_dim": settings.count("global_head_dim", 512)}
-        full |= {"num_key_value_heads": heads} if heads and keys_as_values else {}
+        if heads and keys_as_values:
+            full["num_key_value_heads"] = heads
         return {index: full for index, kind in enumerate(kinds) if kind == FULL}
     table = settings.section("per_layer_config")
-    for index, own in table.items():
-        if not (
-            str(index).isdecimal()
-            and len(str(index)) < 9
-            and isinstance(own, dict)
-            and own.keys() <= {*_BY_LAYER}
-        ):
+    for index, overrides in table.items():
+        is_layer_number = str(index).isdecimal() and len(str(index)) < 9
+        if not is_layer_number or not isinstance(overrides, dict) or overrides.keys() - _BY_LAYER:
             raise ConfigError(
-                f"per_layer_config in {settings.where} has {index!r}: {own!r}. It may give a layer's number "
+                f"per_layer_config in {settings.where} has {index!r}: {overrides!r}. It may give a layer's number "
                 f"only {' and '.join(_BY_LAYER)}."
             )
-    return {int(index): own for index, own in table.items()}
+    return {int(index): overrides for index, overrides in table.items()}
 
 
 def _mixers(settings: Settings, kinds: list[str], first_borrower: int) -> list[Attention]:
+    """Returns each layer's attention. From `first_borrower` on, they use the keys of the last earlier one of a kind."""
     lenders = {kind: index for index, kind in enumerate(kinds[:first_borrower])}
     borrowed = set(kinds[first_borrower:])
     keys_as_values = settings.flag("attention_k_eq_v", False)
@@ -88,30 +88,37 @@ def _mixers(settings: Settings, kinds: list[str], first_borrower: int) -> list[A
             f"num_kv_shared_layers in {settings.where} leaves no layer of some type to make keys."
         )
     settings.skip("sliding_window", "attention_bias")  # each layer reads them
-    own = _layer_settings(settings, kinds, keys_as_values)
-    return [
-        read_gemma_attention(
-            Settings({**settings.values, **own.get(index, {})}, settings.where),
+    overrides = _layer_settings(settings, kinds, keys_as_values)
+    mixers = []
+    for index, kind in enumerate(kinds):
+        layer_settings = Settings({**settings.values, **overrides.get(index, {})}, settings.where)
+        lends = kind in borrowed and lenders[kind] == index
+        mixer = read_gemma_attention(
+            layer_settings,
             kind,
             "rope_theta",
             scale=1.0,
             value_norm=True,
             keys_as_values=keys_as_values and kind == FULL,
-            lends=kind if kind in borrowed and lenders[kind] == index else None,
+            lends=kind if lends else None,
             borrows=kind if index >= first_borrower else None,
         )
-        for index, kind in enumerate(kinds)
-    ]
+        mixers.append(mixer)
+    return mixers
 
 
 def _feed_forward(settings: Settings, borrows: bool) -> tuple[Part, Norms]:
-    width = settings.count("intermediate_size") * (
-        2 if settings.flag("use_double_wide_mlp", False) and borrows else 1
-    )
+    width = settings.count("intermediate_size")
+    if settings.flag("use_double_wide_mlp", False) and borrows:
+        width *= 2
     if not settings.flag("enable_moe_block", False):
         return Dense(width=width), NORMS
-    experts, active, narrow = map(settings.count, ("num_experts", "top_k_experts", "moe_intermediate_size"))
-    routed = RoutedBesideDense(experts=experts, active=active, width=narrow, shared_width=width)
+    routed = RoutedBesideDense(
+        experts=settings.count("num_experts"),
+        active=settings.count("top_k_experts"),
+        width=settings.count("moe_intermediate_size"),
+        shared_width=width,
+    )
     return routed, NORMS._replace(before_feed_forward=None)
 
 
@@ -122,26 +129,32 @@ def _read(settings: Settings) -> Architecture:
     )
     settings.values = {**settings.values, "rope_parameters": settings.section("rope_parameters") or _ROPE}
     settings.choice("use_bidirectional_attention", ("vision",), None)  # which leaves text causal
-    kinds = [*read_layer_types(settings, lambda index: (index + 1) % 6)[:-1], FULL]
+    kinds = read_layer_types(settings, lambda index: (index + 1) % 6 != 0)
+    kinds[-1] = FULL  # whatever the config says, as in transformers
     first_borrower = len(kinds) - settings.count("num_kv_shared_layers", 0, least=0)
-    width = settings.count("hidden_size_per_layer_input", 0, least=0)
-    if width and (rows := settings.count("vocab_size_per_layer_input", 262144)) != settings.count(
-        "vocab_size"
-    ):
-        raise ConfigError(
-            f"vocab_size_per_layer_input in {settings.where} must equal vocab_size, but is {rows}."
-        )
+    stem = _input_table(settings, len(kinds))
+    extra = () if stem is None else (InputGate(stem.width),)
     layers = []
     for mixer in _mixers(settings, kinds, first_borrower):
         feed_forward, norms = _feed_forward(settings, bool(mixer.borrows))
-        layers.append(
-            Layer(mixer, feed_forward, norms=norms, extra=(InputGate(width),) * bool(width), scaled=True)
-        )
+        layers.append(Layer(mixer, feed_forward, norms=norms, extra=extra, scaled=True))
     # Published files keep the unused key and value weights of the layers that borrow.
-    unused = tuple(
-        f"layers.{i}.self_attn.{name}_*" for i in range(first_borrower, len(kinds)) for name in "kv"
-    )
-    return read_gemma(settings, layers, stem=InputTable(len(kinds), width) if width else None, unused=unused)
+    unused = []
+    for index in range(first_borrower, len(kinds)):
+        unused += [f"layers.{index}.self_attn.k_*", f"layers.{index}.self_attn.v_*"]
+    return read_gemma(settings, layers, stem=stem, unused=tuple(unused))
+
+
+def _input_table(settings: Settings, layers: int) -> InputTable | None:
+    width = settings.count("hidden_size_per_layer_input", 0, least=0)
+    if not width:
+        return None
+    rows = settings.count("vocab_size_per_layer_input", 262144)
+    if rows != settings.count("vocab_size"):
+        raise ConfigError(
+            f"vocab_size_per_layer_input in {settings.where} must equal vocab_size, but is {rows}."
+        )
+    return InputTable(layers, width)
 
 
 def _rules(architecture: Architecture, form: Form) -> dict[str, Rule]:

@@ -1,12 +1,12 @@
-"""What llama.cpp changes in Qwen3-Next and Qwen3.5 MoE, undone.
+"""Undoing what llama.cpp changes in the tensors of Qwen3-Next and Qwen3.5.
 
 Both become Qwen3.5's form. Qwen3-Next computes the same, and its fused projection cannot hold the two
 parts that a file may give different types.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
+from shardax.aliases import Parsed
 from shardax.errors import ConfigError, ExportError
 from shardax.geometry.box import Shape
 from shardax.io.views.joined import concatenate
@@ -36,7 +36,7 @@ _SHARED_GATE = ("ffn_gate_inp_shexp.weight", "mlp.shared_expert_gate.weight")
 
 
 class Hybrid:
-    """The sizes of a file's DeltaNet layers, which say how to turn their tensors back."""
+    """Restores the tensors of a file's DeltaNet layers, whose sizes it reads from the file's settings."""
 
     def __init__(self, architecture: str, settings: Settings) -> None:
         self._settings = settings
@@ -47,7 +47,7 @@ class Hybrid:
         self._keys = self._key_heads * self._key_dim
         self._is_tiled = architecture != "qwen3next" and self._heads != self._key_heads
 
-    def config(self, layers: int, head_dim: int) -> dict[str, Any]:
+    def config(self, layers: int, head_dim: int) -> dict[str, Parsed]:
         """Returns the settings that transformers needs beyond those of Qwen3 MoE."""
         settings = self._settings
         interval = settings.count("full_attention_interval", 4)
@@ -55,8 +55,9 @@ class Hybrid:
         if recurrent is None:
             recurrent = [(layer + 1) % interval for layer in range(layers)]
         settings.skip("attention.recurrent_layers", "rope.dimension_sections")  # text has one position
+        layer_types = ["linear_attention" if flag else "full_attention" for flag in recurrent[:layers]]
         return {
-            "layer_types": ["linear_attention" if r else "full_attention" for r in recurrent[:layers]],
+            "layer_types": layer_types,
             "linear_conv_kernel_dim": settings.count("ssm.conv_kernel"),
             "linear_key_head_dim": self._key_dim,
             "linear_num_key_heads": self._key_heads,
@@ -68,7 +69,7 @@ class Hybrid:
     def in_layer(self, name: str, view: View) -> dict[str, View]:
         """Returns what a layer's tensor becomes, by its keys within the layer.
 
-        Nothing if other families have it too.
+        The result is empty for a tensor that other families have too.
         """
         if name == _SHARED_GATE[0]:
             return {_SHARED_GATE[1]: view.reshape(1, -1)}
@@ -83,15 +84,20 @@ class Hybrid:
             return {_BY_VALUE_HEAD[name]: self._grouped(view)}
         if name in ("attn_qkv.weight", "ssm_conv1d.weight"):
             if self._is_tiled:
-                view = concatenate([view[: 2 * self._keys], self._grouped(view[2 * self._keys :])], 0)
-            return {_IN_DELTA_NET[name]: view if "qkv" in name else view[:, None]}
-        if name == "ssm_in.weight":  # before llama.cpp parted it
+                queries_and_keys = view[: 2 * self._keys]
+                values = self._grouped(view[2 * self._keys :])
+                view = concatenate([queries_and_keys, values], 0)
+            if name == "ssm_conv1d.weight":
+                view = view[:, None]
+            return {_IN_DELTA_NET[name]: view}
+        if name == "ssm_in.weight":  # as older converters store it
             sizes = (self._keys, self._keys, self._values, self._values)
             *qkv, z = (view.split(sizes, index, groups=self._key_heads) for index in range(4))
             return {"in_proj_qkv.weight": concatenate(qkv, 0), "in_proj_z.weight": z}
         if name == "ssm_ba.weight":
             return {
-                f"in_proj_{n}.weight": view.split(2, i, groups=self._key_heads) for i, n in enumerate("ba")
+                "in_proj_b.weight": view.split(2, 0, groups=self._key_heads),
+                "in_proj_a.weight": view.split(2, 1, groups=self._key_heads),
             }
         if name == "ssm_a":
             return {_IN_DELTA_NET[name]: self._grouped(view).negate_log()}
@@ -100,7 +106,7 @@ class Hybrid:
         return {_IN_DELTA_NET[name]: view} if name in _IN_DELTA_NET else {}
 
     def _grouped(self, view: View) -> View:
-        """llama.cpp lists the first value head of every key head, then the second, and so on."""
+        """Groups value heads by key head. llama.cpp lists every key head's first value head, then its second."""
         if not self._is_tiled:
             return view
         if isinstance(view, PackedView) and view.axis == 0:
@@ -119,13 +125,15 @@ def stored_as(key: str, shape: Shape) -> tuple[str, Shape] | None:
     """Returns the name and the shape in a file of what `Hybrid.in_layer` gives as `key`, or None if it gives none."""
     if key == _SHARED_GATE[1]:
         return _SHARED_GATE[0], shape[1:]
-    for name, own in _IN_DELTA_NET.items():
-        if key == f"linear_attn.{own}":
-            return name, (shape[0], shape[2]) if len(shape) == 3 else shape
+    for name, in_transformers in _IN_DELTA_NET.items():
+        if key == f"linear_attn.{in_transformers}":
+            if len(shape) == 3:  # a convolution, [channels, 1, width]
+                return name, (shape[0], shape[2])
+            return name, shape
     return None
 
 
-def delta_net_settings(mixers: Sequence[object], pairs: int) -> dict[str, Any]:
+def delta_net_settings(mixers: Sequence[object], pairs: int) -> dict[str, object]:
     """Returns the settings that `Hybrid` reads, for layers with these `mixers` and so many rotary `pairs`."""
     spec = next((mixer for mixer in mixers if isinstance(mixer, DeltaNet)), None)
     if spec is None:

@@ -1,8 +1,8 @@
 """Gemma 3 and gpt-oss in GGUF: the settings that llama.cpp keeps in its code, and gpt-oss's experts."""
 
 from collections.abc import Mapping
-from typing import Any
 
+from shardax.aliases import Parsed
 from shardax.io.views.joined import stack
 from shardax.io.views.view import View
 from shardax.models.settings import Settings
@@ -10,13 +10,14 @@ from shardax.models.settings import Settings
 _LAYERS_OF_GEMMA_27B = 62
 
 
-def gemma3_config(settings: Settings, config: Mapping[str, Any]) -> dict[str, Any]:
+def gemma3_config(settings: Settings, config: Mapping[str, Parsed]) -> dict[str, Parsed]:
     """Returns what Gemma 3's config has beyond the usual `config`."""
     window = settings.count("attention.sliding_window", 0, least=0)
     is_27b = config["num_hidden_layers"] == _LAYERS_OF_GEMMA_27B
     width = config["hidden_size"] // config["num_attention_heads"]
     return {
-        **dict.fromkeys(("hidden_act", "hidden_activation"), "gelu_pytorch_tanh"),
+        "hidden_act": "gelu_pytorch_tanh",
+        "hidden_activation": "gelu_pytorch_tanh",
         "query_pre_attn_scalar": width if is_27b else config["head_dim"],
         "final_logit_softcapping": settings.number("final_logit_softcapping", None),
         "rope_local_base_freq": settings.number("rope.freq_base_swa", 10000),
@@ -25,7 +26,7 @@ def gemma3_config(settings: Settings, config: Mapping[str, Any]) -> dict[str, An
     }
 
 
-def gpt_oss_config(settings: Settings, config: Mapping[str, Any]) -> dict[str, Any]:
+def gpt_oss_config(settings: Settings, config: Mapping[str, Parsed]) -> dict[str, Parsed]:
     """Returns what gpt-oss's config has beyond the usual `config`."""
     rope = config["rope_scaling"] or {"rope_type": "default"}
     if rope["rope_type"] == "yarn":  # OpenAI does not round the ramp, though its first files do not say so
@@ -42,10 +43,10 @@ def with_fused_experts(views: Mapping[str, View]) -> dict[str, View]:
     fused = dict(views)
     for gate in [key for key in views if ".experts.gate_proj." in key]:
         owner, _, part = gate.partition("gate_proj.")
-        own = [f"{owner}{name}_proj.{part}" for name in ("gate", "up", "down")]
-        if not all(key in views for key in own):
-            continue  # the plan names it
-        gates, ups, downs = map(fused.pop, own)
+        keys = [f"{owner}{name}_proj.{part}" for name in ("gate", "up", "down")]
+        if not all(key in views for key in keys):
+            continue  # the plan reports what is missing
+        gates, ups, downs = map(fused.pop, keys)
         both = stack([gates, ups], 2).reshape(gates.shape[0], -1, *gates.shape[2:])
         for name, view in (("gate_up_proj", both), ("down_proj", downs)):
             if part == "bias":
@@ -55,7 +56,7 @@ def with_fused_experts(views: Mapping[str, View]) -> dict[str, View]:
     return fused
 
 
-def _layer_types(settings: Settings, config: Mapping[str, Any], usual_period: int) -> list[str]:
+def _layer_types(settings: Settings, config: Mapping[str, Parsed], usual_period: int) -> list[str]:
     period = settings.count("attention.sliding_window_pattern", usual_period)
     count = config["num_hidden_layers"]
     return ["sliding_attention" if (index + 1) % period else "full_attention" for index in range(count)]

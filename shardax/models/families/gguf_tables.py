@@ -2,12 +2,12 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any
 
+from shardax.aliases import Parsed
 from shardax.models.families.gguf_sliding import gemma3_config, gpt_oss_config
 from shardax.models.settings import Settings
 
-BOUNDARY = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
+OUTSIDE_LAYERS = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
 """The modules outside the layers, by llama.cpp's name."""
 
 ROPE_DIVISORS = "rope_freqs.weight"
@@ -25,9 +25,10 @@ _LLAMA = {
 
 def _experts(block: str, router: str, names: tuple[str, str, str]) -> dict[str, str]:
     """Returns the modules of routed experts, where `{}` stands for an expert's number."""
-    pairs = zip(_PROJECTIONS, names, strict=True)
-    stacks = {f"ffn_{ours}_exps": f"{block}.experts.{{}}.{theirs}" for ours, theirs in pairs}
-    return {"ffn_gate_inp": f"{block}.{router}", **stacks}
+    modules = {"ffn_gate_inp": f"{block}.{router}"}
+    for projection, name in zip(_PROJECTIONS, names, strict=True):
+        modules[f"ffn_{projection}_exps"] = f"{block}.experts.{{}}.{name}"
+    return modules
 
 
 _QWEN = _LLAMA | _experts("mlp", "gate", ("gate_proj", "up_proj", "down_proj"))
@@ -71,12 +72,12 @@ class GgufFamily:
 
     Attributes:
         architecture: The file's name for it.
-        model_type: That of the config.
+        model_type: The config's name for it.
         modules: The name in transformers of each module of a layer.
         counts: The config's name for each whole number that the file has beyond those of every decoder.
-        numbers: The same for floats.
-        implied: What the config has, and the file leaves unsaid.
-        like_llama: Whether the two features that turn together lie side by side, and frequencies may have divisors.
+        numbers: The config's name for each such float.
+        implied: The config's settings that the file does not state.
+        like_llama: Whether the features of a rotary pair are adjacent, and frequencies may have divisors.
         hybrid: Whether it has DeltaNet layers.
         adds_one: Whether the gain of a norm is 1 plus its weight. The file stores the sum.
         own_config: From the file's settings and the usual config, what else the config has. The writer cannot
@@ -93,7 +94,7 @@ class GgufFamily:
     like_llama: bool = False
     hybrid: bool = False
     adds_one: bool = False
-    own_config: Callable[[Settings, Mapping[str, Any]], dict[str, Any]] | None = None
+    own_config: Callable[[Settings, Mapping[str, Parsed]], dict[str, Parsed]] | None = None
 
     @property
     def has_experts(self) -> bool:

@@ -59,7 +59,7 @@ def _read(settings: Settings) -> Architecture:
         bias=True,
         gating=ClampedGating(settings.number("swiglu_limit", 7), settings.number("swiglu_alpha", 1.702)),
     )
-    kinds = read_layer_types(settings, lambda index: (index + 1) % 2)
+    kinds = read_layer_types(settings, lambda index: index % 2 == 0)
     mixers = (dataclasses.replace(attention, window=window_of(settings, kind)) for kind in kinds)
     return read_architecture(settings, [Layer(mixer, routed) for mixer in mixers], epsilon=1e-5)
 
@@ -78,10 +78,12 @@ def _rules(architecture: Architecture, form: Form) -> dict[str, Rule]:
             kernel = layer_key(form, f"mlp.experts.{name}.weight").transpose(0, 2, 1)
             bias = layer_key(form, f"mlp.experts.{name}.bias")
         elif name == "down_proj":
-            kernel, bias = (layer_key(form, f"mlp.experts.down_proj{end}") for end in ("", "_bias"))
+            kernel = layer_key(form, "mlp.experts.down_proj")
+            bias = layer_key(form, "mlp.experts.down_proj_bias")
         else:  # the outputs of the gate and of up alternate
-            both = (layer_key(form, f"mlp.experts.gate_up_proj{end}") for end in ("", "_bias"))
-            kernel, bias = (rule.split(2, index, axis=-1, groups=_width(architecture)) for rule in both)
+            width = _width(architecture)
+            kernel = layer_key(form, "mlp.experts.gate_up_proj").split(2, index, axis=-1, groups=width)
+            bias = layer_key(form, "mlp.experts.gate_up_proj_bias").split(2, index, axis=-1, groups=width)
         rules |= {
             f"layers.{{i}}.mlp.experts.{name}.kernel": kernel,
             f"layers.{{i}}.mlp.experts.{name}.bias": bias,

@@ -18,9 +18,8 @@ from shardax.planning.rules import Rule, first_of
 
 
 def _architecture(settings: Settings, feed_forward: Dense | Routed) -> Architecture:
-    attention = read_attention(
-        settings, scale=settings.number("attention_multiplier", 1), **read_biases(settings)
-    )
+    scale = settings.number("attention_multiplier", 1)
+    attention = read_attention(settings, scale=scale, **read_biases(settings))
     return read_architecture(
         settings,
         [Layer(attention, feed_forward) for _ in read_windows(settings, None)],
@@ -39,12 +38,11 @@ def _read_dense(settings: Settings) -> Architecture:
         num_attention_heads=32,
         max_position_embeddings=2048,
     )
-    return _architecture(
-        settings, Dense(width=settings.count("intermediate_size"), bias=settings.flag("mlp_bias", False))
-    )
+    dense = Dense(width=settings.count("intermediate_size"), bias=settings.flag("mlp_bias", False))
+    return _architecture(settings, dense)
 
 
-def _read(settings: Settings) -> Architecture:
+def _read_routed(settings: Settings) -> Architecture:
     routed = Routed(
         experts=read_expert_count(settings),
         active=settings.count("num_experts_per_tok", 2),
@@ -65,4 +63,4 @@ def _rules(architecture: Architecture, form: Form) -> dict[str, Rule]:
 
 
 GRANITE = Family(_read_dense)
-GRANITE_MOE = Family(_read, _rules, form=Form(experts="fused"), router="block_sparse_moe.router")
+GRANITE_MOE = Family(_read_routed, _rules, form=Form(experts="fused"), router="block_sparse_moe.router")

@@ -1,9 +1,9 @@
-"""A model under the names of Meta's code, which torchtitan and Mistral share, as transformers would store it."""
+"""Presenting a model under Meta's names, which torchtitan and Mistral share, as transformers would store it."""
 
 import re
 from collections.abc import Mapping
-from typing import Any
 
+from shardax.aliases import Parsed
 from shardax.errors import ConfigError
 from shardax.io.files.json_text import parse_json
 from shardax.io.formats import side_files
@@ -13,18 +13,22 @@ from shardax.io.views.view import View
 from shardax.models.families.catalog import class_name, read_config
 from shardax.models.layers.attention import Attention
 from shardax.models.layers.latent_attention import LatentAttention
-from shardax.models.layers.rotary import in_halves
+from shardax.models.layers.rotary import in_halves, llama3_scaling
 from shardax.models.settings import Settings
 
 EMBEDDING = "tok_embeddings.weight"
 
 _PARAMS = "params.json"
-# Whether the trainers' code turns neighbouring features together, where transformers' turns halves of a head.
+# Whether the trainer's code rotates adjacent features together, where transformers rotates the halves of a head.
 _PAIRS_NEIGHBOURS = {
-    **dict.fromkeys(("llama", "mistral"), True),
-    **dict.fromkeys(("qwen3", "qwen3_moe", "deepseek_v3", "kimi_k2"), False),
+    "llama": True,
+    "mistral": True,
+    "qwen3": False,
+    "qwen3_moe": False,
+    "deepseek_v3": False,
+    "kimi_k2": False,
 }
-_BOUNDARY = {
+_OUTSIDE_LAYERS = {
     EMBEDDING: "model.embed_tokens.weight",
     "norm.weight": "model.norm.weight",
     "output.weight": "lm_head.weight",
@@ -65,7 +69,8 @@ def as_transformers(checkpoint: Checkpoint, outer: str) -> Checkpoint:
     model_type = str(config.get("model_type"))
     if class_name(model_type) is None:  # a user's family, whose rules may take these names
         return checkpoint
-    mixer = read_config(config)[1].layers[0].mixer
+    _, architecture = read_config(config)
+    mixer = architecture.layers[0].mixer
     if model_type not in _PAIRS_NEIGHBOURS or not isinstance(mixer, Attention | LatentAttention):
         raise ConfigError(
             f"{checkpoint.name} has the names of Meta and torchtitan, which shardax reads for "
@@ -81,10 +86,11 @@ def as_transformers(checkpoint: Checkpoint, outer: str) -> Checkpoint:
         if not key.startswith(outer):
             views[key] = view
         elif match := _LAYER_KEY.fullmatch(name):
-            own = _in_layer(match[2], view, mixer, _PAIRS_NEIGHBOURS[model_type])
-            views |= {f"model.layers.{match[1]}.{end}": found for end, found in own.items()}
+            layer, name_in_layer = match.groups()
+            found = _in_layer(name_in_layer, view, mixer, _PAIRS_NEIGHBOURS[model_type])
+            views |= {f"model.layers.{layer}.{new_name}": new_view for new_name, new_view in found.items()}
         elif not _NO_WEIGHTS.fullmatch(name):
-            views[_BOUNDARY.get(name, name)] = view
+            views[_OUTSIDE_LAYERS.get(name, name)] = view
     renamed = checkpoint._with_views(views)
     renamed.config = dict(config)
     return renamed
@@ -97,8 +103,10 @@ def _in_layer(name: str, view: View, mixer: Attention | LatentAttention, paired:
     if _NO_WEIGHTS.fullmatch(name):
         return {}
     if pieces := _unfused(module, view, mixer):
-        found = (_in_layer(f"{own}.{part}", piece, mixer, paired) for own, piece in pieces.items())
-        return {key: piece for own in found for key, piece in own.items()}
+        views: dict[str, View] = {}
+        for projection, piece in pieces.items():
+            views |= _in_layer(f"{projection}.{part}", piece, mixer, paired)
+        return views
     if (match := _EXPERTS.fullmatch(name)) and view.ndim == 3:
         return {
             f"mlp.experts.{index}.{_PROJECTIONS[match[1]]}.weight": view[index]
@@ -109,23 +117,24 @@ def _in_layer(name: str, view: View, mixer: Attention | LatentAttention, paired:
     if paired and isinstance(mixer, Attention) and module in ("attention.wq", "attention.wk"):
         view = in_halves(view, mixer.heads if module.endswith("q") else mixer.kv_heads)
     modules = _LATENT_MODULES if isinstance(mixer, LatentAttention) else _MODULES
-    return {f"{modules[module]}.{part}" if module in modules else name: view}
+    if module in modules:
+        name = f"{modules[module]}.{part}"
+    return {name: view}
 
 
 def _unfused(module: str, view: View, mixer: Attention | LatentAttention) -> dict[str, View]:
     """Returns the projections that torchtitan joins in `module`, if it does."""
     if module == "attention.wqkv" and isinstance(mixer, Attention):
         shares = (mixer.heads // mixer.kv_heads, 1, 1)
-        return {
-            f"attention.w{own}": view.split(shares, i, groups=mixer.kv_heads) for i, own in enumerate("qkv")
-        }
+        names = ("attention.wq", "attention.wk", "attention.wv")
+        return {name: view.split(shares, index, groups=mixer.kv_heads) for index, name in enumerate(names)}
     if module.endswith(".w13") and view.ndim > 2 and view.shape[-3] == 2:
         owner = module.removesuffix(".w13")
         return {f"{owner}.w1": view[..., 0, :, :], f"{owner}.w3": view[..., 1, :, :]}
     return {}
 
 
-def _config(checkpoint: Checkpoint, outer: str) -> dict[str, Any]:
+def _config(checkpoint: Checkpoint, outer: str) -> dict[str, Parsed]:
     """Returns the config of a Llama from Meta's params.json, and the sizes that it leaves to the tensors."""
     advice = (
         "Put the model's config.json beside the weights, or pass its dict as sx.open(source, config=...)."
@@ -164,7 +173,7 @@ def _config(checkpoint: Checkpoint, outer: str) -> dict[str, Any]:
     return config
 
 
-def _scaled_rope(params: Settings, advice: str) -> Mapping[str, Any]:
+def _scaled_rope(params: Settings, advice: str) -> Mapping[str, Parsed]:
     if not params.flag("use_scaled_rope", False):
         return {}
     if params.count("dim") in _WIDTHS_OF_LLAMA_3_2:
@@ -172,5 +181,4 @@ def _scaled_rope(params: Settings, advice: str) -> Mapping[str, Any]:
             f"{params.where} has use_scaled_rope, whose factor for Llama 3.2 is 8 in Meta's code and 32 in its "
             f"config for transformers. {advice}"
         )
-    ends = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
-    return {"rope_scaling": {"rope_type": "llama3", "factor": 8.0, **ends}, "max_position_embeddings": 131072}
+    return {"rope_scaling": llama3_scaling(8.0), "max_position_embeddings": 131072}

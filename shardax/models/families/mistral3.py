@@ -9,7 +9,7 @@ from shardax.models.families.llama import MISTRAL
 from shardax.models.families.shared_settings import (
     read_architecture,
     read_attention,
-    read_even_windows,
+    read_uniform_windows,
     read_window,
 )
 from shardax.models.layers.feed_forward import Dense
@@ -17,8 +17,15 @@ from shardax.models.layers.rotary import TRAINED_LENGTH, QueryGain, rope_setting
 from shardax.models.settings import Settings
 
 _BETA = "llama_4_scaling_beta"
-_YARN = {"rope_type": "yarn", "rope_theta": 1e6, "factor": 16.0, TRAINED_LENGTH: 16384}
-_YARN |= {"mscale": 1.0, "mscale_all_dim": 1.0, _BETA: 0.1}
+_YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 1e6,
+    "factor": 16.0,
+    TRAINED_LENGTH: 16384,
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+    _BETA: 0.1,
+}
 
 
 def _read_ministral3(settings: Settings) -> Architecture:
@@ -29,13 +36,14 @@ def _read_ministral3(settings: Settings) -> Architecture:
     if not settings.section("rope_scaling") and not settings.section("rope_parameters"):
         settings.values = {**settings.values, "rope_parameters": _YARN}
     rope = rope_settings(settings)
-    gain = QueryGain(rope.number(_BETA), rope.count(TRAINED_LENGTH)) if rope.values.get(_BETA) else None
+    gain = None
+    if rope.values.get(_BETA):
+        gain = QueryGain(rope.number(_BETA), rope.count(TRAINED_LENGTH))
     others = {name: value for name, value in rope.values.items() if name != _BETA}
-    attention = read_attention(
-        settings, rope=Settings({"rope_parameters": others}, settings.where), query_gain=gain
-    )
+    rope_without_gain = Settings({"rope_parameters": others}, settings.where)
+    attention = read_attention(settings, rope=rope_without_gain, query_gain=gain)
     dense = Dense(width=settings.count("intermediate_size"))
-    windows = read_even_windows(settings, read_window(settings))
+    windows = read_uniform_windows(settings, read_window(settings))
     layers = [Layer(dataclasses.replace(attention, window=window), dense) for window in windows]
     return read_architecture(settings, layers, epsilon=1e-5)
 

@@ -9,8 +9,8 @@ from shardax.models.families.shared_rules import expert_rules, layer_key, standa
 from shardax.models.families.shared_settings import (
     read_architecture,
     read_attention,
-    read_even_windows,
     read_expert_count,
+    read_uniform_windows,
     read_window,
 )
 from shardax.models.layers.routed import Routed
@@ -28,7 +28,7 @@ def _read(settings: Settings) -> Architecture:
         active=settings.count("num_experts_per_tok", 2),
         width=settings.count("intermediate_size"),
     )
-    windows = read_even_windows(settings, read_window(settings))
+    windows = read_uniform_windows(settings, read_window(settings))
     layers = [Layer(dataclasses.replace(attention, window=window), routed) for window in windows]
     return read_architecture(settings, layers, epsilon=1e-5)
 

@@ -21,7 +21,7 @@ _NORMS = Norms(None, "post_attention_layernorm", None, "post_feedforward_layerno
 def _read(settings: Settings) -> Architecture:
     settings.assume(vocab_size=50304, hidden_size=4096, intermediate_size=11008, num_hidden_layers=32)
     settings.assume(num_attention_heads=32, sliding_window=4096, max_position_embeddings=2048)
-    kinds = read_layer_types(settings, lambda index: (index + 1) % 4)
+    kinds = read_layer_types(settings, lambda index: (index + 1) % 4 != 0)
     table = Settings(settings.section("rope_parameters"), f"rope_parameters of {settings.where}")
     if settings.number("rope_theta", _THETA) != _THETA and "rope_theta" not in table.section(SLIDING):
         raise read_in_two_ways(
@@ -44,9 +44,8 @@ def _read(settings: Settings) -> Architecture:
         for kind in dict.fromkeys(kinds)
     }
     dense = Dense(width=settings.count("intermediate_size"))
-    return read_architecture(
-        settings, (Layer(mixers[kind], dense, norms=_NORMS) for kind in kinds), epsilon=1e-5
-    )
+    layers = [Layer(mixers[kind], dense, norms=_NORMS) for kind in kinds]
+    return read_architecture(settings, layers, epsilon=1e-5)
 
 
 OLMO3 = Family(_read)

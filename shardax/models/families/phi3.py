@@ -10,7 +10,7 @@ from shardax.models.families.shared_rules import Fused, fused_rules, standard_ru
 from shardax.models.families.shared_settings import (
     read_architecture,
     read_attention,
-    read_even_windows,
+    read_uniform_windows,
     read_window,
 )
 from shardax.models.layers.attention import Attention
@@ -39,7 +39,7 @@ def _read(settings: Settings) -> Architecture:
     settings.assume(**{TRAINED_LENGTH: trained})
     attention = read_attention(settings, fraction=1.0)
     dense = Dense(width=settings.count("intermediate_size"))
-    windows = read_even_windows(settings, read_window(settings))
+    windows = read_uniform_windows(settings, read_window(settings))
     layers = [Layer(dataclasses.replace(attention, window=window), dense) for window in windows]
     return read_architecture(settings, layers, epsilon=1e-5)
 

@@ -9,8 +9,8 @@ from shardax.models.families.shared_settings import (
     read_architecture,
     read_attention,
     read_biases,
-    read_even_windows,
     read_expert_count,
+    read_uniform_windows,
     read_window,
     read_windows,
 )
@@ -31,12 +31,13 @@ def read_feed_forwards(settings: Settings, *, renormalize: bool, shared: bool) -
     )
     step = settings.count("decoder_sparse_step", 1)
     dense_layers = settings.indices("mlp_only_layers")
-    return [
-        Dense(width=settings.count("intermediate_size"))
-        if (index + 1) % step or index in dense_layers
-        else routed
-        for index in range(settings.count("num_hidden_layers"))
-    ]
+    feed_forwards: list[Dense | Routed] = []
+    for index in range(settings.count("num_hidden_layers")):
+        if (index + 1) % step or index in dense_layers:
+            feed_forwards.append(Dense(width=settings.count("intermediate_size")))
+        else:
+            feed_forwards.append(routed)
+    return feed_forwards
 
 
 def require_renormalizing(settings: Settings) -> None:
@@ -58,9 +59,10 @@ def _architecture(
     first_windowed: int | None,
 ) -> Architecture:
     window = read_window(settings, absent=4096)
-    window = window if settings.flag("use_sliding_window", False) else None
+    if not settings.flag("use_sliding_window", False):
+        window = None
     if first_windowed is None:
-        windows = read_even_windows(settings, window)
+        windows = read_uniform_windows(settings, window)
     else:
         windows = read_windows(settings, window, first_windowed)
     mixers = [dataclasses.replace(attention, window=window) for window in windows]
@@ -69,7 +71,8 @@ def _architecture(
 
 def _dense(settings: Settings, attention: Attention) -> Architecture:
     feed_forwards = [Dense(width=settings.count("intermediate_size"))] * settings.count("num_hidden_layers")
-    return _architecture(settings, attention, feed_forwards, settings.count("max_window_layers", 28, least=0))
+    first_windowed = settings.count("max_window_layers", 28, least=0)
+    return _architecture(settings, attention, feed_forwards, first_windowed)
 
 
 def _read_qwen2(settings: Settings) -> Architecture:
@@ -85,9 +88,8 @@ def _read_qwen3(settings: Settings) -> Architecture:
 def _read_qwen3_moe(settings: Settings) -> Architecture:
     settings.skip("use_qk_norm")
     attention = read_attention(settings, qk_norm=True, **read_biases(settings))
-    return _architecture(
-        settings, attention, read_feed_forwards(settings, renormalize=False, shared=False), None
-    )
+    feed_forwards = read_feed_forwards(settings, renormalize=False, shared=False)
+    return _architecture(settings, attention, feed_forwards, first_windowed=None)
 
 
 QWEN2 = Family(_read_qwen2)

@@ -16,13 +16,13 @@ from shardax.models.settings import Settings
 from shardax.planning.rules import Rule
 
 
-def _read(settings: Settings) -> Architecture:
+def _read_routed(settings: Settings) -> Architecture:
     return _architecture(settings, read_feed_forwards(settings, renormalize=True, shared=True))
 
 
 def _read_qwen3_5_moe(settings: Settings) -> Architecture:
     require_renormalizing(settings)
-    return _read(settings)
+    return _read_routed(settings)
 
 
 def _read_dense(settings: Settings) -> Architecture:
@@ -103,15 +103,15 @@ def _qwen3_5_fused(architecture: Architecture) -> list[Fused]:
 
 
 def _qwen3_5_rules(architecture: Architecture, form: Form) -> dict[str, Rule]:
-    apart = [f"linear_attn.in_proj_{letter}" for letter in "zba"]
+    separate = [f"linear_attn.in_proj_{letter}" for letter in "zba"]
     return (
         _shared_rules(architecture, form)
         | fused_rules(form, _qwen3_5_fused(architecture))
-        | linear_rules(form, apart)
+        | linear_rules(form, separate)
     )
 
 
-QWEN3_NEXT = Family(_read, _qwen3_next_rules, fused=_qwen3_next_fused)
+QWEN3_NEXT = Family(_read_routed, _qwen3_next_rules, fused=_qwen3_next_fused)
 QWEN3_5 = Family(_read_dense, _qwen3_5_rules, fused=_qwen3_5_fused)
 QWEN3_5_MOE = Family(_read_qwen3_5_moe, _qwen3_5_rules, fused=_qwen3_5_fused)
 QWEN3_5_BESIDE_A_TOWER = dataclasses.replace(QWEN3_5, root=BESIDE_A_VISION_TOWER)

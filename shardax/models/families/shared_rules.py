@@ -25,12 +25,12 @@ _NORMS = (
 
 
 def layer_key(form: Form, name: str) -> Rule:
-    """Returns the tensor `name` of layer `{i}`."""
+    """Returns the rule that reads the tensor `name` of layer `{i}`."""
     return key(f"{form.prefix}layers.{{i}}.{name}")
 
 
 def standard_rules(form: Form) -> dict[str, Rule]:
-    """Rules for the boundary, attention, and dense or routed feed-forwards under their usual names."""
+    """Returns the rules for a decoder with attention and dense or routed feed-forwards, under the usual names."""
     rules = {
         "embed_tokens.embedding": key(f"{form.embedding}.weight"),
         "norm.scale": key(f"{form.prefix}norm.weight"),
@@ -41,14 +41,14 @@ def standard_rules(form: Form) -> dict[str, Rule]:
 
 
 def norm_rules(form: Form, names: Names) -> dict[str, Rule]:
-    """Rules for these norms of every layer."""
+    """Returns the rules for these norms of every layer."""
     return {
         f"layers.{{i}}.{ours}.scale": layer_key(form, f"{stored}.weight") for ours, stored in _pairs(names)
     }
 
 
 def linear_rules(form: Form, names: Names) -> dict[str, Rule]:
-    """Rules for the kernels and biases of these linear layers of every layer."""
+    """Returns the rules for the kernels and biases of these linear layers of every layer."""
     rules = {}
     for ours, stored in _pairs(names):
         rules[f"layers.{{i}}.{ours}.kernel"] = layer_key(form, f"{stored}.weight").T
@@ -77,7 +77,7 @@ class Fused:
 
 
 def renamed(names: Mapping[str, str]) -> list[Fused]:
-    """Layers that transformers only calls otherwise, from `{ours: theirs}`."""
+    """Returns the layers that only have another name in transformers, from `{ours: theirs}`."""
     return [Fused(theirs, (ours,), (1,)) for ours, theirs in names.items()]
 
 
@@ -91,14 +91,13 @@ def fused_experts(module: str, groups: int = 1, transposed: bool = False) -> lis
 
 
 def fused_rules(form: Form, layers: Sequence[Fused]) -> dict[str, Rule]:
-    """Rules for the parts of each of the fused `layers`."""
-    return {
-        f"layers.{{i}}.{part}.kernel": layer_key(form, f"{fused.name}.weight")
-        .split(fused.sizes, index, groups=fused.groups)
-        .T
-        for fused in layers
-        for index, part in enumerate(fused.parts)
-    }
+    """Returns the rules for the parts of each of the fused `layers`."""
+    rules = {}
+    for fused in layers:
+        weight = layer_key(form, f"{fused.name}.weight")
+        for index, part in enumerate(fused.parts):
+            rules[f"layers.{{i}}.{part}.kernel"] = weight.split(fused.sizes, index, groups=fused.groups).T
+    return rules
 
 
 def expert_rules(
@@ -108,12 +107,13 @@ def expert_rules(
     fused: Sequence[tuple[str, str]] = (),
     stacked: str = "switch_mlp",
 ) -> dict[str, Rule]:
-    """Rules for the routed experts under `block`, in the way that `form` stores them.
+    """Returns the rules for the routed experts under `block`, in the way that `form` stores them.
 
     `separate` names one expert's gate, up and down projections. `fused` lists the family's own names for
     the pair of fused tensors. `stacked` is the module in which mlx-lm keeps them.
     """
-    block += "." * bool(block)
+    if block:
+        block += "."
     if form.experts == "separate":
         weights = [layer_key(form, f"{block}experts.{{e}}.{name}.weight") for name in separate]
         rules = [stack(weight.T, over="e") for weight in weights]
@@ -121,12 +121,24 @@ def expert_rules(
         weights = [layer_key(form, f"{block}{stacked}.{name}.weight") for name in PROJECTIONS]
         rules = [weight.transpose(0, 2, 1) for weight in weights]
     else:
-        usual = f"{block}experts.gate_up_proj", f"{block}experts.down_proj"
-        pairs = [*fused, usual, (f"{usual[0]}.weight", f"{usual[1]}.weight")]
-        inputs, outputs = ([layer_key(form, name) for name in names] for names in zip(*pairs, strict=True))
-        order = (0, 1, 2) if form.inputs_first else (0, 2, 1)
-        halves = [[weight.split((1, 1), half, axis=order[2]) for weight in inputs] for half in (0, 1)]
-        rules = [first_of(*(w.transpose(*order) for w in weights)) for weights in (*halves, outputs)]
+        gate_up = f"{block}experts.gate_up_proj"
+        down = f"{block}experts.down_proj"
+        rules = _fused_expert_rules(form, [*fused, (gate_up, down), (f"{gate_up}.weight", f"{down}.weight")])
     return {
         f"layers.{{i}}.mlp.experts.{name}.kernel": rule for name, rule in zip(PROJECTIONS, rules, strict=True)
     }
+
+
+def _fused_expert_rules(form: Form, names: Sequence[tuple[str, str]]) -> list[Rule]:
+    """Returns the rules of the gate, up and down kernels, each from the first pair of `names` that is stored."""
+    order = (0, 1, 2) if form.inputs_first else (0, 2, 1)
+    output_axis = order[2]
+    gates = []
+    ups = []
+    downs = []
+    for gate_up_name, down_name in names:
+        gate_up = layer_key(form, gate_up_name)
+        gates.append(gate_up.split((1, 1), 0, axis=output_axis).transpose(*order))
+        ups.append(gate_up.split((1, 1), 1, axis=output_axis).transpose(*order))
+        downs.append(layer_key(form, down_name).transpose(*order))
+    return [first_of(*gates), first_of(*ups), first_of(*downs)]

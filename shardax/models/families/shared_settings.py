@@ -46,7 +46,7 @@ def read_attention(
 ) -> Attention:
     """Returns the attention. `head_dim`, `theta` and the rotary `fraction` are the family's defaults.
 
-    Without a `fraction` the family always turns whole heads. `rope` is where the rotary settings
+    Without a `fraction` the family always rotates whole heads. `rope` is where the rotary settings
     stand, if not in `settings`. `fields` go to `Attention`.
     """
     heads = settings.count("num_attention_heads")
@@ -82,8 +82,8 @@ def read_windows(settings: Settings, window: int | None, first: int = 0) -> list
     return [window if kind == SLIDING else None for kind in kinds]
 
 
-def read_even_windows(settings: Settings, window: int | None) -> list[int | None]:
-    """Returns `read_windows` for a family whose layers all slide in transformers, if any does."""
+def read_uniform_windows(settings: Settings, window: int | None) -> list[int | None]:
+    """Returns each layer's window, for a family in which transformers gives all layers the same one."""
     windows = read_windows(settings, window)
     if window is not None and None in windows:
         raise read_in_two_ways(
@@ -96,7 +96,7 @@ def read_even_windows(settings: Settings, window: int | None) -> list[int | None
     return windows
 
 
-def read_layer_types(settings: Settings, slides: Callable[[int], object]) -> list[str]:
+def read_layer_types(settings: Settings, slides: Callable[[int], bool]) -> list[str]:
     """Returns `layer_types`, or without them "sliding_attention" for each index that `slides`."""
     count = settings.count("num_hidden_layers")
     usual = [SLIDING if slides(index) else FULL for index in range(count)]
@@ -110,7 +110,7 @@ def window_of(settings: Settings, kind: str) -> int | None:
 
 
 def read_window(settings: Settings, absent: int | None = None) -> int | None:
-    """Returns `sliding_window`, where `null` means none even if the family's default for an `absent` one is not."""
+    """Returns `sliding_window`. An absent one gives the family's default, `absent`, and `null` gives None."""
     return settings.count("sliding_window", None if "sliding_window" in settings.values else absent)
 
 

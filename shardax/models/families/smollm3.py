@@ -23,19 +23,23 @@ def _read(settings: Settings) -> Architecture:
     count = settings.count("num_hidden_layers")
     interval = settings.count("no_rope_layer_interval", 4)
     # Despite its name, the list is 1 for a layer that has rotary positions.
-    turns = settings.indices("no_rope_layers") or [(index + 1) % interval for index in range(count)]
-    if len(turns) < count:
-        raise ConfigError(f"no_rope_layers in {settings.where} has {len(turns)} entries for {count} layers.")
+    has_rotary = settings.indices("no_rope_layers") or [(index + 1) % interval for index in range(count)]
+    if len(has_rotary) < count:
+        raise ConfigError(
+            f"no_rope_layers in {settings.where} has {len(has_rotary)} entries for {count} layers."
+        )
     window = settings.count("sliding_window", None)
-    window = window if settings.flag("use_sliding_window", False) else None
-    settings.assume(layer_types=read_layer_types(settings, lambda index: window and not turns[index]))
+    if not settings.flag("use_sliding_window", False):
+        window = None
+    kinds = read_layer_types(settings, lambda index: window is not None and not has_rotary[index])
+    settings.assume(layer_types=kinds)
     attention = read_attention(settings, theta=2e6, **read_biases(settings))
     dense = Dense(width=settings.count("intermediate_size"), bias=settings.flag("mlp_bias", False))
-    mixers = (
-        dataclasses.replace(attention, window=window, rotary=attention.rotary if turns[index] else None)
-        for index, window in enumerate(read_windows(settings, window))
-    )
-    return read_architecture(settings, (Layer(mixer, dense) for mixer in mixers))
+    layers = []
+    for index, layer_window in enumerate(read_windows(settings, window)):
+        rotary = attention.rotary if has_rotary[index] else None
+        layers.append(Layer(dataclasses.replace(attention, window=layer_window, rotary=rotary), dense))
+    return read_architecture(settings, layers)
 
 
 SMOLLM3 = Family(_read)

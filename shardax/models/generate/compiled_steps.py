@@ -4,24 +4,30 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from contextlib import AbstractContextManager
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.tree_util import PyTreeDef
+from jax.typing import ArrayLike
 
+from shardax.aliases import Tree
 from shardax.errors import ConfigError
 from shardax.layouts.derived import current_splits
 from shardax.layouts.host_memory import is_on_host
 from shardax.layouts.tree_moves import fits_gathered, for_computing
 from shardax.layouts.trees import flatten
 from shardax.models.auto_meshes import mesh_of, on_auto_mesh
-from shardax.models.decoder import Decoder, run_block
+from shardax.models.decoder import Decoder
 from shardax.models.generate.sampler import Drawn, Sampler
+from shardax.models.layer_stack import first_layer_inputs
 from shardax.models.layers.block import Block, LayerState, Stream
-from shardax.models.layers.cache import Pages, Room, bucket
-from shardax.models.layers.context import Context, cached_context
+from shardax.models.layers.cache import CacheSpace, Pages, bucket
+from shardax.models.layers.context import Context, Load, cached_context
+from shardax.parallel.calls import TreeArrays
 
 # Prompts go through in chunks whose length is a power of two between these.
 _SHORTEST_CHUNK = 16
@@ -30,12 +36,13 @@ _LONGEST_CHUNK = 512
 _SMALL_LAYER_BYTES = 4 << 20
 
 Shardings = tuple[NamedSharding | None, ...]
-Options = tuple[tuple[str, Any], ...]
+Options = tuple[tuple[str, int | str], ...]
 
 
 def row_groups(model: Decoder, row_axes: tuple[str, ...]) -> int:
-    """Into how many parts these axes of the model's mesh split a batch."""
-    return math.prod(mesh_of(model).shape[name] for name in row_axes)
+    """Returns the number of parts into which these axes of the model's mesh split a batch."""
+    mesh = mesh_of(model)
+    return 1 if mesh is None else math.prod(mesh.shape[name] for name in row_axes)
 
 
 class Decoding:
@@ -66,21 +73,22 @@ class Decoding:
         self._sampler = sampler
         self._embeddings = embeddings  # `[time, hidden]` for each prompt, in the place of those of its tokens
         self._rows = NamedSharding(self._mesh, PartitionSpec(row_axes)) if self._mesh and row_axes else None
-        room = Room(model.cache, model.dtype, prompt_lengths, new_tokens, self._mesh, row_axes)
-        self._abstract_states = [abstract_state(block, room) for block in self._model.layers]
+        space = CacheSpace(model.cache, model.dtype, prompt_lengths, new_tokens, self._mesh, row_axes)
+        self._abstract_states = [abstract_state(block, space) for block in self._model.layers]
         nodes = jax.tree.leaves(self._abstract_states, is_leaf=_is_pages)
-        self._rings = [room.rings[id(pages)] for pages in filter(_is_pages, nodes)]
+        self._rings = [space.rings[id(pages)] for pages in filter(_is_pages, nodes)]
         self._states: list[LayerState] = []
         self._lengths = prompt_lengths.astype(np.int32)
 
     def read(self, sequences: Sequence[np.ndarray], step: int) -> Drawn:
         """Fills an empty cache from `sequences`. Returns the token `[batch]` that follows each."""
-        self._lengths = lengths = np.array([len(sequence) for sequence in sequences], np.int32)
+        lengths = np.array([len(sequence) for sequence in sequences], np.int32)
+        self._lengths = lengths
         with self._on_mesh():
             shapes, structure = jax.tree.flatten(self._abstract_states)
             self._states = _empty(structure, tuple(shapes), self._rings)
             self._mark_as_seen(sequences)
-            last: Any = None
+            last = None
             for start in range(0, lengths.max(), _LONGEST_CHUNK):
                 time = min(bucket(lengths.max() - start, _SHORTEST_CHUNK), _LONGEST_CHUNK)
                 tokens = np.zeros((len(lengths), time), np.int32)
@@ -91,6 +99,7 @@ class Decoding:
                 context = _chunk_context(np.minimum(lengths, start), counts, lengths, time)
                 hidden = self._through_layers(tokens, context, self._embedded(tokens, start))
                 last = _keep_last(last, hidden, counts)
+            assert last is not None  # no sequence is empty
             return _first_token(self._sampler, self._model.unembed(last), np.int32(step), self._mesh)
 
     def advance(self, tokens: jax.Array, step: int) -> Drawn:
@@ -114,7 +123,7 @@ class Decoding:
         return drawn
 
     def _mark_as_seen(self, sequences: Sequence[np.ndarray]) -> None:
-        """Tells the sampler the tokens of each sequence, if it penalizes them."""
+        """Gives the sampler the tokens of each sequence, if it penalizes repetition."""
         if self._sampler.penalty is None:
             return
         seen = np.zeros((len(sequences), self._model.architecture.vocab), bool)
@@ -123,8 +132,8 @@ class Decoding:
         self._sampler = dataclasses.replace(self._sampler, seen=_placed(seen, self._rows))
 
     @functools.cached_property
-    def _whole_step(self) -> Callable[..., Any] | None:
-        """One token through weights that are gathered once, or None if a device cannot hold them."""
+    def _whole_step(self) -> Callable[..., tuple[Drawn, list[LayerState]]] | None:
+        """The compiled step for one token, with its weights gathered once, or None if a device cannot hold them."""
         leaves = self._leaves
         structure = self._structure
         if self._mesh is not None or any(map(is_on_host, leaves)):
@@ -139,17 +148,19 @@ class Decoding:
         """Returns the embeddings of a chunk, if the prompts have their own. New tokens have the model's."""
         if self._embeddings is None:
             return None
-        given = np.zeros((*tokens.shape, self._model.architecture.hidden), self._model.dtype)
-        is_given = np.zeros((*tokens.shape, 1), bool)
-        for row, own in enumerate(self._embeddings):
-            piece = own[start : start + tokens.shape[1]]
-            given[row, : len(piece)] = piece
-            is_given[row, : len(piece)] = True
-        return jnp.where(is_given, given, self._model.embed(tokens))
+        embedded = np.zeros((*tokens.shape, self._model.architecture.hidden), self._model.dtype)
+        in_prompt = np.zeros((*tokens.shape, 1), bool)
+        for row, prompt in enumerate(self._embeddings):
+            piece = prompt[start : start + tokens.shape[1]]
+            embedded[row, : len(piece)] = piece
+            in_prompt[row, : len(piece)] = True
+        return jnp.where(in_prompt, embedded, self._model.embed(tokens))
 
-    def _through_layers(self, tokens: Any, context: Context, embedded: jax.Array | None = None) -> jax.Array:
+    def _through_layers(
+        self, tokens: ArrayLike, context: Context, embedded: jax.Array | None = None
+    ) -> jax.Array:
         # Layer by layer, so that a new prompt length compiles one layer of each kind, not the whole model.
-        stream, context = self._model._started(tokens, context, embedded)
+        stream, context = first_layer_inputs(self._model, tokens, context, embedded)
         for index, block in enumerate(self._model.layers):
             shardings = _shardings(self._abstract_states[index])
             stream, self._states[index] = _donating_block(
@@ -157,29 +168,32 @@ class Decoding:
             )
         return stream.hidden
 
-    def _on_mesh(self) -> Any:
+    def _on_mesh(self) -> AbstractContextManager[object]:
         return jax.set_mesh(self._mesh)
 
 
-def abstract_state(block: Block, room: Room) -> LayerState:
+def abstract_state(block: Block, space: CacheSpace) -> LayerState:
     """Returns the shapes of a layer's cache, with each part's heads split as those of its weights are."""
+    states = []
+    for branch in block.spec.branches:
+        head_axes = _head_axes(getattr(block, branch.part.name)) if space.mesh else ()
+        states.append(branch.part.state(dataclasses.replace(space, head_axes=head_axes)))
+    return tuple(states)
 
-    def head_axes(module: Any) -> tuple[str, ...]:
-        leaves = (leaf for leaf in flatten(module)[0] if "heads" in (leaf.axes or ()))
-        return next(
-            filter(None, (current_splits(leaf)[(leaf.axes or ()).index("heads")] for leaf in leaves)), ()
-        )
 
-    return tuple(
-        part.state(
-            dataclasses.replace(room, head_axes=head_axes(getattr(block, part.name)) if room.mesh else ())
-        )
-        for part, *_ in block.spec.branches
-    )
+def _head_axes(module: nnx.Module) -> tuple[str, ...]:
+    """Returns the mesh axes that split the heads of a module's weights."""
+    leaves, _ = flatten(module)
+    for leaf in leaves:
+        if leaf.axes and "heads" in leaf.axes:
+            split = current_splits(leaf)[leaf.axes.index("heads")]
+            if split:
+                return split
+    return ()
 
 
 @functools.lru_cache(maxsize=16)
-def _without_dropout(structure: Any) -> Any:
+def _without_dropout(structure: PyTreeDef) -> PyTreeDef:
     """Returns the structure that a model has after `eval`, which leaves the caller's model as it is."""
     model = structure.unflatten(range(structure.num_leaves))
     model.eval()
@@ -187,17 +201,19 @@ def _without_dropout(structure: Any) -> Any:
 
 
 def _compiler_options(model: Decoder) -> Options:
-    """On a CPU, waking a thread can take longer than one token's product. So fewer are woken."""
+    """Returns options that wake fewer threads on a CPU, where that can take longer than one token's product."""
     layer = jax.tree.leaves(model.layers[0])
     if any(device.platform != "cpu" for device in jnp.asarray(layer[0]).devices()):
         return ()
     widest = ("xla_cpu_prefer_vector_width", 512)  # where the CPU has it; XLA stops at 256 by itself
     in_order = ("xla_cpu_scheduler_type", "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED")
     one_thread = ("xla_disable_hlo_passes", "cpu-parallel-task-assigner")
-    return widest, in_order, *[one_thread] * (sum(leaf.nbytes for leaf in layer) < _SMALL_LAYER_BYTES)
+    if sum(leaf.nbytes for leaf in layer) < _SMALL_LAYER_BYTES:
+        return widest, in_order, one_thread
+    return widest, in_order
 
 
-def _is_pages(node: Any) -> bool:
+def _is_pages(node: object) -> bool:
     return isinstance(node, Pages)
 
 
@@ -206,12 +222,16 @@ def _shardings(state: LayerState) -> Shardings:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _empty(structure: Any, shapes: tuple[Any, ...], rings: Sequence[Any]) -> list[LayerState]:
+def _empty(
+    structure: PyTreeDef, shapes: tuple[jax.ShapeDtypeStruct, ...], rings: Sequence[jax.Array]
+) -> list[LayerState]:
+    """Returns every layer's state as zeros in its layout. The paged caches take the `rings` in order."""
     unassigned = iter(rings)
 
-    def empty(like: Any) -> Any:
+    def empty(like: Tree) -> Tree:
         state = jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), like)
-        state = dataclasses.replace(state, rings=next(unassigned)) if isinstance(state, Pages) else state
+        if isinstance(state, Pages):
+            state = dataclasses.replace(state, rings=next(unassigned))
         return jax.tree.map(lambda array, like: _pinned(array, like.sharding), state, like)
 
     return jax.tree.map(empty, structure.unflatten(shapes), is_leaf=_is_pages)
@@ -230,11 +250,17 @@ def _also_seen(seen: jax.Array, tokens: jax.Array, rows: NamedSharding | None) -
 
 
 def _replicated(drawn: Drawn, mesh: Mesh | None) -> Drawn:
-    return (
-        drawn
-        if mesh is None
-        else jax.lax.with_sharding_constraint(drawn, NamedSharding(mesh, PartitionSpec()))
-    )
+    if mesh is None:
+        return drawn
+    return jax.lax.with_sharding_constraint(drawn, NamedSharding(mesh, PartitionSpec()))
+
+
+@jax.jit
+def run_block(
+    block: Block, stream: Stream, context: Context, state: LayerState
+) -> tuple[Stream, LayerState, list[Load]]:
+    """Runs one layer. Layers of one kind share a trace, and a compiled program when called eagerly."""
+    return TreeArrays.of(block).gathered()(stream, context, state)
 
 
 def _cached_block(
@@ -246,7 +272,8 @@ def _cached_block(
     rows: NamedSharding | None,
 ) -> tuple[Stream, LayerState]:
     """Runs a layer. Its state keeps its layout, so the buffers are reused and the next call is not new."""
-    stream, state, _ = run_block(block, stream._replace(hidden=_pinned(stream.hidden, rows)), context, state)
+    stream = stream._replace(hidden=_pinned(stream.hidden, rows))
+    stream, state, _ = run_block(block, stream, context, state)
     leaves, structure = jax.tree.flatten(state)
     kept = [_pinned(leaf, sharding) for leaf, sharding in zip(leaves, shardings, strict=True)]
     return stream._replace(hidden=_pinned(stream.hidden, rows)), jax.tree.unflatten(structure, kept)
@@ -270,13 +297,13 @@ def _first_token(sampler: Sampler, logits: jax.Array, step: jax.Array, mesh: Mes
 
 @functools.lru_cache(maxsize=16)
 def _compiled_step(
-    structure: Any,
+    structure: PyTreeDef,
     shardings: tuple[Shardings, ...],
     rows: NamedSharding | None,
     mesh: Mesh | None,
     options: Options,
-) -> Callable[..., Any]:
-    """One token through the whole model. It takes bare leaves: flattening a model costs milliseconds."""
+) -> Callable[..., tuple[Drawn, list[LayerState]]]:
+    """Returns the jitted step for one token. It takes bare leaves, since flattening a model costs milliseconds."""
 
     def decode_step(
         leaves: list[jax.Array],
@@ -288,11 +315,12 @@ def _compiled_step(
     ) -> tuple[Drawn, list[LayerState]]:
         model: Decoder = structure.unflatten(leaves)
         context = cached_context(lengths, jnp.ones_like(lengths), lengths + 1, 1, model.attention)
-        (stream, context) = model._started(tokens[:, None], context)
+        stream, context = first_layer_inputs(model, tokens[:, None], context)
         new_states = []
         for block, state, kept in zip(model.layers, states, shardings, strict=True):
             stream, state = _cached_block(block, stream, context, state, kept, rows)
             new_states.append(state)
-        return _replicated(sampler(model.unembed(stream.hidden[:, 0]), step), mesh), new_states
+        logits = model.unembed(stream.hidden[:, 0])
+        return _replicated(sampler(logits, step), mesh), new_states
 
     return jax.jit(decode_step, donate_argnums=1, compiler_options=dict(options))

@@ -2,10 +2,10 @@
 
 import numbers
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
 from shardax.errors import ConfigError, RangeError, ShapeMismatchError
 from shardax.models.decoder import Decoder, require_language_model
@@ -14,11 +14,12 @@ from shardax.models.generate.sampler import NO_TOKEN, Drawn, Sampler
 from shardax.models.token_rows import TokenInputs, checked_embeddings, checked_rows, rectangular
 
 Embeddings = jax.Array | np.ndarray | Sequence[jax.Array | np.ndarray]
+Prompts = jax.Array | np.ndarray | Sequence[Sequence[int] | jax.Array | np.ndarray]
 
 
 def generate(
     model: Decoder,
-    tokens: Any,
+    tokens: Prompts,
     max_new_tokens: int,
     *,
     temperature: float = 0.0,
@@ -60,12 +61,13 @@ def generate(
     steps = [drawn.tokens for drawn in draws(model, prompts, max_new_tokens, sampler, stops, (), embeddings)]
     if not steps:
         return np.zeros((len(tokens), 0), np.int32)
-    return np.stack(steps + steps[-1:] * (max_new_tokens - len(steps)), axis=1)
+    after_the_end = [steps[-1]] * (max_new_tokens - len(steps))
+    return np.stack(steps + after_the_end, axis=1)
 
 
 def stream(
     model: Decoder,
-    tokens: Any,
+    tokens: Prompts,
     max_new_tokens: int,
     *,
     temperature: float = 0.0,
@@ -77,7 +79,7 @@ def stream(
     stop_tokens: int | Sequence[int] | None = None,
     inputs_embeds: Embeddings | None = None,
 ) -> Iterator[np.ndarray]:
-    """As `sx.generate`, but yields each step's tokens `[batch]`, until every sequence has ended."""
+    """Yields each step's tokens `[batch]` until every sequence has ended. The arguments are those of `sx.generate`."""
     prompts, stops = checked_request(model, tokens, max_new_tokens, stop_tokens)
     embeddings = prompt_embeddings(model, prompts, inputs_embeds)
     sampler = Sampler.checked(temperature, top_k, top_p, key, min_p, repetition_penalty)
@@ -85,7 +87,7 @@ def stream(
 
 
 def checked_request(
-    model: Decoder, tokens: Any, max_new_tokens: int, stop_tokens: int | Sequence[int] | None
+    model: Decoder, tokens: Prompts, max_new_tokens: int, stop_tokens: int | Sequence[int] | None
 ) -> tuple[list[np.ndarray], np.ndarray]:
     """Returns the prompts and the stop tokens, as arrays."""
     if not isinstance(model, Decoder):
@@ -99,19 +101,21 @@ def checked_request(
 
 
 def prompt_embeddings(
-    model: Decoder, prompts: list[np.ndarray], given: Embeddings | None
+    model: Decoder, prompts: list[np.ndarray], inputs_embeds: Embeddings | None
 ) -> list[np.ndarray] | None:
     """Returns the `inputs_embeds` of each prompt, on the host."""
-    if given is None:
+    if inputs_embeds is None:
         return None
-    rows = [np.asarray(row) for row in (np.asarray(given) if isinstance(given, jax.Array) else given)]
+    if isinstance(inputs_embeds, jax.Array):
+        inputs_embeds = np.asarray(inputs_embeds)
+    rows = [np.asarray(row) for row in inputs_embeds]
     if len(rows) != len(prompts):
         raise ShapeMismatchError(f"inputs_embeds has {len(rows)} rows, but there are {len(prompts)} prompts.")
-    pairs = zip(prompts, rows, strict=True)
-    checked = (
-        checked_embeddings(prompt[None], row[None], model.architecture, model.dtype) for prompt, row in pairs
-    )
-    return [np.asarray(row[0]) for _, row in checked]
+    embeddings = []
+    for prompt, row in zip(prompts, rows, strict=True):
+        _, checked = checked_embeddings(prompt[None], row[None], model.architecture, model.dtype)
+        embeddings.append(np.asarray(checked[0]))
+    return embeddings
 
 
 def draws(
@@ -127,8 +131,8 @@ def draws(
     if count == 0:
         return iter(())
     rows = len(prompts)
-    prompts = list(prompts)
-    prompts += prompts[-1:] * (-rows % row_groups(model, row_axes))
+    fillers = -rows % row_groups(model, row_axes)  # so that the devices divide the batch
+    prompts = prompts + [prompts[-1]] * fillers
     lengths = np.array([len(prompt) for prompt in prompts])
     decoding = Decoding(model, sampler, lengths, count, row_axes, embeddings)
     return _steps(decoding, prompts, rows, count, stops, _rereading_steps(model, lengths))
@@ -142,6 +146,7 @@ def _steps(
     stops: np.ndarray,
     rereading: set[int],
 ) -> Iterator[Drawn]:
+    """Runs the loop of `draws`. The first `rows` prompts are real. At the steps `rereading`, the cache is rebuilt."""
     pending = decoding.read(prompts, 0)
     produced = np.zeros((count, len(prompts)), np.int32)
     ended = np.arange(len(prompts)) >= rows  # the others only fill the devices
@@ -153,10 +158,11 @@ def _steps(
         produced[step] = np.where(ended, produced[step - 1], np.asarray(current.tokens))
         if NO_TOKEN in produced[step]:
             raise _not_finite(int(np.argmax(produced[step] == NO_TOKEN)), step)
-        scores = (
-            None if array is None else np.where(ended, 0, np.asarray(array))[:rows] for array in current[1:]
+        drawn = Drawn(
+            produced[step, :rows].copy(),
+            _host_scores(current.log_probs, ended, rows),
+            _host_scores(current.sampling_log_probs, ended, rows),
         )
-        drawn = Drawn(produced[step, :rows].copy(), *scores)
         ended |= np.isin(produced[step], stops)
         yield drawn
         if ended.all():
@@ -164,6 +170,13 @@ def _steps(
         if following < count and following in rereading:
             so_far = [np.append(prompt, produced[:following, row]) for row, prompt in enumerate(prompts)]
             pending = decoding.read(so_far, following)
+
+
+def _host_scores(scores: ArrayLike | None, ended: np.ndarray, rows: int) -> np.ndarray | None:
+    """Returns the scores of the first `rows`, with 0 for those that have ended."""
+    if scores is None:
+        return None
+    return np.where(ended, 0, np.asarray(scores))[:rows]
 
 
 def _not_finite(row: int, step: int) -> RangeError:
@@ -175,13 +188,17 @@ def _not_finite(row: int, step: int) -> RangeError:
 
 def _rereading_steps(model: Decoder, lengths: np.ndarray) -> set[int]:
     """Returns the steps at which a sequence switches to its long rotary frequencies, which makes its cache stale."""
-    rotaries = (getattr(layer.mixer, "rotary", None) for layer in model.architecture.layers)
-    limits = {rotary.long_after for rotary in rotaries if rotary is not None}
-    return {limit + 1 - int(length) for limit in limits if limit is not None for length in lengths}
+    steps: set[int] = set()
+    for layer in set(model.architecture.layers):
+        rotary = getattr(layer.mixer, "rotary", None)
+        if rotary is not None and rotary.long_after is not None:
+            steps.update(rotary.long_after + 1 - int(length) for length in lengths)
+    return steps
 
 
-def _prompts(tokens: Any, vocab: int) -> list[np.ndarray]:
-    tokens = np.asarray(tokens) if isinstance(tokens, jax.Array) else tokens
+def _prompts(tokens: Prompts, vocab: int) -> list[np.ndarray]:
+    if isinstance(tokens, jax.Array):
+        tokens = np.asarray(tokens)
     if isinstance(tokens, str) or not hasattr(tokens, "__len__") or not len(tokens):
         raise ShapeMismatchError(f"Expected a batch of prompts as token ids, but got {tokens!r}.")
     prompts = [np.asarray(rectangular(prompt, "a prompt")) for prompt in tokens]
@@ -191,18 +208,22 @@ def _prompts(tokens: Any, vocab: int) -> list[np.ndarray]:
                 f"Prompt {row} must be a list of at least one token id, but has shape {prompt.shape}. "
                 "Give one prompt as a batch of one: `[ids]`."
             )
-    return [checked_rows(prompt[None], TokenInputs(), vocab)[0][0] for prompt in prompts]
+    checked = []
+    for prompt in prompts:
+        batch, _ = checked_rows(prompt[None], TokenInputs(), vocab)
+        checked.append(np.asarray(batch[0]))
+    return checked
 
 
-def _stop_tokens(model: Decoder, given: int | Sequence[int] | None) -> np.ndarray:
-    if given is None:
-        given = () if model.origin is None else model.origin.end_tokens
-    if isinstance(given, np.ndarray | jax.Array):
-        given = given.tolist()
-    stops: list[Any] = list(given) if isinstance(given, Collection) else [given]
+def _stop_tokens(model: Decoder, stop_tokens: int | Sequence[int] | None) -> np.ndarray:
+    if stop_tokens is None:
+        stop_tokens = () if model.origin is None else model.origin.end_tokens
+    if isinstance(stop_tokens, np.ndarray | jax.Array):
+        stop_tokens = stop_tokens.tolist()
+    stops = list(stop_tokens) if isinstance(stop_tokens, Collection) else [stop_tokens]
     if any(np.ndim(stop) for stop in stops):
-        raise ConfigError(f"stop_tokens must be single token ids, not sequences, but is {given!r}.")
+        raise ConfigError(f"stop_tokens must be single token ids, not sequences, but is {stop_tokens!r}.")
     ids = np.array(stops)
     if ids.size and not np.issubdtype(ids.dtype, np.integer):
-        raise ConfigError(f"stop_tokens must be token ids, but is {given!r}.")
+        raise ConfigError(f"stop_tokens must be token ids, but is {stop_tokens!r}.")
     return ids

@@ -3,7 +3,6 @@
 import dataclasses
 import numbers
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -13,7 +12,7 @@ from shardax.layouts.derived import current_splits
 from shardax.layouts.trees import flatten
 from shardax.models.auto_meshes import mesh_of
 from shardax.models.decoder import Decoder
-from shardax.models.generate.loop import Embeddings, checked_request, draws, prompt_embeddings
+from shardax.models.generate.loop import Embeddings, Prompts, checked_request, draws, prompt_embeddings
 from shardax.models.generate.sampler import Sampler
 
 MAX_ROWS = 2**20
@@ -21,12 +20,12 @@ MAX_ROWS = 2**20
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Samples:
-    """Continuations, a row for each. Those of one prompt are neighbours.
+    """The result of `sx.models.sample`, with a row for each continuation. Those of one prompt are adjacent.
 
     Attributes:
         tokens: `[rows, max_new_tokens]`. A stop token fills the rest of its row.
-        log_probs: The model's own for each token, as `model.log_probs` gives them, and 0 after the end.
-        sampling_log_probs: Those with which they were drawn, after the penalty, the temperature and the filters.
+        log_probs: Each token's log-probability, as `model.log_probs` gives it, and 0 after the end.
+        sampling_log_probs: The same after the penalty, the temperature and the filters, as the token was drawn.
         lengths: `[rows]`, with the stop token.
         stop_reasons: `[rows]`: "stop" after a stop token, and "length" at `max_new_tokens`.
     """
@@ -45,7 +44,7 @@ class Samples:
 
 def sample(
     model: Decoder,
-    tokens: Any,
+    tokens: Prompts,
     max_new_tokens: int,
     *,
     samples: int = 1,
@@ -75,29 +74,44 @@ def sample(
     rows = [prompt for prompt in prompts for _ in range(samples)]
     embeddings = prompt_embeddings(model, prompts, inputs_embeds)
     if embeddings is not None:
-        embeddings = [own for own in embeddings for _ in range(samples)]
+        embeddings = [embedded for embedded in embeddings for _ in range(samples)]
     steps = draws(model, rows, max_new_tokens, sampler, stops, _row_axes(model, batch_axes), embeddings)
 
     shape = len(rows), max_new_tokens
-    new = np.zeros(shape, np.int32)
-    own = np.zeros(shape, np.float32)
-    sampling = np.zeros(shape, np.float32)
+    new_tokens = np.zeros(shape, np.int32)
+    log_probs = np.zeros(shape, np.float32)
+    sampling_log_probs = np.zeros(shape, np.float32)
     step = -1
     for step, drawn in enumerate(steps):
-        new[:, step], own[:, step], sampling[:, step] = drawn
-    new[:, step + 1 :] = new[:, step : step + 1]
-    stopped = np.isin(new, stops).sum(axis=1)
-    lengths = (max_new_tokens - np.maximum(stopped - 1, 0)).astype(np.int32)
-    return Samples(new, own, sampling, lengths, np.where(stopped, "stop", "length"))
+        new_tokens[:, step] = drawn.tokens
+        log_probs[:, step] = drawn.log_probs
+        sampling_log_probs[:, step] = drawn.sampling_log_probs
+    new_tokens[:, step + 1 :] = new_tokens[:, step : step + 1]  # if all rows stopped early
+    stop_counts = np.isin(new_tokens, stops).sum(axis=1)
+    repeated_stops = np.maximum(stop_counts - 1, 0)
+    lengths = (max_new_tokens - repeated_stops).astype(np.int32)
+    return Samples(
+        new_tokens, log_probs, sampling_log_probs, lengths, np.where(stop_counts, "stop", "length")
+    )
 
 
-def _row_axes(model: Decoder, given: str | Sequence[str] | None) -> tuple[str, ...]:
+def _row_axes(model: Decoder, batch_axes: str | Sequence[str] | None) -> tuple[str, ...]:
+    """Returns the mesh axes that split the rows: `batch_axes`, or all that split no weight."""
     mesh = mesh_of(model)
-    taken = {name for leaf in flatten(model)[0] for names in current_splits(leaf) for name in names}
-    free = [name for name in (mesh.axis_names if mesh else ()) if name not in taken]
-    names = free if given is None else [given] if isinstance(given, str) else list(given)
+    sizes = {} if mesh is None else mesh.shape
+    leaves, _ = flatten(model)
+    taken: set[str] = set()
+    for leaf in leaves:
+        taken.update(*current_splits(leaf))
+    free = [name for name in sizes if name not in taken]
+    if batch_axes is None:
+        names = free
+    elif isinstance(batch_axes, str):
+        names = [batch_axes]
+    else:
+        names = list(batch_axes)
     if len(set(names).intersection(free)) < len(names):
         raise ConfigError(
-            f"batch_axes is {given!r}, but the axes of the model's mesh that split no weight are {free}."
+            f"batch_axes is {batch_axes!r}, but the axes of the model's mesh that split no weight are {free}."
         )
-    return tuple(name for name in names if mesh and mesh.shape[name] > 1)
+    return tuple(name for name in names if sizes[name] > 1)

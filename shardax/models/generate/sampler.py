@@ -16,7 +16,7 @@ NO_TOKEN = -1
 
 
 class Drawn(NamedTuple):
-    """One token for each row. The log-probabilities are None unless the sampler is `scored`."""
+    """One step's tokens `[batch]`, on a device or on the host, and their scores if the sampler is `scored`."""
 
     tokens: Any
     log_probs: Any = None  # by the model
@@ -26,7 +26,7 @@ class Drawn(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Sampler:
-    """Greedy if `key` is None. A new value of any number but `top_k` needs no new compile."""
+    """Draws tokens, greedily if `key` is None. Changing any number but `top_k` needs no new compilation."""
 
     key: Any = None  # the key's data, as a host array, so that it joins any mesh
     temperature: np.float32 = np.float32(1)  # noqa: RUF009
@@ -44,7 +44,7 @@ class Sampler:
         temperature: float,
         top_k: int | None,
         top_p: float | None,
-        key: Any,
+        key: jax.Array | None,
         min_p: float | None = None,
         repetition_penalty: float = 1.0,
     ) -> Self:
@@ -68,7 +68,7 @@ class Sampler:
                     "top_k, top_p and min_p have no effect on greedy decoding. Give a temperature."
                 )
             return cls(penalty=penalty)
-        if not _is_one_key(key):
+        if key is None or not _is_one_key(key):
             raise ConfigError(f"Sampling needs a key such as `key=jax.random.key(0)`, but got {key!r}.")
         return cls(
             key=np.asarray(jax.random.key_data(key)),
@@ -93,9 +93,9 @@ class Sampler:
             index = jax.random.categorical(key, choices).astype(jnp.int32)
             tokens = index if ids is None else _at(ids, index)
             sampling = _at(jax.nn.log_softmax(choices), index)
-        # A maximum would not do: not every device's carries a NaN along.
-        is_sound = (logits < jnp.inf).all(axis=-1) & jnp.isfinite(_at(logits, tokens))
-        checked = jnp.where(is_sound, tokens, NO_TOKEN)
+        # The maximum would not show a NaN, since not every device propagates one.
+        is_finite = (logits < jnp.inf).all(axis=-1) & jnp.isfinite(_at(logits, tokens))
+        checked = jnp.where(is_finite, tokens, NO_TOKEN)
         if not self.scored:
             return Drawn(checked)
         return Drawn(checked, _at(jax.nn.log_softmax(logits), tokens), sampling)
@@ -107,25 +107,26 @@ class Sampler:
         return jnp.where(self.seen, lowered, logits)
 
     def _choices(self, logits: jax.Array) -> tuple[jax.Array, jax.Array | None]:
-        """Returns the logits to draw from, and their tokens unless those are all.
+        """Returns the filtered logits, and the token of each, or None if they are still in the vocabulary's order.
 
         The filters act in transformers' order.
         """
         logits = (logits - logits.max(axis=-1, keepdims=True)) / self.temperature
         tokens = None
         if self.top_k is not None or self.top_p is not None:
-            logits, tokens = jax.lax.top_k(logits, min(self.top_k or logits.shape[-1], logits.shape[-1]))
+            vocab = logits.shape[-1]
+            logits, tokens = jax.lax.top_k(logits, min(self.top_k or vocab, vocab))
         if self.top_p is not None:
             probabilities = jax.nn.softmax(logits)
-            better = jnp.cumsum(probabilities, axis=-1) - probabilities
-            logits = jnp.where(better < self.top_p, logits, -jnp.inf)
+            mass_before = jnp.cumsum(probabilities, axis=-1) - probabilities
+            logits = jnp.where(mass_before < self.top_p, logits, -jnp.inf)
         if self.min_p is not None:
             logits = jnp.where(logits >= jnp.log(self.min_p), logits, -jnp.inf)
         return logits, tokens
 
 
 def _positive(value: float) -> np.float32:
-    """Devices round a smaller number, or a larger one's inverse, to 0. These draw as it would, but with no NaN."""
+    """Clips `value` so that a device rounds neither it nor its inverse to 0. The draws are the same, without a NaN."""
     return np.float32(min(max(float(value), 2.0**-126), 2.0**126))
 
 
@@ -133,7 +134,7 @@ def _at(values: jax.Array, index: jax.Array) -> jax.Array:
     return jnp.take_along_axis(values, index[:, None], axis=-1)[:, 0]
 
 
-def _is_one_key(key: Any) -> bool:
+def _is_one_key(key: jax.Array) -> bool:
     try:
         return jax.random.key_data(key).ndim == 1
     except TypeError:

@@ -1,22 +1,37 @@
 """Softmax attention, over whole sequences or through the paged cache."""
 
 import dataclasses
-from typing import Any, ClassVar
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.typing import DTypeLike
 
 from shardax.errors import ConfigError
 from shardax.kernels.attention.backends import choose_attention
 from shardax.kernels.attention.visibility import beside_sinks
 from shardax.kernels.kept import projection
 from shardax.kernels.problems import Choice
-from shardax.models.layers.cache import Pages, Room
+from shardax.models.layers.cache import CacheSpace, Pages
 from shardax.models.layers.context import Context, Result
 from shardax.models.layers.parts import Parts, unit_rms
 from shardax.models.layers.rotary import QueryGain, Rotary
 from shardax.nn.together import linears_together
+
+
+class KeysAndValues(NamedTuple):
+    """What a layer attends to, and may lend to later layers."""
+
+    pages: Pages | None  # of earlier tokens; None without a cache
+    keys: jax.Array | None  # [batch, time, kv heads, head dim]; None if `pages` has them already
+    values: jax.Array | None
+
+    def entries(self) -> jax.Array | None:
+        """Returns the keys and values side by side, as the cache holds them."""
+        if self.keys is None or self.values is None:
+            return None
+        return jnp.concatenate([self.keys, self.values], axis=-1)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -54,15 +69,14 @@ class Attention:
         """Returns its module."""
         return SelfAttention(self, parts)
 
-    def state(self, room: Room) -> Pages | None:
-        """Keys and values, side by side."""
-        return None if self.borrows else room.pages(self.kv_heads, 2 * self.head_dim, self.window)
+    def state(self, space: CacheSpace) -> Pages | None:
+        """Returns a paged cache of keys and values, side by side, or None if it borrows them."""
+        return None if self.borrows else space.pages(self.kv_heads, 2 * self.head_dim, self.window)
 
-    def explain(self, dtype: Any, packed: bool, kernel: str | None) -> Choice:
-        """See `Decoder.explain_attention`."""
-        query, key = (
-            jax.ShapeDtypeStruct((1, 1, n, self.head_dim), dtype) for n in (self.heads, self.kv_heads)
-        )
+    def explain(self, dtype: DTypeLike, packed: bool, kernel: str | None) -> Choice:
+        """Returns the kernel that this attention takes, as `Decoder.explain_attention` reports it."""
+        query = jax.ShapeDtypeStruct((1, 1, self.heads, self.head_dim), dtype)
+        key = jax.ShapeDtypeStruct((1, 1, self.kv_heads, self.head_dim), dtype)
         return choose_attention(query, key, key, packed, self.window, kernel)
 
 
@@ -90,57 +104,79 @@ class SelfAttention(nnx.Module):
     def __call__(self, x: jax.Array, context: Context, pages: Pages | None) -> Result:
         """Mixes `x` `[batch, time, hidden]`, after the tokens in `pages` if there are any."""
         spec = self.spec
-        rows = x.shape[:2]
-        layers = [getattr(self, name) for name in ("q_proj", "k_proj", "v_proj") if hasattr(self, name)]
-        heads = (spec.heads, spec.kv_heads, spec.kv_heads)
-        queries, *own = (
-            projection(array.astype(x.dtype)).reshape(*rows, count, -1)
-            for array, count in zip(linears_together(layers, x), heads, strict=False)
-        )
+        batch, time = x.shape[:2]
+        queries, *projected = self._project(x)
         if spec.gated:
             queries, gates = jnp.split(queries, 2, axis=-1)
         queries = self._rotated(self._normed("q_norm", queries), context)
         if spec.query_gain is not None:
             queries = spec.query_gain(queries, context.positions)
-        if spec.borrows and spec.borrows not in context.shared:
-            raise ConfigError(f"A layer borrows the keys {spec.borrows!r}, which no earlier layer lends.")
-        lent = context.shared[spec.borrows] if spec.borrows else self._keys_and_values(own, context, pages)
-        seen, keys, values = lent
-
-        options: dict[str, Any] = {"scale": spec.scale, "window": spec.window}
-        sinks = self.sinks[...] if spec.sinks else None
-        if seen is None:
-            mixed = context.attend(queries, keys, values, sinks=sinks, **options)
+        if spec.borrows:
+            source = self._borrowed(spec.borrows, context)
         else:
-            entries = None if keys is None else jnp.concatenate([keys, values], axis=-1)
-            mixed, log_sum, written = seen.attend(
-                queries, entries, context, value_dim=spec.head_dim, **options
+            source = self._keys_and_values(projected, context, pages)
+
+        sinks = self.sinks[...] if spec.sinks else None
+        if source.pages is None:
+            assert source.keys is not None and source.values is not None
+            mixed = context.attend(
+                queries, source.keys, source.values, sinks=sinks, scale=spec.scale, window=spec.window
+            )
+        else:
+            mixed, log_sum, written = source.pages.attend(
+                queries,
+                source.entries(),
+                context,
+                value_dim=spec.head_dim,
+                scale=spec.scale,
+                window=spec.window,
             )
             mixed = beside_sinks(mixed, log_sum, sinks)
             pages = None if spec.borrows else written
-            lent = (written, None, None) if rows[1] == 1 else lent  # one token is cached before it is read
+            if time == 1:  # a single token is cached before it is read
+                source = KeysAndValues(written, None, None)
+
         if spec.gated:
             mixed *= jax.nn.sigmoid(gates)
-        output = projection(self.o_proj(mixed.reshape(*rows, -1)))
-        return Result(output, pages, shared={spec.lends: lent} if spec.lends else None)
+        output = projection(self.o_proj(mixed.reshape(batch, time, -1)))
+        return Result(output, pages, shared={spec.lends: source} if spec.lends else None)
 
-    def _keys_and_values(self, projected: list[jax.Array], context: Context, pages: Pages | None) -> Any:
+    def _project(self, x: jax.Array) -> list[jax.Array]:
+        """Returns the queries, and the keys and values that the layer has, each `[batch, time, heads, features]`."""
+        layers = [getattr(self, name) for name in ("q_proj", "k_proj", "v_proj") if hasattr(self, name)]
+        head_counts = (self.spec.heads, self.spec.kv_heads, self.spec.kv_heads)
+        outputs = []
+        for output, heads in zip(linears_together(layers, x), head_counts, strict=False):
+            output = projection(output.astype(x.dtype))
+            outputs.append(output.reshape(*x.shape[:2], heads, -1))
+        return outputs
+
+    def _borrowed(self, name: str, context: Context) -> KeysAndValues:
+        if name not in context.shared:
+            raise ConfigError(f"A layer borrows the keys {name!r}, which no earlier layer lends.")
+        return KeysAndValues(*context.shared[name])
+
+    def _keys_and_values(
+        self, projected: list[jax.Array], context: Context, pages: Pages | None
+    ) -> KeysAndValues:
         keys = self._normed("k_norm", projected[0])
-        values = projected[-1]
+        values = projected[-1]  # the projected keys, if there is no `v_proj`
         if self.spec.qk_norm and pages is not None:
-            # Or a GPU would norm each half of the rotation in a launch of its own.
+            # Without this, a GPU would norm each half of the rotation in a launch of its own.
             keys = jax.lax.optimization_barrier(keys)
         if self.spec.value_norm:
             values = unit_rms(values, self.epsilon).astype(values.dtype)
-        return pages, self._rotated(keys, context), values
+        return KeysAndValues(pages, self._rotated(keys, context), values)
 
     def _normed(self, name: str, x: jax.Array) -> jax.Array:
         if not self.spec.qk_norm:
             return x
         norm = getattr(self, name)
-        return norm(x.reshape(*x.shape[:2], -1)).reshape(x.shape) if self.spec.norm_all_heads else norm(x)
+        if self.spec.norm_all_heads:
+            return norm(x.reshape(*x.shape[:2], -1)).reshape(x.shape)
+        return norm(x)
 
     def _rotated(self, x: jax.Array, context: Context) -> jax.Array:
-        return (
-            x if self.spec.rotary is None else self.spec.rotary.rotate(x, context.positions, context.lengths)
-        )
+        if self.spec.rotary is None:
+            return x
+        return self.spec.rotary.rotate(x, context.positions, context.lengths)

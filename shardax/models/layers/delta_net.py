@@ -10,7 +10,7 @@ from flax import nnx
 from shardax.errors import ConfigError
 from shardax.kernels.kept import costly, projection
 from shardax.models.layers import delta_rule
-from shardax.models.layers.cache import Room
+from shardax.models.layers.cache import CacheSpace
 from shardax.models.layers.context import Context
 from shardax.models.layers.parts import ACTIVATIONS, Parts
 
@@ -47,14 +47,15 @@ class DeltaNet:
         """Returns its module."""
         return GatedDeltaNet(self, parts)
 
-    def state(self, room: Room) -> DeltaState:
-        """Returns its memory, and what its convolutions look back on."""
+    def state(self, space: CacheSpace) -> DeltaState:
+        """Returns the shapes of its memory, and of its convolutions' last inputs."""
         keys = self.key_heads * self.key_dim
         values = self.value_heads * self.value_dim
-        return DeltaState(
-            room.array((self.value_heads, self.key_dim, self.value_dim), jnp.float32, heads_axis=0),
-            tuple(room.array((self.conv_width - 1, size), heads_axis=1) for size in (keys, keys, values)),
+        memory = space.array((self.value_heads, self.key_dim, self.value_dim), jnp.float32, heads_axis=0)
+        recent = tuple(
+            space.array((self.conv_width - 1, size), heads_axis=1) for size in (keys, keys, values)
         )
+        return DeltaState(memory, recent)
 
 
 class ShortConv(nnx.Module):
@@ -76,8 +77,9 @@ class ShortConv(nnx.Module):
         windows = [inputs[:, tap : tap + time].astype(jnp.float32) for tap in range(past + 1)]
         if context.segments is not None:
             earlier = jnp.concatenate([context.before(context.segments, past), context.segments], axis=1)
-            same = [earlier[:, tap : tap + time] == context.segments for tap in range(past + 1)]
-            windows = [jnp.where(keep[..., None], w, 0) for keep, w in zip(same, windows, strict=True)]
+            in_document = [earlier[:, tap : tap + time] == context.segments for tap in range(past + 1)]
+            for tap, keep in enumerate(in_document):
+                windows[tap] = jnp.where(keep[..., None], windows[tap], 0)
         outputs = jnp.asarray(sum(window * taps[tap][None] for tap, window in enumerate(windows)))
         if context.real is None:
             return outputs, inputs[:, time:]
@@ -86,7 +88,7 @@ class ShortConv(nnx.Module):
 
 
 class GatedDeltaNet(nnx.Module):
-    """The mixer that a `DeltaNet` describes. Its projections are apart, so that each splits by head."""
+    """The mixer that a `DeltaNet` describes. Its projections are separate, so that each splits by head."""
 
     precise_layers = ("in_proj_a", "in_proj_b")
 
@@ -122,15 +124,17 @@ class GatedDeltaNet(nnx.Module):
         value = value.reshape(batch, time, spec.value_heads, spec.value_dim)
 
         rate = jax.nn.sigmoid(self.in_proj_b(x).astype(jnp.float32))
-        speed, bias = (weight[...].astype(jnp.float32)[None, None] for weight in (self.A_log, self.dt_bias))
-        log_decay = -jnp.exp(speed) * jax.nn.softplus(self.in_proj_a(x).astype(jnp.float32) + bias)
+        log_speed = self.A_log[...].astype(jnp.float32)[None, None]
+        bias = self.dt_bias[...].astype(jnp.float32)[None, None]
+        log_decay = -jnp.exp(log_speed) * jax.nn.softplus(self.in_proj_a(x).astype(jnp.float32) + bias)
         if state is None:
             # Made from `value`, so that inside a shard_map it varies over the same mesh axes.
             memory = jnp.zeros_like(value[:, 0, :, None, :]).repeat(spec.key_dim, axis=2)
         else:
             assert context.real is not None
             memory = state.memory
-            rate, log_decay = (jnp.where(context.real[..., None], gate, 0) for gate in (rate, log_decay))
+            rate = jnp.where(context.real[..., None], rate, 0)  # so that padding leaves the memory as it is
+            log_decay = jnp.where(context.real[..., None], log_decay, 0)
 
         inputs = (query.astype(x.dtype), key.astype(x.dtype), value.astype(x.dtype), log_decay, rate)
         if context.sequence:
@@ -140,25 +144,29 @@ class GatedDeltaNet(nnx.Module):
             mixed = mixed[:, None]
         else:
             memory, mixed = delta_rule.chunked(memory, *inputs, segments=context.segments)
-        gated = self.norm(costly(mixed)).reshape(batch, time, -1) * jax.nn.silu(
-            projection(self.in_proj_z(x)).astype(jnp.float32)
-        )
-        return projection(self.out_proj(gated.astype(x.dtype))), None if state is None else DeltaState(
-            memory, recent
-        )
+
+        normed = self.norm(costly(mixed)).reshape(batch, time, -1)
+        gate = projection(self.in_proj_z(x)).astype(jnp.float32)
+        gated = normed * jax.nn.silu(gate)
+        output = projection(self.out_proj(gated.astype(x.dtype)))
+        return output, None if state is None else DeltaState(memory, recent)
 
     def _convolved(
         self, x: jax.Array, context: Context, state: DeltaState | None
     ) -> tuple[list[jax.Array], tuple[jax.Array, ...]]:
+        """Returns the queries, keys and values after their convolutions, and the last inputs of those."""
         paths = ((self.in_proj_q, self.conv_q), (self.in_proj_k, self.conv_k), (self.in_proj_v, self.conv_v))
-        results = [
-            conv(projection(project(x)), context, None if state is None else state.recent[index])
-            for index, (project, conv) in enumerate(paths)
-        ]
+        outputs = []
+        last_inputs = []
+        for index, (project, convolve) in enumerate(paths):
+            recent = None if state is None else state.recent[index]
+            output, recent = convolve(projection(project(x)), context, recent)
+            outputs.append(output)
+            last_inputs.append(recent)
         activation = ACTIVATIONS[self.activation]
-        return [activation(outputs) for outputs, _ in results], tuple(recent for _, recent in results)
+        return [activation(output) for output in outputs], tuple(last_inputs)
 
     def _unit_heads(self, x: jax.Array) -> jax.Array:
-        """`[batch, time, channels]` to `[batch, time, key heads, key dim]`, each head of length one."""
+        """Reshapes `[batch, time, channels]` to `[batch, time, key heads, key dim]`, and normalizes each head."""
         x = x.reshape(*x.shape[:2], self.spec.key_heads, self.spec.key_dim)
         return x * jax.lax.rsqrt(jnp.sum(x * x, axis=-1, keepdims=True) + 1e-6)

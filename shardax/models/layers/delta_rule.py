@@ -13,7 +13,7 @@ float32. The operands of the other products have the dtype of the values, as in 
 """
 
 import functools
-from typing import Any
+import math
 
 import jax
 import jax.numpy as jnp
@@ -27,7 +27,7 @@ CPU_SIZES = (64, 1024)
 ACCELERATOR_SIZES = (128, 4096)
 
 _FORGETS = -128.0  # a log-decay that leaves nothing in float32
-_GRID = 2.0**-8
+_GRID = 2.0**-8  # sums of its multiples are exact in float32
 
 
 def recurrent_step(
@@ -38,12 +38,13 @@ def recurrent_step(
     log_decay: jax.Array,
     rate: jax.Array,
 ) -> tuple[jax.Array, jax.Array]:
-    """One token. Returns the new state `[batch, heads, key dim, value dim]` and the output.
+    """Runs one token. Returns the new state `[batch, heads, key dim, value dim]` and the output.
 
     `query` and `key` are `[batch, key heads, key dim]`, where neighbouring heads share a key head. `value` and the
     output are `[batch, heads, value dim]`, and `log_decay` and `rate` `[batch, heads]`.
     """
-    query, key = (jnp.repeat(x, value.shape[1] // x.shape[1], axis=1) for x in (query, key))
+    query = jnp.repeat(query, value.shape[1] // query.shape[1], axis=1)
+    key = jnp.repeat(key, value.shape[1] // key.shape[1], axis=1)
     state = state * jnp.exp(log_decay)[..., None, None]
     correction = rate[..., None] * (value - jnp.sum(key[..., None] * state, axis=-2))
     state = state + key[..., None] * correction[..., None, :]
@@ -59,7 +60,7 @@ def chunked(
     rate: jax.Array,
     segments: jax.Array | None = None,
 ) -> tuple[jax.Array, jax.Array]:
-    """Many tokens: as `recurrent_step`, with a time axis after the batch axis of all but `state`.
+    """Runs many tokens as `recurrent_step` runs one. All but `state` have a time axis after the batch axis.
 
     `segments` `[batch, time]` counts up from 0, and the state is cleared wherever it rises. The chunks of
     a span are solved together, and the backward pass keeps only the state between spans.
@@ -70,16 +71,23 @@ def chunked(
     segments = jnp.zeros((batch, time), jnp.int32) if segments is None else segments
     if time <= span:
         return _of_span(state, tokens, segments, chunk_size)
-    length = -(-time // (-(-time // span) * chunk_size)) * chunk_size
+    spans = math.ceil(time / span)
+    length = math.ceil(time / (spans * chunk_size)) * chunk_size  # spans of equal length, in whole chunks
 
     def in_spans(x: jax.Array, mode: str = "constant") -> jax.Array:
         return _in_runs(x, length, mode).swapaxes(0, 1)
 
     segments = in_spans(segments, "edge")
+    # Each span counts its segments from the last one of the span before it.
     segments -= jnp.concatenate([jnp.zeros_like(segments[:1, :, -1:]), segments[:-1, :, -1:]])
-    step = jax.checkpoint(
-        lambda state, sliced: _of_span(state, sliced[0], sliced[1], chunk_size), prevent_cse=False
-    )
+
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def step(
+        state: jax.Array, sliced: tuple[tuple[jax.Array, ...], jax.Array]
+    ) -> tuple[jax.Array, jax.Array]:
+        span_tokens, span_segments = sliced
+        return _of_span(state, span_tokens, span_segments, chunk_size)
+
     state, outputs = jax.lax.scan(step, state, (tuple(map(in_spans, tokens)), segments))
     return state, outputs.swapaxes(0, 1).reshape(batch, -1, *outputs.shape[3:])[:, :time]
 
@@ -130,21 +138,24 @@ def _cancelling_product(left: jax.Array, right: jax.Array, dtype: DTypeLike) -> 
 
 
 def _in_runs(x: jax.Array, size: int, mode: str) -> jax.Array:
-    """`[batch, time, ...]` to `[batch, runs, size, ...]`. Zeros at the end leave the state alone."""
-    x = jnp.pad(x, [(0, 0), (0, -x.shape[1] % size)] + [(0, 0)] * (x.ndim - 2), mode)
+    """Reshapes `[batch, time, ...]` to `[batch, runs, size, ...]`. Zeros at the end leave the state alone."""
+    padding = [(0, 0)] * x.ndim
+    padding[1] = (0, -x.shape[1] % size)
+    x = jnp.pad(x, padding, mode)
     return x.reshape(len(x), -1, size, *x.shape[2:])
 
 
 def _of_span(
     state: jax.Array, tokens: tuple[jax.Array, ...], segments: jax.Array, chunk_size: int
 ) -> tuple[jax.Array, jax.Array]:
+    """Solves all chunks of one span together. `tokens` are the query, key, value, log-decay and rate."""
     batch, time = segments.shape
     size = min(chunk_size, time)
     dtype = tokens[2].dtype
     product = functools.partial(_product, dtype=dtype)
 
     def in_chunks(x: jax.Array, mode: str = "constant") -> jax.Array:
-        """`[batch, time, heads, ...]` to `[chunks, batch, heads, size, ...]`."""
+        """Reshapes `[batch, time, heads, ...]` to `[chunks, batch, heads, size, ...]`."""
         return jnp.moveaxis(_in_runs(x, size, mode), (1, 2), (0, 3))
 
     query, key, value, log_decay, rate = map(in_chunks, tokens)
@@ -181,11 +192,11 @@ def _chain(
 ) -> tuple[jax.Array, jax.Array]:
     """Returns the last state and that before each chunk, which turns `S` into `kept * S - erased @ S + written`."""
 
-    def advance(state: jax.Array, chunk: Any) -> tuple[jax.Array, jax.Array]:
+    def advance(state: jax.Array, chunk: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
         kept, erased, written = chunk
         return kept * state - _cancelling_product(erased, state, dtype) + written, state
 
-    # On a GPU, counting a round is a launch of its own.
+    # On a GPU, each iteration costs a launch for its counter, so long loops are unrolled.
     return jax.lax.scan(advance, state, (kept, erased, written), unroll=4 if len(kept) >= 32 else 1)
 
 
@@ -193,13 +204,15 @@ _chained = jax.custom_jvp(_chain, nondiff_argnums=(0,))
 
 
 @_chained.defjvp
-def _chained_jvp(dtype: DTypeLike, primals: Any, tangents: Any) -> tuple[Any, Any]:
-    """The tangents follow the same chain, so the backward pass too has just one product in its loop."""
+def _chained_jvp(
+    dtype: DTypeLike, primals: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]
+) -> tuple[tuple[jax.Array, jax.Array], tuple[jax.Array, jax.Array]]:
+    """Runs the tangents through the same chain, so that the backward pass too has just one product in its loop."""
     kept, erased, _, _ = primals
-    of_kept, of_erased, of_written, of_state = tangents
+    kept_dot, erased_dot, written_dot, state_dot = tangents
     last, states = _chained(dtype, *primals)
-    added = of_kept * states - _cancelling_product(of_erased, states, dtype) + of_written
-    return (last, states), _chain(dtype, kept, erased, added, of_state)
+    added = kept_dot * states - _cancelling_product(erased_dot, states, dtype) + written_dot
+    return (last, states), _chain(dtype, kept, erased, added, state_dot)
 
 
 def _decays(log_decay: jax.Array, segments: jax.Array) -> tuple[jax.Array, jax.Array]:

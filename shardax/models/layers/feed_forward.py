@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from shardax.kernels.kept import costly
-from shardax.models.layers.cache import Room
+from shardax.models.layers.cache import CacheSpace
 from shardax.models.layers.context import Context, Result
 from shardax.models.layers.parts import ACTIVATIONS, Parts
 from shardax.nn.together import linears_together
@@ -28,8 +28,8 @@ class Dense:
         """Returns its module."""
         return DenseFeedForward(self, parts)
 
-    def state(self, room: Room) -> None:
-        """It keeps nothing."""
+    def state(self, space: CacheSpace) -> None:
+        """Returns None, since it keeps nothing between steps."""
 
 
 def gated(activation: str, gate: jax.Array, up: jax.Array) -> jax.Array:
@@ -47,10 +47,10 @@ class DenseFeedForward(nnx.Module):
         self.down_proj = parts.project_out(spec.width, "mlp", spec.bias)
 
     def __call__(self, x: jax.Array, context: Context, state: None) -> Result:
-        return Result(self.fed(x), None)
+        return Result(self.transform(x), None)
 
-    def fed(self, x: jax.Array) -> jax.Array:
-        """Maps `x` `[..., hidden]`."""
+    def transform(self, x: jax.Array) -> jax.Array:
+        """Returns the output for `x` `[..., hidden]`, computed a block of tokens at a time."""
         return in_token_blocks(DenseFeedForward._of_block, self, self.up_proj.out_features, x)
 
     def _of_block(self, x: jax.Array) -> jax.Array:

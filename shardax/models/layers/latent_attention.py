@@ -1,16 +1,17 @@
 """Attention whose keys and values are all made from one small latent vector, which is all that is cached."""
 
 import dataclasses
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.typing import DTypeLike
 
 from shardax.kernels.attention.backends import choose_attention
 from shardax.kernels.kept import projection
 from shardax.kernels.problems import Choice
-from shardax.models.layers.cache import Pages, Room
+from shardax.models.layers.cache import CacheSpace, Pages
 from shardax.models.layers.context import Context, Result
 from shardax.models.layers.parts import Parts
 from shardax.models.layers.rotary import Rotary
@@ -39,14 +40,14 @@ class LatentAttention:
         """Returns its module."""
         return LatentSelfAttention(self, parts)
 
-    def state(self, room: Room) -> Pages:
-        """Returns one head, of the shared part of the key and then the latent."""
-        return room.pages(1, self.rotary_dim + self.latent, None)
+    def state(self, space: CacheSpace) -> Pages:
+        """Returns a paged cache of one head, which holds the shared part of the key and then the latent."""
+        return space.pages(1, self.rotary_dim + self.latent, None)
 
-    def explain(self, dtype: Any, packed: bool, kernel: str | None) -> Choice:
-        """See `Decoder.explain_attention`."""
-        sizes = self.plain_dim + self.rotary_dim, self.value_dim
-        key, value = (jax.ShapeDtypeStruct((1, 1, self.heads, size), dtype) for size in sizes)
+    def explain(self, dtype: DTypeLike, packed: bool, kernel: str | None) -> Choice:
+        """Returns the kernel that this attention takes, as `Decoder.explain_attention` reports it."""
+        key = jax.ShapeDtypeStruct((1, 1, self.heads, self.plain_dim + self.rotary_dim), dtype)
+        value = jax.ShapeDtypeStruct((1, 1, self.heads, self.value_dim), dtype)
         return choose_attention(key, key, value, packed, None, kernel)
 
 
@@ -73,29 +74,34 @@ class LatentSelfAttention(nnx.Module):
         """Mixes `x` `[batch, time, hidden]`, after the tokens in `pages` if there are any."""
         spec = self.spec
         rows = x.shape[:2]
-        queries = self.q_b_proj(self.q_a_layernorm(self.q_a_proj(x))) if spec.query_latent else self.q_proj(x)
+        if spec.query_latent:
+            query_latent = self.q_a_layernorm(self.q_a_proj(x))
+            queries = self.q_b_proj(query_latent)
+        else:
+            queries = self.q_proj(x)
         queries = projection(queries.astype(x.dtype)).reshape(*rows, spec.heads, -1)
-        plain, turned = jnp.split(queries, [spec.plain_dim], axis=-1)
-        latent, common = jnp.split(
-            projection(self.kv_a_proj_with_mqa(x).astype(x.dtype))[:, :, None], [spec.latent], -1
-        )
-        turned, common = (spec.rotary.rotate(y, context.positions, context.lengths) for y in (turned, common))
+        plain_queries, rotary_queries = jnp.split(queries, [spec.plain_dim], axis=-1)
+        compressed = projection(self.kv_a_proj_with_mqa(x).astype(x.dtype))
+        latent, rotary_key = jnp.split(compressed[:, :, None], [spec.latent], axis=-1)
+        rotary_queries = spec.rotary.rotate(rotary_queries, context.positions, context.lengths)
+        rotary_key = spec.rotary.rotate(rotary_key, context.positions, context.lengths)
         latent = self.kv_a_layernorm(latent)
 
         if pages is None:
-            expanded = projection(self.kv_b_proj(latent[:, :, 0]).astype(x.dtype)).reshape(
-                *rows, spec.heads, -1
-            )
-            keys, values = jnp.split(expanded, [spec.plain_dim], axis=-1)
-            keys = jnp.concatenate([keys, jnp.broadcast_to(common, turned.shape)], axis=-1)
-            queries = jnp.concatenate([plain, turned], axis=-1)
+            expanded = projection(self.kv_b_proj(latent[:, :, 0]).astype(x.dtype))
+            expanded = expanded.reshape(*rows, spec.heads, -1)
+            plain_keys, values = jnp.split(expanded, [spec.plain_dim], axis=-1)
+            rotary_keys = jnp.broadcast_to(rotary_key, rotary_queries.shape)
+            keys = jnp.concatenate([plain_keys, rotary_keys], axis=-1)
+            queries = jnp.concatenate([plain_queries, rotary_queries], axis=-1)
             mixed = context.attend(queries, keys, values, scale=spec.scale)
         else:
             # The expansion moves to the query and the output, so every head attends to the cache as it is.
             expansion = dense_kernel(self.kv_b_proj).astype(x.dtype).reshape(spec.latent, spec.heads, -1)
             to_keys, to_values = jnp.split(expansion, [spec.plain_dim], axis=-1)
-            queries = jnp.concatenate([turned, jnp.einsum("bthd,lhd->bthl", plain, to_keys)], axis=-1)
-            entries = jnp.concatenate([common, latent], axis=-1)
+            latent_queries = jnp.einsum("bthd,lhd->bthl", plain_queries, to_keys)
+            queries = jnp.concatenate([rotary_queries, latent_queries], axis=-1)
+            entries = jnp.concatenate([rotary_key, latent], axis=-1)
             mixed, _, pages = pages.attend(
                 queries, entries, context, value_dim=spec.latent, scale=spec.scale, window=None
             )

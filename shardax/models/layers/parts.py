@@ -59,15 +59,15 @@ class Parts:
         return nnx.initializers.normal(self.architecture.init_deviation)
 
     def project_in(self, features: int, axis: str | None, bias: bool = False) -> Linear:
-        """From the residual stream to `features` along `axis`."""
+        """Returns a linear layer from the residual stream to `features`, whose axis is named `axis`."""
         return self.linear(self.architecture.hidden, features, ("embed", axis), bias)
 
     def project_out(self, features: int, axis: str | None, bias: bool = False) -> Linear:
-        """From `features` along `axis` back to the residual stream."""
+        """Returns a linear layer from `features`, whose axis is named `axis`, back to the residual stream."""
         return self.linear(features, self.architecture.hidden, (axis, "embed"), bias)
 
     def experts(self, count: int, inputs: int, outputs: int, axes: AxisNames, bias: bool = False) -> Experts:
-        """Returns `count` such kernels in one stack."""
+        """Returns a stack of `count` kernels `[inputs, outputs]`, whose axes have these names."""
         return Experts(
             count,
             inputs,
@@ -81,12 +81,12 @@ class Parts:
         )
 
     def norm(self, features: int, offset: float | None = None, epsilon: float | None = None) -> RMSNorm:
-        """By default with the decoder's offset and epsilon."""
+        """Returns an RMS norm, by default with the decoder's offset and epsilon."""
         offset = self.architecture.norm_offset if offset is None else offset
         return RMSNorm(features, epsilon or self.architecture.norm_epsilon, offset, self.dtype)
 
     def embedding(self, features: int, axis: str | None) -> Embed:
-        """Returns a row of `features` along `axis` for each token."""
+        """Returns an embedding with `features` for each token, whose axis is named `axis`."""
         embedding = Embed(
             self.architecture.vocab,
             features,
@@ -99,7 +99,7 @@ class Parts:
         return embedding
 
     def linear(self, inputs: int, outputs: int, axes: AxisNames, bias: bool = False) -> Linear:
-        """Returns a kernel `[inputs, outputs]` whose axes have these names."""
+        """Returns a linear layer with a kernel `[inputs, outputs]`, whose axes have these names."""
         return Linear(
             inputs,
             outputs,

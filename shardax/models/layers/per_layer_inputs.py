@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from shardax.models.layers.cache import Room
+from shardax.models.layers.cache import CacheSpace
 from shardax.models.layers.context import Context, Result
 from shardax.models.layers.feed_forward import gated
 from shardax.models.layers.parts import Parts
 
-_DONE = "per-layer inputs used"
+_LAYER_NUMBER = "per-layer inputs used"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,7 +41,8 @@ class InputMaker(nnx.Module):
 
     def __call__(self, tokens: jax.Array, embedded: jax.Array) -> jax.Array:
         shape = (*tokens.shape, self.spec.layers, self.spec.width)
-        projected = self.norm((self.projection(embedded) * embedded.shape[-1] ** -0.5).reshape(shape))
+        projected = self.projection(embedded) * embedded.shape[-1] ** -0.5
+        projected = self.norm(projected.reshape(shape))
         looked_up = self.table(tokens).reshape(shape) * self.spec.width**0.5
         return ((projected + looked_up) * 2**-0.5).astype(embedded.dtype)
 
@@ -58,8 +59,8 @@ class InputGate:
         """Returns its module."""
         return GatedInput(self, parts)
 
-    def state(self, room: Room) -> None:
-        """It keeps nothing."""
+    def state(self, space: CacheSpace) -> None:
+        """Returns None, since it keeps nothing between steps."""
 
 
 class GatedInput(nnx.Module):
@@ -73,7 +74,8 @@ class GatedInput(nnx.Module):
 
     def __call__(self, x: jax.Array, context: Context, state: None) -> Result:
         # The layer's number travels with the stream, so that layers stay alike and can run as a loop.
-        done = context.shared.get(_DONE, jnp.zeros_like(context.positions[:, 0], jnp.int32))
-        own = jnp.take_along_axis(context.inputs, done[:, None, None, None], axis=2, mode="clip")[:, :, 0]
-        output = self.norm(self.projection(gated(self.activation, self.gate(x), own)))
-        return Result(output, None, shared={_DONE: done + 1})
+        layer = context.shared.get(_LAYER_NUMBER, jnp.zeros_like(context.positions[:, 0], jnp.int32))
+        inputs = jnp.take_along_axis(context.inputs, layer[:, None, None, None], axis=2, mode="clip")[:, :, 0]
+        gated_inputs = gated(self.activation, self.gate(x), inputs)
+        output = self.norm(self.projection(gated_inputs))
+        return Result(output, None, shared={_LAYER_NUMBER: layer + 1})

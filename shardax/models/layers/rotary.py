@@ -8,14 +8,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from shardax.aliases import Parsed
 from shardax.errors import ConfigError
 from shardax.io.views.view import View
 from shardax.models.settings import Settings, read_in_two_ways
 
+TRAINED_LENGTH = "original_max_position_embeddings"
+
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Rotary:
-    """Turns features `i` and `i + n` of a head by `frequencies[i]` radians a position, for `n` frequencies.
+    """Rotates features `i` and `i + n` of a head by `frequencies[i]` radians a position, for `n` frequencies.
 
     A sequence of more than `long_after` tokens uses `long_frequencies` at every position.
     `interleaved` pairs features `2i` and `2i + 1` instead, and returns them in the usual order.
@@ -42,7 +45,8 @@ class Rotary:
         pairs = len(self.frequencies)
         first, second, rest = jnp.split(x.astype(jnp.float32), [pairs, 2 * pairs], axis=-1)
         if self.interleaved:
-            first, second = (x[..., start : 2 * pairs : 2].astype(jnp.float32) for start in (0, 1))
+            first = x[..., 0 : 2 * pairs : 2].astype(jnp.float32)
+            second = x[..., 1 : 2 * pairs : 2].astype(jnp.float32)
         rotated = [first * cos - second * sin, second * cos + first * sin, rest]
         return jnp.concatenate(rotated, axis=-1).astype(x.dtype)
 
@@ -60,7 +64,7 @@ class QueryGain:
 
 
 def in_halves(view: View, heads: int) -> View:
-    """Moves the outputs of a projection that turn together from side by side to half a head apart."""
+    """Reorders a projection's outputs, so that the features of a rotary pair lie half a head apart, not adjacent."""
     if not view.size or not view.ndim or view.shape[0] % (2 * heads):
         return view  # the plan names its shape
     pairs = view.reshape(heads, -1, 2, *view.shape[1:])
@@ -72,22 +76,26 @@ def read_rotary(
 ) -> Rotary:
     """Returns the rotary positions of a config, in its older or its newer spelling.
 
-    `theta` and `fraction`, the share of a head that turns, are the family's defaults. A family whose
-    `fraction` is None always turns whole heads.
+    `theta` and `fraction`, the share of a head that is rotated, are the family's defaults. A family whose
+    `fraction` is None always rotates whole heads.
     """
     rope = rope_settings(settings)
     kind = rope.choice("rope_type", tuple(_SCALINGS), "default")
     share = 1.0 if kind == "proportional" else rope.number("partial_rotary_factor", fraction or 1.0)
     width = int(head_dim * share)
     if share > 1 or width % 2 or not width or (fraction is None and share != 1):
+        advice = (
+            "This family turns all of an even number." if fraction is None else "It needs an even number."
+        )
         raise ConfigError(
             f"partial_rotary_factor is {share}, which turns {width} of a head's {head_dim} features. "
-            + ("This family turns all of an even number." if fraction is None else "It needs an even number.")
+            + advice
         )
     theta = rope.number("rope_theta", theta)
     if theta <= 1:
         raise ConfigError(f"rope_theta in {rope.where} must be above 1, but is {theta}.")
-    rotary = _SCALINGS[kind](rope, theta ** (-np.arange(0, width, 2) / width), theta)
+    frequencies = theta ** (-np.arange(0, width, 2) / width)
+    rotary = _SCALINGS[kind](rope, frequencies, theta)
     # Text has the same position on each of the multimodal axes, so their sections change nothing.
     rope.skip("mrope_section", "mrope_interleaved", "max_position_embeddings", TRAINED_LENGTH)
     if unread := rope.unread():
@@ -95,13 +103,10 @@ def read_rotary(
     return rotary
 
 
-TRAINED_LENGTH = "original_max_position_embeddings"
-
-
 def rope_settings(settings: Settings) -> Settings:
     """Returns the rope settings from all the places where they may stand, which must agree."""
     outer = {name: settings.values.get(name) for name in ("rope_theta", "partial_rotary_factor")}
-    merged: dict[str, object] = {}
+    merged: dict[str, Parsed] = {}
     for place in (outer, settings.section("rope_scaling"), settings.section("rope_parameters")):
         for name, value in place.items():
             name = "rope_type" if name == "type" else name
@@ -123,7 +128,11 @@ def rope_of_layer_type(settings: Settings, kind: str, sliding_theta: str = "rope
     table = settings.section("rope_parameters")
     values = dict(settings.values)
     is_by_type = any(isinstance(entry, dict) for entry in table.values())
-    own = Settings(table, f"rope_parameters of {settings.where}").section(kind) if is_by_type else table
+    if is_by_type:
+        by_type = Settings(table, f"rope_parameters of {settings.where}")
+        own = by_type.section(kind)
+    else:
+        own = table
     if kind == "sliding_attention":
         theta = (table | values).get(sliding_theta)
         own = own if is_by_type else {}
@@ -157,6 +166,17 @@ def rope_of_layer_type(settings: Settings, kind: str, sliding_theta: str = "rope
     return Settings(values | {"rope_parameters": own, TRAINED_LENGTH: None}, settings.where)
 
 
+def llama3_scaling(factor: float) -> dict[str, Parsed]:
+    """Returns the `rope_scaling` of Llama 3.1 and its successors, which differ only in their `factor`."""
+    return {
+        "rope_type": "llama3",
+        "factor": factor,
+        "low_freq_factor": 1.0,
+        "high_freq_factor": 4.0,
+        TRAINED_LENGTH: 8192,
+    }
+
+
 def _floats(values: np.ndarray) -> tuple[float, ...]:
     return tuple(values.tolist())
 
@@ -170,8 +190,9 @@ def _linear(rope: Settings, frequencies: np.ndarray, theta: float) -> Rotary:
 
 
 def _proportional(rope: Settings, frequencies: np.ndarray, theta: float) -> Rotary:
-    """Returns the pairs of a whole head, of which only the fastest turn."""
-    if (share := rope.number("partial_rotary_factor", 1)) > 1:
+    """Returns frequencies for a whole head, of which all but the fastest are zero."""
+    share = rope.number("partial_rotary_factor", 1)
+    if share > 1:
         raise ConfigError(f"partial_rotary_factor in {rope.where} must be at most 1, but is {share}.")
     turns = np.arange(len(frequencies)) < int(share * len(frequencies))
     return Rotary(_floats(frequencies * turns / rope.number("factor", 1)))
@@ -186,45 +207,48 @@ def _llama3(rope: Settings, frequencies: np.ndarray, theta: float) -> Rotary:
     low = rope.number("low_freq_factor")
     high = rope.number("high_freq_factor")
     turns = frequencies * rope.count(TRAINED_LENGTH) / (2 * math.pi)
-    share = (high - turns) / (high - low) if high > low else 1.0 * (turns < low)
+    share = (high - turns) / (high - low) if high > low else np.where(turns < low, 1.0, 0.0)
     return Rotary(_slowed(frequencies, rope.number("factor"), share))
 
 
-def _stretch(rope: Settings) -> float:
+def _length_factor(rope: Settings) -> float:
     return rope.number("factor", None) or rope.count("max_position_embeddings") / rope.count(TRAINED_LENGTH)
 
 
 def _yarn(rope: Settings, frequencies: np.ndarray, theta: float) -> Rotary:
-    factor = _stretch(rope)
+    factor = _length_factor(rope)
     pairs = len(frequencies)
 
-    def pair_making(turns: float) -> float:
+    def pair_index(turns: float) -> float:
+        """Returns the index of the pair that makes this many turns over the trained length."""
         return pairs * math.log(rope.count(TRAINED_LENGTH) / (2 * math.pi * turns), theta)
 
     def gain(strength: float) -> float:
         return 1 + 0.1 * strength * math.log(max(factor, 1))
 
-    first = pair_making(rope.number("beta_fast", 32))
-    last = pair_making(rope.number("beta_slow", 1))
+    first = pair_index(rope.number("beta_fast", 32))
+    last = pair_index(rope.number("beta_slow", 1))
     if rope.flag("truncate", True):
         first = math.floor(first)
         last = math.ceil(last)
     first = max(first, 0)
     last = min(last, 2 * pairs - 1)
-    above = rope.number("mscale", None)
-    below = rope.number("mscale_all_dim", None)
-    # vLLM and SGLang multiply by `attn_factor`, as its authors meant. transformers passes over it.
-    usual = (gain(above) / gain(below) if above and below else gain(1)) * rope.number("attn_factor", 1)
-    amplitude = rope.number("attention_factor", usual)
-    return Rotary(
-        _slowed(frequencies, factor, (np.arange(pairs) - first) / (last - first or 1e-3)), amplitude
-    )
+    mscale = rope.number("mscale", None)
+    mscale_all_dim = rope.number("mscale_all_dim", None)
+    amplitude = gain(mscale) / gain(mscale_all_dim) if mscale and mscale_all_dim else gain(1)
+    # vLLM and SGLang multiply by `attn_factor`, as its authors meant. transformers ignores it.
+    amplitude *= rope.number("attn_factor", 1)
+    amplitude = rope.number("attention_factor", amplitude)
+    ramp = (np.arange(pairs) - first) / (last - first or 1e-3)
+    return Rotary(_slowed(frequencies, factor, ramp), amplitude)
 
 
 def _longrope(rope: Settings, frequencies: np.ndarray, theta: float) -> Rotary:
     trained = rope.count(TRAINED_LENGTH)
-    amplitude = rope.number("attention_factor", math.sqrt(1 + math.log(max(_stretch(rope), 1), trained)))
-    short, long = (rope.numbers(name, len(frequencies)) for name in ("short_factor", "long_factor"))
+    default_amplitude = math.sqrt(1 + math.log(max(_length_factor(rope), 1), trained))
+    amplitude = rope.number("attention_factor", default_amplitude)
+    short = rope.numbers("short_factor", len(frequencies))
+    long = rope.numbers("long_factor", len(frequencies))
     return Rotary(_floats(frequencies / short), amplitude, _floats(frequencies / long), trained)
 
 

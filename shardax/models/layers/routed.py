@@ -11,8 +11,8 @@ from flax import nnx
 from shardax.errors import ConfigError
 from shardax.kernels.xla.fused import unrolled_sum
 from shardax.layouts.composite import Buffer
-from shardax.models.layers.cache import Room
-from shardax.models.layers.context import Context, Result
+from shardax.models.layers.cache import CacheSpace
+from shardax.models.layers.context import Context, Load, Result
 from shardax.models.layers.expert_routes import Spread, mixture
 from shardax.models.layers.feed_forward import Dense, DenseFeedForward, gated
 from shardax.models.layers.parts import Parts
@@ -24,7 +24,7 @@ _TINY = 1e-20  # sigmoids can all be zero
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Routed:
-    """Gated feed-forwards of which each token takes `active`, and perhaps one that all share."""
+    """A mixture of gated feed-forwards. Each token takes `active` of the `experts`, and the shared one if any."""
 
     name: ClassVar[str] = "mlp"
 
@@ -59,18 +59,8 @@ class Routed:
         """Returns its module."""
         return RoutedFeedForward(self, parts)
 
-    def state(self, room: Room) -> None:
-        """It keeps nothing."""
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Load:
-    """How one router spread its tokens, as sums over the tokens that count in each run of each row."""
-
-    chosen: jax.Array  # [batch, runs, experts]
-    probability: jax.Array  # [batch, runs, experts]
-    tokens: jax.Array  # [batch, runs]
+    def state(self, space: CacheSpace) -> None:
+        """Returns None, since it keeps nothing between steps."""
 
 
 def balance_loss(loads: Sequence[Load]) -> jax.Array:
@@ -128,20 +118,20 @@ class RoutedFeedForward(nnx.Module):
 
     def __call__(self, x: jax.Array, context: Context, state: None) -> Result:
         """Maps `x` `[batch, time, hidden]`."""
-        mixed, load = self.routed(x, x, context)
+        mixed, load = self.mix_experts(x, x, context)
         if self.spec.shared_width is not None:
-            shared = self.shared_expert.fed(x).astype(jnp.float32)
+            shared = self.shared_expert.transform(x).astype(jnp.float32)
             if self.spec.shared_gate:
                 shared *= jax.nn.sigmoid(self.shared_expert_gate(x).astype(jnp.float32))
             mixed += shared
         return Result(mixed.astype(x.dtype), None, load)
 
-    def routed(self, x: jax.Array, judged: jax.Array, context: Context) -> tuple[jax.Array, Load]:
-        """Returns the float32 mixture for `x` of the experts chosen for `judged`. Padding adds nothing to the load."""
+    def mix_experts(self, x: jax.Array, router_input: jax.Array, context: Context) -> tuple[jax.Array, Load]:
+        """Returns the chosen experts' weighted sum for `x` in float32, and their load, which leaves out padding."""
         spec = self.spec
         tokens = x.reshape(-1, x.shape[-1])
         real = context.real
-        probabilities, weights, choices = self.choose(judged.reshape(tokens.shape))
+        probabilities, weights, choices = self.choose(router_input.reshape(tokens.shape))
         is_step = x.shape[1] == 1 and len(x) <= _MOST_STEP_TOKENS
         if is_step and context.spread == Spread() and context.token_ids is None:
             mixed = self._step_mixture(tokens, choices, weights)
@@ -158,7 +148,7 @@ class RoutedFeedForward(nnx.Module):
         return mixed.reshape(x.shape), load
 
     def choose(self, tokens: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """Returns each expert's probability `[tokens, experts]`, and the chosen ones' weights and numbers."""
+        """Returns each expert's probability `[tokens, experts]`, and the chosen ones' weights and indices."""
         spec = self.spec
         if spec.scoring == "softmax":
             scores = ranks = probabilities = jax.nn.softmax(self.gate(tokens).astype(jnp.float32))
@@ -167,10 +157,7 @@ class RoutedFeedForward(nnx.Module):
             ranks = scores + self.e_score_correction_bias[...].astype(jnp.float32)[None]
             probabilities = scores / (scores.sum(axis=-1, keepdims=True) + _TINY)
         if spec.active_groups < spec.groups:
-            grouped = jax.lax.stop_gradient(ranks).reshape(len(ranks), spec.groups, -1)
-            best = jax.lax.top_k(jax.lax.top_k(grouped, 2)[0].sum(axis=-1), spec.active_groups)[1]
-            allowed = jax.nn.one_hot(best, spec.groups, dtype=bool).any(axis=1)
-            ranks = jnp.where(allowed[..., None], grouped, -jnp.inf).reshape(ranks.shape)
+            ranks = self._within_best_groups(ranks)
         weights, choices = jax.lax.top_k(ranks, spec.active)
         if ranks is not scores:
             weights = jnp.take_along_axis(scores, choices, axis=-1) + _TINY
@@ -178,14 +165,26 @@ class RoutedFeedForward(nnx.Module):
             weights /= sum(jnp.split(weights, spec.active, axis=-1))
         return probabilities, weights * spec.scale, choices
 
+    def _within_best_groups(self, ranks: jax.Array) -> jax.Array:
+        """Returns `ranks` `[tokens, experts]`, with minus infinity outside each token's best groups."""
+        spec = self.spec
+        grouped = jax.lax.stop_gradient(ranks).reshape(len(ranks), spec.groups, -1)
+        two_best, _ = jax.lax.top_k(grouped, 2)
+        _, best_groups = jax.lax.top_k(two_best.sum(axis=-1), spec.active_groups)
+        allowed = jax.nn.one_hot(best_groups, spec.groups, dtype=bool).any(axis=1)
+        return jnp.where(allowed[..., None], grouped, -jnp.inf).reshape(ranks.shape)
+
     def _step_mixture(self, tokens: jax.Array, choices: jax.Array, weights: jax.Array) -> jax.Array:
-        """`mixture` for a decode step, in fewer launches: it sorts by comparing all pairs, and unrolls its sum."""
+        """Computes `mixture` for a decode step in fewer launches, by comparing all pairs to sort and unrolling sums."""
         flat = choices.reshape(-1)
         rows = jnp.arange(choices.size, dtype=jnp.int32)
-        keys = flat * len(rows) + rows
+        keys = flat * len(rows) + rows  # by expert, then by row
         experts = jnp.arange(self.spec.experts + 1, dtype=jnp.int32)
-        places = (keys[None] < keys[:, None]).sum(axis=1, dtype=jnp.int32)
-        bounds = (flat[None] < experts[:, None]).sum(axis=1, dtype=jnp.int32)
+        places = (keys[None] < keys[:, None]).sum(axis=1, dtype=jnp.int32)  # of each choice, once sorted
+        bounds = (flat[None] < experts[:, None]).sum(
+            axis=1, dtype=jnp.int32
+        )  # where each expert's rows start
+        # The token that each sorted row comes from.
         owners = jnp.where(places[None] == rows[:, None], rows[None] // self.spec.active, 0).sum(axis=1)
         outputs = self.experts(tokens[owners], jnp.diff(bounds), bounds)
         terms = weights[..., None] * outputs[places.reshape(choices.shape)].astype(jnp.float32)

@@ -13,7 +13,7 @@ from shardax.models.layers.routed import Routed, RoutedFeedForward
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RoutedBesideDense(Routed):
-    """It takes the stream with no norm before it. The dense one is the shared expert."""
+    """Routed experts and a dense feed-forward, which is the shared expert. Each has its own norms, so none precedes."""
 
     shared_gate: bool = False
 
@@ -38,9 +38,9 @@ class SideBySide(RoutedFeedForward):
 
     def __call__(self, x: jax.Array, context: Context, state: None) -> Result:
         gain = self.router_scale[...].astype(jnp.float32)[None, None] * x.shape[-1] ** -0.5
-        judged = (unit_rms(x, self.epsilon) * gain).astype(x.dtype)
-        mixed, load = self.routed(self.before_experts(x), judged, context)
-        shared = self.after_shared(self.shared_expert.fed(self.before_shared(x)))
+        router_input = (unit_rms(x, self.epsilon) * gain).astype(x.dtype)
+        mixed, load = self.mix_experts(self.before_experts(x), router_input, context)
+        shared = self.after_shared(self.shared_expert.transform(self.before_shared(x)))
         return Result((shared + self.after_experts(mixed)).astype(x.dtype), None, load)
 
     def choose(self, tokens: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
