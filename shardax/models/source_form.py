@@ -28,7 +28,7 @@ from shardax.nn.adapter import MERGED_EXTRAS
 from shardax.planning import exporter
 from shardax.planning.carried import follow_export, readable_views
 from shardax.planning.export_folders import Files
-from shardax.planning.export_schemes import joined_by_vllm, rounded_in_vain
+from shardax.planning.export_schemes import joined_by_vllm, needs_dense_error
 from shardax.planning.inverse import Inverse
 from shardax.planning.key_globs import globs_of, matched_by, matching_keys
 from shardax.planning.plans import Plan
@@ -118,7 +118,7 @@ def check_saveable(like: Decoder, folder: PathLike, scheme: str | None) -> None:
     config = exported_config(like.origin, like.architecture, like.dtype)
     packing = choose_packing(stored, plan.checkpoint, config, scheme)
     if packing.never_packed:
-        raise rounded_in_vain(sorted({stored[key].path for key in packing.never_packed}))
+        raise needs_dense_error(sorted({stored[key].path for key in packing.never_packed}))
 
 
 def needing_one_format(model: Decoder, formats: Collection[Format]) -> dict[str, str]:

@@ -12,7 +12,7 @@ from shardax.io.views.view import View
 def readable_views(source: Checkpoint, keys: Iterable[str], remedy: str) -> dict[str, View]:
     """Returns the views of `keys`. Raises, with the `remedy`, if their files are gone or have changed."""
     views = {key: source[key] for key in keys}
-    if failure := _first_failure(views):
+    if failure := _first_unreadable(views):
         key, error = failure
         raise ExportError(
             f"The export copies {len(views)} tensors that the model does not hold from its source, such as {key!r}, "
@@ -22,8 +22,8 @@ def readable_views(source: Checkpoint, keys: Iterable[str], remedy: str) -> dict
 
 
 def follow_export(source: Checkpoint, keys: Collection[str], folder: PathLike) -> None:
-    """Has `source` take `keys` from the export in `folder`, if that has replaced the files that held them."""
-    if _first_failure({key: source[key] for key in keys}):
+    """Makes `source` read `keys` from the export in `folder`, if that has replaced the files that held them."""
+    if _first_unreadable({key: source[key] for key in keys}):
         export = open_source(folder)
         source._views.update({key: export[key] for key in keys if key in export})
 
@@ -38,7 +38,8 @@ def check_all_read(source: Checkpoint, unread: Collection[str]) -> None:
         )
 
 
-def _first_failure(views: dict[str, View]) -> tuple[str, CheckpointError] | None:
+def _first_unreadable(views: dict[str, View]) -> tuple[str, CheckpointError] | None:
+    """Returns a key whose file is gone or has changed, and the error that says so, or None."""
     files = {tensor.source: key for key, view in views.items() for tensor in view.tensors if tensor.source}
     for file, key in files.items():
         try:

@@ -1,8 +1,9 @@
-"""A checkpoint's own entries in another dtype or format, with no model to load them into."""
+"""Converting a checkpoint's entries to another dtype or format, with no model to load them into."""
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+
+from jax.typing import DTypeLike
 
 from shardax.dtypes import float_dtype, is_float
 from shardax.errors import CheckpointError, ConfigError, QuantizationError
@@ -15,34 +16,52 @@ from shardax.nn.selection import ALL_LAYERS, Formats
 from shardax.planning.carried import check_all_read
 from shardax.planning.key_globs import globs_of, matching_keys
 from shardax.planning.stored_forms import keeps_dtype
+from shardax.quant.formats import Format
 
 
 def converted(
-    source: Checkpoint, dtype: Any, formats: Formats | None, dequantize: bool = False
+    source: Checkpoint, dtype: DTypeLike | None, formats: Formats | None, dequantize: bool = False
 ) -> dict[str, View]:
     """Returns the lazy entries, with floats cast to `dtype` and the `<module>.weight` matrices in their `formats`."""
     dtype = float_dtype(dtype)
-    given = formats if isinstance(formats, Mapping) else {} if formats is None else {"*": formats}
-    table = Globs({"**" if glob == ALL_LAYERS else glob: format for glob, format in given.items()})
-    weights = [key for key, view in source.items() if key.endswith(".weight") and _is_matrix(view)]
-    matrices: dict[str, tuple[str, ...]] = {key: (key, key.removesuffix(".weight")) for key in weights}
-    if _unmatched(table, matrices):  # it may have been written for a built-in model
-        matrices = {key: (*names, *_paths(key)) for key, names in matrices.items()}
-    if unmatched := _unmatched(table, matrices):
-        raise QuantizationError(f"{unmatched} match no `<module>.weight` matrix of {source.name}.")
+    table = _format_table(formats)
+    matrices = _matrix_names(source, table)
     views = {}
     for key, view in source.items():
         check_constants(view)
-        if (format := table.get(matrices.get(key, ()))) is not None:
+        names = matrices.get(key, ())
+        format = table.get(names)
+        is_listed = table.index(names) is not None  # with the format None, it asks for a dense weight
+        if format is not None:
             view = quantized(view, format, -1, key)
-        elif view.format is not None and (dequantize or table.index(matrices.get(key, ())) is not None):
+        elif view.format is not None and (dequantize or is_listed):
             view = dequantized(view if dtype is None else view.astype(dtype))  # rounded once
-        is_cast = dtype is not None and is_float(view.dtype) and (view.format or not keeps_dtype(key, source))
-        views[key] = view.astype(dtype) if is_cast else view
+        if dtype is not None and is_float(view.dtype) and (view.format or not keeps_dtype(key, source)):
+            view = view.astype(dtype)
+        views[key] = view
     return views
 
 
-def without(source: Checkpoint, ignore: Any) -> Checkpoint:
+def _format_table(formats: Formats | None) -> Globs[Format | None]:
+    if formats is None:
+        formats = {}
+    elif not isinstance(formats, Mapping):
+        formats = {"*": formats}
+    return Globs({"**" if glob == ALL_LAYERS else glob: format for glob, format in formats.items()})
+
+
+def _matrix_names(source: Checkpoint, table: Globs[Format | None]) -> dict[str, tuple[str, ...]]:
+    """Returns the names by which a glob may match each matrix, by key. Raises if a glob of `table` matches none."""
+    weights = [key for key, view in source.items() if key.endswith(".weight") and _is_matrix(view)]
+    matrices: dict[str, tuple[str, ...]] = {key: (key, key.removesuffix(".weight")) for key in weights}
+    if _unmatched(table, matrices):  # the table may have been written for a built-in model's paths
+        matrices = {key: (*names, *_paths(key)) for key, names in matrices.items()}
+    if unmatched := _unmatched(table, matrices):
+        raise QuantizationError(f"{unmatched} match no `<module>.weight` matrix of {source.name}.")
+    return matrices
+
+
+def without(source: Checkpoint, ignore: str | Sequence[str]) -> Checkpoint:
     """Returns `source` without the tensors, unread arrays and scalars that a user's `ignore` matches."""
     if not globs_of(ignore):
         return source
@@ -74,14 +93,15 @@ def check_whole(source: Checkpoint, ranks: int | None) -> None:
         raise CheckpointError(f"{source.name} has the files of {found} ranks, and not of {ranks!r}.")
 
 
-def _unmatched(table: Globs[Any], matrices: Mapping[str, tuple[str, ...]]) -> list[str]:
+def _unmatched(table: Globs[Format | None], matrices: Mapping[str, tuple[str, ...]]) -> list[str]:
     return [glob for glob in table.globs if not any(map(Globs({glob: True}).get, matrices.values()))]
 
 
 def _paths(key: str) -> tuple[str, str]:
-    """Returns those of the weight's layer and of the weight in a built-in model."""
+    """Returns the paths that the weight's layer and the weight would have in a built-in model."""
     path = key.removesuffix(".weight").removeprefix("model.")
-    return path, f"{path}.{'embedding' if 'embed' in path else 'kernel'}"
+    leaf = "embedding" if "embed" in path else "kernel"
+    return path, f"{path}.{leaf}"
 
 
 def _is_matrix(view: View) -> bool:

@@ -18,6 +18,9 @@ from shardax.io.views.tensors import ChunkedTensor
 from shardax.io.views.view import Mapped, Strided, Tensor, View
 from shardax.planning.entries import Entry
 
+Group = list[Entry]
+"""Entries that read from the same stored tensors."""
+
 
 @dataclass(frozen=True)
 class Host:
@@ -32,7 +35,7 @@ class Host:
 
 
 def device_bytes(entries: Sequence[Entry]) -> tuple[np.ndarray, np.ndarray]:
-    """For each rank, the bytes that it holds and how many of them are padding. Host memory is left out."""
+    """Returns the bytes that each rank holds, and how many of them are padding. Host memory is left out."""
     counts = collections.Counter(entry.target for entry in entries)
     ranks = max((target.logical.ranks for target in counts), default=1)
     held = np.zeros(ranks, np.int64)
@@ -42,9 +45,9 @@ def device_bytes(entries: Sequence[Entry]) -> tuple[np.ndarray, np.ndarray]:
             continue
         for part, placement in target.placements.items():
             size = math.prod(placement.local_shape)
-            weight = count * target.dtypes[part].itemsize
-            held[: placement.ranks] += size * weight
-            padding[: placement.ranks] += (size - placement.held()) * weight
+            element_bytes = count * target.dtypes[part].itemsize
+            held[: placement.ranks] += size * element_bytes
+            padding[: placement.ranks] += (size - placement.held()) * element_bytes
     return held, padding
 
 
@@ -52,6 +55,12 @@ def host_bytes(entries: Sequence[Entry], devices_per_host: int | None) -> list[H
     """Returns what each host reads. Parameters that are alike in source and target are worked out once."""
     if not entries:
         return []
+    ranks_by_host = _ranks_by_host(entries, devices_per_host)
+    kinds = _groups_by_kind(entries)
+    return [_host(ranks, kinds) for ranks in ranks_by_host]
+
+
+def _ranks_by_host(entries: Sequence[Entry], devices_per_host: int | None) -> list[list[int]]:
     widest = max((entry.target.logical for entry in entries), key=lambda placement: placement.ranks)
     groups: dict[int, list[int]] = {}
     if devices_per_host is None:
@@ -66,32 +75,46 @@ def host_bytes(entries: Sequence[Entry], devices_per_host: int | None) -> list[H
     else:
         for rank in range(widest.ranks):
             groups.setdefault(rank // devices_per_host, []).append(rank)
+    return [ranks for _, ranks in sorted(groups.items())]
 
-    kinds: dict[Hashable, list[list[Entry]]] = {}
+
+def _groups_by_kind(entries: Sequence[Entry]) -> list[list[Group]]:
+    """Sorts the entries into groups that share stored tensors, and those into kinds that cost the same to read."""
+    kinds: dict[Hashable, list[Group]] = {}
     for group in sharing_groups(entries, lambda entry: entry.keys):
         seen: dict[View, int] = {}
-        kind = tuple((entry.target, tuple(_form(view, seen) for view in entry.views)) for entry in group)
-        kinds.setdefault(kind, []).append(group)
-    hosts = []
-    for _, ranks in sorted(groups.items()):
-        needed = fetched = 0
-        downloads: set[File] = set()
-        for alike in kinds.values():
-            copies = [copy for entry in alike[0] for copy in entry.copies(ranks)]
-            cost = read_cost(copies)
-            stored = _tensors(alike[0])
-            needed += cost[0] * len(alike)
-            if not any(tensor.source is not None and tensor.source.downloads for tensor in stored):
-                fetched += cost[1] * len(alike)
-                continue
+        kind = []
+        for entry in group:
+            kind.append((entry.target, tuple(_form(view, seen) for view in entry.views)))
+        kinds.setdefault(tuple(kind), []).append(group)
+    return list(kinds.values())
+
+
+def _host(ranks: list[int], kinds: Sequence[Sequence[Group]]) -> Host:
+    needed = 0
+    fetched = 0
+    downloads: set[File] = set()
+    for groups in kinds:
+        copies = [copy for entry in groups[0] for copy in entry.copies(ranks)]
+        group_needs, group_fetches = read_cost(copies)
+        needed += group_needs * len(groups)
+        if any(tensor.source is not None and tensor.source.downloads for tensor in _tensors(groups[0])):
             read = {tensor for copy in copies for tensor in copy.holder.tensors}
-            for group in alike:
-                pairs = zip(stored, _tensors(group), strict=True)
-                downloads.update(
-                    own.source for first, own in pairs if first in read and own.source is not None
-                )
-        hosts.append(Host(tuple(ranks), needed, fetched + sum(file.size for file in downloads)))
-    return hosts
+            downloads |= _files_read(groups, read)
+        else:
+            fetched += group_fetches * len(groups)
+    return Host(tuple(ranks), needed, fetched + sum(file.size for file in downloads))
+
+
+def _files_read(groups: Sequence[Group], read: set[Tensor]) -> set[File]:
+    """Returns the files that all `groups` of one kind read, given the tensors that the first one reads."""
+    first_tensors = _tensors(groups[0])
+    files = set()
+    for group in groups:
+        for counterpart, tensor in zip(first_tensors, _tensors(group), strict=True):
+            if counterpart in read and tensor.source is not None:
+                files.add(tensor.source)
+    return files
 
 
 def _tensors(group: Sequence[Entry]) -> list[Tensor]:
@@ -111,8 +134,9 @@ def _form(view: View, seen: dict[View, int]) -> Hashable:
     if isinstance(view, Recoded):
         return view.shape, view.cell, view.recoding.cell, _form(view.recoding.base, seen)
     source = view.source if isinstance(view, Tensor) else None
-    reading = (
-        source and (source.gap, source.downloads),
-        view.chunk if isinstance(view, ChunkedTensor) else None,
-    )
-    return view.shape, view.dtype, reading, seen.setdefault(view, len(seen))
+    reading = None if source is None else (source.gap, source.downloads)
+    chunk = view.chunk if isinstance(view, ChunkedTensor) else None
+    number = seen.setdefault(
+        view, len(seen)
+    )  # which tells a tensor that is read twice from two that are alike
+    return view.shape, view.dtype, reading, chunk, number

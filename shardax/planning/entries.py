@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -11,7 +10,7 @@ from shardax.errors import GeometryError, MissingSourceError
 from shardax.geometry.box import Box, Shape
 from shardax.geometry.index_maps import IndexMap
 from shardax.io.transfer.copies import Copy, piece_copies, unbacked
-from shardax.io.transfer.loader import part_views
+from shardax.io.transfer.loader import LoadRequest, part_views
 from shardax.io.transfer.read_path import read_cost
 from shardax.io.views.packed_view import PackedView
 from shardax.io.views.recode import Recoded
@@ -105,7 +104,7 @@ class Entry(Shown):
         return self.views[0].shape if self.views else self.leaf.shape
 
     @property
-    def dtype(self) -> Any:
+    def dtype(self) -> np.dtype:
         """The dtype once loaded."""
         return self.views[0].dtype if self.views else self.leaf.dtype
 
@@ -133,12 +132,16 @@ class Entry(Shown):
     @property
     def steps(self) -> tuple[str, ...]:
         """What its rule does to the stored tensors, such as `("T", "reshape(768, 12, 64)")`."""
-        return tuple(steps_of(*self.rules[0], self.keys) or ()) if self.keys else ()
+        if not self.keys:
+            return ()
+        rule, indices = self.rules[0]
+        return tuple(steps_of(rule, indices, self.keys) or ())
 
     @property
     def files(self) -> tuple[str, ...]:
         """The files that it is read from."""
-        return tuple(dict.fromkeys(t.file for view in self.views for t in view.tensors if t.file))
+        tensors = [tensor for view in self.views for tensor in view.tensors]
+        return tuple(dict.fromkeys(tensor.file for tensor in tensors if tensor.file))
 
     def shard(self, rank: int) -> Shard:
         """Returns what the device at `mesh.devices.flat[rank]` reads and holds."""
@@ -150,7 +153,8 @@ class Entry(Shown):
         copies = list(self.copies([rank]))
         tensors = dict.fromkeys(tensor for copy in copies for tensor in copy.holder.tensors)
         first = next(iter(target.placements.values()))
-        nbytes = held = 0
+        nbytes = 0
+        held = 0
         for part, placement in target.placements.items():
             nbytes += math.prod(placement.local_shape) * target.dtypes[part].itemsize
             held += sum(piece.box.size for piece in placement.pieces(rank)) * target.dtypes[part].itemsize
@@ -168,12 +172,7 @@ class Entry(Shown):
         """Returns the file, key and byte offset of the element at a logical `index`."""
         if not self.views:
             raise MissingSourceError(f"{self.path} keeps its initial value, so no file holds it.")
-        given = tuple(np.atleast_1d(index).tolist())
-        if len(given) != len(self.shape) or not all(
-            i in range(-n, n) for i, n in zip(given, self.shape, strict=True)
-        ):
-            raise GeometryError(f"{self.path} has the shape {self.shape}, so it has no element {given}.")
-        at = [int(i) % n for i, n in zip(given, self.shape, strict=True)]
+        at = self._checked_index(index)
         view = self.views[0]
         steps = []
         if isinstance(view, PackedView):
@@ -182,7 +181,7 @@ class Entry(Shown):
             at[view.axis] = at[view.axis] * view.format.bits // WORD_BITS
             steps.append(f"packed as {view.format}")
             view = view.parts["words"]
-        while True:
+        while True:  # each round follows the element through one recoding, such as a repacking
             element = Box(tuple(at), (1,) * len(at))
             view, found, applied = next(view.resolve(IndexMap.of_box(element, view.shape)))
             steps = [step.name for step in applied] + steps
@@ -192,8 +191,9 @@ class Entry(Shown):
             at = list(view.recoding.box_of(view.cells_of(element)).offsets)
             view = view.recoding.base
         tensor = view.tensors[0]
-        span = tensor.byte_range if tensor is view else None
-        offset = None if span is None else span[0] + found.source * tensor.dtype.itemsize
+        offset = None
+        if tensor is view and tensor.byte_range is not None:
+            offset = tensor.byte_range[0] + found.source * tensor.dtype.itemsize
         return StoredElement(tensor.file, tensor.key, element.offsets, offset, tuple(steps))
 
     def copies(self, ranks: Iterable[int]) -> Iterator[Copy]:
@@ -202,20 +202,41 @@ class Entry(Shown):
         for view in self.views:
             for part, source in part_views(view).items():
                 placement = self.target.placements[part]
-                for rank in {placement.shard_id(r): r for r in (ranks if placement.mesh else [0])}.values():
+                size = math.prod(placement.local_shape)
+                holders = ranks if placement.mesh else [0]
+                rank_by_shard = {placement.shard_id(rank): rank for rank in holders}
+                for rank in rank_by_shard.values():
                     for piece in placement.pieces(rank):
-                        yield from piece_copies(
-                            source, piece, unbacked(source), math.prod(placement.local_shape)
-                        )
+                        yield from piece_copies(source, piece, unbacked(source), size)
+
+    def _load_request(self) -> LoadRequest:
+        """Returns what the loader needs to read the parameter into its layout."""
+        return LoadRequest(self.path, self.views[0], self.target, self.views[1:])
+
+    def _checked_index(self, index: int | Sequence[int]) -> list[int]:
+        """Returns the coordinates of an element, with negative ones counted from the end."""
+        coordinates = tuple(np.atleast_1d(index).tolist())
+        pairs = list(zip(coordinates, self.shape, strict=False))
+        if len(coordinates) != len(self.shape) or not all(i in range(-size, size) for i, size in pairs):
+            raise GeometryError(
+                f"{self.path} has the shape {self.shape}, so it has no element {coordinates}."
+            )
+        return [int(i) % size for i, size in pairs]
 
     def __repr__(self) -> str:
-        more = f" and {len(self.keys) - 1} more" if len(self.keys) > 1 else ""
-        notes = [
-            f"{self.path}: {np.dtype(self.dtype) if self.views else self.dtype}{list(self.shape)}",
-            *([str(self.format)] if self.format else []),
-            f"from {self.keys[0]!r}{more}" if self.keys else "kept",
-            *([str(self.layout)] if self.layout is not None else []),
-            *([f"replicated along {', '.join(self.uncut)}"] if self.uncut else []),
-            *(["lossy"] if self.lossy else []),
-        ]
+        dtype = np.dtype(self.dtype) if self.views else self.dtype
+        notes = [f"{self.path}: {dtype}{list(self.shape)}"]
+        if self.format:
+            notes.append(str(self.format))
+        if self.keys:
+            more = f" and {len(self.keys) - 1} more" if len(self.keys) > 1 else ""
+            notes.append(f"from {self.keys[0]!r}{more}")
+        else:
+            notes.append("kept")
+        if self.layout is not None:
+            notes.append(str(self.layout))
+        if self.uncut:
+            notes.append(f"replicated along {', '.join(self.uncut)}")
+        if self.lossy:
+            notes.append("lossy")
         return printable(f"Entry({', '.join(notes)})")

@@ -12,8 +12,8 @@ import os
 import posixpath
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any
 
+from shardax.aliases import Parsed
 from shardax.errors import CheckpointError, ConfigError, ExportError, ShardaxError
 from shardax.io.files.file import checksum
 from shardax.io.files.folder import Folder, is_inside
@@ -33,12 +33,12 @@ Files = Mapping[str, bytes | os.PathLike[str]]
 
 _CONFIG = "config.json"
 # The index's metadata has the checksums of the source's side files, and of the others that were written.
-_OF_SOURCE = "shardax.side_files"
-_OTHERS = "shardax.other_files"
+_SOURCE_CHECKSUMS = "shardax.side_files"
+_OTHER_CHECKSUMS = "shardax.other_files"
 
 
 @dataclasses.dataclass(frozen=True)
-class Beside:
+class SmallFiles:
     """The `files` to write beside the weights, the `stale` ones to delete, and the index's `metadata` on them."""
 
     files: dict[str, bytes]
@@ -46,29 +46,29 @@ class Beside:
     metadata: dict[str, dict[str, str]]
 
 
-def files_beside(inverse: Inverse, folder: Folder, files: Files | None, names: WeightNames) -> Beside:
+def files_beside(inverse: Inverse, folder: Folder, files: Files | None, names: WeightNames) -> SmallFiles:
     """Decides on the small files of an export into `folder`. `files` are those that the user adds."""
-    given = _read_given(files, folder, names)
-    of_source = side_files.of(inverse.source)
+    added = _read_user_files(files, folder, names)
+    source_files = side_files.of(inverse.source)
     # These say what the weights mean, so like the config they go with them or not at all.
-    for name in of_source.keys() & {ADAPTER_CONFIG, *SETTINGS_FILES}:
-        content = of_source.pop(name)
-        if name in _describing(inverse, names):
-            given.setdefault(name, content)
-    checksums = {name: checksum(content) for name, content in of_source.items()}
+    for name in source_files.keys() & {ADAPTER_CONFIG, *SETTINGS_FILES}:
+        content = source_files.pop(name)
+        if name in _valid_settings_files(inverse, names):
+            added.setdefault(name, content)
+    checksums = {name: checksum(content) for name, content in source_files.items()}
 
     config = inverse.config
     stale = set() if names.stem == ADAPTER else set(filter(folder.has, SETTINGS_FILES))
-    if _holds_another_model(folder, inverse, checksums, given, names):
-        stale |= _of_older_model(folder, inverse, of_source | given, given.keys(), names)
+    if _holds_another_model(folder, inverse, checksums, added, names):
+        stale |= _older_models_files(folder, inverse, source_files | added, added.keys(), names)
     else:
-        of_source = _without_users_own(of_source, folder, given.keys())
+        source_files = _without_users_own(source_files, folder, added.keys())
         if inverse.source.config is None and names.stem != ADAPTER:
             config = _folders_config(inverse, folder)
     if config is not None:
-        given.setdefault(_CONFIG, (json.dumps(config, indent=2) + "\n").encode())
-    others = {name: checksum(content) for name, content in given.items()}
-    return Beside(of_source | given, stale, {_OF_SOURCE: checksums, _OTHERS: others})
+        added.setdefault(_CONFIG, (json.dumps(config, indent=2) + "\n").encode())
+    others = {name: checksum(content) for name, content in added.items()}
+    return SmallFiles(source_files | added, stale, {_SOURCE_CHECKSUMS: checksums, _OTHER_CHECKSUMS: others})
 
 
 def replaced_weights(inverse: Inverse, folder: Folder, names: WeightNames) -> set[str]:
@@ -94,40 +94,41 @@ def replaced_weights(inverse: Inverse, folder: Folder, names: WeightNames) -> se
     return replaced
 
 
-def _read_given(files: Files | None, folder: Folder, names: WeightNames) -> dict[str, bytes]:
+def _read_user_files(files: Files | None, folder: Folder, names: WeightNames) -> dict[str, bytes]:
+    """Returns the content of the user's `files`, by their normalized names."""
     files = {} if files is None else files
-    if not isinstance(files, Mapping) or not all(
-        isinstance(x, bytes | str | os.PathLike) for x in files.values()
-    ):
+    kinds = bytes | str | os.PathLike
+    if not isinstance(files, Mapping) or not all(isinstance(content, kinds) for content in files.values()):
         raise ConfigError(
             "`files` is a dict from file names to their bytes, or to the paths to copy them from."
         )
     taken = {".", names.index, names.single, *weights_in(folder, names)}
-    given = {}
+    added = {}
     for name, content in files.items():
-        normal = posixpath.normpath(name) if isinstance(name, str) and is_inside(name) else PREFIX
-        if normal.startswith(PREFIX) or normal in taken:
+        normal = posixpath.normpath(name) if isinstance(name, str) and is_inside(name) else None
+        if normal is None or normal.startswith(PREFIX) or normal in taken:
             raise ExportError(f"{name!r} cannot be written beside the weights. Give it a name of its own.")
         try:
-            given[normal] = content if isinstance(content, bytes) else Path(content).read_bytes()
+            added[normal] = content if isinstance(content, bytes) else Path(content).read_bytes()
         except OSError as error:
             raise ExportError(f"{error.filename} cannot be copied to {name!r}: {error.strerror}.") from error
-    return given
+    return added
 
 
-def _describing(inverse: Inverse, names: WeightNames) -> Collection[str]:
+def _valid_settings_files(inverse: Inverse, names: WeightNames) -> Collection[str]:
     """Lists the source's files of settings that still describe the weights."""
     if names.stem == ADAPTER:
         return (ADAPTER_CONFIG,)
     packed = [(key, view) for key, view in inverse.stored.items() if view.format is not None]
-    return SETTINGS_FILES if packed and all(inverse.source.get(key) is view for key, view in packed) else ()
+    is_unchanged = all(inverse.source.get(key) is view for key, view in packed)
+    return SETTINGS_FILES if packed and is_unchanged else ()
 
 
 def _holds_another_model(
     folder: Folder,
     inverse: Inverse,
     checksums: Mapping[str, str],
-    given: Mapping[str, bytes],
+    added: Mapping[str, bytes],
     names: WeightNames,
 ) -> bool:
     """Tells whether the weights in `folder` are of another model, and not an earlier state of this one."""
@@ -136,7 +137,7 @@ def _holds_another_model(
         return False
     if names.stem == ADAPTER:  # side files beside a base model are that model's
         old_base = _json_in(folder, ADAPTER_CONFIG).get("base_model_name_or_path")
-        new_base = parse_json(given.get(ADAPTER_CONFIG, b"{}"), ADAPTER_CONFIG).get("base_model_name_or_path")
+        new_base = parse_json(added.get(ADAPTER_CONFIG, b"{}"), ADAPTER_CONFIG).get("base_model_name_or_path")
         return not holds_base_model(folder.names()) and old_base != new_base
     if inverse.source.config is None and not checksums:  # bare tensors show their model only by their shapes
         try:
@@ -144,75 +145,76 @@ def _holds_another_model(
         except ShardaxError:
             return False
         return _shapes(old) != _shapes(inverse.stored)
-    recorded = _recorded(folder, names)
-    if recorded is None or recorded[_OF_SOURCE] != checksums:
+    recorded = _recorded_checksums(folder, names)
+    if recorded is None or recorded[_SOURCE_CHECKSUMS] != checksums:
         return True
-    return inverse.source.config is not None and _model_in(_json_in(folder, _CONFIG)) != _model_in(
-        inverse.config
-    )
+    if inverse.source.config is None:
+        return False
+    return _model_in(_json_in(folder, _CONFIG)) != _model_in(inverse.config)
 
 
-def _of_older_model(
-    folder: Folder, inverse: Inverse, new: Mapping[str, bytes], given: Collection[str], names: WeightNames
+def _older_models_files(
+    folder: Folder, inverse: Inverse, new: Mapping[str, bytes], added: Collection[str], names: WeightNames
 ) -> set[str]:
     """Lists the side files of the model in `folder`. Raises if one may be the user's own work."""
     present = side_files.read_by_name(folder)
     has_config = inverse.source.config is not None or names.stem == ADAPTER
     if not has_config and folder.has(_CONFIG):
         present.add(_CONFIG)
-    recorded = _recorded(folder, names)
+    recorded = _recorded_checksums(folder, names)
     if recorded is None and names.stem != ADAPTER and (has_config or new):
         return present  # another tool wrote that model, and a whole one takes its place
-    written = {} if recorded is None else recorded[_OF_SOURCE] | recorded[_OTHERS]
+    written = {} if recorded is None else recorded[_SOURCE_CHECKSUMS] | recorded[_OTHER_CHECKSUMS]
     ours = {name for name in written if folder.has(name) and checksum(folder.read(name)) == written[name]}
-    own = [
-        name for name in sorted(present - ours) if name not in given and folder.read(name) != new.get(name)
-    ]
-    if own:
+    foreign = sorted(present.difference(ours, added))
+    users_own = [name for name in foreign if folder.read(name) != new.get(name)]
+    if users_own:
         raise ExportError(
-            f"{folder.name} holds another model with {', '.join(own)}, which shardax did not write and which "
+            f"{folder.name} holds another model with {', '.join(users_own)}, which shardax did not write and which "
             "would not fit the new weights. Delete them or choose another folder. To keep one, pass it in `files=`."
         )
     return ours
 
 
 def _without_users_own(
-    files: Mapping[str, bytes], folder: Folder, given: Collection[str]
+    files: Mapping[str, bytes], folder: Folder, added: Collection[str]
 ) -> dict[str, bytes]:
     """Leaves out the `files` that would replace what the user has put into the folder, or contradict it."""
-    present = side_files.read_by_name(folder).union(filter(folder.has, files)).difference(given)
-    own = {name for name in present if folder.read(name) != files.get(name)}
-    # A tokenizer is a set of files, and half of each of two is neither.
-    if any(map(side_files.is_of_tokenizer, own)):
-        own.update(filter(side_files.is_of_tokenizer, files))
-    return {name: content for name, content in files.items() if name not in own}
+    present = side_files.read_by_name(folder) | set(filter(folder.has, files))
+    users_own = {name for name in present.difference(added) if folder.read(name) != files.get(name)}
+    # A tokenizer is a set of files, which must not be mixed with those of another.
+    if any(map(side_files.is_of_tokenizer, users_own)):
+        users_own.update(filter(side_files.is_of_tokenizer, files))
+    return {name: content for name, content in files.items() if name not in users_own}
 
 
-def _folders_config(inverse: Inverse, folder: Folder) -> dict[str, Any] | None:
+def _folders_config(inverse: Inverse, folder: Folder) -> dict[str, Parsed] | None:
     """Returns the folder's config with the export's quantization settings, or None if it has those already."""
-    if not (old := _json_in(folder, _CONFIG)):
+    old = _json_in(folder, _CONFIG)
+    if not old:
         return inverse.config
     new = with_settings(old, settings_in(inverse.config))
     return None if new == old else new
 
 
-def _recorded(folder: Folder, names: WeightNames) -> dict[str, dict[str, str]] | None:
+def _recorded_checksums(folder: Folder, names: WeightNames) -> dict[str, dict[str, str]] | None:
     """Returns the checksums of the files that an earlier export wrote, or None if another tool wrote the folder."""
     metadata = _json_in(folder, names.index).get("metadata")
-    if not isinstance(metadata, dict) or _OF_SOURCE not in metadata:
+    if not isinstance(metadata, dict) or _SOURCE_CHECKSUMS not in metadata:
         return None
-    recorded = {key: metadata.get(key, {}) for key in (_OF_SOURCE, _OTHERS)}
+    recorded = {key: metadata.get(key, {}) for key in (_SOURCE_CHECKSUMS, _OTHER_CHECKSUMS)}
     is_valid = all(isinstance(found, dict) and all(map(is_inside, found)) for found in recorded.values())
     return recorded if is_valid else None
 
 
-def _json_in(folder: Folder, name: str) -> dict[str, Any]:
+def _json_in(folder: Folder, name: str) -> dict[str, Parsed]:
+    """Returns the object in a file of `folder`, or an empty one if the file is missing or damaged."""
     with contextlib.suppress(CheckpointError):
         return folder.json(name) if folder.has(name) else {}
     return {}
 
 
-def _model_in(config: Mapping[str, Any] | None) -> dict[str, Any]:
+def _model_in(config: Mapping[str, Parsed] | None) -> dict[str, Parsed]:
     """Returns the config without what only says how the weights are stored."""
     return with_dtype(with_settings(config or {}, None), "float32")
 
@@ -222,6 +224,7 @@ def _shapes(views: Mapping[str, View]) -> dict[str, tuple[int, ...]]:
 
 
 def _is_other_weights(name: str, names: WeightNames) -> bool:
+    """Tells whether a reader might take the file `name` for the weights, though the export does not replace it."""
     found = names_of(name)
     if names.covers(name):
         return False
@@ -234,9 +237,8 @@ def _converts_in_place(inverse: Inverse, folder: Folder) -> bool:
     """Tells whether the export only copies the folder's own weights, so that its other files stay true."""
     is_copy = all(isinstance(outgoing.array, View) for outgoing in inverse.outgoing)
     has_same_settings = settings_in(inverse.config) == settings_in(inverse.source.config)
-    return (
-        is_copy and has_same_settings and inverse.source._entry is not None and _holds_source(folder, inverse)
-    )
+    is_from_files = inverse.source._entry is not None
+    return is_copy and has_same_settings and is_from_files and _holds_source(folder, inverse)
 
 
 def _holds_source(folder: Folder, inverse: Inverse) -> bool:
@@ -254,5 +256,5 @@ def _holds_source(folder: Folder, inverse: Inverse) -> bool:
 
 def _name_in(folder: Folder, tensor: Tensor) -> str | None:
     """Returns the name of the tensor's file, if that lies in `folder`."""
-    home, name = posixpath.split(tensor.file or "")
-    return name if home and folder.name in (home, os.path.realpath(home)) else None
+    directory, name = posixpath.split(tensor.file or "")
+    return name if directory and folder.name in (directory, os.path.realpath(directory)) else None

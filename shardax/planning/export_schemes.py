@@ -1,14 +1,18 @@
-"""Choosing the scheme of an export's packed weights, and keeping to what that scheme's readers read rightly."""
+"""Choosing the scheme of an export's packed weights, and keeping to what that scheme's readers can load."""
 
 import re
 import warnings
 from collections.abc import Iterable, Mapping
-from typing import Any, Literal
+from typing import Literal, Protocol
 
+from jax.typing import DTypeLike
+
+from shardax.aliases import Parsed
 from shardax.errors import ConfigError, ExportError, ShardaxWarning
 from shardax.geometry.box import Shape
 from shardax.io.schemes import compressed_tensors
 from shardax.io.schemes.registry import WRITABLE
+from shardax.io.views.packed_view import PackedView
 from shardax.layouts.trees import Leaf
 from shardax.planning.porting.transformers_names import unknown_renames
 from shardax.planning.scheme_targets import names_of_module, targets_of
@@ -43,7 +47,20 @@ _JOINED = [
 _HEADS = ("lm_head", "classifier", "score")
 
 
-def check_scheme(name: Any) -> None:
+class WritableScheme(Protocol):
+    """A module of `io.schemes` that can store a weight that was quantized here."""
+
+    def can_store(self, format: Format, parts: Iterable[str]) -> bool:
+        """Tells whether it stores a weight in `format` that has these parts."""
+
+    def headers(self, view: PackedView) -> Mapping[str, tuple[Shape, DTypeLike]]:
+        """Returns the shape and dtype of each tensor that stores `view`, by the suffix of its key."""
+
+    def config(self, formats: Mapping[str, Format], dense: Iterable[str]) -> dict[str, Parsed]:
+        """Returns the entries of config.json for modules in these `formats`, beside the `dense` ones."""
+
+
+def check_scheme(name: object) -> None:
     """Raises unless `name` is a `scheme` argument."""
     if name is not None and not (isinstance(name, str) and name in WRITABLE):
         raise ConfigError(f"`scheme` is one of {list(WRITABLE)} or None, but got {name!r}.")
@@ -52,18 +69,20 @@ def check_scheme(name: Any) -> None:
 def scheme_for(
     packed: Mapping[str, Leaf],
     shapes: Mapping[str, Shape],
-    config: Mapping[str, Any] | None,
+    config: Mapping[str, Parsed] | None,
     name: str | None,
     is_for_transformers: bool,
-) -> tuple[Any, dict[str, bool]]:
-    """Returns the scheme of this `name`, or else the first that stores the `packed` keys, and those it leaves dense.
+) -> tuple[WritableScheme, dict[str, bool]]:
+    """Returns the scheme of this `name`, or else the first that stores the `packed` keys, and the keys it leaves dense.
 
-    Each of those comes with whether it is only its neighbours' formats that force that. `shapes` has every key.
+    Each of those maps to whether it stays dense only because vLLM joins it with a weight of another format.
+    `shapes` has every key.
     """
-    names = (
-        [own for own in WRITABLE if not (own == "mlx" and is_for_transformers)] if name is None else [name]
-    )
-    for scheme in (WRITABLE[own] for own in names):
+    candidates = list(WRITABLE) if name is None else [name]
+    if name is None and is_for_transformers:
+        candidates.remove("mlx")
+    for candidate in candidates:
+        scheme = WRITABLE[candidate]
         dense = _only_read_dense(packed, shapes, config) if scheme is compressed_tensors else {}
         weights = (leaf.value for key, leaf in packed.items() if key not in dense)
         if all(scheme.can_store(weight.format, weight.parts()) for weight in weights):
@@ -84,7 +103,7 @@ def scheme_for(
 
 
 def _only_read_dense(
-    packed: Mapping[str, Leaf], shapes: Mapping[str, Shape], config: Mapping[str, Any] | None
+    packed: Mapping[str, Leaf], shapes: Mapping[str, Shape], config: Mapping[str, Parsed] | None
 ) -> dict[str, bool]:
     """Lists the `packed` keys that transformers or vLLM would refuse as compressed-tensors, or leave random."""
     if config is None or "model_type" not in config:
@@ -92,12 +111,11 @@ def _only_read_dense(
     has_experts = any(".experts." in key or "_moe." in key for key in shapes)
     has_conv1d = config["model_type"] in _WITH_CONV1D
     # A tied head may be stored too. Older configs leave the setting out if it is true.
-    is_tied = config.get(
-        "tie_word_embeddings", (config.get("text_config") or {}).get("tie_word_embeddings", True)
-    )
+    text_config = config.get("text_config") or {}
+    is_tied = config.get("tie_word_embeddings", text_config.get("tie_word_embeddings", True))
     has_dense_head = is_tied or config["model_type"] in _WITH_DENSE_HEAD
 
-    def is_unread(key: str, leaf: Leaf) -> bool:
+    def needs_dense(key: str, leaf: Leaf) -> bool:
         return bool(
             len(shapes[key]) != 2
             or leaf.path.endswith("embedding")
@@ -109,7 +127,7 @@ def _only_read_dense(
             or (has_conv1d and _CONV1D.fullmatch(key))
         )
 
-    dense = {key: False for key, leaf in packed.items() if is_unread(key, leaf)}
+    dense = {key: False for key, leaf in packed.items() if needs_dense(key, leaf)}
     for keys in joined_by_vllm(shapes):
         formats = {packed[key].value.format if key in packed and key not in dense else None for key in keys}
         if len(formats) > 1:
@@ -117,12 +135,14 @@ def _only_read_dense(
     return dense
 
 
-def dense_for_readers(formats: Iterable[Format], config: Mapping[str, Any]) -> tuple[str, ...]:
+def dense_for_readers(formats: Iterable[Format], config: Mapping[str, Parsed]) -> tuple[str, ...]:
     """Returns globs of a decoder's embeddings, routers and head, as far as an export in `formats` has them dense."""
     if not all(compressed_tensors.can_store(format, ()) for format in formats):
         return ()
-    head = ["lm_head.kernel"] if config.get("model_type") in _WITH_DENSE_HEAD else []
-    return ("*.embedding", "*.mlp.gate.kernel", "*.shared_expert_gate.kernel", *head)
+    globs = ["*.embedding", "*.mlp.gate.kernel", "*.shared_expert_gate.kernel"]
+    if config.get("model_type") in _WITH_DENSE_HEAD:
+        globs.append("lm_head.kernel")
+    return tuple(globs)
 
 
 def joined_by_vllm(keys: Iterable[str]) -> Iterable[list[str]]:
@@ -136,17 +156,18 @@ def joined_by_vllm(keys: Iterable[str]) -> Iterable[list[str]]:
     return groups.values()
 
 
-def rounded_in_vain(paths: list[str]) -> ExportError:
-    """Returns the refusal to write weights dense that were quantized since they were loaded."""
+def needs_dense_error(paths: list[str]) -> ExportError:
+    """Returns the error for weights that were quantized here, but that readers take only dense."""
+    glob = re.sub(r"[.][0-9]+[.]", ".*.", paths[0])
     return ExportError(
         f"{len(paths)} weights, such as {paths[0]}, were quantized here, but transformers or vLLM read them only "
         "dense, so they would lose precision and save no room. Quantize the dense model with None for them, as in "
-        f"{{{re.sub(r'[.][0-9]+[.]', '.*.', paths[0])!r}: None, ...}}, or write all of it dense with sx.dequantize."
+        f"{{{glob!r}: None, ...}}, or write all of it dense with sx.dequantize."
     )
 
 
 def warn_of_dense(keys: list[str]) -> None:
-    """Tells the user of weights that take more room than their format would."""
+    """Warns of weights that take more space than their format would."""
     warnings.warn(
         f"{len(keys)} weights, such as {keys[0]!r}, are written dense, which takes more room. transformers or vLLM "
         "do not load them packed: they are embeddings, routers, stacks of experts or the like, or share a layer "
@@ -157,32 +178,49 @@ def warn_of_dense(keys: list[str]) -> None:
 
 
 def scheme_config(
-    scheme: Any, formats: Mapping[str, Format], dense: list[str], config: Mapping[str, Any] | None
-) -> dict[str, Any]:
+    scheme: WritableScheme,
+    formats: Mapping[str, Format],
+    dense: list[str],
+    config: Mapping[str, Parsed] | None,
+) -> dict[str, Parsed]:
     """Returns the entries of config.json for modules in `formats`, under every name that a reader gives them."""
     if scheme is not compressed_tensors:
         return scheme.config(formats, dense)
     widths = {format.bits: module for module, format in formats.items() if ".experts." in module}
     if len(widths) > 1 and "model_type" in (config or {}):
+        examples = ", ".join(f"{module} has {bits} bits" for bits, module in widths.items())
         raise ExportError(
-            "transformers unpacks all experts in one width, and would misread some of these: "
-            f"{', '.join(f'{module} has {bits} bits' for bits, module in widths.items())}. "
+            f"transformers unpacks all experts in one width, and would misread some of these: {examples}. "
             "Pack all experts alike, or export them dense."
         )
-    if (kind := unknown_renames(config)) is None:
-        modules = {*formats, *dense}
-        ignored = [name for module in dense for name in names_of_module(module, modules, config)]
-        return scheme.config(targets_of(formats, modules, config), ignored)
-    # Classes are the same under any name.
-    format, *others = set(formats.values())
-    named = [m for m in dense if m.rpartition(".")[2] not in _HEADS and not _EMBEDDING.fullmatch(m)]
-    classes = ["Linear", *["Embedding"] * any(map(_EMBEDDING.fullmatch, formats))]
-    if others or named:
+    renamed_type = unknown_renames(config)
+    if renamed_type is not None:
+        return _config_by_class(formats, dense, renamed_type)
+    modules = {*formats, *dense}
+    ignored = [name for module in dense for name in names_of_module(module, modules, config)]
+    return scheme.config(targets_of(formats, modules, config), ignored)
+
+
+def _config_by_class(formats: Mapping[str, Format], dense: list[str], model_type: str) -> dict[str, Parsed]:
+    """Returns a compressed-tensors config that names classes, for a model whose modules transformers renames."""
+    format, *other_formats = set(formats.values())
+    dense_layers = [
+        module for module in dense if _last_name(module) not in _HEADS and not _EMBEDDING.fullmatch(module)
+    ]
+    if other_formats or dense_layers:
+        obstacle = f"{other_formats[0]} too" if other_formats else f"a dense {dense_layers[0]}"
         raise ExportError(
-            f"transformers renames the modules of {kind!r} as it loads them, so it would not find those that the "
-            "config names, and would give them random weights. Only a model whose layers are all in one format needs "
-            f"no names, but this has {f'{others[0]} too' if others else f'a dense {named[0]}'}. Pack all layers "
-            "alike, or export it dense."
+            f"transformers renames the modules of {model_type!r} as it loads them, so it would not find those that "
+            "the config names, and would give them random weights. Only a model whose layers are all in one format "
+            f"needs no names, but this has {obstacle}. Pack all layers alike, or export it dense."
         )
-    heads = [head for head in _HEADS if not any(module.rpartition(".")[2] == head for module in formats)]
-    return scheme.config(dict.fromkeys(classes, format), [rf"re:(.*\.)?{head}$" for head in heads])
+    classes = ["Linear"]
+    if any(map(_EMBEDDING.fullmatch, formats)):
+        classes.append("Embedding")
+    packed_names = set(map(_last_name, formats))
+    dense_heads = [rf"re:(.*\.)?{head}$" for head in _HEADS if head not in packed_names]
+    return compressed_tensors.config(dict.fromkeys(classes, format), dense_heads)
+
+
+def _last_name(module: str) -> str:
+    return module.rpartition(".")[2]

@@ -3,7 +3,7 @@
 import collections
 import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import jax
 import numpy as np
@@ -26,7 +26,7 @@ from shardax.io.transfer.write_path import coverage
 from shardax.io.views.checkpoint import Checkpoint
 from shardax.io.views.packed_view import PackedView
 from shardax.io.views.view import Tensor, View
-from shardax.planning.export_folders import Beside, Files, files_beside, replaced_weights
+from shardax.planning.export_folders import Files, SmallFiles, files_beside, replaced_weights
 from shardax.planning.inverse import Inverse
 
 logger = logging.getLogger("shardax")
@@ -51,18 +51,15 @@ def write(
         overlaps = _checked_coverage(groups)
         _check_processes_agree(inverse, tensors, shard_bytes)
         constants = _constants(inverse)
-        bundles = [[tensor] for tensor in tensors]
-        if target.streams:  # an upload has one writer, so what is filled together shares a file
-            bundles = [list(dict.fromkeys(t for o in group for t in o.view.tensors)) for group in groups]
-            bundles[-1] += constants
+        bundles = _bundles(tensors, groups, constants, target.streams)
 
-        leads = distributed.process_index() == 0
+        is_leader = distributed.process_index() == 0
         old = switched(target)
         names = _names(inverse.source, old)
-        beside = files_beside(inverse, old, files, names) if leads else Beside({}, set(), {})
+        small_files = files_beside(inverse, old, files, names) if is_leader else SmallFiles({}, set(), {})
         with published(
             target,
-            replaced=lambda old: replaced_weights(inverse, old, names) | beside.stale,
+            replaced=lambda old: replaced_weights(inverse, old, names) | small_files.stale,
             verify=lambda _: shards.verify(),
             entries=(names.index, names.single),
             error=ExportError,
@@ -74,14 +71,37 @@ def write(
                 ]
                 with reporter(progress, sum(group.nbytes for group in work), "Exporting") as report:
                     save(work, shards.write, report)
-            for name, content in beside.files.items():
+            for name, content in small_files.files.items():
                 draft.folder.write(name, content)
-            if leads and names.stem != ADAPTER:  # PEFT reads no index
-                draft.folder.write(names.index, shards.index(beside.metadata))
-        for name in target.listed()[1] if leads else ():
-            if name.startswith(OLD_DRAFTS):
-                target.remove(name)
+            if is_leader and names.stem != ADAPTER:  # PEFT reads no index
+                draft.folder.write(names.index, shards.index(small_files.metadata))
+        if is_leader:
+            _remove_old_drafts(target)
     logger.debug("exported %d tensors to %s", len(tensors), target.name)
+
+
+def _bundles(
+    tensors: Sequence[Tensor],
+    groups: Sequence[Sequence[Outgoing]],
+    constants: Iterable[Tensor],
+    streams: bool,
+) -> list[list[Tensor]]:
+    """Returns the tensors in lists that must each share a file."""
+    if not streams:
+        return [[tensor] for tensor in tensors]
+    bundles = []
+    for group in groups:  # an upload has one writer, so what is filled together shares a file
+        filled = [tensor for outgoing in group for tensor in outgoing.view.tensors]
+        bundles.append(list(dict.fromkeys(filled)))
+    bundles[-1] += constants
+    return bundles
+
+
+def _remove_old_drafts(folder: WritableFolder) -> None:
+    _, subfolders = folder.listed()
+    for name in subfolders:
+        if name.startswith(OLD_DRAFTS):
+            folder.remove(name)
 
 
 def _folder_at(location: PathLike) -> WritableFolder:
@@ -97,9 +117,9 @@ def _folder_at(location: PathLike) -> WritableFolder:
 
 
 def _names(source: Checkpoint, folder: Folder) -> WeightNames:
-    """Returns the source's names. Without any, diffusers' if the folder is one of its, and else transformers'."""
-    if own := names_of(source._entry or ""):
-        return own
+    """Returns the source's file names. Without any, it takes diffusers' in a folder of theirs, else transformers'."""
+    if source_names := names_of(source._entry or ""):
+        return source_names
     is_component = any(found.stem == DIFFUSERS for found in map(names_of, folder.names()) if found)
     return WeightNames(DIFFUSERS) if is_component else WeightNames()
 
@@ -107,8 +127,14 @@ def _names(source: Checkpoint, folder: Folder) -> WeightNames:
 def _constants(inverse: Inverse) -> dict[Tensor, np.ndarray]:
     """Returns the values of the tensors that packed weights imply, and that no array fills."""
     filled = {tensor for outgoing in inverse.outgoing for tensor in outgoing.view.tensors}
-    packed = (view for view in inverse.stored.values() if isinstance(view, PackedView))
-    return {c.tensor: c.values() for view in packed for c in view.constants if c.tensor not in filled}
+    values = {}
+    for view in inverse.stored.values():
+        if not isinstance(view, PackedView):
+            continue
+        for constant in view.constants:
+            if constant.tensor not in filled:
+                values[constant.tensor] = constant.values()
+    return values
 
 
 def _check_processes_agree(inverse: Inverse, tensors: Sequence[Tensor], shard_bytes: int) -> None:

@@ -4,22 +4,18 @@ The rules are applied to the checkpoint that is yet to be written, so a paramete
 their places by the same index maps that loaded them.
 """
 
-import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
-from shardax import distributed
+from shardax.aliases import Tree
 from shardax.dtypes import float_dtype, holds, is_float
 from shardax.errors import (
     ConfigError,
     ExportError,
-    MissingSourceError,
     RuleError,
-    ShapeMismatchError,
     ShardaxError,
     raise_all,
 )
@@ -30,15 +26,16 @@ from shardax.io.views.checkpoint import Checkpoint, Scalar
 from shardax.io.views.packed_view import PackedView
 from shardax.io.views.view import Tensor, View
 from shardax.layouts.features import kernel_shape
-from shardax.layouts.flat_array import buffer_of
-from shardax.layouts.targets import is_abstract, parts_of
+from shardax.layouts.targets import parts_of
 from shardax.layouts.trees import Leaf, flatten
 from shardax.planning.entries import Entry
-from shardax.planning.export_schemes import rounded_in_vain, warn_of_dense
+from shardax.planning.export_leaves import paired_leaves, unrounded_dtype
+from shardax.planning.export_schemes import needs_dense_error, warn_of_dense
 from shardax.planning.rule_table import Indices, evaluate_kernel, first_key
 from shardax.planning.rules import Key, Rule
 from shardax.planning.stored_forms import (
     Config,
+    ExportScheme,
     choose_packing,
     form_of,
     keeps_dtype,
@@ -55,6 +52,9 @@ class Inverse:
     """The entries of an export, its config, and the arrays that fill it.
 
     Attributes:
+        stored: A view of each tensor that is yet to be written, by key.
+        config: The object for config.json, if there is one.
+        outgoing: Each array, with its view of `stored`.
         source: Gives the side files and the names of the weight files.
         omitted: The keys of the source that are not written.
         scalars: The numbers and strings to keep beside the tensors.
@@ -81,15 +81,16 @@ def invert(
     entries: Sequence[Entry],
     source: Checkpoint,
     carried: Mapping[str, View],
-    tree: Any,
-    dtype: Any,
+    tree: Tree,
+    dtype: DTypeLike | None,
     kept: str | None,
     scheme: str | None,
 ) -> Inverse:
     """Describes the export of `tree` through the entries' rules, with the `carried` entries copied beside it."""
     if kept not in (None, "write", "omit"):
         raise ConfigError(f"`kept` is 'write' or 'omit', but got {kept!r}.")
-    pairs = _paired(entries, flatten(tree)[0], kept)
+    leaves, _ = flatten(tree)
+    pairs = paired_leaves(entries, leaves, kept)
     before = {key: source[key] for entry in entries for key in entry.keys}
     parameters = []
     for entry, leaf in pairs:
@@ -101,15 +102,17 @@ def invert(
             raise ExportError(f"{leaf.path} would be written as {tensor.key!r}, which is another's key.")
         before[tensor.key] = tensor
         parameters.append(Parameter(leaf, (rule,), (tensor.key,)))
-    dtype = _unrounded_dtype(pairs, before) if dtype is None else float_dtype(dtype)
+    dtype = unrounded_dtype(pairs, before) if dtype is None else float_dtype(dtype)
     carried = {key: view for key, view in carried.items() if key not in before}
-    copies = {
-        key: _narrowed(view, None if keeps_dtype(key, carried) else dtype) for key, view in carried.items()
-    }
+    copies = {}
+    for key, view in carried.items():
+        copies[key] = view if keeps_dtype(key, carried) else _narrowed(view, dtype)
     return _inverse(parameters, copies, before | carried, source, dtype, scheme)
 
 
-def invert_entries(source: Checkpoint, views: Mapping[str, View], dtype: Any, scheme: str | None) -> Inverse:
+def invert_entries(
+    source: Checkpoint, views: Mapping[str, View], dtype: DTypeLike | None, scheme: str | None
+) -> Inverse:
     """Describes the export of `views`, which are entries of `source`, perhaps in other dtypes and formats."""
     inverse = _inverse([], dict(views), dict(source), source, float_dtype(dtype), scheme)
     return replace(inverse, scalars=source.scalars)
@@ -122,11 +125,13 @@ def outgoing_of(parameter: Parameter, stored: Callable[[str], View | None]) -> l
     outgoing = []
     try:
         for rule, indices in parameter.rules:
-            for view in evaluate_kernel(rule, indices, stored, kernel_shape(leaf.value), features).views:
-                parts = part_views(_fitted(view.reshape(leaf.shape) if features else view, leaf))
-                outgoing += [
-                    Outgoing(leaf.path, array, parts[name]) for name, array in parts_of(leaf.value).items()
-                ]
+            outcome = evaluate_kernel(rule, indices, stored, kernel_shape(leaf.value), features)
+            for view in outcome.views:
+                if features:
+                    view = view.reshape(leaf.shape)
+                parts = part_views(_fitted(view, leaf))
+                for name, array in parts_of(leaf.value).items():
+                    outgoing.append(Outgoing(leaf.path, array, parts[name]))
     except RuleError as error:
         raise ExportError(f"The rule of {leaf.path} cannot be inverted: {error}") from None
     return outgoing
@@ -141,70 +146,132 @@ def _inverse(
     scheme: str | None,
 ) -> Inverse:
     """Describes the export of `parameters` and `copies`, whose keys the source stored as `before`."""
-    users: dict[str, list[Leaf]] = {}
-    for parameter in parameters:
-        for key in parameter.keys:
-            users.setdefault(key, []).append(parameter.leaf)
-    names = exported_keys([*users, *copies], source.config)
-    was = {name: before[key] for key, name in names.items()}
-    carried = {names[key] for key in copies} if parameters else set()
-    unpacked: dict[str, None] = {}
-    while True:
-        leaves = {names[key]: _shared_leaf(key, own) for key, own in users.items()}
-        leaves |= {
-            names[key]: Leaf((key,), key, abstract_of(view), "parameter", key) for key, view in copies.items()
-        }
-        packing = choose_packing(leaves, was, source.config, scheme, carried)
-        if not packing.dense:
-            break
-        of_tree = {names[key] for key in users}.intersection(packing.never_packed)
-        if fresh := sorted(
-            {leaves[name].path for name in of_tree if was[name].format != leaves[name].value.format}
-        ):
-            raise rounded_in_vain(fresh)
-        unpacked |= dict.fromkeys(packing.dense)
-        for key in (key for key, name in names.items() if name in unpacked):
-            if (
-                key in copies and copies[key].format is not None
-            ):  # from the source's values, not the rounded ones
-                copies[key] = dequantized(before[key].astype(copies[key].dtype))
-            for leaf in users.get(key, ()):
-                leaf.value = (
-                    dense_kernel_of(leaf.value) if isinstance(leaf.value, PackedArray) else leaf.value
-                )
-    if unpacked:
-        warn_of_dense(list(unpacked))
+    contents = _Contents(parameters, copies, before, source.config)
+    packing = contents.settle_packing(scheme)
+    if contents.unpacked:
+        warn_of_dense(contents.unpacked)
 
-    dtypes = {}
-    for key, name in names.items():
-        if key in copies or leaves[name].keeps_dtype or keeps_dtype(name, was):
-            dtypes[name] = (
-                leaves[name].dtype if key in copies else _wider(leaves[name].dtype, was[name].dtype)
-            )
-        elif dtype is not None and is_float(was[name].dtype):
-            dtypes[name] = dtype
-        else:
-            dtypes[name] = leaves[name].dtype if name in unpacked else was[name].dtype
-    config = (
-        source.config if source.config is None or dtype is None else with_dtype(source.config, dtype.name)
+    config = source.config
+    if config is not None and dtype is not None:
+        config = with_dtype(config, dtype.name)
+    stored, config = stored_views(
+        contents.leaves, contents.originals, contents.dtypes(dtype), config, packing
     )
-    stored, config = stored_views(leaves, was, dtypes, config, packing)
+    omitted = [key for key in source if key not in contents.names]
+    return Inverse(stored, config, contents.outgoing(stored), source, omitted)
 
-    outgoing = []
-    problems: list[ShardaxError] = []
-    for parameter in parameters:
-        try:
-            outgoing += outgoing_of(parameter, lambda key: stored[names[key]] if key in users else None)
-        except ExportError as error:
-            problems.append(error)
-    raise_all(problems)
-    for key, view in copies.items():
-        try:
-            parts = part_views(_fitted(stored[names[key]], leaves[names[key]]))
-        except RuleError as error:
-            raise ExportError(f"{key!r} cannot be written: {error}") from None
-        outgoing += [Outgoing(key, part, parts[name]) for name, part in part_views(view).items()]
-    return Inverse(stored, config, outgoing, source, [key for key in source if key not in names])
+
+class _Contents:
+    """The tensors of an export, while its scheme and dtypes are chosen.
+
+    A *key* is what the source calls a tensor, and a *name* what the export calls it.
+
+    Attributes:
+        names: The name of each key.
+        originals: The source's view, by name.
+        leaves: What is to be stored, by name. Of several parameters in one tensor, it has the first.
+        unpacked: The names of the packed weights that are written dense.
+    """
+
+    def __init__(
+        self,
+        parameters: Sequence[Parameter],
+        copies: dict[str, View],
+        before: Mapping[str, View],
+        config: Config | None,
+    ) -> None:
+        self._parameters = parameters
+        self._copies = copies
+        self._config = config
+        self._users: dict[str, list[Leaf]] = {}  # the leaves that are stored in each key
+        for parameter in parameters:
+            for key in parameter.keys:
+                self._users.setdefault(key, []).append(parameter.leaf)
+        self.names = exported_keys([*self._users, *copies], config)
+        self.originals = {name: before[key] for key, name in self.names.items()}
+        self.leaves = self._current_leaves()
+        self.unpacked: list[str] = []
+
+    def settle_packing(self, scheme: str | None) -> ExportScheme:
+        """Chooses a scheme, and unpacks what its readers need dense. That can change the choice, so it repeats."""
+        carried = {self.names[key] for key in self._copies} if self._parameters else set()
+        while True:
+            packing = choose_packing(self.leaves, self.originals, self._config, scheme, carried)
+            if not packing.dense:
+                return packing
+            self._refuse_needless_rounding(packing.never_packed)
+            self._unpack(packing.dense)
+
+    def dtypes(self, requested: np.dtype | None) -> dict[str, np.dtype]:
+        """Returns the dtype to store, by name."""
+        unpacked = set(self.unpacked)
+        dtypes = {}
+        for key, name in self.names.items():
+            leaf = self.leaves[name]
+            original = self.originals[name].dtype
+            if key in self._copies:
+                dtypes[name] = leaf.dtype
+            elif leaf.keeps_dtype or keeps_dtype(name, self.originals):
+                dtypes[name] = _wider(leaf.dtype, original)
+            elif requested is not None and is_float(original):
+                dtypes[name] = requested
+            else:
+                dtypes[name] = leaf.dtype if name in unpacked else original
+        return dtypes
+
+    def outgoing(self, stored: Mapping[str, View]) -> list[Outgoing]:
+        """Pairs every array with its view of the `stored` tensors."""
+
+        def lookup(key: str) -> View | None:
+            return stored[self.names[key]] if key in self._users else None
+
+        outgoing = []
+        problems: list[ShardaxError] = []
+        for parameter in self._parameters:
+            try:
+                outgoing += outgoing_of(parameter, lookup)
+            except ExportError as error:
+                problems.append(error)
+        raise_all(problems)
+        for key, view in self._copies.items():
+            name = self.names[key]
+            try:
+                parts = part_views(_fitted(stored[name], self.leaves[name]))
+            except RuleError as error:
+                raise ExportError(f"{key!r} cannot be written: {error}") from None
+            outgoing += [Outgoing(key, values, parts[part]) for part, values in part_views(view).items()]
+        return outgoing
+
+    def _current_leaves(self) -> dict[str, Leaf]:
+        leaves = {self.names[key]: _shared_leaf(key, users) for key, users in self._users.items()}
+        for key, view in self._copies.items():
+            leaves[self.names[key]] = Leaf((key,), key, abstract_of(view), "parameter", key)
+        return leaves
+
+    def _refuse_needless_rounding(self, never_packed: Collection[str]) -> None:
+        """Raises if a parameter that must be written dense was quantized after it was loaded."""
+        paths = set()
+        for name in {self.names[key] for key in self._users}.intersection(never_packed):
+            leaf = self.leaves[name]
+            if self.originals[name].format != leaf.value.format:
+                paths.add(leaf.path)
+        if paths:
+            raise needs_dense_error(sorted(paths))
+
+    def _unpack(self, names: Sequence[str]) -> None:
+        self.unpacked = list(dict.fromkeys([*self.unpacked, *names]))
+        unpacked = set(self.unpacked)
+        for key, name in self.names.items():
+            if name not in unpacked:
+                continue
+            copy = self._copies.get(key)
+            if copy is not None and copy.format is not None:
+                # It starts from the source's values, and not from the rounded ones.
+                self._copies[key] = dequantized(self.originals[name].astype(copy.dtype))
+            for leaf in self._users.get(key, ()):
+                if isinstance(leaf.value, PackedArray):
+                    leaf.value = dense_kernel_of(leaf.value)
+        self.leaves = self._current_leaves()
 
 
 def _shared_leaf(key: str, leaves: Sequence[Leaf]) -> Leaf:
@@ -228,74 +295,19 @@ def _narrowed(view: View, dtype: np.dtype | None) -> View:
     return view.astype(dtype)
 
 
-def _unrounded_dtype(pairs: Sequence[tuple[Entry, Leaf]], before: Mapping[str, View]) -> np.dtype | None:
-    """Returns None if the source's dtypes hold every dense value exactly, and else a dtype that does."""
-    dense = [
-        (entry, leaf)
-        for entry, leaf in pairs
-        if not isinstance(leaf.value, PackedArray) and is_float(np.dtype(leaf.dtype)) and not leaf.keeps_dtype
-    ]
-    for entry, leaf in dense:
-        stored = before[entry.keys[0]].dtype if entry.keys else leaf.dtype
-        is_computed = any(step.startswith(("add", "negate_log")) for step in entry.steps)
-        if not is_float(stored) or holds(stored, leaf.dtype) or is_computed:
-            continue
-        values = buffer_of(leaf.value)
-        # Not under jit, where XLA would drop the pair of casts.
-        with distributed.collectively(), np.errstate(over="ignore"):
-            if not (values.astype(stored).astype(leaf.dtype) == values).all():
-                return functools.reduce(jnp.promote_types, {leaf.dtype for _, leaf in dense})
-    return None
-
-
 def _new_tensor(entry: Entry, leaf: Leaf) -> tuple[tuple[Rule, Indices], Tensor]:
     """Returns where a kept parameter is written: under the key that its `first_of` looked for, else its path."""
+    rule, indices = entry.rules[0]
     try:
-        found = first_key(*entry.rules[0], kernel_shape(leaf.value))
+        found = first_key(rule, indices, kernel_shape(leaf.value))
     except RuleError as error:
         raise ExportError(f"The rule of {leaf.path} cannot be inverted: {error}") from None
     rule, key, shape = found or (Key(leaf.path), leaf.path, leaf.shape)
-    return (rule, entry.rules[0][1]), Tensor(key, shape, leaf.dtype)
-
-
-def _paired(entries: Sequence[Entry], leaves: Sequence[Leaf], kept: str | None) -> list[tuple[Entry, Leaf]]:
-    by_path = {path: leaf for leaf in leaves for path in (leaf.path, *leaf.aliases)}
-    planned = {entry.path for entry in entries}
-    problems: list[ShardaxError] = [
-        ExportError(
-            f"{leaf.path} is not in the plan, so it would be lost. Merge or remove it, or plan for this tree."
-        )
-        for leaf in leaves
-        if leaf.role != "state" and planned.isdisjoint((leaf.path, *leaf.aliases))
-    ]
-    pairs = []
-    for entry in entries:
-        leaf = by_path.get(entry.path)
-        if entry.kept and (kept == "omit" or entry.leaf.transient):
-            continue
-        if entry.kept and kept is None:
-            problems.append(
-                ExportError(
-                    f"{entry.path} is under keep(), which has no inverse. Pass kept='write' or kept='omit'."
-                )
-            )
-        elif leaf is None or is_abstract(leaf.value):
-            problems.append(
-                MissingSourceError(f"The plan has {entry.path}, but the tree has no values for it.")
-            )
-        elif kernel_shape(leaf.value) != kernel_shape(entry.leaf.value):
-            problems.append(
-                ShapeMismatchError(
-                    f"The plan has {entry.path} as {entry.shape}, but the tree as {leaf.shape}."
-                )
-            )
-        else:
-            pairs.append((entry, leaf))
-    raise_all(problems)
-    return pairs
+    return (rule, indices), Tensor(key, shape, leaf.dtype)
 
 
 def _fitted(view: View, leaf: Leaf) -> View:
+    """Returns a view of the export in the dtype of the leaf that fills it. Raises if their groups do not line up."""
     if not isinstance(view, PackedView):
         return view.astype(leaf.dtype)
     if view.abstract().transposed != leaf.value.transposed:

@@ -2,10 +2,10 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 
+from shardax.aliases import Tree
 from shardax.errors import (
     DtypeMismatchError,
     FormatError,
@@ -32,7 +32,7 @@ class LocalPlan:
     """One rank's part of a plan: `plan.local(rank)`. It needs no mesh of real devices."""
 
     def __init__(
-        self, entries: Sequence[Entry], rebuild: Rebuild, rank: int, like: Any, overlay: Checkpoint | None
+        self, entries: Sequence[Entry], rebuild: Rebuild, rank: int, like: Tree, overlay: Checkpoint | None
     ) -> None:
         ranks = max((entry.target.logical.ranks for entry in entries), default=1)
         if rank not in range(ranks):
@@ -40,7 +40,11 @@ class LocalPlan:
         self.rank = rank
         problems: list[ShardaxError] = []
         by_path = {entry.path: entry for entry in entries}
-        slots, self._rebuild = ([entry.leaf for entry in entries], rebuild) if like is None else flatten(like)
+        if like is None:
+            slots = [entry.leaf for entry in entries]
+            self._rebuild = rebuild
+        else:
+            slots, self._rebuild = flatten(like)
         for path in by_path.keys() - {slot.path for slot in slots}:
             problems.append(UnusedSourceError(f"The plan loads {path}, but `like` has no slot for it."))
         for key in set(overlay or ()) - by_path.keys():
@@ -52,14 +56,15 @@ class LocalPlan:
                 if slot.path not in by_path:
                     nearest = suggestion(slot.path, by_path, "paths")
                     raise MissingSourceError(f"The plan has no parameter for the slot {slot.path}.{nearest}")
-                self._jobs.append(self._job(by_path[slot.path], None if like is None else slot, overlay))
+                job = self._job(by_path[slot.path], None if like is None else slot, overlay)
+                self._jobs.append(job)
             except ShardaxError as error:
                 problems.append(error)
         raise_all(problems)
 
     def load(
         self, progress: Progress = None, *, budget: int | None = None, threads: int | None = None
-    ) -> Any:
+    ) -> Tree:
         """Returns the tree of the rank's buffers, on the default device. The arguments are those of `Plan.load`."""
         loaded = loader.load(self._jobs, rank=self.rank, progress=progress, budget=budget, threads=threads)
         values = [
@@ -68,6 +73,7 @@ class LocalPlan:
         return bind_packed(self._rebuild(values))
 
     def _job(self, entry: Entry, slot: Leaf | None, overlay: Checkpoint | None) -> loader.LoadRequest:
+        """Returns the request that loads the rank's piece of `entry`, once that is known to fit its `slot`."""
         target = entry.target
         if target.composite is not None and target.logical.flat is not None:
             raise LayoutError(
@@ -89,7 +95,8 @@ class LocalPlan:
             self._check(entry, piece, buffer_of(slot.value), "its slot in `like`")
         if overlay is not None and entry.path in overlay:
             view = overlay[entry.path]
-            view = view.astype(piece.dtype) if view.format else view
+            if view.format:
+                view = view.astype(piece.dtype)
             self._check(entry, piece, view, "the overlay's piece")
             if view.format != entry.format:
                 raise FormatError(
@@ -101,20 +108,21 @@ class LocalPlan:
             raise MissingSourceError(
                 f"{entry.path} has no stored source. Give the rank's piece in `overlay`."
             )
-        return loader.LoadRequest(entry.path, entry.views[0], target, entry.views[1:])
+        return entry._load_request()
 
-    def _check(self, entry: Entry, piece: Any, found: Any, what: str) -> None:
+    def _check(self, entry: Entry, piece: Tree, found: Tree, what: str) -> None:
         if tuple(found.shape) != piece.shape:
-            how = "with no layout" if entry.layout is None else f"under {entry.layout}"
+            layout = "with no layout" if entry.layout is None else f"under {entry.layout}"
             raise ShapeMismatchError(
-                f"Rank {self.rank} holds {piece.shape} of {entry.path} {entry.shape} {how}, but {what} is "
+                f"Rank {self.rank} holds {piece.shape} of {entry.path} {entry.shape} {layout}, but {what} is "
                 f"{tuple(found.shape)}. Give it the local shape, or change the layout."
             )
         if found.dtype != piece.dtype:
             raise DtypeMismatchError(f"{entry.path} loads as {piece.dtype}, but {what} is {found.dtype}.")
 
 
-def _piece(target: Target, parts: dict[str, Any]) -> Any:
+def _piece(target: Target, parts: dict[str, Tree]) -> Tree:
+    """Returns one rank's piece from its real or abstract `parts`."""
     if target.logical.flat is not None and not isinstance(parts[WHOLE], jax.ShapeDtypeStruct):
         return parts[WHOLE].reshape(target.logical.piece_shape)
     return parts[WHOLE] if target.composite is None else target.composite.with_parts(parts, None)

@@ -2,12 +2,14 @@
 
 import functools
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Literal, NamedTuple
 
 import jax
 import numpy as np
+from jax.typing import DTypeLike
 
+from shardax.aliases import Tree
 from shardax.errors import MissingSourceError
 from shardax.io.files.file import Meter
 from shardax.io.formats.arrays import open_arrays
@@ -34,7 +36,7 @@ from shardax.text import printable, suggestion
 
 
 class LeftOut(NamedTuple):
-    """The keys that no parameter takes. `unread` are arrays without a view that the user has not ignored."""
+    """The keys that no parameter takes, as in `Plan`. `unread` are unreadable arrays that the user has not ignored."""
 
     ignored: tuple[str, ...]
     skipped: tuple[str, ...]
@@ -58,8 +60,8 @@ class Plan(Shown, Mapping[str, Entry]):
         rebuild: Rebuild,
         checkpoint: Checkpoint,
         left_out: LeftOut,
-        make: Callable[[], Any] | None,
-        order: Callable[[str], Any] | None,
+        make: Callable[[], Tree] | None,
+        order: Callable[[str], int] | None,
     ) -> None:
         self.checkpoint = checkpoint
         self.ignored = left_out.ignored
@@ -86,13 +88,13 @@ class Plan(Shown, Mapping[str, Entry]):
         """Returns the bytes that each host needs and fetches. An abstract mesh needs `devices_per_host`."""
         return costs.host_bytes(self._entries, devices_per_host)
 
-    def abstract(self) -> Any:
+    def abstract(self) -> Tree:
         """Returns the tree that `load` returns, with a `ShapeDtypeStruct` for each array."""
         return bind_packed(self._rebuild([entry.target.abstract() for entry in self._entries]))
 
     def load(
         self, progress: Progress = None, *, budget: int | None = None, threads: int | None = None
-    ) -> Any:
+    ) -> Tree:
         """Reads the tree. Each process reads only what its devices hold, and each byte once.
 
         Args:
@@ -101,20 +103,19 @@ class Plan(Shown, Mapping[str, Entry]):
                 parameter whose local shards are larger than half of it is loaded alone.
             threads: How many threads read; by default one for each core, from 2 to 16.
         """
-        jobs: dict[Any, loader.LoadRequest] = {}
+        jobs: dict[Hashable, loader.LoadRequest] = {}
         for entry in self._ordered:
-            if entry.views and _identity(entry) not in jobs:
-                jobs[_identity(entry)] = loader.LoadRequest(
-                    entry.path, entry.views[0], entry.target, entry.views[1:]
-                )
+            if entry.views:
+                jobs.setdefault(_identity(entry), entry._load_request())
         values = loader.load(list(jobs.values()), progress=progress, budget=budget, threads=threads)
         loaded = dict(zip(jobs, values, strict=True))
         self._counters()  # while the files are sure to be there
         initial = self._initial_values()
-        tree = self._rebuild([loaded[_identity(e)] if e.views else initial[e.path] for e in self._entries])
+        leaves = [loaded[_identity(entry)] if entry.views else initial[entry.path] for entry in self._entries]
+        tree = self._rebuild(leaves)
         return bind_packed(tree) if any(entry.format for entry in self._entries) else tree
 
-    def local(self, rank: int, *, like: Any = None, overlay: Any = None) -> LocalPlan:
+    def local(self, rank: int, *, like: Tree = None, overlay: Tree = None) -> LocalPlan:
         """Returns the plan for one rank's own pieces, for `shard_map` code and serving runtimes.
 
         Args:
@@ -129,10 +130,10 @@ class Plan(Shown, Mapping[str, Entry]):
 
     def export(
         self,
-        tree: Any,
+        tree: Tree,
         folder: str | os.PathLike[str],
         *,
-        dtype: Any = None,
+        dtype: DTypeLike | None = None,
         kept: Literal["write", "omit"] | None = None,
         copy: str | Sequence[str] | None = None,
         scheme: SchemeName | None = None,
@@ -147,13 +148,13 @@ class Plan(Shown, Mapping[str, Entry]):
         Args:
             tree: The parameters. Packed weights stay packed; to write them dense, pass `sx.dequantize(tree)`.
             folder: Local, or under s3:// or gs://. A model that it holds is replaced, and other files stay.
-            dtype: Of dense floating-point tensors. None never rounds: it takes the source's dtypes if they
+            dtype: The dtype of dense floating-point tensors. None never rounds: it takes the source's dtypes if they
                 hold the tree's values exactly, and the tree's otherwise.
             kept: What to do with parameters that kept their initial value. "omit" leaves them out. "write"
                 stores them under their paths, or under the key in `first_of(key(...), keep())`.
             copy: Globs of the `ignored` keys to copy from the source. By default they are the `carried` ones.
-            scheme: Of the packed weights: "compressed-tensors", which transformers and vLLM read, for integers and
-                `FP8()`, or "mlx" for `Affine` and `MXFP4`. By default the source's, or else their format's.
+            scheme: How packed weights are stored: "compressed-tensors", which transformers and vLLM read, for
+                integers and `FP8()`, or "mlx" for `Affine` and `MXFP4`. By default the source's, or else the format's.
             files: More files to publish with the weights, beside the source's config, tokenizer and code.
             shard_bytes: The size at which a new file is started.
             progress: As for `load`.
@@ -161,15 +162,14 @@ class Plan(Shown, Mapping[str, Entry]):
         keys = self.carried if copy is None else matching_keys(self.ignored, copy, "copy", "the ignored keys")
 
         def inverted() -> Inverse:
-            return self._inverse(
-                tree, readable_views(self.checkpoint, keys, "`copy=()`"), dtype, kept, scheme
-            )
+            copied = readable_views(self.checkpoint, keys, "`copy=()`")
+            return self._inverse(tree, copied, dtype, kept, scheme)
 
         exporter.write(inverted, folder, files, shard_bytes, progress)
         follow_export(self.checkpoint, keys, folder)
 
     def compare(
-        self, tree: Any, run: Callable[[Any], Any], recorded: Any, *, tolerance: float = 1e-3
+        self, tree: Tree, run: Callable[[Tree], object], recorded: Tree, *, tolerance: float = 1e-3
     ) -> Comparison:
         """Runs the model, and finds the first module whose output differs from the one that PyTorch recorded.
 
@@ -209,10 +209,9 @@ class Plan(Shown, Mapping[str, Entry]):
             f"Plan: {len(self)} parameters from {self.checkpoint.name}",
             f"  {len(held)} device(s), each with at most {max(held):,} bytes, {max(padding):,} of them padding",
         ]
+        uncut = [entry.path for entry in self._entries if entry.uncut]
         notes = {
-            "replicated along an axis that the mesh does not divide": [
-                e.path for e in self._entries if e.uncut
-            ],
+            "replicated along an axis that the mesh does not divide": uncut,
             "rounded on load": [entry.path for entry in self._entries if entry.lossy],
             "kept as initialised": [entry.path for entry in self._entries if entry.kept],
             "ignored": self.ignored,
@@ -226,17 +225,21 @@ class Plan(Shown, Mapping[str, Entry]):
         return {path: entry for entry in self._entries for path in (entry.path, *entry.aliases)}
 
     @functools.cached_property
-    def _device_costs(self) -> tuple[Any, Any]:
+    def _device_costs(self) -> tuple[np.ndarray, np.ndarray]:
         return costs.device_bytes(self._entries)
 
     def _inverse(
-        self, tree: Any, copied: Mapping[str, View], dtype: Any, kept: str | None, scheme: str | None
+        self,
+        tree: Tree,
+        copied: Mapping[str, View],
+        dtype: DTypeLike | None,
+        kept: str | None,
+        scheme: str | None,
     ) -> Inverse:
         """Describes the export of `tree`, with the `copied` entries beside it."""
         check_all_read(self.checkpoint, self._unread)
-        return invert(
-            self._ordered, self.checkpoint, {**self._counters(), **copied}, tree, dtype, kept, scheme
-        )
+        carried = {**self._counters(), **copied}
+        return invert(self._ordered, self.checkpoint, carried, tree, dtype, kept, scheme)
 
     def _counters(self) -> dict[str, View]:
         """Reads the `skipped` tensors, once."""
@@ -245,19 +248,27 @@ class Plan(Shown, Mapping[str, Entry]):
                 self._read_counters[key] = ArrayTensor(key, np.asarray(self.checkpoint[key]), Meter())
         return self._read_counters
 
-    def _initial_values(self) -> dict[str, Any]:
+    def _initial_values(self) -> dict[str, Tree]:
+        """Returns the values of the kept parameters in their layouts, by path."""
         kept = [entry for entry in self._entries if not entry.views]
         values = {entry.path: entry.leaf.value for entry in kept}
-        if kept and (make := self._make):
-            # The compiler drops the initialisers of all the other parameters.
-            values = jax.jit(
-                lambda: {leaf.path: leaf.value for leaf in flatten(make())[0] if leaf.path in values}
-            )()
+        if kept and self._make is not None:
+            values = _initialised(self._make, set(values))
         return {entry.path: place(values[entry.path], entry.target) for entry in kept}
 
 
-def _identity(entry: Entry) -> Any:
-    """Equal for the leaves of a plain pytree that are tied by having the same rule and layout."""
+def _initialised(make: Callable[[], Tree], paths: set[str]) -> dict[str, Tree]:
+    """Returns the leaves of `make()` at these `paths`. The compiler drops the initialisers of all others."""
+
+    def chosen_leaves() -> dict[str, Tree]:
+        leaves, _ = flatten(make())
+        return {leaf.path: leaf.value for leaf in leaves if leaf.path in paths}
+
+    return jax.jit(chosen_leaves)()
+
+
+def _identity(entry: Entry) -> Hashable:
+    """Returns a value that is equal for leaves of a plain pytree that are tied by having the same rule and layout."""
     if entry.leaf.variable is not None:
         return entry
     return entry.keys, repr([rule for rule, _ in entry.rules]), entry.target

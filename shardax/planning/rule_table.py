@@ -5,7 +5,7 @@ import itertools
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TypeVar
 
 from shardax.errors import RuleError
 from shardax.geometry.box import Shape
@@ -28,6 +28,9 @@ from shardax.planning.rules import (
 
 Indices = Mapping[str, str]
 Wanted = Sequence[int | None] | None  # the shape that a rule should give, as far as it is known
+Lookup = Callable[[str], View | None]
+
+Size = TypeVar("Size", int, int | None)
 
 _WILDCARD = re.compile(r"\{(\w+)\}|\*")
 
@@ -43,13 +46,15 @@ class RuleTable:
         self._paths = list(checked)
         self._patterns = {}
         self._used: set[str] = set()
+        # One regular expression tries all patterns. Each is a group, which the groups of its wildcards follow.
         alternatives = []
         group = 1
         for path, rule in checked.items():
             if path not in self._literal:
                 alternatives.append(f"({regex_of(path)})")
-                self._patterns[group] = (path, rule, tuple(enumerate(wildcards_of(path), group + 1)))
-                group += 1 + len(wildcards_of(path))
+                wildcards = wildcards_of(path)
+                self._patterns[group] = (path, rule, tuple(enumerate(wildcards, group + 1)))
+                group += 1 + len(wildcards)
         self._match = re.compile("|".join(alternatives) or "(?!)").fullmatch
 
     def find(self, path: str) -> tuple[Rule, Indices] | None:
@@ -71,7 +76,14 @@ class RuleTable:
 
 @dataclass(slots=True)
 class Outcome:
-    """What a rule gives: its view, then those of other alternatives that are present; or what is missing."""
+    """What a rule gives.
+
+    Attributes:
+        views: Its view, then those of the other alternatives that are present. Empty if a key is missing.
+        keys: The keys that it found.
+        missing: The keys that it did not find.
+        kept: Whether the parameter keeps its initial value.
+    """
 
     views: list[View] = field(default_factory=list)
     keys: list[str] = field(default_factory=list)
@@ -79,18 +91,21 @@ class Outcome:
     kept: bool = False
 
 
-def evaluate(rule: Rule, indices: Indices, lookup: Callable[[str], View | None], wanted: Wanted) -> Outcome:
+def evaluate(rule: Rule, indices: Indices, lookup: Lookup, wanted: Wanted) -> Outcome:
     """Applies `rule` to the entries that `lookup` gives. A step that does not fit raises `RuleError`."""
     if isinstance(rule, Key):
         key = filled(rule.pattern, indices)
         view = lookup(key)
-        outcome = Outcome([], [], [key]) if view is None else Outcome([view], [key], [])
+        outcome = Outcome(missing=[key]) if view is None else Outcome([view], [key])
         if view is not None and type(rule) is TorchKey:
             _check_stored_shape(rule, key, view)
     elif isinstance(rule, Keep):
         return Outcome(kept=True)
+    elif isinstance(rule, FirstOf):
+        outcome = _first_present(rule, indices, lookup, _before_steps(rule, wanted))
     else:
-        outcome = _combine(rule, indices, lookup, _before_steps(rule, wanted))
+        assert isinstance(rule, Stack | Concat)
+        outcome = _joined(rule, indices, lookup, _before_steps(rule, wanted))
     for step, arguments in rule.steps:
         try:
             if step == "transpose" and not arguments:
@@ -105,11 +120,11 @@ def evaluate(rule: Rule, indices: Indices, lookup: Callable[[str], View | None],
 def evaluate_kernel(
     rule: Rule,
     indices: Indices,
-    lookup: Callable[[str], View | None],
+    lookup: Lookup,
     shape: Shape,
     features: Features | None,
 ) -> Outcome:
-    """As `evaluate`, for a kernel of `shape`. Packed inputs cannot be cut into heads, so then it gives the matrix."""
+    """Applies `rule` for a kernel of `shape`. Packed inputs cannot be cut into heads, so those give the matrix."""
     try:
         return evaluate(rule, indices, lookup, shape)
     except RuleError:
@@ -126,82 +141,119 @@ def _to_matrix(rule: Rule, features: Features) -> Rule:
     if not rule.steps:
         return with_inner_rules(rule, lambda inner: _to_matrix(inner, features))
     *before, (step, sizes) = rule.steps
-    return replace(rule, steps=(*before, (step, features.matrix_shape(sizes)))) if step == "reshape" else rule
+    if step != "reshape":
+        return rule
+    return replace(rule, steps=(*before, (step, features.matrix_shape(sizes))))
 
 
 def steps_of(rule: Rule, indices: Indices, keys: Collection[str]) -> list[str] | None:
     """Returns what happens to the stored `keys` under `rule`, as text. None if it does not read them."""
-    before: list[str] | None
+    source_steps = _source_steps(rule, indices, keys)
+    if source_steps is None:
+        return None
+    return [*source_steps, *(step_text(*step).lstrip(".") for step in rule.steps)]
+
+
+def _source_steps(rule: Rule, indices: Indices, keys: Collection[str]) -> list[str] | None:
+    """Returns the steps that come before the rule's own: those of an inner rule, and the join."""
     if isinstance(rule, Key):
-        before = [] if filled(rule.pattern, indices) in keys else None
-    else:
-        indices = {**indices, rule.over: "0"} if isinstance(rule, Stack) else indices
-        found = (steps_of(inner, indices, keys) for inner in inner_rules(rule))
-        before = next((steps for steps in found if steps is not None), None)
-        if before is not None and isinstance(rule, (Stack, Concat)):
-            before.append(f"{type(rule).__name__.lower()}(axis={rule.axis})")
-    return None if before is None else [*before, *(step_text(*step).lstrip(".") for step in rule.steps)]
+        return [] if filled(rule.pattern, indices) in keys else None
+    if isinstance(rule, Stack):
+        indices = {**indices, rule.over: "0"}
+    for inner in inner_rules(rule):
+        steps = steps_of(inner, indices, keys)
+        if steps is None:
+            continue
+        if isinstance(rule, Stack | Concat):
+            steps.append(f"{type(rule).__name__.lower()}(axis={rule.axis})")
+        return steps
+    return None
 
 
 def _check_stored_shape(rule: TorchKey, key: str, view: View) -> None:
-    """A reshape would take a tensor of any shape that has the right size."""
+    """Raises if the stored shape is not PyTorch's. A reshape would take any tensor of the right size."""
     if rule.shape not in (None, view.shape) and any(step == "reshape" for step, _ in rule.steps):
         raise RuleError(f"{key!r} is {view.shape}, where PyTorch's layer of this size has {rule.shape}.")
 
 
 def first_key(rule: Rule, indices: Indices, shape: Shape) -> tuple[Rule, str, Shape] | None:
-    """For `first_of(key(...), keep())`: that key's rule alone, the key, and the shape that would give `shape`."""
+    """Returns where `first_of(key(...), keep())` would find a parameter of `shape`, or None for another rule.
+
+    The result is that key's rule alone, the key, and the stored shape.
+    """
     if not isinstance(rule, FirstOf):
         return None
-    if not isinstance(first := rule.rules[0], Key):
-        return first_key(replace(first, steps=first.steps + rule.steps), indices, shape)
+    first = rule.rules[0]
     alone = replace(first, steps=first.steps + rule.steps)
+    if not isinstance(alone, Key):
+        return first_key(alone, indices, shape)
     key = filled(alone.pattern, indices)
     stored = _before_steps(alone, shape)
-    stored = getattr(alone, "shape", None) if stored is None else stored
+    if stored is None and isinstance(alone, TorchKey):
+        stored = alone.shape
     if stored is None:
         raise RuleError(f"the shape of the new tensor {key!r} does not follow from its steps.")
     return alone, key, tuple(size or 0 for size in stored)
 
 
-def _combine(rule: Rule, indices: Indices, lookup: Callable[[str], View | None], wanted: Wanted) -> Outcome:
-    if isinstance(rule, FirstOf):
-        outcomes = [evaluate(inner, indices, lookup, wanted) for inner in rule.rules]
-        if present := [outcome for outcome in outcomes if outcome.views]:
-            return Outcome([v for o in present for v in o.views], [k for o in present for k in o.keys])
-        # Keys that are partly there show which form the checkpoint has, so name what that form lacks.
-        partial = next((outcome for outcome in outcomes if outcome.keys), None)
-        if partial is None and any(outcome.kept for outcome in outcomes):
-            return Outcome(kept=True)
-        return partial or Outcome(missing=[key for outcome in outcomes for key in outcome.missing[:1]])
+def _first_present(rule: FirstOf, indices: Indices, lookup: Lookup, wanted: Wanted) -> Outcome:
+    outcomes = [evaluate(inner, indices, lookup, wanted) for inner in rule.rules]
+    present = Outcome()
+    for outcome in outcomes:
+        if outcome.views:
+            present.views += outcome.views
+            present.keys += outcome.keys
+    if present.views:
+        return present
+    # Keys that are partly there show which form the checkpoint has, so name what that form lacks.
+    for outcome in outcomes:
+        if outcome.keys:
+            return outcome
+    if any(outcome.kept for outcome in outcomes):
+        return Outcome(kept=True)
+    return Outcome(missing=[outcome.missing[0] for outcome in outcomes if outcome.missing])
 
-    assert isinstance(rule, (Stack, Concat))
-    inner = list(wanted) if wanted is not None and -len(wanted) <= rule.axis < len(wanted) else None
+
+def _joined(rule: Stack | Concat, indices: Indices, lookup: Lookup, wanted: Wanted) -> Outcome:
+    piece_shape = None
+    if wanted is not None and -len(wanted) <= rule.axis < len(wanted):
+        piece_shape = list(wanted)
     if isinstance(rule, Concat):
-        if inner is not None:
-            inner[rule.axis] = None
-        outcomes = [evaluate(part, indices, lookup, inner) for part in rule.rules]
+        if piece_shape is not None:
+            piece_shape[rule.axis] = None
+        pieces = [evaluate(inner, indices, lookup, piece_shape) for inner in rule.rules]
     else:
-        count = None if inner is None else inner.pop(rule.axis)
-        outcomes = []
-        for index in itertools.count() if count is None else range(max(count, 1)):
-            outcome = evaluate(rule.rule, {**indices, rule.over: str(index)}, lookup, inner)
-            if count is None and index and not outcome.keys:
-                break
-            if index == 1 and outcome.keys and outcome.keys == outcomes[0].keys:
-                raise RuleError(f"the stack is over {rule.over!r}, but its key has no {{{rule.over}}}.")
-            outcomes.append(outcome)
-    keys = [k for o in outcomes for k in o.keys]
-    missing = [k for o in outcomes for k in o.missing]
+        count = None if piece_shape is None else piece_shape.pop(rule.axis)
+        pieces = _stacked_pieces(rule, indices, lookup, piece_shape, count)
+
+    keys = [key for piece in pieces for key in piece.keys]
+    missing = [key for piece in pieces for key in piece.missing]
     if missing:
         return Outcome([], keys, missing)
-    if any(len(outcome.views) != len(outcomes[0].views) or outcome.kept for outcome in outcomes):
+    if any(len(piece.views) != len(pieces[0].views) or piece.kept for piece in pieces):
         raise RuleError(f"the pieces joined from {keys[:3]} are not all stored in the same way.")
     join = stack if isinstance(rule, Stack) else concatenate
-    return Outcome([join(parts, rule.axis) for parts in zip(*(o.views for o in outcomes), strict=True)], keys)
+    alternatives = zip(*(piece.views for piece in pieces), strict=True)
+    return Outcome([join(views, rule.axis) for views in alternatives], keys)
+
+
+def _stacked_pieces(
+    rule: Stack, indices: Indices, lookup: Lookup, wanted: Wanted, count: int | None
+) -> list[Outcome]:
+    """Applies the inner rule for `count` indices or, if that is unknown, for as long as it finds keys."""
+    pieces: list[Outcome] = []
+    for index in itertools.count() if count is None else range(max(count, 1)):
+        piece = evaluate(rule.rule, {**indices, rule.over: str(index)}, lookup, wanted)
+        if count is None and index and not piece.keys:
+            break
+        if index == 1 and piece.keys and piece.keys == pieces[0].keys:
+            raise RuleError(f"the stack is over {rule.over!r}, but its key has no {{{rule.over}}}.")
+        pieces.append(piece)
+    return pieces
 
 
 def _before_steps(rule: Rule, wanted: Wanted) -> Wanted:
+    """Returns the shape that the rule's steps turn into `wanted`, or None if that does not follow from them."""
     for step, arguments in reversed(rule.steps):
         if wanted is None or step in ("reshape", "split", "__getitem__"):
             return None
@@ -210,11 +262,14 @@ def _before_steps(rule: Rule, wanted: Wanted) -> Wanted:
     return wanted
 
 
-def before_transpose(axes: Sequence[int], shape: Sequence[Any]) -> list[Any] | None:
+def before_transpose(axes: Sequence[int], shape: Sequence[Size]) -> list[Size] | None:
     """Returns the shape that `transpose(*axes)` turns into `shape`, or None if the axes do not fit it."""
-    order = [axis % max(len(shape), 1) for axis in axes] or list(range(len(shape)))[::-1]
-    fits = sorted(order) == list(range(len(shape)))
-    return [shape[order.index(axis)] for axis in range(len(shape))] if fits else None
+    if not axes:
+        return list(shape)[::-1]
+    order = [axis % max(len(shape), 1) for axis in axes]
+    if sorted(order) != list(range(len(shape))):
+        return None
+    return [shape[order.index(axis)] for axis in range(len(shape))]
 
 
 @functools.lru_cache(4096)
@@ -239,8 +294,11 @@ def own_key(path: str) -> tuple[Rule, Indices]:
 def regex_of(pattern: str) -> str:
     """Returns the regular expression of a pattern, with a group for each wildcard."""
     texts, names = _parsed(pattern)
-    holes = [*("(.*)" if name.startswith("*") else r"(\d+)" for name in names), ""]
-    return "".join(re.escape(text) + hole for text, hole in zip(texts, holes, strict=True))
+    regex = re.escape(texts[0])
+    for name, text in zip(names, texts[1:], strict=True):
+        group = "(.*)" if name.startswith("*") else r"(\d+)"
+        regex += group + re.escape(text)
+    return regex
 
 
 def filled(pattern: str, indices: Indices) -> str:

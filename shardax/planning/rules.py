@@ -2,18 +2,23 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, NoReturn, Self
+
+from jax.typing import DTypeLike
 
 from shardax.dtypes import as_dtype
 from shardax.errors import RuleError
 from shardax.io.views.indexing import integers
 
+Step = tuple[str, tuple[Any, ...]]
+"""The name of a method of `View`, and its arguments."""
+
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Rule:
-    """A source, then `steps`: the names and arguments of the `View` methods to apply to it."""
+    """Says where a parameter's values are: a source such as `sx.key(...)`, then the `steps` to apply to it."""
 
-    steps: tuple[tuple[str, tuple[Any, ...]], ...] = ()
+    steps: tuple[Step, ...] = ()
 
     @property
     def T(self) -> Self:
@@ -28,22 +33,26 @@ class Rule:
         """Gives the elements another shape. One size may be -1."""
         return self._then("reshape", *integers(shape))
 
-    def __getitem__(self, index: Any) -> Self:
+    def __getitem__(self, index: object) -> Self:
         """Takes integers, slices, `...` and None, as NumPy does."""
         return self._then("__getitem__", index)
 
-    def __iter__(self) -> Any:
+    def __iter__(self) -> NoReturn:
         raise RuleError(
             "A rule cannot be unpacked. Take each piece of a fused tensor with `.split(sizes, index)`."
         )
 
     def split(self, sizes: int | Sequence[int], index: int, axis: int = 0, groups: int = 1) -> Self:
-        """Takes piece `index` of a fused tensor; see `View.split`."""
-        return self._then(
-            "split", tuple(sizes) if isinstance(sizes, Sequence) else sizes, index, axis, groups
-        )
+        """Takes piece `index` of a fused tensor, whose pieces along `axis` are in proportion to `sizes`.
 
-    def astype(self, dtype: Any) -> Self:
+        An integer stands for that many equal pieces. With `groups`, the tensor is that many runs, such as heads,
+        each of which holds its share of every piece.
+        """
+        if isinstance(sizes, Sequence):
+            sizes = tuple(sizes)
+        return self._then("split", sizes, index, axis, groups)
+
+    def astype(self, dtype: DTypeLike) -> Self:
         """Casts, and so permits the change of dtype."""
         return self._then("astype", as_dtype(dtype))
 
@@ -61,7 +70,7 @@ class Rule:
     def _source(self) -> str:
         return "Rule()"
 
-    def _then(self, step: str, *arguments: Any) -> Self:
+    def _then(self, step: str, *arguments: object) -> Self:
         if isinstance(self, Keep):
             raise RuleError(f"keep() leaves a value as it is, so it takes no `{step}`.")
         return replace(self, steps=(*self.steps, (step, arguments)))
@@ -126,7 +135,7 @@ class Keep(Rule):
 
 
 def key(pattern: str) -> Rule:
-    """Returns the tensor under a key. `{i}` and `*` stand for what they matched in the parameter's path.
+    """Returns the rule that reads one key. `{i}` and `*` stand for what they matched in the parameter's path.
 
     rules = {"layers.{i}.*.kernel": sx.key("model.layers.{i}.*.weight").T}
     """
@@ -136,26 +145,29 @@ def key(pattern: str) -> Rule:
 
 
 def stack(rule: Rule | str, *, over: str, axis: int = 0) -> Rule:
-    """Returns `rule` for `{over}` = 0, 1, 2 and so on, stacked along a new axis: experts, or layers for a scan."""
+    """Returns the rule that stacks `rule` for `{over}` = 0, 1, 2 and so on, as for experts or a scan's layers."""
     return Stack(as_rule(rule, "stack"), over, *integers((axis,)))
 
 
 def concat(rules: Sequence[Rule | str], axis: int = 0) -> Rule:
-    """Returns the results of `rules`, joined along an axis."""
+    """Returns the rule that joins the results of `rules` along an axis."""
     if isinstance(rules, (str, Rule)) or not rules:
         raise RuleError(f"concat takes a list of rules, but got {rules!r}.")
     return Concat(tuple(as_rule(rule, "concat") for rule in rules), *integers((axis,)))
 
 
 def first_of(*rules: Rule | str) -> Rule:
-    """Returns the first rule whose keys the checkpoint has. If it has another's too, loading checks that they agree."""
+    """Returns the rule that takes the first of `rules` whose keys are stored.
+
+    If another's are stored too, loading checks that the two agree.
+    """
     if not rules:
         raise RuleError("first_of needs at least one rule.")
     return FirstOf(tuple(as_rule(rule, "first_of", may_keep=True) for rule in rules))
 
 
 def keep() -> Rule:
-    """No source: the parameter keeps its initial value, as a new head does."""
+    """Returns the rule of a parameter that has no source and keeps its initial value, as a new head does."""
     return Keep()
 
 
@@ -177,9 +189,9 @@ def with_inner_rules(rule: Rule, change: Callable[[Rule], Rule]) -> Rule:
     """Returns `rule` over the changed forms of its `inner_rules`."""
     if isinstance(rule, Stack):
         return replace(rule, rule=change(rule.rule))
-    return (
-        replace(rule, rules=tuple(map(change, rule.rules))) if isinstance(rule, (Concat, FirstOf)) else rule
-    )
+    if isinstance(rule, Concat | FirstOf):
+        return replace(rule, rules=tuple(map(change, rule.rules)))
+    return rule
 
 
 def keys_in(rule: Rule) -> Iterator[TorchKey]:
@@ -197,19 +209,20 @@ def with_keys(rule: Rule, change: Callable[[TorchKey], Rule]) -> Rule:
     return with_inner_rules(rule, lambda inner: with_keys(inner, change))
 
 
-def step_text(step: str, arguments: tuple[Any, ...]) -> str:
+def step_text(step: str, arguments: tuple[object, ...]) -> str:
     """Returns a step as it is written in a rule."""
     if step == "transpose" and not arguments:
         return ".T"
     if step == "__getitem__":
         (index,) = arguments
-        return f"[{', '.join(map(_index_text, index if isinstance(index, tuple) else (index,)))}]"
+        items = index if isinstance(index, tuple) else (index,)
+        return f"[{', '.join(map(_index_text, items))}]"
     if step == "split" and arguments[2:] == (0, 1):
         arguments = arguments[:2]
     return f".{step}({', '.join(map(str, arguments))})"
 
 
-def _index_text(index: Any) -> str:
+def _index_text(index: object) -> str:
     if not isinstance(index, slice):
         return "..." if index is ... else str(index)
     ends = ("" if end is None else str(end) for end in (index.start, index.stop, index.step))

@@ -2,8 +2,8 @@
 
 import re
 from collections.abc import Collection, Mapping
-from typing import Any
 
+from shardax.aliases import Parsed
 from shardax.planning.porting.transformers_names import loaded_names
 from shardax.quant.formats import Format
 
@@ -11,7 +11,7 @@ _EXPERT = re.compile(r"(.*\.experts\.\d+)\.(w[123])")
 _PROJECTIONS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 
 
-def names_of_module(module: str, modules: Collection[str], config: Mapping[str, Any] | None) -> list[str]:
+def names_of_module(module: str, modules: Collection[str], config: Mapping[str, Parsed] | None) -> list[str]:
     """Lists every name under which a reader looks up the format of one of a model's `modules`."""
     spellings = [module]
     if expert := _EXPERT.fullmatch(module):  # many releases of vLLM ask for these in any model
@@ -19,20 +19,21 @@ def names_of_module(module: str, modules: Collection[str], config: Mapping[str, 
     if module.endswith(".q_proj"):  # vLLM asks for all three, even where a layer shares its keys or values
         others = (module.removesuffix("q_proj") + name for name in ("k_proj", "v_proj"))
         spellings += [other for other in others if other not in modules]
-    return list(dict.fromkeys(name for spelling in spellings for name in loaded_names(spelling, config)))
+    names = [name for spelling in spellings for name in loaded_names(spelling, config)]
+    return list(dict.fromkeys(names))
 
 
 def targets_of(
-    formats: Mapping[str, Format], modules: Collection[str], config: Mapping[str, Any] | None
+    formats: Mapping[str, Format], modules: Collection[str], config: Mapping[str, Parsed] | None
 ) -> dict[str, Format]:
-    """Returns a pattern for each format, as a reader warns of each target that it misses, and some plain names."""
+    """Returns the targets for `formats`. Most are patterns, since a reader warns of each plain name that it misses."""
     if config is None or "model_type" not in config:
         return dict(formats)
     names = {module: names_of_module(module, modules, config) for module in formats}
-    patterns = {}
-    for format in dict.fromkeys(formats.values()):
-        own = {name for module in formats if formats[module] == format for name in names[module]}
-        patterns[_any_loading(own)] = format
+    names_by_format: dict[Format, set[str]] = {}
+    for module, format in formats.items():
+        names_by_format.setdefault(format, set()).update(names[module])
+    patterns = {_pattern_with_any_prefix(group): format for format, group in names_by_format.items()}
     has_parts = any(isinstance(part, Mapping) and "model_type" in part for part in config.values())
     # A name goes before any pattern. vLLM translates only names, and has its own for a model of several parts.
     named: dict[str, Format] = {}
@@ -44,13 +45,19 @@ def targets_of(
     return named | {f"re:{pattern}": format for pattern, format in patterns.items()}
 
 
-def _any_loading(names: set[str]) -> str:
-    """A pattern for `names`, also where transformers adds the base model's prefix for a head, or drops it for none."""
-    bases = {name.partition(".")[0] for name in names if re.search(r"\..+\.\d+\.", name)}
-    bare = {rest for base, _, rest in (name.partition(".") for name in names) if base in bases and rest}
-    pattern = _either([rf"(\w+\.)?{_one_of(names)}", *([_one_of(bare)] if bare else [])])
+def _pattern_with_any_prefix(names: set[str]) -> str:
+    """Returns a pattern for `names` with or without the base model's prefix, which transformers adds for a head."""
+    prefixes = {name.partition(".")[0] for name in names if re.search(r"\..+\.\d+\.", name)}
+    without_prefix = set()
+    for name in names:
+        prefix, _, rest = name.partition(".")
+        if prefix in prefixes and rest:
+            without_prefix.add(rest)
+    alternatives = [rf"(\w+\.)?{_one_of(names)}"]
+    if without_prefix:
+        alternatives.append(_one_of(without_prefix))
     # transformers reads routed experts in the format of the first pattern that has this word.
-    return pattern.replace("_experts", "_expert[s]")
+    return _either(alternatives).replace("_experts", "_expert[s]")
 
 
 def _one_of(names: set[str]) -> str:
@@ -59,11 +66,15 @@ def _one_of(names: set[str]) -> str:
     for name in sorted(names):
         step, _, rest = name.partition(".")
         rests.setdefault(step, set()).add(rest)
-    steps: dict[str, list[str]] = {}
-    for step, own in rests.items():
-        deeper = [rf"\.{_one_of(own - {''})}"] if own - {""} else []
-        steps.setdefault(_either(["$"] * ("" in own) + deeper), []).append(re.escape(step))
-    return _either([_either(alike) + after for after, alike in steps.items()])
+    steps_by_ending: dict[str, list[str]] = {}
+    for step, after_step in rests.items():
+        endings = []
+        if "" in after_step:
+            endings.append("$")
+        if deeper := after_step - {""}:
+            endings.append(rf"\.{_one_of(deeper)}")
+        steps_by_ending.setdefault(_either(endings), []).append(re.escape(step))
+    return _either([_either(steps) + ending for ending, steps in steps_by_ending.items()])
 
 
 def _either(patterns: list[str]) -> str:

@@ -1,22 +1,22 @@
 """The form in which an export stores each key: its dtype or its scheme, and the config that says so."""
 
 import dataclasses
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Collection, Hashable, Mapping
 
 import numpy as np
 
+from shardax.aliases import Parsed
 from shardax.errors import ExportError
 from shardax.io.formats.safetensors.header import blank
 from shardax.io.schemes.registry import method_of, with_packed_entries, with_settings
 from shardax.io.views.packed_view import PackedView
 from shardax.io.views.view import Tensor, View
 from shardax.layouts.trees import Leaf
-from shardax.planning.export_schemes import check_scheme, scheme_config, scheme_for
+from shardax.planning.export_schemes import WritableScheme, check_scheme, scheme_config, scheme_for
 from shardax.quant.formats import WORD_BITS
 from shardax.quant.packed import PackedArray
 
-Config = dict[str, Any]
+Config = dict[str, Parsed]
 
 _DTYPE_NAMES = ("dtype", "torch_dtype")
 # Small values that rounding would change by more than their meaning allows: a router's correction decides
@@ -41,7 +41,7 @@ class ExportScheme:
         never_packed: Those of them that the scheme's readers take in no format.
     """
 
-    scheme: Any = None
+    scheme: WritableScheme | None = None
     dense: tuple[str, ...] = ()
     never_packed: tuple[str, ...] = ()
 
@@ -53,8 +53,8 @@ def keeps_dtype(key: str, keys: Collection[str]) -> bool:
     return is_router or name in _NEVER_CAST
 
 
-def with_dtype(config: Mapping[str, Any], dtype: str) -> Config:
-    """Returns the config with `dtype` wherever it or one of its parts names one, and a model's must."""
+def with_dtype(config: Mapping[str, Parsed], dtype: str) -> Config:
+    """Returns the config with `dtype` wherever it or one of its parts names one. A model's config always gets one."""
     changed = dict(config)
     for name, part in config.items():
         if name.endswith("_config") and isinstance(part, Mapping) and "model_type" in part:
@@ -87,7 +87,8 @@ def choose_packing(
     is_for_transformers = all(settings and method_of(settings) != "mlx" for settings in published)
     shapes = {key: before[key].shape for key in leaves if key not in carried}
     chosen, dense = scheme_for(packed, shapes, config, scheme, is_for_transformers)
-    return ExportScheme(chosen, tuple(dense), tuple(key for key, is_joined in dense.items() if not is_joined))
+    never_packed = tuple(key for key, is_joined in dense.items() if not is_joined)
+    return ExportScheme(chosen, tuple(dense), never_packed)
 
 
 def stored_views(
@@ -107,20 +108,12 @@ def stored_views(
         return stored, with_settings(config or {}, _source_settings(leaves, before, None))
     if config is not None and (packed or any(before[key].format for key in leaves)):
         config = with_settings(config, None)
-    if not packed:
+    if not packed or packing.scheme is None:
         return stored, config
 
     tensors: dict[str, View] = {}
     for key, weight in packed.items():
-        if not key.endswith(".weight"):
-            raise ExportError(
-                f"{key!r} is packed now, but schemes name only `<module>.weight`. Export it dense."
-            )
-        for suffix, (shape, dtype) in packing.scheme.headers(
-            _blank_packed(key, stored[key].shape, weight)
-        ).items():
-            part = key.removesuffix("weight") + suffix
-            tensors[part] = blank(part, shape, np.dtype(dtype))
+        tensors |= _scheme_tensors(packing.scheme, key, stored[key].shape, weight)
     if taken := sorted(tensors.keys() & stored.keys() - packed.keys()):
         raise ExportError(f"{taken} would hold both a parameter and part of a packed weight. Rename them.")
     formats = {key.removesuffix(".weight"): weight.format for key, weight in packed.items()}
@@ -130,7 +123,21 @@ def stored_views(
     return stored | with_packed_entries(tensors, config, None, "the export"), config
 
 
-def form_of(value: Any) -> Any:
+def _scheme_tensors(
+    scheme: WritableScheme, key: str, shape: tuple[int, ...], weight: PackedArray
+) -> dict[str, View]:
+    """Returns the tensors, yet to be written, in which `scheme` stores one packed weight."""
+    if not key.endswith(".weight"):
+        raise ExportError(f"{key!r} is packed now, but schemes name only `<module>.weight`. Export it dense.")
+    headers = scheme.headers(_blank_packed(key, shape, weight))
+    tensors: dict[str, View] = {}
+    for suffix, (part_shape, dtype) in headers.items():
+        part = key.removesuffix("weight") + suffix
+        tensors[part] = blank(part, part_shape, np.dtype(dtype))
+    return tensors
+
+
+def form_of(value: object) -> Hashable:
     """Returns what decides how a weight is stored: its format and its parts' dtypes. None for a dense one."""
     if not isinstance(value, (PackedArray, PackedView)):
         return None
@@ -140,7 +147,7 @@ def form_of(value: Any) -> Any:
 
 def _source_settings(
     leaves: Mapping[str, Leaf], before: Mapping[str, View], scheme: str | None
-) -> Mapping[str, Any] | None:
+) -> Mapping[str, Parsed] | None:
     """Returns the source's quantization settings, if they still describe every weight and are of `scheme`."""
     found = [
         _settings_of(key, leaf, before[key])
@@ -153,10 +160,10 @@ def _source_settings(
     return settings if scheme in (None, method_of(settings)) else None
 
 
-def _settings_of(key: str, leaf: Leaf, was: View) -> Mapping[str, Any] | None:
+def _settings_of(key: str, leaf: Leaf, original: View) -> Mapping[str, Parsed] | None:
     """Returns the settings under which the weight was published, if it still has that key and form."""
-    published = was.published if isinstance(was, PackedView) else None
-    if published is None or published.key != key or form_of(was) != form_of(leaf.value):
+    published = original.published if isinstance(original, PackedView) else None
+    if published is None or published.key != key or form_of(original) != form_of(leaf.value):
         return None
     return published.settings
 
@@ -165,10 +172,8 @@ def _blank_packed(key: str, shape: tuple[int, ...], like: PackedArray) -> Packed
     format = like.format
     if len(shape) < 2 or shape[-1] % (format.group_size or 1) or shape[-1] * format.bits % WORD_BITS:
         raise ExportError(f"{key!r} is {shape}, whose last axis does not hold whole groups of {format}.")
-    widths = {name: format.groups(shape[-1]) for name in like.parts()} | {
-        "words": shape[-1] * format.bits // WORD_BITS
-    }
-    parts = {
-        name: Tensor(key, (*shape[:-1], widths[name]), part.dtype) for name, part in like.parts().items()
-    }
+    parts: dict[str, View] = {}
+    for name, part in like.parts().items():
+        width = shape[-1] * format.bits // WORD_BITS if name == "words" else format.groups(shape[-1])
+        parts[name] = Tensor(key, (*shape[:-1], width), part.dtype)
     return PackedView(parts, format, like.dtype)

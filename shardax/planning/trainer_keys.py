@@ -1,9 +1,9 @@
-"""What trainers put into a model's keys, under which transformers does not find them."""
+"""Removing the wrappers' names that trainers put into a model's keys, under which transformers does not find them."""
 
 import re
 from collections.abc import Collection, Mapping
-from typing import Any
 
+from shardax.aliases import Parsed
 from shardax.errors import ExportError
 
 WRAPPERS = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
@@ -12,7 +12,7 @@ WRAPPERS = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_mo
 _OUTER = re.compile(r"^((state_dict|model_state_dict|module)\.)+")
 
 
-def exported_keys(keys: Collection[str], config: Mapping[str, Any] | None) -> dict[str, str]:
+def exported_keys(keys: Collection[str], config: Mapping[str, Parsed] | None) -> dict[str, str]:
     """Maps each key to the one that it is written under: without a trainer's steps, if the config is transformers'."""
     if "model_type" not in (config or {}):
         return {key: key for key in keys}

@@ -5,7 +5,6 @@ import math
 import re
 import warnings
 from collections.abc import Collection, Iterable, Sequence
-from typing import Any
 
 from shardax.errors import MissingSourceError, ShardaxError, ShardaxWarning, UnusedSourceError
 from shardax.io.views.checkpoint import Checkpoint
@@ -13,7 +12,7 @@ from shardax.layouts.globs import Globs
 from shardax.layouts.trees import Leaf
 from shardax.planning.porting.proposals import propose
 from shardax.planning.rule_table import RuleTable, regex_of
-from shardax.planning.rules import Rule, Stack, keys_in
+from shardax.planning.rules import Rule, Stack, TorchKey, keys_in
 from shardax.text import nearest_names, suggestion
 
 _SUGGESTED = 20  # finding the nearest names is slow, and only the first problems are shown
@@ -49,25 +48,23 @@ class Unmatched:
     advice: Advice
 
     def problems(
-        self, rules: Sequence[Any], found: Sequence[str]
+        self, rules: Sequence[object], found: Sequence[str]
     ) -> tuple[list[ShardaxError], list[ShardaxError]]:
-        """Returns those of the parameters, and those of the keys. What a proposal would pair is one problem."""
-        order = {id(rule): index for index, rule in enumerate(rules)}
-        ported = [
-            (one.leaf.path, key)
-            for one in sorted(self.missing, key=lambda one: order.get(id(one.rule), 0))
-            if one.rule and not isinstance(one.rule, Stack) and (key := next(keys_in(one.rule), None))
-        ]
+        """Returns the errors of the parameters, and those of the keys. All that a proposal would pair is one error.
+
+        `found` are the paths that have a source.
+        """
+        ported = self._from_torch_rules(rules)
         shapes = {key: self.checkpoint[key].shape for key in self.unused}
         proposal = propose(ported, shapes, found) if ported else None
         if proposal is None:
             return self._of_parameters(), self._of_keys()
         rest = dataclasses.replace(
             self,
-            missing=[one for one in self.missing if one.leaf.path not in proposal.paths],
+            missing=[parameter for parameter in self.missing if parameter.leaf.path not in proposal.paths],
             unused=[key for key in self.unused if key not in proposal.keys],
         )
-        first = next(one.leaf for one in self.missing if one.leaf.path in proposal.paths)
+        first = next(parameter.leaf for parameter in self.missing if parameter.leaf.path in proposal.paths)
         renames = MissingSourceError(
             f"{self.checkpoint.name} has no keys for {len(proposal.paths)} parameters, such as {first.path} "
             f"{first.shape}. By shape and order they would be these; check them, and add them to `rename`:\n"
@@ -75,26 +72,39 @@ class Unmatched:
         )
         return [renames, *rest._of_parameters()], rest._of_keys()
 
+    def _from_torch_rules(self, rules: Sequence[object]) -> list[tuple[str, TorchKey]]:
+        """Returns the path and first key of each missing parameter that `torch_rules` named, in the rules' order."""
+        order = {id(rule): index for index, rule in enumerate(rules)}
+        ported = []
+        for parameter in sorted(self.missing, key=lambda parameter: order.get(id(parameter.rule), 0)):
+            if parameter.rule is None or isinstance(parameter.rule, Stack):
+                continue
+            key = next(keys_in(parameter.rule), None)
+            if key is not None:
+                ported.append((parameter.leaf.path, key))
+        return ported
+
     def _of_parameters(self) -> list[ShardaxError]:
         problems: list[ShardaxError] = []
-        for index, one in enumerate(self.missing):
-            leaf = one.leaf
-            keys = one.keys
-            name = self.checkpoint.name
-            more = f" and {len(keys) - 2} more" if len(keys) > 2 else ""
-            if keys[0] in self.checkpoint.unread:
-                lack = f"needs {keys[0]!r}, which cannot be read from {name}: it is {self.checkpoint.unread[keys[0]]}"
-            elif one.rule is None:
-                lack = f"has no rule, and {name} has no such key"
-            elif keys[0] in self.ignored:
-                lack = f"needs {keys[0]!r}, but `ignore` leaves that key out"
-            else:
-                lack = f"needs {', '.join(map(repr, keys[:2]))}{more}, which {name} lacks"
-            hint = self._nearest(leaf, keys[0]) if index < _SUGGESTED and keys[0] not in self.ignored else ""
-            problems.append(
-                MissingSourceError(f"{leaf.path} {leaf.shape} {lack}.{hint} {self.advice.missing}")
-            )
+        for index, parameter in enumerate(self.missing):
+            leaf = parameter.leaf
+            key = parameter.keys[0]
+            hint = self._nearest(leaf, key) if index < _SUGGESTED and key not in self.ignored else ""
+            message = f"{leaf.path} {leaf.shape} {self._cause(parameter)}.{hint} {self.advice.missing}"
+            problems.append(MissingSourceError(message))
         return problems
+
+    def _cause(self, parameter: Missing) -> str:
+        keys = parameter.keys
+        name = self.checkpoint.name
+        if keys[0] in self.checkpoint.unread:
+            return f"needs {keys[0]!r}, which cannot be read from {name}: it is {self.checkpoint.unread[keys[0]]}"
+        if parameter.rule is None:
+            return f"has no rule, and {name} has no such key"
+        if keys[0] in self.ignored:
+            return f"needs {keys[0]!r}, but `ignore` leaves that key out"
+        more = f" and {len(keys) - 2} more" if len(keys) > 2 else ""
+        return f"needs {', '.join(map(repr, keys[:2]))}{more}, which {name} lacks"
 
     def _nearest(self, leaf: Leaf, key: str) -> str:
         pool = self.unused or list(self.checkpoint)
@@ -113,7 +123,7 @@ class Unmatched:
 
 
 def warn_of_unused_rules(table: RuleTable, leaves: Sequence[Leaf]) -> None:
-    """A mistyped rule leaves its parameter to a later one, which may load it wrongly."""
+    """A mistyped rule leaves its parameter to a later parameter, which may load it wrongly."""
     paths = [path for leaf in leaves for path in (leaf.path, *leaf.aliases)]
     for index, pattern in enumerate(table.unused()):
         if index == _SUGGESTED:
@@ -126,7 +136,7 @@ def warn_of_unused_rules(table: RuleTable, leaves: Sequence[Leaf]) -> None:
 
 
 def warn_of_unmatched_ignore(globs: Iterable[str], checkpoint: Checkpoint) -> None:
-    """For each of the user's globs that leaves out nothing."""
+    """Warns of each of the user's globs that leaves out nothing."""
     for glob in globs:
         if Globs({glob: True}).get([*checkpoint, *checkpoint.unread]) is None:
             _warn(f"{glob!r} in `ignore` matches no key of {checkpoint.name}.{suggestion(glob, checkpoint)}")

@@ -1,28 +1,23 @@
 """Comparing each module's output with the one that PyTorch recorded."""
 
-import contextvars
+import collections
 import dataclasses
-import functools
+import itertools
 import posixpath
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
-import jax
 import numpy as np
-from flax import linen
 
+from shardax.aliases import Tree
 from shardax.errors import ConfigError, MissingSourceError
 from shardax.io.transfer.read_path import read_box
 from shardax.io.views.checkpoint import Checkpoint
-from shardax.layouts.tree_moves import for_computing
-from shardax.layouts.trees import dotted
 from shardax.planning.entries import Entry
-from shardax.planning.porting.layer_types import nnx_modules, within_collection
+from shardax.planning.porting.layer_types import ancestors, within_collection
+from shardax.planning.porting.output_recording import recorded_outputs
 from shardax.planning.porting.transformers_names import loaded_name
 from shardax.shown import Shown
 from shardax.text import suggestion
-
-_RECORD: contextvars.ContextVar[Callable[[str, Any], Any]] = contextvars.ContextVar("record")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,17 +59,14 @@ class Comparison(Shown):
 def compare(
     entries: Sequence[Entry],
     source: Checkpoint,
-    tree: Any,
-    run: Callable[[Any], Any],
+    tree: Tree,
+    run: Callable[[Tree], object],
     recorded: Checkpoint,
     tolerance: float,
 ) -> Comparison:
-    """See `Plan.compare`."""
-    if (
-        not callable(run)
-        or isinstance(tolerance, bool)
-        or not (isinstance(tolerance, int | float) and tolerance >= 0)
-    ):
+    """Does the work of `Plan.compare`."""
+    is_number = isinstance(tolerance, int | float) and not isinstance(tolerance, bool)
+    if not callable(run) or not (is_number and tolerance >= 0):
         raise ConfigError(
             "`run` is a function such as `lambda model: model(inputs)`, and `tolerance` a number of at least 0, "
             f"but they are a {type(run).__name__} and {tolerance!r}."
@@ -82,22 +74,29 @@ def compare(
     names = _torch_names(entries)
     layers = _layers(entries)
 
-    def find(name: str) -> str | None:
-        return next((n for n in (name, loaded_name(name, source.config)) if n in recorded), None)
+    def recorded_name(name: str) -> str | None:
+        for spelling in (name, loaded_name(name, source.config)):
+            if spelling in recorded:
+                return spelling
+        return None
 
-    finished, outputs = _outputs(tree, run, {path for path in names if any(map(find, names[path]))})
+    wanted = {path for path in names if any(map(recorded_name, names[path]))}
     rows = []
-    for path in finished:
-        if len(outputs[path]) < len(names[path]):  # a stack that is called at once, as experts are
+    for path, outputs in recorded_outputs(tree, run, wanted).items():
+        if len(outputs) < len(names[path]):  # a stack that is called at once, as experts are
             continue
-        for call, (name, ours) in enumerate(zip(map(find, names[path]), outputs[path], strict=False)):
-            error = None if name is None else _error(ours, read_box(recorded[name]))
+        for call, stored_name in enumerate(names[path]):
+            name = recorded_name(stored_name)
+            if name is None:
+                continue
+            error = _least_error(outputs[call], read_box(recorded[name]))
             # A block may end at another point than PyTorch's does, but a layer may not.
-            if name is not None and (error is not None or path in layers):
-                shown = f"{path}[{call}]" if len(names[path]) > 1 else path
-                rows.append((call, Compared(shown, name, np.inf if error is None else error)))
+            if error is None and path not in layers:
+                continue
+            shown = f"{path}[{call}]" if len(names[path]) > 1 else path
+            rows.append((call, Compared(shown, name, np.inf if error is None else error)))
     if not rows:
-        example = next((own[0] for own in names.values()), "")
+        example = next((module_names[0] for module_names in names.values()), "")
         raise MissingSourceError(
             f"{recorded.name} has the output of no module that `run` called, such as {example!r}."
             f"{suggestion(example, recorded)} `run` must call the model that it is given."
@@ -106,21 +105,22 @@ def compare(
 
 
 def _in_running_order(rows: list[tuple[int, Compared]]) -> tuple[Compared, ...]:
-    """A scan traces each module once, so its layers are put one after the other."""
+    """Sorts each run of scanned modules by step, since a scan traces each module once for all its layers."""
     ordered: list[Compared] = []
-    scanned: list[tuple[int, Compared]] = []
-    for call, row in rows:
-        if row.path.endswith("]"):
-            scanned.append((call, row))
-            continue
-        ordered += [*(row for _, row in sorted(scanned, key=lambda pair: pair[0])), row]
-        scanned.clear()
-    return (*ordered, *(row for _, row in sorted(scanned, key=lambda pair: pair[0])))
+    for is_scanned, group in itertools.groupby(rows, key=lambda pair: pair[1].path.endswith("]")):
+        pairs = list(group)
+        if is_scanned:
+            pairs.sort(key=lambda pair: pair[0])
+        ordered += [row for _, row in pairs]
+    return tuple(ordered)
 
 
 def _owners(entry: Entry) -> Iterator[str]:
+    """Yields the path of each module that holds the parameter."""
     for path in (entry.path, *entry.aliases):
-        yield (within_collection(path) if entry.leaf.variable is None else path).rpartition(".")[0]
+        if entry.leaf.variable is None:
+            path = within_collection(path)
+        yield path.rpartition(".")[0]
 
 
 def _layers(entries: Sequence[Entry]) -> set[str]:
@@ -129,10 +129,10 @@ def _layers(entries: Sequence[Entry]) -> set[str]:
 
 
 def _torch_names(entries: Sequence[Entry]) -> dict[str, list[str]]:
-    """For each module, the one in PyTorch that has exactly its tensors; for a scanned layer, one for each step."""
-    keys: dict[str, set[str]] = {}
-    stacks: dict[str, list[str]] = {}
-    users: dict[str, set[str]] = {}
+    """Returns, for each module, the one in PyTorch that has exactly its tensors. A scanned one has a list of them."""
+    keys: dict[str, set[str]] = {}  # all that each module loads, with its children
+    stacks: dict[str, list[str]] = {}  # the module in PyTorch at each step of a scanned one
+    users: dict[str, set[str]] = {}  # the modules that load each key themselves
     for entry in entries:
         if not entry.keys or entry.aliases:
             continue
@@ -142,106 +142,51 @@ def _torch_names(entries: Sequence[Entry]) -> dict[str, list[str]]:
         if any(step.startswith("stack") for step in entry.steps):
             is_joined = any(step.startswith("concat") for step in entry.steps)
             stacks.setdefault(owner, [] if is_joined else [key.rpartition(".")[0] for key in entry.keys])
-        steps = owner.split(".")
-        for count in range(1, len(steps) + 1) if owner else ():
-            keys.setdefault(".".join(steps[:count]), set()).update(entry.keys)
-    counts: dict[str, int] = {}
-    for steps in (key.split(".") for key in users):
-        for count in range(len(steps)):
-            counts[".".join(steps[:count])] = counts.get(".".join(steps[:count]), 0) + 1
+        if owner:
+            for path in (*ancestors(owner)[1:], owner):
+                keys.setdefault(path, set()).update(entry.keys)
+    key_counts = collections.Counter(name for key in users for name in ancestors(key))
 
-    def are_all_of(path: str, names: list[str]) -> bool:
-        is_alone = all(f"{user}.".startswith(f"{path}.") for key in keys[path] for user in users[key])
-        return is_alone and all(names) and sum(counts.get(name, 0) for name in names) == len(keys[path])
+    def has_same_tensors(path: str, names: list[str]) -> bool:
+        all_users = {user for key in keys[path] for user in users[key]}
+        is_only_user = all(f"{user}.".startswith(f"{path}.") for user in all_users)
+        return is_only_user and all(names) and sum(key_counts[name] for name in names) == len(keys[path])
 
-    found: dict[str, str] = {}
+    path_by_name: dict[str, str] = {}
     for path in sorted(keys, key=len):  # so that the innermost of several wrappers is left
-        homes = [key.replace(".", "/").rpartition("/")[0] for key in keys[path]]
-        name = posixpath.commonpath(homes).replace("/", ".")
-        if path not in stacks and are_all_of(path, [name]):
-            found[name] = path
-    scanned = {
-        path: names for path, names in stacks.items() if names and (not path or are_all_of(path, names))
-    }
-    return {path: [name] for name, path in found.items()} | scanned
+        name = _common_module(keys[path])
+        if path not in stacks and has_same_tensors(path, [name]):
+            path_by_name[name] = path
+    found = {path: [name] for name, path in path_by_name.items()}
+    for path, names in stacks.items():
+        if names and (not path or has_same_tensors(path, names)):
+            found[path] = names
+    return found
 
 
-def _outputs(
-    tree: Any, run: Callable[[Any], Any], wanted: set[str]
-) -> tuple[list[str], dict[str, list[Any]]]:
-    """Returns the `wanted` modules in the order in which they finish, and what each call of them returned."""
-    outputs: dict[str, list[Any]] = {}
-
-    def record(path: str, result: Any) -> Any:
-        arrays = [leaf for leaf in jax.tree.leaves(result) if hasattr(leaf, "shape")]
-        if path not in wanted or not arrays:
-            return result
-        output = arrays[0]
-        calls = outputs.setdefault(path, [])
-
-        def keep(value: Any) -> Any:
-            calls.append(np.array(value))
-            return value
-
-        if not isinstance(output, jax.core.Tracer):
-            keep(output)
-            return result
-        # Linen's scan refuses a callback with effects, so the value passes through a pure one.
-        like = jax.ShapeDtypeStruct(output.shape, output.dtype)
-        kept = jax.pure_callback(keep, like, output, vmap_method="expand_dims")
-        return jax.tree.map(lambda leaf: kept if leaf is output else leaf, result)
-
-    def intercept(call: Any, args: Any, kwargs: Any, context: Any) -> Any:
-        result = call(*args, **kwargs)
-        is_call = context.method_name == "__call__" and context.module.scope is not None
-        return record(dotted(context.module.path), result) if is_call else result
-
-    tree = for_computing(tree)  # a copy, whose classes may be changed
-    for keys, module in list(nnx_modules(tree)):
-        if dotted(keys) in wanted and callable(module) and not hasattr(module, "recorded_as"):
-            module.recorded_as = dotted(keys)
-            object.__setattr__(module, "__class__", _recording(type(module)))  # type: ignore[arg-type]
-    token = _RECORD.set(record)
-    try:
-        with linen.intercept_methods(intercept), _jit_key()(object()):
-            jax.block_until_ready(run(tree))
-    finally:
-        _RECORD.reset(token)
-    return list(outputs), outputs
+def _common_module(keys: Iterable[str]) -> str:
+    """Returns the innermost module that holds all `keys`."""
+    folders = [key.replace(".", "/").rpartition("/")[0] for key in keys]
+    return posixpath.commonpath(folders).replace("/", ".")
 
 
-@functools.cache
-def _jit_key() -> Any:
-    """Returns a context that `jit` tells apart.
-
-    A function traced before would record nothing, or into an earlier run.
-    """
-    return jax.make_user_context()
-
-
-@functools.cache
-def _recording(kind: Any) -> type:
-    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return _RECORD.get()(self.recorded_as, kind.__call__(self, *args, **kwargs))
-
-    return type(kind.__name__, (kind,), {"__call__": call, "__module__": kind.__module__})
-
-
-def _error(ours: np.ndarray, theirs: np.ndarray) -> float | None:
-    """Returns the least over the ways in which PyTorch may have ordered the axes. None if none fits."""
+def _least_error(ours: np.ndarray, theirs: np.ndarray) -> float | None:
+    """Returns the least error over the ways in which PyTorch may have ordered the axes, or None if the sizes differ."""
+    if ours.size != theirs.size:
+        return None
     ours = ours.astype(np.float64)
     theirs = theirs.astype(np.float64)
     orders = [theirs]
     if theirs.ndim > 2:
         orders += [np.moveaxis(theirs, 1, -1), theirs.swapaxes(0, 1)]  # channels first, and time first
+    errors = [_relative_error(ours.ravel(), order.ravel()) for order in orders]
+    return float(np.nan_to_num(errors, nan=np.inf, posinf=np.inf).min())
 
-    def error(ours: np.ndarray, theirs: np.ndarray) -> float:
-        counted = ~(np.isinf(theirs) & (ours == theirs))  # masked alike
-        with np.errstate(invalid="ignore"):
-            return float(
-                np.linalg.norm(ours[counted] - theirs[counted])
-                / max(float(np.linalg.norm(theirs[counted])), 1e-30)
-            )
 
-    errors = [error(ours.ravel(), order.ravel()) for order in orders if order.size == ours.size]
-    return float(np.nan_to_num(errors, nan=np.inf, posinf=np.inf).min()) if errors else None
+def _relative_error(ours: np.ndarray, theirs: np.ndarray) -> float:
+    masked_alike = np.isinf(theirs) & (ours == theirs)
+    ours = ours[~masked_alike]
+    theirs = theirs[~masked_alike]
+    with np.errstate(invalid="ignore"):
+        reference = max(float(np.linalg.norm(theirs)), 1e-30)
+        return float(np.linalg.norm(ours - theirs) / reference)

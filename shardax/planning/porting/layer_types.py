@@ -1,12 +1,13 @@
 """The stock NNX or Linen layer that holds each parameter of a model."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
 from flax import linen, nnx
 
+from shardax.aliases import Tree
 from shardax.errors import ConfigError
 from shardax.layouts.features import kernel_shape
 from shardax.layouts.trees import Keys, dotted, flatten, is_maker
@@ -29,17 +30,17 @@ class ParameterPath:
     path: str
     name: str
     shape: tuple[int, ...]
-    layer: Any
-    parent: Any
+    layer: Tree
+    parent: Tree
 
 
-def is_stock(layer: Any, *kinds: str) -> bool:
+def is_stock(layer: object, *kinds: str) -> bool:
     """Returns whether `layer` is an instance of NNX's or Linen's class of any of these names."""
     return any(isinstance(layer, getattr(api, kind, ())) for api in (nnx, linen) for kind in kinds)
 
 
-def parameters_of(like: Any) -> list[ParameterPath]:
-    """Returns those of a model, or of the function that builds one, in the order in which it defines them."""
+def parameters_of(like: Tree) -> list[ParameterPath]:
+    """Returns the parameters of a model, or of the function that builds one, in the order of their definition."""
     if isinstance(like, linen.Module):
         raise ConfigError(
             "A Linen module has no parameters before it is called. Pass `lambda: net.init(key, inputs)`."
@@ -57,13 +58,15 @@ def parameters_of(like: Any) -> list[ParameterPath]:
     return found
 
 
-def nnx_modules(node: Any, keys: Keys = (), above: tuple[int, ...] = ()) -> Iterator[tuple[Keys, Any]]:
-    """Yields each NNX module under each of its paths, in the order of definition."""
+def nnx_modules(
+    node: object, keys: Keys = (), above: tuple[int, ...] = ()
+) -> Iterator[tuple[Keys, nnx.Module]]:
+    """Yields each NNX module under each of its paths, in the order of definition. `above` guards against cycles."""
     if id(node) in above or isinstance(node, nnx.Variable):
         return
     if isinstance(node, nnx.Module):
         yield keys, node
-    children: Any = ()
+    children: Iterable[tuple[Any, object]] = ()
     if isinstance(node, Mapping):
         children = node.items()
     elif isinstance(node, (list, tuple, nnx.List)):
@@ -74,6 +77,12 @@ def nnx_modules(node: Any, keys: Keys = (), above: tuple[int, ...] = ()) -> Iter
         yield from nnx_modules(child, (*keys, name), (*above, id(node)))
 
 
+def ancestors(path: str) -> list[str]:
+    """Returns the paths above `path`, from the root on: `["", "a", "a.b"]` for `a.b.c`."""
+    steps = path.split(".")
+    return [".".join(steps[:count]) for count in range(len(steps))]
+
+
 def within_collection(path: str) -> str:
     """Returns a path in Linen's variables without its collection."""
     steps = path.split(".")
@@ -81,25 +90,28 @@ def within_collection(path: str) -> str:
     return ".".join(steps[start:])
 
 
-def _parameters(make: Callable[[], Any]) -> list[ParameterPath]:
-    called: dict[str, Any] = {}
+def _parameters(make: Callable[[], Tree]) -> list[ParameterPath]:
+    """Builds the model. NNX modules are found in the result, and Linen's as they are called."""
+    linen_by_path: dict[str, object] = {}
 
-    def note(call: Any, args: Any, kwargs: Any, context: Any) -> Any:
+    def note(
+        call: Callable[..., Tree], args: Tree, kwargs: Tree, context: linen.module.InterceptorContext
+    ) -> Tree:
         if context.module.scope is not None:
-            called.setdefault(dotted(context.module.path), context.module)
+            linen_by_path.setdefault(dotted(context.module.path), context.module)
         return call(*args, **kwargs)
 
     with linen.intercept_methods(note):
         tree = make()
-    held = {dotted(keys): module for keys, module in nnx_modules(tree)}
-    modules = held or called
+    nnx_by_path = {dotted(keys): module for keys, module in nnx_modules(tree)}
+    modules: Mapping[str, object] = nnx_by_path or linen_by_path
     order = {path: index for index, path in enumerate(modules)}
     found = []
     for leaf in flatten(tree)[0]:
-        if leaf.transient or (not held and leaf.keys[0] in ("cache", "intermediates")):
+        if leaf.transient or (not nnx_by_path and leaf.keys[0] in ("cache", "intermediates")):
             continue
         for path in (leaf.path, *leaf.aliases):
-            name = path if held else within_collection(path)
+            name = path if nnx_by_path else within_collection(path)
             owner = name.rpartition(".")[0]
             parent = modules.get(owner.rpartition(".")[0]) if owner else None
             found.append(ParameterPath(path, name, kernel_shape(leaf.value), modules.get(owner), parent))

@@ -4,7 +4,6 @@ import dataclasses
 import re
 import warnings
 from collections.abc import Collection, Mapping
-from typing import Any
 
 from shardax.errors import RuleError, ShardaxWarning
 from shardax.planning.rule_table import filled, regex_of, wildcards_of
@@ -29,63 +28,67 @@ class Renamed:
 class Renames:
     """A pattern renames a module with all that is under it. Of several, the most specific one applies."""
 
-    def __init__(self, table: Any) -> None:
+    def __init__(self, table: Mapping[str, str]) -> None:
         if not isinstance(table, Mapping) or not all(isinstance(x, str) for x in (*table, *table.values())):
             raise RuleError(
                 f"`rename` is a dict from the paths of modules here to their names in PyTorch, but got {table!r}."
             )
         self._table = dict(table)
         self._used = set[str]()
-        patterns = [(pattern, given) for given in table for pattern in _apart(given)]
+        patterns = [(pattern, entry) for entry in table for pattern in _fused_parts(entry)]
         patterns.sort(key=lambda pair: _specificity(pair[0]), reverse=True)
-        self._patterns = [(re.compile(regex_of(pattern)), pattern, given) for pattern, given in patterns]
+        self._patterns = [(re.compile(regex_of(pattern)), pattern, entry) for pattern, entry in patterns]
 
     def of(self, path: str, *, exactly: bool = False) -> Renamed:
-        """With `exactly`, only a pattern that spells out the last step of `path` counts."""
+        """Returns what `path` is renamed to. With `exactly`, only a pattern that spells out its last step counts."""
         steps = path.split(".") if path else []
-        for regex, pattern, given in self._patterns:
+        for regex, pattern, entry in self._patterns:
             if exactly and pattern.endswith("*"):
                 continue
             for count in (len(steps),) if exactly else range(len(steps), -1, -1):
-                if (count or not pattern) and (match := regex.fullmatch(".".join(steps[:count]))):
-                    self._used.add(given)
+                if count == 0 and pattern:  # only the empty pattern renames the root
+                    continue
+                if match := regex.fullmatch(".".join(steps[:count])):
+                    self._used.add(entry)
                     indices = dict(zip(wildcards_of(pattern), match.groups(), strict=True))
-                    return self._applied(given, indices, steps[count:])
+                    return self._applied(entry, indices, steps[count:])
         return Renamed((path,))
 
     def warn_of_unused(self, known: Collection[str]) -> None:
         """For each pattern that applied to nothing."""
-        for given in self._table:
-            if given not in self._used:
+        for entry in self._table:
+            if entry not in self._used:
                 warnings.warn(
-                    f"{given!r} in `rename` renames no module. Its keys are the paths here, and its values the "
-                    f"names in PyTorch.{suggestion(given, known, 'paths')}",
+                    f"{entry!r} in `rename` renames no module. Its keys are the paths here, and its values the "
+                    f"names in PyTorch.{suggestion(entry, known, 'paths')}",
                     ShardaxWarning,
                     stacklevel=3,
                 )
 
-    def _applied(self, given: str, indices: dict[str, str], below: list[str]) -> Renamed:
-        target = self._table[given]
+    def _applied(self, entry: str, indices: dict[str, str], below: list[str]) -> Renamed:
+        """Returns the result of the table's `entry`, for a path that has the steps `below` after what it matched."""
+        target = self._table[entry]
         stacked = {name: f"{{{name}}}" for name in wildcards_of(target) if not name.startswith("*")}
 
         def paths(patterns: str, indices: dict[str, str]) -> tuple[str, ...]:
-            return tuple(".".join(filter(None, (filled(p, indices), *below))) for p in _apart(patterns))
+            return tuple(".".join(filter(None, (filled(p, indices), *below))) for p in _fused_parts(patterns))
 
-        if "+" in given and "+" in target:
+        if "+" in entry and "+" in target:
             raise RuleError(
-                f"{given!r}: {target!r} in `rename` joins modules on both sides. Pair them one by one."
+                f"{entry!r}: {target!r} in `rename` joins modules on both sides. Pair them one by one."
             )
-        return Renamed(
-            paths(target, stacked | indices), not below, paths(given, indices) if "+" in given else ()
-        )
+        names = paths(target, stacked | indices)
+        fused = paths(entry, indices) if "+" in entry else ()
+        return Renamed(names, whole=not below, fused=fused)
 
 
-def _apart(pattern: str) -> list[str]:
-    """`a.q+k` is `a.q` and `a.k`."""
+def _fused_parts(pattern: str) -> list[str]:
+    """Returns `a.q` and `a.k` for `a.q+k`."""
     first, *others = pattern.split("+")
     parent, dot, _ = first.rpartition(".")
     return [first, *(parent + dot + other for other in others)]
 
 
 def _specificity(pattern: str) -> tuple[int, int]:
+    """Returns a sort key by which more spelt-out steps win, and then fewer wildcards."""
     return sum(step not in ("", "*") for step in pattern.split(".")), -len(wildcards_of(pattern))

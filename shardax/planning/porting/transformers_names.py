@@ -1,12 +1,13 @@
 """What transformers 5 calls a module once it has loaded it.
 
 It renames the keys of some model types, but not the modules that a quantization config or an adapter
-names. One that is named as it is stored is then passed over, and keeps its random start.
+names. A module that is named as it is stored is then skipped, and keeps its random initial values.
 """
 
 import re
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Mapping
+
+from shardax.aliases import Parsed
 
 _Renames = tuple[tuple[str, str], ...]
 
@@ -64,41 +65,43 @@ xclip_text_model xclip_vision_model yolos
 RENAMED_TYPES = frozenset((*_KNOWN, *_OTHERS.split()))
 
 
-def loaded_name(module: str, config: Mapping[str, Any] | None) -> str:
+def loaded_name(module: str, config: Mapping[str, Parsed] | None) -> str:
     """Returns the name in a loaded model of the module that is stored as `module`."""
-    for pattern, replacement in _KNOWN.get(str((config or {}).get("model_type")), ()):
+    for pattern, replacement in _KNOWN.get(_model_type(config), ()):
         module = re.sub(pattern, replacement, module)
     return module
 
 
-def name_in_class(module: str, config: Mapping[str, Any] | None) -> str:
-    """As `loaded_name`, in the class that the config names. That may put a prefix before the base model's modules."""
+def name_in_class(module: str, config: Mapping[str, Parsed] | None) -> str:
+    """Returns the module's name in the class that the config names, which may put a prefix before the base model."""
     name = loaded_name(module, config)
-    prefix = _BASE_PREFIXES.get(str((config or {}).get("model_type")), "")
+    prefix = _BASE_PREFIXES.get(_model_type(config), "")
     has_head = re.search("For[A-Z]|LMHead", str((config or {}).get("architectures")))
     is_of_base = not name.startswith((prefix, "lm_head", "score", "classifier"))
     return prefix + name if has_head and is_of_base else name
 
 
-def loaded_names(module: str, config: Mapping[str, Any] | None) -> list[str]:
+def loaded_names(module: str, config: Mapping[str, Parsed] | None) -> list[str]:
     """Returns its stored name, and those that it gets when the model or only a part of it is loaded."""
-    parts = ({"model_type": kind} for kind in _part_types(config or {}))
-    return list(dict.fromkeys((module, *(loaded_name(module, own) for own in (config, *parts)))))
+    part_configs = [{"model_type": kind} for kind in _part_types(config)]
+    names = [loaded_name(module, candidate) for candidate in (config, *part_configs)]
+    return list(dict.fromkeys((module, *names)))
 
 
-def unknown_renames(config: Mapping[str, Any] | None) -> str | None:
-    """The model type, of the config or a part of it, that is renamed in a way that `loaded_name` does not know."""
-    own = str((config or {}).get("model_type"))
-    if own in _KNOWN:
+def unknown_renames(config: Mapping[str, Parsed] | None) -> str | None:
+    """Returns the model type, of the config or a part of it, whose renames `loaded_name` does not know, or None."""
+    model_type = _model_type(config)
+    if model_type in _KNOWN:
         return None
-    # Such a part is renamed only when it is loaded without the rest.
-    parts = (
-        kind
-        for kind in _part_types(config or {})
-        if not kind.endswith(("_text", "_text_model", "_vision_model"))
-    )
-    return next((kind for kind in (own, *parts) if kind in RENAMED_TYPES), None)
+    # Parts of these types are renamed only when they are loaded without the rest.
+    exempt = ("_text", "_text_model", "_vision_model")
+    parts = [kind for kind in _part_types(config) if not kind.endswith(exempt)]
+    return next((kind for kind in (model_type, *parts) if kind in RENAMED_TYPES), None)
 
 
-def _part_types(config: Mapping[str, Any]) -> Iterator[str]:
-    return (str(part.get("model_type")) for part in config.values() if isinstance(part, Mapping))
+def _model_type(config: Mapping[str, Parsed] | None) -> str:
+    return str((config or {}).get("model_type"))
+
+
+def _part_types(config: Mapping[str, Parsed] | None) -> list[str]:
+    return [_model_type(part) for part in (config or {}).values() if isinstance(part, Mapping)]
