@@ -6,7 +6,7 @@ import logging
 import math
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -28,6 +28,7 @@ from shardax.layouts.tree_moves import place
 from shardax.layouts.trees import Leaf, flatten
 from shardax.models.decoder import Decoder
 from shardax.models.source_form import needing_one_format
+from shardax.nn.matrices import Matrix
 from shardax.nn.selection import Chosen, MixedFormats, matched
 from shardax.nn.stock_layers import bind_packed
 from shardax.planning.plans import Plan
@@ -39,27 +40,35 @@ logger = logging.getLogger("shardax")
 
 _TRIAL_SHARE = 4  # one in so many batches serves the trial of a `Mixed`
 _PRICED_BATCHES = 2
-_FOR_WRITING = Affine(4, 32)  # of a model that writes its own text, and does not fit dense
+_FOR_WRITING = Affine(4, 32)  # of a model that writes its by_first text, and does not fit dense
 
 
 class LazyModel(NamedTuple):
-    """A model that is never held whole: the value of each leaf by its index, and a form of it that can write text."""
+    """A model that is never held whole.
 
-    read: Callable[[int], Any]
+    Attributes:
+        read: Loads the leaf of an index.
+        writer: Loads a form of the model that fits the devices, to write calibration text with.
+    """
+
+    read: Callable[[int], Tree]
     writer: Callable[[], Decoder]
 
 
-def source_of(plan: Plan, planned: Callable[..., Plan]) -> LazyModel:
-    """Returns the dense model of `plan`. `planned(quantize=...)` gives the same plan in another format."""
-    entries = [plan[leaf.path] for leaf in flatten(plan.abstract())[0]]
+def lazy_model_of(plan: Plan, make_plan: Callable[..., Plan]) -> LazyModel:
+    """Returns the dense model of `plan`. `make_plan(quantize=...)` gives the same plan in another format."""
+    leaves, _ = flatten(plan.abstract())
+    entries = [plan[leaf.path] for leaf in leaves]
 
-    def read(index: int) -> Any:
-        entry = entries[index]
-        return loader.load([loader.LoadRequest(entry.path, entry.views[0], entry.target, entry.views[1:])])[0]
+    def read(index: int) -> Tree:
+        (value,) = loader.load([entries[index]._load_request()])
+        return value
 
     def writer() -> Decoder:
-        memory = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", math.inf)
-        return (plan if 2 * max(plan.device_bytes) <= memory else planned(quantize=_FOR_WRITING)).load()
+        memory_stats = jax.local_devices()[0].memory_stats() or {}
+        if 2 * max(plan.device_bytes) <= memory_stats.get("bytes_limit", math.inf):
+            return plan.load()
+        return make_plan(quantize=_FOR_WRITING).load()
 
     return LazyModel(read, writer)
 
@@ -72,33 +81,21 @@ def quantize_calibrated(
     progress: Progress,
     source: LazyModel | None = None,
 ) -> Tree:
-    """See `shardax.quantize`. With a `source`, `tree` holds only shapes."""
+    """Does the work of `sx.quantize` with calibration. With a `source`, `tree` holds only shapes."""
     leaves, rebuild = flatten(tree)
     if is_tracing() or (source is None and any(is_abstract(leaf.value) for leaf in leaves)):
         raise QuantizationError(
             "Calibration runs the model, so it needs real weights, and cannot be under `jit`."
         )
-    problems: list[ShardaxError] = []
-    entries = {
-        index: found
-        for index, found in enumerate(matched(tree, leaves, formats, problems))
-        if found is not None and not _is_done(leaves[index], found[0])
-    }
-    certain = {
-        index: Chosen(format, matrix)
-        for index, (format, matrix) in entries.items()
-        if isinstance(format, Format) and not matrix.is_guess
-    }
-    packed_targets(leaves, certain, problems)
-    raise_all(problems)
-
+    entries = _to_quantize(tree, leaves, formats)
     readings = {index: matrix for index, (_, matrix) in entries.items()}
     if isinstance(rows, str) and rows == SELF and isinstance(tree, Decoder):
         rows = written_by(tree if source is None else source.writer())
     subject = Subject(tree, host_rows(rows, tree), run, readings, None if source is None else source.read)
     fixed = {index: format for index, (format, _) in entries.items() if isinstance(format, Format)}
     mixed = {index: format for index, (format, _) in entries.items() if isinstance(format, Mixed)}
-    progress = sys.stderr.isatty() if progress is None else progress
+    if progress is None:
+        progress = sys.stderr.isatty()
     total = sum(_dense_bytes(leaves[index]) for index in entries)
     with without_mesh():
         if mixed:
@@ -108,6 +105,27 @@ def quantize_calibrated(
             packed = dict(_packed_weights(subject, subject.batches, fixed, report, with_drift=True))
         values = [packed[index] if index in packed else subject.read(index) for index in range(len(leaves))]
     return bind_packed(rebuild(values))
+
+
+def _to_quantize(
+    tree: Tree, leaves: Sequence[Leaf], formats: MixedFormats
+) -> dict[int, tuple[Format | Mixed, Matrix]]:
+    """Returns the format and the matrix of each leaf that is to be packed, by index. Raises what it can foresee."""
+    problems: list[ShardaxError] = []
+    entries = {}
+    certain = {}
+    for index, found in enumerate(matched(tree, leaves, formats, problems)):
+        if found is None:
+            continue
+        format, matrix = found
+        if _is_done(leaves[index], format):
+            continue
+        entries[index] = (format, matrix)
+        if isinstance(format, Format) and not matrix.is_guess:
+            certain[index] = Chosen(format, matrix)
+    packed_targets(leaves, certain, problems)
+    raise_all(problems)
+    return entries
 
 
 def _is_done(leaf: Leaf, format: Format | Mixed) -> bool:
@@ -130,20 +148,22 @@ def _packed_weights(
     raise_all(problems)
 
     def nearest(index: int, placed: bool) -> PackedArray:
+        """Returns the leaf rounded to nearest, in its layout if it is to be `placed`."""
         logger.info("%s is rounded to nearest where the model does not multiply by it", leaves[index].path)
         value = subject.read(index) if placed else subject.load(index)
         leaf = dataclasses.replace(leaves[index], value=value)
         return packed_into(leaf, chosen[index], targets[index] if placed else None)
 
     def finished(index: int) -> PackedArray:
-        own = pieces.pop(index, {})
-        if not own:
+        """Returns the leaf from its calibrated pieces. Matrices of a stack that have none are rounded to nearest."""
+        leaf_pieces = pieces.pop(index, {})
+        if not leaf_pieces:
             return nearest(index, placed=True)
         like = abstract_weight(leaves[index], chosen[index])
-        is_whole = sum(len(parts["words"]) for parts in own.values()) == math.prod(like.shape[:-2])
-        weight = like.with_parts(
-            _stacked(own, like, None if is_whole else nearest(index, placed=False)), None
-        )
+        calibrated_count = sum(len(parts["words"]) for parts in leaf_pieces.values())
+        is_whole = calibrated_count == math.prod(like.shape[:-2])
+        rest = None if is_whole else nearest(index, placed=False)
+        weight = like.with_parts(_stacked(leaf_pieces, like, rest), None)
         target = targets[index]
         return weight if target is None else place(weight, target)
 
@@ -173,12 +193,12 @@ def _stacked(
     """Returns the parts of `like` from `pieces` of its stack, by their first index, and from `rest` between those."""
     parts = {}
     for name, shaped in like.parts().items():
-        own = {first: piece[name] for first, piece in sorted(pieces.items())}
+        by_first = {first: piece[name] for first, piece in sorted(pieces.items())}
         if rest is None:
-            stack = jnp.concatenate(list(own.values()))
+            stack = jnp.concatenate(list(by_first.values()))
         else:
             stack = rest.parts()[name].reshape(-1, *shaped.shape[-2:])
-            for first, piece in own.items():
+            for first, piece in by_first.items():
                 stack = jax.lax.dynamic_update_slice_in_dim(stack, piece, first, 0)
         parts[name] = stack.reshape(shaped.shape)
     return parts
@@ -189,12 +209,10 @@ def _mixed_formats(
 ) -> dict[int, Format]:
     """Returns the format that each `Mixed` gives each of its leaves."""
     leaves = subject.forward.leaves
-    choices = [
-        Candidates(
-            subject, size, _sets(tree, leaves, [index for index in mixed if mixed[index] == size], size)
-        )
-        for size in dict.fromkeys(mixed.values())
-    ]
+    choices = []
+    for target in dict.fromkeys(mixed.values()):
+        indices = [index for index in mixed if mixed[index] == target]
+        choices.append(Candidates(subject, target, _format_groups(tree, leaves, indices, target)))
     trial = dict(fixed)
     for choice in choices:
         trial |= choice.trial
@@ -205,12 +223,15 @@ def _mixed_formats(
     return {index: format for choice in choices for index, format in choice.formats(costs).items()}
 
 
-def _sets(tree: Tree, leaves: Sequence[Leaf], indices: Collection[int], mixed: Mixed) -> list[list[int]]:
+def _format_groups(
+    tree: Tree, leaves: Sequence[Leaf], indices: Collection[int], mixed: Mixed
+) -> list[list[int]]:
     """Returns the leaves in sets that an export needs in one format."""
     keys = needing_one_format(tree, mixed.formats) if isinstance(tree, Decoder) else {}
     sets = collections.defaultdict(list)
     for index in indices:
-        sets[keys.get(leaves[index].path, leaves[index].path)].append(index)
+        path = leaves[index].path
+        sets[keys.get(path, path)].append(index)
     return list(sets.values())
 
 

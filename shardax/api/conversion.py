@@ -3,7 +3,9 @@
 import dataclasses
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Literal
+
+from jax.typing import DTypeLike
 
 from shardax.api import sources
 from shardax.api.published_names import in_common_names
@@ -12,6 +14,7 @@ from shardax.io.transfer.progress import Progress
 from shardax.io.views.checkpoint import Checkpoint
 from shardax.nn.selection import Formats
 from shardax.planning.conversions import check_whole, converted, without
+from shardax.planning.export_schemes import SchemeName
 from shardax.planning.key_globs import matched_by
 
 
@@ -20,21 +23,28 @@ def convert(
     folder: str,
     kind: str,
     *,
-    dtype: Any,
+    dtype: DTypeLike | None,
     quantize: Formats | None,
     dequantize: bool,
-    scheme: Any,
+    scheme: SchemeName | None,
     ignore: Sequence[str],
     only: Literal["model", "adapter"] | None,
     source_ranks: int | None,
     overwrite: bool,
     progress: Progress,
-    **ranks: Any,
+    world: int | None,
+    rank: int | None,
+    save_id: str | None,
 ) -> int:
-    """Writes `source` as "safetensors", "orbax" or "records", and returns the number of entries."""
+    """Writes `source` as "safetensors", "orbax" or "records", and returns the number of entries.
+
+    The arguments are the options of `shardax convert`. `world`, `rank` and `save_id` are for records.
+    """
     source = without(in_common_names(source), ignore)
-    if only is not None:
-        source = _model_of(source) if only == "model" else _adapter_of(source)
+    if only == "model":
+        source = _model_of(source)
+    elif only == "adapter":
+        source = _adapter_of(source)
     if quantize is not None and not isinstance(quantize, Mapping):
         _warn_of_dense_experts(source)
     if kind == "safetensors":
@@ -56,14 +66,25 @@ def convert(
     if kind == "orbax":
         to_orbax(source, views, folder, overwrite, progress)
     else:
-        to_records(source, views, folder, **ranks, overwrite=overwrite, progress=progress)
+        assert world is not None
+        to_records(
+            source,
+            views,
+            folder,
+            world=world,
+            rank=rank,
+            save_id=save_id,
+            overwrite=overwrite,
+            progress=progress,
+        )
     return len(source)
 
 
 def _warn_of_dense_experts(source: Checkpoint) -> None:
-    """They are most of a model, and only its family knows which of their axes holds the inputs."""
-    stacks = (key for key, view in source.items() if view.ndim == 3 and view.format is None)
-    if left := [key for key in stacks if "experts" in key.split(".") and not key.endswith(".weight")]:
+    """Warns of stacked experts that stay dense, since only their family knows which axis holds their inputs."""
+    stacks = [key for key, view in source.items() if view.ndim == 3 and view.format is None]
+    left = [key for key in stacks if "experts" in key.split(".") and not key.endswith(".weight")]
+    if left:
         warnings.warn(
             f"{len(left)} stack(s) of experts, such as {left[0]!r}, stay dense, as convert packs only "
             "`<module>.weight` matrices. To pack them, give sx.load_pretrained `quantize`, then sx.save_pretrained.",
@@ -85,10 +106,10 @@ def _model_of(source: Checkpoint) -> Checkpoint:
             "without it with --ignore '*.lora_*'. To merge the two, use sx.load_pretrained and sx.nn.merge_lora."
         )
     renamed = under_usual_names(source)
-    describe_renamed(renamed, ())
-    of_trainer = set(matched_by([*renamed, *renamed.unread], TRAINER_STATE))
-    model = renamed._with_views({key: view for key, view in renamed.items() if key not in of_trainer})
-    unread = {key: kind for key, kind in renamed.unread.items() if key not in of_trainer}
+    describe_renamed(renamed, ())  # which raises unless it is of a built-in family
+    trainer_keys = set(matched_by([*renamed, *renamed.unread], TRAINER_STATE))
+    model = renamed._with_views({key: view for key, view in renamed.items() if key not in trainer_keys})
+    unread = {key: kind for key, kind in renamed.unread.items() if key not in trainer_keys}
     model._extras = dataclasses.replace(renamed._extras, unread=unread, read_scalars=dict)
     return model
 

@@ -1,7 +1,5 @@
-"""Mesh-and-layout files in TOML, which the library and the command line both read."""
+"""Reading mesh-and-layout files in TOML, for the library and for the command line."""
 
-import itertools
-import json
 import math
 import os
 import tomllib
@@ -14,20 +12,35 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
+from shardax.aliases import Parsed
 from shardax.errors import ConfigError, FormatError, LayoutError, ShardaxWarning, VersionError
-from shardax.layouts.kinds import Axes, Flat, InMemory, Layout, Ragged
+from shardax.layouts.kinds import Axes, Flat, InMemory, Layout, Ragged, Split
+from shardax.layouts.targets import AnyMesh
 from shardax.limits import MAX_DEVICES, MAX_NESTING
 from shardax.quant.formats import Affine, Format, Int4
 from shardax.quant.named_formats import NAMED_FORMATS
 from shardax.text import suggestion
 
 VERSION = 1
-MAX_BYTES = 1 << 20
+MAX_CHARACTERS = 1 << 20
+MAX_DOTS = 4 * MAX_NESTING  # in a line. The parser's time grows with the square of a dotted key's depth.
+
+Table = dict[str, Parsed]
+Kinds = dict[str, tuple[type, ...]]
+"""The types that each key of a table may have."""
 
 _DTYPES = ("bfloat16", "float16", "float32")
 _MODEL_AXES = ("vocab", "embed", "heads", "mlp", "experts")
 _TYPE_NAMES = {int: "an integer", str: "a string", list: "an array", dict: "a table"}
-_LAYOUT_KEYS: dict[str, tuple[type, ...]] = {
+_TOP_KEYS: Kinds = {
+    "version": (int,),
+    "dtype": (str,),
+    "mesh": (dict,),
+    "layouts": (dict,),
+    "quantize": (dict,),
+}
+_FORMAT_KEYS: Kinds = {"format": (str,), "bits": (int,), "group_size": (int,)}
+_LAYOUT_KEYS: Kinds = {
     "flat": (str, list),
     "units": (list,),
     "block": (int, str),
@@ -36,75 +49,94 @@ _LAYOUT_KEYS: dict[str, tuple[type, ...]] = {
     "spec": (list,),
     "memory": (str,),
 }
+_NEEDS = {
+    "units": "flat",
+    "keep": "flat",
+    "block": "units",
+}  # the key without which each of these has no meaning
 
 
-def read_config(path: str | os.PathLike[str], devices: Sequence[Any] | int | None = None) -> dict[str, Any]:
-    """The `mesh`, `layouts`, `dtype` and `quantize` of a TOML file, as arguments for `plan` or `load_pretrained`.
+def read_config(
+    path: str | os.PathLike[str], devices: Sequence[jax.Device] | int | None = None
+) -> dict[str, Any]:
+    """Returns a TOML file's `mesh`, `layouts`, `dtype` and `quantize`, as arguments for `plan` or `load_pretrained`.
 
         model = sx.load_pretrained(name, **sx.read_config("configs/hybrid.toml"))
 
     Args:
-        path: The file.
+        path: The file, in UTF-8.
         devices: The mesh's devices, by default all. A number gives an abstract mesh, to plan for.
     """
     return read_settings(path, lambda sizes: _mesh(sizes, devices))
 
 
-def read_settings(path: str | os.PathLike[str], mesh_of: Callable[[dict[str, Any]], Any]) -> dict[str, Any]:
-    """As `read_config`, with the mesh that `mesh_of` makes of the file's sizes."""
+def read_settings(path: str | os.PathLike[str], mesh_of: Callable[[Table], AnyMesh | None]) -> dict[str, Any]:
+    """Returns what `read_config` does, with the mesh that `mesh_of` makes of the file's sizes."""
     try:
-        with open(path, "rb") as file:
-            if len(data := file.read(MAX_BYTES + 1)) > MAX_BYTES:
-                raise ValueError(f"it is larger than the limit of {MAX_BYTES:,} bytes")
-        if (
-            max(itertools.accumulate((byte in b"[{") - (byte in b"]}") for byte in data), default=0)
-            > MAX_NESTING
-        ):
-            raise ValueError(f"it is nested more than {MAX_NESTING} deep")
-        if (
-            max(line.count(b".") for line in data.split(b"\n")) > 4 * MAX_NESTING
-        ):  # each dot in a key nests too
-            raise ValueError(f"a line has more than {4 * MAX_NESTING} dots")
-        settings = tomllib.loads(
-            data.decode(json.detect_encoding(data)).replace("\r\n", "\n").replace("\r", "\n")
-        )
-    except (OSError, ValueError, RecursionError) as error:
-        raise ConfigError(f"{path} cannot be read as TOML: {error}.") from None
-    if type(settings.get("version")) is int and settings["version"] > VERSION:
-        raise VersionError(
-            f"{path} has version {settings['version']}, and this shardax reads {VERSION}. Upgrade it."
-        )
-    try:
-        kinds: dict[str, tuple[type, ...]] = {"version": (int,), "dtype": (str,)}
-        _check(settings, "", kinds | dict.fromkeys(("mesh", "layouts", "quantize"), (dict,)))
-        if not any(settings.get(key) for key in ("mesh", "layouts", "dtype", "quantize")):
-            raise ConfigError("it sets nothing. Give it [mesh] and [layouts], [quantize] or a dtype.")
-        if ("mesh" in settings) != ("layouts" in settings):
-            raise ConfigError("[mesh] and [layouts] go together, and it has only one of them.")
-        mesh = mesh_of(settings["mesh"]) if "mesh" in settings else None
-        names = list(settings.get("mesh", ()))
-        layouts = {
-            glob: _layout(f'layouts."{glob}"', t, names) for glob, t in settings.get("layouts", {}).items()
-        }
-        formats = {glob: _format(f'quantize."{glob}"', t) for glob, t in settings.get("quantize", {}).items()}
-        dtype = jnp.dtype(_among("dtype", settings["dtype"], _DTYPES)) if "dtype" in settings else None
+        settings = _parsed(path)
+        version = settings.get("version")
+        if type(version) is int and version > VERSION:
+            raise VersionError(f"{path} has version {version}, and this shardax reads {VERSION}. Upgrade it.")
+        return _arguments(settings, mesh_of)
     except (ConfigError, LayoutError, FormatError) as error:
         raise ConfigError(f"{path}: {error}") from None
-    # A layout that names a memory alone leaves the split to later globs.
-    splits = [] if set(settings.get("layouts", {}).get("*", ())) == {"memory"} else list(layouts)
-    for table, globs in (("layouts", splits), ("quantize", list(formats))):
-        if "*" in globs[:-1]:
-            warnings.warn(
-                f'{path}: {table}."{globs[globs.index("*") + 1]}" has no effect, as the first glob that matches '
-                'wins. Put it before "*".',
-                ShardaxWarning,
-                stacklevel=3,
-            )
-    quantize = formats["*"] if list(formats) == ["*"] else formats or None
-    return {"mesh": mesh, "layouts": layouts or None, "dtype": dtype, "quantize": quantize}
+    except RecursionError:
+        raise ConfigError(f"{path}: it is nested too deeply to be a layout file.") from None
 
 
-def _check(table: Any, where: str, kinds: dict[str, tuple[type, ...]]) -> None:
+def _parsed(path: str | os.PathLike[str]) -> Table:
+    try:
+        with open(path, encoding="utf-8-sig") as file:
+            text = file.read(MAX_CHARACTERS + 1)
+        if len(text) > MAX_CHARACTERS:
+            raise ValueError(f"it is larger than the limit of {MAX_CHARACTERS:,} characters")
+        if any(line.count(".") > MAX_DOTS for line in text.split("\n")):
+            raise ValueError(f"a line has more than {MAX_DOTS} dots")
+        return tomllib.loads(text)
+    except UnicodeDecodeError:
+        raise ConfigError("it is not UTF-8, as TOML must be. Save it with that encoding.") from None
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"it cannot be read as TOML: {error}.") from None
+
+
+def _arguments(settings: Table, mesh_of: Callable[[Table], AnyMesh | None]) -> dict[str, Any]:
+    _check(settings, "", _TOP_KEYS)
+    if not any(settings.get(key) for key in ("mesh", "layouts", "dtype", "quantize")):
+        raise ConfigError("it sets nothing. Give it [mesh] and [layouts], [quantize] or a dtype.")
+    if ("mesh" in settings) != ("layouts" in settings):
+        raise ConfigError("[mesh] and [layouts] go together, and it has only one of them.")
+    mesh = mesh_of(settings["mesh"]) if "mesh" in settings else None
+    layouts = _layouts(settings.get("layouts", {}), list(settings.get("mesh", ())))
+    quantize = _formats(settings.get("quantize", {}))
+    dtype = jnp.dtype(_among("dtype", settings["dtype"], _DTYPES)) if "dtype" in settings else None
+    return {"mesh": mesh, "layouts": layouts, "dtype": dtype, "quantize": quantize}
+
+
+def _layouts(tables: Table, mesh_axes: list[str]) -> dict[str, Layout] | None:
+    layouts = {glob: _layout(f'layouts."{glob}"', table, mesh_axes) for glob, table in tables.items()}
+    if set(tables.get("*", ())) != {"memory"}:  # a memory alone leaves the split to later globs
+        _check_star_is_last("layouts", list(layouts))
+    return layouts or None
+
+
+def _formats(tables: Table) -> Format | dict[str, Format | None] | None:
+    formats = {glob: _format(f'quantize."{glob}"', table) for glob, table in tables.items()}
+    _check_star_is_last("quantize", list(formats))
+    if list(formats) == ["*"]:
+        return formats["*"]
+    return formats or None
+
+
+def _check_star_is_last(section: str, globs: list[str]) -> None:
+    if "*" in globs[:-1]:
+        hidden = globs[globs.index("*") + 1]
+        raise ConfigError(
+            f'{section}."{hidden}" has no effect, as the first glob that matches wins. Put it before "*".'
+        )
+
+
+def _check(table: Parsed, where: str, kinds: Kinds) -> None:
+    """Raises unless `table` is a table with only the keys of `kinds`. `where` comes before a key in an error."""
     if not isinstance(table, dict):
         raise ConfigError(
             f"{where.rstrip('.')} must be a table with some of {list(kinds)}, but is {table!r}."
@@ -112,17 +144,17 @@ def _check(table: Any, where: str, kinds: dict[str, tuple[type, ...]]) -> None:
     for key, value in table.items():
         if key not in kinds:
             hint = suggestion(key.lower(), kinds) or f" Known are {list(kinds)}."
-            quoting = " Put a glob with dots in quotes." if isinstance(value, dict) and where else ""
-            raise ConfigError(f"the key {where}{key} is unknown.{hint}{quoting}")
+            if isinstance(value, dict) and where:
+                hint += " Put a glob with dots in quotes."
+            raise ConfigError(f"the key {where}{key} is unknown.{hint}")
         if type(value) not in kinds[key]:
             expected = " or ".join(_TYPE_NAMES[kind] for kind in kinds[key])
-            number = isinstance(value, str) and value.lstrip("-").isdigit() and int in kinds[key]
-            raise ConfigError(
-                f"{where}{key} must be {expected}, but is {value!r}.{' Drop the quotes.' * number}"
-            )
+            is_quoted_number = isinstance(value, str) and value.lstrip("-").isdigit()
+            hint = " Drop the quotes." if is_quoted_number and int in kinds[key] else ""
+            raise ConfigError(f"{where}{key} must be {expected}, but is {value!r}.{hint}")
 
 
-def _among(where: str, value: Any, known: Collection[str]) -> str:
+def _among(where: str, value: Parsed, known: Collection[str]) -> str:
     if not isinstance(value, str) or value not in known:
         raise ConfigError(
             f"{where} is {value!r}, but must be one of {list(known)}.{suggestion(str(value), known, 'ones')}"
@@ -130,78 +162,91 @@ def _among(where: str, value: Any, known: Collection[str]) -> str:
     return value
 
 
-def _mesh(sizes: dict[str, Any], devices: Sequence[Any] | int | None) -> Mesh | AbstractMesh:
+def _mesh(sizes: Table, devices: Sequence[jax.Device] | int | None) -> AnyMesh:
     _check(sizes, "mesh.", dict.fromkeys(sizes, (int,)))
-    if (
-        not sizes
-        or list(sizes.values()).count(-1) > 1
-        or any(size < 1 and size != -1 for size in sizes.values())
-    ):
+    others = [size for size in sizes.values() if size != -1]
+    if not sizes or len(sizes) - len(others) > 1 or any(size < 1 for size in others):
         raise ConfigError(f"[mesh] needs axes of positive size, and at most one of -1, but has {sizes}.")
     pool = jax.devices() if devices is None else devices
     count = pool if isinstance(pool, int) else len(pool)
     if count > MAX_DEVICES:
         raise ConfigError(f"{count:,} devices are more than the limit of {MAX_DEVICES:,}.")
-    fixed = math.prod(size for size in sizes.values() if size != -1)
+    fixed = math.prod(others)
     shape = tuple(count // fixed if size == -1 else size for size in sizes.values())
     if count < 1 or math.prod(shape) != count:
         needed = f"a multiple of {fixed}" if -1 in sizes.values() else fixed
         raise ConfigError(f"the mesh {sizes} needs {needed} devices, but there are {count}.")
-    return (
-        AbstractMesh(shape, tuple(sizes))
-        if isinstance(pool, int)
-        else Mesh(np.array(pool).reshape(shape), tuple(sizes))
+    if isinstance(pool, int):
+        return AbstractMesh(shape, tuple(sizes))
+    return Mesh(np.array(pool).reshape(shape), tuple(sizes))
+
+
+def _layout(where: str, table: Parsed, mesh_axes: list[str]) -> Layout:
+    _check(table, f"{where}.", _LAYOUT_KEYS)
+    if "memory" not in table:
+        return _split(where, table, mesh_axes)
+    _among(f"{where}.memory", table["memory"], ("host", "device"))
+    has_split = len(table) > 1
+    return InMemory(table["memory"], _split(where, table, mesh_axes) if has_split else None)
+
+
+def _split(where: str, table: Table, mesh_axes: list[str]) -> Split:
+    tiles = _tiles(where, table, mesh_axes)
+    for key, needed in _NEEDS.items():
+        if key in table and needed not in table:
+            raise ConfigError(f"{where}.{key} means nothing without `{needed}`.")
+    if "flat" not in table:
+        return PartitionSpec() if tiles is None else tiles
+    flat = _axis_names(f"{where}.flat", table["flat"], mesh_axes)
+    keep = table.get("keep", 0)
+    if "units" in table:
+        return Ragged(flat, table["units"], table.get("block", 1), keep=keep, within=tiles)
+    return Flat(flat, keep=keep, within=tiles)
+
+
+def _tiles(where: str, table: Table, mesh_axes: list[str]) -> Axes | PartitionSpec | None:
+    """Returns the split that `axes` or `spec` gives, or None if the table has neither."""
+    if "axes" in table and "spec" in table:
+        raise ConfigError(f"{where} has both `axes` and `spec`. Keep one.")
+    if "axes" in table:
+        mapping = {}
+        for name, over in table["axes"].items():
+            mapping[name] = _axis_names(f"{where}.axes.{name}", over, mesh_axes)
+            if name not in _MODEL_AXES:
+                _warn_of_unknown_axis(f"{where}.axes.{name}", name)
+        return Axes(**mapping)
+    if "spec" in table:
+        entries = [
+            None if entry in ("", []) else _axis_names(f"{where}.spec", entry, mesh_axes)
+            for entry in table["spec"]
+        ]
+        return PartitionSpec(*entries)
+    return None
+
+
+def _axis_names(where: str, value: Parsed, mesh_axes: list[str]) -> tuple[str, ...]:
+    names = value if isinstance(value, list) else [value]
+    return tuple(_among(where, name, mesh_axes) for name in names)
+
+
+def _warn_of_unknown_axis(where: str, name: str) -> None:
+    warnings.warn(
+        f"{where} is no axis of the built-in models, so it saves none of their memory."
+        f"{suggestion(name, _MODEL_AXES, 'ones')}",
+        ShardaxWarning,
+        stacklevel=2,
     )
 
 
-def _layout(where: str, table: Any, mesh_axes: list[str]) -> Layout:
-    _check(table, f"{where}.", _LAYOUT_KEYS)
-    if "memory" in table:
-        memory: Any = _among(f"{where}.memory", table["memory"], ("host", "device"))
-        rest = {key: value for key, value in table.items() if key != "memory"}
-        return InMemory(memory, _layout(where, rest, mesh_axes) if rest else None)  # type: ignore[arg-type]
-
-    def axes(key: str, names: Any) -> tuple[str, ...]:
-        return tuple(
-            _among(f"{where}.{key}", name, mesh_axes)
-            for name in (names if isinstance(names, list) else [names])
-        )
-
-    if "axes" in table and "spec" in table:
-        raise ConfigError(f"{where} has both `axes` and `spec`. Keep one.")
-    split: Axes | PartitionSpec | None = None
-    if "axes" in table:
-        split = Axes(**{name: axes(f"axes.{name}", over) for name, over in table["axes"].items()})
-        for name in set(table["axes"]).difference(_MODEL_AXES):
-            nearest = suggestion(name, _MODEL_AXES, "ones")
-            warnings.warn(
-                f"{where}.axes.{name} is no axis of the built-in models.{nearest}",
-                ShardaxWarning,
-                stacklevel=3,
-            )
-    elif "spec" in table:
-        split = PartitionSpec(
-            *(axes("spec", entry) if entry not in ("", []) else None for entry in table["spec"])
-        )
-    needs = {"units": "flat", "keep": "flat", "block": "units"}
-    for key in needs.keys() & table.keys():
-        if needs[key] not in table:
-            raise ConfigError(f"{where}.{key} means nothing without `{needs[key]}`.")
-    if "flat" not in table:
-        return PartitionSpec() if split is None else split
-    options: dict[str, Any] = {"keep": table.get("keep", 0), "within": split}
-    if "units" in table:
-        return Ragged(axes("flat", table["flat"]), table["units"], table.get("block", 1), **options)
-    return Flat(axes("flat", table["flat"]), **options)
-
-
-def _format(where: str, table: Any) -> Format | None:
-    _check(table, f"{where}.", {"format": (str,), "bits": (int,), "group_size": (int,)})
-    others: dict[str, Format | None] = {**NAMED_FORMATS, "dense": None}
-    name = _among(f"{where}.format", table.get("format"), ("affine", "int4", *others))
+def _format(where: str, table: Parsed) -> Format | None:
+    _check(table, f"{where}.", _FORMAT_KEYS)
+    named: dict[str, Format | None] = {**NAMED_FORMATS, "dense": None}
+    name = _among(f"{where}.format", table.get("format"), ("affine", "int4", *named))
     options = {key: value for key, value in table.items() if key != "format"}
+    if name == "affine":
+        return Affine(**options)
     if name == "int4" and "bits" not in options:
         return Int4(**options)
-    if name != "affine" and options:
+    if options:
         raise ConfigError(f"{where} is {name}, which takes no {' or '.join(options)}.")
-    return Affine(**options) if name == "affine" else others[name]
+    return named[name]

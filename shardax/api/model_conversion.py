@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from jax.typing import DTypeLike
+
 from shardax.api.pretrained import load_pretrained, save_pretrained
 from shardax.io.transfer.progress import Progress
 from shardax.io.views.checkpoint import Checkpoint
@@ -10,6 +12,7 @@ from shardax.models import builders
 from shardax.models.gguf_export import is_gguf_path
 from shardax.models.source_form import check_saveable
 from shardax.nn.selection import MixedFormats
+from shardax.planning.export_schemes import SchemeName
 from shardax.quant.formats import Format, Int4, Int8, Integer
 from shardax.quant.gguf_formats import IQ4
 from shardax.quant.mixed import Mixed
@@ -28,17 +31,18 @@ def convert_model(
     source: Checkpoint,
     destination: str,
     *,
-    dtype: Any,
+    dtype: DTypeLike | None,
     quantize: MixedFormats | None,
     calibration: str | None,
-    scheme: Any,
+    scheme: SchemeName | None,
     ignore: Sequence[str],
     progress: Progress,
 ) -> None:
     """Loads `source` in its formats and saves it. What could not be saved is refused before any weight is read."""
     if is_gguf_path(destination) and isinstance(quantize, Format | Mixed):
         quantize = {"*": quantize}  # llama.cpp takes the embedding packed in any format
-    like = builders.plan(source, dtype=dtype, quantize=_without_choices(quantize), ignore=ignore).abstract()
+    plan = builders.plan(source, dtype=dtype, quantize=_without_choices(quantize), ignore=ignore)
+    like = plan.abstract()
     check_saveable(like, destination, scheme)
     model = load_pretrained(
         source, dtype=dtype, quantize=quantize, calibration=calibration, ignore=ignore, progress=progress

@@ -3,7 +3,6 @@
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import jax
 from flax import nnx
@@ -33,14 +32,14 @@ from shardax.quant.quantizer import abstract_packed, quantize_array, rows_scaled
 
 
 def quantize_to_nearest(tree: Tree, formats: MixedFormats) -> Tree:
-    """See `shardax.quantize`."""
+    """Does the work of `sx.quantize` without calibration."""
     leaves, rebuild = flatten(tree)
     problems: list[ShardaxError] = []
-    chosen = {
-        index: choice
-        for index, choice in enumerate(chosen_formats(tree, leaves, formats, problems))
-        if choice is not None and getattr(leaves[index].value, "format", None) != choice.format
-    }
+    chosen = {}
+    for index, choice in enumerate(chosen_formats(tree, leaves, formats, problems)):
+        current_format = getattr(leaves[index].value, "format", None)
+        if choice is not None and choice.format != current_format:
+            chosen[index] = choice
     targets = packed_targets(leaves, chosen, problems)
     raise_all(problems)
     with without_mesh():
@@ -51,7 +50,7 @@ def quantize_to_nearest(tree: Tree, formats: MixedFormats) -> Tree:
     return bind_packed(rebuild(values))
 
 
-def dequantize(w: Any, dtype: DTypeLike | None = None) -> Any:
+def dequantize(w: Tree, dtype: DTypeLike | None = None) -> Tree:
     """Returns a `PackedArray` as a dense array, or a new tree with dense weights in the same layouts.
 
         kernel = sx.dequantize(packed, jnp.float32)
@@ -62,18 +61,18 @@ def dequantize(w: Any, dtype: DTypeLike | None = None) -> Any:
     """
     if isinstance(w, PackedArray) and not isinstance(w.words, FlatArray):
         with without_mesh():
-            return reshaped(refuse_overflow(dense_values.dequantize(w, dtype), "The weight"), kernel_shape(w))
+            dense = refuse_overflow(dense_values.dequantize(w, dtype), "The weight")
+            return reshaped(dense, kernel_shape(w))
     leaves, rebuild = flatten(w)
     if not leaves or (leaves[0].value is w and not isinstance(w, PackedArray)):
         raise FormatError(
             f"dequantize takes a PackedArray, or a tree that holds some, not {type(w).__name__}."
         )
-    return rebuild(
-        [_dense(leaf, dtype) if isinstance(leaf.value, PackedArray) else leaf.value for leaf in leaves]
-    )
+    values = [_dense(leaf, dtype) if isinstance(leaf.value, PackedArray) else leaf.value for leaf in leaves]
+    return rebuild(values)
 
 
-def _dense(leaf: Leaf, dtype: DTypeLike | None) -> Any:
+def _dense(leaf: Leaf, dtype: DTypeLike | None) -> Tree:
     with without_mesh():
         dense = dense_values.dense_kernel_of(leaf.value if dtype is None else leaf.value.astype(dtype))
         if not is_abstract(dense):
@@ -122,11 +121,12 @@ def _target(leaf: Leaf, chosen: Chosen) -> Target | None:
     if chosen.matrix.features is not None:
         wanted = chosen.matrix.features.matrix_splits(wanted)
     # A share that is no whole number of words cannot be packed, so such an axis is replicated, as by `Axes`.
-    splits = tuple(
-        axes if size % (step * math.prod(sharding.mesh.shape[axis] for axis in axes)) == 0 else ()
-        for size, step, axes in zip(packed.shape, packed.grain(), wanted, strict=True)
-    )
-    layout = spec_of(splits) if flat is None else dataclasses.replace(flat, within=spec_of(splits))
+    splits = []
+    for size, grain, axes in zip(packed.shape, packed.grain(), wanted, strict=True):
+        devices = math.prod(sharding.mesh.shape[axis] for axis in axes)
+        splits.append(axes if size % (grain * devices) == 0 else ())
+    spec = spec_of(tuple(splits))
+    layout = spec if flat is None else dataclasses.replace(flat, within=spec)
     return target_of(dataclasses.replace(leaf, value=packed), layout, sharding.mesh)
 
 
@@ -138,23 +138,24 @@ def packed_into(leaf: Leaf, chosen: Chosen, target: Target | None) -> PackedArra
     if chosen.matrix.features is not None:
         dense = reshaped(dense, chosen.matrix.shape(leaf.shape))
     if target is not None:
-        dense = _in_whole_groups(dense, target, -1 if chosen.matrix.transposed else -2, chosen.format)
+        input_axis = -1 if chosen.matrix.transposed else -2
+        dense = _in_whole_groups(dense, target, input_axis, chosen.format)
     if chosen.matrix.transposed:
         dense = dense.swapaxes(-1, -2)
     packed = _as_weight(quantize_array(dense, chosen.format, name=leaf.path), leaf, chosen)
     return packed if target is None else place(packed, target)
 
 
-def _in_whole_groups(dense: Any, target: Target, grouped: int, format: Format) -> jax.Array:
-    """Returns `dense` in its logical shape on the target's devices. If it must move, each gets a share of its own."""
+def _in_whole_groups(dense: Tree, target: Target, input_axis: int, format: Format) -> jax.Array:
+    """Returns `dense` in its logical shape on the target's devices. If it must move, each gets whole groups of it."""
     sharding = target.logical.in_memory(host=False).sharding
     splits = target.logical.splits
     if isinstance(buffer_of(dense), jax.core.Tracer) or not isinstance(sharding, NamedSharding):
         return gathered(dense)
     if isinstance(dense, FlatArray) or placement_of(dense) != Placement(dense.shape, sharding):
-        inputs = dense.shape[grouped]
-        outputs = -1 if grouped == -2 else -2
-        splits = finer(splits, outputs, dense.shape[outputs], sharding.mesh)
+        inputs = dense.shape[input_axis]
+        output_axis = -1 if input_axis == -2 else -2
+        splits = finer(splits, output_axis, dense.shape[output_axis], sharding.mesh)
         step = math.lcm(rows_scaled_together(format, inputs), period(format.bits))
-        splits = finer(splits, grouped, 1 if inputs % step else inputs // step, sharding.mesh)
+        splits = finer(splits, input_axis, 1 if inputs % step else inputs // step, sharding.mesh)
     return move(dense, Placement(dense.shape, sharding.update(spec=spec_of(splits))))

@@ -4,13 +4,14 @@ import functools
 import logging
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from jax.sharding import Mesh
+from jax.typing import DTypeLike
 
 from shardax import distributed
 from shardax.api import sources
-from shardax.api.calibrated_trees import quantize_calibrated, source_of
+from shardax.api.calibrated_trees import lazy_model_of, quantize_calibrated
+from shardax.api.sources import Source
 from shardax.calibration.rows import Rows
 from shardax.errors import QuantizationError
 from shardax.io.transfer.progress import Progress
@@ -27,10 +28,10 @@ logger = logging.getLogger("shardax")
 
 
 def load_pretrained(
-    source: Any,
+    source: Source,
     mesh: Mesh | None = None,
     layouts: Layouts | None = None,
-    dtype: Any = None,
+    dtype: DTypeLike | None = None,
     quantize: MixedFormats | None = None,
     cache: CacheConfig | None = None,
     progress: Progress = None,
@@ -49,7 +50,7 @@ def load_pretrained(
             model with an adapter gives the model with that adapter.
         mesh: With Auto or Explicit axes. Without one the model is on the default device.
         layouts: One layout, or `{glob: layout}`. The axes are `vocab`, `embed`, `heads`, `mlp`, `experts`.
-        dtype: None keeps what is stored. Packed weights stay packed and compute in it.
+        dtype: The dtype to cast to. None keeps what is stored. Packed weights stay packed and compute in it.
         quantize: A format, or `{glob: format}`, as for `sx.quantize`. The dense model is never held.
         cache: How `sx.generate` keeps keys and values.
         progress: True for a bar, or a function of `(bytes_done, message)`.
@@ -69,23 +70,22 @@ def load_pretrained(
     with distributed.before_load(mesh):
         checkpoint = sources.open(source, revision=revision, variant=variant)
         base, adapter = base_and_adapter(checkpoint, ignore)
-        planned = functools.partial(
+        make_plan = functools.partial(
             builders.plan, base, mesh=mesh, layouts=layouts, dtype=dtype, cache=cache, ignore=ignore
         )
-        plan = planned(quantize=quantize if calibration is None else None)  # type: ignore[arg-type]  # it refuses Mixed
-    before = checkpoint.bytes_read
+        plan = make_plan(quantize=quantize if calibration is None else None)  # type: ignore[arg-type]  # it refuses Mixed
+    bytes_before = checkpoint.bytes_read
     if calibration is None or quantize is None:
         model = plan.load(progress)
     else:
-        model = quantize_calibrated(
-            plan.abstract(), quantize, calibration, None, progress, source_of(plan, planned)
-        )
+        lazy_model = lazy_model_of(plan, make_plan)
+        model = quantize_calibrated(plan.abstract(), quantize, calibration, None, progress, lazy_model)
     logger.debug(
         "loaded %s: %d layers, %d tensors, %d bytes",
         checkpoint.name,
         len(model.layers),
         len(plan.checkpoint) - len(plan.ignored),
-        checkpoint.bytes_read - before,
+        checkpoint.bytes_read - bytes_before,
     )
     return model if adapter is None else load_adapter(model, adapter)
 
@@ -94,7 +94,7 @@ def save_pretrained(
     model: Decoder,
     folder: str | os.PathLike[str],
     *,
-    dtype: Any = None,
+    dtype: DTypeLike | None = None,
     scheme: SchemeName | None = None,
     ignore: str | Sequence[str] = (),
     files: Mapping[str, bytes | os.PathLike[str]] | None = None,
@@ -109,11 +109,12 @@ def save_pretrained(
         model: From `sx.load_pretrained` or `sx.models.create`, trained, resharded or quantized or not.
         folder: Local, or under s3:// or gs://. A model that it holds is replaced, and other files stay. A path
             that ends in ".gguf" is written as one file for llama.cpp, with the tokenizer in it.
-        dtype: Of the dense tensors. None never rounds: it takes the source's dtypes if they hold the
+        dtype: The dtype of the dense tensors. None never rounds: it takes the source's dtypes if they hold the
             model's values exactly, and the model's otherwise.
-        scheme: Of the packed weights, as for `Plan.export`, like `files`.
+        scheme: How packed weights are stored, as for `Plan.export`.
         ignore: Globs of the source's other tensors to leave out. Without its towers, a model is written as its
             text model.
+        files: More files to publish with the weights, as `{name: bytes or path}`.
         progress: As for `load_pretrained`.
 
     Returns:

@@ -33,6 +33,6 @@ def for_transformers(source: Checkpoint, ignore: str | Sequence[str]) -> Checkpo
         renamed = under_usual_names(source)
         if renamed is not source:
             describe_renamed(renamed, ())
-    except ShardaxError:  # it is no built-in family, whose keys are known
+    except ShardaxError:  # only the keys of built-in families are known
         return source
     return renamed

@@ -1,10 +1,11 @@
 """`quantize`: an array or a model, to nearest or with calibration."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
 
+from shardax.aliases import Tree
 from shardax.api.packed_trees import quantize_to_nearest
 from shardax.errors import QuantizationError
 from shardax.io.transfer.progress import Progress
@@ -19,13 +20,13 @@ if TYPE_CHECKING:
 
 
 def quantize(
-    tree: Any,
+    tree: Tree,
     formats: MixedFormats,
     *,
     calibration: "Rows | None" = None,
     run: "Run | None" = None,
     progress: Progress = None,
-) -> Any:
+) -> Tree:
     """Returns a kernel `[..., in, out]` as a `PackedArray`, or a new tree with packed weights in the same layouts.
 
         model = sx.quantize(model, sx.IQ4(), calibration="book.txt")
@@ -44,8 +45,8 @@ def quantize(
             it may be the path of a text file, or "self" for text that the model writes. For a kernel it is
             `[rows, in]`. None rounds each weight to nearest.
         run: Applies the model to a batch of those rows, as Linen's `net.apply` does. By default the model is called.
-        progress: Of a calibration. True for a bar, or a function of `(bytes_done, message)`. None shows the bar
-            on a terminal.
+        progress: How to show a calibration's progress: True for a bar, or a function of `(bytes_done, message)`.
+            None shows the bar on a terminal.
 
     Raises:
         QuantizationError: If a weight holds NaN or an infinity, its groups do not divide its inputs, or

@@ -2,8 +2,9 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Literal, TypeAlias
 
+from shardax.aliases import Parsed, Tree
 from shardax.errors import ConfigError
 from shardax.io.formats.arrays import NamedFormat
 from shardax.io.formats.detect import open_source
@@ -11,6 +12,8 @@ from shardax.io.formats.safetensors.header import SHARD_BYTES
 from shardax.io.views.checkpoint import Checkpoint, overlay
 
 if TYPE_CHECKING:
+    from jax.typing import DTypeLike
+
     from shardax.io.transfer.progress import Progress
     from shardax.layouts.kinds import Layouts
     from shardax.layouts.targets import AnyMesh
@@ -22,14 +25,17 @@ if TYPE_CHECKING:
 
 # Planning is imported where it is used, so that listing a safetensors file needs no JAX.
 
+Source: TypeAlias = Tree
+"""A path, a URL, a Hub name, a `Checkpoint`, or a tree of arrays or views."""
+
 
 def open(
-    source: Any,
+    source: Source,
     revision: str | None = None,
     format: NamedFormat = None,
     *,
-    config: Mapping[str, Any] | None = None,
-    over: Any = None,
+    config: Mapping[str, Parsed] | None = None,
+    over: Source | None = None,
     stream: bool = False,
     variant: str | None = None,
 ) -> Checkpoint:
@@ -57,15 +63,15 @@ def open(
 
 
 def plan(
-    like: Any,
-    source: Any,
+    like: Tree,
+    source: Source,
     rules: "Mapping[str, Rule | str] | None" = None,
     *,
     mesh: "AnyMesh | None" = None,
     layouts: "Layouts | None" = None,
     quantize: "Formats | None" = None,
     ignore: str | Sequence[str] = (),
-    dtype: Any = None,
+    dtype: "DTypeLike | None" = None,
     cast: bool | Literal["stored"] = False,
 ) -> "Plan":
     """Returns the exact plan that fills `like` from `source`. It reads headers only, and reports all problems at once.
@@ -104,10 +110,10 @@ def plan(
 
 
 def export(
-    source: Any,
+    source: Source,
     folder: str | os.PathLike[str],
     *,
-    dtype: Any = None,
+    dtype: "DTypeLike | None" = None,
     quantize: "Formats | None" = None,
     dequantize: bool = False,
     scheme: "SchemeName | None" = None,

@@ -1,5 +1,7 @@
-"""A model's chat template. It is a program from the checkpoint, so it runs in Jinja's sandbox, in a process of
-its own with limits on time and memory."""
+"""Rendering a model's chat template.
+
+It is a program from the checkpoint, so it runs in Jinja's sandbox, in a process with limits on time and memory.
+"""
 
 import contextlib
 import datetime
@@ -11,8 +13,11 @@ from collections.abc import Mapping
 from typing import Any
 
 import jinja2.ext
+import jinja2.nodes
+import jinja2.parser
 import jinja2.sandbox
 
+from shardax.aliases import Parsed
 from shardax.errors import CheckpointError
 
 SECONDS = 10
@@ -20,7 +25,7 @@ MEMORY_BYTES = 2 << 30
 MAX_CHARACTERS = 1 << 24
 
 
-def rendered(template: str, variables: Mapping[str, Any], name: str) -> str:
+def rendered(template: str, variables: Mapping[str, Parsed], name: str) -> str:
     """Returns the text that `template` makes of `variables`. Errors call it `name`."""
     job = json.dumps([template, dict(variables)])
     try:
@@ -48,7 +53,7 @@ class _Generation(jinja2.ext.Extension):
 
     tags = {"generation"}  # noqa: RUF012
 
-    def parse(self, parser: Any) -> Any:
+    def parse(self, parser: jinja2.parser.Parser) -> list[jinja2.nodes.Node]:
         next(parser.stream)
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
@@ -57,20 +62,19 @@ def _refuse(message: str) -> None:
     raise jinja2.TemplateError(message)
 
 
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+def _to_json(value: Parsed, ensure_ascii: bool = False, **options: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
-def _render(template: str, variables: Mapping[str, Any]) -> str:
-    """With the options and functions that transformers gives a template."""
-    extensions: list[Any] = [_Generation, jinja2.ext.loopcontrols]
+def _render(template: str, variables: Mapping[str, Parsed]) -> str:
+    """Renders `template` with the options and functions that transformers gives it."""
+    extensions = [_Generation, jinja2.ext.loopcontrols]
     sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=extensions
     )
     sandbox.filters["tojson"] = _to_json
-    sandbox.globals.update(
-        raise_exception=_refuse, strftime_now=lambda form: datetime.datetime.now().strftime(form)
-    )
+    sandbox.globals["raise_exception"] = _refuse
+    sandbox.globals["strftime_now"] = lambda format: datetime.datetime.now().strftime(format)
     text = sandbox.from_string(template).render(variables)
     if len(text) > MAX_CHARACTERS:
         _refuse(f"it makes {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}")

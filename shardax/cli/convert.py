@@ -1,11 +1,12 @@
 """`shardax convert`."""
 
 import os
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import click
 
 import shardax as sx
+from shardax.aliases import Parsed
 from shardax.cli import options
 from shardax.io.files.folder import Folder
 from shardax.io.files.locations import locate
@@ -13,6 +14,9 @@ from shardax.io.files.switch import PREFIX
 from shardax.io.formats.weight_names import SUFFIXES
 from shardax.limits import MAX_DEVICES
 from shardax.quant.formats import Affine, Format, Int4, Int8, Integer
+
+if TYPE_CHECKING:
+    from shardax.planning.export_schemes import SchemeName
 
 _FILE_SUFFIXES = (
     *SUFFIXES,
@@ -87,7 +91,7 @@ def command(
     bits: float | None,
     calibration: str | None,
     config: str | None,
-    scheme: str | None,
+    scheme: "SchemeName | None",
     dequantize: bool,
     revision: str | None,
     variant: str | None,
@@ -101,10 +105,9 @@ def command(
       shardax convert google/vit-base-patch16-224 vit-4bit --quantize 4bit --scheme compressed-tensors
       shardax convert records-of-8 records-of-3 --to records --world 3
     """
-    if (world is None) if kind == "records" else (world, rank, save_id) != (None, None, None):
-        raise click.UsageError(
-            "--to records needs --world, and nothing else takes --world, --rank or --save-id."
-        )
+    is_gguf = _suffix(destination) == ".gguf"
+    through_model = is_gguf or calibration is not None
+    _check_rank_options(kind, world, rank, save_id)
     if (quantize or scheme) and dequantize:
         raise click.UsageError(f"Give --{'quantize' if quantize else 'scheme'} or --dequantize, not both.")
     if scheme and kind != "safetensors":
@@ -112,49 +115,32 @@ def command(
     if bits is not None and (quantize or calibration is None):
         raise click.UsageError("--bits takes the place of --quantize, and needs --calibration.")
     formats = _adjusted(quantize, group_size, scheme)
-    suffix = os.path.splitext(destination.rstrip("/"))[1].lower()
-    is_gguf = suffix == ".gguf"
-    through_model = is_gguf or calibration is not None
     if through_model and (kind != "safetensors" or dequantize or (is_gguf and scheme)):
         raise click.UsageError(
             "--calibration and GGUF take no --to and no --dequantize, and GGUF no --scheme."
         )
     if adapter_only and (model_only or through_model):
         raise click.UsageError("--adapter-only takes no --model-only, no --calibration and no GGUF file.")
-    if os.path.isfile(destination) and not is_gguf:
-        raise click.UsageError(f"{destination} is a file, but a folder is needed.")
-    # Folders of Orbax are often called .ckpt too.
-    is_file_name = suffix in _FILE_SUFFIXES and not is_gguf and (suffix, kind) != (".ckpt", "orbax")
-    if is_file_name and not os.path.isdir(destination):
-        raise click.UsageError(
-            f"{destination} is named like a {suffix} file, but convert writes only .gguf files, and folders of "
-            "safetensors, Orbax or rank records. Leave the suffix out."
-        )
+    _check_destination_name(destination, kind)
     # Each rank adds its own file to a folder of records, and the writer refuses to replace one.
-    if not force and rank is None and (found := locate(destination)) and (is_gguf or _has_files(found[0])):
-        raise click.UsageError(f"{destination} is not empty. Pass --force to replace the checkpoint in it.")
-    from shardax.api.conversion import convert
-    from shardax.api.layout_files import read_settings
+    if not force and rank is None:
+        _check_destination_is_free(destination)
 
-    settings = {} if config is None else read_settings(config, lambda sizes: None)
-    if config is not None and settings["quantize"] is None and settings["dtype"] is None:
-        raise click.UsageError(
-            f"{config} has no [quantize] table and no dtype, which are all that convert takes."
-        )
-    checkpoint = sx.open(
-        source, revision, variant=variant, config=_json_in(model_config) if model_config else None
-    )
+    from shardax.api.conversion import convert
+
+    settings = _settings_in(config)
+    dtype = dtype or settings.get("dtype")
+    formats = formats or settings.get("quantize")
+    config_json = _json_in(model_config) if model_config else None
+    checkpoint = sx.open(source, revision, variant=variant, config=config_json)
     if through_model:
         from shardax.api.model_conversion import convert_model, mixed_for
 
-        chosen = (
-            mixed_for(bits, destination, scheme) if bits is not None else formats or settings.get("quantize")
-        )
         convert_model(
             checkpoint,
             destination,
-            dtype=dtype or settings.get("dtype"),
-            quantize=chosen,
+            dtype=dtype,
+            quantize=formats if bits is None else mixed_for(bits, destination, scheme),
             calibration=calibration,
             scheme=scheme,
             ignore=ignore,
@@ -162,16 +148,22 @@ def command(
         )
         click.echo(f"Wrote {destination}.")
         return
+
+    only: Literal["model", "adapter"] | None = None
+    if model_only:
+        only = "model"
+    elif adapter_only:
+        only = "adapter"
     count = convert(
         checkpoint,
         destination,
         kind,
-        dtype=dtype or settings.get("dtype"),
-        quantize=None if dequantize else formats or settings.get("quantize"),
+        dtype=dtype,
+        quantize=None if dequantize else formats,
         dequantize=dequantize,
         scheme=scheme,
         ignore=ignore,
-        only="model" if model_only else "adapter" if adapter_only else None,
+        only=only,
         source_ranks=source_ranks,
         overwrite=force,
         progress=options.shows_progress(),
@@ -180,6 +172,55 @@ def command(
         save_id=save_id,
     )
     click.echo(f"Wrote {count:,} entries to {destination}.")
+
+
+def _check_rank_options(kind: str, world: int | None, rank: int | None, save_id: str | None) -> None:
+    lacks_world = kind == "records" and world is None
+    has_spare_options = kind != "records" and (world, rank, save_id) != (None, None, None)
+    if lacks_world or has_spare_options:
+        raise click.UsageError(
+            "--to records needs --world, and nothing else takes --world, --rank or --save-id."
+        )
+
+
+def _suffix(destination: str) -> str:
+    return os.path.splitext(destination.rstrip("/"))[1].lower()
+
+
+def _check_destination_name(destination: str, kind: str) -> None:
+    """Raises if the result is a folder, but `destination` is a file or is named like one."""
+    suffix = _suffix(destination)
+    if suffix == ".gguf":
+        return
+    if os.path.isfile(destination):
+        raise click.UsageError(f"{destination} is a file, but a folder is needed.")
+    # Folders of Orbax are often called .ckpt too.
+    is_file_name = suffix in _FILE_SUFFIXES and (suffix, kind) != (".ckpt", "orbax")
+    if is_file_name and not os.path.isdir(destination):
+        raise click.UsageError(
+            f"{destination} is named like a {suffix} file, but convert writes only .gguf files, and folders of "
+            "safetensors, Orbax or rank records. Leave the suffix out."
+        )
+
+
+def _check_destination_is_free(destination: str) -> None:
+    found = locate(destination)
+    if found and (_suffix(destination) == ".gguf" or _has_files(found[0])):
+        raise click.UsageError(f"{destination} is not empty. Pass --force to replace the checkpoint in it.")
+
+
+def _settings_in(config: str | None) -> dict[str, Any]:
+    """Returns what the layout file of --config gives, without building its mesh."""
+    from shardax.api.layout_files import read_settings
+
+    if config is None:
+        return {}
+    settings = read_settings(config, lambda sizes: None)
+    if settings["quantize"] is None and settings["dtype"] is None:
+        raise click.UsageError(
+            f"{config} has no [quantize] table and no dtype, which are all that convert takes."
+        )
+    return settings
 
 
 def _adjusted(format: Format | None, group_size: int | None, scheme: str | None) -> Format | None:
@@ -197,7 +238,7 @@ def _adjusted(format: Format | None, group_size: int | None, scheme: str | None)
     return Integer(format.bits, group_size, format.symmetric)
 
 
-def _json_in(path: str) -> dict[str, Any]:
+def _json_in(path: str) -> dict[str, Parsed]:
     folder, name = locate(path) or (None, None)
     if folder is None or name is None:
         raise click.UsageError(f"--model-config takes a config.json, but {path} is no file.")

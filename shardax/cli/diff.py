@@ -35,4 +35,5 @@ def command(first: str, second: str, tolerance: float | None, every: bool, as_js
         options.print_json({"entries": len(found.compared), "renamed": found.is_renamed, "differences": rows})
     else:
         click.echo(differences_table(found, fold=not every).text)
-    click.get_current_context().exit(int(bool(found) or found.is_renamed))
+    differ = bool(found) or found.is_renamed
+    click.get_current_context().exit(1 if differ else 0)

@@ -58,4 +58,4 @@ def command(as_json: bool) -> None:
         options.print_json(
             {"versions": versions, "devices": examination.devices, "checks": found, "verdict": verdict}
         )
-    click.get_current_context().exit(int(failed > 0))
+    click.get_current_context().exit(1 if failed else 0)

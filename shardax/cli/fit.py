@@ -106,7 +106,8 @@ def command(
     from shardax.sizing.gpus import parse_gpus
 
     jax.config.update("jax_platforms", "cpu")  # so that a GPU that is here stays free
-    chosen = options.model_options(config, parse_gpus(gpus)[0], dtype, quantize)
+    gpu_count, _ = parse_gpus(gpus)
+    chosen = options.model_options(config, gpu_count, dtype, quantize)
     report = sx.sizing.fit(source, gpus, **chosen, **job, progress=options.shows_progress())
     if as_json:
         options.print_json(report.as_dict())

@@ -11,8 +11,8 @@ from shardax.quant.formats import Format
 from shardax.text import printable
 
 
-def _text(context: click.Context, parameter: click.Parameter, text: str | None) -> str | None:
-    """Python keeps an argument's undecodable bytes as surrogates, which no tokenizer takes."""
+def _checked_text(context: click.Context, parameter: click.Parameter, text: str | None) -> str | None:
+    """Refuses an argument with undecodable bytes. Python keeps those as surrogates, which no tokenizer takes."""
     try:
         (text or "").encode()
     except UnicodeEncodeError as error:
@@ -24,9 +24,11 @@ def _text(context: click.Context, parameter: click.Parameter, text: str | None) 
 
 @click.command("generate")
 @click.argument("source")
-@click.argument("prompt", callback=_text)
+@click.argument("prompt", callback=_checked_text)
 @click.option("--chat", is_flag=True, help="Ask PROMPT as a user's turn, through the model's chat template.")
-@click.option("--system", metavar="TEXT", callback=_text, help="The system's turn. It implies --chat.")
+@click.option(
+    "--system", metavar="TEXT", callback=_checked_text, help="The system's turn. It implies --chat."
+)
 @click.option("--max-new-tokens", type=click.IntRange(1, MAX_TOKENS), default=64, show_default=True)
 @click.option(
     "--temperature", type=click.FloatRange(0), default=0.0, help="0, the default, takes the likeliest token."
@@ -80,34 +82,53 @@ def command(
     from shardax.cli.prompts import Prompts
 
     chosen = options.model_options(config, None, dtype, quantize)
-    plan = sx.models.plan(sx.open(source, revision, variant=variant), ignore=ignore, **chosen)
+    checkpoint = sx.open(source, revision, variant=variant)
+    plan = sx.models.plan(checkpoint, ignore=ignore, **chosen)
     prompts = Prompts(plan.checkpoint)
     chat = chat or system is not None
     tokenizer = prompts.tokenizer
-    tokens, ends = prompts.chat(prompt, system) if chat else (list(tokenizer.encode(prompt).ids), [])
+    if chat:
+        tokens, ends = prompts.chat(prompt, system)
+    else:
+        tokens = list(tokenizer.encode(prompt).ids)
+        ends = []
     if not tokens:
         raise click.UsageError(f"PROMPT must make at least one token, but {prompt!r} makes none.")
     model = plan.load(options.shows_progress())
     stops = [*model.origin.end_tokens, *ends]
     key = jax.random.key(seed) if sampling["temperature"] else None
+
     new_tokens: list[int] = []
-    before = printed = tokenizer.decode(tokens)
+    prompt_text = tokenizer.decode(tokens)
+    printed = prompt_text
     for (token,) in sx.models.stream(model, [tokens], key=key, stop_tokens=stops, **sampling):
         if not (as_json or chat or new_tokens):  # only now, so that an error has its line to itself
             click.echo(prompt, nl=False)
         new_tokens.append(int(token))
         text = tokenizer.decode(tokens + new_tokens)
         if not as_json and not text.endswith("\ufffd"):  # a character may take several tokens
-            click.echo("".join(c if c in "\n\t" else printable(c) for c in text[len(printed) :]), nl=False)
+            click.echo(_for_terminal(text[len(printed) :]), nl=False)
             printed = text
+
     ended = new_tokens[-1] in stops
     if as_json:
-        answer = {"prompt": prompt, "text": text[len(before) :], "tokens": new_tokens}
+        answer = {"prompt": prompt, "text": text[len(prompt_text) :], "tokens": new_tokens}
         options.print_json(answer | {"stop_reason": "stop" if ended else "length"})
         return
     click.echo()
+    suggests_chat = ended and not chat and prompts.has_template
+    click.echo(_stop_message(len(new_tokens), ended, suggests_chat), err=True)
+
+
+def _for_terminal(text: str) -> str:
+    """Escapes control characters, except newlines and tabs."""
+    return "".join(character if character in "\n\t" else printable(character) for character in text)
+
+
+def _stop_message(count: int, ended: bool, suggests_chat: bool) -> str:
+    unit = "token" if count == 1 else "tokens"
     cause = "the model gave its end token" if ended else "that is --max-new-tokens"
-    hint = " It has a chat template, so try --chat." * (ended and not chat and prompts.has_template)
-    click.echo(
-        f"Stopped after {len(new_tokens)} token{'s' * (len(new_tokens) > 1)}: {cause}.{hint}", err=True
-    )
+    message = f"Stopped after {count} {unit}: {cause}."
+    if suggests_chat:
+        message += " It has a chat template, so try --chat."
+    return message

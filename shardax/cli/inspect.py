@@ -39,7 +39,7 @@ def command(
     checkpoint = sx.open(source, revision, variant=variant)
     if stats or fail_on_nan or sample is not None:
         is_finite = _print_stats(checkpoint, sample, unfolded, as_json)
-        click.get_current_context().exit(int(fail_on_nan and not is_finite))
+        click.get_current_context().exit(1 if fail_on_nan and not is_finite else 0)
     _print_entries(checkpoint, unfolded, as_json)
 
 
@@ -63,16 +63,11 @@ def _print_entries(checkpoint: "sx.Checkpoint", unfolded: bool, as_json: bool) -
     if not as_json:
         click.echo(checkpoint_table(checkpoint, fold=not unfolded).text)
         return
-    entries = {
-        key: {
-            "shape": view.shape,
-            "dtype": view.dtype,
-            "format": view.format,
-            "tensors": [
-                {"key": t.key, "file": t.file, "byte_range": t.byte_range, "bytes": t.nbytes}
-                for t in view.tensors
-            ],
-        }
-        for key, view in checkpoint.items()
-    }
+    entries = {}
+    for key, view in checkpoint.items():
+        tensors = [
+            {"key": tensor.key, "file": tensor.file, "byte_range": tensor.byte_range, "bytes": tensor.nbytes}
+            for tensor in view.tensors
+        ]
+        entries[key] = {"shape": view.shape, "dtype": view.dtype, "format": view.format, "tensors": tensors}
     options.print_json({"name": checkpoint.name, "config": checkpoint.config, "entries": entries})

@@ -1,7 +1,6 @@
 """The command group, and how errors and warnings reach the terminal."""
 
 import warnings
-from typing import Any
 
 import click
 
@@ -13,7 +12,9 @@ FAILED = 2  # `diff` and `doctor` exit with 1 for what they find
 
 
 class _Commands(click.Group):
-    def invoke(self, context: click.Context) -> Any:
+    """Prints each warning and error as one line, without a traceback."""
+
+    def invoke(self, context: click.Context) -> object:
         try:
             with warnings.catch_warnings():
                 warnings.showwarning = lambda message, *_, **__: _say("warning", message)
@@ -24,7 +25,8 @@ class _Commands(click.Group):
             _say("error", f"{error.format_message()} See `{(error.ctx or context).command_path} --help`.")
         except (ShardaxError, OSError) as error:
             first, *others = getattr(error, "problems", [error])
-            _say("error", f"{first}" + (f" (and {len(others)} more problems)" if others else ""))
+            more = f" (and {len(others)} more problems)" if others else ""
+            _say("error", f"{first}{more}")
         raise click.exceptions.Exit(FAILED)
 
 

@@ -41,20 +41,24 @@ def model_options(
     import shardax as sx
 
     options = {} if config is None else sx.read_config(config, devices)
-    return options | {
-        name: value for name, value in (("dtype", dtype), ("quantize", quantize)) if value is not None
-    }
+    if dtype is not None:
+        options["dtype"] = dtype
+    if quantize is not None:
+        options["quantize"] = quantize
+    return options
 
 
 def shows_progress() -> bool:
+    """Returns whether to draw progress bars, which is only on a terminal."""
     return sys.stderr.isatty()
 
 
-def print_json(value: Any) -> None:
+def print_json(value: object) -> None:
+    """Prints `value` as valid JSON, with what JSON has no type for as text."""
     click.echo(json.dumps(_with_named_infinities(value), indent=2, default=str))
 
 
-def _with_named_infinities(value: Any) -> Any:
+def _with_named_infinities(value: object) -> object:
     """Returns `value` with "inf", "-inf" and "nan" for the floats that JSON does not have."""
     if isinstance(value, dict):
         return {key: _with_named_infinities(inner) for key, inner in value.items()}

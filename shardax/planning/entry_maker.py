@@ -33,7 +33,10 @@ _CONV1D = (
     "ones too."
 )
 _MISNAMED = "Check the layer's size and `rename`, where 'a+b' stands for layers that are fused."
-_LOOKS_PACKED = "It looks packed, but no config says how: pass `format=` to sx.open, or put the model's config.json beside it."
+_LOOKS_PACKED = (
+    "It looks packed, but no config says how: pass `format=` to sx.open, or put the model's config.json "
+    "beside it."
+)
 
 
 @dataclasses.dataclass

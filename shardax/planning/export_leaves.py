@@ -1,6 +1,10 @@
 """Matching the leaves of a tree to a plan's entries for an export, and finding a dtype that holds their values."""
 
 import functools
+from collections.abc import Mapping, Sequence
+
+import jax.numpy as jnp
+import numpy as np
 
 from shardax import distributed
 from shardax.dtypes import holds, is_float
@@ -14,7 +18,9 @@ from shardax.planning.entries import Entry
 from shardax.quant.packed import PackedArray
 
 
-def paired_leaves(entries: Sequence[Entry], leaves: Sequence[Leaf], kept: str | None) -> list[tuple[Entry, Leaf]]:
+def paired_leaves(
+    entries: Sequence[Entry], leaves: Sequence[Leaf], kept: str | None
+) -> list[tuple[Entry, Leaf]]:
     """Returns each entry that is to be written, with its leaf. Raises unless the tree and the plan agree."""
     by_path = {path: leaf for leaf in leaves for path in (leaf.path, *leaf.aliases)}
     planned = {entry.path for entry in entries}
@@ -38,7 +44,9 @@ def paired_leaves(entries: Sequence[Entry], leaves: Sequence[Leaf], kept: str | 
 
 def _checked_leaf(entry: Entry, leaf: Leaf | None, kept: str | None) -> Leaf:
     if entry.kept and kept is None:
-        raise ExportError(f"{entry.path} is under keep(), which has no inverse. Pass kept='write' or kept='omit'.")
+        raise ExportError(
+            f"{entry.path} is under keep(), which has no inverse. Pass kept='write' or kept='omit'."
+        )
     if leaf is None or is_abstract(leaf.value):
         raise MissingSourceError(f"The plan has {entry.path}, but the tree has no values for it.")
     if kernel_shape(leaf.value) != kernel_shape(entry.leaf.value):

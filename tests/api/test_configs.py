@@ -56,9 +56,7 @@ def test_a_ready_file_loads_a_model_in_less_memory_on_each_device(path):
     assert plan.load().layers and max(plan.device_bytes) < 0.3 * sx.plan(like, source).device_bytes[0]
 
 
-@pytest.mark.parametrize(
-    ("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")]
-)
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-8", "\r")])
 def test_a_file_is_read_however_an_editor_saved_it(tmp_path, encoding, newline):
     found = read(tmp_path, FULL.replace("\n", newline), encoding)
     assert dict(found["mesh"].shape) == {"fsdp": 3, "tp": 2} and found["dtype"] == "bfloat16"
@@ -97,6 +95,30 @@ def test_a_misspelt_axis_name_is_pointed_out(tmp_path):
         read(tmp_path, FULL.replace('spec = ["", "", "tp"]', 'axes = { haeds = "tp" }'))
 
 
+def test_a_file_in_another_encoding_is_refused_by_that_cause(tmp_path):
+    with pytest.raises(errors.ConfigError, match="c.toml.*not UTF-8"):
+        read(tmp_path, FULL, "utf-16")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("a = " + "[" * 500_000, "nested too deeply"),
+        ("a = " + "{a = " * 100_000, "nested too deeply"),
+        ("a" + ".a" * 400_000 + " = 1", "dots"),
+        ("#" * 2**21, "larger than"),
+    ],
+    ids=["arrays", "tables", "keys", "size"],
+)
+def test_a_file_beyond_the_limits_is_refused(tmp_path, text, message):
+    with pytest.raises(errors.ConfigError, match=message):
+        read(tmp_path, text)
+
+
+def test_brackets_in_a_comment_are_no_nesting(tmp_path):
+    assert read(tmp_path, "# " + "[" * 100 + "\n" + FULL)["dtype"] == "bfloat16"
+
+
 def test_a_newer_version_is_refused(tmp_path):
     with pytest.raises(errors.VersionError, match="version 2"):
         read(tmp_path, "version = 2\nnew = true")
@@ -108,6 +130,6 @@ def test_an_empty_file_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize("table", ['[quantize."head.*"]\nformat = "dense"', '[layouts."head.*"]'])
-def test_a_glob_that_comes_after_the_one_for_everything_warns(table, tmp_path):
-    with pytest.warns(errors.ShardaxWarning, match=r'"head\.\*" has no effect'):
+def test_a_glob_that_comes_after_the_one_for_everything_is_refused(table, tmp_path):
+    with pytest.raises(errors.ConfigError, match=r'"head\.\*" has no effect'):
         read(tmp_path, FULL + table)

@@ -58,9 +58,7 @@ def parameters_of(like: Tree) -> list[ParameterPath]:
     return found
 
 
-def nnx_modules(
-    node: object, keys: Keys = (), above: tuple[int, ...] = ()
-) -> Iterator[tuple[Keys, nnx.Module]]:
+def nnx_modules(node: object, keys: Keys = (), above: tuple[int, ...] = ()) -> Iterator[tuple[Keys, Tree]]:
     """Yields each NNX module under each of its paths, in the order of definition. `above` guards against cycles."""
     if id(node) in above or isinstance(node, nnx.Variable):
         return
