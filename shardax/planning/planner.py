@@ -34,8 +34,8 @@ from shardax.planning.rules import Rule, keys_in
 from shardax.planning.unmatched import (
     Advice,
     Unmatched,
+    unused_rule_errors,
     warn_of_unmatched_ignore,
-    warn_of_unused_rules,
 )
 from shardax.quant.packed import PackedArray
 from shardax.quant.packed_kernel import in_place_of
@@ -104,7 +104,7 @@ def make_plan(
     skipped = tuple(key for key in _counters(entries) if key in checkpoint and key not in ignored)
     maker.used.update(skipped)
     if advice is None:  # a family's rules cover all its forms, and so do its globs
-        warn_of_unused_rules(table, leaves)
+        problems += unused_rule_errors(table, leaves)
         warn_of_unmatched_ignore(ignore, checkpoint)
     unused = [key for key in checkpoint if key not in maker.used and key not in ignored]
     if maker.missing or unused:

@@ -69,6 +69,10 @@ class RuleTable:
         self._used.add(pattern)
         return rule, {name: match[group] for group, name in names}
 
+    def has_literal(self, path: str) -> bool:
+        """Returns whether `path` has a rule of its own, which comes before any pattern."""
+        return path in self._literal
+
     def unused(self) -> list[str]:
         """Returns the paths and patterns whose rule `find` has not given."""
         return [path for path in self._paths if path not in self._used]

@@ -6,7 +6,7 @@ import re
 import warnings
 from collections.abc import Collection, Iterable, Sequence
 
-from shardax.errors import MissingSourceError, ShardaxError, ShardaxWarning, UnusedSourceError
+from shardax.errors import MissingSourceError, RuleError, ShardaxError, ShardaxWarning, UnusedSourceError
 from shardax.io.views.checkpoint import Checkpoint
 from shardax.layouts.globs import Globs
 from shardax.layouts.trees import Leaf
@@ -122,25 +122,35 @@ class Unmatched:
         ]
 
 
-def warn_of_unused_rules(table: RuleTable, leaves: Sequence[Leaf]) -> None:
-    """A mistyped rule leaves its parameter to a later parameter, which may load it wrongly."""
+def unused_rule_errors(table: RuleTable, leaves: Sequence[Leaf]) -> list[RuleError]:
+    """Returns an error for each rule that no parameter took, since another may have loaded its parameter wrongly.
+
+    A pattern may be overridden by literal paths, which is how a table is corrected.
+    """
     paths = [path for leaf in leaves for path in (leaf.path, *leaf.aliases)]
-    for index, pattern in enumerate(table.unused()):
-        if index == _SUGGESTED:
-            return _warn(f"{len(table.unused()) - index} more rules apply to no parameter.")
-        if taken := next(filter(re.compile(regex_of(pattern)).fullmatch, paths), None):
-            _warn(f"The rule {pattern!r} is never used: a literal path or an earlier pattern takes {taken}.")
+    errors: list[RuleError] = []
+    for pattern in table.unused():
+        matches = list(filter(re.compile(regex_of(pattern)).fullmatch, paths))
+        hidden = [path for path in matches if not table.has_literal(path)]
+        if hidden:
+            cause = f"is never used, as an earlier pattern takes {hidden[0]}. Put it first, or remove it."
+        elif not matches:
+            hint = suggestion(pattern, paths, "paths") if len(errors) < _SUGGESTED else ""
+            cause = f"matches no parameter.{hint} Correct its path, or remove it."
         else:
-            _warn(f"The rule {pattern!r} matches no parameter.{suggestion(pattern, paths, 'paths')}")
-    return None
+            continue
+        errors.append(RuleError(f"The rule {pattern!r} {cause}"))
+    return errors
 
 
 def warn_of_unmatched_ignore(globs: Iterable[str], checkpoint: Checkpoint) -> None:
-    """Warns of each of the user's globs that leaves out nothing."""
+    """Warns of each of the user's globs that leaves out nothing.
+
+    That is no error, so that the same call loads both a source and its export, which lacks the ignored keys.
+    """
     for glob in globs:
         if Globs({glob: True}).get([*checkpoint, *checkpoint.unread]) is None:
-            _warn(f"{glob!r} in `ignore` matches no key of {checkpoint.name}.{suggestion(glob, checkpoint)}")
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, ShardaxWarning, stacklevel=6)
+            message = (
+                f"{glob!r} in `ignore` matches no key of {checkpoint.name}.{suggestion(glob, checkpoint)}"
+            )
+            warnings.warn(message, ShardaxWarning, stacklevel=5)

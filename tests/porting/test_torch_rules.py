@@ -278,18 +278,35 @@ def test_what_gives_no_rules_is_refused(like, rename, error, message):
             "'atn.kernel' matches no parameter.*'attn.kernel'",
         ),
         ({"rules": {"*": "*", "*.kernel": sx.key("*.kernel").T}}, "never used"),
+    ],
+)
+def test_a_rule_that_no_parameter_takes_is_refused(options, message):
+    tree = {"attn": {"kernel": np.zeros((2, 2), "f")}}  # square, so it would load without its transpose
+    with pytest.raises(RuleError, match=message):
+        sx.plan(tree, tree, **options)
+
+
+def test_a_literal_path_may_override_all_that_a_pattern_matches():
+    tree = {"attn": {"kernel": np.zeros((2, 2), "f")}}
+    rules = {"*.kernel": sx.key("*.kernel").T, "attn.kernel": "attn.kernel"}
+    assert sx.plan(tree, tree, rules)["attn.kernel"].steps == ()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
         ({"ignore": "pooler.*"}, "'pooler.*' in `ignore` matches no key"),
         ({"layouts": {"atn.*": sx.Flat("x"), "*": jax.P()}, "mesh": mesh_of(x=2)}, "layout for 'atn.*'"),
     ],
 )
-def test_a_rule_or_glob_that_matches_nothing_warns(options, message):
+def test_a_glob_that_matches_nothing_warns(options, message):
     tree = {"attn": {"kernel": np.zeros((2, 2), "f")}}
     with pytest.warns(ShardaxWarning, match=message):
         sx.plan(tree, tree, **options)
 
 
-def test_a_rename_that_matches_nothing_warns():
-    with pytest.warns(ShardaxWarning, match="'atn.out' in `rename`.*'attn.out'"):
+def test_a_rename_that_matches_nothing_is_refused():
+    with pytest.raises(RuleError, match="'atn.out' in `rename`.*'attn.out'"):
         sx.torch_rules(attention, {"atn.out": "proj"})
 
 

@@ -2,10 +2,10 @@
 
 import dataclasses
 import re
-import warnings
 from collections.abc import Collection, Mapping
 
-from shardax.errors import RuleError, ShardaxWarning
+from shardax.errors import RuleError, raise_all
+from shardax.planning.porting.layer_types import ancestors
 from shardax.planning.rule_table import filled, regex_of, wildcards_of
 from shardax.text import suggestion
 
@@ -54,16 +54,27 @@ class Renames:
                     return self._applied(entry, indices, steps[count:])
         return Renamed((path,))
 
-    def warn_of_unused(self, known: Collection[str]) -> None:
-        """For each pattern that applied to nothing."""
+    def check_all_match(self, parameters: Collection[str]) -> None:
+        """Raises for each entry that matches none of `parameters` or their modules.
+
+        The module that it was meant for would take another name, and perhaps the weights of another module.
+        """
+        paths = {path for parameter in parameters for path in (*ancestors(parameter), parameter)}
+        modules = {parameter.rpartition(".")[0] or parameter for parameter in parameters}
+        matching = set(self._used)
+        for regex, _, entry in self._patterns:
+            if entry not in matching and any(map(regex.fullmatch, paths)):
+                matching.add(entry)  # a more specific entry overrides it
+        problems = []
         for entry in self._table:
-            if entry not in self._used:
-                warnings.warn(
-                    f"{entry!r} in `rename` renames no module. Its keys are the paths here, and its values the "
-                    f"names in PyTorch.{suggestion(entry, known, 'paths')}",
-                    ShardaxWarning,
-                    stacklevel=3,
+            if entry not in matching:
+                problems.append(
+                    RuleError(
+                        f"{entry!r} in `rename` renames no module. Its keys are the paths here, and its values the "
+                        f"names in PyTorch.{suggestion(entry, modules, 'paths')}"
+                    )
                 )
+        raise_all(problems)
 
     def _applied(self, entry: str, indices: dict[str, str], below: list[str]) -> Renamed:
         """Returns the result of the table's `entry`, for a path that has the steps `below` after what it matched."""

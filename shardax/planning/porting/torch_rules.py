@@ -36,7 +36,7 @@ def torch_rules(like: Tree, rename: Mapping[str, str] | None = None) -> dict[str
     parameters = parameters_of(like)
     by_name = {parameter.name: parameter for parameter in parameters}
     rules = {parameter.path: _rule(parameter, renames, by_name) for parameter in parameters}
-    renames.warn_of_unused({name.rpartition(".")[0] or name for name in by_name})
+    renames.check_all_match(by_name)
     return _folded(rules)
 
 
