@@ -68,7 +68,6 @@ def plan(
     """
     dtype = float_dtype(dtype)
     cache = _checked_cache(cache)
-    _warn_of_unknown_axes(layouts)
     ignore = globs_of(ignore)
     is_gguf = isinstance(checkpoint, GgufCheckpoint)
     stored = checkpoint
@@ -77,6 +76,7 @@ def plan(
     description = describe_renamed(checkpoint, ignore)
     architecture = description.architecture
     form = description.form
+    _warn_of_unknown_axes(layouts, architecture)
     if is_gguf and dtype is None:
         dtype = _gguf_dtype(checkpoint.config or {})
     like = abstract_decoder(architecture, jnp.float32 if dtype is None else dtype)
@@ -142,7 +142,7 @@ def create(
     """
     architecture, dtype, origin = _from_config(config, dtype)
     cache = _checked_cache(cache)
-    _warn_of_unknown_axes(layouts)
+    _warn_of_unknown_axes(layouts, architecture)
 
     def make() -> Decoder:
         model = Decoder(architecture, dtype=dtype, rngs=nnx.Rngs(seed))
@@ -244,7 +244,7 @@ def _checked_cache(cache: CacheConfig | None) -> CacheConfig:
     return cache or CacheConfig()
 
 
-def _warn_of_unknown_axes(layouts: Layouts | None) -> None:
+def _warn_of_unknown_axes(layouts: Layouts | None, architecture: Architecture) -> None:
     """Warns of axis names that the model lacks. `Axes` skips those, so a misspelt one replicates the weights."""
     names: set[str] = set()
     for layout in layouts.values() if isinstance(layouts, Mapping) else [layouts]:
@@ -252,10 +252,16 @@ def _warn_of_unknown_axes(layouts: Layouts | None) -> None:
         split = getattr(split, "within", split)
         if isinstance(split, Axes):
             names.update(name for name, _ in split.mapping)
-    if unknown := sorted(names.difference(AXES)):
+    if names.issubset(AXES):
+        return
+    # A user's own kind of layer may name further axes.
+    leaves, _ = flatten(abstract_decoder(architecture, jnp.float32))
+    own_axes = {name for leaf in leaves for name in leaf.axes or () if name}
+    known = [*AXES, *sorted(own_axes.difference(AXES))]
+    if unknown := sorted(names.difference(known)):
         warnings.warn(
             f"The layout names {', '.join(unknown)}, which splits nothing, so each device may need more memory "
-            f"than you meant. The model's axes are {', '.join(AXES)}.",
+            f"than you meant. The model's axes are {', '.join(known)}.",
             ShardaxWarning,
             stacklevel=3,
         )

@@ -14,6 +14,7 @@ from flax import nnx
 import shardax as sx
 from shardax.errors import ConfigError
 from shardax.layouts.trees import flatten
+from shardax.models.blank_headers import headers_of
 from shardax.models.families import catalog
 from shardax.models.generate import compiled_steps
 from shardax.models.generate.sampler import Sampler
@@ -248,6 +249,28 @@ def test_a_family_from_outside_may_bring_parts_with_state_in_either_place(tmp_pa
     out = sx.models.sample(model, [[5, 9, 3], [7, 8, 2]], 5, key=jax.random.key(0), stop_tokens=())
     rows = np.concatenate([[[5, 9, 3], [7, 8, 2]], out.tokens], axis=1)
     np.testing.assert_allclose(out.log_probs, model.log_probs(rows[:, :-1], rows[:, 1:])[:, 2:], atol=1e-4)
+
+
+def test_a_part_may_be_called_mixer_and_have_an_axis_of_its_own(monkeypatch):
+    @dataclasses.dataclass(frozen=True)
+    class Wide(RunningSum):
+        name: ClassVar[str] = "mixer"
+
+        def build(self, parts):
+            return Summing(parts.project_in(self.width, "wide"), parts.project_out(self.width, "wide"))
+
+    def read(settings):
+        llama = sx.models.registered("llama").read(settings)
+        return dataclasses.replace(llama, layers=(sx.models.Layer(Wide(8), llama.layers[0].feed_forward),))
+
+    def rules(architecture, form):
+        own = {"layers.{i}.mixer.*.kernel": sx.key("model.layers.{i}.*.weight").T}
+        return own | sx.models.registered("llama").rules(architecture, form)
+
+    monkeypatch.setitem(catalog._FAMILIES, "wide", sx.models.Family(read, rules))
+    checkpoint = headers_of(sx.models.abstract(config_of("llama") | {"model_type": "wide"}))
+    plan = sx.models.plan(checkpoint, mesh=mesh_of(tp=2), layouts=sx.Axes(wide="tp"))  # without a warning
+    assert plan["layers.0.mixer.inward.kernel"].shard(0).local_shape[1] == 4
 
 
 def test_a_part_that_cannot_say_what_it_keeps_is_refused():
