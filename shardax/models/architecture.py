@@ -2,16 +2,12 @@
 
 import dataclasses
 from collections.abc import Hashable
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from flax import nnx
 
 from shardax.aliases import Tree
 from shardax.errors import ConfigError
-
-if TYPE_CHECKING:
-    from shardax.models.layers.cache import CacheSpace
-    from shardax.models.layers.parts import Parts
 
 
 class Part(Protocol):
@@ -21,11 +17,11 @@ class Part(Protocol):
     def name(self) -> str:
         """The attribute of the layer that holds its module, and so the start of its parameters' paths."""
 
-    def build(self, parts: "Parts") -> nnx.Module:
-        """Returns its module, which maps `(x, context, state)` to `(y, state)` or to a `Result`."""
+    def build(self, parts: Any) -> nnx.Module:
+        """Returns its module, made with a `Parts`. That maps `(x, context, state)` to `(y, state)` or a `Result`."""
 
-    def state(self, space: "CacheSpace") -> Tree:
-        """Returns the shapes of what it keeps between the steps of generation, or None. The state starts as zeros."""
+    def state(self, space: Any) -> Tree:
+        """Returns what it keeps during generation, reserved from a `CacheSpace`, or None. It starts as zeros."""
 
 
 class Stem(Protocol):
@@ -35,8 +31,8 @@ class Stem(Protocol):
     def name(self) -> str:
         """The attribute of the decoder that holds its module."""
 
-    def build(self, parts: "Parts") -> nnx.Module:
-        """Returns its module, which takes the tokens and their embeddings."""
+    def build(self, parts: Any) -> nnx.Module:
+        """Returns its module, made with a `Parts`. That takes the tokens and their embeddings."""
 
 
 class Norms(NamedTuple):

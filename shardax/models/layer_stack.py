@@ -2,18 +2,21 @@
 
 import dataclasses
 import functools
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax.typing import ArrayLike
 
 from shardax.aliases import Tree
 from shardax.errors import ConfigError, TrainingError
+from shardax.models.architecture import Architecture
 from shardax.models.layers.block import Block, Stream
 from shardax.models.layers.context import Context, Load
 from shardax.models.layers.expert_routes import Spread
+from shardax.models.layers.parts import RMSNorm
 from shardax.models.layers.routed import RoutedFeedForward
 from shardax.models.noise import without_gradient
 from shardax.models.token_rows import (
@@ -28,16 +31,29 @@ from shardax.models.token_rows import (
 )
 from shardax.parallel.layer_lists import apply_layers
 from shardax.parallel.marks import own_share
+from shardax.parallel.recompute import Recompute
 from shardax.parallel.roles import current_roles, is_on_one_device
 from shardax.parallel.rows import can_split, is_row_wise, on_own_tokens, on_whole_rows, over_rows, run_part
 from shardax.parallel.token_ids import new_token_ids, with_token_ids
 
-if TYPE_CHECKING:
-    from shardax.models.decoder import Decoder
+
+class LayeredModel(Protocol):
+    """What running the layers needs of a `Decoder`."""
+
+    architecture: Architecture
+    layers: nnx.List
+    norm: RMSNorm
+    recompute: Recompute
+    attention: str | None
+
+    @property
+    def dtype(self) -> np.dtype: ...
+
+    def embed(self, tokens: ArrayLike) -> jax.Array: ...
 
 
 def run_layers(
-    model: "Decoder", tokens: ArrayLike | None, inputs: TokenInputs, embedded: ArrayLike | None = None
+    model: LayeredModel, tokens: ArrayLike | None, inputs: TokenInputs, embedded: ArrayLike | None = None
 ) -> tuple[jax.Array, list[Load]]:
     """Returns the last residual stream `[batch, time, hidden]`, and each router's load."""
     hidden, rows, loads = run_layers_arranged(model, tokens, inputs, embedded)
@@ -45,7 +61,7 @@ def run_layers(
 
 
 def run_layers_arranged(
-    model: "Decoder", tokens: ArrayLike | None, inputs: TokenInputs, embedded: ArrayLike | None
+    model: LayeredModel, tokens: ArrayLike | None, inputs: TokenInputs, embedded: ArrayLike | None
 ) -> tuple[jax.Array, Arranged, list[Load]]:
     """Returns the last residual stream with each row's padding at its end, the tokens' order, and the loads."""
     _check_can_run(model)
@@ -63,7 +79,7 @@ def run_layers_arranged(
 
 
 def first_layer_inputs(
-    model: "Decoder", tokens: ArrayLike, context: Context, embedded: jax.Array | None = None
+    model: LayeredModel, tokens: ArrayLike, context: Context, embedded: jax.Array | None = None
 ) -> tuple[Stream, Context]:
     """Returns the embedded tokens, and `context` with the output of the model's stem if it has one."""
     hidden = model.embed(tokens) if embedded is None else embedded
@@ -74,7 +90,7 @@ def first_layer_inputs(
     return Stream(hidden, {}), context
 
 
-def _check_can_run(model: "Decoder") -> None:
+def _check_can_run(model: LayeredModel) -> None:
     if isinstance(jax.tree.leaves(model.norm)[0], jax.ShapeDtypeStruct):
         raise ConfigError("This model has only shapes. Load its weights, or call it under eval_shape.")
     roles = current_roles()
@@ -85,14 +101,14 @@ def _check_can_run(model: "Decoder") -> None:
         )
 
 
-def _stem_of(model: "Decoder") -> nnx.Module | None:
+def _stem_of(model: LayeredModel) -> nnx.Module | None:
     stem = model.architecture.stem
     return None if stem is None else getattr(model, stem.name)
 
 
 def _of_all_rows(
     row_wise: bool,
-    model: "Decoder",
+    model: LayeredModel,
     tokens: jax.Array,
     inputs: TokenInputs,
     token_ids: jax.Array | None,
@@ -128,7 +144,7 @@ def _of_all_rows(
 
 
 def _through_layers(
-    model: "Decoder", tokens: jax.Array, context: Context, embedded: jax.Array | None
+    model: LayeredModel, tokens: jax.Array, context: Context, embedded: jax.Array | None
 ) -> tuple[jax.Array, list[Load]]:
     blocks, spread = _with_local_experts(list(model.layers))
     context = dataclasses.replace(context, spread=spread)
