@@ -94,22 +94,42 @@ class Layer:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Architecture:
-    """The sizes, layers and constants of a whole decoder."""
+    """The sizes, layers and constants of a whole decoder.
+
+    Attributes:
+        vocab: The number of tokens.
+        hidden: The width of the residual stream.
+        layers: Each layer's parts, in order.
+        tied: Whether the head is the embedding.
+        activation: The feed-forwards' activation, by its name in transformers.
+        norm_epsilon: What every RMS norm adds to its mean square.
+        norm_offset: A norm's gain is this plus its stored weight.
+        embedding_scale: Multiplies the embeddings.
+        residual_scale: Multiplies each part's output before it is added to the stream.
+        logit_divisor: Divides the logits.
+        logit_cap: If it is set, the logits become `cap * tanh(logits / cap)`.
+        stem: Runs once before the layers, and computes `context.inputs` from the tokens and their embeddings.
+        unused: Globs of the keys, after the prefix, that are stored but take no part.
+        noise: The config's settings that ask for dropout or jitter in training.
+        init_deviation: The standard deviation of fresh random weights.
+        labels: If there are any, the head scores these in place of the next token.
+        pad_token: The id that such a head skips at the end of a row.
+    """
 
     vocab: int
     hidden: int
     layers: tuple[Layer, ...]
-    tied: bool = False  # whether the head is the embedding
+    tied: bool = False
     activation: str = "silu"
     norm_epsilon: float = 1e-6
-    norm_offset: float = 0.0  # a norm's gain is this plus its stored weight
+    norm_offset: float = 0.0
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_divisor: float = 1.0
-    logit_cap: float | None = None  # logits are `cap * tanh(logits / cap)`
+    logit_cap: float | None = None
     stem: Stem | None = None
-    unused: tuple[str, ...] = ()  # globs of keys, after the prefix, that are stored but take no part
-    noise: tuple[str, ...] = ()  # the settings that ask for dropout or jitter in training
-    init_deviation: float = 0.02  # of fresh random weights
-    labels: tuple[str, ...] = ()  # with any, the head scores these instead of the next token
-    pad_token: int | None = None  # the id that such a head skips at the end of a row
+    unused: tuple[str, ...] = ()
+    noise: tuple[str, ...] = ()
+    init_deviation: float = 0.02
+    labels: tuple[str, ...] = ()
+    pad_token: int | None = None

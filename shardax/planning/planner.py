@@ -74,9 +74,7 @@ def make_plan(
     formats = [None] * len(leaves) if quantize is None else chosen_formats(like, leaves, quantize, problems)
 
     ignore = globs_of(ignore)
-    dropped = set(matched_by([*checkpoint, *checkpoint.unread], ignore))
-    carried = tuple(key for key in matched_by(checkpoint, carry) if key not in dropped)
-    ignored = dropped.union(carried)
+    ignored, carried = _keys_not_loaded(checkpoint, ignore, carry)
 
     def lookup(key: str) -> View | None:
         return None if key in ignored else checkpoint.get(key)
@@ -121,6 +119,15 @@ def make_plan(
     unread = tuple(key for key in checkpoint.unread if key not in ignored)
     left_out = LeftOut(tuple(key for key in checkpoint if key in ignored), skipped, carried, unread)
     return Plan(entries, rebuild, checkpoint, left_out, make, order)
+
+
+def _keys_not_loaded(
+    checkpoint: Checkpoint, ignore: Sequence[str], carry: Sequence[str]
+) -> tuple[set[str], tuple[str, ...]]:
+    """Returns the keys that either list of globs matches, and those of them that an export copies."""
+    dropped = set(matched_by([*checkpoint, *checkpoint.unread], ignore))
+    carried = tuple(key for key in matched_by(checkpoint, carry) if key not in dropped)
+    return dropped.union(carried), carried
 
 
 def _may_be_packed(leaves: Sequence[Leaf], checkpoint: Checkpoint) -> bool:

@@ -36,7 +36,27 @@ class KeysAndValues(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Attention:
-    """Causal attention with grouped queries and rotary positions."""
+    """Causal attention with grouped queries and rotary positions.
+
+    Attributes:
+        heads: The number of query heads.
+        kv_heads: The number of key-value heads, which divides `heads`.
+        head_dim: The features of each head.
+        rotary: The rotary positions, or None for a layer without them.
+        scale: Multiplies the scores. None is `head_dim ** -0.5`.
+        window: How many tokens a query sees, itself included. None is all earlier ones.
+        query_gain: Scales each query by its position.
+        qkv_bias: Whether the query, key and value projections have biases.
+        output_bias: Whether the output projection has a bias.
+        qk_norm: Whether queries and keys are normed before they are rotated.
+        gated: Whether each head of `q_proj` is a query followed by a sigmoid gate for that head's output.
+        norm_all_heads: Whether `qk_norm` spans all heads together, and not each head.
+        value_norm: Whether each value head is normed, without a gain.
+        keys_as_values: Whether the values start from the output of `k_proj`, so that there is no `v_proj`.
+        sinks: Whether each head has a learnt score that takes its share of the softmax and adds nothing.
+        lends: The name under which later layers find this layer's finished keys and values.
+        borrows: The name of the lent keys and values that this layer uses in place of its own.
+    """
 
     name: ClassVar[str] = "self_attn"
 
@@ -44,19 +64,19 @@ class Attention:
     kv_heads: int
     head_dim: int
     rotary: Rotary | None
-    scale: float | None = None  # of the scores; None is head_dim ** -0.5
-    window: int | None = None  # how many tokens a query sees, itself included
+    scale: float | None = None
+    window: int | None = None
     query_gain: QueryGain | None = None
     qkv_bias: bool = False
     output_bias: bool = False
     qk_norm: bool = False
-    gated: bool = False  # each head of `q_proj` is a query, then a sigmoid gate for that head's output
-    norm_all_heads: bool = False  # whether `qk_norm` spans all heads, and not each
-    value_norm: bool = False  # of each head, without a gain
-    keys_as_values: bool = False  # no `v_proj`: values start from the output of `k_proj`
-    sinks: bool = False  # a learnt score for each head, which takes its share of the softmax and adds nothing
-    lends: str | None = None  # the name under which later layers find its finished keys and values
-    borrows: str | None = None  # no keys or values of its own, but those lent under this name
+    gated: bool = False
+    norm_all_heads: bool = False
+    value_norm: bool = False
+    keys_as_values: bool = False
+    sinks: bool = False
+    lends: str | None = None
+    borrows: str | None = None
 
     def __post_init__(self) -> None:
         if self.heads % self.kv_heads:

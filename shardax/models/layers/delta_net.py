@@ -26,7 +26,15 @@ class DeltaState:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DeltaNet:
-    """Gated DeltaNet: a short causal convolution, then linear attention with a state of fixed size."""
+    """Gated DeltaNet: a short causal convolution, then linear attention with a state of fixed size.
+
+    Attributes:
+        key_heads: The number of query and key heads.
+        value_heads: The number of value heads, which is a multiple of `key_heads`.
+        key_dim: The features of each query and key head.
+        value_dim: The features of each value head.
+        conv_width: How many tokens the convolution spans.
+    """
 
     name: ClassVar[str] = "linear_attn"
 

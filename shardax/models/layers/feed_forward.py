@@ -17,7 +17,12 @@ from shardax.parallel.token_blocks import in_token_blocks
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Dense:
-    """A gated feed-forward: `down(activation(gate(x)) * up(x))`."""
+    """A gated feed-forward: `down(activation(gate(x)) * up(x))`.
+
+    Attributes:
+        width: The outputs of `gate` and of `up`.
+        bias: Whether the three projections have biases.
+    """
 
     name: ClassVar[str] = "mlp"
 

@@ -22,13 +22,25 @@ _EPSILON = 1e-6  # of the latents' norms, whatever that of the others is
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LatentAttention:
-    """Multi-head latent attention. A key is `plain_dim` features of its head, then `rotary_dim` that all share."""
+    """Multi-head latent attention, as in DeepSeek V3.
+
+    Attributes:
+        heads: The number of heads.
+        latent: The size of the vector that keys and values are made from.
+        query_latent: The size of the vector that queries are made from. None makes them in one step.
+        plain_dim: The features of a key that belong to its head, and have no position.
+        rotary_dim: The rotated features that follow those, which all heads' keys share.
+        value_dim: The features of each value head.
+        rotary: The rotary positions.
+        scale: Multiplies the scores.
+        bias: Whether the projections into the latents, and the output projection, have biases.
+    """
 
     name: ClassVar[str] = "self_attn"
 
     heads: int
     latent: int
-    query_latent: int | None  # None makes the queries in one step
+    query_latent: int | None
     plain_dim: int
     rotary_dim: int
     value_dim: int

@@ -24,22 +24,37 @@ _TINY = 1e-20  # sigmoids can all be zero
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Routed:
-    """A mixture of gated feed-forwards. Each token takes `active` of the `experts`, and the shared one if any."""
+    """A mixture of gated feed-forwards, of which a router picks a few for each token.
+
+    Attributes:
+        experts: The number of routed experts.
+        active: How many of them each token takes.
+        width: The inner width of each.
+        renormalize: Whether the chosen experts' weights are scaled to sum to one.
+        shared_width: The inner width of an expert that every token takes, or None without one.
+        shared_gate: Whether a learnt sigmoid gate scales the shared expert.
+        scoring: How the router scores experts. Sigmoids are ranked after a stored correction is added.
+        groups: The number of equal groups of experts. Each is rated by its two best.
+        active_groups: How many of the best groups a token chooses its experts from.
+        scale: Multiplies the chosen experts' weights.
+        bias: Whether the router and every expert have biases.
+        gating: Combines an expert's gate and up projections, and must be hashable. None is `activation(gate) * up`.
+    """
 
     name: ClassVar[str] = "mlp"
 
     experts: int
     active: int
     width: int
-    renormalize: bool = True  # whether the chosen experts' probabilities are scaled to sum to one
+    renormalize: bool = True
     shared_width: int | None = None
-    shared_gate: bool = True  # whether a sigmoid of the token scales the shared one
-    scoring: Literal["softmax", "sigmoid"] = "softmax"  # sigmoids are ranked with a stored correction
-    groups: int = 1  # runs of experts, each rated by its two best
-    active_groups: int = 1  # the best groups, among whose experts a token chooses
-    scale: float = 1.0  # of the chosen experts' weights
-    bias: bool = False  # in the router and in every expert
-    gating: Callable[[jax.Array, jax.Array], jax.Array] | None = None  # of an expert's gate and up; hashable
+    shared_gate: bool = True
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    groups: int = 1
+    active_groups: int = 1
+    scale: float = 1.0
+    bias: bool = False
+    gating: Callable[[jax.Array, jax.Array], jax.Array] | None = None
 
     def __post_init__(self) -> None:
         if self.active > self.experts:
