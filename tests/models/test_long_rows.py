@@ -1,6 +1,7 @@
 """The decoder in blocks and a layer at a time, against every layer, score and logit at once."""
 
 import dataclasses
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,7 @@ import shardax as sx
 from shardax.errors import ConfigError
 from shardax.models.generate import compiled_steps
 from shardax.models.layer_stack import first_layer_inputs
-from shardax.models.layers import delta_rule
+from shardax.models.layers import delta_rule, expert_exchange
 from shardax.models.layers.context import uncached_context
 from shardax.parallel import attention, token_blocks
 from tests.meshes import mesh_of
@@ -116,14 +117,27 @@ def test_long_packed_rows_give_the_plain_loss_and_gradients(monkeypatch, name, r
 
 
 @slow
-@pytest.mark.parametrize("layouts", [OWN_ROWS, EXPERTS], ids=["own rows", "shared rows"])
-def test_tokens_travel_to_their_experts_and_none_is_dropped(layouts):
+@pytest.mark.parametrize(
+    ("layouts", "in_halves"),
+    [
+        pytest.param(OWN_ROWS, True, id="own rows, in halves"),
+        pytest.param(OWN_ROWS, False, id="own rows"),
+        pytest.param(EXPERTS, False, id="shared rows"),
+        pytest.param(EXPERTS, True, id="shared rows, in halves", marks=extended),
+    ],
+)
+def test_tokens_travel_to_their_experts_and_none_is_dropped(layouts, in_halves, monkeypatch):
+    halved = mock.Mock(wraps=expert_exchange._run_in_halves)
+    monkeypatch.setattr(expert_exchange, "_run_in_halves", halved)
+    monkeypatch.setattr(expert_exchange, "_OVERLAP_FROM_BYTES", 0)
+    jax.clear_caches()  # an earlier trace may have had the real threshold
     model, batch = nnx.clone(loaded("mixtral")), batch_of(8, 67)
     batch[0][:5] = 7  # these rows all take the same experts, which needs further rounds
     wanted = plain_gradients(model, batch)
-    model = sx.shard(model, layouts, mesh=mesh_of(fsdp=2, ep=4))
+    model = sx.shard(model, layouts, mesh=mesh_of(fsdp=1 if in_halves else 2, ep=4))
     step = jax.jit(sx.value_and_grad(loss_fn)).lower(model, *batch).compile()
     assert_same(step(model, *batch), wanted)
+    assert halved.called == in_halves
     evaluate = jax.jit(loss_fn).lower(model, *batch).compile()
     assert_same(evaluate(model, *batch), wanted[0])
     for text in (step.as_text(), evaluate.as_text()):
