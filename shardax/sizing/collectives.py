@@ -9,7 +9,7 @@ import numpy as np
 
 from shardax.sizing.hlo import HloInstruction
 
-# What a device sends among n, as a multiple of its operands.
+# The bytes that one of n devices sends, as a multiple of the bytes of its operands.
 _SHARES = {
     "all-gather": lambda n: n - 1,
     "reduce-scatter": lambda n: (n - 1) / n,
@@ -26,8 +26,9 @@ class Collective:
     """One device's part in a collective.
 
     Attributes:
-        nbytes: What it sends, as in a ring.
-        group: The devices that take part with it. Of a permutation, the pair that lies farthest apart.
+        kind: One of `KINDS`.
+        nbytes: The bytes that the device sends if the collective runs as a ring.
+        group: The devices that take part. For a permutation, this is the pair that lies farthest apart.
     """
 
     kind: str
@@ -36,18 +37,23 @@ class Collective:
 
 
 def collective_of(instruction: HloInstruction, devices: int) -> Collective | None:
-    """Returns the collective that `instruction` is or starts, in a program for so many devices."""
+    """Returns the collective that `instruction` is or starts, or None. `devices` counts the program's devices."""
     kind = instruction.operation
     if kind not in _SHARES:
         return None
     group = _group_of(instruction, devices)
-    operands = instruction.operands[:1] if kind == "ragged-all-to-all" else instruction.operands
+    operands = instruction.operands
+    if kind == "ragged-all-to-all":  # the other operands are the output buffer, offsets and sizes
+        operands = operands[:1]
     nbytes = _SHARES[kind](len(group)) * sum(operand.nbytes for operand in operands)
     return Collective(kind, round(nbytes), tuple(group))
 
 
 def _group_of(instruction: HloInstruction, devices: int) -> list[int]:
-    """XLA writes groups as lists, as `[groups,size]<=[shape]T(order)`, or as axes of a mesh."""
+    """Returns the first group of a collective, from any of the forms in which XLA prints groups.
+
+    These are pairs, lists, `[groups,size]<=[shape]T(order)`, and axes of a mesh.
+    """
     if pairs := instruction.attribute(r"source_target_pairs=\{(\{[\d,{}]*\})\}"):
         listed = [_integers(pair) for pair in re.findall(r"\{([\d,]+)\}", pairs)]
         return max(listed, key=lambda pair: abs(pair[0] - pair[1]))
@@ -63,20 +69,28 @@ def _group_of(instruction: HloInstruction, devices: int) -> list[int]:
 
 def _device_order(instruction: HloInstruction, prefix: str, devices: int) -> np.ndarray:
     """Returns the devices in the order of the `[shape]T(order)` that follows `prefix`, if one does."""
+    ids = np.arange(devices)
     found = re.search(prefix + r"\[([\d,]+)\]T\(([\d,]+)\)", instruction.attributes)
     if found is None:
-        return np.arange(devices)
-    return np.arange(devices).reshape(_integers(found[1])).transpose(_integers(found[2])).reshape(-1)
+        return ids
+    shape = _integers(found[1])
+    order = _integers(found[2])
+    return ids.reshape(shape).transpose(order).reshape(-1)
 
 
 def _offsets_along(mesh: str, axes: str) -> np.ndarray:
-    """Returns the places in `mesh` of a group along `axes`. `'a':(2)4` is the 4 after the first 2 of an axis."""
+    """Returns the flat positions in `mesh` of the first group along `axes`.
+
+    XLA prints a mesh as `'a'=8,'b'=2`. An axis is `'a'`, or `'a':(2)4` for the sub-axis of size 4 that follows a
+    major one of size 2.
+    """
     sizes = {name: int(size) for name, size in re.findall(r"'(.*?)'=(\d+)", mesh)}
+    names = list(sizes)
     offsets = np.zeros(1, int)
-    for name, before, part in re.findall(r"'(.*?)'(?::\((\d+)\)(\d+))?", axes):
-        size = int(part or sizes[name])
-        from_here = list(sizes.values())[list(sizes).index(name) :]
-        stride = math.prod(from_here) // (int(before or 1) * size)
+    for name, major_size, sub_size in re.findall(r"'(.*?)'(?::\((\d+)\)(\d+))?", axes):
+        size = int(sub_size or sizes[name])
+        span = math.prod(sizes[inner] for inner in names[names.index(name) :])
+        stride = span // (int(major_size or 1) * size)
         offsets = np.add.outer(offsets, stride * np.arange(size)).reshape(-1)
     return offsets
 

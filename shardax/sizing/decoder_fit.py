@@ -5,8 +5,11 @@ import math
 import numbers
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
+from jax.typing import DTypeLike
+
+from shardax.api.sources import Source
 from shardax.errors import ConfigError, ShardaxError
 from shardax.io.views.checkpoint import Checkpoint
 from shardax.layouts.kinds import Layouts
@@ -18,20 +21,23 @@ from shardax.parallel.recompute import Recompute
 from shardax.quant.formats import Affine
 from shardax.sizing.fastest import fastest_job, grade_that_may_fit
 from shardax.sizing.gpus import absent_mesh, parse_gpus
-from shardax.sizing.jobs import Job, ModelSource, model_source
-from shardax.sizing.meshes import SHORTEST_RUN
+from shardax.sizing.jobs import Job, ModelSource, TrainState, model_source
+from shardax.sizing.meshes import MIN_TOKENS_PER_GPU, divisors
 from shardax.sizing.model_flops import flops_per_token
 from shardax.sizing.report import Attempt, Fit, in_gib
 from shardax.sizing.settings import settings_of
-from shardax.sizing.state_bytes import state_bytes
+from shardax.sizing.state_bytes import device_state_bytes
 from shardax.sizing.step_fit import fit_step, overlap_options
 
-_MOST_TRIALS = 3
+_MAX_LEANER_COMPILES = 2  # before one more with shorter rows
 _SHORTEST_ROW = 128
+
+_Changes: TypeAlias = dict[str, Any]
+"""New values for some fields of a `Job`."""
 
 
 def fit(
-    source: Any,
+    source: Source,
     gpus: str,
     *,
     tokens: int,
@@ -43,7 +49,7 @@ def fit(
     lora: int | None = None,
     lora_targets: str | Sequence[str] = "*_proj",
     quantize: Formats | None = None,
-    dtype: Any = None,
+    dtype: DTypeLike | None = None,
     mesh: Mapping[str, int] | AnyMesh | None = None,
     layouts: Layouts | None = None,
     recompute: Recompute = "full",
@@ -64,26 +70,27 @@ def fit(
 
     Args:
         source: A config as a dict or a file, a folder or a Hub name. No weight is read.
-        gpus: As for `absent_mesh`.
-        tokens: In each row.
-        rows: For each GPU, or for each group of them that is tensor parallel or splits its rows.
+        gpus: A count and a kind, such as "8xH100". `absent_mesh` lists the kinds.
+        tokens: The length of each row.
+        rows: The number of rows for each GPU, or for each group of GPUs that is tensor parallel or splits its rows.
         packed: Whether the rows have `segment_ids`.
-        split_rows: Over how many GPUs each row is split. A mesh axis "seq" says the same.
+        split_rows: The number of GPUs over which each row is split. A mesh axis named "seq" does the same.
         fp8: Whether the large products are in FP8, as after `sx.nn.with_fp8`.
         optimizer: "adamw", "lion", "sgd", "adafactor" or "muon".
-        lora: The rank of adapters on `lora_targets`, which are then all that trains.
+        lora: The rank of LoRA adapters. If it is given, only the adapters are trained.
+        lora_targets: Globs for the layers that get adapters.
         quantize: The format of the frozen weights, or `{glob: format}`.
-        dtype: Of the stored weights: by default float32, and with `lora` bfloat16.
+        dtype: The dtype of the stored weights: by default float32, and with `lora` bfloat16.
         mesh: The size of each axis, or a mesh that has them. By default there is one, "fsdp".
-        layouts: By default flat shards over all axes.
-        recompute: As for `sx.apply_layers`.
-        microbatches: As for `sx.value_and_grad`.
-        offload: What lies in host memory: "optimizer", or the frozen "weights".
+        layouts: The layouts of the model and the optimizer. By default they are flat shards over all axes.
+        recompute: The grade of recomputation, as `sx.apply_layers` takes it.
+        microbatches: The number of parts in which a GPU works through its rows, as in `sx.value_and_grad`.
+        offload: What is kept in host memory: "optimizer", or the frozen "weights".
         overlap: Whether to compile with the XLA flags that overlap gathers with computing.
-        search: Whether, if it does not fit, to compile up to three leaner jobs for one that does.
+        search: Whether to compile up to three leaner jobs if this one does not fit.
         fastest: Whether to search recomputation, microbatches, `overlap` and, unless a mesh or layouts are given,
             the mesh. The report is that of the fastest job found that trains on the same batch.
-        time_limit: The seconds for that search. The job as given is compiled in any case.
+        time_limit: The seconds that the search for the fastest job may take. The job as given is compiled in any case.
         progress: Whether that search writes each job's result to stderr.
         revision: The branch, tag or commit of a Hub name.
     """
@@ -126,10 +133,12 @@ def fit(
     grade: Recompute = "full"
     if job.recompute in ("projections", "selective", "none"):
         grade = grade_that_may_fit(job, state["model"], report)
-    return dataclasses.replace(report, remedies=(_searched(job, source, report, grade), *report.remedies))
+    remedy = _search_leaner(job, source, report, grade)
+    return dataclasses.replace(report, remedies=(remedy, *report.remedies))
 
 
-def compiled_job(job: Job, state: dict[str, Any]) -> Fit:
+def compiled_job(job: Job, state: TrainState) -> Fit:
+    """Compiles the step of `job` for its abstract `state`, and returns the report."""
     model = state["model"]
     batch = job.abstract_batch(model, _mesh_of(job))
     options = overlap_options() if job.overlap else None
@@ -147,12 +156,13 @@ def compiled_job(job: Job, state: dict[str, Any]) -> Fit:
     return dataclasses.replace(report, notes=notes, settings=settings_of(job, batch["tokens"]))
 
 
-def _state_of(job: Job, source: ModelSource) -> dict[str, Any]:
+def _state_of(job: Job, source: ModelSource) -> TrainState:
     return job.abstract_state(source, _mesh_of(job))
 
 
 def _mesh_of(job: Job) -> AnyMesh:
-    return absent_mesh(job.gpus, job.mesh_axes).abstract_mesh  # on which a layout can name host memory
+    """Returns the job's mesh in abstract form, as absent GPUs have no host memory that a layout could name."""
+    return absent_mesh(job.gpus, job.mesh_axes).abstract_mesh
 
 
 def _notes(job: Job, architecture: Architecture, report: Fit) -> Iterator[str]:
@@ -163,54 +173,81 @@ def _notes(job: Job, architecture: Architecture, report: Fit) -> Iterator[str]:
         yield "Tokens reach their experts in one round here. An uneven load sends more, in the same memory."
 
 
-def _searched(job: Job, source: ModelSource, report: Fit, grade: Recompute) -> str:
-    """Returns the first of ever leaner jobs that fits. One whose state and layer inputs are too much is passed over."""
-    changes: dict[str, Any] = {}
-    usable = parse_gpus(job.gpus)[1].usable_bytes
-    trials = 0
-
-    def described() -> str:
-        return ", ".join(f"{name}={value!r}" for name, value in changes.items())
-
+def _search_leaner(job: Job, source: ModelSource, report: Fit, grade: Recompute) -> str:
+    """Compiles ever leaner jobs until one fits, and returns a sentence that says which, or that none does."""
+    changes: _Changes = {}
+    _, gpu = parse_gpus(job.gpus)
+    compiles = 0
     for change in _leaner(job, source, grade):
-        if all(changes.get(name, getattr(job, name)) == value for name, value in change.items()):
+        is_new = any(changes.get(name, getattr(job, name)) != value for name, value in change.items())
+        if not is_new:
             continue
         try:
-            state = _state_of(leaner := dataclasses.replace(job, **changes | change), source)
+            leaner = dataclasses.replace(job, **(changes | change))
+            state = _state_of(leaner, source)
         except ShardaxError:  # the layouts may not cover adapters, or the groups not divide a weight
             continue
         changes |= change
-        if _least_bytes(leaner, state) > usable:
+        if _least_bytes(leaner, state) > gpu.usable_bytes:
             continue
-        if (report := compiled_job(leaner, state)).fits:
-            return _found(described(), report)
-        if (trials := trials + 1) == _MOST_TRIALS - 1:
+        report = compiled_job(leaner, state)
+        if report.fits:
+            return _found(_as_arguments(changes), report)
+        compiles += 1
+        if compiles == _MAX_LEANER_COMPILES:
             break
-    # Temporaries grow no faster than the tokens, so this is the longest row that may fit.
-    share = (usable - report.state_bytes - report.gradient_bytes) / max(report.temporary_bytes, 1)
-    if share * job.tokens >= 2 * _SHORTEST_ROW:
-        changes["tokens"] = 1 << int(0.75 * share * job.tokens).bit_length() - 1
+
+    tokens = _shorter_row(job.tokens, report, gpu.usable_bytes)
+    if tokens is not None:
+        changes["tokens"] = tokens
         shorter = dataclasses.replace(job, **changes)
-        if (report := compiled_job(shorter, _state_of(shorter, source))).fits:
-            return _found(described(), report)
-    return f"No leaner job was found to fit these GPUs{f', even with {described()}' if changes else ''}."
+        report = compiled_job(shorter, _state_of(shorter, source))
+        if report.fits:
+            return _found(_as_arguments(changes), report)
+    if changes:
+        return f"No leaner job was found to fit these GPUs, even with {_as_arguments(changes)}."
+    return "No leaner job was found to fit these GPUs."
+
+
+def _shorter_row(tokens: int, report: Fit, usable_bytes: int) -> int | None:
+    """Returns a length of row that may fit, given the `report` for `tokens`, or None if it would be too short."""
+    free_bytes = usable_bytes - report.state_bytes - report.gradient_bytes
+    # Temporaries grow no faster than the tokens, so no longer row can fit.
+    longest = free_bytes / max(report.temporary_bytes, 1) * tokens
+    if longest < 2 * _SHORTEST_ROW:
+        return None
+    with_margin = int(0.75 * longest)
+    return 2 ** (with_margin.bit_length() - 1)
+
+
+def _as_arguments(changes: _Changes) -> str:
+    return ", ".join(f"{name}={value!r}" for name, value in changes.items())
 
 
 def _found(changes: str, report: Fit) -> str:
+    """Returns the sentence that offers a leaner job which fits."""
     host = f", and {in_gib(report.host_bytes)} on the host" if report.host_bytes else ""
     variables = " and ".join(f"{name}={value}" for name, value in report.environment.items())
     needs = f" It needs {variables}." if variables else ""
     return f"With {changes}: {in_gib(report.bytes_per_device)}{host}, compiled.{needs}"
 
 
-def _leaner(job: Job, source: ModelSource, grade: Recompute) -> Iterator[dict[str, Any]]:
-    """Changes that add up, from recomputing by `grade` on. Those that leave the result as it is come first."""
+def _leaner(job: Job, source: ModelSource, grade: Recompute) -> Iterator[_Changes]:
+    """Yields changes that each save memory on top of those before, starting with recomputation by `grade`.
+
+    The changes that leave the result of training as it is come first.
+    """
     if grade != "full":
         yield {"recompute": grade}
-    first: dict[str, Any] = {} if job.recompute in ("full", "offload") else {"recompute": "full"}
-    if first := first | ({"microbatches": job.rows} if job.microbatches < job.rows else {}):
-        yield first
-    if (parts := _parts_of_a_long_row(job)) > 1:
+    fewer_activations: _Changes = {}
+    if job.recompute not in ("full", "offload"):
+        fewer_activations["recompute"] = "full"
+    if job.microbatches < job.rows:
+        fewer_activations["microbatches"] = job.rows
+    if fewer_activations:
+        yield fewer_activations
+    parts = _parts_of_a_long_row(job)
+    if parts > 1:
         yield {"split_rows": parts, "rows": job.rows * parts, "microbatches": job.rows * parts}
     if job.recompute != "offload":
         yield {"recompute": "offload"}
@@ -220,7 +257,7 @@ def _leaner(job: Job, source: ModelSource, grade: Recompute) -> Iterator[dict[st
         yield {"lora": 16, "offload": None, "recompute": "full"}
     if job.quantize is None and not isinstance(source, Checkpoint):
         yield {"quantize": Affine(4, 64)}
-    if job.lora is None:
+    if job.lora is None:  # the change to adapters has undone the offloading
         yield {"recompute": "offload"}
 
 
@@ -228,13 +265,16 @@ def _parts_of_a_long_row(job: Job) -> int:
     """Returns over how many GPUs to split rows that are whole on the default mesh."""
     if job.mesh is not None or job.layouts is not None or job.split_rows > 1:
         return 1
-    count = parse_gpus(job.gpus)[0]
-    most = min(count, job.tokens // (4 * SHORTEST_RUN))
-    return max((parts for parts in range(1, most + 1) if count % parts == 0), default=1)
+    count, _ = parse_gpus(job.gpus)
+    most = job.tokens // (4 * MIN_TOKENS_PER_GPU)
+    return max((parts for parts in divisors(count) if parts <= most), default=1)
 
 
-def _least_bytes(job: Job, state: dict[str, Any]) -> int:
-    architecture = state["model"].architecture
-    tokens = job.tokens * job.rows // (job.microbatches * job.row_parts)
-    inputs = 2 * len(architecture.layers) * architecture.hidden * tokens
-    return int(state_bytes(state)[:, :-1].sum(axis=1).max()) + inputs * (job.recompute != "offload")
+def _least_bytes(job: Job, state: TrainState) -> int:
+    """Returns a lower bound on a GPU's memory without compiling: the state, and the layers' bfloat16 inputs."""
+    nbytes = device_state_bytes(state)
+    if job.recompute != "offload":
+        architecture = state["model"].architecture
+        tokens = job.tokens * job.rows // (job.microbatches * job.row_parts)
+        nbytes += 2 * len(architecture.layers) * architecture.hidden * tokens
+    return nbytes

@@ -1,13 +1,14 @@
 """The search for the fastest job that trains on the same batch, over recomputation, microbatches and mesh.
 
-A compile takes a minute or more, so all jobs are guessed at, and the most promising are compiled in turn.
+A compile takes a minute or more, so all jobs are ranked by a rough guess, and the best are compiled in turn.
 """
 
 import dataclasses
+import itertools
 import math
 import time
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from shardax.errors import ShardaxError
 from shardax.models.decoder import Decoder
@@ -15,12 +16,17 @@ from shardax.parallel.recompute import POLICIES, Recompute
 from shardax.sizing.gpus import parse_gpus
 from shardax.sizing.guesses import Guess, Guesser
 from shardax.sizing.jobs import Job
-from shardax.sizing.meshes import Parallelism, parallelisms
+from shardax.sizing.meshes import Parallelism, divisors, parallelisms
 from shardax.sizing.report import Attempt, Fit
 
-_MEMORY_SLACK = 1.1  # a job that is guessed to need so much of the memory may still fit
-_TIME_SLACK = 1.03  # and one that is guessed so much slower than the best may still be faster
-_MOST_HOPEFUL = 0.85  # so may one that is guessed at less than this share of the best's compiled time
+_GRADES = cast("list[Recompute]", list(POLICIES))  # from the least memory to the least time
+
+# Guesses are rough. A job may fit though it is guessed to need this multiple of the memory.
+_MEMORY_SLACK = 1.1
+# A job may beat another though its guessed time is this multiple of the other's guessed time,
+_GUESSED_TIME_SLACK = 1.03
+# or this multiple of the other's compiled time.
+_COMPILED_TIME_SLACK = 0.85
 
 
 class _Candidate(NamedTuple):
@@ -58,10 +64,12 @@ def fastest_job(
             waiting = [each for each in waiting if each.job.mesh != candidate.job.mesh]
         else:
             attempts.append(_attempt(candidate.job, report))
-            is_priced = report.time.uncounted_loops <= uncounted
-            waiting = _still_promising(waiting, candidate, report, is_priced)
-            if report.fits and is_priced and (not best.fits or report.time.seconds < best.time.seconds):
-                best = report
+            if report.time.uncounted_loops > uncounted:  # its time is too low by an unknown amount
+                waiting = [each for each in waiting if not _compile_alike(each.job, candidate.job)]
+            else:
+                waiting = [each for each in waiting if not _is_ruled_out(each, candidate, report)]
+                if _is_better(report, best):
+                    best = report
         longest = max(longest, time.monotonic() - start)
         on_attempt(attempts[-1])
 
@@ -69,85 +77,90 @@ def fastest_job(
 
 
 def grade_that_may_fit(job: Job, model: Decoder, report: Fit) -> Recompute:
-    """Returns the grade of recomputation below that of `job` that keeps most and is guessed to fit, or "full"."""
-    guesser, given = _guesser_for(job, model, report)
-    grades = list(POLICIES)
-    lower = grades[grades.index("full") + 1 : grades.index(str(job.recompute))]
-    for grade in reversed(lower):
-        leaner = dataclasses.replace(job, recompute=grade)  # type: ignore[arg-type]
-        if _MEMORY_SLACK * guesser.guess(leaner, given).nbytes <= report.usable_bytes:
-            return leaner.recompute
+    """Returns the fastest grade of recomputation that is leaner than the job's and guessed to fit, or "full"."""
+    guesser, parallelism = _guesser_for(job, model, report)
+    leaner_grades = _GRADES[_GRADES.index("full") + 1 : _GRADES.index(job.recompute)]
+    for grade in reversed(leaner_grades):
+        guess = guesser.guess(dataclasses.replace(job, recompute=grade), parallelism)
+        if _MEMORY_SLACK * guess.nbytes <= report.usable_bytes:
+            return grade
     return "full"
 
 
 def _candidates(job: Job, model: Decoder, report: Fit) -> list[_Candidate]:
     """Returns the other jobs that may fit and may be faster than `job`, the most promising first."""
     count, gpu = parse_gpus(job.gpus)
-    guesser, given = _guesser_for(job, model, report)
-    all_rows = job.rows * given.row_groups
+    guesser, original = _guesser_for(job, model, report)
+    max_bytes = _MEMORY_SLACK * gpu.usable_bytes
+    max_seconds = math.inf
+    if report.fits:
+        max_seconds = _GUESSED_TIME_SLACK * guesser.guess(job, original).seconds
 
-    meshes = [(job, given)]
-    if job.mesh is None and job.layouts is None:
-        others = (split for split in parallelisms(count, model.architecture, job.tokens) if split != given)
-        meshes += [(_on(split, job, all_rows), split) for split in others if all_rows % split.row_groups == 0]
-    candidates = [
-        _Candidate(variant, guesser.guess(variant, split))
-        for placed, split in meshes
-        for variant in _variants(placed, count)
-        if variant != job
-    ]
-    slowest = _TIME_SLACK * guesser.guess(job, given).seconds if report.fits else math.inf
-    most_bytes = _MEMORY_SLACK * gpu.usable_bytes
-    promising = (
-        each for each in candidates if each.guess.nbytes <= most_bytes and each.guess.seconds <= slowest
-    )
-    return sorted(promising, key=lambda each: (each.guess.seconds, each.guess.nbytes))
+    candidates = []
+    for on_mesh, parallelism in _on_each_mesh(job, original, model):
+        for variant in _variants(on_mesh, count):
+            guess = guesser.guess(variant, parallelism)
+            if variant != job and guess.nbytes <= max_bytes and guess.seconds <= max_seconds:
+                candidates.append(_Candidate(variant, guess))
+    return sorted(candidates, key=lambda each: (each.guess.seconds, each.guess.nbytes))
 
 
 def _guesser_for(job: Job, model: Decoder, report: Fit) -> tuple[Guesser, Parallelism]:
-    """Returns a guesser, and what to take the mesh of `job` for. Of a user's axes only "ep" and "seq" go by name."""
+    """Returns a guesser, and the parallelism of the job's mesh.
+
+    A user's axes can have any names, so only "ep" and "seq" are read by name. The rest follows from the batch size.
+    """
     count, gpu = parse_gpus(job.gpus)
     assert report.time.tokens is not None
     row_groups = report.time.tokens // (job.tokens * job.rows)
     experts = math.gcd(job.mesh_axes.get("ep", 1), row_groups)
     tensor = count // (row_groups * job.row_parts)
-    given = Parallelism(fsdp=row_groups // experts, seq=job.row_parts, ep=experts, tp=tensor)
+    parallelism = Parallelism(fsdp=row_groups // experts, seq=job.row_parts, ep=experts, tp=tensor)
     state_bytes = (report.state_bytes + report.gradient_bytes) * count
-    return Guesser(model, gpu, report.time.tokens / count, state_bytes), given
+    return Guesser(model, gpu, report.time.tokens / count, state_bytes), parallelism
 
 
-def _on(split: Parallelism, job: Job, all_rows: int) -> Job:
-    rows = all_rows // split.row_groups
-    return dataclasses.replace(
-        job, mesh=split.mesh, layouts=split.layouts, rows=rows, split_rows=1, microbatches=1
-    )
+def _on_each_mesh(job: Job, original: Parallelism, model: Decoder) -> Iterator[tuple[Job, Parallelism]]:
+    """Yields `job` and, unless it names its mesh or layouts, the jobs with the same batch on other meshes."""
+    yield job, original
+    if job.mesh is not None or job.layouts is not None:
+        return
+    count, _ = parse_gpus(job.gpus)
+    batch_rows = job.rows * original.row_groups
+    for other in parallelisms(count, model.architecture, job.tokens):
+        if other == original or batch_rows % other.row_groups:
+            continue
+        rows = batch_rows // other.row_groups
+        moved = dataclasses.replace(
+            job, mesh=other.mesh, layouts=other.layouts, rows=rows, split_rows=1, microbatches=1
+        )
+        yield moved, other
 
 
 def _variants(job: Job, gpus: int) -> Iterator[Job]:
-    divisors = (count for count in range(1, job.rows + 1) if job.rows % count == 0)
-    for microbatches in divisors:
-        for recompute in POLICIES:
-            for overlap in (True, False) if gpus > 1 else (job.overlap,):
-                changes = {"microbatches": microbatches, "recompute": recompute, "overlap": overlap}
-                yield dataclasses.replace(job, **changes)  # type: ignore[arg-type]
+    """Yields `job` with each choice of microbatches, recomputation and overlap."""
+    overlaps = (True, False) if gpus > 1 else (job.overlap,)
+    for microbatches, recompute, overlap in itertools.product(divisors(job.rows), _GRADES, overlaps):
+        yield dataclasses.replace(job, microbatches=microbatches, recompute=recompute, overlap=overlap)
 
 
-def _still_promising(
-    waiting: list[_Candidate], tried: _Candidate, report: Fit, is_priced: bool
-) -> list[_Candidate]:
-    """Returns those of `waiting` that the `report` on `tried` does not rule out."""
+def _is_ruled_out(other: _Candidate, tried: _Candidate, report: Fit) -> bool:
+    """Returns whether the `report` on `tried` shows that `other` would be slower, or would not fit either."""
+    if not report.fits:
+        return _compile_alike(other.job, tried.job) and other.guess.nbytes >= tried.guess.nbytes
+    max_seconds = max(_GUESSED_TIME_SLACK * tried.guess.seconds, _COMPILED_TIME_SLACK * report.time.seconds)
+    return other.guess.seconds > max_seconds
 
-    def is_ruled_out(other: _Candidate) -> bool:
-        is_alike = other.job.mesh == tried.job.mesh and other.job.overlap == tried.job.overlap
-        if not is_priced:
-            return is_alike
-        if report.fits:
-            return other.guess.seconds > max(
-                _TIME_SLACK * tried.guess.seconds, _MOST_HOPEFUL * report.time.seconds
-            )
-        return is_alike and other.guess.nbytes >= tried.guess.nbytes
 
-    return [other for other in waiting if not is_ruled_out(other)]
+def _compile_alike(a: Job, b: Job) -> bool:
+    """Returns whether two jobs have the same mesh and compiler options."""
+    return a.mesh == b.mesh and a.overlap == b.overlap
+
+
+def _is_better(report: Fit, best: Fit) -> bool:
+    if not report.fits:
+        return False
+    return not best.fits or report.time.seconds < best.time.seconds
 
 
 def _attempt(job: Job, report: Fit) -> Attempt:

@@ -19,14 +19,14 @@ from shardax.limits import MAX_DEVICES
 from shardax.text import suggestion
 
 USABLE_SHARE = 0.95
-"""Of the memory that CUDA sees. The CUDA context and NCCL's buffers lie outside JAX's pool."""
+"""The share of a GPU's memory that JAX's pool can take. The CUDA context and NCCL's buffers need the rest."""
 
-IN_A_HOST = 8
+GPUS_PER_NODE = 8
 _NAME = re.compile(r"(?:([0-9]{1,9})[X×*])?(?:NVIDIA)?(?:GEFORCE)?(.*)", re.DOTALL)
 
 
 class Links(NamedTuple):
-    """The gigabytes a second that one GPU can send to its node's others, to the network and to its host."""
+    """The gigabytes a second that one GPU can send within its node, to the network and to its host."""
 
     node: float
     network: float
@@ -38,11 +38,14 @@ class Gpu:
     """A kind of GPU.
 
     Attributes:
-        gibibytes: The memory that CUDA sees, under the drivers that leave it least. `nvidia-smi` shows more.
-        architecture: Its compute capability.
+        gibibytes: The least memory that CUDA sees on it under any driver. `nvidia-smi` shows more.
+        architecture: Its compute capability, such as 90 for 9.0.
+        cores: The number of its streaming multiprocessors.
+        shared_kilobytes: The shared memory of each of those.
+        gigabytes_per_second: Its peak memory bandwidth.
         teraflops: Its dense bfloat16 peak.
         sustained: The share of that peak which large matmuls keep up within its power limit.
-        links: As in NVIDIA's own nodes. GPUs without NVLink talk over PCIe, and share one network card.
+        links: Its links in NVIDIA's own nodes. GPUs without NVLink use PCIe, and share one network card.
     """
 
     name: str
@@ -50,7 +53,7 @@ class Gpu:
     architecture: int
     cores: int
     shared_kilobytes: int
-    gigabytes_a_second: int
+    gigabytes_per_second: int
     teraflops: int
     sustained: float
     links: Links
@@ -68,19 +71,22 @@ class Gpu:
         return int(USABLE_SHARE * self.memory_bytes)
 
     def target_config(self) -> str:
-        """Returns its description for XLA."""
+        """Returns the GPU's description in the text format that XLA takes."""
         major, minor = divmod(self.architecture, 10)
         extension = "feature_extension: ACCELERATED_FEATURES" if major >= 9 else ""
+        threads_per_core = 1536 if self.architecture == 89 else 2048
+        fpus_per_core = 64 if self.architecture == 80 else 128
+        shared_bytes = self.shared_kilobytes * 1024
         return f"""
         gpu_device_info {{
           threads_per_block_limit: 1024  threads_per_warp: 32
-          threads_per_core_limit: {1536 if self.architecture == 89 else 2048}
-          shared_memory_per_block: 49152  shared_memory_per_core: {self.shared_kilobytes << 10}
-          shared_memory_per_block_optin: {self.shared_kilobytes - 1 << 10}
+          threads_per_core_limit: {threads_per_core}
+          shared_memory_per_block: 49152  shared_memory_per_core: {shared_bytes}
+          shared_memory_per_block_optin: {shared_bytes - 1024}
           registers_per_core_limit: 65536  registers_per_block_limit: 65536
-          core_count: {self.cores}  fpus_per_core: {64 if self.architecture == 80 else 128}
+          core_count: {self.cores}  fpus_per_core: {fpus_per_core}
           block_dim_limit_x: 2147483647  block_dim_limit_y: 65535  block_dim_limit_z: 65535
-          memory_bandwidth: {self.gigabytes_a_second * 10**9}  l2_cache_size: {50 << 20}  clock_rate_ghz: 1.98
+          memory_bandwidth: {self.gigabytes_per_second * 10**9}  l2_cache_size: {50 << 20}  clock_rate_ghz: 1.98
           device_memory_size: {self.memory_bytes}
           cuda_compute_capability {{ major: {major} minor: {minor} {extension} }}
         }}
@@ -98,39 +104,42 @@ GPUS = (
     Gpu("H200", 139.7, 90, 132, 228, 4800, 989, 0.67, Links(450, 50, 64)),
     Gpu("B200", 178.3, 100, 148, 228, 8000, 2250, 0.62, Links(900, 50, 64)),
 )
-"""By rising memory."""
+"""The known GPUs, from the least memory to the most."""
 
 _BY_NAME = {gpu.name.replace("-", ""): gpu for gpu in GPUS}
-_BY_NAME |= {f"{name}80GB": _BY_NAME[name] for name in ("A100", "H100")} | {"4090": _BY_NAME["RTX4090"]}
+_BY_NAME |= {"A10080GB": _BY_NAME["A100"], "H10080GB": _BY_NAME["H100"], "4090": _BY_NAME["RTX4090"]}
 
 
 def parse_gpus(gpus: str) -> tuple[int, Gpu]:
     """Returns the count and the kind in a name such as "8xH100"."""
-    match = _NAME.fullmatch(re.sub(r"[\s_-]", "", str(gpus)).upper())
+    compact = re.sub(r"[\s_-]", "", str(gpus)).upper()
+    match = _NAME.fullmatch(compact)
     assert match is not None
-    if match[2] not in _BY_NAME:
+    count = int(match[1] or 1)
+    kind = match[2]
+    if kind not in _BY_NAME:
         names = [gpu.name for gpu in GPUS]
         raise ConfigError(
             f"The GPUs must be a count and a kind such as 8xH100, but are {gpus!r}. "
-            f"The kinds are {', '.join(names)}.{suggestion(match[2], names, 'ones')}"
+            f"The kinds are {', '.join(names)}.{suggestion(kind, names, 'ones')}"
         )
-    if not 1 <= (count := int(match[1] or 1)) <= MAX_DEVICES:
+    if not 1 <= count <= MAX_DEVICES:
         raise ConfigError(f"The number of GPUs must be from 1 to {MAX_DEVICES:,}, but is {count:,}.")
-    return count, _BY_NAME[match[2]]
+    return count, _BY_NAME[kind]
 
 
 def kind_of(device_kind: str) -> Gpu | None:
-    """Returns the kind that a real device's name stands for. Hopper's PCIe and NVL cards have other peaks."""
+    """Returns the kind of GPU that a real device's name stands for, or None if it is not a known one."""
     words = set(re.split(r"[\s-]", device_kind.upper()))
     if "A100" in words:
         return _BY_NAME["A10040GB" if "40GB" in words else "A100"]
-    return next(
-        (gpu for name, gpu in _BY_NAME.items() if name in words and not words & {"PCIE", "NVL"}), None
-    )
+    if words & {"PCIE", "NVL"}:  # these Hopper cards have other peaks
+        return None
+    return next((gpu for name, gpu in _BY_NAME.items() if name in words), None)
 
 
 def mesh_shape(gpus: str, axes: Mapping[str, int] | None) -> dict[str, int]:
-    """Returns `axes` if they hold the GPUs, and by default one axis "fsdp"."""
+    """Checks that `axes` hold exactly the GPUs, and returns them. None stands for one axis, "fsdp"."""
     count, _ = parse_gpus(gpus)
     if axes is None:
         return {"fsdp": count}
@@ -152,10 +161,11 @@ def absent_mesh(
         axes: The size of each axis. By default there is one, "fsdp".
         axis_types: As for `jax.sharding.Mesh`. By default all are Auto.
     """
-    (count, gpu) = parse_gpus(gpus)
+    count, gpu = parse_gpus(gpus)
     shape = mesh_shape(gpus, axes)
+    nodes = math.ceil(count / GPUS_PER_NODE)
+    topology = f"1x{nodes}x{min(count, GPUS_PER_NODE)}"
     with cuda_compiler():
-        topology = f"1x{-(-count // IN_A_HOST)}x{min(count, IN_A_HOST)}"
         try:
             found = topologies.get_topology_desc(
                 platform="cuda", target_config=gpu.target_config(), topology=topology
@@ -166,24 +176,30 @@ def absent_mesh(
                 "Start Python with JAX_PLATFORMS=cpu, which keeps the compiler."
             ) from error
     types = tuple(axis_types or (AxisType.Auto,) * len(shape))
-    return Mesh(np.reshape(found.devices[:count], tuple(shape.values())), tuple(shape), axis_types=types)
+    devices: np.ndarray = np.reshape(found.devices[:count], tuple(shape.values()))
+    return Mesh(devices, tuple(shape), axis_types=types)
 
 
 def compiler_folder() -> Path | None:
-    """Returns where the wheels have put `ptxas`, if they and JAX's CUDA plugin are installed."""
+    """Returns the folder of `ptxas`, or None unless NVIDIA's wheels and JAX's CUDA plugin are installed."""
     wheels = importlib.util.find_spec("nvidia")
-    roots = wheels and wheels.submodule_search_locations
-    for plugin, folder in (("jax_cuda13_plugin", "cu13"), ("jax_cuda12_plugin", "cuda_nvcc")):
-        for root in roots or ():
-            if importlib.util.find_spec(plugin) and Path(root, folder, "bin", "ptxas").exists():
-                return Path(root, folder, "bin")
+    if wheels is None:
+        return None
+    for plugin, package in (("jax_cuda13_plugin", "cu13"), ("jax_cuda12_plugin", "cuda_nvcc")):
+        if importlib.util.find_spec(plugin) is None:
+            continue
+        for root in wheels.submodule_search_locations or ():
+            folder = Path(root, package, "bin")
+            if (folder / "ptxas").exists():
+                return folder
     return None
 
 
 @contextlib.contextmanager
 def cuda_compiler() -> Iterator[None]:
     """Lets XLA find the CUDA compiler, which it looks for on the PATH."""
-    if (folder := compiler_folder()) is None:
+    folder = compiler_folder()
+    if folder is None:
         raise BackendError(
             'Compiling for absent GPUs takes the `fit` extra, which needs Linux and no GPU: pip install ".[fit]"'
         )

@@ -13,12 +13,15 @@ from shardax.sizing.gpus import Gpu
 from shardax.sizing.jobs import Job
 from shardax.sizing.kernel_work import MatmulWork, Work
 from shardax.sizing.meshes import Parallelism
-from shardax.sizing.model_flops import matrices_met, mixing_flops
+from shardax.sizing.model_flops import active_matrices, mixing_flops
 
 _ACTIVATION_BYTES = 2
+_FLOAT32_BYTES = 4
 _OTHER_KERNELS = 0.2  # their time, as a share of the matmuls'
 _LIVE_LAYERS = 3  # the activations of about so many layers are alive while one is differentiated
-_HIDDEN_BY_DEFAULT = 0.5  # the share of the weights' traffic that kernels hide without the overlap options
+_OVERLAPPED_BY_DEFAULT = (
+    0.5  # the share of the weights' traffic that kernels hide without the overlap options
+)
 
 
 class Guess(NamedTuple):
@@ -28,116 +31,146 @@ class Guess(NamedTuple):
     seconds: float
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class MatrixTotals:
     """Sums over some of a model's matrices.
 
     Attributes:
-        stored: Their entries.
-        met: The entries that one token is multiplied by.
-        outputs: The features that they give for one token.
+        stored: The number of their elements.
+        active: The number of elements that one token is multiplied by.
+        outputs: The number of features that they produce for one token.
     """
 
-    stored: float
-    met: float
-    outputs: float
+    stored: float = 0.0
+    active: float = 0.0
+    outputs: float = 0.0
+
+    def add(self, shape: tuple[int, ...], active_share: float) -> None:
+        """Counts a weight `[..., in, out]`."""
+        size = math.prod(shape)
+        self.stored += size
+        self.active += active_share * size
+        self.outputs += active_share * size / shape[-2]
 
 
 class Guesser:
     """Guesses for jobs that train `model` on `tokens` for each GPU, with `state_bytes` on all GPUs together."""
 
     def __init__(self, model: Decoder, gpu: Gpu, tokens: float, state_bytes: float) -> None:
-        self._architecture = model.architecture
+        architecture = model.architecture
+        self._architecture = architecture
         self._gpu = gpu
         self._tokens = tokens
         self._state_bytes = state_bytes
-        self._stream = len(model.architecture.layers) * model.architecture.hidden
-        self._head = model.architecture.vocab * model.architecture.hidden
+        self._layer_inputs = len(architecture.layers) * architecture.hidden  # their features for one token
+        self._head_size = architecture.vocab * architecture.hidden
 
-        mixer_names = {f".{layer.mixer.name}." for layer in model.architecture.layers}
-        sums = {name: [0.0, 0.0, 0.0] for name in ("mixers", "experts", "others")}
-        for leaf, share in matrices_met(model):
+        self._mixers = MatrixTotals()
+        self._experts = MatrixTotals()
+        self._others = MatrixTotals()
+        mixer_names = {f".{layer.mixer.name}." for layer in architecture.layers}
+        for leaf, share in active_matrices(model):
             if not leaf.path.startswith("layers."):
                 continue
-            kind = "mixers" if any(name in leaf.path for name in mixer_names) else "others"
-            total = sums["experts" if ".experts." in leaf.path else kind]
-            size = math.prod(leaf.shape)
-            total[0] += size
-            total[1] += share * size
-            total[2] += share * size / leaf.shape[-2]
-        self._mixers = MatrixTotals(*sums["mixers"])
-        self._experts = MatrixTotals(*sums["experts"])
-        self._others = MatrixTotals(*sums["others"])
+            if ".experts." in leaf.path:
+                self._experts.add(leaf.shape, share)
+            elif any(name in leaf.path for name in mixer_names):
+                self._mixers.add(leaf.shape, share)
+            else:
+                self._others.add(leaf.shape, share)
 
-    def guess(self, job: Job, split: Parallelism) -> Guess:
-        """Returns the guess for `job`, whose mesh is `split`."""
+    def guess(self, job: Job, parallelism: Parallelism) -> Guess:
+        """Returns the guess for `job`, whose mesh is `parallelism`."""
         compute = self._compute_seconds(job)
-        weights = job.microbatches * self._weight_seconds(job, split)
-        hidden = min(weights if job.overlap else _HIDDEN_BY_DEFAULT * weights, compute)
-        exposed = weights - (1 - prices.CONTENTION) * hidden + self._activation_seconds(job, split)
-        return Guess(self._nbytes(job, split), compute + exposed)
+        weight_traffic = job.microbatches * self._weight_seconds(job, parallelism)
+        overlapped_share = 1 if job.overlap else _OVERLAPPED_BY_DEFAULT
+        overlapped = min(overlapped_share * weight_traffic, compute)
+        exposed = weight_traffic - (1 - prices.CONTENTION) * overlapped
+        exposed += self._activation_seconds(job, parallelism)
+        return Guess(self._nbytes(job, parallelism), compute + exposed)
 
-    def _nbytes(self, job: Job, split: Parallelism) -> float:
-        layers = len(self._architecture.layers)
-        products = self._mixers.outputs + self._experts.outputs + self._others.outputs
-        kept = {
-            "attention": self._stream,
-            "projections": self._stream + self._mixers.outputs,
-            "selective": products,
-            "none": 3 * products,  # some of it in float32
+    def _nbytes(self, job: Job, parallelism: Parallelism) -> float:
+        """Returns the bytes of a GPU's shard of the state, of the weights that it gathers and of its activations."""
+        experts = self._experts.stored / parallelism.ep
+        layer_size = (self._mixers.stored + self._others.stored + experts) / len(self._architecture.layers)
+        bytes_per_weight = 2 if job.lora else 6  # in bfloat16, with a float32 gradient unless it is frozen
+        gathered = bytes_per_weight * (layer_size + self._head_size) / parallelism.tp
+        shards = parallelism.fsdp * parallelism.seq * parallelism.ep * parallelism.tp
+        return self._state_bytes / shards + gathered + self._activation_bytes(job, parallelism)
+
+    def _activation_bytes(self, job: Job, parallelism: Parallelism) -> float:
+        outputs = self._mixers.outputs + self._experts.outputs + self._others.outputs
+        saved = {
+            "attention": self._layer_inputs,
+            "projections": self._layer_inputs + self._mixers.outputs,
+            "selective": outputs,
+            "none": 3 * outputs,  # some of it in float32
         }
-        features = kept.get(str(job.recompute), 0) + _LIVE_LAYERS * products / layers
+        features = saved.get(str(job.recompute), 0)
+        features += _LIVE_LAYERS * outputs / len(self._architecture.layers)
         if job.recompute != "offload":
-            features += self._stream * split.tp
+            features += self._layer_inputs * parallelism.tp
         if keeps_logits(job.recompute) and job.lora is None:
             features += self._architecture.vocab
-        activations = _ACTIVATION_BYTES * features * self._tokens / job.microbatches
-
-        layer = (self._mixers.stored + self._others.stored + self._experts.stored / split.ep) / layers
-        gathered = (2 if job.lora else 6) * (layer + self._head) / split.tp
-        shards = split.fsdp * split.seq * split.ep * split.tp
-        return self._state_bytes / shards + gathered + activations
+        return _ACTIVATION_BYTES * features * self._tokens / job.microbatches
 
     def _compute_seconds(self, job: Job) -> float:
-        layers = self._mixers.met + self._experts.met + self._others.met
-        again = {"projections": layers - self._mixers.met, "selective": 0, "none": 0}
-        met = (2 if job.lora else 3) * (layers + self._head) + again.get(str(job.recompute), layers)
+        """Returns the time of the kernels, and of offloading the layers' inputs."""
+        matmul_flops = 2 * self._multiplied_weights(job) * self._tokens
+        other_share = _OTHER_KERNELS
+        if job.recompute == "none":  # it stores what the other policies fuse
+            other_share *= 2
         mixing = sum(mixing_flops(layer.mixer, job.tokens) for layer in self._architecture.layers)
         attention_passes = 4.5 if job.recompute in ("full", "offload") else 3.5
-        others = _OTHER_KERNELS * (2 if job.recompute == "none" else 1)  # it stores what others fuse
         products = (
-            MatmulWork("fp8" if job.fp8 else "bf16", 2 * met * self._tokens),
-            MatmulWork("bf16", others * 2 * met * self._tokens),
+            MatmulWork("fp8" if job.fp8 else "bf16", matmul_flops),
+            MatmulWork("bf16", other_share * matmul_flops),
             MatmulWork("flash backward", attention_passes * mixing * self._tokens),
         )
         seconds = prices.kernel_seconds(Work(0, products), self._gpu)
         if job.recompute == "offload":
-            seconds += prices.host_seconds(_ACTIVATION_BYTES * self._stream * self._tokens, self._gpu)
+            seconds += prices.host_seconds(_ACTIVATION_BYTES * self._layer_inputs * self._tokens, self._gpu)
         return seconds
 
-    def _weight_seconds(self, job: Job, split: Parallelism) -> float:
-        """Returns the time of one microbatch's two gathers in bfloat16, and of its gradients in float32."""
-        dense = (self._mixers.stored + self._others.stored + self._head) / split.tp
-        experts = self._experts.stored / split.ep
-        each = 4 if job.lora else 8
-        seconds = self._seconds("all-gather", each * dense, split.group("fsdp", "seq", "ep"))
-        seconds += self._seconds("all-gather", each * experts, split.group("fsdp", "seq"))
+    def _multiplied_weights(self, job: Job) -> float:
+        """Returns how many weights a token is multiplied by in all passes together, with recomputation."""
+        in_layers = self._mixers.active + self._experts.active + self._others.active
+        if job.recompute in ("selective", "none"):
+            recomputed = 0.0
+        elif job.recompute == "projections":
+            recomputed = in_layers - self._mixers.active
+        else:
+            recomputed = in_layers
+        passes = 2 if job.lora else 3  # frozen weights get no gradient
+        return passes * (in_layers + self._head_size) + recomputed
+
+    def _weight_seconds(self, job: Job, parallelism: Parallelism) -> float:
+        """Returns the time to gather the weights for one microbatch, and to reduce their gradients."""
+        dense = (self._mixers.stored + self._others.stored + self._head_size) / parallelism.tp
+        experts = self._experts.stored / parallelism.ep
+        dense_group = parallelism.group("fsdp", "seq", "ep")
+        expert_group = parallelism.group("fsdp", "seq")
+        bytes_per_weight = 4 if job.lora else 8  # twice in bfloat16, and unless it is frozen once in float32
+        seconds = self._seconds("all-gather", bytes_per_weight * dense, dense_group)
+        seconds += self._seconds("all-gather", bytes_per_weight * experts, expert_group)
         if job.lora is None:
-            shard = dense / (split.fsdp * split.seq * split.ep) + experts / (split.fsdp * split.seq)
-            seconds += self._seconds("all-reduce", 2 * 4 * shard, split.group("replica"))
+            shard = dense / len(dense_group) + experts / len(expert_group)
+            seconds += self._seconds("all-reduce", 2 * _FLOAT32_BYTES * shard, parallelism.group("replica"))
         return seconds
 
-    def _activation_seconds(self, job: Job, split: Parallelism) -> float:
-        """Returns the time in which activations travel, which nothing hides."""
+    def _activation_seconds(self, job: Job, parallelism: Parallelism) -> float:
+        """Returns the time of the collectives on activations, which no kernel overlaps."""
         passes = 2 if job.recompute in ("selective", "none") else 3
-        stream = passes * _ACTIVATION_BYTES * self._stream * self._tokens
+        nbytes = passes * _ACTIVATION_BYTES * self._layer_inputs * self._tokens
         feed_forwards = (layer.feed_forward for layer in self._architecture.layers)
-        active = max((part.active for part in feed_forwards if isinstance(part, Routed)), default=0)
-        seconds = self._seconds("all-reduce", 4 * split.tp * stream, split.group("tp"))
-        seconds += self._seconds("all-to-all", 3 * active * stream, split.group("ep"))
-        return seconds + self._seconds("all-to-all", 3 * stream, split.group("seq")[:8])
+        active_experts = max((part.active for part in feed_forwards if isinstance(part, Routed)), default=0)
+        seconds = self._seconds("all-reduce", 4 * parallelism.tp * nbytes, parallelism.group("tp"))
+        seconds += self._seconds("all-to-all", 3 * active_experts * nbytes, parallelism.group("ep"))
+        seconds += self._seconds("all-to-all", 3 * nbytes, parallelism.group("seq")[:8])
+        return seconds
 
     def _seconds(self, kind: str, nbytes: float, group: tuple[int, ...]) -> float:
+        """Returns the time of a collective on an array of `nbytes`, of which each GPU keeps its own share."""
         if len(group) == 1 or not nbytes:
             return 0
         sent = round(nbytes * (len(group) - 1) / len(group))

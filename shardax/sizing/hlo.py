@@ -1,4 +1,4 @@
-"""Reading the text of a compiled XLA program, whose instructions stand in the order in which they run."""
+"""A parser for the text of a compiled XLA program, which lists instructions in the order in which they run."""
 
 import dataclasses
 import functools
@@ -25,7 +25,10 @@ class Array(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class HloInstruction:
-    """One line of a program. `literal` is a constant's value or a parameter's number. `attributes` follows it."""
+    """One line of a program: `name = result_type opcode(operands), attributes`.
+
+    `literal` is the text between the parentheses, which is a constant's value or a parameter's number.
+    """
 
     name: str
     result_type: str
@@ -36,7 +39,7 @@ class HloInstruction:
 
     @property
     def arrays(self) -> tuple[Array, ...]:
-        """Its results."""
+        """The types of its results."""
         return _arrays_in(self.result_type)
 
     @property
@@ -55,8 +58,8 @@ class HloInstruction:
         return self.attribute(r'op_name="([^"]*)"') or ""
 
     @property
-    def trips(self) -> int | None:
-        """The rounds of a loop, if XLA knows them."""
+    def trip_count(self) -> int | None:
+        """The number of a loop's iterations, if XLA has recorded it."""
         known = self.attribute(r'known_trip_count":\{"n":"(\d+)"')
         return None if known is None else int(known)
 
@@ -66,7 +69,9 @@ class HloInstruction:
         if self.operation not in _CALLERS:
             return []
         branches = self.attribute(r"branch_computations=\{(.*?)\}")
-        return re.findall(r"[\w.-]+", branches) if branches else _CALLED.findall(self.attributes)
+        if branches:
+            return re.findall(r"[\w.-]+", branches)
+        return _CALLED.findall(self.attributes)
 
     def attribute(self, pattern: str) -> str | None:
         """Returns the first group of `pattern` in its attributes."""
@@ -82,28 +87,33 @@ class HloModule:
     entry: str
 
     def instructions(self) -> list[HloInstruction]:
-        """Returns those of all computations."""
+        """Returns the instructions of all computations."""
         return [instruction for body in self.computations.values() for instruction in body]
+
+    def root(self, computation: str) -> HloInstruction:
+        """Returns the instruction that gives the result of a computation."""
+        return self.computations[computation][-1]
 
 
 def parse_module(text: str) -> HloModule:
-    """Reads what `compiled.as_text()` gives."""
+    """Parses the text that `compiled.as_text()` returns."""
     computations: dict[str, list[HloInstruction]] = {}
     body: list[HloInstruction] = []
     by_name: dict[str, HloInstruction] = {}
     entry = ""
     for line in text.split("\n"):
         if found := _INSTRUCTION.match(line):
-            names = re.findall(r"%([\w.-]+)", found[4])
-            operands = tuple(by_name[name] for name in names)
-            by_name[found[1]] = HloInstruction(
-                found[1], found[2], found[3], operands, found[4], line[found.end() :]
-            )
-            body.append(by_name[found[1]])
+            name, result_type, opcode, arguments = found.groups()
+            operands = tuple(by_name[operand] for operand in re.findall(r"%([\w.-]+)", arguments))
+            attributes = line[found.end() :]
+            by_name[name] = HloInstruction(name, result_type, opcode, operands, arguments, attributes)
+            body.append(by_name[name])
         elif heading := _HEADING.match(line):
-            body = computations[heading[2]] = []
-            if heading[1]:
-                entry = heading[2]
+            is_entry, name = heading.groups()
+            body = []
+            computations[name] = body
+            if is_entry:
+                entry = name
     assert computations.get(entry), "XLA prints its programs in a form that shardax does not know"
     return HloModule(computations, entry)
 
@@ -113,5 +123,6 @@ def _arrays_in(result_type: str) -> tuple[Array, ...]:
     arrays = []
     for dtype, bits, sizes, layout in _ARRAY.findall(result_type):
         shape = tuple(int(size) for size in sizes.split(",") if size)
-        arrays.append(Array(dtype, shape, math.prod(shape) * int(bits or 8) / 8, _HOST_SPACE in layout))
+        nbytes = math.prod(shape) * int(bits or 8) / 8  # only `pred` has no width in its name
+        arrays.append(Array(dtype, shape, nbytes, on_host=_HOST_SPACE in layout))
     return tuple(arrays)

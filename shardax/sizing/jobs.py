@@ -4,14 +4,16 @@ import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TypedDict
 
 import jax
 import jax.numpy as jnp
 import optax
 from flax import nnx
 from jax.sharding import NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
 
+from shardax.aliases import Parsed
 from shardax.api import sources
 from shardax.api.sharded_trees import shard
 from shardax.errors import ConfigError
@@ -42,12 +44,20 @@ OPTIMIZERS: dict[str, Callable[[], optax.GradientTransformation]] = {
 _OFFLOADS = ("optimizer", "weights")
 _SEQUENCE = "seq"  # the mesh axis that splits rows along their length
 
-ModelSource = Checkpoint | Mapping[str, Any]
+ModelSource = Checkpoint | Mapping[str, Parsed]
+"""A config, or a checkpoint whose tensors show how the model is quantized."""
+
+
+class TrainState(TypedDict):
+    """A model and its optimizer."""
+
+    model: Decoder
+    optimizer: nnx.Optimizer
 
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
-    """The arguments of `fit`."""
+    """The arguments of `fit` that describe the training step. They are checked when the job is made."""
 
     gpus: str
     tokens: int
@@ -59,7 +69,7 @@ class Job:
     lora: int | None = None
     lora_targets: str | Sequence[str] = "*_proj"
     quantize: Formats | None = None
-    dtype: Any = None
+    dtype: DTypeLike | None = None
     mesh: Mapping[str, int] | None = None
     layouts: Layouts | None = None
     recompute: Recompute = "full"
@@ -71,7 +81,8 @@ class Job:
         mesh_shape(self.gpus, self.mesh)
         policy_of(self.recompute)
         for name in ("tokens", "rows", "microbatches", "split_rows"):
-            if type(value := getattr(self, name)) is not int or not 1 <= value <= MAX_TOKENS:
+            value = getattr(self, name)
+            if type(value) is not int or not 1 <= value <= MAX_TOKENS:
                 raise ConfigError(f"{name} must be an integer from 1 to {MAX_TOKENS:,}, but is {value!r}.")
         count, gpu = parse_gpus(self.gpus)
         if count % self.split_rows:
@@ -100,18 +111,20 @@ class Job:
 
     @property
     def wrt(self) -> type[nnx.Variable]:
+        """The type of the variables that are trained."""
         return nnx.Param if self.lora is None else nnx.LoRAParam
 
     @property
     def mesh_axes(self) -> dict[str, int]:
         """The size of each axis of the mesh."""
         if self.mesh is None and self.split_rows > 1:
-            return {"fsdp": parse_gpus(self.gpus)[0] // self.split_rows, _SEQUENCE: self.split_rows}
+            count, _ = parse_gpus(self.gpus)
+            return {"fsdp": count // self.split_rows, _SEQUENCE: self.split_rows}
         return mesh_shape(self.gpus, self.mesh)
 
     @property
     def row_parts(self) -> int:
-        """Over how many GPUs each row is split."""
+        """The number of GPUs over which each row is split."""
         return self.mesh_axes.get(_SEQUENCE, 1)
 
     @property
@@ -119,17 +132,18 @@ class Job:
         """The layouts, which by default are flat shards over all axes."""
         return Flat(tuple(self.mesh_axes)) if self.layouts is None else self.layouts
 
-    def abstract_state(self, source: ModelSource, mesh: AnyMesh) -> dict[str, Any]:
+    def abstract_state(self, source: ModelSource, mesh: AnyMesh) -> TrainState:
         """Returns the model and its optimizer, as shapes in their layouts."""
-        dtype = self.dtype or (jnp.float32 if self.lora is None else jnp.bfloat16)
-        base = abstract(source, dtype=dtype, quantize=self.quantize)
+        default_dtype = jnp.float32 if self.lora is None else jnp.bfloat16
+        base = abstract(source, dtype=self.dtype or default_dtype, quantize=self.quantize)
         if self.lora is None and _is_packed(source):
             raise ConfigError(
                 "This model's weights are quantized, and so frozen. Give a LoRA rank, such as 16."
             )
         return self.placed(nnx.eval_shape(self.with_optimizer, base), mesh)
 
-    def with_optimizer(self, model: Decoder) -> dict[str, Any]:
+    def with_optimizer(self, model: Decoder) -> TrainState:
+        """Applies the job's FP8, adapters and recomputation to `model`, and returns it with a new optimizer."""
         if self.fp8:
             model = with_fp8(model)
         if self.lora is not None:
@@ -139,38 +153,38 @@ class Job:
         tx = optimizer(OPTIMIZERS[self.optimizer]())
         return {"model": model, "optimizer": nnx.Optimizer(model, tx, wrt=self.wrt)}
 
-    def placed(self, state: dict[str, Any], mesh: AnyMesh) -> dict[str, Any]:
+    def placed(self, state: TrainState, mesh: AnyMesh) -> TrainState:
+        """Returns `state` in the job's layouts, with what is offloaded in host memory."""
         state = shard(state, self.layout_table, mesh=mesh)
         if self.offload == "optimizer":
-            return state | {"optimizer": shard(state["optimizer"], InMemory("host"), mesh=mesh)}
+            state["optimizer"] = shard(state["optimizer"], InMemory("host"), mesh=mesh)
         if self.offload == "weights":
-            where = {"*.lora.*": InMemory("device"), "*": InMemory("host")}
-            return state | {"model": shard(state["model"], where, mesh=mesh)}
+            memories = {"*.lora.*": InMemory("device"), "*": InMemory("host")}
+            state["model"] = shard(state["model"], memories, mesh=mesh)
         return state
 
     def abstract_batch(self, model: Decoder, mesh: AnyMesh) -> dict[str, jax.ShapeDtypeStruct]:
-        """`rows` for each device, or for each group that shares its rows in tensor parallelism or splits them."""
-        layouts = {current_layout(leaf.value) for leaf in flatten(model)[0]}
-        flat = {axis for layout, _ in layouts if layout for axis in layout.axes}
-        split = set(jax.tree.leaves([tuple(getattr(sharding, "spec", ())) for _, sharding in layouts]))
-        axes = tuple(axis for axis in mesh.axis_names if axis in flat or axis not in split)
-        axes = tuple(axis for axis in axes if axis != _SEQUENCE)
+        """Returns the shapes of a batch, with `rows` for each GPU or each group of GPUs that share their rows."""
+        axes = _batch_axes(model, mesh)
         rows = self.rows * math.prod(mesh.shape[axis] for axis in axes)
         spec = PartitionSpec(axes or None)
         if self.row_parts > 1 and self.tokens % self.row_parts == 0:
             spec = PartitionSpec(axes or None, _SEQUENCE)
         ids = jax.ShapeDtypeStruct((rows, self.tokens), jnp.int32, sharding=NamedSharding(mesh, spec))
-        return dict.fromkeys(["tokens", "targets"] + ["segment_ids"] * self.packed, ids)
+        batch = {"tokens": ids, "targets": ids}
+        if self.packed:
+            batch["segment_ids"] = ids
+        return batch
 
     def batch_spec(self, tokens: jax.ShapeDtypeStruct | jax.Array) -> PartitionSpec | None:
-        """Returns what `value_and_grad` must be told of a batch of such `tokens`. Whole rows need nothing."""
+        """Returns the `batch_spec` of `value_and_grad` for a batch like `tokens`, or None if rows are not split."""
         if self.row_parts == 1:
             return None
         assert isinstance(tokens.sharding, NamedSharding)
         return PartitionSpec(tokens.sharding.spec[0], _SEQUENCE)
 
-    def step(self, tokens: jax.ShapeDtypeStruct | jax.Array) -> Any:
-        """Returns the jitted step, from a model, its optimizer and a batch to the first two and the loss."""
+    def step(self, tokens: jax.ShapeDtypeStruct | jax.Array) -> jax.stages.Wrapped:
+        """Returns the jitted step, which maps `(model, optimizer, batch)` to `(model, optimizer, loss)`."""
         gradients = value_and_grad(
             lambda model, batch: -model.log_probs(**batch).mean(),
             wrt=self.wrt,
@@ -179,7 +193,9 @@ class Job:
             microbatches=self.microbatches,
         )
 
-        def step(model: Decoder, optimizer: nnx.Optimizer, batch: Any) -> Any:
+        def step(
+            model: Decoder, optimizer: nnx.Optimizer, batch: Mapping[str, jax.Array]
+        ) -> tuple[Decoder, nnx.Optimizer, jax.Array]:
             loss, grads = gradients(model, batch)
             optimizer.update(model, grads)
             return model, optimizer, loss
@@ -187,23 +203,32 @@ class Job:
         return jax.jit(step, donate_argnums=(0, 1))
 
 
-def model_source(source: Any, revision: str | None, quantizes: bool) -> ModelSource:
-    """Returns the config that `source` is or has, or the checkpoint if its tensors' formats matter."""
-    if isinstance(source, Mapping) and not isinstance(source, Checkpoint):
-        config: Mapping[str, Any] | None = source
-    elif isinstance(source, (str, os.PathLike)) and revision is None and (found := locate(source)):
-        folder = found[0]
-        name = found[1] or "config.json"
-        is_config = name.lower().endswith(".json") and not name.endswith(".index.json") and folder.has(name)
-        config = folder.json(name) if is_config else None
-        if config and _says_quantized(config) and found[1] is None and not quantizes:
-            config = None
-    else:
-        config = None
+def _batch_axes(model: Decoder, mesh: AnyMesh) -> tuple[str, ...]:
+    """Returns the mesh axes along which GPUs have different rows: all but "seq" and the tensor-parallel ones."""
+    leaves, _ = flatten(model)
+    flat_axes: set[str] = set()
+    sharded_axes: set[str] = set()
+    for layout, sharding in {current_layout(leaf.value) for leaf in leaves}:
+        if layout:
+            flat_axes.update(layout.axes)
+        if isinstance(sharding, NamedSharding):
+            sharded_axes.update(jax.tree.leaves(tuple(sharding.spec)))
+    tensor_axes = sharded_axes - flat_axes
+    return tuple(axis for axis in mesh.axis_names if axis not in tensor_axes and axis != _SEQUENCE)
+
+
+def model_source(source: sources.Source, revision: str | None, quantizes: bool) -> ModelSource:
+    """Returns the config that `source` is or has, or the checkpoint if its tensors' formats matter.
+
+    With `quantizes`, the caller gives the weights a format of its own, so the stored formats do not matter.
+    """
+    config = _config_of(source, revision, quantizes)
     if config is None:
         checkpoint = sources.open(source, revision)
-        stored = _is_packed(checkpoint) and not quantizes
-        return checkpoint if stored or checkpoint.config is None else checkpoint.config
+        keeps_formats = _is_packed(checkpoint) and not quantizes
+        if keeps_formats or checkpoint.config is None:
+            return checkpoint
+        return checkpoint.config
     if _says_quantized(config) and not quantizes:
         raise ConfigError(
             "The config is that of a quantized model, whose sizes only its tensors show. "
@@ -212,7 +237,26 @@ def model_source(source: Any, revision: str | None, quantizes: bool) -> ModelSou
     return config
 
 
-def _says_quantized(config: Mapping[str, Any]) -> bool:
+def _config_of(source: sources.Source, revision: str | None, quantizes: bool) -> Mapping[str, Parsed] | None:
+    """Returns the config of a dict, a JSON file or a folder, or None if the checkpoint has to be opened."""
+    if isinstance(source, Mapping) and not isinstance(source, Checkpoint):
+        return source
+    if not isinstance(source, (str, os.PathLike)) or revision is not None:
+        return None
+    location = locate(source)
+    if not location:
+        return None
+    folder, file_name = location
+    name = file_name or "config.json"
+    if not name.lower().endswith(".json") or name.endswith(".index.json") or not folder.has(name):
+        return None
+    config = folder.json(name)
+    if file_name is None and config and _says_quantized(config) and not quantizes:
+        return None  # the folder's tensors show the formats
+    return config
+
+
+def _says_quantized(config: Mapping[str, Parsed]) -> bool:
     return bool(config.get("quantization_config") or config.get("quantization"))
 
 

@@ -11,13 +11,21 @@ from shardax.sizing.hlo import HloInstruction, HloModule
 _SLICES = ("slice", "dynamic-slice", "gather")
 _UPDATES = ("dynamic-update-slice", "scatter")
 _ELEMENTWISE_VIEWS = ("bitcast", "convert", "reshape")
-_OWN_PRODUCTS = re.compile(r"grouped_|packed_")  # the names of shardax's Pallas kernels that multiply
+_PALLAS_MATMULS = re.compile(r"grouped_|packed_")  # the names of shardax's Pallas kernels that multiply
 _FLASH_UNITS = {stand_in.FORWARD: "flash forward", stand_in.BACKWARD: "flash backward"}
-_KEYS_TO_START = 384  # what it costs a flash kernel to begin and end a block of queries, in keys
+_BLOCK_OVERHEAD_KEYS = (
+    384  # starting and ending a block of queries takes a flash kernel as long as so many keys
+)
 
 
 class MatmulWork(NamedTuple):
-    """A matrix product. `unit` is "fp8", "bf16", "tf32", "fp32", "flash forward" or "flash backward"."""
+    """One matrix product.
+
+    Attributes:
+        unit: What computes it: "fp8", "bf16", "tf32", "fp32", "flash forward" or "flash backward".
+        flops: Its arithmetic.
+        efficiency: The share of the unit's usual speed that it reaches.
+    """
 
     unit: str
     flops: float
@@ -26,11 +34,12 @@ class MatmulWork(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Work:
-    """What a kernel does.
+    """The work of one kernel.
 
     Attributes:
-        nbytes: What it reads and writes.
-        is_opaque: Whether it is a call whose arithmetic is not known.
+        nbytes: The bytes that it reads and writes.
+        products: Its matrix products.
+        is_opaque: Whether it is a custom call whose arithmetic is not known.
     """
 
     nbytes: float
@@ -48,8 +57,10 @@ def work_of(kernel: HloInstruction, module: HloModule) -> Work:
     if kernel.opcode == "dot":
         return Work(_operand_bytes(kernel) + kernel.nbytes, (_dot_product(kernel),))
     if kernel.operation in _SLICES:
-        repeated = _operand_bytes(kernel) if kernel.opcode.endswith("-start") else 0  # in a start's result
-        return Work(2 * (kernel.nbytes - repeated))
+        sliced = kernel.nbytes
+        if kernel.opcode.endswith("-start"):  # the result of a start also lists its operands
+            sliced -= _operand_bytes(kernel)
+        return Work(2 * sliced)
     if kernel.operation in _UPDATES:
         return Work(2 * _bytes_written(kernel))
     if kernel.operation == "copy":
@@ -74,12 +85,12 @@ def _products_in(body: list[HloInstruction], module: HloModule) -> tuple[MatmulW
 
 
 def _dot_product(dot: HloInstruction) -> MatmulWork:
-    """Reads a `dot`, or the call to cuBLAS that XLA has made of one."""
+    """Returns the work of a `dot`, or of the call to cuBLAS that XLA has made of one."""
     left = dot.operands[0].arrays[0]
     axes = dot.attribute(r'lhs_contracting_dim(?:s=\{|ensions":\[)([^}\]]*)') or ""
     summed = math.prod(left.shape[int(axis)] for axis in re.findall(r"\d+", axes))
     flops = 2 * math.prod(dot.arrays[0].shape) * summed
-    if left.nbytes <= math.prod(left.shape):
+    if left.nbytes <= math.prod(left.shape):  # at most one byte for each element
         return MatmulWork("fp8", flops)
     if left.dtype in ("bf16", "f16"):
         return MatmulWork("bf16", flops)
@@ -88,29 +99,32 @@ def _dot_product(dot: HloInstruction) -> MatmulWork:
 
 
 def _work_of_call(call: HloInstruction) -> Work:
+    """Returns the work of a custom call. Attention, cuBLAS, CUB and shardax's own matmuls are recognised."""
     target = call.attribute(r'custom_call_target="([^"]*)"') or ""
     results = [array for array in call.arrays if array.dtype not in ("u8", "s8")]  # those are workspaces
     nbytes = _operand_bytes(call) + sum(array.nbytes for array in results)
     if target in _FLASH_UNITS:
         flops = int(call.attribute(r"flops = (\d+)") or 0)
         keys = int(call.attribute(r"keys = (\d+)") or 1)
-        return Work(nbytes, (MatmulWork(_FLASH_UNITS[target], flops, keys / (keys + _KEYS_TO_START)),))
+        efficiency = keys / (keys + _BLOCK_OVERHEAD_KEYS)
+        return Work(nbytes, (MatmulWork(_FLASH_UNITS[target], flops, efficiency),))
     if target == "__cublas$triangularSolve":
         flops = math.prod(results[0].shape) * call.operands[0].arrays[0].shape[-1]
         return Work(nbytes, (MatmulWork("fp32", flops),))
     if target.startswith("__cublas$"):
         return Work(nbytes, (_dot_product(call),))
-    if target.startswith("mosaic_gpu") and _OWN_PRODUCTS.search(call.source):
+    if target.startswith("mosaic_gpu") and _PALLAS_MATMULS.search(call.source):
         arrays = (array for operand in call.operands for array in operand.arrays)
         rows = next(array for array in arrays if array.dtype in ("bf16", "f16"))
-        return Work(nbytes, (MatmulWork("bf16", 2 * math.prod(rows.shape) * results[0].shape[-1]),))
-    if not call.operands:  # it only sets memory aside
+        flops = 2 * math.prod(rows.shape) * results[0].shape[-1]
+        return Work(nbytes, (MatmulWork("bf16", flops),))
+    if not call.operands:  # it only allocates memory
         return Work(0)
     return Work(nbytes, is_opaque=not target.startswith(("__cub", "xla.gpu.ext.cub")))
 
 
 def _bytes_of_fusion(body: list[HloInstruction]) -> float:
-    """A fusion reads only what it slices from an operand, and writes only what it updates in place."""
+    """Returns the bytes that a fusion moves. It reads only what it slices, and writes only what it updates."""
     users: dict[HloInstruction, list[HloInstruction]] = {instruction: [] for instruction in body}
     for instruction in body:
         for operand in instruction.operands:

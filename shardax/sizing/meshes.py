@@ -4,14 +4,16 @@ import dataclasses
 import math
 from collections.abc import Iterator
 
+import numpy as np
+
 from shardax.layouts.kinds import Axes, Flat, Layouts
 from shardax.models.architecture import Architecture
 from shardax.models.layers.attention import Attention
 from shardax.models.layers.routed import Routed
-from shardax.sizing.gpus import IN_A_HOST
+from shardax.sizing.gpus import GPUS_PER_NODE
 
-SHORTEST_RUN = 4096
-"""The fewest tokens of a row that are worth a GPU of their own."""
+MIN_TOKENS_PER_GPU = 4096
+"""A row is not split into parts that are shorter than this."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -19,11 +21,11 @@ class Parallelism:
     """The size of each mesh axis, from the outermost to the one between neighbouring GPUs.
 
     Attributes:
-        replica: Copies of the flat shards.
-        fsdp: Flat shards, with rows of their own.
-        seq: Flat shards, with parts of the same rows.
-        ep: Groups of experts, and flat shards of all else.
-        tp: Shares of the heads, the feed-forwards and the vocabulary, on the same rows.
+        replica: Data parallelism over copies of the flat shards.
+        fsdp: Flat shards, whose GPUs each have rows of their own.
+        seq: Flat shards, whose GPUs each have a part of the same rows.
+        ep: Expert parallelism. All other weights are flat shards along this axis.
+        tp: Tensor parallelism, which splits the heads, the feed-forwards and the vocabulary.
     """
 
     replica: int = 1
@@ -54,30 +56,32 @@ class Parallelism:
         return self.replica * self.fsdp * self.ep
 
     def group(self, *axes: str) -> tuple[int, ...]:
-        """Returns the GPUs that lie along `axes` from the first."""
+        """Returns the ids of the first group of GPUs that a collective along `axes` joins."""
         sizes = dataclasses.asdict(self)
-        devices = [0]
-        for index, (name, size) in enumerate(sizes.items()):
-            stride = math.prod(list(sizes.values())[index + 1 :])
-            if name in axes:
-                devices = [device + step * stride for device in devices for step in range(size)]
-        return tuple(devices)
+        ids = np.arange(math.prod(sizes.values())).reshape(tuple(sizes.values()))
+        index = tuple(slice(None) if name in axes else 0 for name in sizes)
+        return tuple(ids[index].reshape(-1).tolist())
+
+
+def divisors(number: int) -> list[int]:
+    """Returns the divisors of `number` in rising order, from 1 to itself."""
+    return [size for size in range(1, number + 1) if number % size == 0]
 
 
 def parallelisms(gpus: int, architecture: Architecture, tokens: int) -> Iterator[Parallelism]:
-    """Yields flat shards over all GPUs, and each way to give one more axis a part of them."""
+    """Yields flat shards over all GPUs, and then each mesh of "fsdp" and one more axis that suits the model."""
     yield Parallelism(fsdp=gpus)
     parts = [branch.part for layer in architecture.layers for branch in layer.branches]
     experts = [part.experts for part in parts if isinstance(part, Routed)]
     mixers = [layer.mixer for layer in architecture.layers]
     kv_heads = [mixer.kv_heads if isinstance(mixer, Attention) else 1 for mixer in mixers]
-    for size in (size for size in range(2, gpus + 1) if gpus % size == 0):
+    for size in divisors(gpus)[1:]:
         rest = gpus // size
-        if tokens // size >= SHORTEST_RUN:
+        if tokens // size >= MIN_TOKENS_PER_GPU:
             yield Parallelism(fsdp=rest, seq=size)
         if experts and math.gcd(*experts) % size == 0:
             yield Parallelism(fsdp=rest, ep=size)
-        if not experts and IN_A_HOST % size == 0 and math.gcd(*kv_heads) % size == 0:
+        if not experts and GPUS_PER_NODE % size == 0 and math.gcd(*kv_heads) % size == 0:
             yield Parallelism(fsdp=rest, tp=size)
-        if size % IN_A_HOST == 0 and rest > 1:
+        if size % GPUS_PER_NODE == 0 and rest > 1:
             yield Parallelism(replica=rest, fsdp=size)

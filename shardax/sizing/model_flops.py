@@ -1,11 +1,11 @@
-"""The arithmetic that a decoder needs for a token, which is what a share of peak is measured in."""
+"""The arithmetic that a decoder needs for a token, from which the share of peak FLOPs (MFU) is computed."""
 
 import math
 import re
 from collections.abc import Iterator
 
 from shardax.layouts.trees import Leaf, flatten
-from shardax.models.architecture import Part
+from shardax.models.architecture import Architecture, Part
 from shardax.models.decoder import Decoder
 from shardax.models.layers.attention import Attention
 from shardax.models.layers.delta_net import DeltaNet
@@ -16,37 +16,45 @@ from shardax.models.layers.routed import Routed
 def flops_per_token(model: Decoder, length: int) -> float:
     """Returns the FLOPs of both passes in sequences of `length`, without recomputation or masked scores.
 
-    A weight that a token meets takes two forwards, two for the gradient of its input and, unless it is frozen
-    under adapters, two for its own gradient.
+    Each weight that a token is multiplied by takes two FLOPs in the forward pass, two for the gradient of its input
+    and, unless it is frozen under adapters, two for its own gradient.
     """
     architecture = model.architecture
-    weights = list(matrices_met(model))
-    adapters = sum(share * math.prod(leaf.shape) for leaf, share in weights if ".lora." in leaf.path)
-    base = sum(share * math.prod(leaf.shape) for leaf, share in weights) - adapters
+    matrices = list(active_matrices(model))
+    adapters = sum(share * math.prod(leaf.shape) for leaf, share in matrices if ".lora." in leaf.path)
+    base = sum(share * math.prod(leaf.shape) for leaf, share in matrices) - adapters
     if architecture.tied:
         base += architecture.vocab * architecture.hidden
+    flops_per_base_weight = 4 if adapters else 6
     mixing = sum(mixing_flops(layer.mixer, length) for layer in architecture.layers)
-    return (4 if adapters else 6) * base + 6 * adapters + 3 * mixing
+    return flops_per_base_weight * base + 6 * adapters + 3 * mixing
 
 
-def matrices_met(model: Decoder) -> Iterator[tuple[Leaf, float]]:
-    """Yields each matrix that multiplies tokens, with the share of it that one token meets."""
-    for leaf in flatten(model)[0]:
-        if not leaf.path.endswith(".kernel") and ".lora." not in leaf.path:
-            continue
-        share = 1.0
-        if layer := re.match(r"layers\.(\d+)\..*\bexperts\.", leaf.path):
-            parts = (branch.part for branch in model.architecture.layers[int(layer[1])].branches)
-            share = next((part.active / part.experts for part in parts if isinstance(part, Routed)), 1)
-        yield leaf, share
+def active_matrices(model: Decoder) -> Iterator[tuple[Leaf, float]]:
+    """Yields each matrix that multiplies tokens, with the share of it that is active for one token."""
+    leaves, _ = flatten(model)
+    for leaf in leaves:
+        if leaf.path.endswith(".kernel") or ".lora." in leaf.path:
+            yield leaf, _active_share(leaf.path, model.architecture)
+
+
+def _active_share(path: str, architecture: Architecture) -> float:
+    """Returns the share of the experts that a token is routed to, or 1 if `path` is no weight of experts."""
+    found = re.match(r"layers\.(\d+)\..*\bexperts\.", path)
+    if found is None:
+        return 1.0
+    for branch in architecture.layers[int(found[1])].branches:
+        if isinstance(branch.part, Routed):
+            return branch.part.active / branch.part.experts
+    return 1.0
 
 
 def mixing_flops(mixer: Part, length: int) -> float:
     """Returns a mixer's forward FLOPs for a token, outside its linear layers."""
     if isinstance(mixer, Attention):
-        reach = min(mixer.window or length, length)
-        keys = reach - reach**2 / (2 * length)
-        return 4 * keys * mixer.heads * mixer.head_dim
+        window = min(mixer.window or length, length)
+        mean_keys = window - window**2 / (2 * length)  # the first tokens see less than a whole window
+        return 4 * mean_keys * mixer.heads * mixer.head_dim
     if isinstance(mixer, LatentAttention):
         return length * mixer.heads * (mixer.plain_dim + mixer.rotary_dim + mixer.value_dim)
     if isinstance(mixer, DeltaNet):  # its state is read twice and written once

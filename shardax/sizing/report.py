@@ -1,4 +1,4 @@
-"""What compiling a step for absent GPUs has found."""
+"""`Fit`: the report on a step that was compiled for absent GPUs."""
 
 import dataclasses
 import math
@@ -23,7 +23,7 @@ class Attempt:
 
     Attributes:
         job: Its mesh and settings, in words.
-        seconds: Of its step. None if a loop of unknown length leaves that open.
+        seconds: The estimated time of its step, or None if it has a loop of unknown length.
         refusal: Why it could not be compiled, if so.
     """
 
@@ -44,24 +44,24 @@ class Attempt:
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class Fit(Shown):
-    """One step's bytes for each GPU, which are the compiler's figures, and its estimated time. Nothing has run.
+    """A step's memory on each GPU, as the compiler gives it, and its estimated time. The step has not run.
 
     Attributes:
-        gpus: Such as "8xH100".
+        gpus: The count and the kind, such as "8xH100".
         usable_bytes: 95% of the memory that CUDA sees on a GPU.
         state_bytes: The step's arguments on the device, and its results that replace none of them.
         gradient_bytes: The shards of the gradients, if the arguments hold an optimizer.
         temporary_bytes: All else at the peak: activations, gathered weights and logits.
-        host_bytes: Pinned host memory, for what is offloaded.
-        bytes_sent: In one step, by kind of collective, as in a ring.
-        bytes_overlapped: Those of them that are under way while a matrix product runs.
-        open_loops: Loops of unknown length. In each round of one, the GPU waits for the host.
+        host_bytes: The pinned host memory that each GPU needs for what is offloaded.
+        bytes_sent: What a GPU sends in one step, by kind of collective, if each runs as a ring.
+        bytes_overlapped: The part of `bytes_sent` that is in flight while a matmul runs.
+        open_loops: The number of loops of unknown length. In each iteration of one, the GPU waits for the host.
         time: The estimated seconds of a step, and their parts.
-        notes: Where a real run differs.
-        remedies: If it does not fit, what would, each as a sentence.
+        notes: Sentences on how a real run differs.
+        remedies: If the step does not fit, a sentence for each change that would make it fit.
         settings: For a built-in model, the Python that makes this step.
-        attempts: What the search for the fastest job has compiled, in turn.
-        untried: How many promising jobs its time limit has left.
+        attempts: The jobs that the search for the fastest has compiled, in order.
+        untried: The number of promising jobs that the search had no time for.
     """
 
     gpus: str
@@ -94,9 +94,10 @@ class Fit(Shown):
     def environment(self) -> dict[str, str]:
         """The environment variables that a real run needs, as XLA's default limits are too low for it."""
         variables = {}
-        if self.bytes_per_device > self.usable_bytes / USABLE_SHARE * _DEFAULT_SHARE:
+        default_pool_bytes = self.usable_bytes / USABLE_SHARE * _DEFAULT_SHARE
+        if self.bytes_per_device > default_pool_bytes:
             variables[POOL_VARIABLE] = str(USABLE_SHARE)
-        # That pool grows by regions that double in size, so it can take twice what it holds.
+        # The host pool grows by regions that double in size, so it can take twice what it holds.
         host_gibibytes = math.ceil(2 * self.host_bytes / 2**30)
         if host_gibibytes > _DEFAULT_HOST_GIBIBYTES:
             variables[HOST_POOL_VARIABLE] = str(host_gibibytes)
@@ -116,5 +117,7 @@ class Fit(Shown):
 
 
 def in_gib(nbytes: float) -> str:
-    """Bytes in the unit of a GPU's memory."""
-    return f"{nbytes / 2**30:,.1f} GiB" if nbytes >= 2**30 else f"{nbytes / 2**20:,.1f} MiB"
+    """Formats bytes as GiB, or as MiB if they are fewer than one GiB."""
+    if nbytes >= 2**30:
+        return f"{nbytes / 2**30:,.1f} GiB"
+    return f"{nbytes / 2**20:,.1f} MiB"

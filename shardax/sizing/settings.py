@@ -14,6 +14,7 @@ def settings_of(job: Job, tokens: jax.ShapeDtypeStruct) -> str:
 
 
 def _placement(job: Job) -> Iterator[str]:
+    """Yields the lines that make the mesh, and put the model and its optimizer on it."""
     axes = job.mesh_axes
     yield f"mesh = jax.sharding.Mesh(np.reshape(jax.devices(), {tuple(axes.values())}), {tuple(axes)})"
     if job.fp8:
@@ -24,13 +25,15 @@ def _placement(job: Job) -> Iterator[str]:
     yield f"model = sx.shard(model, {_as_code(job.layout_table)}, mesh=mesh)"
     if job.offload == "weights":
         yield "model = sx.shard(model, {'*.lora.*': sx.InMemory('device'), '*': sx.InMemory('host')}, mesh=mesh)"
-    yield f"model.recompute = {'policy' if callable(job.recompute) else repr(job.recompute)}"
+    recompute = "policy" if callable(job.recompute) else repr(job.recompute)
+    yield f"model.recompute = {recompute}"
     yield f"optimizer = nnx.Optimizer(model, sx.optimizer(tx), wrt=nnx.{job.wrt.__name__})"
     if job.offload == "optimizer":
         yield "optimizer = sx.shard(optimizer, sx.InMemory('host'), mesh=mesh)"
 
 
 def _step(job: Job, tokens: jax.ShapeDtypeStruct) -> Iterator[str]:
+    """Yields the lines that define the jitted step."""
     options = ["gather_dtype=jnp.bfloat16"]
     if job.lora is not None:
         options.append("wrt=nnx.LoRAParam")
@@ -48,5 +51,6 @@ def _step(job: Job, tokens: jax.ShapeDtypeStruct) -> Iterator[str]:
 
 
 def _as_code(layouts: object) -> str:
+    """Returns the `repr` of layouts or of a spec, with each class named as a user's program reaches it."""
     code = re.sub(r"\b(Flat|Axes|Ragged|InMemory)\(", r"sx.\1(", repr(layouts))
     return re.sub(r"\b(?:PartitionSpec|P)\(", "jax.P(", code)

@@ -15,22 +15,22 @@ PARTS = {
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class StepTime:
-    """The seconds of one step, in parts. They are estimated from the compiled program: nothing has run.
+    """The seconds of one step, in parts. They are estimated from the compiled program, which has not run.
 
     Attributes:
-        matmuls: Kernels that multiply matrices, outside attention.
-        attention: Its kernels, with the masking and merging around them.
-        other_kernels: All others, such as norms, activations and the optimizer.
-        traffic_within_nodes: What collectives among a node's 8 GPUs add to the step. Kernels hide the rest.
+        matmuls: The time of the kernels that multiply matrices, outside attention.
+        attention: The time of attention's kernels, with the masking and merging around them.
+        other_kernels: The time of all other kernels, such as norms, activations and the optimizer.
+        traffic_within_nodes: The time that collectives among a node's 8 GPUs add. The rest overlaps with kernels.
         traffic_between_nodes: The same for collectives that cross the network.
         host_copies: The same for copies to and from host memory.
-        gpus: How many there are.
+        gpus: The number of GPUs.
         peak_flops: One GPU's dense bfloat16 FLOPs a second.
-        flops: Those of all products that one GPU runs, recomputation included.
-        opaque_calls: Kernels whose arithmetic is not known, so that only their bytes are priced.
-        uncounted_loops: Loops whose length depends on data, so that only one round of each is priced.
-        tokens: In a step, on all GPUs together, if that is known.
-        flops_per_token: What the model needs in both passes without recomputation, if that is known.
+        flops: The FLOPs of all matmuls that one GPU runs, recomputation included.
+        opaque_calls: The number of kernels whose arithmetic is not known, so that only their bytes count.
+        uncounted_loops: The number of loops whose length depends on data, so that only one iteration counts.
+        tokens: The number of tokens in a step, on all GPUs together, if that is known.
+        flops_per_token: The model's FLOPs for a token in both passes without recomputation, if they are known.
     """
 
     matmuls: float
@@ -54,12 +54,12 @@ class StepTime:
 
     @property
     def seconds(self) -> float:
-        """Of the whole step."""
+        """The time of the whole step."""
         return sum(self.parts.values())
 
     @property
     def tokens_a_second(self) -> float | None:
-        """On all GPUs together."""
+        """The throughput of all GPUs together, or None if `tokens` is not known."""
         return None if self.tokens is None else self.tokens / self.seconds
 
     @property
@@ -77,7 +77,9 @@ class StepTime:
 
 
 def in_time(seconds: float) -> str:
-    """Returns seconds in the unit that suits a step."""
+    """Formats a duration in seconds or milliseconds."""
     if seconds >= 10:
         return f"{seconds:,.1f} s"
-    return f"{seconds * 1e3:,.0f} ms" if seconds >= 0.01 else f"{seconds * 1e3:.2f} ms"
+    if seconds >= 0.01:
+        return f"{seconds * 1e3:,.0f} ms"
+    return f"{seconds * 1e3:.2f} ms"

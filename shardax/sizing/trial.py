@@ -28,10 +28,24 @@ from shardax.sizing.step_time import in_time
 from shardax.sizing.xla_log import without_memory_complaints
 
 _SETTINGS = ("tokens", "rows", "packed", "recompute", "overlap", "fp8")
-_SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
-_BASE = {"model_type": "llama", "num_key_value_heads": 4, "tie_word_embeddings": False}
-MODEL = _BASE | dict(zip(_SIZES, (32000, 2048, 5632, 22, 32), strict=True))
-_TINY = _BASE | dict(zip(_SIZES, (256, 32, 64, 2, 4), strict=True))
+_SEQUENCES_PER_PACKED_ROW = 4
+MODEL = {
+    "model_type": "llama",
+    "num_key_value_heads": 4,
+    "tie_word_embeddings": False,
+    "vocab_size": 32000,
+    "hidden_size": 2048,
+    "intermediate_size": 5632,
+    "num_hidden_layers": 22,
+    "num_attention_heads": 32,
+}
+_TINY = MODEL | {
+    "vocab_size": 256,
+    "hidden_size": 32,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -64,23 +78,27 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _trial(options: argparse.Namespace) -> int:
+    """Trains, prints the figures, and returns the exit status."""
     devices = jax.local_devices()
     config = _TINY if options.dry else MODEL
     gpu = kind_of(devices[0].device_kind)
     on_gpu = devices[0].platform == "gpu"
     settings = {name: getattr(options, name) for name in _SETTINGS}
-    job = Job(gpus=f"{len(devices)}x{gpu.name if gpu else 'H100'}", **settings)
+    kind = gpu.name if gpu else "H100"  # a job must name a known kind, though the step runs on any device
+    job = Job(gpus=f"{len(devices)}x{kind}", **settings)
     mesh = jax.sharding.Mesh(np.array(devices), ("fsdp",))
     with jax.set_mesh(mesh):
-        state = job.placed(job.with_optimizer(create(config, mesh=mesh, layouts=Flat("fsdp"))), mesh)
+        model = create(config, mesh=mesh, layouts=Flat("fsdp"))
+        state = job.placed(job.with_optimizer(model), mesh)
         model = state["model"]
         optimizer = state["optimizer"]
         batch = _random_batch(job.abstract_batch(model, mesh), model.architecture.vocab)
         print(f"{len(devices)} x {devices[0].device_kind}; {job.rows} rows of {job.tokens:,} tokens on each")
         print(f"Attention: {model.explain_attention(packed=job.packed, dtype=jnp.bfloat16)}", flush=True)
         lowered = job.step(batch["tokens"]).lower(model, optimizer, batch)
+        compiler_options = overlap_options() if job.overlap and on_gpu else {}
         with without_memory_complaints():
-            step = lowered.compile(overlap_options() if job.overlap and on_gpu else {})
+            step = lowered.compile(compiler_options)
         losses = []
         seconds = []
         for _ in range(1 + options.steps):
@@ -93,9 +111,9 @@ def _trial(options: argparse.Namespace) -> int:
     speed = job.rows * job.tokens / real_seconds
     print(f"Loss: {losses[0]:.3f} to {losses[-1]:.3f} in {options.steps} steps")
     print(f"Speed: {speed * len(devices):,.0f} tokens a second, {speed:,.0f} for each device")
-    print(f"Work: {_work(speed * flops_per_token(model, job.tokens // (4 if job.packed else 1)), gpu)}")
-    peaks = [(device.memory_stats() or {}).get("peak_bytes_in_use") for device in devices]
-    print(f"Memory, real: {in_gib(max(filter(None, peaks))) if all(peaks) else 'this device does not tell'}")
+    sequence_length = job.tokens // _SEQUENCES_PER_PACKED_ROW if job.packed else job.tokens
+    print(f"Work: {_work(speed * flops_per_token(model, sequence_length), gpu)}")
+    print(f"Memory, real: {_peak_memory(devices)}")
     compiled = report_of(step, (model, optimizer, batch), job.gpus)
     print(f"Memory, by the compiler for this device: {in_gib(compiled.bytes_per_device)}", flush=True)
     print(f"Time of a step, real: {in_time(real_seconds)}", flush=True)
@@ -104,20 +122,33 @@ def _trial(options: argparse.Namespace) -> int:
         error = predicted.time.seconds / real_seconds - 1
         print(f"Time of a step, predicted by `shardax fit`: {in_time(predicted.time.seconds)} ({error:+.0%})")
         print(f"Memory, predicted by `shardax fit` for {job.gpus}: {in_gib(predicted.bytes_per_device)}")
-    return int(not losses[-1] < losses[0])
+    return 0 if losses[-1] < losses[0] else 1
 
 
 def _work(flops: float, gpu: Gpu | None) -> str:
-    share = (
-        "the peak is not known" if gpu is None else f"{flops / gpu.teraflops / 1e12:.1%} of {gpu.teraflops}"
-    )
-    return f"{flops / 1e12:.3g} TFLOP/s for each device; {share}"
+    """Describes one device's FLOPs a second, and their share of its peak."""
+    achieved = f"{flops / 1e12:.3g} TFLOP/s for each device"
+    if gpu is None:
+        return f"{achieved}; the peak is not known"
+    return f"{achieved}; {flops / gpu.teraflops / 1e12:.1%} of {gpu.teraflops}"
+
+
+def _peak_memory(devices: Sequence[jax.Device]) -> str:
+    """Describes the most memory that any of the devices has used."""
+    peaks = []
+    for device in devices:
+        stats = device.memory_stats() or {}
+        peaks.append(stats.get("peak_bytes_in_use", 0))
+    if not all(peaks):
+        return "this device does not tell"
+    return in_gib(max(peaks))
 
 
 def _random_batch(like: dict[str, jax.ShapeDtypeStruct], vocab: int) -> dict[str, jax.Array]:
-    rows, time = like["tokens"].shape
-    ids = np.random.default_rng(0).integers(0, vocab, (rows, time + 1), np.int32)
-    segments = np.tile(np.arange(time, dtype=np.int32) * 4 // time, (rows, 1))
+    rows, length = like["tokens"].shape
+    ids = np.random.default_rng(0).integers(0, vocab, (rows, length + 1), np.int32)
+    segments_of_row = np.arange(length, dtype=np.int32) * _SEQUENCES_PER_PACKED_ROW // length
+    segments = np.tile(segments_of_row, (rows, 1))
     values = {"tokens": ids[:, :-1], "targets": ids[:, 1:], "segment_ids": segments}
     return {name: jax.device_put(values[name], shape.sharding) for name, shape in like.items()}
 

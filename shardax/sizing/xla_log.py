@@ -1,4 +1,4 @@
-"""Holding back XLA's log lines about memory. A report says in plain words what they mean."""
+"""A filter for XLA's log lines about memory. A report says in plain words what they mean."""
 
 import contextlib
 import os
@@ -16,7 +16,7 @@ _redirecting = threading.RLock()
 
 @contextlib.contextmanager
 def without_memory_complaints() -> Iterator[None]:
-    """Passes on all else that is written to the process's stderr, where XLA logs from C++."""
+    """Drops those lines from the process's stderr, where XLA logs from C++, and passes all others on."""
     with _redirecting:
         sys.stderr.flush()
         original = os.dup(_STDERR)
