@@ -65,10 +65,10 @@ class AbsentGpu(Devices):
         self.add("device", memory.alias_size_in_bytes)  # until the donated arrays are dropped
         return results
 
-    def parked(self, arrays):
+    def to_host(self, arrays):
         return self.hold(arrays, "host")
 
-    def fetched(self, arrays):
+    def to_device(self, arrays):
         return self.hold(arrays)
 
     def placed(self, rows):

@@ -40,7 +40,7 @@ logger = logging.getLogger("shardax")
 
 _TRIAL_SHARE = 4  # one in so many batches serves the trial of a `Mixed`
 _PRICED_BATCHES = 2
-_FOR_WRITING = Affine(4, 32)  # of a model that writes its by_first text, and does not fit dense
+_FOR_WRITING = Affine(4, 32)  # of a model that writes its own text, and does not fit dense
 
 
 class LazyModel(NamedTuple):

@@ -1,1 +1,1 @@
-"""Quantizing with data: watching a model's products, correcting rounding errors, and measuring what is lost."""
+"""Quantizing with data: tracing a model's matmuls, correcting rounding errors, and measuring what is lost."""

@@ -1,4 +1,4 @@
-"""Spending a number of bytes on the weights where they lower the loss most."""
+"""Shares a budget of bytes among weights, so that their total loss is low."""
 
 import heapq
 from collections.abc import Sequence
@@ -6,35 +6,44 @@ from typing import NamedTuple
 
 
 class Option(NamedTuple):
-    """What one format for a weight takes, and what it loses."""
+    """The size of a weight in one format, and the loss that it then causes."""
 
     nbytes: int
     cost: float
 
 
+class _Upgrade(NamedTuple):
+    """A change of one weight from its option `old` to the larger option `new`. The best sorts first."""
+
+    cost_change_per_byte: float
+    weight: int
+    old: int
+    new: int
+
+
 def allocated(options: Sequence[Sequence[Option]], budget: float) -> list[int]:
-    """Returns the index of an option for each weight. The smallest ones must fit the `budget` together.
+    """Returns the index of an option for each weight. The smallest options must fit the `budget` together.
 
-    It starts from those, and always takes the step that saves most for each byte, among the steps that still fit.
+    It starts from the smallest, and greedily takes the upgrade that saves most for each byte and still fits.
     """
-    chosen = [own.index(min(own)) for own in options]
-    left = budget - sum(min(own).nbytes for own in options)
-    steps: list[tuple[float, int, int, int]] = []
+    chosen = [choices.index(min(choices)) for choices in options]
+    bytes_left = budget - sum(min(choices).nbytes for choices in options)
+    upgrades: list[_Upgrade] = []
 
-    def offer_steps(weight: int) -> None:
-        now = options[weight][chosen[weight]]
+    def push_upgrades(weight: int) -> None:
+        current = options[weight][chosen[weight]]
         for index, option in enumerate(options[weight]):
-            if option.nbytes > now.nbytes and option.cost < now.cost:
-                gain = (now.cost - option.cost) / (option.nbytes - now.nbytes)
-                heapq.heappush(steps, (-gain, weight, chosen[weight], index))
+            if option.nbytes > current.nbytes and option.cost < current.cost:
+                change = (option.cost - current.cost) / (option.nbytes - current.nbytes)
+                heapq.heappush(upgrades, _Upgrade(change, weight, chosen[weight], index))
 
     for weight in range(len(options)):
-        offer_steps(weight)
-    while steps:
-        _, weight, start, end = heapq.heappop(steps)
-        extra = options[weight][end].nbytes - options[weight][start].nbytes
-        if chosen[weight] == start and extra <= left:
-            chosen[weight] = end
-            left -= extra
-            offer_steps(weight)
+        push_upgrades(weight)
+    while upgrades:
+        _, weight, old, new = heapq.heappop(upgrades)
+        extra_bytes = options[weight][new].nbytes - options[weight][old].nbytes
+        if chosen[weight] == old and extra_bytes <= bytes_left:
+            chosen[weight] = new
+            bytes_left -= extra_bytes
+            push_upgrades(weight)
     return chosen

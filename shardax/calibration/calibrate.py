@@ -1,16 +1,17 @@
-"""Quantizing a model a stage at a time, with all batches in step.
+"""Quantizes a model one stage at a time, with all batches in lockstep.
 
-Each batch goes through the dense model and through the model as far as it is rounded. When both have reached the
-inputs of a stage, its matrices are rounded, and both go on. So each step runs once in each model, and only one
+Each batch goes through two streams: the dense model, and the model as far as it is rounded. When both have reached
+the inputs of a stage, its matrices are rounded, and both go on. So each step runs once in each stream, and only one
 stage's weights and statistics need to be on the devices.
 """
 
 import functools
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
 from shardax.calibration.forward import Stage
 from shardax.calibration.graph import Value
@@ -18,11 +19,13 @@ from shardax.calibration.products import Matrices
 from shardax.calibration.segments import Segment, matrices_in, segments_of
 from shardax.calibration.stages import Parts, Streams, round_stage
 from shardax.calibration.subject import Subject
+from shardax.layouts.flat_array import LeafValue
 from shardax.quant.dense_values import stored_values
 from shardax.quant.formats import Format
 from shardax.quant.packed import PackedArray
 
 Key = TypeVar("Key", bound=Hashable)
+Held = TypeVar("Held")
 
 
 def calibrated(
@@ -33,25 +36,30 @@ def calibrated(
     Args:
         subject: The model.
         batches: The arrays of each batch.
-        formats: That of each chosen leaf, by its index.
+        formats: The format of each leaf that is quantized, by its index.
         with_drift: Whether each matrix also makes up for the errors of those before it.
     """
     stages = subject.forward.stages()
     segments = segments_of(subject.forward, [stage.wanted for stage in stages])
-    tables = {value.part[0] for segment in segments for value in segment.fixed if value.part is not None}
-    walk = _Walk(subject, batches, segments)
+    read_outside_products: set[int] = set()
+    for segment in segments:
+        read_outside_products.update(segment.fixed_leaves)
+    forward_pass = _Pass(subject, batches, segments)
     for position, stage in enumerate(stages):
-        walk.advance(position, stage)
-        weights = {matrices: walk.leaf(matrices.leaf) for matrices in stage.matrices}
-        # Moving an embedding to suit the head would spoil the rows that are looked up.
-        moves = with_drift and tables.isdisjoint(matrices.leaf for matrices in stage.matrices)
-        for matrices, parts in round_stage(subject, stage, weights, formats, walk.activations, moves).items():
-            walk.keep_rounded(matrices, parts, formats[matrices.leaf])
+        forward_pass.advance(position, stage)
+        weights = {matrices: forward_pass.leaf(matrices.leaf) for matrices in stage.matrices}
+        # Correcting a tied embedding to suit the head would harm the rows that are looked up.
+        is_tied = any(matrices.leaf in read_outside_products for matrices in stage.matrices)
+        corrects_drift = with_drift and not is_tied
+        rounded = round_stage(subject, stage, weights, formats, forward_pass.activations, corrects_drift)
+        for matrices, parts in rounded.items():
+            forward_pass.keep_rounded(matrices, parts, formats[matrices.leaf])
             yield matrices, parts
+        del rounded  # so that it takes no memory during the next stage
 
 
-class _Walk:
-    """What the batches need on their way through the `segments`. Each thing is dropped after its last use."""
+class _Pass:
+    """The activations and weights that the batches need in the `segments`. Each is dropped after its last use."""
 
     def __init__(
         self, subject: Subject, batches: Sequence[Sequence[jax.Array]], segments: Sequence[Segment]
@@ -61,15 +69,15 @@ class _Walk:
         self._last_use: dict[Hashable, int] = {}
         for position, segment in enumerate(segments):
             self._last_use |= dict.fromkeys([*segment.inputs, *segment.leaves, *segment.matrices], position)
-        self._leaves: dict[int, Any] = {}
+        self._leaves: dict[int, LeafValue] = {}
         self._rounded: dict[Matrices, jax.Array] = {}
-        self.activations: list[dict[Value, Streams]] = [
-            {value: (array, array) for value, array in zip(subject.forward.graph.batch, batch, strict=True)}
-            for batch in batches
-        ]
+        self.activations: list[dict[Value, Streams]] = []
+        for batch in batches:
+            streams = [(array, array) for array in batch]
+            self.activations.append(dict(zip(subject.forward.graph.batch, streams, strict=True)))
 
-    def leaf(self, index: int) -> Any:
-        """Returns the value of one of the model's leaves."""
+    def leaf(self, index: int) -> LeafValue:
+        """Returns the value of one of the model's leaves, which is loaded on its first use."""
         if index not in self._leaves:
             self._leaves[index] = self._subject.load(index)
         return self._leaves[index]
@@ -91,14 +99,17 @@ class _Walk:
         rounded = [self._rounded[matrices] for matrices in segment.matrices]
         program = None
         for known in self.activations:
-            arguments = (fixed, dense, rounded, devices.fetched([known[value] for value in segment.inputs]))
-            program = program or devices.shared(functools.partial(_both_streams, segment), *arguments)
-            known.update(zip(segment.outputs, devices.parked(devices.run(program, *arguments)), strict=True))
+            arguments = (fixed, dense, rounded, devices.to_device([known[value] for value in segment.inputs]))
+            if program is None:
+                program = devices.shared(functools.partial(_both_streams, segment), *arguments)
+            outputs = devices.to_host(devices.run(program, *arguments))
+            known.update(zip(segment.outputs, outputs, strict=True))
             self._drop_used(known, position, keep=stage.wanted)
         self._drop_used(self._leaves, position)
         self._drop_used(self._rounded, position)
 
-    def _drop_used(self, held: dict[Key, Any], position: int, keep: Sequence[Key] = ()) -> None:
+    def _drop_used(self, held: dict[Key, Held], position: int, keep: Sequence[Key] = ()) -> None:
+        """Removes from `held` what no segment after `position` uses, except for `keep`."""
         for key in list(held):
             if self._last_use.get(key, -1) <= position and key not in keep:
                 del held[key]
@@ -106,21 +117,28 @@ class _Walk:
 
 def _both_streams(
     segment: Segment,
-    fixed: list[Any],
+    fixed: list[ArrayLike],
     dense: list[tuple[jax.Array, jax.Array]],
     rounded: list[jax.Array],
     inputs: list[Streams],
 ) -> list[Streams]:
+    """Runs `segment` with the dense and with the rounded matrices.
+
+    `dense` has the leaf of each of the segment's matrices, and their first index in its stack.
+    """
     originals = [
         matrices_in(weight, first, matrices)
         for (weight, first), matrices in zip(dense, segment.matrices, strict=True)
     ]
-    streams = [[pair[stream] for pair in inputs] for stream in range(2)]
-    of_dense, of_rounded = segment.run(fixed, streams, [originals, rounded])
-    return list(zip(of_dense, of_rounded, strict=True))
+    dense_inputs = [streams[0] for streams in inputs]
+    rounded_inputs = [streams[1] for streams in inputs]
+    dense_outputs, rounded_outputs = segment.run(fixed, [dense_inputs, rounded_inputs], [originals, rounded])
+    return list(zip(dense_outputs, rounded_outputs, strict=True))
 
 
 @functools.partial(jax.jit, static_argnames=("format", "dtype", "transposed"))
 def _decoded(parts: Parts, format: Format, dtype: np.dtype, transposed: bool) -> jax.Array:
-    dense = stored_values(PackedArray(**parts, format=format, dtype=dtype)).astype(dtype)  # type: ignore[arg-type]
+    """Returns the values of packed matrices, in the orientation in which their weight holds them."""
+    packed = PackedArray(**parts, format=format, dtype=dtype)  # type: ignore[arg-type]
+    dense = stored_values(packed).astype(dtype)
     return dense.mT if transposed else dense

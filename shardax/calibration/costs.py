@@ -1,15 +1,16 @@
-"""What each rounded weight costs: the KL divergence that it would cause alone, to second order.
+"""Estimates the cost of each rounded weight: the KL divergence that it would cause alone, to second order.
 
-That is half the square of the error's product with the gradient of a sampled token's log-probability. So one backward
-pass prices all weights. It goes a segment at a time, and holds only that segment's gradients.
+That is half the square of the rounding error's dot product with the gradient of a sampled token's log-probability. So
+one backward pass gives the costs of all weights. It goes one segment at a time, and holds only that one's gradients.
 """
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from shardax.calibration.forward import Forward
 from shardax.calibration.graph import Value
@@ -18,94 +19,148 @@ from shardax.calibration.subject import Subject
 from shardax.quant.dense_values import dequantize
 from shardax.quant.packed import PackedArray
 
+Key = TypeVar("Key")
+
+
+class _Constants(NamedTuple):
+    """The arguments of a segment that get no gradient: its fixed arrays, and where in its leaf each stack starts."""
+
+    fixed: list[ArrayLike]
+    firsts: list[int]
+
+
+class _Arguments(NamedTuple):
+    """The arguments of `_run_segment`. `weights` are the segment's leaves that are quantized."""
+
+    weights: list[jax.Array]
+    inputs: list[jax.Array]
+    constants: _Constants
+
 
 def costs_of(
     subject: Subject, batches: Sequence[Sequence[jax.Array]], packed: Callable[[int], PackedArray]
 ) -> dict[int, float]:
-    """Returns the cost of each chosen leaf on `batches`, by its index. `packed` gives its rounded form likewise.
+    """Returns the cost on `batches` of each quantized leaf, by its index. `packed(index)` gives its rounded form.
 
-    If the model's first result is not logits, a cost is half the mean squared error of that.
+    If the model's first result is not logits, a cost is half the mean squared error of that result.
     """
     forward = subject.forward
-    devices = subject.devices
-    result = forward.graph.results[0]
-    segments = segments_of(forward, [*(stage.wanted for stage in forward.stages()), [result]])
+    stage_inputs = [stage.wanted for stage in forward.stages()]
+    segments = segments_of(forward, [*stage_inputs, [forward.graph.results[0]]])
     costs = dict.fromkeys(forward.readings, 0.0)
     for number, batch in enumerate(batches):
-        known = dict(zip(forward.graph.batch, batch, strict=True))
-        for segment in segments:
-            function, arguments = _bound(segment, subject, known)
-            results = devices.run(devices.shared(function, *arguments), *arguments)
-            known.update(zip(segment.outputs, devices.parked(results), strict=True))
-        gradients = {
-            result: _probe(devices.fetched(known.pop(result)), jax.random.key(number), subject.gives_logits)
-        }
-
-        of_weights: dict[int, jax.Array] = {}
-        for position in reversed(range(len(segments))):
-            for index, gradient in _pulled_back(segments[position], subject, known, gradients):
-                of_weights[index] = of_weights[index] + gradient if index in of_weights else gradient
-            earlier = set().union(*(segment.leaves for segment in segments[:position]))
-            for index in sorted(of_weights.keys() - earlier):
-                cost = _cost(of_weights.pop(index), subject.load(index), packed(index))
-                costs[index] += float(devices.read(cost)) / len(batches)
+        for index, cost in _costs_on_batch(segments, subject, batch, packed, jax.random.key(number)):
+            costs[index] += cost / len(batches)
     return costs
 
 
-def _bound(
-    segment: Segment, subject: Subject, known: Mapping[Value, jax.Array]
-) -> tuple[Callable[..., list[jax.Array]], tuple[Any, ...]]:
-    """Returns the segment as a function of its chosen weights, its inputs and the rest, and those arguments."""
-    chosen = _chosen_leaves(segment, subject.forward)
+def _costs_on_batch(
+    segments: Sequence[Segment],
+    subject: Subject,
+    batch: Sequence[jax.Array],
+    packed: Callable[[int], PackedArray],
+    key: jax.Array,
+) -> Iterator[tuple[int, float]]:
+    """Runs the forward and the backward pass on one batch, and yields the index and the cost of each leaf."""
+    devices = subject.devices
+    result = subject.forward.graph.results[0]
+    known = _activations(segments, subject, batch)
+    gradients = {result: _probe(devices.to_device(known.pop(result)), key, subject.gives_logits)}
+    weight_gradients: dict[int, jax.Array] = {}
+    for position in reversed(range(len(segments))):
+        for index, gradient in _backward(segments[position], subject, known, gradients):
+            _accumulate(weight_gradients, index, gradient)
+        # A gradient is complete once no earlier segment reads its leaf.
+        read_earlier = set().union(*(segment.leaves for segment in segments[:position]))
+        for index in sorted(weight_gradients.keys() - read_earlier):
+            cost = _cost(weight_gradients.pop(index), subject.load(index), packed(index))
+            yield index, float(devices.read(cost))
+
+
+def _activations(
+    segments: Sequence[Segment], subject: Subject, batch: Sequence[jax.Array]
+) -> dict[Value, jax.Array]:
+    """Runs the dense model on `batch`, and returns the batch's arrays and the outputs of every segment."""
+    devices = subject.devices
+    known = dict(zip(subject.forward.graph.batch, batch, strict=True))
+    for segment in segments:
+        arguments = _arguments_of(segment, subject, known)
+        program = devices.shared(functools.partial(_run_segment, segment, subject.forward), *arguments)
+        outputs = devices.to_host(devices.run(program, *arguments))
+        known.update(zip(segment.outputs, outputs, strict=True))
+    return known
+
+
+def _arguments_of(segment: Segment, subject: Subject, known: Mapping[Value, jax.Array]) -> _Arguments:
+    """Loads the leaves that `segment` reads, and brings its inputs to the devices."""
     load = functools.cache(subject.load)
-
-    def run(
-        weights: list[jax.Array], inputs: list[jax.Array], rest: tuple[list[Any], list[int]]
-    ) -> list[jax.Array]:
-        by_leaf = dict(zip(chosen, weights, strict=True))
-        fixed = [
-            by_leaf.get(value.part[0], array) if value.part else array
-            for value, array in zip(segment.fixed, rest[0], strict=True)
-        ]
-        matrices = [
-            matrices_in(by_leaf[own.leaf], first, own)
-            for own, first in zip(segment.matrices, rest[1], strict=True)
-        ]
-        return segment.run(fixed, [inputs], [matrices])[0]
-
-    rest = segment.fixed_arrays(load), [matrices.first for matrices in segment.matrices]
-    return run, (
-        list(map(load, chosen)),
-        subject.devices.fetched([known[value] for value in segment.inputs]),
-        rest,
-    )
+    constants = _Constants(segment.fixed_arrays(load), [matrices.first for matrices in segment.matrices])
+    weights = [load(index) for index in _chosen_leaves(segment, subject.forward)]
+    inputs = subject.devices.to_device([known[value] for value in segment.inputs])
+    return _Arguments(weights, inputs, constants)
 
 
-def _pulled_back(
+def _run_segment(
+    segment: Segment,
+    forward: Forward,
+    weights: list[jax.Array],
+    inputs: list[jax.Array],
+    constants: _Constants,
+) -> list[jax.Array]:
+    """Returns the outputs of `segment`, as a function in which every use of a quantized leaf reads `weights`."""
+    by_leaf = dict(zip(_chosen_leaves(segment, forward), weights, strict=True))
+    fixed = list(constants.fixed)
+    for position, value in enumerate(segment.fixed):
+        if value.part is not None and value.part.leaf in by_leaf:  # as when a tied embedding is looked up
+            fixed[position] = by_leaf[value.part.leaf]
+    stacks = [
+        matrices_in(by_leaf[matrices.leaf], first, matrices)
+        for matrices, first in zip(segment.matrices, constants.firsts, strict=True)
+    ]
+    (outputs,) = segment.run(fixed, [inputs], [stacks])
+    return outputs
+
+
+def _backward(
     segment: Segment,
     subject: Subject,
     known: Mapping[Value, jax.Array],
     gradients: dict[Value, jax.Array],
 ) -> list[tuple[int, jax.Array]]:
-    """Moves `gradients` from the outputs of `segment` to its inputs, and returns those of its chosen weights."""
+    """Backpropagates `gradients` in place from the outputs of `segment` to its inputs.
+
+    Returns the index and the gradient of each quantized leaf that the segment reads.
+    """
     devices = subject.devices
-    reached = [position for position, value in enumerate(segment.outputs) if value in gradients]
-    function, arguments = _bound(segment, subject, known)
+    forward = subject.forward
+    with_gradient = [position for position, value in enumerate(segment.outputs) if value in gradients]
 
-    def backward(weights: list[jax.Array], inputs: list[jax.Array], rest: Any, given: list[jax.Array]) -> Any:
+    def backward(
+        arguments: _Arguments, cotangents: list[jax.Array]
+    ) -> tuple[list[jax.Array], list[jax.Array | None]]:
         def outputs(weights: list[jax.Array], inputs: list[jax.Array]) -> list[jax.Array]:
-            results = function(weights, inputs, rest)
-            return [results[position] for position in reached]
+            results = _run_segment(segment, forward, weights, inputs, arguments.constants)
+            return [results[position] for position in with_gradient]
 
-        of_weights, of_inputs = jax.vjp(outputs, weights, inputs)[1](given)
-        return of_weights, [None if own.dtype == jax.dtypes.float0 else own for own in of_inputs]
+        _, pull_back = jax.vjp(outputs, arguments.weights, arguments.inputs)
+        of_weights, of_inputs = pull_back(cotangents)
+        # The gradient of an integer has the dtype float0.
+        return of_weights, [None if each.dtype == jax.dtypes.float0 else each for each in of_inputs]
 
-    given = [gradients.pop(segment.outputs[position]) for position in reached]
-    of_weights, of_inputs = devices.run(devices.shared(backward, *arguments, given), *arguments, given)
-    for value, gradient in zip(segment.inputs, of_inputs, strict=True):
+    arguments = _arguments_of(segment, subject, known)
+    cotangents = [gradients.pop(segment.outputs[position]) for position in with_gradient]
+    program = devices.shared(backward, arguments, cotangents)
+    weight_gradients, input_gradients = devices.run(program, arguments, cotangents)
+    for value, gradient in zip(segment.inputs, input_gradients, strict=True):
         if gradient is not None:
-            gradients[value] = gradients[value] + gradient if value in gradients else gradient
-    return list(zip(_chosen_leaves(segment, subject.forward), of_weights, strict=True))
+            _accumulate(gradients, value, gradient)
+    return list(zip(_chosen_leaves(segment, forward), weight_gradients, strict=True))
+
+
+def _accumulate(gradients: dict[Key, jax.Array], key: Key, gradient: jax.Array) -> None:
+    if key in gradients:
+        gradient = gradients[key] + gradient
+    gradients[key] = gradient
 
 
 def _chosen_leaves(segment: Segment, forward: Forward) -> list[int]:
@@ -124,12 +179,17 @@ def _probe(result: jax.Array, key: jax.Array, is_logits: bool) -> jax.Array:
     probabilities = jax.nn.softmax(result.astype(jnp.float32))
     noise = jnp.sqrt(probabilities) * signs
     gradient = noise - probabilities * noise.sum(axis=-1, keepdims=True)
-    return (gradient / (result.size // result.shape[-1]) ** 0.5).astype(result.dtype)
+    tokens = result.size // result.shape[-1]
+    return (gradient / tokens**0.5).astype(result.dtype)
 
 
 @jax.jit
 def _cost(gradient: jax.Array, dense: jax.Array, packed: PackedArray) -> jax.Array:
-    """The errors of two columns are independent, so each is squared alone, which gives a far steadier estimate."""
+    """Returns the cost of one weight's rounding error.
+
+    The errors of two columns are independent, so each is squared alone, which gives a far steadier estimate.
+    """
     error = dequantize(packed, jnp.float32) - dense.astype(jnp.float32).reshape(packed.shape)
-    by_column = (gradient.reshape(packed.shape) * error).sum(axis=-1 if packed.transposed else -2)
+    input_axis = -1 if packed.transposed else -2
+    by_column = (gradient.reshape(packed.shape) * error).sum(axis=input_axis)
     return jnp.square(by_column).sum() / 2

@@ -1,8 +1,6 @@
 """Where calibration computes, and where it keeps the activations of the batches that are waiting."""
 
-import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable
 
 import jax
 import numpy as np
@@ -18,25 +16,32 @@ class Devices:
     def __init__(self, mesh: Mesh | None) -> None:
         self.mesh = mesh
         self.count = 1 if mesh is None else mesh.size
-        self.are_cpus = (jax.devices()[0] if mesh is None else mesh.devices.flat[0]).platform == "cpu"
+        first_device = jax.devices()[0] if mesh is None else mesh.devices.flat[0]
+        self.are_cpus = first_device.platform == "cpu"
         self.replicated = None if mesh is None else NamedSharding(mesh, PartitionSpec())
-        self._jitted: dict[Any, Callable[..., Tree]] = {}
+        self._jitted: dict[Hashable, Callable[..., Tree]] = {}
 
-    def run(self, jitted: Any, *arguments: Tree, **static: Any) -> Tree:
+    def run(self, jitted: Callable[..., Tree], *arguments: Tree, **static: object) -> Tree:
         """Calls a jitted function, and waits for it, so that no batch takes memory before its turn."""
         return jax.block_until_ready(jitted(*arguments, **static))
 
     def shared(self, function: Callable[..., Tree], *arguments: Tree) -> Callable[..., Tree]:
-        """Returns `function` jitted, or an earlier one that is the same program, as those of like layers are."""
+        """Returns `function` jitted, or an earlier function that lowers to the same program on these `arguments`.
+
+        So layers of one kind are compiled once.
+        """
         jitted = jax.jit(function, keep_unused=True)
         lowered = jitted.lower(*arguments)
-        return self._jitted.setdefault((lowered.as_text(), lowered.in_tree, lowered.out_tree), jitted)
+        key = (lowered.as_text(), lowered.in_tree, lowered.out_tree)
+        return self._jitted.setdefault(key, jitted)
 
-    def parked(self, arrays: Tree) -> Tree:
-        """Moves arrays to the host's memory until `fetched` is called."""
-        return arrays if self.are_cpus else jax.block_until_ready(jax.tree.map(on_host, arrays))
+    def to_host(self, arrays: Tree) -> Tree:
+        """Moves arrays to host memory, where they wait for `to_device`."""
+        if self.are_cpus:
+            return arrays
+        return jax.block_until_ready(jax.tree.map(on_host, arrays))
 
-    def fetched(self, arrays: Tree) -> Tree:
+    def to_device(self, arrays: Tree) -> Tree:
         """Moves arrays to the devices' own memory."""
         return jax.tree.map(on_device, arrays)
 
@@ -48,15 +53,17 @@ class Devices:
         """Puts an array that every process has on the devices, with its rows split over them."""
         if self.mesh is None:
             return jax.device_put(rows)
-        return jax.make_array_from_callback(
-            rows.shape, sharding_along(0, rows.shape, self.mesh), rows.__getitem__
-        )
+        sharding = sharding_along(0, rows.shape, self.mesh)
+        return jax.make_array_from_callback(rows.shape, sharding, lambda index: rows[index])
 
 
 def sharding_along(axis: int, shape: tuple[int, ...], mesh: Mesh) -> NamedSharding:
-    """Returns the split of `axis` over as many of the mesh's axes as divide it."""
-    names: tuple[str, ...] = ()
-    for name in mesh.axis_names:
-        if shape[axis] % math.prod(mesh.shape[each] for each in (*names, name)) == 0:
-            names += (name,)
-    return NamedSharding(mesh, PartitionSpec(*[None] * axis, names or None))
+    """Returns the sharding of `axis` over as many of the mesh's axes as divide it."""
+    names = []
+    shards = 1
+    for name, size in mesh.shape.items():
+        if shape[axis] % (shards * size) == 0:
+            names.append(name)
+            shards *= size
+    leading = [None] * axis
+    return NamedSharding(mesh, PartitionSpec(*leading, tuple(names) or None))

@@ -3,17 +3,18 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import jax
 from flax import nnx
 
 from shardax.aliases import Tree
 from shardax.calibration.graph import Graph, TracedStep, Value
-from shardax.calibration.products import Matrices, TracedProduct, product_of, summed_axes
+from shardax.calibration.products import Matrices, Rearrangement, TracedProduct, product_of, summed_axes
 from shardax.errors import QuantizationError
 from shardax.jaxpr.reader import Program
 from shardax.layouts.ambient_mesh import ambient_mesh
+from shardax.layouts.flat_array import LeafValue
 from shardax.layouts.tree_moves import auto_form
 from shardax.layouts.trees import flatten
 from shardax.models.decoder import Decoder
@@ -21,7 +22,7 @@ from shardax.nn.experts import Experts
 from shardax.nn.matrices import Matrix
 from shardax.quant.packed import PackedArray
 
-Run: TypeAlias = Callable[[Any, Any], Any]
+Run: TypeAlias = Callable[[Tree, Tree], Tree]
 """Applies a model to a batch."""
 
 
@@ -29,7 +30,9 @@ Run: TypeAlias = Callable[[Any, Any], Any]
 class Stage:
     """Matrices that take the same inputs, as q, k and v do, and so are rounded together.
 
-    `products` are those of the first that can be watched before it is rounded.
+    Attributes:
+        matrices: In the order in which the model reaches them.
+        products: The products with the first of `matrices` whose inputs do not depend on it or on later stages.
     """
 
     matrices: list[Matrices]
@@ -37,18 +40,22 @@ class Stage:
 
     @property
     def wanted(self) -> list[Value]:
-        """The values that its statistics are made of."""
-        return [value for product in self.products for value in product.others]
+        """The values from which its statistics are computed."""
+        return [value for product in self.products for value in product.other_inputs]
 
 
 class Forward:
-    """The pass of `run(model, batch)` as if on one device. The devices that run it share the work out.
+    """Traces `run(model, batch)` as if on one device. The compiler partitions it over the devices that run it.
+
+    The "chosen" leaves, here and in the rest of this package, are those that are to be quantized.
 
     Attributes:
-        leaves: The model's.
-        graph: Its steps.
-        readings: How each chosen leaf is read as a matrix, by its index. A guess has given way to what was seen.
-        products: The steps that multiply by whole matrices of those.
+        leaves: The model's leaves.
+        graph: The steps of the pass.
+        result_shapes: The shapes of what `run` returns.
+        readings: How each chosen leaf is read as a matrix, by its index. A reading that was a guess is replaced by
+            what the leaf's first product shows.
+        products: The steps that multiply by whole matrices of chosen leaves.
     """
 
     def __init__(
@@ -57,12 +64,13 @@ class Forward:
         self.leaves, rebuild = flatten(model)
         shapes = [_shapes_of(leaf.value) for leaf in self.leaves]
 
-        def apply(arrays: list[Any], batch: Tree) -> Tree:
+        def apply(arrays: list[LeafValue], batch: Tree) -> Tree:
             values = [
                 leaf.value if array is None else array
                 for leaf, array in zip(self.leaves, arrays, strict=True)
             ]
-            return run(_with_plain_steps(for_inference(rebuild(values)), devices), batch)
+            copy = for_inference(rebuild(values))
+            return run(_with_plain_steps(copy, devices), batch)
 
         with _tracing_mesh(model):
             program, self.result_shapes = Program.trace(apply, shapes, jax.tree.map(_shapes_of, batch))
@@ -73,65 +81,81 @@ class Forward:
 
     def stages(self) -> list[Stage]:
         """Returns the stages in order. Raises if a chosen weight is multiplied by, but no product of it can be read."""
-        watched = {product.matrices.leaf for product in self.products.values()}
-        if hidden := [self.leaves[index].path for index in sorted(self.graph.hidden - watched)]:
-            raise QuantizationError(
-                f"Calibration cannot see the inputs of {len(hidden)} weights, such as {hidden[0]}. It follows a weight "
-                "through casts, reshapes, indexing and `scan`, but not through arithmetic, `cond`, `while_loop` or "
-                "`shard_map`. Map them to None, or first quantize them without calibration."
-            )
-        ranks: dict[Matrices, int] = {}
-        early: dict[Matrices, list[TracedProduct]] = {}
-        latest: dict[Value, int] = {}  # the rank of the last matrices that a value depends on
-        for step in self.graph.steps:
-            depth = max((latest.get(value, -1) for value in step.inputs), default=-1)
-            if product := self.products.get(step):
-                rank = ranks.setdefault(product.matrices, len(ranks))
-                if depth < rank:
-                    early.setdefault(product.matrices, []).append(product)
-                depth = max(depth, rank)
-            latest.update(dict.fromkeys(step.outputs, depth))
-
+        self._check_products_are_read()
         stages: list[Stage] = []
-        for matrices, products in early.items():
+        for matrices, products in self._products_before_rounding().items():
             if stages and _inputs(stages[-1].products) == _inputs(products):
                 stages[-1].matrices.append(matrices)
             else:
                 stages.append(Stage([matrices], products))
         return stages
 
-    def _read_products(self) -> None:
-        taken: dict[int, list[Matrices]] = {}
+    def _check_products_are_read(self) -> None:
+        read = {product.matrices.leaf for product in self.products.values()}
+        paths = [self.leaves[index].path for index in sorted(self.graph.multiplied - read)]
+        if paths:
+            raise QuantizationError(
+                f"Calibration cannot see the inputs of {len(paths)} weights, such as {paths[0]}. It follows a weight "
+                "through casts, reshapes, indexing and `scan`, but not through arithmetic, `cond`, `while_loop` or "
+                "`shard_map`. Map them to None, or first quantize them without calibration."
+            )
+
+    def _products_before_rounding(self) -> dict[Matrices, list[TracedProduct]]:
+        """Returns, for all matrices in the order of first use, the products that depend on earlier matrices alone.
+
+        A weight that is used again further on has other products, whose inputs are not known before it is rounded.
+        """
+        ranks: dict[Matrices, int] = {}
+        products: dict[Matrices, list[TracedProduct]] = {}
+        last_ranks: dict[Value, int] = {}  # the rank of the last matrices that a value depends on
         for step in self.graph.steps:
-            view = None if step.weight_side is None else step.inputs[step.weight_side].view
-            if view is None:
+            last_rank = max((last_ranks.get(value, -1) for value in step.inputs), default=-1)
+            if product := self.products.get(step):
+                rank = ranks.setdefault(product.matrices, len(ranks))
+                if last_rank < rank:
+                    products.setdefault(product.matrices, []).append(product)
+                last_rank = max(last_rank, rank)
+            for value in step.outputs:
+                last_ranks[value] = last_rank
+        return products
+
+    def _read_products(self) -> None:
+        """Fills `products`, and settles the `readings` that were guesses."""
+        seen: dict[int, list[Matrices]] = {}
+        for step in self.graph.steps:
+            if step.weight_side is None:
                 continue
-            shape = self.leaves[view.leaf].shape
-            reading = self.readings[view.leaf]
-            if reading.is_guess and view.leaf not in taken and (axes := summed_axes(step, shape)):
-                reading = reading.summed_over(shape, axes)
+            leaf = step.weight_view.leaf
+            shape = self.leaves[leaf].shape
+            reading = self.readings[leaf]
+            if reading.is_guess and leaf not in seen:
+                axes = summed_axes(step, shape)
+                if axes:
+                    reading = reading.summed_over(shape, axes)
             product = product_of(step, reading, shape)
-            earlier = taken.get(view.leaf, [])
-            if product is None or any(_overlap(product.matrices, other) for other in earlier):
+            earlier = seen.get(leaf, [])
+            if product is None or any(_overlap_in_part(product.matrices, other) for other in earlier):
                 continue
-            taken[view.leaf] = [*earlier, product.matrices]
-            self.readings[view.leaf] = reading
+            seen[leaf] = [*earlier, product.matrices]
+            self.readings[leaf] = reading
             self.products[step] = product
 
 
-def _overlap(a: Matrices, b: Matrices) -> bool:
+def _overlap_in_part(a: Matrices, b: Matrices) -> bool:
     return a != b and a.first < b.first + b.count and b.first < a.first + a.count
 
 
-def _inputs(products: Sequence[TracedProduct]) -> list[Any]:
-    return [(product.others, product.as_rows) for product in products]
+def _inputs(products: Sequence[TracedProduct]) -> list[tuple[list[Value], Rearrangement | None]]:
+    return [(product.other_inputs, product.as_rows) for product in products]
 
 
-def _shapes_of(value: Any) -> Any:
+def _shapes_of(value: LeafValue) -> LeafValue:
     """Returns a leaf's value as shapes on no mesh, or None for a Python number."""
     if isinstance(value, PackedArray):
         return value.with_parts({name: _shapes_of(part) for name, part in value.parts().items()}, None)
-    return jax.ShapeDtypeStruct(value.shape, value.dtype) if hasattr(value, "dtype") else None
+    if hasattr(value, "dtype"):
+        return jax.ShapeDtypeStruct(value.shape, value.dtype)
+    return None
 
 
 def for_inference(model: Tree) -> Tree:
@@ -142,17 +166,21 @@ def for_inference(model: Tree) -> Tree:
 
 
 def _with_plain_steps(model: Tree, devices: int) -> Tree:
-    """Gives the experts of a fresh copy of a model a product that is one step, and returns it."""
+    """Replaces the kernels in a fresh copy of a model by operations that calibration can follow, and returns it."""
     for _, node in nnx.iter_graph(model):
         if isinstance(node, Experts):
             node.multiply = jax.lax.ragged_dot
-        if isinstance(node, Decoder) and devices > 1:  # the compiler cannot share out a kernel for one device
+        if isinstance(node, Decoder) and devices > 1:  # the compiler cannot partition a custom kernel
             node.attention = "blockwise"
     return model
 
 
-def _tracing_mesh(model: Tree) -> contextlib.AbstractContextManager[Any]:
-    """A user's code may name the axes of the mesh that is set. The decoder would start a `shard_map` on it."""
+def _tracing_mesh(model: Tree) -> contextlib.AbstractContextManager[object]:
+    """Returns a context with the mesh to trace under.
+
+    A user's code may name the axes of the mesh that is set, so it stays, with Auto axes. The built-in decoder is traced
+    without a mesh, since it would start a `shard_map` on one.
+    """
     mesh = ambient_mesh()
     if mesh is None:
         return contextlib.nullcontext()

@@ -1,7 +1,7 @@
-"""Choosing the formats that a `Mixed` stands for.
+"""Chooses the formats that a `Mixed` stands for.
 
-A short calibration rounds every weight to one trial format, and other rows say what each then costs. Its cost in
-another format is taken to grow with that format's squared error, which some of its columns show.
+A short calibration rounds every weight to one trial format, and each weight's cost is then measured on other rows. Its
+cost in another format is assumed to be proportional to that format's squared error on a sample of its columns.
 """
 
 import functools
@@ -26,53 +26,64 @@ _SAMPLED_COLUMNS = 64
 
 
 class Candidates:
-    """The formats that some weights can take under `mixed`. Raises if its bits cannot be reached.
+    """The formats that some weights can take under `mixed`. Raises if even the smallest need more than its bits.
 
     Args:
         subject: The model.
-        mixed: The size and the formats.
-        sets: Lists of leaves' indices. Those of one list must get one format.
+        mixed: The average bits, and the formats to choose from.
+        groups: Lists of the indices of leaves. All leaves of a group get the same format.
+
+    Attributes:
+        trial: For each leaf, the format whose bits are nearest to those of `mixed`.
     """
 
-    def __init__(self, subject: Subject, mixed: Mixed, sets: Sequence[Sequence[int]]) -> None:
+    def __init__(self, subject: Subject, mixed: Mixed, groups: Sequence[Sequence[int]]) -> None:
         self._subject = subject
-        self._sets = sets
-        self._sizes = [self._sizes_of(indices, mixed.formats) for indices in sets]
-        values = [
-            sum(math.prod(subject.forward.leaves[index].shape) for index in indices) for indices in sets
-        ]
-        self._budget = mixed.bits * sum(values) / 8
-        least = 8 * sum(min(sizes.values()) for sizes in self._sizes) / sum(values)
-        if least > mixed.bits:
+        self._groups = groups
+        self._sizes = [self._sizes_of(group, mixed.formats) for group in groups]
+        counts = [self._element_count(group) for group in groups]
+        self._budget = mixed.bits * sum(counts) / 8
+        least_bytes = sum(min(sizes.values()) for sizes in self._sizes)
+        least_bits = 8 * least_bytes / sum(counts)
+        if least_bits > mixed.bits:
             raise QuantizationError(
-                f"Mixed asks for {mixed.bits} bits for each weight, but its smallest formats take {least:.2f} with "
-                "their scales. Ask for that many, or give it a smaller format."
+                f"Mixed asks for {mixed.bits} bits for each weight, but its smallest formats take {least_bits:.2f} "
+                "with their scales. Ask for that many, or give it a smaller format."
             )
         self.trial: dict[int, Format] = {}
-        """For each leaf, the format that is nearest to the size."""
-        for indices, sizes, count in zip(sets, self._sizes, values, strict=True):
+        for group, sizes, count in zip(groups, self._sizes, counts, strict=True):
             distances = {format: abs(8 * nbytes / count - mixed.bits) for format, nbytes in sizes.items()}
-            self.trial |= dict.fromkeys(indices, min(distances, key=distances.__getitem__))
+            nearest = min(distances, key=distances.__getitem__)
+            self.trial |= dict.fromkeys(group, nearest)
 
     def formats(self, costs: Mapping[int, float]) -> dict[int, Format]:
-        """Returns each leaf's format, given its cost in the `trial` one."""
-        options = []
-        for indices, sizes in zip(self._sets, self._sizes, strict=True):
-            totals = dict.fromkeys(sizes, 0.0)
-            for index in indices:
-                errors = self._squared_errors(index, list(sizes))
-                for format, error in errors.items():
-                    totals[format] += costs[index] * error / max(errors[self.trial[index]], 1e-30)
-            options.append([Option(sizes[format], totals[format]) for format in sizes])
-        picks = allocated(options, self._budget)
-        return {
-            index: list(sizes)[pick]
-            for indices, sizes, pick in zip(self._sets, self._sizes, picks, strict=True)
-            for index in indices
-        }
+        """Returns each leaf's format, given its cost in the `trial` format."""
+        options = [
+            self._options(group, sizes, costs) for group, sizes in zip(self._groups, self._sizes, strict=True)
+        ]
+        choices = allocated(options, self._budget)
+        formats: dict[int, Format] = {}
+        for group, sizes, choice in zip(self._groups, self._sizes, choices, strict=True):
+            formats |= dict.fromkeys(group, list(sizes)[choice])
+        return formats
+
+    def _options(
+        self, indices: Sequence[int], sizes: Mapping[Format, int], costs: Mapping[int, float]
+    ) -> list[Option]:
+        """Returns the bytes and the estimated cost of these leaves in each format of `sizes`."""
+        totals = dict.fromkeys(sizes, 0.0)
+        for index in indices:
+            errors = self._squared_errors(index, list(sizes))
+            trial_error = max(errors[self.trial[index]], 1e-30)
+            for format, error in errors.items():
+                totals[format] += costs[index] * error / trial_error
+        return [Option(sizes[format], totals[format]) for format in sizes]
+
+    def _element_count(self, indices: Sequence[int]) -> int:
+        return sum(math.prod(self._subject.forward.leaves[index].shape) for index in indices)
 
     def _sizes_of(self, indices: Sequence[int], formats: Sequence[Format]) -> dict[Format, int]:
-        """Returns the bytes that these leaves take in each format whose groups divide their inputs."""
+        """Returns the bytes that these leaves take in each format whose group size divides their inputs."""
         sizes = {}
         problems = []
         for format in formats:
@@ -90,19 +101,24 @@ class Candidates:
         return abstract_packed(shape, leaf.dtype, format, name=leaf.path).nbytes
 
     def _squared_errors(self, index: int, formats: Sequence[Format]) -> dict[Format, float]:
-        subject = self._subject
-        sample = _some_columns(
-            subject.load(index), subject.forward.readings[index], subject.devices.replicated
-        )
-        columns = subject.devices.read(sample)
-        return {format: float(_squared_error(columns, quantize_array(columns, format))) for format in formats}
+        """Returns the squared error of rounding a sample of a leaf's columns to nearest, in each format."""
+        devices = self._subject.devices
+        matrix = self._subject.forward.readings[index]
+        columns = devices.read(_sampled_columns(self._subject.load(index), matrix, devices.replicated))
+        errors = {}
+        for format in formats:
+            packed = quantize_array(columns, format)
+            errors[format] = float(_squared_error(columns, packed))
+        return errors
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
-def _some_columns(weight: jax.Array, matrix: Matrix, sharding: jax.sharding.Sharding | None) -> jax.Array:
+def _sampled_columns(weight: jax.Array, matrix: Matrix, sharding: jax.sharding.Sharding | None) -> jax.Array:
+    """Returns `[in, _SAMPLED_COLUMNS]`, taken at even distances from all matrices of `weight`."""
     stack = matrix.of(weight)
     columns = jnp.moveaxis(stack, -2, 0).reshape(stack.shape[-2], -1)
-    sample = columns[:, np.linspace(0, columns.shape[1] - 1, _SAMPLED_COLUMNS).astype(int)]
+    indices = np.linspace(0, columns.shape[1] - 1, _SAMPLED_COLUMNS).astype(int)
+    sample = columns[:, indices]
     return sample if sharding is None else jax.lax.with_sharding_constraint(sample, sharding)
 
 

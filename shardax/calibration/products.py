@@ -1,30 +1,29 @@
-"""Reading a product as rows of inputs times a stack of matrices `[stack, in, out]`."""
+"""Reads a traced product as rows of inputs times a stack of matrices `[stack, in, out]`."""
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import jax
 import numpy as np
 
 from shardax.calibration.graph import GROUPED, TracedStep, Value
-from shardax.calibration.weight_views import Run, WeightView
+from shardax.calibration.weight_views import SubAxis, WeightView, size_of
 from shardax.geometry.box import Shape, row_major_strides
-from shardax.jaxpr.reader import Operation
 from shardax.kernels.grouped import grouped_matmul
 from shardax.nn.matrices import Matrix
 
 
 @dataclasses.dataclass(frozen=True)
 class Rearrangement:
-    """A reshape to `parted`, a transposition by `order`, and a reshape to `shape`."""
+    """A reshape to `split_shape`, a transposition by `order`, and a reshape to `shape`."""
 
-    parted: Shape
+    split_shape: Shape
     order: Shape
     shape: Shape
 
     def __call__(self, array: jax.Array) -> jax.Array:
-        return array.reshape(self.parted).transpose(self.order).reshape(self.shape)
+        return array.reshape(self.split_shape).transpose(self.order).reshape(self.shape)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,47 +34,50 @@ class Matrices:
         leaf: The index of the weight.
         first: The index of the first within its stack.
         axes: The sizes of the axes of the stack that they span.
-        apart: For each axis, whether its matrices have inputs of their own, as experts do and heads do not.
-        inputs: The rows of a matrix.
-        outputs: Its columns.
+        has_own_inputs: For each axis, whether its matrices have inputs of their own, as experts do and heads do not.
+        inputs: The number of rows of a matrix.
+        outputs: The number of its columns.
         transposed: Whether the weight holds it as `[out, in]`.
     """
 
     leaf: int
     first: int
     axes: Shape
-    apart: tuple[bool, ...]
+    has_own_inputs: tuple[bool, ...]
     inputs: int
     outputs: int
     transposed: bool
 
     @property
     def count(self) -> int:
+        """The number of matrices."""
         return math.prod(self.axes)
 
     @property
     def stack(self) -> int:
-        """How many different inputs they have."""
-        return math.prod(size for size, apart in zip(self.axes, self.apart, strict=True) if apart)
+        """The number of different inputs that the matrices have."""
+        return math.prod(size for size, own in zip(self.axes, self.has_own_inputs, strict=True) if own)
 
     def side_by_side(self, matrices: jax.Array) -> jax.Array:
         """Maps `[count, rows, out]` to `[stack, rows, columns]`, in which those with the same inputs are joined."""
         _, rows, outputs = matrices.shape
-        return (
-            matrices.reshape(*self.axes, rows, outputs).transpose(self._order).reshape(self.stack, rows, -1)
-        )
+        grid = matrices.reshape(*self.axes, rows, outputs)
+        return grid.transpose(self._order).reshape(self.stack, rows, -1)
 
     def one_by_one(self, joined: jax.Array) -> jax.Array:
         """Undoes `side_by_side`."""
         sizes = (*self.axes, joined.shape[1], self.outputs)
-        parted = joined.reshape([sizes[axis] for axis in self._order])
-        return parted.transpose(np.argsort(self._order)).reshape(self.count, *sizes[-2:])
+        transposed = joined.reshape([sizes[axis] for axis in self._order])
+        grid = transposed.transpose(np.argsort(self._order))
+        return grid.reshape(self.count, *sizes[-2:])
 
     @property
     def _order(self) -> Shape:
-        own = [axis for axis, apart in enumerate(self.apart) if apart]
-        shared = [axis for axis, apart in enumerate(self.apart) if not apart]
-        return (*own, len(self.axes), *shared, len(self.axes) + 1)
+        """The permutation of `[*axes, rows, out]` that moves the axes with shared inputs next to `out`."""
+        with_own_inputs = [axis for axis, own in enumerate(self.has_own_inputs) if own]
+        with_shared_inputs = [axis for axis, own in enumerate(self.has_own_inputs) if not own]
+        rows_axis = len(self.axes)
+        return (*with_own_inputs, rows_axis, *with_shared_inputs, rows_axis + 1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,8 +85,9 @@ class TracedProduct:
     """A step that multiplies by `matrices`.
 
     Attributes:
-        as_rows: Makes `[stack, rows, in]` of the other operand. None if that is `[rows, in]`, sorted by expert.
-        as_operand: Makes the weight's operand of the matrices, as the weight holds them.
+        as_rows: Turns the other operand into `[stack, rows, in]`. It is None for a grouped product, whose operand is
+            `[rows, in]`, sorted by expert.
+        as_operand: Turns the matrices, in the order in which the weight holds them, into the step's operand.
     """
 
     step: TracedStep
@@ -93,13 +96,13 @@ class TracedProduct:
     as_operand: Rearrangement
 
     @property
-    def others(self) -> list[Value]:
-        """The inputs, and for experts the number of rows that each has."""
+    def other_inputs(self) -> list[Value]:
+        """The step's operands other than the weight: the activations and, for experts, the group sizes."""
         return [value for side, value in enumerate(self.step.inputs) if side != self.step.weight_side]
 
     def __call__(self, others: Sequence[jax.Array], matrices: jax.Array) -> jax.Array:
-        """Returns the step's result with these `matrices` for the weight's."""
-        operation = _operation(self.step)
+        """Returns the step's result from its `other_inputs`, with `matrices` in place of the weight's own."""
+        operation = self.step.operation
         side = self.step.weight_side
         assert side is not None
         weight = self.as_operand(matrices).astype(operation.inputs[side].aval.dtype)
@@ -111,99 +114,108 @@ class TracedProduct:
 def summed_axes(step: TracedStep, shape: Shape) -> list[int]:
     """Returns the axes of a weight of `shape` that the product `step` sums over."""
     strides = row_major_strides(shape)
-    view = _view(step).cut_at(strides)
-    summed, _ = _axes_of_weight(step)
-    runs = [run for axis in summed for run in view.axes[axis]]
-    return [
-        axis
-        for axis, (size, stride) in enumerate(zip(shape, strides, strict=True))
-        if any(stride <= run.stride < size * stride for run in runs)
-    ]
+    view = step.weight_view.cut_at(strides)
+    contracting, _ = _axes_of_weight(step)
+    summed = _sub_axes_of(view, contracting)
+    return [axis for axis, size in enumerate(shape) if _within_axis(summed, size, strides[axis])]
 
 
 def product_of(step: TracedStep, matrix: Matrix, shape: Shape) -> TracedProduct | None:
     """Reads `step`, whose weight has `shape`. Returns None unless it sums over all inputs of whole matrices."""
     *_, inputs, outputs = matrix.shape(shape)
-    size = inputs * outputs
-    view = _view(step).cut_at([inputs if matrix.transposed else outputs, size])
-    lowest = 1 if matrix.transposed else outputs
-    of_inputs = _major_first([run for run in view.runs if lowest <= run.stride < lowest * inputs])
-    of_stack = _major_first([run for run in view.runs if run.stride >= size])
-    if not view.is_contiguous or view.offset % size or math.prod(view.shape) != size * _size(of_stack):
+    matrix_size = inputs * outputs
+    minor_size = inputs if matrix.transposed else outputs
+    input_stride = 1 if matrix.transposed else outputs
+    # After this cut, each sub-axis runs along the stack, the inputs or the outputs.
+    view = step.weight_view.cut_at([minor_size, matrix_size])
+    stored_order = sorted(view.sub_axes, key=lambda sub_axis: -sub_axis.stride)
+    stack_axes = [sub_axis for sub_axis in stored_order if sub_axis.stride >= matrix_size]
+    input_axes = _within_axis(stored_order, inputs, input_stride)
+    starts_at_matrix = view.offset % matrix_size == 0
+    has_whole_matrices = math.prod(view.shape) == matrix_size * size_of(stack_axes)
+    if not (view.is_contiguous and starts_at_matrix and has_whole_matrices):
         return None
 
-    summed, batched = _axes_of_weight(step)
-    paired = {axis: view.axes[own] for own, axis in (summed | batched).items()}  # by the other operand's axes
-    shared = [run for runs in paired.values() for run in runs]
-    summed_runs = {run for axis in summed for run in view.axes[axis]}
-    if (
-        _size(of_inputs) != inputs
-        or not set(of_inputs) <= summed_runs
-        or not set(shared) <= {*of_inputs, *of_stack}
-    ):
+    contracting, batch = _axes_of_weight(step)
+    summed = _sub_axes_of(view, contracting)
+    paired = summed + _sub_axes_of(view, batch)  # the other operand has these too
+    sums_all_inputs = size_of(input_axes) == inputs and set(input_axes) <= set(summed)
+    leaves_outputs_free = set(paired) <= {*input_axes, *stack_axes}
+    if not (sums_all_inputs and leaves_outputs_free):
         return None
 
-    is_grouped = _operation(step).name == GROUPED
-    apart = tuple(is_grouped or run in shared for run in of_stack)
-    sizes = tuple(run.size for run in of_stack)
-    matrices = Matrices(view.leaf, view.offset // size, sizes, apart, inputs, outputs, matrix.transposed)
-    stored = _major_first(view.runs)
+    is_grouped = step.operation.name == GROUPED
+    matrices = Matrices(
+        leaf=view.leaf,
+        first=view.offset // matrix_size,
+        axes=tuple(sub_axis.size for sub_axis in stack_axes),
+        has_own_inputs=tuple(is_grouped or sub_axis in paired for sub_axis in stack_axes),
+        inputs=inputs,
+        outputs=outputs,
+        transposed=matrix.transposed,
+    )
     as_operand = Rearrangement(
-        tuple(run.size for run in stored), tuple(map(stored.index, view.runs)), view.shape
+        split_shape=tuple(sub_axis.size for sub_axis in stored_order),
+        order=tuple(stored_order.index(sub_axis) for sub_axis in view.sub_axes),
+        shape=view.shape,
     )
     if is_grouped:
-        is_plain = (_operation(step).operand_shapes[0] or ())[1:] == (inputs,) and view.runs == stored
-        return TracedProduct(step, matrices, None, as_operand) if is_plain or matrix.transposed else None
-    own = [run for run in of_stack if run in shared]
-    return TracedProduct(step, matrices, _as_rows(step, paired, own, of_inputs), as_operand)
+        rows_shape = step.operation.operand_shapes[0] or ()
+        is_plain = rows_shape[1:] == (inputs,) and view.sub_axes == stored_order
+        if not is_plain and not matrix.transposed:
+            return None
+        return TracedProduct(step, matrices, None, as_operand)
+    paired_stack_axes = [sub_axis for sub_axis in stack_axes if sub_axis in paired]
+    return TracedProduct(step, matrices, _as_rows(step, view, paired_stack_axes, input_axes), as_operand)
 
 
 def _as_rows(
-    step: TracedStep, paired: dict[int, tuple[Run, ...]], of_stack: list[Run], of_inputs: list[Run]
+    step: TracedStep, view: WeightView, stack_axes: list[SubAxis], input_axes: list[SubAxis]
 ) -> Rearrangement:
-    """Returns the way to `[stack, rows, in]` from the other operand, whose `paired` axes are runs of the weight."""
+    """Returns the rearrangement of a product's other operand into `[stack, rows, in]`.
+
+    Each axis that it shares with the weight is split as the weight's `view` is. Its other axes become the rows.
+    """
     assert step.weight_side is not None
-    parted: list[int] = []
-    positions = {}
-    free = []
-    for axis, size in enumerate(_operation(step).operand_shapes[1 - step.weight_side] or ()):
-        if axis not in paired:
-            free.append(len(parted))
-            parted.append(size)
-        for run in paired.get(axis, ()):
-            positions[run] = len(parted)
-            parted.append(run.size)
-    order = (*(positions[run] for run in of_stack), *free, *(positions[run] for run in of_inputs))
-    return Rearrangement(tuple(parted), order, (_size(of_stack), -1, _size(of_inputs)))
+    operand_shape = step.operation.operand_shapes[1 - step.weight_side] or ()
+    contracting, batch = _axes_of_weight(step)
+    weight_axis_of = {other: weight_axis for weight_axis, other in (contracting | batch).items()}
+
+    split_shape: list[int] = []
+    position_of: dict[SubAxis, int] = {}
+    row_positions = []
+    for axis, size in enumerate(operand_shape):
+        if axis in weight_axis_of:
+            for sub_axis in view.axes[weight_axis_of[axis]]:
+                position_of[sub_axis] = len(split_shape)
+                split_shape.append(sub_axis.size)
+        else:
+            row_positions.append(len(split_shape))
+            split_shape.append(size)
+    stack_positions = [position_of[sub_axis] for sub_axis in stack_axes]
+    input_positions = [position_of[sub_axis] for sub_axis in input_axes]
+    order = (*stack_positions, *row_positions, *input_positions)
+    return Rearrangement(tuple(split_shape), order, (size_of(stack_axes), -1, size_of(input_axes)))
 
 
 def _axes_of_weight(step: TracedStep) -> tuple[dict[int, int], dict[int, int]]:
-    """Returns the summed axes and the batch axes of the weight's operand, each mapped to the other operand's."""
-    settings = _operation(step).settings
-    numbers = (
-        settings.get("dimension_numbers") or settings["ragged_dot_dimension_numbers"].dot_dimension_numbers
-    )
+    """Returns the contracting and the batch axes of the weight's operand, each mapped to the other operand's."""
+    settings = step.operation.settings
+    if step.operation.name == GROUPED:
+        contracting, batch = settings["ragged_dot_dimension_numbers"].dot_dimension_numbers
+    else:
+        contracting, batch = settings["dimension_numbers"]
     side = step.weight_side
     assert side is not None
-    summed, batched = (dict(zip(axes[side], axes[1 - side], strict=True)) for axes in numbers)
-    return summed, batched
+    contracting_pairs = dict(zip(contracting[side], contracting[1 - side], strict=True))
+    batch_pairs = dict(zip(batch[side], batch[1 - side], strict=True))
+    return contracting_pairs, batch_pairs
 
 
-def _operation(step: TracedStep) -> Operation:
-    assert isinstance(step.function, Operation)
-    return step.function
+def _sub_axes_of(view: WeightView, axes: Iterable[int]) -> list[SubAxis]:
+    return [sub_axis for axis in axes for sub_axis in view.axes[axis]]
 
 
-def _view(step: TracedStep) -> WeightView:
-    assert step.weight_side is not None
-    view = step.inputs[step.weight_side].view
-    assert view is not None
-    return view
-
-
-def _major_first(runs: Sequence[Run]) -> list[Run]:
-    return sorted(runs, key=lambda run: -run.stride)
-
-
-def _size(runs: Sequence[Run]) -> int:
-    return math.prod(run.size for run in runs)
+def _within_axis(sub_axes: Sequence[SubAxis], size: int, stride: int) -> list[SubAxis]:
+    """Returns the sub-axes that run along the weight's axis of that `size` and `stride`."""
+    return [sub_axis for sub_axis in sub_axes if stride <= sub_axis.stride < size * stride]

@@ -25,8 +25,8 @@ from shardax.nn.matrices import Matrix
 from shardax.quant.packed import PackedArray
 from shardax.shown import Shown
 
-_TEXT_SHAPE = (16, 512)
-_PRICED_BATCHES = 2
+_TEXT_SHAPE = (16, 512)  # the rows that are taken from a text file
+_COST_BATCHES = 2  # the weights' costs are estimated on so many batches
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,11 +44,11 @@ class Quality(Shown):
 
     Attributes:
         tokens: How many predictions were scored.
-        perplexity: Of the quantized model.
-        dense_perplexity: Of the dense one.
-        kl: The mean KL divergence of its predictions from the dense model's, in nats.
+        perplexity: The perplexity of the quantized model.
+        dense_perplexity: The perplexity of the dense model.
+        kl: The mean KL divergence of the quantized model's predictions from the dense model's, in nats.
         top_token_agreement: The share of predictions in which both find the same token likeliest.
-        nbytes: Of all its weights.
+        nbytes: The bytes of all weights of the quantized model.
         weights: Each packed weight by its path, the costliest first.
     """
 
@@ -83,34 +83,49 @@ def quality(
     tokens = host_rows(rows, dense, _TEXT_SHAPE)
     if not isinstance(tokens, np.ndarray) or tokens.dtype.kind not in "iu" or tokens.shape[1:] < (2,):
         raise ConfigError("A quality report takes integer tokens [rows, time], with at least two in a row.")
-    if mesh_of(packed) != mesh_of(dense):
-        packed = shard(packed, jax.P() if mesh_of(dense) else None, mesh=mesh_of(dense))
-    leaves = flatten(packed)[0]
-    pairs = _paired(flatten(dense)[0], leaves)
+    mesh = mesh_of(dense)
+    if mesh_of(packed) != mesh:
+        packed = shard(packed, jax.P() if mesh else None, mesh=mesh)
+    dense_leaves, _ = flatten(dense)
+    packed_leaves, _ = flatten(packed)
+    pairs = _paired(dense_leaves, packed_leaves)
     readings = {index: Matrix(leaf.value.features, leaf.value.transposed) for index, leaf in pairs.items()}
     subject = Subject(dense, tokens, run, readings)
-    if len(shape := jax.tree.leaves(subject.forward.result_shapes)[0].shape) != 3:
+    shape = jax.tree.leaves(subject.forward.result_shapes)[0].shape
+    if len(shape) != 3:
         raise ConfigError(f"Expected logits [rows, time, vocab], but the model gives {shape}. Pass `run=`.")
 
-    models = [on_auto_mesh(for_inference(copy_of(model)))[0] for model in (dense, packed)]
+    models = (_for_scoring(dense), _for_scoring(packed))
     batches = batches_of(tokens, subject.devices)
     with without_mesh(), reporter(progress, len(batches) + 1, "Scoring") as report:
         sums = np.zeros(4)
         for done, batch in enumerate(batches, 1):
             sums += subject.devices.read(_scores(*models, batch, run or call))
             report(done, "predictions")
-        priced = subject.batches[:_PRICED_BATCHES]
-        costs = costs_of(subject, priced, lambda index: ready(pairs[index].value))
+        costs = costs_of(subject, subject.batches[:_COST_BATCHES], lambda index: ready(pairs[index].value))
         report(len(batches) + 1, "weights")
 
     count = tokens[:, 1:].size
     loss, dense_loss, kl, agreement = (sums / count).tolist()
-    weights = {
-        pairs[index].path: WeightCost(str(pairs[index].value.format), _nbytes(pairs[index]), costs[index])
-        for index in sorted(costs, key=lambda index: -costs[index])
-    }
-    nbytes = sum(_nbytes(leaf) for leaf in leaves if leaf.role == "parameter")
-    return Quality(count, float(np.exp(loss)), float(np.exp(dense_loss)), kl, agreement, nbytes, weights)
+    weights = {}
+    for index in sorted(costs, key=lambda index: -costs[index]):
+        leaf = pairs[index]
+        weights[leaf.path] = WeightCost(str(leaf.value.format), _nbytes(leaf), costs[index])
+    return Quality(
+        tokens=count,
+        perplexity=float(np.exp(loss)),
+        dense_perplexity=float(np.exp(dense_loss)),
+        kl=kl,
+        top_token_agreement=agreement,
+        nbytes=sum(_nbytes(leaf) for leaf in packed_leaves if leaf.role == "parameter"),
+        weights=weights,
+    )
+
+
+def _for_scoring(model: Tree) -> Tree:
+    """Returns a copy of `model` without dropout, on a mesh with Auto axes."""
+    copy = for_inference(copy_of(model))
+    return on_auto_mesh(copy)[0]
 
 
 def _paired(dense: list[Leaf], packed: list[Leaf]) -> dict[int, Leaf]:
@@ -141,7 +156,7 @@ def _nbytes(leaf: Leaf) -> int:
 
 @functools.partial(jax.jit, static_argnums=3)
 def _scores(dense: Tree, packed: Tree, tokens: jax.Array, run: Run) -> jax.Array:
-    """Returns the sums of both models' losses, of the divergence, and of the agreements."""
+    """Returns four sums over a batch: the packed model's loss, the dense one's, the KL divergence and agreements."""
 
     def log_probs(model: Tree) -> jax.Array:
         logits = jax.tree.leaves(run(model, tokens))[0]
@@ -150,7 +165,9 @@ def _scores(dense: Tree, packed: Tree, tokens: jax.Array, run: Run) -> jax.Array
     def loss(log_probs: jax.Array) -> jax.Array:
         return -jnp.take_along_axis(log_probs, tokens[:, 1:, None], axis=-1).sum()
 
-    wanted = log_probs(dense)
-    found = log_probs(packed)
-    kl = jnp.where(wanted > -jnp.inf, jnp.exp(wanted) * (wanted - found), 0).sum()
-    return jnp.stack([loss(found), loss(wanted), kl, (wanted.argmax(-1) == found.argmax(-1)).sum()])
+    reference = log_probs(dense)
+    quantized = log_probs(packed)
+    kl = jnp.where(reference > -jnp.inf, jnp.exp(reference) * (reference - quantized), 0).sum()
+    losses = [loss(quantized), loss(reference)]
+    agreements = (reference.argmax(-1) == quantized.argmax(-1)).sum()
+    return jnp.stack([*losses, kl, agreements])

@@ -1,8 +1,9 @@
-"""The rows that a model is calibrated or scored on: given, read from a text file, or written by the model."""
+"""The rows that a model is calibrated or scored on: arrays, a text file, or text that the model samples."""
 
+import math
 import os
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
@@ -22,8 +23,9 @@ Rows: TypeAlias = str | os.PathLike[str] | Tree
 SELF = "self"
 """In place of rows: text that the model writes itself."""
 
-_CHARACTERS_A_TOKEN = 8  # at most, in any ordinary text
+_CHARACTERS_PER_TOKEN = 8  # at most, in any ordinary text
 _BATCH_TOKENS = 1024  # for each device
+_IMAGE_TOKENS = 256  # what a row is taken to hold if it is no sequence
 
 
 def calibration_shape(model: Decoder) -> tuple[int, int]:
@@ -31,7 +33,8 @@ def calibration_shape(model: Decoder) -> tuple[int, int]:
     hidden = model.architecture.hidden
     length = min(512 if hidden <= 2048 else 2048, _context_length(model))
     tokens = min(max(16 * hidden, 1 << 14), 1 << 17)
-    return min(128, 8 * -(-tokens // (8 * length))), length
+    count = 8 * math.ceil(tokens / (8 * length))
+    return min(count, 128), length
 
 
 def host_rows(rows: Rows, model: Tree, shape: tuple[int, int] | None = None) -> Tree:
@@ -42,10 +45,12 @@ def host_rows(rows: Rows, model: Tree, shape: tuple[int, int] | None = None) -> 
                 f"Only a model from sx.load_pretrained has a tokenizer for the text {os.fspath(rows)!r}. "
                 "Pass an array of the model's inputs."
             )
-        return _text_rows(Path(rows), model, *(shape or calibration_shape(model)))
+        count, length = shape or calibration_shape(model)
+        return _text_rows(Path(rows), model, count, length)
     arrays = jax.tree.map(_as_array, rows, is_leaf=lambda node: isinstance(node, list))
     shapes = [array.shape for array in jax.tree.leaves(arrays)]
-    if len({shape[:1] for shape in shapes}) != 1 or not shapes[0] or any(0 in shape for shape in shapes):
+    have_rows = all(len(shape) > 0 and 0 not in shape for shape in shapes)
+    if not have_rows or len({shape[0] for shape in shapes}) != 1:
         raise ConfigError(
             "Expected the path of a text file, or arrays with the same number of rows along their first axis, "
             f"but found the shapes {shapes}."
@@ -53,7 +58,8 @@ def host_rows(rows: Rows, model: Tree, shape: tuple[int, int] | None = None) -> 
     if isinstance(model, Decoder) and isinstance(arrays, np.ndarray):
         _check_tokens(arrays, model.architecture.vocab)
     if distributed.process_count() > 1:
-        distributed.agree("".join(checksum(array.tobytes()) for array in jax.tree.leaves(arrays)), "the rows")
+        checksums = [checksum(array.tobytes()) for array in jax.tree.leaves(arrays)]
+        distributed.agree("".join(checksums), "the rows")
     return arrays
 
 
@@ -61,25 +67,32 @@ def written_by(model: Decoder) -> np.ndarray:
     """Returns rows that `model` samples, each from a random first token so that they differ."""
     count, length = calibration_shape(model)
     firsts = np.random.default_rng(0).integers(model.architecture.vocab, size=count)
-    start = _start_tokens(model) if "tokenizer.json" in getattr(model.origin, "files", ()) else []
+    has_tokenizer = "tokenizer.json" in getattr(model.origin, "files", ())
+    start = _start_tokens(model) if has_tokenizer else []
     prompts = np.array([[*start, first] for first in firsts], np.int32)
-    sampled = generate(
-        model, prompts, length - prompts.shape[1], temperature=1.0, key=jax.random.key(0), stop_tokens=()
-    )
+    new_tokens = length - prompts.shape[1]
+    sampled = generate(model, prompts, new_tokens, temperature=1.0, key=jax.random.key(0), stop_tokens=())
     return np.concatenate([prompts, sampled], axis=1)
 
 
 def batches_of(rows: Tree, devices: Devices) -> list[Tree]:
-    """Cuts `rows` into equal batches on the devices, which share out each batch if they can."""
+    """Cuts `rows` into equal batches on the devices. Each batch is sharded over them if its size allows."""
     first = jax.tree.leaves(rows)[0]
-    tokens = first.shape[1] if first.ndim in (2, 3) else _BATCH_TOKENS // 4  # an image is some hundred
-    most = max(1, _BATCH_TOKENS // tokens) * devices.count
-    sizes = [size for size in range(1, min(most, len(first)) + 1) if len(first) % size == 0]
-    size = max(sizes, key=lambda size: (np.gcd(size, devices.count), size))
-    return [
-        jax.tree.map(lambda array, start=start: devices.placed(array[start : start + size]), rows)
-        for start in range(0, len(first), size)
-    ]
+    size = _batch_size(first.shape, devices.count)
+
+    def batch_at(start: int) -> Tree:
+        return jax.tree.map(lambda array: devices.placed(array[start : start + size]), rows)
+
+    return [batch_at(start) for start in range(0, len(first), size)]
+
+
+def _batch_size(shape: tuple[int, ...], devices: int) -> int:
+    """Returns the divisor of the number of rows that keeps the most devices busy, and of those the largest."""
+    count = shape[0]
+    row_tokens = shape[1] if len(shape) in (2, 3) else _IMAGE_TOKENS
+    most = max(1, _BATCH_TOKENS // row_tokens) * devices
+    sizes = [size for size in range(1, min(most, count) + 1) if count % size == 0]
+    return max(sizes, key=lambda size: (math.gcd(size, devices), size))
 
 
 def _as_array(rows: Tree) -> np.ndarray:
@@ -100,7 +113,8 @@ def _as_array(rows: Tree) -> np.ndarray:
 def _check_tokens(rows: np.ndarray, vocabulary: int) -> None:
     if rows.ndim != 2 or rows.dtype.kind not in "iu":
         raise ConfigError(f"Expected integer tokens [rows, time], but found {rows.dtype} {rows.shape}.")
-    if (outside := rows[(rows < 0) | (rows >= vocabulary)]).size:
+    outside = rows[(rows < 0) | (rows >= vocabulary)]
+    if outside.size:
         raise ConfigError(
             f"Token {outside[0]} is outside the vocabulary, 0 to {vocabulary - 1}. Use the model's tokenizer."
         )
@@ -108,6 +122,22 @@ def _check_tokens(rows: np.ndarray, vocabulary: int) -> None:
 
 def _text_rows(path: Path, model: Decoder, count: int, length: int) -> np.ndarray:
     """Returns up to `count` rows from all over the text. A text that fills no row is one shorter row."""
+    length = min(length, _context_length(model))
+    text = _excerpts(_read_text(path), count, _CHARACTERS_PER_TOKEN * length)
+    start = _start_tokens(model)
+    encoding = _tokenizer(model).encode(text, add_special_tokens=False)
+    tokens = np.array(encoding.ids, np.int32)
+    if len(tokens) < 2:
+        raise ConfigError(f"{path} has {len(tokens)} token(s). Give a text of some thousand words.")
+    width = min(length - len(start), len(tokens))
+    count = min(count, len(tokens) // width)
+    firsts = np.linspace(0, len(tokens) - width, count).astype(int)
+    rows = np.array([[*start, *tokens[first : first + width]] for first in firsts], np.int32)
+    _check_tokens(rows, model.architecture.vocab)
+    return rows
+
+
+def _read_text(path: Path) -> str:
     try:
         text = path.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
@@ -116,25 +146,22 @@ def _text_rows(path: Path, model: Decoder, count: int, length: int) -> np.ndarra
         ) from error
     if "\0" in text:
         raise ConfigError(f"{path} holds zero bytes, as UTF-16 and binary files do. Save it as UTF-8 text.")
-    length = min(length, _context_length(model))
-    piece = _CHARACTERS_A_TOKEN * length
-    if len(text) > count * piece:
-        starts = np.linspace(0, len(text) - piece, count).astype(int)
-        text = "\n".join(text[start : start + piece] for start in starts)
-    start = _start_tokens(model)
-    tokens = np.array(_tokenizer(model).encode(text, add_special_tokens=False).ids, np.int32)
-    if len(tokens) < 2:
-        raise ConfigError(f"{path} has {len(tokens)} token(s). Give a text of some thousand words.")
-    width = min(length - len(start), len(tokens))
-    starts = np.linspace(0, len(tokens) - width, min(count, len(tokens) // width)).astype(int)
-    rows = np.array([[*start, *tokens[first : first + width]] for first in starts], np.int32)
-    _check_tokens(rows, model.architecture.vocab)
-    return rows
+    return text
 
 
-def _tokenizer(model: Decoder) -> Tree:
+def _excerpts(text: str, count: int, characters: int) -> str:
+    """Returns `count` pieces from all over a long text, so that not all of it has to be tokenized."""
+    if len(text) <= count * characters:
+        return text
+    starts = np.linspace(0, len(text) - characters, count).astype(int)
+    return "\n".join(text[start : start + characters] for start in starts)
+
+
+def _tokenizer(model: Decoder) -> Any:
+    """Returns the model's tokenizer, whose type belongs to the optional `tokenizers` package."""
     source = getattr(model.origin, "checkpoint", None)
-    return tokenizer_of(getattr(model.origin, "files", {}), "The model" if source is None else source.name)
+    name = "The model" if source is None else source.name
+    return tokenizer_of(getattr(model.origin, "files", {}), name)
 
 
 def _start_tokens(model: Decoder) -> list[int]:
@@ -147,4 +174,5 @@ def _start_tokens(model: Decoder) -> list[int]:
 
 def _context_length(model: Decoder) -> int:
     config = getattr(model.origin, "config", {})
-    return (config.get("text_config") or config).get("max_position_embeddings") or 1 << 20
+    text_config = config.get("text_config") or config
+    return text_config.get("max_position_embeddings") or 1 << 20

@@ -1,8 +1,9 @@
-"""Rounding the matrices of one stage, in blocks of experts and of columns that bound the memory."""
+"""Rounds the matrices of one stage, in blocks of experts and of columns that bound the memory."""
 
 import collections
 import dataclasses
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
@@ -26,10 +27,11 @@ from shardax.quant.quantizer import require_finite
 from shardax.quant.scaling import scale_dtype
 
 Parts: TypeAlias = dict[str, jax.Array]
+"""The arrays of a packed weight by name, such as "words" and "scales"."""
 Streams: TypeAlias = tuple[jax.Array, jax.Array]
 """A value in the dense model and in the rounded one."""
 
-# The values of the statistics, and of the weights, that are worked on together.
+# The most elements of the statistics, and of the weights, that are worked on together.
 _CPU_BLOCK = 1 << 22
 _ACCELERATOR_BLOCK = 1 << 28
 
@@ -42,25 +44,31 @@ def round_stage(
     activations: Sequence[Mapping[Value, Streams]],
     with_drift: bool,
 ) -> dict[Matrices, Parts]:
-    """Returns the parts `[count, rows, out]` of the stage's matrices, given the leaf that holds each."""
+    """Rounds the matrices of `stage`, and returns the parts `[count, rows, out]` of each.
+
+    Args:
+        subject: The model.
+        stage: The matrices to round, and their products.
+        weights: The leaf that holds each of those matrices.
+        formats: The format of each leaf, by its index.
+        activations: For each batch, the values that the stage wants.
+        with_drift: Whether the matrices also make up for the errors of earlier stages.
+    """
     devices = subject.devices
     paths = {matrices: subject.forward.leaves[matrices.leaf].path for matrices in weights}
     joined = {}
     for matrices, weight in weights.items():
-        joined[matrices] = devices.run(_joined, weight, matrices.first, matrices=_alike(matrices))
+        joined[matrices] = devices.run(_joined, weight, matrices.first, matrices=_without_position(matrices))
         low, high = devices.read(devices.run(_extremes, joined[matrices]))
         require_finite(low, high, paths[matrices])
 
     stack = stage.matrices[0].stack
     inputs = stage.matrices[0].inputs
-    most = _CPU_BLOCK if devices.are_cpus else _ACCELERATOR_BLOCK
-    height = max(
-        size for size in range(1, stack + 1) if stack % size == 0 and (size == 1 or size * inputs**2 <= most)
-    )
+    count = _matrices_per_block(stack, inputs, devices)
     blocks = collections.defaultdict(list)
-    for first in range(0, stack, height):
-        statistics = _statistics(stage, activations, first, height, with_drift, devices)
-        if not np.isfinite(devices.read(devices.run(_extremes, statistics.moments))).all():
+    for first in range(0, stack, count):
+        statistics = _statistics(stage, activations, first, count, with_drift, devices)
+        if not _is_finite(statistics.moments, devices):
             raise QuantizationError(
                 f"The inputs of {paths[stage.matrices[0]]} hold NaN or an infinity on the calibration rows. Check "
                 "the rows, or if float16 overflows, load the model in bfloat16."
@@ -68,63 +76,96 @@ def round_stage(
         factors = {}
         for matrices, weight in joined.items():
             format = formats[matrices.leaf]
-            size = format.group_size or inputs
-            if size not in factors:
-                factors[size] = devices.run(_factored, statistics, group_size=size)
-            columns = weight.shape[2]
-            count = -(-height * inputs * columns // most)
-            width = -(-columns // count)
-            options = {"shape": (height, inputs, width), "format": format, "mesh": devices.mesh}
-            row = [
-                devices.run(
-                    _rounded_block, weight, (first, 0, start), statistics.drift, factors[size], **options
-                )
-                for start in range(0, columns, width)
-            ]
-            blocks[matrices].append(row)
+            group_size = format.group_size or inputs
+            if group_size not in factors:
+                factors[group_size] = devices.run(_factored, statistics, group_size=group_size)
+            rounded = _round_columns(weight, first, statistics, factors[group_size], format, devices)
+            blocks[matrices].append(rounded)
 
     parts = {}
-    for matrices, own in blocks.items():
-        parts[matrices] = devices.run(_assembled, own, matrices=_alike(matrices))
-        if not np.isfinite(devices.read(devices.run(_extremes, parts[matrices]["scales"]))).all():
-            raise QuantizationError(
-                f"{paths[matrices]} overflows its {parts[matrices]['scales'].dtype} scales. Leave it dense."
-            )
+    for matrices, grid in blocks.items():
+        parts[matrices] = devices.run(_assembled, grid, matrices=_without_position(matrices))
+        scales = parts[matrices]["scales"]
+        if not _is_finite(scales, devices):
+            raise QuantizationError(f"{paths[matrices]} overflows its {scales.dtype} scales. Leave it dense.")
     return parts
+
+
+def _block_elements(devices: Devices) -> int:
+    return _CPU_BLOCK if devices.are_cpus else _ACCELERATOR_BLOCK
+
+
+def _matrices_per_block(stack: int, inputs: int, devices: Devices) -> int:
+    """Returns the largest divisor of `stack` whose statistics fit a block, or 1 if none does."""
+    most = min(stack, _block_elements(devices) // inputs**2)
+    return max((count for count in range(1, most + 1) if stack % count == 0), default=1)
+
+
+def _round_columns(
+    weight: jax.Array,
+    first: int,
+    statistics: Statistics,
+    factor: rounding.Factor,
+    format: Format,
+    devices: Devices,
+) -> list[Parts]:
+    """Rounds the matrices of `weight` `[stack, in, columns]` that the `statistics` cover, from `first` on.
+
+    Returns the parts of each block of columns. The blocks have one width, so that they share a compiled program.
+    """
+    _, inputs, columns = weight.shape
+    count = statistics.rows.shape[0]
+    block_count = math.ceil(count * inputs * columns / _block_elements(devices))
+    width = math.ceil(columns / block_count)
+    static = {"shape": (count, inputs, width), "format": format, "mesh": devices.mesh}
+    blocks = []
+    for start in range(0, columns, width):
+        corner = (first, 0, start)
+        blocks.append(devices.run(_rounded_block, weight, corner, statistics.drift, factor, **static))
+    return blocks
+
+
+def _is_finite(array: jax.Array, devices: Devices) -> bool:
+    extremes = devices.read(devices.run(_extremes, array))
+    return bool(np.isfinite(extremes).all())
 
 
 def _statistics(
     stage: Stage,
     activations: Sequence[Mapping[Value, Streams]],
     first: int,
-    height: int,
+    count: int,
     with_drift: bool,
     devices: Devices,
 ) -> Statistics:
-    """Returns those of `height` matrices of the stack, from `first` on."""
+    """Returns the statistics over all batches of `count` matrices of the stack, from `first` on."""
     statistics = devices.run(
-        _no_statistics, stack=height, inputs=stage.matrices[0].inputs, with_drift=with_drift
+        _no_statistics, stack=count, inputs=stage.matrices[0].inputs, with_drift=with_drift
     )
     for known in activations:
         for product in stage.products:
-            operands = devices.fetched([known[value] for value in product.others])
+            operands = devices.to_device([known[value] for value in product.other_inputs])
             statistics = devices.run(_with_batch, statistics, operands, first, as_rows=product.as_rows)
     return statistics
 
 
-def _alike(matrices: Matrices) -> Matrices:
-    """Returns what the matrices of like layers have in common, as a static argument."""
+def _without_position(matrices: Matrices) -> Matrices:
+    """Returns `matrices` without their place in the model, so that layers of one kind share compiled programs."""
     return dataclasses.replace(matrices, leaf=0, first=0)
 
 
 @functools.partial(jax.jit, static_argnames="matrices")
 def _joined(weight: jax.Array, first: jax.Array, matrices: Matrices) -> jax.Array:
-    own = matrices_in(weight, first, matrices)
-    return matrices.side_by_side(own.mT if matrices.transposed else own)
+    """Returns the `matrices` in `weight` as `[stack, in, columns]`, with those of the same inputs side by side."""
+    stack = matrices_in(weight, first, matrices)
+    if matrices.transposed:
+        stack = stack.mT
+    return matrices.side_by_side(stack)
 
 
 @jax.jit
 def _extremes(array: jax.Array) -> jax.Array:
+    """Returns the least and the greatest element, or NaN for both if there is a NaN."""
     extremes = jnp.stack([array.min(), array.max()]).astype(jnp.float32)
     return jnp.where(jnp.isnan(array).any(), jnp.nan, extremes)  # a reduction across devices may drop a NaN
 
@@ -136,16 +177,21 @@ _no_statistics = jax.jit(Statistics.zeros, static_argnames=("stack", "inputs", "
 def _with_batch(
     statistics: Statistics, operands: list[Streams], first: jax.Array, as_rows: Rearrangement | None
 ) -> Statistics:
+    """Adds one batch's `operands` of a product to the statistics of the matrices from `first` on."""
+    dense, rounded = operands[0]
     if as_rows is None:
-        inputs, group_sizes = operands
-        return statistics.with_routed_rows(*inputs, group_sizes[0], first)
-    dense, rounded = (lax.dynamic_slice_in_dim(as_rows(x), first, len(statistics.rows)) for x in operands[0])
+        group_sizes, _ = operands[1]  # both streams route alike
+        return statistics.with_routed_rows(dense, rounded, group_sizes, first)
+    count = len(statistics.rows)
+    dense = lax.dynamic_slice_in_dim(as_rows(dense), first, count)
+    rounded = lax.dynamic_slice_in_dim(as_rows(rounded), first, count)
     return statistics.with_rows(dense, rounded)
 
 
 @functools.partial(jax.jit, static_argnames="group_size")
 def _factored(statistics: Statistics, group_size: int) -> rounding.Factor:
-    return jax.vmap(functools.partial(rounding.factored, group_size=group_size))(statistics.pooled())
+    factor_one = functools.partial(rounding.factored, group_size=group_size)
+    return jax.vmap(factor_one)(statistics.pooled())
 
 
 @functools.partial(jax.jit, static_argnames=("shape", "format", "mesh"))
@@ -158,7 +204,7 @@ def _rounded_block(
     format: Format,
     mesh: Mesh | None,
 ) -> Parts:
-    """Rounds the block of `shape` at `corner`. One that would pass the last column ends there."""
+    """Rounds the block of `shape` at `corner`. A block that would pass the last column is moved back to end there."""
     block = lax.dynamic_slice(weight, corner, shape).astype(jnp.float32)
     if mesh is not None:  # columns are rounded independently
         block = lax.with_sharding_constraint(block, sharding_along(2, shape, mesh))
@@ -170,12 +216,16 @@ def _rounded_block(
 
 @functools.partial(jax.jit, static_argnames="matrices")
 def _assembled(blocks: list[list[Parts]], matrices: Matrices) -> Parts:
+    """Joins the rounded `blocks`, which are listed by stack and then by column, into `[count, rows, out]`."""
     columns = matrices.count // matrices.stack * matrices.outputs
 
-    def row(*pieces: jax.Array) -> jax.Array:
+    def join_columns(*pieces: jax.Array) -> jax.Array:
         *whole, last = pieces
         overlap = len(pieces) * last.shape[2] - columns
         return jnp.concatenate([*whole, last[..., overlap:]], axis=2)
 
-    rows = [jax.tree.map(row, *pieces) for pieces in blocks]
-    return jax.tree.map(lambda *pieces: matrices.one_by_one(jnp.concatenate(pieces)), *rows)
+    def join_stack(*pieces: jax.Array) -> jax.Array:
+        return matrices.one_by_one(jnp.concatenate(pieces))
+
+    with_all_columns = [jax.tree.map(join_columns, *pieces) for pieces in blocks]
+    return jax.tree.map(join_stack, *with_all_columns)

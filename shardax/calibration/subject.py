@@ -1,7 +1,6 @@
-"""`Subject`: a dense model that is calibrated or judged, with its rows and the devices that run it."""
+"""`Subject`: a dense model that is calibrated or scored, with its rows and the devices that run it."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +9,7 @@ from shardax.aliases import Tree
 from shardax.calibration.devices import Devices
 from shardax.calibration.forward import Forward, Run
 from shardax.calibration.rows import batches_of
+from shardax.layouts.flat_array import LeafValue
 from shardax.layouts.tree_moves import auto_form, for_computing
 from shardax.models.auto_meshes import mesh_of, on_auto_mesh
 from shardax.nn.matrices import Matrix
@@ -20,14 +20,15 @@ class Subject:
     """Traces `run(model, batch)` for batches of the host arrays `rows`.
 
     Args:
-        model: Real, or abstract if `read` is given.
-        rows: From `host_rows`.
-        run: None calls the model on the batch.
-        readings: How each chosen leaf is read as a matrix, by its index.
+        model: The dense model. It may hold only shapes if `read` is given.
+        rows: The result of `host_rows`.
+        run: Applies the model to a batch. With None, the model is called.
+        readings: How each leaf that is to be quantized is read as a matrix, by its index.
         read: Gives the value of a leaf by its index, for a model that is never held whole.
-        devices: By default those that the model is on.
+        devices: Where to compute. By default these are the devices that the model is on.
 
     Attributes:
+        forward: The traced pass.
         batches: The arrays of each batch, on the devices.
         gives_logits: Whether the batches are tokens, so that the result is taken for logits.
     """
@@ -38,30 +39,36 @@ class Subject:
         rows: Tree,
         run: Run | None,
         readings: Mapping[int, Matrix],
-        read: Callable[[int], Any] | None = None,
+        read: Callable[[int], LeafValue] | None = None,
         devices: Devices | None = None,
     ) -> None:
-        mesh = mesh_of(model)
-        self.devices = devices or Devices(None if mesh is None else auto_form(mesh))
+        if devices is None:
+            mesh = mesh_of(model)
+            devices = Devices(None if mesh is None else auto_form(mesh))
+        self.devices = devices
         batches = batches_of(rows, self.devices)
         self.forward = Forward(model, run or call, batches[0], readings, self.devices.count)
-        self.batches = list(map(jax.tree.leaves, batches))
+        self.batches = [jax.tree.leaves(batch) for batch in batches]
         self.gives_logits = any(jnp.issubdtype(array.dtype, jnp.integer) for array in self.batches[0])
         self.read = read or (lambda index: self.forward.leaves[index].value)
 
-    def load(self, index: int) -> Any:
+    def load(self, index: int) -> LeafValue:
         """Returns the value of a leaf, ready to compute with."""
         return ready(self.read(index))
 
 
-def call(model: Any, batch: Tree) -> Tree:
+def call(model: Tree, batch: Tree) -> Tree:
     """Calls `model` on a batch. A tuple is its arguments, and a dict its keyword arguments."""
     if isinstance(batch, Mapping):
         return model(**batch)
-    return model(*batch) if isinstance(batch, tuple) else model(batch)
+    if isinstance(batch, tuple):
+        return model(*batch)
+    return model(batch)
 
 
-def ready(value: Any) -> Any:
-    """Returns a leaf's value in its logical shape and in the devices' memory, with its split left to the compiler."""
+def ready(value: LeafValue) -> LeafValue:
+    """Returns a leaf's value in its logical shape and in device memory, with its sharding left to the compiler."""
     value = on_auto_mesh(for_computing(value))[0]
-    return value.with_parts(value.parts(), None) if isinstance(value, PackedArray) else value
+    if isinstance(value, PackedArray):
+        return value.with_parts(value.parts(), None)
+    return value

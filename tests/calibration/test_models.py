@@ -86,7 +86,7 @@ def test_a_checkpoint_is_calibrated_as_it_is_read_and_reports_its_progress(tmp_p
     ids=str,
 )
 def test_the_layouts_stay_and_change_nothing(layouts, explicit, monkeypatch):
-    monkeypatch.setattr(Devices, "parked", lambda _, arrays: jax.tree.map(on_host, arrays))  # as on a GPU
+    monkeypatch.setattr(Devices, "to_host", lambda _, arrays: jax.tree.map(on_host, arrays))  # as on a GPU
     mesh = mesh_of(explicit, fsdp=2, tp=2)
     dense = sx.shard(llama(), layouts, mesh=mesh)
     with jax.set_mesh(mesh):

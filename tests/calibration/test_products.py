@@ -82,6 +82,6 @@ def test_a_view_holds_the_elements_that_numpy_gives(shape, random):
         if reshaped := view.reshaped(merged):
             array, view = array.reshape(merged), reshaped
         positions = np.array(view.offset)
-        for run in view.cut_at([2, 6]).runs:
-            positions = positions[..., None] + run.stride * np.arange(run.size)
+        for sub_axis in view.cut_at([2, 6]).sub_axes:
+            positions = positions[..., None] + sub_axis.stride * np.arange(sub_axis.size)
         np.testing.assert_array_equal(positions.reshape(view.shape), array)
