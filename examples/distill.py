@@ -19,40 +19,58 @@ import shardax as sx
 def divergence(
     changes: dict, packed: sx.models.Decoder, dense: sx.models.Decoder, rows: jax.Array
 ) -> jax.Array:
-    wanted = jax.nn.log_softmax(dense(rows))
-    found = jax.nn.log_softmax(sx.nn.with_scales(packed, changes)(rows))
-    return optax.losses.kl_divergence_with_log_targets(found, wanted).mean()
+    """Returns the mean KL divergence from `dense` of `packed` with these `changes` to its scales."""
+    teacher_log_probs = jax.nn.log_softmax(dense(rows))
+    student = sx.nn.with_scales(packed, changes)
+    student_log_probs = jax.nn.log_softmax(student(rows))
+    return optax.losses.kl_divergence_with_log_targets(student_log_probs, teacher_log_probs).mean()
+
+
+def rows_of(text: str, checkpoint: sx.Checkpoint, length: int) -> np.ndarray:
+    """Returns the tokens of `text` as `[rows, length]`, without those that fill no last row."""
+    tokenizer = Tokenizer.from_file(str(checkpoint.side_file("tokenizer.json"))).compile()
+    tokens = np.array(tokenizer.encode(text).ids, np.int32)
+    count = len(tokens) // length
+    return tokens[: count * length].reshape(count, length)
 
 
 def main(options: argparse.Namespace) -> None:
     checkpoint = sx.open(options.model)
-    tokenizer = Tokenizer.from_file(str(checkpoint.side_file("tokenizer.json"))).compile()
-    tokens = np.array(tokenizer.encode(options.text.read_text("utf-8-sig")).ids, np.int32)
-    rows = tokens[: len(tokens) // options.length * options.length].reshape(-1, options.length)
+    rows = rows_of(options.text.read_text("utf-8-sig"), checkpoint, options.length)
     if len(rows) < 8:
         raise SystemExit(
             f"{options.text} fills {len(rows)} rows of {options.length} tokens. Give it at least 8."
         )
-    rows, held_out = rows[:-4], rows[-4:]
+    held_out = rows[-4:]
+    rows = rows[:-4]
     random = np.random.default_rng(0)
 
     mesh = jax.make_mesh((jax.device_count(),), ("fsdp",))
     dense = sx.load_pretrained(checkpoint, mesh, sx.Flat("fsdp"), np.float32)
-    packed = sx.quantize(dense, sx.IQ4(), calibration=random.permutation(rows)[: options.calibration_rows])
+    calibration_rows = random.permutation(rows)[: options.calibration_rows]
+    packed = sx.quantize(dense, sx.IQ4(), calibration=calibration_rows)
     print(f"Calibrated: KL {sx.quality(dense, packed, held_out).kl:.4f}")
 
     changes = sx.nn.scale_changes(packed)
-    tx = sx.optimizer(optax.adam(optax.cosine_decay_schedule(options.learning_rate, options.steps)))
+    schedule = optax.cosine_decay_schedule(options.learning_rate, options.steps)
+    tx = sx.optimizer(optax.adam(schedule))
     state = tx.init(changes)
 
     @jax.jit
-    def step(changes: dict, state: optax.OptState, *others: object) -> tuple[dict, optax.OptState]:
-        _, grads = sx.value_and_grad(divergence)(changes, *others)
+    def step(
+        changes: dict,
+        state: optax.OptState,
+        packed: sx.models.Decoder,
+        dense: sx.models.Decoder,
+        rows: jax.Array,
+    ) -> tuple[dict, optax.OptState]:
+        _, grads = sx.value_and_grad(divergence)(changes, packed, dense, rows)
         updates, state = tx.update(grads, state, changes)
         return optax.apply_updates(changes, updates), state
 
     for _ in range(options.steps):
-        changes, state = step(changes, state, packed, dense, random.choice(rows, options.batch))
+        batch = random.choice(rows, options.batch)
+        changes, state = step(changes, state, packed, dense, batch)
     packed = sx.nn.merge_scales(packed, changes)
     print(f"Distilled: KL {sx.quality(dense, packed, held_out).kl:.4f}")
     sx.save_pretrained(packed, options.file)

@@ -25,103 +25,142 @@ from tokenizers import Tokenizer
 
 import shardax as sx
 
-IGNORED = -100
+IGNORED = -100  # a target that is not trained on
 ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
+Conversation = tuple[list[int], list[int]]  # tokens, and a label for each
+
+
+def tokenizer_settings(checkpoint: sx.Checkpoint) -> dict:
+    """Returns the settings in the tokenizer's JSON files. Later files win, unless their value is empty."""
+    settings = {}
+    for name in ("special_tokens_map.json", "chat_template.json", "tokenizer_config.json"):
+        file = checkpoint.side_file(name)
+        if file:
+            stored = json.loads(file.read_bytes())
+            settings |= {key: value for key, value in stored.items() if value}
+    return settings
+
+
 def chat_template(checkpoint: sx.Checkpoint) -> Template:
-    """The model's template, with the tokens and functions that transformers gives it."""
+    """Returns the model's chat template, with the tokens and functions that transformers gives it."""
 
     def refuse(message: str) -> None:
         raise ValueError(f"The chat template says: {message}")
 
-    settings = {}
-    for name in ("special_tokens_map.json", "chat_template.json", "tokenizer_config.json"):
-        if file := checkpoint.side_file(name):
-            settings |= {key: value for key, value in json.loads(file.read_bytes()).items() if value}
+    settings = tokenizer_settings(checkpoint)
     file = checkpoint.side_file("chat_template.jinja")
     source = file.read_text(encoding="utf-8-sig") if file else settings.get("chat_template")
     if isinstance(source, list):
-        source = {entry["name"]: entry["template"] for entry in source}.get("default")
+        by_name = {entry["name"]: entry["template"] for entry in source}
+        source = by_name.get("default")
     if not source:
         raise ValueError(f"{checkpoint.name} has no chat template. Give --model an instruct model.")
-    # `generation` blocks only mark the replies, which are found below in any template.
-    source = re.sub(r"({%-?\s*)(end)?generation\b", lambda m: m[1] + ("endif" if m[2] else "if true"), source)
+    # `generation` blocks only mark the replies, which `labelled` finds in any template.
+    source = re.sub(r"({%-?\s*)generation\b", r"\1if true", source)
+    source = re.sub(r"({%-?\s*)endgeneration\b", r"\1endif", source)
+
+    variables = {"tools": None, "raise_exception": refuse, "strftime_now": datetime.now().strftime}
+    for name, token in settings.items():
+        if name.endswith("_token"):
+            variables[name] = token["content"] if isinstance(token, dict) else token
     sandbox = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
-    given = {
-        k: v["content"] if isinstance(v, dict) else v for k, v in settings.items() if k.endswith("_token")
-    }
-    given |= {"tools": None, "raise_exception": refuse, "strftime_now": datetime.now().strftime}
-    return sandbox.from_string(source, given)
+    return sandbox.from_string(source, variables)
+
+
+def is_message(turn: object) -> bool:
+    return isinstance(turn, dict) and turn.get("role") in ROLES and isinstance(turn.get("content"), str)
 
 
 def messages_of(line: str) -> list[dict]:
-    """The turns of `{"messages": [{"role": "user", "content": "..."}, ...]}`."""
-    messages = record.get("messages") if isinstance(record := json.loads(line), dict) else None
+    """Returns the checked turns of `{"messages": [{"role": "user", "content": "..."}, ...]}`."""
+    record = json.loads(line)
+    messages = record.get("messages") if isinstance(record, dict) else None
     if not isinstance(messages, list):
         raise ValueError(f'Expected an object with a list of "messages", but found {line:.60}')
     for turn in messages:
-        if not (
-            isinstance(turn, dict) and turn.get("role") in ROLES and isinstance(turn.get("content"), str)
-        ):
+        if not is_message(turn):
             raise ValueError(f'A message needs a "role" of {ROLES} and text as its "content": {turn!r:.80}')
     if all(turn["role"] != "assistant" for turn in messages):
         raise ValueError('No message has the role "assistant", so there is nothing to learn.')
     return messages
 
 
-def labelled(messages: list[dict], template: Template, tokenizer: Any) -> tuple[list[int], list[int]]:
-    """A conversation's tokens, and their labels: the assistant's tokens, and IGNORED for the rest."""
-    tokens, labels, done = [], [], ""
-    for turn in (turn for turn, message in enumerate(messages) if message["role"] == "assistant"):
-        for is_reply in (False, True):
-            text = template.render(messages=messages[: turn + is_reply], add_generation_prompt=not is_reply)
-            if not text.startswith(done):
-                raise ValueError("This chat template rewrites earlier turns. Give one reply in each line.")
-            # The text is encoded from its start, as a piece of it alone may give other tokens.
-            ids = list(tokenizer.encode(text, add_special_tokens=False, padding=None, truncation=None).ids)
-            same = next((i for i, token in enumerate(tokens) if ids[i : i + 1] != [token]), len(tokens))
-            labels[same:] = ids[same:] if is_reply else [IGNORED] * (len(ids) - same)
-            tokens, done = ids, text
+def growing_texts(messages: list[dict], template: Template) -> Iterator[tuple[str, bool]]:
+    """Yields the conversation's text up to the start and up to the end of each reply, and whether it is the end."""
+    for index, message in enumerate(messages):
+        if message["role"] == "assistant":
+            yield template.render(messages=messages[:index], add_generation_prompt=True), False
+            yield template.render(messages=messages[: index + 1], add_generation_prompt=False), True
+
+
+def common_prefix_length(a: list[int], b: list[int]) -> int:
+    shortest = min(len(a), len(b))
+    return next((index for index in range(shortest) if a[index] != b[index]), shortest)
+
+
+def labelled(messages: list[dict], template: Template, tokenizer: Any) -> Conversation:
+    """Returns a conversation's tokens and their labels: the assistant's tokens, and IGNORED for the rest."""
+    tokens = []
+    labels = []
+    previous_text = ""
+    for text, ends_reply in growing_texts(messages, template):
+        if not text.startswith(previous_text):
+            raise ValueError("This chat template rewrites earlier turns. Give one reply in each line.")
+        # The text is encoded from its start, as a piece of it alone may give other tokens.
+        ids = list(tokenizer.encode(text, add_special_tokens=False, padding=None, truncation=None).ids)
+        unchanged = common_prefix_length(tokens, ids)
+        new_ids = ids[unchanged:]
+        labels[unchanged:] = new_ids if ends_reply else [IGNORED] * len(new_ids)
+        tokens = ids
+        previous_text = text
     return tokens, labels
 
 
-def encoded(checkpoint: sx.Checkpoint, data: Path) -> Iterator[tuple[list[int], list[int]]]:
-    """The tokens and labels of each line of `data`."""
+def encoded(checkpoint: sx.Checkpoint, data: Path) -> Iterator[Conversation]:
+    """Yields the tokens and labels of each line of `data`."""
     tokenizer = Tokenizer.from_file(str(checkpoint.side_file("tokenizer.json"))).compile()
     template = chat_template(checkpoint)
-    for number, line in enumerate(data.read_text(encoding="utf-8-sig").split("\n"), 1):
+    lines = data.read_text(encoding="utf-8-sig").split("\n")
+    for number, line in enumerate(lines, 1):
+        if not line.strip():
+            continue
         try:
-            if line.strip():
-                yield labelled(messages_of(line), template, tokenizer)
+            yield labelled(messages_of(line), template, tokenizer)
         except json.JSONDecodeError as error:
             raise ValueError(f"Line {number} of {data} must be one JSON object: {error.msg}.") from None
         except ValueError as error:
             raise ValueError(f"Line {number} of {data}: {error}") from None
 
 
-def packed(conversations: list[tuple[list[int], list[int]]], length: int) -> np.ndarray:
-    """`[rows, 3, length]`: tokens, targets and segment ids. A conversation is cut only if no row holds it."""
-    rows, used = [], length
-    for index, (tokens, labels) in enumerate(conversations, 1):
+def packed(conversations: list[Conversation], length: int) -> np.ndarray:
+    """Returns `[rows, 3, length]`: tokens, targets and segment ids. A conversation is cut only if no row holds it."""
+    rows = []
+    used = 0
+    for number, (tokens, labels) in enumerate(conversations, 1):
         size = min(len(tokens) - 1, length)
         if max(labels[: size + 1]) == IGNORED:
             raise ValueError(
-                f"Conversation {index} has no reply in its first {length} tokens. Raise --tokens, or drop it."
+                f"Conversation {number} has no reply in its first {length} tokens. Raise --tokens, or drop it."
             )
-        if used + size > length:
+        if not rows or used + size > length:
             rows.append(np.repeat([[0], [IGNORED], [0]], length, axis=1))
             used = 0
-        rows[-1][:, used : used + size] = tokens[:size], labels[1 : size + 1], [index] * size
+        row_tokens, row_targets, row_segments = rows[-1][:, used : used + size]
+        row_tokens[:] = tokens[:size]
+        row_targets[:] = labels[1 : size + 1]
+        row_segments[:] = number
         used += size
     return np.array(rows, np.int32)
 
 
 def loss_fn(model: sx.models.Decoder, rows: jax.Array) -> sx.Mean:
     tokens, targets, segments = rows.swapaxes(0, 1)
-    return sx.Mean(-model.log_probs(tokens, targets, segments).sum(), (targets != IGNORED).sum())
+    total = -model.log_probs(tokens, targets, segments).sum()
+    return sx.Mean(total, (targets != IGNORED).sum())
 
 
 @nnx.jit(donate_argnums=0)
@@ -131,41 +170,63 @@ def train_step(state: dict, rows: jax.Array) -> jax.Array:
     return loss
 
 
+def starting_state(checkpoint: sx.Checkpoint, mesh: jax.sharding.Mesh, options: argparse.Namespace) -> dict:
+    """Returns the model and its optimizer from the last saved step, or else from the pretrained weights."""
+
+    def with_optimizer(model: sx.models.Decoder) -> dict:
+        tx = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(options.learning_rate))
+        return {"model": model, "optimizer": nnx.Optimizer(model, tx, wrt=nnx.Param)}
+
+    # The weights are float32, so that small updates are not rounded away. They compute in bfloat16.
+    flat = sx.Flat("fsdp")
+    saved = sorted(options.out.glob("step-*"))
+    if saved:
+        like = nnx.eval_shape(with_optimizer, sx.models.abstract(checkpoint, dtype=jnp.float32))
+        return sx.restore(saved[-1], like, mesh=mesh, layouts=flat)
+    model = sx.load_pretrained(checkpoint, mesh, flat, jnp.float32)
+    return sx.shard(with_optimizer(model), flat, mesh=mesh)
+
+
+def save_step(folder: Path, step: int, state: dict) -> None:
+    """Saves the state, and then removes the earlier steps."""
+    sx.save(folder / f"step-{step:08}", state)
+    if jax.process_index() == 0:
+        for old in sorted(folder.glob("step-*"))[:-1]:
+            shutil.rmtree(old)
+
+
+def batch_of(rows: np.ndarray, mesh: jax.sharding.Mesh) -> jax.Array:
+    """Puts `rows` on the mesh. Each process supplies its own share of them."""
+    shares = np.split(rows, jax.process_count())
+    return sx.global_batch(shares[jax.process_index()], mesh)
+
+
 def main(options: argparse.Namespace) -> None:
-    mesh, flat = jax.make_mesh((jax.device_count(),), ("fsdp",)), sx.Flat("fsdp")
-    checkpoint, leads = sx.open(options.model), jax.process_index() == 0
-    rows = packed(list(encoded(checkpoint, options.data)), options.tokens)
+    mesh = jax.make_mesh((jax.device_count(),), ("fsdp",))
+    checkpoint = sx.open(options.model)
+    conversations = list(encoded(checkpoint, options.data))
+    rows = packed(conversations, options.tokens)
     if len(rows) < 2 * options.rows:
         raise ValueError(
             f"{options.data} fills {len(rows)} rows, and a batch and the held-out one need {2 * options.rows}. "
             "Add conversations, or lower --rows."
         )
-    held_out, rows = rows[: options.rows], rows[options.rows :]
+    held_out = rows[: options.rows]
+    training_rows = rows[options.rows :]
 
-    def batch(rows: np.ndarray) -> jax.Array:
-        return sx.global_batch(np.split(rows, jax.process_count())[jax.process_index()], mesh)
-
-    def state_of(model: sx.models.Decoder) -> dict:
-        tx = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(options.learning_rate))
-        return {"model": model, "optimizer": nnx.Optimizer(model, tx, wrt=nnx.Param)}
-
-    # The weights are float32, so that small updates are not rounded away. They compute in bfloat16.
-    if saved := sorted(options.out.glob("step-*")):
-        like = nnx.eval_shape(state_of, sx.models.abstract(checkpoint, dtype=jnp.float32))
-        state = sx.restore(saved[-1], like, mesh=mesh, layouts=flat)
-    else:
-        state = sx.shard(state_of(sx.load_pretrained(checkpoint, mesh, flat, jnp.float32)), flat, mesh=mesh)
-
+    state = starting_state(checkpoint, mesh, options)
     evaluate = jax.jit(sx.evaluate(loss_fn, gather_dtype=jnp.bfloat16))
-    for step in range(int(state["optimizer"].step[...]) + 1, options.steps + 1):
-        chosen = np.random.default_rng(step).choice(rows, options.rows, replace=False)
-        report = f"step {step}: loss {float(train_step(state, batch(chosen))):.3f}"
+    steps_done = int(state["optimizer"].step[...])
+    for step in range(steps_done + 1, options.steps + 1):
+        # The step is the seed, so a resumed run sees the same batches.
+        chosen = np.random.default_rng(step).choice(training_rows, options.rows, replace=False)
+        loss = train_step(state, batch_of(chosen, mesh))
+        report = f"step {step}: loss {float(loss):.3f}"
         if step % options.every == 0:
-            report += f", held out {float(evaluate(state['model'], batch(held_out))):.3f}"
-            sx.save(options.out / f"step-{step:08}", state)
-            for old in sorted(options.out.glob("step-*"))[:-1] * leads:
-                shutil.rmtree(old)
-        if leads:
+            held_out_loss = evaluate(state["model"], batch_of(held_out, mesh))
+            report += f", held out {float(held_out_loss):.3f}"
+            save_step(options.out, step, state)
+        if jax.process_index() == 0:
             print(report, flush=True)
     sx.save_pretrained(state["model"], options.out / "tuned", dtype=jnp.bfloat16)
 

@@ -35,10 +35,11 @@ class GPT2(nnx.Module):
 
 
 def plan(source: str = "openai-community/gpt2", **options: object) -> sx.Plan:
-    """The plan for any size of GPT-2. `options` are those of `sx.plan`, such as `mesh` and `layouts`."""
+    """Returns the plan for any size of GPT-2. `options` are those of `sx.plan`, such as `mesh` and `layouts`."""
     checkpoint = sx.open(source)
-    sizes = ("vocab_size", "n_positions", "n_embd", "n_head", "n_layer")
-    vocab, context, width, heads, depth = (checkpoint.config[name] for name in sizes)
+    config = checkpoint.config
+    width = config["n_embd"]
+    heads = config["n_head"]
 
     # GPT-2 stores its kernels as [in, out], as Flax does, so none of them needs `.T`.
     # The norms' biases have the same path here as there, and need no rule.
@@ -52,19 +53,22 @@ def plan(source: str = "openai-community/gpt2", **options: object) -> sx.Plan:
         "h.{i}.down.kernel": "h.{i}.mlp.c_proj.weight",
         "h.{i}.down.bias": "h.{i}.mlp.c_proj.bias",
     }
-    kernels, biases = sx.key("h.{i}.attn.c_attn.weight"), sx.key("h.{i}.attn.c_attn.bias")
+    # The query, the key and the value are stored side by side in one tensor.
+    kernels = sx.key("h.{i}.attn.c_attn.weight")
+    biases = sx.key("h.{i}.attn.c_attn.bias")
     for piece, name in enumerate(("query", "key", "value")):
         rules[f"h.{{i}}.attn.{name}.kernel"] = kernels.split(3, piece, axis=1).reshape(width, heads, -1)
         rules[f"h.{{i}}.attn.{name}.bias"] = biases.split(3, piece).reshape(heads, -1)
 
     def make() -> GPT2:
-        return GPT2(vocab, context, width, heads, depth, nnx.Rngs(0))
+        return GPT2(config["vocab_size"], config["n_positions"], width, heads, config["n_layer"], nnx.Rngs(0))
 
     return sx.plan(make, checkpoint, rules, ignore="h.*.attn.bias", **options)  # the stored causal masks
 
 
 if __name__ == "__main__":
-    print(gpt2 := plan())
-    print(
-        "The token after 'Hello, my name':", gpt2.load()(jnp.array([[15496, 11, 616, 1438]]))[0, -1].argmax()
-    )
+    gpt2_plan = plan()
+    print(gpt2_plan)
+    model = gpt2_plan.load()
+    logits = model(jnp.array([[15496, 11, 616, 1438]]))
+    print("The token after 'Hello, my name':", logits[0, -1].argmax())

@@ -17,8 +17,9 @@ from tokenizers import Tokenizer
 import shardax as sx
 
 PROMPTS = ["The answer is", "It was built in", "The total came to", "Her ticket said"]
-IGNORED = -100
-LARGEST_RATIO = 2.0
+PADDING = -1
+IGNORED = -100  # a target that is not trained on
+LARGEST_RATIO = 2.0  # importance weights are clipped to this
 TEMPERATURE = 0.9  # of the sampler, and so of the policy's probabilities
 
 
@@ -26,55 +27,64 @@ def reward(answer: str) -> float:
     return sum(map(str.isdigit, answer)) / max(len(answer), 1)
 
 
-def batch_of(prompts: list[list[int]], out: sx.models.Samples, rewards: np.ndarray) -> dict[str, np.ndarray]:
-    """Prompts are padded on the left, so that all answers start in one column."""
-    group, width = rewards.shape[1], max(map(len, prompts))
-    padded = np.repeat([[-1] * (width - len(prompt)) + prompt for prompt in prompts], group, axis=0)
-    before = ((0, 0), (width - 1, 0))
+def batch_of(
+    prompts: list[list[int]], samples: sx.models.Samples, rewards: np.ndarray
+) -> dict[str, np.ndarray]:
+    """Returns a training row for each sample. `rewards` is `[prompts, samples of each]`."""
+    # Prompts are padded on the left, so that all answers start in one column.
+    width = max(len(prompt) for prompt in prompts)
+    padded = [[PADDING] * (width - len(prompt)) + prompt for prompt in prompts]
+    prompt_rows = np.repeat(padded, rewards.shape[1], axis=0)
+    # The last token of a prompt predicts the first of its answer.
+    before_answer = ((0, 0), (width - 1, 0))
+    targets = np.where(samples.mask, samples.tokens, IGNORED)
     advantages = (rewards - rewards.mean(1, keepdims=True)) / (rewards.std(1, keepdims=True) + 1e-6)
     return {
-        "tokens": np.concatenate([padded, out.tokens[:, :-1]], axis=1),
-        "targets": np.pad(np.where(out.mask, out.tokens, IGNORED), before, constant_values=IGNORED),
-        "drawn": np.pad(out.sampling_log_probs, before),
+        "tokens": np.concatenate([prompt_rows, samples.tokens[:, :-1]], axis=1),
+        "targets": np.pad(targets, before_answer, constant_values=IGNORED),
+        "sampler_log_probs": np.pad(samples.sampling_log_probs, before_answer),
         "advantages": advantages.reshape(-1, 1).astype(np.float32),
     }
 
 
 def loss_fn(policy: sx.models.Decoder, batch: dict[str, jax.Array]) -> sx.Mean:
     tokens = batch["tokens"]
-    log_probs = policy.log_probs(
-        tokens, batch["targets"], attention_mask=tokens >= 0, temperature=TEMPERATURE
-    )
+    targets = batch["targets"]
+    log_probs = policy.log_probs(tokens, targets, attention_mask=tokens != PADDING, temperature=TEMPERATURE)
     # The 4-bit sampler is not quite the policy, so each token is weighed by how much likelier the policy finds it.
-    weights = jax.lax.stop_gradient(jnp.minimum(jnp.exp(log_probs - batch["drawn"]), LARGEST_RATIO))
-    return sx.Mean(-(weights * batch["advantages"] * log_probs).sum(), (batch["targets"] != IGNORED).sum())
+    ratios = jnp.exp(log_probs - batch["sampler_log_probs"])
+    weights = jax.lax.stop_gradient(jnp.minimum(ratios, LARGEST_RATIO))
+    total = -(weights * batch["advantages"] * log_probs).sum()
+    return sx.Mean(total, (targets != IGNORED).sum())
 
 
 @nnx.jit(donate_argnums=0)
 def train_step(state: dict, batch: dict[str, np.ndarray]) -> None:
-    state["optimizer"].update(state["policy"], sx.value_and_grad(loss_fn)(state["policy"], batch)[1])
+    _, grads = sx.value_and_grad(loss_fn)(state["policy"], batch)
+    state["optimizer"].update(state["policy"], grads)
 
 
 def main(options: argparse.Namespace) -> None:
     count = jax.device_count()
-    training, flat = jax.make_mesh((count,), ("fsdp",)), sx.Flat("fsdp")
-    sampling = jax.make_mesh((count // options.tp, options.tp), ("data", "tp"))
+    flat = sx.Flat("fsdp")
+    training_mesh = jax.make_mesh((count,), ("fsdp",))
+    sampling_mesh = jax.make_mesh((count // options.tp, options.tp), ("data", "tp"))
     checkpoint = sx.open(options.model)
     tokenizer = Tokenizer.from_file(str(checkpoint.side_file("tokenizer.json"))).compile()
     prompts = [list(tokenizer.encode(prompt, padding=None, truncation=None).ids) for prompt in PROMPTS]
-    policy = sx.load_pretrained(checkpoint, training, flat, jnp.float32)
+    policy = sx.load_pretrained(checkpoint, training_mesh, flat, jnp.float32)
     optimizer = nnx.Optimizer(policy, optax.adam(options.learning_rate), wrt=nnx.Param)
-    state = sx.shard({"policy": policy, "optimizer": optimizer}, flat, mesh=training)
+    state = sx.shard({"policy": policy, "optimizer": optimizer}, flat, mesh=training_mesh)
 
     for step in range(options.steps):
         sampler = sx.shard(
             state["policy"],
             sx.Axes(heads="tp", mlp="tp"),
-            mesh=sampling,
+            mesh=sampling_mesh,
             dtype=jnp.bfloat16,
             quantize=sx.Affine(bits=4, group_size=32),
         )
-        out = sx.models.sample(
+        samples = sx.models.sample(
             sampler,
             prompts,
             options.tokens,
@@ -84,11 +94,11 @@ def main(options: argparse.Namespace) -> None:
         )
         answers = [
             tokenizer.decode(row[:length].tolist())
-            for row, length in zip(out.tokens, out.lengths, strict=True)
+            for row, length in zip(samples.tokens, samples.lengths, strict=True)
         ]
         rewards = np.reshape([reward(answer) for answer in answers], (len(prompts), options.group))
         print(f"step {step + 1}: reward {rewards.mean():.3f}, as for {answers[0]!r}", flush=True)
-        train_step(state, batch_of(prompts, out, rewards))
+        train_step(state, batch_of(prompts, samples, rewards))
 
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
