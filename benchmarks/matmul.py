@@ -19,7 +19,7 @@ import numpy as np
 from machine import cpu_kind
 
 import shardax as sx
-from shardax.kernels.tuning.samples import random_packed
+from shardax.kernels.trust.samples import random_packed
 from shardax.quant.formats import FP8, MXFP8, NF4, NVFP4, Integer
 
 WIDTH, ROUNDS, TURN_SECONDS = 4096, 7, 0.04

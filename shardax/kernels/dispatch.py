@@ -15,8 +15,8 @@ from shardax.kernels.mosaic.limits import (
     rows_a_weight,
     tiles_obstacle,
 )
-from shardax.kernels.mosaic.product_case import ProductCase
 from shardax.kernels.problems import Choice, Device, Problem
+from shardax.kernels.product_case import ProductCase
 from shardax.kernels.table import tables
 from shardax.kernels.trust.first_use import standing, unproven
 

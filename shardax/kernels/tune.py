@@ -17,8 +17,8 @@ import numpy as np
 
 from shardax.errors import BackendError
 from shardax.kernels.mosaic.limits import KERNELS
-from shardax.kernels.mosaic.product_case import ProductCase
 from shardax.kernels.problems import Device, Problem, device_of
+from shardax.kernels.product_case import ProductCase
 from shardax.kernels.table import VARIABLE, TableRow, write_table
 from shardax.kernels.trust.cases import Case, check_case
 from shardax.kernels.trust.first_use import LIMIT_SECONDS

@@ -10,7 +10,7 @@ from shardax.calibration import rounding, stages
 from shardax.calibration.allocation import Option, allocated
 from shardax.calibration.statistics import Statistics
 from shardax.errors import QuantizationError
-from shardax.kernels.tuning.samples import exact_values
+from shardax.kernels.trust.samples import exact_values
 from shardax.quant.streams import pack, unpack
 from shardax.quant.values import words_of
 from tests.calibration.small import correlated

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import pytest
 
 from shardax.kernels.attention.backends import attend, choose_attention
-from shardax.kernels.tuning.samples import relative_error, tolerance
+from shardax.kernels.trust.samples import relative_error, tolerance
 from tests.kernels.test_attention_kernels import operands, plain
 
 KERNELS = {"cpu": "blockwise", "gpu": "cudnn", "tpu": "splash"}

@@ -8,14 +8,14 @@ import pytest
 import shardax as sx
 from shardax.kernels.problems import device_of
 from shardax.kernels.trust.cases import check_case, in_this_process
-from shardax.kernels.tuning.checks import ALL_CASES
-from shardax.kernels.tuning.samples import (
+from shardax.kernels.trust.samples import (
     exact_product,
     exact_values,
     random_packed,
     relative_error,
     tolerance,
 )
+from shardax.kernels.tuning.checks import ALL_CASES
 from tests.kernels.budgets import FORMATS
 
 

@@ -24,14 +24,14 @@ from shardax.kernels.experts.dense_experts import ExpertsCase
 from shardax.kernels.joint_matmul import matmul_together
 from shardax.kernels.mosaic import launcher, pallas_launch
 from shardax.kernels.problems import Device, Problem
-from shardax.kernels.tuning.checks import PRODUCT_CASES
-from shardax.kernels.tuning.samples import (
+from shardax.kernels.trust.samples import (
     exact_product,
     exact_values,
     random_packed,
     relative_error,
     tolerance,
 )
+from shardax.kernels.tuning.checks import PRODUCT_CASES
 from shardax.kernels.tuning.sweep import candidates
 from shardax.models.generate import compiled_steps
 from shardax.models.generate.sampler import Sampler

@@ -10,7 +10,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from shardax.kernels.ptx import emulator
 from shardax.kernels.ptx.builder import Kernel
-from shardax.kernels.tuning.samples import exact_product, relative_error
+from shardax.kernels.trust.samples import exact_product, relative_error
 
 SHAPE, HALF = (64, 64), jnp.bfloat16
 

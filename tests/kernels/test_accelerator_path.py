@@ -10,7 +10,7 @@ import pytest
 import shardax as sx
 from shardax.kernels import Choice, grouped_matmul, mesh_product
 from shardax.kernels.problems import Device
-from shardax.kernels.tuning.samples import (
+from shardax.kernels.trust.samples import (
     exact_product,
     exact_values,
     random_packed,

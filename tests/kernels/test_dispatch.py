@@ -16,7 +16,7 @@ from shardax.errors import BackendError, ConfigError, ShardaxWarning
 from shardax.kernels import Choice, dispatch, explain, mesh_product, slower
 from shardax.kernels.problems import Device, Problem, Tiles
 from shardax.kernels.table import TableRow, write_table
-from shardax.kernels.tuning.samples import random_packed
+from shardax.kernels.trust.samples import random_packed
 from shardax.quant.formats import NF4, NVFP4
 from shardax.quant.quantizer import abstract_packed
 

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 import shardax as sx
 from shardax.kernels.mosaic import launcher
-from shardax.kernels.mosaic.product_case import ProductCase
 from shardax.kernels.problems import Tiles
+from shardax.kernels.product_case import ProductCase
 from shardax.kernels.ptx.builder import At, Kernel, ThreadCode
 from shardax.kernels.ptx.emulator import emulate
 from shardax.kernels.ptx.memories import SharedMemory

@@ -26,18 +26,18 @@ from shardax.kernels.attention.flash_case import CudnnCase
 from shardax.kernels.attention.pieces import Rows
 from shardax.kernels.attention.token_kernel import TokenCase
 from shardax.kernels.mosaic.limits import memory_obstacle
-from shardax.kernels.mosaic.product_case import ProductCase
 from shardax.kernels.problems import Problem, Tiles
+from shardax.kernels.product_case import ProductCase
 from shardax.kernels.trust import agreement, cases, first_use, records
-from shardax.kernels.tuning import examination
-from shardax.kernels.tuning.checks import ALL_CASES, case_of
-from shardax.kernels.tuning.samples import (
+from shardax.kernels.trust.samples import (
     exact_product,
     exact_values,
     random_packed,
     relative_error,
     tolerance,
 )
+from shardax.kernels.tuning import examination
+from shardax.kernels.tuning.checks import ALL_CASES, case_of
 from shardax.quant.formats import FP8, NVFP4, Format
 from tests.kernels.pretended_gpu import GPU, Machine, break_kernels
 from tests.processes import run_processes

@@ -13,7 +13,7 @@ import shardax as sx
 from shardax.errors import DtypeMismatchError, ShapeMismatchError
 from shardax.kernels import Choice, grouped_matmul
 from shardax.kernels.matmul import matmul_transposed
-from shardax.kernels.tuning.samples import (
+from shardax.kernels.trust.samples import (
     exact_product,
     exact_values,
     random_packed,

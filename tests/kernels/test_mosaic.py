@@ -15,14 +15,14 @@ from shardax.kernels import Choice, grouped_matmul, mesh_product
 from shardax.kernels.joint_matmul import matmul_together
 from shardax.kernels.problems import Device, Tiles
 from shardax.kernels.trust.cases import compare
-from shardax.kernels.tuning.checks import ALL_CASES, PRODUCT_CASES
-from shardax.kernels.tuning.samples import (
+from shardax.kernels.trust.samples import (
     exact_product,
     exact_values,
     random_packed,
     relative_error,
     tolerance,
 )
+from shardax.kernels.tuning.checks import ALL_CASES, PRODUCT_CASES
 from shardax.quant.formats import FP8, MXFP8, NF4, NVFP4, Format, Integer
 from shardax.quant.streams import pack
 from tests.meshes import mesh_of

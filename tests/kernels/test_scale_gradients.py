@@ -8,7 +8,7 @@ from jax.sharding import PartitionSpec as P
 
 import shardax as sx
 from shardax.kernels import grouped_matmul, scale_gradients
-from shardax.kernels.tuning.samples import random_packed, relative_error
+from shardax.kernels.trust.samples import random_packed, relative_error
 from tests.meshes import mesh_of
 
 SIZES = np.array([3, 0, 2])

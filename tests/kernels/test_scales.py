@@ -8,7 +8,7 @@ import pytest
 import shardax as sx
 from shardax.kernels import Choice, mesh_product
 from shardax.kernels.problems import Device, Tiles
-from shardax.kernels.tuning.samples import exact_product, exact_values, random_packed, tolerance
+from shardax.kernels.trust.samples import exact_product, exact_values, random_packed, tolerance
 from shardax.quant.formats import FP8, MXFP8, NF4, Integer
 
 BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32

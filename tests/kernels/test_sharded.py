@@ -11,7 +11,7 @@ import shardax as sx
 from shardax.errors import LayoutError
 from shardax.kernels import grouped_matmul
 from shardax.kernels.matmul import matmul_transposed
-from shardax.kernels.tuning.samples import (
+from shardax.kernels.trust.samples import (
     exact_product,
     exact_values,
     random_packed,

@@ -6,7 +6,7 @@ from jax.sharding import PartitionSpec as P
 
 import shardax as sx
 from shardax.errors import ShapeMismatchError
-from shardax.kernels.tuning.samples import exact_values, random_packed
+from shardax.kernels.trust.samples import exact_values, random_packed
 from shardax.quant.dense_values import take_rows
 from shardax.quant.formats import FP8, MXFP8, NF4, NVFP4, Integer
 from shardax.quant.streams import pack

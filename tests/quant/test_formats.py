@@ -10,7 +10,7 @@ import pytest
 import shardax as sx
 from shardax.errors import FormatError
 from shardax.kernels import Choice
-from shardax.kernels.tuning.samples import random_packed, relative_error, tolerance
+from shardax.kernels.trust.samples import random_packed, relative_error, tolerance
 from shardax.quant.formats import FP8, MXFP8, NF4, NVFP4, Format, Integer
 from shardax.quant.streams import unpack
 

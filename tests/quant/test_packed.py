@@ -9,7 +9,7 @@ from jax.sharding import PartitionSpec as P
 
 import shardax as sx
 from shardax.errors import FormatError
-from shardax.kernels.tuning.samples import random_packed
+from shardax.kernels.trust.samples import random_packed
 from shardax.quant.formats import FP8, Integer
 from tests.meshes import mesh_of
 

@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec as P
 
 import shardax as sx
 from shardax.errors import QuantizationError
-from shardax.kernels.tuning.samples import exact_values
+from shardax.kernels.trust.samples import exact_values
 from shardax.quant.formats import Format, Integer
 from shardax.quant.gguf_formats import Q2K
 from shardax.quant.quantizer import abstract_packed, quantize_array

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from jax.sharding import PartitionSpec as P
 
 import shardax as sx
-from shardax.kernels.tuning.samples import random_packed
+from shardax.kernels.trust.samples import random_packed
 from shardax.quant import formats
 from tests.meshes import mesh_of
 from tests.state.states import Awkward, assert_same, assert_same_buffers, training_state

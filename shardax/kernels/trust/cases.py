@@ -9,7 +9,7 @@ import numpy as np
 
 from shardax.errors import BackendError
 from shardax.kernels.problems import Device, device_of
-from shardax.kernels.tuning.samples import relative_error, tolerance
+from shardax.kernels.trust.samples import relative_error, tolerance
 
 _RUNS_ON_A_GPU = 20  # a race may show only now and then
 

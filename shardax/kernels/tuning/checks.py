@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from shardax.kernels.attention.flash_case import CudnnCase
 from shardax.kernels.attention.token_kernel import TokenCase
 from shardax.kernels.experts.dense_experts import ExpertsCase
-from shardax.kernels.mosaic.product_case import ProductCase
 from shardax.kernels.problems import Tiles
+from shardax.kernels.product_case import ProductCase
 from shardax.kernels.trust.cases import Case, Checked, check_case, in_this_process
 from shardax.kernels.trust.records import CheckResult
 from shardax.quant.formats import FP8, MXFP4, MXFP8, NF4, NVFP4, Affine, Int8, Integer

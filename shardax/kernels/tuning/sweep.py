@@ -23,7 +23,7 @@ from shardax.kernels.mosaic.launcher import launch
 from shardax.kernels.mosaic.limits import codes_of, fitted, obstacle
 from shardax.kernels.problems import Choice, Problem, Tiles
 from shardax.kernels.table import TableRow
-from shardax.kernels.tuning.samples import random_packed, relative_error, tolerance
+from shardax.kernels.trust.samples import random_packed, relative_error, tolerance
 from shardax.quant.dense_values import dequantize
 from shardax.quant.formats import Format
 from shardax.quant.local_weight import local_weight

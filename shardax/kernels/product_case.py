@@ -16,7 +16,7 @@ from shardax.kernels.mosaic.limits import obstacle
 from shardax.kernels.problems import Choice, Device, Problem, Tiles, device_of
 from shardax.kernels.products import Product
 from shardax.kernels.trust.cases import Case
-from shardax.kernels.tuning.samples import random_packed
+from shardax.kernels.trust.samples import random_packed
 from shardax.quant.formats import Format
 from shardax.quant.local_weight import LocalWeight, local_weight
 from shardax.quant.packed import PackedArray
