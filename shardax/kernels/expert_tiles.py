@@ -7,7 +7,11 @@ import jax.numpy as jnp
 
 
 class RowTiles(NamedTuple):
-    """Tile `i < used` is rows `start[i]` to `stop[i]` of `expert[i]`. Later tiles are empty."""
+    """Tiles of rows that each belong to one expert.
+
+    Tile `i` holds rows `start[i]` to `stop[i]`, which go to `expert[i]`. Only the first `used` tiles have any rows.
+    The first tile of expert `e` is `first_of_expert[e]`.
+    """
 
     expert: jax.Array
     start: jax.Array
@@ -17,7 +21,10 @@ class RowTiles(NamedTuple):
 
 
 def row_bounds(group_sizes: jax.Array, rows: int) -> jax.Array:
-    """int32 `[experts + 1]`, rising and within the rows whatever the sizes, so no kernel leaves its array."""
+    """Returns int32 `[experts + 1]`, where expert `e` has rows `bounds[e]` to `bounds[e + 1]`.
+
+    The bounds rise and stay within `rows` whatever the sizes are, so no kernel reads outside its array.
+    """
     sizes = jnp.clip(group_sizes.astype(jnp.int32), 0, rows)
     return jnp.minimum(jnp.cumulative_sum(sizes, include_initial=True, dtype=jnp.int32), rows)
 
@@ -29,19 +36,22 @@ def most_tiles(rows: int, experts: int, height: int) -> int:
 
 
 def row_tiles(bounds: jax.Array, rows: int, height: int) -> RowTiles:
-    """Tiles of at most `height` rows, where expert `e` has rows `bounds[e]` to `bounds[e + 1]`."""
+    """Cuts the rows of each expert into tiles of at most `height` rows."""
     experts = len(bounds) - 1
     counts = (bounds[1:] - bounds[:-1] + height - 1) // height
     ends = jnp.cumsum(counts, dtype=jnp.int32)
     index = jnp.arange(most_tiles(rows, experts, height), dtype=jnp.int32)
     expert = jnp.minimum((ends <= index[:, None]).sum(1, dtype=jnp.int32), experts - 1)
     stop = bounds[expert + 1]
-    start = jnp.minimum(bounds[expert] + (index - (ends - counts)[expert]) * height, stop)
-    return RowTiles(expert, start, jnp.minimum(start + height, stop), ends[-1], ends - counts)
+    expert_start = bounds[expert]
+    tile_in_expert = index - (ends - counts)[expert]
+    start = jnp.minimum(expert_start + tile_in_expert * height, stop)
+    stop = jnp.minimum(start + height, stop)
+    return RowTiles(expert, start, stop, used=ends[-1], first_of_expert=ends - counts)
 
 
 def expert_of_each_row(bounds: jax.Array, rows: int) -> jax.Array:
-    """int32 `[rows]`. A row outside `bounds` gets the nearest expert."""
+    """Returns the expert of each row, as int32 `[rows]`. A row outside `bounds` gets the nearest expert."""
     return (bounds[1:-1] <= jnp.arange(rows)[:, None]).sum(1, dtype=jnp.int32)
 
 

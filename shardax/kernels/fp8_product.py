@@ -19,14 +19,16 @@ from jax.typing import DTypeLike
 from shardax.kernels.varying import equally_varying
 
 AxisPairs: TypeAlias = tuple[Sequence[int], Sequence[int]]
-Placed: TypeAlias = NamedSharding | PartitionSpec | None
+OutSharding: TypeAlias = NamedSharding | PartitionSpec | None
 
 _VALUES = jnp.float8_e4m3fn
 _GRADIENTS = jnp.float8_e5m2  # less precision, for a wider range
-_MANTISSA = (1 << 23) - 1  # the bits of a float32's
+_MANTISSA = (1 << 23) - 1  # the mask of a float32's mantissa
 
 
 class _Rounded(NamedTuple):
+    """An array as FP8 codes, and the float32 scalar by which they are to be multiplied."""
+
     codes: jax.Array
     scale: jax.Array
 
@@ -38,7 +40,7 @@ def fp8_dot_general(
     precision: object = None,
     preferred_element_type: DTypeLike | None = None,
     *,
-    out_sharding: Placed = None,
+    out_sharding: OutSharding = None,
 ) -> jax.Array:
     """Returns `jax.lax.dot_general` of the operands in FP8, for a Flax layer's `dot_general`."""
     dtype = jnp.dtype(preferred_element_type or jnp.result_type(x, w))
@@ -47,17 +49,20 @@ def fp8_dot_general(
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def fp8_product(subscripts: tuple[str, str, str], placed: Placed, x: jax.Array, w: jax.Array) -> jax.Array:
-    """Returns the einsum, as one operation that a traced program shows by this name."""
-    return _product(subscripts, placed, *equally_varying((x, w)))
+def fp8_product(
+    subscripts: tuple[str, str, str], out_sharding: OutSharding, x: jax.Array, w: jax.Array
+) -> jax.Array:
+    """Returns the einsum in FP8. It is jitted so that a traced program shows it as one operation of this name."""
+    return _product(subscripts, out_sharding, *equally_varying((x, w)))
 
 
 def _subscripts(left_axes: int, right_axes: int, summed: AxisPairs, batch: AxisPairs) -> tuple[str, str, str]:
     """Returns the einsum's names for the axes of both operands and of the result."""
     left = string.ascii_lowercase[:left_axes]
     right = list(string.ascii_uppercase[:right_axes])
-    for on_left, on_right in (*zip(*summed, strict=True), *zip(*batch, strict=True)):
-        right[on_right] = left[on_left]
+    for left_indices, right_indices in (summed, batch):
+        for on_left, on_right in zip(left_indices, right_indices, strict=True):
+            right[on_right] = left[on_left]
     result = [left[axis] for axis in batch[0]]
     result += [name for name in left if name not in right]
     result += [name for name in right if name not in left]
@@ -65,44 +70,54 @@ def _subscripts(left_axes: int, right_axes: int, summed: AxisPairs, batch: AxisP
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _product(subscripts: tuple[str, str, str], placed: Placed, x: jax.Array, w: jax.Array) -> jax.Array:
-    return _forward(subscripts, placed, x, w)[0]
+def _product(
+    subscripts: tuple[str, str, str], out_sharding: OutSharding, x: jax.Array, w: jax.Array
+) -> jax.Array:
+    return _forward(subscripts, out_sharding, x, w)[0]
 
 
 def _forward(
-    subscripts: tuple[str, str, str], placed: Placed, x: jax.Array, w: jax.Array
+    subscripts: tuple[str, str, str], out_sharding: OutSharding, x: jax.Array, w: jax.Array
 ) -> tuple[jax.Array, tuple[_Rounded, _Rounded]]:
     left, right, result = subscripts
-    operands = _rounded(x, _VALUES), _rounded(w, _VALUES)
-    return _einsum(f"{left},{right}->{result}", *operands, x.dtype, placed), operands
+    operands = _round(x, _VALUES), _round(w, _VALUES)
+    return _einsum(f"{left},{right}->{result}", *operands, x.dtype, out_sharding), operands
 
 
 def _backward(
-    subscripts: tuple[str, str, str], placed: Placed, operands: tuple[_Rounded, _Rounded], gradient: jax.Array
+    subscripts: tuple[str, str, str],
+    out_sharding: OutSharding,
+    operands: tuple[_Rounded, _Rounded],
+    gradient: jax.Array,
 ) -> tuple[jax.Array, jax.Array]:
     left, right, result = subscripts
     x, w = operands
-    rounded = _rounded(gradient, _GRADIENTS)
-    of_x = _einsum(f"{result},{right}->{left}", rounded, w, gradient.dtype, _typed_sharding(x.codes))
-    of_w = _einsum(f"{left},{result}->{right}", x, rounded, gradient.dtype, _typed_sharding(w.codes))
-    return of_x, of_w
+    rounded = _round(gradient, _GRADIENTS)
+    d_x = _einsum(f"{result},{right}->{left}", rounded, w, gradient.dtype, _typed_sharding(x.codes))
+    d_w = _einsum(f"{left},{result}->{right}", x, rounded, gradient.dtype, _typed_sharding(w.codes))
+    return d_x, d_w
 
 
 _product.defvjp(_forward, _backward)
 
 
-def _rounded(array: jax.Array, dtype: DTypeLike) -> _Rounded:
+def _round(array: jax.Array, dtype: DTypeLike) -> _Rounded:
     """Returns `array` in `dtype`, under the least power of two that keeps it in range."""
     least_scale = jnp.abs(array).max(initial=0).astype(jnp.float32) / float(jnp.finfo(dtype).max)
     bits = lax.bitcast_convert_type(jnp.maximum(least_scale, jnp.finfo(jnp.float32).tiny), jnp.uint32)
-    scale = lax.bitcast_convert_type((bits + _MANTISSA) >> 23 << 23, jnp.float32)
+    power_of_two = (bits + _MANTISSA) >> 23 << 23  # any set bit of the mantissa carries into the exponent
+    scale = lax.bitcast_convert_type(power_of_two, jnp.float32)
     return _Rounded((array.astype(jnp.float32) / scale).astype(dtype), scale)
 
 
-def _einsum(subscripts: str, left: _Rounded, right: _Rounded, dtype: DTypeLike, placed: Placed) -> jax.Array:
+def _einsum(
+    subscripts: str, left: _Rounded, right: _Rounded, dtype: DTypeLike, out_sharding: OutSharding
+) -> jax.Array:
     # The sums of codes are too large for float16.
     wide = jnp.bfloat16 if dtype == jnp.bfloat16 else jnp.float32
-    sums = jnp.einsum(subscripts, left.codes, right.codes, preferred_element_type=wide, out_sharding=placed)
+    sums = jnp.einsum(
+        subscripts, left.codes, right.codes, preferred_element_type=wide, out_sharding=out_sharding
+    )
     return (sums * (left.scale * right.scale).astype(wide)).astype(dtype)
 
 

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from shardax.errors import ShapeMismatchError
 from shardax.kernels.expert_tiles import row_bounds
 from shardax.kernels.experts.dense_experts import DenseExperts
-from shardax.kernels.mesh_product import ProductSetup, place, placed_product
+from shardax.kernels.mesh_product import ProductSetup, placed_product, set_up_product
 from shardax.kernels.operands import checked_operands
 from shardax.kernels.partitioner import needs_partitioner, partitioned_product, widened
 from shardax.kernels.problems import Choice, device_of
@@ -32,7 +32,7 @@ def grouped_matmul(
 ) -> jax.Array:
     """Returns each row of `x` times its expert, as `[rows, out]` in the dtype of `x`.
 
-    Only the experts that have rows are read. The gradient flows to `x`, and to `w` if it is dense.
+    Only the experts that have rows are read. The gradient flows to `x`, and to `w` as in `matmul`.
 
     Args:
         x: `[rows, in]`, sorted by expert.
@@ -42,47 +42,58 @@ def grouped_matmul(
     """
     x, w = checked_operands(x, w, grouped=True)
     _check_sizes(group_sizes, len(x), w.shape[0])
-    setup = place(x, w, implementation)
+    setup = set_up_product(x, w, implementation)
     if x.size == 0 or w.size == 0:
         return jnp.zeros((len(x), w.shape[-1]), x.dtype)
     sizes = jnp.asarray(group_sizes)
-    device = device_of(w.words if isinstance(w, PackedArray) else w, x)
-    accelerated = not (setup.on_cpu or isinstance(w, PackedArray)) and setup.choice.implementation == "xla"
+    is_packed = isinstance(w, PackedArray)
+    dense_experts = DenseExperts(device_of(w.words if isinstance(w, PackedArray) else w, x))
+    is_accelerated = not setup.on_cpu and not is_packed and setup.choice.implementation == "xla"
     if needs_partitioner(setup, w):
-        wide = Product(setup.choice, setup.on_cpu, False, jnp.promote_types(x.dtype, jnp.float32))
-        return partitioned_product(
-            DenseExperts(device) if accelerated else wide, x, w, row_bounds(sizes, len(x))
-        )
-    return (
-        _on_accelerators(DenseExperts(device), setup, x, w, sizes)
-        if accelerated
-        else placed_product(setup, x, w, sizes)
-    )
+        assert not isinstance(w, PackedArray)
+        bounds = row_bounds(sizes, len(x))
+        if is_accelerated:
+            return partitioned_product(dense_experts, x, w, bounds)
+        wide = jnp.promote_types(x.dtype, jnp.float32)
+        product = Product(setup.choice, setup.on_cpu, transposed=False, dtype=wide)
+        return partitioned_product(product, x, w, bounds)
+    if is_accelerated:
+        return _on_accelerators(dense_experts, setup, x, w, sizes)
+    return placed_product(setup, x, w, sizes)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _on_accelerators(
     product: DenseExperts, setup: ProductSetup, x: jax.Array, w: jax.Array, sizes: jax.Array
 ) -> jax.Array:
+    """Multiplies by dense experts on GPUs or TPUs, where each device takes the share of `w` that it holds."""
     split = setup.split
-    (expert_names, input_names, output_names) = setup.names
+    expert_names, input_names, output_names = setup.names
     if split is None or not (split.names or split.axes(AxisType.Explicit)):
         return product(x, w, row_bounds(sizes, len(x)))
 
     def local(x: jax.Array, w: jax.Array, bounds: jax.Array) -> jax.Array:
-        y = product(x, w, lax.dynamic_slice_in_dim(bounds, first_index(expert_names, len(w)), len(w) + 1))
-        summed = expert_names + input_names
-        return lax.psum(widened(y), summed).astype(x.dtype) if summed else y
+        first_expert = first_index(expert_names, len(w))
+        own_bounds = lax.dynamic_slice_in_dim(bounds, first_expert, len(w) + 1)
+        y = product(x, w, own_bounds)
+        summed_axes = expert_names + input_names
+        if not summed_axes:
+            return y
+        return lax.psum(widened(y), summed_axes).astype(x.dtype)
 
     bounds = row_bounds(split.reshard(sizes, ((),)), len(x))
     operands = [(x, ((), input_names)), (w, split.spec), (bounds, ((),))]
     y = split.run(local, operands, ((), output_names), whole_mesh=True)
-    rows = typed_spec(x)[0]
-    return split.reshard(y, (rows, tuple(name for name in output_names if name not in rows)))
+    row_names = typed_spec(x)[0]
+    column_names = tuple(name for name in output_names if name not in row_names)
+    return split.reshard(y, (row_names, column_names))
 
 
 def _check_sizes(group_sizes: ArrayLike, rows: int, experts: int) -> None:
-    """Values are checked only if they are on the host already: reading them back would stall the device."""
+    """Raises unless there is a row count for each expert.
+
+    The values are checked only if they are on the host already, as reading them back would stall the device.
+    """
     sizes = group_sizes if isinstance(group_sizes, jax.Array) else np.asarray(group_sizes)
     if sizes.shape != (experts,) or not jnp.issubdtype(sizes.dtype, jnp.integer):
         raise ShapeMismatchError(

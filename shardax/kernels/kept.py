@@ -1,10 +1,12 @@
 """Telling `jax.checkpoint` which results are worth keeping for the backward pass, and which never are."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import jax
 from jax.ad_checkpoint import checkpoint_name
+
+Result = TypeVar("Result")
 
 ATTENTION = "shardax_attention"
 """The name of attention's output and log-sum-exp. A policy that keeps it runs no attention twice."""
@@ -29,8 +31,11 @@ def attention_result(result: jax.Array) -> jax.Array:
     return checkpoint_name(result, ATTENTION)
 
 
-def never_kept(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Makes `function` one operation. A policy overrides every checkpoint within it, but cannot look in here."""
+def never_kept(function: Callable[..., Result]) -> Callable[..., Result]:
+    """Wraps `function` so that no checkpoint policy keeps a value from inside it.
+
+    A policy overrides every `jax.checkpoint` within it, but it sees a `custom_jvp` as a single operation.
+    """
     opaque = jax.custom_jvp(function)
     opaque.defjvp(lambda primals, tangents: jax.jvp(function, primals, tangents))
     return opaque

@@ -1,13 +1,11 @@
 """The product of activations and a packed or dense weight."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from shardax.kernels.mesh_product import place, placed_product
-from shardax.kernels.operands import checked_operands
+from shardax.kernels.mesh_product import placed_product, set_up_product
+from shardax.kernels.operands import Operand, checked_operands
 from shardax.kernels.problems import Choice
 from shardax.layouts.ambient_mesh import on_own_mesh
 from shardax.quant.packed import PackedArray
@@ -44,7 +42,7 @@ def matmul_transposed(
     return _product(x, table, implementation, transposed=True)
 
 
-def explain(x: Any, w: Any, *, implementation: str | Choice | None = None) -> Choice:
+def explain(x: Operand, w: Operand, *, implementation: str | Choice | None = None) -> Choice:
     """Returns the back end that `matmul(x, w)` takes, or `grouped_matmul` for stacked experts, and why.
 
     Nothing is computed, and the operands may be `ShapeDtypeStruct`s.
@@ -53,23 +51,25 @@ def explain(x: Any, w: Any, *, implementation: str | Choice | None = None) -> Ch
         >>> print(sx.kernels.explain(x, w))
         xla (fused): this is a CPU; there are at most 4 rows
     """
-    found = []
+    choices = []
 
-    def look(x: Any, w: Any) -> None:
-        x, w = checked_operands(x, w, grouped=len(getattr(w, "shape", ())) == 3)
-        found.append(place(x, w, implementation, announce=False).choice)
+    def record_choice(x: Operand, w: Operand) -> None:
+        is_grouped = len(getattr(w, "shape", ())) == 3
+        x, w = checked_operands(x, w, grouped=is_grouped)
+        choices.append(set_up_product(x, w, implementation, announce=False).choice)
 
     if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves((x, w))):
-        jax.eval_shape(look, x, w)
+        jax.eval_shape(record_choice, x, w)
     else:
-        look(x, w)
-    return found[0]
+        record_choice(x, w)
+    return choices[0]
 
 
 @on_own_mesh
-def _product(x: Any, w: Any, implementation: str | Choice | None, *, transposed: bool) -> jax.Array:
+def _product(x: Operand, w: Operand, implementation: str | Choice | None, *, transposed: bool) -> jax.Array:
     x, w = checked_operands(x, w, transposed=transposed)
-    setup = place(x, w, implementation, transposed=transposed)
+    setup = set_up_product(x, w, implementation, transposed=transposed)
     if x.size == 0 or w.size == 0:
-        return jnp.zeros((*x.shape[:-1], w.shape[0 if transposed else 1]), x.dtype)
+        outputs = w.shape[0] if transposed else w.shape[1]
+        return jnp.zeros((*x.shape[:-1], outputs), x.dtype)
     return placed_product(setup, x, w, None)

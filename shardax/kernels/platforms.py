@@ -4,17 +4,18 @@ A tracer does not show its device, so a kernel is chosen for the default one, an
 """
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from jax import lax
 
+from shardax.aliases import Tree
 from shardax.kernels.kept import never_kept
 
 Result = TypeVar("Result")
 
 
 def on_platform(
-    platform: str, kernel: Callable[..., Result], elsewhere: Callable[..., Result], *operands: Any
+    platform: str, kernel: Callable[..., Result], elsewhere: Callable[..., Result], *operands: Tree
 ) -> Result:
     """Returns `kernel(*operands)` on `platform`, and `elsewhere(*operands)` on any other.
 
@@ -22,7 +23,7 @@ def on_platform(
     branches, and fails to join their types on some meshes. For that reason no policy can look inside it either.
     """
 
-    def either(*operands: Any) -> Result:
+    def either(*operands: Tree) -> Result:
         return lax.platform_dependent(*operands, default=elsewhere, **{platform: kernel})
 
     return never_kept(either)(*operands)

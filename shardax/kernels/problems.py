@@ -1,11 +1,11 @@
 """What one device is asked to multiply, and the choice of a kernel for it."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import numpy as np
 
+from shardax.kernels.rounding import ceil_div
 from shardax.quant.formats import Format
 
 Shaped = jax.Array | jax.ShapeDtypeStruct
@@ -19,7 +19,7 @@ class Device:
     Attributes:
         architecture: An NVIDIA GPU's compute capability, as 90 for 9.0, else 0.
         name: Such as "NVIDIA H100 80GB HBM3".
-        index: CUDA's number for an NVIDIA GPU of this process. None is for any other, and for an absent one.
+        index: CUDA's number for an NVIDIA GPU of this process, or None for an absent GPU or another device.
         processes: How many processes the computation spans.
     """
 
@@ -41,10 +41,14 @@ class Device:
 
 @dataclasses.dataclass(frozen=True)
 class Problem:
-    """`[rows, inputs]` in `dtype` times one device's share of a weight, dense if `format` is None.
+    """One device's share of a product: `[rows, inputs]` in `dtype`, times a weight `[inputs, outputs]`.
 
     Attributes:
-        other_outputs: Those of other weights that can share the launch.
+        format: The format of a packed weight, or None for a dense one.
+        group_size: The inputs that share a scale on this device.
+        experts: The number of experts on this device, or 0 for a single matrix.
+        transposed: Whether a packed weight is grouped along its outputs.
+        other_outputs: The outputs of other weights that can share the launch.
         part_dtypes: The names of the dtypes of the scales and the offsets, where they are floats.
         wide_result: Whether the result stays in float32.
     """
@@ -86,7 +90,7 @@ class Choice:
         implementation: "reference", "xla", "pallas", or "interpret" for a GPU kernel in the emulator.
         kernel: "dense", "fused" or "blocked" in XLA, and "decode", "prefill" or "hopper" in Pallas.
         tiles: A Pallas kernel's tile sizes.
-        reason: Why, in words.
+        reason: Why it was chosen, in words.
     """
 
     implementation: str
@@ -98,26 +102,29 @@ class Choice:
         return f"{self.implementation} ({self.kernel}): {self.reason}"
 
 
-def device_of(*arrays: Any) -> Device:
+def device_of(*arrays: object) -> Device:
     """Returns the device that a computation on `arrays` runs on. Tracers do not tell, so theirs is the default."""
     for array in arrays:
         if isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer) and array.committed:
             devices = array.devices()
             own = min(array.sharding.addressable_devices or devices, key=lambda device: device.id)
-            return _described(own, len({device.process_index for device in devices}))
+            return _describe(own, len({device.process_index for device in devices}))
     meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(array).sharding.mesh for array in arrays)]
     if any(getattr(mesh.abstract_device, "platform", None) == "cpu" for mesh in meshes):
         return Device("cpu")
     default = jax.config.jax_default_device
     local = jax.local_devices(backend=default if isinstance(default, str) else None)
-    device = local[0] if isinstance(default, str | None) else default
+    device = default
+    if default is None or isinstance(default, str):
+        device = local[0]
     if not any(isinstance(array, jax.Array) for array in arrays):  # shapes alone compute nothing
-        return _described(device, 1)
-    spanned = -(-max(mesh.size for mesh in meshes) // len(local))
-    return _described(device, min(max(spanned, 1), jax.process_count()))
+        return _describe(device, 1)
+    largest_mesh = max(mesh.size for mesh in meshes)
+    processes = max(ceil_div(largest_mesh, len(local)), 1)
+    return _describe(device, min(processes, jax.process_count()))
 
 
-def _described(device: Any, processes: int) -> Device:
+def _describe(device: jax.Device, processes: int) -> Device:
     capability = str(getattr(device, "compute_capability", "")).rstrip("af").replace(".", "")
     if device.platform != "gpu" or not capability.isdigit():
         return Device(device.platform)

@@ -3,16 +3,16 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from shardax.aliases import Parsed, Tree
 from shardax.kernels.expert_tiles import row_bounds
 from shardax.kernels.mosaic.launcher import launch
-from shardax.kernels.mosaic.limits import obstacle
+from shardax.kernels.mosaic.limits import kernel_obstacle
 from shardax.kernels.problems import Choice, Device, Problem, Tiles, device_of
 from shardax.kernels.products import Product
 from shardax.kernels.trust.cases import Case
@@ -24,21 +24,24 @@ from shardax.quant.packed import PackedArray
 _MOST_EXPERTS = 34  # so that a warp looks for its expert in two turns
 _TILES_ACROSS = 4
 
+_FormatAttributes = tuple[tuple[str, Parsed], ...]
+
 
 @dataclasses.dataclass(frozen=True)
 class ProductCase(Case):
-    """`shape`, which is rows, inputs and outputs, by `kernel`. Without `tiles` that is one of XLA's.
+    """A product by `kernel`, whose `shape` is its rows, inputs and outputs.
 
     Attributes:
+        tiles: The fields of a GPU kernel's `Tiles`, or None for one of XLA's kernels.
         format: The attributes of the weight's format, as a user's class may not exist in another process.
-        part_dtypes: Of the scales and the offsets, where they are floats.
+        part_dtypes: The dtypes of the scales and the offsets, where they are floats.
         group_sizes: The rows of each expert, for a grouped product.
         weights: How many weights share the launch.
     """
 
     kernel: str
     tiles: tuple[int, ...] | None
-    format: tuple[tuple[str, Any], ...]
+    format: _FormatAttributes
     shape: tuple[int, int, int]
     dtype: str
     part_dtypes: tuple[str, str]
@@ -68,13 +71,15 @@ class ProductCase(Case):
         """Returns a smaller problem that gets the same code: its edges are the same, and its stages wrap around."""
         assert problem.format is not None
         group_size = None if problem.group_size == problem.inputs else problem.group_size
-        steps = (tiles.stages + 2) * (tiles.splits if kernel == "hopper" else 1)
-        inputs = _shortened(problem.inputs, math.lcm(tiles.inputs, group_size or 1), steps * tiles.inputs)
+        steps = tiles.stages + 2
+        if kernel == "hopper":
+            steps *= tiles.splits
+        period = math.lcm(tiles.inputs, group_size or 1)
+        inputs = _shortened(problem.inputs, period, steps * tiles.inputs)
         if group_size is not None and inputs == group_size:
             inputs = problem.inputs
-        outputs = _shortened(
-            problem.outputs, tiles.outputs, tiles.outputs * (1 if problem.experts else _TILES_ACROSS)
-        )
+        tiles_across = 1 if problem.experts else _TILES_ACROSS
+        outputs = _shortened(problem.outputs, tiles.outputs, tiles_across * tiles.outputs)
         rows = problem.rows if problem.rows <= tiles.rows else 2 * tiles.rows + 3
         return ProductCase(
             kernel,
@@ -107,76 +112,87 @@ class ProductCase(Case):
         return Choice("interpret" if interpret else "pallas", self.kernel, Tiles(*self.tiles))
 
     def obstacle(self, device: Device, *, interpret: bool) -> str | None:
-        problem = Problem(*self.shape, np.dtype(self.dtype), device, _Described(self.format))
-        return obstacle(self.kernel, problem, interpret=interpret) if self.tiles else None
+        if not self.tiles:
+            return None
+        problem = Problem(*self.shape, np.dtype(self.dtype), device, _RebuiltFormat(self.format))
+        return kernel_obstacle(self.kernel, problem, interpret=interpret)
 
     def operands(self) -> tuple[np.ndarray, list[PackedArray], np.ndarray | None]:
         rows, inputs, outputs = self.shape
         x = np.random.default_rng(rows).standard_normal((rows, inputs)).astype(self.dtype)
-        shape = (len(self.group_sizes), inputs, outputs) if self.group_sizes else (inputs, outputs)
+        shape: tuple[int, ...] = (inputs, outputs)
+        group_sizes = None
+        if self.group_sizes:
+            shape = (len(self.group_sizes), *shape)
+            group_sizes = np.array(self.group_sizes, np.int32)
+        format = _RebuiltFormat(self.format)
+        scale_dtype, offset_dtype = self.part_dtypes
         weights = [
-            random_packed(
-                shape,
-                _Described(self.format),
-                self.part_dtypes[0],
-                offset_dtype=self.part_dtypes[1],
-                seed=seed,
-            )
+            random_packed(shape, format, scale_dtype, offset_dtype=offset_dtype, seed=seed)
             for seed in range(self.weights)
         ]
-        return x, weights, np.array(self.group_sizes, np.int32) if self.group_sizes else None
+        return x, weights, group_sizes
 
-    def by_kernel(self, *operands: Any, interpret: bool) -> Sequence[jax.Array]:
-        x, weights, bounds = _local(*operands)
+    def by_kernel(self, *operands: Tree, interpret: bool) -> Sequence[jax.Array]:
+        x, weights, bounds = _local_operands(*operands)
         choice = self.choice(interpret=interpret)
         if self.tiles:
             return launch(choice, x, weights, bounds, dtype=np.dtype(self.result_dtype))
-        product = Product(choice, device_of().platform == "cpu", False, np.dtype(self.result_dtype))
+        on_cpu = device_of().platform == "cpu"
+        product = Product(choice, on_cpu, transposed=False, dtype=np.dtype(self.result_dtype))
         return [product.forward(x, weight, bounds) for weight in weights]
 
-    def by_xla(self, *operands: Any) -> Sequence[jax.Array]:
-        x, weights, bounds = _local(*operands)
-        product = Product(Choice("reference", "dense"), False, False, np.dtype(np.float32))
+    def by_xla(self, *operands: Tree) -> Sequence[jax.Array]:
+        x, weights, bounds = _local_operands(*operands)
+        product = Product(
+            Choice("reference", "dense"), on_cpu=False, transposed=False, dtype=np.dtype(np.float32)
+        )
         return [product.forward(x, weight, bounds) for weight in weights]
 
 
 @dataclasses.dataclass(frozen=True)
-class _Described(Format):
-    """A format that has these attributes."""
+class _RebuiltFormat(Format):
+    """A format that is made again from the result of `_attributes`."""
 
-    attributes: tuple[tuple[str, Any], ...]
+    attributes: _FormatAttributes
 
     def __post_init__(self) -> None:
         for name, value in self.attributes:
-            if name not in ("levels", "has_offsets"):
-                object.__setattr__(self, name, _numbers(value) if name == "scale_levels" else value)
+            if name == "scale_levels":
+                value = _parse_table(value)
+            if name not in ("levels", "has_offsets"):  # these two are properties
+                object.__setattr__(self, name, value)
 
     @property
     def levels(self) -> Sequence[float]:
-        return _numbers(dict(self.attributes)["levels"]) or ()
+        return _parse_table(dict(self.attributes)["levels"]) or ()
 
     @property
     def has_offsets(self) -> bool:
         return dict(self.attributes)["has_offsets"]
 
 
-def _attributes(format: Format, group_size: int | None) -> tuple[tuple[str, Any], ...]:
-    """Returns what decides how `format` decodes. Tables are text, in which NaN equals itself."""
-    tables = {"levels": format.levels, "scale_levels": format.scale_levels}
+def _attributes(format: Format, group_size: int | None) -> _FormatAttributes:
+    """Returns all that decides how `format` is decoded."""
     return (
         ("name", str(format)),
         ("bits", format.bits),
         ("group_size", group_size),
         ("has_offsets", format.has_offsets),
         ("offsets_are_zeros", format.offsets_are_zeros),
-        *(
-            (name, None if table is None else " ".join(str(float(n)) for n in table))
-            for name, table in tables.items()
-        ),
+        ("levels", _table_text(format.levels)),
+        ("scale_levels", _table_text(format.scale_levels)),
     )
 
 
-def _numbers(table: str | None) -> tuple[float, ...] | None:
+def _table_text(table: Sequence[float] | None) -> str | None:
+    """Returns a table of levels as text, in which NaN equals itself."""
+    if table is None:
+        return None
+    return " ".join(str(float(level)) for level in table)
+
+
+def _parse_table(table: str | None) -> tuple[float, ...] | None:
     return None if table is None else tuple(map(float, table.split()))
 
 
@@ -186,7 +202,7 @@ def _shortened(length: int, period: int, least: int) -> int:
 
 
 def _uneven_sizes(rows: int, experts: int) -> tuple[int, ...]:
-    """Returns group sizes of which the first is large, the last is not empty, and many are."""
+    """Returns group sizes with a large first group, a last group that is not empty, and many empty ones."""
     if not experts:
         return ()
     sizes = np.zeros(experts, int)
@@ -196,7 +212,9 @@ def _uneven_sizes(rows: int, experts: int) -> tuple[int, ...]:
     return tuple(sizes.tolist())
 
 
-def _local(
+def _local_operands(
     x: jax.Array, weights: list[PackedArray], sizes: jax.Array | None
 ) -> tuple[jax.Array, list[LocalWeight], jax.Array | None]:
-    return x, [local_weight(w) for w in weights], None if sizes is None else row_bounds(sizes, len(x))
+    local_weights = [local_weight(w) for w in weights]
+    bounds = None if sizes is None else row_bounds(sizes, len(x))
+    return x, local_weights, bounds

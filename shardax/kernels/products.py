@@ -2,19 +2,19 @@
 
 import dataclasses
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
+from shardax.aliases import Tree
 from shardax.kernels.expert_tiles import expert_of_each_row, only_routed
 from shardax.kernels.mosaic.launcher import launch
 from shardax.kernels.platforms import on_platform
 from shardax.kernels.problems import Choice
 from shardax.kernels.scale_gradients import scale_gradients
-from shardax.kernels.xla.accelerator import panel_product, reduced_product
+from shardax.kernels.xla.accelerator import panel_product, row_by_row_product
 from shardax.kernels.xla.blocked import blocked_product
 from shardax.kernels.xla.dense import dense_product
 from shardax.kernels.xla.expert_loop import looped_outer_product, looped_product
@@ -24,6 +24,9 @@ from shardax.quant.local_weight import LocalWeight
 from shardax.quant.values import values
 
 _BLOCKED = Choice("xla", "blocked")
+
+_PackedResiduals = tuple[jax.Array, list[LocalWeight], jax.Array | None]
+_DenseResiduals = tuple[jax.Array, jax.Array, jax.Array]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +45,7 @@ class Product:
     def __call__(
         self, x: jax.Array, w: LocalWeight | jax.Array, bounds: jax.Array | None = None
     ) -> jax.Array:
-        """`x` is `[rows, in]`. With `bounds`, expert `e` of `w` takes rows `bounds[e]` to `bounds[e + 1]`."""
+        """Multiplies `x` `[rows, in]` by `w`. With `bounds`, expert `e` takes rows `bounds[e]` to `bounds[e + 1]`."""
         if isinstance(w, LocalWeight):
             return self.of_each(x, [w], bounds)[0]
         if bounds is None or self.choice.implementation == "reference":
@@ -58,7 +61,7 @@ class Product:
         choice = self.choice if self.choice.implementation == "reference" else _BLOCKED
         return Product(choice, self.on_cpu, not self.transposed, dtype)
 
-    def forward(self, x: jax.Array, w: Any, bounds: jax.Array | None) -> jax.Array:
+    def forward(self, x: jax.Array, w: LocalWeight | jax.Array, bounds: jax.Array | None) -> jax.Array:
         """Returns the product in XLA, with no rule for its gradient."""
         if self.choice.implementation == "reference":
             return _reference(x, w, bounds, self.transposed).astype(self.dtype)
@@ -67,7 +70,7 @@ class Product:
     def forward_each(
         self, x: jax.Array, weights: list[LocalWeight], bounds: jax.Array | None
     ) -> list[jax.Array]:
-        """Returns `of_each`, with no rule for its gradient."""
+        """Returns the products with several packed weights, with no rule for their gradient."""
         if self.choice.implementation in ("reference", "xla"):
             return [self.forward(x, w, bounds) for w in weights]
         on_gpu = functools.partial(launch, self.choice, dtype=self.dtype)
@@ -76,34 +79,42 @@ class Product:
         elsewhere = dataclasses.replace(self, choice=_BLOCKED, on_cpu=True)
         return on_platform("cuda", on_gpu, elsewhere.forward_each, x, weights, bounds)
 
-    def _in_xla(self, x: jax.Array, w: Any, bounds: jax.Array | None) -> jax.Array:
+    def _in_xla(self, x: jax.Array, w: LocalWeight | jax.Array, bounds: jax.Array | None) -> jax.Array:
         if self.choice.kernel == "fused":
             assert not self.transposed
             if not self.on_cpu and isinstance(w, LocalWeight):
-                return reduced_product(x, w, bounds).astype(self.dtype)
-            y = fused_product(x, w) if bounds is None else fused_grouped_product(x, w, bounds)
-            return y.astype(self.dtype)
+                return row_by_row_product(x, w, bounds).astype(self.dtype)
+            if bounds is not None:
+                return fused_grouped_product(x, w, bounds).astype(self.dtype)
+            assert isinstance(w, LocalWeight)
+            return fused_product(x, w).astype(self.dtype)
 
-        def product(x: jax.Array, w: Any) -> jax.Array:
+        def product(x: jax.Array, w: LocalWeight | jax.Array) -> jax.Array:
             if not isinstance(w, LocalWeight):
                 return dense_product(x, w, transposed=self.transposed, on_cpu=self.on_cpu, dtype=self.dtype)
             if self.on_cpu:
                 return blocked_product(x, w, transposed=self.transposed).astype(self.dtype)
             return panel_product(x, w, transposed=self.transposed, dtype=self.dtype)
 
-        return product(x, w) if bounds is None else looped_product(product, x, w, bounds, on_cpu=self.on_cpu)
+        if bounds is None:
+            return product(x, w)
+        return looped_product(product, x, w, bounds, on_cpu=self.on_cpu)
 
 
 def _reference(
     x: jax.Array, w: LocalWeight | jax.Array, bounds: jax.Array | None, transposed: bool
 ) -> jax.Array:
-    """Dequantize, then multiply at full precision; every row meets every expert."""
+    """Dequantizes the weight, and multiplies at full precision. Every row is multiplied by every expert."""
     dense = values(w) if isinstance(w, LocalWeight) else w
     wide = jnp.result_type(x.dtype, dense.dtype, jnp.float32)
-    y = jnp.matmul(x.astype(wide), (dense.mT if transposed else dense).astype(wide), precision="highest")
+    x = x.astype(wide)
+    if transposed:
+        dense = dense.mT
+    y = jnp.matmul(x, dense.astype(wide), precision="highest")
     if bounds is None:
         return y
-    return only_routed(y[expert_of_each_row(bounds, len(x)), jnp.arange(len(x))], bounds)
+    experts = expert_of_each_row(bounds, len(x))
+    return only_routed(y[experts, jnp.arange(len(x))], bounds)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -113,31 +124,41 @@ def _with_packed_weights(
     return product.forward_each(x, weights, bounds)
 
 
-def _packed_forward(product: Product, *primals: Any) -> Any:
+def _packed_forward(product: Product, *primals: Tree) -> tuple[list[jax.Array], _PackedResiduals]:
     x, weights, bounds = custom_vjp_primal_tree_values(primals)
-    trains = any(part.perturbed for part in jax.tree.leaves(primals[1]))
-    # A weight is kept packed, and decoded again on the way back. JAX remembers one structure of what is kept for
-    # all ways of differentiating a traced call, so the rows that a frozen weight does not need are kept as none.
-    kept = jnp.copy(x) if trains else x[:0], weights, bounds
-    return _with_packed_weights(product, x, weights, bounds), kept
+    weights_train = any(part.perturbed for part in jax.tree.leaves(primals[1]))
+    # Only the gradient of the scales needs x. JAX remembers one structure of residuals for all ways of
+    # differentiating a traced call, so for frozen weights x is kept too, but without any rows.
+    saved_x = jnp.copy(x) if weights_train else x[:0]
+    return _with_packed_weights(product, x, weights, bounds), (saved_x, weights, bounds)
 
 
-def _packed_backward(product: Product, kept: Any, gradients: list[Any]) -> Any:
-    x, weights, bounds = kept
+def _packed_backward(
+    product: Product, residuals: _PackedResiduals, gradients: list[jax.Array | SymbolicZero]
+) -> tuple[jax.Array | None, list[LocalWeight | None], None]:
+    """Returns the gradients of `x` and of the weights, which were kept packed and are decoded again."""
+    x, weights, bounds = residuals
+    weights_train = len(x) > 0
     adjoint = product.adjoint(x.dtype)
-    dtype = product.dtype if product.divided and x.dtype == jnp.float16 else x.dtype
-    shares = []
-    of_weights: list[LocalWeight | None] = []
+    dtype = x.dtype
+    if product.divided and x.dtype == jnp.float16:
+        dtype = product.dtype
+    d_x_terms = []
+    d_weights: list[LocalWeight | None] = []
     for gradient, w in zip(gradients, weights, strict=True):
-        of_weights.append(None)
         if isinstance(gradient, SymbolicZero):
+            d_weights.append(None)
             continue
-        gradient = gradient.astype(dtype)
-        shares.append(adjoint(gradient, w, bounds))
-        if len(x):
-            sides = (gradient, x) if product.transposed else (x, gradient)
-            of_weights[-1] = scale_gradients(w, *sides, bounds)
-    return functools.reduce(jnp.add, shares) if shares else None, of_weights, None
+        d_y = gradient.astype(dtype)
+        d_x_terms.append(adjoint(d_y, w, bounds))
+        if not weights_train:
+            d_weights.append(None)
+        elif product.transposed:
+            d_weights.append(scale_gradients(w, d_y, x, bounds))
+        else:
+            d_weights.append(scale_gradients(w, x, d_y, bounds))
+    d_x = functools.reduce(jnp.add, d_x_terms) if d_x_terms else None
+    return d_x, d_weights, None
 
 
 _with_packed_weights.defvjp(_packed_forward, _packed_backward, symbolic_zeros=True)
@@ -148,15 +169,20 @@ def _with_dense_experts(product: Product, x: jax.Array, w: jax.Array, bounds: ja
     return product.forward(x, w, bounds)
 
 
-def _dense_forward(product: Product, x: jax.Array, w: jax.Array, bounds: jax.Array) -> Any:
+def _dense_forward(
+    product: Product, x: jax.Array, w: jax.Array, bounds: jax.Array
+) -> tuple[jax.Array, _DenseResiduals]:
     return product.forward(x, w, bounds), (x, w, bounds)
 
 
-def _dense_backward(product: Product, kept: Any, gradient: jax.Array) -> Any:
-    x, w, bounds = kept
+def _dense_backward(
+    product: Product, residuals: _DenseResiduals, gradient: jax.Array
+) -> tuple[jax.Array, jax.Array, None]:
+    x, w, bounds = residuals
     gradient = gradient.astype(x.dtype)
-    for_weight = looped_outer_product(x, gradient, bounds).astype(w.dtype)
-    return product.adjoint(x.dtype).forward(gradient, w, bounds), for_weight, None
+    d_w = looped_outer_product(x, gradient, bounds).astype(w.dtype)
+    d_x = product.adjoint(x.dtype).forward(gradient, w, bounds)
+    return d_x, d_w, None
 
 
 _with_dense_experts.defvjp(_dense_forward, _dense_backward)

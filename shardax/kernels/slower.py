@@ -22,8 +22,8 @@ def announce(what: str, cause: str, remedy: str) -> None:
 def _callers_level() -> int:
     """Returns the `stacklevel` of the first frame outside shardax."""
     package = f"{Path(__file__).parents[1]}{os.sep}"
-    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
-    outside = (
-        level for level, frame in enumerate(frames) if not frame.f_code.co_filename.startswith(package)
-    )
-    return next(outside, 1)
+    stack = traceback.walk_stack(inspect.currentframe())
+    for level, (frame, _) in enumerate(stack):
+        if not frame.f_code.co_filename.startswith(package):
+            return level
+    return 1

@@ -7,10 +7,10 @@ import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
+from shardax.aliases import Parsed
 from shardax.errors import ConfigError
-from shardax.kernels.mosaic.limits import CODES, KERNELS, codes_of, rows_a_weight, tiles_obstacle
+from shardax.kernels.mosaic.limits import CODES, KERNELS, codes_of, rows_per_matrix, tiles_obstacle
 from shardax.kernels.problems import Problem, Tiles
 
 VARIABLE = "SHARDAX_KERNEL_TABLE"
@@ -20,7 +20,7 @@ _VERSION = 2
 
 @dataclasses.dataclass(frozen=True)
 class TableRow:
-    """A kernel, or "xla", for the problems within some limits. A limit of None is no limit."""
+    """An entry of the table: a kernel, or "xla", for the problems within some limits. None means no limit."""
 
     kernel: str
     tiles: Tiles | None = None
@@ -38,14 +38,14 @@ class TableRow:
             self.architecture in (None, problem.device.architecture)
             and self.codes in (None, codes_of(problem.format))
             and self.grouped in (None, problem.experts > 0)
-            and self.least_rows <= rows_a_weight(problem) <= (self.most_rows or math.inf)
+            and self.least_rows <= rows_per_matrix(problem) <= (self.most_rows or math.inf)
             and problem.outputs <= (self.most_outputs or math.inf)
         )
 
 
 @dataclasses.dataclass(frozen=True)
 class Table:
-    """Entries in order, and the name by which a reason refers to them."""
+    """The entries in order, and the name by which the reason of a `Choice` refers to them."""
 
     name: str
     entries: tuple[TableRow, ...]
@@ -54,7 +54,9 @@ class Table:
 def tables() -> list[Table]:
     """Returns the table that `SHARDAX_KERNEL_TABLE` names, if it is set, and then the built-in one."""
     tuned = os.environ.get(VARIABLE)
-    return [*([read_table(Path(tuned))] if tuned else []), read_table(BUILT_IN)]
+    if tuned:
+        return [read_table(Path(tuned)), read_table(BUILT_IN)]
+    return [read_table(BUILT_IN)]
 
 
 @functools.cache
@@ -64,8 +66,10 @@ def read_table(path: Path) -> Table:
         stored = json.loads(path.read_text(encoding="utf-8"))
         if stored["version"] not in (1, _VERSION):
             raise ValueError(f"it has version {stored['version']!r}, and this release reads up to {_VERSION}")
-        entries = map(_from_version_1, stored["entries"]) if stored["version"] == 1 else stored["entries"]
-        entries = tuple(map(_entry, entries))
+        stored_entries = stored["entries"]
+        if stored["version"] == 1:
+            stored_entries = map(_from_version_1, stored_entries)
+        entries = tuple(map(_checked_entry, stored_entries))
         device = stored["measured_on"]
     except (OSError, ValueError, TypeError, KeyError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
@@ -74,8 +78,13 @@ def read_table(path: Path) -> Table:
             f"`python -m shardax.kernels.tune`, or unset {VARIABLE}."
         ) from error
     name = "the built-in table" if path == BUILT_IN else str(path)
-    measured = f"measured on {device}{' with earlier kernels' * (stored['version'] == 1)}"
-    return Table(f"{name} ({measured if device else 'not measured on a GPU'})", entries)
+    if not device:
+        origin = "not measured on a GPU"
+    elif stored["version"] == 1:
+        origin = f"measured on {device} with earlier kernels"
+    else:
+        origin = f"measured on {device}"
+    return Table(f"{name} ({origin})", entries)
 
 
 def write_table(path: Path, entries: Sequence[TableRow], measured_on: str | None) -> None:
@@ -90,24 +99,22 @@ def write_table(path: Path, entries: Sequence[TableRow], measured_on: str | None
     partial.replace(path)
 
 
-def _from_version_1(stored: dict[str, Any]) -> dict[str, Any]:
-    """An entry keeps its limits and its kernel. Its tiles suited the kernels of its time, so it takes today's."""
-    like = next((entry for entry in read_table(BUILT_IN).entries if entry.kernel == stored["kernel"]), None)
-    if like is None or like.tiles is None:
-        return stored
-    return {**stored, "tiles": dataclasses.asdict(like.tiles), "blocks_a_core": like.blocks_a_core}
+def _from_version_1(stored: dict[str, Parsed]) -> dict[str, Parsed]:
+    """Returns an entry of version 1 with the built-in tiles of its kernel, as its own do not suit the kernels."""
+    for entry in read_table(BUILT_IN).entries:
+        if entry.kernel == stored["kernel"] and entry.tiles is not None:
+            return {**stored, "tiles": dataclasses.asdict(entry.tiles), "blocks_a_core": entry.blocks_a_core}
+    return stored
 
 
-def _entry(stored: dict[str, Any]) -> TableRow:
+def _checked_entry(stored: dict[str, Parsed]) -> TableRow:
     entry = TableRow(**stored)
     if entry.kernel not in (*KERNELS, "xla") or entry.codes not in (*CODES, None):
         raise ValueError(f"kernel must be in {(*KERNELS, 'xla')} and codes in {CODES}, but found {stored}")
-    limits = [
-        limit for limit in (entry.architecture, entry.most_rows, entry.most_outputs) if limit is not None
-    ]
-    if any(
-        type(number) is not int or number < 1 for number in (entry.blocks_a_core, entry.least_rows, *limits)
-    ):
+    limits = (entry.architecture, entry.most_rows, entry.most_outputs)
+    numbers = [entry.blocks_a_core, entry.least_rows]
+    numbers += [limit for limit in limits if limit is not None]
+    if any(type(number) is not int or number < 1 for number in numbers):
         raise ValueError(f"limits and counts must be positive integers, but found {stored}")
     if not isinstance(entry.grouped, bool | None):
         raise ValueError(f"grouped must be true, false or null, but found {stored}")

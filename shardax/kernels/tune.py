@@ -6,6 +6,7 @@ a checkout as it is. Set SHARDAX_KERNEL_TABLE to the file that it writes, and `m
 
 import argparse
 import dataclasses
+import itertools
 import sys
 import time
 from collections.abc import Iterator, Sequence
@@ -37,18 +38,7 @@ _REHEARSED = Device("gpu", 90, cores=2)
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs the command, and returns its exit status: 1 if a kernel failed, 2 if it could not start."""
-    parser = argparse.ArgumentParser(prog="python -m shardax.kernels.tune", description=__doc__)
-    parser.add_argument(
-        "--out", type=Path, default=Path("kernel-table.json"), help="where to write the table"
-    )
-    parser.add_argument("--minutes", type=float, default=6.5, help="start no new sweep after this long")
-    parser.add_argument(
-        "--limit", type=float, default=LIMIT_SECONDS, help="the seconds that one check or timing may take"
-    )
-    parser.add_argument("--check-only", action="store_true", help="check the kernels and stop")
-    parser.add_argument(
-        "--dry", action="store_true", help="rehearse without a GPU, on tiny emulated problems"
-    )
+    parser = _parser()
     options = parser.parse_args(arguments)
     if options.out.is_dir() or not options.out.parent.is_dir():
         parser.error(f"--out must name a file in a folder that exists, not {options.out}.")
@@ -62,17 +52,40 @@ def main(arguments: Sequence[str] | None = None) -> int:
                 f"tuning needs an NVIDIA sm80 or newer GPU, but JAX has {device}. Rehearse with --dry."
             )
         _say(f"{device.name or 'Dry run, so the times mean nothing'}; jax {jax.__version__}")
-        if not tuner.check(PRODUCT_CASES[:3] if options.dry and not options.check_only else ALL_CASES):
+        cases = ALL_CASES
+        if options.dry and not options.check_only:
+            cases = PRODUCT_CASES[:3]  # one for each kernel
+        if not tuner.check(cases):
             _say("No table was written: no GPU kernel passed.")
             return 1
-        return int(tuner.failed) if options.check_only else tuner.tune(device, options.out)
+        if options.check_only:
+            return int(tuner.failed)
+        return tuner.tune(device, options.out)
     except BackendError as error:
         parser.error(f"JAX could not start: {error}")
     finally:
         tuner.worker.stop()
 
 
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m shardax.kernels.tune", description=__doc__)
+    parser.add_argument(
+        "--out", type=Path, default=Path("kernel-table.json"), help="where to write the table"
+    )
+    parser.add_argument("--minutes", type=float, default=6.5, help="start no new sweep after this long")
+    parser.add_argument(
+        "--limit", type=float, default=LIMIT_SECONDS, help="the seconds that one check or timing may take"
+    )
+    parser.add_argument("--check-only", action="store_true", help="check the kernels and stop")
+    parser.add_argument(
+        "--dry", action="store_true", help="rehearse without a GPU, on tiny emulated problems"
+    )
+    return parser
+
+
 class _Tuner:
+    """One run of the command. `failed` says whether anything went wrong, and `broken` names the kernels that did."""
+
     def __init__(self, limit: float, deadline: float, dry: bool) -> None:
         self.worker = Worker(limit, {"jax_platforms": "cpu"} if dry else {})
         self.deadline = deadline
@@ -81,7 +94,7 @@ class _Tuner:
         self.broken: set[str] = set()
 
     def check(self, cases: Sequence[Case]) -> bool:
-        """Notes which kernels fail. Returns whether any GPU product passed."""
+        """Runs the cases and notes which kernels fail. Returns whether any GPU product passed."""
         passed = set()
         for case in cases:
             checked = check_case(case, self.worker.call, interpret=self.dry)
@@ -94,6 +107,7 @@ class _Tuner:
         return bool(passed.intersection(KERNELS) - self.broken)
 
     def tune(self, device: Device, out: Path) -> int:
+        """Times the candidates for each problem, writes the winners to `out`, and returns the exit status."""
         winners: list[TableRow] = []
         for problem in _problems(device, dry=self.dry):
             if time.monotonic() > self.deadline:
@@ -103,7 +117,7 @@ class _Tuner:
             if timed := list(self._timings(problem)):
                 seconds, entry = min(timed, key=lambda pair: pair[0])
                 winners.append(_with_limits(entry, problem))
-                winners.sort(key=lambda entry: entry.most_outputs is None)
+                winners.sort(key=lambda entry: entry.most_outputs is None)  # narrow entries must match first
                 write_table(out, winners, device.name or None)  # now, so that a later crash loses nothing
                 _say(f"  best: {entry.kernel}, {self._against_peers(problem, seconds)}")
         if winners:
@@ -111,6 +125,7 @@ class _Tuner:
         return int(self.failed or not winners)
 
     def _timings(self, problem: Problem) -> Iterator[tuple[float, TableRow]]:
+        """Yields the seconds and the table entry of each candidate that runs and gives the right result."""
         for choice, entry in sweep.candidates(problem, dry=self.dry).items():
             if choice.kernel in self.broken:
                 continue
@@ -124,6 +139,7 @@ class _Tuner:
             yield seconds, entry
 
     def _against_peers(self, problem: Problem, seconds: float) -> str:
+        """Returns in words how `seconds` compares with a copy, a dense product and PyTorch."""
         try:
             times = self.worker.call(sweep.baseline_seconds, problem, self.dry)
         except BackendError as error:
@@ -132,24 +148,27 @@ class _Tuner:
             f"{times.copy / seconds:.0%} of copy bandwidth",
             f"{times.dense / seconds:.2f}× the speed of dense bfloat16",
         ]
-        if problem.format == _FORMATS[0] and problem.rows in _ROWS[: 1 if self.dry else 2]:
-            theirs = sweep.torch_seconds(problem, self.dry)
-            ratios.append(
-                f"PyTorch: {theirs}" if isinstance(theirs, str) else f"{theirs / seconds:.2f}× PyTorch's int4"
-            )
+        rows_for_torch = _ROWS[:1] if self.dry else _ROWS[:2]
+        if problem.format == _FORMATS[0] and problem.rows in rows_for_torch:
+            torch_seconds = sweep.torch_seconds(problem, self.dry)
+            if isinstance(torch_seconds, str):
+                ratios.append(f"PyTorch: {torch_seconds}")
+            else:
+                ratios.append(f"{torch_seconds / seconds:.2f}× PyTorch's int4")
         return ", ".join(ratios)
 
 
 def _problems(device: Device, *, dry: bool) -> Iterator[Problem]:
-    for format in _FORMATS[:1] if dry else _FORMATS:
-        for inputs, outputs in [(128, 128)] if dry else (_WIDE, _NARROW):
-            for rows in (1, 16, 64) if dry else _ROWS:
-                yield Problem(
-                    rows, inputs, outputs, np.dtype(jnp.bfloat16), device, format, format.group_size or 0
-                )
+    """Yields the problems to time, the most important first."""
+    combinations = itertools.product(_FORMATS, (_WIDE, _NARROW), _ROWS)
+    if dry:
+        combinations = itertools.product(_FORMATS[:1], [(128, 128)], (1, 16, 64))
+    for format, (inputs, outputs), rows in combinations:
+        yield Problem(rows, inputs, outputs, np.dtype(jnp.bfloat16), device, format, format.group_size or 0)
 
 
 def _with_limits(entry: TableRow, problem: Problem) -> TableRow:
+    """Returns `entry`, limited to the problems for which `problem` stands."""
     return dataclasses.replace(
         entry,
         least_rows=1 + max((rows for rows in _ROWS if rows < problem.rows), default=0),

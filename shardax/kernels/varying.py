@@ -1,14 +1,14 @@
 """The mesh that a kernel is traced under, and the types by which a `shard_map` checks where values differ."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 from jax import lax
 from jax._src import config
 from jax.sharding import AbstractMesh
 
-Tree = TypeVar("Tree")
+Arrays = TypeVar("Arrays")
 
 
 def mesh_of(*trees: object) -> AbstractMesh:
@@ -24,7 +24,7 @@ def varying_axes(tree: object) -> frozenset[str]:
     return frozenset().union(*each)
 
 
-def varying_over(axes: frozenset[str], tree: Tree) -> Tree:
+def varying_over(axes: frozenset[str], tree: Arrays) -> Arrays:
     """Returns `tree` with every array typed as differing along `axes`. Its gradient is summed over new ones."""
 
     def cast(array: jax.Array) -> jax.Array:
@@ -34,15 +34,15 @@ def varying_over(axes: frozenset[str], tree: Tree) -> Tree:
     return jax.tree.map(cast, tree)
 
 
-def equally_varying(tree: Tree) -> Tree:
+def equally_varying(tree: Arrays) -> Arrays:
     """Returns `tree` with all arrays typed alike, as loops and custom gradients need them."""
     return varying_over(varying_axes(tree), tree)
 
 
-def unchecked(kernel: Callable[..., Tree]) -> Callable[..., Tree]:
-    """Lets a Pallas kernel that knows nothing of these types run. Its results differ wherever an operand does."""
+def without_varying_check(kernel: Callable[..., Arrays]) -> Callable[..., Arrays]:
+    """Wraps a Pallas kernel, which knows nothing of these types. Its results vary wherever an operand does."""
 
-    def run(*operands: Any) -> Tree:
+    def run(*operands: object) -> Arrays:
         with config._check_vma(False):
             results = kernel(*operands)
         return varying_over(varying_axes(operands), results)

@@ -13,7 +13,7 @@ import shardax as sx
 from shardax.kernels.attention.backends import attend
 from shardax.kernels.kept import ATTENTION
 from shardax.kernels.problems import Device, device_of
-from shardax.kernels.trust.first_use import unproven
+from shardax.kernels.trust.first_use import first_use_obstacle
 from shardax.parallel.recompute import POLICIES
 from tests.meshes import mesh_of
 
@@ -46,8 +46,8 @@ def pretend(monkeypatch):
         for name, module in list(sys.modules.items()):
             if name.startswith("shardax.") and vars(module).get("device_of") is device_of:
                 monkeypatch.setattr(module, "device_of", lambda *_: DEVICES[platform])
-            if name.startswith("shardax.") and vars(module).get("unproven") is unproven:
-                monkeypatch.setattr(module, "unproven", lambda *_: None)
+            if name.startswith("shardax.") and vars(module).get("first_use_obstacle") is first_use_obstacle:
+                monkeypatch.setattr(module, "first_use_obstacle", lambda *_: None)
 
     yield on
     jax.clear_caches()

@@ -17,7 +17,7 @@ from shardax.kernels.attention.cudnn import Cudnn
 from shardax.kernels.attention.flash import flash_attention
 from shardax.kernels.attention.pieces import Rows
 from shardax.kernels.attention.splash import Splash
-from shardax.kernels.attention.visibility import beside_sinks, keys_up_to_queries
+from shardax.kernels.attention.visibility import apply_sinks, keys_up_to_queries
 from shardax.kernels.problems import Device
 from shardax.parallel.recompute import POLICIES
 from tests.kernels import emulated_cudnn
@@ -50,7 +50,7 @@ def plain(query, key, value, segments, *, scale, window, offset=0, sinks=None):
 
 def blocks_of_8(query, key, value, segments, *, scale, window, offset=0, sinks=None):
     given = keys_up_to_queries(query, key, value, segments, offset=offset, window=window)
-    return beside_sinks(*blockwise_attention(given, scale=scale, window=window, block=8), sinks)
+    return apply_sinks(*blockwise_attention(given, scale=scale, window=window, block=8), sinks)
 
 
 def by_flash(kind, platform="cpu"):

@@ -4,11 +4,11 @@ import dataclasses
 import functools
 import math
 import numbers
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from shardax.aliases import Tree
 from shardax.errors import BackendError, DtypeMismatchError, ShapeMismatchError
 from shardax.kernels.attention.blockwise import ACCELERATOR_BLOCK, portable_attention
 from shardax.kernels.attention.cudnn import Cudnn
@@ -16,10 +16,10 @@ from shardax.kernels.attention.flash import FlashKernel, flash_attention
 from shardax.kernels.attention.flash_case import CudnnCase
 from shardax.kernels.attention.splash import Splash
 from shardax.kernels.attention.stand_in import StandIn, standing_in
-from shardax.kernels.attention.visibility import beside_sinks, keys_up_to_queries
+from shardax.kernels.attention.visibility import apply_sinks, keys_up_to_queries
 from shardax.kernels.problems import Choice, Shaped, device_of
 from shardax.kernels.slower import announce
-from shardax.kernels.trust.first_use import standing, unproven
+from shardax.kernels.trust.first_use import check_status, first_use_obstacle
 from shardax.kernels.varying import equally_varying, mesh_of
 from shardax.layouts.placement import splits_of
 
@@ -50,7 +50,7 @@ def attend(
         segments: Integers `[batch, keys]`. A token sees only its own document, which is a run of equal ids.
         offset: The index among the keys of the first query's token, from 0 to `keys - time`. It may be a
             traced scalar. None is for whole rows, which have as many queries as keys.
-        scale: Of the scores. None is `dim ** -0.5`.
+        scale: The factor of the scores. None means `dim ** -0.5`.
         window: How many tokens a query sees, itself included.
         kernel: One of `KERNELS`, or None for the fastest that applies.
         sinks: `[heads]`, a score that joins each softmax and has no value.
@@ -77,25 +77,27 @@ def attend(
     elif choice.kernel == "cudnn":
         flash = Cudnn(scale, window)
     if isinstance(offset, int):
-        return _run(_Call(flash, scale, window, on_cpu, offset), query, key, value, segments, sinks, None)
-    return _run(_Call(flash, scale, window, on_cpu), query, key, value, segments, sinks, offset)
+        call = _Call(flash, scale, window, on_cpu, offset)
+        return _run(call, query, key, value, segments, sinks, None)
+    call = _Call(flash, scale, window, on_cpu)
+    return _run(call, query, key, value, segments, sinks, offset)
 
 
 def choose_attention(
     query: Shaped, key: Shaped, value: Shaped, packed: bool, window: int | None, kernel: str | None
 ) -> Choice:
-    """Returns the kernel that `attend` takes, and why."""
+    """Returns the kernel that `attend` takes, and why. `packed` says whether the rows have segments."""
     if kernel is not None and kernel not in KERNELS:
         raise BackendError(f"The attention kernel must be None or one of {KERNELS}, not {kernel!r}.")
     if kernel == "blockwise":
         return Choice("xla", "blockwise", reason="it was asked for")
     device = device_of(query)
     cause: str | None = f"this is {device}"
-    flash, obstacle = _BY_PLATFORM.get(device.platform, (None, None))
-    if flash and obstacle and kernel in (None, flash):
+    if device.platform in _BY_PLATFORM and kernel in (None, _BY_PLATFORM[device.platform][0]):
+        flash, obstacle = _BY_PLATFORM[device.platform]
         cause = obstacle(query, key, value, packed, window)
         if cause is None and flash == "cudnn":
-            return Choice("xla", flash, reason=f"this is {device}; {standing(device)}")
+            return Choice("xla", flash, reason=f"this is {device}; {check_status(device)}")
         if cause is None:
             return Choice("pallas", flash, reason=f"this is {device}")
     if kernel is not None:
@@ -129,7 +131,7 @@ def _cudnn_obstacle(
         return cause
     if device.index is None:
         return None if standing_in.value else ABSENT
-    return unproven(case, device)
+    return first_use_obstacle(case, device)
 
 
 def _splash_obstacle(
@@ -176,12 +178,12 @@ class _Call:
         output, log_sum = portable_attention(
             operands, scale=self.scale, window=self.window, on_cpu=self.on_cpu
         )
-        return beside_sinks(output, log_sum, sinks)
+        return apply_sinks(output, log_sum, sinks)
 
 
 @functools.partial(jax.jit, static_argnums=0)
 @jax.named_scope(SCOPE)
-def _run(call: _Call, query: jax.Array, key: jax.Array, *others: Any) -> jax.Array:
+def _run(call: _Call, query: jax.Array, key: jax.Array, *others: Tree) -> jax.Array:
     """Makes the call. Along Explicit mesh axes, each device takes the rows and heads that it has of `query`."""
     mesh = mesh_of(query, key, others)
     if not mesh.explicit_axes:
@@ -201,9 +203,7 @@ def check_shapes(
     query: jax.Array, key: jax.Array, value: jax.Array, segments: jax.Array | None, sinks: jax.Array | None
 ) -> None:
     """Raises unless the operands of attention fit together."""
-    fit = query.ndim == key.ndim == value.ndim == 4 and key.shape[:3] == value.shape[:3]
-    fit = fit and (len(query), query.shape[3]) == (len(key), key.shape[3])
-    if not fit or 0 in key.shape[1:] + query.shape[1:] or query.shape[2] % key.shape[2]:
+    if not _shapes_fit(query, key, value):
         raise ShapeMismatchError(
             "Attention takes a query [batch, time, heads, dim], a key [batch, keys, kv heads, dim] and a value "
             "[batch, keys, kv heads, value dim], with heads a multiple of kv heads, but got "
@@ -219,7 +219,20 @@ def check_shapes(
         )
 
 
+def _shapes_fit(query: jax.Array, key: jax.Array, value: jax.Array) -> bool:
+    if not query.ndim == key.ndim == value.ndim == 4:
+        return False
+    if 0 in query.shape[1:] or 0 in key.shape[1:]:
+        return False
+    batch, _, heads, dim = query.shape
+    key_batch, _, kv_heads, key_dim = key.shape
+    return (
+        batch == key_batch and dim == key_dim and heads % kv_heads == 0 and key.shape[:3] == value.shape[:3]
+    )
+
+
 def _checked_offset(offset: int | jax.Array | None, time: int, keys: int) -> int | jax.Array:
+    """Returns `offset` as an int that is known to be in range, or as a tracer that is clipped to the range."""
     if offset is None and time != keys:
         raise ShapeMismatchError(
             f"There are {time} queries and {keys} keys. Give the offset of the first query among the keys."

@@ -12,7 +12,6 @@ Only the output and each query's log-sum-exp are kept, and the derivative makes 
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,8 +19,10 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
-from shardax.kernels.attention.visibility import AttentionInputs, padded, prefixed, rounded_up, visible
+from shardax.aliases import Tree
+from shardax.kernels.attention.visibility import AttentionInputs, padded, prefixed, visible
 from shardax.kernels.kept import attention_result, never_kept
+from shardax.kernels.rounding import ceil_div, rounded_up
 
 ACCELERATOR_BLOCK = 1024
 
@@ -50,7 +51,9 @@ class _Band:
 
     def pairs(self) -> jax.Array:
         """Returns int32 `[pairs, 2]`. Each row of blocks starts on the diagonal, where every query sees a key."""
-        reach = self.earlier + self.count if self.window is None else -(-(self.window - 1) // self.size)
+        reach = self.earlier + self.count
+        if self.window is not None:
+            reach = ceil_div(self.window - 1, self.size)
         pairs = []
         for i in range(self.count):
             diagonal = self.earlier + i
@@ -64,12 +67,13 @@ class _Band:
     def masked_scores(
         self, query: jax.Array, key: jax.Array, first: jax.Array | None, i: Index, j: Index
     ) -> jax.Array:
+        """Returns the scores of query block `i` and key block `j`, with -inf for the keys that a query cannot see."""
         steps = jnp.arange(self.size, dtype=jnp.int32)
         queries = (self.earlier + i) * self.size + steps
         seen = visible(queries, j * self.size + steps, self.window, None if first is None else first[i])
         return jnp.where(seen[:, None, None], self.scores(query, key, _wide(query)), -jnp.inf)
 
-    def unless_apart(
+    def if_documents_overlap(
         self,
         first: jax.Array | None,
         pair: jax.Array,
@@ -81,7 +85,8 @@ class _Band:
         if first is None:
             return work(*operands)
         i, j = pair
-        return lax.cond((first[i][:, 0] < (j + 1) * self.size).any(), work, idle, *operands)
+        overlaps = (first[i][:, 0] < (j + 1) * self.size).any()
+        return lax.cond(overlaps, work, idle, *operands)
 
 
 def portable_attention(operands: AttentionInputs, *, scale: float, window: int | None, on_cpu: bool) -> Sums:
@@ -103,38 +108,39 @@ def blockwise_attention(operands: AttentionInputs, *, scale: float, window: int 
     batch, time = query.shape[:2]
     size = _even_size(key.shape[1], block)
     earlier = operands.earlier
-    if lacking := -earlier % size:  # the queries' own keys must begin a block
-        key = prefixed(key, lacking)
-        value = prefixed(value, lacking)
-        first = jnp.full((batch, 1), lacking, jnp.int32) if first is None else first + lacking
-    band = _Band(-(-time // size), -(-earlier // size), size, scale, window)
+    padding = -earlier % size  # the queries' own keys must begin a block
+    if padding:
+        key = prefixed(key, padding)
+        value = prefixed(value, padding)
+        first = jnp.full((batch, 1), padding, jnp.int32) if first is None else first + padding
+    band = _Band(ceil_div(time, size), ceil_div(earlier, size), size, scale, window)
 
-    def in_blocks(array: jax.Array, mode: str = "constant") -> jax.Array:
+    def to_blocks(array: jax.Array, mode: str = "constant") -> jax.Array:
         array = padded(array, size, mode).reshape(batch, -1, size, *array.shape[2:])
         return jnp.moveaxis(array, (1, 2), (0, max(array.ndim - 2, 2)))
 
-    def in_rows(blocks: jax.Array) -> jax.Array:
+    def to_rows(blocks: jax.Array) -> jax.Array:
         rows = lax.collapse(jnp.moveaxis(blocks, (0, 4), (1, 2)), 1, 3)
         return lax.collapse(rows[:, :time], 2, 4)
 
-    query = in_blocks(query.reshape(batch, time, key.shape[2], -1, query.shape[-1]))
-    key = in_blocks(key)
-    value = in_blocks(value)
+    query = to_blocks(query.reshape(batch, time, key.shape[2], -1, query.shape[-1]))
+    key = to_blocks(key)
+    value = to_blocks(value)
     if first is not None:
-        first = in_blocks(jnp.broadcast_to(first, (batch, time)), "edge")
+        first = to_blocks(jnp.broadcast_to(first, (batch, time)), "edge")
     if len(key) == 1:
         scores = band.masked_scores(query[0], key[0], first, 0, 0)
         output = attention_result(_weighted(jax.nn.softmax(scores), value[0], value.dtype))[None]
         log_sum = jax.nn.logsumexp(scores, axis=-1, keepdims=True)[None]
     else:
         output, log_sum = _attention(band, query, key, value, first)
-    return in_rows(output), in_rows(log_sum)[..., 0]
+    return to_rows(output), to_rows(log_sum)[..., 0]
 
 
 def _even_size(tokens: int, block: int) -> int:
     """Returns the size that cuts `tokens` into the fewest equal blocks of at most about `block`."""
-    count = -(-tokens // block)
-    return tokens if count == 1 else rounded_up(-(-tokens // count), _BLOCK_MULTIPLE)
+    count = ceil_div(tokens, block)
+    return tokens if count == 1 else rounded_up(ceil_div(tokens, count), _BLOCK_MULTIPLE)
 
 
 def _wide(array: jax.Array) -> np.dtype:
@@ -149,24 +155,26 @@ def _weighted(weights: jax.Array, value: jax.Array, dtype: DTypeLike) -> jax.Arr
 def _attention(
     band: _Band, query: jax.Array, key: jax.Array, value: jax.Array, first: jax.Array | None
 ) -> Sums:
+    """Scans the pairs of blocks with an online softmax, carrying all results and the current row's in float32."""
     wide = _wide(query)
 
     def step(carry: tuple[Sums, Sums], pair: jax.Array) -> tuple[tuple[Sums, Sums], None]:
         (outputs, log_sums), (output, log_sum) = carry
         i, j = pair
 
-        def merged(output: jax.Array, log_sum: jax.Array) -> Sums:
+        def merge(output: jax.Array, log_sum: jax.Array) -> Sums:
             scores = band.masked_scores(query[i], key[j], first, i, j)
-            top = jnp.maximum(log_sum, scores.max(axis=-1, keepdims=True))
-            earlier = jnp.exp(log_sum - top)
-            weights = jnp.exp(scores - top)
-            total = earlier + weights.sum(axis=-1, keepdims=True)
-            return (earlier * output + _weighted(weights, value[j], wide)) / total, top + jnp.log(total)
+            maximum = jnp.maximum(log_sum, scores.max(axis=-1, keepdims=True))
+            carried = jnp.exp(log_sum - maximum)
+            weights = jnp.exp(scores - maximum)
+            total = carried + weights.sum(axis=-1, keepdims=True)
+            output = (carried * output + _weighted(weights, value[j], wide)) / total
+            return output, maximum + jnp.log(total)
 
         begins_row = j == band.earlier + i
         output = jnp.where(begins_row, 0, output)
         log_sum = jnp.where(begins_row, -jnp.inf, log_sum)
-        output, log_sum = band.unless_apart(first, pair, merged, lambda *same: same, output, log_sum)
+        output, log_sum = band.if_documents_overlap(first, pair, merge, lambda *same: same, output, log_sum)
         outputs = lax.dynamic_update_index_in_dim(outputs, output.astype(outputs.dtype), i, 0)
         log_sums = lax.dynamic_update_index_in_dim(log_sums, log_sum, i, 0)
         return ((outputs, log_sums), (output, log_sum)), None
@@ -179,8 +187,8 @@ def _attention(
 
 
 @_attention.defjvp
-def _attention_jvp(band: _Band, primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Sums, Sums]:
-    """Is linear in the tangents, so JAX transposes it into the backward pass of flash attention."""
+def _attention_jvp(band: _Band, primals: tuple[Tree, ...], tangents: tuple[Tree, ...]) -> tuple[Sums, Sums]:
+    """Computes the tangents linearly, so that JAX transposes this into the backward pass of flash attention."""
     query, key, value, first = primals
     dtype = query.dtype
     wide = _wide(query)
@@ -214,8 +222,10 @@ def _attention_jvp(band: _Band, primals: tuple[Any, ...], tangents: tuple[Any, .
         def no_change(*_: jax.Array) -> Sums:
             return jnp.zeros_like(output[0], wide), jnp.zeros_like(log_sum[0], wide)
 
-        rows = (_row(d, at).astype(dtype) for d, at in ((d_query, i), (d_key, j), (d_value, j)))
-        d_output, d_log_sum = band.unless_apart(first, pair, change, no_change, *rows)
+        d_q = _row(d_query, i).astype(dtype)
+        d_k = _row(d_key, j).astype(dtype)
+        d_v = _row(d_value, j).astype(dtype)
+        d_output, d_log_sum = band.if_documents_overlap(first, pair, change, no_change, d_q, d_k, d_v)
         d_outputs = sums[0].at[i].add(d_output, mode="promise_in_bounds")
         d_log_sums = sums[1].at[i].add(d_log_sum, mode="promise_in_bounds")
         return (d_outputs, d_log_sums), None

@@ -1,7 +1,7 @@
 """Attention to a cache. On a GPU the step of one token takes a kernel, as XLA's loop would wait for the host."""
 
 import functools
-from typing import Any
+from collections.abc import Callable
 
 import jax
 
@@ -12,7 +12,7 @@ from shardax.kernels.mosaic.limits import device_obstacle
 from shardax.kernels.mosaic.token_attention import token_attention_obstacle
 from shardax.kernels.platforms import on_platform
 from shardax.kernels.problems import device_of
-from shardax.kernels.trust.first_use import unproven
+from shardax.kernels.trust.first_use import first_use_obstacle
 from shardax.kernels.varying import mesh_of
 
 
@@ -38,21 +38,22 @@ def attend_to_cache(
         kernel: "blockwise" keeps a GPU in XLA too.
     """
     device = device_of(query)
-    options: dict[str, Any] = {
-        "value_dim": value_dim,
-        "scale": query.shape[-1] ** -0.5 if scale is None else scale,
-    }
-    in_xla: Any = functools.partial(attend_in_spans, window=window, **options)
+    if scale is None:
+        scale = query.shape[-1] ** -0.5
+    in_xla = functools.partial(attend_in_spans, value_dim=value_dim, scale=scale, window=window)
     if own is not None or kernel == "blockwise" or device.platform != "gpu":
         return in_xla(query, cached, own, on_cpu=device.platform == "cpu")
-    if cause := device_obstacle(device) or token_attention_obstacle(query, cached.entries, value_dim):
+    cause = device_obstacle(device) or token_attention_obstacle(query, cached.entries, value_dim)
+    if cause:
         if len(cached.entries) > ACCELERATOR_SPAN:
             announce_blockwise(cause)
         return in_xla(query, cached, None, on_cpu=False)
-    if cause := unproven(TokenCase.like(query, cached.entries, value_dim), device):
+    cause = first_use_obstacle(TokenCase.like(query, cached.entries, value_dim), device)
+    if cause:
         announce_blockwise(cause)
         return in_xla(query, cached, None, on_cpu=False)
-    by_kernel: Any = functools.partial(attend_by_kernel, cores=device.cores, **options)
+    by_kernel: Callable[..., tuple[jax.Array, jax.Array]]
+    by_kernel = functools.partial(attend_by_kernel, value_dim=value_dim, scale=scale, cores=device.cores)
     mesh = mesh_of(query, cached)
     if not mesh.empty and not mesh.are_all_axes_manual:
         heads = jax.P(None, None, head_axes)

@@ -26,7 +26,12 @@ _NO_WEIGHT = 1e30  # a log-sum-exp under which every key's weight is zero
 
 @dataclasses.dataclass(frozen=True)
 class Cudnn:
-    """A `FlashKernel`. `chunk` is the most queries under one mask, and `workspace_bytes` what a call should take."""
+    """The `FlashKernel` of NVIDIA GPUs.
+
+    Attributes:
+        chunk: The most queries under one mask.
+        workspace_bytes: The most workspace that a backward call should take.
+    """
 
     scale: float
     window: int | None
@@ -57,26 +62,26 @@ class Cudnn:
             log_sum = total
             if count % _PIECES_AT_ONCE == 0:
                 output, log_sum, query = lax.optimization_barrier((output, log_sum, query))
-        # Or XLA might put the merging off, and hold every piece's results until then.
+        # Without the barrier XLA might put the merging off, and hold every piece's results until then.
         return lax.optimization_barrier((output.astype(query.dtype), log_sum))
 
     def backward(
         self, operands: AttentionInputs, output: jax.Array, log_sum: jax.Array, gradient: jax.Array
     ) -> Gradients:
         """Returns the gradients of the query, the key and the value, for a few heads at a time if they are long."""
-        # Or XLA would keep the forward pass's runs and masks for this one.
+        # Without the barrier XLA would keep the forward pass's runs and masks for this one.
         operands, output, log_sum, gradient = lax.optimization_barrier((operands, output, log_sum, gradient))
-        turns = _turns(operands, self.workspace_bytes)
-        if turns == 1:
+        slices = _head_slices(operands, self.workspace_bytes)
+        if slices == 1:
             return self._backward(operands, output, log_sum, gradient)
 
-        def of_turn(turn: jax.Array, gradients: Gradients) -> Gradients:
+        def add_slice(index: jax.Array, gradients: Gradients) -> Gradients:
             def heads(array: jax.Array) -> jax.Array:
-                count = array.shape[2] // turns
-                return lax.dynamic_slice_in_dim(array, turn * count, count, axis=2)
+                count = array.shape[2] // slices
+                return lax.dynamic_slice_in_dim(array, index * count, count, axis=2)
 
             def placed(whole: jax.Array, part: jax.Array) -> jax.Array:
-                return lax.dynamic_update_slice_in_dim(whole, part, turn * part.shape[2], axis=2)
+                return lax.dynamic_update_slice_in_dim(whole, part, index * part.shape[2], axis=2)
 
             own = AttentionInputs(
                 heads(operands.query), heads(operands.key), heads(operands.value), operands.first
@@ -84,7 +89,7 @@ class Cudnn:
             parts = self._backward(own, heads(output), heads(log_sum), heads(gradient))
             return jax.tree.map(placed, gradients, parts)
 
-        return lax.fori_loop(0, turns, of_turn, jax.tree.map(jnp.zeros_like, operands[:3]))
+        return lax.fori_loop(0, slices, add_slice, jax.tree.map(jnp.zeros_like, operands[:3]))
 
     def _backward(
         self, operands: AttentionInputs, output: jax.Array, log_sum: jax.Array, gradient: jax.Array
@@ -93,7 +98,7 @@ class Cudnn:
         calls = self.stand_in or cudnn_calls
 
         def shares(piece: KernelCall, gradient: jax.Array) -> list[jax.Array]:
-            for_query, for_key, for_value = calls.backward(
+            d_query, d_key, d_value = calls.backward(
                 piece,
                 piece.queries.take(query),
                 piece.keys.take(key),
@@ -103,10 +108,10 @@ class Cudnn:
                 piece.queries.take(gradient),
                 scale=self.scale,
             )
-            for_query = _counted(piece, piece.queries.put(for_query, query.shape[1]), 0)
-            for_key = piece.keys.put(_within_lengths(piece, for_key), key.shape[1])
-            for_value = piece.keys.put(_within_lengths(piece, for_value), key.shape[1])
-            return [share.astype(jnp.float32) for share in (for_query, for_key, for_value)]
+            d_query = _counted(piece, piece.queries.put(d_query, query.shape[1]), 0)
+            d_key = piece.keys.put(_within_lengths(piece, d_key), key.shape[1])
+            d_value = piece.keys.put(_within_lengths(piece, d_value), key.shape[1])
+            return [share.astype(jnp.float32) for share in (d_query, d_key, d_value)]
 
         diagonal, *others = self._pieces(operands)
         sums = shares(diagonal, gradient)
@@ -122,13 +127,15 @@ class Cudnn:
         return Rows(batch, time, operands.earlier, operands.first, self.window).pieces(self.chunk)
 
 
-def _turns(operands: AttentionInputs, most_bytes: int) -> int:
+def _head_slices(operands: AttentionInputs, most_bytes: int) -> int:
     """Returns into how many equal parts to cut the heads, so that cuDNN's backward workspace is within `most_bytes`."""
     query, key, value, _ = operands
     kv_heads = key.shape[2]
     needed = backward_workspace(query, key, value)
-    enough = (turns for turns in range(1, kv_heads) if kv_heads % turns == 0 and needed <= turns * most_bytes)
-    return next(enough, kv_heads)
+    for slices in range(1, kv_heads):
+        if kv_heads % slices == 0 and needed <= slices * most_bytes:
+            return slices
+    return kv_heads
 
 
 def _counted(piece: KernelCall, rows: jax.Array, fill: float) -> jax.Array:

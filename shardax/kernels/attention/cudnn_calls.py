@@ -7,7 +7,6 @@ give the backward pass another one, which merging several calls takes.
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,11 +14,12 @@ from jax._src.cudnn import fused_attention_stablehlo as cudnn
 from jax.custom_batching import custom_vmap
 from jax.typing import DTypeLike
 
+from shardax.aliases import Tree
 from shardax.kernels.attention.pieces import KernelCall
 
 # Older releases have no such parameters, and newer ones no default for them.
 _NO_SCORE_MOD = {"score_mod_name": None, "score_mod_jaxpr": None}
-_MASK_TYPES = {
+_MASK_TYPES = {  # by whether a piece is causal, and whether it has lengths
     (True, False): cudnn.MaskType.CAUSAL,
     (True, True): cudnn.MaskType.PADDING_CAUSAL,
     (False, True): cudnn.MaskType.PADDING,
@@ -58,6 +58,7 @@ def _call(
     inputs: tuple[jax.Array, ...],
     results: tuple[jax.Array, ...],
 ) -> list[jax.Array]:
+    """Binds one of cuDNN's primitives. Under `vmap`, the mapped axis is folded into the runs."""
     dtype = inputs[0].dtype
     parameters = {
         "scale": float(scale),
@@ -71,16 +72,22 @@ def _call(
     }
 
     @custom_vmap
-    def call(inputs: Any, mask: jax.Array | None, lengths: Any, results: Any) -> list[jax.Array]:
+    def call(
+        inputs: tuple[jax.Array, ...],
+        mask: jax.Array | None,
+        lengths: tuple[jax.Array, jax.Array] | None,
+        results: tuple[jax.Array, ...],
+    ) -> list[jax.Array]:
         unused = jnp.zeros(0, dtype)
         bias = unused
         if mask is not None:
             bias = jnp.where(mask[:, None], 0, _hiding_bias(dtype)).astype(dtype)
         offsets_and_pages = [unused] * 4
-        return bind(*inputs, bias, *(lengths or [unused] * 2), *offsets_and_pages, *results, **parameters)
+        query_and_key_lengths = lengths or (unused, unused)
+        return bind(*inputs, bias, *query_and_key_lengths, *offsets_and_pages, *results, **parameters)
 
     @call.def_vmap
-    def as_more_runs(size: int, are_mapped: Any, *operands: Any) -> tuple[list[jax.Array], list[bool]]:
+    def as_more_runs(size: int, are_mapped: Tree, *operands: Tree) -> tuple[list[jax.Array], list[bool]]:
         def folded(is_mapped: bool, array: jax.Array) -> jax.Array:
             array = array if is_mapped else jnp.broadcast_to(array, (size, *array.shape))
             return array.reshape(-1, *array.shape[2:])

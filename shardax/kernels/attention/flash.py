@@ -8,21 +8,25 @@ one more term of the log-sum-exp, and given that and the final output, the backw
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
 
 from shardax.kernels.attention.blockwise import portable_attention
-from shardax.kernels.attention.visibility import AttentionInputs, beside_sinks
+from shardax.kernels.attention.visibility import AttentionInputs, apply_sinks
 from shardax.kernels.kept import attention_result
 from shardax.kernels.platforms import on_platform
-from shardax.kernels.varying import mesh_of, unchecked
+from shardax.kernels.varying import mesh_of, without_varying_check
 from shardax.layouts.placement import splits_of
 
+_BATCH_AXIS = 0
+_HEAD_AXIS = 2
+
+Result = TypeVar("Result")
 Gradients = tuple[jax.Array, jax.Array, jax.Array]
-"""Of the query, the key and the value."""
-Kept = tuple[AttentionInputs, jax.Array | None, jax.Array, jax.Array]
+"""The gradients of the query, the key and the value."""
+_Residuals = tuple[AttentionInputs, jax.Array | None, jax.Array, jax.Array]
 
 
 class FlashKernel(Protocol):
@@ -55,28 +59,30 @@ def flash_attention(kernel: FlashKernel, operands: AttentionInputs, sinks: jax.A
 
 def _forward(
     kernel: FlashKernel, operands: AttentionInputs, sinks: jax.Array | None
-) -> tuple[jax.Array, Kept]:
+) -> tuple[jax.Array, _Residuals]:
     by_kernel = functools.partial(on_each_device, kernel.forward)
     output, log_sum = on_platform(kernel.platform, by_kernel, functools.partial(_portable, kernel), operands)
     if sinks is not None:
-        output = beside_sinks(output, log_sum, sinks)
+        output = apply_sinks(output, log_sum, sinks)
         log_sum = jnp.logaddexp(log_sum, sinks.astype(jnp.float32)[None, None])
     output = attention_result(output)
     return output, (operands, sinks, output, attention_result(log_sum))
 
 
 def _backward(
-    kernel: FlashKernel, kept: Kept, gradient: jax.Array
+    kernel: FlashKernel, residuals: _Residuals, gradient: jax.Array
 ) -> tuple[AttentionInputs, jax.Array | None]:
-    operands, sinks, output, log_sum = kept
+    operands, sinks, output, log_sum = residuals
 
     def elsewhere(
         operands: AttentionInputs, output: jax.Array, log_sum: jax.Array, gradient: jax.Array
     ) -> Gradients:
         def attend(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
-            return beside_sinks(*_portable(kernel, AttentionInputs(query, key, value, operands.first)), sinks)
+            output, log_sum = _portable(kernel, AttentionInputs(query, key, value, operands.first))
+            return apply_sinks(output, log_sum, sinks)
 
-        return jax.vjp(attend, *operands[:3])[1](gradient)
+        _, pull_back = jax.vjp(attend, operands.query, operands.key, operands.value)
+        return pull_back(gradient)
 
     by_kernel = functools.partial(on_each_device, kernel.backward)
     d_query, d_key, d_value = on_platform(
@@ -97,7 +103,7 @@ def _portable(kernel: FlashKernel, operands: AttentionInputs) -> tuple[jax.Array
     return portable_attention(operands, scale=kernel.scale, window=kernel.window, on_cpu=True)
 
 
-def on_each_device(function: Callable[..., Any], operands: AttentionInputs, *others: jax.Array) -> Any:
+def on_each_device(function: Callable[..., Result], operands: AttentionInputs, *others: jax.Array) -> Result:
     """Runs a kernel, which the compiler cannot split, on each device's share of the rows and heads.
 
     `others` and the results are `[batch, time, heads, ...]`. No tracer shows how Auto axes split them. Those
@@ -106,17 +112,21 @@ def on_each_device(function: Callable[..., Any], operands: AttentionInputs, *oth
     mesh = mesh_of(operands)
     free = [name for name in mesh.axis_names if name not in mesh.manual_axes]
     if not free:
-        return unchecked(function)(operands, *others)
+        return without_varying_check(function)(operands, *others)
     row_axes, _, head_axes, _ = splits_of(jax.typeof(operands.query).sharding.spec, 4)
-    shares = {2: head_axes, 0: row_axes} if mesh.manual_axes else {0: row_axes, 2: head_axes}
+    mesh_axes = {_BATCH_AXIS: row_axes, _HEAD_AXIS: head_axes}
+    preference = (_HEAD_AXIS, _BATCH_AXIS) if mesh.manual_axes else (_BATCH_AXIS, _HEAD_AXIS)
     for name in mesh.auto_axes:
-        for axis, names in shares.items():
-            if operands.key.shape[axis] % math.prod(mesh.shape[each] for each in (*names, name)) == 0:
-                shares[axis] += (name,)
+        for axis in preference:
+            names = (*mesh_axes[axis], name)
+            ways = math.prod(mesh.shape[each] for each in names)
+            if operands.key.shape[axis] % ways == 0:
+                mesh_axes[axis] = names
                 break
-    heads = jax.P(shares[0], None, shares[2])
-    specs = AttentionInputs(heads, heads, heads, jax.P(shares[0])), *[heads] * len(others)  # type: ignore[arg-type]
+    heads = jax.P(mesh_axes[_BATCH_AXIS], None, mesh_axes[_HEAD_AXIS])
+    rows = jax.P(mesh_axes[_BATCH_AXIS])
+    specs = AttentionInputs(heads, heads, heads, rows), *[heads] * len(others)  # type: ignore[arg-type]
     mapped = jax.shard_map(
         function, mesh=mesh, in_specs=specs, out_specs=heads, axis_names=frozenset(free), check_vma=False
     )
-    return unchecked(mapped)(operands, *others)
+    return without_varying_check(mapped)(operands, *others)

@@ -2,12 +2,13 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from shardax.aliases import Tree
 from shardax.kernels.attention.blockwise import blockwise_attention
 from shardax.kernels.attention.cudnn import Cudnn
 from shardax.kernels.attention.pieces import MULTIPLE
@@ -24,7 +25,13 @@ _DOCUMENT_STARTS = ((0, 150, 390), (0, _CHUNK))  # one crosses the chunks' bound
 
 @dataclasses.dataclass(frozen=True)
 class CudnnCase(Case):
-    """Two rows that need every kind of piece that such a job does. `continued` gives them earlier keys."""
+    """Two rows that need every kind of piece that a job with these settings does.
+
+    Attributes:
+        group: The heads that share one head of keys and values.
+        packed: Whether a row holds several documents.
+        continued: Whether there are keys before the first query.
+    """
 
     dtype: str
     group: int
@@ -63,10 +70,12 @@ class CudnnCase(Case):
         random = np.random.default_rng(0)
         earlier = _EARLIER if self.continued else 0
 
-        def heads(time: int, count: int, dim: int) -> Any:
+        def heads(time: int, count: int, dim: int) -> np.ndarray:
             return random.standard_normal((2, time, count, dim), np.float32).astype(self.dtype)
 
-        first: Any = np.array([[0], [earlier]], np.int32) if self.continued else None
+        first = None
+        if self.continued:
+            first = np.array([[0], [earlier]], np.int32)
         if self.packed:
             first = np.zeros((2, _TIME), np.int32)
             for row, starts in enumerate(_DOCUMENT_STARTS):
@@ -75,15 +84,16 @@ class CudnnCase(Case):
         query = heads(_TIME, 2 * self.group, self.dim)
         key = heads(earlier + _TIME, 2, self.dim)
         value = heads(earlier + _TIME, 2, self.value_dim)
-        return AttentionInputs(query, key, value, first), heads(_TIME, 2 * self.group, self.value_dim)
+        gradient = heads(_TIME, 2 * self.group, self.value_dim)
+        return AttentionInputs._make((query, key, value, first)), gradient
 
-    def by_kernel(self, *operands: Any, interpret: bool) -> Sequence[jax.Array]:
+    def by_kernel(self, *operands: Tree, interpret: bool) -> Sequence[jax.Array]:
         rows, gradient = operands
         kernel = Cudnn(self._scale, self._window, _CHUNK)
         output, log_sum = kernel.forward(rows)
         return output, *kernel.backward(rows, output, log_sum, gradient)
 
-    def by_xla(self, *operands: Any) -> Sequence[jax.Array]:
+    def by_xla(self, *operands: Tree) -> Sequence[jax.Array]:
         rows, gradient = operands
 
         def attend(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:

@@ -18,10 +18,11 @@ from collections.abc import Iterator
 import jax
 import jax.numpy as jnp
 
-from shardax.kernels.attention.visibility import padded, rounded_up, visible
+from shardax.kernels.attention.visibility import padded, visible
+from shardax.kernels.rounding import ceil_div, rounded_up
 
 MULTIPLE = 128
-"""Of the length of every run that a kernel is given."""
+"""Every run that a kernel is given is padded to a multiple of this length."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,7 +97,7 @@ class KernelCall:
 
 @dataclasses.dataclass(frozen=True)
 class Rows:
-    """`batch` rows of `time` queries, whose own keys follow `earlier` others. `first` is as in `Operands`."""
+    """`batch` rows of `time` queries, whose own keys follow `earlier` others. `first` is as in `AttentionInputs`."""
 
     batch: int
     time: int
@@ -114,13 +115,14 @@ class Rows:
             size = rounded_up(min(chunk, self.time, self.window or chunk), MULTIPLE)
             yield self._diagonal(self.first, size)
         while size < self.time and (self.window is None or 2 * size <= self.window):
-            count = -(-(self.time - size) // (2 * size))
+            count = ceil_div(self.time - size, 2 * size)
             yield self._across(Runs(size, min(size, self.time - size), count, 2 * size), 0, size)
             size *= 2
         yield from self._between_blocks(size)
 
     def _diagonal(self, first: jax.Array, size: int) -> KernelCall:
-        count = -(-self.time // size)
+        """Returns the piece in which each chunk of `size` queries attends to its own keys, under a mask."""
+        count = ceil_div(self.time, size)
         starts = self.earlier + size * jnp.arange(count, dtype=jnp.int32)[None, :, None]
         first = padded(first, size, "edge").reshape(self.batch, count, size) - starts
         steps = jnp.arange(size, dtype=jnp.int32)
@@ -132,7 +134,7 @@ class Rows:
     def _between_blocks(self, size: int) -> Iterator[KernelCall]:
         """Yields what blocks of `size` queries see of the keys before them."""
         start = 0 if self.earlier else size
-        count = -(-(self.time - start) // size)
+        count = ceil_div(self.time - start, size)
         if count < 1 or self.window == 1:
             return
         behind = self.earlier + start + (count - 1) * size  # the keys before the last block
@@ -163,9 +165,8 @@ class Rows:
         else:
             query_lengths = queries.take(counted.astype(jnp.int32)).sum(1)
         # Not every release of cuDNN takes an empty run, so it gets one token that does not count.
-        query_lengths, key_lengths = (
-            jnp.maximum(n, 1).astype(jnp.int32) for n in (query_lengths, key_lengths)
-        )
+        query_lengths = jnp.maximum(query_lengths, 1).astype(jnp.int32)
+        key_lengths = jnp.maximum(key_lengths, 1).astype(jnp.int32)
         return KernelCall(
             queries, keys, causal=queries.backwards, lengths=(query_lengths, key_lengths), counted=counted
         )

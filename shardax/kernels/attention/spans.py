@@ -1,17 +1,22 @@
 """Attention to a cache in XLA, in a time that follows the slots in use and not the cache's size.
 
-A sequence has a ring of slots in a pool, and its token at position `p` lies in slot `p % size` of the ring.
-A loop takes a span of every ring at a time into a running softmax, and ends when it has passed the fullest.
+A sequence has a ring of slots in a pool, and its token key_positions position `p` lies in slot `p % size` of the ring.
+A loop takes a span of every ring key_positions a time into a running softmax, and ends when it has passed the fullest.
+
+    a span     128 slots on a CPU and 1,024 on an accelerator, the only part of the pool that is copied
+    carried    each query's largest score, sum of weights and weighted sum of values, in at least float32
 """
 
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from shardax.aliases import Tree
+from shardax.kernels.rounding import ceil_div
 from shardax.kernels.xla.fused import unrolled_sum
 
 ACCELERATOR_SPAN = 1024
@@ -29,9 +34,14 @@ class Cached(NamedTuple):
         lengths: int32 `[batch]`, the tokens that have gone into each ring.
     """
 
-    entries: Any
-    rings: Any
-    lengths: Any
+    # Arrays, or their partition specs.
+    entries: Tree
+    rings: Tree
+    lengths: Tree
+
+
+_Softmax = tuple[jax.Array, jax.Array, jax.Array]
+"""A running softmax: the largest score so far, the sum of the weights, and the weighted sum of the values."""
 
 
 def attend_in_spans(
@@ -57,38 +67,49 @@ def attend_in_spans(
     lengths = cached.lengths[:, None]
     pool = lax.optimization_barrier(cached.entries)  # or XLA repeats the last write into a copy of it
     products = _Loops if on_cpu and time == 1 else _Matmuls
-    positions = lengths + jnp.arange(time)[None] - (own is None)
+    already_cached = own is None  # in which case `lengths` counts the query's own token
+    positions = lengths + jnp.arange(time)[None] - already_cached
 
-    def merged(so_far: Any, entries: jax.Array, at: jax.Array, filled: jax.Array) -> Any:
-        """`entries` are `[batch, n, kv heads, features]`, and lie `at` positions `[batch, n]`."""
-        top, total, output = so_far
+    def add_entries(
+        softmax: _Softmax, entries: jax.Array, key_positions: jax.Array, filled: jax.Array
+    ) -> _Softmax:
+        """Adds those of `entries` `[batch, n, kv heads, features]` that are `filled` `[batch, n]` to the softmax."""
+        maximum, total, output = softmax
         entries = lax.optimization_barrier(entries)
         scores = products.scores(grouped, entries)
-        distance = positions[:, :, None] - at[:, None]
-        seen = filled[:, None] & (distance >= 0) & (True if window is None else distance < window)
+        distance = positions[:, :, None] - key_positions[:, None]
+        seen = filled[:, None] & (distance >= 0)
+        seen &= True if window is None else distance < window
         scores = jnp.where(seen[:, None, None], scores * scale, -jnp.inf)
-        new_top = jnp.maximum(top, scores.max(-1, keepdims=True))
-        earlier = jnp.exp(top - new_top)
-        weights = jnp.exp(scores - new_top)
+        new_maximum = jnp.maximum(maximum, scores.max(-1, keepdims=True))
+        decay = jnp.exp(maximum - new_maximum)
+        weights = jnp.exp(scores - new_maximum)
         added = products.sums(weights.astype(dtype), entries, filled, value_dim)
-        return new_top, earlier * total + weights.sum(-1, keepdims=True), earlier * output + added
+        return new_maximum, decay * total + weights.sum(-1, keepdims=True), decay * output + added
 
-    def with_span(index: Any, so_far: Any) -> Any:
+    def add_span(index: jax.Array, softmax: _Softmax) -> _Softmax:
         first = jnp.minimum(starts + index * span, slots - span)  # the pool's last span starts early
         cut = functools.partial(lax.dynamic_slice_in_dim, pool, slice_size=span, allow_negative_indices=False)
         slot = first - starts + jnp.arange(span)[None]
         filled = (slot >= index * span) & (slot < jnp.minimum(lengths, sizes))
-        return merged(so_far, jax.vmap(cut)(first[:, 0]), lengths - 1 - (lengths - 1 - slot) % sizes, filled)
+        entries = jax.vmap(cut)(first[:, 0])
+        key_positions = (
+            lengths - 1 - (lengths - 1 - slot) % sizes
+        )  # of the last token that went into each slot
+        return add_entries(softmax, entries, key_positions, filled)
 
-    top = jnp.full((*grouped.shape[:-1], 1), jnp.finfo(wide).min, wide)
-    so_far = top, jnp.zeros_like(top), jnp.zeros((*grouped.shape[:-1], value_dim), wide)
+    maximum = jnp.full((*grouped.shape[:-1], 1), jnp.finfo(wide).min, wide)
+    softmax = maximum, jnp.zeros_like(maximum), jnp.zeros((*grouped.shape[:-1], value_dim), wide)
     if own is not None:
-        so_far = merged(so_far, own, positions, jnp.ones(positions.shape, bool))
-    spans = 1 if own is None and span == slots else -(-jnp.minimum(lengths, sizes).max() // span)
-    top, total, output = lax.fori_loop(0, spans, with_span, so_far)
+        softmax = add_entries(softmax, own, positions, jnp.ones(positions.shape, bool))
+    spans: int | jax.Array = 1
+    if own is not None or span != slots:
+        fullest = jnp.minimum(lengths, sizes).max()
+        spans = ceil_div(fullest, span)
+    maximum, total, output = lax.fori_loop(0, spans, add_span, softmax)
     output, log_sum = (
         array.transpose(0, 3, 1, 2, 4).reshape(batch, time, heads, -1)
-        for array in (output / total, top + jnp.log(total))
+        for array in (output / total, maximum + jnp.log(total))
     )
     return output.astype(query.dtype), log_sum[..., 0]
 
@@ -126,7 +147,7 @@ class _Loops:
 
     @staticmethod
     def sums(weights: jax.Array, entries: jax.Array, filled: jax.Array, value_dim: int) -> jax.Array:
-        (batch, count) = filled.shape
+        batch, count = filled.shape
         run = math.gcd(filled.shape[1], _LANES)
         weights, filled = lax.optimization_barrier((weights[:, :, :, 0].transpose(0, 3, 1, 2), filled))
         weights, entries, filled = (
@@ -135,9 +156,9 @@ class _Loops:
 
         def term(index: int) -> jax.Array:
             values = entries[:, :, index, :, None, -value_dim:].astype(weights.dtype)
-            return weights[:, :, index, ..., None] * jnp.where(
-                filled[:, :, index, None, None, None], values, 0
-            )
+            weight = weights[:, :, index, ..., None]
+            is_filled = filled[:, :, index, None, None, None]
+            return weight * jnp.where(is_filled, values, 0)
 
         partial = lax.optimization_barrier(unrolled_sum(map(term, range(run))))
         return unrolled_sum(partial[:, index] for index in range(count // run))[:, :, :, None]

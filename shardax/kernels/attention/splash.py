@@ -1,14 +1,26 @@
-"""Flash attention on TPUs: splash attention, the Pallas kernel that JAX ships."""
+"""Flash attention on TPUs: splash attention, the Pallas kernel that JAX ships.
+
+    block     up to 512 queries against as many keys, in multiples of the 128 lanes of a vector register
+    skipped   blocks that causality or the window hides, and those whose keys precede their queries' documents
+
+The kernel itself decides what sits in vector memory. This file pads and transposes the operands for it.
+"""
 
 import dataclasses
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from shardax.aliases import Tree
 from shardax.kernels.attention.flash import Gradients
-from shardax.kernels.attention.visibility import AttentionInputs, padded, rounded_up
+from shardax.kernels.attention.visibility import AttentionInputs, padded
+from shardax.kernels.rounding import rounded_up
+
+if TYPE_CHECKING:
+    from jax.experimental.pallas.ops.tpu.splash_attention import SegmentIds
+    from jax.experimental.pallas.ops.tpu.splash_attention.splash_attention_kernel import SplashAttentionKernel
 
 _LANES = 128
 _BLOCK_SIZES = ("block_q", "block_kv", "block_q_dkv", "block_kv_dkv", "block_q_dq", "block_kv_dq")
@@ -27,12 +39,14 @@ class Splash:
         """Returns the output and the log-sum-exp."""
         rows = _Rows(self, operands)
 
-        def of_row(query: jax.Array, key: jax.Array, value: jax.Array, first: jax.Array | None) -> Any:
+        def one_row(
+            query: jax.Array, key: jax.Array, value: jax.Array, first: jax.Array | None
+        ) -> tuple[jax.Array, jax.Array]:
             kernel, ids = rows.kernel_for(first)
             output, (log_sum,) = kernel(query, key, value, ids)
             return output, log_sum
 
-        output, log_sum = jax.vmap(of_row)(*rows.operands)
+        output, log_sum = jax.vmap(one_row)(*rows.operands)
         return rows.from_kernel(output), rows.from_kernel(log_sum)
 
     def backward(
@@ -46,18 +60,20 @@ class Splash:
 
         rows = _Rows(self, operands)
 
-        def of_row(
+        def one_row(
             operands: AttentionInputs, output: jax.Array, log_sum: jax.Array, gradient: jax.Array
-        ) -> Any:
+        ) -> Gradients:
             kernel, ids = rows.kernel_for(operands.first)
-            kept = (*operands[:3], ids, None, output, log_sum, kernel.dq_mask_info, kernel.dkv_mask_info)
-            return _splash_attention_bwd(**kernel.kwargs, res=kept, do=gradient)[3:6]  # type: ignore[arg-type]
+            residuals = (*operands[:3], ids, None, output, log_sum, kernel.dq_mask_info, kernel.dkv_mask_info)
+            return _splash_attention_bwd(**kernel.kwargs, res=residuals, do=gradient)[3:6]  # type: ignore[arg-type]
 
         # The queries that pad a row have no gradient, so with a large log-sum-exp they add nothing.
         log_sum = rows.for_kernel(log_sum, fill=1e30)
-        found = jax.vmap(of_row)(rows.operands, rows.for_kernel(output), log_sum, rows.for_kernel(gradient))
-        d_key, d_value = (array.swapaxes(1, 2)[:, : operands.key.shape[1]] for array in found[1:])
-        return rows.from_kernel(found[0]) * self.scale, d_key, d_value
+        gradients = jax.vmap(one_row)(
+            rows.operands, rows.for_kernel(output), log_sum, rows.for_kernel(gradient)
+        )
+        d_key, d_value = (array.swapaxes(1, 2)[:, : operands.key.shape[1]] for array in gradients[1:])
+        return rows.from_kernel(gradients[0]) * self.scale, d_key, d_value
 
 
 class _Rows:
@@ -83,14 +99,13 @@ class _Rows:
     def from_kernel(self, queries: jax.Array) -> jax.Array:
         return queries.swapaxes(1, 2)[:, : self.time]
 
-    def kernel_for(self, first: jax.Array | None) -> tuple[Any, Any]:
+    def kernel_for(self, first: jax.Array | None) -> tuple["SplashAttentionKernel", "SegmentIds | None"]:
         """Returns the kernel for a row with this `first`, and the row's segment ids."""
-        from jax.experimental.pallas.ops.tpu import (
-            splash_attention as splash,  # Pallas takes a second to import
-        )
+        # Pallas takes a second to import.
+        from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
         shape = self.queries, self.keys
-        mask: Any = splash.CausalMask(shape, self.earlier)
+        mask: splash.Mask = splash.CausalMask(shape, self.earlier)
         if self.options.window is not None:
             mask = splash.LocalMask(shape, (self.options.window - 1, 0), self.earlier)
         kernel = splash.make_splash_mha_single_device(
@@ -111,7 +126,7 @@ class _Rows:
         return kernel, splash.SegmentIds(first, key_ids)
 
 
-def _within_documents(grid: Any, first_block: jax.Array, *, by_keys: bool) -> Any:
+def _within_documents(grid: Tree, first_block: jax.Array, *, by_keys: bool) -> Tree:
     """Returns `grid` with the blocks switched off whose keys all lie before their queries' documents.
 
     `block_mask` `[1, queries, keys]` says which blocks run. The axis that a kernel walks along leaves out

@@ -23,7 +23,7 @@ standing_in = jax.make_user_context(default_value=False)
 
 @dataclasses.dataclass(frozen=True)
 class StandIn:
-    """Has the functions of `cudnn_calls`. A packed row is taken for one document, which is the most work.
+    """Stands in for the functions of `cudnn_calls`. A packed row is priced as one document, which is the most work.
 
     Attributes:
         earlier_share: How much of the keys before the first query is seen. Over all offsets it is a half.

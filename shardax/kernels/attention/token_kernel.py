@@ -2,12 +2,12 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from shardax.aliases import Tree
 from shardax.kernels.attention.spans import Cached, attend_in_spans
 from shardax.kernels.mosaic.launcher import run_kernel
 from shardax.kernels.mosaic.limits import device_obstacle
@@ -27,19 +27,24 @@ def attend_by_kernel(
     """Runs `attend_to_cache` for one token a sequence, on one GPU or in the emulator."""
     batch, _, heads, _ = query.shape
     cached = Cached(cached.entries, cached.rings.astype(jnp.int32), cached.lengths.astype(jnp.int32))
-    like = jax.ShapeDtypeStruct
     kernels = TokenAttention(query[:, 0], cached.entries, value_dim, scale, cores)
-    shares = (batch, heads, kernels.splits)
-    partial = [like((*shares, value_dim), jnp.float32), like(shares, jnp.float32)]
-    partial = run_kernel(kernels.split_kernel(), (query, cached), partial, interpret=interpret)
-    results = [like((batch, 1, heads, value_dim), query.dtype), like((batch, 1, heads), jnp.float32)]
-    output, log_sum = run_kernel(kernels.merge_kernel(), (partial, cached[1:]), results, interpret=interpret)
+    split_shapes = [
+        jax.ShapeDtypeStruct((batch, heads, kernels.splits, value_dim), jnp.float32),
+        jax.ShapeDtypeStruct((batch, heads, kernels.splits), jnp.float32),
+    ]
+    means, log_sums = run_kernel(kernels.split_kernel(), (query, cached), split_shapes, interpret=interpret)
+    result_shapes = [
+        jax.ShapeDtypeStruct((batch, 1, heads, value_dim), query.dtype),
+        jax.ShapeDtypeStruct((batch, 1, heads), jnp.float32),
+    ]
+    operands = (means, log_sums, cached.rings, cached.lengths)
+    output, log_sum = run_kernel(kernels.merge_kernel(), operands, result_shapes, interpret=interpret)
     return output, log_sum
 
 
 @dataclasses.dataclass(frozen=True)
 class TokenCase(Case):
-    """One token for each of `rings`, which give a number of slots and of the tokens that went into them."""
+    """One token for each of `rings`. A ring is given by its number of slots, and of the tokens that went into it."""
 
     heads: int
     kv_heads: int
@@ -54,8 +59,9 @@ class TokenCase(Case):
         """Returns a case with the same heads."""
         _, _, heads, dim = query.shape
         _, kv_heads, features = entries.shape
-        fewer = min(kv_heads, 2)
-        return TokenCase(heads // kv_heads * fewer, fewer, dim, value_dim, features, _RINGS, query.dtype.name)
+        group = heads // kv_heads
+        kv_heads = min(kv_heads, 2)
+        return TokenCase(group * kv_heads, kv_heads, dim, value_dim, features, _RINGS, query.dtype.name)
 
     def __str__(self) -> str:
         lengths = ", ".join(str(length) for _, length in self.rings)
@@ -80,13 +86,13 @@ class TokenCase(Case):
         query = 3 * random.standard_normal((len(sizes), 1, self.heads, self.dim))
         return query.astype(self.dtype), Cached(entries, np.stack([starts, sizes], axis=1), lengths)
 
-    def by_kernel(self, *operands: Any, interpret: bool) -> Sequence[jax.Array]:
+    def by_kernel(self, *operands: Tree, interpret: bool) -> Sequence[jax.Array]:
         cores = _EMULATED_CORES if interpret else device_of().cores
         return attend_by_kernel(
             *operands, value_dim=self.value_dim, scale=self.dim**-0.5, cores=cores, interpret=interpret
         )
 
-    def by_xla(self, *operands: Any) -> Sequence[jax.Array]:
+    def by_xla(self, *operands: Tree) -> Sequence[jax.Array]:
         query, cached = operands
         return attend_in_spans(
             query.astype(jnp.float32),

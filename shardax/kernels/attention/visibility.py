@@ -79,23 +79,22 @@ def visible(queries: jax.Array, keys: jax.Array, window: int | None, first: jax.
     return seen
 
 
-def rounded_up(count: int, multiple: int) -> int:
-    """Returns the least multiple that holds `count`."""
-    return -(-count // multiple) * multiple
-
-
 def padded(array: jax.Array, multiple: int, mode: str = "constant") -> jax.Array:
-    """Returns `array` `[batch, time, ...]` with tokens appended, which no earlier one sees."""
-    return jnp.pad(array, [(0, 0), (0, -array.shape[1] % multiple)] + [(0, 0)] * (array.ndim - 2), mode)
+    """Pads `array` `[batch, time, ...]` at the end to a `multiple` of tokens. No earlier token sees the padding."""
+    widths = [(0, 0)] * array.ndim
+    widths[1] = (0, -array.shape[1] % multiple)
+    return jnp.pad(array, widths, mode)
 
 
 def prefixed(array: jax.Array, count: int) -> jax.Array:
     """Returns `array` `[batch, time, ...]` after `count` tokens of zeros."""
-    return jnp.pad(array, [(0, 0), (count, 0)] + [(0, 0)] * (array.ndim - 2))
+    widths = [(0, 0)] * array.ndim
+    widths[1] = (count, 0)
+    return jnp.pad(array, widths)
 
 
-def beside_sinks(output: jax.Array, log_sum: jax.Array, sinks: jax.Array | None) -> jax.Array:
-    """Returns `output` `[batch, time, heads, dim]`, had each softmax also held a score `sinks` without a value."""
+def apply_sinks(output: jax.Array, log_sum: jax.Array, sinks: jax.Array | None) -> jax.Array:
+    """Rescales `output` `[batch, time, heads, dim]` as if each softmax also held a sink: a score with no value."""
     if sinks is None:
         return output
     share = jax.nn.sigmoid(log_sum - sinks.astype(log_sum.dtype)[None, None])

@@ -1,14 +1,12 @@
-"""One device's grouped product with dense experts on an accelerator, which has no loop in it.
+"""One device's grouped product with dense experts on an accelerator, without a loop over the experts.
 
-Hopper       Pallas kernels, for bfloat16 and float16
-other GPUs   one batched matmul of equal tiles of rows, each with a copy of its expert
-TPU          XLA's own grouped matmul
+On Hopper, bfloat16 and float16 take the Pallas kernels of `hopper_experts`. Other GPUs take one batched matmul of
+equal tiles of rows, each with a copy of its expert. A TPU takes XLA's own grouped matmul.
 """
 
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,14 +17,17 @@ from shardax.kernels.expert_tiles import expert_of_each_row, only_routed, row_ti
 from shardax.kernels.mosaic.limits import device_obstacle
 from shardax.kernels.platforms import on_platform
 from shardax.kernels.problems import Device
+from shardax.kernels.rounding import ceil_div, rounded_up
 from shardax.kernels.slower import announce
 from shardax.kernels.trust.cases import Case
-from shardax.kernels.trust.first_use import unproven
+from shardax.kernels.trust.first_use import first_use_obstacle
 from shardax.kernels.varying import equally_varying, mesh_of
 
 _HOPPER_MULTIPLE = 64
 _CASE_BOUNDS = (3, 8, 8, 470, 600)  # experts that share a block of rows, an empty one, and one of many steps
 _CASE_ROWS = 610
+
+_Residuals = tuple[jax.Array, jax.Array, jax.Array]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +37,7 @@ class DenseExperts:
     device: Device
 
     def __call__(self, x: jax.Array, w: jax.Array, bounds: jax.Array) -> jax.Array:
-        """Rows `bounds[e]` to `bounds[e + 1]` of `x` times `w[e]`, in the dtype of `x`. Others give zeros."""
+        """Returns rows `bounds[e]` to `bounds[e + 1]` of `x` times `w[e]`, in the dtype of `x`. Other rows are zero."""
         if self.device.platform == "tpu":
             return ragged_product(x, w, bounds)
         case = ExpertsCase.like(w)
@@ -44,13 +45,14 @@ class DenseExperts:
         is_local = mesh.size <= 1 or mesh.are_all_axes_manual  # the compiler cannot split a kernel
         if not is_local or x.dtype != w.dtype or case.obstacle(self.device, interpret=False):
             return batched_product(x, w, bounds)
-        if cause := unproven(case, self.device):
+        if cause := first_use_obstacle(case, self.device):
             announce("Dense experts take a slower batched matmul", cause, "")
             return batched_product(x, w, bounds)
         return on_hopper(*equally_varying((x, w, bounds)))
 
 
 def ragged_product(x: jax.Array, w: jax.Array, bounds: jax.Array) -> jax.Array:
+    """Multiplies by `lax.ragged_dot`, for which the rows are rolled so that the first group starts at zero."""
     wide = jnp.promote_types(x.dtype, w.dtype)
     rows = jnp.roll(only_routed(x, bounds), -bounds[0], axis=0).astype(wide)
     y = lax.ragged_dot(rows, w.astype(wide), jnp.diff(bounds)).astype(x.dtype)
@@ -58,9 +60,10 @@ def ragged_product(x: jax.Array, w: jax.Array, bounds: jax.Array) -> jax.Array:
 
 
 def batched_product(x: jax.Array, w: jax.Array, bounds: jax.Array) -> jax.Array:
+    """Gathers the rows into equal tiles, multiplies each tile by its expert, and gathers the results back."""
     rows = len(x)
     # Half of an expert's even share: at most half as much work again, and three tiles for each expert.
-    height = min(rows, -(-rows // (16 * len(w))) * 8)
+    height = min(rows, rounded_up(ceil_div(rows, 2 * len(w)), 8))
     tiles = row_tiles(bounds, rows, height)
     sources = tiles.start[:, None] + jnp.arange(height)
     sources = jnp.where(sources < tiles.stop[:, None], sources, rows)
@@ -72,7 +75,7 @@ def batched_product(x: jax.Array, w: jax.Array, bounds: jax.Array) -> jax.Array:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
-def on_hopper(x: jax.Array, w: jax.Array, bounds: jax.Array, interpret: Any = None) -> jax.Array:
+def on_hopper(x: jax.Array, w: jax.Array, bounds: jax.Array, interpret: object = None) -> jax.Array:
     """Multiplies by the Pallas kernels. `interpret` has the options of their interpreter, to run them on a CPU."""
     from shardax.kernels.experts.hopper_experts import hopper_product  # Pallas takes a second to import
 
@@ -80,25 +83,32 @@ def on_hopper(x: jax.Array, w: jax.Array, bounds: jax.Array, interpret: Any = No
     return on_platform("cuda" if interpret is None else "cpu", by_kernel, batched_product, x, w, bounds)
 
 
-def _hopper_forward(x: jax.Array, w: jax.Array, bounds: jax.Array, interpret: Any) -> Any:
+def _hopper_forward(
+    x: jax.Array, w: jax.Array, bounds: jax.Array, interpret: object
+) -> tuple[jax.Array, _Residuals]:
     return on_hopper(x, w, bounds, interpret), (x, w, bounds)
 
 
-def _hopper_backward(interpret: Any, kept: tuple[jax.Array, ...], gradient: jax.Array) -> Any:
+def _hopper_backward(
+    interpret: object, residuals: _Residuals, gradient: jax.Array
+) -> tuple[jax.Array, jax.Array, None]:
     from shardax.kernels.experts.hopper_experts import hopper_outer_product, hopper_product
 
     def by_kernels(
         gradient: jax.Array, x: jax.Array, w: jax.Array, bounds: jax.Array
     ) -> tuple[jax.Array, ...]:
-        for_input = hopper_product(gradient, w, bounds, True, interpret)
-        return for_input, hopper_outer_product(x, gradient, bounds, interpret)
+        d_x = hopper_product(gradient, w, bounds, True, interpret)
+        return d_x, hopper_outer_product(x, gradient, bounds, interpret)
 
     def elsewhere(
         gradient: jax.Array, x: jax.Array, w: jax.Array, bounds: jax.Array
     ) -> tuple[jax.Array, ...]:
-        return jax.vjp(lambda x, w: batched_product(x, w, bounds), x, w)[1](gradient)
+        _, pull_back = jax.vjp(lambda x, w: batched_product(x, w, bounds), x, w)
+        return pull_back(gradient)
 
-    return *on_platform("cuda" if interpret is None else "cpu", by_kernels, elsewhere, gradient, *kept), None
+    platform = "cuda" if interpret is None else "cpu"
+    d_x, d_w = on_platform(platform, by_kernels, elsewhere, gradient, *residuals)
+    return d_x, d_w, None
 
 
 on_hopper.defvjp(_hopper_forward, _hopper_backward)
@@ -130,11 +140,8 @@ class ExpertsCase(Case):
             return "only the kernels that are PTX have an emulator"
         if device.architecture != 90:
             return f"the kernel for dense experts needs an NVIDIA sm90 GPU, not {device}"
-        if (
-            self.dtype not in ("bfloat16", "float16")
-            or self.inputs % _HOPPER_MULTIPLE
-            or self.outputs % _HOPPER_MULTIPLE
-        ):
+        sizes_fit = self.inputs % _HOPPER_MULTIPLE == 0 and self.outputs % _HOPPER_MULTIPLE == 0
+        if self.dtype not in ("bfloat16", "float16") or not sizes_fit:
             return f"the kernel for dense experts takes 16-bit floats in multiples of {_HOPPER_MULTIPLE}"
         return device_obstacle(device)
 
@@ -145,12 +152,12 @@ class ExpertsCase(Case):
         x, w, gradient = (random.standard_normal(shape, np.float32).astype(self.dtype) for shape in shapes)
         return x, w, gradient, np.array(_CASE_BOUNDS, np.int32)
 
-    def by_kernel(self, *operands: Any, interpret: bool) -> Sequence[jax.Array]:
+    def by_kernel(self, *operands: jax.Array, interpret: bool) -> Sequence[jax.Array]:
         x, w, gradient, bounds = operands
         y, pull_back = jax.vjp(lambda x, w: on_hopper(x, w, bounds), x, w)
         return y, *pull_back(gradient)
 
-    def by_xla(self, *operands: Any) -> Sequence[jax.Array]:
+    def by_xla(self, *operands: jax.Array) -> Sequence[jax.Array]:
         x, w, gradient = (array.astype(jnp.float32) for array in operands[:3])
         y, pull_back = jax.vjp(lambda x, w: batched_product(x, w, operands[3]), x, w)
         return y, *pull_back(gradient)

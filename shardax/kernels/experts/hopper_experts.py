@@ -9,7 +9,8 @@ Three steps are in flight by TMA, in 96 KiB, so two blocks share a core and one 
 """
 
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +19,11 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from shardax.kernels.expert_tiles import only_routed
+from shardax.kernels.rounding import ceil_div
 from shardax.kernels.varying import varying_axes, varying_over
+
+Ref: TypeAlias = Any
+"""A reference to global memory, shared memory or an accumulator. Pallas has no public type for all three."""
 
 _TILE = 128
 _STEP = 64
@@ -27,9 +32,9 @@ _STAGES = 3
 
 @functools.partial(jax.jit, static_argnames=("transposed", "interpret"))
 def hopper_product(
-    x: jax.Array, w: jax.Array, bounds: jax.Array, transposed: bool, interpret: Any = None
+    x: jax.Array, w: jax.Array, bounds: jax.Array, transposed: bool, interpret: object = None
 ) -> jax.Array:
-    """Rows `bounds[e]` to `bounds[e + 1]` of `x` times `w[e]`, or times its transpose."""
+    """Returns rows `bounds[e]` to `bounds[e + 1]` of `x` times `w[e]`, or times its transpose."""
     rows = len(x)
     inputs = x.shape[1]
     outputs = w.shape[1 if transposed else 2]
@@ -37,21 +42,20 @@ def hopper_product(
     width = _width(outputs)
     visits = _visits(bounds, len(x))
 
-    def grouped_product(visits_ref: Any, x_ref: Any, w_ref: Any, y_ref: Any) -> None:
+    def grouped_product(visits_ref: Ref, x_ref: Ref, w_ref: Ref, y_ref: Ref) -> None:
         # Neighbouring blocks share their rows, so all but one of them find those in the cache.
         visit, column = _divmod(lax.axis_index("block"), outputs // width)
         expert, block, start, stop = (visits_ref[field, visit] for field in range(4))
 
-        def multiply(sums: Any) -> jax.Array:
-            def step(_: Any, left: Any, right: Any) -> None:
+        def multiply(sums: Ref) -> jax.Array:
+            def step(_: object, left: Ref, right: Ref) -> None:
                 plgpu.wgmma(sums, left, right.transpose((1, 0)) if transposed else right)
                 _wait_for_previous_step()
 
-            weights = (
-                _streamed((width, _STEP), lambda k: (column, k))
-                if transposed
-                else _streamed((_STEP, width), lambda k: (k, column))
-            )
+            if transposed:
+                weights = _streamed((width, _STEP), lambda k: (column, k))
+            else:
+                weights = _streamed((_STEP, width), lambda k: (k, column))
             specs = [_streamed((_TILE, _STEP), lambda k: (block, k)), weights]
             _pipeline(step, inputs // _STEP, specs)(x_ref, w_ref.at[expert])
             return sums[...]
@@ -60,7 +64,7 @@ def hopper_product(
         def _() -> None:
             result = pl.run_scoped(multiply, plgpu.ACC((_TILE, width)))
 
-            def store(staged: Any) -> None:
+            def store(staged: Ref) -> None:
                 staged[...] = result.astype(staged.dtype)
                 plgpu.commit_smem()
                 count = stop - start
@@ -68,7 +72,7 @@ def hopper_product(
                 for bit in range(_TILE.bit_length()):  # a copy has a fixed size, so one for each power of two
 
                     @pl.when(count & (1 << bit) != 0)
-                    def _(size: int = 1 << bit, top: Any = top) -> None:
+                    def _(size: int = 1 << bit, top: jax.Array = top) -> None:
                         target = y_ref.at[pl.ds(top, size), pl.ds(column * width, width)]
                         plgpu.copy_smem_to_gmem(staged.at[pl.ds(top - block * _TILE, size)], target)
 
@@ -84,33 +88,28 @@ def hopper_product(
 
 @functools.partial(jax.jit, static_argnums=3)
 def hopper_outer_product(
-    x: jax.Array, gradient: jax.Array, bounds: jax.Array, interpret: Any = None
+    x: jax.Array, gradient: jax.Array, bounds: jax.Array, interpret: object = None
 ) -> jax.Array:
-    """For each expert, its rows of `x` transposed times its rows of `gradient`."""
+    """Returns `x.T @ gradient` over the rows of each expert, as `[experts, in, out]`."""
     shape = (len(bounds) - 1, x.shape[1], gradient.shape[1])
     height = _width(shape[1])
     width = _width(shape[2])
 
-    def grouped_outer_product(bounds_ref: Any, x_ref: Any, gradient_ref: Any, out_ref: Any) -> None:
+    def grouped_outer_product(bounds_ref: Ref, x_ref: Ref, gradient_ref: Ref, out_ref: Ref) -> None:
         rest, column = _divmod(lax.axis_index("block"), shape[2] // width)
         expert, row = _divmod(rest, shape[1] // height)
         start = bounds_ref[expert]
         stop = bounds_ref[expert + 1]
         first = _divmod(start, _STEP)[0]
 
-        def multiply(sums: Any) -> jax.Array:
-            def step(indices: Any, left: Any, right: Any) -> None:
+        def multiply(sums: Ref) -> jax.Array:
+            def step(indices: tuple[jax.Array], left: Ref, right: Ref) -> None:
                 top = (first + indices[0]) * _STEP
 
                 @pl.when((top < start) | (top + _STEP > stop))
                 def _() -> None:
                     for side in (left, right):
-                        index = plgpu.layout_cast(
-                            lax.broadcasted_iota(jnp.int32, side.shape, 0), plgpu.Layout.WGMMA
-                        )
-                        values = side[...]
-                        own = (index >= start - top) & (index < stop - top)
-                        side[...] = jnp.where(own, values, jnp.zeros_like(values))
+                        _zero_other_rows(side, top, start, stop)
                     plgpu.commit_smem()
 
                 plgpu.wgmma(sums, left.transpose((1, 0)), right)
@@ -122,13 +121,14 @@ def hopper_outer_product(
                     _streamed((_STEP, height), lambda k: (first + k, row)),
                     _streamed((_STEP, width), lambda k: (first + k, column)),
                 ]
-                _pipeline(step, _divmod(stop - 1, _STEP)[0] + 1 - first, specs)(x_ref, gradient_ref)
+                last, _ = _divmod(stop - 1, _STEP)
+                _pipeline(step, last + 1 - first, specs)(x_ref, gradient_ref)
 
             return sums[...]
 
         result = pl.run_scoped(multiply, plgpu.ACC((height, width)))
 
-        def store(staged: Any) -> None:
+        def store(staged: Ref) -> None:
             staged[...] = result.astype(staged.dtype)
             plgpu.commit_smem()
             target = out_ref.at[expert, pl.ds(row * height, height), pl.ds(column * width, width)]
@@ -143,10 +143,19 @@ def hopper_outer_product(
     )
 
 
+def _zero_other_rows(tile: Ref, top: jax.Array, start: jax.Array, stop: jax.Array) -> None:
+    """Zeroes the rows of `tile`, which begins at row `top`, that lie outside `start` to `stop`."""
+    row = lax.broadcasted_iota(jnp.int32, tile.shape, 0)
+    row = plgpu.layout_cast(row, plgpu.Layout.WGMMA)
+    values = tile[...]
+    is_own = (row >= start - top) & (row < stop - top)
+    tile[...] = jnp.where(is_own, values, jnp.zeros_like(values))
+
+
 def _visits(bounds: jax.Array, rows: int) -> jax.Array:
-    """int32 `[4, visits]`: an expert, a block of rows, and the first and the end of its rows in there."""
+    """Returns int32 `[4, visits]`: an expert, a block of rows, and where its rows start and stop in that block."""
     first = bounds[:-1] // _TILE
-    counts = jnp.where(bounds[1:] > bounds[:-1], -(-bounds[1:] // _TILE) - first, 0)
+    counts = jnp.where(bounds[1:] > bounds[:-1], ceil_div(bounds[1:], _TILE) - first, 0)
     ends = jnp.cumsum(counts, dtype=jnp.int32)
     index = jnp.arange(rows // _TILE + min(len(counts), rows) - 1, dtype=jnp.int32)
     expert = jnp.minimum((ends <= index[:, None]).sum(1, dtype=jnp.int32), len(counts) - 1)
@@ -163,25 +172,29 @@ def _width(size: int) -> int:
     return _STEP if size % _TILE else _TILE
 
 
-def _divmod(index: Any, count: int) -> tuple[Any, Any]:
+def _divmod(index: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
     return lax.div(index, jnp.int32(count)), lax.rem(index, jnp.int32(count))
 
 
-def _streamed(shape: tuple[int, int], position: Any) -> Any:
+def _streamed(
+    shape: tuple[int, int], position: Callable[[jax.Array], tuple[jax.Array, jax.Array]]
+) -> plgpu.BlockSpec:
     return plgpu.BlockSpec(shape, position, delay_release=1)  # a step's `wgmma` ends during the next
 
 
 def _wait_for_previous_step() -> None:
-    """The pipeline fills that step's stage again as soon as this one returns, and `wgmma` waits for nothing."""
+    """Waits for the previous step's `wgmma`, whose stage the pipeline fills again as soon as this step returns."""
     plgpu.wgmma_wait(1)
 
 
-def _pipeline(step: Any, steps: Any, specs: list[Any]) -> Any:
+def _pipeline(
+    step: Callable[..., None], steps: int | jax.Array, specs: list[plgpu.BlockSpec]
+) -> Callable[..., object]:
     return plgpu.emit_pipeline(step, grid=(steps,), in_specs=specs, max_concurrent_steps=_STAGES)
 
 
 def _launch(
-    body: Any, blocks: int, shape: tuple[int, ...], interpret: Any, *operands: jax.Array
+    body: Callable[..., None], blocks: int, shape: tuple[int, ...], interpret: object, *operands: jax.Array
 ) -> jax.Array:
     y = plgpu.kernel(
         body,

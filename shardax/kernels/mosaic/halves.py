@@ -1,32 +1,39 @@
 """Pairs of 16-bit floats in 32-bit registers, which is what tensor cores multiply."""
 
 import dataclasses
-from typing import Any
 
 import ml_dtypes
 import numpy as np
+from jax.typing import DTypeLike
 
 from shardax.kernels.ptx.builder import Register
+
+# Selectors for `permute`, which pair the same half of two registers.
+LOWER_HALVES = 0x5410
+UPPER_HALVES = 0x7632
 
 
 @dataclasses.dataclass(frozen=True)
 class Half:
-    """bfloat16 or float16. A number as an operand stands for a pair of it."""
+    """The instructions for pairs of bfloat16 or of float16. A Python number as an operand fills both halves."""
 
     name: str
-    dtype: Any
+    dtype: DTypeLike
     mantissa_bits: int
     bias: int
 
     def bits(self, low: float, high: float | None = None) -> int:
-        """Returns the register that holds these two numbers, or `low` twice."""
+        """Returns the 32 bits of a pair of these two numbers, or of `low` twice."""
         return int(np.array([low, low if high is None else high], self.dtype).view(np.uint32)[0])
 
     def fma(self, pair: Register, factor: Register | float, addend: Register | float = -0.0) -> Register:
         """Returns `pair * factor + addend`, rounded once. Subnormal numbers keep their value."""
         p = pair.program
-        operands = (it if isinstance(it, Register) else p.copy(self.bits(it)) for it in (factor, addend))
-        return p.value(f"fma.rn.{self.name}x2", pair, *operands)
+        if not isinstance(factor, Register):
+            factor = p.copy(self.bits(factor))
+        if not isinstance(addend, Register):
+            addend = p.copy(self.bits(addend))
+        return p.value(f"fma.rn.{self.name}x2", pair, factor, addend)
 
     def mma(self, sums: list[Register], left: list[Register], right: list[Register]) -> None:
         """Adds a warp's `[16, 16]` times `[16, 8]` to its float32 `sums`."""
@@ -34,7 +41,7 @@ class Half:
         sums[0].program.emit(opcode, sums, left, right, sums)
 
     def pack(self, low: Register, high: Register) -> Register:
-        """Two float32 values, rounded."""
+        """Rounds two float32 values into a pair."""
         return low.program.value(f"cvt.rn.{self.name}x2.f32", high, low)
 
     def each_twice(self, pair: Register) -> list[Register]:
@@ -54,16 +61,17 @@ BF16 = Half("bf16", ml_dtypes.bfloat16, 7, 127)
 F16 = Half("f16", np.float16, 10, 15)
 
 
-def half_for(dtype: Any) -> Half:
+def half_for(dtype: DTypeLike) -> Half:
     """Returns what values of `dtype` are multiplied in. A float32 is a sum of `bfloat16_terms`."""
     return F16 if dtype == np.float16 else BF16
 
 
 def bfloat16_terms(low: Register, high: Register) -> list[Register]:
-    """Three pairs whose sum is exactly these two float32 values, largest first."""
+    """Returns three bfloat16 pairs, largest first, whose sum is exactly these two float32 values."""
     p = low.program
     terms = []
     for _ in range(2):
-        terms.append(p.permute(low, high, 0x7632))
-        low, high = (p.value("sub.rn.f32", value, value & 0xFFFF0000) for value in (low, high))
-    return [*terms, p.permute(low, high, 0x7632)]
+        terms.append(p.permute(low, high, UPPER_HALVES))
+        low = p.value("sub.rn.f32", low, low & 0xFFFF0000)
+        high = p.value("sub.rn.f32", high, high & 0xFFFF0000)
+    return [*terms, p.permute(low, high, UPPER_HALVES)]

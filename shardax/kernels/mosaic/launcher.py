@@ -1,13 +1,14 @@
-"""From arrays to a kernel's launch, on the GPU or in the emulator."""
+"""Launching the PTX kernels on arrays, on the GPU or in the emulator."""
 
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
+from shardax.aliases import Tree
 from shardax.kernels.expert_tiles import only_routed
 from shardax.kernels.mosaic.hopper import hopper_kernel, staged_shape, staging_kernel
 from shardax.kernels.mosaic.mma import mma_kernel
@@ -15,6 +16,7 @@ from shardax.kernels.mosaic.stages import reads_scale_bytes
 from shardax.kernels.mosaic.thread_blocks import Operands
 from shardax.kernels.problems import Choice
 from shardax.kernels.ptx.builder import Kernel
+from shardax.kernels.rounding import ceil_div
 from shardax.kernels.varying import varying_axes, varying_over
 from shardax.quant.local_weight import LocalWeight
 from shardax.quant.values import multipliers
@@ -23,13 +25,19 @@ _FLOATS = (jnp.bfloat16, jnp.float16, jnp.float32)
 
 
 def launch(
-    choice: Choice, x: jax.Array, weights: Sequence[LocalWeight], bounds: jax.Array | None, *, dtype: Any
+    choice: Choice,
+    x: jax.Array,
+    weights: Sequence[LocalWeight],
+    bounds: jax.Array | None,
+    *,
+    dtype: DTypeLike,
 ) -> list[jax.Array]:
     """Returns `x` `[rows, in]` times each of `weights` by the chosen kernel, or with `bounds` the grouped products."""
     assert choice.tiles is not None
-    weights = [
-        _readable(weight if bounds is not None else weight.map(lambda part: part[None])) for weight in weights
-    ]
+    if bounds is None:  # the kernels see a single matrix as one expert
+        weights = [_readable(weight.map(lambda part: part[None])) for weight in weights]
+    else:
+        weights = [_readable(weight) for weight in weights]
     if choice.kernel == "hopper":
         ys = [_on_hopper(choice, x, weight, bounds, dtype) for weight in weights]
     else:
@@ -44,31 +52,39 @@ def _readable(weight: LocalWeight) -> LocalWeight:
     format = weight.format
     scales = weight.scales
     offsets = weight.offsets
-    known = scales.dtype in _FLOATS or reads_scale_bytes(format)
     if offsets is not None and offsets.dtype not in (*_FLOATS, jnp.uint8):
         offsets = offsets.astype(jnp.float32)
-    return LocalWeight(weight.words, scales if known else multipliers(scales, format), offsets, format)
+    if scales.dtype not in _FLOATS and not reads_scale_bytes(format):
+        scales = multipliers(scales, format)
+    return LocalWeight(weight.words, scales, offsets, format)
 
 
 def _on_hopper(
-    choice: Choice, x: jax.Array, weight: LocalWeight, bounds: jax.Array | None, dtype: Any
+    choice: Choice, x: jax.Array, weight: LocalWeight, bounds: jax.Array | None, dtype: DTypeLike
 ) -> jax.Array:
+    """Lays out `x` in stages, runs the hopper kernel, and adds up the results of its splits."""
     assert choice.tiles is not None
-    splits = min(choice.tiles.splits, -(-weight.inputs // choice.tiles.inputs))  # each has a step to do
+    splits = min(choice.tiles.splits, ceil_div(weight.inputs, choice.tiles.inputs))  # each has a step to do
     tiles = dataclasses.replace(choice.tiles, splits=splits)
-    like = jax.ShapeDtypeStruct(staged_shape(x, bounds, tiles), x.dtype)
-    (staged,) = _run(choice, staging_kernel(x, bounds, weight.format.bits, tiles), (x, bounds), [like])
-    result = jax.ShapeDtypeStruct((splits, len(x), weight.outputs), dtype if splits == 1 else jnp.float32)
+    staged_like = jax.ShapeDtypeStruct(staged_shape(x, bounds, tiles), x.dtype)
+    staging = staging_kernel(x, bounds, weight.format.bits, tiles)
+    (staged,) = _run(choice, staging, (x, bounds), [staged_like])
+    partial_dtype = dtype if splits == 1 else jnp.float32
+    result = jax.ShapeDtypeStruct((splits, len(x), weight.outputs), partial_dtype)
     kernel = hopper_kernel(Operands(staged, [weight], bounds, [result]), tiles)
     (y,) = _run(choice, kernel, (staged, weight, bounds), [result])
     return y[0] if splits == 1 else y.sum(0).astype(dtype)
 
 
-def _run(choice: Choice, kernel: Kernel, operands: Any, results: list[Any]) -> list[jax.Array]:
+def _run(
+    choice: Choice, kernel: Kernel, operands: Tree, results: list[jax.ShapeDtypeStruct]
+) -> list[jax.Array]:
     return run_kernel(kernel, operands, results, interpret=choice.implementation == "interpret")
 
 
-def run_kernel(kernel: Kernel, operands: Any, results: list[Any], *, interpret: bool) -> list[Any]:
+def run_kernel(
+    kernel: Kernel, operands: Tree, results: list[jax.ShapeDtypeStruct], *, interpret: bool
+) -> list[jax.Array]:
     """Returns what `kernel` writes, in arrays like `results`. Its arguments are the leaves of `operands`."""
     arrays = jax.tree.leaves(operands)
     assert all(array.dtype.itemsize <= 4 for array in arrays), "a kernel would read half of each number"

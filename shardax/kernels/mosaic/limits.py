@@ -1,4 +1,7 @@
-"""What each GPU kernel can run, and its tiles cut to a problem."""
+"""What each GPU kernel can run, and how its tiles are cut down to fit a problem.
+
+An obstacle is a reason, in words, why something cannot run. Each `*_obstacle` function returns None if it can.
+"""
 
 import dataclasses
 from collections.abc import Sequence
@@ -10,6 +13,7 @@ from shardax.kernels.mosaic.hopper import hopper_shared_bytes
 from shardax.kernels.mosaic.mma import mma_shared_bytes
 from shardax.kernels.mosaic.stages import reads_scale_bytes
 from shardax.kernels.problems import Device, Problem, Tiles
+from shardax.kernels.rounding import ceil_div
 from shardax.quant.codebooks import E2M1Codes, E4M3Codes, IntegerCodes, codebook_of
 from shardax.quant.formats import WORD_BITS, Format
 from shardax.quant.local_weight import LocalWeight
@@ -34,7 +38,7 @@ _DTYPES = {
 _DEEPEST_IN_FLOAT16 = 128
 _THREADS = (128, 256)
 _STAGES = range(2, 13)
-_LEAST_STEPS_A_SPLIT = 4
+_LEAST_STEPS_PER_SPLIT = 4
 # The shared memory of a core, of which the driver takes a kilobyte for each block.
 _SHARED_KILOBYTES = {80: 164, 87: 164, 90: 228, 100: 228, 103: 228, 110: 228}
 _LEAST_SHARED_KILOBYTES = 100
@@ -45,21 +49,20 @@ def codes_of(format: Format | None) -> str | None:
     if format is None or format.bits not in (4, 8):
         return None
     codebook = codebook_of(format.levels)
-    if (
-        format.has_offsets
-        and format.offsets_are_zeros
-        and (type(codebook), format.levels[0]) != (IntegerCodes, 0)
-    ):
+    is_unsigned = isinstance(codebook, IntegerCodes) and format.levels[0] == 0
+    if format.has_offsets and format.offsets_are_zeros and not is_unsigned:
         return None
     if isinstance(codebook, IntegerCodes):
         return f"int{format.bits}"
     if isinstance(codebook, E2M1Codes):
         return "nvfp4" if format.group_size == 16 else "mxfp4"
-    return "fp8" if isinstance(codebook, E4M3Codes) else "table" if format.bits == 4 else None
+    if isinstance(codebook, E4M3Codes):
+        return "fp8"
+    return "table" if format.bits == 4 else None
 
 
 def device_obstacle(device: Device) -> str | None:
-    """Why no kernel runs on `device`, or None if they do."""
+    """Returns why no kernel runs on `device`, or None if they do."""
     if device.architecture < 80:
         return f"the GPU kernels need an NVIDIA sm80 or newer GPU, not {device}"
     if jax.__version_info__ < (0, 11, 2):
@@ -69,8 +72,8 @@ def device_obstacle(device: Device) -> str | None:
     return None
 
 
-def obstacle(kernel: str, problem: Problem, *, interpret: bool = False) -> str | None:
-    """Why `kernel` cannot run `problem`, or None if it can. The decode kernel runs whatever another does."""
+def kernel_obstacle(kernel: str, problem: Problem, *, interpret: bool = False) -> str | None:
+    """Returns why `kernel` cannot run `problem`, or None if it can. The decode kernel runs whatever another does."""
     hopper = kernel == "hopper"
     if not interpret and hopper and problem.device.architecture != 90:
         return f"the hopper kernel needs an NVIDIA sm90 GPU, not {problem.device}"
@@ -89,19 +92,13 @@ def obstacle(kernel: str, problem: Problem, *, interpret: bool = False) -> str |
 
 
 def tiles_obstacle(kernel: str, tiles: Tiles) -> str | None:
-    """Why `kernel` cannot have `tiles`, or None if it can."""
+    """Returns why `kernel` cannot have `tiles`, or None if it can."""
     if any(type(count) is not int or count < 1 for count in dataclasses.astuple(tiles)):
         return f"tile sizes are positive integers, not {tiles}"
-    within = _splits_within(kernel, tiles)
-    allowed = {
-        "rows": _HEIGHTS[kernel],
-        "outputs": _WIDTHS[kernel],
-        "stages": _STAGES,
-        "splits": [tiles.splits]
-        if kernel == "hopper"
-        else [n // tiles.outputs for n in _THREADS if n >= tiles.outputs],
-        "inputs": [depth * within for depth in _DEPTHS[kernel]],
-    }
+    allowed = {"rows": _HEIGHTS[kernel], "outputs": _WIDTHS[kernel], "stages": _STAGES}
+    if kernel != "hopper":
+        allowed["splits"] = [threads // tiles.outputs for threads in _THREADS if threads >= tiles.outputs]
+    allowed["inputs"] = [depth * _splits_in_block(kernel, tiles) for depth in _DEPTHS[kernel]]
     for name, sizes in allowed.items():
         if getattr(tiles, name) not in sizes:
             return f"this {kernel} tile needs {name} in {tuple(sizes)}, not {getattr(tiles, name)}"
@@ -109,79 +106,87 @@ def tiles_obstacle(kernel: str, tiles: Tiles) -> str | None:
 
 
 def memory_obstacle(kernel: str, tiles: Tiles, problem: Problem, blocks_a_core: int = 1) -> str | None:
-    """Why that many blocks with `tiles` do not fit in a core's shared memory, or None if they do."""
+    """Returns why that many blocks with `tiles` do not fit in a core's shared memory, or None if they do."""
+    weight = _widest_column(problem)
+    if kernel == "hopper":
+        needed = hopper_shared_bytes(weight, tiles)
+    else:
+        x = jax.ShapeDtypeStruct((problem.rows, problem.inputs), problem.dtype)
+        needed = mma_shared_bytes(x, weight, tiles)
+    core_kilobytes = _SHARED_KILOBYTES.get(problem.device.architecture, _LEAST_SHARED_KILOBYTES)
+    available = 1024 * (core_kilobytes // blocks_a_core - 1)
+    if needed > available:
+        return f"{tiles} need {needed} bytes of shared memory, and a block has {available}"
+    return None
+
+
+def _widest_column(problem: Problem) -> LocalWeight:
+    """Returns the shapes of one column of the weight, with its scales and offsets in the widest dtypes possible."""
     format = problem.format
     assert format is not None
-    grouped, dtypes = (
-        (1, problem.inputs // problem.group_size, 1),
-        format.part_dtypes(jnp.float32),
-    )  # at the widest
+    dtypes = format.part_dtypes(jnp.float32)
     if not reads_scale_bytes(format):
         dtypes["scales"] = jnp.float32
-    scales, *offsets = (jax.ShapeDtypeStruct(grouped, dtype) for dtype in dtypes.values())
     words = jax.ShapeDtypeStruct((1, problem.inputs * format.bits // WORD_BITS, 1), jnp.uint32)
-    weight = LocalWeight(words, scales, offsets[0] if offsets else None, format)
-    x = jax.ShapeDtypeStruct((problem.rows, problem.inputs), problem.dtype)
-    needed = hopper_shared_bytes(weight, tiles) if kernel == "hopper" else mma_shared_bytes(x, weight, tiles)
-    there = 1024 * (
-        _SHARED_KILOBYTES.get(problem.device.architecture, _LEAST_SHARED_KILOBYTES) // blocks_a_core - 1
-    )
-    return (
-        f"{tiles} need {needed} bytes of shared memory, and a block has {there}" if needed > there else None
-    )
+    per_group = (1, problem.inputs // problem.group_size, 1)
+    parts = {name: jax.ShapeDtypeStruct(per_group, dtype) for name, dtype in dtypes.items()}
+    return LocalWeight(words, parts["scales"], parts.get("offsets"), format)
 
 
-def rows_a_weight(problem: Problem) -> int:
-    """Returns the rows that meet one matrix: for experts, half as many again as the mean, as routing is uneven."""
+def rows_per_matrix(problem: Problem) -> int:
+    """Returns the rows that one matrix multiplies. For experts that is 1.5 times the mean, as routing is uneven."""
     if problem.rows <= problem.experts:
         return 1
-    return (
-        min(problem.rows, -(-3 * problem.rows // (2 * problem.experts))) if problem.experts else problem.rows
-    )
+    if not problem.experts:
+        return problem.rows
+    return min(problem.rows, ceil_div(3 * problem.rows, 2 * problem.experts))
 
 
-def fitted(kernel: str, tiles: Tiles, blocks_a_core: int, problem: Problem) -> Tiles:
-    """`tiles`, no larger than `problem` needs, and narrowed until the cores have about `blocks_a_core` blocks each."""
-    rows = max(1, rows_a_weight(problem))
+def fit_tiles(kernel: str, tiles: Tiles, blocks_a_core: int, problem: Problem) -> Tiles:
+    """Returns `tiles` cut down to `problem`, and narrowed until each core has about `blocks_a_core` blocks."""
+    rows = max(1, rows_per_matrix(problem))
+    even_height = rows / ceil_div(rows, tiles.rows)
+    height = min(height for height in _HEIGHTS[kernel] if height >= even_height)
+    row_tiles = max(ceil_div(problem.rows, height), min(problem.rows, problem.experts), 1)
+
     outputs = problem.outputs
     if kernel != "hopper":
         outputs += problem.other_outputs
-    height = min(height for height in _HEIGHTS[kernel] if height >= rows / -(-rows // tiles.rows))
-    row_tiles = max(-(-problem.rows // height), min(problem.rows, problem.experts), 1)
-    places = blocks_a_core * problem.device.cores
+    wanted_blocks = blocks_a_core * problem.device.cores
     widths = [width for width in _WIDTHS[kernel] if width <= tiles.outputs]
-    enough = (
-        width
-        for width in widths
-        if width < 2 * outputs and 4 * row_tiles * -(-outputs // width) >= 3 * places
-    )
-    width = max(enough, default=widths[0])
-    blocks = row_tiles * max(1, -(-outputs // width))
+    width = widths[0]
+    for wider in widths:
+        fills_the_gpu = 4 * row_tiles * ceil_div(outputs, wider) >= 3 * wanted_blocks
+        if fills_the_gpu and wider < 2 * outputs:
+            width = wider
+    blocks = row_tiles * max(1, ceil_div(outputs, width))
+
     if kernel == "hopper":
-        splits = max(1, min(places // blocks, problem.inputs // tiles.inputs // _LEAST_STEPS_A_SPLIT))
+        most_splits = problem.inputs // tiles.inputs // _LEAST_STEPS_PER_SPLIT
+        splits = max(1, min(wanted_blocks // blocks, most_splits))
         tiles = Tiles(height, tiles.inputs, width, tiles.stages, splits)
     else:  # the warps that a narrower tile sets free split its inputs
         narrowing = tiles.outputs // width
         tiles = Tiles(height, tiles.inputs * narrowing, width, tiles.stages, tiles.splits * narrowing)
-    return _within_shared_memory(
-        kernel, tiles, problem, min(blocks_a_core, -(-blocks // problem.device.cores))
-    )
+    resident_blocks = min(blocks_a_core, ceil_div(blocks, problem.device.cores))
+    return _within_shared_memory(kernel, tiles, problem, resident_blocks)
 
 
 def _within_shared_memory(kernel: str, tiles: Tiles, problem: Problem, blocks_a_core: int) -> Tiles:
-    """Returns the deepest step that leaves enough stages.
+    """Returns `tiles` with the deepest step that leaves enough stages in shared memory.
 
-    Where multiplying takes longer than a copy, two are enough.
+    If none does, it gives up first the further blocks of a core, then the third stage, and then some rows.
     """
-    within = _splits_within(kernel, tiles)
-    enough = min(tiles.stages, 2 if kernel == "prefill" else 3)
-    steps = [depth * within for depth in reversed(_DEPTHS[kernel]) if depth * within <= tiles.inputs]
-    if problem.dtype == jnp.float16:  # whose sums are scaled, for which a deeper step lacks registers
-        steps = [step for step in steps if step <= _DEEPEST_IN_FLOAT16 * within]
+    # Two stages are enough where multiplying takes longer than copying.
+    enough_stages = min(tiles.stages, 2 if kernel == "prefill" else 3)
+    splits = _splits_in_block(kernel, tiles)
+    steps = [depth * splits for depth in reversed(_DEPTHS[kernel]) if depth * splits <= tiles.inputs]
+    if problem.dtype == jnp.float16:  # its sums are scaled, for which a deeper step lacks registers
+        steps = [step for step in steps if step <= _DEEPEST_IN_FLOAT16 * splits]
     steps = [step for step in steps if step < 2 * problem.inputs] or steps[-1:]
-    for blocks, least in ((blocks_a_core, enough), (1, enough), (1, 2)):
+    for blocks, least in ((blocks_a_core, enough_stages), (1, enough_stages), (1, 2)):
         for step in steps:
-            most = max(2, min(tiles.stages, -(-problem.inputs // step) + 1))
+            most = max(2, min(tiles.stages, ceil_div(problem.inputs, step) + 1))
             for stages in range(most, min(least, most) - 1, -1):
                 smaller = dataclasses.replace(tiles, inputs=step, stages=stages)
                 if not memory_obstacle(kernel, smaller, problem, blocks):
@@ -190,5 +195,6 @@ def _within_shared_memory(kernel: str, tiles: Tiles, problem: Problem, blocks_a_
     return _within_shared_memory(kernel, dataclasses.replace(tiles, rows=shorter), problem, 1)
 
 
-def _splits_within(kernel: str, tiles: Tiles) -> int:
+def _splits_in_block(kernel: str, tiles: Tiles) -> int:
+    """Returns how many warps of a block share a step. The hopper kernel's splits are separate blocks."""
     return 1 if kernel == "hopper" else tiles.splits

@@ -15,23 +15,31 @@ warps that split the inputs add up their sums through shared memory, so one laun
 
 import functools
 import itertools
-from typing import Any
 
 import numpy as np
 
 from shardax.kernels.mosaic.halves import BF16, bfloat16_terms, half_for
 from shardax.kernels.mosaic.ring import StageCopier, x_pitch
-from shardax.kernels.mosaic.stages import StagedPart, StageReader, fragments, staged_parts
+from shardax.kernels.mosaic.stages import (
+    OFFSETS,
+    SCALES,
+    Fragments,
+    StagedPart,
+    StageReader,
+    fragments,
+    staged_parts,
+)
 from shardax.kernels.mosaic.thread_blocks import Grid, Operands, Sums, ThreadBlock, store_sums
-from shardax.kernels.problems import Tiles
+from shardax.kernels.problems import Shaped, Tiles
 from shardax.kernels.ptx.builder import At, Kernel, Register, ThreadCode
+from shardax.kernels.rounding import ceil_div
 from shardax.quant.local_weight import LocalWeight
 
 MOST_DECODE_ROWS = 16
 
 
 def mma_kernel(name: str, operands: Operands, tiles: Tiles) -> Kernel:
-    """One launch that multiplies `x` by each of the weights."""
+    """Returns the kernel that multiplies `x` by each of the weights in one launch."""
     p = ThreadCode()
     grid = Grid(operands, tiles)
     for which, (weight, result) in enumerate(zip(operands.weights, operands.results, strict=True)):
@@ -41,17 +49,19 @@ def mma_kernel(name: str, operands: Operands, tiles: Tiles) -> Kernel:
     return Kernel(f"packed_{name}", p.text(), grid.size, tiles.outputs * tiles.splits, shared)
 
 
-def mma_shared_bytes(x: Any, weight: LocalWeight, tiles: Tiles) -> int:
+def mma_shared_bytes(x: Shaped, weight: LocalWeight, tiles: Tiles) -> int:
     """Returns the shared memory of a block: its ring, which later holds the sums of all splits but the first."""
     sums = (tiles.splits - 1) * tiles.rows * tiles.outputs * 4
     return max(tiles.stages * _parts(x, weight, tiles)[-1].end, sums)
 
 
-def _parts(x: Any, weight: LocalWeight, tiles: Tiles) -> list[StagedPart]:
-    return staged_parts(weight, tiles, min(len(x), tiles.rows) * x_pitch(weight, tiles, x.dtype.itemsize))
+def _parts(x: Shaped, weight: LocalWeight, tiles: Tiles) -> list[StagedPart]:
+    x_bytes = min(x.shape[0], tiles.rows) * x_pitch(weight, tiles, x.dtype.itemsize)
+    return staged_parts(weight, tiles, x_bytes)
 
 
-def _multiply(block: ThreadBlock, x: Any, weight: LocalWeight, result: Any, tiles: Tiles) -> None:
+def _multiply(block: ThreadBlock, x: Shaped, weight: LocalWeight, result: Shaped, tiles: Tiles) -> None:
+    """Writes the program of one block: fill the ring, loop over the steps, add up the splits, and store."""
     p = block.top.program
     parts = _parts(x, weight, tiles)
     depth = tiles.inputs // tiles.splits
@@ -62,20 +72,23 @@ def _multiply(block: ThreadBlock, x: Any, weight: LocalWeight, result: Any, tile
     column = thread % tiles.outputs // 4 * 4
     copier = StageCopier(block, x, weight, parts, tiles)
     ahead = tiles.stages - 1
-    stores = [copier.start(p.copy(step), ring + step * stage_bytes) for step in range(ahead)]
-    for store in (store for step in stores for store in step):
+    stores = []
+    for step in range(ahead):
+        stores += copier.start(p.copy(step), ring + step * stage_bytes)
+    for store in stores:
         store()
 
-    sums: Sums = [[[p.copy(0) for _ in range(4)] for _ in range(2)] for _ in range(tiles.rows // 8)]
+    sums = _zeros(p, tiles.rows // 8, 2)
     warp = _Warp(x, weight, parts, tiles, column, split * depth)
     stage = p.copy(0)
     free = p.copy(ahead * stage_bytes)
-    with p.loop(ahead, ahead + -(-weight.inputs // tiles.inputs)) as coming:
+    steps = ceil_div(weight.inputs, tiles.inputs)
+    with p.loop(ahead, ahead + steps) as step_to_copy:
         p.emit("cp.async.wait_group", ahead - 1)
         p.emit("bar.sync", 0)
-        later = copier.start(coming, ring + free)
+        stores = copier.start(step_to_copy, ring + free)
         factor = warp.add_to(sums, ring + stage, depth)
-        for store in later:
+        for store in stores:
             store()
         free.assign(stage)
         stage.assign(p.select(stage.equals(ahead * stage_bytes), 0, stage + stage_bytes))
@@ -85,21 +98,29 @@ def _multiply(block: ThreadBlock, x: Any, weight: LocalWeight, result: Any, tile
         store_sums(block, result, column, sums, factor)
 
 
+def _zeros(p: ThreadCode, row_tiles: int, column_tiles: int) -> Sums:
+    """Returns new sums for this many tiles of 8 rows and of 16 columns."""
+    sums = []
+    for _ in range(row_tiles):
+        sums.append([p.zeros(4) for _ in range(column_tiles)])
+    return sums
+
+
 def _add_splits(sums: Sums, own: Register, split: Register, tiles: Tiles) -> None:
-    """Leaves the total with the first split. The order is fixed, so the bits are the same on every run."""
+    """Adds the sums of all splits into the first's. The order is fixed, so every run gives the same bits."""
     if tiles.splits == 1:
         return
     p = own.program
-    vectors = [tile for eight in sums for tile in eight]
-    a_split = 16 * tiles.outputs
-    a_vector = a_split * (tiles.splits - 1)
+    vectors = [tile for row_tile in sums for tile in row_tile]
+    split_bytes = 16 * tiles.outputs
+    vector_bytes = split_bytes * (tiles.splits - 1)
     p.emit("bar.sync", 0)
     for index, vector in enumerate(vectors):
-        p.emit("st.shared.v4.b32", At(own - a_split, index * a_vector), vector, when=split > 0)
+        p.emit("st.shared.v4.b32", At(own - split_bytes, index * vector_bytes), vector, when=split > 0)
     p.emit("bar.sync", 0)
     with p.when(split.equals(0)):
         for index, vector in enumerate(vectors):
-            for offset in range(index * a_vector, (index + 1) * a_vector, a_split):
+            for offset in range(index * vector_bytes, (index + 1) * vector_bytes, split_bytes):
                 for total, more in zip(vector, p.load("shared", At(own, offset), 4), strict=True):
                     p.emit("add.rn.f32", total, total, more)
 
@@ -109,7 +130,7 @@ class _Warp:
 
     def __init__(
         self,
-        x: Any,
+        x: Shaped,
         weight: LocalWeight,
         parts: list[StagedPart],
         tiles: Tiles,
@@ -118,28 +139,28 @@ class _Warp:
     ) -> None:
         self.p = column.program
         self.half = half_for(x.dtype)
-        self.wide = x.dtype == np.float32
+        self.is_float32 = x.dtype == np.float32
         self.reader = StageReader(weight, parts, self.half, column, first)
-        self.size = x.dtype.itemsize
+        self.itemsize = x.dtype.itemsize
         row = self.p.copy("%tid.x") % 32 // 4
-        pitch = x_pitch(weight, tiles, self.size)
-        within = (first + self.reader.own_input) * self.size
+        pitch = x_pitch(weight, tiles, self.itemsize)
+        within = (first + self.reader.own_input) * self.itemsize
         place = row * pitch + within
-        # A stage has no more rows than x, so the lanes of other rows read the last.
-        self.x_rows = [
-            At(place, top * pitch)
-            if top + 8 <= len(x)
-            else At((row + top).at_most(len(x) - 1) * pitch + within)
-            for top in range(0, tiles.rows, 8)
-        ]
+        rows = x.shape[0]
+        self.x_rows = []
+        for top in range(0, tiles.rows, 8):
+            if top + 8 <= rows:
+                self.x_rows.append(At(place, top * pitch))
+            else:  # a stage has no more rows than x, so the lanes of further rows read the last
+                self.x_rows.append(At((row + top).at_most(rows - 1) * pitch + within))
 
     def add_to(self, sums: Sums, stage: Register, depth: int) -> float:
-        """Adds the products of `depth` inputs of `stage`. Returns the factor that the sums then lack."""
+        """Adds the products of `depth` inputs of `stage`. Returns the factor that the sums must still be scaled by."""
         reader = self.reader
         self.stage = stage
         reader.turn_to(stage)
         few_rows = len(sums) * 8 <= MOST_DECODE_ROWS and reader.span >= 32 * len(sums)
-        if few_rows or self.wide or self.half is not BF16:
+        if few_rows or self.is_float32 or self.half is not BF16:
             run = max(reader.slab, min(reader.span, depth))
             for start in range(0, depth, run):
                 self._add_scaled_sums(sums, start, run)
@@ -147,58 +168,59 @@ class _Warp:
         for start in range(0, depth, reader.slab):
             weights = fragments(reader.weights(start))
             inputs = [self._inputs(start, index) for index in range(len(sums))]
-            for eight, (pairs,) in zip(sums, inputs, strict=True):
-                self._accumulate(eight, weights, pairs)
+            for row_tile, (pairs,) in zip(sums, inputs, strict=True):
+                self._accumulate(row_tile, weights, pairs)
         return reader.weight_unit
 
     def _add_scaled_sums(self, sums: Sums, start: int, run: int) -> None:
         """Sums levels times inputs over each group, and the bare inputs for its offset, then scales both."""
         p = self.p
         reader = self.reader
-        ones = [[[p.copy(self.half.bits(1 / reader.decoder.magnification))] * 4]] * (reader.slab // 16)
+        one = p.copy(self.half.bits(1 / reader.decoder.magnification))
+        ones = [[[one] * 4]] * (reader.slab // 16)
         inputs = functools.cache(self._inputs)
 
         @functools.cache
-        def levels(at: int) -> list[list[list[list[Register]]]]:
-            return list(map(fragments, reader.levels(at, 3 if self.wide else 1)))
-
-        def zeros(tiles: int) -> Sums:
-            return [[[p.copy(0) for _ in range(4)] for _ in range(tiles)] for _ in sums]
+        def levels(at: int) -> list[Fragments]:
+            terms = 3 if self.is_float32 else 1
+            return [fragments(term) for term in reader.levels(at, terms)]
 
         for within in range(0, run, reader.span):
-            dots = zeros(2)
-            totals = zeros(1)
-            for at, eight in itertools.product(range(start, start + run, reader.slab), range(len(sums))):
-                for term, pairs in reversed(list(enumerate(inputs(at, eight)))):
+            dots = _zeros(p, len(sums), 2)
+            totals = _zeros(p, len(sums), 1)
+            for at, row_tile in itertools.product(range(start, start + run, reader.slab), range(len(sums))):
+                for term, pairs in reversed(list(enumerate(inputs(at, row_tile)))):
                     if reader.span < reader.slab:  # the other groups of the slab meet zeros
-                        mine = (reader.own_input // reader.span).equals(within // reader.span)
-                        pairs = [p.select(mine, pair, 0) for pair in pairs]
+                        in_group = (reader.own_input // reader.span).equals(within // reader.span)
+                        pairs = [p.select(in_group, pair, 0) for pair in pairs]
                     for weights in levels(at)[: 3 - term]:
-                        self._accumulate(dots[eight], weights, pairs)
+                        self._accumulate(dots[row_tile], weights, pairs)
                     if reader.adds_offsets:
-                        self._accumulate(totals[eight], ones, pairs)
-            self._add_times(sums, dots, reader.singles(1, start + within))
+                        self._accumulate(totals[row_tile], ones, pairs)
+            self._add_times(sums, dots, reader.singles(SCALES, start + within))
             if reader.adds_offsets:
-                self._add_times(sums, [tiles * 2 for tiles in totals], reader.singles(2, start + within))
+                self._add_times(
+                    sums, [tiles * 2 for tiles in totals], reader.singles(OFFSETS, start + within)
+                )
 
-    def _add_times(self, sums: Sums, found: Sums, factors: list[Register]) -> None:
-        """Adds `found` to `sums`, each of the thread's four columns times its factor."""
-        for eight, m, place in np.ndindex(len(sums), 2, 4):
-            total = sums[eight][m][place]
-            self.p.emit("fma.rn.f32", total, found[eight][m][place], factors[2 * m + place // 2], total)
+    def _add_times(self, sums: Sums, addends: Sums, factors: list[Register]) -> None:
+        """Adds `addends` to `sums`, each of the thread's four columns times its factor."""
+        for row_tile, m, place in np.ndindex(len(sums), 2, 4):
+            total = sums[row_tile][m][place]
+            self.p.emit("fma.rn.f32", total, addends[row_tile][m][place], factors[2 * m + place // 2], total)
 
-    def _inputs(self, start: int, eight: int) -> list[list[Register]]:
-        """Returns the thread's inputs of the slab at `start` in one set of eight rows, as `[term][pair]`."""
-        words = self.reader.slab // 4 * self.size // 4
-        row, top = self.x_rows[eight]
-        loaded = self.p.load("shared", At(self.stage + row, top + start * self.size), words)
-        if not self.wide:
+    def _inputs(self, start: int, row_tile: int) -> list[list[Register]]:
+        """Returns the thread's inputs of the slab at `start` in one tile of eight rows, as `[term][pair]`."""
+        words = self.reader.slab // 4 * self.itemsize // 4
+        row, top = self.x_rows[row_tile]
+        loaded = self.p.load("shared", At(self.stage + row, top + start * self.itemsize), words)
+        if not self.is_float32:
             return [loaded]
-        return [list(term) for term in zip(*map(bfloat16_terms, loaded[::2], loaded[1::2]), strict=True)]
+        terms_of_pairs = map(bfloat16_terms, loaded[::2], loaded[1::2])
+        return [list(term) for term in zip(*terms_of_pairs, strict=True)]
 
-    def _accumulate(
-        self, sums: list[list[Register]], weights: list[list[Any]], inputs: list[Register]
-    ) -> None:
+    def _accumulate(self, sums: list[list[Register]], weights: Fragments, inputs: list[Register]) -> None:
+        """Adds the products of a slab's `weights` and `inputs` to the sums of eight rows."""
         for index, operands in enumerate(weights):
             for tile, operand in zip(sums, operands, strict=True):
                 self.half.mma(tile, operand, inputs[2 * index : 2 * index + 2])

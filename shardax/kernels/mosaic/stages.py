@@ -14,7 +14,6 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -28,6 +27,14 @@ from shardax.quant.local_weight import LocalWeight
 
 _ROW_PADDING = 32  # bytes, so that the four rows of a slab lie in different banks
 _SHRINKING = 2.0**-32  # leaves a boosted scale room up to 2**26, and the sums room down to 2**-94
+
+# The index of each part of a weight.
+WORDS = 0
+SCALES = 1
+OFFSETS = 2
+
+Fragments = list[list[list[Register]]]
+"""A thread's share of a slab as operands of a tensor core, `[16 inputs][16 columns][4]`."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,9 +57,8 @@ def staged_parts(weight: LocalWeight, tiles: Tiles, start: int) -> list[StagedPa
     """Returns where a step's words, scales and offsets lie in a stage, from byte `start`."""
     per_group = tiles.inputs if weight.groups == 1 else math.gcd(weight.group_size, tiles.inputs)
     parts = []
-    for part, span in zip(
-        weight.parts, (WORD_BITS // weight.format.bits, per_group, per_group), strict=False
-    ):
+    spans = (WORD_BITS // weight.format.bits, per_group, per_group)
+    for part, span in zip(weight.parts, spans, strict=False):
         pitch = tiles.outputs * part.dtype.itemsize + _ROW_PADDING
         parts.append(StagedPart(start, tiles.inputs // span, span, pitch, np.dtype(part.dtype)))
         start = parts[-1].end
@@ -61,9 +67,9 @@ def staged_parts(weight: LocalWeight, tiles: Tiles, start: int) -> list[StagedPa
 
 def reads_scale_bytes(format: Format) -> bool:
     """Returns whether the format's scales are bytes that the kernels decode themselves."""
-    return format.scale_levels is not None and isinstance(
-        codebook_of(format.scale_levels), E4M3Codes | E8M0Codes
-    )
+    if format.scale_levels is None:
+        return False
+    return isinstance(codebook_of(format.scale_levels), E4M3Codes | E8M0Codes)
 
 
 class StageReader:
@@ -77,16 +83,16 @@ class StageReader:
         self.half = half
         self.p = column.program
         self.decoder = decoder_of(weight.format.levels, half)
-        self.slab = 4 * parts[0].span
-        self.span = parts[1].span
-        self.own_input = self.p.copy("%tid.x") % 4 * parts[0].span
+        self.slab = 4 * parts[WORDS].span
+        self.span = parts[SCALES].span
+        self.own_input = self.p.copy("%tid.x") % 4 * parts[WORDS].span
 
         def places(input: Register) -> list[Register]:
             return [input // part.span * part.pitch + column * part.dtype.itemsize for part in parts]
 
         self._own = places(first + self.own_input)
         self._first = places(first)
-        if self.span >= self.slab:
+        if self.span >= self.slab:  # all lanes of a slab are in one group
             self._own[1:] = self._first[1:]
         self.has_zeros = self.format.has_offsets and self.format.offsets_are_zeros
         self.adds_offsets = self.format.has_offsets and not self.has_zeros
@@ -100,31 +106,35 @@ class StageReader:
 
     def levels(self, input: int, terms: int = 1) -> list[list[list[Register]]]:
         """Returns the pairs of `LevelDecoder.levels` in the slab at `input`, as `[term][column][pair]`."""
-        columns = list(
-            zip(self._load(0, input, self._own), self._zeros(input - input % self.span), strict=True)
-        )
-        terms = min(terms, len(self.decoder.terms))
-        return [[self.decoder.levels(word, term, zero) for word, zero in columns] for term in range(terms)]
+        words = self._load(WORDS, input, self._own)
+        zeros = self._zeros(input - input % self.span)
+        levels = []
+        for term in range(min(terms, len(self.decoder.terms))):
+            levels.append(
+                [self.decoder.levels(word, term, zero) for word, zero in zip(words, zeros, strict=True)]
+            )
+        return levels
 
     def weights(self, input: int) -> list[list[Register]]:
         """Returns the bfloat16 pairs of weights over `weight_unit` in the slab at `input`, as `[column][pair]`."""
         assert self.half is BF16
         if self._boosts_scales:
-            columns = list(map(self.decoder.terms[0], self._load(0, input, self._own)))
+            columns = list(map(self.decoder.terms[0], self._load(WORDS, input, self._own)))
         else:
             (columns,) = self.levels(input)
         coefficients = self._coefficients(input - input % self.span)
-        return [
-            [BF16.fma(pair, *its) for pair in pairs] for pairs, its in zip(columns, coefficients, strict=True)
-        ]
+        weights = []
+        for pairs, factor_and_addend in zip(columns, coefficients, strict=True):
+            weights.append([BF16.fma(pair, *factor_and_addend) for pair in pairs])
+        return weights
 
     @property
     def weight_unit(self) -> float:
-        """The factor that sums of `weights` lack. A scale that may be of any size is used as it is stored."""
+        """The factor that sums of `weights` must still be scaled by. A scale of unlimited range is used as stored."""
         return 1 / _SHRINKING if self._boosts_scales else float(self.decoder.magnification)
 
     def singles(self, part: int, input: int) -> list[Register]:
-        """Returns the four columns' scales (part 1) or offsets (part 2) at `input`, as float32."""
+        """Returns the four columns' `SCALES` or `OFFSETS` at `input`, as float32."""
         return self._as_singles(*self._floats(part, input, self._first))
 
     def _can_boost_scales(self) -> bool:
@@ -136,31 +146,37 @@ class StageReader:
             return False
         # That takes half of bfloat16's range, so the scales and offsets must have a small one.
         are_small = [part.dtype == np.float16 for part in self.parts[1:]]
-        if self.parts[1].dtype == np.uint8:
+        if self.parts[SCALES].dtype == np.uint8:
             are_small[0] = isinstance(codebook_of(self.format.scale_levels or ()), E4M3Codes)
         return all(are_small)
 
     def _read_zeros(self, input: int) -> Sequence[Register | None]:
-        return self.decoder.negated_zeros(*self._load(2, input, self._own)) if self.has_zeros else [None] * 4
+        if not self.has_zeros:
+            return [None] * 4
+        (zeros,) = self._load(OFFSETS, input, self._own)
+        return self.decoder.negated_zeros(zeros)
 
     def _read_coefficients(self, input: int) -> list[tuple[Register, ...]]:
-        """For each column, the factor of a pair and perhaps its addend."""
+        """Returns, for each column, the factor of a pair and its addend if it has one."""
         decoder = self.decoder
         shrinking = 1 / self.weight_unit
         boosts = decoder.boosts if self._boosts_scales else (1, 1)
-        scales = self._twice(1, input, [boost * decoder.magnification * shrinking for boost in boosts])
+        factors = [boost * decoder.magnification * shrinking for boost in boosts]
+        scales = self._scaled_pairs(SCALES, input, factors)
         if self.adds_offsets:
-            return list(zip(scales, self._twice(2, input, [shrinking] * 2), strict=True))
-        if self._boosts_scales and decoder.first:
-            return list(zip(scales, self._twice(1, input, [decoder.first * shrinking] * 2), strict=True))
-        return [(scale,) for scale in scales]
+            addends = self._scaled_pairs(OFFSETS, input, [shrinking] * 2)
+        elif self._boosts_scales and decoder.first:
+            addends = self._scaled_pairs(SCALES, input, [decoder.first * shrinking] * 2)
+        else:
+            return [(scale,) for scale in scales]
+        return list(zip(scales, addends, strict=True))
 
-    def _twice(self, part: int, input: int, factors: list[float]) -> list[Register]:
-        """For each column, a bfloat16 pair of its scale or offset times the two `factors`."""
-        pairs, given, lacking = self._floats(part, input, self._own)
-        first, second = (factor * lacking for factor in factors)
-        if given is not BF16:
-            singles = self._as_singles(pairs, given, 1)
+    def _scaled_pairs(self, part: int, input: int, factors: list[float]) -> list[Register]:
+        """Returns, for each column, a bfloat16 pair of its scale or offset times each of the two `factors`."""
+        pairs, half, unit = self._floats(part, input, self._own)
+        first, second = (factor * unit for factor in factors)
+        if half is not BF16:
+            singles = self._as_singles(pairs, half, 1)
             pairs = [BF16.pack(*singles[:2]), BF16.pack(*singles[2:])]
         if first != second:
             both = self.p.copy(BF16.bits(first, second))
@@ -172,11 +188,18 @@ class StageReader:
     def _floats(
         self, part: int, input: int, places: list[Register]
     ) -> tuple[list[Register], Half | None, float]:
-        """Four numbers, as two pairs or else as float32, and the factor that they still lack."""
+        """Loads the four columns' scales or offsets.
+
+        Returns:
+            Two pairs and their `Half`, or four float32 values and None, and then the factor by which they must
+            still be scaled.
+        """
         values = self._load(part, input, places)
         dtype = self.parts[part].dtype
+        if dtype == np.float32:
+            return values, None, 1
         if dtype != np.uint8:
-            return values, None if dtype == np.float32 else half_for(dtype), 1
+            return values, half_for(dtype), 1
         assert self.format.scale_levels is not None
         if isinstance(codebook_of(self.format.scale_levels), E4M3Codes):
             decoder = decoder_of(self.format.scale_levels, self.half)
@@ -185,8 +208,12 @@ class StageReader:
         return [BF16.fma(pair, 0.0, pair) for pair in powers], BF16, 1  # the last power, infinity, means NaN
 
     def _as_singles(self, values: list[Register], half: Half | None, factor: float) -> list[Register]:
-        singles = values if half is None else [single for pair in values for single in half.unpack(pair)]
-        return singles if factor == 1 else [self.p.value("mul.rn.f32", one, float(factor)) for one in singles]
+        singles = values
+        if half is not None:
+            singles = [single for pair in values for single in half.unpack(pair)]
+        if factor == 1:
+            return singles
+        return [self.p.value("mul.rn.f32", single, float(factor)) for single in singles]
 
     def _load(self, index: int, input: int, places: list[Register]) -> list[Register]:
         part = self.parts[index]
@@ -194,9 +221,12 @@ class StageReader:
         return self.p.load("shared", at, part.dtype.itemsize)
 
 
-def fragments(pairs: list[list[Register]]) -> list[list[list[Any]]]:
-    """Returns `[column][pair]` as `[16 inputs][16 columns]` operands. Operand `m` has the columns `2m` and `2m + 1`."""
-    return [
-        [[pairs[2 * m + column][first + pair] for pair in (0, 1) for column in (0, 1)] for m in (0, 1)]
-        for first in range(0, len(pairs[0]), 2)
-    ]
+def fragments(pairs: list[list[Register]]) -> Fragments:
+    """Rearranges `[column][pair]` into operands. Operand `m` of 16 inputs has the columns `2m` and `2m + 1`."""
+    slab = []
+    for first in range(0, len(pairs[0]), 2):
+        operands = []
+        for even, odd in (pairs[:2], pairs[2:]):
+            operands.append([even[first], odd[first], even[first + 1], odd[first + 1]])
+        slab.append(operands)
+    return slab

@@ -2,14 +2,16 @@
 
 import contextlib
 import dataclasses
+import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from shardax.kernels.mosaic.halves import half_for
-from shardax.kernels.problems import Tiles
+from shardax.kernels.problems import Shaped, Tiles
 from shardax.kernels.ptx.builder import At, Register, ThreadCode
+from shardax.kernels.rounding import ceil_div
 from shardax.quant.local_weight import LocalWeight
 
 _BAND = 8  # tiles of rows that run side by side, so that both they and the weight are found in the cache
@@ -21,10 +23,10 @@ Sums = list[list[list[Register]]]
 class Operands(NamedTuple):
     """The shapes of `x @ weight` for each weight `[experts, in, out]`, in the order of a kernel's arguments."""
 
-    x: Any
+    x: Shaped
     weights: Sequence[LocalWeight]
-    bounds: Any
-    results: Sequence[Any]
+    bounds: Shaped | None
+    results: Sequence[Shaped]
 
 
 class ThreadBlock(NamedTuple):
@@ -60,12 +62,12 @@ class RowSlots:
     def count(self) -> int:
         """The number of slots, which is enough for any routing."""
         if not self.experts:
-            return -(-self.rows // self.height)
+            return ceil_div(self.rows, self.height)
         return min(self.rows, self.rows // self.height + self.experts)
 
     @contextlib.contextmanager
     def used(self, slot: Register, bounds_argument: int) -> Iterator[tuple[Register, Register, Register]]:
-        """A block of code for a slot that has rows. It gives their expert, the first, and the expert's end."""
+        """Runs its body if `slot` has any rows, and gives their expert, their first row and the expert's end."""
         p = slot.program
         expert = p.copy(0)
         start = p.copy(0)
@@ -74,16 +76,19 @@ class RowSlots:
         if self.experts:
             bounds = p.argument(bounds_argument)
 
-            def begins(expert: Register) -> tuple[Register, Register]:
+            def first_row_and_slot(expert: Register) -> tuple[Register, Register]:
                 (start,) = p.load("global.nc", At(bounds.advanced(expert, 4)), 1)
                 return start, start.at_most(start // self.height + expert)
 
-            for base in range(1, self.experts, 32):  # the lanes of a warp look at different experts
+            # The expert is the number of later experts that begin by this slot. Each lane counts every 32nd.
+            for base in range(1, self.experts, 32):
                 other = (p.copy("%tid.x") % 32 + base).at_most(self.experts)
-                expert += p.select((other < self.experts) & (begins(other)[1] <= slot), 1, 0)
+                exists = other < self.experts
+                _, other_slot = first_row_and_slot(other)
+                expert += p.select(exists & (other_slot <= slot), 1, 0)
             expert = p.value("redux.sync.add.u32", expert, -1)
-            (start, first) = begins(expert)
-            (stop, _) = begins(expert + 1)
+            start, first = first_row_and_slot(expert)
+            stop, _ = first_row_and_slot(expert + 1)
         top = start + (slot - first) * self.height
         with p.when((top >= start) & (top < stop)):
             yield expert, top, stop
@@ -104,23 +109,28 @@ class Grid:
 
     @contextlib.contextmanager
     def block(self, p: ThreadCode, which: int) -> Iterator[ThreadBlock]:
-        """A block of code for the thread blocks that have rows to multiply by weight `which`."""
+        """Runs its body in the thread blocks that have rows to multiply by weight `which`, and gives their share."""
         weights = self.operands.weights
         slots = self._slots
-        weight, counts = weights[which], [len(weight.parts) for weight in weights]
+        weight = weights[which]
+        # The arguments are x, the parts of each weight, the bounds if there are experts, and the results.
+        part_counts = [len(each.parts) for each in weights]
+        first_part_argument = 1 + sum(part_counts[:which])
+        bounds_argument = 1 + sum(part_counts)
+        first_result_argument = bounds_argument + 1 if slots.experts else bounds_argument
         index = p.copy("$0") - sum(map(self._blocks, weights[:which]))
         with p.when((index >= 0) & (index < self._blocks(weight))):
-            across = -(-weight.outputs // self.tiles.outputs)
+            across = ceil_div(weight.outputs, self.tiles.outputs)
             rest = index // self._band
             slot = rest // (across * self.splits) * self._band + index % self._band
             column = rest % across * self.tiles.outputs
             split = rest // across % self.splits
-            with slots.used(slot, 1 + sum(counts)) as (expert, top, stop):
-                parts = [
-                    p.argument(place).advanced(expert * part.shape[1], part.shape[2] * part.dtype.itemsize)
-                    for place, part in enumerate(weight.parts, 1 + sum(counts[:which]))
-                ]
-                y = p.argument(1 + sum(counts) + bool(slots.experts) + which)
+            with slots.used(slot, bounds_argument) as (expert, top, stop):
+                parts = []
+                for argument, part in enumerate(weight.parts, first_part_argument):
+                    _, rows, columns = part.shape
+                    parts.append(p.argument(argument).advanced(expert * rows, columns * part.dtype.itemsize))
+                y = p.argument(first_result_argument + which)
                 yield ThreadBlock(slot, top, stop, column, split, p.argument(0), parts, y)
 
     @property
@@ -129,30 +139,34 @@ class Grid:
 
     @property
     def _band(self) -> int:
-        return -(-self._slots.count // -(-self._slots.count // _BAND))
+        """The slots in each of the fewest equal bands."""
+        bands = ceil_div(self._slots.count, _BAND)
+        return ceil_div(self._slots.count, bands)
 
     def _blocks(self, weight: LocalWeight) -> int:
-        bands = -(-self._slots.count // self._band)
-        across = -(-weight.outputs // self.tiles.outputs)
+        bands = ceil_div(self._slots.count, self._band)
+        across = ceil_div(weight.outputs, self.tiles.outputs)
         return bands * self._band * across * self.splits
 
 
-def row_slots(rows: int, bounds: Any, tiles: Tiles) -> RowSlots:
+def row_slots(rows: int, bounds: Shaped | None, tiles: Tiles) -> RowSlots:
     """Returns the slots of a product, which is a grouped one unless `bounds` is None."""
-    return RowSlots(rows, 0 if bounds is None else len(bounds) - 1, tiles.rows)
+    return RowSlots(rows, 0 if bounds is None else bounds.shape[0] - 1, tiles.rows)
 
 
-def store_sums(block: ThreadBlock, result: Any, column: Register, sums: Sums, factor: float) -> None:
+def store_sums(block: ThreadBlock, result: Shaped, column: Register, sums: Sums, factor: float) -> None:
     """Writes a thread's four columns of `sums` times `factor`, from `column` of the tile."""
     p = column.program
-    (rows, outputs) = result.shape[-2:]
+    rows, outputs = result.shape[-2:]
     size = result.dtype.itemsize
     column = block.column + column
     top = block.top + p.copy("%tid.x") % 4 * 2
     address = block.y.advanced(block.split * rows + top, outputs * size).advanced(column, size)
     half = half_for(result.dtype)
-    for row in (8 * eight + odd for eight in range(len(sums)) for odd in (0, 1)):
-        values = [tile[2 * second + row % 2] for tile in sums[row // 8] for second in (0, 1)]
+    for row_tile, odd in itertools.product(range(len(sums)), (0, 1)):  # a thread has two rows of every eight
+        row = 8 * row_tile + odd
+        left, right = sums[row_tile]
+        values = [left[odd], left[2 + odd], right[odd], right[2 + odd]]
         values = [p.value("mul.rn.f32", value, factor) for value in values]
         at = address.advanced(row, outputs * size)
         inside = top + row < block.stop
@@ -162,10 +176,7 @@ def store_sums(block: ThreadBlock, result: Any, column: Register, sums: Sums, fa
             p.emit(f"st.global.v{len(values)}.b32", At(at), values, when=inside & (column < outputs))
             continue
         for index, value in enumerate(values):
-            value = value if result.dtype == np.float32 else half.pack(value, value)
-            p.emit(
-                f"st.global.b{8 * size}",
-                At(at, index * size),
-                value,
-                when=inside & (column + index < outputs),
-            )
+            if result.dtype != np.float32:
+                value = half.pack(value, value)
+            in_result = inside & (column + index < outputs)
+            p.emit(f"st.global.b{8 * size}", At(at, index * size), value, when=in_result)

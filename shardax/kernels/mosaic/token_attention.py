@@ -10,23 +10,24 @@ Each warp writes its own weighted mean and log-sum-exp, and a second launch merg
 
 import dataclasses
 import math
-from typing import Any
 
 import numpy as np
 
-from shardax.kernels.mosaic.halves import half_for
+from shardax.kernels.mosaic.halves import LOWER_HALVES, UPPER_HALVES, half_for
+from shardax.kernels.problems import Shaped
 from shardax.kernels.ptx.builder import At, Kernel, Register, ThreadCode
+from shardax.kernels.rounding import ceil_div
 
 _TILE = 16  # of heads, and of slots
 _WARPS = 4
 _MOST_FEATURES = 128
 _MOST_KEY_FEATURES = 256
 _MOST_SPLITS = 64
-_WARPS_A_CORE = 8
+_WARPS_PER_CORE = 8
 
 
-def token_attention_obstacle(query: Any, entries: Any, value_dim: int) -> str | None:
-    """Why the kernels cannot take `query` `[batch, heads, dim]` and these entries, or None if they can."""
+def token_attention_obstacle(query: Shaped, entries: Shaped, value_dim: int) -> str | None:
+    """Returns why the kernels cannot take `query` `[batch, heads, dim]` and these entries, or None if they can."""
     if query.dtype != entries.dtype or query.dtype.itemsize != 2:
         return f"the kernel takes bfloat16 or float16 for both, not {query.dtype} queries and a {entries.dtype} cache"
     dim = query.shape[-1]
@@ -40,8 +41,8 @@ def token_attention_obstacle(query: Any, entries: Any, value_dim: int) -> str | 
 class TokenAttention:
     """The two kernels for these shapes. The operands are described at `attend_to_cache`."""
 
-    query: Any
-    entries: Any
+    query: Shaped
+    entries: Shaped
     value_dim: int
     scale: float
     cores: int
@@ -49,17 +50,22 @@ class TokenAttention:
     @property
     def splits(self) -> int:
         """The warps that share a sequence's slots."""
-        wanted = min(_MOST_SPLITS, _WARPS_A_CORE * self.cores // self._shares, len(self.entries) // _TILE)
+        wanted = min(
+            _MOST_SPLITS, _WARPS_PER_CORE * self.cores // self._shares, self.entries.shape[0] // _TILE
+        )
         return max(1, wanted // _WARPS) * _WARPS
 
     def split_kernel(self) -> Kernel:
-        """From the query and the cache to means `[batch, heads, splits, value dim]` and their log2-sums."""
+        """Returns the kernel that makes each split's mean `[batch, heads, splits, value dim]` and its log2-sum.
+
+        Its arguments are the query, the entries, the rings, the lengths, the means and the log2-sums.
+        """
         p = ThreadCode()
-        (_, heads, _) = self.query.shape
+        _, heads, _ = self.query.shape
         group = self._group
         thread = p.copy("%tid.x")
-        tiles = -(-group // _TILE)
-        parts = -(-self.value_dim // _MOST_FEATURES)
+        tiles = ceil_div(group, _TILE)
+        parts = ceil_div(self.value_dim, _MOST_FEATURES)
         warp = p.copy("$0") * _WARPS + thread // 32
         split = warp % self.splits
         share = warp // self.splits
@@ -68,7 +74,8 @@ class TokenAttention:
         shared_head = share // (parts * tiles)
         row = shared_head // (heads // group)
         kv_head = shared_head % (heads // group)
-        within = [tile * _TILE + thread % 32 // 4 + more for more in (0, 8)[: 1 + (group > 8)]]
+        head_offsets = (0, 8) if group > 8 else (0,)
+        within = [tile * _TILE + thread % 32 // 4 + offset for offset in head_offsets]
         own_heads = [shared_head * group + head.at_most(group - 1) for head in within]
         start, used = _slots_in_use(p, row, 2)
         width = self.entries.shape[2]
@@ -83,20 +90,20 @@ class TokenAttention:
             stored = (place < group) & (split * _TILE < used)
             means = p.argument(4).advanced(head * self.splits + split, 4 * self.value_dim)
             log_sum = softmax.store(index, means.advanced(part, 4 * _MOST_FEATURES), stored)
-            first = stored & (part + thread % 4).equals(0)
-            p.emit(
-                "st.global.b32",
-                At(p.argument(5).advanced(head * self.splits + split, 4)),
-                log_sum,
-                when=first,
-            )
-        return Kernel("token_attention", p.text(), self._shares * self.splits // _WARPS, 32 * _WARPS, 0)
+            writes_log_sum = stored & (part + thread % 4).equals(0)
+            target = At(p.argument(5).advanced(head * self.splits + split, 4))
+            p.emit("st.global.b32", target, log_sum, when=writes_log_sum)
+        blocks = self._shares * self.splits // _WARPS
+        return Kernel("token_attention", p.text(), blocks, 32 * _WARPS, 0)
 
     def merge_kernel(self) -> Kernel:
-        """From the means, log2-sums, rings and lengths to the output and its log-sum-exp `[batch, heads]`."""
+        """Returns the kernel that merges the splits into the output and its log-sum-exp `[batch, heads]`.
+
+        Its arguments are the means, the log2-sums, the rings, the lengths, the output and the log-sum-exp.
+        """
         p = ThreadCode()
-        (batch, heads, _) = self.query.shape
-        parts = -(-self.value_dim // _MOST_FEATURES)
+        batch, heads, _ = self.query.shape
+        parts = ceil_div(self.value_dim, _MOST_FEATURES)
         head = p.copy("$0") // parts
         feature = p.copy("$0") % parts * _MOST_FEATURES + p.copy("%tid.x")
         _, used = _slots_in_use(p, head // heads, 2)
@@ -104,42 +111,40 @@ class TokenAttention:
         means = means.advanced(feature.at_most(self.value_dim - 1), 4)
         log_sums = p.argument(1).advanced(head, 4 * self.splits)
         pairs = [(p.copy(0.0), p.copy(-math.inf)) for _ in range(self.splits)]
-        top = p.copy(-math.inf)
+        maximum = p.copy(-math.inf)
         total = p.copy(0.0)
         output = p.copy(0.0)
         for split, (mean, log_sum) in enumerate(pairs):
             p.emit("ld.global.nc.b32", mean, At(means, 4 * split * self.value_dim), when=used > split * _TILE)
             p.emit("ld.global.nc.b32", log_sum, At(log_sums, 4 * split), when=used > split * _TILE)
-            top = p.value("max.f32", top, log_sum)
+            maximum = p.value("max.f32", maximum, log_sum)
         for mean, log_sum in pairs:
-            weight = _power(log_sum, top)
+            weight = _exp2_of_difference(log_sum, maximum)
             total = p.value("add.rn.f32", total, weight)
             output = p.value("fma.rn.f32", weight, mean, output)
         output = p.value("mul.rn.f32", output, p.value("rcp.approx.ftz.f32", total))
         target = At(p.argument(4).advanced(head * self.value_dim + feature, 2))
-        p.emit(
-            "st.global.b16",
-            target,
-            half_for(self.query.dtype).pack(output, output),
-            when=feature < self.value_dim,
-        )
-        log_sum = p.value("mul.rn.f32", _log_sum(top, total), math.log(2))
+        rounded = half_for(self.query.dtype).pack(output, output)
+        p.emit("st.global.b16", target, rounded, when=feature < self.value_dim)
+        log_sum = p.value("mul.rn.f32", _log_sum(maximum, total), math.log(2))
         p.emit("st.global.b32", At(p.argument(5).advanced(head, 4)), log_sum, when=feature.equals(0))
         return Kernel("merge_attention", p.text(), batch * heads * parts, _MOST_FEATURES, 0)
 
     @property
     def _group(self) -> int:
+        """The heads that share one head of keys and values."""
         return self.query.shape[1] // self.entries.shape[1]
 
     @property
     def _shares(self) -> int:
-        tiles = -(-self._group // _TILE)
-        parts = -(-self.value_dim // _MOST_FEATURES)
-        return len(self.query) * self.entries.shape[1] * tiles * parts
+        """The warps that each split takes."""
+        tiles = ceil_div(self._group, _TILE)
+        parts = ceil_div(self.value_dim, _MOST_FEATURES)
+        return self.query.shape[0] * self.entries.shape[1] * tiles * parts
 
 
 class _RunningSoftmax:
-    """Lane `4g + t` has the heads `g` and `g + 8`. Features are in whatever order wide loads bring them."""
+    """One warp's online softmax. Lane `4g + t` has the heads `g` and `g + 8`, and features stay in load order."""
 
     def __init__(
         self,
@@ -151,7 +156,7 @@ class _RunningSoftmax:
     ) -> None:
         p = lane.program
         dim = shapes.query.shape[2]
-        (_, kv_heads, width) = shapes.entries.shape
+        _, kv_heads, width = shapes.entries.shape
         self.p = p
         self.half = half_for(shapes.query.dtype)
         self.pitch = 2 * kv_heads * width
@@ -160,28 +165,32 @@ class _RunningSoftmax:
         self.scale = shapes.scale / math.log(2)
         self.dim = dim
         self.features = min(shapes.value_dim, _MOST_FEATURES)
-        self.key_words, self.value_words = math.gcd(4, dim // 8), math.gcd(4, self.features // 16)
+        # How many words one load takes.
+        self.key_words = math.gcd(4, dim // 8)
+        self.value_words = math.gcd(4, self.features // 16)
         self.keys = ring.advanced(self.t, 4 * self.key_words)
-        self.values = ring.advanced(first_feature + (width - shapes.value_dim), 2).advanced(
-            self.g, 4 * self.value_words
-        )
+        values = ring.advanced(first_feature + (width - shapes.value_dim), 2)
+        self.values = values.advanced(self.g, 4 * self.value_words)
         queries = p.argument(0).advanced(self.t, 4 * self.key_words)
-        self.queries = [self._key_words(queries.advanced(head, 2 * dim)) for head in heads]
-        self.queries += [[p.copy(0)] * (dim // 8)] * (2 - len(heads))
+        self.queries = [self._load_key(queries.advanced(head, 2 * dim)) for head in heads]
+        zero = p.copy(0)
+        if len(heads) == 1:  # the operand has a place for two
+            self.queries.append([zero] * (dim // 8))
         self.sums = [[p.copy(0.0) for _ in range(4)] for _ in range(self.features // 8)]
-        self.tops = [p.copy(float(np.finfo(np.float32).min)) for _ in heads]
+        self.maxima = [p.copy(float(np.finfo(np.float32).min)) for _ in heads]
         self.totals = [p.copy(0.0) for _ in heads]
 
     def add(self, first: Register, used: Register) -> None:
-        """Takes in the 16 slots from `first`. For those past the last in use it reads the last, with no weight."""
+        """Adds the 16 slots from `first`. In place of those that are not `used` it reads the last, with no weight."""
         p = self.p
         last = used - 1
-        slots = [first + 2 * self.t + more for more in (0, 1, 8, 9)]
-        keys = [
-            self._key_words(self.keys.advanced((first + self.g + more).at_most(last), self.pitch))
-            for more in (0, 8)
-        ]
-        values = [self._value_words(self.values.advanced(slot.at_most(last), self.pitch)) for slot in slots]
+        slots = [first + 2 * self.t + offset for offset in (0, 1, 8, 9)]
+        keys = []
+        for offset in (0, 8):
+            slot = (first + self.g + offset).at_most(last)
+            keys.append(self._load_key(self.keys.advanced(slot, self.pitch)))
+        values = [self._load_value(self.values.advanced(slot.at_most(last), self.pitch)) for slot in slots]
+
         scores = [[p.copy(0.0) for _ in range(4)] for _ in keys]
         for word in range(0, self.dim // 8, 2):
             left = [head[word + second] for second in (0, 1) for head in self.queries]
@@ -189,24 +198,32 @@ class _RunningSoftmax:
                 self.half.mma(tile, left, right[word : word + 2])
 
         weights = [p.copy(0)] * 4
-        for head, (top, total) in enumerate(zip(self.tops, self.totals, strict=True)):
-            own = [
-                p.value("mul.rn.f32", tile[2 * head + odd], self.scale) for tile in scores for odd in (0, 1)
-            ]
-            own = [p.select(slot < used, score, -math.inf) for slot, score in zip(slots, own, strict=True)]
-            new_top = _over_quad("max.f32", [top, *own])
-            own = [_power(score, new_top) for score in own]
-            earlier = _power(top, new_top)
-            top.assign(new_top)
-            for carried in (total, *(tile[2 * head + odd] for tile in self.sums for odd in (0, 1))):
-                p.emit("mul.rn.f32", carried, carried, earlier)
-            for weight in own:
-                p.emit("add.rn.f32", total, total, weight)
-            weights[head::2] = self.half.pack(*own[:2]), self.half.pack(*own[2:])
+        for head in range(len(self.maxima)):
+            weights[head::2] = self._update(head, _of_head(scores, head), slots, used)
+
         for feature, tile in enumerate(self.sums):
             a, b, c, d = (slot[feature // 2] for slot in values)
-            halves = 0x7632 if feature % 2 else 0x5410
+            halves = UPPER_HALVES if feature % 2 else LOWER_HALVES
             self.half.mma(tile, weights, [p.permute(a, b, halves), p.permute(c, d, halves)])
+
+    def _update(
+        self, head: int, scores: list[Register], slots: list[Register], used: Register
+    ) -> list[Register]:
+        """Brings a head's maximum, total and sums up to date with four `scores`, and returns their weights in pairs."""
+        p = self.p
+        maximum = self.maxima[head]
+        total = self.totals[head]
+        scores = [p.value("mul.rn.f32", score, self.scale) for score in scores]
+        scores = [p.select(slot < used, score, -math.inf) for slot, score in zip(slots, scores, strict=True)]
+        new_maximum = _over_quad("max.f32", [maximum, *scores])
+        weights = [_exp2_of_difference(score, new_maximum) for score in scores]
+        decay = _exp2_of_difference(maximum, new_maximum)
+        maximum.assign(new_maximum)
+        for carried in (total, *_of_head(self.sums, head)):
+            p.emit("mul.rn.f32", carried, carried, decay)
+        for weight in weights:
+            p.emit("add.rn.f32", total, total, weight)
+        return [self.half.pack(*weights[:2]), self.half.pack(*weights[2:])]
 
     def store(self, head: int, address: Register, when: Register) -> Register:
         """Writes the mean of the lane's first or second head, and returns its log2-sum."""
@@ -220,25 +237,33 @@ class _RunningSoftmax:
             for place in range(0, len(found), 4):
                 means = [p.value("mul.rn.f32", one, inverse) for one in found[place : place + 4]]
                 p.emit("st.global.v4.b32", At(address, 4 * (8 * first + place)), means, when=when)
-        return _log_sum(self.tops[head], total)
+        return _log_sum(self.maxima[head], total)
 
-    def _key_words(self, address: Register) -> list[Register]:
-        starts = range(0, 2 * self.dim, 16 * self.key_words)
-        return [
-            word for start in starts for word in self.p.load("global.nc", At(address, start), self.key_words)
-        ]
+    def _load_key(self, address: Register) -> list[Register]:
+        """Loads the lane's share of a key or a query, which four lanes hold together."""
+        words = []
+        for start in range(0, 2 * self.dim, 16 * self.key_words):
+            words += self.p.load("global.nc", At(address, start), self.key_words)
+        return words
 
-    def _value_words(self, address: Register) -> list[Register]:
-        starts = range(0, 2 * self.features, 32 * self.value_words)
-        return [
-            word
-            for start in starts
-            for word in self.p.load("global.nc", At(address, start), self.value_words)
-        ]
+    def _load_value(self, address: Register) -> list[Register]:
+        """Loads the lane's share of a value, which eight lanes hold together."""
+        words = []
+        for start in range(0, 2 * self.features, 32 * self.value_words):
+            words += self.p.load("global.nc", At(address, start), self.value_words)
+        return words
+
+
+def _of_head(tiles: list[list[Register]], head: int) -> list[Register]:
+    """Returns the registers of `mma` results that belong to the lane's first or second head."""
+    registers = []
+    for tile in tiles:
+        registers += tile[2 * head : 2 * head + 2]
+    return registers
 
 
 def _slots_in_use(p: ThreadCode, row: Register, rings_argument: int) -> tuple[Register, Register]:
-    """A sequence's first slot and how many it has filled, from the rings and the lengths after them."""
+    """Returns a sequence's first slot and how many it has filled. The lengths are the argument after the rings."""
     start, size = p.load("global.nc", At(p.argument(rings_argument).advanced(row, 8)), 2)
     (length,) = p.load("global.nc", At(p.argument(rings_argument + 1).advanced(row, 4)), 1)
     return start, size.at_most(length)
@@ -247,7 +272,7 @@ def _slots_in_use(p: ThreadCode, row: Register, rings_argument: int) -> tuple[Re
 def _over_quad(opcode: str, values: list[Register]) -> Register:
     """Returns `values` reduced within a lane, and then over the four lanes of a head."""
     p = values[0].program
-    (result, *others) = values
+    result, *others = values
     for other in others:
         result = p.value(opcode, result, other)
     for distance in (1, 2):
@@ -255,9 +280,10 @@ def _over_quad(opcode: str, values: list[Register]) -> Register:
     return result
 
 
-def _power(exponent: Register, less: Register) -> Register:
-    return exponent.program.value("ex2.approx.ftz.f32", exponent.program.value("sub.rn.f32", exponent, less))
+def _exp2_of_difference(score: Register, maximum: Register) -> Register:
+    p = score.program
+    return p.value("ex2.approx.ftz.f32", p.value("sub.rn.f32", score, maximum))
 
 
-def _log_sum(top: Register, total: Register) -> Register:
-    return top.program.value("add.rn.f32", top, top.program.value("lg2.approx.ftz.f32", total))
+def _log_sum(maximum: Register, total: Register) -> Register:
+    return maximum.program.value("add.rn.f32", maximum, maximum.program.value("lg2.approx.ftz.f32", total))

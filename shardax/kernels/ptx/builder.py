@@ -4,7 +4,7 @@ import collections
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -17,7 +17,7 @@ def _operator(opcode: str, kind: str = "b32") -> Callable[["Register", "Register
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Register:
-    """A value of each thread. The operators take it for a 32-bit integer, and only comparisons for a signed one."""
+    """A value in each thread. Its operators treat it as a 32-bit integer, which is signed only in comparisons."""
 
     program: "ThreadCode"
     name: str
@@ -44,17 +44,21 @@ class Register:
         return self.program.value(f"not.{self.kind}", self, kind=self.kind)
 
     def __floordiv__(self, divisor: int) -> "Register":
-        """Of a value that is not negative. ptxas would really divide, even by a constant."""
+        """Divides a value that is not negative by a shift or a multiplication, where ptxas would really divide."""
         shift = (divisor - 1).bit_length()
         if divisor == 1 << shift:
             return self >> shift
-        return self.program.value("mul.hi.u32", self, -(-(1 << (31 + shift)) // divisor)) >> (shift - 1)
+        reciprocal = -(-(1 << (31 + shift)) // divisor)  # rounded up
+        return self.program.value("mul.hi.u32", self, reciprocal) >> (shift - 1)
 
     def __mod__(self, divisor: int) -> "Register":
-        return self - self // divisor * divisor if divisor & (divisor - 1) else self & (divisor - 1)
+        is_power_of_two = divisor & (divisor - 1) == 0
+        if is_power_of_two:
+            return self & (divisor - 1)
+        return self - self // divisor * divisor
 
     def __bool__(self) -> bool:
-        raise TypeError("A register has no value while the program is written. Use `Program.when`.")
+        raise TypeError("A register has no value while the program is written. Use `ThreadCode.when`.")
 
     def advanced(self, count: "Register | int", size: int) -> "Register":
         """Returns this 64-bit address plus `count` times `size` bytes."""
@@ -62,7 +66,7 @@ class Register:
             return self.program.value("add.s64", self, count * size, kind="b64")
         return self.program.value("mad.wide.u32", count, size, self, kind="b64")
 
-    def assign(self, value: Any) -> None:
+    def assign(self, value: "Operand") -> None:
         """Overwrites the register, which is how a value passes from one turn of a loop to the next."""
         self.program.emit(f"mov.{self.kind}", self, value)
 
@@ -74,8 +78,12 @@ class At(NamedTuple):
     offset: int = 0
 
 
+Operand: TypeAlias = Register | At | Sequence[Register] | int | float | str
+"""An operand of an instruction. A sequence is a vector, a float is a float32, and a string is written as it is."""
+
+
 class ThreadCode:
-    """The instructions of one thread. A list is a vector operand, and a float is a float32."""
+    """The instructions of one thread, to which each method appends. The kernels call it `p`, for program."""
 
     def __init__(self) -> None:
         self._prologue: list[str] = []
@@ -90,26 +98,32 @@ class ThreadCode:
         ]
         return "\n".join(["{", *declarations, *self._prologue, *self._lines, "}"])
 
-    def emit(self, opcode: str, *operands: Any, when: Register | None = None) -> None:
-        """An instruction, for the threads in which `when` holds."""
+    def emit(self, opcode: str, *operands: Operand, when: Register | None = None) -> None:
+        """Appends an instruction, for the threads in which `when` holds."""
         guard = "" if when is None else f"@{when.name} "
-        self._lines.append(f"{guard}{opcode} {', '.join(map(_written, operands))};")
+        self._lines.append(f"{guard}{opcode} {', '.join(map(_operand_text, operands))};")
 
-    def value(self, opcode: str, *operands: Any, kind: str = "b32", when: Register | None = None) -> Register:
-        """An instruction with a new register for its result."""
+    def value(
+        self, opcode: str, *operands: Operand, kind: str = "b32", when: Register | None = None
+    ) -> Register:
+        """Appends an instruction, and returns the new register that holds its result."""
         result = self._register(kind)
         self.emit(opcode, result, *operands, when=when)
         return result
 
-    def values(self, count: int, opcode: str, *operands: Any, kind: str = "b32") -> list[Register]:
-        """An instruction with a vector of new registers for its result."""
+    def values(self, count: int, opcode: str, *operands: Operand, kind: str = "b32") -> list[Register]:
+        """Appends an instruction, and returns the `count` new registers that hold its result."""
         results = [self._register(kind) for _ in range(count)]
         self.emit(opcode, results, *operands)
         return results
 
-    def copy(self, source: Any, kind: str = "b32") -> Register:
+    def copy(self, source: Operand, kind: str = "b32") -> Register:
         """Returns a new register that holds a number, another register, or a special one such as `%tid.x`."""
         return self.value(f"mov.{kind}", source, kind=kind)
+
+    def zeros(self, count: int) -> list[Register]:
+        """Returns `count` new registers that hold zero."""
+        return [self.copy(0) for _ in range(count)]
 
     def argument(self, index: int) -> Register:
         """Returns the address of the kernel's operand or result with this index."""
@@ -118,21 +132,25 @@ class ThreadCode:
     def held(self, constant: int) -> Register:
         """Returns a constant that stays in a register. ptxas would load one that it can see again for every use."""
         if constant not in self._held:
-            self._held[constant], lines, self._lines = self._register("b32"), self._lines, self._prologue
-            self.emit("xor.b32", self._held[constant], self.copy("%tid.y"), constant)  # blocks have one axis
-            self._lines = lines
+            register = self._register("b32")
+            body = self._lines
+            self._lines = self._prologue
+            zero = self.copy("%tid.y")  # blocks have one axis, but ptxas does not know that
+            self.emit("xor.b32", register, zero, constant)
+            self._lines = body
+            self._held[constant] = register
         return self._held[constant]
 
-    def select(self, condition: Register, chosen: Any, otherwise: Any) -> Register:
+    def select(self, condition: Register, chosen: Operand, otherwise: Operand) -> Register:
         """Returns one of two 32-bit values."""
         return self.value("selp.b32", chosen, otherwise, condition)
 
-    def permute(self, low: Any, high: Any, selector: Any) -> Register:
-        """Four of the eight bytes, one for each nibble of `selector`. Adding 8 gives a byte's sign instead."""
+    def permute(self, low: Operand, high: Operand, selector: Operand) -> Register:
+        """Returns four of the eight bytes, one for each nibble of `selector`. Adding 8 gives a byte's sign instead."""
         return self.value("prmt.b32", low, high, selector)
 
     def load(self, space: str, at: At, words: int) -> list[Register]:
-        """Neighbouring 32-bit words, in as few accesses as their alignment to that size allows."""
+        """Loads neighbouring 32-bit words, in as few accesses as their alignment to that size allows."""
         if words > 4:
             return self.load(space, at, 4) + self.load(space, At(at.address, at.offset + 16), words - 4)
         if words == 1:
@@ -141,7 +159,7 @@ class ThreadCode:
 
     @contextlib.contextmanager
     def when(self, condition: Register) -> Iterator[None]:
-        """A block for the threads in which `condition` holds."""
+        """Runs its body only in the threads in which `condition` holds."""
         end = self._label()
         self._lines.append(f"@!{condition.name} bra {end};")
         yield
@@ -149,7 +167,7 @@ class ThreadCode:
 
     @contextlib.contextmanager
     def loop(self, first: Register | int, stop: Register | int) -> Iterator[Register]:
-        """A loop that counts from `first` up to `stop`, and has at least one turn."""
+        """Runs its body for each index from `first` up to `stop`, and at least once."""
         index = self.copy(first)
         top = self._label()
         self._lines += [f"{top}:", '.pragma "nounroll";']
@@ -157,11 +175,12 @@ class ThreadCode:
         index.assign(index + 1)
         self.emit("bra", top, when=index < stop)
 
-    def spin(self, opcode: str, *operands: Any) -> None:
+    def spin(self, opcode: str, *operands: Operand) -> None:
         """Repeats an instruction until its result is true."""
         top = self._label()
         self._lines.append(f"{top}:")
-        self._lines.append(f"@!{self.value(opcode, *operands, kind='pred').name} bra {top};")
+        succeeded = self.value(opcode, *operands, kind="pred")
+        self._lines.append(f"@!{succeeded.name} bra {top};")
 
     def _register(self, kind: str) -> Register:
         self._counts[kind] += 1
@@ -187,7 +206,7 @@ class Kernel:
     shared_bytes: int
 
 
-def _written(operand: Any) -> str:
+def _operand_text(operand: object) -> str:
     if isinstance(operand, Register):
         return operand.name
     if isinstance(operand, At):
@@ -195,5 +214,5 @@ def _written(operand: Any) -> str:
     if isinstance(operand, float):
         return f"0f{np.float32(operand).view(np.uint32):08X}"
     if isinstance(operand, Sequence) and not isinstance(operand, str):
-        return f"{{{', '.join(map(_written, operand))}}}"
+        return f"{{{', '.join(map(_operand_text, operand))}}}"
     return str(operand)

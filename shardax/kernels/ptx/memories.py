@@ -1,8 +1,9 @@
 """The memory of an emulated GPU, which faults on a stray address or a race.
 
-Shared memory notes who last wrote and read each byte, and when. Each warp knows, through the barriers
-that it has passed, up to what time it has seen each other warp and each barrier's copies. An access is a
-race unless all that conflicts with it has been seen, so a race shows whichever way the warps are scheduled.
+Races are found with vector clocks. Shared memory notes who last wrote and read each byte, and when. Each warp
+knows, through the barriers that it has passed, up to what time it has seen each other warp and each barrier's
+copies. An access is a race unless its warp has seen everything that conflicts with it, so a race shows
+whichever way the warps are scheduled.
 """
 
 import dataclasses
@@ -54,14 +55,19 @@ class GlobalMemory:
         index = int(addresses[0] >> _ARRAY_BITS) - 1
         if not 0 <= index < len(self._arrays):
             raise EmulationFault("an address is in no array")
-        return index, _bytes_at(
-            addresses - self.addresses[index], size, min(size, 16), len(self._arrays[index])
-        )
+        offsets = addresses - self.addresses[index]
+        return index, _bytes_at(offsets, size, alignment=min(size, 16), limit=len(self._arrays[index]))
 
 
 @dataclasses.dataclass
 class MemoryBarrier:
-    """An `mbarrier`. Its copies count as the writes of `agent`, at the time of the phase that they complete."""
+    """An `mbarrier`. Its copies count as the writes of `agent`, at the time of the phase that they complete.
+
+    Attributes:
+        count: The arrivals that complete a phase, of which `pending` are still to come.
+        gathered: What the warps that have arrived had seen.
+        published: What a warp sees once it has waited for the last complete phase.
+    """
 
     agent: int
     count: int
@@ -73,11 +79,13 @@ class MemoryBarrier:
 
     def update(self, arrivals: int = 0, expected_bytes: int = 0) -> None:
         """Counts arrivals and bytes, and starts the next phase once none is missing."""
-        self.pending, self.missing_bytes = self.pending - arrivals, self.missing_bytes + expected_bytes
+        self.pending -= arrivals
+        self.missing_bytes += expected_bytes
         if self.pending < 0:
             raise EmulationFault("more threads arrive at a barrier than it counts")
         if self.pending == self.missing_bytes == 0:
-            self.phase, self.pending = self.phase + 1, self.count
+            self.phase += 1
+            self.pending = self.count
             self.gathered[self.agent] = self.phase
             self.published = self.gathered.copy()
 
@@ -149,7 +157,7 @@ class SharedMemory:
         return self.barriers[address]
 
     def bulk_write(self, warps: np.ndarray, address: int, data: np.ndarray, barrier_address: int) -> None:
-        """A copy by the copy engine, which completes at a barrier."""
+        """Stores `data` as the copy engine does, whose copy completes at a barrier."""
         barrier = self.barrier(warps, barrier_address)
         places = self.places(np.array([address]), data.size)
         self._check_write(self._seen_by_engine[warps], places)

@@ -31,15 +31,20 @@ class Listing(NamedTuple):
 @functools.lru_cache(maxsize=16)
 def parse(text: str) -> Listing:
     """Returns the listing of `text`. Declarations are passed over, and so are scopes."""
-    head, _, body = _NOISE.sub("", text).partition(".section")[0].partition("{")
+    code, _, _ = _NOISE.sub("", text).partition(".section")
+    head, _, body = code.partition("{")
     listing = Listing([], {}, re.findall(r"\.param\b.*\s(\w+_param_\d+)", head))
     for label, statement in _STATEMENT.findall(body):
         if label:
             listing.labels[label] = len(listing.instructions)
-        elif not statement.startswith(".") and (found := _INSTRUCTION.fullmatch(statement.strip())):
-            name, *modifiers = found[2].split(".")
-            operands = tuple(operand.strip() for operand in _OPERAND.findall(found[3]))
-            listing.instructions.append(Instruction(found[1], name, tuple(modifiers), operands, found[0]))
+            continue
+        match = _INSTRUCTION.fullmatch(statement.strip())
+        if match is None or statement.startswith("."):
+            continue
+        guard, opcode, operand_text = match.groups()
+        name, *modifiers = opcode.split(".")
+        operands = tuple(operand.strip() for operand in _OPERAND.findall(operand_text))
+        listing.instructions.append(Instruction(guard, name, tuple(modifiers), operands, match[0]))
     return listing
 
 

@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -18,25 +17,29 @@ class EmulationFault(Exception):
 
 
 def _every_half(exponent_bits: int) -> np.ndarray:
-    """Worked out from the fields, as the calling thread may be set to flush subnormal numbers."""
+    """Returns the value of each 16-bit pattern. It works from the fields, as this thread may flush subnormals."""
     bits = np.arange(1 << 16)
     mantissa_bits = 15 - exponent_bits
     top = (1 << exponent_bits) - 1
     exponent = bits >> mantissa_bits & top
     mantissa = bits % (1 << mantissa_bits)
     finite = np.ldexp(mantissa / 2**mantissa_bits + (exponent > 0), np.maximum(exponent, 1) - top // 2)
-    return np.where(exponent == top, np.where(mantissa, np.nan, np.inf), finite) * (1 - 2 * (bits >> 15))
+    special = np.where(mantissa, np.nan, np.inf)
+    sign = 1 - 2 * (bits >> 15)
+    return np.where(exponent == top, special, finite) * sign
 
 
 HALVES = {"bf16": _every_half(8), "f16": _every_half(5)}
-_FLOATS: dict[str, Any] = {"bf16": ml_dtypes.bfloat16, "f16": np.float16, "f32": np.float32}
-_INTEGERS = {
-    f"{letter}{bits}": np.dtype(f"{'i' if letter == 's' else 'u'}{bits // 8}")
-    for letter in "bsu"
-    for bits in (8, 16, 32, 64)
-} | {"pred": np.dtype(bool)}
+_FLOATS: dict[str, type] = {"bf16": ml_dtypes.bfloat16, "f16": np.float16, "f32": np.float32}
+_WIDTHS = (8, 16, 32, 64)
+_INTEGERS: dict[str, np.dtype] = {
+    "pred": np.dtype(bool),
+    **{f"b{bits}": np.dtype(f"uint{bits}") for bits in _WIDTHS},
+    **{f"u{bits}": np.dtype(f"uint{bits}") for bits in _WIDTHS},
+    **{f"s{bits}": np.dtype(f"int{bits}") for bits in _WIDTHS},
+}
 _COMPARISONS = {name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
-_OPERATIONS: dict[str, Callable[..., Any]] = {
+_OPERATIONS: dict[str, Callable[..., np.ndarray]] = {
     "add": np.add,
     "sub": np.subtract,
     "mul": np.multiply,
@@ -63,9 +66,9 @@ class RegisterFile:
     not be written. `unfenced` were written since the last `wgmma.fence`.
     """
 
-    def __init__(self, given: Mapping[str, Any]) -> None:
+    def __init__(self, presets: Mapping[str, int | np.ndarray]) -> None:
         self._bits = {
-            name: np.broadcast_to(np.asarray(value, np.uint64), LANES) for name, value in given.items()
+            name: np.broadcast_to(np.asarray(value, np.uint64), LANES) for name, value in presets.items()
         }
         self.on: np.ndarray | None = None
         self.summed: set[str] = set()
@@ -80,14 +83,16 @@ class RegisterFile:
         if bits is None:
             if operand[0] == "!":
                 return ~self.read(operand[1:], kind)
-            bits = self._bits[operand] = np.full(LANES, _literal(operand) % (1 << 64), np.uint64)
+            bits = np.full(LANES, _literal(operand) % (1 << 64), np.uint64)
+            self._bits[operand] = bits
         if kind in _INTEGERS:
             return bits.astype(_INTEGERS[kind], copy=False)
         if kind == "f32":
             return bits.astype(np.uint32, copy=False).view(np.float32).astype(np.float64)
         if kind in HALVES:
             return HALVES[kind][bits.astype(np.uint16)]
-        return HALVES[kind.removesuffix("x2")][bits.astype(np.uint32).view(np.uint16).reshape(LANES, 2)]
+        pairs = bits.astype(np.uint32).view(np.uint16).reshape(LANES, 2)
+        return HALVES[kind.removesuffix("x2")][pairs]
 
     def write(self, name: str, values: np.ndarray, kind: str) -> None:
         """Stores `values`, as `read` gives them, rounded or wrapped to `kind`."""
@@ -96,7 +101,7 @@ class RegisterFile:
         if kind in _INTEGERS:
             bits = values.astype(_INTEGERS[kind.replace("s", "u")], copy=False)
         else:
-            rounded = values.astype(_FLOATS[kind.removesuffix("x2")])
+            rounded: np.ndarray = values.astype(_FLOATS[kind.removesuffix("x2")])
             bits = rounded.reshape(-1).view(np.uint16 if kind in HALVES else np.uint32)
         if self.on is not None:
             bits = np.where(self.on, bits, self._bits.get(name, np.uint32(_UNSET)))
@@ -113,8 +118,9 @@ class RegisterFile:
         _, name, modifiers, (target, *sources), _ = instruction
         if name in _OPERATIONS and not {"hi", "wide"} & set(modifiers):
             kind = modifiers[-1]
-            self.write(target, _OPERATIONS[name](*(self.read(source, kind) for source in sources)), kind)
-        else:
+            values = [self.read(source, kind) for source in sources]
+            self.write(target, _OPERATIONS[name](*values), kind)
+        else:  # each other instruction has a method of its name
             getattr(self, f"_{name}")(modifiers, target, *sources)
 
     def _mov(self, modifiers: tuple[str, ...], target: str, source: str) -> None:
@@ -129,9 +135,8 @@ class RegisterFile:
             joined = np.stack([self.read(name, part) for name in sources], 1)
             self.write(target, joined.view(_INTEGERS[kind])[:, 0], kind)
             return
-        for name, column in zip(
-            targets, self.read(source, kind)[:, None].copy().view(_INTEGERS[part]).T, strict=True
-        ):
+        columns = self.read(source, kind)[:, None].copy().view(_INTEGERS[part]).T
+        for name, column in zip(targets, columns, strict=True):
             self.write(name, column, part)
 
     _cvta = _mov
@@ -159,21 +164,25 @@ class RegisterFile:
 
     def _selp(self, modifiers: tuple[str, ...], target: str, a: str, b: str, condition: str) -> None:
         kind = modifiers[-1].replace("f", "b")
-        self.write(
-            target, np.where(self.read(condition, "pred"), self.read(a, kind), self.read(b, kind)), kind
-        )
+        selected = np.where(self.read(condition, "pred"), self.read(a, kind), self.read(b, kind))
+        self.write(target, selected, kind)
 
-    def _prmt(self, _: Any, target: str, low: str, high: str, selector: str) -> None:
+    def _prmt(self, _: object, target: str, low: str, high: str, selector: str) -> None:
         pool = np.stack([self.read(low, "b32"), self.read(high, "b32")], 1).view(np.uint8)
         nibbles = self.read(selector, "b32")[:, None] >> np.array([0, 4, 8, 12], np.uint32)
         chosen = pool[np.arange(LANES)[:, None], nibbles & 7]
-        self.write(target, np.where(nibbles & 8, (chosen >> 7) * 0xFF, chosen).view(np.uint32)[:, 0], "b32")
+        signs = (chosen >> 7) * 0xFF
+        result = np.where(nibbles & 8, signs, chosen)
+        self.write(target, result.view(np.uint32)[:, 0], "b32")
 
-    def _lop3(self, _: Any, target: str, *sources: str) -> None:
+    def _lop3(self, _: object, target: str, *sources: str) -> None:
         a, b, c = (self.read(source, "b32") for source in sources[:3])
-        rows = (row for row in range(8) if _literal(sources[3]) >> row & 1)
-        terms = [(a if row & 4 else ~a) & (b if row & 2 else ~b) & (c if row & 1 else ~c) for row in rows]
-        self.write(target, np.bitwise_or.reduce(terms), "b32")
+        truth_table = _literal(sources[3])
+        result = np.zeros(LANES, np.uint32)
+        for row in range(8):
+            if truth_table >> row & 1:
+                result |= (a if row & 4 else ~a) & (b if row & 2 else ~b) & (c if row & 1 else ~c)
+        self.write(target, result, "b32")
 
     def _shfl(self, modifiers: tuple[str, ...], target: str, value: str, lane: str, *_: str) -> None:
         own = np.arange(LANES)
@@ -186,11 +195,12 @@ class RegisterFile:
         by_warp = self.read(value, kind).reshape(-1, 32)
         self.write(target, _OPERATIONS[name].reduce(by_warp, 1).repeat(32), kind)  # type: ignore[attr-defined]
 
-    def _elect(self, _: Any, targets: str, mask: str) -> None:
+    def _elect(self, _: object, targets: str, mask: str) -> None:
         self.write(targets.partition("|")[2].strip(), np.arange(LANES) % 32 == 0, "pred")
 
 
 def _literal(text: str) -> int:
+    """Returns the bits of a number. Any other name is a register that nothing has written yet."""
     if text[:2].lower() == "0f":
         return int(text[2:], 16)
     return int(text.removesuffix("U"), 0) if text[0] in "-0123456789" else _UNSET

@@ -1,6 +1,7 @@
 """`mma` and `wgmma` for 16-bit floats, with the operands spread over the lanes as the PTX manual lays out."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,8 +12,16 @@ from shardax.kernels.ptx.registers import HALVES, LANES, EmulationFault, Registe
 _SWIZZLE_BYTES = {1: 128, 2: 64, 3: 32}
 
 
+class _RunningProduct(NamedTuple):
+    """The registers and the bytes of shared memory that a `wgmma` uses until it is waited for."""
+
+    sums: list[str]
+    left: list[str]
+    places: np.ndarray
+
+
 def mma(registers: RegisterFile, instruction: Instruction) -> None:
-    """`mma.m16n8k16` in each of the four warps."""
+    """Runs `mma.m16n8k16` in each of the four warps."""
     kind = instruction.modifiers[-2]
     (target, a, b, c) = map(elements, instruction.operands)
     if instruction.modifiers[2:5] != ("m16n8k16", "row", "col"):
@@ -29,7 +38,7 @@ class AsynchronousProducts:
         self._registers = registers
         self._shared = shared
         self._warps = warps
-        self._groups: list[list[tuple[list[str], list[str], np.ndarray]]] = [[]]
+        self._groups: list[list[_RunningProduct]] = [[]]
 
     def run(self, instruction: Instruction) -> None:
         """Runs any `wgmma` instruction."""
@@ -40,15 +49,16 @@ class AsynchronousProducts:
                 self._groups.append([])
             case "wait_group":
                 while len(self._groups) - 1 > int(instruction.operands[0]):
-                    for *_, places in self._groups.pop(0):
-                        self._shared.finish_read(self._warps, places)
+                    for product in self._groups.pop(0):
+                        self._shared.finish_read(self._warps, product.places)
             case _:
                 self._multiply(instruction)
         running = [product for group in self._groups for product in group]
-        for _, _, places in running if instruction.modifiers[0] == "wait_group" else ():
-            self._shared.read(self._warps, places, IN_FLIGHT)
-        self._registers.summed = {name for sums, _, _ in running for name in sums}
-        self._registers.lent = {name for _, left, _ in running for name in left}
+        if instruction.modifiers[0] == "wait_group":  # a running product may share bytes with a finished one
+            for product in running:
+                self._shared.read(self._warps, product.places, IN_FLIGHT)
+        self._registers.summed = {name for product in running for name in product.sums}
+        self._registers.lent = {name for product in running for name in product.left}
 
     def _multiply(self, instruction: Instruction) -> None:
         registers = self._registers
@@ -71,7 +81,7 @@ class AsynchronousProducts:
         registers.summed.difference_update(sums)  # one product may follow another into the same sums
         _add_product(registers, sums, sums, _left(registers, left, kind) @ right)
         registers.unfenced.difference_update(sums)
-        self._groups[-1].append((sums, left, places))
+        self._groups[-1].append(_RunningProduct(sums, left, places))
 
 
 def _pairs(registers: RegisterFile, names: Sequence[str], kind: str) -> np.ndarray:
@@ -92,7 +102,7 @@ def _left(registers: RegisterFile, names: Sequence[str], kind: str) -> np.ndarra
 def _add_product(
     registers: RegisterFile, targets: Sequence[str], addends: Sequence[str], product: np.ndarray
 ) -> None:
-    """`product` is `[warp, 16, n]`. Register `4j + 2i + e` holds row `8i + g` of column `8j + 2t + e`."""
+    """Adds `product` `[warp, 16, n]`. Register `4j + 2i + e` holds row `8i + g` of column `8j + 2t + e`."""
     spread = product.reshape(4, 2, 8, -1, 4, 2).transpose(3, 1, 5, 0, 2, 4).reshape(-1, LANES)
     totals = [registers.read(name, "f32") + values for name, values in zip(addends, spread, strict=True)]
     for name, total in zip(targets, totals, strict=True):

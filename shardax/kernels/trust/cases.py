@@ -2,24 +2,33 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import ClassVar, Protocol, TypeVar
 
 import jax
 import numpy as np
 
+from shardax.aliases import Tree
 from shardax.errors import BackendError
 from shardax.kernels.problems import Device, device_of
 from shardax.kernels.trust.samples import relative_error, tolerance
 
 _RUNS_ON_A_GPU = 20  # a race may show only now and then
 
+Result = TypeVar("Result")
+
+
+class Caller(Protocol):
+    """Calls a function in some process, and raises `BackendError` for whatever goes wrong there."""
+
+    def __call__(self, function: Callable[..., Result], *arguments: object) -> Result: ...
+
 
 class Case:
-    """A small problem for one kernel. A kind of case is a frozen dataclass of JSON's types, beside its kernel.
+    """A small problem for one kernel. Each subclass is a frozen dataclass whose fields JSON can store.
 
     Attributes:
         dtype: The name of the dtype of its inputs.
-        is_ours: False for a vendor's kernel, which may add in any order, and is not feared to crash.
+        is_ours: False for a vendor's kernel, whose bits may vary between runs and which is trusted not to crash.
     """
 
     dtype: str
@@ -27,29 +36,29 @@ class Case:
 
     @property
     def subject(self) -> str:
-        """What is not used if the case fails, in words."""
+        """The kernel that is ruled out if the case fails, in words."""
         raise NotImplementedError
 
     def obstacle(self, device: Device, *, interpret: bool) -> str | None:
         """Returns why the kernel cannot run on `device` or in its emulator, or None if it can."""
         raise NotImplementedError
 
-    def operands(self) -> tuple[Any, ...]:
+    def operands(self) -> tuple[Tree, ...]:
         """Returns the same NumPy arrays every time."""
         raise NotImplementedError
 
-    def by_kernel(self, *operands: Any, interpret: bool) -> Sequence[jax.Array]:
+    def by_kernel(self, *operands: Tree, interpret: bool) -> Sequence[jax.Array]:
         """Returns the kernel's results."""
         raise NotImplementedError
 
-    def by_xla(self, *operands: Any) -> Sequence[jax.Array]:
+    def by_xla(self, *operands: Tree) -> Sequence[jax.Array]:
         """Returns what plain XLA gives in float32."""
         raise NotImplementedError
 
 
 @dataclasses.dataclass(frozen=True)
 class Checked:
-    """How a case went.
+    """The result of checking one kernel on one case.
 
     Attributes:
         case: The kernel and its operands, in words.
@@ -66,7 +75,7 @@ class Checked:
         return f"{self.status:7} {self.case}: {self.detail}"
 
 
-def check_case(case: Case, call: Callable[..., Any], *, interpret: bool = False) -> Checked:
+def check_case(case: Case, call: Caller, *, interpret: bool = False) -> Checked:
     """Runs `case` on the default device of the process in which `call` calls a function."""
     try:
         obstacle, expected = call(_expectation, case, interpret)
@@ -81,7 +90,7 @@ def check_case(case: Case, call: Callable[..., Any], *, interpret: bool = False)
         return Checked(str(case), "unchecked" if lacks_memory else "failed", _first_line(error))
 
 
-def in_this_process(function: Callable[..., Any], *arguments: Any) -> Any:
+def in_this_process(function: Callable[..., Result], *arguments: object) -> Result:
     """Calls `function` as a `Worker` would, but with no guard against a crash or a hang."""
     try:
         return function(*arguments)
@@ -95,19 +104,19 @@ def compare(case: Case, expected: Sequence[np.ndarray], interpret: bool) -> Chec
     kernel = jax.jit(lambda *operands: case.by_kernel(*operands, interpret=interpret))
     count = _RUNS_ON_A_GPU if device_of().platform == "gpu" and not interpret else 1
     first = jax.device_get(kernel(*operands))
-    found = max(map(relative_error, first, expected))
+    error = max(map(relative_error, first, expected))
     for _ in range(count - 1):
         again = jax.device_get(kernel(*operands))
         if case.is_ours and any(a.tobytes() != b.tobytes() for a, b in zip(first, again, strict=True)):
             return Checked(str(case), "failed", f"{count} runs did not all give the same bits")
-        found = max(found, *map(relative_error, again, expected))
+        error = max(error, *map(relative_error, again, expected))
     allowed = tolerance(case.dtype)
-    return Checked(
-        str(case), "ok" if found <= allowed else "failed", f"error {found:.1e}, allowed {allowed:.1e}"
-    )
+    status = "ok" if error <= allowed else "failed"
+    return Checked(str(case), status, f"error {error:.1e}, allowed {allowed:.1e}")
 
 
 def _expectation(case: Case, interpret: bool) -> tuple[str | None, list[np.ndarray]]:
+    """Returns why the kernel cannot run here, or else None and the results that XLA gives."""
     if obstacle := case.obstacle(device_of(), interpret=interpret):
         return obstacle, []
     with jax.default_matmul_precision("highest"):

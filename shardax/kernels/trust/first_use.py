@@ -24,7 +24,7 @@ _IDLE_SECONDS = 5  # after which the worker ends, so that the step has the GPU t
 _lock = threading.RLock()
 
 
-def unproven(case: Case, device: Device) -> str | None:
+def first_use_obstacle(case: Case, device: Device) -> str | None:
     """Returns why the kernel of `case` must not be used on `device`, or None once it has matched XLA there.
 
     Nothing can run on an absent GPU, so a step that is compiled for one keeps its kernels.
@@ -35,8 +35,8 @@ def unproven(case: Case, device: Device) -> str | None:
         return _agreed(case, device)
 
 
-def standing(device: Device) -> str:
-    """Returns what is known, in words, of a kernel for which `unproven` has found nothing."""
+def check_status(device: Device) -> str:
+    """Returns what is known, in words, of a kernel for which `first_use_obstacle` has found nothing."""
     if device.index is None:
         return "no such GPU is here to check it on"
     return f"it has matched XLA on this {device.name}"
@@ -44,6 +44,7 @@ def standing(device: Device) -> str:
 
 @functools.cache
 def _agreed(case: Case, device: Device) -> str | None:
+    """Checks `case` on this process's GPU, and returns an obstacle if any process has found one."""
     own = _checker(device.alone).obstacle(case)
     return first_obstacle(f"{key_of(case)}-{device.processes}", own, device.processes)
 
@@ -63,13 +64,14 @@ class _Checker:
             LIMIT_SECONDS, {"jax_platforms": "cuda,cpu", "jax_cuda_visible_devices": str(device.index)}
         )
         self._idle = threading.Timer(_IDLE_SECONDS, self._stop)
-        self._hindrance: str | None = None  # what has kept a check from running
+        self._blocker: str | None = None  # what has kept a check from running
         atexit.register(self._worker.stop)
 
     def obstacle(self, case: Case) -> str | None:
         """Returns why the kernel of `case` must not be used, after checking it if no record tells."""
         record = self._records.all().get(key_of(case))
-        if self._failure(case) is None and (record is None or record.checked.status != "ok"):
+        has_passed = record is not None and record.checked.status == "ok"
+        if not has_passed and self._failure(case) is None:
             self._records.add(case, self._check(case))
         if failure := self._failure(case):
             return (
@@ -79,23 +81,23 @@ class _Checker:
         if self._records.all()[key_of(case)].checked.status == "ok":
             return None
         return (
-            f"the kernels could not be checked beside this job ({self._hindrance}). Run `shardax doctor` "
+            f"the kernels could not be checked beside this job ({self._blocker}). Run `shardax doctor` "
             "while the GPU is free, and later jobs will use those that pass"
         )
 
     def _failure(self, case: Case) -> Checked | None:
-        related = (
-            record.checked for record in self._records.all().values() if record.subject == case.subject
-        )
-        return next((checked for checked in related if checked.status == "failed"), None)
+        """Returns a failed check of the same kernel, on this case or on any other."""
+        for record in self._records.all().values():
+            if record.subject == case.subject and record.checked.status == "failed":
+                return record.checked
+        return None
 
     def _check(self, case: Case) -> Checked:
-        checked = (
-            Checked(str(case), "unchecked", self._hindrance) if self._hindrance else self._in_worker(case)
-        )
+        """Checks `case` in the worker. If that cannot run, a vendor's kernel is checked in this process."""
+        checked = Checked(str(case), "unchecked", self._blocker) if self._blocker else self._in_worker(case)
         if checked.status not in ("ok", "failed"):
             # A GPU in exclusive mode admits no second process, and a small one may have no memory for it.
-            self._hindrance = checked.detail
+            self._blocker = checked.detail
             checked = Checked(str(case), "unchecked", checked.detail)
         if checked.status == "unchecked" and not case.is_ours:
             with concurrent.futures.ThreadPoolExecutor(1) as thread:  # which is outside the caller's trace
@@ -113,7 +115,8 @@ class _Checker:
 
     def _in_this_process(self, case: Case) -> Checked:
         gpus = jax.local_devices(backend=self._device.platform)
-        with jax.default_device(next(gpu for gpu in gpus if gpu.local_hardware_id == self._device.index)):
+        own_gpu = next(gpu for gpu in gpus if gpu.local_hardware_id == self._device.index)
+        with jax.default_device(own_gpu):
             return check_case(case, in_this_process)
 
     def _stop(self) -> None:

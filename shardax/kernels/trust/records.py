@@ -13,10 +13,10 @@ import os
 import secrets
 from importlib import metadata
 from pathlib import Path
-from typing import Any
 
 from jax._src.lib import cuda_versions
 
+from shardax.aliases import Parsed
 from shardax.kernels.problems import Device
 from shardax.kernels.trust.cases import Case, Checked
 
@@ -26,11 +26,11 @@ _COMPILERS = ("jax", "nvidia-cuda", "nvidia-cudnn", "nvidia-nv")  # the starts o
 
 @dataclasses.dataclass(frozen=True)
 class CheckResult:
-    """How a case went. `kind` and `fields` are the name of its class and what makes it again."""
+    """The stored result of a case. `kind` is the name of the case's class, and `fields` are its arguments."""
 
     subject: str
     kind: str
-    fields: dict[str, Any]
+    fields: dict[str, Parsed]
     checked: Checked
 
     @staticmethod
@@ -52,7 +52,10 @@ class Records:
         """Returns the records by `key_of` their case, with those that other processes have written by now."""
         with contextlib.suppress(OSError):
             for path in sorted(self.folder.glob("*.json")):
-                if path.stem not in self._known and (record := _read(path)):
+                if path.stem in self._known:
+                    continue
+                record = _read(path)
+                if record is not None:
                     self._known[path.stem] = record
         return self._known
 
@@ -93,14 +96,16 @@ def installed_versions() -> dict[str, str]:
 def _read(path: Path) -> CheckResult | None:
     try:
         stored = json.loads(path.read_text(encoding="utf-8"))
-        return CheckResult(**stored | {"checked": Checked(**stored["checked"])})
+        checked = Checked(**stored["checked"])
+        return CheckResult(**stored | {"checked": checked})
     except (OSError, ValueError, TypeError, KeyError):
         return None
 
 
-def _fields(case: Any) -> dict[str, Any]:
+def _fields(case: Case) -> dict[str, Parsed]:
+    assert dataclasses.is_dataclass(case)
     return dataclasses.asdict(case)
 
 
-def _digest(value: Any) -> str:
+def _digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:24]

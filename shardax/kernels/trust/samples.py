@@ -4,12 +4,13 @@ The values are worked out in NumPy from the formats' definitions, and share no c
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import ml_dtypes
 import numpy as np
+import numpy.typing as npt
 from jax.typing import DTypeLike
 
+from shardax.aliases import Tree
 from shardax.quant.formats import WORD_BITS, Format
 from shardax.quant.packed import PackedArray
 from shardax.quant.streams import unpack
@@ -25,18 +26,21 @@ def random_packed(
     divisor: bool = False,
     seed: int = 0,
 ) -> PackedArray:
-    """Returns a weight `[..., in, out]` of NumPy parts in which every code is as likely as any other."""
+    """Returns a packed weight `[..., in, out]` with NumPy parts, in which every code is equally likely.
+
+    `dtype` is that of the scales. `order` adds a random row order, and `divisor` a global scale.
+    """
     random = np.random.default_rng(seed)
-    (*leading, inputs, outputs) = shape
-    words = random.integers(
-        0, 1 << WORD_BITS, (*leading, inputs * format.bits // WORD_BITS, outputs), np.uint32
-    )
+    *leading, inputs, outputs = shape
+    word_rows = inputs * format.bits // WORD_BITS
+    words = random.integers(0, 1 << WORD_BITS, (*leading, word_rows, outputs), np.uint32)
     grouped = (*leading, format.groups(inputs), outputs)
     levels = 1 << format.bits
-    parts: dict[str, Any] = {"scales": (random.uniform(0.5, 2, grouped) / levels).astype(dtype)}
+    scales = random.uniform(0.5, 2, grouped) / levels
+    parts: dict[str, Tree] = {"scales": scales.astype(dtype)}
     if format.bits == 8:
         codes = words.view(np.uint8)
-        codes[np.isnan(format.levels)[codes]] = 0
+        codes[np.isnan(format.levels)[codes]] = 0  # no code may stand for NaN
     if format.scale_levels is not None:
         lowest = np.nanargmin(np.abs(np.array(format.scale_levels) - 0.25 / levels))
         parts["scales"] = random.integers(lowest, lowest + 4, grouped, np.uint8)
@@ -60,17 +64,22 @@ def exact_values(w: PackedArray) -> np.ndarray:
     parts = {name: np.asarray(part) for name, part in w.parts().items()}
     codes = unpack(parts["words"], format.bits, -2)
     group = np.arange(codes.shape[-2]) // (format.group_size or codes.shape[-2])
-    offsets = parts["offsets"].astype(np.float64)[..., group, :] if format.has_offsets else 0
-    zeros, offsets = (offsets, 0) if format.offsets_are_zeros else (0, offsets)
-    levels = np.array(format.levels, np.float64)[codes]
-    dense = (levels - zeros) * _factors(parts["scales"], format)[..., group, :] + offsets
+    dense = np.array(format.levels, np.float64)[codes]
+    factors = _factors(parts["scales"], format)[..., group, :]
+    if format.has_offsets:
+        offsets = parts["offsets"].astype(np.float64)[..., group, :]
+        dense = (dense - offsets) * factors if format.offsets_are_zeros else dense * factors + offsets
+    else:
+        dense = dense * factors
     if "order" in parts:
         np.put_along_axis(dense, parts["order"][..., None], dense.copy(), axis=-2)
     dense /= parts.get("divisor", 1)
     return dense.mT if w.transposed else dense
 
 
-def exact_product(x: Any, dense: np.ndarray, group_sizes: Any = None) -> np.ndarray:
+def exact_product(
+    x: npt.ArrayLike, dense: np.ndarray, group_sizes: Sequence[int] | None = None
+) -> np.ndarray:
     """Returns `x @ dense` in float64, or with `group_sizes` the grouped product."""
     x = np.asarray(x).astype(np.float64)
     if group_sizes is None:
@@ -82,9 +91,10 @@ def exact_product(x: Any, dense: np.ndarray, group_sizes: Any = None) -> np.ndar
     return y
 
 
-def relative_error(found: Any, exact: np.ndarray) -> float:
+def relative_error(found: npt.ArrayLike, exact: np.ndarray) -> float:
     """Returns the largest error over the largest value, and infinity if anything is NaN."""
-    error = np.abs(np.asarray(found).astype(np.float64) - exact).max() / (np.abs(exact).max() or 1)
+    difference = np.abs(np.asarray(found).astype(np.float64) - exact).max()
+    error = difference / (np.abs(exact).max() or 1)
     return float(np.nan_to_num(error, nan=np.inf))
 
 
@@ -94,4 +104,5 @@ def tolerance(dtype: DTypeLike) -> float:
 
 
 def _factors(scales: np.ndarray, format: Format) -> np.ndarray:
+    """Returns the float64 numbers that `scales` stand for."""
     return np.array(format.scale_levels)[scales] if format.scales_are_bytes else scales.astype(np.float64)

@@ -12,10 +12,11 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
-from typing import IO, Any, TypeVar
+from typing import IO, TypeVar
 
 import jax
 
+from shardax.aliases import Parsed
 from shardax.errors import BackendError
 
 Result = TypeVar("Result")
@@ -37,7 +38,7 @@ class Worker:
         self._config = config
         self._process: subprocess.Popen[bytes] | None = None
 
-    def call(self, function: Callable[..., Result], *arguments: Any) -> Result:
+    def call(self, function: Callable[..., Result], *arguments: object) -> Result:
         """Returns `function(*arguments)`. Raises `BackendError` if it raises, crashes, or is not done in time."""
         if self._process is None:
             self._start()
@@ -76,9 +77,11 @@ class Worker:
         self._process = process
 
     def _exchange(
-        self, seconds: float, function: Callable[..., Result], arguments: tuple[Any, ...]
+        self, seconds: float, function: Callable[..., Result], arguments: tuple[object, ...]
     ) -> Result:
-        def send_and_receive() -> tuple[str | None, Any]:
+        """Sends one call to the process and returns its result. After any failure the process is stopped."""
+
+        def send_and_receive() -> tuple[str | None, Result]:
             _send(self._requests, (seconds, function, arguments))
             return _receive(self._replies)
 
@@ -104,8 +107,9 @@ class Worker:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(_GRACE_SECONDS)
         self._log.seek(0)
-        last_words = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
-        return f"its process died with status {self._process.returncode}" + (last_words and f": {last_words}")
+        last_line = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
+        cause = f"its process died with status {self._process.returncode}"
+        return f"{cause}: {last_line}" if last_line else cause
 
 
 def serve() -> None:
@@ -117,10 +121,11 @@ def serve() -> None:
             seconds, function, arguments = _receive(sys.stdin.buffer)
             # If the job was killed, nobody else would end a kernel that hangs.
             faulthandler.dump_traceback_later(seconds + _GRACE_SECONDS, exit=True)
+            reply: tuple[str | None, object]
             try:
                 reply = None, function(*arguments)
             except Exception as error:  # whatever the compiler or the driver raises is the finding
-                reply = f"{type(error).__name__}: {error}", None  # type: ignore[assignment]
+                reply = f"{type(error).__name__}: {error}", None
             faulthandler.cancel_dump_traceback_later()
             _send(replies, reply)
 
@@ -130,12 +135,12 @@ def _configure(config: dict[str, str]) -> None:
         jax.config.update(name, value)
 
 
-def _send(pipe: IO[bytes], message: Any) -> None:
+def _send(pipe: IO[bytes], message: object) -> None:
     pickle.dump(message, pipe)
     pipe.flush()
 
 
-def _receive(pipe: IO[bytes]) -> Any:
+def _receive(pipe: IO[bytes]) -> Parsed:
     try:
         return pickle.load(pipe)
     except pickle.UnpicklingError as error:  # the other side ended within a message

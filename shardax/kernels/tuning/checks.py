@@ -1,7 +1,6 @@
 """The hard cases of every kernel, which `shardax doctor` and the tuner run."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import jax.numpy as jnp
 
@@ -28,8 +27,8 @@ _FORMATS = (
     (MXFP8(), jnp.float16, jnp.float16),
     (NF4(), jnp.bfloat16, jnp.float32),
 )
-# The formats take turns at these. They have ragged edges on all three axes, every alignment of a row,
-# split inputs, and pipelines that wrap around.
+# The tiles and shapes that the formats take in turn. They have ragged edges on all three axes, every
+# alignment of a row, split inputs, and pipelines that wrap around.
 _TILINGS = {
     "decode": (
         (Tiles(16, 256, 32, 2, 4), (11, 576, 40)),
@@ -96,7 +95,7 @@ def check(*, interpret: bool = False) -> Iterator[Checked]:
 def case_of(record: CheckResult) -> Case:
     """Returns the case that `record` is about."""
 
-    def hashable(value: Any) -> Any:
+    def hashable(value: object) -> object:
         return tuple(map(hashable, value)) if isinstance(value, list | tuple) else value
 
     kinds = {type(case).__name__: type(case) for case in ALL_CASES}

@@ -19,13 +19,13 @@ class Examination:
 
     Attributes:
         devices: The kind of each device.
-        versions: Those by which a GPU's results are kept.
-        folder: Where they are kept, or None without a GPU.
+        versions: The versions of the software under which a GPU's results are stored.
+        folder: Where the results are stored, or None without a GPU.
     """
 
     def __init__(self) -> None:
         self._worker = Worker(LIMIT_SECONDS, {})
-        device, self.devices, versions = self._worker.call(_machine)
+        device, self.devices, versions = self._worker.call(_describe_machine)
         self._records = None if device.index is None else Records(device, versions)
         self.versions = versions if self._records else {}
         self.folder: Path | None = self._records.folder if self._records else None
@@ -55,5 +55,5 @@ class Examination:
         return checked
 
 
-def _machine() -> tuple[Device, list[str], dict[str, str]]:
+def _describe_machine() -> tuple[Device, list[str], dict[str, str]]:
     return device_of(), [device.device_kind for device in jax.devices()], installed_versions()

@@ -7,12 +7,11 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
-from typing import Any
 
 _GROUP_SIZE = 64
 
 
-def int4_product(device: str, rows: int, inputs: int, outputs: int, copies: int) -> Callable[[], Any]:
+def int4_product(device: str, rows: int, inputs: int, outputs: int, copies: int) -> Callable[[], None]:
     """Returns a function that multiplies by each of `copies` weights, and returns when that is done."""
     import torch
 
@@ -20,9 +19,8 @@ def int4_product(device: str, rows: int, inputs: int, outputs: int, copies: int)
     x = torch.randn(rows, inputs, dtype=torch.bfloat16, device=device)
     if device == "cpu":
         multiply = aten._weight_int4pack_mm_for_cpu
-        words = aten._convert_weight_to_int4pack_for_cpu(
-            torch.randint(16, (outputs, inputs), dtype=torch.int32), 1
-        )
+        codes = torch.randint(16, (outputs, inputs), dtype=torch.int32)
+        words = aten._convert_weight_to_int4pack_for_cpu(codes, 1)
     else:
         multiply = aten._weight_int4pack_mm
         codes = torch.randint(256, (outputs, inputs // 2), dtype=torch.uint8, device=device)
@@ -40,8 +38,8 @@ def int4_product(device: str, rows: int, inputs: int, outputs: int, copies: int)
 
 
 if __name__ == "__main__":
-    *shape, copies = map(int, sys.argv[2:])
-    run = int4_product(sys.argv[1], shape[0], shape[1], shape[2], copies)
+    rows, inputs, outputs, copies = map(int, sys.argv[2:])
+    run = int4_product(sys.argv[1], rows, inputs, outputs, copies)
     times = []
     for _ in range(9):
         start = time.perf_counter()

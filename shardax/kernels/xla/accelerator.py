@@ -15,17 +15,17 @@ from jax.typing import DTypeLike
 
 from shardax.kernels.expert_tiles import expert_of_each_row, only_routed
 from shardax.kernels.xla.dense import dense_product
-from shardax.kernels.xla.panels import side_by_side
+from shardax.kernels.xla.panels import product_by_panels
 from shardax.quant.local_weight import LocalWeight
 from shardax.quant.values import grouped_values, multipliers
 
 PANEL_VALUES = 1 << 25
 
 
-def reduced_product(x: jax.Array, weight: LocalWeight, bounds: jax.Array | None) -> jax.Array:
+def row_by_row_product(x: jax.Array, weight: LocalWeight, bounds: jax.Array | None) -> jax.Array:
     """Returns a few rows `x` times `weight`, or with `bounds` each times its expert, in float32."""
 
-    def of_row(row: jax.Array, expert: jax.Array | None) -> jax.Array:
+    def row_product(row: jax.Array, expert: jax.Array | None) -> jax.Array:
         row, own = lax.optimization_barrier((row, weight))
         if expert is not None:
             own = own.map(lambda part: lax.dynamic_index_in_dim(part, expert, keepdims=False))
@@ -34,7 +34,7 @@ def reduced_product(x: jax.Array, weight: LocalWeight, bounds: jax.Array | None)
 
     # A row at a time: if several shared the decoded weight, XLA would write it out.
     experts = None if bounds is None else expert_of_each_row(bounds, len(x))
-    y = lax.map(lambda each: of_row(*each), (x, experts))
+    y = lax.map(lambda row_and_expert: row_product(*row_and_expert), (x, experts))
     return y if bounds is None else only_routed(y, bounds)
 
 
@@ -55,16 +55,16 @@ def panel_product(x: jax.Array, weight: LocalWeight, *, transposed: bool, dtype:
         return (multiply(x, dense / unit, jnp.float32) * unit).astype(dtype)
 
     # Beside larger activations a larger panel costs little memory, and spares the loop's copies of the result.
-    most = max(PANEL_VALUES, x.size)
-    return side_by_side(product, x, weight, most, transposed=transposed, dtype=dtype)
+    panel_values = max(PANEL_VALUES, x.size)
+    return product_by_panels(product, x, weight, panel_values, transposed=transposed, dtype=dtype)
 
 
 def _float16_unit(weight: LocalWeight) -> jax.Array:
-    """Returns the power of two in which all weights are below 2**15, as a scale may lie far outside float16."""
+    """Returns a power of two that brings all weights below 2**15, as a scale may lie far outside float16's range."""
     format = weight.format
     level = np.nanmax(np.abs(np.array(format.levels, np.float32)))
     scales = jnp.abs(multipliers(weight.scales, format))
     offsets = 0 if weight.offsets is None else jnp.abs(weight.offsets.astype(jnp.float32))
-    bounds = (level + offsets) * scales if format.offsets_are_zeros else level * scales + offsets
-    _, exponent = jnp.frexp(jnp.nan_to_num(bounds).max())
+    largest = (level + offsets) * scales if format.offsets_are_zeros else level * scales + offsets
+    _, exponent = jnp.frexp(jnp.nan_to_num(largest).max())
     return jnp.ldexp(jnp.float32(1), jnp.maximum(exponent - 15, -126))

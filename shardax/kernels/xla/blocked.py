@@ -16,13 +16,13 @@ from jax import lax
 
 from shardax.kernels.xla.dense import dense_product
 from shardax.kernels.xla.fences import fenced
-from shardax.kernels.xla.panels import side_by_side, summed
+from shardax.kernels.xla.panels import product_by_panels, product_by_summed_panels
 from shardax.quant.local_weight import LocalWeight
 from shardax.quant.values import grouped_values
 
 _BLOCK_VALUES = 1 << 20
 _SUMMED_BLOCK_VALUES = 1 << 18  # in float32, where larger ones are slower
-_BLOCKS_A_STEP = 2
+_BLOCKS_PER_STEP = 2
 
 
 def blocked_product(x: jax.Array, weight: LocalWeight, *, transposed: bool = False) -> jax.Array:
@@ -30,29 +30,42 @@ def blocked_product(x: jax.Array, weight: LocalWeight, *, transposed: bool = Fal
     if not (x.dtype == jnp.bfloat16 and cpu_multiplies_bfloat16()):
         x = x.astype(jnp.float32)
     product = functools.partial(_block_product, transposed=transposed)
-    if weight.inputs * weight.outputs < _BLOCKS_A_STEP * _BLOCK_VALUES:
+    if weight.inputs * weight.outputs < _BLOCKS_PER_STEP * _BLOCK_VALUES:
         return fenced(product, x, weight)
 
-    def of_block(x: jax.Array, block: LocalWeight) -> jax.Array:
-        """A contiguous copy of it is made, in which scales are widened once each instead of once a weight."""
-        wide = block.map(
-            lambda part: part.astype(jnp.float32) if jnp.issubdtype(part.dtype, jnp.floating) else part
-        )
+    def copied_block_product(x: jax.Array, block: LocalWeight) -> jax.Array:
+        """Makes a contiguous copy of the block, so that each scale is widened once and not once for each weight."""
+        wide = block.map(_floats_as_float32)
         return product(*lax.optimization_barrier((x, wide)))
 
-    most = _SUMMED_BLOCK_VALUES * (4 if x.dtype == jnp.bfloat16 else 1)
-    if not transposed and max(2 * len(x), weight.row_grain) * weight.outputs <= most:
-        return summed(of_block, x, weight, most, unroll=_BLOCKS_A_STEP)
-    return side_by_side(
-        of_block, x, weight, _BLOCK_VALUES, transposed=transposed, dtype=jnp.float32, unroll=_BLOCKS_A_STEP
+    summed_values = _SUMMED_BLOCK_VALUES
+    if x.dtype == jnp.bfloat16:
+        summed_values *= 4
+    least_block_rows = max(2 * len(x), weight.row_grain)
+    if not transposed and least_block_rows * weight.outputs <= summed_values:
+        return product_by_summed_panels(
+            copied_block_product, x, weight, summed_values, unroll=_BLOCKS_PER_STEP
+        )
+    return product_by_panels(
+        copied_block_product,
+        x,
+        weight,
+        _BLOCK_VALUES,
+        transposed=transposed,
+        dtype=jnp.float32,
+        unroll=_BLOCKS_PER_STEP,
     )
 
 
 @functools.cache
 def cpu_multiplies_bfloat16() -> bool:
-    """Returns whether Linux lists such instructions. Without them the product is a quarter slower than in float32."""
+    """Returns whether Linux lists bfloat16 instructions. Without them, bfloat16 is a quarter slower than float32."""
     flags = Path("/proc/cpuinfo")
     return flags.exists() and "bf16" in flags.read_text()
+
+
+def _floats_as_float32(part: jax.Array) -> jax.Array:
+    return part.astype(jnp.float32) if jnp.issubdtype(part.dtype, jnp.floating) else part
 
 
 def _block_product(x: jax.Array, weight: LocalWeight, *, transposed: bool) -> jax.Array:

@@ -13,20 +13,23 @@ def dense_product(
 ) -> jax.Array:
     """Returns `x` `[..., in]` times `w` `[in, out]`, or `[out, in]` if `transposed`, in `dtype`.
 
-    On the CPU, XLA makes a float32 copy of a whole bfloat16 weight if it meets a single row or a
+    On the CPU, XLA makes a float32 copy of a whole bfloat16 weight if it is given a single row or a
     transpose. So a lone row gets a second one, and the transpose is stated in the contraction.
     """
     operands = jnp.promote_types(x.dtype, w.dtype)
     # Sums are float32 either way. A narrow result keeps the gradient's two products narrow too.
-    result = jnp.promote_types(operands, jnp.float32 if on_cpu and _CPU_NEEDS_FLOAT32_RESULTS else dtype)
+    least_result = jnp.float32 if on_cpu and _CPU_NEEDS_FLOAT32_RESULTS else dtype
+    result = jnp.promote_types(operands, least_result)
+    input_axis = 1 if transposed else 0
 
     def product(x: jax.Array) -> jax.Array:
-        contraction = (((x.ndim - 1,), (int(transposed),)), ((), ()))
+        contraction = (((x.ndim - 1,), (input_axis,)), ((), ()))
         y = lax.dot_general(
             x.astype(operands), w.astype(operands), contraction, preferred_element_type=result
         )
         return y.astype(dtype)
 
     if on_cpu and x.size == x.shape[-1] and operands == jnp.bfloat16:
-        return product(jnp.pad(x.reshape(1, -1), ((0, 1), (0, 0))))[0].reshape(*x.shape[:-1], -1)
+        two_rows = jnp.pad(x.reshape(1, -1), ((0, 1), (0, 0)))
+        return product(two_rows)[0].reshape(*x.shape[:-1], -1)
     return product(x)

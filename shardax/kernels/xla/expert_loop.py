@@ -1,33 +1,45 @@
 """Rows sorted by expert times their experts, as a loop over the tiles that hold any rows.
 
+    a tile    up to 512 rows of one expert, about 1.5 times the mean, since each tile reads its expert again
+
 On a CPU the loop's length is decided when it runs, so an expert that no row chose is never read. An
 accelerator would wait for the host at each step of such a loop, so there it has the worst routing's length.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from shardax.kernels.expert_tiles import RowTiles, row_tiles
+from shardax.kernels.rounding import ceil_div, rounded_up
 from shardax.kernels.xla.fences import fenced
+from shardax.quant.local_weight import LocalWeight
+
+Experts = TypeVar("Experts", bound=LocalWeight | jax.Array)
 
 _TALLEST_TILE = 512
 
 
 def tile_height(rows: int, experts: int) -> int:
-    """Rows in a tile: enough that most experts need one, as each tile reads its expert again."""
-    return min(rows, _TALLEST_TILE, -(-3 * rows // (16 * experts)) * 8)
+    """Returns the rows of a tile. Each tile reads its expert again, so most experts should need only one."""
+    above_mean = ceil_div(3 * rows, 2 * experts)
+    return min(rows, _TALLEST_TILE, rounded_up(above_mean, 8))
 
 
 def looped_product(
-    product: Callable[[jax.Array, Any], jax.Array], x: jax.Array, w: Any, bounds: jax.Array, *, on_cpu: bool
+    product: Callable[[jax.Array, Experts], jax.Array],
+    x: jax.Array,
+    w: Experts,
+    bounds: jax.Array,
+    *,
+    on_cpu: bool,
 ) -> jax.Array:
     """Returns `product` of each expert in `w` and its rows of `x`. Rows outside `bounds` give zeros."""
 
-    def with_expert(rows: jax.Array, w: Any, expert: jax.Array) -> jax.Array:
+    def with_expert(rows: jax.Array, w: Experts, expert: jax.Array) -> jax.Array:
         return product(rows, _expert(w, expert))
 
     height = tile_height(len(x), len(bounds) - 1)
@@ -35,10 +47,10 @@ def looped_product(
     result = jax.eval_shape(with_expert, x[:height], w, tiles.used)
 
     def step(index: jax.Array, y: jax.Array) -> jax.Array:
-        top, mine = _window(tiles, index, len(x), height)
+        top, in_tile = _window(tiles, index, len(x), height)
         operands = lax.dynamic_slice_in_dim(x, top, height), w, tiles.expert[index]
         tile = fenced(with_expert, *operands) if on_cpu else with_expert(*operands)
-        merged = jnp.where(mine, tile, lax.dynamic_slice_in_dim(y, top, height))
+        merged = jnp.where(in_tile, tile, lax.dynamic_slice_in_dim(y, top, height))
         return lax.dynamic_update_slice_in_dim(y, merged, top, 0)
 
     steps = tiles.used if on_cpu else len(tiles.expert)
@@ -46,17 +58,18 @@ def looped_product(
 
 
 def looped_outer_product(left: jax.Array, right: jax.Array, bounds: jax.Array) -> jax.Array:
-    """For each expert, its rows of `left` transposed times its rows of `right`: a weight's gradient."""
+    """Returns `left.T @ right` over the rows of each expert, which is the gradient of its weight."""
     experts = len(bounds) - 1
     wide = jnp.promote_types(left.dtype, jnp.float32)
     height = tile_height(len(left), experts)
     tiles = row_tiles(bounds, len(left), height)
 
     def step(index: jax.Array, total: jax.Array) -> jax.Array:
-        top, mine = _window(tiles, index, len(left), height)
-        a, b = (jnp.where(mine, lax.dynamic_slice_in_dim(side, top, height), 0) for side in (left, right))
+        top, in_tile = _window(tiles, index, len(left), height)
+        left_rows = jnp.where(in_tile, lax.dynamic_slice_in_dim(left, top, height), 0)
+        right_rows = jnp.where(in_tile, lax.dynamic_slice_in_dim(right, top, height), 0)
         expert = tiles.expert[index]
-        updated = _expert(total, expert) + jnp.dot(a.T, b, preferred_element_type=wide)
+        updated = _expert(total, expert) + jnp.dot(left_rows.T, right_rows, preferred_element_type=wide)
         return lax.dynamic_update_index_in_dim(total, updated, expert, 0)
 
     total = jnp.zeros_like(left, wide, (experts, left.shape[1], right.shape[1]))
@@ -70,5 +83,5 @@ def _window(tiles: RowTiles, index: jax.Array, rows: int, height: int) -> tuple[
     return top, (row >= tiles.start[index]) & (row < tiles.stop[index])
 
 
-def _expert(w: Any, index: Any) -> Any:
+def _expert(w: Experts, index: jax.Array) -> Experts:
     return jax.tree.map(lambda part: lax.dynamic_index_in_dim(part, index, 0, keepdims=False), w)

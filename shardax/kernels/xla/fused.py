@@ -23,6 +23,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from shardax.kernels.rounding import ceil_div
 from shardax.kernels.xla.fences import fenced
 from shardax.kernels.xla.unit_levels import UnitLevels, unit_levels
 from shardax.quant.formats import WORD_BITS, period
@@ -35,29 +36,35 @@ _MOST_UNROLLED_SUMS = 32
 def fused_product(x: jax.Array, weight: LocalWeight, experts: jax.Array | None = None) -> jax.Array:
     """Returns `x` `[rows, in]` times `weight` `[in, out]`, or each row times its one of `experts`, in float32."""
     levels = unit_levels(weight.format, x.dtype)
-    step = period(weight.format.bits)
-    per_group = weight.group_size // step
-    units = max(count for count in range(1, levels.most_units(len(x)) + 1) if per_group % count == 0)
-    spread = x.astype(jnp.float32).reshape(len(x), weight.groups, per_group // units, units, step)
-    inputs = spread * (1 / levels.magnifications()).astype(np.float32).reshape(1, 1, 1, 1, -1)
-    totals = spread.sum((3, 4))[..., None] if levels.first or weight.offsets is not None else None
-    gap = math.ceil(_overrun(spread.shape[:3]) * len(x) * weight.outputs / (units * step))
-    spaced = lax.pad(inputs, 0.0, [(gap, len(x), 0), *[(0, 0, 0)] * 4]) if gap else inputs
-    return fenced(_product_of(levels, gap), spaced, totals, weight, experts)
+    codes = period(weight.format.bits)  # in a unit
+    units_per_group = weight.group_size // codes
+    most_units = levels.most_units(len(x))
+    units = max(count for count in range(1, most_units + 1) if units_per_group % count == 0)  # in a span
+    spread = x.astype(jnp.float32).reshape(len(x), weight.groups, units_per_group // units, units, codes)
+    corrections = (1 / levels.magnifications()).astype(np.float32)
+    inputs = spread * corrections.reshape(1, 1, 1, 1, -1)
+    totals = None  # the sum of each span's inputs, by which anything that is added to all codes is multiplied
+    if levels.first or weight.offsets is not None:
+        totals = spread.sum((3, 4))[..., None]
+    gap = math.ceil(_overrun(spread.shape[:3]) * len(x) * weight.outputs / (units * codes))
+    if gap:
+        no_padding = [(0, 0, 0)] * 4
+        inputs = lax.pad(inputs, 0.0, [(gap, len(x), 0), *no_padding])
+    return fenced(_product_of(levels, gap), inputs, totals, weight, experts)
 
 
 def _overrun(sizes: tuple[int, ...]) -> float:
     """Returns how far past its end a loop over `sizes` may seem to write, as a share of its length.
 
     Threads take equal parts of it, and the last is cut short. LLVM's check for overlap misses that, and if it
-    meets the inputs beyond the end it runs scalar code, ten times slower. So the inputs keep this distance.
+    finds the inputs beyond the end it runs scalar code, ten times slower. So the inputs keep this distance.
     """
     most = 0.0
     outer = 1
     threads = os.cpu_count() or 1
     for size in sizes:
         if outer < threads:
-            beyond = max(-size % -(-size // parts) for parts in range(1, threads + 1))
+            beyond = max(-size % ceil_div(size, parts) for parts in range(1, threads + 1))
             most = max(most, beyond / (outer * size))
         outer *= size
     return most
@@ -65,11 +72,15 @@ def _overrun(sizes: tuple[int, ...]) -> float:
 
 @functools.cache  # so that XLA sees one function, and compiles it once for all layers of a shape
 def _product_of(levels: UnitLevels, gap: int) -> Callable[..., jax.Array]:
+    """Returns the loop, for inputs `[rows, groups, spans, units, codes]` that follow `gap` rows of padding."""
+
     def fused(
         inputs: jax.Array, totals: jax.Array | None, weight: LocalWeight, experts: jax.Array | None
     ) -> jax.Array:
         length, groups, spans, units, codes = inputs.shape
-        rows = slice(gap, (length + gap) // 2 if gap else None)
+        rows = slice(0, None)
+        if gap:  # there are also as many rows of padding after the inputs as there are inputs
+            rows = slice(gap, (length + gap) // 2)
         width = codes * weight.format.bits // WORD_BITS
         format = weight.format
         words = weight.words.reshape(-1, groups, spans, units * width, weight.outputs)
@@ -80,32 +91,35 @@ def _product_of(levels: UnitLevels, gap: int) -> Callable[..., jax.Array]:
             )
             return levels.checked(unrolled_sum(terms), lines)
 
-        def of_unit(unit: int) -> jax.Array:
-            lines = [line(words, experts, unit * width + index) for index in range(width)]
+        def unit_sum(unit: int) -> jax.Array:
+            lines = [gather_line(words, experts, unit * width + index) for index in range(width)]
             return products(lines, unit)
 
-        def of_group(part: jax.Array) -> jax.Array:
-            return line(part.reshape(-1, groups, 1, 1, weight.outputs), experts, 0)
+        def per_group(part: jax.Array) -> jax.Array:
+            return gather_line(part.reshape(-1, groups, 1, 1, weight.outputs), experts, 0)
 
         if experts is None and not levels.reuses_values:  # written once, it compiles in half the time
             stacked = words.reshape(1, groups, spans, units, width, weight.outputs)
             together = products([stacked[..., index, :] for index in range(width)], slice(None))
             sums = unrolled_sum(together[..., unit, :] for unit in range(units))
         else:
-            sums = unrolled_sum(map(of_unit, range(units)))
-        factors = multipliers(of_group(weight.scales), format)
+            sums = unrolled_sum(map(unit_sum, range(units)))
+        factors = multipliers(per_group(weight.scales), format)
         if totals is None:
-            return total(sums * factors)
-        sums = sums + totals * levels.first if levels.first else sums
+            return sum_partials(sums * factors)
+        if levels.first:
+            sums = sums + totals * levels.first
         if weight.offsets is None:
-            return total(sums * factors)
-        shifts = totals * of_group(weight.offsets).astype(jnp.float32)
-        return total((sums - shifts) * factors if format.offsets_are_zeros else sums * factors + shifts)
+            return sum_partials(sums * factors)
+        shifts = totals * per_group(weight.offsets).astype(jnp.float32)
+        if format.offsets_are_zeros:
+            return sum_partials((sums - shifts) * factors)
+        return sum_partials(sums * factors + shifts)
 
     return fused
 
 
-def line(part: jax.Array, experts: jax.Array | None, index: int) -> jax.Array:
+def gather_line(part: jax.Array, experts: jax.Array | None, index: int) -> jax.Array:
     """Returns `part[experts, :, :, index]` of `[experts, groups, spans, lines, out]`, or that of its only matrix.
 
     Each line is fetched by a gather of its own, because XLA would first copy out an expert that many share.
@@ -120,18 +134,14 @@ def line(part: jax.Array, experts: jax.Array | None, index: int) -> jax.Array:
     return found.reshape(len(experts), groups, spans, outputs)
 
 
-def total(partial: jax.Array) -> jax.Array:
-    """Returns `[rows, out]` of the partial sums.
-
-    For a few of them, XLA's library takes longer to start than a loop to add.
-    """
+def sum_partials(partial: jax.Array) -> jax.Array:
+    """Adds up partial sums `[rows, ..., out]` into `[rows, out]`."""
     partial = lax.optimization_barrier(partial).reshape(len(partial), -1, partial.shape[-1])
     count = partial.shape[1]
-    return (
-        unrolled_sum(partial[:, index] for index in range(count))
-        if count <= _MOST_UNROLLED_SUMS
-        else partial.sum(1)
-    )
+    if count > _MOST_UNROLLED_SUMS:
+        return partial.sum(1)
+    # For so few, XLA's library takes longer to start than a loop takes to add them.
+    return unrolled_sum(partial[:, index] for index in range(count))
 
 
 def unrolled_sum(terms: Iterable[jax.Array]) -> jax.Array:

@@ -1,12 +1,16 @@
-"""A product as a loop over panels of a packed weight, each of about `most` values. The last overlaps its neighbour."""
+"""A product as a loop over panels of a packed weight.
+
+Each panel has about `panel_values` weights. All have one size, so the last may overlap its neighbour.
+"""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 
+from shardax.kernels.rounding import ceil_div
 from shardax.quant.local_weight import LocalWeight
 
 _COLUMN_GRAIN = 256
@@ -14,17 +18,20 @@ _COLUMN_GRAIN = 256
 PanelProduct = Callable[[jax.Array, LocalWeight], jax.Array]
 
 
-def side_by_side(
+def product_by_panels(
     product: PanelProduct,
     x: jax.Array,
     weight: LocalWeight,
-    most: int,
+    panel_values: int,
     *,
     transposed: bool,
-    dtype: Any,
+    dtype: DTypeLike,
     unroll: int = 1,
 ) -> jax.Array:
-    """Each panel gives finished columns of the result: it has whole columns, or if `transposed` whole rows."""
+    """Multiplies by panels that each give finished columns of the result.
+
+    Such a panel has whole columns of the weight, or whole rows if it is `transposed`.
+    """
     length = weight.outputs
     grain = _COLUMN_GRAIN
     cut = weight.columns
@@ -32,7 +39,7 @@ def side_by_side(
         length = weight.inputs
         grain = weight.row_grain
         cut = weight.rows
-    count, size = _equal_panels(length, grain, most // x.shape[1])
+    count, size = _equal_panels(length, grain, panel_values // x.shape[1])
     if count == 1:
         return product(x, weight)
 
@@ -43,24 +50,24 @@ def side_by_side(
     return lax.fori_loop(0, count, step, jnp.zeros_like(x, dtype, (len(x), length)), unroll=unroll)
 
 
-def summed(product: PanelProduct, x: jax.Array, weight: LocalWeight, most: int, *, unroll: int) -> jax.Array:
-    """Each panel has whole rows, and adds to all of the float32 result."""
-    count, size = _equal_panels(weight.inputs, weight.row_grain, most // weight.outputs)
+def product_by_summed_panels(
+    product: PanelProduct, x: jax.Array, weight: LocalWeight, panel_values: int, *, unroll: int
+) -> jax.Array:
+    """Multiplies by panels of whole rows of the weight, each of which adds to all of the float32 result."""
+    count, size = _equal_panels(weight.inputs, weight.row_grain, panel_values // weight.outputs)
 
     def step(index: jax.Array, y: jax.Array) -> jax.Array:
         start = jnp.minimum(index * size, weight.inputs - size)
-        fresh = start + jnp.arange(size)[None] >= index * size
-        return y + product(
-            jnp.where(fresh, lax.dynamic_slice_in_dim(x, start, size, 1), 0), weight.rows(start, size)
-        )
+        is_new = start + jnp.arange(size)[None] >= index * size  # false where the last panel overlaps
+        inputs = jnp.where(is_new, lax.dynamic_slice_in_dim(x, start, size, 1), 0)
+        return y + product(inputs, weight.rows(start, size))
 
-    return lax.fori_loop(
-        0, count, step, jnp.zeros_like(x, jnp.float32, (len(x), weight.outputs)), unroll=unroll
-    )
+    zeros = jnp.zeros_like(x, jnp.float32, (len(x), weight.outputs))
+    return lax.fori_loop(0, count, step, zeros, unroll=unroll)
 
 
 def _equal_panels(length: int, grain: int, longest: int) -> tuple[int, int]:
     """Returns how many panels of whole grains cover `length`, and their size."""
-    grains = -(-length // grain)
-    count = -(-grains // max(1, longest // grain))
-    return count, min(length, -(-grains // count) * grain)
+    grains = ceil_div(length, grain)
+    count = ceil_div(grains, max(1, longest // grain))
+    return count, min(length, ceil_div(grains, count) * grain)

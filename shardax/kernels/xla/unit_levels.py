@@ -6,12 +6,12 @@ may come out too large by a constant factor, by which its input is then divided.
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 
 from shardax.quant.codebooks import Codebook, E2M1Codes, E4M3Codes, IntegerCodes, codebook_of, small_float
 from shardax.quant.formats import WORD_BITS, Format, period
@@ -24,7 +24,12 @@ _CHOICES_FUSE = jax.__version_info__ >= (0, 11, 2)
 
 @dataclasses.dataclass(frozen=True)
 class UnitLevels:
-    """Any table, by a look-up. `narrow` says that the product is rounded to 16 bits."""
+    """Decodes the codes of any table by a look-up. The subclasses are faster ways for particular tables.
+
+    Attributes:
+        narrow: Whether the product is rounded to 16 bits.
+        reuses_values: Whether `level` uses a value more than once, so that each unit must be written out by itself.
+    """
 
     codebook: Codebook
     bits: int
@@ -37,15 +42,15 @@ class UnitLevels:
 
     @property
     def first(self) -> float:
-        """What every level still lacks."""
+        """The constant that must still be added to every level."""
         return 0
 
     def magnifications(self) -> np.ndarray:
-        """Returns how much too large `level` leaves each code."""
+        """Returns, for each code of a unit, the factor by which `level` makes it too large."""
         return np.ones(period(self.bits))
 
     def level(self, words: Sequence[jax.Array], index: int) -> jax.Array:
-        """Code `index` of a unit."""
+        """Returns the float32 level of code `index` of a unit, whose `words` are given one by one."""
         return self.codebook.decode(self._code(words, index))
 
     def checked(self, products: jax.Array, words: Sequence[jax.Array]) -> jax.Array:
@@ -53,7 +58,7 @@ class UnitLevels:
         return products
 
     def _code(self, words: Sequence[jax.Array], index: int) -> jax.Array:
-        (word, shift) = divmod(index * self.bits, WORD_BITS)
+        word, shift = divmod(index * self.bits, WORD_BITS)
         mask = (1 << self.bits) - 1
         if shift + self.bits == WORD_BITS:
             return words[word] >> shift
@@ -75,10 +80,10 @@ class _Integers(UnitLevels):
 
     def level(self, words: Sequence[jax.Array], index: int) -> jax.Array:
         word, shift = divmod(index * self.bits, WORD_BITS)
-        in_place = shift + self.bits < WORD_BITS
-        return _float(
-            words[word] & (((1 << self.bits) - 1) << shift) if in_place else self._code(words, index)
-        )
+        if shift + self.bits < WORD_BITS:
+            mask = (1 << self.bits) - 1
+            return _float(words[word] & (mask << shift))
+        return _float(self._code(words, index))
 
 
 class _E2M1(UnitLevels):
@@ -103,9 +108,8 @@ class _E4M3(UnitLevels):
 
     def checked(self, products: jax.Array, words: Sequence[jax.Array]) -> jax.Array:
         # A code whose low seven bits are all set is NaN, and only it carries into its top bit.
-        return products + jnp.where(
-            ((words[0] & 0x7F7F7F7F) + 0x01010101) & np.uint32(0x80808080), jnp.nan, 0
-        )
+        carries = ((words[0] & 0x7F7F7F7F) + 0x01010101) & np.uint32(0x80808080)
+        return products + jnp.where(carries, jnp.nan, 0)
 
 
 class _ShortTable(UnitLevels):
@@ -123,35 +127,47 @@ class _ShortTable(UnitLevels):
         return np.full(period(self.bits), self._fixed_point * 2**16 if self.narrow else 1)
 
     def level(self, words: Sequence[jax.Array], index: int) -> jax.Array:
-        entries: Any = np.array(self.codebook.levels, np.float32)
         places = [divmod(index * self.bits + bit, WORD_BITS) for bit in range(self.bits)]
-        if self.narrow:
-            even, odd = np.array(self.codebook.levels).reshape(-1, 2).T * self._fixed_point
-            low = np.rint(odd).astype(np.int32) & 0xFFFF
-            entries = np.rint(even - low / 2**16).astype(np.int32) << 16 | low
-        for word, bit in places[self.narrow :]:
-            is_set = words[word] & np.uint32(1 << bit) != 0
-            entries = [
-                jnp.where(is_set, one, zero) for zero, one in zip(entries[::2], entries[1::2], strict=True)
-            ]
         if not self.narrow:
-            return entries[0]
+            return _choose(np.array(self.codebook.levels, np.float32), words, places)
+        even, odd = np.array(self.codebook.levels).reshape(-1, 2).T * self._fixed_point
+        low = np.rint(odd).astype(np.int32) & 0xFFFF
+        high = np.rint(even - low / 2**16).astype(np.int32)
+        pair = _choose(high << 16 | low, words, places[1:])
+        # The code's lowest bit becomes a shift by 16, which moves the odd entry to the top.
         word, bit = places[0]
-        shift = (words[word] >> (bit - 4) if bit >= 4 else words[word] << (4 - bit)) & 16
-        return (entries[0] << shift.astype(jnp.int32)).astype(jnp.float32)
+        moved = words[word] >> (bit - 4) if bit >= 4 else words[word] << (4 - bit)
+        shift = moved & 16
+        return (pair << shift.astype(jnp.int32)).astype(jnp.float32)
 
     @property
     def _fixed_point(self) -> float:
         return (2**15 - 1) / max(map(abs, self.codebook.levels))
 
 
-def unit_levels(format: Format, dtype: Any) -> UnitLevels:
+def unit_levels(format: Format, dtype: DTypeLike) -> UnitLevels:
     """Returns the decoding of `format` for inputs of `dtype`."""
     codebook = codebook_of(format.levels)
-    is_short = format.bits <= 4 and np.isfinite(codebook.levels).all()
-    other = _ShortTable if is_short and _CHOICES_FUSE else UnitLevels
-    kinds: dict[type, type[UnitLevels]] = {IntegerCodes: _Integers, E2M1Codes: _E2M1, E4M3Codes: _E4M3}
-    return kinds.get(type(codebook), other)(codebook, format.bits, np.dtype(dtype).itemsize == 2)
+    narrow = np.dtype(dtype).itemsize == 2
+    if isinstance(codebook, IntegerCodes):
+        return _Integers(codebook, format.bits, narrow)
+    if isinstance(codebook, E2M1Codes):
+        return _E2M1(codebook, format.bits, narrow)
+    if isinstance(codebook, E4M3Codes):
+        return _E4M3(codebook, format.bits, narrow)
+    if format.bits <= 4 and np.isfinite(codebook.levels).all() and _CHOICES_FUSE:
+        return _ShortTable(codebook, format.bits, narrow)
+    return UnitLevels(codebook, format.bits, narrow)
+
+
+def _choose(table: np.ndarray, words: Sequence[jax.Array], places: list[tuple[int, int]]) -> jax.Array:
+    """Returns the entry of `table` whose index has its bits at `places`, each a word and a bit, lowest first."""
+    entries = list(table)
+    for word, bit in places:
+        is_set = words[word] & np.uint32(1 << bit) != 0
+        pairs = zip(entries[::2], entries[1::2], strict=True)
+        entries = [jnp.where(is_set, one, zero) for zero, one in pairs]
+    return entries[0]
 
 
 def _float(code: jax.Array) -> jax.Array:

@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 
 from shardax.errors import ConfigError
 from shardax.kernels.attention.backends import choose_attention
-from shardax.kernels.attention.visibility import beside_sinks
+from shardax.kernels.attention.visibility import apply_sinks
 from shardax.kernels.kept import projection
 from shardax.kernels.problems import Choice
 from shardax.models.layers.cache import CacheSpace, Pages
@@ -151,7 +151,7 @@ class SelfAttention(nnx.Module):
                 scale=spec.scale,
                 window=spec.window,
             )
-            mixed = beside_sinks(mixed, log_sum, sinks)
+            mixed = apply_sinks(mixed, log_sum, sinks)
             pages = None if spec.borrows else written
             if time == 1:  # a single token is cached before it is read
                 source = KeysAndValues(written, None, None)
