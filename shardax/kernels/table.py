@@ -119,7 +119,7 @@ def _checked_entry(stored: dict[str, Parsed]) -> TableRow:
     if not isinstance(entry.grouped, bool | None):
         raise ValueError(f"grouped must be true, false or null, but found {stored}")
     if entry.kernel == "xla":
-        return entry
+        return dataclasses.replace(entry, tiles=None)  # an entry that was edited by hand may still have some
     tiles = Tiles(**stored["tiles"])
     if reason := tiles_obstacle(entry.kernel, tiles):
         raise ValueError(reason)

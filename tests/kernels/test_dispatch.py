@@ -172,6 +172,15 @@ def table(*entries, version=2):
     return json.dumps({"version": version, "measured_on": None, "entries": entries})
 
 
+@needs_pallas
+def test_entry_that_was_switched_to_xla_may_keep_its_tiles(gpu, monkeypatch, tmp_path):
+    gpu(90)
+    entry = {"kernel": "xla", "tiles": {"rows": 16, "inputs": 256, "outputs": 128}}
+    (tmp_path / "table.json").write_text(table(entry))
+    monkeypatch.setenv("SHARDAX_KERNEL_TABLE", str(tmp_path / "table.json"))
+    assert explain(*operands(1)) == Choice("xla", "fused")
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
