@@ -19,9 +19,8 @@ _ACTIVATION_BYTES = 2
 _FLOAT32_BYTES = 4
 _OTHER_KERNELS = 0.2  # their time, as a share of the matmuls'
 _LIVE_LAYERS = 3  # the activations of about so many layers are alive while one is differentiated
-_OVERLAPPED_BY_DEFAULT = (
-    0.5  # the share of the weights' traffic that kernels hide without the overlap options
-)
+# The share of the weights' traffic that overlaps with kernels without the overlap options.
+_OVERLAPPED_BY_DEFAULT = 0.5
 
 
 class Guess(NamedTuple):

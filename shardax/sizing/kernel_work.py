@@ -13,9 +13,8 @@ _UPDATES = ("dynamic-update-slice", "scatter")
 _ELEMENTWISE_VIEWS = ("bitcast", "convert", "reshape")
 _PALLAS_MATMULS = re.compile(r"grouped_|packed_")  # the names of shardax's Pallas kernels that multiply
 _FLASH_UNITS = {stand_in.FORWARD: "flash forward", stand_in.BACKWARD: "flash backward"}
-_BLOCK_OVERHEAD_KEYS = (
-    384  # starting and ending a block of queries takes a flash kernel as long as so many keys
-)
+# Starting and ending a block of queries takes a flash kernel as long as this many keys.
+_BLOCK_OVERHEAD_KEYS = 384
 
 
 class MatmulWork(NamedTuple):
