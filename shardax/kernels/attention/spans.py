@@ -93,9 +93,8 @@ def attend_in_spans(
         slot = first - starts + jnp.arange(span)[None]
         filled = (slot >= index * span) & (slot < jnp.minimum(lengths, sizes))
         entries = jax.vmap(cut)(first[:, 0])
-        key_positions = (
-            lengths - 1 - (lengths - 1 - slot) % sizes
-        )  # of the last token that went into each slot
+        # A slot holds the last token that went into it.
+        key_positions = lengths - 1 - (lengths - 1 - slot) % sizes
         return add_entries(softmax, entries, key_positions, filled)
 
     maximum = jnp.full((*grouped.shape[:-1], 1), jnp.finfo(wide).min, wide)
@@ -107,10 +106,14 @@ def attend_in_spans(
         fullest = jnp.minimum(lengths, sizes).max()
         spans = ceil_div(fullest, span)
     maximum, total, output = lax.fori_loop(0, spans, add_span, softmax)
-    output, log_sum = (
-        array.transpose(0, 3, 1, 2, 4).reshape(batch, time, heads, -1)
-        for array in (output / total, maximum + jnp.log(total))
-    )
+    output = output / total
+    log_sum = maximum + jnp.log(total)
+
+    def ungroup(array: jax.Array) -> jax.Array:
+        return array.transpose(0, 3, 1, 2, 4).reshape(batch, time, heads, -1)
+
+    output = ungroup(output)
+    log_sum = ungroup(log_sum)
     return output.astype(query.dtype), log_sum[..., 0]
 
 

@@ -10,6 +10,7 @@ as those results are never stored.
 import functools
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 from shardax.kernels.mosaic.stages import StagedPart
 from shardax.kernels.mosaic.thread_blocks import ThreadBlock
@@ -22,6 +23,16 @@ from shardax.quant.local_weight import LocalWeight
 Store = Callable[[], None]
 _Copy = Callable[[Register, Register, Register], list[Store]]
 _LEAST_RUN = 64  # bytes of a row that neighbouring threads copy: two sectors, which memory reads together
+
+
+class _Chunks(NamedTuple):
+    """A thread's chunks of `size` bytes. The first is at `row` and `byte`, and the offsets count from there."""
+
+    size: int
+    row: Register
+    byte: Register
+    row_offsets: range
+    byte_offsets: range
 
 
 class StageCopier:
@@ -110,13 +121,8 @@ class StageCopier:
 
         return copy
 
-    def _share(self, rows: int, width: int, pitch: int) -> tuple[int, Register, Register, range, range]:
-        """Shares out `rows` of `width` bytes among the threads, in as few rows each as possible, to save addresses.
-
-        Returns:
-            The bytes of a chunk, the row and the byte of this thread's first chunk, and how many rows and bytes
-            from there its chunks lie.
-        """
+    def _share(self, rows: int, width: int, pitch: int) -> _Chunks:
+        """Shares out `rows` of `width` bytes among the threads, in as few rows each as possible, to save addresses."""
         thread = self.p.copy("%tid.x")
         threads = self.tiles.outputs * self.tiles.splits
         chunk = math.gcd(16, pitch)
@@ -124,7 +130,7 @@ class StageCopier:
         across = min(width // chunk, max(_LEAST_RUN // chunk, threads_per_row))
         row_offsets = range(0, rows, threads // across)
         byte_offsets = range(0, width, across * chunk)
-        return chunk, thread // across, thread % across * chunk, row_offsets, byte_offsets
+        return _Chunks(chunk, thread // across, thread % across * chunk, row_offsets, byte_offsets)
 
     def _beyond(self, step: Register, input: Register, more: int) -> Register | None:
         """Returns whether `input + more` of the step is past the last input, or None if that cannot happen."""
