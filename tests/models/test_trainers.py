@@ -197,3 +197,9 @@ def test_metas_files_are_joined_and_a_missing_one_is_named(name, tmp_path):
     shutil.copy(FIXTURES / name / "consolidated.00.pth", tmp_path)
     with pytest.raises(CheckpointError, match=r"ranks \[1\] of 2"):
         sx.open(tmp_path)
+
+
+def test_settings_beside_verls_subfolder_are_read(tmp_path):
+    folder = shutil.copytree(FIXTURES / "verl", tmp_path / "verl")
+    (folder / "quantize_config.json").write_text('{"bits": 4, "group_size": 32}')
+    assert list(sx.open(folder)) == list(sx.open(FIXTURES / "verl"))

@@ -70,6 +70,9 @@ class _VerlSideFiles(Subfolder):
     def path(self, name: str) -> Path | RemotePath:
         return super().path(name) if super().has(name) else self._outer.path(name)
 
+    def read(self, name: str) -> bytes:
+        return super().read(name) if super().has(name) else self._outer.read(name)
+
 
 def opened(folder: Folder, names: Sequence[str]) -> list[TorchFile]:
     """Returns the files of these names, with their pickles read."""
