@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 _ABOUT_MEMORY = re.compile(
     rb"Can't reduce memory use below|exceeds the base limit|does not fit in initial limit|Registers are spilled"
+    rb"|deviceless CUB"  # the scratch memory of a sort, which XLA can ask only a real GPU for
 )
 _STDERR = 2
 _redirecting = threading.RLock()

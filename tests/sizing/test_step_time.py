@@ -165,5 +165,6 @@ def test_a_model_takes_six_flops_for_each_weight_that_a_token_meets():
 def test_only_xlas_complaints_about_memory_are_held_back(capfd):
     with without_memory_complaints():
         os.write(2, b"W0101 hlo_rematerialization.cc:3] Can't reduce memory use below 9GiB\nsomething else\n")
+        os.write(2, b"W0101 sort_rewriter.cc:8] Missing deviceless CUB scratch size data for sort.\n")
     os.write(2, b"afterwards\n")
     assert capfd.readouterr().err == "something else\nafterwards\n"
