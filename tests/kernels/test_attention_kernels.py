@@ -313,6 +313,13 @@ def test_the_choice_says_why(monkeypatch, platform, dtype, dim, told):
     assert str(choose_attention(heads, heads, heads, False, None, None)).startswith(told)
 
 
+def test_the_choice_names_the_head_size_that_splash_refuses(monkeypatch):
+    monkeypatch.setattr(backends, "device_of", lambda *_: Device("tpu", 0))
+    keys = jax.ShapeDtypeStruct((1, 9, 2, 128), jnp.bfloat16)
+    values = jax.ShapeDtypeStruct((1, 9, 2, 80), jnp.bfloat16)
+    assert "not 80" in choose_attention(keys, keys, values, False, None, None).reason
+
+
 def test_a_gpu_that_takes_the_slower_form_warns_once(monkeypatch):
     monkeypatch.setattr(backends, "device_of", lambda *_: Device("gpu", 90))
     monkeypatch.setattr(slower, "_announced", set())

@@ -141,8 +141,9 @@ def _splash_obstacle(
         return f"splash attention takes bfloat16 and float32, not {query.dtype}"
     if jax.config.jax_enable_x64:
         return "splash attention cannot be traced under jax_enable_x64"
-    if key.shape[-1] % 64 or value.shape[-1] % 64:
-        return f"splash attention takes heads of a multiple of 64 features, not {key.shape[-1]}"
+    for features in (key.shape[-1], value.shape[-1]):
+        if features % 64:
+            return f"splash attention takes heads of a multiple of 64 features, not {features}"
     return None
 
 
