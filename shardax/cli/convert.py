@@ -1,5 +1,6 @@
 """`shardax convert`."""
 
+import dataclasses
 import os
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -16,6 +17,8 @@ from shardax.limits import MAX_DEVICES
 from shardax.quant.formats import Affine, Format, Int4, Int8, Integer
 
 if TYPE_CHECKING:
+    from shardax.io.views.checkpoint import Checkpoint
+    from shardax.nn.selection import Formats
     from shardax.planning.export_schemes import SchemeName
 
 _FILE_SUFFIXES = (
@@ -23,6 +26,44 @@ _FILE_SUFFIXES = (
     *(".distcp", ".npy", ".pkl", ".pickle", ".ggml", ".onnx", ".h5", ".hdf5", ".keras", ".tflite", ".pb"),
     *(".pt2", ".pte", ".nemo", ".engine", ".mlmodel", ".mlpackage", ".zip", ".tar", ".gz"),
 )
+
+
+@dataclasses.dataclass(frozen=True)
+class _Arguments:
+    """The command's arguments and options, as click has parsed them."""
+
+    source: str
+    destination: str
+    kind: str
+    world: int | None
+    rank: int | None
+    save_id: str | None
+    source_ranks: int | None
+    ignore: tuple[str, ...]
+    model_only: bool
+    adapter_only: bool
+    model_config: str | None
+    force: bool
+    dtype: str | None
+    quantize: Format | None
+    group_size: int | None
+    bits: float | None
+    calibration: str | None
+    config: str | None
+    scheme: "SchemeName | None"
+    dequantize: bool
+    revision: str | None
+    variant: str | None
+
+    @property
+    def is_gguf(self) -> bool:
+        """Whether the destination is a GGUF file."""
+        return _suffix(self.destination) == ".gguf"
+
+    @property
+    def builds_model(self) -> bool:
+        """Whether the conversion needs the model, and not only its tensors."""
+        return self.is_gguf or self.calibration is not None
 
 
 @click.command("convert")
@@ -72,30 +113,7 @@ _FILE_SUFFIXES = (
 @click.option("--dequantize", is_flag=True, help="Write packed weights dense.")
 @options.revision
 @options.variant
-def command(
-    source: str,
-    destination: str,
-    kind: str,
-    world: int | None,
-    rank: int | None,
-    save_id: str | None,
-    source_ranks: int | None,
-    ignore: tuple[str, ...],
-    model_only: bool,
-    adapter_only: bool,
-    model_config: str | None,
-    force: bool,
-    dtype: str | None,
-    quantize: Format | None,
-    group_size: int | None,
-    bits: float | None,
-    calibration: str | None,
-    config: str | None,
-    scheme: "SchemeName | None",
-    dequantize: bool,
-    revision: str | None,
-    variant: str | None,
-) -> None:
+def command(**values: Any) -> None:
     """Write a checkpoint in another form, in bounded memory.
 
     \b
@@ -105,82 +123,110 @@ def command(
       shardax convert google/vit-base-patch16-224 vit-4bit --quantize 4bit --scheme compressed-tensors
       shardax convert records-of-8 records-of-3 --to records --world 3
     """
-    is_gguf = _suffix(destination) == ".gguf"
-    through_model = is_gguf or calibration is not None
-    _check_rank_options(kind, world, rank, save_id)
-    if (quantize or scheme) and dequantize:
-        raise click.UsageError(f"Give --{'quantize' if quantize else 'scheme'} or --dequantize, not both.")
-    if scheme and kind != "safetensors":
-        raise click.UsageError("Only safetensors have a --scheme.")
-    if bits is not None and (quantize or calibration is None):
-        raise click.UsageError("--bits takes the place of --quantize, and needs --calibration.")
-    formats = _adjusted(quantize, group_size, scheme)
-    if through_model and (kind != "safetensors" or dequantize or (is_gguf and scheme)):
-        raise click.UsageError(
-            "--calibration and GGUF take no --to and no --dequantize, and GGUF no --scheme."
-        )
-    if adapter_only and (model_only or through_model):
-        raise click.UsageError("--adapter-only takes no --model-only, no --calibration and no GGUF file.")
-    _check_destination_name(destination, kind)
+    args = _Arguments(**values)
+    _check_rank_options(args)
+    _check_packing_options(args)
+    chosen_format = _adjusted(args.quantize, args.group_size, args.scheme)
+    _check_model_options(args)
+    _check_destination_name(args.destination, args.kind)
     # Each rank adds its own file to a folder of records, and the writer refuses to replace one.
-    if not force and rank is None:
-        _check_destination_is_free(destination)
+    if not args.force and args.rank is None:
+        _check_destination_is_free(args.destination)
 
+    settings = _settings_in(args.config)
+    dtype = args.dtype or settings.get("dtype")
+    formats = chosen_format or settings.get("quantize")
+    model_config = _json_in(args.model_config) if args.model_config else None
+    checkpoint = sx.open(args.source, args.revision, variant=args.variant, config=model_config)
+    if args.builds_model:
+        _write_model(checkpoint, args, dtype, formats)
+    else:
+        _write_tensors(checkpoint, args, dtype, formats)
+
+
+def _write_model(
+    checkpoint: "Checkpoint", args: _Arguments, dtype: str | None, formats: "Formats | None"
+) -> None:
+    """Builds the checkpoint's model, calibrates it if that was asked for, and writes it."""
+    from shardax.api.model_conversion import convert_model, mixed_for
+
+    if args.bits is not None:
+        formats = mixed_for(args.bits, args.destination, args.scheme)
+    convert_model(
+        checkpoint,
+        args.destination,
+        dtype=dtype,
+        quantize=formats,
+        calibration=args.calibration,
+        scheme=args.scheme,
+        ignore=args.ignore,
+        progress=options.shows_progress(),
+    )
+    click.echo(f"Wrote {args.destination}.")
+
+
+def _write_tensors(
+    checkpoint: "Checkpoint", args: _Arguments, dtype: str | None, formats: "Formats | None"
+) -> None:
+    """Writes the checkpoint's tensors one at a time, without building a model."""
     from shardax.api.conversion import convert
 
-    settings = _settings_in(config)
-    dtype = dtype or settings.get("dtype")
-    formats = formats or settings.get("quantize")
-    config_json = _json_in(model_config) if model_config else None
-    checkpoint = sx.open(source, revision, variant=variant, config=config_json)
-    if through_model:
-        from shardax.api.model_conversion import convert_model, mixed_for
-
-        convert_model(
-            checkpoint,
-            destination,
-            dtype=dtype,
-            quantize=formats if bits is None else mixed_for(bits, destination, scheme),
-            calibration=calibration,
-            scheme=scheme,
-            ignore=ignore,
-            progress=options.shows_progress(),
-        )
-        click.echo(f"Wrote {destination}.")
-        return
-
     only: Literal["model", "adapter"] | None = None
-    if model_only:
+    if args.model_only:
         only = "model"
-    elif adapter_only:
+    elif args.adapter_only:
         only = "adapter"
     count = convert(
         checkpoint,
-        destination,
-        kind,
+        args.destination,
+        args.kind,
         dtype=dtype,
-        quantize=None if dequantize else formats,
-        dequantize=dequantize,
-        scheme=scheme,
-        ignore=ignore,
+        quantize=None if args.dequantize else formats,
+        dequantize=args.dequantize,
+        scheme=args.scheme,
+        ignore=args.ignore,
         only=only,
-        source_ranks=source_ranks,
-        overwrite=force,
+        source_ranks=args.source_ranks,
+        overwrite=args.force,
         progress=options.shows_progress(),
-        world=world,
-        rank=rank,
-        save_id=save_id,
+        world=args.world,
+        rank=args.rank,
+        save_id=args.save_id,
     )
-    click.echo(f"Wrote {count:,} entries to {destination}.")
+    click.echo(f"Wrote {count:,} entries to {args.destination}.")
 
 
-def _check_rank_options(kind: str, world: int | None, rank: int | None, save_id: str | None) -> None:
-    lacks_world = kind == "records" and world is None
-    has_spare_options = kind != "records" and (world, rank, save_id) != (None, None, None)
-    if lacks_world or has_spare_options:
+def _check_rank_options(args: _Arguments) -> None:
+    """Raises unless the options for rank records come with --to records, and that has its --world."""
+    has_rank_options = any(option is not None for option in (args.world, args.rank, args.save_id))
+    lacks_world = args.kind == "records" and args.world is None
+    if lacks_world or (has_rank_options and args.kind != "records"):
         raise click.UsageError(
             "--to records needs --world, and nothing else takes --world, --rank or --save-id."
         )
+
+
+def _check_packing_options(args: _Arguments) -> None:
+    """Raises if the options that say how weights are packed contradict each other."""
+    if args.quantize and args.dequantize:
+        raise click.UsageError("Give --quantize or --dequantize, not both.")
+    if args.scheme and args.dequantize:
+        raise click.UsageError("Give --scheme or --dequantize, not both.")
+    if args.scheme and args.kind != "safetensors":
+        raise click.UsageError("Only safetensors have a --scheme.")
+    if args.bits is not None and (args.quantize or args.calibration is None):
+        raise click.UsageError("--bits takes the place of --quantize, and needs --calibration.")
+
+
+def _check_model_options(args: _Arguments) -> None:
+    """Raises if an option does not go with a conversion of the model, or of its adapter alone."""
+    needs_tensors = args.kind != "safetensors" or args.dequantize
+    if (args.builds_model and needs_tensors) or (args.is_gguf and args.scheme):
+        raise click.UsageError(
+            "--calibration and GGUF take no --to and no --dequantize, and GGUF no --scheme."
+        )
+    if args.adapter_only and (args.model_only or args.builds_model):
+        raise click.UsageError("--adapter-only takes no --model-only, no --calibration and no GGUF file.")
 
 
 def _suffix(destination: str) -> str:

@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import jax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec, Sharding
@@ -93,37 +93,79 @@ def targets_of(
     if layouts is not None:
         chosen = match_layouts(leaves, layouts, errors)
         if mesh is None:
-            mesh = _mesh_in(chosen) or ambient or _mesh_in([current_layout(leaf.value)[1] for leaf in leaves])
+            mesh = _default_mesh(leaves, chosen, ambient)
+
     shared: dict[Hashable, Target] = {}
     targets = []
     for leaf, requested in zip(leaves, chosen, strict=True):
-        value = leaf.value
-        layout = split_of(requested)
-        leaf_mesh = mesh
-        keeps_layout = layout is None
-        if keeps_layout:
-            layout, leaf_mesh = _kept_layout(value, mesh, ambient)
-        memory = _memory_for(value, requested)
-        # A table's layouts outlive the loop, and hashing them for each leaf is slow.
-        layout_key = (layout, leaf_mesh) if keeps_layout else id(layout)
-        value_key = _composite_signature(value) if isinstance(value, Composite) else leaf.dtype
-        key = (leaf.shape, value_key, leaf.axes, leaf.role, memory, layout_key)
-        if key not in shared:
-            if leaf_mesh is None and leaf.role == "state" and isinstance(layout, PartitionSpec):
-                layout = None
-            try:
-                shared[key] = target_of(leaf, InMemory(memory, layout) if memory else layout, leaf_mesh)
-            except (LayoutError, GeometryError) as error:
-                problem = type(error)(f"{leaf.path or 'The array'}: {error}")
-                if leaf_mesh is None and isinstance(layout, (PartitionSpec, Axes, Flat, Ragged)):
-                    raise problem from None  # a missing mesh is one mistake, not one for each leaf
-                errors.append(problem)
-                targets.append(Target(None, Placement(()), {}, {}))
-                continue
-        targets.append(shared[key])
+        request = _request_for(leaf, requested, mesh, ambient)
+        key = _sharing_key(leaf, request)
+        target = shared.get(key)
+        if target is None:
+            target = _checked_target(leaf, request, errors)
+        if target is None:
+            targets.append(Target(None, Placement(()), {}, {}))  # keeps the list in step with the leaves
+        else:
+            shared[key] = target
+            targets.append(target)
     if problems is None:
         raise_all(errors)
     return targets
+
+
+class _Request(NamedTuple):
+    """The layout, the mesh and the memory that one leaf is to have."""
+
+    layout: Split | None
+    mesh: AnyMesh | None
+    memory: Literal["host", "device"] | None
+    keeps_layout: bool
+
+
+def _default_mesh(
+    leaves: Sequence[Leaf], chosen: Sequence[Layout | None], ambient: AnyMesh | None
+) -> AnyMesh | None:
+    """Returns the mesh that a layout names, or else the one that is set, or else the one that a leaf is on."""
+    mesh = _mesh_in(chosen) or ambient
+    if mesh:
+        return mesh
+    return _mesh_in([current_layout(leaf.value)[1] for leaf in leaves])
+
+
+def _request_for(
+    leaf: Leaf, requested: Layout | None, mesh: AnyMesh | None, ambient: AnyMesh | None
+) -> _Request:
+    """Fills in, from where the leaf is now, whatever the `requested` layout leaves open."""
+    layout = split_of(requested)
+    keeps_layout = layout is None
+    if keeps_layout:
+        layout, mesh = _kept_layout(leaf.value, mesh, ambient)
+    return _Request(layout, mesh, _memory_for(leaf.value, requested), keeps_layout)
+
+
+def _sharing_key(leaf: Leaf, request: _Request) -> Hashable:
+    """Returns a key that is equal for leaves that can share one target."""
+    value = leaf.value
+    # A table's layouts outlive the keys, and hashing them for each leaf is slow.
+    layout_key = (request.layout, request.mesh) if request.keeps_layout else id(request.layout)
+    value_key = _composite_signature(value) if isinstance(value, Composite) else leaf.dtype
+    return leaf.shape, value_key, leaf.axes, leaf.role, request.memory, layout_key
+
+
+def _checked_target(leaf: Leaf, request: _Request, errors: list[ShardaxError]) -> Target | None:
+    """Returns the leaf's target. If its layout does not fit, adds that to `errors` and returns None."""
+    split = request.layout
+    if request.mesh is None and leaf.role == "state" and isinstance(split, PartitionSpec):
+        split = None
+    try:
+        layout = InMemory(request.memory, split) if request.memory else split
+        return target_of(leaf, layout, request.mesh)
+    except (LayoutError, GeometryError) as error:
+        problem = type(error)(f"{leaf.path or 'The array'}: {error}")
+        if request.mesh is None and isinstance(split, (PartitionSpec, Axes, Flat, Ragged)):
+            raise problem from None  # a missing mesh is one mistake, not one for each leaf
+        errors.append(problem)
+        return None
 
 
 def _memory_for(value: LeafValue, requested: Layout | None) -> Literal["host", "device"] | None:

@@ -183,7 +183,7 @@ def _of_tiles(gathers: tuple[Gather, ...], shards: list[jax.Array]) -> list[jax.
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _sent(gathers: tuple[Gather, ...], shards: list[jax.Array]) -> list[jax.Array]:
-    """All-gathers the shards, each in the dtype that it is sent in."""
+    """Gathers the shards of all devices, each in the dtype that it is sent in."""
     return _all_gather(
         gathers, [gather.narrowed(shard) for gather, shard in zip(gathers, shards, strict=True)]
     )

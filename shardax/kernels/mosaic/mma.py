@@ -36,6 +36,7 @@ from shardax.kernels.rounding import ceil_div
 from shardax.quant.local_weight import LocalWeight
 
 MOST_DECODE_ROWS = 16
+_FLOAT32_TERMS = 3  # a float32 is the sum of this many bfloat16s
 
 
 def mma_kernel(name: str, operands: Operands, tiles: Tiles) -> Kernel:
@@ -177,31 +178,46 @@ class _Warp:
         p = self.p
         reader = self.reader
         one = p.copy(self.half.bits(1 / reader.decoder.magnification))
-        ones = [[[one] * 4]] * (reader.slab // 16)
+        ones = [[[one] * 4]] * (reader.slab // 16)  # weights whose product is the sum of the inputs
+        # The groups of one slab share its loads and its decoding, which are written once, at their first use.
         inputs = functools.cache(self._inputs)
+        levels = functools.cache(self._levels)
+        slabs = range(start, start + run, reader.slab)
 
-        @functools.cache
-        def levels(at: int) -> list[Fragments]:
-            terms = 3 if self.is_float32 else 1
-            return [fragments(term) for term in reader.levels(at, terms)]
-
-        for within in range(0, run, reader.span):
-            dots = _zeros(p, len(sums), 2)
-            totals = _zeros(p, len(sums), 1)
-            for at, row_tile in itertools.product(range(start, start + run, reader.slab), range(len(sums))):
-                for term, pairs in reversed(list(enumerate(inputs(at, row_tile)))):
-                    if reader.span < reader.slab:  # the other groups of the slab meet zeros
-                        in_group = (reader.own_input // reader.span).equals(within // reader.span)
-                        pairs = [p.select(in_group, pair, 0) for pair in pairs]
-                    for weights in levels(at)[: 3 - term]:
-                        self._accumulate(dots[row_tile], weights, pairs)
+        for group_start in range(0, run, reader.span):
+            products = _zeros(p, len(sums), 2)
+            input_sums = _zeros(p, len(sums), 1)
+            for slab, row_tile in itertools.product(slabs, range(len(sums))):
+                input_terms = inputs(slab, row_tile)
+                for term in reversed(range(len(input_terms))):  # the smallest first
+                    pairs = self._only_group(input_terms[term], group_start)
+                    # The products of two small terms are below float32's precision, and are left out.
+                    for weights in levels(slab)[: _FLOAT32_TERMS - term]:
+                        self._accumulate(products[row_tile], weights, pairs)
                     if reader.adds_offsets:
-                        self._accumulate(totals[row_tile], ones, pairs)
-            self._add_times(sums, dots, reader.singles(SCALES, start + within))
-            if reader.adds_offsets:
-                self._add_times(
-                    sums, [tiles * 2 for tiles in totals], reader.singles(OFFSETS, start + within)
-                )
+                        self._accumulate(input_sums[row_tile], ones, pairs)
+            self._add_group(sums, products, input_sums, start + group_start)
+
+    def _levels(self, start: int) -> list[Fragments]:
+        """Returns the unscaled weights of the slab at `start`, as terms that add up to them."""
+        terms = _FLOAT32_TERMS if self.is_float32 else 1
+        return [fragments(term) for term in self.reader.levels(start, terms)]
+
+    def _only_group(self, pairs: list[Register], group_start: int) -> list[Register]:
+        """Returns a slab's inputs, with zeros in place of those that belong to its other groups."""
+        reader = self.reader
+        if reader.span >= reader.slab:
+            return pairs
+        own_group = reader.own_input // reader.span
+        in_group = own_group.equals(group_start // reader.span)
+        return [self.p.select(in_group, pair, 0) for pair in pairs]
+
+    def _add_group(self, sums: Sums, products: Sums, input_sums: Sums, start: int) -> None:
+        """Adds the group at `start` to `sums`: its products times its scales, and its inputs times its offsets."""
+        self._add_times(sums, products, self.reader.singles(SCALES, start))
+        if self.reader.adds_offsets:
+            for_both_column_tiles = [tiles * 2 for tiles in input_sums]
+            self._add_times(sums, for_both_column_tiles, self.reader.singles(OFFSETS, start))
 
     def _add_times(self, sums: Sums, addends: Sums, factors: list[Register]) -> None:
         """Adds `addends` to `sums`, each of the thread's four columns times its factor."""

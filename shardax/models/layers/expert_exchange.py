@@ -18,8 +18,8 @@ from jax import lax
 
 from shardax.aliases import Tree
 from shardax.models.layers.expert_order import (
+    CallableExperts,
     Choices,
-    Experts,
     inverse_permutation,
     run_experts,
     take_rows,
@@ -32,12 +32,12 @@ _ROW_MULTIPLE = 16
 _OVERLAP_FROM_BYTES = 2**24  # sent by a device. Less takes hardly longer than the launches of a second half.
 
 _Operands: TypeAlias = tuple[
-    Experts, jax.Array, jax.Array
+    CallableExperts, jax.Array, jax.Array
 ]  # the experts, the tokens and the choices' weights
 
 
 def mixture_between_devices(
-    experts: Experts,
+    experts: CallableExperts,
     tokens: jax.Array,
     choices: Choices,
     weights: jax.Array,
@@ -117,7 +117,7 @@ class _Rounds:
         self,
         index: int | jax.Array,
         choices: Choices,
-        experts: Experts,
+        experts: CallableExperts,
         tokens: jax.Array,
         weights: jax.Array,
     ) -> jax.Array:
@@ -170,7 +170,7 @@ def _halves_pay(first: _Rounds, tokens: jax.Array) -> bool:
 
 
 def _run_in_halves(
-    whole: _Rounds, choices: Choices, experts: Experts, tokens: jax.Array, weights: jax.Array
+    whole: _Rounds, choices: Choices, experts: CallableExperts, tokens: jax.Array, weights: jax.Array
 ) -> jax.Array:
     """Returns `whole.run(0, ...)`, in stages that each pair one half's exchange with the other half's products.
 

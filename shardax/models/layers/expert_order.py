@@ -9,7 +9,7 @@ from shardax.parallel.rows import is_row_wise
 from shardax.parallel.token_ids import with_token_ids
 
 
-class Experts(Protocol):
+class CallableExperts(Protocol):
     """A pytree of experts' weights that can be called."""
 
     def __call__(self, rows: jax.Array, sizes: jax.Array, /) -> jax.Array:
@@ -23,7 +23,7 @@ class Choices(NamedTuple):
     ids: jax.Array | None
 
 
-def run_experts(experts: Experts, rows: jax.Array, choices: Choices, count: int) -> jax.Array:
+def run_experts(experts: CallableExperts, rows: jax.Array, choices: Choices, count: int) -> jax.Array:
     """Returns the output for each of the flat `choices`, of which each row makes equally many.
 
     A choice of expert `count`, which does not exist, gives zeros.

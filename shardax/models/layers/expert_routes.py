@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from shardax.models.layers.expert_exchange import mixture_between_devices
-from shardax.models.layers.expert_order import Choices, Experts, run_experts, weighted_sum
+from shardax.models.layers.expert_order import CallableExperts, Choices, run_experts, weighted_sum
 from shardax.parallel.roles import Roles
 from shardax.parallel.token_ids import token_ids_in, without_token_ids
 
@@ -41,7 +41,12 @@ class Spread:
 
 
 def mixture(
-    experts: Experts, tokens: jax.Array, choices: jax.Array, weights: jax.Array, count: int, spread: Spread
+    experts: CallableExperts,
+    tokens: jax.Array,
+    choices: jax.Array,
+    weights: jax.Array,
+    count: int,
+    spread: Spread,
 ) -> jax.Array:
     """Sums the outputs of each token's chosen experts, times their weights, into float32 `[tokens, hidden]`.
 
@@ -58,7 +63,12 @@ def mixture(
 
 
 def _mixture(
-    experts: Experts, tokens: jax.Array, choices: Choices, weights: jax.Array, count: int, spread: Spread
+    experts: CallableExperts,
+    tokens: jax.Array,
+    choices: Choices,
+    weights: jax.Array,
+    count: int,
+    spread: Spread,
 ) -> jax.Array:
     if spread.tokens:
         return _mixture_on_shares(experts, tokens, choices, weights, count, spread)
@@ -69,7 +79,12 @@ def _mixture(
 
 
 def _mixture_on_shares(
-    experts: Experts, tokens: jax.Array, choices: Choices, weights: jax.Array, count: int, spread: Spread
+    experts: CallableExperts,
+    tokens: jax.Array,
+    choices: Choices,
+    weights: jax.Array,
+    count: int,
+    spread: Spread,
 ) -> jax.Array:
     """Enters a `shard_map` in which each device along `spread.tokens` has an equal share of the tokens."""
     mesh = jax.sharding.get_abstract_mesh()
