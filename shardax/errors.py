@@ -107,7 +107,7 @@ class DtypeMismatchError(MismatchError):
 
 
 class RangeError(DtypeMismatchError, RuleError):
-    """A value that the dtype which it is cast to cannot hold."""
+    """A value that is out of range for the dtype that it is cast to, or logits that are not finite."""
 
 
 class TieMismatchError(MismatchError):

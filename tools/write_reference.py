@@ -65,10 +65,12 @@ def as_markdown(docstring):
     for block in docstring.split("\n\n"):
         head, _, body = block.partition("\n")
         if head in ("Args:", "Attributes:", "Raises:"):
-            items = re.split(r"\n(?=\S)", textwrap.dedent(body))
-            lines = [re.sub(r"^([\w*]+): ", r"`\1`: ", " ".join(item.split())) for item in items]
-            blocks.append("\n".join(f"- {line}" for line in lines))
-        elif block.startswith("    ") or head == "Example:":
+            items = [" ".join(item.split()) for item in re.split(r"\n(?=\S)", textwrap.dedent(body))]
+            write = _error_line if head == "Raises:" else _argument_line
+            blocks.append("\n".join(f"- {write(item)}" for item in items))
+        elif head == "Returns:":
+            blocks.append(f"It returns {_uncapitalized(' '.join(body.split()))}")
+        elif block.startswith(("    ", ">>>")) or head == "Example:":
             code = textwrap.dedent(body if head == "Example:" else block)
             blocks.append(f"```python notest\n{code}\n```")
         else:
@@ -76,11 +78,26 @@ def as_markdown(docstring):
     return "\n\n".join(blocks).replace("\n```\n\n```python notest", "\n")
 
 
-def members(cls):
-    """Returns a line for each documented method and property that shardax gives the class."""
+def _argument_line(item):
+    return re.sub(r"^([\w*]+): ", r"`\1`: ", item)
+
+
+def _error_line(item):
+    error, _, condition = item.partition(": ")
+    return f"Raises `{error}` {_uncapitalized(condition)}"
+
+
+def _uncapitalized(text):
+    return text[0].lower() + text[1:]
+
+
+def members(cls, base):
+    """Returns a line for each documented method and property that shardax gives the class, beyond those of `base`."""
     lines = {}
     for owner in cls.__mro__:
-        for name, member in vars(owner).items() if owner.__module__.startswith("shardax") else ():
+        if not owner.__module__.startswith("shardax") or (base and issubclass(base, owner)):
+            continue
+        for name, member in vars(owner).items():
             function = (
                 getattr(member, "fget", None) or getattr(member, "func", None) or getattr(cls, name, None)
             )
@@ -91,15 +108,30 @@ def members(cls):
     return "\n".join(lines.values())
 
 
+def class_details(cls, names):
+    """Returns the paragraphs after a class's docstring: its nearest base among the public `names`, and its members."""
+    base = next((owner for owner in cls.__mro__[1:] if owner in names), None)
+    paragraphs = []
+    if base:
+        paragraphs.append(f"It is a subclass of `{names[base]}`.")
+    if lines := members(cls, base):
+        paragraphs.append(lines)
+    return paragraphs
+
+
 def page():
+    sections = public_names()
+    class_names = {}
+    for names in sections.values():
+        class_names |= {value: name for name, value in names.items() if inspect.isclass(value)}
     parts = [OPENING.rstrip()]
-    for section, names in public_names().items():
+    for section, names in sections.items():
         parts.append(f"## {section}")
         for name, value in names.items():
             parts.append(f"### `{name}{signature(value)}`")
             parts.append(as_markdown(inspect.getdoc(value)))
-            if inspect.isclass(value) and not issubclass(value, Format) and (lines := members(value)):
-                parts.append(lines)
+            if inspect.isclass(value) and not issubclass(value, Format):
+                parts += class_details(value, class_names)
     return "\n\n".join(parts) + "\n"
 
 

@@ -48,7 +48,7 @@ def load_pretrained(
     Args:
         source: A folder, a GGUF file, a Hub name, or a checkpoint from `sx.open`. A trainer's checkpoint of a
             model with an adapter gives the model with that adapter.
-        mesh: With Auto or Explicit axes. Without one the model is on the default device.
+        mesh: The mesh to load onto, with Auto or Explicit axes. Without one the model is on the default device.
         layouts: One layout, or `{glob: layout}`. The axes are `vocab`, `embed`, `heads`, `mlp`, `experts`.
         dtype: The dtype to cast to. None keeps what is stored. Packed weights stay packed and compute in it.
         quantize: A format, or `{glob: format}`, as for `sx.quantize`. The dense model is never held.
@@ -111,7 +111,7 @@ def save_pretrained(
             that ends in ".gguf" is written as one file for llama.cpp, with the tokenizer in it.
         dtype: The dtype of the dense tensors. None never rounds: it takes the source's dtypes if they hold the
             model's values exactly, and the model's otherwise.
-        scheme: How packed weights are stored, as for `Plan.export`.
+        scheme: How packed weights are stored, as for `sx.export`.
         ignore: Globs of the source's other tensors to leave out. Without its towers, a model is written as its
             text model.
         files: More files to publish with the weights, as `{name: bytes or path}`.

@@ -131,14 +131,19 @@ def export(
     Args:
         source: A `Checkpoint`, or anything that `open` takes, such as a dict of views. A GGUF model is written
             under Hugging Face's names, with its config and tokenizer.
-        folder: As for `Plan.export`, like `scheme`, `files`, `shard_bytes` and `progress`.
+        folder: Where to write: a local folder, or one under s3:// or gs://.
         dtype: The dtype of dense floating-point tensors; by default each one's own. A router's correction
             and step counts keep theirs.
         quantize: A format, or `{glob over keys: format}`, for `<module>.weight` matrices, which are
             `[..., out, in]`. The format None makes a weight dense.
         dequantize: Whether packed weights are written dense.
+        scheme: How packed weights are stored: "compressed-tensors" or "mlx". None keeps the source's scheme, or
+            picks the one that holds their formats.
         ignore: Globs of the keys to leave out. Arrays that cannot be read must be among them.
         ranks: How many ranks wrote `source`, if it is a distributed checkpoint in safetensors, which does not say.
+        files: More files to publish with the weights, as `{name: bytes or path}`.
+        shard_bytes: The size at which a new file is started.
+        progress: True for a bar, or a function of `(bytes_done, message)`.
     """
     from shardax.api.published_names import for_transformers
     from shardax.planning import exporter

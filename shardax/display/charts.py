@@ -23,7 +23,7 @@ _BARS = 16
 def memory(model: Tree | Plan, optimizer: Tree = None) -> Figure:
     """Draws the bytes on each device, by parameters, gradients, optimizer state and padding.
 
-    What lies in host memory is listed apart. For activations, use `sx.sizing.fit`.
+    What lies in host memory is listed separately. For activations, use `sx.sizing.fit`.
 
     Args:
         model: A model, real or abstract, or a plan.

@@ -21,9 +21,9 @@ def matmul(
 
     Args:
         x: Float activations.
-        w: The weight.
+        w: A `PackedArray` or a dense array.
         implementation: "reference", "xla", "pallas", or "interpret" to emulate a GPU kernel. One that
-            cannot run raises `BackendError`. None picks by device, format and shape: see `explain`.
+            cannot run raises `BackendError`. None picks by device, format and shape, as `sx.kernels.explain` reports.
 
     Example:
         >>> w = sx.quantize(jnp.ones((64, 2)), sx.Affine(bits=4, group_size=64))

@@ -32,7 +32,7 @@ WRAP = "Wrap the optimizer, as in sx.optimizer(optax.adamw(1e-3)), so that it se
 class FlatArray(Shown):
     """A padded or ragged parameter: a pytree node whose one leaf is the `buffer` of all devices' shards.
 
-    `shape` is the logical shape, and `shardax.unshard` gives the logical values. Where the devices divide
+    `shape` is the logical shape, and `sx.unshard` gives the logical values. Where the devices divide
     a parameter's rows, a tree holds an ordinary array in its place.
     """
 

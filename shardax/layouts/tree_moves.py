@@ -39,8 +39,8 @@ def shard(tree: SameTree, layouts: Layouts | None, *, mesh: AnyMesh | None = Non
 def unshard(tree: SameTree) -> SameTree:
     """Returns a new tree whose flat and ragged leaves are gathered. Splits by spec are kept.
 
-    Outside NNX nothing tells flat shards of whole rows from a spec, so a mesh axis counts as flat if it
-    splits nothing but rows. It works under `jit` and `grad` too.
+    It works under `jit` and `grad` too. Outside NNX, flat shards of whole rows look the same as a spec that splits
+    rows, so there it gathers over every mesh axis that splits nothing but rows.
     """
     leaves, rebuild = flatten(tree)
     return rebuild([gathered(value) for value in with_flat_rows(leaves)])

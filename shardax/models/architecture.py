@@ -36,7 +36,14 @@ class Stem(Protocol):
 
 
 class Norms(NamedTuple):
-    """The names of a layer's norms, with None where it has none. A norm after a part acts before the residual sum."""
+    """The names of a layer's four norms, with None where it has none. A norm after a part precedes the residual sum.
+
+    Attributes:
+        before_mixer: The norm of the mixer's input, by default "input_layernorm".
+        after_mixer: The norm of the mixer's output, by default None.
+        before_feed_forward: The norm of the feed-forward's input, by default "post_attention_layernorm".
+        after_feed_forward: The norm of the feed-forward's output, by default None.
+    """
 
     before_mixer: str | None = "input_layernorm"
     after_mixer: str | None = None

@@ -26,7 +26,10 @@ Changes: TypeAlias = dict[str, dict[str, PlainOrFlat]]
 
 @on_own_mesh
 def scale_changes(model: Tree) -> Changes:
-    """Returns the zero changes to train, for each packed weight with float scales, in the layout of those scales."""
+    """Returns trainable changes to the float scales and offsets of each packed weight, which start at zero.
+
+    They are in the layout of those scales. `with_scales` applies them in a loss, and `merge_scales` stores them.
+    """
     changes = {}
     for leaf in flatten(model)[0]:
         weight = leaf.value

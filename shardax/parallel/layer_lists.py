@@ -43,7 +43,7 @@ def apply_layers(
         recompute: What the backward pass computes again. "full" keeps only each layer's input, and
             "offload" keeps that in host memory. "attention" also keeps the result of `sx.attention`,
             "projections" its queries, keys and values too, and "selective" the results of all matrix products.
-            "none" keeps everything but the weights. Or a `jax.checkpoint` policy.
+            "none" keeps everything but the weights. You can also pass a `jax.checkpoint` policy.
         has_aux: Whether `layer_fn` returns `(x, aux)`. The result is then the last `x`, and a list of
             each layer's `aux`.
     """

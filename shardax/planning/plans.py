@@ -45,12 +45,12 @@ class LeftOut(NamedTuple):
 
 
 class Plan(Shown, Mapping[str, Entry]):
-    """An exact map from a checkpoint to a sharded tree, by parameter path. Make one with `shardax.plan`.
+    """An exact map from a checkpoint to a sharded tree, by parameter path. Make one with `sx.plan`.
 
     Attributes:
         checkpoint: The source.
         ignored: Its keys that `ignore` left out.
-        skipped: PyTorch's counters, which `torch_rules` knows that no Flax layer has. An export copies them.
+        skipped: The keys of PyTorch's counters, which no Flax layer has. An export copies them.
         carried: Those of `ignored` that an export copies too, such as the vision tower of a built-in model.
     """
 

@@ -137,7 +137,8 @@ class Keep(Rule):
 def key(pattern: str) -> Rule:
     """Returns the rule that reads one key. `{i}` and `*` stand for what they matched in the parameter's path.
 
-    rules = {"layers.{i}.*.kernel": sx.key("model.layers.{i}.*.weight").T}
+    Example:
+        rules = {"layers.{i}.*.kernel": sx.key("model.layers.{i}.*.weight").T}
     """
     if not isinstance(pattern, str):
         raise RuleError(f"A key is a string, but got {pattern!r}.")

@@ -10,7 +10,7 @@ from shardax.quant.formats import Affine, Format
 
 @dataclasses.dataclass(frozen=True)
 class Mixed:
-    """A size in the place of a format. Each weight gets the one of `formats` with which the outputs change least.
+    """A target size, which you pass in place of a format. The weights that matter most get the widest `formats`.
 
     It needs calibration data:
 

@@ -83,7 +83,7 @@ def fit(
         dtype: The dtype of the stored weights: by default float32, and with `lora` bfloat16.
         mesh: The size of each axis, or a mesh that has them. By default there is one, "fsdp".
         layouts: The layouts of the model and the optimizer. By default they are flat shards over all axes.
-        recompute: The grade of recomputation, as `sx.apply_layers` takes it.
+        recompute: What the backward pass computes again, as for `sx.apply_layers`.
         microbatches: The number of parts in which a GPU works through its rows, as in `sx.value_and_grad`.
         offload: What is kept in host memory: "optimizer", or the frozen "weights".
         overlap: Whether to compile with the XLA flags that overlap gathers with computing.

@@ -31,9 +31,10 @@ _REPEATED = re.compile(r"\.remat\d*\b")  # how XLA names what it runs again to s
 
 
 def overlap_options() -> dict[str, Any]:
-    """Returns the XLA options that move a layer's collectives beside its neighbour's products on a GPU.
+    """Returns the XLA options with which a GPU runs one layer's collectives during another's matrix products.
 
-    step = jax.jit(step, compiler_options=sx.sizing.overlap_options())
+    Example:
+        step = jax.jit(step, compiler_options=sx.sizing.overlap_options())
     """
     options: dict[str, Any] = {
         "xla_gpu_enable_latency_hiding_scheduler": True,

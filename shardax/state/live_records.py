@@ -45,7 +45,7 @@ def take(tree: Tree, rank: int, *, save_id: str, trainable: nnx.filterlib.Filter
     record has all of their values.
 
     Args:
-        tree: Tree tree whose parameters have a plain `sx.Flat` layout.
+        tree: A tree whose parameters have a plain `sx.Flat` layout.
         rank: The position along the layout's mesh axes. It must belong to this process.
         save_id: A name for this save, such as the run and step, that all its ranks use.
         trainable: An NNX filter for which parameters are trainable, as for `sx.save`.

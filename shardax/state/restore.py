@@ -67,7 +67,7 @@ def restore(
         budget: The bytes of host memory that reads in flight may take, as for `Plan.load`.
 
     Raises:
-        MismatchError: of a type for each kind of disagreement, before any payload is read.
+        MismatchError: or one of its subclasses, before any values are read, if `like` and the checkpoint disagree.
         CheckpointError: if the checkpoint is absent, unfinished, damaged or of a newer version.
     """
     problems: list[ShardaxError] = []

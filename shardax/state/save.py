@@ -46,7 +46,7 @@ def save(
 
     Args:
         path: A local folder, or a new one under gs://.
-        tree: Tree pytree of arrays, numbers, strings, NNX objects and packed weights.
+        tree: A pytree of arrays, numbers, strings, NNX objects and packed weights.
         overwrite: Whether to replace a checkpoint at `path`. It is kept until the new one is whole, and
             other files in its folder stay.
         trainable: An NNX filter for which parameters are recorded as trainable. By default those

@@ -32,8 +32,8 @@ def restore_args(
         buffers = ocp.PyTreeCheckpointer().restore(path, restore_args=args)
         tree = sx.attach(buffers, args)
 
-    The tree has the stored structure: nested dicts and lists. Padded and ragged leaves
-    come in boxes, which `sx.attach` and `nnx.update` open. The arguments and checks are those of `sx.restore`.
+    The tree has the stored structure: nested dicts and lists. Orbax returns padded and ragged leaves in wrappers,
+    so pass its result to `sx.attach` or `nnx.update`. The arguments and checks are those of `sx.restore`.
     `StandardRestore` takes no restore arguments, so use `PyTreeRestore` or `sx.args.Restore`.
     """
     register_reader()

@@ -18,7 +18,7 @@ from shardax.layouts.trees import flatten
 
 @dataclass(frozen=True)
 class WriteItem:
-    """A box, from `offsets` and of `sizes`, of the parameter `name` with the logical `shape`."""
+    """One box of the parameter `name`, whose logical shape is `shape`. It starts at `offsets` and has `sizes`."""
 
     name: str
     offsets: Shape

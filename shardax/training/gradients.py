@@ -88,8 +88,8 @@ def evaluate(
 
         loss, metrics = jax.jit(sx.evaluate(loss_fn, gather_dtype=jnp.bfloat16))(model, batch)
 
-    It may return any pytree, as `aux` may be. The options are those of `sx.value_and_grad`; `wrt` only tells
-    `gather_dtype` which replicated weights training would cast.
+    `function` may return any pytree, which is treated like a loss's `aux`. The options are those of
+    `sx.value_and_grad`. Give the same `wrt` as in training, so that `gather_dtype` casts the same weights.
     """
     options = Options(wrt, batch_spec, gather_dtype, microbatches, whole_batch, differentiate=False)
 

@@ -74,7 +74,7 @@ class Sum(_Term):
 
         return loss, {"tokens": sx.Sum(mask.sum())}
 
-    `value` is that of the rows that the function was given. Integers and booleans give integers.
+    Pass the sum over the rows that your function was given. Integers and booleans give integers.
     """
 
     value: Any

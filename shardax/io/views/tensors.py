@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 class FileTensor(Tensor):
-    """Row-major little-endian values at `offset` of a file from `folder.file`. `meter` is the folder's."""
+    """Row-major little-endian values at `offset` of a file from `folder.file`. Pass `folder.meter` as `meter`."""
 
     __slots__ = ("meter", "offset", "source")
     source: File

@@ -20,7 +20,7 @@ def _none_fused(architecture: Architecture) -> Sequence[Fused]:
 
 @dataclasses.dataclass(frozen=True)
 class Family:
-    """A config reader and its rules.
+    """A family of models: the function that reads its config, and the rules that find its weights.
 
     Attributes:
         read: Takes the text model's `Settings`, and returns its `Architecture`.

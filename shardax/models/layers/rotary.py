@@ -34,7 +34,7 @@ class Rotary:
         return f"Rotary({len(self.frequencies)} frequencies, amplitude={self.amplitude:.4g})"
 
     def rotate(self, x: jax.Array, positions: jax.Array, lengths: jax.Array) -> jax.Array:
-        """Rotates `x` `[batch, time, heads, dim]`; `positions` and `lengths` are as in `Context`."""
+        """Rotates `x` `[batch, time, heads, dim]` by each token's position, given the length of its sequence."""
         frequencies = jnp.asarray(self.frequencies, jnp.float32)[None, None]
         if self.long_after is not None:
             long = jnp.asarray(self.long_frequencies, jnp.float32)[None, None]

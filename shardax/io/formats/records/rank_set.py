@@ -59,7 +59,7 @@ def repartition(source: Source, rank: int, world: int) -> list[Record]:
     Args:
         source: A folder of record files, or files and records. Records in memory must all be on one
             device, where the new ones will be too.
-        rank: Which of the new ranks.
+        rank: The new rank whose records are returned.
         world: How many new ranks there are.
 
     Raises:
