@@ -150,13 +150,12 @@ def _write_model(
     """Builds the checkpoint's model, calibrates it if that was asked for, and writes it."""
     from shardax.api.model_conversion import convert_model, mixed_for
 
-    if args.bits is not None:
-        formats = mixed_for(args.bits, args.destination, args.scheme)
+    quantize = formats if args.bits is None else mixed_for(args.bits, args.destination, args.scheme)
     convert_model(
         checkpoint,
         args.destination,
         dtype=dtype,
-        quantize=formats,
+        quantize=quantize,
         calibration=args.calibration,
         scheme=args.scheme,
         ignore=args.ignore,
