@@ -37,7 +37,7 @@ _KEPT_EXCHANGES = 256  # another thread of a slow process may still be reading o
 _BACKGROUND_SECONDS = 3600  # Orbax's own time limit ends the wait before this one
 
 _is_together = contextvars.ContextVar("is_together", default=False)
-_is_taking_turns = contextvars.ContextVar("is_taking_turns", default=False)
+_turn_posts = contextvars.ContextVar[set[str] | None]("turn_posts", default=None)  # None outside a turn
 _finished_turns = 0
 _meetings = itertools.count()
 _verdicts = itertools.count()
@@ -103,7 +103,7 @@ def collectively() -> Iterator[None]:
 
 def has_peers() -> bool:
     """Returns whether `agree` would compare anything: other processes do this work too, now or in their turn."""
-    return _is_together.get() or _is_taking_turns.get()
+    return _is_together.get() or _turn_posts.get() is not None
 
 
 def agree(fingerprint: str, subject: str) -> None:
@@ -111,8 +111,9 @@ def agree(fingerprint: str, subject: str) -> None:
 
     Processes that work together all raise. Of those that take turns, the one that comes later does.
     """
-    if _is_taking_turns.get():
-        fingerprints = _post_in_turn(fingerprint, subject)
+    posts = _turn_posts.get()
+    if posts is not None:
+        fingerprints = _post_in_turn(fingerprint, subject, posts)
     else:
         fingerprints = dict(enumerate(share(fingerprint)))
     first = min(fingerprints)
@@ -123,10 +124,12 @@ def agree(fingerprint: str, subject: str) -> None:
             )
 
 
-def _post_in_turn(fingerprint: str, subject: str) -> dict[int, str]:
-    """Posts this process's fingerprint, and returns those that have been posted for the same load so far."""
+def _post_in_turn(fingerprint: str, subject: str, posts: set[str]) -> dict[int, str]:
+    """Posts this process's fingerprint, adds its key to `posts`, and returns all posted for the same load so far."""
     folder = f"shardax/turn/{_finished_turns}/{subject}"
-    _client().key_value_set(f"{folder}/{jax.process_index()}", fingerprint, allow_overwrite=True)
+    key = f"{folder}/{jax.process_index()}"
+    _client().key_value_set(key, fingerprint, allow_overwrite=True)
+    posts.add(key)
     return _posted(folder)
 
 
@@ -228,13 +231,21 @@ def together_if_met(mesh: Mesh | AbstractMesh | None) -> contextlib.AbstractCont
 
 @contextlib.contextmanager
 def _own_turn() -> Iterator[None]:
-    """Wraps a load that the other processes do at another time. Only finished loads count, so one can be retried."""
+    """Wraps a load that the other processes do at another time.
+
+    One that fails does not count and takes its posts back, so that the processes can retry it or load other files.
+    """
     global _finished_turns
-    token = _is_taking_turns.set(jax.distributed.is_initialized())
+    posts: set[str] = set()
+    token = _turn_posts.set(posts if jax.distributed.is_initialized() else None)
     try:
         yield
+    except BaseException:
+        for key in posts:
+            _client().key_value_delete(key)
+        raise
     finally:
-        _is_taking_turns.reset(token)
+        _turn_posts.reset(token)
     _finished_turns += 1
 
 

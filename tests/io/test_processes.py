@@ -170,6 +170,25 @@ def test_the_faults_harm_nothing_that_was_saved(outcomes):
     assert [opened(outcomes[0] / name) for name in names] == [1, 1, 1, 1, 3, 3, 1]
 
 
+def fall_back_in_turns(root):
+    """Each host fails to load one checkpoint, and then loads another."""
+
+    def fail(*_):
+        raise OSError("unreadable")
+
+    with pytest.warns(sx.errors.ShardaxWarning):
+        for turn in range(2):
+            if turn == jax.process_index():
+                plan = sx.plan(tree(0), root / "from each", mesh=mesh_of(x=4), layouts=FLAT)
+                with pytest.raises(OSError, match="unreadable"):
+                    plan.load(progress=fail)
+            multihost_utils.sync_global_devices(f"failed {turn}")
+        for turn in range(2):
+            if turn == jax.process_index():
+                loaded(root / "from the last")
+            multihost_utils.sync_global_devices(f"fell back {turn}")
+
+
 def work_apart(root):
     root, me = Path(root), jax.process_index()
     distributed.MEETING_SECONDS, saver._ROUND_BYTES = 120, 1
@@ -205,6 +224,7 @@ def work_apart(root):
                 loaded(root / "from each")
             loaded(root / "from the last")
     multihost_utils.sync_global_devices("retried")
+    fall_back_in_turns(root)
     return [str(warning.message) for warning in caught if warning.category is sx.errors.ShardaxWarning]
 
 
