@@ -1,5 +1,6 @@
 """A rank's records in one safetensors file."""
 
+import collections
 import json
 import posixpath
 import re
@@ -158,8 +159,7 @@ def write_file(
     sink = folder.sink(name, len(blank) + sum(tensor.nbytes for tensor in tensors.values()))
     try:
         if folder.streams:  # an upload starts with the header, so the checksums take a pass of their own
-            for _ in payload():
-                pass
+            collections.deque(payload(), maxlen=0)  # a loop variable would keep the last array alive
             sink.write(0, header()[0])
         for offset, raw in payload():
             sink.write(offset, raw)
