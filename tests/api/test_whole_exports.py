@@ -48,7 +48,10 @@ def small_files(folder):
     return {str(path.relative_to(folder)): json.loads(path.read_text()) for path in files}
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=() if name.endswith(("_vl", "llama")) else pytest.mark.slow) for name in NAMES],
+)
 def test_every_family_replaces_an_older_model_whole(name, tmp_path):
     rng = random.Random(name)
     source = published(tmp_path / "source", name, rng)

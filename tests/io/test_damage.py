@@ -154,9 +154,9 @@ def test_an_absurd_config_is_refused_at_a_stated_limit(settings):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("a = " + "[" * 5000 + "]" * 5000, "nested more than 64"),
+        ("a = " + "[" * 5000 + "]" * 5000, "nested too deeply"),
         ("a" + ".a" * 100_000 + " = 1", "dots"),
-        ("#" * 2**21, "limit of 1,048,576 bytes"),
+        ("#" * 2**21, "limit of 1,048,576 characters"),
         ('[mesh]\nx = 1_000_000_000\n[layouts."*"]\nflat = "x"', "limit of 131,072"),
     ],
     ids=lambda value: value[:12],

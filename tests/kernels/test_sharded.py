@@ -136,7 +136,9 @@ def test_split_packed_experts_are_never_gathered(explicit, spec, rows, sizes):
 
 
 @both_kinds
-@pytest.mark.parametrize("spec", [("ep", None, "tp"), ("ep", "tp", None), ()])
+@pytest.mark.parametrize(
+    "spec", [("ep", None, "tp"), ("ep", "tp", None), pytest.param((), marks=pytest.mark.extended)]
+)
 @few_and_many
 def test_split_dense_experts_train_without_being_gathered(explicit, spec, rows, sizes):
     w, x, mesh = normal(4, 64, 32), normal(rows, 64), mesh_of(explicit, ep=2, tp=2)

@@ -52,7 +52,8 @@ def by_hand(model, tokens):
     return abs(jax.nn.silu(gate) * up).max()
 
 
-@pytest.mark.parametrize("explicit", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("explicit", [False, pytest.param(True, marks=pytest.mark.extended)])
 def test_state_in_its_layers_advances_as_on_one_device(explicit, monkeypatch):
     monkeypatch.setattr(token_blocks, "CPU_BLOCK", 64)  # a loop over blocks of tokens would lose it too
     model, reference = sx.shard(observed(), FLAT, mesh=mesh_of(explicit, fsdp=2)), observed()

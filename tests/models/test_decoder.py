@@ -11,15 +11,14 @@ from jax.sharding import PartitionSpec as P
 import shardax as sx
 from shardax.errors import ConfigError, ShapeMismatchError
 from tests.meshes import mesh_of
-from tests.models.tiny import HYBRID, NAMES, NEWER, assert_expected_logits, expected, loaded
+from tests.models.tiny import HYBRID, NAMES, assert_expected_logits, expected, loaded
 
 AXES = sx.Axes(heads="tp", mlp="tp", vocab="tp", experts="ep")
 slow = pytest.mark.slow
+QUICK = ("llama", "llama_mlx", "mistral", "mixtral", HYBRID)
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=slow if n.endswith("_vl") or n in NEWER else ()) for n in NAMES]
-)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=() if name in QUICK else slow) for name in NAMES])
 def test_logits_match_the_tool_that_wrote_the_checkpoint(name):
     assert_expected_logits(loaded(name), name)
 

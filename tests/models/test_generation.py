@@ -14,7 +14,7 @@ from shardax.models.generate.sampler import Sampler
 from shardax.models.layers.cache import CacheConfig, assign_rings
 from tests.models.tiny import HYBRID, NAMES, expected, loaded
 
-QUICK = ("llama", "mistral", "phi3", HYBRID)
+QUICK = ("llama", "mistral", "phi3")
 
 
 def with_cache(name, **settings):

@@ -144,7 +144,7 @@ def trained(state, loss, transform, batches):
 
 
 def marks(seed):
-    return [pytest.mark.slow] * (seed >= 3) + [pytest.mark.extended] * (seed >= 12)
+    return [pytest.mark.slow] * (seed >= 1) + [pytest.mark.extended] * (seed >= 9)
 
 
 @pytest.mark.parametrize("seed", [pytest.param(seed, marks=marks(seed)) for seed in range(72)])
