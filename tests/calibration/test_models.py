@@ -134,7 +134,8 @@ def test_experts_gain_and_one_that_no_token_reaches_is_no_worse_than_nearest(mon
 def test_other_families_gain(name):
     dense = decoder(tiny.config_of(name) | {"dtype": "float32"})
     rows = tokens(64) % dense.architecture.vocab
-    assert gain(dense, {"*": sx.Int4(8)}, rows, HELD_OUT % dense.architecture.vocab) < 0.7
+    held_out = tokens(128, seed=1) % dense.architecture.vocab  # on 8 rows, a few tokens decide the error
+    assert gain(dense, {"*": sx.Int4(8)}, rows, held_out) < 0.7
 
 
 @pytest.mark.slow
