@@ -2,7 +2,9 @@
 
 import contextlib
 import errno
+import itertools
 import os
+import re
 import shutil
 import subprocess
 import threading
@@ -115,8 +117,50 @@ def test_writers_that_race_for_one_path_leave_a_whole_checkpoint(tmp_path, monke
             failures = [job.exception() for job in [pool.submit(writer.write, path, n) for n in (2, 3, 4)]]
         if locks:
             assert failures == [None] * 3 and leftovers(tmp_path) == []
-        assert all(isinstance(failure, sx.ShardaxError | None) for failure in failures)
+        for failure in filter(None, failures):
+            assert isinstance(failure, sx.ShardaxError) and "Another job" in str(failure), repr(failure)
         assert writer.read(path) in ((2, 3, 4) if locks else (1, 2, 3, 4))
+
+
+def write_and_lose_draft(writer, path, moment):
+    """Writes, and removes the draft as a rival would before that use of the disk. Returns how many there were."""
+    uses = 0
+
+    def counting(call):
+        def remove_first(*args, **options):
+            nonlocal uses
+            drafts = [path / name for name in os.listdir(path) if re.fullmatch(r"\..*-[0-9a-f]{8}", name)]
+            is_leased = any(name.endswith(".lease") for name in os.listdir(path))
+            if drafts and not is_leased and threading.current_thread() is threading.main_thread():
+                uses += 1
+                if uses == moment:
+                    subprocess.run(["rm", "-r", *drafts], check=True)
+            return call(*args, **options)
+
+        return remove_first
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("open", "scandir", "stat", "mkdir"):
+            patch.setattr(os, name, counting(getattr(os, name)))
+        writer.write(path, 2)
+    return uses
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.slow] * (n != "export")) for n in WRITERS]
+)
+def test_a_writer_that_loses_its_draft_at_any_moment_says_so_and_leaves_the_old_checkpoint(tmp_path, name):
+    writer = WRITERS[name]
+    writer.write(tmp_path, 1)
+    for moment in itertools.count(1):
+        try:
+            uses = write_and_lose_draft(writer, tmp_path, moment)
+        except sx.ShardaxError as error:
+            assert "Another job" in str(error)
+            assert (writer.read(tmp_path), leftovers(tmp_path)) == (1, [])
+        else:
+            break
+    assert 0 < uses < moment and writer.read(tmp_path) == 2
 
 
 def test_a_writer_gives_up_on_a_lock_that_is_never_released(tmp_path, monkeypatch):

@@ -116,16 +116,24 @@ def published(
             stack.callback(_discard, destination, workspace, draft)
         else:
             check_shared(lambda: _has_marker(draft, workspace), destination.name, error)
-        distributed.barrier()
-        yield draft
-        distributed.barrier()
+        overtaken = error(
+            f"Another job has begun to write {destination.name} meanwhile and has removed this one's draft, so "
+            "this one gives up. Give each job a path of its own."
+        )
+        try:
+            distributed.barrier()
+            yield draft
+            distributed.barrier()
+        except Exception as failure:
+            # A writer whose files vanish can fail in any way. Only the leader knows that it did not remove them.
+            if is_leader and _is_known_lost(draft, workspace):
+                raise overtaken from failure
+            raise
 
         if is_leader:
             with workspace.leased():
                 if not _has_marker(draft, workspace):
-                    raise error(
-                        f"Another job has begun to write {destination.name} meanwhile, so this one gives up."
-                    )
+                    raise overtaken
                 verify(draft)
                 obsolete = set(replaced(destination)).difference(draft.placed)
                 _switch(destination, workspace, draft, obsolete, entries)
@@ -229,6 +237,14 @@ def _has_marker(draft: Draft, workspace: _Workspace) -> bool:
     """Returns whether the draft has the empty file that the leader put there, and that a rival would remove."""
     draft.folder.refresh()
     return draft.folder.has(workspace.scope)
+
+
+def _is_known_lost(draft: Draft, workspace: _Workspace) -> bool:
+    """Returns whether the storage answers, and says that the draft's marker is gone."""
+    try:
+        return not _has_marker(draft, workspace)
+    except (OSError, CheckpointError):
+        return False
 
 
 def _discard(destination: WritableFolder, workspace: _Workspace, draft: Draft) -> None:

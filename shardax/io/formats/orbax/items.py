@@ -64,7 +64,7 @@ class Item:
         self.url = posixpath.join(folder.name, subfolder).rstrip("/")
         # The first of these files that exists tells this save from any other.
         marks = map(at, (CHECKSUMS_FILE, _OCDBT_FILE, TREE_FILE, AGGREGATE_FILE))
-        source = folder.file(next(filter(folder.has, marks)))
+        source = folder.file(next(filter(folder.has, marks), at(TREE_FILE)))
         metadata = folder.json(at(TREE_FILE)) if folder.has(at(TREE_FILE)) else None
         settings = metadata or {}
         self.manifest = _checked_manifest(settings.get("custom_metadata"), self.url)
