@@ -154,9 +154,9 @@ def _packed_backward(
         if not weights_train:
             d_weights.append(None)
         elif product.transposed:
-            d_weights.append(scale_gradients(w, d_y, x, bounds))
+            d_weights.append(scale_gradients(w, d_y, x, bounds, on_cpu=product.on_cpu))
         else:
-            d_weights.append(scale_gradients(w, x, d_y, bounds))
+            d_weights.append(scale_gradients(w, x, d_y, bounds, on_cpu=product.on_cpu))
     d_x = functools.reduce(jnp.add, d_x_terms) if d_x_terms else None
     return d_x, d_weights, None
 
@@ -180,7 +180,7 @@ def _dense_backward(
 ) -> tuple[jax.Array, jax.Array, None]:
     x, w, bounds = residuals
     gradient = gradient.astype(x.dtype)
-    d_w = looped_outer_product(x, gradient, bounds).astype(w.dtype)
+    d_w = looped_outer_product(x, gradient, bounds, fixed_length=not product.on_cpu).astype(w.dtype)
     d_x = product.adjoint(x.dtype).forward(gradient, w, bounds)
     return d_x, d_w, None
 

@@ -16,7 +16,12 @@ _PANEL_VALUES = 1 << 25  # of the dense weight's gradient that are held at once
 
 
 def scale_gradients(
-    weight: LocalWeight, at_inputs: jax.Array, at_outputs: jax.Array, bounds: jax.Array | None
+    weight: LocalWeight,
+    at_inputs: jax.Array,
+    at_outputs: jax.Array,
+    bounds: jax.Array | None,
+    *,
+    on_cpu: bool,
 ) -> LocalWeight:
     """Returns the gradient of each float part of `weight`, and None for the others.
 
@@ -38,7 +43,7 @@ def scale_gradients(
         if bounds is None:
             d_dense = jnp.dot(at_inputs.T, right, preferred_element_type=jnp.float32)
         else:
-            d_dense = looped_outer_product(at_inputs, right, bounds)
+            d_dense = looped_outer_product(at_inputs, right, bounds, fixed_length=not on_cpu)
         parts = {name: getattr(panel, name) for name in floats}
         _, pull_back = jax.vjp(lambda parts: values(dataclasses.replace(panel, **parts)), parts)
         (d_parts,) = pull_back(d_dense.astype(jnp.float32))

@@ -67,3 +67,23 @@ def test_experts_and_their_gradient_loop_a_known_number_of_times(kernel):
     y, gradient = compiled(x, w, sizes)
     assert relative_error(y, exact_product(x, exact_values(w), sizes)) < tolerance(x.dtype)
     assert relative_error(gradient, exact_product(back, exact_values(w).mT, sizes)) < tolerance(x.dtype)
+
+
+def test_the_gradient_of_experts_scales_loops_a_known_number_of_times():
+    w = random_packed((4, 64, 8), sx.Affine(4, 32), np.float32)
+    x = normal(21, 64)
+    sizes = jnp.array([9, 0, 1, 2])  # which leaves tiles and rows to spare
+
+    def gradient(product):
+        def loss(scales, sizes):
+            trained = w.with_parts(w.parts() | {"scales": scales}, w.sharding)
+            return (product(x, trained, sizes) * normal(21, 8)).sum()
+
+        return jax.jit(jax.grad(loss)).lower(w.scales, sizes).compile()
+
+    compiled = gradient(lambda x, w, sizes: grouped_matmul(x, w, sizes, implementation="xla"))
+    loops = re.findall(r" while\(.*", compiled.as_text())
+    assert loops and all("known_trip_count" in loop for loop in loops)
+    dense = gradient(lambda x, w, sizes: jax.lax.ragged_dot(x, sx.dequantize(w), sizes))
+    expected = np.asarray(dense(w.scales, sizes), np.float64)
+    assert relative_error(compiled(w.scales, sizes), expected) < 1e-5

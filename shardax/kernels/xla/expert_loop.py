@@ -57,8 +57,13 @@ def looped_product(
     return lax.fori_loop(0, steps, step, jnp.zeros_like(x, result.dtype, (len(x), result.shape[1])))
 
 
-def looped_outer_product(left: jax.Array, right: jax.Array, bounds: jax.Array) -> jax.Array:
-    """Returns `left.T @ right` over the rows of each expert, which is the gradient of its weight."""
+def looped_outer_product(
+    left: jax.Array, right: jax.Array, bounds: jax.Array, *, fixed_length: bool = False
+) -> jax.Array:
+    """Returns `left.T @ right` over the rows of each expert, which is the gradient of its weight.
+
+    With `fixed_length`, the loop has the worst routing's length, and its spare tiles add zeros.
+    """
     experts = len(bounds) - 1
     wide = jnp.promote_types(left.dtype, jnp.float32)
     height = tile_height(len(left), experts)
@@ -73,7 +78,8 @@ def looped_outer_product(left: jax.Array, right: jax.Array, bounds: jax.Array) -
         return lax.dynamic_update_index_in_dim(total, updated, expert, 0)
 
     total = jnp.zeros_like(left, wide, (experts, left.shape[1], right.shape[1]))
-    return lax.fori_loop(0, tiles.used, step, total)
+    steps = len(tiles.expert) if fixed_length else tiles.used
+    return lax.fori_loop(0, steps, step, total)
 
 
 def _window(tiles: RowTiles, index: jax.Array, rows: int, height: int) -> tuple[jax.Array, jax.Array]:
