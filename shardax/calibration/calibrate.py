@@ -11,7 +11,9 @@ from typing import TypeVar
 
 import jax
 import numpy as np
+import scipy.linalg  # noqa: F401  # loads the BLAS that JAX calls on a CPU, so that `threadpool_limits` finds it
 from jax.typing import ArrayLike
+from threadpoolctl import threadpool_limits
 
 from shardax.calibration.forward import Stage
 from shardax.calibration.graph import Value
@@ -51,7 +53,9 @@ def calibrated(
         # Correcting a tied embedding to suit the head would harm the rows that are looked up.
         is_tied = any(matrices.leaf in read_outside_products for matrices in stage.matrices)
         corrects_drift = with_drift and not is_tied
-        rounded = round_stage(subject, stage, weights, formats, forward_pass.activations, corrects_drift)
+        # OpenBLAS's threads spin between the many small solves, and take the cores from XLA's.
+        with threadpool_limits(1, "blas"):
+            rounded = round_stage(subject, stage, weights, formats, forward_pass.activations, corrects_drift)
         for matrices, parts in rounded.items():
             forward_pass.keep_rounded(matrices, parts, formats[matrices.leaf])
             yield matrices, parts

@@ -4,9 +4,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import threadpoolctl
 
 import shardax as sx
-from shardax.calibration import rounding, stages
+from shardax.calibration import calibrate, rounding, stages  # noqa: F401  # it loads SciPy's BLAS
 from shardax.calibration.allocation import Option, allocated
 from shardax.calibration.statistics import Statistics
 from shardax.errors import QuantizationError
@@ -86,6 +87,24 @@ def test_inputs_that_say_little_do_no_harm(rows):
     packed = sx.quantize(WEIGHT, sx.Int4(32), calibration=rows)
     anything = np.eye(64)
     assert loss(packed, rows=anything) < 1.5 * loss(sx.quantize(WEIGHT, sx.Int4(32)), rows=anything)
+
+
+def test_blas_has_one_thread_while_matrices_are_rounded(monkeypatch):
+    def threads():
+        pools = threadpoolctl.threadpool_info()
+        return {pool["filepath"]: pool["num_threads"] for pool in pools if pool["user_api"] == "blas"}
+
+    def round_columns(*arguments, original=stages._round_columns):
+        during.update(threads())
+        return original(*arguments)
+
+    during = {}
+    monkeypatch.setattr(stages, "_round_columns", round_columns)
+    with threadpoolctl.threadpool_limits(2, "blas"):
+        before = threads()
+        sx.quantize(WEIGHT, sx.Int4(32), calibration=ROWS)
+        assert threads() == before
+    assert during == dict.fromkeys(before, 1)
 
 
 def test_values_that_are_not_finite_are_refused():
