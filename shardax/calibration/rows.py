@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from shardax import distributed
@@ -26,6 +27,7 @@ SELF = "self"
 _CHARACTERS_PER_TOKEN = 8  # at most, in any ordinary text
 _BATCH_TOKENS = 1024  # for each device
 _IMAGE_TOKENS = 256  # what a row is taken to hold if it is no sequence
+_TOKEN_FLOATS = 1024  # so many floats of a flat row are taken for a token
 
 
 def calibration_shape(model: Decoder) -> tuple[int, int]:
@@ -78,7 +80,7 @@ def written_by(model: Decoder) -> np.ndarray:
 def batches_of(rows: Tree, devices: Devices) -> list[Tree]:
     """Cuts `rows` into equal batches on the devices. Each batch is sharded over them if its size allows."""
     first = jax.tree.leaves(rows)[0]
-    size = _batch_size(first.shape, devices.count)
+    size = _batch_size(first, devices.count)
 
     def batch_at(start: int) -> Tree:
         return jax.tree.map(lambda array: devices.placed(array[start : start + size]), rows)
@@ -86,13 +88,19 @@ def batches_of(rows: Tree, devices: Devices) -> list[Tree]:
     return [batch_at(start) for start in range(0, len(first), size)]
 
 
-def _batch_size(shape: tuple[int, ...], devices: int) -> int:
+def _batch_size(rows: np.ndarray, devices: int) -> int:
     """Returns the divisor of the number of rows that keeps the most devices busy, and of those the largest."""
-    count = shape[0]
-    row_tokens = shape[1] if len(shape) in (2, 3) else _IMAGE_TOKENS
-    most = max(1, _BATCH_TOKENS // row_tokens) * devices
+    count = len(rows)
+    most = max(1, _BATCH_TOKENS // _tokens_in_row(rows)) * devices
     sizes = [size for size in range(1, min(most, count) + 1) if count % size == 0]
     return max(sizes, key=lambda size: (math.gcd(size, devices), size))
+
+
+def _tokens_in_row(rows: np.ndarray) -> int:
+    """Returns about how many tokens' worth of activations each of the `rows` causes."""
+    if rows.ndim == 2 and jnp.issubdtype(rows.dtype, jnp.floating):  # features or samples of sound
+        return math.ceil(rows.shape[1] / _TOKEN_FLOATS)
+    return rows.shape[1] if rows.ndim in (2, 3) else _IMAGE_TOKENS
 
 
 def _as_array(rows: Tree) -> np.ndarray:

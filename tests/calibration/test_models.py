@@ -12,6 +12,7 @@ from flax import linen, nnx
 import shardax as sx
 from shardax.calibration import stages
 from shardax.calibration.devices import Devices
+from shardax.calibration.rows import batches_of
 from shardax.errors import ConfigError, FormatError, QuantizationError
 from shardax.layouts.host_memory import on_host
 from shardax.layouts.trees import flatten
@@ -289,6 +290,15 @@ def test_a_conversion_that_could_not_be_saved_is_refused_before_it_calibrates(tm
 def test_bad_rows_are_refused(rows, message):
     with pytest.raises(ConfigError, match=message):
         sx.quantize(llama(), ALL, calibration=rows)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "size"),
+    [((512, 4096), np.float32, 256), ((8, 160_000), np.float32, 4), ((8, 512), np.int32, 2)],
+    ids=["features", "sound", "tokens"],
+)
+def test_a_batch_holds_about_a_thousand_tokens(shape, dtype, size):
+    assert {len(batch) for batch in batches_of(np.zeros(shape, dtype), Devices(None))} == {size}
 
 
 def test_what_needs_calibration_or_real_weights_says_so():
