@@ -17,7 +17,7 @@ from shardax.calibration.calibrate import calibrated
 from shardax.calibration.costs import costs_of
 from shardax.calibration.forward import Run
 from shardax.calibration.mixing import Candidates
-from shardax.calibration.rows import SELF, Rows, host_rows, written_by
+from shardax.calibration.rows import SELF, Rows, decoder_rows, host_rows, written_by
 from shardax.calibration.subject import Subject, ready
 from shardax.errors import QuantizationError, ShardaxError, raise_all
 from shardax.io.transfer import loader
@@ -91,6 +91,8 @@ def quantize_calibrated(
     readings = {index: matrix for index, (_, matrix) in entries.items()}
     if isinstance(rows, str) and rows == SELF and isinstance(tree, Decoder):
         rows = written_by(tree if source is None else source.writer())
+    if isinstance(tree, Decoder) and run is None:
+        rows = decoder_rows(rows, tree)
     subject = Subject(tree, host_rows(rows, tree), run, readings, None if source is None else source.read)
     fixed = {index: format for index, (format, _) in entries.items() if isinstance(format, Format)}
     mixed = {index: format for index, (format, _) in entries.items() if isinstance(format, Mixed)}

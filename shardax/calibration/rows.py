@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -16,6 +17,7 @@ from shardax.errors import ConfigError
 from shardax.io.files.file import checksum
 from shardax.models.decoder import Decoder
 from shardax.models.generate.loop import generate
+from shardax.models.token_rows import TokenInputs, checked_rows
 from shardax.models.tokenizer import tokenizer_of
 
 Rows: TypeAlias = str | os.PathLike[str] | Tree
@@ -63,6 +65,34 @@ def host_rows(rows: Rows, model: Tree, shape: tuple[int, int] | None = None) -> 
         checksums = [checksum(array.tobytes()) for array in jax.tree.leaves(arrays)]
         distributed.agree("".join(checksums), "the rows")
     return arrays
+
+
+def decoder_rows(rows: Rows, model: Decoder) -> Rows:
+    """Checks rows that are a built-in model's arguments, and returns them without the padding that they mark.
+
+    They may be what a tokenizer of transformers returns. The other tokens are joined and cut into as many rows again.
+    """
+    if isinstance(rows, tuple) and len(rows) == 1:
+        return rows[0]
+    if not isinstance(rows, Mapping):
+        return rows
+    arrays = {"tokens" if name == "input_ids" else name: value for name, value in rows.items()}
+    if arrays.keys() - {"positions", "segment_ids", "attention_mask"} != {"tokens"}:
+        return arrays
+    tokens, inputs = checked_rows(arrays.pop("tokens"), TokenInputs(**arrays), model.architecture.vocab)
+    arrays = {"tokens": tokens, **{name: getattr(inputs, name) for name in arrays}}
+    arrays = jax.tree.map(lambda array: np.broadcast_to(array, tokens.shape), arrays)
+    if inputs.attention_mask is None:
+        return arrays
+
+    attended = arrays["attention_mask"] != 0
+    count = len(tokens)
+    length = attended.sum() // count
+    if length == 0:
+        raise ConfigError(
+            f"attention_mask leaves {attended.sum()} tokens in {count} rows. Give 1 for a token and 0 for padding."
+        )
+    return jax.tree.map(lambda array: array[attended][: count * length].reshape(count, length), arrays)
 
 
 def written_by(model: Decoder) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Calibrating whole models: built-in ones in any layout, and users' own."""
 
+import collections
 import functools
 import json
 
@@ -12,7 +13,7 @@ from flax import linen, nnx
 import shardax as sx
 from shardax.calibration import stages
 from shardax.calibration.devices import Devices
-from shardax.calibration.rows import batches_of
+from shardax.calibration.rows import batches_of, decoder_rows
 from shardax.errors import ConfigError, FormatError, QuantizationError
 from shardax.layouts.host_memory import on_host
 from shardax.layouts.trees import flatten
@@ -285,6 +286,9 @@ def test_a_conversion_that_could_not_be_saved_is_refused_before_it_calibrates(tm
         (np.zeros((0, 4), int), "same number of rows"),
         (np.arange(4), r"integer tokens \[rows, time\]"),
         (np.full((2, 4), 64), "Token 64 is outside"),
+        ((np.full((2, 4), 64),), "Token 64 is outside"),
+        ({"tokens": np.full((2, 4), 64)}, "Token 64 is outside"),
+        ({"input_ids": [[1, 2]], "attention_mask": [[0, 0]]}, "leaves 0 tokens"),
     ],
 )
 def test_bad_rows_are_refused(rows, message):
@@ -299,6 +303,22 @@ def test_bad_rows_are_refused(rows, message):
 )
 def test_a_batch_holds_about_a_thousand_tokens(shape, dtype, size):
     assert {len(batch) for batch in batches_of(np.zeros(shape, dtype), Devices(None))} == {size}
+
+
+@pytest.mark.parametrize("name", ["tokens", "input_ids"])
+def test_padding_is_left_out_of_the_rows(name):
+    padded = {name: [[1, 2, 3, 4], [-100, -100, 5, 6]], "attention_mask": [[1, 1, 1, 1], [0, 0, 1, 1]]}
+    rows = decoder_rows(collections.UserDict(padded), llama())  # as a tokenizer returns them
+    assert rows["tokens"].tolist() == [[1, 2, 3], [4, 5, 6]]
+    assert rows["attention_mask"].all()
+
+
+@pytest.mark.slow
+@pytest.mark.extended
+def test_padded_rows_give_the_model_that_their_tokens_give():
+    mask = np.tile(np.arange(32) % 2, (32, 1))
+    padded = {"input_ids": np.where(mask, tokens(32).repeat(2, axis=1), 0), "attention_mask": mask}
+    assert agreement(sx.quantize(llama(), ALL, calibration=padded), calibrated_llama()) > 0.99
 
 
 def test_what_needs_calibration_or_real_weights_says_so():
