@@ -7,7 +7,7 @@ import numpy as np
 
 from shardax.aliases import Tree
 from shardax.api.packed_trees import quantize_to_nearest
-from shardax.errors import QuantizationError
+from shardax.errors import ConfigError, QuantizationError
 from shardax.io.transfer.progress import Progress
 from shardax.layouts.ambient_mesh import without_mesh
 from shardax.nn.selection import MixedFormats
@@ -68,4 +68,10 @@ def quantize(
 
 
 def _product(kernel: jax.Array, rows: jax.Array) -> jax.Array:
+    inputs = kernel.shape[-2]
+    if not isinstance(rows, jax.Array) or rows.ndim < 2 or rows.shape[-1] != inputs:
+        raise ConfigError(
+            f"The calibration of a kernel {kernel.shape} is one array of its inputs, [rows, {inputs}], but a batch of "
+            f"it has the shape {jax.tree.map(np.shape, rows)}."
+        )
     return rows @ kernel

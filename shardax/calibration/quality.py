@@ -14,7 +14,7 @@ from shardax.calibration.costs import costs_of
 from shardax.calibration.forward import Run, for_inference
 from shardax.calibration.rows import Rows, batches_of, host_rows
 from shardax.calibration.subject import Subject, call, ready
-from shardax.errors import ConfigError, MissingSourceError, QuantizationError
+from shardax.errors import ConfigError, MissingSourceError, QuantizationError, ShapeMismatchError
 from shardax.io.transfer.progress import Progress, reporter
 from shardax.layouts.ambient_mesh import without_mesh
 from shardax.layouts.features import kernel_shape
@@ -167,6 +167,11 @@ def _scores(dense: Tree, packed: Tree, tokens: jax.Array, run: Run) -> jax.Array
 
     reference = log_probs(dense)
     quantized = log_probs(packed)
+    if quantized.shape != reference.shape:
+        raise ShapeMismatchError(
+            f"The dense model has a vocabulary of {reference.shape[-1]}, and the packed one of {quantized.shape[-1]}. "
+            "Compare a model with the one that it was quantized from."
+        )
     kl = jnp.where(reference > -jnp.inf, jnp.exp(reference) * (reference - quantized), 0).sum()
     losses = [loss(quantized), loss(reference)]
     agreements = (reference.argmax(-1) == quantized.argmax(-1)).sum()

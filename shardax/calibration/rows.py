@@ -2,6 +2,7 @@
 
 import math
 import os
+import reprlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -57,10 +58,11 @@ def host_rows(rows: Rows, model: Tree, shape: tuple[int, int] | None = None) -> 
     if not have_rows or len({shape[0] for shape in shapes}) != 1:
         raise ConfigError(
             "Expected the path of a text file, or arrays with the same number of rows along their first axis, "
-            f"but found the shapes {shapes}."
+            f"but found the shapes {reprlib.repr(shapes)}."
         )
     if isinstance(model, Decoder) and isinstance(arrays, np.ndarray):
         _check_tokens(arrays, model.architecture.vocab)
+    arrays = jax.tree.map(lambda array: array.astype(jax.dtypes.canonicalize_dtype(array.dtype)), arrays)
     if distributed.process_count() > 1:
         checksums = [checksum(array.tobytes()) for array in jax.tree.leaves(arrays)]
         distributed.agree("".join(checksums), "the rows")
@@ -145,7 +147,7 @@ def _as_array(rows: Tree) -> np.ndarray:
             f"Expected rows of numbers, but found {type(rows).__name__} of {array.dtype}. Tokenize text first, "
             "or pass the path of a text file."
         )
-    return array.astype(jax.dtypes.canonicalize_dtype(array.dtype))
+    return array
 
 
 def _check_tokens(rows: np.ndarray, vocabulary: int) -> None:
@@ -178,9 +180,12 @@ def _text_rows(path: Path, model: Decoder, count: int, length: int) -> np.ndarra
 def _read_text(path: Path) -> str:
     try:
         text = path.read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeDecodeError) as error:
+    except UnicodeDecodeError as error:
+        raise ConfigError(f"{path} is not UTF-8 at byte {error.start}. Save it as UTF-8 text.") from error
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", error)
         raise ConfigError(
-            f"{str(path)[:200]} cannot be read as a UTF-8 text file: {str(error)[:200]}"
+            f"{str(path)[:200]} cannot be read: {cause}. Give the path of a text file."
         ) from error
     if "\0" in text:
         raise ConfigError(f"{path} holds zero bytes, as UTF-16 and binary files do. Save it as UTF-8 text.")

@@ -1,5 +1,6 @@
 """`Subject`: a dense model that is calibrated or scored, with its rows and the devices that run it."""
 
+import inspect
 from collections.abc import Callable, Mapping
 
 import jax
@@ -9,6 +10,7 @@ from shardax.aliases import Tree
 from shardax.calibration.devices import Devices
 from shardax.calibration.forward import Forward, Run
 from shardax.calibration.rows import batches_of
+from shardax.errors import ConfigError
 from shardax.layouts.flat_array import LeafValue
 from shardax.layouts.tree_moves import auto_form, for_computing
 from shardax.models.auto_meshes import mesh_of, on_auto_mesh
@@ -59,11 +61,31 @@ class Subject:
 
 def call(model: Tree, batch: Tree) -> Tree:
     """Calls `model` on a batch. A tuple is its arguments, and a dict its keyword arguments."""
+    if not callable(model):
+        raise ConfigError(
+            f"A {type(model).__name__} cannot be called on the rows. Pass `run=`, a function of it and a batch."
+        )
+    args: tuple[Tree, ...] = ()
+    kwargs: Mapping[str, Tree] = {}
     if isinstance(batch, Mapping):
-        return model(**batch)
-    if isinstance(batch, tuple):
-        return model(*batch)
-    return model(batch)
+        kwargs = batch
+    else:
+        args = batch if isinstance(batch, tuple) else (batch,)
+    try:
+        return model(*args, **kwargs)
+    except TypeError:
+        _check_arguments(model, args, kwargs)
+        raise
+
+
+def _check_arguments(model: Callable[..., Tree], args: tuple[Tree, ...], kwargs: Mapping[str, Tree]) -> None:
+    try:
+        inspect.signature(model).bind(*args, **kwargs)
+    except TypeError as error:
+        raise ConfigError(
+            f"The rows are not the arguments of {type(model).__name__}: {error}. Give its arguments as a tuple or its "
+            "keyword arguments as a dict, or pass `run=`, a function of the model and a batch."
+        ) from error
 
 
 def ready(value: LeafValue) -> LeafValue:

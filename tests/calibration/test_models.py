@@ -14,7 +14,7 @@ import shardax as sx
 from shardax.calibration import stages
 from shardax.calibration.devices import Devices
 from shardax.calibration.rows import batches_of, decoder_rows
-from shardax.errors import ConfigError, FormatError, QuantizationError
+from shardax.errors import ConfigError, FormatError, QuantizationError, ShapeMismatchError
 from shardax.layouts.host_memory import on_host
 from shardax.layouts.trees import flatten
 from tests.calibration.small import LLAMA, MIXTRAL, correlated, decoder, error, llama, tokens
@@ -289,6 +289,10 @@ def test_a_conversion_that_could_not_be_saved_is_refused_before_it_calibrates(tm
         ((np.full((2, 4), 64),), "Token 64 is outside"),
         ({"tokens": np.full((2, 4), 64)}, "Token 64 is outside"),
         ({"input_ids": [[1, 2]], "attention_mask": [[0, 0]]}, "leaves 0 tokens"),
+        (np.full((2, 4), 1 << 32), "Token 4294967296 is outside"),
+        pytest.param("The text itself. " * 100, "Give the path of a text file", id="prose"),
+        ({"input_ids": tokens(2), "labels": tokens(2)}, "not the arguments of Decoder.*labels"),
+        ((tokens(2), tokens(2)), "not the arguments of Decoder"),
     ],
 )
 def test_bad_rows_are_refused(rows, message):
@@ -319,6 +323,20 @@ def test_padded_rows_give_the_model_that_their_tokens_give():
     mask = np.tile(np.arange(32) % 2, (32, 1))
     padded = {"input_ids": np.where(mask, tokens(32).repeat(2, axis=1), 0), "attention_mask": mask}
     assert agreement(sx.quantize(llama(), ALL, calibration=padded), calibrated_llama()) > 0.99
+
+
+def test_rows_that_cannot_be_applied_are_refused():
+    kernel = np.ones((64, 8), np.float32)
+    with pytest.raises(ConfigError, match=r"\[rows, 64\], but .* \(4, 32\)"):
+        sx.quantize(kernel, sx.Int4(32), calibration=np.ones((4, 32)))
+    with pytest.raises(ConfigError, match="A dict cannot be called"):
+        sx.quantize({"kernel": kernel}, sx.Int4(32), calibration=np.ones((4, 64)))
+
+
+def test_a_report_refuses_models_with_different_vocabularies():
+    packed = sx.quantize(decoder(LLAMA | {"vocab_size": 96}), sx.Int4(32))
+    with pytest.raises(ShapeMismatchError, match="vocabulary of 64, and the packed one of 96"):
+        sx.quality(llama(), packed, HELD_OUT)
 
 
 def test_what_needs_calibration_or_real_weights_says_so():
