@@ -7,7 +7,7 @@ from flax import nnx
 
 from shardax.aliases import Tree
 from shardax.errors import QuantizationError, ShardaxError
-from shardax.layouts.globs import Globs
+from shardax.layouts.globs import Globs, Value
 from shardax.layouts.trees import Leaf, dotted
 from shardax.nn.matrices import Matrix, matrices_of
 from shardax.quant.formats import Format
@@ -57,12 +57,15 @@ def matched(
     matrices = matrices_of(tree, leaves)
     names = {leaf.path: _names_of(leaf) for leaf in leaves if leaf.path in matrices}
     layers = [path for path, matrix in matrices.items() if matrix.of_layer]
-    for glob in table.globs:
-        is_matched = bool(layers) if glob == ALL_LAYERS else any(map(Globs({glob: True}).get, names.values()))
-        if not is_matched:
-            problems.append(_unmatched(glob, layers))
     for_layers = table.globs.index(ALL_LAYERS) if ALL_LAYERS in table.globs else None
     left_dense = _left_dense(tree, None if for_layers is None else table.values[for_layers])
+    picked = {glob: picked_by(glob, names) for glob in table.globs}
+    if for_layers is not None:
+        picked[ALL_LAYERS] = {path for path in layers if not left_dense.get([path])}
+    for glob in table.globs:
+        if not (layers if glob == ALL_LAYERS else picked[glob]):
+            problems.append(_unmatched(glob, layers))
+    problems += hidden_globs(table, picked)
 
     def choice(path: str) -> tuple[Format | Mixed, Matrix] | None:
         is_layer = matrices[path].of_layer and not left_dense.get([path])
@@ -72,6 +75,33 @@ def matched(
         return None if format is None else (format, matrices[path])
 
     return [choice(leaf.path) if leaf.path in matrices else None for leaf in leaves]
+
+
+def picked_by(glob: str, names: Mapping[str, Sequence[str]]) -> set[str]:
+    """Returns the weights that have a name which `glob` matches."""
+    table = Globs({glob: True})
+    return {weight for weight in names if table.get(names[weight])}
+
+
+def hidden_globs(table: Globs[Value], picked: Mapping[str, set[str]]) -> list[QuantizationError]:
+    """Returns an error for each glob that follows a wider one with another format, and so would never apply.
+
+    `picked` has the weights that each glob matches.
+    """
+    errors = []
+    entries = list(zip(table.globs, table.values, strict=True))
+    for position, (glob, format) in enumerate(entries):
+        if glob == ALL_LAYERS or not picked[glob]:
+            continue
+        for earlier, earlier_format in entries[:position]:
+            if picked[glob] < picked[earlier] and format != earlier_format:
+                errors.append(
+                    QuantizationError(
+                        f"{glob!r} has no effect, as the first glob that matches wins. Put it before {earlier!r}."
+                    )
+                )
+                break
+    return errors
 
 
 def _left_dense(tree: Tree, format: Format | Mixed | None) -> Globs[bool]:

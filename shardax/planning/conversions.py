@@ -6,13 +6,13 @@ from collections.abc import Mapping, Sequence
 from jax.typing import DTypeLike
 
 from shardax.dtypes import float_dtype, is_float
-from shardax.errors import CheckpointError, ConfigError, QuantizationError
+from shardax.errors import CheckpointError, ConfigError, QuantizationError, raise_all
 from shardax.io.transfer.loader import check_constants
 from shardax.io.transfer.requantize import dequantized, quantized
 from shardax.io.views.checkpoint import Checkpoint
 from shardax.io.views.view import View
 from shardax.layouts.globs import Globs
-from shardax.nn.selection import ALL_LAYERS, Formats
+from shardax.nn.selection import ALL_LAYERS, Formats, hidden_globs, picked_by
 from shardax.planning.carried import check_all_read
 from shardax.planning.key_globs import globs_of, matching_keys
 from shardax.planning.stored_forms import keeps_dtype
@@ -58,6 +58,7 @@ def _matrix_names(source: Checkpoint, table: Globs[Format | None]) -> dict[str, 
         matrices = {key: (*names, *_paths(key)) for key, names in matrices.items()}
     if unmatched := _unmatched(table, matrices):
         raise QuantizationError(f"{unmatched} match no `<module>.weight` matrix of {source.name}.")
+    raise_all(hidden_globs(table, {glob: picked_by(glob, matrices) for glob in table.globs}))
     return matrices
 
 
@@ -94,7 +95,7 @@ def check_whole(source: Checkpoint, ranks: int | None) -> None:
 
 
 def _unmatched(table: Globs[Format | None], matrices: Mapping[str, tuple[str, ...]]) -> list[str]:
-    return [glob for glob in table.globs if not any(map(Globs({glob: True}).get, matrices.values()))]
+    return [glob for glob in table.globs if not picked_by(glob, matrices)]
 
 
 def _paths(key: str) -> tuple[str, str]:
