@@ -34,6 +34,8 @@ def command(
     Example:
       shardax quality HuggingFaceTB/SmolLM2-135M-Instruct smol.gguf held-out.txt --picture smol.svg
     """
+    if picture is not None and Path(picture).suffix.lower() != ".svg":
+        raise click.UsageError(f"--picture is written as SVG, but {picture} does not end in .svg.")
     if picture is not None and not Path(picture).parent.is_dir():
         raise click.UsageError(f"--picture is to be in {Path(picture).parent}, which is no folder.")
     chosen = options.model_options(config, None, dtype, None)

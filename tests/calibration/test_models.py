@@ -262,6 +262,12 @@ def test_the_command_line_calibrates_writes_gguf_and_reports(options, tmp_path, 
     assert "embed_tokens.embedding" in (tmp_path / "report.svg").read_text()
 
 
+def test_a_picture_is_written_only_to_an_svg_file(tmp_path):
+    text = tmp_path / "text.txt"
+    text.write_text(TEXT)
+    assert "does not end in .svg" in run("quality", "dense", "packed", text, "--picture", text, status=2)
+
+
 def test_a_conversion_that_could_not_be_saved_is_refused_before_it_calibrates(tmp_path):
     sx.save_pretrained(llama(), tmp_path / "dense")
     for name, format, message in [("out", "iq4", "ends in .gguf"), ("out.gguf", "fp8", "no GGUF type")]:
