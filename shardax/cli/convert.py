@@ -126,7 +126,7 @@ def command(**values: Any) -> None:
     args = _Arguments(**values)
     _check_rank_options(args)
     _check_packing_options(args)
-    chosen_format = _adjusted(args.quantize, args.group_size, args.scheme)
+    chosen_format = _adjusted(args)
     _check_model_options(args)
     _check_destination_name(args.destination, args.kind)
     # Each rank adds its own file to a folder of records, and the writer refuses to replace one.
@@ -215,6 +215,10 @@ def _check_packing_options(args: _Arguments) -> None:
         raise click.UsageError("Only safetensors have a --scheme.")
     if args.bits is not None and (args.quantize or args.calibration is None):
         raise click.UsageError("--bits takes the place of --quantize, and needs --calibration.")
+    if args.calibration is not None and not (args.quantize or args.config) and args.bits is None:
+        raise click.UsageError(
+            "--calibration needs the formats to round to: give --quantize, --bits or --config."
+        )
 
 
 def _check_model_options(args: _Arguments) -> None:
@@ -268,10 +272,14 @@ def _settings_in(config: str | None) -> dict[str, Any]:
     return settings
 
 
-def _adjusted(format: Format | None, group_size: int | None, scheme: str | None) -> Format | None:
-    """Returns the format of --quantize in this group size. A bit width means the scheme's own kind of integer."""
-    if isinstance(format, Affine) and scheme == "compressed-tensors":
+def _adjusted(args: _Arguments) -> Format | None:
+    """Returns the format of --quantize in its group size. A bit width means the destination's own kind of integer."""
+    format = args.quantize
+    group_size = args.group_size
+    if isinstance(format, Affine) and args.scheme == "compressed-tensors":
         format = {4: Int4(), 8: Int8()}.get(format.bits, format)
+    if isinstance(format, Affine) and args.is_gguf and format.bits == 8:
+        format = Integer(8, 32)
     if group_size is None:
         return format
     if not isinstance(format, Affine | Integer):

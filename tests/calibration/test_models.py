@@ -21,7 +21,7 @@ from tests.calibration.small import LLAMA, MIXTRAL, correlated, decoder, error, 
 from tests.cli.test_commands import run
 from tests.meshes import mesh_of
 from tests.models import tiny
-from tests.models.test_gguf_export import TEXT, byte_level, with_tokenizer
+from tests.models.test_gguf_export import TEXT, byte_level, tensors_of, with_tokenizer
 from tests.nn.custom import Custom, normal
 from tests.processes import run_processes
 
@@ -266,6 +266,14 @@ def test_a_picture_is_written_only_to_an_svg_file(tmp_path):
     text = tmp_path / "text.txt"
     text.write_text(TEXT)
     assert "does not end in .svg" in run("quality", "dense", "packed", text, "--picture", text, status=2)
+
+
+def test_eight_bits_in_a_gguf_file_are_q8_0(tmp_path):
+    sx.save_pretrained(llama(), tmp_path / "dense")
+    arguments = ("convert", tmp_path / "dense", tmp_path / "model.gguf")
+    assert "give --quantize" in run(*arguments, "--calibration", "self", status=2)
+    run(*arguments, "--quantize", "8bit")
+    assert tensors_of(tmp_path / "model.gguf")["blk.0.ffn_up.weight"][0].name == "Q8_0"
 
 
 def test_a_conversion_that_could_not_be_saved_is_refused_before_it_calibrates(tmp_path):
