@@ -239,6 +239,17 @@ def test_packed_experts_under_any_routing(implementation, rows):
     check()
 
 
+def test_large_experts_give_the_product_in_tiles_of_every_height():
+    w, x = random_packed((8, 512, 512), sx.Affine()), normal(80, 512)
+    dense, product = exact_values(w), jax.jit(grouped_matmul)
+    assert str(product.trace(x, w, np.ones(8, int)).jaxpr).count("while[") == 4
+    on_each_edge = [4, 5, 8, 9, 16, 0, 1, 33]
+    random = np.random.default_rng(0)
+    skewed = [random.multinomial(80, random.dirichlet(np.full(8, 0.5))) for _ in range(10)]
+    for sizes in map(np.array, [on_each_edge, [0] * 8, [0] * 7 + [80], *skewed]):
+        assert_close(product(x, w, sizes), exact_product(x, dense, sizes))
+
+
 @pytest.mark.parametrize("format", [*FORMATS, None], ids=str)
 def test_every_format_on_the_fused_path_for_experts(format):
     w = normal(12, 196, 24) if format is None else random_packed((12, 192, 24), format)

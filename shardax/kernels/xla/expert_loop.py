@@ -4,8 +4,11 @@
 
 On a CPU the loop's length is decided when it runs, so an expert that no row chose is never read. An
 accelerator would wait for the host at each step of such a loop, so there it has the worst routing's length.
+A CPU also pays for every row that pads a tile, so large experts get tiles of several heights, with a loop for each.
 """
 
+import functools
+import itertools
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -19,8 +22,10 @@ from shardax.kernels.xla.fences import fenced
 from shardax.quant.local_weight import LocalWeight
 
 Experts = TypeVar("Experts", bound=LocalWeight | jax.Array)
+_TileStep = Callable[[RowTiles, int, jax.Array, jax.Array], jax.Array]
 
 _TALLEST_TILE = 512
+_LARGE_EXPERT_VALUES = 1 << 18  # smaller ones would not repay the compiling of more loops
 
 
 def tile_height(rows: int, experts: int) -> int:
@@ -42,19 +47,39 @@ def looped_product(
     def with_expert(rows: jax.Array, w: Experts, expert: jax.Array) -> jax.Array:
         return product(rows, _expert(w, expert))
 
-    height = tile_height(len(x), len(bounds) - 1)
-    tiles = row_tiles(bounds, len(x), height)
-    result = jax.eval_shape(with_expert, x[:height], w, tiles.used)
-
-    def step(index: jax.Array, y: jax.Array) -> jax.Array:
+    def step(tiles: RowTiles, height: int, index: jax.Array, y: jax.Array) -> jax.Array:
         top, in_tile = _window(tiles, index, len(x), height)
         operands = lax.dynamic_slice_in_dim(x, top, height), w, tiles.expert[index]
         tile = fenced(with_expert, *operands) if on_cpu else with_expert(*operands)
         merged = jnp.where(in_tile, tile, lax.dynamic_slice_in_dim(y, top, height))
         return lax.dynamic_update_slice_in_dim(y, merged, top, 0)
 
+    usual = tile_height(len(x), len(bounds) - 1)
+    result = jax.eval_shape(with_expert, x[:usual], w, bounds[0])
+    y = jnp.zeros_like(x, result.dtype, (len(x), result.shape[1]))
+    if on_cpu and x.shape[1] * y.shape[1] >= _LARGE_EXPERT_VALUES:
+        return _loops_by_height(step, y, bounds, usual)
+    tiles = row_tiles(bounds, len(x), usual)
     steps = tiles.used if on_cpu else len(tiles.expert)
-    return lax.fori_loop(0, steps, step, jnp.zeros_like(x, result.dtype, (len(x), result.shape[1])))
+    return lax.fori_loop(0, steps, functools.partial(step, tiles, usual), y)
+
+
+def _loops_by_height(step: _TileStep, y: jax.Array, bounds: jax.Array, usual: int) -> jax.Array:
+    """Runs `step` on each tile, at the least of a few heights around `usual` that holds its rows."""
+    tallest = min(2 * usual, len(y), _TALLEST_TILE)
+    heights = sorted({ceil_div(usual, 4), ceil_div(usual, 2), usual, tallest})
+    tiles = row_tiles(bounds, len(y), tallest)
+    sizes = tiles.stop - tiles.start
+    shortest_first = jnp.argsort(sizes)
+
+    def sorted_step(height: int, position: jax.Array, y: jax.Array) -> jax.Array:
+        return step(tiles, height, shortest_first[position], y)
+
+    for lower, height in itertools.pairwise([0, *heights]):
+        first = (sizes <= lower).sum()
+        end = (sizes <= height).sum()
+        y = lax.fori_loop(first, end, functools.partial(sorted_step, height), y)
+    return y
 
 
 def looped_outer_product(
