@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from shardax.aliases import Tree
+from shardax.aliases import Parsed, Tree
 from shardax.dtypes import float_dtype
 from shardax.errors import ExportError, ShardaxError
 from shardax.geometry.box import Shape
@@ -40,17 +40,25 @@ from shardax.models.families import gguf_hybrids
 from shardax.models.families.catalog import read_config, registered
 from shardax.models.families.form import Form
 from shardax.models.families.gguf_models import as_transformers
-from shardax.models.families.gguf_tables import OUTSIDE_LAYERS, ROPE_DIVISORS, WRITTEN, GgufFamily
+from shardax.models.families.gguf_tables import (
+    ARCHITECTURES,
+    FAMILIES,
+    OUTSIDE_LAYERS,
+    ROPE_DIVISORS,
+    GgufFamily,
+)
 from shardax.models.gguf_metadata import add_vocabulary, settings_of
 from shardax.models.layers.rotary import Rotary
+from shardax.models.origin import Origin
+from shardax.models.settings import Settings
 from shardax.quant.packed import PackedArray
 
 _LAYER_KEY = re.compile(r"model\.layers\.(\d+)\.(.*)")
 _EXPERT = re.compile(r"(?<=\.experts\.)\d+")
 # llama.cpp needs these in float32, like all vectors.
-_IN_FLOAT32 = re.compile(r".*\.(ffn_gate_inp|ssm_conv1d)\.weight")
+_IN_FLOAT32 = re.compile(r".*\.(ffn_gate_inp\.weight|ssm_conv1d\.weight|bias)")
 # The fields of an architecture that do not change what it computes.
-_NO_EFFECT = ("unused", "noise", "init_deviation", "pad_token")
+_NO_EFFECT = ("unused", "noise", "init_deviation", "pad_token", "theta")
 _FILE_TYPES = {"F32": gguf.LlamaFileType.ALL_F32, "MXFP4": gguf.LlamaFileType.MOSTLY_MXFP4_MOE}
 
 
@@ -87,7 +95,7 @@ def outline_of(model: Decoder) -> Outline:
     model_type = str(model.origin.config.get("model_type"))
     causes = []
     # A model of another type may compute the same, as a Mistral without a window is a llama.
-    for family in sorted(WRITTEN, key=lambda family: not family.model_type.startswith(model_type)):
+    for family in sorted(FAMILIES, key=lambda family: not family.model_type.startswith(model_type)):
         try:
             writer, constants, shapes, blank = _as_family(family, model)
         except ShardaxError as error:
@@ -95,12 +103,12 @@ def outline_of(model: Decoder) -> Outline:
             continue
         paths = collections.defaultdict(list)
         for path, entry in builders.plan(blank).items():
-            paths[entry.views[0].tensors[0].key].append(path)
+            for tensor in entry.views[0].tensors:
+                paths[tensor.key].append(path)
         add_vocabulary(writer, model.origin, model.architecture.vocab)
         return Outline(writer, constants, shapes, dict(paths))
-    architectures = dict.fromkeys(family.architecture for family in WRITTEN)
     raise ExportError(
-        f"GGUF is written for the architectures {', '.join(architectures)}, and none holds this {model_type} model. "
+        f"GGUF is written for the architectures {', '.join(ARCHITECTURES)}, and none holds this {model_type} model. "
         f"{causes[0].rstrip('.')}. Save it as safetensors."
     )
 
@@ -109,8 +117,7 @@ def _as_family(
     family: GgufFamily, model: Decoder
 ) -> tuple[gguf.GGUFWriter, list[_Constant], dict[str, Shape], GgufCheckpoint]:
     """Returns the settings, constants, shapes and headers of a file of `family`. Raises if it would be misread."""
-    config = model.origin.config
-    writer, divisors = settings_of(family, model.architecture, config.get("text_config") or config)
+    writer, divisors = settings_of(family, model.architecture, _text_config(model.origin))
     constants = [] if divisors is None else [_Constant(ROPE_DIVISORS, divisors)]
     shapes = _shapes(family, model)
     tensors = {key: Tensor(key, shape, np.float32) for key, shape in shapes.items()}
@@ -119,6 +126,13 @@ def _as_family(
     if difference := next(_differences(model.architecture, read_back, "architecture"), None):
         raise ExportError(f"its {difference}")
     return writer, constants, shapes, blank
+
+
+def _text_config(origin: Origin) -> Mapping[str, Parsed]:
+    """Returns the text model's config, with its family's defaults for what that leaves out."""
+    settings = Settings(origin.config.get("text_config") or origin.config)
+    origin.family.read(settings)  # which fills them in
+    return settings.values
 
 
 def save_gguf(model: Decoder, path: PathLike, dtype: DTypeLike | None, progress: Progress) -> None:
@@ -182,6 +196,8 @@ def _shapes(family: GgufFamily, model: Decoder) -> dict[str, Shape]:
         expert = _EXPERT.search(module)
         if match is None and module in outside_layers:
             shapes[f"{outside_layers[module]}.{part}"] = view.shape
+        elif match and match[2] in in_layer:  # a bare parameter
+            shapes[f"blk.{match[1]}.{in_layer[match[2]]}.weight"] = view.shape
         elif match and (name := in_layer.get(_EXPERT.sub("{}", module))):
             stored = f"blk.{match[1]}.{name}.{part}"
             if expert:  # the file stacks the experts

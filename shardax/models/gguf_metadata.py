@@ -19,7 +19,7 @@ from shardax.models.families.gguf_hybrids import delta_net_settings
 from shardax.models.families.gguf_tables import GgufFamily
 from shardax.models.layers.attention import Attention
 from shardax.models.layers.feed_forward import Dense
-from shardax.models.layers.rotary import TRAINED_LENGTH, Rotary, rope_settings
+from shardax.models.layers.rotary import TRAINED_LENGTH, Rotary, rope_of_layer_type, rope_settings
 from shardax.models.origin import Origin
 from shardax.models.settings import Settings
 from shardax.models.tokenizer import tokenizer_of
@@ -34,7 +34,9 @@ def settings_of(
 ) -> tuple[gguf.GGUFWriter, np.ndarray | None]:
     """Returns a writer with the settings of a text model, and the divisors of its rotary frequencies if it has any."""
     mixers = [layer.mixer for layer in architecture.layers]
-    attention = next((mixer for mixer in mixers if isinstance(mixer, Attention) and mixer.rotary), None)
+    attentions = [mixer for mixer in mixers if isinstance(mixer, Attention) and mixer.rotary]
+    # The file's rope settings are those of the layers without a window.
+    attention = min(attentions, key=lambda mixer: bool(mixer.window), default=None)
     if attention is None or attention.rotary is None:
         raise ExportError("it has no attention with rotary positions")
     feed_forwards = [layer.feed_forward for layer in architecture.layers]
@@ -52,7 +54,9 @@ def settings_of(
         "attention.layer_norm_rms_epsilon": float(architecture.norm_epsilon),
         "rope.dimension_count": 2 * len(attention.rotary.frequencies),
     }
-    rope, divisors = _rope(rope_settings(Settings(config)), attention.rotary)
+    settings = Settings(config)
+    of_full_layers = rope_of_layer_type(settings, "full_attention") if family.rope_by_layer_type else settings
+    rope, divisors = _rope(rope_settings(of_full_layers), attention.rotary)
     if divisors is not None and not family.like_llama:
         raise ExportError("its rotary frequencies are scaled as only those of a llama can be")
     values |= rope
@@ -69,6 +73,8 @@ def settings_of(
         if value is None:
             raise ExportError(f"its config has no {key}")
         values[name] = float(value) if name in family.numbers else int(value)
+    if family.own_settings:
+        values |= family.own_settings(architecture, settings)
     if family.hybrid:
         values |= delta_net_settings(mixers, len(attention.rotary.frequencies))
 
@@ -139,12 +145,9 @@ def _rope(rope: Settings, rotary: Rotary) -> tuple[dict[str, object], np.ndarray
     """Returns the rope's settings, and a divisor for each frequency if those settings cannot express its scaling."""
     pairs = len(rotary.frequencies)
     kind = rope.values.get("rope_type", "default")
-    # Unscaled frequencies show the theta that a family assumes.
-    assumed = rotary.frequencies[-1] ** (-pairs / max(pairs - 1, 1)) if kind == "default" else 10000
-    theta = rope.number("rope_theta", None) or assumed
-    values: dict[str, object] = {"rope.freq_base": float(theta)}
+    values: dict[str, object] = {"rope.freq_base": rotary.theta}
     if kind not in ("linear", "yarn"):
-        divisors = theta ** (-np.arange(pairs) / pairs) / rotary.frequencies
+        divisors = rotary.theta ** (-np.arange(pairs) / pairs) / rotary.frequencies
         return values, None if np.allclose(divisors, 1) else divisors.astype(np.float32)
     trained = rope.count(TRAINED_LENGTH)
     factor = float(rope.number("factor", None) or rope.count("max_position_embeddings") / trained)

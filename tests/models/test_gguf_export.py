@@ -12,7 +12,9 @@ import pytest
 
 import shardax as sx
 from shardax.errors import ExportError
+from shardax.io.formats.gguf.gguf_file import metadata_of
 from shardax.layouts.trees import flatten
+from shardax.models.gguf_export import outline_of
 from shardax.models.tokenizer import tokenizer_of
 from tests.calibration.small import LLAMA, MIXTRAL, decoder
 from tests.meshes import mesh_of
@@ -52,7 +54,6 @@ def assert_same_weights(found, expected, rtol=0.0):
     [
         pytest.param(name, marks=() if name in ("llama", "qwen3_5_moe") else pytest.mark.slow)
         for name in NAMES
-        if name not in ("gemma3", "gpt_oss")  # which are only read
     ],
 )
 def test_a_file_of_llama_cpps_script_is_written_again_as_it_was(name, tmp_path):
@@ -118,6 +119,11 @@ def test_a_checkpoint_of_transformers_keeps_its_logits(name, tmp_path):
     [
         ({"model_type": "mistral", "sliding_window": 4}, None, "window of 4 would be read as None"),
         ({"hidden_act": "gelu"}, None, "activation of gelu would be read as silu"),
+        (
+            {"model_type": "gpt_oss", "num_key_value_heads": 1, "num_local_experts": 4, "swiglu_limit": 1},
+            None,
+            "limit of 1.* would be read as 7",
+        ),
         ({}, sx.NF4(32), "NF4.*which no GGUF type holds"),
     ],
 )
@@ -127,6 +133,16 @@ def test_what_gguf_cannot_hold_is_refused_and_the_old_file_stays(change, formats
     with pytest.raises(ExportError, match=message):
         sx.save_pretrained(sx.quantize(model, formats) if formats else model, tmp_path / "model.gguf")
     assert (tmp_path / "model.gguf").read_bytes() == b"old"
+
+
+def test_a_config_that_leaves_settings_to_its_family_is_written_with_them(tmp_path):
+    """As that of Gemma 3 4B does."""
+    sizes = {"vocab_size": 32, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 6}
+    config = sizes | {"model_type": "gemma3_text", "rope_scaling": {"rope_type": "linear", "factor": 8.0}}
+    outline = outline_of(sx.models.abstract(config))
+    written = metadata_of(outline.writer)
+    names = ["context_length", "rope.freq_base", "rope.freq_base_swa", "attention.sliding_window"]
+    assert [written[f"gemma3.{name}"] for name in names] == pytest.approx([131072, 1e6, 1e4, 4096])
 
 
 def test_a_tower_is_left_out_only_on_request(tmp_path):
@@ -160,6 +176,18 @@ def sentence_pieces():
     }
 
 
+def like_gemmas():
+    """Runs of spaces are both pieces and added tokens, and the last token has no row in the embedding."""
+    merges = [["▁", "▁"], ["t", "h"], ["th", "e"], ["▁", "the"]]
+    tokens = [*(f"<0x{byte:02X}>" for byte in range(256)), *"▁the", *map("".join, merges)]
+    tokens += [f"<unused{number}>" for number in range(285 - len(tokens))]
+    tokenizer = described(tokens, merges, byte_fallback=True)
+    added = tokenizer["added_tokens"]
+    added.append(added[0] | {"id": tokenizer["model"]["vocab"]["▁▁"], "content": "▁▁", "special": False})
+    added.append(added[0] | {"id": 288, "content": "<image_soft_token>"})
+    return tokenizer | {"normalizer": {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}}
+
+
 def described(tokens, merges, **options):
     vocabulary = {token: number for number, token in enumerate(["<s>", "</s>", "<unk>", *tokens])}
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
@@ -182,7 +210,7 @@ def with_tokenizer(config, tokenizer, folder):
     return sx.load_pretrained(folder)
 
 
-@pytest.mark.parametrize("tokenizer", [byte_level, sentence_pieces])
+@pytest.mark.parametrize("tokenizer", [byte_level, sentence_pieces, like_gemmas])
 def test_the_tokenizer_is_in_the_file(tokenizer, tmp_path):
     model = with_tokenizer(LLAMA, tokenizer(), tmp_path / "dense")
     sx.save_pretrained(model, tmp_path / "model.gguf")
@@ -229,6 +257,21 @@ GRANITE = {
 }
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 TRAINED = {"original_max_position_embeddings": 32}
+GEMMA = {
+    "num_hidden_layers": 6,
+    "sliding_window": 8,
+    "query_pre_attn_scalar": 32,
+    "final_logit_softcapping": 4.0,
+    "rope_local_base_freq": 500.0,
+    "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+}
+GPT_OSS = {
+    "num_local_experts": 4,
+    "num_experts_per_tok": 2,
+    "sliding_window": 8,
+    "tie_word_embeddings": False,
+    "rope_scaling": {"rope_type": "yarn", "factor": 8.0} | TRAINED,
+}
 FOR_LLAMA_CPP = {
     "llama": {"rope_scaling": LLAMA3 | TRAINED},
     "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
@@ -237,6 +280,8 @@ FOR_LLAMA_CPP = {
     "qwen2": {"tie_word_embeddings": False},
     "qwen3": {"rope_scaling": {"rope_type": "yarn", "factor": 8.0} | TRAINED},
     "qwen3_moe": EXPERTS,
+    "gemma3_text": GEMMA,
+    "gpt_oss": GPT_OSS,
     "qwen3_5_text": DELTA_NET,
     "qwen3_next": DELTA_NET | EXPERTS | {"shared_expert_intermediate_size": 32},
 }
@@ -248,7 +293,7 @@ FOR_LLAMA_CPP = {
 @pytest.mark.parametrize("packed", [False, True])
 @pytest.mark.parametrize("model_type", FOR_LLAMA_CPP)
 def test_llama_cpp_gives_our_tokens_and_predictions(model_type, packed, tmp_path):
-    tokenizer = sentence_pieces() if model_type == "mixtral" else byte_level()
+    tokenizer = {"mixtral": sentence_pieces, "gemma3_text": like_gemmas}.get(model_type, byte_level)()
     model = with_tokenizer(
         SMALL | {"model_type": model_type} | FOR_LLAMA_CPP[model_type], tokenizer, tmp_path / "dense"
     )

@@ -1,10 +1,16 @@
-"""Gemma 3 and gpt-oss in GGUF: the settings that llama.cpp keeps in its code, and gpt-oss's experts."""
+"""Gemma 3 and gpt-oss in GGUF: the settings of their sliding layers, and gpt-oss's experts.
+
+llama.cpp keeps some of those settings in its code, such as which layers slide.
+"""
 
 from collections.abc import Mapping
 
 from shardax.aliases import Parsed
 from shardax.io.views.joined import stack
 from shardax.io.views.view import View
+from shardax.models.architecture import Architecture
+from shardax.models.layers.attention import Attention
+from shardax.models.layers.rotary import rope_settings
 from shardax.models.settings import Settings
 
 _LAYERS_OF_GEMMA_27B = 62
@@ -26,6 +32,18 @@ def gemma3_config(settings: Settings, config: Mapping[str, Parsed]) -> dict[str,
     }
 
 
+def gemma3_settings(architecture: Architecture, config: Settings) -> dict[str, object]:
+    """Returns the file's settings from which `gemma3_config` reads."""
+    values: dict[str, object] = {}
+    sliding = _first_sliding(architecture)
+    if sliding and sliding.rotary:
+        values["attention.sliding_window"] = sliding.window
+        values["rope.freq_base_swa"] = sliding.rotary.theta
+    if architecture.logit_cap is not None:
+        values["final_logit_softcapping"] = float(architecture.logit_cap)
+    return values
+
+
 def gpt_oss_config(settings: Settings, config: Mapping[str, Parsed]) -> dict[str, Parsed]:
     """Returns what gpt-oss's config has beyond the usual `config`."""
     rope = config["rope_scaling"] or {"rope_type": "default"}
@@ -36,6 +54,17 @@ def gpt_oss_config(settings: Settings, config: Mapping[str, Parsed]) -> dict[str
         "sliding_window": settings.count("attention.sliding_window"),
         "layer_types": _layer_types(settings, config, 2),
     }
+
+
+def gpt_oss_settings(architecture: Architecture, config: Settings) -> dict[str, object]:
+    """Returns the file's settings from which `gpt_oss_config` reads."""
+    values: dict[str, object] = {}
+    if sliding := _first_sliding(architecture):
+        values["attention.sliding_window"] = sliding.window
+    rope = rope_settings(config)
+    if rope.values.get("rope_type") == "yarn":
+        values["rope.scaling.yarn_truncate"] = rope.flag("truncate", True)
+    return values
 
 
 def with_fused_experts(views: Mapping[str, View]) -> dict[str, View]:
@@ -54,6 +83,13 @@ def with_fused_experts(views: Mapping[str, View]) -> dict[str, View]:
             else:
                 fused[owner + name] = view.transpose(0, 2, 1)
     return fused
+
+
+def _first_sliding(architecture: Architecture) -> Attention | None:
+    for layer in architecture.layers:
+        if isinstance(layer.mixer, Attention) and layer.mixer.window:
+            return layer.mixer
+    return None
 
 
 def _layer_types(settings: Settings, config: Mapping[str, Parsed], usual_period: int) -> list[str]:

@@ -4,7 +4,13 @@ import dataclasses
 from collections.abc import Callable, Mapping
 
 from shardax.aliases import Parsed
-from shardax.models.families.gguf_sliding import gemma3_config, gpt_oss_config
+from shardax.models.architecture import Architecture
+from shardax.models.families.gguf_sliding import (
+    gemma3_config,
+    gemma3_settings,
+    gpt_oss_config,
+    gpt_oss_settings,
+)
 from shardax.models.settings import Settings
 
 OUTSIDE_LAYERS = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
@@ -80,8 +86,9 @@ class GgufFamily:
         like_llama: Whether the features of a rotary pair are adjacent, and frequencies may have divisors.
         hybrid: Whether it has DeltaNet layers.
         adds_one: Whether the gain of a norm is 1 plus its weight. The file stores the sum.
-        own_config: From the file's settings and the usual config, what else the config has. The writer cannot
-            invert that, so such a family is only read.
+        rope_by_layer_type: Whether sliding and full layers have rope settings of their own.
+        own_config: From the file's settings and the usual config, what else the config has.
+        own_settings: Its inverse: from a model and its config, what else the file's settings have.
     """
 
     architecture: str
@@ -94,7 +101,9 @@ class GgufFamily:
     like_llama: bool = False
     hybrid: bool = False
     adds_one: bool = False
+    rope_by_layer_type: bool = False
     own_config: Callable[[Settings, Mapping[str, Parsed]], dict[str, Parsed]] | None = None
+    own_settings: Callable[[Architecture, Settings], dict[str, object]] | None = None
 
     @property
     def has_experts(self) -> bool:
@@ -110,13 +119,22 @@ FAMILIES = (
     GgufFamily(
         "granitemoe", "granitemoe", _GRANITE, counts=_LOCAL_EXPERTS, numbers=_MULTIPLIERS, like_llama=True
     ),
-    GgufFamily("gemma3", "gemma3_text", _GEMMA3, adds_one=True, own_config=gemma3_config),
+    GgufFamily(
+        "gemma3",
+        "gemma3_text",
+        _GEMMA3,
+        adds_one=True,
+        rope_by_layer_type=True,
+        own_config=gemma3_config,
+        own_settings=gemma3_settings,
+    ),
     GgufFamily(
         "gpt-oss",
         "gpt_oss",
         _GPT_OSS,
         counts=_LOCAL_EXPERTS | {"expert_feed_forward_length": "intermediate_size"},
         own_config=gpt_oss_config,
+        own_settings=gpt_oss_settings,
     ),
     GgufFamily("qwen2", "qwen2", _LLAMA),
     GgufFamily("qwen3", "qwen3", _LLAMA),
@@ -143,4 +161,3 @@ FAMILIES = (
 )
 
 ARCHITECTURES = tuple(dict.fromkeys(family.architecture for family in FAMILIES))
-WRITTEN = tuple(family for family in FAMILIES if family.own_config is None)

@@ -22,6 +22,7 @@ class Rotary:
 
     A sequence of more than `long_after` tokens uses `long_frequencies` at every position.
     `interleaved` pairs features `2i` and `2i + 1` instead, and returns them in the usual order.
+    `theta` is the base from which the frequencies were made, which a GGUF file states.
     """
 
     frequencies: tuple[float, ...]
@@ -29,6 +30,7 @@ class Rotary:
     long_frequencies: tuple[float, ...] = ()
     long_after: int | None = None
     interleaved: bool = False
+    theta: float = dataclasses.field(default=10000.0, compare=False)
 
     def __repr__(self) -> str:
         return f"Rotary({len(self.frequencies)} frequencies, amplitude={self.amplitude:.4g})"
@@ -100,7 +102,7 @@ def read_rotary(
     rope.skip("mrope_section", "mrope_interleaved", "max_position_embeddings", TRAINED_LENGTH)
     if unread := rope.unread():
         raise ConfigError(f"{', '.join(unread)} in {rope.where} is not implemented for rope type {kind!r}.")
-    return rotary
+    return dataclasses.replace(rotary, theta=float(theta))
 
 
 def rope_settings(settings: Settings) -> Settings:

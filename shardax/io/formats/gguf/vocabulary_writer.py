@@ -17,6 +17,8 @@ _SPECIAL_TOKEN_FILES = (
     "chat_template.jinja",
     "chat_template.json",
 )
+# The text-only sizes of Gemma 3 share the others' tokenizer, but have no row for this token.
+_GEMMAS_IMAGE_TOKEN = "<image_soft_token>"
 
 
 def add_tokenizer(writer: gguf.GGUFWriter, files: Mapping[str, bytes], config: bytes, size: int) -> None:
@@ -53,6 +55,10 @@ def _tokens(tokenizer: Mapping[str, Parsed], size: int) -> tuple[list[str], list
             if token in model["vocab"]:
                 known[model["vocab"][token]] = (token, gguf.TokenType.BYTE)
     for added in tokenizer.get("added_tokens") or ():
+        if _is_run_of_spaces(added, model):
+            continue
+        if added["content"] == _GEMMAS_IMAGE_TOKEN and added["id"] >= size:
+            continue
         kind = gguf.TokenType.CONTROL if added.get("special") else gguf.TokenType.USER_DEFINED
         known[added["id"]] = (added["content"], kind)
     if model.get("byte_fallback") and model.get("unk_token") in model["vocab"]:
@@ -64,6 +70,15 @@ def _tokens(tokenizer: Mapping[str, Parsed], size: int) -> tuple[list[str], list
         )
     listed = [known.get(number, (f"[PAD{number}]", gguf.TokenType.UNUSED)) for number in range(size)]
     return [token for token, _ in listed], [int(kind) for _, kind in listed]
+
+
+def _is_run_of_spaces(added: Mapping[str, Parsed], model: Mapping[str, Parsed]) -> bool:
+    """Returns whether an added token is a piece that merges make of spaces, as Gemma's are.
+
+    It must stay an ordinary piece, as llama.cpp prints an added token as it is spelt.
+    """
+    is_piece = model.get("byte_fallback") and added["content"] in model["vocab"]
+    return bool(is_piece) and not added.get("special") and set(added["content"]) == {"▁"}
 
 
 def _scores(model: Mapping[str, Parsed], tokens: list[str]) -> list[float]:
