@@ -37,7 +37,8 @@ _KEPT_EXCHANGES = 256  # another thread of a slow process may still be reading o
 _BACKGROUND_SECONDS = 3600  # Orbax's own time limit ends the wait before this one
 
 _is_together = contextvars.ContextVar("is_together", default=False)
-_turn_posts = contextvars.ContextVar[set[str] | None]("turn_posts", default=None)  # None outside a turn
+# By subject, and None outside a turn.
+_turn_fingerprints = contextvars.ContextVar[dict[str, str] | None]("turn_fingerprints", default=None)
 _finished_turns = 0
 _meetings = itertools.count()
 _verdicts = itertools.count()
@@ -103,34 +104,30 @@ def collectively() -> Iterator[None]:
 
 def has_peers() -> bool:
     """Returns whether `agree` would compare anything: other processes do this work too, now or in their turn."""
-    return _is_together.get() or _turn_posts.get() is not None
+    return _is_together.get() or _turn_fingerprints.get() is not None
 
 
 def agree(fingerprint: str, subject: str) -> None:
     """Raises unless all processes give the same `fingerprint` of `subject`.
 
-    Processes that work together all raise. Of those that take turns, the one that comes later does.
+    Processes that work together all raise. Of those that take turns, the one that ends its turn later does.
     """
-    posts = _turn_posts.get()
-    if posts is not None:
-        fingerprints = _post_in_turn(fingerprint, subject, posts)
-    else:
-        fingerprints = dict(enumerate(share(fingerprint)))
+    own = _turn_fingerprints.get()
+    if own is None:
+        _check_equal(dict(enumerate(share(fingerprint))), subject)
+        return
+    own[subject] = fingerprint
+    _check_equal(_posted(_turn_folder(subject)) | {jax.process_index(): fingerprint}, subject)
+
+
+def _check_equal(fingerprints: dict[int, str], subject: str) -> None:
+    """Raises if the fingerprints of two processes differ."""
     first = min(fingerprints)
     for process in sorted(fingerprints):
         if fingerprints[process] != fingerprints[first]:
             raise CheckpointError(
                 f"Processes {first} and {process} differ in {subject}. Give every process the same files and arguments."
             )
-
-
-def _post_in_turn(fingerprint: str, subject: str, posts: set[str]) -> dict[int, str]:
-    """Posts this process's fingerprint, adds its key to `posts`, and returns all posted for the same load so far."""
-    folder = f"shardax/turn/{_finished_turns}/{subject}"
-    key = f"{folder}/{jax.process_index()}"
-    _client().key_value_set(key, fingerprint, allow_overwrite=True)
-    posts.add(key)
-    return _posted(folder)
 
 
 def holds_everywhere(conditions: Sequence[bool]) -> list[bool]:
@@ -233,20 +230,34 @@ def together_if_met(mesh: Mesh | AbstractMesh | None) -> contextlib.AbstractCont
 def _own_turn() -> Iterator[None]:
     """Wraps a load that the other processes do at another time.
 
-    One that fails does not count and takes its posts back, so that the processes can retry it or load other files.
+    Only one that succeeds counts and is posted, so that the processes can retry it or load other files.
     """
-    global _finished_turns
-    posts: set[str] = set()
-    token = _turn_posts.set(posts if jax.distributed.is_initialized() else None)
+    global _finished_turns, _meetings
+    own: dict[str, str] = {}
+    token = _turn_fingerprints.set(own if jax.distributed.is_initialized() else None)
     try:
         yield
-    except BaseException:
-        for key in posts:
-            _client().key_value_delete(key)
-        raise
     finally:
-        _turn_posts.reset(token)
+        _turn_fingerprints.reset(token)
+    _post_turn(own)
     _finished_turns += 1
+    _meetings = itertools.count()  # as the others may have needed more attempts or fewer
+
+
+def _post_turn(fingerprints: dict[str, str]) -> None:
+    """Posts what this process has loaded. If another has loaded something else, it takes that back and raises."""
+    with contextlib.ExitStack() as undo:
+        for subject, fingerprint in fingerprints.items():
+            folder = _turn_folder(subject)
+            key = f"{folder}/{jax.process_index()}"
+            _client().key_value_set(key, fingerprint, allow_overwrite=True)
+            undo.callback(_client().key_value_delete, key)
+            _check_equal(_posted(folder), subject)
+        undo.pop_all()
+
+
+def _turn_folder(subject: str) -> str:
+    return f"shardax/turn/{_finished_turns}/{subject}"
 
 
 @contextlib.contextmanager
@@ -293,7 +304,9 @@ def _posted(folder: str) -> dict[int, str]:
 
 
 def _meet_to_load() -> bool:
-    return jax.distributed.is_initialized() and _reach_barrier(f"load:{next(_meetings)}", MEETING_SECONDS)
+    """Returns whether all processes begin the same attempt at the same load in time."""
+    key = f"load:{_finished_turns}:{next(_meetings)}"
+    return jax.distributed.is_initialized() and _reach_barrier(key, MEETING_SECONDS)
 
 
 def _reach_barrier(key: str, seconds: float) -> bool:

@@ -189,6 +189,39 @@ def fall_back_in_turns(root):
             multihost_utils.sync_global_devices(f"fell back {turn}")
 
 
+def overlap_in_turns(root, first_fails):
+    """The second host loads other files from start to end while the first is in mid-load."""
+
+    def let_the_second_load(done, message):
+        if message == "starting":
+            multihost_utils.sync_global_devices("the first has begun")
+            multihost_utils.sync_global_devices("the second has ended")
+            if first_fails:
+                raise OSError("unreadable")
+
+    with pytest.warns(sx.errors.ShardaxWarning):
+        if jax.process_index() == 0:
+            plan = sx.plan(tree(0), root / "from each", mesh=mesh_of(x=4), layouts=FLAT)
+            with pytest.raises(
+                Exception, match="unreadable" if first_fails else "0 and 1 differ in the files"
+            ):
+                plan.load(progress=let_the_second_load)
+            loaded(root / "from the last")
+        else:
+            multihost_utils.sync_global_devices("the first has begun")
+            loaded(root / "from the last")
+            multihost_utils.sync_global_devices("the second has ended")
+    multihost_utils.sync_global_devices("overlapped")
+
+
+def meet_again(root):
+    """The hosts load together, although one has needed more attempts than the other."""
+    distributed.MEETING_SECONDS = 120
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", sx.errors.ShardaxWarning)
+        loaded(root / "from each")
+
+
 def work_apart(root):
     root, me = Path(root), jax.process_index()
     distributed.MEETING_SECONDS, saver._ROUND_BYTES = 120, 1
@@ -225,6 +258,9 @@ def work_apart(root):
             loaded(root / "from the last")
     multihost_utils.sync_global_devices("retried")
     fall_back_in_turns(root)
+    overlap_in_turns(root, first_fails=True)
+    overlap_in_turns(root, first_fails=False)
+    meet_again(root)
     return [str(warning.message) for warning in caught if warning.category is sx.errors.ShardaxWarning]
 
 
