@@ -34,11 +34,11 @@ from shardax.models.layers.cache import CacheConfig
 from shardax.models.origin import Origin, identity_of
 from shardax.models.published_entries import under_usual_names, with_quantizer_extras
 from shardax.nn.selection import Formats
-from shardax.planning.key_globs import globs_of, matched_by
+from shardax.planning.key_globs import globs_of, matched_by, matching_keys
 from shardax.planning.planner import make_plan
 from shardax.planning.plans import Plan
 from shardax.planning.rule_table import RuleTable, evaluate
-from shardax.planning.unmatched import Advice, warn_of_unmatched_ignore
+from shardax.planning.unmatched import Advice
 
 _COMPARED_AT_ONCE = 1 << 23  # values
 _WRONG_CONFIG = "Check that the config is that of these weights."
@@ -72,7 +72,10 @@ def plan(
     is_gguf = isinstance(checkpoint, GgufCheckpoint)
     stored = checkpoint
     checkpoint = under_usual_names(checkpoint, ignore)
-    warn_of_unmatched_ignore([glob for glob in ignore if not matched_by(stored, [glob])], checkpoint)
+    # What a misspelt glob leaves in, such as an adapter or a second head, would become part of the model.
+    matching_keys(
+        dict.fromkeys([*stored, *checkpoint, *checkpoint.unread]), ignore, "ignore", checkpoint.name
+    )
     description = describe_renamed(checkpoint, ignore)
     architecture = description.architecture
     form = description.form

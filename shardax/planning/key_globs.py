@@ -30,5 +30,8 @@ def matching_keys(keys: Collection[str], value: object, argument: str, owner: st
     globs = globs_of(value, argument)
     for glob in globs:
         if not matched_by(keys, [glob]):
-            raise CheckpointError(f"{glob!r} matches no key of {owner}.{suggestion(glob, keys)}")
+            raise CheckpointError(
+                f"{glob!r} matches no key of {owner}.{suggestion(glob, keys)} "
+                f"Correct it, or remove it from `{argument}`."
+            )
     return matched_by(keys, globs)

@@ -31,12 +31,7 @@ from shardax.planning.key_globs import globs_of, matched_by
 from shardax.planning.plans import LeftOut, Plan
 from shardax.planning.rule_table import RuleTable
 from shardax.planning.rules import Rule, keys_in
-from shardax.planning.unmatched import (
-    Advice,
-    Unmatched,
-    unused_rule_errors,
-    warn_of_unmatched_ignore,
-)
+from shardax.planning.unmatched import Advice, Unmatched, unused_rule_errors
 from shardax.quant.packed import PackedArray
 from shardax.quant.packed_kernel import in_place_of
 
@@ -101,9 +96,8 @@ def make_plan(
 
     skipped = tuple(key for key in _counters(entries) if key in checkpoint and key not in ignored)
     maker.used.update(skipped)
-    if advice is None:  # a family's rules cover all its forms, and so do its globs
+    if advice is None:  # a family's rules cover all its forms
         problems += unused_rule_errors(table, leaves)
-        warn_of_unmatched_ignore(ignore, checkpoint)
     unused = [key for key in checkpoint if key not in maker.used and key not in ignored]
     if maker.missing or unused:
         found = [entry.path for entry in entries if entry.keys]

@@ -1,14 +1,12 @@
-"""What a plan says about parameters, keys, rules and globs that found no partner."""
+"""What a plan says about parameters, keys and rules that found no partner."""
 
 import dataclasses
 import math
 import re
-import warnings
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 
-from shardax.errors import MissingSourceError, RuleError, ShardaxError, ShardaxWarning, UnusedSourceError
+from shardax.errors import MissingSourceError, RuleError, ShardaxError, UnusedSourceError
 from shardax.io.views.checkpoint import Checkpoint
-from shardax.layouts.globs import Globs
 from shardax.layouts.trees import Leaf
 from shardax.planning.porting.proposals import propose
 from shardax.planning.rule_table import RuleTable, regex_of
@@ -141,16 +139,3 @@ def unused_rule_errors(table: RuleTable, leaves: Sequence[Leaf]) -> list[RuleErr
             continue
         errors.append(RuleError(f"The rule {pattern!r} {cause}"))
     return errors
-
-
-def warn_of_unmatched_ignore(globs: Iterable[str], checkpoint: Checkpoint) -> None:
-    """Warns of each of the user's globs that leaves out nothing.
-
-    That is no error, so that the same call loads both a source and its export, which lacks the ignored keys.
-    """
-    for glob in globs:
-        if Globs({glob: True}).get([*checkpoint, *checkpoint.unread]) is None:
-            message = (
-                f"{glob!r} in `ignore` matches no key of {checkpoint.name}.{suggestion(glob, checkpoint)}"
-            )
-            warnings.warn(message, ShardaxWarning, stacklevel=5)

@@ -52,6 +52,14 @@ def test_the_folders_of_verl_and_of_the_trainer_convert_to_the_same_model(tmp_pa
     assert sx.open(tmp_path / "a").config == sx.open(tmp_path / "b").config
 
 
+def test_a_glob_that_would_leave_the_adapter_in_is_refused():
+    state = FIXTURES / "verl_lora"
+    with pytest.raises(CheckpointError, match="lroa.*matches no key.*remove it from `ignore`"):
+        sx.load_pretrained(state, ignore="*.lroa_*")
+    with pytest.raises(sx.errors.ConfigError, match="only a part of the adapter.*lora_B"):
+        sx.load_pretrained(state, ignore="*.lora_A.*")
+
+
 def test_a_state_with_an_adapter_gives_the_adapted_model_or_either_part(tmp_path):
     state = FIXTURES / "verl_lora"
     assert_logits(sx.load_pretrained(state), "adapted")

@@ -292,17 +292,17 @@ def test_a_literal_path_may_override_all_that_a_pattern_matches():
     assert sx.plan(tree, tree, rules)["attn.kernel"].steps == ()
 
 
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        ({"ignore": "pooler.*"}, "'pooler.*' in `ignore` matches no key"),
-        ({"layouts": {"atn.*": sx.Flat("x"), "*": jax.P()}, "mesh": mesh_of(x=2)}, "layout for 'atn.*'"),
-    ],
-)
-def test_a_glob_that_matches_nothing_warns(options, message):
+def test_a_layout_that_matches_nothing_warns():
     tree = {"attn": {"kernel": np.zeros((2, 2), "f")}}
-    with pytest.warns(ShardaxWarning, match=message):
-        sx.plan(tree, tree, **options)
+    with pytest.warns(ShardaxWarning, match="layout for 'atn.*'"):
+        sx.plan(tree, tree, layouts={"atn.*": sx.Flat("x"), "*": jax.P()}, mesh=mesh_of(x=2))
+
+
+def test_an_ignored_key_may_be_absent_but_a_misspelt_glob_lets_none_through():
+    tree = {"attn": {"kernel": np.zeros((2, 2), "f")}}
+    assert sx.plan(tree, tree, ignore="pooler.*").ignored == ()
+    with pytest.raises(sx.errors.UnusedSourceError, match="pooler.bias"):
+        sx.plan(tree, tree | {"pooler": {"bias": np.zeros(2, "f")}}, ignore="poler.*")
 
 
 def test_a_rename_that_matches_nothing_is_refused():

@@ -37,9 +37,17 @@ def base_and_adapter(
 ) -> tuple[Checkpoint, Checkpoint | None]:
     """Returns the state without its adapter, and the adapter unless it has none or that is to be ignored."""
     keys = set(named_keys(checkpoint))
-    if not keys.difference(matched_by(keys, globs_of(ignore))):
+    globs = globs_of(ignore)
+    kept = keys.difference(matched_by(keys, globs))
+    if not kept:
         return checkpoint, None
     base = checkpoint._with_views({key: view for key, view in checkpoint.items() if key not in keys})
+    for glob in globs:
+        if matched_by(keys, [glob]) and not matched_by(base, [glob]):
+            raise ConfigError(
+                f"{glob!r} in `ignore` leaves out only a part of the adapter in {checkpoint.name}, and not "
+                f"{min(kept)!r}. To load the base, list all of the adapter's keys."
+            )
     return base, as_adapter(checkpoint)
 
 
