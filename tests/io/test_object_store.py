@@ -6,6 +6,7 @@ import os
 import secrets
 import signal
 import subprocess
+import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -217,7 +218,17 @@ def test_jobs_that_race_leave_a_whole_export(s3, tmp_path):
 
 
 def test_an_upload_holds_a_bounded_part_of_the_model(s3, monkeypatch):
+    write = object_store._Upload.write
+
+    def write_the_start_late(upload, offset, data):
+        if offset == 0:
+            time.sleep(0.5)
+        write(upload, offset, data)
+
+    monkeypatch.setattr(object_store._Upload, "write", write_the_start_late)
+    monkeypatch.setattr(object_store, "_LATE_SECONDS", 60)
     monkeypatch.setattr(object_store, "_PARTS_AT_ONCE", 1)
+    monkeypatch.setattr(os, "cpu_count", lambda: 2)  # each thread holds a window too
     model = sx.shard({"w": np.ones((8192, 8192), np.float32)}, sx.Flat("x"), mesh=mesh_of(x=3))
     plan = sx.plan(model, {"w": jax.ShapeDtypeStruct((8192, 8192), np.float32)}, {"w": sx.key("w").T})
     tracemalloc.start()
@@ -225,6 +236,16 @@ def test_an_upload_holds_a_bounded_part_of_the_model(s3, monkeypatch):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 64 << 20 and sx.open(s3.url)["w"][-1].load().min() == 1
+
+
+def test_an_upload_takes_its_parts_in_any_order_from_one_thread(s3, monkeypatch):
+    monkeypatch.setattr(object_store, "_LATE_SECONDS", 0.01)
+    monkeypatch.setattr(object_store, "_QUEUED_BYTES", 2)
+    sink = object_store.StoreFolder(s3.url).sink("file", 6)
+    for offset in reversed(range(6)):
+        sink.write(offset, b"%d" % offset)
+    sink.close()
+    assert object_store.StoreFolder(s3.url).read("file") == b"012345"
 
 
 def export_together(url):

@@ -30,6 +30,8 @@ RETRY_SECONDS = 60
 
 _PART_BYTES = 8 << 20
 _PARTS_AT_ONCE = 8
+_QUEUED_BYTES = 4 * _PART_BYTES
+_LATE_SECONDS = 1  # after which a missing part is taken to come later in the order of writing
 _MAX_PARTS = 9000  # S3 takes 10,000
 _LARGEST_COPY = 5 << 30  # of S3's, in one request
 _ABSENT = (exceptions.NotFoundError, FileNotFoundError)
@@ -165,6 +167,7 @@ class _Upload:
         self._parts: dict[int, Bytes] = {}
         self._changed = threading.Condition()
         self._ended = False
+        self._awaits_late_parts = True
         pool = ThreadPoolExecutor(1)
         self._upload = pool.submit(self._send, store, key)
         self._upload.add_done_callback(lambda _: self._end())
@@ -175,7 +178,7 @@ class _Upload:
             self._parts[offset] = data
             self._queued_bytes += len(data)
             self._changed.notify_all()
-            self._changed.wait_for(self._may_take_more)
+            self._wait_for_room()
         if self._ended:
             self._upload.result()
 
@@ -189,10 +192,15 @@ class _Upload:
         self._end()
         self._upload.exception()
 
-    def _may_take_more(self) -> bool:
-        """Returns whether writers may go on. They must if the upload lacks its next part, however much is queued."""
-        lacks_next_part = self._sent not in self._parts
-        return self._ended or lacks_next_part or self._queued_bytes < 4 * _PART_BYTES
+    def _wait_for_room(self) -> None:
+        """Holds a writer back while the queue is full, unless the upload's next part may be still to be made."""
+        while not self._ended and self._queued_bytes >= _QUEUED_BYTES:
+            if self._sent in self._parts:
+                self._changed.wait()
+            elif not self._awaits_late_parts:
+                return
+            elif not self._changed.wait(_LATE_SECONDS):  # another thread may only be slow
+                self._awaits_late_parts = False
 
     def _end(self) -> None:
         with self._changed:
