@@ -55,6 +55,7 @@ def states_of(write, folder, copies):
         return copy_first
 
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(lease, "LEASE_SECONDS", 3600)  # a renewal would rename a file under `cp`
         for name in CHANGES:
             patch.setattr(os, name, copying(getattr(os, name)))
         write()
@@ -161,6 +162,23 @@ def test_a_writer_that_loses_its_draft_at_any_moment_says_so_and_leaves_the_old_
         else:
             break
     assert 0 < uses < moment and writer.read(tmp_path) == 2
+
+
+def test_a_lock_whose_file_a_rival_deletes_while_it_is_checked_is_taken(tmp_path, monkeypatch):
+    stat = os.stat
+    lock = tmp_path / "lock"
+    deleted = []
+
+    def delete_afterwards(path, **options):
+        found = stat(path, **options)
+        if path == lock and not deleted:
+            deleted.append(path)
+            lock.unlink()
+        return found
+
+    monkeypatch.setattr(os, "stat", delete_afterwards)
+    with disk.LocalFolder(tmp_path).lock("lock"):
+        assert deleted
 
 
 def test_a_writer_gives_up_on_a_lock_that_is_never_released(tmp_path, monkeypatch):

@@ -138,7 +138,10 @@ def sync(path: Path) -> None:
 
 def _is_at(file: BinaryIO, path: Path) -> bool:
     """Returns whether the open file is still the one at `path`. The last holder of a lock deletes its file."""
-    return os.path.exists(path) and os.path.samestat(os.stat(path), os.fstat(file.fileno()))
+    try:
+        return os.path.samestat(os.stat(path), os.fstat(file.fileno()))
+    except FileNotFoundError:
+        return False
 
 
 def _locked(file: BinaryIO) -> bool:
