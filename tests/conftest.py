@@ -13,11 +13,20 @@ if importlib.util.find_spec("jax_cuda13_plugin") is None:
 import hypothesis
 import jax
 import pytest
+from hypothesis.internal.conjecture import providers
 
 jax.config.update("jax_num_cpu_devices", 8)
 
-hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=[hypothesis.HealthCheck.too_slow],
+)
 hypothesis.settings.load_profile("seeded")
+# Hypothesis also draws the literals of the modules imported so far, so examples would depend on the tests before.
+providers._get_local_constants = lambda: providers._local_constants
 
 
 def pytest_addoption(parser):

@@ -8,12 +8,24 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import numpy as np
 
 ROOT = Path(__file__).parent.parent
+
+
+@contextmanager
+def reserved_port():
+    """A loopback port for a server that starts later. Linux gives it to nobody else meanwhile."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        port = holder.getsockname()[1]
+        if sys.platform != "linux":  # elsewhere the server could not bind it either
+            holder.close()
+        yield port
 
 
 def run_processes(function, *arguments, processes=2, devices=2, timeout=240):
@@ -23,15 +35,12 @@ def run_processes(function, *arguments, processes=2, devices=2, timeout=240):
     JSON; paths become strings.
     If a process fails or time runs out, all are killed and the test fails with their output.
     """
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
-    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+    with reserved_port() as port, tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         workers = []
         for rank in range(processes):
             log = stack.enter_context(open(f"{folder}/{rank}.log", "w"))
             job = {
-                "address": address,
+                "address": f"127.0.0.1:{port}",
                 "processes": processes,
                 "rank": rank,
                 "result": f"{folder}/{rank}.json",

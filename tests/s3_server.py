@@ -17,6 +17,7 @@ import boto3
 from botocore.config import Config
 
 from tests.no_cloud import OWN_SERVER
+from tests.processes import reserved_port
 
 BUCKET, KEY, SECRET = "bucket", "dummy-key", "dummy-secret"
 
@@ -79,10 +80,7 @@ def served():
     """The relay, with `environment` for clients of s3:// and gs://, and `client` for looking behind it."""
     program = os.environ.get("SHARDAX_MINIO") or shutil.which("minio")
     assert program, "These tests need MinIO. Run them with `make test-s3`."
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    with tempfile.TemporaryDirectory() as folder, Relay(port) as relay:
+    with reserved_port() as port, tempfile.TemporaryDirectory() as folder, Relay(port) as relay:
         settings = {"MINIO_ROOT_USER": KEY, "MINIO_ROOT_PASSWORD": SECRET, "HOME": folder}
         settings |= {"MINIO_UPDATE": "off", "MINIO_BROWSER": "off", "MINIO_CI_CD": "on"}
         command = [program, "server", "--quiet", "--address", f"127.0.0.1:{port}", f"{folder}/data"]

@@ -20,6 +20,7 @@ def new_mlx_adapter(model, folder, parameters):
     from mlx.utils import tree_flatten, tree_map
     from mlx_lm.tuner.utils import linear_to_lora_layers
 
+    mx.random.seed(0)
     model.freeze()
     linear_to_lora_layers(model, 1, parameters)
     model.update(tree_map(lambda x: 0.1 * mx.random.normal(x.shape), model.trainable_parameters()))
