@@ -120,7 +120,10 @@ class Job:
         if self.mesh is None and self.split_rows > 1:
             count, _ = parse_gpus(self.gpus)
             return {"fsdp": count // self.split_rows, _SEQUENCE: self.split_rows}
-        return mesh_shape(self.gpus, self.mesh)
+        axes = mesh_shape(self.gpus, self.mesh)
+        if _SEQUENCE in axes and axes.keys() <= {_SEQUENCE, "tp"}:
+            return {"fsdp": 1} | axes  # microbatches need `batch_spec` to name an axis for the rows
+        return axes
 
     @property
     def row_parts(self) -> int:

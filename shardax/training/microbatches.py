@@ -79,6 +79,7 @@ def in_microbatches(whole: Pass) -> Outputs:
     # These hold positions among the results in the place of arrays.
     (loss, aux), changes = call.outputs(range(len(call.program.results)))
     rules = PartRules(whole, call)
+    rules.check_row_axes()
     terms = _terms(loss, rules, options.whole_batch) if options.differentiate else None
     loop = _loop(whole, rows, call, changes)
     grads, stacked = _accumulated(loop, call, terms)

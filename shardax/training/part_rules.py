@@ -65,6 +65,24 @@ class PartRules:
         self._primes = [prime for prime in _PRIMES if all(size % prime for size in sizes if size)]
         self._probes: dict[int, _Probe | None] = {}
 
+    def check_row_axes(self) -> None:
+        """Raises if microbatches cut a later axis than the first, unless the code shows that this holds rows.
+
+        `P(None, "seq")` splits each row along its length, and reads the same as the spec of a batch that is transposed.
+        """
+        arguments = self._whole.arguments
+        position = next((position for position in arguments.batch if arguments.row_axis(position)), None)
+        if position is None:
+            return
+        probe = self._probe(0)
+        if probe is None or any(result.on_rows >= RowDependence.UNKNOWN for result in probe.results):
+            raise TrainingError(
+                f"batch_spec names no mesh axis for the first axis of {arguments.name(position)}, so microbatches "
+                f"would cut its axis {arguments.row_axis(position)}, whose entries may meet in the loss as a row's "
+                "tokens do. Put the rows first and name a mesh axis for them, as in P('fsdp', 'seq'). That axis may "
+                "have a single device."
+            )
+
     def check_total(self, position: int) -> None:
         """Raises if the code shows that the microbatches' totals do not add up to that of the whole batch."""
         self._check_rows_are_independent(position)

@@ -110,6 +110,10 @@ def test_the_gpus_that_split_a_row_share_it(tokens, spec):
     assert (ids.shape, ids.sharding.spec, job.batch_spec(ids)) == ((6, tokens), spec, P("fsdp", "seq"))
 
 
+def test_a_mesh_that_only_splits_rows_gets_an_axis_for_them():
+    assert Job(gpus="8xH100", tokens=16, mesh={"seq": 8}).mesh_axes == {"fsdp": 1, "seq": 8}
+
+
 def test_a_job_that_keeps_too_much_is_first_offered_the_next_grade_that_may_fit(model):
     job = dataclasses.replace(JOB, recompute="none")
     assert fastest.grade_that_may_fit(job, model, compiled(job)) == "projections"

@@ -178,3 +178,14 @@ def test_a_count_that_is_drawn_at_random_weighs_its_own_microbatch():
     (value, mask), grads = nnx.jit(gradients)(flat(linear()), X, nnx.Rngs(0))
     whole = lambda model: model(X)[..., 0].mean(where=np.asarray(mask)) + penalty(model)  # noqa: E731
     assert_close((value, grads), nnx.value_and_grad(whole)(linear()))
+
+
+@pytest.mark.parametrize("run", [sx.value_and_grad, sx.evaluate])
+def test_a_row_that_is_split_along_its_length_is_not_cut_into_microbatches(run):
+    def loss(model, x):
+        heads = model(x)[:, :, None]
+        return sx.Mean(sx.attention(heads, heads, heads).sum(), x.size)
+
+    step = run(loss, batch_spec=jax.P(None, "fsdp"), microbatches=2)
+    with pytest.raises(TrainingError, match="would cut its axis 1.*name a mesh axis for them"):
+        jax.eval_shape(step, flat(linear()), values(2, 4, 7))
