@@ -80,10 +80,12 @@ def command(
     import jax
 
     from shardax.cli.prompts import Prompts
+    from shardax.models.adapters.trainer_states import base_and_adapter
 
     chosen = options.model_options(config, None, dtype, quantize)
     checkpoint = sx.open(source, revision, variant=variant)
-    plan = sx.models.plan(checkpoint, ignore=ignore, **chosen)
+    base, adapter = base_and_adapter(checkpoint, ignore)
+    plan = sx.models.plan(base, ignore=ignore, **chosen)
     prompts = Prompts(plan.checkpoint)
     chat = chat or system is not None
     tokenizer = prompts.tokenizer
@@ -95,6 +97,8 @@ def command(
     if not tokens:
         raise click.UsageError(f"PROMPT must make at least one token, but {prompt!r} makes none.")
     model = plan.load(options.shows_progress())
+    if adapter is not None:
+        model = sx.models.load_adapter(model, adapter)
     stops = [*model.origin.end_tokens, *ends]
     key = jax.random.key(seed) if sampling["temperature"] else None
 

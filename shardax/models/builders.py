@@ -50,6 +50,12 @@ _ADVICE = Advice(
 )
 # An overlay would mix llama.cpp's keys with others.
 _GGUF_ADVICE = dataclasses.replace(_ADVICE, missing="The file lacks it. Fetch or convert the model again.")
+_ADAPTER_KEYS = "*.lora_*"
+_ADAPTER_ADVICE = dataclasses.replace(
+    _ADVICE,
+    unused="This checkpoint holds an adapter, which sx.load_pretrained loads with its base. To plan the base alone, "
+    f"list {_ADAPTER_KEYS!r} in `ignore`.",
+)
 
 
 def plan(
@@ -93,6 +99,8 @@ def plan(
         like.origin = origin
         like.cache = cache
         advice = _GGUF_ADVICE if is_gguf else _ADVICE
+        if _ADAPTER_KEYS not in ignore and matched_by(checkpoint, [_ADAPTER_KEYS]):
+            advice = _ADAPTER_ADVICE
         return plan_of(like, checkpoint, advice, mesh=mesh, layouts=layouts, dtype=dtype, quantize=quantize)
 
     configured_plan = plan_for(like)

@@ -77,6 +77,47 @@ def test_a_state_with_an_adapter_gives_the_adapted_model_or_either_part(tmp_path
     assert_logits(sx.models.load_adapter(base, tmp_path / "adapter"), "adapted")
 
 
+def adapted_run(folder):
+    """A copy of verl's run with LoRA, with a tokenizer."""
+    shutil.copytree(FIXTURES / "verl_lora", folder)
+    letters = {token: index for index, token in enumerate([*"abcdefghijklmnopqrst", "ab"])}
+    tokenizer = {
+        "version": "1.0",
+        "added_tokens": [],
+        "model": {"type": "BPE", "vocab": letters, "merges": ["a b"]},
+    }
+    bytewise = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": True}
+    tokenizer |= {"pre_tokenizer": bytewise, "decoder": bytewise}
+    (folder / "huggingface/tokenizer.json").write_text(json.dumps(tokenizer))
+    return folder
+
+
+def test_a_gguf_file_of_a_run_has_its_adapter_merged(tmp_path):
+    state = adapted_run(tmp_path / "run")
+    run("convert", state, tmp_path / "tuned.gguf")
+    assert_logits(sx.load_pretrained(tmp_path / "tuned.gguf"), "adapted")
+    assert "holds an adapter" in run("plan", state, "--devices", 2, status=2)
+
+
+@pytest.mark.slow
+@pytest.mark.extended
+def test_calibrating_and_generating_take_a_runs_adapter(tmp_path):
+    state = adapted_run(tmp_path / "run")
+    text = tmp_path / "text.txt"
+    text.write_text("".join(np.random.default_rng(0).choice(list("abcdefghijklmnopqrst"), 5000)))
+    run("convert", state, tmp_path / "packed", "--quantize", "int8", "--calibration", text)
+    with np.load(FIXTURES / "logits.npz") as expected:
+        logits = sx.load_pretrained(tmp_path / "packed")(expected["tokens"])
+        errors = {kind: np.linalg.norm(logits - expected[kind]) for kind in ("adapted", "base")}
+    assert 0 < errors["adapted"] < 0.1 * errors["base"]
+
+    def continued(*options):
+        return json.loads(run("generate", state, "def", "--max-new-tokens", 6, "--json", *options))["tokens"]
+
+    wanted = sx.generate(sx.load_pretrained(state), [[3, 4, 5]], max_new_tokens=6)[0].tolist()
+    assert continued() == wanted[: len(continued())] != continued("--ignore", "*.lora_*")
+
+
 @pytest.mark.peers
 @pytest.mark.extended
 def test_peft_runs_the_converted_base_and_adapter(tmp_path):
