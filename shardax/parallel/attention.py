@@ -10,14 +10,16 @@ end of the row, so that all have equally many keys to look at:
 import dataclasses
 import functools
 import math
+import numbers
 from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from shardax.errors import TrainingError
+from shardax.errors import ConfigError, DtypeMismatchError, ShapeMismatchError, TrainingError
 from shardax.kernels.attention.backends import attend, check_shapes
 from shardax.kernels.kept import projection
 from shardax.parallel.roles import Axes, current_roles, is_on_one_device
@@ -57,10 +59,16 @@ def attention(
         kernel: "blockwise", "cudnn" or "splash", to require that kernel.
         sequence_axes: Within a `shard_map` of your own, the mesh axes that split the rows along their length.
     """
-    query, key, value, segment_ids, sinks = jax.tree.map(jnp.asarray, (query, key, value, segment_ids, sinks))
-    check_shapes(query, key, value, segment_ids, sinks)
-    query, key, value = map(projection, (query, key, value))
+    query, key, value = map(jnp.asarray, (query, key, value))
+    segment_ids = None if segment_ids is None else jnp.asarray(segment_ids)
+    sinks = None if sinks is None else jnp.asarray(sinks)
     axes = (sequence_axes,) if isinstance(sequence_axes, str) else tuple(sequence_axes)
+    check_shapes(query, key, value, segment_ids, sinks)
+    _check_call(query, key, scale, window, axes)
+    if isinstance(scale, jax.core.Tracer):  # the kernels take only a constant
+        query = (query * scale).astype(query.dtype)
+        scale = 1.0
+    query, key, value = map(projection, (query, key, value))
     attend_runs = functools.partial(attend_split, scale=scale, window=window, kernel=kernel)
     roles = current_roles()
     if axes or roles is None or not roles.tokens:
@@ -75,6 +83,30 @@ def attention(
         return attend_runs(*operands, sinks=sinks, axes=roles.sequence if is_on_one_device() else ())
 
     return on_own_tokens(on_one_device, sinks, query, key, value, segment_ids)
+
+
+def _check_call(query: jax.Array, key: jax.Array, scale: object, window: object, axes: Axes) -> None:
+    """Raises unless the operands are whole rows of floats, and the options are of the right kinds."""
+    if query.shape[1] != key.shape[1]:
+        raise ShapeMismatchError(
+            f"sx.attention takes a key for each query, but got {query.shape[1]} queries and {key.shape[1]} keys."
+        )
+    if not jnp.issubdtype(query.dtype, jnp.floating):
+        raise DtypeMismatchError(f"The query must be floats, but is {query.dtype}.")
+    is_scalar_array = isinstance(scale, jax.Array | np.ndarray) and scale.ndim == 0
+    if not (scale is None or isinstance(scale, numbers.Real) or is_scalar_array):
+        raise ConfigError(f"scale must be None or one number, but is {scale!r}.")
+    if isinstance(window, bool) or not isinstance(window, numbers.Integral | None):
+        raise ConfigError(
+            f"window must be None or an integer that is not traced, but is {window!r}. It counts the tokens that "
+            "a query sees, itself included."
+        )
+    manual_axes = jax.sharding.get_abstract_mesh().manual_axes
+    if not set(axes) <= set(manual_axes):
+        raise ConfigError(
+            f"sequence_axes is {axes}, but the axes of a shard_map around this call are {tuple(manual_axes)}. "
+            "Outside a shard_map of your own, leave it out: `batch_spec` splits the rows."
+        )
 
 
 def attend_split(

@@ -80,6 +80,35 @@ def test_attention_on_each_device_must_be_told_of_the_split():
         mixed()
 
 
+def test_attention_takes_lists_and_a_traced_scale():
+    x = values(1, 4, 2, 8, scale=1)
+    found = jax.jit(lambda scale: sx.attention(x, x, x, [[0, 0, 1, 1]], scale=scale, sinks=[0.0, 1.0]))(
+        8**-0.5
+    )
+    assert_close(found, by_definition(x, x, x, np.array([[0, 0, 1, 1]]), None, np.array([0.0, 1.0])))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"query": values(1, 2, 1, 8)}, "2 queries and 4 keys"),
+        ({"query": np.ones((1, 4, 1, 8), int)}, "must be floats"),
+        ({"window": (3, 0)}, "window must be"),
+        ({"window": 2.5}, "window must be"),
+        ({"scale": np.ones(2)}, "scale must be"),
+        ({"sequence_axes": "seq"}, "leave it out"),
+    ],
+)
+def test_attention_on_split_rows_refuses_what_it_cannot_mean(options, message):
+    flat = sx.shard(values(8), sx.Flat("seq"), mesh=mesh_of(seq=2))
+
+    def mixed(gain, x):
+        return sx.attention(**{"query": x * gain, "key": x, "value": x} | options)
+
+    with pytest.raises(sx.errors.ShardaxError, match=message):
+        jax.eval_shape(sx.evaluate(mixed, batch_spec=P(None, "seq")), flat, values(1, 4, 1, 8))
+
+
 def loss_fn(model, batch):
     scores, balance = model.log_probs(**batch, with_balance_loss=True)
     return -scores.mean() + balance
