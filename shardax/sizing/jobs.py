@@ -115,6 +115,13 @@ class Job:
         return nnx.Param if self.lora is None else nnx.LoRAParam
 
     @property
+    def stored_dtype(self) -> DTypeLike:
+        """The dtype of the weights, which by default is float32 unless they are frozen."""
+        if self.dtype is not None:
+            return self.dtype
+        return jnp.float32 if self.lora is None else jnp.bfloat16
+
+    @property
     def mesh_axes(self) -> dict[str, int]:
         """The size of each axis of the mesh."""
         if self.mesh is None and self.split_rows > 1:
@@ -137,8 +144,7 @@ class Job:
 
     def abstract_state(self, source: ModelSource, mesh: AnyMesh) -> TrainState:
         """Returns the model and its optimizer, as shapes in their layouts."""
-        default_dtype = jnp.float32 if self.lora is None else jnp.bfloat16
-        base = abstract(source, dtype=self.dtype or default_dtype, quantize=self.quantize)
+        base = abstract(source, dtype=self.stored_dtype, quantize=self.quantize)
         if self.lora is None and _is_packed(source):
             raise ConfigError(
                 "This model's weights are quantized, and so frozen. Give a LoRA rank, such as 16."

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 
 import jax
+import jax.numpy as jnp
 
 from shardax.sizing.jobs import Job
 
@@ -17,12 +18,17 @@ def _placement(job: Job) -> Iterator[str]:
     """Yields the lines that make the mesh, and put the model and its optimizer on it."""
     axes = job.mesh_axes
     yield f"mesh = jax.sharding.Mesh(np.reshape(jax.devices(), {tuple(axes.values())}), {tuple(axes)})"
+    layouts = _as_code(job.layout_table)
+    weights = f"dtype=jnp.{jnp.dtype(job.stored_dtype).name}"
+    if job.quantize is not None:
+        weights += f", quantize={_as_code(job.quantize)}"
+    yield f"model = sx.shard(model, {layouts}, mesh=mesh, {weights})"
     if job.fp8:
         yield "model = sx.nn.with_fp8(model)"
     if job.lora is not None:
         targets = job.lora_targets if isinstance(job.lora_targets, str) else list(job.lora_targets)
         yield f"model = sx.nn.add_lora(model, {targets!r}, rank={job.lora}, rngs=nnx.Rngs(0))"
-    yield f"model = sx.shard(model, {_as_code(job.layout_table)}, mesh=mesh)"
+        yield f"model = sx.shard(model, {layouts}, mesh=mesh)"
     if job.offload == "weights":
         yield "model = sx.shard(model, {'*.lora.*': sx.InMemory('device'), '*': sx.InMemory('host')}, mesh=mesh)"
     recompute = "policy" if callable(job.recompute) else repr(job.recompute)
@@ -50,7 +56,7 @@ def _step(job: Job, tokens: jax.ShapeDtypeStruct) -> Iterator[str]:
     yield "    return model, optimizer, loss"
 
 
-def _as_code(layouts: object) -> str:
-    """Returns the `repr` of layouts or of a spec, with each class named as a user's program reaches it."""
-    code = re.sub(r"\b(Flat|Axes|Ragged|InMemory)\(", r"sx.\1(", repr(layouts))
-    return re.sub(r"\b(?:PartitionSpec|P)\(", "jax.P(", code)
+def _as_code(value: object) -> str:
+    """Returns the `repr` of layouts, formats or a spec, with each class named as a user's program reaches it."""
+    code = re.sub(r"\b([A-Z]\w*)\(", r"sx.\1(", repr(value))
+    return re.sub(r"\bsx\.(?:PartitionSpec|P)\(", "jax.P(", code)

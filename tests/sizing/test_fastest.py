@@ -150,6 +150,9 @@ def test_bad_settings_are_refused_before_anything_compiles(options, message):
         pytest.param(
             Parallelism(fsdp=4, tp=2), {"lora": 2, "offload": "optimizer"}, marks=pytest.mark.extended
         ),
+        pytest.param(
+            Parallelism(fsdp=8), {"lora": 2, "quantize": sx.Affine(4, 32)}, marks=pytest.mark.extended
+        ),
     ],
 )
 def test_the_printed_settings_make_the_step_that_was_compiled(split, options):
@@ -160,7 +163,7 @@ def test_the_printed_settings_make_the_step_that_was_compiled(split, options):
     batch = job.abstract_batch(state["model"], mesh)
 
     names = {"jax": jax, "jnp": jnp, "np": np, "nnx": nnx, "sx": sx, "tx": optax.adamw(1e-4)}
-    names["model"] = sx.models.create(config, dtype=jnp.bfloat16 if job.lora else jnp.float32)
+    names["model"] = sx.models.create(config, dtype=jnp.float32 if job.lora else jnp.bfloat16)
     names["loss_fn"] = lambda model, batch: -model.log_probs(**batch).mean()
     exec(settings_of(job, batch["tokens"]), names)
 
