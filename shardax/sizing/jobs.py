@@ -16,7 +16,8 @@ from jax.typing import DTypeLike
 from shardax.aliases import Parsed
 from shardax.api import sources
 from shardax.api.sharded_trees import shard
-from shardax.errors import ConfigError
+from shardax.dtypes import float_dtype
+from shardax.errors import CheckpointError, ConfigError
 from shardax.io.files.locations import locate
 from shardax.io.views.checkpoint import Checkpoint
 from shardax.layouts.kinds import Flat, InMemory, Layouts
@@ -41,6 +42,7 @@ OPTIMIZERS: dict[str, Callable[[], optax.GradientTransformation]] = {
     "adafactor": lambda: optax.adafactor(_RATE),
     "muon": lambda: optax.contrib.muon(_RATE),
 }
+_WITH_EPSILON = ("adamw", "adafactor", "muon")
 _OFFLOADS = ("optimizer", "weights")
 _SEQUENCE = "seq"  # the mesh axis that splits rows along their length
 
@@ -104,6 +106,11 @@ class Job:
             )
         if self.optimizer not in OPTIMIZERS:
             raise ConfigError(f"optimizer must be one of {list(OPTIMIZERS)}, but is {self.optimizer!r}.")
+        if self.lora is None and float_dtype(self.dtype) == jnp.float16 and self.optimizer in _WITH_EPSILON:
+            raise ConfigError(
+                f"{self.optimizer} cannot train float16 weights, in which its epsilon is zero. Store them in float32 "
+                "or bfloat16."
+            )
         if self.offload not in (None, *_OFFLOADS):
             raise ConfigError(f"offload must be None or one of {list(_OFFLOADS)}, but is {self.offload!r}.")
         if self.lora is None and (self.quantize is not None or self.offload == "weights"):
@@ -253,6 +260,10 @@ def _config_of(source: sources.Source, revision: str | None, quantizes: bool) ->
     if not isinstance(source, (str, os.PathLike)) or revision is not None:
         return None
     location = locate(source)
+    if not location and os.fspath(source).lower().endswith(".json"):
+        raise CheckpointError(
+            f"There is no file {os.fspath(source)}. Give a config.json, a folder or a Hub name."
+        )
     if not location:
         return None
     folder, file_name = location

@@ -114,6 +114,11 @@ def test_a_mesh_that_only_splits_rows_gets_an_axis_for_them():
     assert Job(gpus="8xH100", tokens=16, mesh={"seq": 8}).mesh_axes == {"fsdp": 1, "seq": 8}
 
 
+def test_a_missing_config_is_not_taken_for_a_hub_name(tmp_path):
+    with pytest.raises(sx.errors.CheckpointError, match="There is no file .*config.json"):
+        sx.sizing.fit(tmp_path / "config.json", "8xH100", tokens=16)
+
+
 def test_a_job_that_keeps_too_much_is_first_offered_the_next_grade_that_may_fit(model):
     job = dataclasses.replace(JOB, recompute="none")
     assert fastest.grade_that_may_fit(job, model, compiled(job)) == "projections"
@@ -135,6 +140,7 @@ def test_long_rows_are_split_before_anything_is_offloaded():
         ({"split_rows": 2, "mesh": {"fsdp": 8}}, "needs an axis 'seq'"),
         ({"gpus": "8xA100", "fp8": True}, "no FP8"),
         ({"fastest": True, "time_limit": float("nan")}, "time_limit"),
+        ({"dtype": "float16"}, "adamw cannot train float16"),
     ],
 )
 def test_bad_settings_are_refused_before_anything_compiles(options, message):
