@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple, cast
 
 from shardax.errors import ShardaxError
+from shardax.limits import MAX_TOKENS
 from shardax.models.decoder import Decoder
 from shardax.parallel.recompute import POLICIES, Recompute
 from shardax.sizing.gpus import parse_gpus
@@ -131,6 +132,8 @@ def _on_each_mesh(job: Job, original: Parallelism, model: Decoder) -> Iterator[t
         if other == original or batch_rows % other.row_groups:
             continue
         rows = batch_rows // other.row_groups
+        if rows * job.tokens > MAX_TOKENS * other.seq:
+            continue
         moved = dataclasses.replace(
             job, mesh=other.mesh, layouts=other.layouts, rows=rows, split_rows=1, microbatches=1
         )

@@ -119,6 +119,12 @@ def test_a_missing_config_is_not_taken_for_a_hub_name(tmp_path):
         sx.sizing.fit(tmp_path / "config.json", "8xH100", tokens=16)
 
 
+def test_a_mesh_on_which_the_batch_passes_the_limit_is_left_out(model):
+    job = Job(gpus="8xH100", tokens=8192, rows=512, microbatches=256)
+    others = [other for _, other in fastest._on_each_mesh(job, Parallelism(fsdp=8), model)]
+    assert {other.tp for other in others} == {1, 2, 4}
+
+
 def test_a_job_that_keeps_too_much_is_first_offered_the_next_grade_that_may_fit(model):
     job = dataclasses.replace(JOB, recompute="none")
     assert fastest.grade_that_may_fit(job, model, compiled(job)) == "projections"
