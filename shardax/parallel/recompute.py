@@ -1,5 +1,6 @@
 """What the backward pass keeps of a layer, and what it computes again."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any, Literal, TypeAlias
 
@@ -43,6 +44,11 @@ def keeps_logits(recompute: Recompute) -> bool:
 
 def policy_of(recompute: Recompute) -> Policy:
     """Returns the `jax.checkpoint` policy that a name stands for."""
+    if inspect.isfunction(recompute) and not inspect.getfullargspec(recompute).varkw:
+        raise ConfigError(
+            f"recompute is the function {recompute.__name__}, which is no jax.checkpoint policy, as it takes no "
+            f"**params. If it makes policies, call it. The named choices are {list(POLICIES)}."
+        )
     if callable(recompute):
         return recompute
     if not isinstance(recompute, str) or recompute not in POLICIES:

@@ -208,6 +208,7 @@ def test_what_a_layer_sows_or_assigns_is_kept(run):
     [
         ([{}], {"recompute": "all"}, ConfigError, "selective"),
         ([{}], {"recompute": None}, ConfigError, "but is None"),
+        ([{}], {"recompute": jax.checkpoint_policies.save_only_these_names}, ConfigError, "call it"),
         ({"kernel": np.ones((2, 2))}, {}, ConfigError, "use sx.scan"),
         ([{}], {"has_aux": True}, TrainingError, r"\(x, aux\)"),
     ],
