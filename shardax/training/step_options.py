@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.sharding import PartitionSpec
@@ -38,6 +39,13 @@ class Options:
             raise TrainingError(
                 f"batch_spec must be a PartitionSpec or one for each argument, but is {spec!r}."
             )
+        for each in specs:
+            axes = [] if each is None else jax.tree.leaves(tuple(each))
+            if len(set(axes)) < len(axes):
+                raise TrainingError(
+                    f"batch_spec {each} names a mesh axis twice. To split rows along their length too, give the mesh "
+                    "a second axis, as in P('fsdp', 'seq')."
+                )
 
 
 def _is_float(dtype: DTypeLike) -> bool:

@@ -324,6 +324,7 @@ def test_a_recurrent_loss_that_starts_from_zeros_needs_no_change():
         (masked_loss, {"gather_dtype": "bf16"}, 120, "float dtype"),
         (masked_loss, {"batch_spec": P("data")}, 120, "mesh axis 'data'"),
         (masked_loss, {"batch_spec": "fsdp"}, 120, "must be a PartitionSpec"),
+        (masked_loss, {"batch_spec": P("fsdp", "fsdp")}, 120, "a mesh axis twice"),
         (masked_loss, {"batch_spec": (P(), P())}, 120, "2 specs"),
         (masked_loss, {"batch_spec": P(None, "fsdp")}, 120, "more axes than args.0.mask"),
         (masked_loss, {"has_aux": True}, 120, r"returns \(loss, aux\)"),
