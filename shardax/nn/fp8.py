@@ -35,7 +35,7 @@ def with_fp8(model: Model, targets: str | Sequence[str] | None = None) -> Model:
         precise = _precise_layers(copy)
         chosen = [site for site in sites.values() if site.layer not in precise]
     else:
-        chosen = [sites[path] for path in matching_sites(sites, targets)]
+        chosen = [sites[path] for path in matching_sites(sites, targets, "dense linear layer")]
     if not chosen:
         raise ConfigError(
             "The model has no dense nnx.Linear or nnx.LinearGeneral to multiply in FP8. "

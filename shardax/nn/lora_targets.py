@@ -10,15 +10,22 @@ from shardax.nn.selection import ALL_LAYERS
 from shardax.nn.sites import Site
 
 
-def matching_sites(sites: Mapping[str, Site], targets: str | Sequence[str]) -> list[str]:
-    """Returns the paths of the sites that `targets` match. A module's path stands for its own weights."""
+def matching_sites(
+    sites: Mapping[str, Site],
+    targets: str | Sequence[str],
+    kind: str = "linear, embedding, expert or custom layer",
+) -> list[str]:
+    """Returns the paths of the sites that `targets` match. A module's path stands for its own weights.
+
+    An error calls the sites by their `kind`.
+    """
     named: dict[str, list[str]] = {}
     for path, site in sites.items():
         for name in {path, dotted(site.keys[:-1])}:
             named.setdefault(name, []).append(path)
     globs = _globs(targets, "targets")
     paths = set()
-    for names in _matched(globs, named, "The target", "linear, embedding, expert or custom layer").values():
+    for names in _matched(globs, named, "The target", kind).values():
         for name in names:
             paths.update(named[name])
     return sorted(paths)

@@ -67,6 +67,8 @@ def test_what_cannot_be_multiplied_in_fp8_is_refused():
     for model, message in ((own, "of its own"), (packed, "dequantize"), ({"w": np.ones(2)}, "NNX module")):
         with pytest.raises(sx.errors.ConfigError, match=message):
             sx.nn.with_fp8(model)
+    with pytest.raises(sx.errors.ConfigError, match="matches no dense linear layer"):
+        sx.nn.with_fp8(nnx.List([packed]), "0")
 
 
 @pytest.mark.slow
