@@ -11,6 +11,9 @@ from shardax.parallel.recompute import Policy
 
 Result = TypeVar("Result")
 
+# An FP8 product's scale depends on all rows, but changes none.
+_ROW_WISE_FUNCTIONS = ("shardax_row_wise", "fp8_product", "_attend_rows")
+
 
 @dataclass(frozen=True, eq=False)
 class LayerMark:
@@ -59,5 +62,5 @@ def marked_row_wise(function: Callable[[], Result]) -> Result:
 
 
 def is_marked_row_wise(operation: Operation) -> bool:
-    """Returns whether `marked_row_wise` made the operation, or it is an FP8 product, whose scale changes no row."""
-    return operation.name == "jit" and operation.settings["name"] in ("shardax_row_wise", "fp8_product")
+    """Returns whether `marked_row_wise` made the operation, or it is one of shardax's that treat each row alone."""
+    return operation.name == "jit" and operation.settings["name"] in _ROW_WISE_FUNCTIONS

@@ -189,3 +189,12 @@ def test_a_row_that_is_split_along_its_length_is_not_cut_into_microbatches(run):
     step = run(loss, batch_spec=jax.P(None, "fsdp"), microbatches=2)
     with pytest.raises(TrainingError, match="would cut its axis 1.*name a mesh axis for them"):
         jax.eval_shape(step, flat(linear()), values(2, 4, 7))
+
+
+def test_attention_over_packed_rows_takes_microbatches():
+    def loss(model, x, segments):
+        heads = model(x)[:, :, None]
+        return sx.attention(heads, heads, heads, segments).mean()
+
+    found = jax.jit(sx.value_and_grad(loss, microbatches=2))(flat(linear()), X, LABELS)
+    assert_close(found, jax.jit(nnx.value_and_grad(loss))(linear(), X, LABELS))

@@ -78,9 +78,9 @@ def attend(
         flash = Cudnn(scale, window)
     if isinstance(offset, int):
         call = _Call(flash, scale, window, on_cpu, offset)
-        return _run(call, query, key, value, segments, sinks, None)
+        return _attend_rows(call, query, key, value, segments, sinks, None)
     call = _Call(flash, scale, window, on_cpu)
-    return _run(call, query, key, value, segments, sinks, offset)
+    return _attend_rows(call, query, key, value, segments, sinks, offset)
 
 
 def choose_attention(
@@ -184,8 +184,11 @@ class _Call:
 
 @functools.partial(jax.jit, static_argnums=0)
 @jax.named_scope(SCOPE)
-def _run(call: _Call, query: jax.Array, key: jax.Array, *others: Tree) -> jax.Array:
-    """Makes the call. Along Explicit mesh axes, each device takes the rows and heads that it has of `query`."""
+def _attend_rows(call: _Call, query: jax.Array, key: jax.Array, *others: Tree) -> jax.Array:
+    """Makes the call. Along Explicit mesh axes, each device takes the rows and heads that it has of `query`.
+
+    The analysis of microbatches knows this function by its name, as one that treats each row alone.
+    """
     mesh = mesh_of(query, key, others)
     if not mesh.explicit_axes:
         return call(query, key, *others)
