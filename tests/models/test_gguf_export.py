@@ -239,6 +239,12 @@ def test_a_tokenizer_that_would_change_is_refused(tmp_path):
         sx.save_pretrained(model, tmp_path / "model.gguf")
 
 
+def test_a_tokenizer_without_merges_is_refused(tmp_path):
+    model = with_tokenizer(LLAMA, byte_level() | described(BYTES, []), tmp_path / "dense")
+    with pytest.raises(ExportError, match="no merges"):
+        sx.save_pretrained(model, tmp_path / "model.gguf")
+
+
 SMALL = LLAMA | {"hidden_size": 64, "head_dim": 32, "num_key_value_heads": 1, "max_position_embeddings": 256}
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "norm_topk_prob": True}
 DELTA_NET = {

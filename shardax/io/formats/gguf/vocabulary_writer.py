@@ -28,6 +28,10 @@ def add_tokenizer(writer: gguf.GGUFWriter, files: Mapping[str, bytes], config: b
     if model.get("type") != "BPE":
         raise ExportError(f"GGUF is written with a BPE tokenizer, but this model's is {model.get('type')!r}.")
     is_sentence_piece = bool(model.get("byte_fallback"))
+    if not is_sentence_piece and not model.get("merges"):
+        raise ExportError(
+            "The model's tokenizer has no merges, and llama.cpp reads none without. Save the model as safetensors."
+        )
     tokens, types = _tokens(tokenizer, size)
     writer.add_tokenizer_model("llama" if is_sentence_piece else "gpt2")
     writer.add_tokenizer_pre("default" if is_sentence_piece else _pre_tokenizer_name(tokenizer))
