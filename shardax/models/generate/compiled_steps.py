@@ -41,6 +41,8 @@ Options = tuple[tuple[str, int | str], ...]
 
 def row_groups(model: Decoder, row_axes: tuple[str, ...]) -> int:
     """Returns the number of parts into which these axes of the model's mesh split a batch."""
+    if not row_axes:  # which spares a walk through the model before the first token
+        return 1
     mesh = mesh_of(model)
     return 1 if mesh is None else math.prod(mesh.shape[name] for name in row_axes)
 
