@@ -45,6 +45,7 @@ def saved_config(folder):
     return json.loads((folder / "config.json").read_text())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_a_flat_model_is_saved_bit_for_bit(name, tmp_path):
     model = sx.load_pretrained(FOLDER / name, mesh=mesh_of(fsdp=3), layouts=sx.Flat("fsdp"))

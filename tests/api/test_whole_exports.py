@@ -87,6 +87,7 @@ def test_a_tower_whose_files_are_gone_stops_the_export_before_it_writes(tmp_path
     assert sx.save_pretrained(model, tmp_path / "out", ignore="*.visual.*") == plan.carried
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in NAMES if name.endswith("_vl")])
 def test_without_its_towers_a_model_is_written_as_its_text_model(name, tmp_path):
     model = sx.load_pretrained(FOLDER / name)
@@ -187,6 +188,7 @@ def test_gpt_oss_with_some_experts_merged_is_written_for_transformers(tmp_path):
     assert "quantization_config" not in sx.open(tmp_path / "out").config
 
 
+@pytest.mark.slow
 def test_a_config_names_its_class_and_its_tie_where_readers_look(tmp_path):
     sx.save_pretrained(sx.models.create(config_of("qwen2") | {"architectures": None}), tmp_path / "a")
     assert sx.open(tmp_path / "a").config["architectures"] == ["Qwen2ForCausalLM"]

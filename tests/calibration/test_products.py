@@ -66,6 +66,7 @@ def test_a_product_that_cannot_be_followed_is_refused_by_name(run):
         stages_of(run, (8, 8), (3, 8))
 
 
+@pytest.mark.slow
 @given(st.lists(st.integers(1, 4), min_size=2, max_size=4), st.randoms())
 def test_a_view_holds_the_elements_that_numpy_gives(shape, random):
     array = np.arange(np.prod(shape)).reshape(shape)

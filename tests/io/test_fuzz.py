@@ -94,6 +94,7 @@ def read_all(source):
         sx.models.describe(as_transformers(checkpoint))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "target", "within"), TARGETS)
 def test_a_mutant_is_read_or_refused(tmp_path, name, target, within):
     source, (inside, _, member) = tmp_path / Path(name).name, target.partition(":")

@@ -250,6 +250,7 @@ def test_large_experts_give_the_product_in_tiles_of_every_height():
         assert_close(product(x, w, sizes), exact_product(x, dense, sizes))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", [*FORMATS, None], ids=str)
 def test_every_format_on_the_fused_path_for_experts(format):
     w = normal(12, 196, 24) if format is None else random_packed((12, 192, 24), format)

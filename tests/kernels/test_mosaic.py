@@ -49,6 +49,7 @@ def h100(monkeypatch):
     monkeypatch.setattr(mesh_product, "device_of", lambda *_: Device("gpu", 90, 132))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", PRODUCT_CASES, ids=str)
 def test_kernel_matches_float64_without_a_race(case):
     x, (w,), sizes = case.operands()

@@ -134,6 +134,7 @@ def test_an_adapters_masks_differ_by_token_and_step_but_not_by_blocks_or_devices
     assert_close([nnx.jit(sx.evaluate(scores))(model) for _ in range(2)], [first, second])
 
 
+@pytest.mark.slow
 def test_a_row_that_is_split_along_its_length_is_right_or_refused():
     model, tokens = sx.shard(sx.models.create(CONFIG), FLAT, mesh=mesh_of(fsdp=2)), TOKENS[:1]
     split = lambda model, tokens, targets: -model.log_probs(tokens, targets).mean()  # noqa: E731
@@ -162,6 +163,7 @@ def test_a_state_steps_after_a_restore_though_its_counters_were_made_on_no_mesh(
     assert step(*sx.restore(tmp_path / "run", make())) == step(*state)
 
 
+@pytest.mark.slow
 def test_a_scalar_loss_on_the_decoder_takes_microbatches_but_its_balance_loss_needs_a_mean():
     model = sx.shard(sx.models.create(CONFIG), FLAT, mesh=mesh_of(fsdp=2))
     jax.eval_shape(sx.value_and_grad(loss, microbatches=2), model, TOKENS)

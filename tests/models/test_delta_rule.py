@@ -80,6 +80,7 @@ def token_by_token(state, *tokens):
     return state, outputs.swapaxes(0, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dtype", "tolerance"), [(jnp.float32, 1e-5), (jnp.bfloat16, 1e-2)])
 def test_heads_that_share_keys_have_the_recurrent_forms_outputs_and_gradients(compiled, dtype, tolerance):
     state, query, key, value, *gates = inputs(600, fastest_decay=0.02, key_dim=128)  # as published

@@ -71,6 +71,7 @@ def test_dropout_reaches_all_that_the_adapter_adds():
     np.testing.assert_allclose(added[kept], 2 * (both * gains - kernel)[kept], atol=1e-4)
 
 
+@pytest.mark.slow
 def test_experts_and_attention_compute_what_their_merged_kernels_do():
     experts = moved(dora(nnx.Dict(experts=sx.nn.Experts(3, 32, 8, rngs=nnx.Rngs(0)))))["experts"]
     _, both, gains = parts_of(experts)

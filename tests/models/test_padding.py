@@ -76,6 +76,7 @@ PACKED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("traced", [False, True])
 @pytest.mark.parametrize("collator", PACKED)
 def test_rows_that_a_collator_has_packed_keep_their_documents_apart(collator, traced):

@@ -50,6 +50,7 @@ def values_in(folder):
     return {key: np.asarray(view.load()).tolist() for key, view in sx.open(folder).items()}
 
 
+@pytest.mark.slow
 @settings(max_examples=15)
 @given(st.data())
 def test_load_then_export_gives_back_every_bit_from_any_layouts(data):
@@ -156,6 +157,7 @@ def test_an_export_into_its_sharded_source_leaves_nothing_stale_and_harms_nothin
     np.testing.assert_array_equal(sx.unshard(model)["b"], source["b"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("call", ["pwrite", "fsync", "replace", "unlink"])
 @pytest.mark.parametrize("shard_bytes", [1, 100])
 def test_a_failure_at_any_step_leaves_the_old_checkpoint_or_the_new_one_whole(
