@@ -28,6 +28,8 @@ from tests.models.tiny import (
     written,
 )
 
+pytestmark = pytest.mark.slow
+
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 AFFINE = sx.Affine(bits=4, group_size=32)
 
@@ -45,7 +47,6 @@ def saved_config(folder):
     return json.loads((folder / "config.json").read_text())
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_a_flat_model_is_saved_bit_for_bit(name, tmp_path):
     model = sx.load_pretrained(FOLDER / name, mesh=mesh_of(fsdp=3), layouts=sx.Flat("fsdp"))

@@ -18,6 +18,8 @@ from tests.meshes import mesh_of
 from tests.models.test_families import in_mxfp4
 from tests.models.tiny import FOLDER, NAMES, assert_same_tensors, config_of, tensors_in, tensors_of, written
 
+pytestmark = pytest.mark.slow
+
 SIDE_FILES = (
     *(
         "tokenizer.json",
@@ -48,10 +50,7 @@ def small_files(folder):
     return {str(path.relative_to(folder)): json.loads(path.read_text()) for path in files}
 
 
-@pytest.mark.parametrize(
-    "name",
-    [pytest.param(name, marks=() if name.endswith(("_vl", "llama")) else pytest.mark.slow) for name in NAMES],
-)
+@pytest.mark.parametrize("name", NAMES)
 def test_every_family_replaces_an_older_model_whole(name, tmp_path):
     rng = random.Random(name)
     source = published(tmp_path / "source", name, rng)
@@ -87,7 +86,6 @@ def test_a_tower_whose_files_are_gone_stops_the_export_before_it_writes(tmp_path
     assert sx.save_pretrained(model, tmp_path / "out", ignore="*.visual.*") == plan.carried
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in NAMES if name.endswith("_vl")])
 def test_without_its_towers_a_model_is_written_as_its_text_model(name, tmp_path):
     model = sx.load_pretrained(FOLDER / name)
@@ -188,7 +186,6 @@ def test_gpt_oss_with_some_experts_merged_is_written_for_transformers(tmp_path):
     assert "quantization_config" not in sx.open(tmp_path / "out").config
 
 
-@pytest.mark.slow
 def test_a_config_names_its_class_and_its_tie_where_readers_look(tmp_path):
     sx.save_pretrained(sx.models.create(config_of("qwen2") | {"architectures": None}), tmp_path / "a")
     assert sx.open(tmp_path / "a").config["architectures"] == ["Qwen2ForCausalLM"]

@@ -95,6 +95,7 @@ def test_diff_pairs_entries_under_a_prefix_but_does_not_call_the_checkpoints_equ
     assert "All 4 entries agree" in report and "different names" in report
 
 
+@pytest.mark.slow
 def test_generate_continues_a_prompt_as_the_library_does(tmp_path):
     model = sx.load_pretrained(LLAMA)
     sx.save_pretrained(model, tmp_path)

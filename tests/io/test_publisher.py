@@ -83,9 +83,8 @@ def check_kills(folder, name, links):
     assert found == sorted(found) and set(found) == {1, 2}
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[pytest.mark.slow] * (n != "adapter")) for n in WRITERS]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", WRITERS)
 def test_a_kill_at_any_moment_leaves_old_or_new_and_the_next_write_clears_up(tmp_path, name, links):
     check_kills(tmp_path, name, links)
 

@@ -14,6 +14,8 @@ from shardax.io.transfer.read_path import read_box
 from tests.files import saved, stored
 from tests.meshes import mesh_of
 
+pytestmark = pytest.mark.slow
+
 FIXTURES = Path(__file__).parent.parent / "fixtures/schemes"
 CASES = sorted(path.name for path in FIXTURES.iterdir())
 TURNED = {"kernel": sx.key("proj.weight").T}

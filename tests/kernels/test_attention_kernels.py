@@ -160,6 +160,7 @@ def pairs_of(piece, time, keys):
     return times, work
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [1, *slowly(*zip(range(2, 40)), marks=[slow, extended])])
 def test_each_key_that_a_query_sees_is_in_exactly_one_piece(seed):
     rng = np.random.default_rng(seed)

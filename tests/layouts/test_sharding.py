@@ -280,6 +280,7 @@ def test_a_size_that_overflows_is_refused():
         sx.shard(jax.ShapeDtypeStruct((2**40, 2**40), np.int8), sx.Flat("x"), mesh=mesh_of(x=2))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shape", "layout"),
     [

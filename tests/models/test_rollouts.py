@@ -13,9 +13,10 @@ from shardax.models.generate.sampler import Sampler
 from tests.meshes import mesh_of
 from tests.models.tiny import HYBRID, loaded
 
+pytestmark = pytest.mark.slow
+
 PROMPTS = [[5, 9, 3, 11, 2, 8, 8], [7], [1, 2, 3]]
 SPLIT = sx.Axes(heads="tp", mlp="tp")
-slow = pytest.mark.slow
 
 
 def draw(model, **options):
@@ -46,8 +47,8 @@ def test_samples_come_with_the_probabilities_that_the_forward_pass_gives():
     ("name", "layout", "explicit"),
     [
         ("llama", SPLIT, False),
-        pytest.param("mistral", sx.Flat("data"), True, marks=slow),
-        pytest.param(HYBRID, SPLIT, False, marks=[slow, pytest.mark.extended]),
+        ("mistral", sx.Flat("data"), True),
+        pytest.param(HYBRID, SPLIT, False, marks=pytest.mark.extended),
     ],
 )
 def test_rows_split_over_devices_draw_the_same(name, layout, explicit):
@@ -58,7 +59,6 @@ def test_rows_split_over_devices_draw_the_same(name, layout, explicit):
     np.testing.assert_allclose(got.log_probs, want.log_probs, atol=1e-4)
 
 
-@slow
 @pytest.mark.parametrize("format", [None, sx.Affine(4, 16)])
 def test_a_device_keeps_only_its_rows_cache_and_nothing_of_it_is_sent(format):
     model = sx.shard(loaded("llama"), jax.P(), mesh=mesh_of(data=4), quantize=format)
@@ -106,7 +106,6 @@ def test_one_call_moves_a_policy_as_casting_packing_and_sharding_would(monkeypat
     ]
 
 
-@slow
 def test_new_weights_for_the_sampler_compile_nothing(caplog):
     policy = sx.shard(loaded("llama"), sx.Flat("fsdp"), mesh=mesh_of(fsdp=3))
     first, changed = draw(to_sampler(policy)), jax.tree.map(lambda array: array * 1.5, policy)
@@ -151,7 +150,6 @@ def test_casts_on_devices_refuse_to_overflow():
             job()
 
 
-@slow
 @pytest.mark.extended
 def test_a_penalty_and_embeddings_give_the_same_tokens_on_split_rows():
     model = loaded("llama")

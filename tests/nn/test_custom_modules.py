@@ -76,6 +76,7 @@ def test_packed_weights_are_decoded_however_the_module_reads_them(tmp_path):
         np.testing.assert_array_equal(call(again), call(packed))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pack", [pytest.param(False, marks=pytest.mark.extended), True])
 def test_adapters_act_merge_and_come_off(pack):
     base = sx.quantize(Custom(), Q4) if pack else Custom()
