@@ -93,11 +93,12 @@ def is_gguf_path(path: PathLike) -> bool:
 def outline_of(model: Decoder) -> Outline:
     """Returns the outline for a real or abstract model. Raises if GGUF cannot hold its settings or its tokenizer."""
     model_type = str(model.origin.config.get("model_type"))
+    config = _text_config(model.origin)
     causes = []
     # A model of another type may compute the same, as a Mistral without a window is a llama.
     for family in sorted(FAMILIES, key=lambda family: not family.model_type.startswith(model_type)):
         try:
-            writer, constants, shapes, blank = _as_family(family, model)
+            writer, constants, shapes, blank = _as_family(family, model, config)
         except ShardaxError as error:
             causes.append(f"As {family.architecture}: {error}")
             continue
@@ -114,10 +115,10 @@ def outline_of(model: Decoder) -> Outline:
 
 
 def _as_family(
-    family: GgufFamily, model: Decoder
+    family: GgufFamily, model: Decoder, config: Mapping[str, Parsed]
 ) -> tuple[gguf.GGUFWriter, list[_Constant], dict[str, Shape], GgufCheckpoint]:
     """Returns the settings, constants, shapes and headers of a file of `family`. Raises if it would be misread."""
-    writer, divisors = settings_of(family, model.architecture, _text_config(model.origin))
+    writer, divisors = settings_of(family, model.architecture, config)
     constants = [] if divisors is None else [_Constant(ROPE_DIVISORS, divisors)]
     shapes = _shapes(family, model)
     tensors = {key: Tensor(key, shape, np.float32) for key, shape in shapes.items()}
